@@ -1,0 +1,51 @@
+"""Names for the array types that all layers use, and arithmetic on arrays of indices."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Ints = NDArray[np.int64]
+Keys = NDArray[np.uint64]
+
+
+def ints(values: ArrayLike) -> Ints:
+    """The one form in which kernels take indices, so that each is compiled once."""
+    return np.ascontiguousarray(values, np.int64)
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def offsets_of(lengths: ArrayLike) -> Ints:
+    """Where each piece starts if the pieces lie end to end, and then where the last one ends."""
+    lengths = ints(lengths)
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`range(start, start + length)` for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct label, with the ascending positions at which it stands."""
+    if len(labels):
+        order = np.argsort(labels, kind="stable")
+        cuts = np.flatnonzero(np.diff(labels[order])) + 1
+        for start, stop in pairwise([0, *cuts.tolist(), len(order)]):
+            yield int(labels[order[start]]), order[start:stop]
+
+
+def slices(count: int, size: int) -> list[slice]:
+    """`range(count)` cut into slices of `size`, or of one if that is more."""
+    size = max(size, 1)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

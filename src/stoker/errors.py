@@ -1,0 +1,48 @@
+"""The error for data that is not as it should be, and the log for what is merely worth knowing."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+from itertools import islice
+
+log = logging.getLogger("stoker")
+
+
+class DataError(Exception):
+    """Data cannot be read as asked. The message says what is wrong and what to do.
+
+    `path`, `field` and `row` say where, and are `None` if they do not apply. `row` counts from the
+    start of the file or group, from 0. In text, `line` counts from 1.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        path: str | None = None,
+        field: str | None = None,
+        row: int | None = None,
+        line: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.path, self.field, self.row, self.line = path, field, row, line
+
+    def __str__(self) -> str:
+        place = [] if self.path is None else [self.path]
+        if self.line is not None or self.row is not None:
+            place.append(f"row {self.row}" if self.line is None else f"line {self.line}")
+        place += [] if self.field is None else [f"field {self.field!r}"]
+        return f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0])
+
+
+def listing(items: Iterable[object], most: int = 30) -> str:
+    """Items for a message, cut short if there are many."""
+    shown = [str(item) for item in islice(items, most + 1)]
+    return ", ".join(shown[:most] + ["..."] * (len(shown) > most)) or "none"
+
+
+def no_such_field(name: str, known: Iterable[str], path: str | None = None) -> DataError:
+    known = list(known)
+    close = difflib.get_close_matches(str(name), known, 1)
+    remedy = f"Did you mean {close[0]!r}?" if close else "Use one of those."
+    message = f"no such field. The fields are: {listing(map(repr, known))}. {remedy}"
+    return DataError(message, path, name)
