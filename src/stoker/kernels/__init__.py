@@ -1,0 +1,19 @@
+"""Numba loops that release the GIL and know nothing of formats.
+
+Write `kernels.copy.gather(...)` at the place of use: a module, and Numba with it, is then imported
+only when it is needed. Kernels check no bounds unless they say so.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["chunks", "codecs", "copy", "files", "lines", "members", "pixels", "shuffle", "words"]
+
+if TYPE_CHECKING:
+    from stoker.kernels import chunks, codecs, copy, files, lines, members, pixels, shuffle, words
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(name)
+        return import_module(f"{__name__}.{name}")

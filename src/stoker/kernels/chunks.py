@@ -1,0 +1,83 @@
+"""Finds the chunks of a grid that boxes touch, and copies decoded chunks into those boxes.
+
+Boxes share their extents and are sorted by their start on axis 0.
+"""
+
+import numpy as np
+
+from stoker.arrays import Ints
+from stoker.kernels.copy import copy_box, fold
+from stoker.kernels.native import kernel
+
+
+@kernel
+def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints, out: Ints) -> int:
+    """Count the chunks under the boxes, and write their numbers to `out` as far as it has room.
+
+    A box that lies on the same chunks as the one before adds none. Other repeats remain.
+    """
+    axes = len(extents)
+    first, last = np.empty(axes, np.int64), np.empty(axes, np.int64)
+    found = 0
+    for box in range(len(starts)):
+        same, count = box > 0, 1
+        for axis in range(axes):
+            low = starts[box, axis] // chunk[axis]
+            high = (starts[box, axis] + extents[axis] - 1) // chunk[axis]
+            same = same and low == first[axis] and high == last[axis]
+            first[axis], last[axis] = low, high
+            count *= high - low + 1
+        if same:
+            continue
+        for i in range(min(count, len(out) - found)):
+            number, weight, rest = 0, 1, i
+            for axis in range(axes - 1, -1, -1):
+                width = last[axis] - first[axis] + 1
+                number += (first[axis] + rest % width) * weight
+                weight *= grid[axis]
+                rest //= width
+            out[found + i] = number
+        found += count
+    return found
+
+
+@kernel
+def scatter(
+    sources: Ints,
+    origins: Ints,
+    chunk: Ints,
+    strides: Ints,
+    shape: Ints,
+    spans: Ints,
+    starts: Ints,
+    extents: Ints,
+    targets: Ints,
+    target_strides: Ints,
+    item: int,
+) -> None:
+    """Copy what chunk `i` shares with `shape` and with the boxes `spans[i, 0]` to `spans[i, 1]`.
+
+    Neighbouring chunks fill a box together, while its memory is still in the CPU's cache.
+    """
+    axes = len(extents)
+    loops, shared = np.empty((axes, 4), np.int64), np.empty(axes, np.int64)
+    first = 0
+    while first < len(sources):
+        stop = first + 1
+        while stop < len(sources) and origins[stop, 0] == origins[first, 0]:
+            stop += 1
+        for box in range(spans[first, 0], spans[first, 1]):
+            for i in range(first, stop):
+                source, target, meets = sources[i], targets[box], True
+                for axis in range(axes):
+                    origin, start = origins[i, axis], starts[box, axis]
+                    low = max(origin, start)
+                    high = min(origin + chunk[axis], start + extents[axis], shape[axis])
+                    shared[axis] = high - low
+                    meets = meets and high > low
+                    source += (low - origin) * strides[axis]
+                    target += (low - start) * target_strides[axis]
+                if meets:
+                    depth, size = fold(shared, strides, target_strides, item, loops)
+                    copy_box(target, source, loops, depth, size)
+        first = stop

@@ -1,0 +1,121 @@
+"""Finds where things start and end in runs of bytes: records in text, and markers among bits."""
+
+import numpy as np
+
+from stoker.arrays import Array, Ints
+from stoker.kernels.native import inline, kernel
+
+_TAB, _LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH = 9, 10, 13, 32, 34, 44, 92
+_OPEN, _CLOSE = 0x7B, 0x7D  # braces, and brackets too once bit 5 is set
+
+
+@inline
+def _quoted_end(text: Array, at: int, delimiter: int) -> int:
+    """The end of a CSV record. A quote counts only at the start of a cell."""
+    inside, may_open = False, True
+    while at < len(text):
+        byte = text[np.uint64(at)]
+        if inside:
+            inside, may_open = byte != _QUOTE, True  # a doubled quote closes and opens again
+        elif byte in (_LF, _CR):
+            break
+        else:
+            inside, may_open = may_open and byte == _QUOTE, byte == delimiter
+        at += 1
+    return at
+
+
+@kernel
+def split(text: Array, delimiter: int, final: bool, starts: Ints, ends: Ints) -> tuple[int, int]:
+    """Find the records that are not blank: lines, or with a `delimiter` of 0 or more, CSV's.
+
+    Returns their number, and how many bytes they and the blank ones take. Without `final`, a last
+    record that has no line end is left over. It stops early if `starts` is full.
+    """
+    count = at = 0
+    while at < len(text) and count < len(starts):
+        start = at
+        if (
+            at + 2 < len(text)
+            and text[at] == 0xEF
+            and text[at + 1] == 0xBB
+            and text[at + 2] == 0xBF
+        ):
+            start += 3  # a byte-order mark, which `cat` leaves in the middle of a file too
+        end = start
+        if delimiter >= 0:
+            end = _quoted_end(text, start, delimiter)
+        else:
+            while end < len(text) and text[np.uint64(end)] != _LF:
+                end += 1
+        if end == len(text) and not final:
+            break
+        first = start
+        while first < end and (text[first] in (_SPACE, _TAB, _CR) or text[first] == delimiter):
+            first += 1
+        if first < end:
+            starts[count], ends[count] = start, end
+            count += 1
+        at = min(end + 1, len(text))
+    return count, at
+
+
+@kernel
+def nesting(text: Array, starts: Ints, ends: Ints, limit: int) -> int:
+    """The first JSON record that is nested deeper than `limit`, or -1."""
+    for i in range(len(starts)):
+        line, opened = text[starts[i] : ends[i]], 0
+        for j in range(len(line)):
+            opened += line[j] | 32 == _OPEN
+        depth, inside, escaped = 0, False, False
+        for j in range(len(line) if opened > limit else 0):
+            if inside:
+                inside, escaped = (
+                    escaped or line[j] != _QUOTE,
+                    not escaped and line[j] == _BACKSLASH,
+                )
+            else:
+                inside = line[j] == _QUOTE
+                depth += np.int64(line[j] | 32 == _OPEN) - np.int64(line[j] | 32 == _CLOSE)  # type: ignore[assignment]
+                if depth > limit:
+                    return i
+    return -1
+
+
+@kernel
+def unwrap(text: Array, state: Ints) -> None:
+    """Turn a JSON array into a line for each item, in place. `state` carries over between pieces."""
+    depth, inside, escaped = state[0], state[1] != 0, state[2] != 0
+    for i in range(len(text)):
+        byte = text[i]
+        if inside:
+            inside, escaped = escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
+            continue
+        inside = byte == _QUOTE
+        if byte | 32 == _OPEN:
+            depth += 1
+        if byte == _LF:
+            text[i] = _SPACE
+        elif depth == 1 and byte in (_COMMA, _OPEN - 32, _CLOSE - 32):
+            text[i] = _LF
+        if byte | 32 == _CLOSE:
+            depth -= 1
+    state[0], state[1], state[2] = depth, inside, escaped
+
+
+@kernel
+def find_bits(data: Array, first: int, second: int, out: Ints) -> int:
+    """Write the bit offsets of two 48-bit patterns to `out` as far as it has room, and count them."""
+    likely = np.zeros(1 << 16, np.bool_)  # by the two bytes before the last
+    for shift in range(8):
+        likely[first << shift >> 8 & 0xFFFF] = likely[second << shift >> 8 & 0xFFFF] = True
+    window = count = 0
+    for i in range(len(data)):
+        window = (window << 8 | data[i]) & (1 << 56) - 1
+        if likely[np.uint64(window >> 8 & 0xFFFF)]:
+            for shift in range(7, -1, -1):
+                found, at = window >> shift & (1 << 48) - 1, 8 * (i + 1) - shift - 48
+                if found in (first, second) and at >= 0 and count < len(out):
+                    out[count] = at
+                    count += 1
+    return count

@@ -1,0 +1,100 @@
+"""The `kernel` decorator, and the few operations on raw addresses that Numba lacks.
+
+Numba's cache notices changes to a kernel's own file only. After editing a function that another
+file calls, delete this folder's `__pycache__`.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_WORD, _INT = ir.IntType(64), ir.IntType(32)
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would wait for this lock for ever. The child's
+    # thread owns the lock only if it keeps its parent's identity, which it does under pthreads.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, and keep the machine code if any cache folder is writable."""
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:
+        return cast(Function, numba.njit(**options)(function))
+
+
+def inline(function: Function) -> Function:
+    """For the parts of a kernel that run once a row. They allocate nothing, and count no references."""
+    return cast(Function, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
+
+
+def _primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
+    return cast(Callable[..., Any], intrinsic(typer))
+
+
+@_primitive
+def pointer(_: Any, address: Any) -> Any:
+    """An address as a pointer, for `numba.carray`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+@_primitive
+def move(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memcpy`. With a constant size it becomes one unaligned load and store."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(value, cgutils.voidptr_t) for value in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@_primitive
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading a cache line. Harmless at any address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        line = builder.inttoptr(args[0], cgutils.voidptr_t)
+        builder.call(function, [line, _INT(0), _INT(2), _INT(1)])
+
+    return types.void(types.int64), emit
+
+
+@_primitive
+def call(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address with a tuple of integers and addresses.
+
+    Every 64-bit ABI passes these in whole registers. Wrap the result in `np.int32` if the function
+    returns an `int`. Since the address is an argument, the kernel stays cacheable.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        words = [
+            context.cast(builder, value, kind, types.int64)
+            for value, kind in zip(values, arguments, strict=True)
+        ]
+        kind = ir.FunctionType(_WORD, [_WORD] * len(words))
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), words)
+
+    return types.int64(types.int64, arguments), emit

@@ -1,0 +1,61 @@
+"""Randomness as a pure function: a hash, and a permutation that is computed and not stored.
+
+Saved loader states and splits depend on every constant here, so none may change.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Ints, Keys
+from stoker.kernels.native import inline, kernel
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 8
+_LEAST_BITS = 8  # a Feistel network on fewer bits is visibly biased
+
+
+@inline
+def mix(key: Any, value: Any) -> Any:
+    """Output number `value` of the SplitMix64 generator that starts at `key`."""
+    x = np.uint64(key) + (np.uint64(value) + np.uint64(1)) * _GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@kernel
+def derive(keys: Keys, values: Ints, out: Keys) -> None:
+    """A new key from each key and value."""
+    for i in range(len(out)):
+        out[i] = mix(keys[i], values[i])
+
+
+@kernel
+def permute(keys: Keys, lengths: Ints, places: Ints, out: Ints) -> None:
+    """What stands at each place in the shuffle of `range(length)` that its key picks.
+
+    A Feistel network permutes the next power of two, and is applied again until the result is in
+    range. Its rounds add where the textbook's use xor, which could only make even permutations.
+    """
+    one = np.uint64(1)
+    length, bits = -1, 0
+    for i in range(len(places)):
+        if lengths[i] != length:
+            length, bits = lengths[i], _LEAST_BITS
+            while (length - 1) >> bits > 0:
+                bits += 1
+        low_bits = np.uint64(bits // 2)
+        low_mask, high_mask = (one << low_bits) - one, (one << np.uint64(bits - bits // 2)) - one
+        value = np.uint64(places[i])
+        while True:
+            high, low = value >> low_bits, value & low_mask
+            for turn in range(0, _ROUNDS, 2):
+                high = (high + mix(keys[i], low * np.uint64(_ROUNDS) + np.uint64(turn))) & high_mask
+                low = (
+                    low + mix(keys[i], high * np.uint64(_ROUNDS) + np.uint64(turn + 1))
+                ) & low_mask
+            value = high << low_bits | low
+            if value < np.uint64(length):
+                break
+        out[i] = value

@@ -1,0 +1,221 @@
+"""The cache folder. An entry appears whole or not at all, and is rebuilt if it is in any doubt.
+
+An entry is a folder `<key>.stoker` of numbered binary files and `entry.json`, which gives their
+sizes and checksums. It is written as `<key>.stoker.partial` under the lock `<key>.stoker.lock`.
+"""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from stoker.arrays import Array, slices
+from stoker.errors import DataError
+from stoker.storage import crew, scratch, settings
+from stoker.storage.files import File
+from stoker.storage.spool import Spool
+
+VERSION = 1
+_FOLDER = re.compile(r"([0-9a-f]{32})\.stoker(\.partial)?")
+_CONTENT = re.compile(r"\d+\.bin|entry\.json")
+
+NewSpool = Callable[[], Spool]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`notes` is what the builder returned, and `arrays` are its spools in order."""
+
+    notes: Any
+    arrays: list[Array]
+    files: list[File]
+
+    def check(self) -> None:
+        """A map outlives its file's removal, but not its truncation."""
+        for file in self.files:
+            with suppress(OSError):
+                if os.stat(file.path).st_size < file.size:
+                    message = "this cache file was cut short while in use. Run again to rebuild it."
+                    raise DataError(message, file.path)
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: Path
+    about: str
+    size: int
+    modified: float
+
+
+def get(
+    key: str, about: str, build: Callable[[NewSpool], Any], usable: Callable[[Any], bool] = bool
+) -> Entry:
+    """The entry for a key of 32 hex digits. Of several processes, one builds it and the rest wait."""
+    folder = settings.cache_dir() / f"{key}.stoker"
+    if (entry := _load(folder)) and usable(entry.notes):
+        return entry
+    with _writing(about), _locked(folder):
+        if not ((entry := _load(folder)) and usable(entry.notes)):
+            _build(folder, about, build)
+            entry = _load(folder)
+    if entry is None:
+        raise scratch.cannot_write(about, OSError("it does not read back as written"))
+    return entry
+
+
+def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
+    """An entry for this process alone: in memory, or beyond the budget in files without names."""
+    spools: list[Spool] = []
+
+    def new_spool() -> Spool:
+        spools.append(Spool(about))
+        return spools[-1]
+
+    try:
+        notes = build(new_spool)
+        arrays = [spool.finish() for spool in spools]
+    finally:
+        for spool in spools:
+            spool.discard()
+    if spilled := sum(spool.size for spool in spools if spool.on_disk):
+        scratch.announce(about, spilled)
+    return Entry(notes, arrays, [])
+
+
+def entries() -> list[Listed]:
+    found = []
+    for folder in sorted(settings.cache_dir().glob("*.stoker*")):
+        if _FOLDER.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+            about = "unfinished or damaged"
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                about = str(json.loads((folder / "entry.json").read_bytes())["body"]["about"])
+            with suppress(OSError):
+                size = sum(path.stat().st_size for path in _contents(folder))
+                found.append(Listed(folder, about, size, folder.stat().st_mtime))
+    return found
+
+
+def remove(entry: Listed) -> bool:
+    """False if it is being built."""
+    lock = entry.path.with_name(entry.path.name.removesuffix(".partial") + ".lock")
+    try:
+        with filelock.FileLock(lock, timeout=0):
+            _delete(entry.path)
+    except filelock.Timeout:
+        return False
+    lock.unlink(missing_ok=True)
+    return True
+
+
+class _Interrupted(Exception):
+    """Carries an `OSError` of the builder's own past the handler for ours."""
+
+
+@contextmanager
+def _writing(about: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise scratch.cannot_write(about, error) from error
+    except _Interrupted as carrier:
+        raise carrier.args[0] from None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(f"{folder}.lock")
+    while not lock.is_locked:
+        crew.check_stopped()
+        with suppress(filelock.Timeout):
+            lock.acquire(timeout=0.2)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build(folder: Path, about: str, build: Callable[[NewSpool], Any]) -> None:
+    draft, spools = Path(f"{folder}.partial"), list[Spool]()
+
+    def new_spool() -> Spool:
+        spools.append(Spool(about, draft / f"{len(spools)}.bin"))
+        return spools[-1]
+
+    _delete(draft)
+    draft.mkdir(exist_ok=True)
+    try:
+        try:
+            notes = build(new_spool)
+        except OSError as error:
+            raise _Interrupted(error) from error
+        for spool in spools:
+            spool.finish()
+        parts = [[spool.size, spool.checksum] for spool in spools]
+        body = {
+            "version": VERSION,
+            "key": folder.name,
+            "about": about,
+            "parts": parts,
+            "notes": notes,
+        }
+        (draft / "entry.json").write_text(json.dumps({"body": body, "checksum": _checksum(body)}))
+        _delete(folder)
+        draft.rename(folder)
+    finally:
+        for spool in spools:
+            spool.discard()
+        _delete(draft)
+
+
+def _load(folder: Path) -> Entry | None:
+    try:
+        saved = json.loads((folder / "entry.json").read_bytes())
+        body = saved["body"]
+        if (saved["checksum"], body["version"], body["key"]) != (
+            _checksum(body),
+            VERSION,
+            folder.name,
+        ):
+            return None
+        files = [File(str(folder / f"{number}.bin")) for number in range(len(body["parts"]))]
+        arrays: list[Array] = []
+        for file, (size, expected) in zip(files, body["parts"], strict=True):
+            if file.size != size:
+                return None
+            arrays.append(
+                np.asarray(np.memmap(file.path, np.uint8, "c")) if size else np.empty(0, np.uint8)
+            )
+            checksum = 0
+            for part in slices(size, 1 << 24):
+                crew.check_stopped()
+                checksum = zlib.crc32(arrays[-1][part].data, checksum)
+            if checksum != expected:
+                return None
+    except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    return Entry(body["notes"], arrays, files)
+
+
+def _checksum(body: Any) -> int:
+    return zlib.crc32(json.dumps(body).encode())
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if _CONTENT.fullmatch(path.name)]
+
+
+def _delete(folder: Path) -> None:
+    """Only what an entry is made of. The folder stays if somebody has put more in it."""
+    for path in _contents(folder):
+        path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,118 @@
+"""Source files as they were when opened: notices when one changes, and maps it if that is safe."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, address, ints
+from stoker.errors import DataError
+from stoker.storage import machine, ranges, settings
+from stoker.storage.once import Once
+from stoker.storage.paths import Paths
+
+_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+class File:
+    """A file whose metadata has been parsed, so that offsets into it hold until it changes."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        self.size, self.modified = self._stamp()
+        self._map: Once[Array | None] = Once()
+
+    def _stamp(self) -> tuple[int, int]:
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise ranges.unreadable(self.path, error) from error
+        return status.st_size, status.st_mtime_ns
+
+    def check(self) -> None:
+        size, modified = self._stamp()
+        if (size, modified) != (self.size, self.modified):
+            how = "rewritten" if size == self.size else "truncated" if size < self.size else "grown"
+            raise DataError(
+                f"the file has changed since it was opened ({how}: it had {self.size:,} bytes and "
+                f"has {size:,}). Let its writer finish, then call stoker.open again.",
+                self.path,
+            )
+
+    def require(self, end: int, field: str | None = None) -> None:
+        """Refuse metadata that points past the end of the file."""
+        if end > self.size:
+            raise ranges.truncated(self.path, end, self.size, field)
+
+    def read(self, offset: int, size: int) -> Array:
+        self.require(offset + size)
+        data = np.empty(size, np.uint8)
+        with ranges.opened(self.path) as file:
+            file.seek(offset)
+            found = file.readinto(data.data)
+        if found != size:
+            raise ranges.truncated(self.path, offset + size, offset + found)
+        return data
+
+    def mapped(self) -> Array | None:
+        return self._map.get(self._make_map)
+
+    def _make_map(self) -> Array | None:
+        if machine.is_remote(self.path):
+            return None
+        # Empty files cannot be mapped, nor any on some file systems.
+        with ranges.opened(self.path) as file, suppress(OSError, ValueError):
+            view = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+            if hasattr(mmap, "MADV_RANDOM"):
+                view.madvise(mmap.MADV_RANDOM)  # a miss then reads a page, not its neighbourhood
+            _maps.add(view)
+            return np.frombuffer(view, np.uint8)
+        return None
+
+
+class Files:
+    """The files of one column, which batches of byte ranges refer to by number."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = list(files)
+        self._paths = Paths(file.path for file in files)
+        self._bases: Once[Ints | None] = Once()
+
+    def bases(self) -> Ints | None:
+        """Where each file is mapped, or None if they are to be read with system calls."""
+        return self._bases.get(self._map_all) if settings.may_map() else None
+
+    def check(self, numbers: Ints) -> None:
+        for number in np.unique(numbers).tolist() if len(self.files) > 1 else [0]:
+            self.files[number].check()
+
+    def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
+        ranges.hint(self._paths, numbers, offsets, sizes)
+
+    def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
+        if len(self.files) > 1:
+            order = np.argsort(numbers, kind="stable")
+            numbers, offsets, sizes, targets = (
+                a[order] for a in (numbers, offsets, sizes, targets)
+            )
+        self.hint(numbers, offsets, sizes)
+        try:
+            ranges.read(self._paths, numbers, offsets, sizes, targets)
+        finally:
+            self.check(numbers)  # afterwards, so that a change during the read is seen too
+
+    def _map_all(self) -> Ints | None:
+        unmapped = sum(file._map.peek() is None for file in self.files)
+        if len(_maps) + unmapped > _most_maps():
+            return None
+        maps = [view for file in self.files if (view := file.mapped()) is not None]
+        return ints([address(view) for view in maps]) if len(maps) == len(self.files) else None
+
+
+def _most_maps() -> int:
+    """Each map keeps a descriptor, and most of those belong to the user."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(limit // 8, 512) if limit > 0 else 512

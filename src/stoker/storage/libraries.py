@@ -1,0 +1,32 @@
+"""Finds the C functions that kernels call. Where one is missing, its caller takes a Python path."""
+
+import ctypes
+import functools
+import os
+import sys
+from importlib import import_module
+
+from stoker.arrays import Ints, ints
+
+
+def exported(module: str | None, *names: str) -> Ints | None:
+    """The addresses of functions in an extension module or in what it links, or in the process."""
+    if sys.maxsize < 2**32 or os.name != "posix":
+        return None
+    try:
+        library = ctypes.CDLL(module and import_module(module).__file__)
+        return ints([ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names])
+    except (ImportError, OSError, AttributeError):
+        return None
+
+
+@functools.cache
+def libc() -> Ints | None:
+    """The table that `kernels.files` takes. The functions for hints are 0 off Linux."""
+    reads = exported(None, "open", "close", "pread", "lseek")
+    if reads is None or not hasattr(os, "pread"):
+        return None
+    hints = exported(None, "posix_fadvise", "preadv2") if hasattr(os, "posix_fadvise") else None
+    if hints is None or sys.platform != "linux":
+        hints = ints([0, 0])
+    return ints([*reads, *hints, os.O_RDONLY | os.O_CLOEXEC])

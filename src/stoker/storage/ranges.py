@@ -1,0 +1,66 @@
+"""Reads batches of byte ranges from files into memory that is given by address."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, groups
+from stoker.errors import DataError
+from stoker.storage import libraries
+from stoker.storage.paths import Paths
+
+_PROBES = 12  # ranges that are tested for being in the page cache, of each batch of them
+
+
+def memory_at(address: int, size: int) -> Array:
+    """The bytes at an address. The caller keeps their owner alive."""
+    return np.frombuffer((ctypes.c_char * int(size)).from_address(int(address)), np.uint8)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[BufferedReader]:
+    """A file open for reading, whose failures are `DataError`s."""
+    try:
+        with open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: str, error: OSError) -> DataError:
+    reason = error.strerror or error
+    return DataError(f"cannot read the file ({reason}). Check the path and its permissions.", path)
+
+
+def hint(paths: Paths, files: Ints, offsets: Ints, sizes: Ints) -> None:
+    """Have the disk fetch ranges all at once, if they seem not to be in the page cache."""
+    libc = libraries.libc()
+    if libc is not None and libc[kernels.files.FADVISE]:
+        kernels.files.hint(libc, paths.text, paths.starts, files, offsets, sizes, _PROBES)
+
+
+def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
+    """Fill each target from its range. Quickest if the ranges of a file stand together."""
+    libc, done = libraries.libc(), 0
+    if libc is not None:
+        done = kernels.files.read(libc, paths.text, paths.starts, files, offsets, sizes, targets)
+    # Python takes over at the kernel's first failure, and either gets past it or can name it.
+    for number, picks in groups(files[done:]):
+        with opened(paths[number]) as file:
+            for i in picks + done:
+                file.seek(offsets[i])
+                if file.readinto(memory_at(targets[i], sizes[i]).data) != sizes[i]:
+                    raise truncated(paths[number], int(offsets[i] + sizes[i]), file.seek(0, 2))
+
+
+def truncated(path: str, expected: int, found: int, field: str | None = None) -> DataError:
+    return DataError(
+        f"the file is truncated: expected at least {expected:,} bytes, found {found:,}. "
+        "Copy or write it again.",
+        path,
+        field,
+    )
