@@ -1,0 +1,168 @@
+"""Which part of each row a reader wants, and in what form."""
+
+import operator
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, ints
+from stoker.batch.values import Values, as_array, objects
+
+# Positions on one axis of a row, none negative. An int drops the axis, and None is all of it.
+Axis = int | range | tuple[int, ...] | None
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """A part of each row of one field. Axes are cut independently, as in h5py."""
+
+    axes: tuple[Axis, ...] = ()
+    origins: Ints | None = None  # [rows, axes]: added to the positions, row by row
+    span: int | None = None  # so many rows from each one on, along a new axis 1
+    batch_axis: int = 0  # where the row axis should lie in memory; a wish, not a demand
+    unscaled: bool = False  # leave out the last cast and normalisation, for a device to do
+    # "loose": rows may differ in shape. "encoded": the same, and images may stay undecoded.
+    # "shape": not the values but each row's shape.
+    form: Literal["dense", "loose", "encoded", "shape"] = "dense"
+
+    def for_rows(self, places: Ints | slice) -> "Box":
+        """The box for some of the rows that it was made for."""
+        return self if self.origins is None else replace(self, origins=self.origins[places])
+
+    def shape(self, row: Shape) -> Shape:
+        """What is left of a row's shape."""
+        pairs = zip_longest(self.axes, row)
+        return tuple(
+            size if axis is None else len(axis) for axis, size in pairs if not isinstance(axis, int)
+        )
+
+    def cut_shapes(self, shapes: Ints) -> Ints:
+        """`shape` for the shapes of many rows."""
+        if not self.axes:
+            return shapes
+        return ints([self.shape(shape) for shape in shapes.tolist()]).reshape(len(shapes), -1)
+
+    @property
+    def whole(self) -> bool:
+        return self.origins is None and all(axis is None for axis in self.axes)
+
+    def within(self, axes: tuple[Axis, ...]) -> "Box | None":
+        """This box of the part `axes` of a row, as a box of the whole row, if it is one."""
+        merged: list[Axis] = []
+        kept = [i for i, axis in enumerate(axes) if not isinstance(axis, int)]
+        origins = (
+            None if self.origins is None else np.zeros((len(self.origins), len(axes)), np.int64)
+        )
+        for i, first in enumerate(axes):
+            own = kept.index(i) if i in kept else len(self.axes)
+            merged.append(_compose(first, self.axes[own] if own < len(self.axes) else None))
+            if origins is not None and self.origins is not None and own < len(self.axes):
+                origins[:, i] = self.origins[:, own]
+                plain = first is None or (isinstance(first, range) and first.step == 1)
+                if not plain and origins[:, i].any():
+                    return None
+        return replace(self, axes=tuple(merged), origins=origins)
+
+    def cut(self, values: Values) -> Values:
+        """Apply the box to whole rows: the plain twin of every reader that reads less."""
+        if self.form == "shape":
+            array = as_array(values)
+            if array.dtype == object and array.ndim == 1:
+                return self.cut_shapes(ints([np.shape(row) for row in array]))
+            return self.cut_shapes(np.tile(ints(array.shape[1:]), (len(array), 1)))
+        if self.whole:
+            return values
+        array = as_array(values)
+        if self.span is not None:
+            flat = array.reshape(-1, *array.shape[2:])
+            origins = None if self.origins is None else np.repeat(self.origins, self.span, 0)
+            flat = as_array(replace(self, span=None, origins=origins).cut(flat))
+            return flat.reshape(len(array), self.span, *flat.shape[1:])
+        if self.origins is None and array.ndim > len(self.axes):
+            return np.array(_cut(array, (None, *self.axes), (0,) * array.ndim), order="C")
+        origins = (
+            np.zeros((len(array), len(self.axes)), int) if self.origins is None else self.origins
+        )
+        rows = [
+            _cut(np.asarray(row), self.axes, at) for row, at in zip(array, origins, strict=True)
+        ]
+        if array.ndim == 1 and None in self.axes and self.origins is None:
+            return objects(rows)
+        if not rows:
+            return np.empty((0, *(size or 0 for size in self.shape(array.shape[1:]))), array.dtype)
+        return np.stack(rows)
+
+
+Wanted = dict[str, Box]
+
+WHOLE = Box()
+LOOSE = Box(form="loose")
+SHAPE = Box(form="shape")
+
+
+def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
+    """An index into one row as the axes of a box, or None if it cuts an axis that is ragged."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    dots = [i for i, part in enumerate(parts) if part is Ellipsis] or [len(parts)]
+    spare = len(shape) - sum(part is not Ellipsis for part in parts)
+    if spare < 0 or len(dots) > 1:
+        raise IndexError(f"too many indices for a row of shape {shape}: {index!r}")
+    parts[dots[0] : dots[0] + 1] = [slice(None)] * spare
+    if sum(np.ndim(part) > 0 for part in parts) > 1:
+        raise IndexError(f"at most one axis of a row can take a list of positions: {index!r}")
+    axes: list[Axis] = []
+    for part, size in zip(parts, shape, strict=True):
+        if isinstance(part, slice) and part == slice(None):
+            axes.append(None)
+        elif size is None:
+            return None
+        elif isinstance(part, slice):
+            axes.append(range(size)[part])
+        else:
+            found = positions(part, size)
+            axes.append(tuple(found.tolist()) if found.ndim else int(found))
+    return tuple(axes)
+
+
+def positions(index: Any, size: int) -> Ints:
+    """An int, a slice, ints or a mask as positions in `range(size)`, or an IndexError."""
+    if isinstance(index, slice):
+        return np.arange(*index.indices(size), dtype=np.int64)
+    array = np.asarray(index)
+    if array.dtype == bool and array.ndim:
+        if array.shape != (size,):
+            raise IndexError(f"a mask of shape {array.shape} does not fit a length of {size}")
+        return np.flatnonzero(array)
+    if not array.size:
+        return np.zeros(array.shape, np.int64)
+    if array.dtype.kind not in "iu" and type(index) is not int:
+        raise IndexError(f"expected ints, a slice or a mask as the index, found {index!r:.80}")
+    low, high = operator.index(array.min()), operator.index(array.max())
+    if low < -size or high >= size:
+        raise IndexError(f"index {high if high >= size else low} is out of range for length {size}")
+    array = array.astype(np.int64, order="C")
+    return np.where(array < 0, array + size, array) if low < 0 else array
+
+
+def _compose(first: Axis, second: Axis) -> Axis:
+    if first is None or second is None or isinstance(first, int):
+        return second if first is None else first
+    if isinstance(second, int):
+        return first[second]
+    if isinstance(first, range) and isinstance(second, range):
+        start, step = first.start + second.start * first.step, first.step * second.step
+        return range(start, start + len(second) * step, step)
+    return tuple(first[i] for i in second)
+
+
+def _cut(array: Array, axes: tuple[Axis, ...], origin: Any) -> Array:
+    for number in reversed(range(len(axes))):
+        axis, shift = axes[number], origin[number]
+        if isinstance(axis, range) and axis.step == 1:
+            array = array[(slice(None),) * number + (slice(axis.start + shift, axis.stop + shift),)]
+        elif axis is not None:
+            array = np.take(array, np.asarray(axis, np.int64) + shift, axis=number)
+    return array

@@ -1,0 +1,73 @@
+"""Memory for batches, used again once nothing refers to it: fresh pages cost more than the copy."""
+
+import math
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+
+from stoker.arrays import Array, DType, address
+from stoker.storage import settings
+
+_SMALL = 1 << 16  # malloc recycles these well by itself
+_MOST_IDLE = 1 << 29
+
+# Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
+_idle: deque["_Block"] = deque()
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.memory = np.empty(size + 64, np.uint8)
+        self.start = -(-address(self.memory) // 64) * 64
+
+
+class _Lease:
+    """The `.base` of a batch and of all its views, which NumPy would skip if it were an array."""
+
+    def __init__(self, block: _Block, size: int, most_idle: int) -> None:
+        self._block, self._most_idle, self._idle = block, most_idle, _idle
+        self.__array_interface__ = {
+            "data": (block.start, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def __del__(self) -> None:
+        idle = self._idle  # the module's names may be gone at exit
+        if self._block.size <= self._most_idle:
+            idle.append(self._block)
+            try:
+                while len(idle) > 64 or sum(b.size for b in idle.copy()) > self._most_idle:
+                    idle.popleft()
+            except (IndexError, RuntimeError):
+                pass
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Like `np.empty`."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL or dtype.hasobject:
+        return np.empty(shape, dtype)
+    grain = 1 << size.bit_length() - 4  # sizes within an eighth of each other share blocks
+    block = _take(-(-size // grain) * grain)
+    lease = _Lease(block, size, min(_MOST_IDLE, settings.memory() // 8))
+    return np.asarray(lease).view(dtype).reshape(shape)
+
+
+def copy(array: Array) -> Array:
+    """A C-contiguous copy."""
+    result = empty(array.shape, array.dtype)
+    np.copyto(result, array)
+    return result
+
+
+def _take(size: int) -> _Block:
+    for block in reversed(_idle.copy()):
+        if block.size == size:
+            with suppress(ValueError):  # another thread was quicker
+                _idle.remove(block)
+                return block
+    return _Block(size)

@@ -1,0 +1,54 @@
+"""Keys: 64-bit numbers that stand for a row's randomness, and the draws that come from them.
+
+Saved loader states depend on these functions, so none may change.
+"""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker import kernels
+from stoker.arrays import Ints, Keys
+
+
+def key_of(*parts: int | str) -> np.uint64:
+    """One key for a seed, an epoch and the like."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return np.uint64(int.from_bytes(digest, "little"))
+
+
+def _spread(values: Any, count: int, dtype: type) -> Any:
+    return (
+        np.full(count, values, dtype)
+        if np.ndim(values) == 0
+        else np.ascontiguousarray(values, dtype)
+    )
+
+
+def derive(keys: Keys | np.uint64, values: Ints | int) -> Keys:
+    """A new key from each key and value. At least one of the two is an array."""
+    out = np.empty(np.size(keys if np.ndim(keys) else values), np.uint64)
+    kernels.shuffle.derive(
+        _spread(keys, len(out), np.uint64), _spread(values, len(out), np.int64), out
+    )
+    return out
+
+
+def uniform(keys: Keys | np.uint64, draw: Ints | int) -> NDArray[np.float64]:
+    """Draw number `draw` of each key, in [0, 1)."""
+    return (derive(keys, draw) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def below(keys: Keys, draw: int, limits: Any) -> Ints:
+    """Draw number `draw` of each key, in `range(limit)`."""
+    return (uniform(keys, draw) * limits).astype(np.int64)  # type: ignore[no-any-return]
+
+
+def permute(keys: Keys | np.uint64, lengths: Ints | int, places: Ints) -> Ints:
+    """What stands at each place in the shuffle of `range(length)` that its key picks."""
+    count, out = len(places), np.empty(len(places), np.int64)
+    arguments = _spread(keys, count, np.uint64), _spread(lengths, count, np.int64)
+    kernels.shuffle.permute(*arguments, _spread(places, count, np.int64), out)
+    return out

@@ -1,0 +1,153 @@
+"""The values of a field as three runs of bytes, to which batches are added, and back again."""
+
+import io
+import math
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, ints, offsets_of
+from stoker.batch.box import SHAPE
+from stoker.batch.field import Field
+from stoker.batch.values import Blobs, Ragged, Text, Values, as_array, objects, take
+from stoker.errors import DataError
+from stoker.storage.cache import NewSpool
+
+_NUMPY = {"dtype", "ndarray", "_reconstruct", "scalar", "_frombuffer"}
+
+
+class Packer:
+    """Its form is "array", "text", "lists of text", or "objects" for whatever else there is."""
+
+    def __init__(self, name: str, field: Field, new_spool: NewSpool, trusted: bool) -> None:
+        self._name, self._field, self._trusted = name, field, trusted
+        self._data, self._sizes, self._inner_sizes = new_spool(), new_spool(), new_spool()
+        self.form = "array" if field.dtype.kind not in "OSU" and not field.dtype.hasobject else ""
+
+    def add(self, values: Values) -> None:
+        self.form = self.form or _form_of(values)
+        if self.form == "array":
+            self._add_arrays(values)
+        elif self.form == "objects":
+            self._add_blobs(Blobs.of([self._pickled(row) for row in _items(values)]))
+        elif isinstance(values, Ragged) and isinstance(values.values, Text) and self.form != "text":
+            self._inner_sizes.write(values.lengths)
+            self._add_blobs(values.values)
+        else:
+            items = as_array(values).tolist() if not isinstance(values, Text) else None
+            if items is not None and self.form != "text":
+                self._inner_sizes.write(ints([len(row) for row in items]))
+                items = [word for row in items for word in row]
+            self._add_blobs(
+                values
+                if items is None
+                else Text.of([s.encode("utf-8", "surrogatepass") for s in items])
+            )  # type: ignore[arg-type]
+
+    def _add_blobs(self, blobs: Blobs) -> None:
+        self._data.write(blobs.values[blobs.offsets[0] : blobs.offsets[-1]])
+        self._sizes.write(blobs.lengths)
+
+    def _add_arrays(self, values: Values) -> None:
+        field = self._field
+        if (
+            isinstance(values, Ragged)
+            and isinstance(values.values, np.ndarray)
+            and values.values.dtype != object
+        ):
+            shapes = np.tile(ints(values.values.shape), (len(values), 1))
+            shapes[:, 0] = values.lengths
+            pieces = [values.values[values.offsets[0] : values.offsets[-1]]]
+        else:
+            shapes = as_array(SHAPE.cut(values)) if _varies(field) else ints([])
+            pieces = (
+                [values]
+                if isinstance(values, np.ndarray) and values.dtype != object
+                else list(as_array(values))
+            )
+        self._sizes.write(shapes if _varies(field) else b"")
+        for piece in pieces:
+            self._data.write(np.asarray(piece, field.dtype))
+
+    def _pickled(self, item: Any) -> bytes:
+        try:
+            data = pickle.dumps(item, protocol=4)
+            if not self._trusted:
+                _PlainData(io.BytesIO(data)).load()
+        except (pickle.PickleError, TypeError, AttributeError) as error:
+            message = (
+                f"cannot cache a {type(item).__name__} ({error}). Turn it into arrays or text."
+            )
+            raise DataError(message, field=self._name) from error
+        return data
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """`shapes` are there if `values` holds flattened rows, and `trusted` if it holds pickles."""
+
+    values: Values
+    field: Field
+    shapes: Ints | None = None
+    trusted: bool | None = None
+
+    def take(self, rows: Ints) -> Values:
+        values = take(self.values, rows)
+        if self.shapes is not None:
+            pairs = zip(as_array(values), self.shapes[rows].tolist(), strict=True)
+            return objects(row.reshape(shape) for row, shape in pairs)
+        if self.trusted is None:
+            return values
+        reader = pickle.Unpickler if self.trusted else _PlainData
+        items = [reader(io.BytesIO(data)).load() for data in as_array(values)]
+        if self.field.dtype == object and (self.field.ragged or not self.field.shape):
+            return objects(items)
+        return np.stack(items) if items else objects([])
+
+
+def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bool) -> Unpacked:
+    data, sizes, inner_sizes = parts[0], parts[1].view(np.int64), parts[2].view(np.int64)
+    if form == "objects" or not length:
+        return Unpacked(Blobs(data, offsets_of(sizes)), field, trusted=trusted)
+    if form != "array":
+        text = Text(data, offsets_of(sizes))
+        return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)), field)
+    flat = data.view(field.dtype)
+    if not _varies(field):
+        return Unpacked(flat.reshape(length, *field.shape), field)  # type: ignore[arg-type]
+    shapes = sizes.reshape(length, len(field.shape))
+    same = (shapes == shapes[0]).all(axis=0)
+    if same.all():
+        return Unpacked(flat.reshape(length, *shapes[0]), field)
+    if same[1:].all() and math.prod(shapes[0, 1:]):
+        return Unpacked(Ragged(flat.reshape(-1, *shapes[0, 1:]), offsets_of(shapes[:, 0])), field)
+    return Unpacked(Ragged(flat, offsets_of(shapes.prod(axis=1))), field, shapes)
+
+
+class _PlainData(pickle.Unpickler):
+    """A cache on disk is a data file like any other: nothing in it may run."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY:
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+
+def _varies(field: Field) -> bool:
+    return bool(field.shape) and (field.ragged or field.guessed)
+
+
+def _items(values: Values) -> list[Any]:
+    return values.tolist() if isinstance(values, Ragged) else list(values)
+
+
+def _form_of(values: Values) -> str:
+    if isinstance(values, Text):
+        return "text"
+    return (
+        "lists of text"
+        if isinstance(values, Ragged) and isinstance(values.values, Text)
+        else "objects"
+    )

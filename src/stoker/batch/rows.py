@@ -1,0 +1,97 @@
+"""Between the values of a batch and its rows as Python objects, for the user's own code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.arrays import Array, offsets_of
+from stoker.batch import buffers
+from stoker.batch.field import Field
+from stoker.batch.tensors import from_tensor
+from stoker.batch.values import Batch, Blobs, Ragged, Text, Values, as_ragged, objects
+
+_OBJECT = np.dtype(object)
+
+
+def to_rows(batch: Batch, count: int) -> list[dict[str, Any]]:
+    columns = [v.tolist() if isinstance(v, Ragged) else list(v) for v in batch.values()]
+    if not columns:
+        return [{} for _ in range(count)]
+    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def from_rows(items: Sequence[Any]) -> Values:
+    """The narrowest form that holds the items without changing any."""
+    kinds = set(map(type, items))
+    if not kinds or any(issubclass(kind, str | bytes) for kind in kinds):
+        return objects(items)
+    if kinds <= {bool, int, float}:
+        return _numbers(items, kinds)
+    if kinds <= {list, tuple}:
+        flat = [part for item in items for part in item]
+        inner = from_rows(flat) if flat else np.zeros(0)
+        lengths = [len(item) for item in items]
+        if isinstance(inner, Ragged) or inner.dtype.hasobject:
+            text = all(isinstance(part, str) for part in flat)
+            return Ragged(inner, offsets_of(lengths)) if text else objects(items)
+        if min(lengths) == max(lengths):
+            return inner.reshape(len(items), lengths[0], *inner.shape[1:])
+        return Ragged(inner, offsets_of(lengths))
+    numeric = (np.ndarray, np.generic, torch.Tensor, bool, int, float, list, tuple)
+    if not all(issubclass(kind, numeric) for kind in kinds):
+        return objects(items)
+    return _arrays([_array(item) for item in items])
+
+
+def _numbers(items: Sequence[Any], kinds: set[type]) -> Array:
+    try:
+        array = np.array(items, bool if kinds == {bool} else float if float in kinds else np.int64)
+    except OverflowError:
+        return objects(items)
+    rounded = {int, float} <= kinds and any(type(n) is int and abs(n) > 2**53 for n in items)
+    return objects(items) if rounded else array
+
+
+def _array(item: Any) -> Array:
+    if isinstance(item, torch.Tensor):
+        return from_tensor(item)
+    if isinstance(item, list | tuple):
+        values = from_rows(item) if item else np.zeros(0)
+        return objects(item) if isinstance(values, Ragged) else values
+    return np.asarray(item)
+
+
+def _arrays(arrays: list[Array]) -> Values:
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    if len(dtypes) > 1 and not all(dtype.kind in "biuf" for dtype in dtypes):
+        if {dtype.kind for dtype in dtypes} not in ({"U"}, {"S"}):
+            return objects(arrays)
+    dtype = np.result_type(*dtypes)
+    if len({array.shape for array in arrays}) > 1:
+        return as_ragged(objects(array.astype(dtype, copy=False) for array in arrays))
+    out = buffers.empty((len(arrays), *arrays[0].shape), dtype)
+    return np.stack(arrays, out=out, casting="unsafe")
+
+
+def field_of(values: Values) -> Field:
+    """What some rows show of their field."""
+    if isinstance(values, Blobs):
+        return Field(_OBJECT, (), "text" if isinstance(values, Text) else "bytes")
+    if isinstance(values, Ragged):
+        inner = field_of(values.values)
+        return Field(inner.dtype, (None, *inner.shape), inner.kind)
+    if values.dtype != object:
+        return Field(values.dtype, values.shape[1:])
+    items = values.ravel().tolist()
+    if items and all(isinstance(item, str) for item in items):
+        return Field(_OBJECT, values.shape[1:], "text")
+    if items and all(isinstance(item, bytes) for item in items):
+        return Field(_OBJECT, values.shape[1:], "bytes")
+    if all(isinstance(item, np.ndarray) for item in items):
+        if len({(item.dtype, item.ndim) for item in items}) == 1:
+            sizes = map(set, zip(*(item.shape for item in items), strict=True))
+            shape = (seen.pop() if len(seen) == 1 else None for seen in sizes)
+            return Field(items[0].dtype, (*values.shape[1:], *shape))
+    return Field(_OBJECT, values.shape[1:], "object")

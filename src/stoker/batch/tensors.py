@@ -1,0 +1,58 @@
+"""The edge between NumPy and torch. Nothing is copied either way."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.arrays import Array
+from stoker.batch.values import Ragged, Values
+
+# Types that NumPy lacks and ml_dtypes adds, under torch's names.
+_EXTRA = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+
+
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    name = str(dtype).removeprefix("torch.")
+    if name in _EXTRA:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def from_tensor(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if str(tensor.dtype).removeprefix("torch.") not in _EXTRA:
+        return tensor.numpy()
+    plain = torch.int16 if tensor.element_size() == 2 else torch.int8
+    return tensor.view(plain).numpy().view(numpy_type(tensor.dtype))
+
+
+def to_torch(values: Values, text: bool = False) -> Any:
+    """A tensor if torch has the type; a list of text or of ragged rows; a dict for a compound type.
+
+    With `text`, byte strings are decoded. Anything else, such as dates, stays an array.
+    """
+    if isinstance(values, Ragged):
+        return [_item(row, text) for row in values.tolist()]
+    dtype = values.dtype
+    if dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isbuiltin != 2:
+        return torch.from_numpy(
+            values if dtype.isnative else values.astype(dtype.newbyteorder("="))
+        )
+    if dtype.name in _EXTRA:
+        return torch.from_numpy(values.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
+    if dtype.names:
+        return {name: to_torch(values[name].copy(), True) for name in dtype.names}
+    if dtype.kind in "OSU":
+        return _item(values.tolist(), text or dtype.kind == "S")
+    return values
+
+
+def _item(item: Any, text: bool) -> Any:
+    if isinstance(item, np.ndarray):
+        return to_torch(item, text)
+    if text and isinstance(item, bytes):
+        return item.decode("utf-8", "surrogateescape")  # as h5py does for attributes
+    return [_item(part, text) for part in item] if isinstance(item, list) else item

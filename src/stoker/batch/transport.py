@@ -1,0 +1,85 @@
+"""How tensors leave a worker process: in shared memory if they are large and there is room."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.arrays import Array
+
+_SMALL = 1 << 16  # below this, the pipe is quicker than passing a descriptor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its bytes, dtype and shape are all there is to it."""
+    special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
+    special = special or tensor.is_conj() or tensor.is_neg()
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not special
+    )
+
+
+def shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+    size = math.prod(shape) * dtype.itemsize
+    # Older versions of torch do not notice a full /dev/shm until a write kills the process.
+    if size < _SMALL or not _has_room(size):
+        return None
+    try:
+        storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        return None
+    return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+
+
+def for_sending(tensor: torch.Tensor) -> Any:
+    """Something that is this tensor once it has been pickled and unpickled."""
+    if not is_plain(tensor) or tensor.is_shared():
+        return tensor
+    copy = shared(tuple(tensor.shape), tensor.dtype)
+    return _Piped(tensor) if copy is None else copy.copy_(tensor)
+
+
+def descriptors_are_scarce() -> bool:
+    """Each shared tensor that the user keeps holds a descriptor."""
+    if not hasattr(os, "sysconf"):
+        return False
+    try:
+        os.close(lowest := os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return True
+    return lowest > os.sysconf("SC_OPEN_MAX") // 2 > 0
+
+
+def unshared(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if is_plain(tensor) and tensor.is_shared() else tensor
+
+
+def _has_room(size: int) -> bool:
+    try:
+        status = os.statvfs("/dev/shm")
+    except (AttributeError, OSError):
+        return True
+    return status.f_bavail * status.f_frsize > 2 * size
+
+
+class _Piped:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor = self._tensor
+        data = (
+            torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1).view(torch.uint8)
+        )
+        return _received, (data.numpy(), tensor.dtype, tuple(tensor.shape))
+
+
+def _received(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    np.copyto(tensor.view(-1).view(torch.uint8).numpy(), data)
+    return tensor

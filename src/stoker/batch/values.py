@@ -1,0 +1,174 @@
+"""A batch, and the forms that the values of one field take in it. Rows are on axis 0 of each."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, offsets_of, ranges
+from stoker.batch import buffers
+from stoker.batch.field import Field
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Rows of differing length, end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Any  # Values
+    offsets: Ints
+
+    @staticmethod
+    def of_lists(rows: Sequence[Any]) -> "Ragged":
+        return Ragged(objects(chain.from_iterable(rows)), offsets_of([len(row) for row in rows]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, rows: slice) -> Self:
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        return type(self)(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def tolist(self) -> list[Any]:
+        """An array for each row, or a list if the rows hold text."""
+        flat = self.values
+        if isinstance(flat, Ragged) or flat.dtype.hasobject:
+            flat = flat.tolist()
+        return [flat[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+
+class Blobs(Ragged):
+    """Byte strings, which become Python objects only when somebody asks for them."""
+
+    @classmethod
+    def of(cls, items: Sequence[bytes]) -> Self:
+        data = np.frombuffer(bytearray().join(items), np.uint8)
+        return cls(data, offsets_of([len(item) for item in items]))
+
+    def tolist(self) -> list[Any]:
+        data = self.values.tobytes()
+        return [data[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+
+class Text(Blobs):
+    """Strings, as UTF-8."""
+
+    def tolist(self) -> list[Any]:
+        return [item.decode("utf-8", "surrogatepass") for item in super().tolist()]
+
+
+# An array of objects holds what fits no other form, such as images of differing sizes.
+Values = Array | Ragged
+Batch = dict[str, Values]
+
+
+def objects(items: Iterable[Any]) -> Array:
+    """One object a row, even where `np.array` would look inside them."""
+    return np.fromiter(items, object)
+
+
+def as_array(values: Values) -> Array:
+    return objects(values.tolist()) if isinstance(values, Ragged) else values
+
+
+def as_ragged(values: Values) -> Values:
+    """Arrays that may differ in shape, as a `Ragged` if only their first axis does."""
+    if isinstance(values, Ragged) or not len(values):
+        return values
+    if values.ndim > 1:
+        flat = values.reshape(len(values) * values.shape[1], *values.shape[2:])
+        return Ragged(flat, np.arange(len(values) + 1) * values.shape[1])
+    rows = values.tolist()
+    arrays = all(isinstance(row, np.ndarray) and row.ndim for row in rows)
+    if arrays and len({(row.shape[1:], row.dtype) for row in rows}) == 1:
+        return Ragged(np.concatenate(rows), offsets_of([len(row) for row in rows]))
+    return values
+
+
+def take(values: Values, rows: Ints) -> Values:
+    """A copy of some rows."""
+    if not isinstance(values, Ragged):
+        out = buffers.empty((len(rows), *values.shape[1:]), values.dtype)
+        if values.flags.c_contiguous and values.flags.aligned:  # else `take` copies it all first
+            return np.take(values, rows, axis=0, out=out, mode="wrap")
+        return values[rows]
+    starts, stops = values.offsets[rows], values.offsets[rows + 1]
+    return type(values)(_take_ranges(values.values, starts, stops), offsets_of(stops - starts))
+
+
+def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
+    """Each range is copied as a whole, at every level of nesting."""
+    lengths = stops - starts
+    if isinstance(values, Ragged):
+        lows, highs = values.offsets[starts], values.offsets[stops]
+        offsets, moved = _take_ranges(values.offsets, starts, stops), offsets_of(highs - lows)
+        offsets = np.append(offsets + np.repeat(moved[:-1] - lows, lengths), moved[-1])  # type: ignore[operator]
+        return type(values)(_take_ranges(values.values, lows, highs), offsets)
+    if values.dtype.hasobject or not values.flags.c_contiguous:
+        return values[ranges(starts, lengths)]
+    offsets, size = offsets_of(lengths), values[:1].nbytes
+    out = buffers.empty((int(offsets[-1]), *values.shape[1:]), values.dtype)
+    sources, targets = address(values) + starts * size, address(out) + offsets[:-1] * size
+    kernels.copy.copy_ranges(sources, lengths * size, targets)
+    return out
+
+
+def private(values: Values, field: Field) -> Values:
+    """Rows that were taken from something that is kept, without the objects that they share."""
+    mutable = isinstance(values, np.ndarray) and values.dtype.hasobject
+    return (
+        copy.deepcopy(values)
+        if mutable and (field.shape or field.kind not in ("text", "bytes"))
+        else values
+    )
+
+
+def concatenate(parts: Sequence[Values]) -> Values:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    ragged = [part for part in parts if isinstance(part, Ragged) and type(part) is type(first)]
+    if len(ragged) == len(parts):
+        bases = offsets_of([part.offsets[-1] for part in ragged])
+        edges = offsets_of([len(part) for part in ragged])
+        offsets = np.empty(edges[-1] + 1, np.int64)
+        for part, base, edge in zip(ragged, bases, edges, strict=False):
+            np.add(part.offsets, base, out=offsets[edge : edge + len(part) + 1])
+        return type(ragged[0])(concatenate([part.values for part in ragged]), offsets)
+    arrays = [as_array(part) for part in parts]
+    arrays = [array for array in arrays if len(array)] or arrays[:1]
+    if len({(array.shape[1:], array.dtype.hasobject) for array in arrays}) > 1:
+        return objects(row for array in arrays for row in array)
+    return np.concatenate(arrays)
+
+
+def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
+    """The rows of all parts, each at its place."""
+    if len(parts) == 1 and (np.diff(places[0]) == 1).all():
+        return parts[0]
+    dense = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(dense) == len(parts) and len({(part.shape[1:], part.dtype) for part in dense}) == 1:
+        out = buffers.empty((sum(map(len, dense)), *dense[0].shape[1:]), dense[0].dtype)
+        for part, place in zip(dense, places, strict=True):
+            out[place] = part
+        return out
+    return take(concatenate(parts), np.argsort(np.concatenate(places)))
+
+
+def size_of(values: Values) -> int:
+    """Bytes, with a guess for Python objects that do not know theirs."""
+    if isinstance(values, Ragged):
+        return size_of(values.values) + values.offsets.nbytes
+    if values.dtype == object:
+        sizes = (
+            len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 64) for v in values.flat
+        )
+        return sum(sizes) + values.nbytes
+    return values.nbytes

@@ -1,0 +1,147 @@
+"""The reader for chunked arrays: each chunk is decoded once a read, or once for good if all fit."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, groups, ints, offsets_of, slices
+from stoker.columns.boxes import Boxes
+from stoker.columns.layouts import InChunks, c_strides, shapes_of
+from stoker.storage import budget, crew, scratch, settings
+from stoker.storage.once import Checklist, Once
+
+_SLICE = 1 << 20  # decoded bytes that a thread takes at a time
+_TILE = 64  # steps along axis 0 that neighbouring chunks fill together
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    """Room for all segments, decoded and in C order, and which of their chunks are there yet."""
+
+    memory: Array
+    bases: Ints
+    checklists: list[Checklist]
+    complete: Array
+
+
+class ChunkReader:
+    def __init__(self, name: str, layouts: list[InChunks]) -> None:
+        self._name, self._layouts = name, layouts
+        self._item = layouts[0].dtype.itemsize
+        self._shapes = shapes_of(layouts)
+        self._chunks = ints([layout.chunk for layout in layouts])
+        self._grids = -(-self._shapes // self._chunks)
+        self._strides = ints([c_strides(layout.shape, self._item) for layout in layouts])
+        self._sizes = [math.prod(layout.shape) * self._item for layout in layouts]
+        self._decoded: Once[_Decoded | None] = Once()
+        self.size = sum(self._sizes)
+
+    def explain(self) -> str:
+        first, size = self._layouts[0], settings.size_text(self.size)
+        kept = f"decoded once and kept ({size})" if self.keeps() else f"not kept ({size} decoded)"
+        return f"chunks of {first.chunk}, {first.how}, {kept}"
+
+    def keeps(self) -> bool:
+        return self._room() is not None
+
+    def wastes(self, axis: int) -> bool:
+        """Whether chunks hold several rows, and are decoded again for each read."""
+        return bool(self._chunks[:, axis].max() > 1) and not self.keeps()
+
+    def cost(self, boxes: Boxes) -> int:
+        """The bytes that reading the boxes decodes, if nothing has been kept."""
+        return sum(
+            len(np.unique(self._touched(number, boxes[picks].sorted()))) * self._chunk_size(number)
+            for number, picks in groups(boxes.segments)
+        )
+
+    def read(self, boxes: Boxes) -> None:
+        decoded = self._room()
+        bases = np.zeros(len(self._layouts), np.int64) if decoded is None else decoded.bases
+        sources = boxes.locate(bases, self._shapes, self._strides)
+        if decoded is None:
+            jobs = [
+                partial(self._decode_into, number, ordered, chunks)
+                for number, picks in groups(boxes.segments)
+                for ordered in [boxes[picks].sorted()]
+                for chunks in self._shares(number, self._touched(number, ordered))
+            ]
+            crew.each(lambda job: job(), jobs, f"Decoding {self._name}")
+            return
+        if not decoded.complete.all():
+            self._fill(decoded, boxes)
+        boxes.gather(sources, self._strides)
+
+    def _room(self) -> _Decoded | None:
+        if self._decoded.peek() is None and not (self._layouts[0].keep and budget.fits(self.size)):
+            return None
+        return self._decoded.get(self._make_room)
+
+    def _make_room(self) -> _Decoded | None:
+        memory = scratch.in_memory(self.size)
+        if memory is None:
+            return None
+        bases = address(memory) + offsets_of(self._sizes)[:-1]
+        checklists = [Checklist(math.prod(grid)) for grid in self._grids.tolist()]
+        return _Decoded(memory, bases, checklists, np.zeros(len(bases), bool))
+
+    def _fill(self, decoded: _Decoded, boxes: Boxes) -> None:
+        """See that the chunks under the boxes are decoded, by this thread or by others."""
+        shares = []
+        boxes = boxes[np.flatnonzero(~decoded.complete[boxes.segments])]
+        for number, picks in groups(boxes.segments):
+            chunks = self._touched(number, boxes[picks].sorted())
+            missing = chunks[~decoded.checklists[number].done[chunks]]
+            shares += [(number, share) for share in self._shares(number, missing)]
+
+        def fill(share: tuple[int, Ints], wait: bool = False) -> None:
+            work = partial(self._keep, decoded, share[0])
+            decoded.checklists[share[0]].do(share[1], work, wait=wait)
+
+        crew.each(fill, shares, f"Decoding {self._name}")
+        for share in shares:
+            fill(share, wait=True)
+        for number in {number for number, _ in shares}:
+            decoded.complete[number] = decoded.checklists[number].done.all()
+
+    def _keep(self, decoded: _Decoded, number: int, chunks: Ints) -> None:
+        height = int(self._chunks[number, 0])
+        slabs = np.unique(chunks // math.prod(self._grids[number, 1:].tolist())) * height
+        tile = height if height < 2 * _TILE else _TILE
+        # The last tile of a slab may overlap the next slab, which copies a few bytes twice.
+        tops = np.unique((slabs[:, None] + np.arange(0, height, tile)).ravel())
+        starts = np.zeros((len(tops), self._shapes.shape[1]), np.int64)
+        starts[:, 0] = tops
+        extents, strides = ints([tile, *self._shapes[number, 1:]]), self._strides[number]
+        targets = decoded.bases[number] - address(decoded.memory) + tops * strides[0]
+        tiles = Boxes(tops, starts, extents, decoded.memory, targets, strides)
+        self._decode_into(number, tiles, chunks)
+
+    def _decode_into(self, number: int, boxes: Boxes, chunks: Ints) -> None:
+        """Decode chunks, and copy them into the sorted boxes that they meet."""
+        layout, chunk = self._layouts[number], self._chunks[number]
+        origins = ints(np.stack(np.unravel_index(chunks, self._grids[number].tolist()), 1) * chunk)
+        sources, _owner = layout.decoder.decode(origins)
+        limits = origins[:, :1] + ints([1 - boxes.extents[0], chunk[0]])
+        spans = ints(np.searchsorted(boxes.starts[:, 0], limits))
+        strides, targets = ints(c_strides(layout.chunk, self._item)), boxes.targets
+        kernels.chunks.scatter(
+            *(sources, origins, chunk, strides, self._shapes[number], spans),
+            *(boxes.starts, boxes.extents, targets + address(boxes.out), boxes.strides, self._item),
+        )
+
+    def _touched(self, number: int, boxes: Boxes) -> Ints:
+        arguments = (boxes.starts, boxes.extents, self._chunks[number], self._grids[number])
+        chunks = np.empty(kernels.chunks.touched(*arguments, np.empty(0, np.int64)), np.int64)
+        kernels.chunks.touched(*arguments, chunks)
+        return chunks
+
+    def _shares(self, number: int, chunks: Ints) -> list[Ints]:
+        chunks = np.unique(chunks)
+        return [chunks[part] for part in slices(len(chunks), _SLICE // self._chunk_size(number))]
+
+    def _chunk_size(self, number: int) -> int:
+        return math.prod(self._layouts[number].chunk) * self._item

@@ -1,0 +1,77 @@
+"""Which segment each row lies in, and the hidden fields that say so."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from stoker.arrays import Ints, offsets_of
+from stoker.batch.field import INDEX, TEXT
+from stoker.batch.values import Values, objects
+from stoker.errors import DataError
+
+HIDDEN = {"_index": INDEX, "_row": INDEX, "_segment": TEXT, "_file": TEXT, "_stem": TEXT}
+
+
+class Names(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> str: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Segments:
+    """Files, or groups of files. Data in memory has a path of ""."""
+
+    paths: Names
+    offsets: Ints
+    groups: Names | None = None
+
+    @staticmethod
+    def of(paths: Names, lengths: Sequence[int] | Ints, groups: Names | None = None) -> "Segments":
+        return Segments(paths, offsets_of(lengths), groups)
+
+    @property
+    def length(self) -> int:
+        return int(self.offsets[-1])
+
+    def locate(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Each row's segment, and its number in it."""
+        if len(self.offsets) == 2:
+            return np.zeros(len(rows), np.int64), rows
+        segments = np.searchsorted(self.offsets, rows, "right") - 1
+        return segments, rows - self.offsets[segments]
+
+    def name(self, segment: int) -> str:
+        """The path of a file, or of a group, which follows that of its file if there are several."""
+        path = self.paths[segment]
+        if self.groups is None:
+            return path
+        several = self.paths[0] != self.paths[len(self.paths) - 1]
+        return f"{path}:{self.groups[segment]}" if several else self.groups[segment]
+
+    def error(self, message: str, segment: int, field: str | None, row: int | None) -> DataError:
+        inside = "" if self.groups is None else f"in group {self.groups[segment]!r}, "
+        return DataError(inside + message, self.paths[segment] or None, field, row)
+
+    def error_at(self, message: str, row: int, field: str | None) -> DataError:
+        segments, rows = self.locate(np.array([row]))
+        return self.error(message, int(segments[0]), field, int(rows[0]))
+
+    def hidden(self, name: str, rows: Ints) -> Values:
+        if name == "_index":
+            return rows.copy()
+        segments, inside = self.locate(rows)
+        if name == "_row":
+            return inside.copy()
+        distinct, places = np.unique(segments, return_inverse=True)
+        names = map(self.name if name == "_segment" else self.paths.__getitem__, distinct.tolist())
+        return objects(map(stem, names) if name == "_stem" else names)[places]
+
+
+def stem(path: str) -> str:
+    """A file's name without its extension, and without that of its compression."""
+    name, extension = os.path.splitext(os.path.basename(path))
+    return os.path.splitext(name)[0] if extension in (".gz", ".bz2", ".zst", ".xz") else name
