@@ -1,0 +1,176 @@
+"""From Arrow's arrays to fields and values, with no value rounded, cut or invented."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stoker.arrays import DType, ints
+from stoker.batch.field import Field
+from stoker.batch.values import Blobs, Ragged, Text, Values, objects
+
+_OBJECT = np.dtype(object)
+_EXACT = 2**53  # floats hold every int up to this
+
+Column = Any  # an Arrow array, or a list of values that fit none
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What some rows show of a column. `dtype` is None while they hold no value."""
+
+    dtype: DType | None = None
+    shape: tuple[int | None, ...] = ()
+    kind: Any = "array"
+    missing: bool = False
+    big: bool = False  # an int that a float would round
+
+    def field(self, ragged: bool = False) -> Field:
+        dtype, shape = self.dtype, self.shape
+        if dtype is None:
+            return (
+                ANYTHING.field()
+                if not shape or self.missing
+                else Field(np.dtype(float), (None, *shape[1:]))
+            )
+        if self.missing and dtype.kind in "biu":
+            if dtype.kind == "b" or self.big:
+                return ANYTHING.field()
+            dtype = np.dtype(float)
+        if shape and (ragged or dtype.hasobject or not shape[0]):
+            shape = (None, *shape[1:])
+        if None in shape[1:] or (
+            dtype.hasobject and (len(shape) > 1 or (shape and self.kind == "object"))
+        ):
+            return ANYTHING.field()
+        return Field(dtype, shape, self.kind)
+
+
+ANYTHING = Seen(_OBJECT, (), "object")
+WORDS = Seen(_OBJECT, (), "text")
+NOTHING = Seen(missing=True)
+
+
+def seen(column: Column) -> Seen:
+    if isinstance(column, list):
+        return ANYTHING
+    column = _decoded(column)
+    kind, missing = column.type, column.null_count > 0
+    if pa.types.is_null(kind):
+        return Seen(missing=missing)
+    if _is_list(kind):
+        extremes = pc.min_max(pc.list_value_length(column)).as_py()
+        size = getattr(
+            kind, "list_size", extremes["min"] if extremes["min"] == extremes["max"] else None
+        )
+        inner = seen(column.flatten())
+        return ANYTHING if missing else replace(inner, shape=(size, *inner.shape))
+    if _text_kind(kind):
+        return Seen(_OBJECT, (), _text_kind(kind), missing)
+    if pa.types.is_integer(kind):
+        extremes = pc.min_max(column).as_py()
+        big = max(abs(extremes["min"] or 0), abs(extremes["max"] or 0)) > _EXACT
+        return Seen(np.dtype(str(kind)), missing=missing, big=big)
+    tests = (
+        pa.types.is_floating,
+        pa.types.is_boolean,
+        pa.types.is_timestamp,
+        pa.types.is_date,
+        pa.types.is_duration,
+    )
+    if any(test(kind) for test in tests):
+        return Seen(column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, missing=missing)
+    return ANYTHING
+
+
+def widen(first: Seen, second: Seen, clash: Seen = ANYTHING) -> Seen:
+    """What holds the values of both. `clash` is the answer if they are of different kinds."""
+    if first.dtype is None and (second.dtype is not None or len(first.shape) < len(second.shape)):
+        first, second = second, first
+    shallow = second.dtype is None and not second.missing and len(second.shape) < len(first.shape)
+    if len(first.shape) != len(second.shape) and not shallow:
+        return clash
+    dtype, big = first.dtype, first.big or second.big
+    if (
+        dtype is not None
+        and second.dtype is not None
+        and (dtype, first.kind) != (second.dtype, second.kind)
+    ):
+        if {dtype, second.dtype} != {np.dtype(np.int64), np.dtype(float)} or big:
+            return clash
+        dtype = np.dtype(float)
+    shape = tuple(
+        a if b in (a, -1) else None for a, b in zip_longest(first.shape, second.shape, fillvalue=-1)
+    )
+    return Seen(dtype, shape, first.kind, first.missing or second.missing, big)
+
+
+def values_of(column: Column, field: Field) -> Values:
+    """In memory of their own. `field` must come from a `Seen` that is as wide as the column's."""
+    if field.kind == "object":
+        return objects(column if isinstance(column, list) else column.to_pylist())
+    column = _decoded(column)
+    if field.shape and pa.types.is_null(column.type):  # the items of lists that are all empty
+        column = pa.array([], pa.list_(pa.null()))
+    if field.shape:
+        inner = values_of(column.flatten(), replace(field, shape=field.shape[1:]))
+        if field.shape[0] is None:
+            lengths = pc.list_value_length(column).to_numpy()
+            return Ragged(inner, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+        assert isinstance(inner, np.ndarray)
+        return inner.reshape(len(column), field.shape[0], *inner.shape[1:])
+    if field.kind == "array":
+        if pa.types.is_null(column.type):
+            return np.full(len(column), math.nan if len(column) else 0).astype(field.dtype)
+        return np.array(column.to_numpy(zero_copy_only=False), field.dtype)
+    if column.null_count or not len(column):
+        return objects(column.to_pylist())
+    small = pa.types.is_string(column.type) or pa.types.is_binary(column.type)
+    _, offsets, data = (column := column if small else column.cast(pa.large_binary())).buffers()
+    offsets = np.frombuffer(offsets, np.int32 if small else np.int64)[column.offset :][
+        : len(column) + 1
+    ]
+    data = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]].copy()
+    return (Text if field.kind == "text" else Blobs)(data, ints(offsets) - offsets[0])
+
+
+def column_of(items: list[Any]) -> Column:
+    """An Arrow array if one holds the items exactly."""
+    leaves = items
+    while (kinds := set(map(type, leaves)) - {type(None)}) == {list}:
+        leaves = [leaf for item in leaves for leaf in item or ()]
+    if kinds <= {int, float} or kinds in ({str}, {bool}):
+        try:
+            return pa.array(items)
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            pass
+    return items
+
+
+def leaves_of(column: Any) -> Any:
+    while _is_list(column.type):
+        column = column.flatten()
+    return column
+
+
+def _decoded(column: Any) -> Any:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _is_list(kind: Any) -> bool:
+    return bool(
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def _text_kind(kind: Any) -> str | None:
+    name = str(kind).removeprefix("large_").removeprefix("fixed_size_")
+    return "text" if name.startswith("string") else "bytes" if name.startswith("binary") else None

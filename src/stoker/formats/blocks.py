@@ -1,0 +1,34 @@
+"""What a format hands to a stream: for each file, its rows in blocks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.batch.field import Field
+from stoker.batch.values import Batch, take
+
+
+@dataclass(frozen=True)
+class Block:
+    """`parse` gives some of its rows, and may be called on any thread."""
+
+    count: int
+    parse: Callable[[slice], Batch]
+
+    @staticmethod
+    def ready(batch: Batch, count: int) -> "Block":
+        def parse(rows: slice) -> Batch:
+            whole = rows.stop - rows.start == count
+            return {n: v if whole else take(v, np.arange(count)[rows]) for n, v in batch.items()}
+
+        return Block(count, parse)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """`blocks` takes a path. With `python`, it runs the user's code."""
+
+    fields: dict[str, Field]
+    blocks: Callable[[str], Iterator[Block]]
+    python: bool = False

@@ -1,0 +1,127 @@
+"""Turns a path, a glob, a folder or a list of them into files of one format."""
+
+import glob
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.errors import DataError, listing, log
+from stoker.formats import registry
+from stoker.formats.registry import Format
+from stoker.storage import ranges
+from stoker.storage.paths import Paths
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_DIGITS = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Found:
+    paths: Paths
+    form: Format
+    folder: str | None
+
+
+def find(source: Any, form: Format | None) -> Found:
+    paths = expand(source, form)
+    single = isinstance(source, str | bytes | os.PathLike)
+    folder = os.path.abspath(_text(source)) if single and os.path.isdir(_text(source)) else None
+    return Found(paths, form or registry.of_file(paths[0]), folder)
+
+
+def expand(source: Any, form: Format | None, *, sort_out: bool = True) -> Paths:
+    """With `sort_out`, a folder gives only the files of one format."""
+    if isinstance(source, str | bytes | os.PathLike):
+        source = [source]
+    if not isinstance(source, Iterable):
+        raise TypeError(
+            "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
+            f"or a dict of arrays, not {type(source).__name__}"
+        )
+    paths = Paths(path for item in source for path in _expand(_text(item), form, sort_out))
+    if not len(paths):
+        raise DataError("the list of files is empty. Name at least one.")
+    return paths
+
+
+def natural(name: str) -> tuple[str, str]:
+    """A key under which "part2" comes before "part10"."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(24), name), name
+
+
+def _text(path: Any) -> str:
+    return os.path.expanduser(os.fsdecode(path))
+
+
+def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
+    if os.path.isfile(path):
+        return [os.path.abspath(path)]
+    if os.path.isdir(path):
+        files = list(_walk(os.path.abspath(path), frozenset()))
+        files = _of_one_format(files, form, path) if sort_out else files
+        if not files:
+            raise DataError("the folder holds no data files. Check the path.", path)
+        return files
+    if "://" in path:
+        raise DataError("only local and mounted files can be read. Download or mount it.", path)
+    if not re.search(r"[*?[]", path):
+        problem = "this is not a regular file" if os.path.exists(path) else "no such file or folder"
+        raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
+    root = os.path.dirname(path)  # brackets in folders that exist are not patterns
+    while root and not os.path.isdir(root) and root != os.path.dirname(root):
+        root = os.path.dirname(root)
+    matches = glob.glob(glob.escape(root) + path[len(root) :], recursive=True)
+    files = [
+        os.path.abspath(m) for m in matches if os.path.isfile(m) and is_data(os.path.basename(m))
+    ]
+    if not files:
+        raise DataError("no file matches this pattern. Check it and the working folder.", path)
+    return sorted(files, key=natural)
+
+
+def is_data(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _LITTER
+
+
+def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
+        return
+    try:
+        with os.scandir(folder) as entries:
+            found = {entry.name: entry.is_dir() for entry in entries if is_data(entry.name)}
+    except OSError as error:
+        raise ranges.unreadable(folder, error) from error
+    prefix = os.path.join(folder, "")
+    for name in sorted(found, key=natural):
+        yield from _walk(prefix + name, above | {real}) if found[name] else [prefix + name]
+
+
+def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:
+    forms = [registry.by_extension(path) for path in files]
+    counts = Counter(each.name for each in forms if each)
+    if not counts or (form and form.name not in counts):
+        return [path for path, each in zip(files, forms, strict=True) if each is None]
+    name = form.name if form else counts.most_common(1)[0][0]
+    if not form and len(counts) > 1:
+        summary = listing(f"{count} {name}" for name, count in counts.most_common())
+        if name not in ("image", "pt", "npy", "npz", "tar") or counts.keys() - {
+            name,
+            "csv",
+            "jsonl",
+        }:
+            message = f"the folder holds files of several formats ({summary})."
+            raise DataError(f"{message} Choose with a glob, or with format=.", folder)
+        log.warning("%s holds %s files. Only the %s files are read.", folder, summary, name)
+    files = [path for path, each in zip(files, forms, strict=True) if each and each.name == name]
+    if name in ("jsonl", "csv", "tar"):
+        plain = Counter(
+            os.path.splitext(p)[0] if p.endswith(registry.COMPRESSED) else p for p in files
+        )
+        twin, count = plain.most_common(1)[0]
+        if count > 1:
+            message = f"the folder holds {os.path.basename(twin)} {count} times, compressed or not."
+            raise DataError(f"{message} Choose one kind with a glob.", folder)
+    return files

@@ -1,0 +1,150 @@
+"""Finds and decodes the chunks of a dataset without h5py's lock. In any doubt, h5py decides."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, address, offsets_of
+from stoker.columns.layouts import SliceDecoder
+from stoker.formats.hdf5.access import opened
+from stoker.storage import crew
+from stoker.storage.codecs import Filter
+from stoker.storage.files import File, Files
+from stoker.storage.once import Once
+from stoker.storage.progress import progress
+
+_SAMPLES = 8  # chunks that are compared with h5py's on opening
+_FLUSH = 1 << 14
+
+
+@dataclass(frozen=True)
+class _Map:
+    """The chunks that exist, sorted by their number in the grid."""
+
+    files: Files
+    numbers: Ints
+    masks: Ints
+    offsets: Ints
+    sizes: Ints
+
+
+@dataclass(frozen=True)
+class ChunkDecoder:
+    h5py: SliceDecoder
+    file: File
+    name: str
+    shape: tuple[int, ...]
+    filters: list[Filter]
+    _map: Once[_Map | None] = field(default_factory=Once)
+    _fill: Once[Array] = field(default_factory=Once)
+
+    @property
+    def _grid(self) -> list[int]:
+        return [-(-size // step) for size, step in zip(self.shape, self.h5py.chunk, strict=True)]
+
+    def decode(self, origins: Ints) -> tuple[Ints, object]:
+        found = self._map.get(self._make_map)
+        if found is None:
+            return self.h5py.decode(origins)
+        numbers = np.ravel_multi_index(tuple((origins // self.h5py.chunk).T), self._grid)
+        places = np.searchsorted(found.numbers, numbers)
+        exists = found.numbers[places] == numbers
+        addresses = np.zeros(len(origins), np.int64)
+        addresses[exists], owners = self._decode_stored(found, places[exists], origins[exists])
+        if not exists.all():
+            origin = origins[~exists][0]
+            addresses[~exists] = address(self._fill.get(lambda: self._make_fill(origin)))
+        if not addresses.all():
+            failed = addresses == 0
+            addresses[failed], owner = self.h5py.decode(origins[failed])
+            owners.append(owner)
+        return addresses, owners
+
+    def _decode_stored(self, found: _Map, places: Ints, origins: Ints) -> tuple[Ints, list[Any]]:
+        """An address is 0 where h5py has to look at the chunk."""
+        raw = math.prod(self.h5py.chunk) * self.h5py.dtype.itemsize
+        sizes, masks = found.sizes[places], found.masks[places]
+        starts = offsets_of(sizes)
+        stored = np.empty(starts[-1], np.uint8)
+        addresses = address(stored) + starts[:-1]
+        owners: list[Any] = [stored]
+        found.files.read(np.zeros_like(sizes), found.offsets[places], sizes, addresses)
+        if self.filters:  # an edge chunk may be stored unfiltered, and its mask does not say so
+            sizes[(sizes == raw) & (origins + self.h5py.chunk > self.shape).any(axis=1)] = -1
+        for number, step in reversed(list(enumerate(self.filters))):
+            picks = np.flatnonzero((masks >> number & 1 == 0) & (sizes >= 0))
+            addresses[picks], sizes[picks], owner = step.undo(
+                addresses[picks], sizes[picks], raw + 8
+            )
+            owners.append(owner)
+        return np.where(sizes == raw, addresses, 0), owners
+
+    def _make_fill(self, origin: Ints) -> Array:
+        """An unwritten chunk, of whatever h5py reads there."""
+        with opened(self.file.path) as handle:
+            dataset = handle[self.name]
+            item = dataset[tuple(origin[: dataset.ndim].tolist())]
+        return np.full(self.h5py.chunk, item, self.h5py.dtype)
+
+    def _make_map(self) -> _Map | None:
+        self.file.check()
+        with opened(self.file.path) as handle:
+            dataset = handle[self.name]
+            table = _list_chunks(dataset) if hasattr(dataset.id, "chunk_iter") else None
+            if table is None or not self._believable(dataset, table):
+                return None
+        origins = np.zeros((len(table), len(self.shape)), np.int64)
+        origins[:, : table.shape[1] - 3] = table[:, 3:]
+        numbers = np.ravel_multi_index(tuple((origins // self.h5py.chunk).T), self._grid)
+        order = np.argsort(numbers, kind="stable")
+        numbers = np.append(numbers[order], np.iinfo(np.int64).max)  # so that a search ends inside
+        if not np.diff(numbers).all():
+            return None
+        return _Map(Files([self.file]), numbers, *(table[order, column] for column in range(3)))
+
+    def _believable(self, dataset: Any, table: Ints) -> bool:
+        """Some versions of HDF5 report wrong coordinates, or leave the user block out of offsets."""
+        offsets, sizes, origins = table[:, 1], table[:, 2], table[:, 3:]
+        on_grid = (origins >= 0) & (origins < dataset.shape) & (origins % dataset.chunks == 0)
+        in_file = (offsets >= 0) & (sizes > 0) & (sizes <= self.file.size - offsets)
+        if not (on_grid.all() and in_file.all()):
+            return False
+        picks = np.linspace(0, len(table) - 1, min(_SAMPLES, len(table)))
+        for mask, offset, size, *origin in table[np.unique(picks.astype(int))].tolist():
+            try:
+                theirs = dataset.id.read_direct_chunk(origin)
+            except (OSError, RuntimeError, ValueError):
+                return False
+            if theirs != (mask, self.file.read(offset, size).tobytes()):
+                return False
+        return True
+
+
+def _list_chunks(dataset: Any) -> Ints | None:
+    """A row for each chunk: its filter mask, offset, size and origin."""
+    blocks: list[Ints] = []
+    flat: list[int] = []
+    width = 3 + dataset.ndim
+
+    def flush() -> None:
+        crew.check_stopped()
+        blocks.append(np.fromiter(flat, np.int64, len(flat)).reshape(-1, width))
+        advance(len(blocks[-1]))
+        flat.clear()
+
+    def note(chunk: Any) -> None:
+        flat.extend(chunk[1:])
+        flat.extend(chunk[0])
+        if len(flat) > _FLUSH:
+            flush()
+
+    total = math.prod(-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
+    try:
+        with progress(f"Mapping the chunks of {dataset.name}", total) as advance:
+            dataset.id.chunk_iter(note)
+            flush()
+    except (OSError, RuntimeError, TypeError, OverflowError):
+        return None
+    return np.concatenate(blocks)

@@ -1,0 +1,117 @@
+"""Finds the groups, datasets and attributes that were asked for in a file."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+import h5py
+
+from stoker.columns.arrays import Arrays, Part
+from stoker.columns.layouts import InFile, Layout, in_object
+from stoker.columns.source import Source
+from stoker.columns.template import Member, Sketch
+from stoker.errors import DataError, listing, no_such_field
+from stoker.formats.finding import natural
+from stoker.formats.hdf5.access import opened
+from stoker.formats.hdf5.datasets import layout_of
+from stoker.formats.options import Options, open_arrays, prefixes
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return open_arrays(parse, paths, options)
+
+
+def open_handle(handle: Any, options: Options) -> Source:
+    """From a file or group that the user has open, and may close afterwards if it is read-only."""
+    if not handle:
+        raise DataError("this h5py object is closed. Pass its path, or open it again.")
+    parts = _parts(handle, handle.file.filename, None, options)
+    return Arrays(parts, options.axis, options.ragged)
+
+
+def parse(path: str, options: Options) -> list[Part]:
+    file = File(path)
+    with opened(path) as handle:
+        return _parts(handle, path, file, options)
+
+
+def _parts(root: Any, path: str, file: File | None, options: Options) -> list[Part]:
+    pattern = "*" if options.group is None and options.rows == "group" else options.group
+    if pattern is None:
+        return [_part(root, path, file, None, options)]
+    names = [""]
+    for step in filter(None, pattern.split("/")):
+        near = [
+            posixpath.join(name, key) for name in names for key in _subgroups(root[name or "."])
+        ]
+        found = [name for name in near if _matches(posixpath.basename(name), step)]
+        if not found:
+            message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
+            raise DataError(f"{message} Correct group=.", path)
+        names = found
+    return [_part(root[name or "."], path, file, name or "/", options) for name in names]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _subgroups(group: Any) -> list[str]:
+    return sorted((key for key in group if isinstance(group.get(key), h5py.Group)), key=natural)
+
+
+def _part(group: Any, path: str, file: File | None, label: str | None, options: Options) -> Part:
+    layouts: dict[str, Layout] = {}
+    constants = set()
+    for name in options.fields or options.pick(list(_datasets(group, set())), path):
+        for prefix in prefixes(name):
+            if isinstance(found := group.get(prefix) if prefix else None, h5py.Dataset):
+                own = file if found.id.fileno == group.file.id.fileno == group.id.fileno else None
+                if own and found.file.filename != own.path:  # the group is behind a link too
+                    own = None
+                layouts[prefix] = layouts.get(prefix) or layout_of(found, own)
+                constants |= {prefix} if options.fields and not found.shape else set()
+                break
+        else:
+            layouts[name] = _attribute(group, name, path, label)
+            constants.add(name)
+    arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
+    sketch = None
+    if file and len(arrays) == len(layouts):
+        sketch = Sketch(file, "plain", [Member("", 0, file.size)], arrays)
+    return Part(path, layouts, label, frozenset(constants), sketch)
+
+
+def _datasets(group: Any, above: set[Any]) -> Iterator[str]:
+    for key in group:
+        child = group.get(key)
+        if isinstance(child, h5py.Dataset):
+            yield key
+        elif child is None:
+            link = group.get(key, getlink=True)
+            message = f"this link leads nowhere ({link}). Restore its target, or use fields=."
+            raise DataError(message, group.file.filename, key)
+        # MATLAB keeps what its cells refer to in groups such as "#refs#".
+        elif (
+            isinstance(child, h5py.Group)
+            and not re.fullmatch("#.*#", key)
+            and child.id not in above
+        ):
+            yield from (f"{key}/{name}" for name in _datasets(child, above | {group.id}))
+
+
+def _attribute(group: Any, name: str, path: str, label: str | None) -> Layout:
+    """`"@a"` is looked for on the group and then above it, and `"x@a"` or `"x/@a"` on `x`."""
+    owner, at, key = name.rpartition("@")
+    holder = group.get(owner.rstrip("/") or ".") if at else None
+    while holder is not None and key not in holder.attrs and not owner and holder.name != "/":
+        holder = holder.parent
+    if holder is not None and key in holder.attrs:
+        return in_object(holder.attrs[key])
+    known = [*_datasets(group, set()), *(f"@{key}" for key in group.attrs)]
+    error = no_such_field(name, known, path)
+    raise error if label is None else DataError(f"in group {label!r}, {error.args[0]}", path, name)

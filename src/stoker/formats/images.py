@@ -1,0 +1,116 @@
+"""A file for each image, with labels from class folders."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, ints
+from stoker.batch import buffers
+from stoker.batch.box import Box, Wanted
+from stoker.batch.field import INDEX, Field
+from stoker.batch.values import Batch, Values, objects
+from stoker.columns.segments import Segments
+from stoker.columns.source import Source
+from stoker.errors import DataError
+from stoker.formats.finding import is_data
+from stoker.formats.options import Options
+from stoker.storage import crew, pictures, ranges
+from stoker.storage.paths import Paths
+
+Result = TypeVar("Result")
+
+IMAGE = Field(np.dtype(np.uint8), (3, None, None), "image", stacked=True)
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    labels = _labels(paths, options.folder)
+    names = options.pick(["image"] if labels is None else ["image", "label"], options.folder)
+    return Images(paths, labels, names, "image" in options.ragged)
+
+
+def is_image(path: str) -> bool:
+    with ranges.opened(path) as file:
+        head = np.frombuffer(file.read(1 << 20), np.uint8)
+    try:
+        return bool(pictures.size_of(head))
+    except pictures.BadImage:
+        return head[8:12].tobytes() == b"WEBP"
+
+
+class Images(Source):
+    effort = 1 << 20
+    per_batch = True
+
+    def __init__(
+        self, paths: Paths, labels: Ints | None, names: Sequence[str], ragged: bool = False
+    ) -> None:
+        self._paths, self._labels, self._ragged = paths, labels, ragged
+        self.segments = Segments(paths, np.arange(len(paths) + 1))
+        image = Field(IMAGE.dtype, IMAGE.shape, "image") if ragged else IMAGE
+        self.fields = {name: image if name == "image" else INDEX for name in names}
+
+    def explain(self, name: str) -> str:
+        return "a file a row, decoded on all cores" if name == "image" else "numbered class folders"
+
+    def contents(self) -> list[object]:
+        return [self._labels]
+
+    def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        batch: Batch = {}
+        if "label" in wanted and self._labels is not None:
+            batch["label"] = wanted["label"].cut(self._labels[rows])
+        if "image" in wanted:
+            batch["image"] = self._read_images(rows.tolist(), wanted["image"])
+        return batch
+
+    def _read_images(self, rows: list[int], box: Box) -> Values:
+        if box.form == "encoded" and box.whole:
+            return objects(map(self._bytes, rows))
+        if box.form == "shape":
+            sizes = crew.each(lambda row: (3, *self._decoded(row, pictures.size_of)), rows)
+            return box.cut_shapes(ints(sizes).reshape(-1, 3))
+        images = crew.each(lambda row: self._decoded(row, pictures.decode).transpose(2, 0, 1), rows)
+        if not box.whole and None not in box.shape(IMAGE.shape):
+            return box.cut(objects(images))
+        odd = [place for place, image in enumerate(images) if image.shape != images[0].shape]
+        if self._ragged or not rows or (odd and box.form != "dense"):
+            return box.cut(objects(map(np.ascontiguousarray, images)))
+        if odd:
+            raise DataError(
+                f"this image is {images[odd[0]].shape[1:]}, but {self._paths[rows[0]]} in the same "
+                f"batch is {images[0].shape[1:]}. Give them one size: .transform('image', Resize((h, w))).",
+                *(self._paths[rows[odd[0]]], "image", 0),
+            )
+        return box.cut(
+            np.stack(images, out=buffers.empty((len(rows), *images[0].shape), IMAGE.dtype))
+        )
+
+    def _bytes(self, row: int) -> bytes:
+        with ranges.opened(self._paths[row]) as file:
+            return file.read()
+
+    def _decoded(self, row: int, decode: Callable[[Array], Result]) -> Result:
+        try:
+            return decode(np.frombuffer(self._bytes(row), np.uint8))
+        except pictures.BadImage as error:
+            raise DataError(str(error), self._paths[row], "image", 0) from error
+
+
+def _labels(paths: Paths, folder: str | None) -> Ints | None:
+    """As `ImageFolder` numbers them: by the sorted names of the first level of folders."""
+    root = os.path.join(folder or os.path.commonpath(set(map(os.path.dirname, paths))), "")
+    seen: dict[str, int] = {}
+    codes = np.empty(len(paths), np.int64)
+    for number, path in enumerate(paths):
+        name, inside, _ = path[len(root) :].partition(os.sep)
+        if not inside:
+            return None
+        codes[number] = seen.setdefault(name, len(seen))
+    # A folder without images keeps its number, so that training and validation folders agree.
+    empty = (
+        {e.name for e in os.scandir(root) if e.is_dir() and is_data(e.name)} if folder else set()
+    )
+    numbers = {name: number for number, name in enumerate(sorted(seen.keys() | empty))}
+    return ints([numbers[name] for name in seen])[codes]

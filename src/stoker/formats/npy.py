@@ -1,0 +1,73 @@
+"""NumPy's .npy: a Python literal for a header, then the bytes of one array."""
+
+import ast
+import re
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from stoker.arrays import DType
+from stoker.columns.arrays import Part
+from stoker.columns.layouts import InFile, in_file
+from stoker.columns.source import Source
+from stoker.columns.template import Member, Sketch
+from stoker.errors import DataError
+from stoker.formats.options import Options, open_arrays
+from stoker.storage import ranges
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+_LONGEST_HEADER = 1 << 17
+
+
+@dataclass(frozen=True)
+class Header:
+    size: int
+    dtype: DType
+    shape: tuple[int, ...]
+    fortran: bool
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return open_arrays(parse, paths, options)
+
+
+def parse(path: str, options: Options) -> list[Part]:
+    file = File(path)
+    with ranges.opened(path) as stream:
+        header = read_header(stream, path, "data")
+    layout = in_file(file, header.size, header.dtype, header.shape, header.fortran)
+    options.pick(["data"], path)
+    arrays = {"data": layout} if isinstance(layout, InFile) else {}
+    sketch = Sketch(file, "plain", [Member("", 0, file.size)], arrays)
+    return [Part(path, {"data": layout}, sketch=sketch)]
+
+
+def read_header(stream: IO[bytes], path: str, field: str) -> Header:
+    try:
+        magic = stream.read(8)
+        if magic[:6] != b"\x93NUMPY" or magic[6] not in (1, 2, 3):
+            raise ValueError(f"it starts with {magic!r}")
+        width = 2 if magic[6] == 1 else 4
+        length = int.from_bytes(stream.read(width), "little")
+        if length > _LONGEST_HEADER:
+            raise ValueError(f"it claims {length:,} bytes, and the limit is {_LONGEST_HEADER:,}")
+        text = stream.read(length).decode("utf-8" if magic[6] == 3 else "latin-1")
+        entries = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
+        dtype = np.lib.format.descr_to_dtype(entries["descr"])
+        shape, fortran = (*entries["shape"], *dtype.shape), entries["fortran_order"]
+        if not all(type(n) is int and 0 <= n < 2**48 for n in shape) or type(fortran) is not bool:
+            raise ValueError(f"it says {text.strip():.200}")
+        np.broadcast_to(np.empty((), dtype.base), shape)  # refuses sizes that overflow
+    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError) as error:
+        message = f"the .npy header is damaged or missing ({error}). Write the file again."
+        raise DataError(message, path, field) from error
+    if dtype.hasobject:
+        raise DataError(
+            "this array holds Python objects, whose loading can run code. Save it with a plain "
+            "dtype, or load it yourself and pass it to stoker.open in a dict.",
+            path,
+            field,
+        )
+    return Header(8 + width + length, dtype.base, shape, fortran)

@@ -1,0 +1,71 @@
+"""NumPy's .npz: a zip archive of .npy files, which are read in place unless compressed."""
+
+import math
+import zipfile
+from functools import partial
+
+import numpy as np
+
+from stoker.arrays import Array, slices
+from stoker.columns.arrays import Part
+from stoker.columns.layouts import InFile, Layout, Packed, in_file
+from stoker.columns.source import Source
+from stoker.columns.template import Member, Sketch
+from stoker.formats import zips
+from stoker.formats.npy import Header, read_header
+from stoker.formats.options import Options, open_arrays
+from stoker.storage import crew, scratch
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+_BEST_RATIO = 1100  # deflate cannot shrink data more
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return open_arrays(parse, paths, options)
+
+
+def parse(path: str, options: Options) -> list[Part]:
+    file = File(path)
+    layouts: dict[str, Layout] = {}
+    with zips.opened(file) as (archive, stream):
+        infos = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
+        picked = {name: infos[name] for name in options.pick(infos, path)}
+        starts = {info: zips.start_of(info, stream, file) for info in picked.values()}
+        for name, info in picked.items():
+            with archive.open(info) as member:
+                header = read_header(member, path, name)
+            size = header.size + math.prod(header.shape) * header.dtype.itemsize
+            deflated = info.compress_type == zipfile.ZIP_DEFLATED
+            if size > info.file_size or (
+                deflated and size > _BEST_RATIO * (info.compress_size + 1)
+            ):
+                raise ValueError(f"{info.filename} claims {size:,} bytes, more than it can hold")
+            if info.compress_type:
+                unpack = partial(_unpack, file, info.filename, header)
+                layouts[name] = Packed(header.dtype, header.shape, unpack, file)
+            else:
+                at = starts[info] + header.size
+                layouts[name] = in_file(file, at, header.dtype, header.shape, header.fortran)
+        members = [
+            Member(info.filename, starts.get(info, file.size), info.file_size, info in starts)
+            for info in archive.infolist()
+        ]
+    arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
+    sketch = Sketch(file, "zip", members, arrays) if len(arrays) == len(layouts) else None
+    named = frozenset(name for name in options.fields or () if name in layouts)
+    scalars = frozenset(name for name in named if not layouts[name].shape)
+    return [Part(path, layouts, constants=scalars, sketch=sketch)]
+
+
+def _unpack(file: File, name: str, header: Header) -> Array:
+    file.check()
+    size = math.prod(header.shape) * header.dtype.itemsize
+    data = scratch.anywhere(size, f"{name} of {file.path}, decompressed,")
+    with zips.opened(file) as (archive, _), archive.open(name) as member:
+        member.read(header.size)
+        for part in slices(size, 1 << 22):
+            crew.check_stopped()
+            data[part] = np.frombuffer(member.read(part.stop - part.start), np.uint8)
+        member.read(1)  # the checksum is tested at the end
+    return np.ndarray(header.shape, header.dtype, data, order="F" if header.fortran else "C")

@@ -1,0 +1,77 @@
+"""What the user has asked of `stoker.open`, and the rules that several formats apply to it."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from stoker.columns.arrays import Arrays, Part
+from stoker.columns.per_file import PerFile
+from stoker.columns.source import Source
+from stoker.errors import DataError, no_such_field
+from stoker.storage import crew
+from stoker.storage.paths import Paths
+from stoker.storage.progress import progress
+
+Rows = int | Literal["file", "group"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Field names are stored ones. `extra` holds the keywords that only some formats take."""
+
+    fields: tuple[str, ...] | None = None
+    rows: Rows | None = None
+    group: str | None = None
+    ragged: tuple[str, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)
+    folder: str | None = None  # if the source was one
+
+    @property
+    def axis(self) -> int | None:
+        return None if isinstance(self.rows, str) else self.rows or 0
+
+    def pick(self, known: Collection[str], path: str | None) -> list[str]:
+        """The fields to read: those that were named, or that have a named member."""
+        if self.fields is None:
+            if not known:
+                raise DataError("found no field to read. Check that this is the right file.", path)
+            return list(known)
+        return list(dict.fromkeys(holder(name, known, path) for name in self.fields))
+
+
+def holder(name: str, known: Collection[str], path: str | None = None) -> str:
+    """`name`, or else the field that it names a member of."""
+    for prefix in prefixes(name):
+        if prefix in known:
+            return prefix
+    raise no_such_field(name, known, path)
+
+
+def prefixes(name: str) -> Iterable[str]:
+    parts = str(name).split("/")
+    return ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
+
+
+Parse = Callable[[str, Options], list[Part]]
+
+
+def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
+    """The source for a format of arrays, given the function that parses one of its files."""
+    if options.rows == "file":
+        return PerFile(paths, partial(_only_part, parse, options), options.ragged)
+    parts = []
+    with progress("Opening", len(paths)) as advance:
+        for path in paths:
+            crew.check_stopped()
+            parts += parse(path, options)
+            advance(1)
+    return Arrays(parts, options.axis, options.ragged)
+
+
+def _only_part(parse: Parse, options: Options, path: str) -> Part:
+    parts = parse(path, options)
+    if len(parts) > 1:
+        message = f"{len(parts)} groups match {options.group!r}, but a file is to be one row."
+        raise DataError(f"{message} Pass rows='group'.", path)
+    return parts[0]

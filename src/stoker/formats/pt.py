@@ -1,0 +1,162 @@
+"""Files from `torch.save`: a zip archive with a pickle that describes tensors, and their bytes."""
+
+import math
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.batch.tensors import from_tensor, numpy_type
+from stoker.columns.arrays import Part
+from stoker.columns.layouts import InFile, InMemory, Layout, in_object
+from stoker.columns.source import Source
+from stoker.columns.template import Member, Sketch
+from stoker.errors import DataError
+from stoker.formats import zips
+from stoker.formats.options import Options, open_arrays
+from stoker.formats.pt_pickle import Number, Tensor, Unusual, describe
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+_LONGEST_PICKLE = 1 << 24
+_MOST_FIELDS = 100_000
+_DEEPEST = 32
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return open_arrays(
+        parse, paths, replace(options, rows="file") if options.rows is None else options
+    )
+
+
+def parse(path: str, options: Options) -> list[Part]:
+    file = File(path)
+    try:
+        layouts, sketch = _in_place(file)
+    except Unusual:
+        layouts, sketch = _loaded(path), None
+    layouts = {name: layouts[name] for name in options.pick(layouts, path)}
+    scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
+    return [Part(path, layouts, constants=scalars, sketch=sketch)]
+
+
+def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
+    if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
+        raise Unusual  # the legacy format
+    with zips.opened(file) as (archive, stream):
+        infos = archive.infolist()
+        folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
+        if any(info.compress_type or not info.filename.startswith(folder) for info in infos):
+            raise Unusual
+        members = {}
+        for info in infos:
+            name = info.filename.removeprefix(folder)
+            checked = name in ("data.pkl", "byteorder")
+            start = (
+                zips.start_of(info, stream, file)
+                if checked or name.startswith("data/")
+                else file.size
+            )
+            members[name] = Member(name, start, info.file_size, checked)
+        pickled = members.get("data.pkl")
+        if pickled is None or pickled.size > _LONGEST_PICKLE or len(members) != len(infos):
+            raise Unusual
+        if "constants.pkl" in members or (
+            "byteorder" in members and archive.read(folder + "byteorder") != b"little"
+        ):
+            raise Unusual
+        stream.seek(pickled.start)
+        saved = describe(stream.read(pickled.size))
+    layouts: dict[str, Layout] = {}
+    arrays = {}
+    for name, leaf in _leaves(saved, file.path).items():
+        if isinstance(leaf, Tensor):
+            layouts[name] = layout = _tensor(file, name, leaf, members.get(f"data/{leaf.key}"))
+            if isinstance(layout, InFile):
+                arrays[name] = layout
+        elif isinstance(leaf, Number):
+            layouts[name] = in_object(leaf.value)
+            arrays[name] = InFile(np.dtype(leaf.dtype), (), (), file, pickled.start + leaf.offset)
+        else:
+            layouts[name] = in_object(leaf)
+    return layouts, Sketch(file, "zip with folder", list(members.values()), arrays)
+
+
+def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> Layout:
+    dtype = numpy_type(getattr(torch, tensor.dtype))
+    if len(tensor.shape) > _DEEPEST or math.prod(filter(None, tensor.shape)) > 2**40:
+        raise DataError(
+            f"the shape {tensor.shape} is absurd. Write the file again.", file.path, name
+        )
+    if not math.prod(tensor.shape):
+        return InMemory(np.zeros(tensor.shape, dtype))
+    steps = zip(tensor.shape, tensor.strides, strict=True)
+    end = (tensor.offset + sum((size - 1) * step for size, step in steps) + 1) * dtype.itemsize
+    if storage is None or end > storage.size:
+        message = f"the tensor needs {end:,} bytes, but has {storage.size if storage else 0:,}."
+        raise DataError(f"{message} The file is damaged: write it again.", file.path, name)
+    strides = tuple(step * dtype.itemsize for step in tensor.strides)
+    return InFile(
+        dtype, tensor.shape, strides, file, storage.start + tensor.offset * dtype.itemsize
+    )
+
+
+def _loaded(path: str) -> dict[str, Layout]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+        return {
+            name: InMemory(from_tensor(leaf.to_dense()))
+            if isinstance(leaf, torch.Tensor)
+            else in_object(leaf)
+            for name, leaf in _leaves(saved, path).items()
+        }
+    except DataError:
+        raise
+    except Exception as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and culprit:
+            message = (
+                f"loading this file would run code ({culprit[1]}), which Stoker never does. Save "
+                "only tensors, numbers and text, in dicts, lists or tuples."
+            )
+        else:
+            reason = f"{type(error).__name__}: {str(error).strip():.200}"
+            message = (
+                f"the file is truncated, damaged or not from torch.save ({reason}). Write it again."
+            )
+        raise DataError(message, path) from error
+
+
+def _leaves(saved: Any, path: str) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    for count, (keys, value) in enumerate(_walk(saved, ())):
+        if count > _MOST_FIELDS or len(keys) > _DEEPEST:
+            message = f"over {_MOST_FIELDS:,} values, or nested over {_DEEPEST} deep."
+            raise DataError(f"the file has {message} Save them as tensors.", path)
+        if _children(value) is None:
+            if (name := "/".join(keys) or "data") in leaves:
+                raise DataError("two values have this name. Save them under others.", path, name)
+            leaves[name] = value
+    return leaves
+
+
+def _walk(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield keys, value
+    for key, child in _children(value) or ():
+        yield from _walk(child, (*keys, str(key)))
+
+
+def _children(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.items()
+    if type(value) in (list, tuple, torch.Size):
+        return enumerate(value)
+    if isinstance(value, tuple) and not isinstance(value, Tensor | Number):
+        raise Unusual
+    return None

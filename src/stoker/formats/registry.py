@@ -1,0 +1,93 @@
+"""The formats that Stoker knows, and how a file's format is told."""
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+
+from stoker.errors import DataError, listing
+from stoker.storage import ranges
+
+_TEXT = ("encoding",)
+_CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "skip_rows", "text")
+_IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
+COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")
+
+
+@dataclass(frozen=True)
+class Format:
+    """`module` has `open_source(paths, options)`, and `open_stream` too if it can be streamed."""
+
+    name: str
+    module: str
+    extensions: str
+    signatures: tuple[bytes, ...] = ()
+    keywords: tuple[str, ...] = ()
+    rows: tuple[object, ...] = ()  # what `rows=` may be; `int` stands for any axis
+
+    def load(self) -> ModuleType:
+        return import_module(f"stoker.formats.{self.module}")
+
+
+_ALL = [
+    Format(
+        "hdf5", "hdf5.parts", ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat", rows=(int, "file", "group")
+    ),
+    Format("npy", "npy", ".npy", (b"\x93NUMPY",), rows=(int, "file")),
+    Format("npz", "npz", ".npz", rows=(int, "file")),
+    Format("pt", "pt", ".pt .pth", (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9",), rows=(int, "file")),
+    Format("raw", "raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
+    Format("image", "images", _IMAGES, (b"\xff\xd8\xff", b"\x89PNG", b"GIF8"), rows=("file",)),
+    Format("tar", "tar", ".tar .tgz"),
+    Format("jsonl", "text.jsonl", ".jsonl .ndjson .json", keywords=_TEXT),
+    Format("csv", "text.csv", ".csv .tsv", keywords=_CSV),
+    Format("parquet", "parquet", ".parquet .pq", (b"PAR1",)),
+]
+FORMATS = {form.name: form for form in _ALL}
+_ALIASES = {"h5": "hdf5", "json": "jsonl", "tsv": "csv", "pth": "pt", "images": "image"}
+_BY_EXTENSION = {extension: form for form in _ALL for extension in form.extensions.split()}
+
+
+def named(name: str) -> Format:
+    if (form := FORMATS.get(_ALIASES.get(name, name))) is None:
+        raise ValueError(f"unknown format {name!r}. The formats are: {listing(FORMATS)}.")
+    return form
+
+
+def by_extension(path: str) -> Format | None:
+    stem, extension = os.path.splitext(path.lower())
+    return _BY_EXTENSION.get(os.path.splitext(stem)[1] if extension in COMPRESSED else extension)
+
+
+def of_file(path: str) -> Format:
+    """By its signature, else by its extension, else by a closer look."""
+    with ranges.opened(path) as file:
+        head, size = file.read(512), file.seek(0, os.SEEK_END)
+        # HDF5's signature follows a user block of 0 bytes, or of 512 times a power of two.
+        for at in [0] + [512 << power for power in range((size >> 9).bit_length())]:
+            file.seek(at)
+            if file.read(8) == b"\x89HDF\r\n\x1a\n" and (not at or not _is_container(head, path)):
+                return FORMATS["hdf5"]
+    if head.startswith(b"PK\x03\x04"):
+        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+        if name.endswith((b".npy", b"/data.pkl")):
+            return FORMATS["npz" if name.endswith(b".npy") else "pt"]
+    signed = (form for form in _ALL if form.signatures and head.startswith(form.signatures))
+    if form := next(signed, None) or by_extension(path):
+        return form
+    if head[257:262] == b"ustar":
+        return FORMATS["tar"]
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b'{"'):
+        return FORMATS["jsonl"]
+    if FORMATS["image"].load().is_image(path):
+        return FORMATS["image"]
+    raise DataError(
+        f"cannot tell the format of this file. Pass format= (one of: {listing(FORMATS)}), or "
+        "dtype= if it is headerless binary data.",
+        path,
+    )
+
+
+def _is_container(head: bytes, path: str) -> bool:
+    """Whether an HDF5 signature further in would be that of a member."""
+    return head[257:262] == b"ustar" or head.startswith(b"PK") or path.endswith(".tar")

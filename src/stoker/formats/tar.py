@@ -1,0 +1,165 @@
+"""Tar shards in the WebDataset convention: members with one stem are a row of byte strings."""
+
+import posixpath
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from stoker.arrays import Ints, address, ints, offsets_of
+from stoker.batch import buffers
+from stoker.batch.box import Wanted
+from stoker.batch.field import TEXT, Field
+from stoker.batch.values import Batch, Blobs, objects
+from stoker.columns.segments import Segments
+from stoker.columns.source import Source
+from stoker.errors import DataError
+from stoker.formats.blocks import Block, Streamed
+from stoker.formats.options import Options
+from stoker.formats.tar_members import members
+from stoker.storage import compression, ranges
+from stoker.storage.files import File, Files
+from stoker.storage.paths import Paths
+from stoker.storage.progress import progress
+
+_BYTES = Field(np.dtype(object), (), "bytes")
+_BLOCK = 1 << 22
+_LARGEST_MEMBER = 1 << 32
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return Shards(paths, options)
+
+
+class Shards(Source):
+    effort = 1 << 16
+    hidden = frozenset({"_stem"})
+
+    def __init__(self, paths: Paths, options: Options) -> None:
+        files, lengths = [File(path) for path in paths], list[int]()
+        found: dict[str, array[int]] = defaultdict(partial(array, "q"))  # row, offset, size
+
+        def stems() -> Iterator[str]:
+            with progress("Indexing", len(files)) as advance:
+                for file in files:
+                    keys = _index(file, sum(lengths), found)
+                    lengths.append(len(keys))
+                    yield from map(posixpath.basename, keys)
+                    advance(1)
+
+        self._stems, self._files = Paths(stems()), Files(files)
+        self.segments = Segments.of(paths, lengths)
+        self.fields = dict.fromkeys(options.pick(found, paths[0]), _BYTES)
+        self._places = {name: np.full((self.segments.length, 2), -1) for name in self.fields}
+        for name, places in self._places.items():
+            triples = ints(found[name]).reshape(-1, 3)
+            places[triples[:, 0]] = triples[:, 1:]
+        self.fields["_stem"] = TEXT
+
+    def explain(self, name: str) -> str:
+        return "members of tar shards, read in place"
+
+    def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        batch: Batch = {}
+        for name, box in wanted.items():
+            if name == "_stem":
+                batch[name] = objects(map(self._stems.__getitem__, rows.tolist()))
+                continue
+            starts, sizes = ints(self._places[name][rows].T)
+            if (sizes < 0).any():
+                row = int(rows[sizes.argmin()])
+                raise self.segments.error_at(_lacks(self._stems[row], name), row, name)
+            offsets = offsets_of(sizes)
+            data = buffers.empty((int(offsets[-1]),), np.dtype(np.uint8))
+            self._files.read(
+                self.segments.locate(rows)[0], starts, sizes, address(data) + offsets[:-1]
+            )
+            batch[name] = box.cut(Blobs(data, offsets))
+        return batch
+
+
+def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[str]:
+    if codec := compression.codec_of(file.path):
+        raise DataError(
+            f"this archive is compressed with {codec}, so its members cannot be read out of order. "
+            "Decompress it, or use stoker.stream.",
+            file.path,
+        )
+    rows: dict[str, int] = {}
+    places: dict[str, tuple[int, int]] = {}
+    with ranges.opened(file.path) as stream:
+        for member in members(stream, file.path, file.size):
+            if (name := f"{member.key}.{member.field}") in places:
+                raise DataError(_twice(member.path), file.path, member.field)
+            linked = None if member.target is None else _same_case(member.target)
+            if (
+                place := (member.offset, member.size) if linked is None else places.get(linked)
+            ) is not None:
+                places[name] = place
+                found[member.field].extend(
+                    (first_row + rows.setdefault(member.key, len(rows)), *place)
+                )
+    return list(rows)
+
+
+def _same_case(path: str) -> str:
+    folder, name = posixpath.split(path)
+    stem, dot, field = name.partition(".")
+    return posixpath.join(folder, stem + dot + field.lower())
+
+
+def _lacks(key: str, name: str) -> str:
+    return f"there is no member {key}.{name}. Choose fields that all rows have with fields=."
+
+
+def _twice(path: str) -> str:
+    return f"the member {path} appears twice. Write the archive again without the older one."
+
+
+def open_stream(paths: Paths, options: Options) -> Streamed:
+    names = list(options.fields or ())
+    if not names:
+        first = next((row for path in paths for row in _rows(path)), {})
+        names = options.pick([name for name in first if name != "_stem"], paths[0])
+    return Streamed(dict.fromkeys(names, _BYTES), partial(_blocks, names))
+
+
+def _rows(path: str) -> Iterator[dict[str, bytes | str]]:
+    """In a stream, the members of a row must lie together."""
+    key, row = None, dict[str, bytes | str]()
+    with compression.opened(path) as stream:
+        for member in members(stream, path):
+            if member.key != key:
+                yield from [row] if row else []
+                key, row = member.key, {"_stem": posixpath.basename(member.key)}
+            if member.field in row:
+                raise DataError(_twice(member.path), path, member.field)
+            if member.target is not None or member.size > _LARGEST_MEMBER:
+                message = f"{member.path} is a hard link or over 4 GiB, which a stream cannot take."
+                raise DataError(f"{message} Use stoker.open on the uncompressed archive.", path)
+            row[member.field] = data = stream.read(member.size)
+            if len(data) != member.size:
+                raise DataError(f"the archive is truncated in {member.path}. Copy it again.", path)
+    yield from [row] if row else []
+
+
+def _blocks(names: list[str], path: str) -> Iterator[Block]:
+    rows, size, first = list[dict[str, bytes | str]](), 0, 0
+
+    def block() -> Block:
+        batch: Batch = {name: objects(row[name] for row in rows) for name in (*names, "_stem")}
+        return Block.ready(batch, len(rows))
+
+    for row in _rows(path):
+        for name in names:
+            if name not in row:
+                raise DataError(_lacks(str(row["_stem"]), name), path, name, first + len(rows))
+        rows.append(row)
+        size += sum(map(len, row.values()))
+        if size >= _BLOCK or len(rows) == 256:
+            yield block()
+            rows, size, first = [], 0, first + len(rows)
+    if rows:
+        yield block()

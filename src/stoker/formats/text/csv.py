@@ -1,0 +1,141 @@
+"""CSV and TSV, through Arrow. Cells are read as text, and become numbers only if all of them can."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from stoker.batch.field import Field
+from stoker.columns.source import Source
+from stoker.errors import DataError, no_such_field
+from stoker.formats import arrow
+from stoker.formats.blocks import Streamed
+from stoker.formats.options import Options
+from stoker.formats.text.decoding import Decoded, not_text
+from stoker.formats.text.records import Records, split
+from stoker.formats.text.sniffing import cells_of, sniff
+from stoker.formats.text.streamed import streamed
+from stoker.formats.text.table import TextTable
+from stoker.storage.paths import Paths
+
+_MISSING = pa.array(pyarrow.csv.ConvertOptions().null_values)
+_TRUTHS = pa.array(["true", "True", "TRUE", "false", "False", "FALSE"])
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return TextTable(paths, options, partial(Csv, options.extra))
+
+
+def open_stream(paths: Paths, options: Options) -> Streamed:
+    return streamed(paths, options, partial(Csv, options.extra))
+
+
+class Csv:
+    numbered, clash = True, arrow.WORDS
+
+    def __init__(self, given: dict[str, Any], path: str) -> None:
+        text = given.get("text") or ()
+        self._text = [text] if isinstance(text, str) else list(text)
+        self.path, self._encoding = path, given.get("encoding")
+        self._layout = layout = sniff(path, given | {"text": self._text})
+        self.delimiter, self.skipped, self.hidden = (
+            ord(layout.delimiter),
+            layout.skipped,
+            layout.idle,
+        )
+        self.header: tuple[str, ...] | None = layout.names or None
+        self._marks = layout.decimal or (".," if layout.delimiter == ";" else ".")
+        self._grouped = bool(given.get("decimal")) or layout.decimal == ","
+        for name in set(self._text) - set(layout.names or self._text):
+            raise no_such_field(name, layout.names, path)
+
+    def decoded(self) -> Decoded:
+        return Decoded(self.path, self._encoding, "cp1252")
+
+    def columns(
+        self, records: Records, wanted: dict[str, Field | None] | None
+    ) -> dict[str, arrow.Column]:
+        names = self._layout.names
+        wanted = dict.fromkeys(names) if wanted is None else wanted
+        for name in wanted.keys() - set(names):
+            raise no_such_field(name, names, self.path)
+        text = records.joined()
+        if (starts := split(text, self.delimiter, final=False)[0]).size < len(records):
+            raise records.error(
+                len(starts), "a quote opens here and never closes. Close or remove it."
+            )
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=False, block_size=min(len(text) + 1, 2**31 - 1), column_names=names
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self._layout.delimiter, newlines_in_values=True
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(wanted, pa.string()), include_columns=list(wanted)
+        )
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(pa.py_buffer(text.data)), reading, parsing, converting
+            )
+        except pa.ArrowException as error:
+            raise self._fault(records, error) from error
+        if table.num_rows != len(records):
+            raise self._fault(records, "its quotes are out of place")
+        return {
+            name: self._typed(table[name].combine_chunks(), name, field)
+            for name, field in wanted.items()
+        }
+
+    def _typed(self, cells: Any, name: str, field: Field | None) -> Any:
+        if name not in self._text and not (field and field.kind == "text"):
+            trimmed = pc.utf8_trim_whitespace(cells)
+            values = pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
+            if values.null_count == len(values):
+                return pa.nulls(len(values))
+            if _all(pc.is_in(values.drop_null(), _TRUTHS)):
+                return pc.starts_with(values, "t", ignore_case=True)
+            for mark in self._marks:
+                with suppress(pa.ArrowInvalid):
+                    return self._numbers(values, mark, field)
+        return pc.utf8_ltrim(cells, " ") if self._layout.spaced else cells
+
+    def _numbers(self, values: Any, mark: str, field: Field | None) -> Any:
+        other = "," if mark == "." else "."
+        if pc.any(has_other := pc.match_substring(values, other)).as_py():
+            grouped = pc.match_substring_regex(
+                values, rf"^[-+]?\d{{1,3}}(\{other}\d{{3}})+(\{mark}\d*)?$"
+            )
+            if not self._grouped or not _all(pc.equal(has_other, grouped)):
+                raise pa.ArrowInvalid
+            values = pc.replace_substring(values, other, "")
+        whole = pc.match_substring_regex(values, r"^[-+]?\d+$")
+        if _all(whole) and not (field and field.dtype.kind == "f"):
+            return pc.utf8_ltrim(values, "+").cast(pa.int64())
+        floats = (pc.replace_substring(values, ",", ".") if mark == "," else values).cast(
+            pa.float64()
+        )
+        if pc.any(pc.and_(whole, pc.greater(pc.abs(floats), 2**53))).as_py():
+            raise pa.ArrowInvalid  # an int that a float would round
+        return floats
+
+    def _fault(self, records: Records, reason: object) -> DataError:
+        expected = len(self._layout.names)
+        for place, record in enumerate(records.each()):
+            try:
+                record.decode()
+            except UnicodeError:
+                return not_text(self.path, records.line_of(place) or 1)
+            if (found := len(cells_of(record, self._layout.delimiter))) != expected:
+                return records.error(
+                    place,
+                    f"expected {expected} cells split by {self._layout.delimiter!r}, found {found} "
+                    f"in {record[:60]!r}. Mend the line, or pass delimiter=, skip_rows= or names=.",
+                )
+        return records.error(0, f"the text from here on is not CSV ({reason}). Check its quotes.")
+
+
+def _all(mask: Any) -> bool:
+    return bool(pc.all(mask).as_py())

@@ -1,0 +1,73 @@
+"""Any text file as UTF-8, whatever encoding it was saved in."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from stoker.errors import DataError
+from stoker.storage import compression
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_UNMARKED = {rb"([^\0]\0){2}": "utf-16-le", rb"(\0[^\0]){2}": "utf-16-be"}
+_MULTIBYTE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
+
+
+class Decoded:
+    """Iterate for the bytes. Afterwards, `changed` says whether they differ from the file's.
+
+    Text that is not UTF-8 is taken for `fallback`, if nothing near or before it was UTF-8.
+    """
+
+    def __init__(self, path: str, encoding: str | None, fallback: str | None = None) -> None:
+        self._path, self._fallback = path, fallback
+        self._encoding = encoding and codecs.lookup(encoding).name
+        self.changed = compression.codec_of(path) is not None
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunks = filter(None, compression.chunks(self._path))
+        head = next(chunks, b"")
+        marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
+        unmarked = (name for pattern, name in _UNMARKED.items() if re.match(pattern, head))
+        encoding = self._encoding or next(
+            chain(marked, unmarked), None if self._fallback else "utf-8"
+        )
+        chunks, lines = chain([head], chunks), 1  # type: ignore[assignment]
+        for chunk in chunks if encoding is None else ():
+            if not chunk.isascii():
+                chunk += next(chunks, b"")
+                encoding = "utf-8" if _is_mostly_utf8(chunk) else self._fallback
+                chunks = chain([chunk], chunks)  # type: ignore[assignment]
+                break
+            lines += chunk.count(b"\n")
+            yield chunk
+        if encoding in (None, "utf-8", "utf-8-sig"):  # the parsers check it, and know the line
+            yield from chunks
+            return
+        self.changed = True
+        decoder = codecs.getincrementaldecoder(encoding)()  # type: ignore[arg-type]
+        for chunk in chain(chunks, [b""]):
+            try:
+                text = decoder.decode(chunk, not chunk)
+            except UnicodeError as error:
+                before = chunk[: getattr(error, "start", 0)].count(b"\n")
+                raise not_text(self._path, lines + before, str(encoding)) from error
+            lines += text.count("\n")
+            yield text.encode()
+
+
+def not_text(path: str, line: int, encoding: str = "UTF-8") -> DataError:
+    message = (
+        f"this is not {encoding} text. Mend it, or pass the file's encoding=, such as 'cp1252'."
+    )
+    return DataError(message, path, line=line)
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    good = len(_MULTIBYTE.findall(data, 0, 1 << 22))
+    return good >= codecs.utf_8_decode(data, "replace", False)[0].count("\ufffd")

@@ -1,0 +1,93 @@
+"""Text files as a stream. Its fields are those of the first block, since no more is known."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from stoker.batch.field import Field
+from stoker.batch.values import Batch
+from stoker.errors import DataError, no_such_field
+from stoker.formats import arrow
+from stoker.formats.blocks import Block, Streamed
+from stoker.formats.options import Options
+from stoker.formats.text.records import Dialect, Records, blocks
+from stoker.storage.paths import Paths
+
+
+def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> Streamed:
+    for dialect in map(dialect_of, paths):
+        if (records := next(blocks(dialect.decoded(), dialect), None)) is not None:
+            break
+    else:
+        raise DataError("there is no record in it. Check that this is the right file.", paths[0])
+    names = options.fields and dict.fromkeys(options.fields)
+    known = {}
+    for name, column in dialect.columns(records, names or None).items():
+        seen = arrow.seen(column)
+        if seen.dtype is None and not seen.shape and dialect.header is not None:
+            seen = replace(seen, dtype=np.dtype(float))
+        if name not in dialect.hidden or names:
+            known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
+    if names and all(seen == arrow.NOTHING for seen in known.values()):
+        raise no_such_field(next(iter(names)), dialect.columns(records, None), dialect.path)
+    fields = {name: seen.field() for name, seen in known.items()}
+    return Streamed(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
+
+
+def _blocks(
+    dialect_of: Callable[[str], Dialect],
+    known: dict[str, arrow.Seen],
+    fields: dict[str, Field],
+    chosen: bool,
+    path: str,
+) -> Iterator[Block]:
+    dialect = dialect_of(path)
+    # Text and objects are asked for as such. Numbers may turn out to need a wider type.
+    exact = {
+        n: f
+        for n, f in fields.items()
+        if f.kind == "object" or (dialect.header and f.kind == "text")
+    }
+
+    def parse(block: Records, rows: slice) -> Batch:
+        records, batch = block[rows], {}
+        columns = dialect.columns(records, dict.fromkeys(fields) if chosen else None)
+        for name in columns.keys() - fields.keys() - dialect.hidden:
+            column = columns[name] if isinstance(columns[name], list) else columns[name].to_pylist()
+            place = next((n for n, item in enumerate(column) if item is not None), 0)
+            message = "the first rows lack this field, and a stream cannot look ahead."
+            raise records.error(place, f"{message} Name all that you want in fields=[...].", name)
+        if dialect.header and (lacking := fields.keys() - columns.keys()):
+            raise no_such_field(min(lacking), columns, path)
+        columns |= dialect.columns(records, dict(exact)) if exact else {}
+        for name, field in fields.items():
+            column = columns.get(name, pa.nulls(len(records)))
+            wide = arrow.widen(known[name], arrow.seen(column), dialect.clash).field()
+            if wide.dtype.hasobject and wide != field:
+                column = dialect.columns(records, {name: wide})[name]
+                if wide.kind == "object" or not field.dtype.hasobject:
+                    raise _misfit(records, name, field, column)
+            batch[name] = arrow.values_of(column, wide)
+        return batch
+
+    for records in blocks(dialect.decoded(), dialect):
+        yield Block(len(records), partial(parse, records))
+
+
+def _misfit(records: Records, name: str, field: Field, column: arrow.Column) -> DataError:
+    items = column if isinstance(column, list) else column.to_pylist()
+
+    def fits(item: object) -> bool:
+        if not isinstance(column, list):  # cells of CSV
+            return not str(item).strip(" +-.,eE0123456789")
+        seen = arrow.seen(arrow.column_of([item])).field()
+        return (seen.kind, len(seen.shape)) == (field.kind, len(field.shape)) or item == []
+
+    place = next((n for n, item in enumerate(items) if not fits(item)), 0)
+    message = f"expected {field} as in the first rows, found {items[place]!r:.60}."
+    return records.error(
+        place, f"{message} Mend it, or use stoker.open, which looks at all rows first.", name
+    )

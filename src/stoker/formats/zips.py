@@ -1,0 +1,45 @@
+"""Where the members of a zip archive lie, for the formats that are zip archives."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from stoker.errors import DataError
+from stoker.storage import ranges
+from stoker.storage.files import File
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    struct.error,
+    OverflowError,
+)
+
+
+@contextmanager
+def opened(file: File) -> Iterator[tuple[zipfile.ZipFile, IO[bytes]]]:
+    """The archive and the file under it. Damage that shows inside the block is a `DataError`."""
+    with ranges.opened(file.path) as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                yield archive, stream
+        except (*_DAMAGE, OSError) as error:
+            message = f"the archive is truncated or damaged ({error}). Copy or write it again."
+            raise DataError(message, file.path) from error
+
+
+def start_of(member: zipfile.ZipInfo, stream: IO[bytes], file: File) -> int:
+    """Where a member's data begins. Only its local header knows the padding before it."""
+    stream.seek(member.header_offset)
+    signature, name, extra = struct.unpack("<4s22xHH", stream.read(30))
+    if signature != b"PK\x03\x04" or member.flag_bits & 1:
+        raise zipfile.BadZipFile(f"{member.filename} has a bad header, or is encrypted")
+    start: int = member.header_offset + 30 + name + extra
+    file.require(start + (member.compress_size if member.compress_type else member.file_size))
+    return start
