@@ -1,0 +1,180 @@
+"""`cache`: keeps the rows as they are at this point, in memory or on disk."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from stoker.arrays import slices
+from stoker.batch.box import LOOSE, Wanted
+from stoker.batch.packing import Packer, Unpacked, unpack
+from stoker.batch.values import Batch
+from stoker.columns.segments import HIDDEN
+from stoker.errors import DataError, listing, log
+from stoker.steps import plan
+from stoker.steps.fingerprint import Unknown, fingerprint
+from stoker.steps.pad import pads_to_longest
+from stoker.steps.shapes import fit
+from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.stored import Stored
+from stoker.storage import cache, crew, settings
+from stoker.storage.once import Once
+from stoker.storage.progress import progress
+
+_SLICE = 1 << 24
+_HOPELESS = 100  # bad rows before any good one
+
+# Answers requests in order, each with a batch or with the error that it raised.
+Runner = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """Bad rows are left out, and their errors kept for when they are asked for."""
+
+    entry: cache.Entry
+    columns: dict[str, Unpacked]
+    errors: dict[int, list[Any]]
+
+
+class Cache(Step):
+    def __init__(self, inner: Step, disk: bool | str) -> None:
+        if inner.schema.random:
+            raise ValueError(
+                f"cache would freeze the draws of {inner.schema.random} for all epochs. "
+                "Put .cache() before that step."
+            )
+        if pads_to_longest(inner):
+            raise ValueError("padding to the longest row depends on the batch: pad after .cache()")
+        self.inputs, self._disk = (inner,), disk
+        schema = inner.schema
+        self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
+        self._kept: Once[_Kept] = Once()
+        self._key = self._find_key() if disk else None
+        per_batch = any(field.stacked and field.ragged for field in schema.fields.values())
+        self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=per_batch)
+
+    def read(self, request: Request) -> Reading:
+        ours = {name: box for name, box in request.wanted.items() if name in self._names}
+        # Each of PyTorch's workers would fill a cache of its own, and lose it with the epoch.
+        wasted = request.probe or (get_worker_info() is not None and self._key is None)
+        if not ours or (wasted and self._kept.peek() is None):
+            wanted = {
+                n: replace(box, form="loose") if box.form == "encoded" else box
+                for n, box in request.wanted.items()
+            }
+            [batch] = yield Needs([(self.inputs[0], request.of(wanted))])
+            return batch
+        others = {name: box for name, box in request.wanted.items() if name not in ours}
+        [batch] = yield Needs([(self.inputs[0], request.of(others))])
+        kept, rows = self._kept.get(partial(self._make, _run)), request.rows
+        kept.entry.check()
+        if kept.errors:
+            for row in kept.errors.keys() & rows.tolist():
+                raise DataError(*kept.errors[row])
+            rows = rows - np.searchsorted(list(kept.errors), rows)
+        for name, box in ours.items():
+            batch[name] = fit(kept.columns[name].take(rows), box, self, request, name)
+        return batch
+
+    def fill(self, runner: Runner) -> None:
+        self._kept.get(partial(self._make, runner))
+
+    def describe(self, wanted: Wanted) -> str:
+        if not wanted.keys() & self._names:
+            return ""
+        return f"cache in {settings.cache_dir()}" if self._key else "cache"
+
+    def recipe(self) -> object:
+        return self._disk if isinstance(self._disk, str) else None
+
+    def _find_key(self) -> str | None:
+        try:
+            return fingerprint(self.inputs[0], self._disk if isinstance(self._disk, str) else None)
+        except Unknown as unknown:
+            log.warning(
+                "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
+                "cache lasts for this run only. To keep it, pass a label, as in cache(disk='v1'), "
+                "and change the label whenever the results change.",
+                unknown,
+            )
+            return None
+
+    def _make(self, runner: Runner) -> _Kept:
+        inner = self.inputs[0]
+        leaf = next(step for step in inner.walk() if isinstance(step, Stored))
+        about = f"The cache of {listing(self._names, 5)} from {leaf.source.segments.paths[0] or 'memory'}"
+        # A function's globals may have changed since, as when a notebook's cell is run again.
+        key = self._key and self._find_key()
+        build = partial(self._build, runner, not key)
+        entry = (
+            cache.get(key, about, build, lambda notes: not notes["errors"])
+            if key
+            else cache.unnamed(about, build)
+        )
+        errors = {row: error for row, *error in entry.notes["errors"]}
+        length = inner.schema.length - len(errors)
+        columns = {
+            name: unpack(
+                form, inner.schema.fields[name], entry.arrays[3 * n : 3 * n + 3], length, not key
+            )
+            for n, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True))
+        }
+        return _Kept(entry, columns, errors)
+
+    def _build(self, runner: Runner, trusted: bool, new_spool: cache.NewSpool) -> dict[str, Any]:
+        inner, schema = self.inputs[0], self.inputs[0].schema
+        packers = {
+            name: Packer(name, schema.fields[name], new_spool, trusted) for name in self._names
+        }
+        size = max(sum(schema.fields[name].size for name in self._names), schema.effort, 1)
+        height = min(_SLICE, settings.memory() // 32) // size
+        parts = slices(schema.length, min(height, 256) if schema.python else height)
+        wanted, errors = dict.fromkeys(self._names, LOOSE), list[list[Any]]()
+        requests = (Request(np.arange(part.start, part.stop), wanted) for part in parts)
+
+        def add(batch: Batch | BaseException, rows: range) -> None:
+            if isinstance(batch, DataError) and len(rows) > 1:
+                for row in rows:
+                    add(
+                        _attempt(partial(plan.read, inner, Request(np.array([row]), wanted))),
+                        range(row, row + 1),
+                    )
+            elif isinstance(batch, DataError) and not len(errors) == rows.start >= _HOPELESS:
+                errors.append([rows.start, batch.args[0], batch.path, batch.field, batch.row])
+            elif isinstance(batch, BaseException):
+                raise batch
+            else:
+                for name, packer in packers.items():
+                    packer.add(batch[name])
+
+        with progress("Filling the cache", len(parts)) as advance:
+            for batch, part in zip(runner(inner, requests), parts, strict=True):
+                add(batch, range(part.start, part.stop))
+                advance(1)
+        return {"forms": [packer.form for packer in packers.values()], "errors": errors}
+
+
+def _attempt(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except DataError as error:
+        return error
+
+
+def _run(step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseException]:
+    """Reads on Stoker's threads, and runs the user's code on this one."""
+
+    def start(request: Request) -> plan.Plan:
+        started = plan.Plan(step, request)
+        started.advance(python=False)
+        return started
+
+    with crew.at_hand() as threads:
+        for started in threads.ahead(
+            (partial(_attempt, partial(start, r)) for r in requests), threads.size
+        ):
+            yield started if isinstance(started, DataError) else _attempt(started.finish)

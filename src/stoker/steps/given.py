@@ -1,0 +1,54 @@
+"""The steps that only streams have: the block that they start from, and `filter`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stoker.batch.box import LOOSE
+from stoker.batch.field import Field
+from stoker.batch.rows import to_rows
+from stoker.batch.values import take
+from stoker.steps.shapes import fit
+from stoker.steps.step import Needs, Reading, Request, Schema, Step
+
+KEEP = "_keep"
+
+
+class Given(Step):
+    """Rows of the block that comes with the request."""
+
+    def __init__(self, schema: Schema, how: str) -> None:
+        self.schema, self._how = schema, how
+
+    def read(self, request: Request) -> Reading:
+        yield Needs([])
+        assert request.given is not None
+        return {
+            name: fit(take(request.given[name], request.rows), box, self, request, name)
+            for name, box in request.wanted.items()
+        }
+
+    def describe(self, wanted: object) -> str:
+        return self._how
+
+
+class Keep(Step):
+    """Adds the field `KEEP`, which says whether a row passes the user's test."""
+
+    def __init__(self, inner: Step, test: Callable[[dict[str, Any]], Any]) -> None:
+        self.inputs, self._test = (inner,), test
+        self.schema = inner.schema.changing(
+            {KEEP: Field(np.dtype(bool))}, python=True, per_batch=True
+        )
+
+    def read(self, request: Request) -> Reading:
+        inner = self.inputs[0]
+        [batch] = yield Needs(
+            [(inner, request.of(dict.fromkeys(inner.schema.fields, LOOSE)))], python=True
+        )
+        places = np.arange(len(request.rows))
+        rows = to_rows(
+            {name: take(batch[name], places) for name in inner.schema.visible}, len(places)
+        )
+        return batch | {KEEP: np.array([bool(self._test(row)) for row in rows], bool)}

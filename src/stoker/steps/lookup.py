@@ -1,0 +1,106 @@
+"""`lookup`: strings, or lists of them, to ids."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import ints
+from stoker.batch.box import LOOSE, Wanted
+from stoker.batch.values import Blobs, Ragged, Values, as_array
+from stoker.errors import DataError
+from stoker.steps.plan import error_at
+from stoker.steps.shapes import fit
+from stoker.steps.step import Needs, Reading, Request, Step
+
+
+class _Miss(Exception):
+    """Its arguments are the place of a value, and what is wrong with it."""
+
+
+class Lookup(Step):
+    def __init__(self, inner: Step, name: str, vocab: Any, unknown: int | None) -> None:
+        self.inputs, self._name = (inner,), name
+        self._unknown = None if unknown is None else operator.index(unknown)
+        field = inner.schema.field(name)
+        if field.dtype.kind not in "OSU":
+            raise DataError(
+                f"expected text to look up, found {field}. Name a text field.", field=name
+            )
+        words = list(vocab)
+        if isinstance(vocab, str | set | frozenset) or not all(
+            isinstance(w, str | bytes) for w in words
+        ):
+            raise TypeError("vocab must be a dict from strings to ids, or a list of strings")
+        if len(set(words)) < len(words):
+            raise ValueError(f"vocab holds {Counter(words).most_common(1)[0][0]!r} more than once")
+        ids = (
+            map(operator.index, vocab.values()) if isinstance(vocab, Mapping) else range(len(words))
+        )
+        self._ids, self._words = ints([*ids, self._unknown or 0]), _encoded(words)
+        self._slots = np.full(2 << len(words).bit_length(), -1, np.int32)
+        kernels.words.fill(self._words.values, self._words.offsets, self._slots)
+        self.schema = inner.schema.changing(
+            {name: replace(field, dtype=np.dtype(np.int64), kind="array")}
+        )
+
+    def read(self, request: Request) -> Reading:
+        box = request.wanted.get(self._name)
+        wanted = request.wanted if box is None else request.wanted | {self._name: LOOSE}
+        [batch] = yield Needs([(self.inputs[0], request.of(wanted))])
+        if box is not None:
+            try:
+                ids = self._ids_of(batch[self._name])
+            except _Miss as miss:
+                raise error_at(self, request, miss.args[0], self._name, miss.args[1]) from None
+            batch[self._name] = fit(ids, box, self, request, self._name)
+        return batch
+
+    def describe(self, wanted: Wanted) -> str:
+        return "lookup" if self._name in wanted else ""
+
+    def recipe(self) -> object:
+        return self._name, self._words.values, self._words.offsets, self._ids, self._unknown
+
+    def _ids_of(self, values: Values) -> Values:
+        if isinstance(values, Blobs):
+            return self._find(values)
+        if isinstance(values, Ragged):
+            try:
+                return Ragged(self._ids_of(values.values), values.offsets)
+            except _Miss as miss:
+                row = int(np.searchsorted(values.offsets, miss.args[0], "right")) - 1
+                raise _Miss(row, miss.args[1]) from None
+        items = values.ravel().tolist()
+        lists = values.ndim == 1 and self.schema.fields[self._name].shape
+        if lists and items and all(isinstance(item, list | tuple | np.ndarray) for item in items):
+            return self._ids_of(Ragged.of_lists(items))
+        try:
+            for place, item in enumerate(items if set(map(type, items)) - {str, bytes} else ()):
+                if not isinstance(item, str | bytes):
+                    raise _Miss(place, f"expected text, found {item!r:.80}. Mend it in .map first.")
+            return as_array(self._find(_encoded(items))).reshape(values.shape)
+        except _Miss as miss:
+            raise _Miss(miss.args[0] // (values.size // len(values)), miss.args[1]) from None
+
+    def _find(self, text: Blobs) -> Values:
+        found, known = np.empty(len(text), np.int64), self._words
+        kernels.words.find(
+            known.values, known.offsets, self._slots, text.values, text.offsets, found
+        )
+        if self._unknown is None and len(found) and found.min() < 0:
+            place = int(found.argmin())
+            word = text[place : place + 1].tolist()[0]
+            word = word.decode(errors="replace") if isinstance(word, bytes) else word
+            raise _Miss(place, f"{word!r:.80} is not in the vocabulary. Add it, or pass unknown=.")
+        return self._ids[found]
+
+
+def _encoded(words: Iterable[str | bytes]) -> Blobs:
+    return Blobs.of(
+        [w if isinstance(w, bytes) else w.encode("utf-8", "surrogatepass") for w in words]
+    )

@@ -1,0 +1,215 @@
+"""`map`: the user's own function, from a dict to a dict."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.arrays import Ints, ints
+from stoker.batch import generators
+from stoker.batch.box import LOOSE, WHOLE, Wanted
+from stoker.batch.field import Field
+from stoker.batch.rows import field_of, from_rows, to_rows
+from stoker.batch.tensors import from_tensor
+from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects
+from stoker.columns.segments import HIDDEN
+from stoker.errors import DataError, listing
+from stoker.steps import plan
+from stoker.steps.shapes import fit
+from stoker.steps.step import Needs, Reading, Request, Step
+
+_TRIES = 16  # rows that may be unreadable before one shows the fields
+_SURVEY = 64  # rows among which a short and a long one are sought
+
+
+class Map(Step):
+    """`given` is a block to learn the fields from, if this is a step of a stream."""
+
+    def __init__(
+        self,
+        inner: Step,
+        function: Callable[..., Any],
+        batched: bool,
+        rng: bool,
+        given: Batch | None = None,
+    ) -> None:
+        self.inputs, self._function, self._batched, self._rng = (inner,), function, batched, rng
+        before = inner.schema
+        self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
+        self.schema = before.next()
+        with generators.untouched():
+            self._made = self._learn(given)
+        placing = {
+            n for n in before.fields if n in before.hidden or n in HIDDEN
+        } - self._made.keys()
+        self.schema = before.next(
+            fields=self._made | {name: before.fields[name] for name in sorted(placing)},
+            hidden=frozenset(placing),
+            spans=frozenset(),
+            python=True,
+            per_batch=True,
+            random=before.random or ("map(rng=True)" if rng else None),
+        )
+
+    def read(self, request: Request) -> Reading:
+        others = {name: box for name, box in request.wanted.items() if name not in self._made}
+        runs = len(others) < len(request.wanted)
+        parts = [request.of(others), request.of(self._given_fields if runs else {})]
+        batch, given = yield Needs([(self.inputs[0], part) for part in parts], python=runs)
+        if runs:
+            made = self._call(given, request) if len(request.rows) else None
+            if made is not None and made.keys() != self._made.keys():
+                raise self._odd_keys(request, 0, made, self._made)
+            for name in request.wanted.keys() - others.keys():
+                values = objects([]) if made is None else self._typed(made[name], name, request)
+                batch[name] = fit(values, request.wanted[name], self, request, name)
+        return batch
+
+    def describe(self, wanted: Wanted) -> str:
+        name = getattr(self._function, "__name__", type(self._function).__name__)
+        return f"map({name}), in Python" if wanted.keys() & self._made.keys() else ""
+
+    def recipe(self) -> object:
+        return self._function, self._batched
+
+    def _call(self, batch: Batch, request: Request) -> Batch:
+        count = len(request.rows)
+        seeds = request.keys_for(self).tolist() if self._rng else []
+        batch = {name: batch[name] for name in self._given_fields}
+        if self._batched:
+            lists = {
+                n: v.tolist() if isinstance(v, Ragged) or v.dtype == object else v
+                for n, v in batch.items()
+            }
+            result = self._apply(lists, seeds or None, request, 0)
+            return {name: self._column(name, values, request) for name, values in result.items()}
+        rows = [
+            self._apply(row, seeds[place] if seeds else None, request, place)
+            for place, row in enumerate(to_rows(batch, count))
+        ]
+        for place, row in enumerate(rows):
+            if row.keys() != rows[0].keys():
+                raise self._odd_keys(request, place, row, rows[0])
+        return {name: from_rows([row[name] for row in rows]) for name in rows[0]}
+
+    def _apply(
+        self, argument: dict[str, Any], seed: Any, request: Request, place: int
+    ) -> Mapping[str, Any]:
+        try:
+            result = self._function(
+                argument, *([] if seed is None else [np.random.default_rng(seed)])
+            )
+        except Exception as error:
+            where = plan.error_at(self.inputs[0], request, place, None, "here")
+            first = " and the rest of its batch" if self._batched else ""
+            error.add_note(
+                f"Raised by the function in .map, at {str(where).removesuffix(': here')}{first}"
+            )
+            if isinstance(error, StopIteration):
+                raise RuntimeError("the function in .map raised StopIteration") from error
+            raise
+        if not isinstance(result, Mapping):
+            raise TypeError(f"the function in .map must return a dict, not {type(result).__name__}")
+        return result
+
+    def _column(self, name: str, values: Any, request: Request) -> Values:
+        """What a batched function returned for one field, as memory of our own."""
+        values = from_tensor(values) if isinstance(values, torch.Tensor) else values
+        listed = isinstance(values, list | tuple) or (
+            isinstance(values, np.ndarray) and values.ndim
+        )
+        if not listed or len(values) != len(request.rows):
+            found = len(values) if listed else f"one {type(values).__name__}"
+            message = f"expected {len(request.rows)} rows from the function in .map, found {found}."
+            raise DataError(f"{message} It must keep the number of rows.", field=name)
+        if isinstance(values, np.ndarray) and values.dtype != object:
+            return np.array(values, order="C")  # the function may use its array again
+        return from_rows(list(values))
+
+    def _odd_keys(
+        self, request: Request, place: int, found: Mapping[str, Any], expected: Mapping[str, Any]
+    ) -> DataError:
+        message = (
+            f"the function in .map returned {listing(found)} here, and {listing(expected)} before."
+        )
+        return plan.error_at(
+            self.inputs[0], request, place, None, f"{message} Return the same fields."
+        )
+
+    def _typed(self, values: Values, name: str, request: Request) -> Values:
+        """With the dtype that the field was learnt to have, if that changes no value."""
+        known = self._made[name]
+        flat = values.values if isinstance(values, Ragged) else values
+        found = field_of(values)
+        if known.kind == "object":
+            return values if found.kind == "object" else objects(as_array(values).tolist())
+        same_axes = len(found.shape) == len(known.shape)
+        if same_axes and (
+            found.dtype == known.dtype or {found.dtype.kind, known.dtype.kind} in ({"U"}, {"S"})
+        ):
+            if found.kind == known.kind or not np.size(flat):
+                return values
+        if same_axes and isinstance(flat, np.ndarray) and flat.dtype != object:
+            if not flat.size or (
+                flat.dtype.kind in "biu"
+                and (flat.astype(known.dtype) == flat).all()
+                and known.dtype.kind in "iuf"
+            ):
+                flat = flat.astype(known.dtype)
+                return Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
+        kinds = [repr(replace(field_of(from_rows([row])), shape=())) for row in as_array(values)]
+        place = next(
+            (n for n, kind in enumerate(kinds) if kind != repr(replace(known, shape=()))), 0
+        )
+        message = (
+            f"the function in .map returned {found} here, but {known} for the first row. Have it "
+            "return one type, for example with float(...) or np.asarray(..., dtype)."
+        )
+        raise plan.error_at(self.inputs[0], request, place, name, message)
+
+    def _learn(self, given: Batch | None) -> dict[str, Field]:
+        inner, errors = self.inputs[0], []
+        for first in range(min(inner.schema.length, _TRIES)):
+            try:
+                request = Request(
+                    self._examples(first, given), self._given_fields, probe=True, given=given
+                )
+                made = self._call(plan.read(inner, request), request)
+            except DataError as error:
+                errors.append(error)
+                continue
+            return {
+                name: self._field(name, values, len(request.rows)) for name, values in made.items()
+            }
+        if errors:
+            raise errors[0]
+        return {name: inner.schema.fields[name] for name in self._given_fields}
+
+    def _examples(self, first: int, given: Batch | None) -> Ints:
+        """One row; or if rows differ in length, a short and a long one, to see if results do."""
+        inner = self.inputs[0]
+        fields = {name: inner.schema.fields[name] for name in self._given_fields}
+        varying = [n for n, f in fields.items() if (f.ragged and not f.stacked) or f.kind == "text"]
+        varying = [name for name in varying if name not in HIDDEN]
+        if not varying or inner.schema.python or first:
+            return ints([first])
+        rows = np.arange(min(inner.schema.length, _SURVEY))
+        batch = plan.read(
+            inner, Request(rows, dict.fromkeys(varying, LOOSE), probe=True, given=given)
+        )
+        sizes = np.sum(
+            [[len(row) for row in as_array(values)] for values in batch.values()], axis=0
+        )
+        return np.unique([np.where(sizes > 0, sizes, sizes.max()).argmin(), sizes.argmax()])
+
+    def _field(self, name: str, values: Values, examples: int) -> Field:
+        field, before = field_of(values), self.inputs[0].schema.fields.get(name)
+        if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
+            if examples == 1 and before.ragged and not before.stacked:
+                field = replace(field, shape=(None, *field.shape[1:]))
+            flat = values.values if isinstance(values, Ragged) else values
+            if not np.size(flat) and before.kind != "image":  # empty lists show no type
+                field = replace(before, shape=(None, *before.shape[1:]))
+        return replace(field, guessed=True)

@@ -1,0 +1,99 @@
+"""A request unfolded through all steps down to the stored data, and then carried out."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.arrays import Ints, ints, slices
+from stoker.batch.box import WHOLE, Box
+from stoker.batch.values import Batch, Values, as_array, concatenate
+from stoker.errors import DataError
+from stoker.steps.step import Request, Step
+from stoker.storage import crew
+
+Route = tuple[int, ...]  # which part to take at each level, from the root down
+
+
+class Plan:
+    """`known` gives the batches at some routes, whose steps are then not asked."""
+
+    def __init__(
+        self, step: Step, request: Request, known: dict[Route, Batch] | None = None
+    ) -> None:
+        self.step, self.request = step, request
+        self.batch: Batch | None = known.get(()) if known else None
+        self.parts: list[Plan] = []
+        self._python = False
+        if not request.wanted:
+            self.batch = {}
+        if self.batch is None:
+            self._reading = step.read(request)
+            needs = next(self._reading)
+            self._python = needs.python
+            for number, part in enumerate(needs.parts):
+                below = {r[1:]: batch for r, batch in (known or {}).items() if r[0] == number}
+                self.parts.append(Plan(*part, below))
+
+    def advance(self, *, python: bool) -> Batch | None:
+        """Do all that can be done, with or without the user's code. Gives the batch once it can."""
+        if self.batch is None:
+            batches = [part.advance(python=python) for part in self.parts]
+            ready = [batch for batch in batches if batch is not None]
+            if len(ready) == len(batches) and (python or not self._python):
+                self.parts = []
+                try:
+                    self._reading.send(ready)
+                except StopIteration as stop:
+                    self.batch = stop.value
+        return self.batch
+
+    def finish(self) -> Batch:
+        batch = self.advance(python=True)
+        assert batch is not None
+        return batch
+
+    def known(self) -> dict[Route, Batch]:
+        """What has been done, for another process to carry on from."""
+        if self.batch is not None:
+            return {(): self.batch}
+        return {
+            (number, *route): batch
+            for number, part in enumerate(self.parts)
+            for route, batch in part.known().items()
+        }
+
+    def walk(self) -> Iterator["Plan"]:
+        """The parts that are still to be done, each after its own parts."""
+        if self.batch is None:
+            for part in self.parts:
+                yield from part.walk()
+            yield self
+
+
+def read(step: Step, request: Request) -> Batch:
+    return Plan(step, request).finish()
+
+
+def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE) -> Values:
+    """One field, by default of all rows, for steps that need it in order to be built."""
+    rows = np.arange(step.schema.length) if rows is None else rows
+    size = 256 if step.schema.python or step.schema.effort else 1 << 20
+    with crew.at_hand() as threads:
+        parts = [
+            threads.run(Plan(step, Request(rows[part], {name: box}, probe=True)).finish)[name]
+            for part in slices(len(rows), size) or [slice(0, 0)]
+        ]
+    return concatenate(parts)
+
+
+def error_at(
+    step: Step, request: Request, place: int, field: str | None, message: str
+) -> DataError:
+    """An error that names where row `place` of a request came from."""
+    wanted = dict.fromkeys(("_file", "_segment", "_row"), WHOLE)
+    if not wanted.keys() <= step.schema.fields.keys() or not len(request.rows):
+        return DataError(message, field=field)
+    found = read(step, request.of(wanted).part(ints([place])))
+    path, segment, row = (as_array(values)[0] for values in (found[name] for name in wanted))
+    inside = "" if segment == path else f"in group {str(segment).removeprefix(f'{path}:')!r}, "
+    return DataError(inside + message, path or None, field, int(row))

@@ -1,0 +1,36 @@
+"""Gives rows that may differ in shape the form that was asked for, whatever rows were drawn."""
+
+import numpy as np
+
+from stoker.batch.box import Box
+from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged
+from stoker.steps.plan import error_at
+from stoker.steps.step import Request, Step
+
+
+def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Values:
+    """Cut whole rows of a field of `step` to a box. Only a ragged field may come out ragged."""
+    field = step.schema.fields[name]
+    values = box.cut(values)
+    if box.form == "shape" or field.dtype.hasobject or isinstance(values, Blobs):
+        return values
+    if None in box.shape(field.shape) and not field.stacked:
+        return as_ragged(values)
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return values
+    rows = as_array(values)
+    shapes = [np.shape(row) for row in rows]
+    if len(set(shapes)) == 1:
+        return np.stack(rows.tolist())
+    if not len(rows):
+        return np.empty((0, *(size or 0 for size in box.shape(field.shape))), field.dtype)
+    if box.form != "dense":
+        return values if isinstance(values, Ragged) else rows
+    odd = next(place for place, shape in enumerate(shapes) if shape != shapes[0])
+    remedy = (
+        "Give them one size with Resize or RandomResizedCrop in .transform"
+        if len(field.shape) == 3
+        else f"Use .pad({name!r})"
+    )
+    message = f"its shape is {shapes[odd]}, but another row of the batch has {shapes[0]}."
+    raise error_at(step, request, odd, name, f"{message} {remedy}, or pass a collate_fn.")

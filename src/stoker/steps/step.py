@@ -1,0 +1,131 @@
+"""What every step is: a schema, and a way to answer requests by asking its inputs."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, Keys
+from stoker.batch import keys
+from stoker.batch.box import Wanted
+from stoker.batch.field import Field
+from stoker.batch.values import Batch
+from stoker.errors import no_such_field
+
+Edges = Literal["segments", "chunks"]
+
+
+@dataclass(frozen=True)
+class Schema:
+    length: int
+    fields: dict[str, Field]  # the hidden ones too
+    hidden: frozenset[str] = frozenset()
+    spans: frozenset[str] = frozenset()  # fields that can be read with `Box.span`
+    effort: int = 0  # the bytes that could be copied in the time that a row takes to get at
+    depth: int = 0  # the number of this step, which keys its randomness
+    random: str | None = None  # a step so far that is known to be random
+    python: bool = False  # whether a step so far runs the user's code
+    per_batch: bool = False  # whether a row's values depend on which rows are read with it
+    overlaps: bool = False  # whether rows share data, as windows do
+
+    @property
+    def visible(self) -> list[str]:
+        return [name for name in self.fields if name not in self.hidden]
+
+    def field(self, name: str) -> Field:
+        if name not in self.fields:
+            raise no_such_field(name, [*self.visible, *sorted(self.hidden)])
+        return self.fields[name]
+
+    def next(self, **changes: Any) -> "Schema":
+        return replace(self, depth=self.depth + 1, **changes)
+
+    def changing(self, fields: dict[str, Field], **changes: Any) -> "Schema":
+        """The schema after a step that makes or replaces `fields`."""
+        changes = {"hidden": self.hidden - fields.keys(), "spans": frozenset(), **changes}
+        return self.next(fields=self.fields | fields, **changes)
+
+    def beside(self, other: "Schema") -> "Schema":
+        """With whatever costs and cautions `other` has."""
+        return replace(
+            self,
+            effort=max(self.effort, other.effort),
+            depth=max(self.depth, other.depth),
+            random=self.random or other.random,
+            python=self.python or other.python,
+            per_batch=self.per_batch or other.per_batch,
+            overlaps=self.overlaps or other.overlaps,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    rows: Ints
+    wanted: Wanted
+    keys: Keys | None = None  # one a row, to seed its randomness
+    probe: bool = False  # a look at a few rows, for which no cache should be filled
+    given: Batch | None = None  # in a stream, the block that `rows` refer to
+
+    def of(self, wanted: Wanted) -> "Request":
+        return replace(self, wanted=wanted)
+
+    def at(self, rows: Ints) -> "Request":
+        return replace(self, rows=rows)
+
+    def part(self, places: Ints) -> "Request":
+        wanted = {name: box.for_rows(places) for name, box in self.wanted.items()}
+        picked = None if self.keys is None else self.keys[places]
+        return replace(self, rows=self.rows[places], wanted=wanted, keys=picked)
+
+    def keyed(self, values: Ints | int) -> "Request":
+        """With keys that are independent of the present ones, and differ with `values`."""
+        return self if self.keys is None else replace(self, keys=keys.derive(self.keys, values))
+
+    def keys_for(self, step: "Step") -> Keys:
+        own = np.zeros(len(self.rows), np.uint64) if self.keys is None else self.keys
+        return keys.derive(own, -step.schema.depth)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a step asks of its inputs. With `python`, it will then run the user's code."""
+
+    parts: list[tuple["Step", Request]]
+    python: bool = False
+
+
+# A reading yields once, is sent a batch for each part, and returns its own batch. Pausing there
+# lets the engine see all reads before any is made, and choose the thread for what follows.
+Reading = Generator[Needs, list[Batch], Batch]
+
+
+class Step:
+    schema: Schema
+    inputs: tuple["Step", ...] = ()
+
+    def read(self, request: Request) -> Reading:
+        """The wanted fields, in memory that belongs to the caller."""
+        raise NotImplementedError
+
+    def describe(self, wanted: Wanted) -> str:
+        """What it does for these fields, for people. Empty if that is nothing."""
+        return type(self).__name__.lower()
+
+    def recipe(self) -> object:
+        """All that its values depend on, besides its inputs."""
+        raise NotImplementedError
+
+    def edges(self, kind: Edges) -> Ints:
+        """The rows at which segments or chunks start, and the end."""
+        return self.inputs[0].edges(kind)
+
+    def scaling(self, name: str) -> tuple[Array, Array] | None:
+        """The scale and shift that a field ends in, if it can be read with `Box.unscaled`."""
+        return None
+
+    def walk(self) -> Iterator["Step"]:
+        """This step and all before it."""
+        yield self
+        for step in self.inputs:
+            yield from step.walk()

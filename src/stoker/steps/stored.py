@@ -1,0 +1,44 @@
+"""The first step of every table: the rows of a source, and the hidden fields that place them."""
+
+from stoker.arrays import Ints
+from stoker.batch.box import Wanted
+from stoker.columns.segments import HIDDEN
+from stoker.columns.source import Source
+from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
+
+
+class Stored(Step):
+    """`options` are those that the source was opened with."""
+
+    def __init__(self, source: Source, options: object = None) -> None:
+        self.source, self.options = source, options
+        self._placing = {name: field for name, field in HIDDEN.items() if name not in source.fields}
+        self.schema = Schema(
+            source.segments.length,
+            source.fields | self._placing,
+            source.hidden | self._placing.keys(),
+            source.spans,
+            source.effort,
+            per_batch=source.per_batch,
+        )
+
+    def read(self, request: Request) -> Reading:
+        yield Needs([])
+        stored = self.stored(request.wanted)
+        batch = self.source.read(request.rows, stored) if stored else {}
+        for name in request.wanted.keys() - stored.keys():
+            batch[name] = request.wanted[name].cut(self.source.segments.hidden(name, request.rows))
+        return batch
+
+    def stored(self, wanted: Wanted) -> Wanted:
+        return {name: box for name, box in wanted.items() if name not in self._placing}
+
+    def describe(self, wanted: Wanted) -> str:
+        ways = dict.fromkeys(self.source.explain(name) for name in self.stored(wanted))
+        return "; ".join(ways) or "computed from the row's place"
+
+    def recipe(self) -> object:
+        return self.options
+
+    def edges(self, kind: Edges) -> Ints:
+        return self.source.segments.offsets if kind == "segments" else self.source.chunk_edges()

@@ -1,0 +1,1 @@
+"""`transform`: torchvision's transforms, fused into one pass where all of them are known."""

@@ -1,0 +1,1 @@
+"""What users hold: Table, Column and Stream, and the functions that open them."""

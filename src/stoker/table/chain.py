@@ -1,0 +1,91 @@
+"""The steps that tables and streams share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
+from typing import Any, Self
+
+from stoker.batch.field import Field
+from stoker.batch.values import Batch
+from stoker.steps.lookup import Lookup
+from stoker.steps.map import Map
+from stoker.steps.pad import Pad
+from stoker.steps.select import Select
+from stoker.steps.step import Step
+from stoker.steps.transform.step import Transform
+from stoker.table.output import Output
+
+
+class Chain:
+    """Each method returns a new object, and leaves this one as it is."""
+
+    _step: Step
+    _output: Output
+
+    def _with(self, step: Step, output: Output) -> Self:
+        raise NotImplementedError
+
+    def _sample(self) -> Batch | None:
+        """In a stream, a block from which steps can learn their fields."""
+        return None
+
+    def _then(self, make: Callable[[Step], Step]) -> Self:
+        return self._with(make(self._inner()), self._output)
+
+    def _inner(self) -> Step:
+        if not self._output.plain:
+            raise ValueError(
+                "batch_axis and as_tuple describe the output, so only subset and split may follow "
+                "them. Move them to the end."
+            )
+        return self._step
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Each field's `dtype` and the `shape` of one row, with `None` for a ragged axis."""
+        schema = self._step.schema
+        return {name: schema.fields[name] for name in self._output.names(schema)}
+
+    def select(self, fields: Iterable[str | EllipsisType] | Mapping[Any, Any]) -> Self:
+        """Keep, rename and slice fields, or show hidden ones. `...` stands for all visible fields.
+
+        `select([..., "_index"])`, or `select({"new": "old", "top": ("x", np.s_[:3])})`.
+        """
+        return self._then(lambda step: Select(step, fields))
+
+    def map(self, fn: Callable[..., Any], batched: bool = False, rng: bool = False) -> Self:
+        """Replace each row, or with `batched` each batch, by the dict that `fn` returns for it.
+
+        With `rng`, `fn` also gets a NumPy generator. It is called once now, to learn its fields.
+        """
+        return self._then(lambda step: Map(step, fn, batched, rng, self._sample()))
+
+    def lookup(
+        self, field: str, vocab: Mapping[str, int] | Iterable[str], unknown: int | None = None
+    ) -> Self:
+        """Turn strings, or lists of them, into int64 ids. Others become `unknown`, or raise."""
+        return self._then(lambda step: Lookup(step, field, vocab, unknown))
+
+    def pad(
+        self, field: str, length: int | None = None, value: Any = 0, mask: str | None = None
+    ) -> Self:
+        """Cut or pad to `length`, or to the batch's longest. `mask` is True for real data."""
+        return self._then(lambda step: Pad(step, field, length, value, mask))
+
+    def transform(
+        self, field: str, transform: Callable[..., Any], channels_last: bool = False
+    ) -> Self:
+        """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor."""
+        return self._then(
+            lambda step: Transform(step, field, transform, channels_last, self._sample())
+        )
+
+    def batch_axis(self, field: str, axis: int) -> Self:
+        """Put a field's batch axis at `axis`. The result is contiguous."""
+        return self._with(self._step, self._output.with_axis(self._step.schema, field, axis))
+
+    def as_tuple(self, *fields: str) -> Self:
+        """Give tuples of these fields, or of all, in place of dicts."""
+        return self._with(self._step, self._output.with_tuple(self._step.schema, fields))
+
+    def _describe(self) -> str:
+        return ", ".join(f"{name}: {field}" for name, field in self.fields.items())

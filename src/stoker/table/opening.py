@@ -1,0 +1,112 @@
+"""`stoker.open`: from what the user has to a table."""
+
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.columns.segments import HIDDEN
+from stoker.errors import listing
+from stoker.formats import finding, memory, registry
+from stoker.formats.options import Options, Rows
+from stoker.formats.registry import Format
+from stoker.steps.select import Select
+from stoker.steps.step import Step
+from stoker.steps.stored import Stored
+from stoker.table.table import Table
+
+Fields = str | Sequence[str] | Mapping[str, Any] | None
+
+
+def open(
+    source: Any,
+    fields: Fields = None,
+    *,
+    rows: Rows | None = None,
+    group: str | None = None,
+    format: str | None = None,
+    ragged: str | Collection[str] = (),
+    **options: Any,
+) -> Table:
+    """Open data where it lies.
+
+    Args:
+        source: A path, glob or folder, a list of them, an open h5py object, or a dict of arrays.
+        fields: Stored names, or a dict from new names to stored ones. `"a/b"` reaches into a
+            group, a compound type or a record, and `"@a"` is an attribute.
+        rows: What one row is: an axis, `"file"` or `"group"`.
+        group: A path or glob inside each HDF5 file.
+        format: The format's name, where it cannot be told from the file.
+        ragged: Fields whose rows may differ in shape.
+        **options: Those of the format, such as `dtype` for headerless binary data.
+    """
+    chosen = chosen_fields(fields)
+    rows = rows if rows is None or isinstance(rows, str) else operator.index(rows)
+    names = [ragged] if isinstance(ragged, str) else ragged
+    stored = {new: _stored(old) for new, old in (chosen or {}).items()}
+    asked = Options(
+        stored_fields(chosen), rows, group, tuple(stored.get(n, n) for n in names), options
+    )
+    if (isinstance(source, np.ndarray | torch.Tensor) and str(source.dtype)[:2] not in ("<U", "|S")) or (memory.is_h5py(source) and hasattr(source, "shape")):
+        source = {"data": source}
+    if memory.is_h5py(source):
+        from stoker.formats.hdf5.parts import open_handle
+
+        check_options(registry.named("hdf5"), asked)
+        opened, form = open_handle(source, asked), "hdf5"
+    elif isinstance(source, Mapping):
+        check_options(Format("a dict", "memory", "", rows=(int,)), asked)
+        opened, form = memory.open_source(source, asked), "dict"
+    else:
+        format = format or ("raw" if "dtype" in options else None)
+        found = finding.find(source, registry.named(format) if format else None)
+        check_options(found.form, asked)
+        opened = found.form.load().open_source(found.paths, replace(asked, folder=found.folder))
+        form = found.form.name
+    step = Stored(opened, (form, *vars(asked).values()))
+    for name in asked.ragged:
+        step.schema.field(name)
+    return Table(selected(step, chosen))
+
+
+def chosen_fields(fields: Fields) -> dict[str, Any] | None:
+    if fields is None or isinstance(fields, Mapping):
+        chosen = None if fields is None else dict(fields)
+    else:
+        chosen = {name: name for name in ([fields] if isinstance(fields, str) else fields)}
+    if chosen == {} or not all(isinstance(_stored(old), str) for old in (chosen or {}).values()):
+        raise TypeError(
+            f"fields must be names, or a dict from new names to stored ones: {fields!r}"
+        )
+    return chosen
+
+
+def stored_fields(chosen: dict[str, Any] | None) -> tuple[str, ...] | None:
+    names = (_stored(old) for old in (chosen or {}).values())
+    return tuple(dict.fromkeys(name for name in names if name not in HIDDEN)) or None
+
+
+def selected(step: Step, chosen: dict[str, Any] | None) -> Step:
+    same = chosen is None or list(chosen.items()) == [(name, name) for name in step.schema.visible]
+    return step if same else Select(step, chosen)
+
+
+def check_options(form: Format, options: Options) -> None:
+    if unknown := sorted(options.extra.keys() - set(form.keywords)):
+        known = f"Its options are: {listing(form.keywords)}."
+        raise TypeError(f"the format {form.name} takes no option {unknown[0]!r}. {known}")
+    rows = int if isinstance(options.rows, int) else options.rows
+    if rows is not None and rows not in form.rows and not (options.rows == 0 and not form.rows):
+        choices = listing("an axis" if kind is int else repr(kind) for kind in form.rows)
+        raise ValueError(
+            f"rows={options.rows!r} does not apply to {form.name}. Choices: {choices}."
+        )
+    if options.group is not None and "group" not in form.rows:
+        raise ValueError(f"group= applies to HDF5, not to {form.name}")
+
+
+def _stored(old: Any) -> Any:
+    return old[0] if isinstance(old, tuple) else old

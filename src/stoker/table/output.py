@@ -1,0 +1,131 @@
+"""How a batch is handed over: its structure, its batch axes, and NumPy or torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+import numpy as np
+
+from stoker.batch import buffers
+from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
+from stoker.batch.rows import to_rows
+from stoker.batch.tensors import to_torch
+from stoker.batch.values import Batch, Ragged, Values, as_array
+from stoker.errors import DataError
+from stoker.steps.step import Schema
+
+
+@dataclass(frozen=True)
+class Output:
+    """`structure` is field names in nested tuples, lists and dicts. None is a dict of all."""
+
+    structure: Any = None
+    axes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def plain(self) -> bool:
+        return self.structure is None and not self.axes
+
+    def with_axis(self, schema: Schema, name: str, axis: int) -> "Output":
+        known = schema.field(name)
+        if (known.ragged and not known.stacked) or known.dtype.kind in "OSU":
+            raise DataError(
+                f"rows of {known} form no tensor. Use .pad or .lookup first.", field=name
+            )
+        count = len(known.shape) + 1
+        if not -count <= axis < count:
+            raise ValueError(f"a batch of {name!r} has {count} axes, so {axis} is out of range")
+        return replace(self, axes=self.axes | {name: axis % count})
+
+    def with_tuple(self, schema: Schema, names: Sequence[str]) -> "Output":
+        for name in names:
+            schema.field(name)
+        return replace(self, structure=tuple(names or schema.visible))
+
+    def names(self, schema: Schema) -> list[str]:
+        names: list[str] = []
+        self.arrange(schema, names.append)
+        return list(dict.fromkeys(names))
+
+    def wanted(self, schema: Schema, *, as_rows: bool = False, placed: bool = True) -> Wanted:
+        """With `placed`, readers are asked to put batch axes where they belong."""
+        if as_rows:
+            return dict.fromkeys(self.names(schema), LOOSE)
+        axes = self.axes if placed else {}
+        return {n: Box(batch_axis=axes[n]) if n in axes else WHOLE for n in self.names(schema)}
+
+    def arrange(self, schema: Schema, value_of: Callable[[str], Any]) -> Any:
+        if self.structure is None:
+            return {name: value_of(name) for name in schema.visible}
+        return arranged(self.structure, value_of)
+
+    def arrays(self, schema: Schema, batch: Batch) -> Any:
+        return self.arrange(schema, lambda name: as_array(self._placed(name, batch[name])))
+
+    def tensors(self, schema: Schema, batch: Batch, rows: slice) -> Any:
+        def tensor(name: str) -> Any:
+            return to_torch(
+                self._placed(name, batch[name][rows]), schema.fields[name].kind == "text"
+            )
+
+        return self.arrange(schema, tensor)
+
+    def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
+        return [self.arrange(schema, row.__getitem__) for row in to_rows(batch, count)]
+
+    def _placed(self, name: str, values: Values) -> Values:
+        if isinstance(values, Ragged) or (name not in self.axes and values.flags.c_contiguous):
+            return values
+        values = np.moveaxis(values, 0, self.axes.get(name, 0))
+        return values if values.flags.c_contiguous else buffers.copy(values)
+
+
+def arranged(structure: Any, value_of: Callable[[str], Any]) -> Any:
+    if isinstance(structure, str):
+        return value_of(structure)
+    if isinstance(structure, dict):
+        return {key: arranged(part, value_of) for key, part in structure.items()}
+    return type(structure)([arranged(part, value_of) for part in structure])
+
+
+class Rows(Sequence[Any]):
+    """The rows of one batch, read when first looked at. `stoker.collate` takes the batch whole."""
+
+    def __init__(
+        self, output: Output, schema: Schema, read: Callable[[Wanted], Batch], count: int
+    ) -> None:
+        self._output, self._schema, self._read, self._count = output, schema, read, count
+        self._rows: list[Any] | None = None
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._listed()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._listed())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._listed(),)
+
+    def sort(self, **options: Any) -> None:
+        """Collate functions for sequences often begin with this."""
+        self._listed().sort(**options)
+
+    def collated(self) -> Any:
+        """None once the rows have been looked at, since they may have been changed."""
+        if self._rows is not None:
+            return None
+        batch = self._read(self._output.wanted(self._schema))
+        return self._output.tensors(self._schema, batch, slice(0, self._count))
+
+    def _listed(self) -> list[Any]:
+        if self._rows is None:
+            batch = self._read(self._output.wanted(self._schema, as_rows=True))
+            self._rows = self._output.rows(self._schema, batch, self._count)
+        return self._rows

@@ -1,0 +1,158 @@
+"""Stream: rows in the order of their files, for data too large to index or decode first."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from stoker.batch import generators, keys
+from stoker.batch.values import Batch
+from stoker.columns.segments import HIDDEN
+from stoker.errors import DataError, listing
+from stoker.formats import finding, registry
+from stoker.formats import reader as readers
+from stoker.formats.blocks import Streamed
+from stoker.formats.options import Options
+from stoker.steps import plan
+from stoker.steps.given import Given, Keep
+from stoker.steps.pad import pads_to_longest
+from stoker.steps.step import Schema, Step
+from stoker.storage import crew
+from stoker.storage.once import Once
+from stoker.storage.paths import Paths
+from stoker.table import flow
+from stoker.table.chain import Chain
+from stoker.table.opening import Fields, check_options, chosen_fields, selected, stored_fields
+from stoker.table.output import Output
+
+_SAMPLE = 64  # rows from which steps learn their fields
+
+
+def stream(
+    source: Any,
+    fields: Fields = None,
+    *,
+    reader: Callable[[str], Iterable[Any]] | None = None,
+    format: str | None = None,
+    **options: Any,
+) -> "Stream":
+    """Read files from start to end, each record once an epoch.
+
+    Args:
+        source: A path, glob or folder, or a list of them.
+        fields: As in `stoker.open`.
+        reader: For any other format: a function that yields the records of a path, as dicts.
+        format: The format's name, where it cannot be told from the file.
+        **options: Those of the format, such as `delimiter` for CSV.
+    """
+    chosen = chosen_fields(fields)
+    asked = Options(stored_fields(chosen), extra=options)
+    if reader is not None:
+        if format or options:
+            raise TypeError(
+                f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
+            )
+        paths = finding.expand(source, None, sort_out=False)
+        streamed, how = readers.open_stream(paths, asked, reader), "from the reader, in Python"
+    else:
+        found = finding.find(source, registry.named(format) if format else None)
+        check_options(found.form, asked)
+        paths, how = found.paths, f"{found.form.name}, parsed a block at a time"
+        if not hasattr(module := found.form.load(), "open_stream"):
+            raise DataError(
+                f"{found.form.name} files need no stream: use stoker.open, or pass reader=.",
+                paths[0],
+            )
+        streamed = module.open_stream(paths, asked)
+    placing = {
+        name: field for name, field in HIDDEN.items() if name not in ("_index", *streamed.fields)
+    }
+    schema = Schema(_SAMPLE, streamed.fields | placing, frozenset(placing))
+    return Stream(paths, streamed, selected(Given(schema, how), chosen))
+
+
+class Stream(Chain, IterableDataset[Any]):
+    """Made by `stoker.stream`. It has no length."""
+
+    def __init__(self, paths: Paths, streamed: Streamed, step: Step) -> None:
+        self._paths, self._streamed = paths, streamed
+        # Steps work row by row, so they wait for the next filter or for the end.
+        self._stages: tuple[flow.Stage, ...] = ()
+        self._step, self._output = step, Output()
+        self._example: Once[Batch] = Once()
+
+    def __repr__(self) -> str:
+        return f"Stream({len(self._paths):,} files; {self._describe()})"
+
+    def __iter__(self) -> Iterator[Any]:
+        """Row by row. The workers of PyTorch's own loader each take their part."""
+        worker = get_worker_info()
+        place = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        random = self._step.schema.random or any(
+            isinstance(stage, flow.Shuffle) for stage in self._stages
+        )
+        key = keys.key_of(generators.draw_seed() if random else 0)
+        wanted = self._output.wanted(self._step.schema, as_rows=True)
+        with crew.Crew() as threads:
+            chunks = self._flow(threads, *place).chunks(self._stages, key)
+            for chunk in flow.rebatched(chunks, 64):
+                batch = threads.run(partial(plan.read, self._step, chunk.request(wanted)))
+                yield from self._output.rows(self._step.schema, batch, len(chunk))
+
+    def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Self:
+        """Keep the rows for which `fn` is true."""
+        keep, schema = Keep(self._inner(), fn), self._step.schema
+        if pads_to_longest(self._step):
+            raise ValueError("padding to the longest row depends on the batch: pad after .filter")
+        result = self._staged(flow.Filter(keep))
+        result._step = Given(
+            replace(schema, python=False, per_batch=False, effort=0), "filter, in Python"
+        )
+        result._example = Once()
+        return result
+
+    def shuffle(self, buffer: int) -> Self:
+        """Shuffle the order of the files, and the rows within a buffer of at least so many."""
+        if operator.index(buffer) < 1:
+            raise ValueError(f"buffer must be a positive number of rows, not {buffer}")
+        self._inner()
+        return self._staged(flow.Shuffle(buffer))
+
+    def repeat(self, times: int | None = None) -> Self:
+        """Go through the rows so many times in one epoch, or for ever."""
+        if times is not None and operator.index(times) < 0:
+            raise ValueError(f"times must be None or at least 0, not {times}")
+        self._inner()
+        return self._staged(flow.Repeat(times))
+
+    def _staged(self, stage: flow.Stage) -> Self:
+        result = copy.copy(self)
+        result._stages = (*self._stages, stage)
+        return result
+
+    def _with(self, step: Step, output: Output) -> Self:
+        result = copy.copy(self)
+        result._step, result._output = step, output
+        return result
+
+    def _flow(self, threads: crew.Crew, part: int, parts: int) -> flow.Flow:
+        return flow.Flow(self._paths, self._streamed, threads, part, parts)
+
+    def _sample(self) -> Batch:
+        """`_SAMPLE` rows as they are when the waiting steps get them."""
+        return self._example.get(self._first_rows)
+
+    def _first_rows(self) -> Batch:
+        filters = tuple(stage for stage in self._stages if isinstance(stage, flow.Filter))
+        with crew.Crew() as threads, generators.untouched():
+            chunk = next(self._flow(threads, 0, 1).chunks(filters, keys.key_of()), None)
+        if chunk is None:
+            raise DataError(
+                "no row passes the filter, so later steps cannot learn their fields. Check it."
+            )
+        return chunk.take(np.arange(_SAMPLE) % len(chunk)).batch

@@ -1,0 +1,159 @@
+"""Table: rows with named fields, read only when they are asked for."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from stoker.arrays import slices
+from stoker.batch.box import positions
+from stoker.batch.rows import from_rows
+from stoker.batch.values import as_array
+from stoker.errors import DataError
+from stoker.formats import memory
+from stoker.formats.options import Options
+from stoker.steps import join
+from stoker.steps.cache import Cache
+from stoker.steps.concat import Concat
+from stoker.steps.crop import Crop
+from stoker.steps.step import Step
+from stoker.steps.stored import Stored
+from stoker.steps.subset import Subset, split
+from stoker.steps.window import Window
+from stoker.table.chain import Chain
+from stoker.table.column import Column, fetch, fresh_keys
+from stoker.table.output import Output, Rows
+
+
+class Table(Chain, Dataset[Any]):
+    """Made by `stoker.open`. Immutable, lazy, picklable, and safe across threads and forks."""
+
+    def __init__(self, step: Step, output: Output | None = None) -> None:
+        self._step, self._output = step, output or Output()
+
+    def _with(self, step: Step, output: Output) -> Self:
+        return type(self)(step, output)
+
+    def __len__(self) -> int:
+        return self._step.schema.length
+
+    def __repr__(self) -> str:
+        return f"Table({len(self):,} rows; {self._describe()})"
+
+    def __getitem__(self, index: Any) -> Any:
+        """A `Column` for a name, a row for an int, and a batch for a slice, ints or a mask."""
+        schema = self._step.schema
+        if isinstance(index, str):
+            return Column(self._step, index)
+        if isinstance(index, tuple):
+            raise IndexError("a table has one axis. For parts of rows, use table[field][rows, ...]")
+        rows = positions(index, len(self))
+        if rows.ndim > 1:
+            raise IndexError(f"expected an index with one axis, found the shape {rows.shape}")
+        wanted = self._output.wanted(schema, as_rows=not rows.ndim)
+        batch = fetch(self._step, rows.reshape(-1), fresh_keys(schema, rows.size), wanted)
+        return (
+            self._output.arrays(schema, batch)
+            if rows.ndim
+            else self._output.rows(schema, batch, 1)[0]
+        )
+
+    def __getitems__(self, indices: Sequence[int]) -> Rows:
+        rows, schema = positions(indices, len(self)), self._step.schema
+        read = partial(fetch, self._step, rows, fresh_keys(schema, len(rows)))
+        return Rows(self._output, schema, read, len(rows))
+
+    def __iter__(self) -> Iterator[Any]:
+        for part in slices(len(self), 1 if self._step.schema.per_batch else 64):
+            yield from self.__getitems__(range(part.start, part.stop))
+
+    def subset(self, rows: Any) -> Self:
+        """The rows that a slice, a list or array of ints, or a mask picks."""
+        if isinstance(rows, slice):
+            return self._with(Subset(self._step, range(len(self))[rows]), self._output)
+        picked = positions(rows, len(self))
+        if picked.ndim != 1:
+            raise IndexError(f"expected a slice, ints or a mask, found {rows!r:.80}")
+        return self._with(Subset(self._step, picked), self._output)
+
+    def split(self, sizes: Sequence[float], seed: int = 0, by: str | None = None) -> list[Self]:
+        """Random parts, with `sizes` as fractions or counts. `by` keeps equal values together."""
+        parts = split(self._step, list(sizes), seed, by)
+        return [self._with(Subset(self._step, rows), self._output) for rows in parts]
+
+    def join(
+        self,
+        other: "Table | Mapping[str, Any]",
+        on: str | tuple[str, str] | None = None,
+        key: Callable[[Any], Any] | None = None,
+    ) -> Self:
+        """Add the fields of a table or a dict: by position, or by `key(value)` of the field `on`.
+
+        With `on`, the other side is a table that has that field too (or `on` names one for each
+        side), or a dict from each new field to a mapping, a function or a sequence for the keys.
+        """
+        left = self._inner()
+        if on is None and key is not None:
+            raise ValueError("key= converts the values of the field on=, which is missing")
+        pair = (on, on) if isinstance(on, str) else on
+        if isinstance(other, Mapping) and pair and pair[1] not in other:
+            keys, found = join.keys_of(left, pair[0], key), {}
+            for name, values in other.items():
+                values = values.numpy() if isinstance(values, torch.Tensor) else values
+                found[name] = as_array(
+                    from_rows(join.look_up(left, pair[0], keys, values, repr(name)))
+                )
+            other, pair = found, None
+        if isinstance(other, Mapping):
+            other = Table(Stored(memory.open_source(other, Options())))
+        if not isinstance(other, Table):
+            raise TypeError(f"can join a Table or a dict, not a {type(other).__name__}")
+        right = other._inner()
+        names = [name for name in right.schema.visible if not pair or name != pair[1]]
+        if pair:
+            right = Subset(right, join.matching_rows(left, right, pair, key))
+        return self._then(lambda step: join.Join(step, right, names, by_key=on is not None))
+
+    def window(self, offsets: Mapping[str, int | Iterable[int]], edge: str = "drop") -> Self:
+        """Give fields at offsets from each row, never across a segment.
+
+        A list of offsets adds an axis. `edge="drop"` leaves out rows whose window does not fit;
+        `"repeat"` and `"zero"` fill it, and add `<field>_mask`.
+        """
+        return self._then(lambda step: Window(step, offsets, edge))
+
+    def crop(
+        self,
+        fields: str | Sequence[str],
+        size: int | Sequence[int],
+        count: int = 1,
+        stride: int | Sequence[int] | None = None,
+    ) -> Self:
+        """Cut one box over the last axes from all `fields`: `count` random ones, or a grid.
+
+        The grid's last box on each axis is flush with the end. Hidden `_origin` says where a box is.
+        """
+        names = [fields] if isinstance(fields, str) else fields
+        return self._then(
+            lambda step: Crop(step, names, np.atleast_1d(size).tolist(), count, stride)
+        )
+
+    def cache(self, disk: bool | str = False) -> Self:
+        """Keep the rows as they are here, for later epochs or, with `disk`, later runs.
+
+        A string for `disk` is a label by which you vouch for code whose changes cannot be seen.
+        """
+        return self._then(lambda step: Cache(step, disk))
+
+
+def concat(tables: Iterable[Table]) -> Table:
+    """Chain tables that have the same fields. Each keeps its segments and its `_index`."""
+    tables = list(tables)
+    if not tables:
+        raise DataError("there are no tables to chain. Pass at least one.")
+    if not all(isinstance(table, Table) for table in tables):
+        raise TypeError("concat takes a list of tables, such as stoker.open returns")
+    return Table(Concat([table._inner() for table in tables]))
