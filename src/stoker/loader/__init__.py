@@ -1,0 +1,1 @@
+"""DataLoader, and the engine behind it."""

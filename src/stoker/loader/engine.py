@@ -1,0 +1,144 @@
+"""The engine: jobs go to Stoker's threads, the user's code to its workers, and results come in order."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from stoker.batch.values import Batch
+from stoker.columns.segments import HIDDEN
+from stoker.loader.device import pinned
+from stoker.loader.jobs import Failure, Job, Recipe
+from stoker.loader.staging import Staged, stage
+from stoker.loader.workers import Workers
+from stoker.steps.cache import Cache
+from stoker.steps.plan import Plan
+from stoker.steps.step import Request, Step
+from stoker.storage import budget
+from stoker.storage.crew import Crew
+
+_RUN = 6 << 20  # bytes: long enough to hide a hand-over, and short enough for the CPU's cache
+_MOST_BATCHES = 64
+
+
+@dataclass
+class Engine:
+    """That of one pass. `stack` holds all that must be stopped when the pass ends."""
+
+    crew: Crew
+    workers: Workers
+    stack: ExitStack
+    pin: bool = False
+    told: set[Any] = field(default_factory=set)
+
+    def run_length(self, recipe: Recipe, batch_size: int) -> int:
+        """How many batches make a job."""
+        if recipe.step.schema.per_batch or recipe.python or (recipe.output and recipe.output.axes):
+            return 1
+        size = min(_RUN, budget.free() // (16 * self.crew.size))
+        return max(min(size // (batch_size * _row_size(recipe)), _MOST_BATCHES), 1)
+
+    def depth(self, recipe: Recipe, batch_size: int) -> int:
+        """How many jobs are under way, beyond the one that is awaited."""
+        size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe, 0)
+        return min(self.crew.size + 1, budget.free() // (4 * size))
+
+    def run(
+        self,
+        recipe: Recipe,
+        jobs: Iterator[Any],
+        depth: int,
+        staging: str | None = None,
+        purpose: Any = None,
+    ) -> Iterator[tuple[Job | None, Any]]:
+        """Each batch's job, and its result or `Failure`. Among `jobs`, anything else is a result.
+
+        `staging` is "runs" or "blocks" if the jobs may be read far ahead.
+        """
+
+        def prepared() -> Iterator[tuple[Job | None, Any]]:
+            items = (
+                stage(jobs, recipe, self.crew, staging == "blocks", self.told) if staging else jobs
+            )
+            work = (partial(self._prepare, recipe, item) for item in items)
+            return chain.from_iterable(self.crew.ahead(work, depth))
+
+        if not recipe.python:
+            return prepared()
+
+        def parcels() -> Iterator[
+            tuple[Any, Any]
+        ]:  # lazily, so that workers fork before threads start
+            for job, outcome in prepared():
+                if job is None or not isinstance(outcome, Plan):
+                    yield (job, outcome), None
+                elif self.workers.processes:
+                    places = job.given and {n: job.given[n] for n in job.given.keys() & HIDDEN}
+                    yield (job, None), (replace(job, given=places), outcome.known())
+                else:
+                    yield (job, None), (job, outcome)
+
+        threads = self.workers.count and not self.workers.processes
+        finish = partial(_finish, replace(recipe, reseed=recipe.reseed and not threads))
+        done = self.workers.complete(finish, parcels(), self.stack, purpose)
+        return (
+            (job, self._pinned(result) if early is None else early) for (job, early), result in done
+        )
+
+    def fill_caches(self, step: Step) -> None:
+        """So that the steps before a cache run on the workers too."""
+        if isinstance(step, Cache):
+            step.fill(self._answer)
+            return
+        for inner in step.inputs:
+            self.fill_caches(inner)
+
+    def _answer(self, step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseException]:
+        self.fill_caches(step)
+        if (first := next(requests, None)) is None:
+            return
+        jobs = (Job(request.rows, [0, len(request.rows)]) for request in chain([first], requests))
+        with ExitStack() as stack:
+            engine = replace(self, stack=stack, pin=False, told={"staging"})
+            for _, result in engine.run(Recipe(step, first.wanted), jobs, self.crew.size, "runs"):
+                yield result.error if isinstance(result, Failure) else result
+
+    def _prepare(self, recipe: Recipe, item: Any) -> list[tuple[Job | None, Any]]:
+        """All that can be done without the user's code. What remains is a `Plan`."""
+        item = Staged(item) if isinstance(item, Job) else item
+        if not isinstance(item, Staged):
+            return [(None, item)]
+        job = item.job
+        try:
+            plan = item.plan or recipe.plan(job)
+            while item.fills:
+                leaf, fill = item.fills.pop()
+                leaf.batch = fill()
+            batch = plan.advance(python=False)
+            if recipe.python:
+                return [(job, plan)]
+            results = recipe.results(job, plan.finish() if batch is None else batch)
+            return [(None, self._pinned(result)) for result in results]
+        except Exception as error:
+            if len(job.cuts) == 2:
+                return [(job, Failure(error))]
+        return [pair for single in job.batches() for pair in self._prepare(recipe, single)]
+
+    def _pinned(self, result: Any) -> Any:
+        return pinned(result) if self.pin else result
+
+
+def _finish(recipe: Recipe, parcel: tuple[Job, Any] | None) -> Any:
+    if parcel is None:
+        return None
+    job, begun = parcel
+    return recipe.finish(
+        job, begun if isinstance(begun, Plan) else Plan(recipe.step, recipe.request(job), begun)
+    )
+
+
+def _row_size(recipe: Recipe, effort: int = 1) -> int:
+    schema = recipe.step.schema
+    return sum(schema.fields[name].size for name in recipe.wanted) + effort * schema.effort + 32

@@ -1,0 +1,205 @@
+"""One pass over a dataset that Stoker does not know, on PyTorch's own machinery or on threads."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, repeat, takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from stoker.batch import generators, keys
+from stoker.batch.collation import collate, collate_to_send
+from stoker.loader.device import pinned
+from stoker.loader.jobs import Failure
+from stoker.loader.mending import Mender
+from stoker.loader.schedules import Computed, Schedule
+from stoker.loader.workers import Feed, Workers, attempt
+
+_AHEAD = 4096  # rows whose order is computed at a time
+
+
+@dataclass(frozen=True)
+class ForeignPass:
+    """With a `key`, the global generators are seeded anew for each batch."""
+
+    loader: DataLoader[Any]
+    workers: Workers
+    stack: ExitStack
+    generator: torch.Generator | None
+    pin: bool
+    key: np.uint64 | None = None
+
+    def mapped(self, schedule: Schedule, mender: Mender | None) -> Iterator[Any]:
+        batched, workers = self.loader.batch_sampler is not None, self.workers
+        drawn: list[tuple[Any, int]] = []  # the indices and keys of the batches in flight
+
+        def indices() -> Iterator[Any]:
+            for index, position in _indices(schedule, batched):
+                seed = (
+                    0 if self.key is None else int(keys.derive(self.key, np.array([position]))[0])
+                )
+                if mender or (self.key is not None and not workers.count):
+                    drawn.append((index, seed if self.key is not None else position))
+                yield _Seeded(seed, index) if self.key is not None and workers.processes else index
+
+        def restarted() -> Iterator[Any]:
+            schedule.restart()
+            return indices()
+
+        fetch = partial(fetch_batch, self.loader)
+        if workers.processes or (not workers.count and self.key is None):
+            feed = {"batch_sampler": Feed()} if batched else {"sampler": Feed(), "batch_size": None}
+            inner = self._inner(**feed, in_order=self.loader.in_order)
+            source: Any = inner.batch_sampler or inner.sampler
+            source.source = restarted
+            results = workers.results(inner)
+        else:
+            schedule.restart()
+            if self.key is None:
+                generators.draw_seed(self.generator)
+            if workers.count:
+                schedule.restart()
+            else:
+                fetch = partial(_seeded_fetch, fetch, drawn, keep=bool(mender))
+            results = map(self._pinned, workers.map(fetch, indices(), self.stack))
+        return (self._mended(r, *drawn.pop(0), mender) for r in results) if mender else results
+
+    def iterable(self, told: set[Any]) -> Iterator[Any]:
+        loader, workers = self.loader, self.workers
+        inner = self._inner(
+            batch_size=loader.batch_size, drop_last=loader.drop_last, in_order=loader.in_order
+        )
+        inner._IterableDataset_len_called = loader._IterableDataset_len_called
+        results = workers.results(inner)
+        if workers.processes:
+            return _watched(results, workers.count, told) if workers.count > 1 else results
+        if not workers.count:
+            return results
+        # Threads share one dataset, which cannot tell them apart, so one thread reads it.
+        ahead = replace(workers, count=1, prefetch=workers.depth).map(
+            partial(_next_in, results), repeat(0), self.stack
+        )
+        return _until_end(ahead)
+
+    def _inner(self, **options: Any) -> DataLoader[Any]:
+        how = self.loader.collate_fn
+        if how in (collate, default_collate) and self.loader.batch_sampler is not None:
+            how = collate_to_send if self.workers.processes else collate
+        options |= {"collate_fn": how, "generator": self.generator, "pin_memory": self.pin}
+        return self.workers.loader("dataset", self.loader.dataset, **options)
+
+    def _pinned(self, batch: Any) -> Any:
+        return pinned(batch) if self.pin else batch
+
+    def _mended(self, result: Any, index: Any, seed: int, mender: Mender) -> Any:
+        if not isinstance(result, Failure):
+            return result
+        batched = self.loader.batch_sampler is not None
+
+        def check(place: int, row: int) -> Exception | None:
+            outcome = attempt(self.loader.dataset.__getitem__, row)
+            return outcome.error if isinstance(outcome, Failure) else None  # type: ignore[return-value]
+
+        def mend(rows: Any) -> Any:
+            with generators.untouched(seed):
+                mended = mender.rows(np.atleast_1d(rows), np.uint64(seed), check)
+                if mended is None:
+                    return result
+                return fetch_batch(self.loader, mended.tolist() if batched else int(mended[0]))
+
+        return self._pinned(attempt(mend, index))
+
+
+def fetch_batch(loader: DataLoader[Any], index: Any) -> Any:
+    dataset = loader.dataset
+    if loader.batch_sampler is None:
+        return loader.collate_fn(dataset[index])
+    many = getattr(dataset, "__getitems__", None)
+    return loader.collate_fn(many(index) if many else [dataset[row] for row in index])
+
+
+def _seeded_fetch(
+    fetch: Callable[[Any], Any], drawn: list[tuple[Any, int]], index: Any, keep: bool
+) -> Any:
+    with generators.untouched((drawn[-1] if keep else drawn.pop())[1]):
+        return fetch(index)
+
+
+def _indices(schedule: Schedule, batched: bool) -> Iterator[tuple[Any, int]]:
+    """Each batch's index as a sampler would give it, and its position."""
+    count = _AHEAD // schedule.share.size + 1 if isinstance(schedule, Computed) else 1
+    while (draw := schedule.take(count)) is not None:
+        if draw.size is None:
+            yield draw.rows[0], int(draw.positions[0])
+            continue
+        rows, starts = draw.rows.tolist(), range(0, len(draw.rows), draw.size)
+        for start, position in zip(starts, draw.positions[:: draw.size].tolist(), strict=True):
+            yield rows[start : start + draw.size] if batched else rows[start], position
+
+
+@dataclass(frozen=True)
+class _Seeded:
+    """An index that seeds the worker which unpickles it. So the dataset needs no wrapper."""
+
+    seed: int
+    index: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_and_give, (self.seed, self.index)
+
+
+def _seed_and_give(seed: int, index: Any) -> Any:
+    generators.seed_all(seed)
+    return index
+
+
+def _next_in(results: Iterator[Any], _: int) -> list[Any]:
+    return list(islice(results, 1))
+
+
+def _until_end(results: Iterator[Any]) -> Iterator[Any]:
+    for found in takewhile(bool, results):
+        yield found if isinstance(found, Failure) else found[0]
+
+
+def _watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[Any]:
+    """Warns if the first two rounds of batches show that each worker gives the same ones."""
+    digests: list[bytes] = []
+
+    def judge() -> None:
+        rounds = [set(digests[:workers]), set(digests[workers:])]
+        alike = len(digests) in (workers, 2 * workers) and all(len(seen) <= 1 for seen in rounds)
+        if alike and rounds[0] != rounds[1] and "repeats" not in told:
+            told.add("repeats")
+            warnings.warn(
+                f"each of the {workers} workers gives the same batches, so every sample comes "
+                f"{workers} times an epoch. Split the work in __iter__ by get_worker_info(), or "
+                "use stoker.stream(files, reader=...), which does so for you.",
+                stacklevel=2,
+            )
+
+    for batch in batches:
+        if len(digests) < 2 * workers and "repeats" not in told:
+            digests.append(digest(batch))
+            if len(digests) == 2 * workers:
+                judge()
+        yield batch
+    judge()
+
+
+def digest(batch: Any) -> bytes:
+    if isinstance(batch, torch.Tensor) and batch.layout == torch.strided and not batch.is_nested:
+        data = batch.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
+    elif isinstance(batch, np.ndarray):
+        data = batch.tobytes()
+    elif isinstance(batch, Mapping | list | tuple):
+        data = b"".join(map(digest, batch.values() if isinstance(batch, Mapping) else batch))
+    else:
+        data = repr(batch).encode(errors="replace")
+    return hashlib.blake2b(data, digest_size=16).digest()

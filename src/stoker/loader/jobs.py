@@ -1,0 +1,106 @@
+"""A job is a run of consecutive batches. A recipe turns one into what the user gets."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_convert
+
+from stoker.arrays import Ints, Keys
+from stoker.batch import generators
+from stoker.batch.box import Wanted
+from stoker.batch.tensors import to_torch
+from stoker.batch.values import Batch
+from stoker.steps.plan import Plan
+from stoker.steps.step import Request, Step
+from stoker.table.output import Output
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error in its place among the batches, so that the iterator can go on after it."""
+
+    error: BaseException
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    rows: Ints
+    cuts: list[int]  # where each batch starts, and the end
+    keys: Keys | None = None
+    single: bool = False  # each batch is one row, without a batch axis
+    given: Batch | None = None
+
+    def batches(self) -> list["Job"]:
+        return [
+            replace(
+                self,
+                rows=self.rows[a:b],
+                cuts=[0, b - a],
+                keys=None if self.keys is None else self.keys[a:b],
+            )
+            for a, b in pairwise(self.cuts)
+        ]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Without an `output`, the result is the batch as it is."""
+
+    step: Step
+    wanted: Wanted
+    output: Output | None = None
+    collate_fn: Callable[[Any], Any] | None = None
+    batched: bool = True  # False for `batch_size=None`, where a sampler may still give many rows
+    reseed: bool = False  # whether the user's code gets global generators seeded for its batch
+
+    @property
+    def python(self) -> bool:
+        return self.step.schema.python or self.collate_fn is not None
+
+    def request(self, job: Job) -> Request:
+        return Request(job.rows, self.wanted, job.keys, given=job.given)
+
+    def plan(self, job: Job) -> Plan:
+        if len(job.rows) and job.given is None and job.rows.max() >= self.step.schema.length:
+            raise IndexError(
+                f"index {job.rows.max()} is out of range for length {self.step.schema.length}"
+            )
+        return Plan(self.step, self.request(job))
+
+    def finish(self, job: Job, plan: Plan) -> Any:
+        """One batch, with the user's code."""
+        seeded = self.reseed and job.keys is not None and len(job.keys)
+        with generators.untouched(int(job.keys[0])) if seeded else nullcontext():  # type: ignore[index]
+            return self.results(job, plan.finish())[0]
+
+    def results(self, job: Job, batch: Batch) -> list[Any]:
+        output, schema = self.output, self.step.schema
+        if output is None:
+            return [batch]
+        if job.single:
+            return [
+                (self.collate_fn or _converted)(row)
+                for row in output.rows(schema, batch, len(job.rows))
+            ]
+        if self.collate_fn is None:
+            return [output.tensors(schema, batch, slice(*pair)) for pair in pairwise(job.cuts)]
+        rows = (
+            output.rows(schema, batch, len(job.rows))
+            if self.batched
+            else output.arrays(schema, batch)
+        )
+        return [self.collate_fn(rows)]
+
+
+def _converted(row: Any) -> Any:
+    """`default_convert`, but a tuple stays one, and each tensor has memory of its own."""
+    if isinstance(row, dict):
+        return {name: _converted(value) for name, value in row.items()}
+    if type(row) is tuple:
+        return tuple(map(_converted, row))
+    numeric = isinstance(row, np.ndarray | np.generic)
+    return to_torch(np.array(row)) if numeric else default_convert(row)

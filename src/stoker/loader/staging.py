@@ -1,0 +1,202 @@
+"""Reads for many jobs at once, where chunks hold many rows and do not all fit in memory."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Ints, groups, offsets_of
+from stoker.batch.box import LOOSE
+from stoker.batch.values import Batch, as_array, merge, size_of, take
+from stoker.errors import DataError, log
+from stoker.loader.jobs import Job, Recipe
+from stoker.order.orders import window_of
+from stoker.steps.plan import Plan, read
+from stoker.steps.step import Request
+from stoker.steps.stored import Stored
+from stoker.storage import budget, settings
+from stoker.storage.crew import Crew
+
+_SHARE = 0.8  # of the free budget. The rest is for the batches in flight.
+_OVERHEAD = 64  # bytes of bookkeeping for each row
+
+Fill = tuple[Plan, Callable[[], Batch]]
+
+
+@dataclass
+class Staged:
+    """A job, with its plan if that is made, and with leaves that need no reading any more."""
+
+    job: Job
+    plan: Plan | None = None
+    fills: list[Fill] = field(default_factory=list)
+
+
+def _leaves(item: Any) -> list[Plan]:
+    """The reads that would decode whole chunks for a few of their rows."""
+    return (
+        [leaf for leaf in item.plan.walk() if _waste(leaf)]
+        if isinstance(item, Staged) and item.plan
+        else []
+    )
+
+
+def _waste(leaf: Plan) -> int:
+    if not isinstance(leaf.step, Stored):
+        return 0
+    return sum(map(leaf.step.source.wasted, leaf.step.stored(leaf.request.wanted)))
+
+
+def stage(
+    jobs: Iterator[Any], recipe: Recipe, crew: Crew, by_block: bool, told: set[Any]
+) -> Iterator[Staged]:
+    """`told` holds what the user has been told already."""
+    limit, planned = int(budget.free() * _SHARE), map(partial(_planned, recipe), jobs)
+    blocks = _Blocks(limit)
+    for first in planned:
+        leaves = _leaves(first)
+        if by_block and leaves and all(map(blocks.can_hold, leaves)):
+            with suppress(DataError):  # the job that needs the bad chunk will say so
+                first.fills = [(leaf, crew.run(partial(blocks.serve, leaf))) for leaf in leaves]
+        if not leaves or first.fills:
+            yield first
+            continue
+        run, size = list[Staged](), 0
+        for item in chain([first], planned):
+            run.append(item)
+            size += (own := sum(map(_size, _leaves(item))))
+            if size + own > limit:
+                _tell(sum(map(_waste, leaves)), limit, told)
+                break
+        with suppress(DataError):
+            crew.run(partial(_read_together, run))
+        del first, item
+        run.reverse()
+        while run:
+            yield run.pop()
+
+
+def _planned(recipe: Recipe, job: Any) -> Any:
+    if not isinstance(job, Job):
+        return job
+    try:
+        return Staged(job, recipe.plan(job))
+    except Exception:  # it will fail again where errors are dealt with
+        return Staged(job)
+
+
+def _size(leaf: Plan) -> int:
+    fields, wanted = leaf.step.schema.fields, leaf.request.wanted
+    sizes = (
+        replace(fields[n], shape=box.shape(fields[n].shape)).size * (box.span or 1)
+        for n, box in wanted.items()
+    )
+    return len(leaf.request.rows) * (sum(sizes) + _OVERHEAD)
+
+
+class _Held:
+    """A batch that counts against the budget."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.size = batch, sum(map(size_of, batch.values()))
+        budget.hold(self, self.size)
+
+    def rows(self, start: int, stop: int) -> Batch:
+        """A copy, so that holding a batch does not keep the whole run alive."""
+        return {name: take(values, np.arange(start, stop)) for name, values in self.batch.items()}
+
+
+def _read_together(run: list[Staged]) -> None:
+    alike: dict[Any, list[tuple[Staged, Plan]]] = defaultdict(list)
+    for item in run:
+        for leaf in _leaves(item):
+            boxes = (
+                (n, b.axes, b.span, b.form, b.origins is None)
+                for n, b in leaf.request.wanted.items()
+            )
+            alike[leaf.step, *boxes].append((item, leaf))
+    for pairs in alike.values():
+        requests, wanted = [leaf.request for _, leaf in pairs], {}
+        for name, box in requests[0].wanted.items():
+            origins = (
+                None
+                if box.origins is None
+                else np.concatenate([r.wanted[name].origins for r in requests])
+            )  # type: ignore[arg-type]
+            wanted[name] = replace(box, origins=origins, batch_axis=0)
+        held = _Held(
+            read(pairs[0][1].step, Request(np.concatenate([r.rows for r in requests]), wanted))
+        )
+        bounds = offsets_of([len(request.rows) for request in requests]).tolist()
+        for number, (item, leaf) in enumerate(pairs):
+            item.fills.append((leaf, partial(held.rows, *bounds[number : number + 2])))
+
+
+def _tell(size: int, limit: int, told: set[Any]) -> None:
+    if "staging" not in told:
+        told.add("staging")
+        log.warning(
+            "The data is %s decoded, and the memory budget has room for %s. To keep the shuffle "
+            "exact, its chunks are decoded up to %d times an epoch. To decode them once, use "
+            'cache(disk=True) or shuffle="block", or raise stoker.configure(memory=...).',
+            *(settings.size_text(size), settings.size_text(limit), -(-size // max(limit, 1))),
+        )
+
+
+class _Blocks:
+    """For a block shuffle: whole chunks of rows, kept while they are being drawn from."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._size = limit, 0
+        self._edges: dict[Any, Ints] = {}
+        self._held: OrderedDict[Any, _Held] = OrderedDict()
+
+    def can_hold(self, leaf: Plan) -> bool:
+        if leaf.step not in self._edges:
+            self._edges[leaf.step] = np.unique(leaf.step.edges("chunks"))
+        edges, fields = self._edges[leaf.step], leaf.step.schema.fields
+        size = sum(fields[name].size for name in leaf.request.wanted) * edges[-1] / (len(edges) - 1)
+        fixed = all(not fields[n].ragged or box.whole for n, box in leaf.request.wanted.items())
+        return fixed and size * window_of(len(edges) - 1) <= self._limit
+
+    def serve(self, leaf: Plan) -> Callable[[], Batch]:
+        edges, request, found = self._edges[leaf.step], leaf.request, {}
+        for name, box in request.wanted.items():
+            rows = (request.rows[:, None] + np.arange(box.span or 1)).ravel()
+            shares = list(groups(np.searchsorted(edges, rows, "right") - 1))
+            # Those that are there first, so that loading the others does not push them out.
+            shares.sort(key=lambda share: (leaf.step, name, share[0]) not in self._held)
+            found[name] = [
+                (self._block(leaf, name, block), rows[places] - edges[block], places)
+                for block, places in shares
+            ]
+
+        def gather() -> Batch:
+            batch = {}
+            for name, box in request.wanted.items():
+                parts = [take(held.batch[name], rows) for held, rows, _ in found[name]]
+                values = merge(parts, [places for _, _, places in found[name]])
+                if box.span is not None:
+                    values = as_array(values)
+                    values = values.reshape(len(request.rows), box.span, *values.shape[1:])
+                batch[name] = box.cut(values)
+            return batch
+
+        return gather
+
+    def _block(self, leaf: Plan, name: str, number: int) -> _Held:
+        key = leaf.step, name, number
+        if key not in self._held:
+            rows = np.arange(*self._edges[leaf.step][number : number + 2])
+            self._held[key] = _Held(read(leaf.step, Request(rows, {name: LOOSE})))
+            self._size += self._held[key].size
+        self._held.move_to_end(key)
+        held = self._held[key]
+        while self._size > self._limit and len(self._held) > 1:
+            self._size -= self._held.popitem(last=False)[1].size
+        return held

@@ -1,0 +1,103 @@
+"""One pass over a table: from a schedule to jobs, and through the engine."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import offsets_of
+from stoker.batch import keys
+from stoker.batch.box import positions
+from stoker.errors import DataError
+from stoker.loader.engine import Engine
+from stoker.loader.jobs import Failure, Job, Recipe
+from stoker.loader.mending import Mender
+from stoker.loader.schedules import Draw, Schedule
+from stoker.loader.workers import attempt
+from stoker.steps.stored import Stored
+
+
+@dataclass(frozen=True)
+class TablePass:
+    """`fallback` fetches a batch whose index only the user's own dataset understands."""
+
+    engine: Engine
+    recipe: Recipe
+    schedule: Schedule
+    key: np.uint64
+    batch_size: int
+    by_block: bool = False
+    mends: bool = False
+    fallback: Callable[[Any], Any] | None = None
+
+    def batches(self) -> Iterator[Any]:
+        engine, recipe = self.engine, self.recipe
+        engine.fill_caches(recipe.step)
+        if self.schedule.far:
+            sources = [step.source for step in recipe.step.walk() if isinstance(step, Stored)]
+            wasteful = any(source.wasted(name) for source in sources for name in source.fields)
+            staging = ("blocks" if self.by_block else "runs") if wasteful else None
+            length, depth = (
+                engine.run_length(recipe, self.batch_size),
+                engine.depth(recipe, self.batch_size),
+            )
+        else:  # it may depend on the training, so it gets PyTorch's depth, workers included
+            staging, length, depth = None, 1, 0 if recipe.python else engine.workers.depth
+        results = engine.run(recipe, self._jobs(length), depth, staging, "table")
+        return map(self._mended, results)
+
+    def _mended(self, pair: tuple[Job | None, Any]) -> Any:
+        job, result = pair
+        if (
+            self.mends
+            and job
+            and isinstance(result, Failure)
+            and isinstance(result.error, DataError)
+        ):
+            mender = Mender(self.schedule.spares, self.engine.told)
+            return self.engine.crew.run(lambda: mender.batch(self.recipe, job, result))
+        return result
+
+    def _jobs(self, length: int) -> Iterator[Any]:
+        count = 1  # short at first, so that the first batch comes soon
+        while True:
+            draw = attempt(self.schedule.take, count)
+            if not isinstance(draw, Draw):
+                yield from [] if draw is None else [draw]
+                return
+            if draw.size is None:
+                yield from self._pulled(draw)
+            else:
+                cuts = [*range(0, len(draw.rows), draw.size), len(draw.rows)]
+                yield self._job(draw.rows, cuts, draw.positions, not self.recipe.batched)
+            count = min(2 * count, length)
+
+    def _pulled(self, draw: Draw) -> Iterator[Any]:
+        """What a sampler gave, as one job if all is well and else as one for each batch."""
+        position, found = (
+            int(draw.positions[0]),
+            [attempt(self._rows, index) for index in draw.rows],
+        )
+        regular = all(isinstance(rows, np.ndarray) and rows.ndim == found[0].ndim for rows in found)
+        for group in [range(len(found))] if regular else [[n] for n in range(len(found))]:
+            if isinstance(first := found[group[0]], Failure):
+                yield attempt(self.fallback, draw.rows[group[0]]) if self.fallback else first
+                continue
+            cuts = offsets_of([found[n].size for n in group]).tolist()
+            rows = np.concatenate([found[n].reshape(-1) for n in group])
+            yield self._job(rows, cuts, position + np.arange(len(rows)), not first.ndim)
+            position += len(rows)
+
+    def _rows(self, index: Any) -> Any:
+        listed = (
+            index if isinstance(index, list | slice) or not self.recipe.batched else list(index)
+        )
+        rows = positions(listed, self.recipe.step.schema.length)
+        if rows.ndim > 1 or (self.fallback and (not rows.size or np.asarray(listed).dtype == bool)):
+            raise IndexError(f"expected ints from the sampler, found {index!r:.80}")
+        return rows
+
+    def _job(self, rows: Any, cuts: list[int], places: Any, single: bool) -> Job:
+        keyed = self.recipe.step.schema.random or self.recipe.reseed or self.mends
+        return Job(rows, cuts, keys.derive(self.key, places) if keyed else None, single)

@@ -1,0 +1,192 @@
+"""Runs the user's Python on workers: PyTorch's own processes, or threads."""
+
+import multiprocessing
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from stoker.batch import transport
+from stoker.batch.collation import map_tensors
+from stoker.errors import DataError
+from stoker.loader.jobs import Failure
+from stoker.storage.crew import early
+
+_ADVICE = (
+    "The worker processes could not start. They need `if __name__ == '__main__':` round the main "
+    "code, and a dataset and functions that can be pickled. worker_method='thread' needs neither."
+)
+
+
+@dataclass
+class Feed:
+    """A sampler whose indices come from whatever `source` is at the time."""
+
+    source: Callable[[], Iterator[Any]] = lambda: iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.source()
+
+
+@dataclass(frozen=True)
+class Workers:
+    """`kept` holds PyTorch's loaders, by purpose, if workers are persistent."""
+
+    count: int = 0
+    method: str = "process"
+    prefetch: int = 2
+    init: Callable[[int], None] | None = None
+    context: Any = None
+    timeout: float = 0
+    kept: dict[Any, Any] | None = None
+    seed: int = field(default=0, compare=False)
+
+    @property
+    def depth(self) -> int:
+        return self.count * self.prefetch
+
+    @property
+    def processes(self) -> bool:
+        return self.count > 0 and self.method == "process"
+
+    def loader(self, purpose: Any, dataset: Any, **options: Any) -> DataLoader[Any]:
+        """One of PyTorch's own, with these workers."""
+        if self.kept is not None and purpose in self.kept:
+            return self.kept[purpose]  # type: ignore[no-any-return]
+        if self.processes:
+            options |= {"num_workers": self.count, "prefetch_factor": self.prefetch}
+            options |= {"multiprocessing_context": self.context, "timeout": self.timeout}
+            options |= {"persistent_workers": self.kept is not None and purpose is not None}
+        loader = DataLoader(dataset, worker_init_fn=self.init, **options)
+        if self.kept is not None and purpose is not None:
+            self.kept[purpose] = loader
+        return loader
+
+    def results(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """Starts the loader. Its errors come as `Failure`s."""
+        try:
+            iterator = iter(loader)
+        except Exception as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if any(frame.f_code.co_qualname == "BaseProcess.start" for frame, _ in frames):
+                _advise(error)
+            raise
+        return self._guarded(iterator)
+
+    def _guarded(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        context = self.context or multiprocessing
+        spawned = self.processes and context.get_start_method(allow_none=True) not in ("fork", None)
+        for number in count():
+            try:
+                result = next(iterator)
+            except StopIteration:
+                return
+            except Exception as error:
+                if spawned and not number and "exited unexpectedly" in str(error):
+                    _advise(error)
+                result = Failure(error)
+            if self.processes and transport.descriptors_are_scarce():
+                result = map_tensors(transport.unshared, result)
+            yield result
+            del result
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[Any],
+        stack: ExitStack,
+        purpose: Any = None,
+    ) -> Iterator[Any]:
+        """`function` of each item, or its `Failure`, in order. Work begins at once."""
+        if not self.count:
+            return (attempt(function, item) for item in items)
+        if not self.processes:
+            numbers, init = count(), self.init
+            pool = ThreadPoolExecutor(
+                self.count, "stoker-worker", init and (lambda: init(next(numbers)))
+            )
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            futures = (pool.submit(attempt, function, item) for item in items)
+            return map(self._awaited, early(futures, self.depth))
+        generator = torch.Generator().manual_seed(self.seed)
+        loader = self.loader(
+            purpose,
+            _Calls(function),
+            sampler=Feed(),
+            batch_size=None,
+            collate_fn=same,
+            generator=generator,
+        )
+        feed: Any = loader.sampler
+        source = iter(items)
+        feed.source = lambda: source
+        stack.callback(setattr, feed, "source", Feed.source)
+        return self.results(loader)
+
+    def _awaited(self, future: Future[Any]) -> Any:
+        try:
+            return future.result(self.timeout or None)
+        except TimeoutError:
+            return Failure(RuntimeError(f"DataLoader timed out after {self.timeout} seconds"))
+
+    def complete(
+        self,
+        function: Callable[[Any], Any],
+        items: Iterable[tuple[Any, Any]],
+        stack: ExitStack,
+        purpose: Any = None,
+    ) -> Iterator[tuple[Any, Any]]:
+        """For each pair of a note and an argument, the note and the result. Notes stay here."""
+        notes: deque[Any] = deque()
+
+        def arguments() -> Iterator[Any]:
+            for note, argument in items:
+                notes.append(note)
+                yield argument
+
+        def paired(result: Any) -> tuple[Any, Any]:
+            if isinstance(result, Failure) and _is_fatal(result.error):
+                raise result.error  # it stands for no batch, so the notes would be out of step
+            return notes.popleft(), result
+
+        return map(paired, self.map(function, arguments(), stack, purpose))
+
+
+def attempt(function: Callable[[Any], Any], item: Any) -> Any:
+    try:
+        return function(item)
+    except Exception as error:
+        return Failure(error)
+
+
+@dataclass
+class _Calls(Dataset[Any]):
+    function: Callable[[Any], Any]
+
+    def __getitem__(self, item: Any) -> Any:
+        try:
+            return map_tensors(transport.for_sending, self.function(item))
+        except DataError as error:  # PyTorch would rebuild it from its text alone
+            return Failure(error)
+
+
+def same(result: Any) -> Any:
+    return result
+
+
+def _is_fatal(error: BaseException) -> bool:
+    return str(error).startswith(("DataLoader worker (pid", "DataLoader timed out"))
+
+
+def _advise(error: Exception) -> None:
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror}. {_ADVICE}"
+    else:
+        error.args = (f"{error}. {_ADVICE}",)

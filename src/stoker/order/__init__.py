@@ -1,0 +1,1 @@
+"""Pure functions: which rows, for which rank, at which position."""

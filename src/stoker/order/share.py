@@ -1,0 +1,60 @@
+"""Which positions of the global order a rank takes, batch by batch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from stoker.arrays import Ints
+
+
+@dataclass(frozen=True)
+class Share:
+    """The positions from `start` to `stop` go out in global batches of `size` for each rank.
+
+    Of the last, short one: "equal" gives all ranks as much, by running past `stop`; "exact" gives
+    each position once; "drop" gives nothing. `strided` deals single positions in turn, as
+    `DistributedSampler` does.
+    """
+
+    start: int
+    stop: int
+    size: int
+    rank: int = 0
+    world: int = 1
+    tail: Literal["equal", "exact", "drop"] = "exact"
+    strided: bool = False
+
+    @property
+    def _full(self) -> int:
+        return (self.stop - self.start) // (self.size * self.world)
+
+    @property
+    def _last(self) -> range:
+        """This rank's part of the last, short global batch, counted from its start."""
+        rest = (self.stop - self.start) % (self.size * self.world) * (self.tail != "drop")
+        each, extra = divmod(rest, self.world)
+        if self.tail == "equal":
+            each, extra = each + bool(extra), 0
+        first = self.rank * each + min(self.rank, extra)
+        return range(first, first + each + (self.rank < extra))
+
+    @property
+    def rows(self) -> int:
+        return self._full * self.size + len(self._last)
+
+    def __len__(self) -> int:
+        return self._full + bool(self._last)
+
+    def positions(self, first: int, count: int) -> Ints:
+        """Those of `count` batches, end to end. All but the last of an epoch have `size`."""
+        own = np.arange(first * self.size, min((first + count) * self.size, self.rows))
+        if self.strided or self.world == 1:
+            return self.start + own * self.world + self.rank
+        batches, inside = np.divmod(own, self.size)
+        shift = np.where(batches < self._full, self.rank * self.size, self._last.start)
+        return self.start + batches * (self.size * self.world) + shift + inside  # type: ignore[no-any-return]
+
+    def after(self, batches: int) -> int:
+        """The global position once every rank has had so many batches."""
+        return min(self.start + batches * self.size * self.world, self.stop)
