@@ -81,8 +81,9 @@ def _tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
     first = batch[0]
     if get_worker_info() is None or not transport.is_plain(first):
         return stock.collate_tensor_fn(batch, **options)
-    out = transport.shared((len(batch), *first.shape), first.dtype)
-    return torch.stack(list(batch), out=first.new_empty(0) if out is None else out)
+    alike = all(getattr(tensor, "dtype", None) is first.dtype for tensor in batch)
+    out = transport.shared((len(batch), *first.shape), first.dtype) if alike else None
+    return torch.stack(list(batch), out=out)
 
 
 def _sent(how: Callable[..., Any], batch: Sequence[Any], **options: Any) -> Any:

@@ -61,7 +61,7 @@ class PerFile(Source):
         self._learn(first)
 
     def explain(self, name: str) -> str:
-        if any(name in template.spots for template in self._learnt.get(_Learnt).templates):
+        if any(each.shape_of(name) is not None for each in self._learnt.get(_Learnt).templates):
             return "a file a row, each checked against a learnt layout and read in place"
         return "a file a row, each parsed by itself"
 
@@ -101,15 +101,15 @@ class PerFile(Source):
 
     def _serves(self, template: Template, name: str, box: Box) -> bool:
         loose = name in self._ragged or box.form != "dense"
-        stored = template.sketch.arrays[name] if name in template.spots else None
-        return stored is not None and (loose or stored.shape == self._shapes[name])
+        shape = template.shape_of(name)
+        return shape is not None and (loose or shape == self._shapes[name])
 
     def _read_alike(
         self, template: Template, files: Ints, names: list[str]
     ) -> tuple[dict[str, Array], Array]:
-        shapes = {name: (len(files), *template.sketch.arrays[name].shape) for name in names}
+        shapes = {name: (len(files), *(template.shape_of(name) or ())) for name in names}
         out = {name: buffers.empty(shapes[name], self.fields[name].dtype) for name in names}
-        size = sum(array[0].nbytes for array in out.values()) + 4096
+        size = sum(array[:1].nbytes for array in out.values()) + 4096
 
         def read(part: slice) -> Array:
             rows = {name: array[part] for name, array in out.items()}

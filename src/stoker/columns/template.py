@@ -1,7 +1,7 @@
 """Learns the layout of one small file, and reads all files that are provably laid out like it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -34,6 +34,7 @@ class Sketch:
     kind: Literal["plain", "zip", "zip with folder"]
     members: list[Member]
     arrays: dict[str, InFile]
+    constants: dict[str, Array] = field(default_factory=dict)  # values that the checked bytes fix
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,12 @@ class Template:
         sketch.file.check()
         return Template(sketch, spots, checks)
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None for a field that it cannot read."""
+        if name in self.spots:
+            return self.sketch.arrays[name].shape
+        return () if name in self.sketch.constants else None
+
     def equals(self, other: "Template") -> bool:
         mine, theirs = ([check[2].tobytes() for check in t.checks] for t in (self, other))
         sizes = [[member.size for member in t.sketch.members] for t in (self, other)]
@@ -86,6 +93,9 @@ class Template:
         ]
         stored = dict(out)
         for name, array in out.items():
+            if name not in self.spots:
+                array[:] = self.sketch.constants[name]
+                continue
             if (dtype := self.sketch.arrays[name].dtype) != array.dtype:
                 stored[name] = np.empty((count, *array.shape[1:]), dtype)
             pieces.append((*self.spots[name], address(stored[name])))

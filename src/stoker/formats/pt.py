@@ -67,13 +67,13 @@ def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
         if pickled is None or pickled.size > _LONGEST_PICKLE or len(members) != len(infos):
             raise Unusual
         if "constants.pkl" in members or (
-            "byteorder" in members and archive.read(folder + "byteorder") != b"little"
+            "byteorder" in members and _start(file, members["byteorder"]) != b"little"
         ):
             raise Unusual
         stream.seek(pickled.start)
         saved = describe(stream.read(pickled.size))
     layouts: dict[str, Layout] = {}
-    arrays = {}
+    arrays, constants = {}, {}
     for name, leaf in _leaves(saved, file.path).items():
         if isinstance(leaf, Tensor):
             layouts[name] = layout = _tensor(file, name, leaf, members.get(f"data/{leaf.key}"))
@@ -83,8 +83,14 @@ def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
             layouts[name] = in_object(leaf.value)
             arrays[name] = InFile(np.dtype(leaf.dtype), (), (), file, pickled.start + leaf.offset)
         else:
-            layouts[name] = in_object(leaf)
-    return layouts, Sketch(file, "zip with folder", list(members.values()), arrays)
+            layouts[name] = constant = in_object(leaf)
+            constants[name] = constant.array
+    return layouts, Sketch(file, "zip with folder", list(members.values()), arrays, constants)
+
+
+def _start(file: File, member: Member) -> bytes:
+    """Not through `zipfile`, which would test a checksum that `torch.save` may leave out."""
+    return file.read(member.start, min(member.size, 16)).tobytes()
 
 
 def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> Layout:

@@ -14,6 +14,14 @@ def _hash(text: Array, start: int, stop: int) -> int:
     return np.int64((value ^ value >> np.uint64(32)) >> np.uint64(1))  # type: ignore[return-value]
 
 
+@inline
+def _same(first: Array, at: int, second: Array, start: int, size: int) -> bool:
+    i = 0
+    while i < size and first[np.uint64(at + i)] == second[np.uint64(start + i)]:
+        i += 1
+    return i == size
+
+
 @kernel
 def fill(text: Array, offsets: Ints, slots: Array) -> None:
     """`slots` are all -1, and their number is a power of two above that of the strings."""
@@ -30,12 +38,12 @@ def find(known: Array, starts: Ints, slots: Array, text: Array, offsets: Ints, o
     for i in range(len(out)):
         start, size = offsets[i], offsets[i + 1] - offsets[i]
         slot = _hash(text, start, start + size) & len(slots) - 1
-        while (word := slots[slot]) >= 0:
-            if starts[word + 1] - starts[word] == size:
-                differences = 0
-                for j in range(size):
-                    differences |= known[np.uint64(starts[word] + j)] ^ text[np.uint64(start + j)]
-                if differences == 0:
-                    break
+        out[i] = -1
+        while slots[slot] >= 0:
+            word = slots[slot]
+            if starts[word + 1] - starts[word] == size and _same(
+                known, starts[word], text, start, size
+            ):
+                out[i] = word
+                break
             slot = (slot + 1) & len(slots) - 1
-        out[i] = word

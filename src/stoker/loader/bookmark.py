@@ -37,6 +37,7 @@ class Progress:
 class Bookmark:
     clock: Clock
     saved: dict[str, Any] | None = None  # loaded, and not yet resumed
+    draws: Dice = field(default_factory=Dice)  # those of it that are to be replayed
     base: int | None = None  # persistent workers draw their base seed once
     _data: Once[dict[str, Any]] = field(default_factory=Once)
 
@@ -46,10 +47,7 @@ class Bookmark:
         if saved is None:
             progress = Progress(epoch, Dice(self.base), Place())
         else:
-            draws = Dice(**saved.get("draws") or {})
-            # If torch's generator was restored too, it gives these very draws, and must move on.
-            if not saved["batch"] and "draws" in saved and self._peek(loader, None) == draws:
-                draws = Dice(self.base)
+            draws = self._to_replay(loader, saved, self.draws)
             progress = Progress(
                 epoch, draws, Place(saved["batch"], saved["position"], saved.get("lanes")), True
             )
@@ -121,13 +119,19 @@ class Bookmark:
                 holder.load_state_dict(copy.deepcopy(saved[name]))  # type: ignore[union-attr]
         if loader.persistent_workers and saved["epoch"] and "draws" in saved:
             self.base = saved["draws"]["base"] or 0
-        if (
-            not saved["batch"]
-            and "draws" in saved
-            and asdict(self._peek(loader, None)) == saved["draws"]
-        ):
-            del saved["draws"]
-        self.saved = saved
+        self.saved, self.draws = (
+            saved,
+            self._to_replay(loader, saved, Dice(**saved.get("draws", {}))),
+        )
+
+    def _to_replay(self, loader: "DataLoader", saved: dict[str, Any], draws: Dice) -> Dice:
+        """Between epochs, a generator that was restored too gives these very draws, and must move on."""
+        if saved["batch"] or draws.base is None:
+            return draws
+        coming = self._peek(loader, None)
+        if coming.base != draws.base:
+            return draws
+        return Dice(self.base, None if coming.order == draws.order else draws.order)
 
     def _pending(self, loader: "DataLoader") -> dict[str, Any] | None:
         """A loaded state holds in its own epoch only."""

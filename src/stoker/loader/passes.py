@@ -242,8 +242,9 @@ def _foreign(
     generator, key = loader.generator, None if loader._seed is None else _key(loader, progress)
     if key is not None or progress.dice.base is not None:
         generator = torch.Generator().manual_seed(int(_key(loader, progress)))
-    elif loader.persistent_workers:
-        loader._bookmark.base = 0
+    else:  # PyTorch's loader draws it, and a resumed pass need only know not to
+        progress.dice.base = 0
+        loader._bookmark.base = 0 if loader.persistent_workers else None
     foreign = ForeignPass(loader, workers, stack, generator, pin, key)
     if progress.schedule is not None:
         mender = (

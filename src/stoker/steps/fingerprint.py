@@ -122,10 +122,8 @@ class _Digest:
             self._add_function(value)
         elif library not in _PURE.split() or _OUTSIDE.fullmatch(name) or "random" in module:
             self.unknown(name)
-        elif (
-            isinstance(value, torch.nn.Module)
-            or (library == "torchvision"
-            and not hasattr(value, "__name__"))
+        elif isinstance(value, torch.nn.Module) or (
+            library == "torchvision" and not hasattr(value, "__name__")
         ):
             self.add((type(value), vars(value)))
         elif hasattr(value, "__name__") and not isinstance(value, types.MethodType):

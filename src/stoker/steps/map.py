@@ -159,10 +159,7 @@ class Map(Step):
             ):
                 flat = flat.astype(known.dtype)
                 return Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
-        kinds = [repr(replace(field_of(from_rows([row])), shape=())) for row in as_array(values)]
-        place = next(
-            (n for n, kind in enumerate(kinds) if kind != repr(replace(known, shape=()))), 0
-        )
+        place = next((n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0)
         message = (
             f"the function in .map returned {found} here, but {known} for the first row. Have it "
             "return one type, for example with float(...) or np.asarray(..., dtype)."
@@ -213,3 +210,14 @@ class Map(Step):
             if not np.size(flat) and before.kind != "image":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
         return replace(field, guessed=True)
+
+
+def _is_like(row: Any, known: Field) -> bool:
+    found = field_of(from_rows([row]))
+    if found.dtype.kind == "f" and known.dtype.kind in "biu":
+        return bool(np.all(np.round(row) == row))
+    return (found.dtype, found.kind, len(found.shape)) == (
+        known.dtype,
+        known.kind,
+        len(known.shape),
+    )

@@ -50,7 +50,9 @@ def open(
     asked = Options(
         stored_fields(chosen), rows, group, tuple(stored.get(n, n) for n in names), options
     )
-    if (isinstance(source, np.ndarray | torch.Tensor) and str(source.dtype)[:2] not in ("<U", "|S")) or (memory.is_h5py(source) and hasattr(source, "shape")):
+    if (
+        isinstance(source, np.ndarray | torch.Tensor) and str(source.dtype)[:2] not in ("<U", "|S")
+    ) or (memory.is_h5py(source) and hasattr(source, "shape")):
         source = {"data": source}
     if memory.is_h5py(source):
         from stoker.formats.hdf5.parts import open_handle

@@ -1,8 +1,10 @@
-"""Text files as a stream. Its fields are those of the first block, since no more is known."""
+"""Text files as a stream. Its fields are those of the first rows, since no more is known."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,26 +15,39 @@ from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
 from stoker.formats.blocks import Block, Streamed
 from stoker.formats.options import Options
+from stoker.formats.text.index import Columns, merged
 from stoker.formats.text.records import Dialect, Records, blocks
 from stoker.storage.paths import Paths
 
+_SAMPLES = 16  # blocks that are looked at, at most, until each field has shown a value
+
 
 def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> Streamed:
-    for dialect in map(dialect_of, paths):
-        if (records := next(blocks(dialect.decoded(), dialect), None)) is not None:
+    names = dict.fromkeys(options.fields) if options.fields else None
+    columns: Columns | None = None
+    samples = ((d, records) for d in map(dialect_of, paths) for records in blocks(d.decoded(), d))
+    for dialect, records in islice(samples, _SAMPLES):
+        found = {
+            name: arrow.seen(column) for name, column in dialect.columns(records, names).items()
+        }
+        columns = found if columns is None else merged(columns, found, dialect.clash)
+        if all(seen.dtype is not None for seen in columns.values()):
             break
-    else:
+    if columns is None:
         raise DataError("there is no record in it. Check that this is the right file.", paths[0])
-    names = options.fields and dict.fromkeys(options.fields)
+    if names and dialect.header is None:
+        present = dialect.columns(records, None)
+        for name in (n for n in names if columns[n] == arrow.NOTHING and n not in present):
+            if all(seen == arrow.NOTHING for seen in columns.values()) or get_close_matches(
+                name, present
+            ):
+                raise no_such_field(name, present, dialect.path)
     known = {}
-    for name, column in dialect.columns(records, names or None).items():
-        seen = arrow.seen(column)
-        if seen.dtype is None and not seen.shape and dialect.header is not None:
+    for name, seen in columns.items():
+        if seen == arrow.NOTHING and dialect.header is not None:
             seen = replace(seen, dtype=np.dtype(float))
         if name not in dialect.hidden or names:
             known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
-    if names and all(seen == arrow.NOTHING for seen in known.values()):
-        raise no_such_field(next(iter(names)), dialect.columns(records, None), dialect.path)
     fields = {name: seen.field() for name, seen in known.items()}
     return Streamed(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
 

@@ -227,7 +227,9 @@ class Transform(Step):
             if self.program is None:
                 return replace(field, guessed=True)
             sizes = [
-                op.sizing for op in self.program.operations if op.sizing or isinstance(op, ops.Resize)
+                op.sizing
+                for op in self.program.operations
+                if op.sizing or isinstance(op, ops.Resize)
             ]
             if (self._coded or before.ragged) and not any(sizes):
                 return replace(field, shape=(*field.shape[:-2], None, None), stacked=True)

@@ -1,0 +1,42 @@
+"""Keeps tests apart from each other and from the user's own settings."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from stoker.storage import codecs, libraries
+
+os.environ.update(
+    HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
+)
+for name in ("STOKER_MEMORY", "STOKER_MMAP", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+    os.environ.pop(name, None)
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=1500, **_common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_settings(tmp_path_factory):
+    before = dict(os.environ)
+    os.environ["STOKER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(params=["maps", "no maps", "bare system"])
+def system(request, monkeypatch):
+    """Each way of reading. A bare system has no pread, no fadvise and no exported symbols."""
+    if request.param != "maps":
+        monkeypatch.setenv("STOKER_MMAP", "0")
+    if request.param == "bare system":
+        monkeypatch.setattr(libraries, "exported", lambda *names: None)
+        for name in ("pread", "posix_fadvise", "posix_fallocate", "sched_getaffinity"):
+            monkeypatch.delattr(os, name, raising=False)
+    for cached in (libraries.libc, codecs._functions):
+        cached.cache_clear()
+        request.addfinalizer(cached.cache_clear)

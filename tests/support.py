@@ -1,0 +1,98 @@
+"""What several test files need."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Mapping
+
+import h5py
+import numpy as np
+import torch
+
+import stoker
+
+
+def same(found, expected, atol=0):
+    """Asserts equal structure, types and values. NumPy's byte order is left out of it."""
+    if isinstance(expected, torch.Tensor):
+        assert isinstance(found, torch.Tensor)
+        torch.testing.assert_close(found, expected, rtol=0, atol=atol, equal_nan=True)
+    elif isinstance(expected, np.ndarray | np.generic):
+        found, expected = np.asarray(found), np.asarray(expected)
+        assert found.shape == expected.shape
+        if expected.dtype.names:
+            for name in expected.dtype.names:
+                same(found[name], expected[name])
+        elif expected.dtype == object:
+            same(found.ravel().tolist(), expected.ravel().tolist())
+        else:
+            assert found.dtype == expected.dtype.newbyteorder("=")
+            np.testing.assert_array_equal(found, expected)
+    elif isinstance(expected, Mapping):
+        assert type(found) is type(expected) and list(found) == list(expected)
+        same(list(found.values()), list(expected.values()), atol)
+    elif isinstance(expected, list | tuple):
+        assert type(found) is type(expected) and len(found) == len(expected)
+        for mine, theirs in zip(found, expected, strict=True):
+            same(mine, theirs, atol)
+    else:
+        assert found == expected or (found != found and expected != expected)
+
+
+def numbers(*shape, dtype="f4", seed=0):
+    return np.random.default_rng(seed).integers(0, 100, shape).astype(dtype)
+
+
+def counting(length):
+    return stoker.open({"i": np.arange(length)})
+
+
+def ids(batches, field="i"):
+    return [value for batch in batches for value in np.asarray(batch[field]).tolist()]
+
+
+def write_h5(path, arrays, libver=None, **options):
+    with h5py.File(path, "w", libver=libver) as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array, **options)
+    return path
+
+
+def stoker_threads(patience=2.0):
+    """Those that are still there after a moment."""
+    deadline = time.monotonic() + patience
+    while (
+        found := [t for t in threading.enumerate() if t.name.startswith("stoker")]
+    ) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return found
+
+
+def run_script(folder, code, *arguments, env=None, check=True):
+    (script := folder / "script.py").write_text(textwrap.dedent(code))
+    command = [sys.executable, str(script), *map(str, arguments)]
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        cwd=folder,
+        env=os.environ | (env or {}),
+        timeout=240,
+    )
+    assert not check or done.returncode == 0, done.stderr[-4000:]
+    return done
+
+
+class Counted:
+    """Like a Zarr array. It counts the slices that are asked of it."""
+
+    def __init__(self, array, chunks):
+        self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, chunks
+        self.reads = []
+
+    def __getitem__(self, index):
+        self.reads.append(tuple(part.start for part in index))
+        return self.array[index]
