@@ -1,0 +1,229 @@
+"""Random rows of 250,000 small images; and embeddings, as [layers, batch, tokens, features]."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import islice, repeat
+
+import h5py
+import numpy as np
+import torch
+from torch.utils import data
+
+import stoker
+from benchmarks.timing import epochs, rate, stock
+
+
+class Rows(data.Dataset):
+    """What a user would write: the file opened once in each process."""
+
+    def __init__(self, path):
+        self.path = path
+        with h5py.File(path) as file:
+            self.length = len(next(iter(file.values())))
+
+    @cached_property
+    def arrays(self):
+        return dict(h5py.File(self.path))
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {name: array[index] for name, array in self.arrays.items()}
+
+
+def checker(folder):
+    images = np.load(folder / "images.npy", mmap_mode="r")
+
+    def check(batch):
+        assert np.array_equal(next(iter(batch.values())), images[batch["_index"]])
+
+    return check
+
+
+def loader(path, **options):
+    return stoker.DataLoader(stoker.open(path).select([..., "_index"]), 256, True, **options)
+
+
+def load_code():
+    """Imports and kernels are paid for once a process, and have a row of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        with h5py.File(path := f"{folder}/a.h5", "w") as file:
+            for name in ("gzip", "lzf", None):
+                file.create_dataset(str(name), data=np.zeros((9, 999)), compression=name)
+        list(loader(path, seed=0))
+
+
+def ours(folder, name, **options):
+    load_code()
+    return epochs(lambda: loader(folder / name, **options), checker(folder), later=5)
+
+
+def pytorch(folder, name, workers):
+    return stock(data.DataLoader(Rows(folder / name), 256, True, num_workers=workers))
+
+
+def gather(folder):
+    x = np.load(folder / "images.npy")
+    order = lambda: np.array_split(np.random.permutation(len(x)), len(x) // 256)  # noqa: E731
+    return {"rate": statistics.median(rate(x[rows] for rows in order()) for _ in range(5))}
+
+
+def whole(folder, name):
+    start = time.perf_counter()
+    with h5py.File(folder / name) as file:
+        file["images"][:]
+    return {"rate": 1 / (time.perf_counter() - start), "rows": len(Rows(folder / name)) / (time.perf_counter() - start)}
+
+
+def tenth(folder, name):
+    load_code()
+    images = np.load(folder / "images.npy", mmap_mode="r")
+    rows = np.random.default_rng(0).permutation(len(images))[: len(images) // 10]
+    start = time.perf_counter()
+    found = stoker.open(folder / name)["images"][rows]
+    seconds = time.perf_counter() - start
+    assert np.array_equal(found, images[rows])
+    return {"rate": 1 / seconds}
+
+
+def evicted(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    return descriptor
+
+
+def cold(folder):
+    """A tenth of an epoch, so that few rows share a page that is already there."""
+    load_code()
+    evicted(folder / "contiguous.h5")
+    batches = loader(folder / "contiguous.h5")
+    return {"rate": rate(islice(batches, len(batches) // 10), checker(folder))}
+
+
+def cold_threads(folder):
+    with h5py.File(folder / "contiguous.h5") as file:
+        offset, count = file["images"].id.get_offset(), len(file["images"])
+    descriptor = evicted(folder / "contiguous.h5")
+
+    def read(rows):
+        joined = b"".join(os.pread(descriptor, 3072, offset + row * 3072) for row in rows.tolist())
+        return np.frombuffer(joined, np.uint8).reshape(-1, 3, 32, 32)
+
+    with ThreadPoolExecutor(16) as pool:
+        start = time.perf_counter()
+        parts = np.array_split(np.random.permutation(count)[: count // 10], count // 2560)
+        return {"rate": rate(pool.map(read, parts), start=start)}
+
+
+def tensor_dataset(folder):
+    images = torch.from_numpy(np.load(folder / "images.npy"))
+
+    def check(batch):
+        assert torch.equal(batch[0], images[batch[1]])
+
+    return epochs(lambda: stoker.DataLoader(data.TensorDataset(images, torch.arange(len(images))), 256, True), check, later=5)
+
+
+def foreign(folder, workers, kind):
+    """The same Dataset under either loader."""
+    make = stoker.DataLoader if kind == "stoker" else data.DataLoader
+    return stock(make(Rows(folder / "contiguous.h5"), 256, True, num_workers=workers))
+
+
+def training(folder):
+    """Steps of small torch calls, fed in turns by the loader and by a batch that is ready."""
+    torch.set_num_threads(1)
+    x, fed = torch.ones(16, 16), loader(folder / "contiguous.h5")
+    ready = next(iter(fed))
+    rate(fed)
+
+    def steps(batches, calls):
+        for batch in batches:
+            for _ in range(calls):
+                torch.tanh(x @ x)
+            yield batch
+
+    calls = round(1000 * 0.005 * rate(steps(repeat(ready, 50), 1000)) / 256)
+    turns = [[rate(steps(islice(source, 100), calls)) for source in (fed, repeat(ready))] for _ in range(5)]
+    return dict(zip(("fed", "ready"), np.median(turns, axis=0).tolist(), strict=True))
+
+
+def start_up(folder):
+    first_batch = f"import stoker; next(iter(stoker.DataLoader(stoker.open({str(folder / 'contiguous.h5')!r}), 256, True)))"
+
+    def seconds(code):
+        start = time.time()
+        ending = "; import os, time; print(time.time(), flush=True); os._exit(0)"
+        return float(subprocess.check_output([sys.executable, "-c", code + ending])) - start
+
+    turns = [[seconds(code) for code in (first_batch, "import torch")] for _ in range(4)][1:]
+    return dict(zip(("stoker", "torch"), (1 / np.median(turns, axis=0)).tolist(), strict=True))
+
+
+def checkpointing(folder):
+    """A rank of two, saving its state at every step, in turns with a plain loader."""
+    plain, sharded = loader(folder / "contiguous.h5"), loader(folder / "contiguous.h5", shard="equal", rank=1, world_size=2)
+    last = loader(folder / "contiguous.h5", shard="equal", rank=1023, world_size=1024, num_batches=len(plain))
+    only = loader(folder / "contiguous.h5", shard="equal", num_batches=len(plain))
+
+    def saving():
+        for _ in range(2):
+            for batch in sharded:
+                sharded.state_dict()
+                yield batch
+
+    def first_batch(share):
+        resumed = loader(folder / "contiguous.h5", seed=0)
+        batch, start = int(share * len(resumed)), time.perf_counter()
+        resumed.load_state_dict(resumed.state_dict() | {"batch": batch, "position": 256 * batch})
+        next(iter(resumed))
+        return 1 / (time.perf_counter() - start)
+
+    turns = [[rate(plain), rate(saving()), rate(only), rate(last), first_batch(0), first_batch(0.9)] for _ in range(16)]
+    names = ("plain", "saving", "of 1", "of 1024", "starting", "resuming")
+    return dict(zip(names, np.median(turns[1:], axis=0).tolist(), strict=True))
+
+
+def two_ranks(folder):
+    """Two processes that share the machine as torchrun's would, and the sum of their rates."""
+    code = (
+        "import pathlib, sys; from benchmarks.fragments import *; "
+        f"fed = loader({str(folder / 'contiguous.h5')!r}, shard='equal'); [rate(fed) for _ in range(4)]; "
+        "print(flush=True); sys.stdin.readline(); print(rate(b for _ in range(12) for b in fed))"
+    )
+    places = [{"RANK": str(n), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} for n in range(2)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    ranks = [subprocess.Popen([sys.executable, "-c", code], env=os.environ | place, **pipes) for place in places]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        rank.stdin.close()
+    return {"rate": sum(float(rank.stdout.read()) + rank.wait() for rank in ranks)}
+
+
+def stacked(samples):
+    batch = data.default_collate([{k: v for k, v in s.items() if k != "embeddings"} for s in samples])
+    return {"embeddings": torch.from_numpy(np.stack([s["embeddings"] for s in samples], axis=1)), **batch}
+
+
+def embeddings_pytorch(folder, workers):
+    rows = Rows(folder / "embeddings.h5")
+    return stock(data.DataLoader(rows, 32, True, num_workers=workers, collate_fn=stacked), axis=1)
+
+
+def embeddings(folder):
+    def check(batch):
+        with h5py.File(folder / "embeddings.h5") as file:
+            assert np.array_equal(batch["embeddings"][:, 3], file["embeddings"][batch["idx"][3].item()])
+        assert batch["embeddings"].is_contiguous()
+
+    table = stoker.open(folder / "embeddings.h5").batch_axis("embeddings", 1)
+    return epochs(lambda: stoker.DataLoader(table, 32, True), check, later=5, axis=1)

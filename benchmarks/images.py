@@ -1,0 +1,117 @@
+"""CIFAR-10 with only the import changed, a .pt file for each sample, and photographs."""
+
+import statistics
+
+import numpy as np
+import torch
+from torch.utils import data
+from torchvision import datasets
+from torchvision import transforms as tv
+
+import stoker
+from benchmarks.timing import PATIENCE, epochs, rate, stock
+
+MEAN, STD = (0.49, 0.48, 0.45), (0.25, 0.24, 0.26)
+
+
+def cifar_dataset(folder):
+    datasets.cifar.check_integrity = lambda *_: True  # the pixels are made up
+    steps = [tv.RandomCrop(32, padding=4), tv.RandomHorizontalFlip(), tv.ToTensor(), tv.Normalize(MEAN, STD)]
+    return datasets.CIFAR10(folder, transform=tv.Compose(steps))
+
+
+def cifar_pytorch(folder, workers):
+    return stock(data.DataLoader(cifar_dataset(folder), 256, True, num_workers=workers))
+
+
+def cifar(folder):
+    dataset = cifar_dataset(folder)
+    dataset.targets = list(range(len(dataset)))
+
+    def check(batch):
+        pixels = torch.from_numpy(dataset.data[batch[1][0]]).permute(2, 0, 1)
+        padded = tv.functional.normalize(tv.functional.pad(pixels, [4]) / 255, MEAN, STD)
+        crops = padded.unfold(1, 32, 1).unfold(2, 32, 1).permute(1, 2, 0, 3, 4).flatten(0, 1)
+        assert any(torch.equal(crop, batch[0][0]) for crop in [*crops, *crops.flip(-1)])
+
+    return epochs(lambda: stoker.DataLoader(dataset, 256, True), check, later=5)
+
+
+class Loaded(data.Dataset):
+    def __init__(self, folder):
+        self.paths = sorted(folder.glob("*.pt"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return torch.load(self.paths[index])
+
+
+def tensors_pytorch(folder, workers):
+    return stock(data.DataLoader(Loaded(folder), 64, True, num_workers=workers))
+
+
+def whole_batches(folder, workers):
+    loader = data.DataLoader(Loaded(folder), None, num_workers=workers)
+    return {"rate": statistics.median(stock(loader)["rate"] for _ in range(3))}
+
+
+def tensors(folder):
+    labels = {number: number for number in range(len(Loaded(folder)))}
+
+    def loader(source):
+        table = stoker.open(source).join({"y": labels}, on="_stem", key=int)
+        return stoker.DataLoader(table.as_tuple("data", "y"), 64, True)
+
+    def check(batch):
+        assert torch.equal(batch[0][5], torch.load(folder / f"{batch[1][5]:06d}.pt"))
+
+    list(loader(folder / "000000.pt"))
+    return epochs(lambda: loader(folder), check)
+
+
+def photo_dataset(folder):
+    steps = [tv.RandomResizedCrop(224), tv.RandomHorizontalFlip(), tv.ToTensor()]
+    return datasets.ImageFolder(folder, tv.Compose(steps))
+
+
+def photos_pytorch(folder, workers):
+    return stock(data.DataLoader(photo_dataset(folder), 64, True, num_workers=workers))
+
+
+def photos(folder):
+    dataset = photo_dataset(folder)
+    rates = epochs(lambda: stoker.DataLoader(dataset, 64, True), None, later=1)
+    dataset.transform = tv.Compose([tv.Resize((224, 224)), tv.ToTensor()])
+    ours, theirs = (next(iter(kind(dataset, 8)))[0] for kind in (stoker.DataLoader, data.DataLoader))
+    assert (ours - theirs).abs().max() < 2.5 / 255
+    return rates
+
+
+def shuffled_photos(folder):
+    return np.random.permutation([str(path) for path in folder.glob("*/*.jpg")]).tolist()
+
+
+def photos_mlx(folder):
+    """To uint8 only, as for SPDL."""
+    import mlx.data
+
+    samples = mlx.data.buffer_from_vector([{"image": path.encode()} for path in shuffled_photos(folder)])
+    stream = samples.to_stream().load_image("image").image_random_area_crop("image", (0.08, 1.0), (0.75, 1.33))
+    stream = stream.image_resize("image", 224, 224).image_random_h_flip("image", 0.5)
+    return {"rate": rate(stream.batch(64).prefetch(4, 2), patience=PATIENCE)}
+
+
+def photos_spdl(folder):
+    """A plain resize, to uint8."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    def decode(paths):
+        return spdl.io.to_torch(spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24"))
+
+    builder = PipelineBuilder().add_source(shuffled_photos(folder)).aggregate(64)
+    pipeline = builder.pipe(decode, concurrency=2).add_sink(4).build(num_threads=2)
+    with pipeline.auto_stop():
+        return {"rate": rate(pipeline.get_iterator(timeout=60), patience=PATIENCE)}

@@ -1,0 +1,46 @@
+"""How a loop is timed. Each function here and in the workloads' modules gives rows a second."""
+
+import statistics
+import time
+from collections.abc import Mapping
+
+PATIENCE = 3.0  # seconds after which a baseline's rate is taken from the part that it has done
+
+
+def first_leaf(batch):
+    while isinstance(batch, Mapping | list | tuple):
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return batch
+
+
+def rate(batches, check=None, start=None, patience=None, axis=0):
+    """Every batch is touched. The first and last are checked, after the clock has stopped."""
+    start, rows, kept = start or time.perf_counter(), 0, []
+    for batch in batches:
+        leaf = first_leaf(batch)
+        leaf[(-1,) * leaf.ndim].item()
+        rows += leaf.shape[axis]
+        kept[1:] = [batch]
+        if patience and time.perf_counter() - start > patience:
+            break
+    seconds = time.perf_counter() - start
+    for batch in kept if check else ():
+        check(batch)
+    return rows / seconds
+
+
+def epochs(make_loader, check, later=3, **options):
+    """The first epoch, from the call that opens the data, and the median of later ones."""
+    start = time.perf_counter()
+    loader = make_loader()
+    rates = {"first": rate(loader, check, start, **options)}
+    if later:
+        rates["later"] = statistics.median(rate(loader, check, **options) for _ in range(later))
+    return rates
+
+
+def stock(loader, check=None, **options):
+    """From its first batch on, so that starting workers costs it nothing."""
+    batches = iter(loader)
+    next(batches)
+    return {"rate": rate(batches, check, patience=PATIENCE, **options)}

@@ -1,0 +1,136 @@
+"""Writes the data that the benchmarks read: about 8 GB at scale 1, the same every time."""
+
+import bz2
+import gzip
+import json
+import pickle
+import shutil
+
+import h5py
+import numpy as np
+import torch
+from PIL import Image
+
+
+def smooth_images(rng, n, side):
+    """Blobs with sparse noise: deflate about halves them, so that decompression is real work."""
+    coarse = rng.integers(0, 240, (n, 3, side // 4, side // 4), dtype=np.uint8)
+    images = coarse.repeat(4, axis=2).repeat(4, axis=3)
+    images += rng.integers(0, 18, images.shape, dtype=np.uint8) >> 4
+    return images
+
+
+def fragments(out, scale, rng):
+    n = int(250_000 * scale)
+    images, labels = smooth_images(rng, n, 32), rng.integers(0, 10, n)
+    np.save(out / "images.npy", images)
+    np.save(out / "labels.npy", labels)
+    layouts = {
+        "contiguous": {},
+        "gzip_row": {"chunks": (1, 3, 32, 32), "compression": "gzip"},
+        "gzip_auto": {"compression": "gzip"},  # h5py picks chunks that span thousands of rows
+        "lzf_64": {"chunks": (64, 3, 32, 32), "compression": "lzf"},
+    }
+    for name, options in layouts.items():
+        with h5py.File(out / f"{name}.h5", "w") as f:
+            f.create_dataset("images", data=images, **options)
+            f["labels"] = labels
+
+
+def tensors(out, scale, rng):
+    for i in range(int(20_000 * scale)):
+        torch.save(torch.from_numpy(rng.random((3, 64, 64), dtype=np.float32)), out / f"{i:06d}.pt")
+
+
+def embeddings(out, scale, rng):
+    n = int(2_000 * scale)
+    with h5py.File(out / "embeddings.h5", "w") as f:
+        data = f.create_dataset("embeddings", (n, 4, 64, 768), "f4")
+        for i in range(n):
+            data[i] = rng.random((4, 64, 768), dtype=np.float32)
+        f["start_ids"], f["end_ids"] = rng.integers(0, 64, (2, n))
+        f["idx"] = np.arange(n)
+
+
+def sentences(out, scale, rng):
+    letters = np.array(list("abcdefghijklmnopqrstuvwxyzé"))
+    words = sorted({"".join(rng.choice(letters, rng.integers(2, 11))) for _ in range(32_000)})
+    words = rng.permutation(words)
+    (out / "vocab.txt").write_text("\n".join(["<pad>", "<unk>", *words[:-2_000]]) + "\n", "utf-8")
+    odds = np.cumsum(1 / np.arange(1, len(words) + 1))
+    row = 0
+    for part, share in enumerate([1, 1, 1, 1, 2, 2, 4, 4]):  # uneven files, as real shards are
+        lines = []
+        for length in rng.integers(5, 100, int(25_000 * share * scale)):
+            drawn = words[np.searchsorted(odds, rng.random(length) * odds[-1])].tolist()
+            lines.append(json.dumps({"id": row, "words": drawn, "label": row % 5}) + "\n")
+            row += 1
+        text = "".join(lines).encode()
+        (out / f"part{part}.jsonl").write_bytes(text)
+        (out / f"part{part}.jsonl.bz2").write_bytes(bz2.compress(text))
+        (out / f"part{part}.jsonl.gz").write_bytes(gzip.compress(text, 6, mtime=0))
+
+
+def photos(out, scale, rng):
+    def octave(size, cell, strength):
+        grid = rng.integers(0, 256, (size[1] // cell + 2, size[0] // cell + 2, 3), dtype=np.uint8)
+        wide = Image.fromarray(grid).resize(size, Image.Resampling.BICUBIC)
+        return (np.asarray(wide, np.float32) - 128) * strength
+
+    for i in range(int(4_000 * scale)):
+        size = [(500, 375), (375, 500), (500, 333), (640, 480)][i % 4]
+        pixels = 128 + octave(size, 96, 0.6) + octave(size, 12, 0.3) + octave(size, 2, 0.15)
+        folder = out / f"class{i % 10}"
+        folder.mkdir(exist_ok=True)
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        image.save(folder / f"{i:05d}.jpg", quality=92)
+
+
+def batches(out, scale, rng):
+    """The tensors again, saved 64 to a file."""
+    for i in range(int(20_000 * scale) // 64):
+        torch.save(torch.from_numpy(rng.random((64, 3, 64, 64), dtype=np.float32)), out / f"{i:06d}.pt")
+
+
+def cifar(out, scale, rng):
+    """In the format of CIFAR-10."""
+    (folder := out / "cifar-10-batches-py").mkdir()
+    n = int(10_000 * scale)
+    for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
+        entry = {"data": smooth_images(rng, n, 32).reshape(n, -1), "labels": rng.integers(0, 10, n).tolist()}
+        (folder / name).write_bytes(pickle.dumps(entry))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
+
+
+def episodes(out, scale, rng):
+    with h5py.File(out / "demos.h5", "w") as f:
+        for i, n in enumerate(rng.integers(100, 300, int(200 * scale))):
+            f[f"data/demo_{i}/image"] = smooth_images(rng, n, 84).transpose(0, 2, 3, 1)
+            f[f"data/demo_{i}/actions"] = rng.random((n, 7), dtype=np.float32)
+
+
+def volumes(out, scale, rng):
+    for i in range(int(16 * scale) or 1):
+        coarse = rng.integers(0, 2000, rng.integers(40, 56, 3), dtype=np.int16)
+        raw = coarse.repeat(4, 0).repeat(4, 1).repeat(4, 2)
+        raw += rng.integers(0, 8, raw.shape, dtype=np.int16)
+        with h5py.File(out / f"scan{i}.h5", "w") as f:
+            for name, array in {"raw": raw, "label": (raw // 500).astype(np.uint8)}.items():
+                f.create_dataset(name, data=array, chunks=(32, 32, 32), compression="gzip")
+
+
+def tokens(out, scale, rng):
+    with open(out / "tokens.bin", "wb") as file:
+        for _ in range(int(50 * scale) or 1):
+            rng.integers(0, 50_000, 10_000_000, dtype=np.uint16).tofile(file)
+
+
+def ensure(root, name, scale):
+    """The folder of a workload, which is written if it is not there."""
+    if not (root / name).exists():
+        partial = root / f"{name}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        globals()[name](partial, scale, np.random.default_rng(list(name.encode())))
+        partial.rename(root / name)
+    return root / name
