@@ -19,7 +19,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,7 +14,11 @@ from benchmarks import report, workloads
 from benchmarks.rows import ROWS
 
 # glibc hands freed pages back and faults them in again, which would slow the baselines at random.
-KEEP_PAGES = {"MALLOC_MMAP_THRESHOLD_": "1000000000", "MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_TOP_PAD_": "268435456"}
+KEEP_PAGES = {
+    "MALLOC_MMAP_THRESHOLD_": "1000000000",
+    "MALLOC_TRIM_THRESHOLD_": "4000000000",
+    "MALLOC_TOP_PAD_": "268435456",
+}
 OFFLINE = {"HF_DATASETS_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 HERE = Path(__file__).parent
 
@@ -23,7 +27,9 @@ parser.add_argument("words", nargs="*")
 parser.add_argument("--data", type=Path, default=HERE / "data", help="where the workloads are kept")
 parser.add_argument("--scale", type=float, default=1.0, help="of workloads that are not there yet")
 parser.add_argument("--repeats", type=int, default=3)
-parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md and its chart")
+parser.add_argument(
+    "--publish", action="store_true", help="rewrite docs/performance.md and its chart"
+)
 options = parser.parse_args()
 
 
@@ -31,17 +37,35 @@ options = parser.parse_args()
 def measure(workload, function, arguments, helped, turn):
     """In a process of its own, with an empty cache folder."""
     folder = workloads.ensure(options.data.resolve(), workload, options.scale)
-    command = [sys.executable, "-m", "benchmarks.measure", function, str(folder), json.dumps(arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.measure",
+        function,
+        str(folder),
+        json.dumps(arguments),
+    ]
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | OFFLINE | {"STOKER_CACHE_DIR": cache} | (KEEP_PAGES if helped else {})
-        return json.loads(subprocess.check_output(command, env=env, cwd=HERE.parent).splitlines()[-1])
+        return json.loads(
+            subprocess.check_output(command, env=env, cwd=HERE.parent).splitlines()[-1]
+        )
 
 
 def result(row):
     runs = [row.ours, *row.baselines]
-    turns = [[measure(r.workload, r.function, r.arguments, r.helped, turn) for r in runs] for turn in range(options.repeats)]
-    series = [([found.get(run.key, 0) for found in column], column[0]["peak"]) for run, column in zip(runs, zip(*turns, strict=True), strict=True)]
-    (ours, our_peak), (theirs, their_peak) = series[0], max(series[1:], key=lambda pair: median(pair[0]))
+    turns = [
+        [measure(r.workload, r.function, r.arguments, r.helped, turn) for r in runs]
+        for turn in range(options.repeats)
+    ]
+    series = [
+        ([found.get(run.key, 0) for found in column], column[0]["peak"])
+        for run, column in zip(runs, zip(*turns, strict=True), strict=True)
+    ]
+    (ours, our_peak), (theirs, their_peak) = (
+        series[0],
+        max(series[1:], key=lambda pair: median(pair[0])),
+    )
     return (row, ours, theirs, (our_peak, their_peak)) if all(theirs) else None
 
 

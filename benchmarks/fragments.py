@@ -79,7 +79,10 @@ def whole(folder, name):
     start = time.perf_counter()
     with h5py.File(folder / name) as file:
         file["images"][:]
-    return {"rate": 1 / (time.perf_counter() - start), "rows": len(Rows(folder / name)) / (time.perf_counter() - start)}
+    return {
+        "rate": 1 / (time.perf_counter() - start),
+        "rows": len(Rows(folder / name)) / (time.perf_counter() - start),
+    }
 
 
 def tenth(folder, name):
@@ -129,7 +132,11 @@ def tensor_dataset(folder):
     def check(batch):
         assert torch.equal(batch[0], images[batch[1]])
 
-    return epochs(lambda: stoker.DataLoader(data.TensorDataset(images, torch.arange(len(images))), 256, True), check, later=5)
+    return epochs(
+        lambda: stoker.DataLoader(data.TensorDataset(images, torch.arange(len(images))), 256, True),
+        check,
+        later=5,
+    )
 
 
 def foreign(folder, workers, kind):
@@ -152,7 +159,10 @@ def training(folder):
             yield batch
 
     calls = round(1000 * 0.005 * rate(steps(repeat(ready, 50), 1000)) / 256)
-    turns = [[rate(steps(islice(source, 100), calls)) for source in (fed, repeat(ready))] for _ in range(5)]
+    turns = [
+        [rate(steps(islice(source, 100), calls)) for source in (fed, repeat(ready))]
+        for _ in range(5)
+    ]
     return dict(zip(("fed", "ready"), np.median(turns, axis=0).tolist(), strict=True))
 
 
@@ -170,8 +180,13 @@ def start_up(folder):
 
 def checkpointing(folder):
     """A rank of two, saving its state at every step, in turns with a plain loader."""
-    plain, sharded = loader(folder / "contiguous.h5"), loader(folder / "contiguous.h5", shard="equal", rank=1, world_size=2)
-    last = loader(folder / "contiguous.h5", shard="equal", rank=1023, world_size=1024, num_batches=len(plain))
+    plain, sharded = (
+        loader(folder / "contiguous.h5"),
+        loader(folder / "contiguous.h5", shard="equal", rank=1, world_size=2),
+    )
+    last = loader(
+        folder / "contiguous.h5", shard="equal", rank=1023, world_size=1024, num_batches=len(plain)
+    )
     only = loader(folder / "contiguous.h5", shard="equal", num_batches=len(plain))
 
     def saving():
@@ -187,7 +202,10 @@ def checkpointing(folder):
         next(iter(resumed))
         return 1 / (time.perf_counter() - start)
 
-    turns = [[rate(plain), rate(saving()), rate(only), rate(last), first_batch(0), first_batch(0.9)] for _ in range(16)]
+    turns = [
+        [rate(plain), rate(saving()), rate(only), rate(last), first_batch(0), first_batch(0.9)]
+        for _ in range(16)
+    ]
     names = ("plain", "saving", "of 1", "of 1024", "starting", "resuming")
     return dict(zip(names, np.median(turns[1:], axis=0).tolist(), strict=True))
 
@@ -201,7 +219,10 @@ def two_ranks(folder):
     )
     places = [{"RANK": str(n), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} for n in range(2)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    ranks = [subprocess.Popen([sys.executable, "-c", code], env=os.environ | place, **pipes) for place in places]
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", code], env=os.environ | place, **pipes)
+        for place in places
+    ]
     for rank in ranks:
         rank.stdout.readline()
     for rank in ranks:
@@ -210,8 +231,13 @@ def two_ranks(folder):
 
 
 def stacked(samples):
-    batch = data.default_collate([{k: v for k, v in s.items() if k != "embeddings"} for s in samples])
-    return {"embeddings": torch.from_numpy(np.stack([s["embeddings"] for s in samples], axis=1)), **batch}
+    batch = data.default_collate(
+        [{k: v for k, v in s.items() if k != "embeddings"} for s in samples]
+    )
+    return {
+        "embeddings": torch.from_numpy(np.stack([s["embeddings"] for s in samples], axis=1)),
+        **batch,
+    }
 
 
 def embeddings_pytorch(folder, workers):
@@ -222,7 +248,9 @@ def embeddings_pytorch(folder, workers):
 def embeddings(folder):
     def check(batch):
         with h5py.File(folder / "embeddings.h5") as file:
-            assert np.array_equal(batch["embeddings"][:, 3], file["embeddings"][batch["idx"][3].item()])
+            assert np.array_equal(
+                batch["embeddings"][:, 3], file["embeddings"][batch["idx"][3].item()]
+            )
         assert batch["embeddings"].is_contiguous()
 
     table = stoker.open(folder / "embeddings.h5").batch_axis("embeddings", 1)

@@ -16,7 +16,12 @@ MEAN, STD = (0.49, 0.48, 0.45), (0.25, 0.24, 0.26)
 
 def cifar_dataset(folder):
     datasets.cifar.check_integrity = lambda *_: True  # the pixels are made up
-    steps = [tv.RandomCrop(32, padding=4), tv.RandomHorizontalFlip(), tv.ToTensor(), tv.Normalize(MEAN, STD)]
+    steps = [
+        tv.RandomCrop(32, padding=4),
+        tv.RandomHorizontalFlip(),
+        tv.ToTensor(),
+        tv.Normalize(MEAN, STD),
+    ]
     return datasets.CIFAR10(folder, transform=tv.Compose(steps))
 
 
@@ -32,7 +37,7 @@ def cifar(folder):
         pixels = torch.from_numpy(dataset.data[batch[1][0]]).permute(2, 0, 1)
         padded = tv.functional.normalize(tv.functional.pad(pixels, [4]) / 255, MEAN, STD)
         crops = padded.unfold(1, 32, 1).unfold(2, 32, 1).permute(1, 2, 0, 3, 4).flatten(0, 1)
-        assert any(torch.equal(crop, batch[0][0]) for crop in [*crops, *crops.flip(-1)])
+        assert any((crop - batch[0][0]).abs().max() < 1e-5 for crop in [*crops, *crops.flip(-1)])
 
     return epochs(lambda: stoker.DataLoader(dataset, 256, True), check, later=5)
 
@@ -84,7 +89,9 @@ def photos(folder):
     dataset = photo_dataset(folder)
     rates = epochs(lambda: stoker.DataLoader(dataset, 64, True), None, later=1)
     dataset.transform = tv.Compose([tv.Resize((224, 224)), tv.ToTensor()])
-    ours, theirs = (next(iter(kind(dataset, 8)))[0] for kind in (stoker.DataLoader, data.DataLoader))
+    ours, theirs = (
+        next(iter(kind(dataset, 8)))[0] for kind in (stoker.DataLoader, data.DataLoader)
+    )
     assert (ours - theirs).abs().max() < 2.5 / 255
     return rates
 
@@ -97,8 +104,14 @@ def photos_mlx(folder):
     """To uint8 only, as for SPDL."""
     import mlx.data
 
-    samples = mlx.data.buffer_from_vector([{"image": path.encode()} for path in shuffled_photos(folder)])
-    stream = samples.to_stream().load_image("image").image_random_area_crop("image", (0.08, 1.0), (0.75, 1.33))
+    samples = mlx.data.buffer_from_vector(
+        [{"image": path.encode()} for path in shuffled_photos(folder)]
+    )
+    stream = (
+        samples.to_stream()
+        .load_image("image")
+        .image_random_area_crop("image", (0.08, 1.0), (0.75, 1.33))
+    )
     stream = stream.image_resize("image", 224, 224).image_random_h_flip("image", 0.5)
     return {"rate": rate(stream.batch(64).prefetch(4, 2), patience=PATIENCE)}
 
@@ -109,7 +122,9 @@ def photos_spdl(folder):
     from spdl.pipeline import PipelineBuilder
 
     def decode(paths):
-        return spdl.io.to_torch(spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24"))
+        return spdl.io.to_torch(
+            spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24")
+        )
 
     builder = PipelineBuilder().add_source(shuffled_photos(folder)).aggregate(64)
     pipeline = builder.pipe(decode, concurrency=2).add_sink(4).build(num_threads=2)

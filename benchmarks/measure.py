@@ -16,8 +16,12 @@ if __name__ == "__main__":
                 while file.read(1 << 20):
                     pass
     try:
-        rates = getattr(import_module(f"benchmarks.{module}"), name)(Path(folder), *json.loads(arguments))
+        rates = getattr(import_module(f"benchmarks.{module}"), name)(
+            Path(folder), *json.loads(arguments)
+        )
     except ModuleNotFoundError:  # an optional peer
         rates = {}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
     print(json.dumps(rates | {"peak": peak}))

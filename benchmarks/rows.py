@@ -43,7 +43,13 @@ def whole(name, key):
 
 def pair(title, function, key, against, other, target):
     """Both sides take turns in one process."""
-    return Row(title, Run("fragments", function, key=key), against, (Run("fragments", function, key=other),), target)
+    return Row(
+        title,
+        Run("fragments", function, key=key),
+        against,
+        (Run("fragments", function, key=other),),
+        target,
+    )
 
 
 def sentences(suffix, way, key):
@@ -57,42 +63,167 @@ PHOTOS = Run("photos", "images.photos", key="later")
 
 ROWS = [
     Row("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "gather", GATHER, 1),
-    Row("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "stock", stock("fragments", "fragments.pytorch", "contiguous.h5")),
+    Row(
+        "fragments, contiguous HDF5",
+        fragments("contiguous.h5", "later"),
+        "stock",
+        stock("fragments", "fragments.pytorch", "contiguous.h5"),
+    ),
     Row("fragments, .npy", fragments("images.npy", "later"), "gather", GATHER, 1),
-    Row("fragments, gzip_row, first epoch", fragments("gzip_row.h5", "first"), "stock", stock("fragments", "fragments.pytorch", "gzip_row.h5"), 5),
-    *(Row(f"fragments, {n}, first epoch", fragments(f"{n}.h5", "first"), "h5py [:]", whole(n, "rows"), 1 / 0.7) for n in COMPRESSED[1:]),
-    *(Row(f"fragments, {n}, later epochs", fragments(f"{n}.h5", "later"), "gather", GATHER, 0.9) for n in COMPRESSED),
+    Row(
+        "fragments, gzip_row, first epoch",
+        fragments("gzip_row.h5", "first"),
+        "stock",
+        stock("fragments", "fragments.pytorch", "gzip_row.h5"),
+        5,
+    ),
     *(
-        Row(f"a random tenth of {n}", Run("fragments", "fragments.tenth", (f"{n}.h5",)), "h5py [:]", whole(n, "rate"), 5 if n == "gzip_row" else 1 / 0.7)
+        Row(
+            f"fragments, {n}, first epoch",
+            fragments(f"{n}.h5", "first"),
+            "h5py [:]",
+            whole(n, "rows"),
+            1 / 0.7,
+        )
+        for n in COMPRESSED[1:]
+    ),
+    *(
+        Row(f"fragments, {n}, later epochs", fragments(f"{n}.h5", "later"), "gather", GATHER, 0.9)
         for n in COMPRESSED
     ),
-    Row("fragments, cold page cache", Run("fragments", "fragments.cold"), "16 threads of pread", peer("fragments", "fragments.cold_threads"), 2),
-    Row("embeddings", Run("embeddings", "fragments.embeddings", key="later"), "stock", stock("embeddings", "fragments.embeddings_pytorch"), 3.5),
-    Row("TensorDataset", Run("fragments", "fragments.tensor_dataset", key="later"), "gather", GATHER, 0.9),
-    Row("CIFAR-10, augmented", Run("cifar", "images.cifar", key="later"), "stock", stock("cifar", "images.cifar_pytorch"), 60),
     *(
-        Row(f"any other Dataset, {n} workers", Run("fragments", "fragments.foreign", (n, "stoker")), "stock", peer("fragments", "fragments.foreign", n, "torch"), 0.95)
+        Row(
+            f"a random tenth of {n}",
+            Run("fragments", "fragments.tenth", (f"{n}.h5",)),
+            "h5py [:]",
+            whole(n, "rate"),
+            5 if n == "gzip_row" else 1 / 0.7,
+        )
+        for n in COMPRESSED
+    ),
+    Row(
+        "fragments, cold page cache",
+        Run("fragments", "fragments.cold"),
+        "16 threads of pread",
+        peer("fragments", "fragments.cold_threads"),
+        2,
+    ),
+    Row(
+        "embeddings",
+        Run("embeddings", "fragments.embeddings", key="later"),
+        "stock",
+        stock("embeddings", "fragments.embeddings_pytorch"),
+        3.5,
+    ),
+    Row(
+        "TensorDataset",
+        Run("fragments", "fragments.tensor_dataset", key="later"),
+        "gather",
+        GATHER,
+        0.9,
+    ),
+    Row(
+        "CIFAR-10, augmented",
+        Run("cifar", "images.cifar", key="later"),
+        "stock",
+        stock("cifar", "images.cifar_pytorch"),
+        60,
+    ),
+    *(
+        Row(
+            f"any other Dataset, {n} workers",
+            Run("fragments", "fragments.foreign", (n, "stoker")),
+            "stock",
+            peer("fragments", "fragments.foreign", n, "torch"),
+            0.95,
+        )
         for n in (0, 2)
     ),
-    Row("tensors, first epoch", Run("tensors", "images.tensors", key="first"), "stock", stock("tensors", "images.tensors_pytorch"), 15),
-    Row("tensors, later epochs", Run("tensors", "images.tensors", key="later"), "whole batches", stock("batches", "images.whole_batches"), 1),
+    Row(
+        "tensors, first epoch",
+        Run("tensors", "images.tensors", key="first"),
+        "stock",
+        stock("tensors", "images.tensors_pytorch"),
+        15,
+    ),
+    Row(
+        "tensors, later epochs",
+        Run("tensors", "images.tensors", key="later"),
+        "whole batches",
+        stock("batches", "images.whole_batches"),
+        1,
+    ),
     Row("photos", PHOTOS, "stock", stock("photos", "images.photos_pytorch"), 2.5),
     Row("photos", PHOTOS, "mlx-data, uint8", peer("photos", "images.photos_mlx")),
     Row("photos", PHOTOS, "SPDL, uint8", peer("photos", "images.photos_spdl")),
     Row("sentences, plain, first epoch", sentences(".jsonl", "table", "first"), "stock", PLAIN, 3),
     Row("sentences, bz2, first epoch", sentences(".bz2", "table", "first"), "stock", BZ2, 3),
     Row("sentences, later epochs", sentences(".jsonl", "table", "later"), "stock", PLAIN, 30),
-    Row("sentences, tokens shuffled in Python", sentences(".jsonl", "tokens", "later"), "stock", PLAIN),
+    Row(
+        "sentences, tokens shuffled in Python",
+        sentences(".jsonl", "tokens", "later"),
+        "stock",
+        PLAIN,
+    ),
     Row("sentences, plain stream", sentences(".jsonl", "stream", "first"), "stock", PLAIN, 3),
     Row("sentences, bz2 stream", sentences(".bz2", "stream", "first"), "stock", BZ2, 3),
-    Row("sentences, plain stream", sentences(".jsonl", "stream", "first"), "HF datasets", peer("sentences", "sentences.hugging_face", ".jsonl")),
-    Row("episodes", Run("episodes", "windows.episodes", key="later"), "stock", stock("episodes", "windows.episodes_pytorch"), 5),
-    Row("gzip patches, first epoch", Run("volumes", "windows.patches", key="first"), "stock", stock("volumes", "windows.patches_pytorch"), 2),
-    Row("tokens", Run("tokens", "windows.tokens", key="later"), "stock", stock("tokens", "windows.tokens_pytorch"), 5),
+    Row(
+        "sentences, plain stream",
+        sentences(".jsonl", "stream", "first"),
+        "HF datasets",
+        peer("sentences", "sentences.hugging_face", ".jsonl"),
+    ),
+    Row(
+        "episodes",
+        Run("episodes", "windows.episodes", key="later"),
+        "stock",
+        stock("episodes", "windows.episodes_pytorch"),
+        5,
+    ),
+    Row(
+        "gzip patches, first epoch",
+        Run("volumes", "windows.patches", key="first"),
+        "stock",
+        stock("volumes", "windows.patches_pytorch"),
+        2,
+    ),
+    Row(
+        "tokens",
+        Run("tokens", "windows.tokens", key="later"),
+        "stock",
+        stock("tokens", "windows.tokens_pytorch"),
+        5,
+    ),
     pair("a loop with 5 ms steps", "fragments.training", "fed", "a ready batch", "ready", 0.9),
-    pair("process start to first batch", "fragments.start_up", "stoker", "import torch", "torch", 1 / 1.5),
-    pair("sharded, state saved at every step", "fragments.checkpointing", "saving", "neither", "plain", 0.95),
-    pair("first batch on resuming at 90%", "fragments.checkpointing", "resuming", "starting", "starting", 1),
+    pair(
+        "process start to first batch",
+        "fragments.start_up",
+        "stoker",
+        "import torch",
+        "torch",
+        1 / 1.5,
+    ),
+    pair(
+        "sharded, state saved at every step",
+        "fragments.checkpointing",
+        "saving",
+        "neither",
+        "plain",
+        0.95,
+    ),
+    pair(
+        "first batch on resuming at 90%",
+        "fragments.checkpointing",
+        "resuming",
+        "starting",
+        "starting",
+        1,
+    ),
     pair("one rank of 1,024", "fragments.checkpointing", "of 1024", "the only rank", "of 1", None),
-    Row("two ranks together", Run("fragments", "fragments.two_ranks"), "one rank", (fragments("contiguous.h5", "later"),)),
+    Row(
+        "two ranks together",
+        Run("fragments", "fragments.two_ranks"),
+        "one rank",
+        (fragments("contiguous.h5", "later"),),
+    ),
 ]

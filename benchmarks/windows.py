@@ -18,7 +18,9 @@ class Episodes(data.Dataset):
         self.path = folder / "demos.h5"
         with h5py.File(self.path) as file:
             lengths = [len(file[f"data/demo_{n}/actions"]) for n in range(len(file["data"]))]
-        self.index = [(n, step, length) for n, length in enumerate(lengths) for step in range(length)]
+        self.index = [
+            (n, step, length) for n, length in enumerate(lengths) for step in range(length)
+        ]
 
     @cached_property
     def arrays(self):
@@ -52,7 +54,9 @@ class Patches(data.Dataset):
 
     def __getitem__(self, index):
         arrays = self.arrays[index // PATCHES]
-        box = tuple(slice(at, at + 64) for at in np.random.randint(np.array(arrays["raw"].shape) - 63))
+        box = tuple(
+            slice(at, at + 64) for at in np.random.randint(np.array(arrays["raw"].shape) - 63)
+        )
         return {name: array[box] for name, array in arrays.items()}
 
 
@@ -112,7 +116,9 @@ def patches(folder):
 def tokens(folder):
     def loader():
         table = stoker.open(folder / "tokens.bin", dtype="uint16").window({"data": range(1025)})
-        return stoker.DataLoader(table.select([..., "_index"]), 64, True, seed=0, num_batches=10_000)
+        return stoker.DataLoader(
+            table.select([..., "_index"]), 64, True, seed=0, num_batches=10_000
+        )
 
     def check(batch):
         assert np.array_equal(batch["data"][0], Tokens(folder)[batch["_index"][0]])

@@ -89,7 +89,9 @@ def photos(out, scale, rng):
 def batches(out, scale, rng):
     """The tensors again, saved 64 to a file."""
     for i in range(int(20_000 * scale) // 64):
-        torch.save(torch.from_numpy(rng.random((64, 3, 64, 64), dtype=np.float32)), out / f"{i:06d}.pt")
+        torch.save(
+            torch.from_numpy(rng.random((64, 3, 64, 64), dtype=np.float32)), out / f"{i:06d}.pt"
+        )
 
 
 def cifar(out, scale, rng):
@@ -97,7 +99,10 @@ def cifar(out, scale, rng):
     (folder := out / "cifar-10-batches-py").mkdir()
     n = int(10_000 * scale)
     for name in [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]:
-        entry = {"data": smooth_images(rng, n, 32).reshape(n, -1), "labels": rng.integers(0, 10, n).tolist()}
+        entry = {
+            "data": smooth_images(rng, n, 32).reshape(n, -1),
+            "labels": rng.integers(0, 10, n).tolist(),
+        }
         (folder / name).write_bytes(pickle.dumps(entry))
     (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
 

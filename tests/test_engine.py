@@ -151,7 +151,7 @@ def test_progress_shows_on_a_terminal_only(table, monkeypatch, terminal):
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "DELAY", 0)
     table[:]
-    assert ("Mapping the chunks" in screen.getvalue()) == terminal == bool(screen.getvalue())
+    assert ("Decoding x" in screen.getvalue()) == terminal == bool(screen.getvalue())
 
 
 def test_explain_and_stats(table):

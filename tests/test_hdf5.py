@@ -130,6 +130,18 @@ def test_a_chunk_map_with_wrong_offsets_is_not_believed(tmp_path, monkeypatch):
     agrees(write_h5(tmp_path / "a.h5", {"x": numbers(40, 6)}, chunks=(2, 3)))
 
 
+def test_many_chunks_are_listed_in_c_as_h5py_lists_them(tmp_path):
+    from stoker.formats.hdf5 import chunks
+
+    path = write_h5(tmp_path / "a.h5", {"x": numbers(4000, 6)}, chunks=(1, 2), compression="lzf")
+    with h5py.File(path) as file:
+        listed = []
+        file["x"].id.chunk_iter(lambda chunk: listed.append([*chunk[1:], *chunk[0]]))
+        assert chunks._list_in_c(file["x"], 12_000).tolist() == listed
+        assert chunks._list_in_c(file["x"], 11_999) is None
+    agrees(path)
+
+
 def test_a_user_block_and_a_dataset_that_was_never_written(tmp_path):
     with h5py.File(path := tmp_path / "a.bin", "w", userblock_size=1024) as file:
         file["plain"] = numbers(5, 3)

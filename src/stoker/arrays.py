@@ -36,6 +36,12 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
+def distinct(values: Ints) -> Ints:
+    """`np.unique` by sorting, which is several times quicker than its hash table."""
+    ordered = np.sort(values, axis=None)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])] if len(ordered) else ordered
+
+
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct label, with the ascending positions at which it stands."""
     if len(labels):

@@ -46,3 +46,8 @@ def no_such_field(name: str, known: Iterable[str], path: str | None = None) -> D
     remedy = f"Did you mean {close[0]!r}?" if close else "Use one of those."
     message = f"no such field. The fields are: {listing(map(repr, known))}. {remedy}"
     return DataError(message, path, name)
+
+
+def printable(text: str) -> str:
+    """One line in which names from files or code cannot send control codes to a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

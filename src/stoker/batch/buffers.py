@@ -14,6 +14,7 @@ _MOST_IDLE = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
 _idle: deque["_Block"] = deque()
+_leased: dict[int, int] = {}
 
 
 class _Block:
@@ -27,7 +28,8 @@ class _Lease:
     """The `.base` of a batch and of all its views, which NumPy would skip if it were an array."""
 
     def __init__(self, block: _Block, size: int, most_idle: int) -> None:
-        self._block, self._most_idle, self._idle = block, most_idle, _idle
+        self._block, self._most_idle, self._pools = block, most_idle, (_idle, _leased)
+        _leased[block.start] = block.size
         self.__array_interface__ = {
             "data": (block.start, False),
             "shape": (size,),
@@ -36,7 +38,8 @@ class _Lease:
         }
 
     def __del__(self) -> None:
-        idle = self._idle  # the module's names may be gone at exit
+        idle, leased = self._pools  # the module's names may be gone at exit
+        del leased[self._block.start]
         if self._block.size <= self._most_idle:
             idle.append(self._block)
             try:
@@ -55,6 +58,11 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     block = _take(-(-size // grain) * grain)
     lease = _Lease(block, size, min(_MOST_IDLE, settings.memory() // 8))
     return np.asarray(lease).view(dtype).reshape(shape)
+
+
+def in_use() -> int:
+    """The bytes of all large buffers that something still refers to."""
+    return sum(_leased.copy().values())
 
 
 def copy(array: Array) -> Array:

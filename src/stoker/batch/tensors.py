@@ -1,6 +1,6 @@
 """The edge between NumPy and torch. Nothing is copied either way."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch
 from stoker.arrays import Array
 from stoker.batch.values import Ragged, Values
 
+_NUMERIC = "?bBhHiIlLqQefdFD"
 # Types that NumPy lacks and ml_dtypes adds, under torch's names.
 _EXTRA = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 
@@ -29,6 +30,15 @@ def from_tensor(tensor: torch.Tensor) -> Array:
     return tensor.view(plain).numpy().view(numpy_type(tensor.dtype))
 
 
+def is_numeric(values: Values) -> TypeGuard[Array]:
+    """Whether `torch.from_numpy` takes it as it is."""
+    return (
+        isinstance(values, np.ndarray)
+        and values.dtype.char in _NUMERIC
+        and values.dtype.isbuiltin == 1
+    )
+
+
 def to_torch(values: Values, text: bool = False) -> Any:
     """A tensor if torch has the type; a list of text or of ragged rows; a dict for a compound type.
 
@@ -37,7 +47,7 @@ def to_torch(values: Values, text: bool = False) -> Any:
     if isinstance(values, Ragged):
         return [_item(row, text) for row in values.tolist()]
     dtype = values.dtype
-    if dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isbuiltin != 2:
+    if dtype.char in _NUMERIC and dtype.isbuiltin != 2:
         return torch.from_numpy(
             values if dtype.isnative else values.astype(dtype.newbyteorder("="))
         )

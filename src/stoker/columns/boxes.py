@@ -10,7 +10,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, slices
 from stoker.storage import crew
 
-_SHARE = 1 << 23  # a copy of more bytes than this is shared between threads
+_SHARE = 1 << 24  # a copy of more bytes than this is shared between threads
 
 
 @dataclass(frozen=True, eq=False)

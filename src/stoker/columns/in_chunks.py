@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, groups, ints, offsets_of, slices
+from stoker.arrays import Array, Ints, address, distinct, groups, ints, offsets_of, slices
 from stoker.columns.boxes import Boxes
 from stoker.columns.layouts import InChunks, c_strides, shapes_of
 from stoker.storage import budget, crew, scratch, settings
@@ -54,7 +54,7 @@ class ChunkReader:
     def cost(self, boxes: Boxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
         return sum(
-            len(np.unique(self._touched(number, boxes[picks].sorted()))) * self._chunk_size(number)
+            len(distinct(self._touched(number, boxes[picks].sorted()))) * self._chunk_size(number)
             for number, picks in groups(boxes.segments)
         )
 
@@ -109,10 +109,10 @@ class ChunkReader:
 
     def _keep(self, decoded: _Decoded, number: int, chunks: Ints) -> None:
         height = int(self._chunks[number, 0])
-        slabs = np.unique(chunks // math.prod(self._grids[number, 1:].tolist())) * height
+        slabs = distinct(chunks // math.prod(self._grids[number, 1:].tolist())) * height
         tile = height if height < 2 * _TILE else _TILE
         # The last tile of a slab may overlap the next slab, which copies a few bytes twice.
-        tops = np.unique((slabs[:, None] + np.arange(0, height, tile)).ravel())
+        tops = distinct((slabs[:, None] + np.arange(0, height, tile)).ravel())
         starts = np.zeros((len(tops), self._shapes.shape[1]), np.int64)
         starts[:, 0] = tops
         extents, strides = ints([tile, *self._shapes[number, 1:]]), self._strides[number]
@@ -140,7 +140,7 @@ class ChunkReader:
         return chunks
 
     def _shares(self, number: int, chunks: Ints) -> list[Ints]:
-        chunks = np.unique(chunks)
+        chunks = distinct(chunks)
         return [chunks[part] for part in slices(len(chunks), _SLICE // self._chunk_size(number))]
 
     def _chunk_size(self, number: int) -> int:

@@ -1,7 +1,7 @@
 """Which segment each row lies in, and the hidden fields that say so."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,6 +19,8 @@ class Names(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> str: ...
+
+    def __iter__(self) -> Iterator[str]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +70,13 @@ class Segments:
             return inside.copy()
         distinct, places = np.unique(segments, return_inverse=True)
         names = map(self.name if name == "_segment" else self.paths.__getitem__, distinct.tolist())
+        if name != "_segment" and len(distinct) == len(self.paths):
+            names = iter(self.paths)  # type: ignore[assignment]
         return objects(map(stem, names) if name == "_stem" else names)[places]
 
 
 def stem(path: str) -> str:
     """A file's name without its extension, and without that of its compression."""
-    name, extension = os.path.splitext(os.path.basename(path))
-    return os.path.splitext(name)[0] if extension in (".gz", ".bz2", ".zst", ".xz") else name
+    whole = path.rpartition(os.sep)[2]
+    name, _, extension = whole.rpartition(".")
+    return stem(name) if name and extension in ("gz", "bz2", "zst", "xz") else name or whole

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from stoker.errors import DataError, listing, log
@@ -15,6 +16,7 @@ from stoker.storage import ranges
 from stoker.storage.paths import Paths
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _DIGITS = re.compile(r"\d+")
 
 
@@ -41,7 +43,7 @@ def expand(source: Any, form: Format | None, *, sort_out: bool = True) -> Paths:
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
             f"or a dict of arrays, not {type(source).__name__}"
         )
-    paths = Paths(path for item in source for path in _expand(_text(item), form, sort_out))
+    paths = Paths(chain.from_iterable(_expand(_text(item), form, sort_out) for item in source))
     if not len(paths):
         raise DataError("the list of files is empty. Name at least one.")
     return paths
@@ -95,8 +97,13 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
     except OSError as error:
         raise ranges.unreadable(folder, error) from error
     prefix = os.path.join(folder, "")
-    for name in sorted(found, key=natural):
-        yield from _walk(prefix + name, above | {real}) if found[name] else [prefix + name]
+    # Names that differ only in their digits are in natural order when in plain order.
+    patterns = set(os.fsencode("\0".join(found)).translate(_ZEROS).split(b"\0"))
+    for name in sorted(found, key=natural if len(patterns) > 1 else None):
+        if found[name]:
+            yield from _walk(prefix + name, above | {real})
+        else:
+            yield prefix + name
 
 
 def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:

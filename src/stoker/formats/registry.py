@@ -55,8 +55,9 @@ def named(name: str) -> Format:
 
 
 def by_extension(path: str) -> Format | None:
-    stem, extension = os.path.splitext(path.lower())
-    return _BY_EXTENSION.get(os.path.splitext(stem)[1] if extension in COMPRESSED else extension)
+    rest, dot, extension = path.rpartition(".")
+    extension = dot + extension.lower()
+    return by_extension(rest) if extension in COMPRESSED else _BY_EXTENSION.get(extension)
 
 
 def of_file(path: str) -> Format:

@@ -7,10 +7,32 @@ only when it is needed. Kernels check no bounds unless they say so.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["chunks", "codecs", "copy", "files", "lines", "members", "pixels", "shuffle", "words"]
+__all__ = [
+    "chunks",
+    "codecs",
+    "copy",
+    "files",
+    "lines",
+    "listing",
+    "members",
+    "pixels",
+    "shuffle",
+    "words",
+]
 
 if TYPE_CHECKING:
-    from stoker.kernels import chunks, codecs, copy, files, lines, members, pixels, shuffle, words
+    from stoker.kernels import (
+        chunks,
+        codecs,
+        copy,
+        files,
+        lines,
+        listing,
+        members,
+        pixels,
+        shuffle,
+        words,
+    )
 else:
 
     def __getattr__(name):

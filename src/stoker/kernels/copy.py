@@ -3,9 +3,11 @@
 import numpy as np
 
 from stoker.arrays import Ints
-from stoker.kernels.native import inline, kernel, move, prefetch
+from stoker.kernels.native import brief, fence, inline, kernel, move, prefetch, stream_line
 
-_AHEAD = 4  # boxes between a prefetch and its copy
+_AHEAD = 3  # boxes between a prefetch and its copy
+_PAGE = 4096
+_LONG, _MUCH = 1024, 1 << 20  # bytes of a piece, and of all, from which on a copy is streamed
 
 
 @inline
@@ -71,7 +73,19 @@ def copy_box(target: int, source: int, loops: Ints, depth: int, size: int) -> No
         target += loops[level, 2]
 
 
-@kernel
+@inline
+def stream(target: int, source: int, size: int, coming: int) -> None:
+    """For much more than the caches hold: they need not load what is about to be overwritten."""
+    head = min(-target % 64, size)
+    tail = head + (size - head) // 64 * 64
+    move(target, source, head)
+    for at in range(head, tail, 64):
+        prefetch(coming + at)
+        stream_line(target + at, source + at)
+    move(target + tail, source + tail, size - tail)
+
+
+@brief
 def locate(
     bases: Ints, shapes: Ints, strides: Ints, segments: Ints, starts: Ints, extents: Ints, out: Ints
 ) -> bool:
@@ -105,10 +119,20 @@ def gather(
         if segments[i] != segment:
             segment = segments[i]
             depth, size = fold(extents, strides[segment], target_strides, item, loops)
-        if i + _AHEAD < len(sources):
+        coming = sources[min(i + _AHEAD, len(sources) - 1)]
+        if depth <= 1 and size >= _LONG and size * len(sources) >= _MUCH:
+            count, source_step, target_step = (
+                (loops[0, 0], loops[0, 1], loops[0, 2]) if depth else (1, 0, 0)
+            )
+            for j in range(count):
+                source = sources[i] + j * source_step
+                ahead = source + _PAGE if size > 2 * _PAGE else coming + j * source_step
+                stream(targets[i] + j * target_step, source, size, ahead)
+        else:
             for line in range(0, min(size, 256), 64):
-                prefetch(sources[i + _AHEAD] + line)
-        copy_box(targets[i], sources[i], loops, depth, size)
+                prefetch(coming + line)
+            copy_box(targets[i], sources[i], loops, depth, size)
+    fence()
 
 
 @kernel

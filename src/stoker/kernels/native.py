@@ -28,13 +28,30 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, nogil: bool = True) -> Function:
     """Compile on first use, and keep the machine code if any cache folder is writable."""
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": nogil, "error_model": "numpy"}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:
         return cast(Function, numba.njit(**options)(function))
+
+
+def brief(function: Function) -> Function:
+    """A kernel that is over sooner than the GIL could be handed to another thread and back."""
+    return kernel(function, nogil=False)
+
+
+def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
+    """A function for C to call, at its `.address`."""
+
+    def compiled(function: Callable[..., Any]) -> Any:
+        try:
+            return numba.cfunc(signature, cache=True)(function)
+        except RuntimeError:
+            return numba.cfunc(signature)(function)
+
+    return compiled
 
 
 def inline(function: Function) -> Function:
@@ -65,6 +82,38 @@ def move(_: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, *pointers, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
+
+
+@_primitive
+def move_reversed(_: Any, target: Any, source: Any) -> Any:
+    """Copy 8 bytes, last first."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        there, here = (builder.inttoptr(value, _WORD.as_pointer()) for value in args)
+        builder.store(builder.bswap(builder.load(here, align=1)), there, align=1)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@_primitive
+def stream_line(_: Any, target: Any, source: Any) -> Any:
+    """Copy 64 bytes to an aligned target, past the CPU's caches. Call `fence` after the last."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(_WORD, 8).as_pointer()
+        value = builder.load(builder.inttoptr(args[1], line), align=1)
+        store = builder.store(value, builder.inttoptr(args[0], line), align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@_primitive
+def fence(_: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
 
 
 @_primitive

@@ -3,48 +3,95 @@
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import kernel
+from stoker.kernels.copy import stream
+from stoker.kernels.native import fence, inline, kernel, move, move_reversed
+
+_TILE = 1024  # values that are converted at a time, in the CPU's first cache
+
+
+@inline
+def _copy_run(target: int, source: int, count: int, step: int) -> None:
+    """At least 8 bytes, forwards or backwards, a word at a time. The last word may overlap."""
+    for word in range((count + 7) // 8):
+        at = min(8 * word, count - 8)
+        if step == 1:
+            move(target + at, source + at, 8)
+        else:
+            move_reversed(target + at, source - at - 7)
+
+
+@inline
+def _scale(plane: Array, scale: float, shift: float, tile: Array) -> None:
+    for u in range(np.uint64(len(plane))):
+        tile[u] = plane[u] * scale + shift
 
 
 @kernel
 def remap(
-    source: Array, steps: Ints, ys: Ints, xs: Ints, table: Array, fill: Array, out: Array
+    source: Array,
+    steps: Ints,
+    ys: Ints,
+    xs: Ints,
+    places: Ints,
+    fill: Array,
+    table: Array,
+    lines: Array,
+    out: Array,
 ) -> None:
-    """`out[i, c, y, x]` becomes `table[c, source[i, c, ys[i, y], xs[i, x]]]`.
+    """Make each image of `out` from that of `source`, which is flat and has `steps` for its axes.
 
-    `source` is flat, with `steps` for its four axes. Where `ys` or `xs` is negative, the result is
-    `fill[c]`. A table without columns leaves values as they are.
+    `ys` and `xs` give the source of each position, or -1 for `fill`. Image `i` starts at
+    `places[i, axis, 0]` in them, and moves on by `places[i, axis, 1]`. Each value then goes through
+    its channel's row of `lines` (a scale and a shift, to float32) or of `table`, if either has any.
     """
     count, channels, height, width = out.shape
-    flat, offsets = out.reshape(-1), np.empty(width, np.uint64)
+    size, flat = height * width, out.reshape(-1)
+    plane, tile = np.empty(size, source.dtype), np.empty(_TILE, np.float32)
+    offsets = np.empty(width, np.int64)
     for i in range(count):
         low, high = width, 0
         for x in range(width):
-            offsets[x] = max(xs[i, x], 0) * steps[3]
-            if xs[i, x] >= 0:
+            offsets[x] = xs[places[i, 1, 0] + x * places[i, 1, 1]] * steps[3]
+            if xs[places[i, 1, 0] + x * places[i, 1, 1]] >= 0:
                 low, high = min(low, x), x + 1
-        holes = False
-        for x in range(low, high):
-            holes |= xs[i, x] < 0
+        step = offsets[low + 1] - offsets[low] if high - low >= 8 else 0
+        run = source.itemsize == 1 and abs(step) == 1
+        for x in range(low + 1, high):
+            run &= offsets[x] - offsets[x - 1] == step
         for c in range(channels):
-            values, blank = table[c], fill[c]
+            plane[:] = fill[c]
             for y in range(height):
-                at = np.uint64(((i * channels + c) * height + y) * width)
-                first, last = (low, high) if ys[i, y] >= 0 and low < high else (0, 0)
-                line = np.uint64(i * steps[0] + c * steps[1] + max(ys[i, y], 0) * steps[2])
-                for x in range(first):
-                    flat[at + np.uint64(x)] = blank
-                if table.shape[1]:
-                    for u in range(np.uint64(first), np.uint64(last)):
-                        flat[at + u] = values[np.uint64(source[line + offsets[u]])]
-                else:
-                    for u in range(np.uint64(first), np.uint64(last)):
-                        flat[at + u] = source[line + offsets[u]]
-                for x in range(last, width):
-                    flat[at + np.uint64(x)] = blank
-                for x in range(width if holes else 0):
-                    if xs[i, x] < 0:
-                        flat[at + np.uint64(x)] = blank
+                row = ys[places[i, 0, 0] + y * places[i, 0, 1]]
+                line = i * steps[0] + c * steps[1] + row * steps[2]
+                if row >= 0 and run:
+                    start = np.int64(source.ctypes.data) + line + offsets[low]
+                    _copy_run(
+                        np.int64(plane.ctypes.data) + y * width + low, start, high - low, step
+                    )
+                elif row >= 0:
+                    for x in range(low, high):
+                        plane[np.uint64(y * width + x)] = source[
+                            np.uint64(line + offsets[np.uint64(x)])
+                        ]
+            at = (i * channels + c) * size
+            if lines.shape[1]:
+                for first in range(0, size, _TILE):
+                    _scale(plane[first : first + _TILE], lines[c, 0], lines[c, 1], tile)
+                    target, made = (
+                        np.int64(flat.ctypes.data) + 4 * (at + first),
+                        np.int64(tile.ctypes.data),
+                    )
+                    stream(target, made, 4 * min(_TILE, size - first), made)
+            elif table.shape[1]:
+                for u in range(size):
+                    flat[np.uint64(at + u)] = table[c, np.uint64(plane[np.uint64(u)])]
+            else:
+                move(
+                    np.int64(flat.ctypes.data) + at * flat.itemsize,
+                    np.int64(plane.ctypes.data),
+                    size * flat.itemsize,
+                )
+    fence()
 
 
 @kernel

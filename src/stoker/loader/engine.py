@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
+from stoker.batch import buffers
 from stoker.batch.values import Batch
 from stoker.columns.segments import HIDDEN
 from stoker.loader.device import pinned
@@ -19,7 +20,7 @@ from stoker.steps.step import Request, Step
 from stoker.storage import budget
 from stoker.storage.crew import Crew
 
-_RUN = 6 << 20  # bytes: long enough to hide a hand-over, and short enough for the CPU's cache
+_RUN = 16 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
 
 
@@ -44,6 +45,20 @@ class Engine:
         """How many jobs are under way, beyond the one that is awaited."""
         size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe, 0)
         return min(self.crew.size + 1, budget.free() // (4 * size))
+
+    def lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
+        """Those of successive jobs. They start short, so that the first batch comes soon.
+
+        The batches of a job share a buffer. If buffers pile up, the user is keeping some batches,
+        and from then on each has its own.
+        """
+        longest, length = self.run_length(recipe, batch_size), 1
+        size = longest * batch_size * _row_size(recipe, 0)
+        limit = buffers.in_use() + (self.crew.size + 5) * size
+        while longest > 1 and buffers.in_use() <= limit:
+            yield length
+            length = min(2 * length, longest)
+        yield from repeat(1)
 
     def run(
         self,

@@ -87,7 +87,7 @@ class Recipe:
                 for row in output.rows(schema, batch, len(job.rows))
             ]
         if self.collate_fn is None:
-            return [output.tensors(schema, batch, slice(*pair)) for pair in pairwise(job.cuts)]
+            return output.tensors(schema, batch, job.cuts)
         rows = (
             output.rows(schema, batch, len(job.rows))
             if self.batched

@@ -98,6 +98,7 @@ def _vision(dataset: Any, name: str, image: str, label: str) -> tuple[Step, Any]
         raise NotKnown("it has a target_transform")
     if dataset.transform is None or compile_program(dataset.transform, pil=True).ends_as_pil:
         raise NotKnown("its transform makes no tensor")
+    channels_last = False
     if name == "ImageFolder":
         folder = sys.modules["torchvision.datasets.folder"]
         if (
@@ -128,8 +129,11 @@ def _vision(dataset: Any, name: str, image: str, label: str) -> tuple[Step, Any]
             or labels.ndim != 1
         ):
             raise NotKnown("its data is not what the class loads")
-        step = _stored({image: pixels, label: labels})
-    return Transform(step, image, dataset.transform, name.startswith("CIFAR"), pil=True), [
+        # CIFAR's array is a view with its channels last, of memory that has them first.
+        planes = pixels.transpose(0, 3, 1, 2) if name.startswith("CIFAR") else pixels
+        channels_last = planes is not pixels and not planes.flags.c_contiguous
+        step = _stored({image: pixels if channels_last else planes, label: labels})
+    return Transform(step, image, dataset.transform, channels_last, pil=True), [
         image,
         label,
     ]

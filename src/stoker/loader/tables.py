@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,11 @@ class TablePass:
             sources = [step.source for step in recipe.step.walk() if isinstance(step, Stored)]
             wasteful = any(source.wasted(name) for source in sources for name in source.fields)
             staging = ("blocks" if self.by_block else "runs") if wasteful else None
-            length, depth = (
-                engine.run_length(recipe, self.batch_size),
-                engine.depth(recipe, self.batch_size),
-            )
+            lengths = engine.lengths(recipe, self.batch_size) if staging != "runs" else repeat(1)
+            depth = engine.depth(recipe, self.batch_size)
         else:  # it may depend on the training, so it gets PyTorch's depth, workers included
-            staging, length, depth = None, 1, 0 if recipe.python else engine.workers.depth
-        results = engine.run(recipe, self._jobs(length), depth, staging, "table")
+            staging, lengths, depth = None, repeat(1), 0 if recipe.python else engine.workers.depth
+        results = engine.run(recipe, self._jobs(lengths), depth, staging, "table")
         return map(self._mended, results)
 
     def _mended(self, pair: tuple[Job | None, Any]) -> Any:
@@ -59,9 +58,8 @@ class TablePass:
             return self.engine.crew.run(lambda: mender.batch(self.recipe, job, result))
         return result
 
-    def _jobs(self, length: int) -> Iterator[Any]:
-        count = 1  # short at first, so that the first batch comes soon
-        while True:
+    def _jobs(self, lengths: Iterator[int]) -> Iterator[Any]:
+        for count in lengths:
             draw = attempt(self.schedule.take, count)
             if not isinstance(draw, Draw):
                 yield from [] if draw is None else [draw]
@@ -71,7 +69,6 @@ class TablePass:
             else:
                 cuts = [*range(0, len(draw.rows), draw.size), len(draw.rows)]
                 yield self._job(draw.rows, cuts, draw.positions, not self.recipe.batched)
-            count = min(2 * count, length)
 
     def _pulled(self, draw: Draw) -> Iterator[Any]:
         """What a sampler gave, as one job if all is well and else as one for each batch."""

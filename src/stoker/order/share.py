@@ -1,6 +1,7 @@
 """Which positions of the global order a rank takes, batch by batch."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -25,11 +26,11 @@ class Share:
     tail: Literal["equal", "exact", "drop"] = "exact"
     strided: bool = False
 
-    @property
+    @cached_property
     def _full(self) -> int:
         return (self.stop - self.start) // (self.size * self.world)
 
-    @property
+    @cached_property
     def _last(self) -> range:
         """This rank's part of the last, short global batch, counted from its start."""
         rest = (self.stop - self.start) % (self.size * self.world) * (self.tail != "drop")
@@ -39,7 +40,7 @@ class Share:
         first = self.rank * each + min(self.rank, extra)
         return range(first, first + each + (self.rank < extra))
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self._full * self.size + len(self._last)
 

@@ -7,6 +7,7 @@ import numpy as np
 from stoker.arrays import Ints, ints, slices
 from stoker.batch.box import WHOLE, Box
 from stoker.batch.values import Batch, Values, as_array, concatenate
+from stoker.columns.segments import HIDDEN
 from stoker.errors import DataError
 from stoker.steps.step import Request, Step
 from stoker.storage import crew
@@ -77,7 +78,7 @@ def read(step: Step, request: Request) -> Batch:
 def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE) -> Values:
     """One field, by default of all rows, for steps that need it in order to be built."""
     rows = np.arange(step.schema.length) if rows is None else rows
-    size = 256 if step.schema.python or step.schema.effort else 1 << 20
+    size = 256 if name not in HIDDEN and (step.schema.python or step.schema.effort) else 1 << 20
     with crew.at_hand() as threads:
         parts = [
             threads.run(Plan(step, Request(rows[part], {name: box}, probe=True)).finish)[name]

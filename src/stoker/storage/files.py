@@ -8,12 +8,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, address, ints
+from stoker.arrays import Array, Ints, address, distinct, ints
 from stoker.errors import DataError
 from stoker.storage import machine, ranges, settings
 from stoker.storage.once import Once
 from stoker.storage.paths import Paths
 
+_TRUST = 8
 _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -79,6 +80,7 @@ class Files:
     def __init__(self, files: Sequence[File]) -> None:
         self.files = list(files)
         self._paths = Paths(file.path for file in files)
+        self._warm = 0
         self._bases: Once[Ints | None] = Once()
 
     def bases(self) -> Ints | None:
@@ -86,11 +88,14 @@ class Files:
         return self._bases.get(self._map_all) if settings.may_map() else None
 
     def check(self, numbers: Ints) -> None:
-        for number in np.unique(numbers).tolist() if len(self.files) > 1 else [0]:
+        for number in distinct(numbers).tolist() if len(self.files) > 1 else [0]:
             self.files[number].check()
 
     def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
-        ranges.hint(self._paths, numbers, offsets, sizes)
+        """Files that have been warm for a while are probed less often."""
+        self._warm += 1
+        if self._warm < _TRUST or self._warm % _TRUST == 0:
+            self._warm *= not ranges.hint(self._paths, numbers, offsets, sizes)
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
         if len(self.files) > 1:

@@ -36,11 +36,12 @@ def unreadable(path: str, error: OSError) -> DataError:
     return DataError(f"cannot read the file ({reason}). Check the path and its permissions.", path)
 
 
-def hint(paths: Paths, files: Ints, offsets: Ints, sizes: Ints) -> None:
+def hint(paths: Paths, files: Ints, offsets: Ints, sizes: Ints) -> bool:
     """Have the disk fetch ranges all at once, if they seem not to be in the page cache."""
     libc = libraries.libc()
-    if libc is not None and libc[kernels.files.FADVISE]:
-        kernels.files.hint(libc, paths.text, paths.starts, files, offsets, sizes, _PROBES)
+    if libc is None or not libc[kernels.files.FADVISE]:
+        return False
+    return kernels.files.hint(libc, paths.text, paths.starts, files, offsets, sizes, _PROBES)
 
 
 def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, overload
 
 import numpy as np
+import torch
 
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.rows import to_rows
-from stoker.batch.tensors import to_torch
+from stoker.batch.tensors import is_numeric, to_torch
 from stoker.batch.values import Batch, Ragged, Values, as_array
 from stoker.errors import DataError
 from stoker.steps.step import Schema
@@ -62,13 +64,21 @@ class Output:
     def arrays(self, schema: Schema, batch: Batch) -> Any:
         return self.arrange(schema, lambda name: as_array(self._placed(name, batch[name])))
 
-    def tensors(self, schema: Schema, batch: Batch, rows: slice) -> Any:
-        def tensor(name: str) -> Any:
-            return to_torch(
-                self._placed(name, batch[name][rows]), schema.fields[name].kind == "text"
-            )
-
-        return self.arrange(schema, tensor)
+    def tensors(self, schema: Schema, batch: Batch, cuts: list[int]) -> list[Any]:
+        """A batch between each two cuts."""
+        names, bounds = self.names(schema), list(pairwise(cuts))
+        columns = []
+        for name in names:
+            values = batch[name]
+            if name not in self.axes and is_numeric(values) and values.flags.c_contiguous:
+                columns.append([torch.from_numpy(values[a:b]) for a, b in bounds])
+            else:
+                text = schema.fields[name].kind == "text"
+                columns.append([to_torch(self._placed(name, values[a:b]), text) for a, b in bounds])
+        batches = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        if self.structure is None:
+            return batches or [{} for _ in bounds]
+        return [arranged(self.structure, each.__getitem__) for each in batches]
 
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
         return [self.arrange(schema, row.__getitem__) for row in to_rows(batch, count)]
@@ -122,7 +132,7 @@ class Rows(Sequence[Any]):
         if self._rows is not None:
             return None
         batch = self._read(self._output.wanted(self._schema))
-        return self._output.tensors(self._schema, batch, slice(0, self._count))
+        return self._output.tensors(self._schema, batch, [0, self._count])[0]
 
     def _listed(self) -> list[Any]:
         if self._rows is None:

@@ -1,15 +1,18 @@
 """Finds and decodes the chunks of a dataset without h5py's lock. In any doubt, h5py decides."""
 
+import ctypes
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import h5py
 import numpy as np
 
-from stoker.arrays import Array, Ints, address, offsets_of
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.columns.layouts import SliceDecoder
 from stoker.formats.hdf5.access import opened
-from stoker.storage import crew
+from stoker.storage import crew, libraries
 from stoker.storage.codecs import Filter
 from stoker.storage.files import File, Files
 from stoker.storage.once import Once
@@ -17,6 +20,7 @@ from stoker.storage.progress import progress
 
 _SAMPLES = 8  # chunks that are compared with h5py's on opening
 _FLUSH = 1 << 14
+_MANY = 10_000
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,12 @@ class ChunkDecoder:
 
 def _list_chunks(dataset: Any) -> Ints | None:
     """A row for each chunk: its filter mask, offset, size and origin."""
+    total = math.prod(-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
+    if (
+        _MANY < total < dataset.file.id.get_filesize()
+        and (table := _list_in_c(dataset, total)) is not None
+    ):
+        return table
     blocks: list[Ints] = []
     flat: list[int] = []
     width = 3 + dataset.ndim
@@ -140,7 +150,6 @@ def _list_chunks(dataset: Any) -> Ints | None:
         if len(flat) > _FLUSH:
             flush()
 
-    total = math.prod(-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
     try:
         with progress(f"Mapping the chunks of {dataset.name}", total) as advance:
             dataset.id.chunk_iter(note)
@@ -148,3 +157,20 @@ def _list_chunks(dataset: Any) -> Ints | None:
     except (OSError, RuntimeError, TypeError, OverflowError):
         return None
     return np.concatenate(blocks)
+
+
+def _list_in_c(dataset: Any, most: int) -> Ints | None:
+    """The same without Python for each chunk, if h5py's copy of HDF5 exports the function."""
+    found, lock = (
+        libraries.exported("h5py.defs", "H5Dchunk_iter"),
+        getattr(h5py._objects, "phil", None),
+    )
+    if found is None or lock is None or h5py.version.hdf5_version_tuple < (1, 14):
+        return None
+    table = np.empty((most, 3 + dataset.ndim), np.int64)
+    notes = ints([address(table), *table.shape, 0])
+    iterate = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(int(found[0]))
+    note = kernels.listing.note_chunk.address
+    with lock:
+        status = iterate(dataset.id.id, 0, note, address(notes))
+    return None if status else table[: notes[3]]

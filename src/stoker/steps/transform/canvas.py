@@ -1,6 +1,7 @@
 """A batch of images with the work that is still to be done on it, which one kernel then does."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,114 +10,120 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, ints
 from stoker.batch import buffers
 
-Pointwise = Callable[[Array], Array]
+_TOLERANCE = 2e-6  # within which a straight line stands in for a table
 
 
 class Unfit(Exception):
     """These images are a case that is left to torchvision."""
 
 
+@dataclass(frozen=True, eq=False)
+class Shades:
+    """What each byte becomes, by channel; and the same as a scale and a shift, if it is that."""
+
+    table: Array
+    lines: Array
+
+    @staticmethod
+    def of(table: Array) -> "Shades":
+        if table.dtype != np.float32:
+            return Shades(table, np.empty((len(table), 0)))
+        exact = table.astype(np.float64)
+        scale, shift = (exact[:, 255:] - exact[:, :1]) / 255, exact[:, :1]
+        straight = np.allclose(scale * np.arange(256) + shift, exact, rtol=0, atol=_TOLERANCE)
+        return Shades(table, np.hstack([scale, shift])[:, : 2 * straight].copy())
+
+
 class Canvas:
     """`pixels` is [images, channels, height, width], with any strides.
 
-    Pads, crops and flips only rewrite `maps`: for each image and axis, the source of each position,
-    or -1 for `fill`. On bytes, a function of each value only rewrites `table`, which holds its
-    results for all 256. So the values are those of torchvision's own arithmetic.
+    A pad only rewrites `_maps`: for each axis, the source of each position, or -1 for `_fill`. A
+    crop or flip only rewrites `_places`: where each image starts in a map, and which way it goes.
+    On bytes, a function of each value only rewrites `shades`, its results for all 256.
     """
 
     def __init__(self, pixels: Array) -> None:
         self._reset(pixels)
 
     def _reset(self, pixels: Array) -> None:
-        self.pixels = pixels
-        self.maps: list[Ints | None] = [None, None]
-        self.table: Array | None = None
-        self.fill: Array | None = None
-
-    @property
-    def size(self) -> tuple[int, int]:
-        height, width = (
-            self.pixels.shape[2 + axis] if known is None else known.shape[1]
-            for axis, known in enumerate(self.maps)
-        )
-        return height, width
-
-    def map(self, axis: int) -> Ints:
-        known, size = self.maps[axis], self.pixels.shape[2 + axis]
-        return np.tile(np.arange(size), (len(self.pixels), 1)) if known is None else known
+        self.pixels, self.size = pixels, (pixels.shape[2], pixels.shape[3])
+        self.shades: Shades | None = None
+        self._maps: list[Ints] | None = None
+        self._places: Ints | None = None
+        self._fill: Array | None = None
 
     def pad(self, sides: tuple[tuple[int, int], ...], mode: str, value: Any) -> None:
+        if self._maps or self._places is not None or (self.shades and mode == "constant"):
+            self.render()
         if mode == "constant":
-            dtype = (self.pixels if self.table is None else self.table).dtype
-            fill = np.resize(value, self.pixels.shape[1]).astype(dtype)
+            wanted = np.resize(value, self.pixels.shape[1])
+            self._fill = fill = wanted.astype(self.pixels.dtype)
             if np.size(value) not in (1, len(fill)) or (
-                dtype.kind in "biu" and (fill != np.resize(value, len(fill))).any()
+                fill.dtype.kind in "biu" and (fill != wanted).any()
             ):
                 raise Unfit
-            if self.fill is not None and (self.fill != fill).any():
-                self.render()
-            self.fill = fill
-        for axis, (size, pair) in enumerate(zip(self.size, sides, strict=True)):
-            if mode in ("reflect", "symmetric") and max(pair) >= size:
+        self._maps = []
+        for size, (before, after) in zip(self.size, sides, strict=True):
+            if mode in ("reflect", "symmetric") and max(before, after) >= size:
                 raise Unfit
             if mode == "constant":
-                padded = np.full((len(self.pixels), size + sum(pair)), -1)
-                padded[:, pair[0] : pair[0] + size] = self.map(axis)
-                self.maps[axis] = padded
+                self._maps.append(ints([-1] * before + list(range(size)) + [-1] * after))
             else:
-                self.maps[axis] = self.map(axis)[:, np.pad(np.arange(size), pair, mode)]  # type: ignore[call-overload]
+                self._maps.append(np.pad(np.arange(size), (before, after), mode))  # type: ignore[call-overload]
+        self.size = len(self._maps[0]), len(self._maps[1])
 
-    def crop(self, axis: int, starts: Ints, size: int) -> None:
-        places, known = starts[:, None] + np.arange(size), self.maps[axis]
-        self.maps[axis] = places if known is None else np.take_along_axis(known, places, 1)
+    def crop(self, axis: int, starts: Ints | int, size: int) -> None:
+        places = self._placed()[:, axis]
+        places[:, 0] += starts * places[:, 1]
+        self.size = (size, self.size[1]) if axis == 0 else (self.size[0], size)
 
     def flip(self, axis: int, chosen: Array) -> None:
-        known = self.map(axis)
-        self.maps[axis] = np.where(chosen[:, None], known[:, ::-1], known)
+        places = self._placed()[:, axis]
+        places[:, 0] += chosen * (self.size[axis] - 1) * places[:, 1]
+        places[:, 1] *= 1 - 2 * chosen
 
-    def apply(self, function: Pointwise, tables: dict[Any, Array]) -> None:
-        """`tables` is where the caller keeps this function's results from batch to batch."""
+    def apply(self, function: Callable[[Array], Array], known: dict[Any, Shades]) -> None:
+        """`known` is where the caller keeps this function's results from batch to batch."""
         if self.pixels.dtype != np.uint8:
             self._reset(function(self.render()))
             return
-        ramp = (
-            np.tile(np.arange(256, dtype=np.uint8), (self.pixels.shape[1], 1))
-            if self.table is None
-            else self.table
-        )
-        given = ramp if self.fill is None else np.column_stack([ramp, self.fill])
-        key = given.dtype, given.shape, given.tobytes()
-        if key not in tables:
-            tables[key] = function(given[None, :, None].copy())[0, :, 0]
-        self.table = np.ascontiguousarray(tables[key][:, :256])
-        self.fill = None if self.fill is None else tables[key][:, 256].copy()
+        key = self.shades or self.pixels.shape[1]
+        if key not in known:
+            ramp = np.tile(np.arange(256, dtype=np.uint8), (self.pixels.shape[1], 1))
+            given = (self.shades.table if self.shades else ramp)[None, :, None].copy()
+            known[key] = Shades.of(np.ascontiguousarray(function(given)[0, :, 0]))
+        self.shades = known[key]
 
     def view(self) -> Array:
         """The images as they now are, in any strides."""
-        idle = self.table is None and all(known is None for known in self.maps)
-        return self.pixels if idle else self.render()
+        return (
+            self.render() if self.shades or self._maps or self._places is not None else self.pixels
+        )
 
     def render(self, out: Array | None = None) -> Array:
         """The images as they now are, in C order and in memory of their own."""
-        pixels, table = self.pixels, self.table
-        dtype = (pixels if table is None else table).dtype
-        out = buffers.empty((*pixels.shape[:2], *self.size), dtype) if out is None else out
-        if out.shape != (*pixels.shape[:2], *self.size) or out.dtype != dtype or dtype.itemsize > 8:
+        pixels, shape = self.pixels, (*self.pixels.shape[:2], *self.size)
+        shades = self.shades or Shades.of(np.empty((shape[1], 0), f"u{min(pixels.itemsize, 8)}"))
+        dtype = (self.shades.table if self.shades else pixels).dtype
+        out = buffers.empty(shape, dtype) if out is None else out
+        if out.shape != shape or out.dtype != dtype or dtype.itemsize > 8 or not pixels.size:
             raise Unfit
         if min(pixels.strides) < 0 or not pixels.flags.aligned:
             pixels = np.ascontiguousarray(pixels)
-        if out.size:
-            # Values are only moved, so one kernel for each width serves all types.
-            bits, steps = f"u{dtype.itemsize}", ints(pixels.strides) // pixels.itemsize
-            reach = int(steps @ (ints(pixels.shape) - 1)) + 1
-            flat = np.lib.stride_tricks.as_strided(
-                pixels.view(f"u{pixels.itemsize}"), (reach,), (pixels.itemsize,)
-            )
-            table = np.empty((out.shape[1], 0), dtype) if table is None else table
-            fill = np.zeros(out.shape[1], dtype) if self.fill is None else self.fill
-            maps = ints(self.map(0)), ints(self.map(1))
-            kernels.pixels.remap(
-                flat, steps, *maps, table.view(bits), fill.view(bits), out.view(bits)
-            )
+        # Values are only moved or looked up, so one kernel for each width serves all types.
+        before, after = f"u{pixels.itemsize}", f"u{dtype.itemsize}"
+        steps = ints(pixels.strides) // pixels.itemsize
+        reach = int(steps @ (ints(pixels.shape) - 1)) + 1
+        flat = np.lib.stride_tricks.as_strided(pixels.view(before), (reach,), (pixels.itemsize,))
+        ys, xs = self._maps or map(np.arange, pixels.shape[2:])
+        fill = np.zeros(shape[1], before) if self._fill is None else self._fill.view(before)
+        tables = shades.table.view(after), shades.lines
+        kernels.pixels.remap(flat, steps, ys, xs, self._placed(), fill, *tables, out.view(after))
         self._reset(out)
         return out
+
+    def _placed(self) -> Ints:
+        if self._places is None:
+            self._places = np.zeros((len(self.pixels), 2, 2), np.int64)
+            self._places[..., 1] = 1
+        return self._places

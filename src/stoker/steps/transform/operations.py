@@ -10,7 +10,7 @@ import torch
 from stoker import kernels
 from stoker.arrays import Array, ints
 from stoker.batch.tensors import from_tensor, to_torch
-from stoker.steps.transform.canvas import Canvas, Unfit
+from stoker.steps.transform.canvas import Canvas, Shades, Unfit
 
 _ATTEMPTS = 10  # at a box that fits, as in torchvision
 Pair = tuple[float, float]
@@ -33,10 +33,10 @@ class Values(Operation):
     """A transform of each value by itself, which may depend on the channel."""
 
     transform: Any
-    _tables: dict[Any, Array] = field(default_factory=dict)
+    _known: dict[Any, Shades] = field(default_factory=dict)
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
-        canvas.apply(lambda array: from_tensor(self.transform(to_torch(array))), self._tables)
+        canvas.apply(lambda array: from_tensor(self.transform(to_torch(array))), self._known)
         return canvas
 
 
@@ -77,7 +77,7 @@ class CenterCrop(Operation):
         if any(lacks):
             canvas.pad(tuple((lack // 2, (lack + 1) // 2) for lack in lacks), "constant", 0)
         for axis, (goal, size) in enumerate(zip(self.size, canvas.size, strict=True)):
-            canvas.crop(axis, np.full(len(draws), round((size - goal) / 2)), goal)
+            canvas.crop(axis, round((size - goal) / 2), goal)
         return canvas
 
 

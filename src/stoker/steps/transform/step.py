@@ -103,13 +103,13 @@ class Transform(Step):
             return None
         if any(isinstance(operation, ops.Values) for operation in head):
             return None
-        canvas = Canvas(np.tile(np.arange(256, dtype=np.uint8), (1, field.shape[0] or 1, 1, 1)))
+        canvas = Canvas(np.zeros((1, field.shape[0] or 1, 1, 1), np.uint8))
         for operation in operations[len(head) :]:
             canvas = operation.run(canvas, np.empty((1, 0)))
-        table = canvas.render()[0].astype(np.float64)
-        scale, shift = (table[..., 255:] - table[..., :1]) / 255, table[..., :1]
-        straight = np.allclose(scale * np.arange(256) + shift, table, rtol=0, atol=2e-6)
-        return (scale.astype(np.float32), shift.astype(np.float32)) if straight else None
+        if canvas.shades is None or not canvas.shades.lines.size:
+            return None
+        scale, shift = canvas.shades.lines.T.astype(np.float32)[..., None, None]
+        return scale, shift
 
     @staticmethod
     def _without_scaling(operations: list[ops.Operation]) -> list[ops.Operation]:

@@ -1,0 +1,1 @@
+"""The `stoker` command: one file a subcommand, each with `run(options)`."""

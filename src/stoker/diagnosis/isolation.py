@@ -1,0 +1,130 @@
+"""Runs an experiment where it can hang, crash or change things without harm: in a forked process."""
+
+import faulthandler
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from stoker.batch import generators
+from stoker.diagnosis.places import Line, users_line
+
+Result = TypeVar("Result")
+
+CAN_FORK = sys.platform == "linux"
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """`kind` is "raises" or "hangs". `starting` says that workers could not be started."""
+
+    kind: str
+    text: str
+    line: Line | None = None
+    starting: bool = False
+
+
+def isolated(work: Callable[[], Result], patience: float) -> Result | Trouble:
+    """Without `fork`, it runs on a thread, which is left behind if it hangs."""
+    if not CAN_FORK:
+        outcomes: SimpleQueue[Any] = SimpleQueue()
+        thread = threading.Thread(target=lambda: outcomes.put(_attempt(work)), daemon=True)
+        with generators.untouched():
+            thread.start()
+            try:
+                return outcomes.get(timeout=patience)  # type: ignore[no-any-return]
+            except Empty:
+                return _hanging(thread, patience)
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_serve, args=(work, sender, patience))
+    with _file_positions_kept(), receiver:
+        with sender, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child.start()
+        try:
+            if multiprocessing.connection.wait([receiver, child.sentinel], patience + 0.5):
+                return receiver.recv() if receiver.poll() else _died(child)  # type: ignore[no-any-return]
+            return Trouble("hangs", f"nothing came in {patience:.1f} s")
+        except EOFError:
+            return _died(child)
+        finally:
+            with suppress(OSError):  # it leads a group, which its workers are in
+                assert child.pid
+                os.killpg(child.pid, signal.SIGKILL)
+            child.kill()
+            child.join()
+
+
+def _died(child: Any) -> Trouble:
+    child.join(1)
+    return Trouble("raises", f"the process that ran it died with exit code {child.exitcode}")
+
+
+def _serve(work: Callable[[], Any], sender: Any, patience: float) -> None:
+    os.setpgid(0, 0)
+    torch.set_num_threads(1)  # as in PyTorch's workers: OpenMP's threads do not survive a fork
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    faulthandler.disable()
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    main, sending = threading.current_thread(), threading.Lock()
+
+    def send(outcome: Any) -> None:
+        with sending:
+            sender.send(outcome)
+            time.sleep(60)  # until the parent ends the group
+
+    threading.Timer(patience, lambda: send(_hanging(main, patience))).start()
+    send(_attempt(work))
+
+
+def _attempt(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except BaseException as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        starting = any(frame.f_code.co_qualname == "BaseProcess.start" for frame in frames)
+        places = [(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
+        last = (str(error).strip().splitlines() or [""])[-1]
+        text = (
+            last
+            if last.startswith(f"{type(error).__name__}:")
+            else f"{type(error).__name__}: {last}"
+        )
+        return Trouble(
+            "raises", text, users_line(places), starting or "could not start" in str(error)
+        )
+
+
+def _hanging(thread: threading.Thread, patience: float) -> Trouble:
+    frame = sys._current_frames().get(thread.ident or 0)
+    places = [(f.filename, f.lineno or 0) for f in traceback.extract_stack(frame)] if frame else []
+    ours = max((n for n, (file, _) in enumerate(places) if file == __file__), default=0)
+    return Trouble("hangs", f"no batch came in {patience:.1f} s", users_line(places[ours:]))
+
+
+@contextmanager
+def _file_positions_kept() -> Iterator[None]:
+    """A child shares the position in each open file with its parent."""
+    files = [file for file in psutil.Process().open_files() if file.mode == "r"]
+    try:
+        yield
+    finally:
+        for file in files:
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(file.fd), os.stat(file.path)):
+                    os.lseek(file.fd, file.position, os.SEEK_SET)

@@ -1,0 +1,210 @@
+"""The five jobs written the slow way, healthy loaders, and loaders that misbehave."""
+
+import bz2
+import itertools
+import json
+import os
+import random
+import threading
+import time
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import vision_files
+from support import counting, numbers, same, write_h5
+from torch.utils import data
+from torchvision import transforms as tv
+
+import stoker
+from stoker.diagnosis import findings, isolation
+from stoker.diagnosis.timing import Timing
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Rows(data.Dataset):
+    def __init__(self, length, read):
+        self.length, self.read = length, read
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+class Lines(data.IterableDataset):
+    def __init__(self, path, split):
+        self.path, self.split = path, split
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        with bz2.open(self.path) as file:
+            for line in (
+                itertools.islice(file, worker.id, None, worker.num_workers) if self.split else file
+            ):
+                yield json.loads(line)["id"]
+
+
+def fragments(folder):
+    images = h5py.File(
+        write_h5(
+            folder / "a.h5", {"images": numbers(20_000, 256)}, chunks=(500, 256), compression="gzip"
+        )
+    )["images"]
+    return data.DataLoader(Rows(20_000, lambda index: images[index]), 16, True)
+
+
+def embeddings(folder):
+    def collate(rows):
+        return torch.as_tensor(rows).transpose(0, 1)
+
+    return data.DataLoader(list(numbers(64, 4, 2000)), 8, True, collate_fn=collate)
+
+
+def tensors(folder):
+    for number in range(400):
+        torch.save(torch.rand(3, 8, 8), folder / f"{number}.pt")
+    return data.DataLoader(Rows(400, lambda index: torch.load(folder / f"{index}.pt")), 16, True)
+
+
+def sentences(folder, split=True):
+    lines = (json.dumps({"id": n, "text": os.urandom(200).hex()}) for n in range(8000))
+    (folder / "a.jsonl.bz2").write_bytes(bz2.compress("\n".join(lines).encode(), 1))
+    return data.DataLoader(Lines(folder / "a.jsonl.bz2", split), 64, num_workers=2)
+
+
+def tutorial(folder):
+    vision_files.write_mnist(folder, count=2000)
+    transform = tv.Compose([tv.RandomCrop(28, 2), tv.ToTensor(), tv.Normalize([0.1], [0.3])])
+    return data.DataLoader(vision_files.datasets.MNIST(folder, transform=transform), 64, True)
+
+
+def codes(report):
+    return {finding.code: finding for finding in report.findings}
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        (fragments, ["h5py-row-reads", "chunk-waste"]),
+        (embeddings, ["tensor-from-list"]),
+        (tensors, ["per-sample-load"]),
+        (sentences, ["redundant-decode"]),
+        (lambda folder: sentences(folder, split=False), ["repeated-stream"]),
+        (tutorial, ["per-sample-transform"]),
+    ],
+)
+def test_each_slow_job_gets_its_finding_and_the_remedy_runs(tmp_path, job, expected):
+    loader = job(tmp_path)
+    report = stoker.doctor(loader, seconds=5)
+    for finding in map(codes(report).__getitem__, expected):
+        names = {
+            "stoker": stoker,
+            "torch": torch,
+            "np": np,
+            "loader": loader,
+            "arrays": [np.ones(2)] * 3,
+        }
+        exec(finding.remedy, names)
+        assert finding.file == __file__ and finding.code in str(report)
+        assert (finding.gain is None) == (finding.measured is None)
+        assert (
+            names["tensor"].shape == (3, 2)
+            if job is embeddings
+            else len(list(names["loader"])) > 20
+        )
+    assert job is not fragments or "factor of 500" in codes(report)["chunk-waste"].evidence
+    assert job is not embeddings or report.stages["collate"] > report.stages["fetching"]
+    assert json.loads(json.dumps(report.to_dict()))["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize("fork", [isolation.CAN_FORK, False])
+def test_a_healthy_loader_gets_no_finding_and_is_left_as_it_was(monkeypatch, fork):
+    monkeypatch.setattr(isolation, "CAN_FORK", fork)
+    loader = stoker.DataLoader(counting(5000), 64, True)
+    iterator = iter(loader)
+    next(iterator)
+
+    def states():
+        return [
+            loader.state_dict(),
+            torch.get_rng_state(),
+            np.random.get_state()[1],
+            random.getstate(),
+            loader.stats()["rows"],
+        ]
+
+    before, report = states(), stoker.doctor(loader, seconds=2)
+    same(states(), before)
+    assert (report.status, report.findings) == ("ok", []) and "No findings" in str(report)
+
+
+def test_waiting_for_each_sample_needs_more_workers_unless_the_step_is_slower():
+    loader = data.DataLoader(Rows(10_000, lambda index: time.sleep(0.005) or index), 4)
+    report = stoker.doctor(loader, seconds=5)
+    assert "num_workers=" in codes(report)["too-few-workers"].remedy
+    assert report.hottest[0][0].file == __file__
+    report = stoker.doctor(loader, lambda batch: time.sleep(0.8), seconds=3)
+    assert list(codes(report)) == ["not-input-bound"] and report.ceiling < 1.1
+
+
+def test_workers_that_only_add_hand_over():
+    loader = data.DataLoader(Rows(10**6, lambda index: index), 1, num_workers=4)
+    assert "num_workers=0" in codes(stoker.doctor(loader, seconds=4))["too-many-workers"].remedy
+
+
+def test_workers_that_cannot_start():
+    loader = data.DataLoader(
+        Rows(99, lambda index: index), 4, num_workers=2, multiprocessing_context="spawn"
+    )
+    assert (
+        "worker_method='thread'"
+        in codes(stoker.doctor(loader, seconds=2))["workers-cannot-start"].remedy
+    )
+
+
+def test_long_lists_in_workers_and_a_slow_disk():
+    dataset = Rows(10, int)
+    dataset.paths = [f"{n}.jpg" for n in range(200_000)]
+    loader = data.DataLoader(dataset, num_workers=1)
+    assert "Rows.paths" in codes(stoker.doctor(loader, seconds=1))["worker-memory"].evidence
+    seen = [Timing(disk_bytes=10**8, cpu_share=0.1), Timing(disk_bytes=0, cpu_share=0.1)]
+    assert [
+        [f.code for f in findings.from_timing(data.DataLoader([1]), timing, None)]
+        for timing in seen
+    ] == [["disk-bound"], []]
+
+
+class Endless(data.IterableDataset):
+    def __iter__(self):
+        return itertools.count()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "status"),
+    [
+        (Rows(3, lambda index: 1 / 0), "raises"),
+        (Rows(3, os._exit), "raises"),
+        ([], "empty"),
+        (Endless(), "endless"),
+        (Rows(3, lambda index: threading.Event().wait()), "hangs"),
+    ],
+)
+def test_a_loader_that_misbehaves_gets_a_report(dataset, status):
+    report = stoker.doctor(data.DataLoader(dataset), seconds=1)
+    assert report.status == status and status in str(report)
+
+
+def test_names_stay_text():
+    def read(index):
+        raise ValueError("<script>\x1b[2J")
+
+    report = stoker.doctor(data.DataLoader(Rows(3, read)), seconds=1)
+    assert (
+        "&lt;script&gt;" in report._repr_html_()
+        and "\\x1b[2J" in str(report)
+        and "\x1b" not in str(report)
+    )
