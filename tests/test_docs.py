@@ -1,0 +1,234 @@
+"""Runs the Python in the README and the docs, the recipes against plain h5py, and the examples."""
+
+import bz2
+import io
+import json
+import re
+import runpy
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import vision_files
+from support import ids, numbers, same, write_h5
+from test_per_file import write_tar
+
+import stoker
+
+ROOT = Path(__file__).parent.parent
+TOKENS = 3_000_000_000
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")))
+
+
+def run(page):
+    exec(compile(code_of(page), str(page), "exec"), names := {"__name__": "docs"})
+    return names
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("tensors", "shards", "corpus", "weather", "scans"):
+        Path(folder).mkdir()
+    write_h5(
+        "fragments.h5",
+        {"images": numbers(1000, 3, 32, 32, dtype="u1"), "labels": np.arange(1000) % 10},
+    )
+    write_h5("embeddings.h5", {"embeddings": numbers(8, 4, 6, 5)})
+    Path("notes.txt").write_text("one\ntwo\n")
+    lines = (
+        json.dumps({"words": ["the", "cat", "sat"][: n % 3 + 1], "label": n % 5}) for n in range(50)
+    )
+    Path("corpus/a.jsonl.bz2").write_bytes(bz2.compress("\n".join(lines).encode()))
+    for number in range(20):
+        torch.save(torch.ones(2), f"tensors/{number}.pt")
+    vision_files.photo(9, 9).save(buffer := io.BytesIO(), "JPEG")
+    write_tar("shards/0.tar", [("a.jpg", buffer.getvalue()), ("a.cls", b"7")])
+    with h5py.File("demos.h5", "w") as file:
+        for number, length in enumerate([20, 3, 31, 17, 25]):
+            demo = file.create_group(f"data/demo_{number}")
+            demo.create_dataset(
+                "obs/image",
+                data=numbers(length, 6, 6, 3, seed=number),
+                chunks=(4, 6, 6, 3),
+                compression="lzf",
+            )
+            demo["actions"], demo.attrs["task"] = numbers(length, 7, seed=number), "lift"
+    np.save("heights.npy", numbers(12, 16))
+    for year in (2000, 2001):
+        write_h5(f"weather/{year}.h5", {"fields": numbers(6, 3, 12, 16, seed=year)})
+    for number in range(6):
+        raw = numbers(9 + number, 14, 20 - number, seed=number)
+        with h5py.File(
+            write_h5(f"scans/s{number}.h5", {"raw": raw, "label": raw > 50}, compression="gzip"),
+            "a",
+        ) as file:
+            file.attrs["patient"] = f"p{number // 2}"
+    tracks = np.rec.fromarrays(
+        [numbers(2000, 50, dtype="f2"), numbers(2000, 50, dtype=">f8", seed=1), numbers(2000, 50)],
+        names="pt,eta,phi",
+    )
+    write_h5(
+        "jets.h5",
+        {
+            "tracks": tracks,
+            "jets": np.rec.fromarrays([(np.arange(2000) % 10 == 0) * 1], names="flavour"),
+        },
+    )
+    with open("tokens.bin", "wb") as file:
+        file.seek(2 * (TOKENS - 2000))
+        file.write(np.arange(2000, dtype="u2").tobytes())
+    with h5py.File("train.mat", "w", userblock_size=512) as file:
+        file.create_dataset("trainxdata", data=numbers(10, 4, 90, dtype="u1"), compression="gzip")
+        file["traindata"] = numbers(5, 90, dtype="u1")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_each_page_runs_and_its_links_lead_somewhere(files, page):
+    run(page)
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (linked := page.parent / target if target else page).exists()
+        headings = re.findall(r"(?m)^#+ (.*)", linked.read_text("utf-8")) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+        ]
+
+
+def test_the_public_names_are_the_documented_ones():
+    documented = re.findall(r"(?m)^(?:\| `|## )(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
+    assert set(stoker.__all__) <= set(documented) and len(stoker.__all__) == 11
+    assert all(callable(getattr(stoker, name)) for name in dir(stoker))
+
+
+def test_the_new_format_of_the_architecture_page(tmp_path):
+    vision_files.write_mnist(tmp_path)
+    paths = stoker.storage.paths.Paths([tmp_path / "MNIST/raw/train-images-idx3-ubyte"])
+    source = run(ROOT / "docs/architecture.md")["open_source"](
+        paths, stoker.formats.options.Options()
+    )
+    same(
+        stoker.Table(stoker.steps.stored.Stored(source))["data"][:],
+        vision_files.pictures(40, 28, 28),
+    )
+
+
+@pytest.fixture
+def recipes(files):
+    return run(ROOT / "docs/recipes.md")
+
+
+def shuffled_rows(table, *hidden):
+    loader = stoker.DataLoader(table.select([..., *hidden]), 7, True)
+    for batch in loader:
+        for values in zip(*batch.values(), strict=True):
+            yield {
+                name: value.numpy() if torch.is_tensor(value) else value
+                for name, value in zip(batch, values, strict=True)
+            }
+
+
+def test_episodes(recipes):
+    parts = recipes["train_windows"], recipes["val_windows"]
+    assert sum(map(len, parts)) == 96 and not set(parts[0]["_segment"]) & set(parts[1]["_segment"])
+    with h5py.File("demos.h5") as file:
+        for row in shuffled_rows(parts[0], "_segment", "_row"):
+            demo, step = file[row["_segment"]], int(row["_row"])
+            same(row["image"], demo["obs/image"][:][[max(step - 1, 0), step]])
+            same(row["actions"][row["actions_mask"]], demo["actions"][step : step + 16])
+
+
+def test_weather(recipes):
+    assert len(recipes["weather"]) == 10
+    for row in shuffled_rows(recipes["weather"], "_file", "_row"):
+        (lat, lon), time = row["_origin"], int(row["_row"])
+        with h5py.File(row["_file"]) as file:
+            expected = file["fields"][time : time + 2, [0, 2], lat : lat + 8, lon : lon + 8]
+        same(np.stack([row["input"], row["target"]]), expected)
+        same(row["heights"], np.load("heights.npy")[lat : lat + 8, lon : lon + 8])
+
+
+def test_volumes(recipes):
+    assert not set(recipes["train"]["patient"]) & set(recipes["val"]["patient"])
+    covered = {}
+    for table in (recipes["patches"], recipes["grid"]):
+        for row in shuffled_rows(table, "_origin", "_file"):
+            box = tuple(slice(at, at + 8) for at in row["_origin"])
+            with h5py.File(row["_file"]) as file:
+                same([row["raw"], row["label"]], [file["raw"][box], file["label"][box]])
+                if table is recipes["grid"]:
+                    covered.setdefault(row["_file"], np.zeros(file["raw"].shape))[box] = 1
+    assert len(covered) == 2 and all(mask.all() for mask in covered.values())
+
+
+def test_slices(recipes):
+    assert len(recipes["slices"]) == 69
+    for row in shuffled_rows(recipes["slices"]):
+        with h5py.File(f"scans/{row['file']}.h5") as file:
+            same(row["raw"], file["raw"][int(row["slice"])])
+
+
+def test_particles(recipes):
+    assert 0.45 < np.mean(ids(recipes["balanced"], "y")) < 0.55
+    with h5py.File("jets.h5") as file:
+        expected = np.stack([file["tracks"][name][[9, 3], :40] for name in ("pt", "eta")], -1)
+    same(recipes["balanced"].dataset[[9, 3]]["x"], expected.astype("f4"))
+
+
+def test_tokens(recipes):
+    assert len(recipes["tokens"]) == TOKENS - 1024
+    same(recipes["tokens"][-1]["data"], np.arange(975, 2000, dtype="u2"))
+    assert [batch["data"].shape for batch in recipes["pretraining"]] == [(32, 1025)] * 10
+
+
+def test_genomes(recipes):
+    with h5py.File("train.mat") as file:
+        for row in shuffled_rows(recipes["genomes"], "_row"):
+            same(
+                [row["sequence"], row["marks"]],
+                [file[name][..., int(row["_row"])] for name in ("trainxdata", "traindata")],
+            )
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("demo", "later epochs"), ("tensors", "2,000 rows"), ("sentences", "3000 records")],
+)
+def test_examples(capsys, name, words):
+    runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
+    assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar10"])
+def test_the_tutorial(tmp_path, monkeypatch, capsys, name):
+    vision_files.trust_any_checksum(monkeypatch)
+    vision_files.write_mnist(tmp_path), vision_files.write_cifar(tmp_path)
+    runpy.run_path(ROOT / "examples/cifar10.py")["main"](
+        ["--dataset", name, "--root", str(tmp_path), "--batch-size", "8"]
+    )
+    assert "test accuracy" in (text := capsys.readouterr().out) and "epoch 29" not in text
+
+
+def test_the_tokenizer_example(tmp_path):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "_": 1, "a": 2, "b": 3}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_").save_pretrained(
+        tmp_path / "model"
+    )
+    (tmp_path / "a.jsonl").write_text('{"text": "a b c"}\n{"text": "b"}\n')
+    batch = runpy.run_path(ROOT / "examples/tokenizer.py")["main"](
+        tmp_path / "a.jsonl", tmp_path / "model"
+    )
+    assert (
+        sorted(batch["input_ids"].tolist()) == [[2, 3, 0], [3, 1, 1]]
+        and batch["attention_mask"].sum() == 4
+    )
