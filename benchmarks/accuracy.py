@@ -1,4 +1,4 @@
-"""python -m benchmarks.accuracy: the tutorial on real digits, under either loader. Needs mlxtend."""
+"""python -m benchmarks.accuracy: the tutorial on real digits, with each loader. Needs mlxtend."""
 
 import struct
 import tempfile

@@ -167,7 +167,10 @@ def training(folder):
 
 
 def start_up(folder):
-    first_batch = f"import stoker; next(iter(stoker.DataLoader(stoker.open({str(folder / 'contiguous.h5')!r}), 256, True)))"
+    first_batch = (
+        "import stoker; "
+        f"next(iter(stoker.DataLoader(stoker.open({str(folder / 'contiguous.h5')!r}), 256, True)))"
+    )
 
     def seconds(code):
         start = time.time()
@@ -214,7 +217,8 @@ def two_ranks(folder):
     """Two processes that share the machine as torchrun's would, and the sum of their rates."""
     code = (
         "import pathlib, sys; from benchmarks.fragments import *; "
-        f"fed = loader({str(folder / 'contiguous.h5')!r}, shard='equal'); [rate(fed) for _ in range(4)]; "
+        f"fed = loader({str(folder / 'contiguous.h5')!r}, shard='equal'); [rate(fed) for _ "
+        "in range(4)]; "
         "print(flush=True); sys.stdin.readline(); print(rate(b for _ in range(12) for b in fed))"
     )
     places = [{"RANK": str(n), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} for n in range(2)]

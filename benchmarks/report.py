@@ -8,7 +8,10 @@ from statistics import median
 
 from stoker.storage import machine
 
-HEADER = "| Workload | Stoker, per second | Against | Per second | Ratio (range) | Target | Peak GB |\n|---|--:|---|--:|--:|--:|--:|"
+HEADER = (
+    "| Workload | Stoker, per second | Against | Per second | Ratio (range) | Target | Peak GB "
+    "|\n|---|--:|---|--:|--:|--:|--:|"
+)
 
 
 def figure(value):
@@ -35,7 +38,10 @@ def setting(repeats):
         for name in ("torch", "torchvision", "numpy", "numba", "h5py", "pyarrow")
     )
     cpu = f"{machine.cpus()} cores of {model[1] if model else platform.machine()}"
-    return f"Medians of {repeats} runs on {cpu}, {platform.system()}, Python {platform.python_version()}, {versions}."
+    return (
+        f"Medians of {repeats} runs on {cpu}, {platform.system()}, Python "
+        f"{platform.python_version()}, {versions}."
+    )
 
 
 def publish(docs, text, results):

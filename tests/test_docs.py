@@ -55,7 +55,7 @@ def files(tmp_path, monkeypatch):
             demo.create_dataset(
                 "obs/image",
                 data=numbers(length, 6, 6, 3, seed=number),
-                chunks=(4, 6, 6, 3),
+                chunks=(3, 6, 6, 3),
                 compression="lzf",
             )
             demo["actions"], demo.attrs["task"] = numbers(length, 7, seed=number), "lift"
@@ -94,7 +94,8 @@ def files(tmp_path, monkeypatch):
 def test_each_page_runs_and_its_links_lead_somewhere(files, page):
     run(page)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        assert (linked := page.parent / target if target else page).exists()
+        linked = page.parent / target if target else page
+        assert linked.exists()
         headings = re.findall(r"(?m)^#+ (.*)", linked.read_text("utf-8")) if anchor else []
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings

@@ -44,11 +44,11 @@ else:
         "open": "table.opening",
     }
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
         globals()[name] = value = getattr(_import_module(f"stoker.{_HOMES[name]}"), name)
         return value
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return __all__

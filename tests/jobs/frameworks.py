@@ -89,7 +89,7 @@ def lightning(run):
         for name, given in options.items():
             module.predicting = f"predicted-{name}"
             trainer.predict(module, stoker.DataLoader(odd, SIZE, **given))
-        fabric = lightning.Fabric("cpu", "ddp", 2)
+        fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
         fabric.launch()
         for name, given in options.items():
             for batch in fabric.setup_dataloaders(stoker.DataLoader(TABLE, SIZE, True, **given)):
@@ -140,9 +140,16 @@ def trainer(run):
             die_if_due(run, state.global_step)
 
     arguments = transformers.TrainingArguments(
-        FOLDER / run, use_cpu=True, ddp_backend="gloo", report_to="none", disable_tqdm=True, save_steps=DEATH,
-        num_train_epochs=EPOCHS, per_device_train_batch_size=SIZE, learning_rate=0.1,
-    )  # fmt: skip
+        FOLDER / run,
+        use_cpu=True,
+        ddp_backend="gloo",
+        report_to="none",
+        disable_tqdm=True,
+        save_steps=DEATH,
+        num_train_epochs=EPOCHS,
+        per_device_train_batch_size=SIZE,
+        learning_rate=0.1,
+    )
     recipe["Trainer"](net := Net(run), arguments, train_dataset=TABLE, callbacks=[Dying()]).train(
         resume_from_checkpoint=RESUMING
     )

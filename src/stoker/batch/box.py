@@ -43,7 +43,8 @@ class Box:
         """`shape` for the shapes of many rows."""
         if not self.axes:
             return shapes
-        return ints([self.shape(shape) for shape in shapes.tolist()]).reshape(len(shapes), -1)
+        left = [self.shape(shape) for shape in shapes.tolist()]
+        return np.array(left, np.int64).reshape(len(shapes), -1)
 
     @property
     def whole(self) -> bool:

@@ -19,6 +19,7 @@ class Field:
     shape: tuple[int | None, ...] = ()
     kind: Literal["array", "text", "bytes", "image", "object"] = "array"
     guessed: bool = field(default=False, compare=False)  # the shape is that of one row of many
+    optional: bool = field(default=False, compare=False)  # text that may be None
     stacked: bool = field(default=False, compare=False)  # a batch has one size, even on a None axis
 
     def __repr__(self) -> str:

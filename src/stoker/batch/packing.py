@@ -27,24 +27,17 @@ class Packer:
         self.form = "array" if field.dtype.kind not in "OSU" and not field.dtype.hasobject else ""
 
     def add(self, values: Values) -> None:
-        self.form = self.form or _form_of(values)
+        self.form = self.form or _form_of(values, self._field)
         if self.form == "array":
             self._add_arrays(values)
         elif self.form == "objects":
             self._add_blobs(Blobs.of([self._pickled(row) for row in _items(values)]))
-        elif isinstance(values, Ragged) and isinstance(values.values, Text) and self.form != "text":
-            self._inner_sizes.write(values.lengths)
-            self._add_blobs(values.values)
+        elif self.form == "text":
+            self._add_blobs(_text(values))
         else:
-            items = as_array(values).tolist() if not isinstance(values, Text) else None
-            if items is not None and self.form != "text":
-                self._inner_sizes.write(ints([len(row) for row in items]))
-                items = [word for row in items for word in row]
-            self._add_blobs(
-                values
-                if items is None
-                else Text.of([s.encode("utf-8", "surrogatepass") for s in items])
-            )  # type: ignore[arg-type]
+            lists = values if isinstance(values, Ragged) else Ragged.of_lists(values.tolist())
+            self._inner_sizes.write(lists.lengths)
+            self._add_blobs(_text(lists.values))
 
     def _add_blobs(self, blobs: Blobs) -> None:
         self._data.write(blobs.values[blobs.offsets[0] : blobs.offsets[-1]])
@@ -116,7 +109,7 @@ def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bo
         return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)), field)
     flat = data.view(field.dtype)
     if not _varies(field):
-        return Unpacked(flat.reshape(length, *field.shape), field)  # type: ignore[arg-type]
+        return Unpacked(flat.reshape(length, *field.shape), field)
     shapes = sizes.reshape(length, len(field.shape))
     same = (shapes == shapes[0]).all(axis=0)
     if same.all():
@@ -139,11 +132,19 @@ def _varies(field: Field) -> bool:
     return bool(field.shape) and (field.ragged or field.guessed)
 
 
+def _text(values: Values) -> Text:
+    if isinstance(values, Text):
+        return values
+    return Text.of([item.encode("utf-8", "surrogatepass") for item in values.tolist()])
+
+
 def _items(values: Values) -> list[Any]:
     return values.tolist() if isinstance(values, Ragged) else list(values)
 
 
-def _form_of(values: Values) -> str:
+def _form_of(values: Values, field: Field) -> str:
+    if field.optional:
+        return "objects"
     if isinstance(values, Text):
         return "text"
     return (

@@ -1,5 +1,6 @@
 """The edge between NumPy and torch. Nothing is copied either way."""
 
+import importlib
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -16,9 +17,7 @@ _EXTRA = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8
 def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
     if name in _EXTRA:
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, name))
+        importlib.import_module("ml_dtypes")  # it makes their names known to NumPy
     return np.dtype(name)
 
 

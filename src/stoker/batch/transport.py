@@ -33,12 +33,12 @@ def shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
         storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
     except RuntimeError:
         return None
-    return torch.empty(0, dtype=dtype).set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 
 
 def for_sending(tensor: torch.Tensor) -> Any:
     """Something that is this tensor once it has been pickled and unpickled."""
-    if not is_plain(tensor) or tensor.is_shared():
+    if not is_plain(tensor) or tensor.untyped_storage().is_shared():
         return tensor
     copy = shared(tuple(tensor.shape), tensor.dtype)
     return _Piped(tensor) if copy is None else copy.copy_(tensor)
@@ -56,7 +56,7 @@ def descriptors_are_scarce() -> bool:
 
 
 def unshared(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if is_plain(tensor) and tensor.is_shared() else tensor
+    return tensor.clone() if is_plain(tensor) and tensor.untyped_storage().is_shared() else tensor
 
 
 def _has_room(size: int) -> bool:

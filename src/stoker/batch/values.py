@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, offsets_of, ranges
+from stoker.arrays import Array, DType, Ints, address, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.field import Field
 
@@ -74,6 +74,10 @@ def objects(items: Iterable[Any]) -> Array:
     return np.fromiter(items, object)
 
 
+def no_rows(shape: tuple[int | None, ...], dtype: DType) -> Array:
+    return objects([]) if None in shape else np.empty((0, *(size or 0 for size in shape)), dtype)
+
+
 def as_array(values: Values) -> Array:
     return objects(values.tolist()) if isinstance(values, Ragged) else values
 
@@ -109,7 +113,7 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
     if isinstance(values, Ragged):
         lows, highs = values.offsets[starts], values.offsets[stops]
         offsets, moved = _take_ranges(values.offsets, starts, stops), offsets_of(highs - lows)
-        offsets = np.append(offsets + np.repeat(moved[:-1] - lows, lengths), moved[-1])  # type: ignore[operator]
+        offsets = np.append(offsets + np.repeat(moved[:-1] - lows, lengths), moved[-1])
         return type(values)(_take_ranges(values.values, lows, highs), offsets)
     if values.dtype.hasobject or not values.flags.c_contiguous:
         return values[ranges(starts, lengths)]

@@ -1,4 +1,4 @@
-"""`stoker bench`: both loaders on the user's own data, PyTorch's over a Dataset as one would write it."""
+"""`stoker bench`: both loaders on the user's own data, PyTorch's over a hand-written Dataset."""
 
 import json
 import os

@@ -13,7 +13,8 @@ def run(options: Namespace) -> Outcome:
     total = sum(entry.size for entry in shown)
     lines = [f"{settings.size_text(entry.size):>9}  {entry.about}" for entry in shown]
     lines.append(
-        f"{'Removed' if clearing else 'There are'} {len(shown)} caches, {settings.size_text(total)}, in {folder}."
+        f"{'Removed' if clearing else 'There are'} {len(shown)} caches, "
+        f"{settings.size_text(total)}, in {folder}."
     )
     if busy := len(entries) - len(shown):
         lines.append(f"{busy} are being built, and were left.")

@@ -9,7 +9,7 @@ from stoker.arrays import Array, DType, Ints, groups, ints
 from stoker.batch import buffers
 from stoker.batch.box import Box
 from stoker.batch.field import Field, common_type
-from stoker.batch.values import Values, as_array, as_ragged, merge, objects, private
+from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private
 from stoker.columns.boxes import Boxes, Reader
 from stoker.columns.in_chunks import ChunkReader
 from stoker.columns.in_place import FileReader, MemoryReader
@@ -65,7 +65,7 @@ class Dense:
         if None in shape and box.form == "dense" and not self.ragged:
             raise self._odd_one()
         if not len(rows):
-            return objects([]) if None in shape else np.empty((0, *shape), self._dtype)  # type: ignore[arg-type]
+            return no_rows(shape, self._dtype)
         if len(self.readers) == 1 and None not in shape:
             return self._read_alike(segments, rows, box)
         labels = segments if None in shape else self._kinds[segments]

@@ -124,7 +124,7 @@ def in_file(
 def in_object(value: object) -> InMemory:
     """A Python or NumPy value, such as an attribute, as an array."""
     array = np.asarray(value, object) if isinstance(value, str | bytes) else np.asarray(value)
-    kinds = {str: "text", bytes: "bytes"}
+    kinds: dict[Any, str] = {str: "text", bytes: "bytes"}
     kind: Any = kinds.get(type(array.flat[0])) if array.dtype == object and array.size else None
     return InMemory(array, Field(array.dtype, (), kind) if kind else None)
 

@@ -11,7 +11,7 @@ from stoker.arrays import Array, Ints, groups, ints, slices
 from stoker.batch import buffers
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field, common_type
-from stoker.batch.values import Batch, Values, as_array, as_ragged, merge, objects
+from stoker.batch.values import Batch, Values, as_array, as_ragged, merge, no_rows
 from stoker.columns.arrays import Arrays, Part
 from stoker.columns.dense import differing_shapes, differing_types
 from stoker.columns.layouts import InFile, InMemory, Layout, Packed, item_of, read_whole
@@ -73,19 +73,17 @@ class PerFile(Source):
         return sum(cost or 0 for cost in costs)
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
-        left, parts, places = np.arange(len(rows)), [], []
+        left, parts, places = np.arange(len(rows)), list[Batch](), list[Ints]()
         if all(box.whole and box.form != "shape" for box in wanted.values()):
             for template in list(self._learnt.get(_Learnt).templates):
                 if len(left) and all(self._serves(template, *pair) for pair in wanted.items()):
                     batch, alike = self._read_alike(template, rows[left], list(wanted))
                     if alike.any():
-                        parts.append(
-                            batch if alike.all() else {n: v[alike] for n, v in batch.items()}
-                        )
+                        parts.append({n: v if alike.all() else v[alike] for n, v in batch.items()})
                         places.append(left[alike])
                     left = left[~alike]
         odd = [left[picks] for _, picks in groups(rows[left])]
-        parts += crew.each(partial(self._read_file, rows, wanted), odd)
+        parts += crew.each(lambda picks: self._read_file(rows, wanted, picks), odd)
         return {
             name: self._joined(name, box, [part[name] for part in parts], places + odd)
             for name, box in wanted.items()
@@ -94,8 +92,7 @@ class PerFile(Source):
     def _joined(self, name: str, box: Box, parts: list[Values], places: list[Ints]) -> Values:
         shape = box.shape(self.fields[name].shape)
         if not parts:
-            plain = None not in shape
-            return np.empty((0, *shape), self.fields[name].dtype) if plain else objects([])  # type: ignore[arg-type]
+            return no_rows(shape, self.fields[name].dtype)
         values = merge(parts, places)
         return as_ragged(values) if None in shape and box.form != "shape" else values
 

@@ -47,7 +47,7 @@ class Segments:
         return segments, rows - self.offsets[segments]
 
     def name(self, segment: int) -> str:
-        """The path of a file, or of a group, which follows that of its file if there are several."""
+        """A file's path, or a group's, which follows its file's if there are several files."""
         path = self.paths[segment]
         if self.groups is None:
             return path

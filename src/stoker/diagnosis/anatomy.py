@@ -26,7 +26,10 @@ from stoker.diagnosis.timing import Timing, bytes_read, copy_of, timed
 _KINDS = {
     "transform": r"torchvision.transforms|albumentations|kornia|stoker.steps.(map|transform)",
     "h5py": r"h5py.*\0__getitem__",
-    "load": r"serialization.py\0load|npyio.*\0(load|__getitem__)|h5py.*files.py|PIL.Image\w*.py\0(open|load)|>\0(open|.*Reader.read)$",
+    "load": (
+        r"serialization.py\0load|npyio.*\0(load|__getitem__)|h5py.*files.py|"
+        r"PIL.Image\w*.py\0(open|load)|>\0(open|.*Reader.read)$"
+    ),
     "tensor": r">\0.*\b(as_)?tensor$",
 }
 
@@ -44,7 +47,7 @@ class Read:
 
 @dataclass
 class Anatomy:
-    """Shares are of the profiled time. `lines` has, for each kind of work, the user's line behind it."""
+    """Shares are of the profiled time. `lines` has the user's line behind each kind of work."""
 
     timing: Timing
     stages: dict[str, float]
@@ -78,7 +81,7 @@ def dissect(loader: Any, seconds: float) -> Anatomy:
 
 @contextmanager
 def as_worker(loader: Any, count: int) -> Iterator[None]:
-    """This process as the first of `count` workers, if the loader has any: datasets may expect it."""
+    """This process as the first of `count` workers, if the loader has any, as datasets expect."""
     processes = loader.num_workers and getattr(loader, "worker_method", "process") == "process"
     if not processes or hasattr(loader.dataset, "_step"):
         yield
@@ -121,7 +124,7 @@ def _a_few_batches(loader: Any, seconds: float, most: int = 8) -> int:
         count += 1
         if time.perf_counter() > deadline:
             break
-    return count * (loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1))
+    return count * int(loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1))
 
 
 def _summary(timing: Timing, records: list[tuple[list[str], float]], collate: str) -> Anatomy:
@@ -188,7 +191,7 @@ def _summary(timing: Timing, records: list[tuple[list[str], float]], collate: st
 
 
 def _frame(text: str) -> tuple[str, str, int]:
-    """pyinstrument writes a function, its file and its first line, then attributes such as the line."""
+    """pyinstrument writes a function, its file and first line, then attributes, such as a line."""
     identity, *attributes = text.split("\x01")
     function, file, first = [*identity.split("\x00"), "", "0"][:3]
     number = next((each[1:] for each in attributes if each[:1] == "l"), first)

@@ -100,7 +100,8 @@ class _Visit:
         if not base.ended and not _has_length(loader):
             report.status = "endless"
             report.notes.append(
-                f"It has no length and had not ended after {base.total_batches:,} batches, so it may be endless."
+                f"It has no length and had not ended after {base.total_batches:,} batches, "
+                "so it may be endless."
             )
         step_seconds = self._replay(step, base, report) if callable(step) else step
         anatomy = (
@@ -120,7 +121,10 @@ class _Visit:
             report.step_seconds = step_seconds
             report.ceiling = max(batch / step_seconds, 1) if overlaps else 1 + batch / step_seconds
         if report.ceiling is not None and report.ceiling < _BOUND:
-            evidence = f"a step takes {1e3 * (step_seconds or 0):.3g} ms, and a batch {1e3 * base.batch_seconds:.3g} ms"
+            evidence = (
+                f"a step takes {1e3 * (step_seconds or 0):.3g} ms, and a batch "
+                f"{1e3 * base.batch_seconds:.3g} ms"
+            )
             found = [each for each in found if each.code != "disk-bound"]
             report.findings = [
                 *found,
@@ -198,7 +202,10 @@ class _Visit:
             or not 1 < alone < shared / (0.75 * workers)
         ):
             return []
-        evidence = f"one of {workers} workers reads {shared:,.0f} bytes for each sample that it keeps, and a lone one {alone:,.0f}"
+        evidence = (
+            f"one of {workers} workers reads {shared:,.0f} bytes for each sample that it keeps, "
+            f"and a lone one {alone:,.0f}"
+        )
         return [
             finding(
                 "redundant-decode",
@@ -235,7 +242,10 @@ class _Visit:
             or not base.rate
         ):
             return found
-        measured = f"{timing.rate:,.0f} rows/s after a start-up of {timing.start_up:.2g} s, against {base.rate:,.0f} {other}"
+        measured = (
+            f"{timing.rate:,.0f} rows/s after a start-up of {timing.start_up:.2g} s, against "
+            f"{base.rate:,.0f} {other}"
+        )
         reading = ", for reading alone" if ".map(...)" in found.remedy else ""
         return replace(found, gain=timing.rate / base.rate, measured=measured + reading)
 
@@ -268,9 +278,9 @@ class _Visit:
         for workers, threads in settings:
             if self.left > base.batch_seconds + seconds:
                 timing = self.attempt(
-                    lambda w=workers, t=threads: timed(copy_of(loader, w, t), seconds),
+                    partial(_with_workers, loader, workers, threads, seconds),
                     self.left + 1,
-                )  # type: ignore[misc]
+                )
                 if isinstance(timing, Timing) and timing.rate and not timing.repeats:
                     rates[workers, threads] = timing.rate
         words = {(n, t): f"{n} {'threads' if t else 'workers'}" for n, t in rates}
@@ -310,6 +320,10 @@ def _baseline(loader: Any, seconds: float, keep: bool) -> Timing:
     with suppress(Exception):
         timing.first = [pickle.dumps(batch) for batch in batches]
     return timing
+
+
+def _with_workers(loader: Any, workers: int, threads: bool, seconds: float) -> Timing:
+    return timed(copy_of(loader, workers, threads), seconds)
 
 
 def _stacked(loader: Any, seconds: float) -> Timing:

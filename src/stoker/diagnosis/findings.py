@@ -96,7 +96,10 @@ class _Code(str):
 def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
     shares, lines, rows = anatomy.shares, anatomy.lines, max(anatomy.watched_rows, 1)
     if anatomy.listed and shares["tensor"] > _MATTERS / 2:
-        evidence = f"a tensor is made of a list of arrays, value by value: {shares['tensor']:.0%} of the time"
+        evidence = (
+            f"a tensor is made of a list of arrays, value by value: {shares['tensor']:.0%} of "
+            "the time"
+        )
         yield finding(
             "tensor-from-list",
             anatomy.listed,
@@ -107,7 +110,10 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
         return
     opens = sum(anatomy.opened.values()) / rows
     if opens > 0.5 and shares["load"] > _MATTERS:
-        evidence = f"{opens:.2g} files are opened for each sample, and loading them takes {shares['load']:.0%} of the time"
+        evidence = (
+            f"{opens:.2g} files are opened for each sample, and loading them takes "
+            f"{shares['load']:.0%} of the time"
+        )
         remedy = _known_remedy(loader) or _table_remedy(
             loader, _opening(list(anatomy.opened), anatomy)
         )
@@ -126,7 +132,10 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
             loader.sampler, data.SequentialSampler
         ):
             each = size_text(worst.decoded / worst.calls), size_text(worst.delivered / worst.calls)
-            evidence = f"a read of {name!r} touches compressed chunks of {each[0]} for {each[1]}, a factor of {factor:,.0f}"
+            evidence = (
+                f"a read of {name!r} touches compressed chunks of {each[0]} for {each[1]}, a "
+                f"factor of {factor:,.0f}"
+            )
             yield finding("chunk-waste", worst.line, evidence, remedy)
     if shares["transform"] > _MATTERS:
         remedy = _known_remedy(loader) or (
@@ -140,7 +149,11 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
 def stream_remedy(loader: Any, anatomy: Anatomy | None) -> str:
     paths = [path for path in anatomy.opened if registry.by_extension(path)] if anatomy else []
     if not paths:
-        return "# In __iter__, take only this worker's files:\ninfo = torch.utils.data.get_worker_info()\nfiles = files[info.id :: info.num_workers] if info else files"
+        return (
+            "# In __iter__, take only this worker's files:\ninfo = "
+            "torch.utils.data.get_worker_info()\nfiles = files[info.id :: info.num_workers] "
+            "if info else files"
+        )
     return f"stream = stoker.stream({_source(paths)!r}){_MORE_STEPS}\n" + rebuilt(
         loader, "stream", shuffle=...
     )
@@ -149,7 +162,10 @@ def stream_remedy(loader: Any, anatomy: Anatomy | None) -> str:
 def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterator[Finding]:
     dataset, workers = loader.dataset, loader.num_workers
     if timing.repeats:
-        evidence = f"all {workers} workers gave the same batches, so each sample comes {workers} times an epoch"
+        evidence = (
+            f"all {workers} workers gave the same batches, so each sample comes {workers} times "
+            "an epoch"
+        )
         yield finding(
             "repeated-stream",
             definition(dataset, "__iter__"),
@@ -157,7 +173,10 @@ def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterato
             stream_remedy(loader, anatomy),
         )
     if timing.disk_bytes > 1e6 and timing.cpu_share < 0.5:
-        evidence = f"{size_text(timing.disk_bytes)} came from the disk, and loading was running {timing.cpu_share:.0%} of the time"
+        evidence = (
+            f"{size_text(timing.disk_bytes)} came from the disk, and loading was running "
+            f"{timing.cpu_share:.0%} of the time"
+        )
         remedy = "# Keep more reads in flight, or copy the data to a faster disk.\n"
         remedy += rebuilt(loader, num_workers=max(8, 2 * workers), worker_method="thread")
         yield finding(
@@ -173,11 +192,15 @@ def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterato
             if isinstance(value, list | dict) and len(value) >= _LONG_LIST and name != "indices":
                 size = len(value) * (8 + sum(map(sys.getsizeof, islice(value, 100))) / 100)
                 evidence = (
-                    f"{type(dataset).__name__}.{name} is {len(value):,} Python objects (an estimated {size_text(size)} "
+                    f"{type(dataset).__name__}.{name} is {len(value):,} Python objects (an "
+                    f"estimated {size_text(size)} "
                     "or more), and each worker copies those that it touches. Workers held "
                     f"{size_text(timing.worker_bytes)} of their own after this short run"
                 )
-                remedy = f"self.{name} = np.array(self.{name})  # one array for each part, if items have parts"
+                remedy = (
+                    f"self.{name} = np.array(self.{name})  # one array for each part, if items "
+                    "have parts"
+                )
                 yield finding("worker-memory", definition(dataset, "__init__"), evidence, remedy)
                 return
         dataset = getattr(dataset, "dataset", None)

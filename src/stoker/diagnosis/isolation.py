@@ -1,4 +1,4 @@
-"""Runs an experiment where it can hang, crash or change things without harm: in a forked process."""
+"""Runs an experiment where it can hang, crash or change things without harm: in a fork."""
 
 import faulthandler
 import logging
@@ -57,7 +57,7 @@ def isolated(work: Callable[[], Result], patience: float) -> Result | Trouble:
             child.start()
         try:
             if multiprocessing.connection.wait([receiver, child.sentinel], patience + 0.5):
-                return receiver.recv() if receiver.poll() else _died(child)  # type: ignore[no-any-return]
+                return receiver.recv() if receiver.poll() else _died(child)
             return Trouble("hangs", f"nothing came in {patience:.1f} s")
         except EOFError:
             return _died(child)

@@ -72,7 +72,8 @@ class Report:
         if self.ceiling is not None:
             lines += [
                 "",
-                f"A step takes {_time(self.step_seconds)}. Computed from both times, no loader could gain more than {self.ceiling:.2f}x.",
+                f"A step takes {_time(self.step_seconds)}. Computed from both times, no "
+                f"loader could gain more than {self.ceiling:.2f}x.",
             ]
         for finding in self.findings:
             lines += ["", f"[{finding.code}] {_place(finding.file, finding.line)}".strip()]

@@ -41,7 +41,7 @@ class Timing:
 
 
 def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> Any:
-    """It shares the dataset. It neither pins nor moves batches: a forked process cannot use a GPU."""
+    """It shares the dataset. It neither pins nor moves batches: a fork cannot use a GPU."""
     shared = (
         loader.dataset,
         *(getattr(loader.sampler, name, None) for name in ("data_source", "dataset")),
@@ -149,7 +149,7 @@ def bytes_read() -> int:
 
 
 def _usage() -> tuple[float, int, int]:
-    """CPU seconds and bytes from disk, of this process and its workers; and their private memory."""
+    """CPU seconds and bytes from disk of this process and its workers; their private memory."""
     me, cpu, disk, private = psutil.Process(), 0.0, 0, 0
     for process in (me, *me.children()):
         with suppress(AttributeError, psutil.Error):

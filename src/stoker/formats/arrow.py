@@ -47,7 +47,7 @@ class Seen:
             dtype.hasobject and (len(shape) > 1 or (shape and self.kind == "object"))
         ):
             return ANYTHING.field()
-        return Field(dtype, shape, self.kind)
+        return Field(dtype, shape, self.kind, optional=self.missing and dtype.hasobject)
 
 
 ANYTHING = Seen(_OBJECT, (), "object")

@@ -80,7 +80,8 @@ class Images(Source):
         if odd:
             raise DataError(
                 f"this image is {images[odd[0]].shape[1:]}, but {self._paths[rows[0]]} in the same "
-                f"batch is {images[0].shape[1:]}. Give them one size: .transform('image', Resize((h, w))).",
+                f"batch is {images[0].shape[1:]}. Give them one size: .transform('image', "
+                "Resize((h, w))).",
                 *(self._paths[rows[odd[0]]], "image", 0),
             )
         return box.cut(

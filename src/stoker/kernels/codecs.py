@@ -80,10 +80,10 @@ def check_fletcher32(sources: Ints, sizes: Ints) -> None:
         if size < 0:
             continue
         data = carray(pointer(sources[i]), size + 4, np.uint8)
-        low = high = 0
+        low = high = np.int64(0)
         for start in range(0, size // 2, 4096):
             count = min(4096, size // 2 - start)
-            plain = weighted = 0
+            plain = weighted = np.int64(0)
             for j in range(count):
                 at = np.uint64(2 * (start + j))
                 value = np.int64(data[at]) * 256 + np.int64(data[at + np.uint64(1)])

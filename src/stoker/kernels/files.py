@@ -7,7 +7,7 @@
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import call, inline, kernel
+from stoker.kernels.native import call, inline, kernel, start_of
 
 OPEN, CLOSE, PREAD, LSEEK, FADVISE, PREADV2, FLAGS = range(7)
 _WILLNEED, _NOWAIT = 3, 8  # Linux's values; the two calls that take them exist nowhere else
@@ -31,7 +31,7 @@ def read(
     while i < len(files):
         if files[i] != current:
             current = files[i]
-            descriptor = reopen(libc, descriptor, np.int64(paths.ctypes.data) + starts[current])
+            descriptor = reopen(libc, descriptor, start_of(paths) + starts[current])
         stop, size = i + 1, sizes[i]
         while (
             stop < len(files)
@@ -64,7 +64,7 @@ def hint(
     for i in range(0, len(files), max(len(files) // probes, 1)):
         if files[i] != current:
             current = files[i]
-            descriptor = reopen(libc, descriptor, np.int64(paths.ctypes.data) + starts[current])
+            descriptor = reopen(libc, descriptor, start_of(paths) + starts[current])
         middle = offsets[i] + sizes[i] // 2
         if call(libc[PREADV2], (descriptor, vector.ctypes.data, 1, middle, _NOWAIT)) < 0:
             cold = True
@@ -73,7 +73,7 @@ def hint(
     while cold and i < len(files):
         if files[i] != current:
             current = files[i]
-            descriptor = reopen(libc, descriptor, np.int64(paths.ctypes.data) + starts[current])
+            descriptor = reopen(libc, descriptor, start_of(paths) + starts[current])
         start, stop = offsets[i], offsets[i] + sizes[i]
         i += 1
         while i < len(files) and files[i] == current and start <= offsets[i] <= stop:

@@ -84,7 +84,7 @@ def nesting(text: Array, starts: Ints, ends: Ints, limit: int) -> int:
 
 @kernel
 def unwrap(text: Array, state: Ints) -> None:
-    """Turn a JSON array into a line for each item, in place. `state` carries over between pieces."""
+    """Turn a JSON array into a line for each item, in place. `state` carries over."""
     depth, inside, escaped = state[0], state[1] != 0, state[2] != 0
     for i in range(len(text)):
         byte = text[i]
@@ -105,7 +105,7 @@ def unwrap(text: Array, state: Ints) -> None:
 
 @kernel
 def find_bits(data: Array, first: int, second: int, out: Ints) -> int:
-    """Write the bit offsets of two 48-bit patterns to `out` as far as it has room, and count them."""
+    """Write the bit offsets of two 48-bit patterns to `out` while it has room, and count them."""
     likely = np.zeros(1 << 16, np.bool_)  # by the two bytes before the last
     for shift in range(8):
         likely[first << shift >> 8 & 0xFFFF] = likely[second << shift >> 8 & 0xFFFF] = True

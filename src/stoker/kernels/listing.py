@@ -1,4 +1,4 @@
-"""A callback for C libraries that list chunks one by one, which Python would take 3 µs a chunk for."""
+"""A callback for C libraries that list chunks one by one. In Python it takes 3 µs a chunk."""
 
 from typing import Any
 

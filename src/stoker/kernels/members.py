@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker.arrays import Array, Ints
 from stoker.kernels.files import LSEEK, PREAD, reopen
-from stoker.kernels.native import call, inline, kernel, move
+from stoker.kernels.native import call, inline, kernel, move, start_of
 
 PLAIN, ZIP, ZIP_WITH_FOLDER = range(3)
 _HEAD = 2048  # bytes read at once from the start of a file: the first headers lie in them
@@ -37,7 +37,7 @@ def _fetch(
 ) -> bool:
     target, offset, size = piece
     if offset + size <= known:
-        move(target, np.int64(head.ctypes.data) + offset, size)
+        move(target, start_of(head) + offset, size)
         return True
     return bool(call(libc[PREAD], (descriptor, target, size, offset)) == size)
 
@@ -96,21 +96,21 @@ def read(
     headers = np.zeros(len(members), np.int64)
     descriptor = -1
     for i in range(len(starts)):
-        descriptor = reopen(libc, descriptor, np.int64(paths.ctypes.data) + starts[i])
+        descriptor = reopen(libc, descriptor, start_of(paths) + starts[i])
         size = call(libc[LSEEK], (descriptor, 0, 2))
         known = call(libc[PREAD], (descriptor, head.ctypes.data, _HEAD, 0))
         good = known > 0 and (kind != PLAIN or size == members[0, 2])
         if good and kind != PLAIN:
             count = min(size, len(tail))
-            ending = (np.int64(tail.ctypes.data), size - count, count)
-            good = _fetch(libc, descriptor, head, known, ending)  # type: ignore[arg-type]
+            ending = (start_of(tail), size - count, count)
+            good = _fetch(libc, descriptor, head, known, ending)
             good = good and _directory(tail, count, size, kind, names, members, headers)
         member, start = -1, 0
         for piece in range(len(pieces)):
             if good and kind != PLAIN and pieces[piece, 0] != member:
                 member = pieces[piece, 0]
-                header = (np.int64(local.ctypes.data), headers[member], 30)
-                good = _fetch(libc, descriptor, head, known, header)  # type: ignore[arg-type]
+                header = (start_of(local), headers[member], 30)
+                good = _fetch(libc, descriptor, head, known, header)
                 good = good and _number(local, 0, 4) == _LOCAL
                 start = headers[member] + 30 + _number(local, 26, 2) + _number(local, 28, 2)
             length = pieces[piece, 2]

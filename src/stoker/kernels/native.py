@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.compiler_lock import global_compiler_lock
@@ -55,8 +56,14 @@ def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def inline(function: Function) -> Function:
-    """For the parts of a kernel that run once a row. They allocate nothing, and count no references."""
+    """For the parts of a kernel that run once a row. They may not allocate."""
     return cast(Function, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
+
+
+@inline
+def start_of(array: Any) -> Any:
+    """Its address, as a signed number: with an unsigned one, sums would be floats."""
+    return np.int64(array.ctypes.data)
 
 
 def _primitive(typer: Callable[..., Any]) -> Callable[..., Any]:

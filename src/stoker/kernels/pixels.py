@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.arrays import Array, Ints
 from stoker.kernels.copy import stream
-from stoker.kernels.native import fence, inline, kernel, move, move_reversed
+from stoker.kernels.native import fence, inline, kernel, move, move_reversed, start_of
 
 _TILE = 1024  # values that are converted at a time, in the CPU's first cache
 
@@ -64,10 +64,8 @@ def remap(
                 row = ys[places[i, 0, 0] + y * places[i, 0, 1]]
                 line = i * steps[0] + c * steps[1] + row * steps[2]
                 if row >= 0 and run:
-                    start = np.int64(source.ctypes.data) + line + offsets[low]
-                    _copy_run(
-                        np.int64(plane.ctypes.data) + y * width + low, start, high - low, step
-                    )
+                    start = start_of(source) + line + offsets[low]
+                    _copy_run(start_of(plane) + y * width + low, start, high - low, step)
                 elif row >= 0:
                     for x in range(low, high):
                         plane[np.uint64(y * width + x)] = source[
@@ -78,8 +76,8 @@ def remap(
                 for first in range(0, size, _TILE):
                     _scale(plane[first : first + _TILE], lines[c, 0], lines[c, 1], tile)
                     target, made = (
-                        np.int64(flat.ctypes.data) + 4 * (at + first),
-                        np.int64(tile.ctypes.data),
+                        start_of(flat) + 4 * (at + first),
+                        start_of(tile),
                     )
                     stream(target, made, 4 * min(_TILE, size - first), made)
             elif table.shape[1]:
@@ -87,8 +85,8 @@ def remap(
                     flat[np.uint64(at + u)] = table[c, np.uint64(plane[np.uint64(u)])]
             else:
                 move(
-                    np.int64(flat.ctypes.data) + at * flat.itemsize,
-                    np.int64(plane.ctypes.data),
+                    start_of(flat) + at * flat.itemsize,
+                    start_of(plane),
                     size * flat.itemsize,
                 )
     fence()

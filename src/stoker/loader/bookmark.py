@@ -1,7 +1,8 @@
-"""Where a loader is: which epoch comes next, how far the present one has got, and what to resume."""
+"""Where a loader is: its next epoch, how far the present one has got, and what to resume."""
 
 import copy
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
@@ -9,7 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from stoker.batch import generators
 from stoker.loader import dice, state
 from stoker.loader.dice import Dice
-from stoker.loader.schedules import Pulled, Schedule, is_permutation, is_stateful, own_generator
+from stoker.loader.schedules import Pulled, Schedule, is_permutation, own_generator, stateful
 from stoker.order.sampler import Clock, OrderSampler, Place, find_rank
 from stoker.storage.once import Once
 from stoker.table.stream import Stream
@@ -41,7 +42,7 @@ class Bookmark:
     base: int | None = None  # persistent workers draw their base seed once
     _data: Once[dict[str, Any]] = field(default_factory=Once)
 
-    def begin(self, loader: "DataLoader") -> Progress:
+    def begin(self, loader: "DataLoader[Any]") -> Progress:
         saved, epoch = self._pending(loader), self.clock.epoch
         self.saved, self.clock.epoch = None, epoch + 1
         if saved is None:
@@ -54,7 +55,7 @@ class Bookmark:
         self.clock.current = progress
         return progress
 
-    def save(self, loader: "DataLoader") -> dict[str, Any]:
+    def save(self, loader: "DataLoader[Any]") -> dict[str, Any]:
         if (saved := self._pending(loader)) is not None:
             return copy.deepcopy(saved)
         progress, sampler = self.clock.current, loader._heart
@@ -64,7 +65,7 @@ class Bookmark:
             result |= {"epoch": self.clock.epoch, "batch": 0, "position": 0}
             if progress is not None and isinstance(progress.schedule, Pulled):
                 progress.schedule.finish()
-            if holder := next(filter(is_stateful, (loader.batch_sampler, sampler)), None):
+            if (holder := stateful(loader.batch_sampler, sampler)) is not None:
                 result["sampler"] = copy.deepcopy(holder.state_dict())
         elif progress.schedule is None:
             batch = progress.place.batch + progress.handed
@@ -86,11 +87,11 @@ class Bookmark:
         if loader._seed is None:
             drawn = not over and (progress.handed or progress.dice.order is not None)
             result["draws"] = asdict(progress.dice if drawn else self._peek(loader, progress, over))
-        if is_stateful(loader.dataset):
-            result["dataset"] = copy.deepcopy(loader.dataset.state_dict())  # type: ignore[attr-defined]
+        if (holder := stateful(loader.dataset)) is not None:
+            result["dataset"] = copy.deepcopy(holder.state_dict())
         return result
 
-    def load(self, loader: "DataLoader", saved: dict[str, Any]) -> None:
+    def load(self, loader: "DataLoader[Any]", saved: dict[str, Any]) -> None:
         identity, sampler = self._identity(loader), loader._heart
         drawn = loader.seed is None and loader.shard is None and identity["seed"] is not None
         ignored = (
@@ -115,8 +116,8 @@ class Bookmark:
             "sampler": (loader.batch_sampler, sampler),
             "dataset": (loader.dataset,),
         }.items():
-            if name in saved and (holder := next(filter(is_stateful, things), None)) is not None:
-                holder.load_state_dict(copy.deepcopy(saved[name]))  # type: ignore[union-attr]
+            if name in saved and (holder := stateful(*things)) is not None:
+                holder.load_state_dict(copy.deepcopy(saved[name]))
         if loader.persistent_workers and saved["epoch"] and "draws" in saved:
             self.base = saved["draws"]["base"] or 0
         self.saved, self.draws = (
@@ -124,8 +125,8 @@ class Bookmark:
             self._to_replay(loader, saved, Dice(**saved.get("draws", {}))),
         )
 
-    def _to_replay(self, loader: "DataLoader", saved: dict[str, Any], draws: Dice) -> Dice:
-        """Between epochs, a generator that was restored too gives these very draws, and must move on."""
+    def _to_replay(self, loader: "DataLoader[Any]", saved: dict[str, Any], draws: Dice) -> Dice:
+        """Between epochs, a restored generator gives these very draws, and must move on."""
         if saved["batch"] or draws.base is None:
             return draws
         coming = self._peek(loader, None)
@@ -133,7 +134,7 @@ class Bookmark:
             return draws
         return Dice(self.base, None if coming.order == draws.order else draws.order)
 
-    def _pending(self, loader: "DataLoader") -> dict[str, Any] | None:
+    def _pending(self, loader: "DataLoader[Any]") -> dict[str, Any] | None:
         """A loaded state holds in its own epoch only."""
         saved = self.saved
         if saved is None or saved["epoch"] != self.clock.epoch:
@@ -143,16 +144,19 @@ class Bookmark:
         )
         return saved if same or not saved["batch"] else None
 
-    def _identity(self, loader: "DataLoader") -> dict[str, Any]:
+    def _identity(self, loader: "DataLoader[Any]") -> dict[str, Any]:
         sampler, dataset = loader._heart, loader.dataset
-        describe = lambda: state.describe_data(dataset)  # noqa: E731
+        describe = partial(state.describe_data, dataset)
         data = self._data.get(describe) if hasattr(dataset, "_step") else describe()
         order = type(sampler).__name__
         identity = {**data, "seed": loader._seed, "num_batches": loader.num_batches}
         if isinstance(sampler, OrderSampler):
             order = {False: "sequential", True: "shuffle", "block": "block"}[sampler.shuffle]
             if sampler.sums is not None:
-                order = f"weights {sampler.sums[:: len(sampler.sums) // 64 + 1].sum() / sampler.sums[-1]:.12g}"
+                order = (
+                    "weights "
+                    f"{sampler.sums[:: len(sampler.sums) // 64 + 1].sum() / sampler.sums[-1]:.12g}"
+                )
         elif type(sampler) is DistributedSampler:
             order += f" {sampler.seed if sampler.shuffle else 'sequential'}"
         elif type(sampler) is not SequentialSampler and not is_permutation(sampler):
@@ -167,7 +171,9 @@ class Bookmark:
                 )
         return identity | {"order": order}
 
-    def _peek(self, loader: "DataLoader", progress: Progress | None, over: bool = True) -> Dice:
+    def _peek(
+        self, loader: "DataLoader[Any]", progress: Progress | None, over: bool = True
+    ) -> Dice:
         """What the coming pass will draw, found on copies of the generators."""
         sampler = loader._heart
         own = own_generator(sampler)

@@ -28,7 +28,7 @@ def pinned(batch: Any) -> Any:
 
 
 def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
-    """A recipe that leaves images as bytes, a quarter of their size, and what `moved` must do then."""
+    """A recipe that leaves images as bytes, a quarter of their size, and what is left to do."""
     output, schema = recipe.output, recipe.step.schema
     if output is None or recipe.collate_fn is not None or not recipe.batched:
         return recipe, None

@@ -1,4 +1,4 @@
-"""The engine: jobs go to Stoker's threads, the user's code to its workers, and results come in order."""
+"""Jobs go to Stoker's threads, the user's code to its workers, and results come in order."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack

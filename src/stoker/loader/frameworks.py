@@ -1,7 +1,7 @@
 """All that touches the private names of Lightning and Accelerate. Tests pin each of them."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Any
@@ -24,7 +24,7 @@ def wrapped_sampler(sampler: Any) -> OrderSampler | None:
 def adopt(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
     """The sampler to use in a loader that Lightning has rebuilt. It may change `batch_sampler`."""
     predicting = type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
-    given = getattr(batch_sampler, "sampler", None) if predicting else sampler
+    given: Any = getattr(batch_sampler, "sampler", None) if predicting else sampler
     ours = given if isinstance(given, OrderSampler) else None
     if inner := wrapped_sampler(given):  # it would list and shuffle the whole order on every rank
         ranks = given.rank, given.num_replicas
@@ -41,7 +41,9 @@ def accelerate_place() -> tuple[int, int, Any]:
     return state.process_index, state.num_processes, state.device
 
 
-def for_accelerate(batches: Iterator[Any], loader: Any, remainder: int) -> Iterator[Any]:
+def for_accelerate(
+    batches: Iterator[Any], loader: Any, remainder: int
+) -> Generator[Any, None, None]:
     """Tells Accelerate which batch is the last, and how many of its rows are not padding."""
     state = sys.modules["accelerate.state"].GradientState()
     loader.end_of_dataloader, loader.remainder = False, remainder

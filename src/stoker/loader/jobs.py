@@ -82,10 +82,8 @@ class Recipe:
         if output is None:
             return [batch]
         if job.single:
-            return [
-                (self.collate_fn or _converted)(row)
-                for row in output.rows(schema, batch, len(job.rows))
-            ]
+            convert: Callable[[Any], Any] = self.collate_fn or _converted
+            return [convert(row) for row in output.rows(schema, batch, len(job.rows))]
         if self.collate_fn is None:
             return output.tensors(schema, batch, job.cuts)
         rows = (
@@ -103,4 +101,4 @@ def _converted(row: Any) -> Any:
     if type(row) is tuple:
         return tuple(map(_converted, row))
     numeric = isinstance(row, np.ndarray | np.generic)
-    return to_torch(np.array(row)) if numeric else default_convert(row)
+    return to_torch(np.array(row)) if numeric else default_convert(row)  # type: ignore[no-untyped-call]

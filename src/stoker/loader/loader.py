@@ -219,7 +219,7 @@ class DataLoader(data.DataLoader[Row]):
                 self.weights is not None and self._shuffle == "block",
             "weights and on_error='replace' need rows that can be picked: use stoker.open":
                 iterable and (self.weights is not None or self.on_error == "replace"),
-            "shard and num_batches cannot steer an IterableDataset: use stoker.stream(files, reader=...)":
+            "shard and num_batches cannot steer an IterableDataset: use stoker.stream":
                 iterable and not stream and (self.shard or self.num_batches),
             "a stream's length is unknown, so shard='equal' needs num_batches":
                 stream and self.shard == "equal" and not self.num_batches,

@@ -25,9 +25,9 @@ from stoker.loader.schedules import (
     TORCH_SAMPLERS,
     Computed,
     Pulled,
-    is_stateful,
     own_generator,
     schedule_for,
+    stateful,
 )
 from stoker.loader.streams import stream_batches
 from stoker.loader.tables import TablePass
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 class Pass(Iterator[Any]):
     """Nothing that works for it refers back to it, so dropping it stops all that work."""
 
-    def __init__(self, loader: "DataLoader") -> None:
+    def __init__(self, loader: "DataLoader[Any]") -> None:
         self._loader, self._stack = loader, ExitStack()
         self._stop = weakref.finalize(self, self._stack.close)
         self._batches: Iterator[Any] | None = None
@@ -138,7 +138,8 @@ class Pass(Iterator[Any]):
         )
         if loader.pin_memory and not pin:
             warnings.warn(
-                "'pin_memory' argument is set as true but no accelerator is found, then device pinned memory won't be used.",
+                "'pin_memory' argument is set as true but no accelerator is found, then "
+                "device pinned memory won't be used.",
                 stacklevel=4,
             )
         if recipe is None:
@@ -156,12 +157,12 @@ class Pass(Iterator[Any]):
         if loader._accelerated:
             batches = self._stack.enter_context(
                 closing(frameworks.for_accelerate(batches, loader, _remainder(progress)))
-            )  # type: ignore[type-var]
+            )
         self._batches = batches
         return batches
 
 
-def _schedule(loader: "DataLoader", progress: Progress) -> Computed | Pulled:
+def _schedule(loader: "DataLoader[Any]", progress: Progress) -> Computed | Pulled:
     sampler, place = loader._heart, progress.place
     if (
         loader._seed is not None
@@ -186,7 +187,7 @@ def _schedule(loader: "DataLoader", progress: Progress) -> Computed | Pulled:
     return schedule
 
 
-def _key(loader: "DataLoader", progress: Progress) -> Any:
+def _key(loader: "DataLoader[Any]", progress: Progress) -> Any:
     """Positions are global where the order is computed. A sampler's are each rank's own."""
     rank = (
         find_rank(loader.rank, loader.world_size)[0] if isinstance(progress.schedule, Pulled) else 0
@@ -199,7 +200,7 @@ def _key(loader: "DataLoader", progress: Progress) -> Any:
 
 
 def _ours(
-    loader: "DataLoader",
+    loader: "DataLoader[Any]",
     progress: Progress,
     workers: Workers,
     stack: ExitStack,
@@ -237,7 +238,7 @@ def _lazily(table_pass: TablePass) -> Iterator[Any]:
 
 
 def _foreign(
-    loader: "DataLoader", progress: Progress, workers: Workers, stack: ExitStack, pin: bool
+    loader: "DataLoader[Any]", progress: Progress, workers: Workers, stack: ExitStack, pin: bool
 ) -> Iterator[Any]:
     generator, key = loader.generator, None if loader._seed is None else _key(loader, progress)
     if key is not None or progress.dice.base is not None:
@@ -251,7 +252,7 @@ def _foreign(
             Mender(progress.schedule.spares, loader._told) if loader.on_error == "replace" else None
         )
         return foreign.mapped(progress.schedule, mender)
-    resumes_itself = is_stateful(loader.dataset) and not workers.count
+    resumes_itself = stateful(loader.dataset) is not None and not workers.count
     return islice(
         foreign.iterable(loader._told), 0 if resumes_itself else progress.place.batch, None
     )

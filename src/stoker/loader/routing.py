@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from stoker.loader.loader import DataLoader
 
 
-def recipe_for(loader: "DataLoader") -> tuple[Recipe | None, str]:
+def recipe_for(loader: "DataLoader[Any]") -> tuple[Recipe | None, str]:
     """None if the dataset runs on PyTorch's machinery, with the reason."""
     dataset: Any = loader.dataset
     batched = loader.batch_sampler is not None
@@ -48,19 +48,23 @@ def recipe_for(loader: "DataLoader") -> tuple[Recipe | None, str]:
     return Recipe(step, wanted, output, own_collate, batched, loader._seed is not None), ""
 
 
-def explain(loader: "DataLoader") -> str:
+def explain(loader: "DataLoader[Any]") -> str:
     recipe, reason = recipe_for(loader)
     count, name = loader.num_workers, type(loader.dataset).__name__
     kind = "processes" if loader.worker_method == "process" else "threads"
     workers = f"{count} worker {kind}" if count else "the consumer's thread"
     if recipe is None:
-        return f"{name} takes the plain path, since {reason}.\nIt is read sample by sample on {workers}."
+        return (
+            f"{name} takes the plain path, since {reason}.\nIt is read sample by sample on "
+            f"{workers}."
+        )
     schema, threads = recipe.step.schema, min(loader.threads or machine.cpus(), machine.cpus())
     stream = isinstance(loader.dataset, Stream)
     what = "A stream" if stream else f"A table of {schema.length:,} rows"
     what = what if isinstance(loader.dataset, Chain) else f"{name} is a known dataset. {what}"
     lines = [
-        f"{what}, read on {threads} threads within a budget of {settings.size_text(settings.memory())}."
+        f"{what}, read on {threads} threads within a budget of "
+        f"{settings.size_text(settings.memory())}."
     ]
     places = np.arange(0 if stream else min(loader.batch_size or 1, schema.length))
     rows = keys.permute(keys.key_of(), schema.length, places)

@@ -1,4 +1,4 @@
-"""The batches of one pass, as rows: computed where the order is known, else pulled from a sampler."""
+"""The rows of one pass: computed where the order is known, else pulled from a sampler."""
 
 import copy
 from collections import deque
@@ -95,7 +95,7 @@ class Pulled:
             indices is sampler or type(indices) is BatchSampler
         )
         self.far = stock and not (type(sampler) is RandomSampler and self._generator)
-        self.stateful = next(filter(is_stateful, (indices, sampler)), None)
+        self.stateful = stateful(indices, sampler)
         self._skip = place.batch if resumed and self.stateful is None else 0
         self._iterator: Iterator[Any] | None = None
         self._begun, self._replays, self._position = False, dice.order is not None, place.position
@@ -119,7 +119,7 @@ class Pulled:
             self._skip, found, start = 0, [], self._position
             for index in islice(self._iterator, count):
                 found.append(index)
-                sized = isinstance(index, list | tuple) or getattr(index, "ndim", 0)
+                sized = isinstance(index, list | tuple) or bool(getattr(index, "ndim", 0))
                 self._position += len(index) if sized else 1
                 self._marks.append((self._marks[-1][0] + 1, self._position, self._snapshot()))
         return Draw(found, np.array([start])) if found else None
@@ -152,8 +152,11 @@ class Pulled:
 Schedule = Computed | Pulled
 
 
-def is_stateful(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+def stateful(*things: Any) -> Any:
+    """The first that can save and load a state, or None."""
+    return next(
+        (x for x in things if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")), None
+    )
 
 
 def own_generator(sampler: Any) -> torch.Generator | None:

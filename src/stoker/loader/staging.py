@@ -127,7 +127,7 @@ def _read_together(run: list[Staged]) -> None:
                 None
                 if box.origins is None
                 else np.concatenate([r.wanted[name].origins for r in requests])
-            )  # type: ignore[arg-type]
+            )
             wanted[name] = replace(box, origins=origins, batch_axis=0)
         held = _Held(
             read(pairs[0][1].step, Request(np.concatenate([r.rows for r in requests]), wanted))

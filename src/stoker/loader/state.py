@@ -47,7 +47,8 @@ def check(saved: Any, current: Mapping[str, Any]) -> None:
         raise ValueError("this is not the state of a stoker.DataLoader: it has no 'version'")
     if saved["version"] > VERSION:
         raise ValueError(
-            f"the state is of a newer format (version: saved {saved['version']}, current {VERSION}). Upgrade Stoker."
+            f"the state is of a newer format (version: saved {saved['version']}, current "
+            f"{VERSION}). Upgrade Stoker."
         )
     for name in ("epoch", "batch", "position"):
         if type(saved.get(name)) is not int or saved[name] < 0:

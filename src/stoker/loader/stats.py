@@ -9,7 +9,8 @@ class Stats(dict[str, float]):
     def __str__(self) -> str:
         return (
             f"{self['rows']:,} rows in {self['batches']:,} batches and {self['seconds']:.2f} s: "
-            f"{self['rows_per_second']:,.0f} rows/s, waiting for data {self['waiting']:.0%} of the time"
+            f"{self['rows_per_second']:,.0f} rows/s, waiting for data {self['waiting']:.0%} "
+            "of the time"
         )
 
 

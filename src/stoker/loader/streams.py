@@ -43,7 +43,7 @@ class _Running:
 
 
 def stream_batches(
-    loader: "DataLoader",
+    loader: "DataLoader[Any]",
     progress: Progress,
     recipe: Recipe,
     workers: Workers,
@@ -166,7 +166,7 @@ class _Reading(IterableDataset[Any]):
 def _read_on_workers(
     engine: Engine, blocks: Callable[[str], Iterator[Block]], paths: list[str]
 ) -> Iterator[Iterator[Block]]:
-    """Each worker takes every nth file, and files are used in order, so their number is not seen."""
+    """Each worker takes every nth file, and files are used in order whatever the workers."""
     workers, lanes = engine.workers, []
 
     def file(lane: Iterator[Any]) -> Iterator[Block]:

@@ -108,10 +108,7 @@ class Workers:
         if not self.count:
             return (attempt(function, item) for item in items)
         if not self.processes:
-            numbers, init = count(), self.init
-            pool = ThreadPoolExecutor(
-                self.count, "stoker-worker", init and (lambda: init(next(numbers)))
-            )
+            pool = ThreadPoolExecutor(self.count, "stoker-worker", self._begin, (count(),))
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             futures = (pool.submit(attempt, function, item) for item in items)
             return map(self._awaited, early(futures, self.depth))
@@ -129,6 +126,10 @@ class Workers:
         feed.source = lambda: source
         stack.callback(setattr, feed, "source", Feed.source)
         return self.results(loader)
+
+    def _begin(self, numbers: Iterator[int]) -> None:
+        if self.init is not None:
+            self.init(next(numbers))
 
     def _awaited(self, future: Future[Any]) -> Any:
         try:

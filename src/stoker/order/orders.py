@@ -1,4 +1,4 @@
-"""Orders: functions from places in an epoch to rows. Saved states depend on them, so none may change."""
+"""Functions from places in an epoch to rows. Saved states depend on them, so none may change."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -36,7 +36,7 @@ def cumulative(weights: Any, length: int) -> NDArray[np.float64]:
         )
     if not array.any():
         raise ValueError("weights must not all be zero")
-    return np.cumsum(array / array.max())  # type: ignore[no-any-return]
+    return np.cumsum(array / array.max())
 
 
 def weighted(key: np.uint64, sums: NDArray[np.float64]) -> Order:
@@ -69,7 +69,7 @@ def blocked(key: np.uint64, edges: Ints, lanes: int, batch_size: int) -> Order:
         low, sizes = cuts[windows], cuts[windows + 1] - cuts[windows]
         places = low + keys.permute(keys.derive(key, -1 - windows), sizes, places - low)
         slots = np.searchsorted(starts, places, "right") - 1
-        return edges[chunks[slots]] + places - starts[slots]  # type: ignore[no-any-return]
+        return edges[chunks[slots]] + places - starts[slots]
 
     return order
 

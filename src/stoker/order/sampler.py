@@ -128,7 +128,7 @@ class OrderSampler(Sampler[int]):
         return [self.ranks[1], self.batch_size]
 
 
-class ShardSampler(OrderSampler, DistributedSampler[int]):  # type: ignore[misc]
+class ShardSampler(OrderSampler, DistributedSampler[int]):  # type: ignore[misc, override]
     """By its type, it tells frameworks that the rows are split already."""
 
     @property

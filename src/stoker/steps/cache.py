@@ -106,7 +106,10 @@ class Cache(Step):
     def _make(self, runner: Runner) -> _Kept:
         inner = self.inputs[0]
         leaf = next(step for step in inner.walk() if isinstance(step, Stored))
-        about = f"The cache of {listing(self._names, 5)} from {leaf.source.segments.paths[0] or 'memory'}"
+        about = (
+            f"The cache of {listing(self._names, 5)} from "
+            f"{leaf.source.segments.paths[0] or 'memory'}"
+        )
         # A function's globals may have changed since, as when a notebook's cell is run again.
         key = self._key and self._find_key()
         build = partial(self._build, runner, not key)

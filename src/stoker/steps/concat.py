@@ -88,5 +88,5 @@ def _common(name: str, fields: list[Field]) -> Field:
         shape = tuple(a if a == b else None for a, b in pairs)
         kind = first.kind if first.kind == field.kind else "array"
         guessed, stacked = first.guessed or field.guessed, first.stacked or field.stacked
-        first = Field(dtype, shape, kind, guessed, stacked)
+        first = Field(dtype, shape, kind, guessed, first.optional or field.optional, stacked)
     return first

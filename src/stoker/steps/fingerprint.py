@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker import __version__
 from stoker.batch.tensors import from_tensor
 from stoker.errors import DataError
 from stoker.steps.step import Step
@@ -38,7 +37,7 @@ class Unknown(Exception):
 def fingerprint(step: Step, label: str | None) -> str:
     """With a `label`, the user answers for whatever cannot be seen."""
     digest = _Digest(label is not None)
-    digest.add((__version__, label))
+    digest.add((sys.modules["stoker"].__version__, label))
     for part in step.walk():
         digest.add((type(part).__name__, len(part.inputs), part.recipe()))
         if isinstance(part, Stored):

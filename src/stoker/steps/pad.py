@@ -89,7 +89,8 @@ class Pad(Step):
             shapes = as_array(SHAPE.cut(values))
             odd = int((shapes[:, 1:] != shapes[0, 1:]).any(axis=1).argmax())
             message = (
-                f"only the first axis is padded, but its shape is {tuple(shapes[odd].tolist())} and "
+                "only the first axis is padded, but its shape is "
+                f"{tuple(shapes[odd].tolist())} and "
                 f"another row's is {tuple(shapes[0].tolist())}. Transpose or pad it in .map."
             )
             raise error_at(self.inputs[0], request, odd, self._name, message)

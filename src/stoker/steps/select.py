@@ -71,13 +71,13 @@ class Select(Step):
         batches = yield Needs([(inner, request.of(wanted)) for wanted in rounds])
         batch = {}
         for name, box in request.wanted.items():
-            pick, (number, pushed, again) = self._picks[name], routes[name]
+            pick, (number, done, again) = self._picks[name], routes[name]
             values = batches[number][pick.name]
             if again and not pick.members:
                 values = take(values, np.arange(len(values)))
             for member in pick.members:
                 values = self._member(values, member, request, name)
-            if not pushed:
+            if not done:
                 values = Box(pick.axes).cut(values)
                 if pick.index is not None:
                     values = as_ragged(

@@ -70,7 +70,7 @@ class Window(Step):
 
         def real(steps: Ints) -> Array:
             places = rows[:, None] + steps.ravel()
-            return ((low <= places) & (places <= high)).reshape(len(rows), *steps.shape)
+            return np.reshape((low <= places) & (places <= high), (len(rows), *steps.shape))
 
         batch: Batch = {}
         for team, union, part, found in zip(teams, unions, parts, batches, strict=True):

@@ -58,7 +58,7 @@ class Listed:
 def get(
     key: str, about: str, build: Callable[[NewSpool], Any], usable: Callable[[Any], bool] = bool
 ) -> Entry:
-    """The entry for a key of 32 hex digits. Of several processes, one builds it and the rest wait."""
+    """The entry for a key of 32 hex digits. Of several processes, one builds it for all."""
     folder = settings.cache_dir() / f"{key}.stoker"
     if (entry := _load(folder)) and usable(entry.notes):
         return entry

@@ -34,7 +34,7 @@ class Filter:
     width: int = 1
 
     def undo(self, sources: Ints, sizes: Ints, room: int) -> tuple[Ints, Ints, Array | None]:
-        """The addresses and sizes of the results (-1 for a bad block), and the memory they are in."""
+        """The addresses and sizes of the results (-1 for a bad block), and their memory."""
         sizes = sizes.copy()
         if self.name == "fletcher32":
             kernels.codecs.check_fletcher32(sources, sizes)

@@ -43,7 +43,7 @@ def free_memory() -> int:
             stat = _words(folder / "memory.stat")
             usage = dict(zip(stat[::2], stat[1::2], strict=False))
             # The page cache counts as used too, but gives way when memory is needed.
-            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss", 0)))
+            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss", "0")))
     return max(free, 0) // local_ranks()
 
 

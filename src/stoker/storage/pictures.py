@@ -61,7 +61,7 @@ def _bad(error: Exception) -> BadImage:
 def _is_plain_jpeg(data: Array) -> bool:
     """Grey or three channels of 8 bits, and whole: libjpeg fills a truncated image with grey."""
     view = data.data
-    if view[:3] != b"\xff\xd8\xff" or view[-2:] != b"\xff\xd9":
+    if bytes(view[:3]) != b"\xff\xd8\xff" or bytes(view[-2:]) != b"\xff\xd9":
         return False
     at = 2
     while at + 10 <= len(view):

@@ -18,7 +18,8 @@ _PROBES = 12  # ranges that are tested for being in the page cache, of each batc
 
 def memory_at(address: int, size: int) -> Array:
     """The bytes at an address. The caller keeps their owner alive."""
-    return np.frombuffer((ctypes.c_char * int(size)).from_address(int(address)), np.uint8)
+    memory = (ctypes.c_char * int(size)).from_address(int(address))
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Large memory for decoded data: within the budget, or else backed by a file in the cache folder."""
+"""Large memory for decoded data: within the budget, or else in a file in the cache folder."""
 
 import mmap
 import os

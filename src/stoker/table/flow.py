@@ -16,7 +16,7 @@ from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.rows import field_of
-from stoker.batch.values import Batch, Ragged, Values, concatenate, take
+from stoker.batch.values import Batch, Ragged, Values, as_array, concatenate, take
 from stoker.columns.segments import stem
 from stoker.errors import DataError, log
 from stoker.formats.blocks import Block, Streamed
@@ -183,6 +183,7 @@ class Flow:
 
     def _steady(self, chunk: Chunk) -> Chunk:
         """Once a field of ints has shown a float, it stays floats, and the user is told."""
+        path, row = (as_array(chunk.batch[name][0:1])[0] for name in ("_file", "_row"))
         for name, known in self.streamed.fields.items():
             values, found = chunk.batch[name], field_of(chunk.batch[name][0:1])
             flat = values.values if isinstance(values, Ragged) else values
@@ -197,22 +198,25 @@ class Flow:
             if flat.size and (
                 flat.dtype.kind not in "biuf" or len(found.shape) != len(known.shape)
             ):
-                message = f"expected {known} as in the first rows, found {field_of(values)} from about here."
+                message = (
+                    f"expected {known} as in the first rows, found {field_of(values)} from "
+                    "about here."
+                )
                 raise DataError(
                     f"{message} Give it one type.",
-                    chunk.batch["_file"][0],
+                    path,
                     name,
-                    int(chunk.batch["_row"][0]),
-                )  # type: ignore[index,arg-type]
+                    int(row),
+                )
             if flat.size and (wider := np.promote_types(dtype, flat.dtype)) != dtype:
                 self._widened[name] = dtype = wider
                 log.warning(
                     "%s: the field %r was %s, and is %s from here on.",
-                    chunk.batch["_file"][0],
+                    path,
                     name,
                     known.dtype,
                     wider,
-                )  # type: ignore[index]
+                )
             converted: Values = flat.astype(dtype)
             chunk.batch[name] = (
                 Ragged(converted, values.offsets) if isinstance(values, Ragged) else converted

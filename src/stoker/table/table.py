@@ -134,7 +134,7 @@ class Table(Chain, Dataset[Any]):
     ) -> Self:
         """Cut one box over the last axes from all `fields`: `count` random ones, or a grid.
 
-        The grid's last box on each axis is flush with the end. Hidden `_origin` says where a box is.
+        The grid's last box on each axis is flush with the end. Hidden `_origin` places a box.
         """
         names = [fields] if isinstance(fields, str) else fields
         return self._then(

@@ -61,7 +61,7 @@ class Slices:
     def _read(self, dataset: Any, index: tuple[slice, ...]) -> Array:
         missing = missing_filters(dataset)
         try:
-            found = np.asarray(dataset[index[: dataset.ndim]])
+            found: Any = np.asarray(dataset[index[: dataset.ndim]])
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             message = (
                 f"the data needs the filter {missing[0]}, which is not installed. Install its "
@@ -72,7 +72,7 @@ class Slices:
             )
             row = index[0].start if index else None
             raise DataError(message, dataset.file.filename, self.name.lstrip("/"), row) from error
-        return found[(..., *index[dataset.ndim :])]  # items that are arrays add axes
+        return np.asarray(found[(..., *index[dataset.ndim :])])  # items that are arrays add axes
 
 
 def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...], str]]:

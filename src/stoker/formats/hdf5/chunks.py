@@ -109,7 +109,7 @@ class ChunkDecoder:
         return _Map(Files([self.file]), numbers, *(table[order, column] for column in range(3)))
 
     def _believable(self, dataset: Any, table: Ints) -> bool:
-        """Some versions of HDF5 report wrong coordinates, or leave the user block out of offsets."""
+        """Some versions of HDF5 report wrong coordinates, or offsets without the user block."""
         offsets, sizes, origins = table[:, 1], table[:, 2], table[:, 3:]
         on_grid = (origins >= 0) & (origins < dataset.shape) & (origins % dataset.chunks == 0)
         in_file = (offsets >= 0) & (sizes > 0) & (sizes <= self.file.size - offsets)

@@ -1,4 +1,4 @@
-"""CSV and TSV, through Arrow. Cells are read as text, and become numbers only if all of them can."""
+"""CSV and TSV, through Arrow. Cells are read as text, and become numbers only if all can."""
 
 from contextlib import suppress
 from functools import partial

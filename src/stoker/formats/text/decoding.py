@@ -50,7 +50,7 @@ class Decoded:
             yield from chunks
             return
         self.changed = True
-        decoder = codecs.getincrementaldecoder(encoding)()  # type: ignore[arg-type]
+        decoder = codecs.getincrementaldecoder(encoding)()
         for chunk in chain(chunks, [b""]):
             try:
                 text = decoder.decode(chunk, not chunk)

@@ -78,7 +78,7 @@ def scan(dialect: Dialect, options: Options, keep: bool, store: Callable[[Array]
 
 def cached(path: str, options: Options, make: Callable[[], Index]) -> Index:
     """The index of a plain file, from the cache folder if it is there."""
-    status, made = os.stat(path), []
+    status, made = os.stat(path), list[Index | None]()
     if status.st_size < _WORTH_CACHING:
         return make()
     stamp = (
@@ -117,7 +117,7 @@ def cached(path: str, options: Options, make: Callable[[], Index]) -> Index:
         if made == [None]:
             raise
     if made or entry is None:
-        return made[0] if made else make()  # type: ignore[return-value]
+        return (made[0] if made else None) or make()
     notes = entry.notes
     columns = {
         name: arrow.Seen(dtype and np.dtype(dtype), tuple(shape), *rest)

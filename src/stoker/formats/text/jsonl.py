@@ -111,7 +111,10 @@ def _by_json(line: bytes, records: Records, place: int) -> dict[str, Any]:
             if isinstance(error, json.JSONDecodeError)
             else error
         )
-        message = f"expected one JSON record on the line, found {line[:60]!r} ({problem}). Mend or remove it."
+        message = (
+            f"expected one JSON record on the line, found {line[:60]!r} ({problem}). Mend or "
+            "remove it."
+        )
         raise records.error(place, message) from None
     if not isinstance(row, dict):
         raise records.error(

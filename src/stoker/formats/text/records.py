@@ -80,7 +80,9 @@ class Dialect(Protocol):
 
 
 class Text(Protocol):
-    changed: bool
+    @property
+    def changed(self) -> bool:
+        """Whether the bytes so far differ from those of the file."""
 
     def __iter__(self) -> Iterator[bytes]: ...
 

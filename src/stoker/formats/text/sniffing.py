@@ -113,7 +113,7 @@ def _rows(sample: bytes, delimiter: str) -> list[list[str]]:
 
 
 def _delimiter(sample: bytes, path: str, skip: int) -> str:
-    """The one that gives the most rows the same number of cells. A tie goes to the rarer in text."""
+    """The one that gives the most rows the same width. A tie goes to the rarer in text."""
     scores = {}
     for delimiter in "\t;,|":
         widths = [len(row) for row in _rows(sample, delimiter)[skip:]]
@@ -197,10 +197,14 @@ def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
         )
 
     if rest and counts_up(first) and not counts_up(rest[0]):
-        message = f"the first row, {first[:5]}, may be a header or data. Pass header=True or header=False."
+        message = (
+            f"the first row, {first[:5]}, may be a header or data. Pass header=True or "
+            "header=False."
+        )
         raise DataError(message, path, line=1)
     log.warning(
-        "%s has no header, so its fields are f0, f1 and so on. Pass names= or header= to settle it.",
+        "%s has no header, so its fields are f0, f1 and so on. Pass names= or header= to "
+        "settle it.",
         path,
     )
     return False

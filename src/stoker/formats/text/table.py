@@ -236,4 +236,4 @@ def _as_field(values: Values | None, field: Field) -> Values | None:
     flat = flat.astype(field.dtype, copy=False)
     if not isinstance(values, Ragged):
         return flat
-    return Ragged(flat, values.offsets) if field.ragged else flat.reshape(len(values), *field.shape)  # type: ignore[arg-type]
+    return Ragged(flat, values.offsets) if field.ragged else flat.reshape(len(values), *field.shape)

@@ -28,7 +28,7 @@ _ENCODED = Box(form="encoded")
 
 
 class Transform(Step):
-    """With `pil`, an array is given to the transform as a PIL image, as torchvision's datasets do."""
+    """With `pil`, the transform gets an array as a PIL image, as in torchvision's datasets."""
 
     def __init__(
         self,
