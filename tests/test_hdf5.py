@@ -285,6 +285,15 @@ def test_open_handles(tmp_path):
             table = stoker.open(file, ["y"])
             file["y"][2] = 9  # not flushed
             assert table["y"][:].tolist() == [0, 1, 9, 3]
+        with pytest.raises(stoker.DataError, match="closed"):
+            table[0]
+
+
+def test_references(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["r"] = np.array([file.create_group(name).ref for name in "ab"], h5py.ref_dtype)
+    with h5py.File(path) as file:
+        assert file[stoker.open(path)["r"][1]].name == "/b"
 
 
 def test_files_of_unequal_length_and_unlike_storage(tmp_path, system):

@@ -59,6 +59,11 @@ def test_batched_map_gets_whole_private_batches():
     )
 
 
+def test_an_empty_table_goes_through_the_same_steps():
+    parts = [counting(n).map(lambda row: {"z": row["i"] * 2.0}) for n in (0, 2)]
+    assert stoker.concat(parts)["z"][:].tolist() == [0, 2] and parts[0]["z"][:].shape == (0,)
+
+
 def test_results_that_change_in_kind_are_errors():
     cases = {
         "row 3.*float64.*int64": lambda row: {"v": 0.5 if row["i"] == 3 else 0},

@@ -117,6 +117,13 @@ def test_differing_lengths_need_ragged_or_pad(tmp_path):
     )
 
 
+def test_a_longer_list_is_not_cut_to_that_of_the_first_file(tmp_path):
+    table = stoker.open(save_all(tmp_path, [{"b": [1, 2]}, {"b": [1, 2, 3]}]))
+    for attempt in (lambda: table[1], stoker.DataLoader(table, 2).explain):
+        with pytest.raises(stoker.DataError, match="lacks b/2.*as tensors"):
+            attempt()
+
+
 class Bomb:
     def __init__(self, path):
         self.path = path
@@ -161,6 +168,11 @@ def test_bad_rows_are_replaced_repeatably_and_logged_once(spoilt, caplog, step, 
 def test_replacing_gives_up_if_nearly_all_is_bad(spoilt):
     with pytest.raises(stoker.DataError, match="too many to replace"):
         list(stoker.DataLoader(spoilt.subset([0, 5, 9] * 20 + [1]), 8, on_error="replace"))
+
+
+def test_a_whole_bad_batch_is_replaced(spoilt):
+    table = spoilt.subset([0] * 100 + [1] * 900)
+    assert ids(stoker.DataLoader(table, 100, on_error="replace"), "data") == [[1] * 4] * 1000
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -289,6 +301,21 @@ def test_tar_shards(tmp_path, system, form):
         [batch] = stoker.DataLoader(source.transform("seg.png", v2.PILToTensor()), 6)
         same(batch["seg.png"][5], v2.PILToTensor()(photo(9, 7)))
         assert batch["cls"] == [b"00", b"01", b"02", b"10", b"11", b"12"]
+
+
+def test_links_and_late_fields_in_tar_shards(tmp_path):
+    with tarfile.open(write_tar(tmp_path / "a.tar", [("d/1.x", b"one")]), "a") as archive:
+        for name, kind, target in [
+            ("d/2.x", tarfile.SYMTYPE, "1.x"),
+            ("3.x", tarfile.LNKTYPE, "d/1.x"),
+        ]:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, target
+            archive.addfile(link)
+    assert stoker.open(tmp_path / "a.tar")["x"][:].tolist() == [b"one"] * 3
+    late = write_tar(tmp_path / "b.tar", [("1.x", b""), ("2.x", b""), ("2.y", b"")])
+    with pytest.raises(stoker.DataError, match="field 'y'.*fields="):
+        list(stoker.stream(late))
 
 
 def test_bad_tar_shards(tmp_path):

@@ -112,6 +112,7 @@ def test_batch_axis_and_as_tuple(table):
     assert all(x.is_contiguous() for x, _ in batches)
     same(shaped[0], (X[1], np.int64(1)))
     same(table.batch_axis("x", -1)[:2]["x"], np.moveaxis(X[:2], 0, -1))
+    same(list(stoker.DataLoader(shaped, 4, collate_fn=lambda rows: stoker.collate(rows))), batches)
     with pytest.raises(ValueError, match="only subset and split"):
         shaped.select(["x"])
 

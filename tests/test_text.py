@@ -271,6 +271,7 @@ def test_csv_types_and_missing_values(tmp_path, memory, small_blocks):
     [
         ("a;b\n1,234;2\n", "decimal=", {"decimal": ","}, {"a": 1.234, "b": 2}),
         ("a;b\n1.234;2\n", "decimal=", {"decimal": ","}, {"a": 1234, "b": 2}),
+        ("a;b\n1,2;0.5\n", "decimal=", {"decimal": "."}, {"a": "1,2", "b": 0.5}),
         ("0,1\n5,9\n", "header=", {"header": True}, {"0": 5, "1": 9}),
         ("a,a\n1,2\n", "names=", {"names": ["x", "y"], "header": True}, {"x": 1, "y": 2}),
         ("a,b\n1,2\n3,4\n5\n", "line 4.*2 cells", None, None),
@@ -282,6 +283,36 @@ def test_ambiguous_or_broken_csv_names_the_cause(tmp_path, content, words, optio
     with pytest.raises(stoker.DataError, match=f"a.csv.*{words}"):
         stoker.open(path)
     assert options is None or read_all(path, **options)[-1] == last
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", '"1,250.5"', "$3", "(7.5)"])
+def test_a_column_of_numbers_that_stays_text_says_why(tmp_path, caplog, cell):
+    (path := tmp_path / "a.csv").write_text(
+        f"day,price\n2020-01-02,1.5\n2020-01-03,{cell}\n2020-01-04,2\n"
+    )
+    assert (
+        stoker.open(path)["price"][1]
+        == stoker.open(path, text=["price"])["price"][1]
+        == cell.strip('"')
+    )
+    assert len(caplog.records) == 1 and "line 3, field 'price'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "last", "told"),
+    [
+        ("a\tb\nx\t1,2\ny\t3,10\n", {"a": "y", "b": "3,10"}, "decimal="),
+        ("a;b\n10.100.100.100;1.234,5\n", {"a": "10.100.100.100", "b": 1234.5}, ""),
+        ("a,b\n1,2\n,\n3,4\n", {"a": 3, "b": 4}, "all empty"),
+        ("1.0e+00 2.5\n3.5 4\n", {"f0": 3.5, "f1": 4}, "no header"),
+        ("0.5,?\n1.5,x\n2.5,y\n", {"f0": 2.5, "f1": "y"}, "no header"),
+        ("a,b,\n" + "1,2,\n" * 100_000 + "3,4,5\n", {"a": 3, "b": 4, "f2": 5}, ""),
+    ],
+    ids=range(6),
+)
+def test_csv_that_could_be_misread(tmp_path, memory, caplog, content, last, told):
+    (path := tmp_path / "a.csv").write_text(content)
+    assert plain(stoker.open(path)[-1]) == last and told in caplog.text
 
 
 def test_csv_without_a_header(tmp_path):
@@ -303,6 +334,7 @@ def test_parquet(tmp_path, memory):
         "runs": [list(range(n % 4)) for n in count],
         "words": [["a"] * (n % 3) for n in count],
         "record": [{"n": n} for n in count],
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((30, 2, 2))),
     }
     pq.write_table(whole := pa.table(columns), path := tmp_path / "a.parquet", row_group_size=7)
     assert agrees(read_all(path), whole.to_pylist())

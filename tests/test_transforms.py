@@ -97,6 +97,12 @@ def test_resize_is_within_two_levels(tv, options):
     same(torch.from_numpy(table["x"][:]), torch.stack(list(map(transform, images))), atol=2)
 
 
+def test_one_channel_that_normalize_makes_three():
+    transform = v2.Compose([*to_float(v2), v2.Normalize([0.1, 0.2, 0.3], [0.3, 0.2, 0.1])])
+    x = torch.from_numpy(pictures(2, 1, 5, 6))
+    same(stoker.open({"x": x}).transform("x", transform)["x"][:], transform(x).numpy())
+
+
 def summary(images):
     """Numbers that tell where a crop or an erased box lies in an image of coordinates."""
     images = images.double()

@@ -110,6 +110,23 @@ def test_overlapping_windows_decode_a_chunk_once(shuffle):
     assert sorted(found) == [list(range(n, n + 5)) for n in range(96)] and len(source.reads) == 10
 
 
+def test_a_window_crosses_no_segment_of_a_joined_table():
+    right = stoker.concat([stoker.open({"b": np.arange(3) + start}) for start in (0, 100)])
+    windows = stoker.open({"a": np.arange(6)}).join(right).window({"b": [0, 1]})
+    assert windows["b"][:].tolist() == [[0, 1], [1, 2], [100, 101], [101, 102]]
+
+
+@pytest.mark.parametrize("disk", [False, True])
+def test_windows_of_ragged_rows_and_of_text_can_be_cached(tmp_path, disk):
+    table = stoker.open(write_h5(tmp_path / "a.h5", {"s": ["a", "b", "c"]})).join(
+        {"v": [[0, 1], [2], [3, 4, 5]]}
+    )
+    windows = table.window({"s": [0, 1], "v": [0, 1]}, "zero")
+    same(windows.cache(disk)[:], windows[:])
+    with pytest.raises(stoker.DataError, match="Pad earlier"):
+        windows.pad("v", 3)[:]
+
+
 def test_groups_attributes_and_errors(tmp_path, caplog):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.attrs["site"] = "north"

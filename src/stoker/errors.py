@@ -1,6 +1,7 @@
 """The error for data that is not as it should be, and the log for what is merely worth knowing."""
 
 import difflib
+import functools
 import logging
 from collections.abc import Iterable
 from itertools import islice
@@ -32,6 +33,12 @@ class DataError(Exception):
             place.append(f"row {self.row}" if self.line is None else f"line {self.line}")
         place += [] if self.field is None else [f"field {self.field!r}"]
         return f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0])
+
+
+@functools.lru_cache(4096)
+def notice(message: str) -> None:
+    """Logs what is worth knowing about a file once, however often the file is read."""
+    log.warning("%s", message)
 
 
 def listing(items: Iterable[object], most: int = 30) -> str:

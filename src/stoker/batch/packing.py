@@ -15,22 +15,25 @@ from stoker.batch.values import Blobs, Ragged, Text, Values, as_array, objects, 
 from stoker.errors import DataError
 from stoker.storage.cache import NewSpool
 
-_NUMPY = {"dtype", "ndarray", "_reconstruct", "scalar", "_frombuffer"}
+_PLAIN = {
+    "numpy": ("dtype", "ndarray", "_reconstruct", "scalar", "_frombuffer"),
+    "builtins": ("str", "bytes"),
+}
 
 
 class Packer:
-    """Its form is "array", "text", "lists of text", or "objects" for whatever else there is."""
+    """Its form is "array", "text", "lists of text", or else "objects" or "arrays of objects"."""
 
     def __init__(self, name: str, field: Field, new_spool: NewSpool, trusted: bool) -> None:
         self._name, self._field, self._trusted = name, field, trusted
         self._data, self._sizes, self._inner_sizes = new_spool(), new_spool(), new_spool()
-        self.form = "array" if field.dtype.kind not in "OSU" and not field.dtype.hasobject else ""
+        self.form = ""
 
     def add(self, values: Values) -> None:
         self.form = self.form or _form_of(values, self._field)
         if self.form == "array":
             self._add_arrays(values)
-        elif self.form == "objects":
+        elif self.form in ("objects", "arrays of objects"):
             self._add_blobs(Blobs.of([self._pickled(row) for row in _items(values)]))
         elif self.form == "text":
             self._add_blobs(_text(values))
@@ -82,9 +85,9 @@ class Unpacked:
     """`shapes` are there if `values` holds flattened rows, and `trusted` if it holds pickles."""
 
     values: Values
-    field: Field
     shapes: Ints | None = None
     trusted: bool | None = None
+    stacks: bool = False
 
     def take(self, rows: Ints) -> Values:
         values = take(self.values, rows)
@@ -95,35 +98,33 @@ class Unpacked:
             return values
         reader = pickle.Unpickler if self.trusted else _PlainData
         items = [reader(io.BytesIO(data)).load() for data in as_array(values)]
-        if self.field.dtype == object and (self.field.ragged or not self.field.shape):
-            return objects(items)
-        return np.stack(items) if items else objects([])
+        return np.stack(items) if self.stacks and items else objects(items)
 
 
 def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bool) -> Unpacked:
     data, sizes, inner_sizes = parts[0], parts[1].view(np.int64), parts[2].view(np.int64)
-    if form == "objects" or not length:
-        return Unpacked(Blobs(data, offsets_of(sizes)), field, trusted=trusted)
+    if form.endswith("objects") or not length:
+        return Unpacked(Blobs(data, offsets_of(sizes)), None, trusted, form != "objects")
     if form != "array":
         text = Text(data, offsets_of(sizes))
-        return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)), field)
+        return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)))
     flat = data.view(field.dtype)
     if not _varies(field):
-        return Unpacked(flat.reshape(length, *field.shape), field)
+        return Unpacked(flat.reshape(length, *field.shape))
     shapes = sizes.reshape(length, len(field.shape))
     same = (shapes == shapes[0]).all(axis=0)
     if same.all():
-        return Unpacked(flat.reshape(length, *shapes[0]), field)
+        return Unpacked(flat.reshape(length, *shapes[0]))
     if same[1:].all() and math.prod(shapes[0, 1:]):
-        return Unpacked(Ragged(flat.reshape(-1, *shapes[0, 1:]), offsets_of(shapes[:, 0])), field)
-    return Unpacked(Ragged(flat, offsets_of(shapes.prod(axis=1))), field, shapes)
+        return Unpacked(Ragged(flat.reshape(-1, *shapes[0, 1:]), offsets_of(shapes[:, 0])))
+    return Unpacked(Ragged(flat, offsets_of(shapes.prod(axis=1))), shapes)
 
 
 class _PlainData(pickle.Unpickler):
     """A cache on disk is a data file like any other: nothing in it may run."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in _NUMPY:
+        if name in _PLAIN.get(module.partition(".")[0], ()):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
@@ -143,12 +144,16 @@ def _items(values: Values) -> list[Any]:
 
 
 def _form_of(values: Values, field: Field) -> str:
-    if field.optional:
-        return "objects"
-    if isinstance(values, Text):
-        return "text"
+    if isinstance(values, Ragged):
+        flat = values if isinstance(values, Blobs) else values.values
+        if isinstance(flat, Text) and not field.optional:
+            return "text" if flat is values else "lists of text"
+    elif values.dtype == object and values.ndim > 1:
+        return "arrays of objects"
+    if field.dtype.kind not in "SU" and not field.dtype.hasobject:
+        return "array"
     return (
-        "lists of text"
-        if isinstance(values, Ragged) and isinstance(values.values, Text)
+        "arrays of objects"
+        if isinstance(values, np.ndarray) and values.dtype != object
         else "objects"
     )

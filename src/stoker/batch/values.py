@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, Self
@@ -127,11 +128,10 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
 def private(values: Values, field: Field) -> Values:
     """Rows that were taken from something that is kept, without the objects that they share."""
     mutable = isinstance(values, np.ndarray) and values.dtype.hasobject
-    return (
-        copy.deepcopy(values)
-        if mutable and (field.shape or field.kind not in ("text", "bytes"))
-        else values
-    )
+    if mutable and (field.shape or field.kind not in ("text", "bytes")):
+        with suppress(TypeError):  # handles, such as h5py's references, cannot be copied
+            return copy.deepcopy(values)
+    return values
 
 
 def concatenate(parts: Sequence[Values]) -> Values:

@@ -56,7 +56,9 @@ def opened(options: Namespace) -> tuple[Table, dict[str, Any], dict[str, Any]]:
     name = "raw" if options.dtype else options.format
     found = finding.find(options.path, registry.named(name) if name else None)
     stored, errors = _arrays(found.paths[0], found.form.name), []
-    for arguments in [given] if given else _guesses(stored, len(found.paths)):
+    for arguments in (
+        [given] if given else _guesses(stored, len(found.paths) > 1 and "file" in found.form.rows)
+    ):
         try:
             table = open(options.path, **arguments)
             if ragged := [
@@ -112,7 +114,7 @@ def _arrays(path: str, form: str) -> dict[str, Any]:
     return found
 
 
-def _guesses(stored: dict[str, Any], files: int) -> Iterator[dict[str, Any]]:
+def _guesses(stored: dict[str, Any], by_file: bool) -> Iterator[dict[str, Any]]:
     """Arguments for `open`, the likeliest first."""
     numbered: dict[str, set[str]] = defaultdict(set)
     for name in stored:
@@ -135,7 +137,7 @@ def _guesses(stored: dict[str, Any], files: int) -> Iterator[dict[str, Any]]:
     yield {}
     if fields := _alike(stored):
         yield {"fields": fields}
-    if files > 1:
+    if by_file:
         yield {"rows": "file"}
 
 

@@ -46,7 +46,11 @@ class _Learnt:
 class PerFile(Source):
     effort = 1 << 14
 
-    def __init__(self, paths: Paths, parse: Callable[[str], Part], ragged: Collection[str]) -> None:
+    def __init__(
+        self, paths: Paths, parse: Callable[[str], Part], ragged: Collection[str], chosen: bool
+    ) -> None:
+        """Unless fields were `chosen`, a file that has more than the first is an error."""
+        self._chosen = chosen
         self._paths, self._parse, self._ragged = paths, parse, frozenset(ragged)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         self._learnt: Once[_Learnt] = Once()
@@ -66,6 +70,8 @@ class PerFile(Source):
         return "a file a row, each parsed by itself"
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+        for file in rows.tolist():
+            self._checked(self._parsed(file).part, name)
         costs = (
             self._arrays(self._parsed(file)).cost(name, np.zeros_like(picks), box.for_rows(picks))
             for file, picks in groups(rows)
@@ -136,6 +142,12 @@ class PerFile(Source):
         if name not in part.layouts:
             message = f"this field is missing. The file has: {listing(part.layouts)}."
             raise DataError(f"{message} Choose shared fields with fields=.", part.path, name, 0)
+        if not self._chosen and len(part.layouts) > len(self.fields):
+            message = (
+                f"the first file lacks {listing(sorted(part.layouts.keys() - self.fields.keys()))}."
+            )
+            remedy = "Save lists as tensors, or choose shared fields with fields=."
+            raise DataError(f"{message} {remedy}", part.path, None, 0)
         layout, known, shape = part.layouts[name], self.fields[name], self._shapes[name]
         item = item_of(layout)
         same = item.kind == known.kind and common_type(item.dtype, known.dtype) is not None

@@ -59,7 +59,9 @@ Parse = Callable[[str, Options], list[Part]]
 def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
     """The source for a format of arrays, given the function that parses one of its files."""
     if options.rows == "file":
-        return PerFile(paths, partial(_only_part, parse, options), options.ragged)
+        return PerFile(
+            paths, partial(_only_part, parse, options), options.ragged, bool(options.fields)
+        )
     parts = []
     with progress("Opening", len(paths)) as advance:
         for path in paths:

@@ -1,5 +1,6 @@
 """Parquet, through Arrow. A row group is a chunk, and only the columns that are wanted are read."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, merge, private, size_of, take
 from stoker.columns.segments import Segments
 from stoker.columns.source import Source
-from stoker.errors import DataError
+from stoker.errors import DataError, notice
 from stoker.formats import arrow
 from stoker.formats.blocks import Block, Streamed
 from stoker.formats.options import Options, holder
@@ -58,6 +59,11 @@ class Parquet(Source):
     def __init__(self, paths: Paths, options: Options, lengths_vary: bool = False) -> None:
         self._footers = crew.each(partial(_footer, options, lengths_vary), list(paths), "Opening")
         first, self.fields = self._footers[0], {}
+        if options.folder and "=" in os.path.dirname(paths[0][len(options.folder) :]):
+            notice(
+                f"{options.folder}: partition keys in folder names are not fields. The "
+                "hidden field _file has them."
+            )
         for footer in self._footers:
             for name in first.columns.keys() ^ footer.columns.keys():
                 message = f"only one of this file and {paths[0]} has this column."
@@ -172,7 +178,8 @@ def _footer(options: Options, lengths_vary: bool, path: str) -> _Footer:
     """Where the statistics do not settle a column's type, its values are looked at."""
     stamp, columns, sizes = File(path), {}, {}
     with _opened(path) as file:
-        metadata, empty = file.metadata, file.schema_arrow.empty_table()
+        metadata, schema = file.metadata, file.schema_arrow
+        empty = pa.table([pa.nulls(0, column.type) for column in schema], schema=schema)
         chunks = [
             metadata.row_group(group).column(number)
             for group in range(metadata.num_row_groups)

@@ -93,14 +93,18 @@ def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[s
         for member in members(stream, file.path, file.size):
             if (name := f"{member.key}.{member.field}") in places:
                 raise DataError(_twice(member.path), file.path, member.field)
-            linked = None if member.target is None else _same_case(member.target)
-            if (
-                place := (member.offset, member.size) if linked is None else places.get(linked)
-            ) is not None:
-                places[name] = place
-                found[member.field].extend(
-                    (first_row + rows.setdefault(member.key, len(rows)), *place)
-                )
+            place = member.offset, member.size
+            if member.target is not None:
+                if _same_case(member.target) not in places:
+                    message = (
+                        f"{member.path} is a link to {member.target}, which is no earlier member."
+                    )
+                    raise DataError(
+                        f"{message} Write the archive with tar -h.", file.path, member.field
+                    )
+                place = places[_same_case(member.target)]
+            places[name] = place
+            found[member.field].extend((first_row + rows.setdefault(member.key, len(rows)), *place))
     return list(rows)
 
 
@@ -123,7 +127,7 @@ def open_stream(paths: Paths, options: Options) -> Streamed:
     if not names:
         first = next((row for path in paths for row in _rows(path)), {})
         names = options.pick([name for name in first if name != "_stem"], paths[0])
-    return Streamed(dict.fromkeys(names, _BYTES), partial(_blocks, names))
+    return Streamed(dict.fromkeys(names, _BYTES), partial(_blocks, names, bool(options.fields)))
 
 
 def _rows(path: str) -> Iterator[dict[str, bytes | str]]:
@@ -137,7 +141,7 @@ def _rows(path: str) -> Iterator[dict[str, bytes | str]]:
             if member.field in row:
                 raise DataError(_twice(member.path), path, member.field)
             if member.target is not None or member.size > _LARGEST_MEMBER:
-                message = f"{member.path} is a hard link or over 4 GiB, which a stream cannot take."
+                message = f"{member.path} is a link or over 4 GiB, which a stream cannot take."
                 raise DataError(f"{message} Use stoker.open on the uncompressed archive.", path)
             row[member.field] = data = stream.read(member.size)
             if len(data) != member.size:
@@ -145,7 +149,7 @@ def _rows(path: str) -> Iterator[dict[str, bytes | str]]:
     yield from [row] if row else []
 
 
-def _blocks(names: list[str], path: str) -> Iterator[Block]:
+def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:
     rows, size, first = list[dict[str, bytes | str]](), 0, 0
 
     def block() -> Block:
@@ -156,6 +160,9 @@ def _blocks(names: list[str], path: str) -> Iterator[Block]:
         for name in names:
             if name not in row:
                 raise DataError(_lacks(str(row["_stem"]), name), path, name, first + len(rows))
+        for name in () if chosen else row.keys() - {*names, "_stem"}:
+            message = "the first row lacks this field. Name those that you want in fields=[...]."
+            raise DataError(message, path, name, first + len(rows))
         rows.append(row)
         size += sum(map(len, row.values()))
         if size >= _BLOCK or len(rows) == 256:

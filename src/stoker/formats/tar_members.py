@@ -14,7 +14,7 @@ _ZEROS = bytes(BLOCK)
 
 
 class Member(NamedTuple):
-    """`key` names its row and `field` its field. A hard link has the path of its `target`."""
+    """`key` names its row and `field` its field. A link has the path of its `target`."""
 
     path: str
     key: str
@@ -72,9 +72,12 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[M
             raise damaged("damaged, sparse or not tar") from None
         prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
         name = posixpath.normpath(extra.get("path") or posixpath.join(prefix, _text(header[:100])))
+        folder = posixpath.dirname(name) if kind == b"2" else ""  # a symbolic link is relative
         target = (
-            posixpath.normpath(extra.get("linkpath") or _text(header[157:257]))
-            if kind == b"1"
+            posixpath.normpath(
+                posixpath.join(folder, extra.get("linkpath") or _text(header[157:257]))
+            )
+            if kind in b"12"
             else None
         )
         at, extra = at + BLOCK, {}
@@ -83,7 +86,7 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[M
         base = posixpath.basename(name)
         stem, dot, field = base.partition(".")
         wanted = (
-            kind in b"017\0"
+            kind in b"0127\0"
             and stem
             and dot
             and base != "Thumbs.db"

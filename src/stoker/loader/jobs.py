@@ -16,7 +16,7 @@ from stoker.batch.tensors import to_torch
 from stoker.batch.values import Batch
 from stoker.steps.plan import Plan
 from stoker.steps.step import Request, Step
-from stoker.table.output import Output
+from stoker.table.output import Output, Rows
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,10 @@ class Recipe:
             return [convert(row) for row in output.rows(schema, batch, len(job.rows))]
         if self.collate_fn is None:
             return output.tensors(schema, batch, job.cuts)
-        rows = (
-            output.rows(schema, batch, len(job.rows))
-            if self.batched
-            else output.arrays(schema, batch)
-        )
-        return [self.collate_fn(rows)]
+        if not self.batched:
+            return [self.collate_fn(output.arrays(schema, batch))]
+        rows = Rows(output, schema, lambda _: batch, len(job.rows))
+        return [self.collate_fn(rows if output.axes else list(rows))]  # `collate` places the axes
 
 
 def _converted(row: Any) -> Any:

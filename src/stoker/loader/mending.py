@@ -12,7 +12,7 @@ from stoker.errors import DataError, log
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.steps import plan
 
-_PATIENCE = 60  # rows that are tried before nine in ten being bad ends it
+_PATIENCE = 60  # replacements that are tried before nine in ten being bad ends it
 
 Spares = Callable[[Any], Ints | None]
 
@@ -30,7 +30,7 @@ class Mender:
         """`check` takes a place and a row. None if no row is bad by itself."""
         errors = {place: check(place, row) for place, row in enumerate(rows.tolist())}
         bad = {place: error for place, error in errors.items() if error is not None}
-        mended, tries, failures = rows.copy(), len(rows), len(bad)
+        mended, tries, failures = rows.copy(), 0, 0
         for place, first in bad.items():
             error: Exception | None = first
             while error is not None:

@@ -10,7 +10,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.values import as_array
 from stoker.errors import DataError, listing
 from stoker.steps.plan import error_at, read_field
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 Key = Callable[[Any], Any] | None
 
@@ -19,7 +19,7 @@ class Join(Step):
     """Row `i` of `left` beside row `i` of `right`."""
 
     def __init__(self, left: Step, right: Step, names: list[str], *, by_key: bool) -> None:
-        self.inputs, self._names = (left, right), frozenset(names)
+        self.inputs, self._names, self._by_key = (left, right), frozenset(names), by_key
         ours, theirs = left.schema, right.schema
         if ours.length != theirs.length:
             raise DataError(
@@ -47,6 +47,15 @@ class Join(Step):
 
     def recipe(self) -> object:
         return sorted(self._names)
+
+    def edges(self, kind: Edges) -> Ints:
+        """Joined by position, a segment ends wherever one of either side does."""
+        ours = self.inputs[0].edges(kind)
+        return (
+            ours
+            if self._by_key or kind == "chunks"
+            else np.union1d(ours, self.inputs[1].edges(kind))
+        )
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         return self.inputs[name in self._names].scaling(name)

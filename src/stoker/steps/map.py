@@ -1,6 +1,7 @@
 """`map`: the user's own function, from a dict to a dict."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -182,7 +183,12 @@ class Map(Step):
             }
         if errors:
             raise errors[0]
-        return {name: inner.schema.fields[name] for name in self._given_fields}
+        fields = {name: inner.schema.fields[name] for name in self._given_fields}
+        with suppress(Exception), np.errstate(all="ignore"):  # an empty table shows a made-up row
+            blank = {name: _blank(field) for name, field in fields.items()}
+            made = self._call(blank, Request(ints([0]), {}))
+            fields = {name: self._field(name, values, 1) for name, values in made.items()}
+        return fields
 
     def _examples(self, first: int, given: Batch | None) -> Ints:
         """One row; or if rows differ in length, a short and a long one, to see if results do."""
@@ -210,6 +216,11 @@ class Map(Step):
             if not np.size(flat) and before.kind != "image":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
         return replace(field, guessed=True)
+
+
+def _blank(field: Field) -> Values:
+    shape = (1, *(1 if size is None else size for size in field.shape))
+    return np.full(shape, "", object) if field.kind == "text" else np.zeros(shape, field.dtype)
 
 
 def _is_like(row: Any, known: Field) -> bool:

@@ -85,6 +85,15 @@ class Pad(Step):
         rows = as_ragged(values)
         if not isinstance(rows, Ragged):
             rows = as_ragged(from_rows(rows.tolist()))
+        if (
+            isinstance(rows, Ragged)
+            and not self._value.dtype.hasobject
+            and as_array(rows.values).dtype.hasobject
+        ):
+            raise DataError(
+                "only the first axis is padded, and that is not the ragged one. Pad earlier.",
+                field=self._name,
+            )
         if not isinstance(rows, Ragged):
             shapes = as_array(SHAPE.cut(values))
             odd = int((shapes[:, 1:] != shapes[0, 1:]).any(axis=1).argmax())

@@ -172,7 +172,13 @@ def _zeroed(values: Array, outside: Array) -> Values:
     if values.dtype == object:
         for place in np.argwhere(outside).tolist():
             item = values[*place]
-            values[*place] = np.zeros_like(item) if isinstance(item, np.ndarray) else type(item)()
+            values[*place] = (
+                np.zeros_like(item)
+                if isinstance(item, np.ndarray)
+                else item[:0]
+                if isinstance(item, str | bytes | list)
+                else None
+            )
     else:
         values[outside] = np.zeros((), values.dtype)
     return values

@@ -52,6 +52,11 @@ class Slices:
     handle: Any = None
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        if self.file is None and not self.handle:
+            message = (
+                "its h5py file has been closed. Pass the path to stoker.open, or keep it open."
+            )
+            raise DataError(message, field=self.name.lstrip("/"))
         if self.file is None:
             return self._read(self.handle, index)
         self.file.check()
@@ -68,7 +73,7 @@ class Slices:
                 "plugin and set HDF5_PLUGIN_PATH, or rewrite the file with h5repack."
                 if missing
                 else f"the chunk at {tuple(part.start for part in index)} is damaged, fails its "
-                f"checksum or is missing ({error}). Restore the file from a good copy."
+                f"checksum or is in a missing file ({error}). Restore the file from a good copy."
             )
             row = index[0].start if index else None
             raise DataError(message, dataset.file.filename, self.name.lstrip("/"), row) from error

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from stoker.arrays import ranges
 from stoker.batch.field import Field
 from stoker.columns.source import Source
-from stoker.errors import DataError, no_such_field
+from stoker.errors import DataError, no_such_field, notice
 from stoker.formats import arrow
 from stoker.formats.blocks import Streamed
 from stoker.formats.options import Options
@@ -22,6 +23,10 @@ from stoker.formats.text.table import TextTable
 from stoker.storage.paths import Paths
 
 _MISSING = pa.array(pyarrow.csv.ConvertOptions().null_values)
+_LOOKS_NUMERIC = (
+    r"^\s*[-+(\x{2212}]?\p{Sc}?(\p{Nd}{1,3}([,.\x{a0}]\p{Nd}{3})+|"
+    r"\p{Nd}+)([.,\x{ff0e}]\p{Nd}+)?[-)%]?\s*$"
+)
 _TRUTHS = pa.array(["true", "True", "TRUE", "false", "False", "FALSE"])
 
 
@@ -39,6 +44,7 @@ class Csv:
     def __init__(self, given: dict[str, Any], path: str) -> None:
         text = given.get("text") or ()
         self._text = [text] if isinstance(text, str) else list(text)
+        self._explained = set(self._text)
         self.path, self._encoding = path, given.get("encoding")
         self._layout = layout = sniff(path, given | {"text": self._text})
         self.delimiter, self.skipped, self.hidden = (
@@ -48,7 +54,7 @@ class Csv:
         )
         self.header: tuple[str, ...] | None = layout.names or None
         self._marks = layout.decimal or (".," if layout.delimiter == ";" else ".")
-        self._grouped = bool(given.get("decimal")) or layout.decimal == ","
+        self._grouped = bool(given.get("decimal"))
         for name in set(self._text) - set(layout.names or self._text):
             raise no_such_field(name, layout.names, path)
 
@@ -63,6 +69,8 @@ class Csv:
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
         text = records.joined()
+        if records.line and self._has_empty_rows(records):
+            notice(f"{self.path}: rows whose cells are all empty are skipped.")
         if (starts := split(text, self.delimiter, final=False)[0]).size < len(records):
             raise records.error(
                 len(starts), "a quote opens here and never closes. Close or remove it."
@@ -84,10 +92,32 @@ class Csv:
             raise self._fault(records, error) from error
         if table.num_rows != len(records):
             raise self._fault(records, "its quotes are out of place")
-        return {
-            name: self._typed(table[name].combine_chunks(), name, field)
-            for name, field in wanted.items()
+        columns = {
+            name: self._typed(table[name].combine_chunks(), name, wanted[name]) for name in wanted
         }
+        for name, column in columns.items():
+            if wanted[name] is None and column.type == pa.string() and name not in self._explained:
+                self._explain_text(records, name, column)
+        return columns
+
+    def _has_empty_rows(self, records: Records) -> bool:
+        starts, stops = records.ends[:-1] + 1, records.starts[1:]
+        return bool((records.text[ranges(starts, stops - starts)] == self.delimiter).any())
+
+    def _explain_text(self, records: Records, name: str, cells: Any) -> None:
+        """Says why a column that looks like numbers is text."""
+        if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() > len(cells):
+            plain = pc.match_substring_regex(
+                cells, rf"^\s*([-+]?\d{{1,15}}([{self._marks}]\d*)?)?\s*$"
+            )
+            place = max(pc.index(plain, False).as_py(), 0)
+            self._explained.add(name)
+            message = (
+                f"{cells[place].as_py()!r:.40} is not a plain number, so this column is text. Mend "
+                f"it, or pass decimal= if a mark groups thousands, or text=[{name!r}] if "
+                "that is right."
+            )
+            notice(str(records.error(place, message, name)))
 
     def _typed(self, cells: Any, name: str, field: Field | None) -> Any:
         if name not in self._text and not (field and field.kind == "text"):
@@ -108,7 +138,9 @@ class Csv:
             grouped = pc.match_substring_regex(
                 values, rf"^[-+]?\d{{1,3}}(\{other}\d{{3}})+(\{mark}\d*)?$"
             )
-            if not self._grouped or not _all(pc.equal(has_other, grouped)):
+            both = pc.any(pc.and_(has_other, pc.match_substring(values, mark))).as_py()
+            settled = self._grouped or field is not None or (both and mark == ",")
+            if not settled or not _all(pc.equal(has_other, grouped)):
                 raise pa.ArrowInvalid
             values = pc.replace_substring(values, other, "")
         whole = pc.match_substring_regex(values, r"^[-+]?\d+$")

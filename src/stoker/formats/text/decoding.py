@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from stoker.errors import DataError
+from stoker.errors import DataError, notice
 from stoker.storage import compression
 
 _MARKS = {
@@ -26,7 +26,10 @@ class Decoded:
 
     def __init__(self, path: str, encoding: str | None, fallback: str | None = None) -> None:
         self._path, self._fallback = path, fallback
-        self._encoding = encoding and codecs.lookup(encoding).name
+        try:
+            self._encoding = encoding and codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"encoding={encoding!r} is not one that Python knows") from None
         self.changed = compression.codec_of(path) is not None
 
     def __iter__(self) -> Iterator[bytes]:
@@ -50,6 +53,11 @@ class Decoded:
             yield from chunks
             return
         self.changed = True
+        if encoding == self._fallback and not self._encoding:
+            notice(
+                f"{self._path} is not UTF-8, and is read as {encoding}. Pass encoding= to "
+                "settle it."
+            )
         decoder = codecs.getincrementaldecoder(encoding)()
         for chunk in chain(chunks, [b""]):
             try:

@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import DataError, log
+from stoker.errors import DataError, notice
 from stoker.formats.text.decoding import Decoded
 from stoker.formats.text.records import Records, split
 
 _SAMPLE, _ROWS = 1 << 18, 500
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_MISSING = re.compile(r"|na|n/a|nan|null|#n/a|-?inf", re.IGNORECASE)
-_GROUPED = r"[-+]?[1-9]\d{0,2}%s\d{3}"  # as 1,234 and 1.234 are, whichever the mark means
+_MISSING = re.compile(r"|na|n/a|nan|null|#n/a|\?|-?inf", re.IGNORECASE)
+_GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+)  # as 1,234 and 1.234 are, whichever the mark means
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,8 @@ def sniff(path: str, given: dict[str, Any]) -> Layout:
         for n, name in enumerate(names)
         if header and not cells[n] and not any(row[n].strip() for row in body)
     )
-    spaced = (
-        len(first) > 1
-        and all(cell[:1] in ("", " ") for row in [first, *body] for cell in row[1:])
-        and bool(body)
-    )
+    spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:]) and bool(body)
+    spaced = spaced and all(any(cell.startswith(" ") for cell in row[1:]) for row in body)
     numeric = [
         n
         for n, name in enumerate(names)
@@ -128,15 +127,13 @@ def _delimiter(sample: bytes, path: str, skip: int) -> str:
         )
         scores[delimiter] = 0 if lone and delimiter == "," else share
     best = max(scores, key=scores.__getitem__)
-    return (
-        best
-        if scores[best]
-        else "\t"
-        if ".tsv" in path.lower()
-        else ";"
-        if re.search(rb"\n[-+]?\d+,\d+\r?\n", sample)
-        else ","
-    )
+    if scores[best]:
+        return best
+    if re.match(rb"([-+]?\d[\d.eE+-]* )+[-+]?\d[\d.eE+-]*\r?\n", sample):  # np.savetxt's
+        return " "
+    if ".tsv" in path.lower():
+        return "\t"
+    return ";" if re.search(rb"\n[-+]?\d+,\d+\r?\n", sample) else ","
 
 
 def _titles(rows: list[list[str]], path: str) -> int:
@@ -165,11 +162,9 @@ def _titles(rows: list[list[str]], path: str) -> int:
     else:
         return 0
     if count and rows[0][0][:4] != "sep=":
-        log.warning(
-            "%s: skipping %d rows above the table, from %.40r. Pass skip_rows= to settle it.",
-            path,
-            count,
-            rows[0][0],
+        notice(
+            f"{path}: skipping {count} rows above the table, from {rows[0][0]!r:.40}. Pass "
+            "skip_rows= to settle it."
         )
     return count
 
@@ -202,31 +197,27 @@ def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
             "header=False."
         )
         raise DataError(message, path, line=1)
-    log.warning(
-        "%s has no header, so its fields are f0, f1 and so on. Pass names= or header= to "
-        "settle it.",
-        path,
+    notice(
+        f"{path} has no header, so its fields are f0, f1 and so on. Pass names= or header= "
+        "to settle it."
     )
     return False
 
 
 def _decimal(numbers: list[str], delimiter: str, path: str) -> str:
-    if delimiter == ",":
+    """Between other delimiters, "3,10" is as likely to be a list as a number, and stays text."""
+    if delimiter != ";":
         return "."
-    marks = {
-        mark: [
-            n for n in numbers if re.fullmatch(rf".*\{mark}\d*([eE].*)?", n) and n.count(mark) == 1
-        ]
-        for mark in ".,"
-    }
-    sure = {
-        mark
-        for mark, found in marks.items()
-        if not all(re.fullmatch(_GROUPED % re.escape(mark), n) for n in found)
-    }
-    if sure:
-        return sure.pop() if len(sure) == 1 else ""
-    if doubtful := marks[","] + marks["."] * (delimiter == ";"):
-        message = f"in {doubtful[0]!r}, the mark may stand before decimals or thousands."
-        raise DataError(f"{message} Pass decimal='.' or decimal=','.", path)
-    return ""
+    sure, doubtful = set(), list[str]()
+    for number in numbers:
+        if (last := re.search(r"([.,])\d*([eE].*)?$", number)) and number.count(last[1]) == 1:
+            doubtful += [number] if _GROUPED.fullmatch(number) else []
+            sure |= set() if _GROUPED.fullmatch(number) else {last[1]}
+    if len(sure) > 1 or (doubtful and not sure):
+        problem = (
+            "numbers have both marks"
+            if sure
+            else f"in {doubtful[0]!r}, the mark may stand before decimals or thousands"
+        )
+        raise DataError(f"{problem}. Pass decimal='.' or decimal=','.", path)
+    return sure.pop() if sure else ""

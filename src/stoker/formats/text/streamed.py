@@ -70,7 +70,9 @@ def _blocks(
     def parse(block: Records, rows: slice) -> Batch:
         records, batch = block[rows], {}
         columns = dialect.columns(records, dict.fromkeys(fields) if chosen else None)
-        for name in columns.keys() - fields.keys() - dialect.hidden:
+        for name in columns.keys() - fields.keys():
+            if name in dialect.hidden and arrow.seen(columns[name]).dtype is None:
+                continue
             column = columns[name] if isinstance(columns[name], list) else columns[name].to_pylist()
             place = next((n for n, item in enumerate(column) if item is not None), 0)
             message = "the first rows lack this field, and a stream cannot look ahead."

@@ -191,6 +191,9 @@ class TextTable(Source):
         columns = reduce(
             partial(indexing.merged, clash=first.clash), (i.columns for i in indexes if i.counts)
         )
+        idle = frozenset(
+            name for name in first.hidden & columns.keys() if columns[name].dtype is None
+        )
         for name, seen in columns.items():
             if seen.dtype is None and not seen.shape and first.header is not None:
                 columns[name] = replace(
@@ -201,7 +204,7 @@ class TextTable(Source):
                 if name not in known:
                     raise no_such_field(name, known, first.path)
         self.fields = {name: seen.field(name in options.ragged) for name, seen in columns.items()}
-        self.hidden = first.hidden if options.fields is None else frozenset()
+        self.hidden = idle if options.fields is None else frozenset()
 
     def _joined(self, parsed: list[indexing.Parsed]) -> Batch:
         """The fields whose values, as they were parsed block by block, serve as they are."""

@@ -92,6 +92,8 @@ class Canvas:
             ramp = np.tile(np.arange(256, dtype=np.uint8), (self.pixels.shape[1], 1))
             given = (self.shades.table if self.shades else ramp)[None, :, None].copy()
             known[key] = Shades.of(np.ascontiguousarray(function(given)[0, :, 0]))
+        if len(known[key].table) != self.pixels.shape[1]:  # one channel, broadcast to several
+            raise Unfit
         self.shades = known[key]
 
     def view(self) -> Array:
