@@ -182,24 +182,21 @@ def start_up(folder):
 
 
 def checkpointing(folder):
-    """A rank of two, saving its state at every step, in turns with a plain loader."""
+    """A rank of two, saving its state at every step, in turns with a plain loader of as many steps."""
     plain, sharded = (
         loader(folder / "contiguous.h5"),
         loader(folder / "contiguous.h5", shard="equal", rank=1, world_size=2),
     )
-    last = loader(
-        folder / "contiguous.h5", shard="equal", rank=1023, world_size=1024, num_batches=len(plain)
-    )
-    only = loader(folder / "contiguous.h5", shard="equal", num_batches=len(plain))
+    last = make(shard="equal", rank=1023, world_size=1024, num_batches=len(plain))
+    only = make(shard="equal", num_batches=len(plain))
 
     def saving():
-        for _ in range(2):
-            for batch in sharded:
-                sharded.state_dict()
-                yield batch
+        for batch in sharded:
+            sharded.state_dict()
+            yield batch
 
     def first_batch(share):
-        resumed = loader(folder / "contiguous.h5", seed=0)
+        resumed = make(seed=0)
         batch, start = int(share * len(resumed)), time.perf_counter()
         resumed.load_state_dict(resumed.state_dict() | {"batch": batch, "position": 256 * batch})
         next(iter(resumed))

@@ -28,6 +28,14 @@ def test_map_runs_where_the_design_says_and_draws_alike_everywhere():
     assert threading.get_ident() not in ids(runs[2], "thread")
 
 
+def test_generators_are_independent_and_can_spawn():
+    table = counting(2000).map(
+        lambda row, rng: {"x": [rng.random(), *(r.random() for r in rng.spawn(2))]}, rng=True
+    )
+    [batch] = stoker.DataLoader(table, 2000, seed=0)
+    assert len(batch["x"].unique()) == 6000 and abs(batch["x"].mean() - 0.5) < 0.02
+
+
 def test_with_a_seed_global_generators_replay_and_the_users_own_are_untouched():
     table = counting(12).map(lambda row: {"x": np.random.rand() + torch.rand(()).item()})
     before = torch.get_rng_state()

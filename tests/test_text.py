@@ -378,6 +378,13 @@ def test_lookup_and_pad_equal_plain_python(tmp_path_factory, rows, length):
         same(batch, {"w": expected, "mask": expected != -1})
 
 
+@given(st.lists(st.text("ab\0", max_size=3), unique=True, min_size=2), st.integers(0, 40))
+def test_lookup_tells_long_words_apart(endings, length):
+    words = ["x" * length + ending for ending in endings]
+    found = stoker.open({"w": words}).lookup("w", words[1:], unknown=-1)["w"][:]
+    assert found.tolist() == list(range(-1, len(words) - 1))
+
+
 def test_lookup_names_an_unknown_word(tmp_path):
     (path := tmp_path / "a.jsonl").write_text(
         lines([{"w": ["a"], "y": "cat"}, {"w": ["a", "zz"], "y": "dog"}])

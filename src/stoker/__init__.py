@@ -47,7 +47,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        globals()[name] = value = getattr(_import_module(f"stoker.{_HOMES[name]}"), name)
+        with _import_module("stoker.importing").few_collections():
+            globals()[name] = value = getattr(_import_module(f"stoker.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

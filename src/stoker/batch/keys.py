@@ -4,9 +4,11 @@ Saved loader states depend on these functions, so none may change.
 """
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import NDArray
 
 from stoker import kernels
@@ -44,6 +46,24 @@ def uniform(keys: Keys | np.uint64, draw: Ints | int) -> NDArray[np.float64]:
 def below(keys: Keys, draw: int, limits: Any) -> Ints:
     """Draw number `draw` of each key, in `range(limit)`."""
     return (uniform(keys, draw) * limits).astype(np.int64)  # type: ignore[no-any-return]
+
+
+def generators(keys: Keys) -> Iterator[np.random.Generator]:
+    """One for each key. `default_rng` would spend more on hashing it again than most rows take."""
+    words = derive(np.repeat(keys, 4), np.tile(np.arange(4), len(keys))).reshape(-1, 4)
+    return (np.random.Generator(np.random.PCG64(_Mixed(own))) for own in words)  # type: ignore[arg-type]
+
+
+class _Mixed(ISpawnableSeedSequence):
+    def __init__(self, words: Keys) -> None:
+        self._words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return self._words.view(dtype)[:n_words]
+
+    def spawn(self, n_children: int) -> Any:
+        self._words = derive(self._words, 0)
+        return np.random.SeedSequence(self._words).spawn(n_children)
 
 
 def permute(keys: Keys | np.uint64, lengths: Ints | int, places: Ints) -> Ints:

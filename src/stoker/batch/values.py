@@ -163,7 +163,8 @@ def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
         for part, place in zip(dense, places, strict=True):
             out[place] = part
         return out
-    return take(concatenate(parts), np.argsort(np.concatenate(places)))
+    order, values = np.concatenate(places), concatenate(parts)
+    return values if (np.diff(order) == 1).all() else take(values, np.argsort(order))
 
 
 def size_of(values: Values) -> int:

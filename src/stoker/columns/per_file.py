@@ -26,7 +26,7 @@ from stoker.storage.paths import Paths
 
 _MOST_TEMPLATES = 6
 _MOST_PARSED = 8192  # files whose metadata is remembered
-_SLICE = 1 << 22
+_SLICE = 1 << 23
 _FIRST_TRIES = 16  # files that may be unreadable before one gives the fields
 
 
@@ -44,8 +44,6 @@ class _Learnt:
 
 
 class PerFile(Source):
-    effort = 1 << 14
-
     def __init__(
         self, paths: Paths, parse: Callable[[str], Part], ragged: Collection[str], chosen: bool
     ) -> None:
@@ -63,6 +61,8 @@ class PerFile(Source):
             dtype = item.dtype if item.dtype.isnative else item.dtype.newbyteorder("=")
             self.fields[name] = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
         self._learn(first)
+        # The system copies into a batch through the CPU's cache, so shorter runs are quicker.
+        self.effort = (1 << 14) + sum(field.size for field in self.fields.values())
 
     def explain(self, name: str) -> str:
         if any(each.shape_of(name) is not None for each in self._learnt.get(_Learnt).templates):

@@ -1,5 +1,6 @@
 """Turns a path, a glob, a folder or a list of them into files of one format."""
 
+import functools
 import glob
 import os
 import re
@@ -107,7 +108,8 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
 
 
 def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:
-    forms = [registry.by_extension(path) for path in files]
+    of_ending = functools.cache(registry.by_extension)
+    forms = [of_ending(path[path.rfind(".") :]) or registry.by_extension(path) for path in files]
     counts = Counter(each.name for each in forms if each)
     if not counts or (form and form.name not in counts):
         return [path for path, each in zip(files, forms, strict=True) if each is None]

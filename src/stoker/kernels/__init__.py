@@ -7,6 +7,8 @@ only when it is needed. Kernels check no bounds unless they say so.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stoker.importing import few_collections
+
 __all__ = [
     "chunks",
     "codecs",
@@ -35,7 +37,8 @@ if TYPE_CHECKING:
     )
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(name)
-        return import_module(f"{__name__}.{name}")
+        with few_collections():
+            return import_module(f"{__name__}.{name}")

@@ -13,11 +13,14 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
+
+cpu_target.target_context.refresh()  # Numba's remaining imports, which the first call would make
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would wait for this lock for ever. The child's
@@ -92,12 +95,24 @@ def move(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @_primitive
+def load_word(_: Any, address: Any) -> Any:
+    """The 8 bytes at any address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
+
+    return types.int64(types.int64), emit
+
+
+@_primitive
 def move_reversed(_: Any, target: Any, source: Any) -> Any:
-    """Copy 8 bytes, last first."""
+    """Copy 16 bytes, last first."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        there, here = (builder.inttoptr(value, _WORD.as_pointer()) for value in args)
-        builder.store(builder.bswap(builder.load(here, align=1)), there, align=1)
+        kind = ir.VectorType(ir.IntType(8), 16)
+        there, here = (builder.inttoptr(value, kind.as_pointer()) for value in args)
+        value, order = builder.load(here, align=1), ir.VectorType(_INT, 16)(list(range(15, -1, -1)))
+        builder.store(builder.shuffle_vector(value, value, order), there, align=1)
 
     return types.void(types.int64, types.int64), emit
 

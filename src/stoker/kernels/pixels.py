@@ -11,13 +11,16 @@ _TILE = 1024  # values that are converted at a time, in the CPU's first cache
 
 @inline
 def _copy_run(target: int, source: int, count: int, step: int) -> None:
-    """At least 8 bytes, forwards or backwards, a word at a time. The last word may overlap."""
-    for word in range((count + 7) // 8):
-        at = min(8 * word, count - 8)
+    """At least 16 bytes, forwards or backwards, 16 at a time. The last of them may overlap."""
+    at, last = 0, count - 16
+    while True:
         if step == 1:
-            move(target + at, source + at, 8)
+            move(target + at, source + at, 16)
         else:
-            move_reversed(target + at, source - at - 7)
+            move_reversed(target + at, source - at - 15)
+        if at == last:
+            return
+        at = min(at + 16, last)
 
 
 @inline
@@ -54,7 +57,7 @@ def remap(
             offsets[x] = xs[places[i, 1, 0] + x * places[i, 1, 1]] * steps[3]
             if xs[places[i, 1, 0] + x * places[i, 1, 1]] >= 0:
                 low, high = min(low, x), x + 1
-        step = offsets[low + 1] - offsets[low] if high - low >= 8 else 0
+        step = offsets[low + 1] - offsets[low] if high - low >= 16 else 0
         run = source.itemsize == 1 and abs(step) == 1
         for x in range(low + 1, high):
             run &= offsets[x] - offsets[x - 1] == step

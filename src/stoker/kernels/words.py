@@ -1,49 +1,60 @@
-"""A hash table from byte strings to numbers. String `i` is `text[offsets[i]:offsets[i + 1]]`."""
+"""A hash table from byte strings to numbers. String `i` is `text[offsets[i]:offsets[i + 1]]`.
+
+A slot holds a string's number, its size and its first 16 bytes, so most are found without a loop.
+"""
+
+from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import inline, kernel
+from stoker.kernels.native import inline, kernel, load_word, start_of
 
 
 @inline
-def _hash(text: Array, start: int, stop: int) -> int:
-    value = np.uint64(0xCBF29CE484222325)  # FNV-1a
-    for i in range(start, stop):
-        value = (value ^ np.uint64(text[np.uint64(i)])) * np.uint64(0x100000001B3)
-    return np.int64((value ^ value >> np.uint64(32)) >> np.uint64(1))  # type: ignore[return-value]
+def _word(text: Array, at: int, size: int) -> Any:
+    """Up to 8 bytes as a number."""
+    size = min(max(size, 0), 8)
+    if at + 8 <= len(text):
+        return load_word(start_of(text) + at) & ~(-1 << 4 * size << 4 * size)
+    value = np.int64(0)
+    for i in range(size):
+        value |= np.int64(text[at + i]) << 8 * i
+    return value
 
 
 @inline
-def _same(first: Array, at: int, second: Array, start: int, size: int) -> bool:
-    i = 0
-    while i < size and first[np.uint64(at + i)] == second[np.uint64(start + i)]:
-        i += 1
-    return i == size
+def _slot(text: Array, at: int, size: int, count: int) -> tuple[Any, Any, Any]:
+    """Where to look first, and the first two words."""
+    first, second = _word(text, at, size), _word(text, at + 8, size - 8)
+    value = first * 0x2545F4914F6CDD1D + second * 0x61C8864680B583EB + size
+    for i in range(16, size, 8):
+        value = (value ^ value >> 29) * 0x2545F4914F6CDD1D + _word(text, at + i, size - i)
+    return ((value ^ value >> 32) * 0x61C8864680B583EB >> 32) & count - 1, first, second
 
 
 @kernel
-def fill(text: Array, offsets: Ints, slots: Array) -> None:
-    """`slots` are all -1, and their number is a power of two above that of the strings."""
-    for word in range(len(offsets) - 1):
-        slot = _hash(text, offsets[word], offsets[word + 1]) & len(slots) - 1
-        while slots[slot] >= 0:
+def fill(text: Array, offsets: Ints, slots: Ints) -> None:
+    """`slots` is [a power of two above the number of strings, 4], and all -1."""
+    for number in range(len(offsets) - 1):
+        size = offsets[number + 1] - offsets[number]
+        slot, first, second = _slot(text, offsets[number], size, len(slots))
+        while slots[slot, 0] >= 0:
             slot = (slot + 1) & len(slots) - 1
-        slots[slot] = word
+        slots[slot, 0], slots[slot, 1], slots[slot, 2], slots[slot, 3] = number, size, first, second
 
 
 @kernel
-def find(known: Array, starts: Ints, slots: Array, text: Array, offsets: Ints, out: Ints) -> None:
+def find(known: Array, starts: Ints, slots: Ints, text: Array, offsets: Ints, out: Ints) -> None:
     """The number of each string among the known ones, or -1."""
     for i in range(len(out)):
-        start, size = offsets[i], offsets[i + 1] - offsets[i]
-        slot = _hash(text, start, start + size) & len(slots) - 1
-        out[i] = -1
-        while slots[slot] >= 0:
-            word = slots[slot]
-            if starts[word + 1] - starts[word] == size and _same(
-                known, starts[word], text, start, size
-            ):
-                out[i] = word
+        at, size = offsets[i], offsets[i + 1] - offsets[i]
+        slot, first, second = _slot(text, at, size, len(slots))
+        while slots[slot, 0] >= 0:
+            differs = slots[slot, 1] ^ size | slots[slot, 2] ^ first | slots[slot, 3] ^ second
+            for j in range(16, 0 if differs else size):
+                differs |= np.int64(known[starts[slots[slot, 0]] + j] ^ text[at + j])
+            if not differs:
                 break
             slot = (slot + 1) & len(slots) - 1
+        out[i] = slots[slot, 0]

@@ -13,10 +13,14 @@ from stoker.loader.dice import Dice
 from stoker.loader.schedules import Pulled, Schedule, is_permutation, own_generator, stateful
 from stoker.order.sampler import Clock, OrderSampler, Place, find_rank
 from stoker.storage.once import Once
+from stoker.table.chain import Chain
 from stoker.table.stream import Stream
+from stoker.table.table import Table
 
 if TYPE_CHECKING:
     from stoker.loader.loader import DataLoader
+
+_COMPUTED = OrderSampler | DistributedSampler
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Bookmark:
     draws: Dice = field(default_factory=Dice)  # those of it that are to be replayed
     base: int | None = None  # persistent workers draw their base seed once
     _data: Once[dict[str, Any]] = field(default_factory=Once)
+    _identities: dict[Any, dict[str, Any]] = field(default_factory=dict)
 
     def begin(self, loader: "DataLoader[Any]") -> Progress:
         saved, epoch = self._pending(loader), self.clock.epoch
@@ -145,9 +150,20 @@ class Bookmark:
         return saved if same or not saved["batch"] else None
 
     def _identity(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+        """What a state must share with the loader. That of a table is worked out once."""
+        if not isinstance(loader.dataset, Table) or not isinstance(loader._heart, _COMPUTED):
+            return self._describe(loader)
+        if (key := (loader._seed, type(loader._heart))) not in self._identities:
+            self._identities[key] = self._describe(loader)
+        return self._identities[key]
+
+    def _describe(self, loader: "DataLoader[Any]") -> dict[str, Any]:
         sampler, dataset = loader._heart, loader.dataset
-        describe = partial(state.describe_data, dataset)
-        data = self._data.get(describe) if hasattr(dataset, "_step") else describe()
+        data = (
+            self._data.get(partial(state.describe_data, dataset))
+            if isinstance(dataset, Chain)
+            else state.describe_data(dataset)
+        )
         order = type(sampler).__name__
         identity = {**data, "seed": loader._seed, "num_batches": loader.num_batches}
         if isinstance(sampler, OrderSampler):

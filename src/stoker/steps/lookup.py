@@ -42,7 +42,7 @@ class Lookup(Step):
             map(operator.index, vocab.values()) if isinstance(vocab, Mapping) else range(len(words))
         )
         self._ids, self._words = ints([*ids, self._unknown or 0]), _encoded(words)
-        self._slots = np.full(2 << len(words).bit_length(), -1, np.int32)
+        self._slots = np.full((2 << len(words).bit_length(), 4), -1, np.int64)
         kernels.words.fill(self._words.values, self._words.offsets, self._slots)
         self.schema = inner.schema.changing(
             {name: replace(field, dtype=np.dtype(np.int64), kind="array")}

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.arrays import Ints, ints
-from stoker.batch import generators
+from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import field_of, from_rows, to_rows
@@ -77,17 +78,20 @@ class Map(Step):
 
     def _call(self, batch: Batch, request: Request) -> Batch:
         count = len(request.rows)
-        seeds = request.keys_for(self).tolist() if self._rng else []
+        own = request.keys_for(self) if self._rng else None
+        if own is not None and self._batched:
+            own = np.bitwise_xor.reduce(own, keepdims=True)
+        rngs = repeat(None) if own is None else keys.generators(own)
         batch = {name: batch[name] for name in self._given_fields}
         if self._batched:
             lists = {
                 n: v.tolist() if isinstance(v, Ragged) or v.dtype == object else v
                 for n, v in batch.items()
             }
-            result = self._apply(lists, seeds or None, request, 0)
+            result = self._apply(lists, next(rngs), request, 0)
             return {name: self._column(name, values, request) for name, values in result.items()}
         rows = [
-            self._apply(row, seeds[place] if seeds else None, request, place)
+            self._apply(row, next(rngs), request, place)
             for place, row in enumerate(to_rows(batch, count))
         ]
         for place, row in enumerate(rows):
@@ -96,12 +100,10 @@ class Map(Step):
         return {name: from_rows([row[name] for row in rows]) for name in rows[0]}
 
     def _apply(
-        self, argument: dict[str, Any], seed: Any, request: Request, place: int
+        self, argument: dict[str, Any], rng: Any, request: Request, place: int
     ) -> Mapping[str, Any]:
         try:
-            result = self._function(
-                argument, *([] if seed is None else [np.random.default_rng(seed)])
-            )
+            result = self._function(argument, *([] if rng is None else [rng]))
         except Exception as error:
             where = plan.error_at(self.inputs[0], request, place, None, "here")
             first = " and the rest of its batch" if self._batched else ""

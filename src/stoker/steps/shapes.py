@@ -14,6 +14,8 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
     values = box.cut(values)
     if box.form == "shape" or field.dtype.hasobject or isinstance(values, Blobs):
         return values
+    if isinstance(values, np.ndarray) and values.dtype == object and values.ndim > 1:
+        return values  # windows of ragged rows
     if None in box.shape(field.shape) and not field.stacked:
         return as_ragged(values)
     if isinstance(values, np.ndarray) and values.dtype != object:

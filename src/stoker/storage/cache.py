@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from stoker.arrays import Array, slices
@@ -105,6 +104,8 @@ def entries() -> list[Listed]:
 
 def remove(entry: Listed) -> bool:
     """False if it is being built."""
+    import filelock
+
     lock = entry.path.with_name(entry.path.name.removesuffix(".partial") + ".lock")
     try:
         with filelock.FileLock(lock, timeout=0):
@@ -131,6 +132,8 @@ def _writing(about: str) -> Iterator[None]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    import filelock
+
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(f"{folder}.lock")
     while not lock.is_locked:

@@ -16,7 +16,7 @@ from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.rows import field_of
-from stoker.batch.values import Batch, Ragged, Values, as_array, concatenate, take
+from stoker.batch.values import Batch, Ragged, Values, as_array, concatenate, objects, take
 from stoker.columns.segments import stem
 from stoker.errors import DataError, log
 from stoker.formats.blocks import Block, Streamed
@@ -177,7 +177,7 @@ class Flow:
     def _chunk(self, block: Block, rows: slice, number: int, first: int, key: np.uint64) -> Chunk:
         path, inside = self.paths[number], np.arange(first + rows.start, first + rows.stop)
         names = {"_file": path, "_segment": path, "_stem": stem(path)}
-        batch: Batch = {name: np.full(len(inside), text, object) for name, text in names.items()}
+        batch: Batch = {name: objects([text]).repeat(len(inside)) for name, text in names.items()}
         batch |= {"_row": inside, **block.parse(rows)}
         return Chunk(batch, keys.derive(keys.key_of("rows", int(key), number), inside))
 
@@ -225,9 +225,9 @@ class Flow:
 
 
 def _shuffled(chunks: Iterator[Chunk], buffer: int, key: np.uint64) -> Iterator[Chunk]:
-    """Half a buffer of new rows joins the buffer, and as many of them all leave at random."""
+    """As many new rows as the buffer holds join it, and half of them all leave at random."""
     pool: list[Chunk] = []
-    for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer // 2, 16)), [None])):
+    for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
         pool += [] if chunk is None else [chunk]
         size = sum(map(len, pool))
         if size > (0 if chunk is None else buffer):

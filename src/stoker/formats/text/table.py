@@ -96,10 +96,10 @@ class TextTable(Source):
         self._in_place = np.array([found.in_place for found in indexes])
 
         # A pickled copy has neither of these, and decodes and parses what it needs.
-        self._parsed: Once[Batch] = Once()
+        self._parsed: Once[dict[str, list[Values]]] = Once()
         self._decoded: Once[_Decoded] = Once()
         parsed = self._parsed.get(
-            partial(self._joined, [block for found in indexes for block in found.parsed])
+            partial(self._kept, [block for found in indexes for block in found.parsed])
         )
         stored = (
             i.in_place or len(own) == len(i.counts)
@@ -118,9 +118,12 @@ class TextTable(Source):
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         parsed = self._parsed.get(dict)
-        batch = {name: take(parsed[name], rows) for name in wanted if name in parsed}
-        if fields := {name: self.fields[name] for name in wanted if name not in parsed}:
-            numbers = np.searchsorted(self._block_rows, rows, "right") - 1
+        batch, numbers = {}, np.searchsorted(self._block_rows, rows, "right") - 1
+        shares = list(groups(numbers)) if len(rows) and wanted.keys() & parsed else []
+        for name in wanted.keys() & parsed if shares else ():
+            taken = [take(parsed[name][n], rows[at] - self._block_rows[n]) for n, at in shares]
+            batch[name] = merge(taken, [places for _, places in shares])
+        if fields := {name: self.fields[name] for name in wanted if name not in batch}:
             size = int((self._starts[rows + numbers + 1] - self._starts[rows + numbers]).sum())
             parts = slices(len(rows), len(rows) * _SLICE // max(size, 1))
             found = crew.each(lambda part: self._parse(rows[part], numbers[part], fields), parts)
@@ -206,22 +209,15 @@ class TextTable(Source):
         self.fields = {name: seen.field(name in options.ragged) for name, seen in columns.items()}
         self.hidden = idle if options.fields is None else frozenset()
 
-    def _joined(self, parsed: list[indexing.Parsed]) -> Batch:
+    def _kept(self, parsed: list[indexing.Parsed]) -> dict[str, list[Values]]:
         """The fields whose values, as they were parsed block by block, serve as they are."""
-
-        def join(name: str) -> Values | None:
-            field = self.fields[name]
-            parts = [block.pop(name, (None, None))[1] for block in parsed]
-            fitting = [values for part in parts if (values := _as_field(part, field)) is not None]
-            return concatenate(fitting) if len(fitting) == len(self._block_files) else None
-
-        names = list(self.fields)
-        batch = {
-            name: values
-            for name, values in zip(names, crew.each(join, names), strict=True)
-            if values is not None
-        }
-        return batch if budget.admit(self._parsed, sum(map(size_of, batch.values()))) else {}
+        kept: dict[str, list[Values]] = {}
+        for name, field in self.fields.items():
+            parts = (_as_field(block.pop(name, (None, None))[1], field) for block in parsed)
+            fitting = [part for part in parts if part is not None]
+            kept |= {name: fitting} if len(fitting) == len(self._block_files) else {}
+        size = sum(size_of(part) for parts in kept.values() for part in parts)
+        return kept if budget.admit(self._parsed, size) else {}
 
 
 def _as_field(values: Values | None, field: Field) -> Values | None:
