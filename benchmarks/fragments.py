@@ -182,11 +182,11 @@ def start_up(folder):
 
 
 def checkpointing(folder):
-    """A rank of two, saving its state at every step, in turns with a plain loader of as many steps."""
-    plain, sharded = (
-        loader(folder / "contiguous.h5"),
-        loader(folder / "contiguous.h5", shard="equal", rank=1, world_size=2),
-    )
+    """A rank of two that saves its state at every step, in turns with a plain loader."""
+    table = stoker.open(folder / "contiguous.h5").select([..., "_index"])
+    make = partial(stoker.DataLoader, table, 256, True)
+    plain = make()
+    sharded = make(shard="equal", rank=1, world_size=2, num_batches=len(plain))
     last = make(shard="equal", rank=1023, world_size=1024, num_batches=len(plain))
     only = make(shard="equal", num_batches=len(plain))
 

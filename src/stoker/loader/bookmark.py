@@ -20,8 +20,6 @@ from stoker.table.table import Table
 if TYPE_CHECKING:
     from stoker.loader.loader import DataLoader
 
-_COMPUTED = OrderSampler | DistributedSampler
-
 
 @dataclass
 class Progress:
@@ -151,7 +149,7 @@ class Bookmark:
 
     def _identity(self, loader: "DataLoader[Any]") -> dict[str, Any]:
         """What a state must share with the loader. That of a table is worked out once."""
-        if not isinstance(loader.dataset, Table) or not isinstance(loader._heart, _COMPUTED):
+        if not isinstance(loader.dataset, Table) or not isinstance(loader._heart, OrderSampler):
             return self._describe(loader)
         if (key := (loader._seed, type(loader._heart))) not in self._identities:
             self._identities[key] = self._describe(loader)
