@@ -89,6 +89,13 @@ class Unpacked:
     trusted: bool | None = None
     stacks: bool = False
 
+    def extents(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Where the rows lie in the first run of bytes, and their sizes."""
+        values, starts, stops = self.values, rows, rows + 1
+        while isinstance(values, Ragged):
+            values, starts, stops = values.values, values.offsets[starts], values.offsets[stops]
+        return starts * values[:1].nbytes, (stops - starts) * values[:1].nbytes
+
     def take(self, rows: Ints) -> Values:
         values = take(self.values, rows)
         if self.shapes is not None:

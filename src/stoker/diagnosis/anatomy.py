@@ -66,14 +66,12 @@ def dissect(loader: Any, seconds: float) -> Anatomy:
     clone = copy_of(loader, workers=0)
     profiler = Profiler(0.001, async_mode="disabled")
     with as_worker(loader, 1):
-        with profiler:
+        profiler.start()
+        try:
             timing = timed(clone, seconds * 0.7)
-        assert profiler.last_session is not None
-        anatomy = _summary(
-            timing,
-            profiler.last_session.frame_records,
-            getattr(clone.collate_fn, "__name__", "__call__"),
-        )
+        finally:
+            records = profiler.stop().frame_records
+        anatomy = _summary(timing, records, getattr(clone.collate_fn, "__name__", "__call__"))
         with _watching(anatomy):
             anatomy.watched_rows = _a_few_batches(clone, seconds * 0.2)
     return anatomy

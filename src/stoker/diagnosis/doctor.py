@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -235,6 +236,8 @@ class _Visit:
                 if stacking
                 else partial(_pasted, self.loader, found.remedy, seconds)
             )
+            if "stoker." in found.remedy:  # once here, and not again in each fork
+                import_module("stoker.kernels.copy")
             tried[found.remedy] = self.attempt(trial, max(self.left, 0) + 1)
         if (
             not isinstance(timing := tried.get(found.remedy), Timing)

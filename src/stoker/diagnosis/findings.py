@@ -124,7 +124,7 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
             loader, _opening(list({path: None for path, _ in anatomy.reads}), anatomy)
         )
         evidence = (
-            f"h5py is called {calls:.2g} times for each sample: {shares['h5py']:.0%} of the time"
+            f"calls of h5py, {calls:.2g} for each sample, take {shares['h5py']:.0%} of the time"
         )
         yield finding("h5py-row-reads", lines.get("h5py"), evidence, remedy)
         (_, name), worst = max(anatomy.reads.items(), key=lambda pair: pair[1].decoded)

@@ -154,6 +154,10 @@ def _usage() -> tuple[float, int, int]:
     for process in (me, *me.children()):
         with suppress(AttributeError, psutil.Error):
             cpu += sum(process.cpu_times()[:4])
+            with suppress(OSError), open(f"/proc/{process.pid}/schedstat") as waits:
+                cpu += (
+                    int(waits.read().split()[1]) / 1e9
+                )  # waiting for a CPU is not waiting for a disk
             disk += process.io_counters().read_bytes if psutil.LINUX else 0
             private += process.memory_full_info().uss if process is not me else 0
     return cpu, disk, private

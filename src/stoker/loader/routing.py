@@ -94,6 +94,6 @@ def _way(step: Step, request: Request) -> str:
         return way
     delivered = field.size * len(request.rows)
     sizes = settings.size_text(decoded), settings.size_text(delivered), decoded / max(delivered, 1)
-    return "{}. A shuffled batch by itself: {} decoded for {} delivered ({:.3g}x)".format(
+    return "{}. A shuffled batch by itself: {} decoded for {} delivered ({:,.1f}x)".format(
         way, *sizes
     )

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from stoker.arrays import Ints, ints, offsets_of
+from stoker.arrays import Array, Ints, ints, offsets_of
 from stoker.batch import keys
 from stoker.batch.box import LOOSE, SHAPE, Axis, Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, as_array
+from stoker.batch.values import Batch, as_array, no_rows
 from stoker.errors import DataError
 from stoker.steps import plan
 from stoker.steps.shapes import fit
@@ -133,9 +133,9 @@ class Crop(Step):
         stretch = np.minimum(np.searchsorted(self._bounds, inner, "right"), len(self._counts)) - 1
         return self._starts[stretch] + (inner - self._bounds[stretch]) * self._counts[stretch]  # type: ignore[no-any-return]
 
-    def _nothing(self, name: str, box: Box) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
+    def _nothing(self, name: str, box: Box) -> Array:
         field = self.schema.fields[name]
-        return np.empty((0, *(size or 0 for size in box.shape(field.shape))), field.dtype)
+        return no_rows(box.shape(field.shape), field.dtype)
 
     def _grid(self, extents: Ints) -> Ints:
         """The number of positions on each axis. The last is flush with the end."""

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, slices
+from stoker.arrays import Array, Ints, slices
 from stoker.errors import DataError
 from stoker.storage import crew, scratch, settings
-from stoker.storage.files import File
+from stoker.storage.files import File, Files
 from stoker.storage.spool import Spool
 
 VERSION = 1
@@ -35,11 +35,16 @@ class Entry:
 
     notes: Any
     arrays: list[Array]
-    files: list[File]
+    files: list[Files]  # one for each array, if they have names
+
+    def hint(self, number: int, offsets: Ints, sizes: Ints) -> None:
+        """Have the disk fetch ranges of an array all at once, and not a page at a time."""
+        if self.files and len(offsets):
+            self.files[number].hint(np.zeros_like(offsets), offsets, sizes)
 
     def check(self) -> None:
         """A map outlives its file's removal, but not its truncation."""
-        for file in self.files:
+        for file in (each.files[0] for each in self.files):
             with suppress(OSError):
                 if os.stat(file.path).st_size < file.size:
                     message = "this cache file was cut short while in use. Run again to rebuild it."
@@ -195,7 +200,7 @@ def _load(folder: Path) -> Entry | None:
             if file.size != size:
                 return None
             arrays.append(
-                np.asarray(np.memmap(file.path, np.uint8, "c")) if size else np.empty(0, np.uint8)
+                np.asarray(np.memmap(file.path, np.uint8, "r")) if size else np.empty(0, np.uint8)
             )
             checksum = 0
             for part in slices(size, 1 << 24):
@@ -205,7 +210,7 @@ def _load(folder: Path) -> Entry | None:
                 return None
     except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
         return None
-    return Entry(body["notes"], arrays, files)
+    return Entry(body["notes"], arrays, [Files([file]) for file in files])
 
 
 def _checksum(body: Any) -> int:

@@ -58,7 +58,7 @@ class Spool:
             with self._file as file:
                 file.flush()
                 block = (
-                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                     if self.size
                     else bytearray()
                 )

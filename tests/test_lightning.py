@@ -1,0 +1,56 @@
+"""Lightning in one process, resumed from each of its checkpoints."""
+
+import lightning
+import pytest
+import torch
+from support import counting
+
+import stoker
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def training_step(self, batch):
+        self.seen.append(batch["x"].tolist())
+        return (self.weight - batch["x"].mean()) ** 2
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options", [{"seed": 0}, {"shard": "equal", "num_workers": 1}, {"num_batches": 4, "seed": 1}]
+)
+def test_every_checkpoint_resumes_exactly(tmp_path, options):
+    table = counting(14).map(lambda row, rng: {"x": row["i"] + rng.random()}, rng=True)
+
+    def fit(checkpoint=None, callbacks=None):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=3,
+            callbacks=callbacks,
+            enable_checkpointing=bool(callbacks),
+            **quiet,
+        )
+        loaders = stoker.DataLoader(table, 4, True, **options), stoker.DataLoader(table, 7)
+        trainer.fit(module := Module(), *loaders, ckpt_path=checkpoint)
+        return module.seen
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint
+    whole = fit(
+        callbacks=[
+            saving(tmp_path, "in-{step}", every_n_train_steps=1, save_top_k=-1),
+            saving(tmp_path, "after-{step}", save_top_k=-1),
+        ]
+    )
+    found = {path.stem: fit(path) for path in tmp_path.glob("*.ckpt")}
+    assert len(whole) == 12 and len(found) >= 12
+    assert found == {name: whole[int(name.partition("=")[2]) :] for name in found}
