@@ -19,6 +19,11 @@ from stoker.storage import progress
 X = numbers(3000, 256)
 
 
+@pytest.fixture(autouse=True)
+def whole_budget():
+    gc.collect()  # tables of earlier tests may still hold some
+
+
 @pytest.fixture
 def table(tmp_path):
     path = write_h5(tmp_path / "a.h5", {"x": X}, chunks=(500, 32), compression="gzip")

@@ -54,7 +54,9 @@ def test_frameworks_split_once_and_resume_exactly(tmp_path, name):
         return sorted(row for rank in noted(what) for batch in rank for row in batch)
 
     assert len(rows("whole")) == len(set(rows("whole"))) == 3 * 42
-    assert noted("cut") == noted("whole") and noted("cut-weight") == noted("whole-weight")
+    assert noted("cut-rows") == noted("whole-rows")
+    if name != "lightning-plain":  # without a seed, each run has noise of its own
+        assert noted("cut") == noted("whole") and noted("cut-weight") == noted("whole-weight")
     if name.startswith("lightning"):
         assert rows("validated") == list(range(41))
         for kind in ("shard", "seed", "plain"):

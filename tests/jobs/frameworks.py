@@ -35,6 +35,7 @@ class Net(torch.nn.Module):
 
     def forward(self, x, i=None):
         note(self.run, x.flatten().tolist())
+        note(f"{self.run}-rows", [] if i is None else i.tolist())
         return {"loss": ((x * self.weight - 1) ** 2).mean()}
 
 

@@ -1,9 +1,10 @@
 """Files from `torch.save`: a zip archive with a pickle that describes tensors, and their bytes."""
 
 import math
+import os
 import pickle
 import re
-import warnings
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,9 @@ from stoker.storage.paths import Paths
 _LONGEST_PICKLE = 1 << 24
 _MOST_FIELDS = 100_000
 _DEEPEST = 32
+
+# `torch.load` keeps global state. The lock is by process, since a fork may copy one that is held.
+_loading: dict[int, threading.Lock] = {}
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -114,7 +118,7 @@ def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> La
 
 def _loaded(path: str) -> dict[str, Layout]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _loading.setdefault(os.getpid(), threading.Lock()):
             saved = torch.load(path, map_location="cpu", weights_only=True)
         return {
             name: InMemory(from_tensor(leaf.to_dense()))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -108,13 +108,13 @@ class Pulled:
 
     def restart(self) -> None:
         """PyTorch calls `iter` on the sampler once, or twice with workers."""
-        self._iterator = None if self._replays else iter(self._indices)
+        self._iterator = None if self._replays else self._begin()
 
     def take(self, count: int) -> Draw | None:
         with nullcontext() if self._begun else self._dice.sampling(self._generator):
             self._begun = True
             if self._iterator is None:
-                self._iterator = iter(self._indices)
+                self._iterator = self._begin()
             deque(islice(self._iterator, self._skip), 0)
             self._skip, found, start = 0, [], self._position
             for index in islice(self._iterator, count):
@@ -144,6 +144,11 @@ class Pulled:
 
     def spares(self, draws: Any) -> Ints | None:
         return None
+
+    def _begin(self) -> Iterator[Any]:
+        """Only `next` may be called on it: `iter` restarts a sampler that is its own iterator."""
+        iterator, end = iter(self._indices), object()
+        return takewhile(lambda index: index is not end, map(next, repeat(iterator), repeat(end)))
 
     def _snapshot(self) -> Any:
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
