@@ -107,8 +107,9 @@ def cold(folder):
     """A tenth of an epoch, so that few rows share a page that is already there."""
     load_code()
     evicted(folder / "contiguous.h5")
-    batches = loader(folder / "contiguous.h5")
-    return {"rate": rate(islice(batches, len(batches) // 10), checker(folder))}
+    tenth = len(Rows(folder / "contiguous.h5")) // 2560
+    batches = loader(folder / "contiguous.h5", seed=0, num_batches=tenth)
+    return {"rate": rate(batches, checker(folder))}
 
 
 def cold_threads(folder):
