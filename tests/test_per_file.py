@@ -7,6 +7,8 @@ import tarfile
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from support import ids, numbers, same, write_h5
 from torchvision import datasets
@@ -57,6 +59,18 @@ def test_tensors_equal_torch_loads(tmp_path, system, kind, zipped):
     expected = torch.stack([torch.load(path).to_dense().detach() for path in table["_file"]])
     for _ in range(2):
         same(everything(table)["data"], expected)
+
+
+@given(st.lists(st.integers(0, 4200), min_size=1, max_size=3), st.data())
+def test_tensors_that_move_from_file_to_file(tmp_path_factory, sizes, data):
+    """Each read guesses that the largest lies where it did in the file before."""
+    folder, items = tmp_path_factory.mktemp("moving"), []
+    for n in range(6):
+        items.append({f"t{k}": tensor(n + 9 * k, size + 1).byte() for k, size in enumerate(sizes)})
+        torch.save(items[-1], folder / f"{n}{'_' * data.draw(st.sampled_from([0, 70, 200]))}.pt")
+    names = data.draw(st.lists(st.sampled_from(list(items[0])), min_size=1, unique=True))
+    expected = {name: torch.stack([item[name] for item in items]) for name in names}
+    same(everything(stoker.open(folder).select(names)), expected)
 
 
 def test_a_newer_dtype(tmp_path):

@@ -36,9 +36,8 @@ class Dense:
         shapes = shapes_of(layouts)
         self.shapes = shapes if axis is None else np.delete(shapes, axis, 1)
         self._varies = (self.shapes != self.shapes[0]).any(axis=0)
-        shape = [
-            None if v else n for n, v in zip(self.shapes[0].tolist(), self._varies, strict=True)
-        ]
+        sizes = zip(self.shapes[0].tolist(), self._varies, strict=True)
+        shape = [None if varies else size for size, varies in sizes]
         if ragged and shape and not self._varies.any():
             shape[0] = None
         self._item = item_of(layouts[0])

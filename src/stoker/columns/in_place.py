@@ -18,8 +18,9 @@ class MemoryReader:
         self._shapes = shapes_of(layouts)
 
     def explain(self) -> str:
-        packed = isinstance(self._layouts[0], Packed)
-        return "decompressed whole, once, then " * packed + "gathered from memory"
+        if isinstance(self._layouts[0], Packed):
+            return "decompressed whole, once, then gathered from memory"
+        return "gathered from memory"
 
     def read(self, boxes: Boxes) -> None:
         bases, strides = np.zeros(len(self._layouts), np.int64), np.zeros_like(self._shapes)

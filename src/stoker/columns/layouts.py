@@ -130,9 +130,8 @@ def in_object(value: object) -> InMemory:
 
 
 def read_whole(layout: InFile) -> Array:
-    reach = layout.dtype.itemsize + sum(
-        (size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True)
-    )
+    axes = zip(layout.shape, layout.strides, strict=True)
+    reach = layout.dtype.itemsize + sum((size - 1) * stride for size, stride in axes)
     data = layout.file.read(layout.offset, reach)
     return np.ndarray(layout.shape, layout.dtype, data, 0, layout.strides)
 

@@ -143,9 +143,8 @@ class PerFile(Source):
             message = f"this field is missing. The file has: {listing(part.layouts)}."
             raise DataError(f"{message} Choose shared fields with fields=.", part.path, name, 0)
         if not self._chosen and len(part.layouts) > len(self.fields):
-            message = (
-                f"the first file lacks {listing(sorted(part.layouts.keys() - self.fields.keys()))}."
-            )
+            surplus = sorted(part.layouts.keys() - self.fields.keys())
+            message = f"the first file lacks {listing(surplus)}."
             remedy = "Save lists as tensors, or choose shared fields with fields=."
             raise DataError(f"{message} {remedy}", part.path, None, 0)
         layout, known, shape = part.layouts[name], self.fields[name], self._shapes[name]
@@ -155,11 +154,8 @@ class PerFile(Source):
             message = differing_types(known, Field(item.dtype, layout.shape, item.kind))
             raise DataError(message, part.path, name, 0)
         if box is not None and layout.shape != shape:
-            axes = (*box.axes, *[None] * len(shape))
-            for number, (axis, size, found) in enumerate(
-                zip(axes, shape, layout.shape, strict=False)
-            ):
-                if axis is None:
+            for number, (size, found) in enumerate(zip(shape, layout.shape, strict=True)):
+                if number >= len(box.axes) or box.axes[number] is None:
                     free = name in self._ragged or box.form != "dense"
                 else:  # a crop has measured this file, but a slice was fitted to the first
                     free = box.origins is not None and number < box.origins.shape[1]

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _MOST_CHECKED = 1 << 16
+_KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in `kernels.members`
 
 
 @dataclass(frozen=True)
@@ -37,38 +39,31 @@ class Sketch:
     constants: dict[str, Array] = field(default_factory=dict)  # values that the checked bytes fix
 
 
+class Spot(NamedTuple):
+    """Bytes in a member, which is given by its number."""
+
+    member: int
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True, eq=False)
 class Template:
     sketch: Sketch
-    spots: dict[str, tuple[int, int, int]]  # member, offset in it, size
-    checks: list[tuple[int, int, Array]]  # member, offset in it, expected bytes
+    spots: dict[str, Spot]
+    checks: dict[Spot, bytes]
 
     @staticmethod
     def of(sketch: Sketch) -> "Template | None":
-        spots, checks = {}, []
-        for name, array in sketch.arrays.items():
-            size = math.prod(array.shape) * array.dtype.itemsize
-            steps = zip(
-                array.shape,
-                array.strides,
-                c_strides(array.shape, array.dtype.itemsize),
-                strict=True,
-            )
-            if array.file is sketch.file and all(n == 1 or a == b for n, a, b in steps):
-                for number, member in enumerate(sketch.members):
-                    if member.start <= array.offset <= member.start + member.size - size:
-                        spots[name] = (number, array.offset - member.start, size)
-        gaps = []
-        for number, member in enumerate(sketch.members):
-            inside = sorted(spot[1:] for spot in spots.values() if spot[0] == number)
-            at = 0
-            for offset, size in [*inside, (member.size, 0)] if member.checked else []:
-                gaps += [(number, at, offset - at)] * (offset > at)
-                at = max(at, offset + size)
-        if sum(size for _, _, size in gaps) > _MOST_CHECKED or libraries.libc() is None:
+        found = {name: _spot_of(array, sketch) for name, array in sketch.arrays.items()}
+        spots = {name: spot for name, spot in found.items() if spot is not None}
+        gaps = _gaps(sketch.members, sorted(spots.values()))
+        if not 0 < sum(gap.size for gap in gaps) <= _MOST_CHECKED or libraries.libc() is None:
             return None
-        for number, at, size in gaps:
-            checks.append((number, at, sketch.file.read(sketch.members[number].start + at, size)))
+        checks = {
+            gap: sketch.file.read(sketch.members[gap.member].start + gap.offset, gap.size).tobytes()
+            for gap in gaps
+        }
         sketch.file.check()
         return Template(sketch, spots, checks)
 
@@ -79,41 +74,64 @@ class Template:
         return () if name in self.sketch.constants else None
 
     def equals(self, other: "Template") -> bool:
-        mine, theirs = ([check[2].tobytes() for check in t.checks] for t in (self, other))
-        sizes = [[member.size for member in t.sketch.members] for t in (self, other)]
-        return mine == theirs and sizes[0] == sizes[1]
+        sizes = [[member.size for member in each.sketch.members] for each in (self, other)]
+        return self.checks == other.checks and sizes[0] == sizes[1]
 
     def read(self, paths: Paths, files: Ints, out: dict[str, Array]) -> Array:
         """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""
-        count, members = len(files), self.sketch.members
-        found = [np.empty((count, len(expected)), np.uint8) for _, _, expected in self.checks]
-        pieces = [
-            (member, offset, len(expected), address(array))
-            for (member, offset, expected), array in zip(self.checks, found, strict=True)
-        ]
+        libc, alike = libraries.libc(), np.zeros(len(files), bool)
+        if libc is None:
+            return alike
+        found = {spot: np.empty(len(files), f"V{spot.size}") for spot in self.checks}
+        pieces = [(*spot, address(array)) for spot, array in found.items()]
         stored = dict(out)
         for name, array in out.items():
             if name not in self.spots:
                 array[:] = self.sketch.constants[name]
                 continue
             if (dtype := self.sketch.arrays[name].dtype) != array.dtype:
-                stored[name] = np.empty((count, *array.shape[1:]), dtype)
+                stored[name] = np.empty(array.shape, dtype)
             pieces.append((*self.spots[name], address(stored[name])))
-        names = [member.name.encode() for member in members]
-        lengths = [len(name) for name in names]
-        table = np.stack([offsets_of(lengths)[:-1], lengths, [m.size for m in members]], 1)
-        kind = ("plain", "zip", "zip with folder").index(self.sketch.kind)
-        libc, alike = libraries.libc(), np.zeros(len(files), bool)
-        if libc is None:
-            return alike
-        text = np.frombuffer(bytearray().join(names), np.uint8)
-        kernels.members.read(
-            *(libc, paths.text, paths.starts[files], kind, text, ints(table)),
-            *(ints(sorted(pieces)).reshape(-1, 4), alike),
-        )
-        for (_, _, expected), array in zip(self.checks, found, strict=True):
-            alike &= (array == expected).all(axis=1)
+        kind, (names, members) = _KINDS.index(self.sketch.kind), self._directory
+        starts, table = paths.starts[files], ints(sorted(pieces))
+        kernels.members.read(libc, paths.text, starts, kind, names, members, table, alike)
+        for spot, expected in self.checks.items():
+            if found[spot].tobytes() != expected * len(files):
+                alike &= found[spot] == np.void(expected)
         for name, array in out.items():
             if stored[name] is not array:
                 array[alike] = stored[name][alike]
         return alike
+
+    @cached_property
+    def _directory(self) -> tuple[Array, Ints]:
+        """The names of the members, and for each the start and length of its name, and its size."""
+        names = [member.name.encode() for member in self.sketch.members]
+        lengths, sizes = list(map(len, names)), [member.size for member in self.sketch.members]
+        table = np.stack([offsets_of(lengths)[:-1], lengths, sizes], 1)
+        return np.frombuffer(bytearray().join(names), np.uint8), ints(table)
+
+
+def _spot_of(array: InFile, sketch: Sketch) -> Spot | None:
+    """None unless the array lies in one member of the file, in C order."""
+    packed = c_strides(array.shape, array.dtype.itemsize)
+    axes = zip(array.shape, array.strides, packed, strict=True)
+    if array.file is not sketch.file or any(n != 1 and ours != c for n, ours, c in axes):
+        return None
+    size = math.prod(array.shape) * array.dtype.itemsize
+    for number, member in enumerate(sketch.members):
+        if member.start <= array.offset <= member.start + member.size - size:
+            return Spot(number, array.offset - member.start, size)
+    return None
+
+
+def _gaps(members: list[Member], spots: list[Spot]) -> list[Spot]:
+    """What the sorted spots leave of the members that are checked."""
+    gaps = []
+    for number, member in enumerate(members):
+        if member.checked:
+            at, inside = 0, [spot for spot in spots if spot.member == number]
+            for spot in [*inside, Spot(number, member.size, 0)]:
+                gaps.append(Spot(number, at, spot.offset - at))
+                at = max(at, spot.offset + spot.size)
+    return [gap for gap in gaps if gap.size > 0]

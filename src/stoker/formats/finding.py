@@ -17,6 +17,7 @@ from stoker.storage import ranges
 from stoker.storage.paths import Paths
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_SAMPLES = ("image", "pt", "npy", "npz", "tar")
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _DIGITS = re.compile(r"\d+")
 
@@ -77,9 +78,8 @@ def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
     while root and not os.path.isdir(root) and root != os.path.dirname(root):
         root = os.path.dirname(root)
     matches = glob.glob(glob.escape(root) + path[len(root) :], recursive=True)
-    files = [
-        os.path.abspath(m) for m in matches if os.path.isfile(m) and is_data(os.path.basename(m))
-    ]
+    matches = [match for match in matches if is_data(os.path.basename(match))]
+    files = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
     if not files:
         raise DataError("no file matches this pattern. Check it and the working folder.", path)
     return sorted(files, key=natural)
@@ -108,29 +108,44 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
 
 
 def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:
-    of_ending = functools.cache(registry.by_extension)
-    forms = [of_ending(path[path.rfind(".") :]) or registry.by_extension(path) for path in files]
-    counts = Counter(each.name for each in forms if each)
-    if not counts or (form and form.name not in counts):
-        return [path for path, each in zip(files, forms, strict=True) if each is None]
-    name = form.name if form else counts.most_common(1)[0][0]
-    if not form and len(counts) > 1:
+    names = _format_names(files)
+    counts = Counter(filter(None, names))
+    if form is not None:
+        chosen = form.name if form.name in counts else None
+    else:
+        chosen = _main_format(counts, folder) if counts else None
+    files = [path for path, name in zip(files, names, strict=True) if name == chosen]
+    if chosen in ("jsonl", "csv", "tar"):
+        _refuse_twins(files, folder)
+    return files
+
+
+def _format_names(files: list[str]) -> list[str | None]:
+    """By extension. Each distinct one is looked up once, unless it is that of a compression."""
+
+    def name_of(path: str) -> str | None:
+        form = registry.by_extension(path)
+        return form.name if form else None
+
+    of_ending = functools.cache(name_of)
+    return [of_ending(path[path.rfind(".") :]) or name_of(path) for path in files]
+
+
+def _main_format(counts: Counter[str], folder: str) -> str:
+    """Samples may have tables of labels beside them. Any other mixture is refused."""
+    name = counts.most_common(1)[0][0]
+    if len(counts) > 1:
         summary = listing(f"{count} {name}" for name, count in counts.most_common())
-        if name not in ("image", "pt", "npy", "npz", "tar") or counts.keys() - {
-            name,
-            "csv",
-            "jsonl",
-        }:
+        if name not in _SAMPLES or counts.keys() - {name, "csv", "jsonl"}:
             message = f"the folder holds files of several formats ({summary})."
             raise DataError(f"{message} Choose with a glob, or with format=.", folder)
         log.warning("%s holds %s files. Only the %s files are read.", folder, summary, name)
-    files = [path for path, each in zip(files, forms, strict=True) if each and each.name == name]
-    if name in ("jsonl", "csv", "tar"):
-        plain = Counter(
-            os.path.splitext(p)[0] if p.endswith(registry.COMPRESSED) else p for p in files
-        )
-        twin, count = plain.most_common(1)[0]
-        if count > 1:
-            message = f"the folder holds {os.path.basename(twin)} {count} times, compressed or not."
-            raise DataError(f"{message} Choose one kind with a glob.", folder)
-    return files
+    return name
+
+
+def _refuse_twins(files: list[str], folder: str) -> None:
+    plain = (os.path.splitext(p)[0] if p.endswith(registry.COMPRESSED) else p for p in files)
+    twin, count = Counter(plain).most_common(1)[0]
+    if count > 1:
+        message = f"the folder holds {os.path.basename(twin)} {count} times, compressed or not."
+        raise DataError(f"{message} Choose one kind with a glob.", folder)

@@ -78,15 +78,14 @@ class Images(Source):
         if self._ragged or not rows or (odd and box.form != "dense"):
             return box.cut(objects(map(np.ascontiguousarray, images)))
         if odd:
-            raise DataError(
+            message = (
                 f"this image is {images[odd[0]].shape[1:]}, but {self._paths[rows[0]]} in the same "
                 f"batch is {images[0].shape[1:]}. Give them one size: .transform('image', "
-                "Resize((h, w))).",
-                *(self._paths[rows[odd[0]]], "image", 0),
+                "Resize((h, w)))."
             )
-        return box.cut(
-            np.stack(images, out=buffers.empty((len(rows), *images[0].shape), IMAGE.dtype))
-        )
+            raise DataError(message, self._paths[rows[odd[0]]], "image", 0)
+        out = buffers.empty((len(rows), *images[0].shape), IMAGE.dtype)
+        return box.cut(np.stack(images, out=out))
 
     def _bytes(self, row: int) -> bytes:
         with ranges.opened(self._paths[row]) as file:
@@ -110,8 +109,8 @@ def _labels(paths: Paths, folder: str | None) -> Ints | None:
             return None
         codes[number] = seen.setdefault(name, len(seen))
     # A folder without images keeps its number, so that training and validation folders agree.
-    empty = (
-        {e.name for e in os.scandir(root) if e.is_dir() and is_data(e.name)} if folder else set()
-    )
-    numbers = {name: number for number, name in enumerate(sorted(seen.keys() | empty))}
+    names = set(seen)
+    if folder:
+        names |= {e.name for e in os.scandir(root) if e.is_dir() and is_data(e.name)}
+    numbers = {name: number for number, name in enumerate(sorted(names))}
     return ints([numbers[name] for name in seen])[codes]

@@ -121,9 +121,9 @@ def gather(
             depth, size = fold(extents, strides[segment], target_strides, item, loops)
         coming = sources[min(i + _AHEAD, len(sources) - 1)]
         if depth <= 1 and size >= _LONG and size * len(sources) >= _MUCH:
-            count, source_step, target_step = (
-                (loops[0, 0], loops[0, 1], loops[0, 2]) if depth else (1, 0, 0)
-            )
+            count, source_step, target_step = 1, 0, 0
+            if depth:
+                count, source_step, target_step = loops[0, 0], loops[0, 1], loops[0, 2]
             for j in range(count):
                 source = sources[i] + j * source_step
                 ahead = source + _PAGE if size > 2 * _PAGE else coming + j * source_step

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.arrays import Array, Ints
 from stoker.kernels.native import call, inline, kernel, start_of
 
-OPEN, CLOSE, PREAD, LSEEK, FADVISE, PREADV2, FLAGS = range(7)
+OPEN, CLOSE, PREAD, PREADV, LSEEK, FADVISE, PREADV2, FLAGS = range(8)
 _WILLNEED, _NOWAIT = 3, 8  # Linux's values; the two calls that take them exist nowhere else
 _HINT = 128 * 1024  # Linux cuts a hint down to the device's read-ahead, which is at least this
 

@@ -10,6 +10,18 @@ _OPEN, _CLOSE = 0x7B, 0x7D  # braces, and brackets too once bit 5 is set
 
 
 @inline
+def _has_mark(text: Array, at: int) -> bool:
+    """A byte-order mark, which `cat` leaves in the middle of a file too."""
+    return at + 2 < len(text) and (text[at], text[at + 1], text[at + 2]) == (0xEF, 0xBB, 0xBF)
+
+
+@inline
+def _in_string(byte: int, escaped: bool) -> tuple[bool, bool]:
+    """Whether a JSON string goes on after a byte of it, and whether the next one is escaped."""
+    return escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
+
+
+@inline
 def _quoted_end(text: Array, at: int, delimiter: int) -> int:
     """The end of a CSV record. A quote counts only at the start of a cell."""
     inside, may_open = False, True
@@ -35,13 +47,8 @@ def split(text: Array, delimiter: int, final: bool, starts: Ints, ends: Ints) ->
     count = at = 0
     while at < len(text) and count < len(starts):
         start = at
-        if (
-            at + 2 < len(text)
-            and text[at] == 0xEF
-            and text[at + 1] == 0xBB
-            and text[at + 2] == 0xBF
-        ):
-            start += 3  # a byte-order mark, which `cat` leaves in the middle of a file too
+        if _has_mark(text, at):
+            start += 3
         end = start
         if delimiter >= 0:
             end = _quoted_end(text, start, delimiter)
@@ -70,13 +77,11 @@ def nesting(text: Array, starts: Ints, ends: Ints, limit: int) -> int:
         depth, inside, escaped = 0, False, False
         for j in range(len(line) if opened > limit else 0):
             if inside:
-                inside, escaped = (
-                    escaped or line[j] != _QUOTE,
-                    not escaped and line[j] == _BACKSLASH,
-                )
+                inside, escaped = _in_string(line[j], escaped)
             else:
                 inside = line[j] == _QUOTE
-                depth += np.int64(line[j] | 32 == _OPEN) - np.int64(line[j] | 32 == _CLOSE)  # type: ignore[assignment]
+                depth += line[j] | 32 == _OPEN
+                depth -= line[j] | 32 == _CLOSE
                 if depth > limit:
                     return i
     return -1
@@ -89,7 +94,7 @@ def unwrap(text: Array, state: Ints) -> None:
     for i in range(len(text)):
         byte = text[i]
         if inside:
-            inside, escaped = escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
+            inside, escaped = _in_string(byte, escaped)
             continue
         inside = byte == _QUOTE
         if byte | 32 == _OPEN:

@@ -1,16 +1,19 @@
 """Reads the same pieces from many small files, each a zip archive or else one member by itself.
 
+Most files take one read. It puts the largest piece straight into its row, on the guess that it
+lies where it did in the file before, and what stands before and after it into two buffers.
+
 Unlike other kernels, this one checks every offset that it finds in a file.
 """
 
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.files import LSEEK, PREAD, reopen
+from stoker.kernels.files import LSEEK, PREAD, PREADV, reopen
 from stoker.kernels.native import call, inline, kernel, move, start_of
 
 PLAIN, ZIP, ZIP_WITH_FOLDER = range(3)
-_HEAD = 2048  # bytes read at once from the start of a file: the first headers lie in them
+_MARGIN = 4096  # bytes of each of the two buffers
 _END, _ENTRY, _LOCAL = 0x06054B50, 0x02014B50, 0x04034B50
 _SLASH = 47
 
@@ -32,14 +35,30 @@ def _same(first: Array, at: int, second: Array, start: int, count: int) -> bool:
 
 
 @inline
-def _fetch(
-    libc: Ints, descriptor: int, head: Array, known: int, piece: tuple[int, int, int]
-) -> bool:
+def _fetch(libc: Ints, descriptor: int, vector: Ints, piece: tuple[int, int, int]) -> bool:
+    """Take bytes from those that have been read if they are among them, and else from the file."""
     target, offset, size = piece
-    if offset + size <= known:
-        move(target, start_of(head) + offset, size)
-        return True
-    return bool(call(libc[PREAD], (descriptor, target, size, offset)) == size)
+    if offset + size > vector[0, 1] + vector[1, 1] + vector[2, 1]:
+        return bool(call(libc[PREAD], (descriptor, target, size, offset)) == size)
+    for i in range(3):
+        low, high = max(offset, 0), min(offset + size, vector[i, 1])
+        if low < high:
+            move(target, vector[i, 0] + low, high - low)
+            target += high - low
+        offset -= vector[i, 1]
+    return True
+
+
+@inline
+def _read_start(libc: Ints, descriptor: int, vector: Ints) -> int:
+    """Fill three `iovec`s and cut them to what they got. Returns the file's size, or -1."""
+    left = size = call(libc[PREADV], (descriptor, start_of(vector), 3, 0))
+    for i in range(3):
+        vector[i, 1] = min(vector[i, 1], max(left, 0))
+        left -= vector[i, 1]
+    if vector[2, 1] == _MARGIN:
+        size = call(libc[LSEEK], (descriptor, 0, 2))
+    return size  # type: ignore[no-any-return]
 
 
 @inline
@@ -89,32 +108,39 @@ def read(
     """Read the pieces of the file whose path is at `starts[i]`, if its members are as expected.
 
     A member is the start and the length of its name in `names`, and its size. A piece is a member,
-    an offset in it, a size, and the address of an array in which it becomes row `i`.
+    an offset in it, a size, and the address of an array in which it becomes row `i`. There is at
+    least one piece.
     """
-    head, local = np.empty(_HEAD, np.uint8), np.empty(30, np.uint8)
+    margins, local = np.empty(2 * _MARGIN, np.uint8), np.empty(30, np.uint8)
     tail = np.empty(len(names) + 384 * len(members) + 128, np.uint8)
-    headers = np.zeros(len(members), np.int64)
-    descriptor = -1
+    headers, vector = np.zeros(len(members), np.int64), np.zeros((3, 2), np.int64)
+    vector[0, 0], vector[2, 0] = start_of(margins), start_of(margins) + _MARGIN
+    largest, guess, descriptor = pieces[:, 2].argmax(), _MARGIN, -1
     for i in range(len(starts)):
         descriptor = reopen(libc, descriptor, start_of(paths) + starts[i])
-        size = call(libc[LSEEK], (descriptor, 0, 2))
-        known = call(libc[PREAD], (descriptor, head.ctypes.data, _HEAD, 0))
-        good = known > 0 and (kind != PLAIN or size == members[0, 2])
+        vector[0, 1], vector[2, 1] = min(guess, _MARGIN), _MARGIN
+        vector[1, 0] = pieces[largest, 3] + i * pieces[largest, 2]
+        vector[1, 1] = pieces[largest, 2] if guess < _MARGIN else 0
+        size = _read_start(libc, descriptor, vector)
+        good = size > 0 and (kind != PLAIN or size == members[0, 2])
         if good and kind != PLAIN:
             count = min(size, len(tail))
-            ending = (start_of(tail), size - count, count)
-            good = _fetch(libc, descriptor, head, known, ending)
+            good = _fetch(libc, descriptor, vector, (start_of(tail), size - count, count))
             good = good and _directory(tail, count, size, kind, names, members, headers)
         member, start = -1, 0
         for piece in range(len(pieces)):
             if good and kind != PLAIN and pieces[piece, 0] != member:
                 member = pieces[piece, 0]
-                header = (start_of(local), headers[member], 30)
-                good = _fetch(libc, descriptor, head, known, header)
+                good = _fetch(libc, descriptor, vector, (start_of(local), headers[member], 30))
                 good = good and _number(local, 0, 4) == _LOCAL
                 start = headers[member] + 30 + _number(local, 26, 2) + _number(local, 28, 2)
-            length = pieces[piece, 2]
-            wanted = (pieces[piece, 3] + i * length, start + pieces[piece, 1], length)
-            good = good and _fetch(libc, descriptor, head, known, wanted)
+            offset, length = start + pieces[piece, 1], pieces[piece, 2]
+            if good and piece == largest:
+                guess = offset
+                if offset == vector[0, 1] and length == vector[1, 1]:
+                    continue
+                vector[1, 1] = vector[2, 1] = 0  # the row is about to be overwritten
+            target = pieces[piece, 3] + i * length
+            good = good and _fetch(libc, descriptor, vector, (target, offset, length))
         done[i] = good
     reopen(libc, descriptor, 0)

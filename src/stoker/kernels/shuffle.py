@@ -38,7 +38,7 @@ def permute(keys: Keys, lengths: Ints, places: Ints, out: Ints) -> None:
     A Feistel network permutes the next power of two, and is applied again until the result is in
     range. Its rounds add where the textbook's use xor, which could only make even permutations.
     """
-    one = np.uint64(1)
+    one, rounds = np.uint64(1), np.uint64(_ROUNDS)
     length, bits = -1, 0
     for i in range(len(places)):
         if lengths[i] != length:
@@ -51,10 +51,8 @@ def permute(keys: Keys, lengths: Ints, places: Ints, out: Ints) -> None:
         while True:
             high, low = value >> low_bits, value & low_mask
             for turn in range(0, _ROUNDS, 2):
-                high = (high + mix(keys[i], low * np.uint64(_ROUNDS) + np.uint64(turn))) & high_mask
-                low = (
-                    low + mix(keys[i], high * np.uint64(_ROUNDS) + np.uint64(turn + 1))
-                ) & low_mask
+                high = (high + mix(keys[i], low * rounds + np.uint64(turn))) & high_mask
+                low = (low + mix(keys[i], high * rounds + np.uint64(turn + 1))) & low_mask
             value = high << low_bits | low
             if value < np.uint64(length):
                 break

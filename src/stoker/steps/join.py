@@ -37,9 +37,8 @@ class Join(Step):
         theirs = {name: box for name, box in request.wanted.items() if name in self._names}
         ours = {name: box for name, box in request.wanted.items() if name not in theirs}
         left, right = self.inputs
-        first, second = yield Needs(
-            [(left, request.of(ours)), (right, request.of(theirs).keyed(1))]
-        )
+        parts = [(left, request.of(ours)), (right, request.of(theirs).keyed(1))]
+        first, second = yield Needs(parts)
         return first | second
 
     def describe(self, wanted: Wanted) -> str:
@@ -51,11 +50,9 @@ class Join(Step):
     def edges(self, kind: Edges) -> Ints:
         """Joined by position, a segment ends wherever one of either side does."""
         ours = self.inputs[0].edges(kind)
-        return (
-            ours
-            if self._by_key or kind == "chunks"
-            else np.union1d(ours, self.inputs[1].edges(kind))
-        )
+        if self._by_key or kind == "chunks":
+            return ours
+        return np.union1d(ours, self.inputs[1].edges(kind))
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         return self.inputs[name in self._names].scaling(name)
@@ -77,16 +74,13 @@ def keys_of(step: Step, on: str, key: Key) -> list[Any]:
 
 def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key) -> Ints:
     """`key` is applied to the right side too if both sides hold the same kind of value."""
-    kinds = [
-        step.schema.field(name).dtype.kind in "OSU"
-        for step, name in zip((left, right), on, strict=True)
-    ]
+    textual = left.schema.field(on[0]).dtype.kind in "OSU"
+    alike = textual == (right.schema.field(on[1]).dtype.kind in "OSU")
     rows: dict[Any, int] = {}
-    for row, value in enumerate(keys_of(right, on[1], key if kinds[0] == kinds[1] else None)):
+    for row, value in enumerate(keys_of(right, on[1], key if alike else None)):
         if rows.setdefault(value, row) != row:
-            raise _error(
-                right, row, on[1], f"the key {value!r} is repeated. Keep one row for each."
-            )
+            message = f"the key {value!r} is repeated. Keep one row for each."
+            raise _error(right, row, on[1], message)
     return ints(look_up(left, on[0], keys_of(left, on[0], key), rows, "the other table"))
 
 
@@ -97,20 +91,18 @@ def look_up(step: Step, on: str, keys: list[Any], values: Any, what: str) -> lis
             raise DataError(f"{what} has repeated keys. Keep one value for each.", field=on)
         values = values.to_dict()
     by_position = not isinstance(values, Mapping) and not callable(values)
-    found = []
+    find, found = values if callable(values) else values.__getitem__, []
     for row, key in enumerate(keys):
         try:
             if by_position and not (isinstance(key, int) and key >= 0):
                 raise KeyError(key)
-            found.append(values(key) if callable(values) else values[key])
+            found.append(find(key))
         except LookupError as error:
-            like = (
-                f" Its keys are like {next(iter(values))!r}."
-                if isinstance(values, Mapping) and values
-                else ""
-            )
+            message = f"{what} has no key {key!r}."
+            if isinstance(values, Mapping) and values:
+                message += f" Its keys are like {next(iter(values))!r}."
             remedy = "Add it, convert keys with key=, or leave this row out with .subset."
-            raise _error(step, row, on, f"{what} has no key {key!r}.{like} {remedy}") from error
+            raise _error(step, row, on, f"{message} {remedy}") from error
     return found
 
 

@@ -26,9 +26,8 @@ class Irregular(Exception):
 
 def chunks(file: IO[bytes]) -> Iterator[bytes]:
     with crew.at_hand() as threads:
-        yield from threads.ahead(
-            (partial(_decode, *block) for block in _blocks(file)), threads.size
-        )
+        jobs = (partial(_decode, *block) for block in _blocks(file))
+        yield from threads.ahead(jobs, threads.size)
 
 
 def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
@@ -37,9 +36,8 @@ def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
     while more := file.read(_READ):
         data += more
         found = np.empty(len(data) // 6 + 1, np.int64)
-        marks = found[
-            : kernels.lines.find_bits(np.frombuffer(data, np.uint8), _BLOCK, _END, found)
-        ].tolist()
+        count = kernels.lines.find_bits(np.frombuffer(data, np.uint8), _BLOCK, _END, found)
+        marks = found[:count].tolist()
         if marks[:1] != [first] or len(data) > 4 * _READ:
             raise Irregular
         for start, stop in pairwise(marks):
@@ -49,11 +47,8 @@ def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
                 yield _bits(data, start, stop), stop - start
                 continue
             after = (start + 87) // 8
-            if (
-                checksum != combined
-                or stop != 8 * after + 32
-                or not re.match(rb"BZh[1-9]", data[after : after + 4])
-            ):
+            has_header = re.match(rb"BZh[1-9]", data[after : after + 4])
+            if checksum != combined or stop != 8 * after + 32 or not has_header:
                 raise Irregular
             combined = 0
         data, first = data[marks[-1] // 8 :], marks[-1] % 8

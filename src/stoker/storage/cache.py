@@ -188,29 +188,30 @@ def _load(folder: Path) -> Entry | None:
     try:
         saved = json.loads((folder / "entry.json").read_bytes())
         body = saved["body"]
-        if (saved["checksum"], body["version"], body["key"]) != (
-            _checksum(body),
-            VERSION,
-            folder.name,
-        ):
+        ours = body["version"] == VERSION and body["key"] == folder.name
+        if not ours or saved["checksum"] != _checksum(body):
             return None
         files = [File(str(folder / f"{number}.bin")) for number in range(len(body["parts"]))]
-        arrays: list[Array] = []
-        for file, (size, expected) in zip(files, body["parts"], strict=True):
-            if file.size != size:
-                return None
-            arrays.append(
-                np.asarray(np.memmap(file.path, np.uint8, "r")) if size else np.empty(0, np.uint8)
-            )
-            checksum = 0
-            for part in slices(size, 1 << 24):
-                crew.check_stopped()
-                checksum = zlib.crc32(arrays[-1][part].data, checksum)
-            if checksum != expected:
-                return None
+        if [file.size for file in files] != [size for size, _ in body["parts"]]:
+            return None
+        arrays = [_mapped(file) for file in files]
+        if [_crc(array) for array in arrays] != [checksum for _, checksum in body["parts"]]:
+            return None
     except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
         return None
     return Entry(body["notes"], arrays, [Files([file]) for file in files])
+
+
+def _mapped(file: File) -> Array:
+    return np.asarray(np.memmap(file.path, np.uint8, "r")) if file.size else np.empty(0, np.uint8)
+
+
+def _crc(data: Array) -> int:
+    checksum = 0
+    for part in slices(len(data), 1 << 24):
+        crew.check_stopped()
+        checksum = zlib.crc32(data[part].data, checksum)
+    return checksum
 
 
 def _checksum(body: Any) -> int:

@@ -98,17 +98,13 @@ def _decoder(codec: str) -> Any:
             from compression import zstd
         else:
             from backports import zstd
-        return zstd.ZstdDecompressor(
-            options={zstd.DecompressionParameter.window_log_max: _MOST_MEMORY}
-        )
-    return (
-        bz2.BZ2Decompressor()
-        if codec == "bz2"
-        else lzma.LZMADecompressor(memlimit=1 << _MOST_MEMORY)
-    )
+        options = {zstd.DecompressionParameter.window_log_max: _MOST_MEMORY}
+        return zstd.ZstdDecompressor(options=options)
+    if codec == "bz2":
+        return bz2.BZ2Decompressor()
+    return lzma.LZMADecompressor(memlimit=1 << _MOST_MEMORY)
 
 
 def _damaged(path: str, reason: str) -> DataError:
-    return DataError(
-        f"the archive is truncated or damaged ({reason}). Copy or write it again.", path
-    )
+    message = f"the archive is truncated or damaged ({reason}). Copy or write it again."
+    return DataError(message, path)

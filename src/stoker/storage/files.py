@@ -100,9 +100,8 @@ class Files:
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
         if len(self.files) > 1:
             order = np.argsort(numbers, kind="stable")
-            numbers, offsets, sizes, targets = (
-                a[order] for a in (numbers, offsets, sizes, targets)
-            )
+            numbers, offsets = numbers[order], offsets[order]
+            sizes, targets = sizes[order], targets[order]
         self.hint(numbers, offsets, sizes)
         try:
             ranges.read(self._paths, numbers, offsets, sizes, targets)

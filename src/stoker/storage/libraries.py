@@ -23,7 +23,7 @@ def exported(module: str | None, *names: str) -> Ints | None:
 @functools.cache
 def libc() -> Ints | None:
     """The table that `kernels.files` takes. The functions for hints are 0 off Linux."""
-    reads = exported(None, "open", "close", "pread", "lseek")
+    reads = exported(None, "open", "close", "pread", "preadv", "lseek")
     if reads is None or not hasattr(os, "pread"):
         return None
     hints = exported(None, "posix_fadvise", "preadv2") if hasattr(os, "posix_fadvise") else None

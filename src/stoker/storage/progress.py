@@ -20,7 +20,6 @@ def progress(title: str | None, total: int | None) -> Iterator[Callable[[int], o
         yield lambda count: None
         return
     form = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc} {elapsed}"
-    with _Bar(
-        desc=title, total=total, delay=DELAY, leave=False, bar_format=form, miniters=1
-    ) as bar:
+    bar = _Bar(desc=title, total=total, delay=DELAY, leave=False, bar_format=form, miniters=1)
+    with bar:
         yield bar.update

@@ -32,11 +32,7 @@ class Spool:
         return self._file is not None
 
     def write(self, data: bytes | Array) -> None:
-        view = (
-            data
-            if isinstance(data, bytes)
-            else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
-        )
+        view = data if isinstance(data, bytes) else data.ravel().view(np.uint8).data
         self.size += len(view)
         try:
             if self._file is None and (self._path or not self._make_room()):
@@ -57,11 +53,9 @@ class Spool:
         try:
             with self._file as file:
                 file.flush()
-                block = (
-                    mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    if self.size
-                    else bytearray()
-                )
+                if not self.size:
+                    return np.empty(0, np.uint8)
+                block = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise scratch.cannot_write(self._what, error) from error
         return np.frombuffer(block, np.uint8)
@@ -72,9 +66,11 @@ class Spool:
 
     def _make_room(self) -> bool:
         lacking = self.size - self._admitted
+        if lacking <= 0:
+            return True
         for size in (max(lacking, min(_STEP, self.size)), lacking):
-            if lacking <= 0 or budget.admit(self._memory, size):
-                self._admitted += size if lacking > 0 else 0
+            if budget.admit(self._memory, size):
+                self._admitted += size
                 return True
         return False
 

@@ -79,9 +79,8 @@ class ChunkDecoder:
             sizes[(sizes == raw) & (origins + self.h5py.chunk > self.shape).any(axis=1)] = -1
         for number, step in reversed(list(enumerate(self.filters))):
             picks = np.flatnonzero((masks >> number & 1 == 0) & (sizes >= 0))
-            addresses[picks], sizes[picks], owner = step.undo(
-                addresses[picks], sizes[picks], raw + 8
-            )
+            undone = step.undo(addresses[picks], sizes[picks], raw + 8)
+            addresses[picks], sizes[picks], owner = undone
             owners.append(owner)
         return np.where(sizes == raw, addresses, 0), owners
 
@@ -129,11 +128,9 @@ class ChunkDecoder:
 def _list_chunks(dataset: Any) -> Ints | None:
     """A row for each chunk: its filter mask, offset, size and origin."""
     total = math.prod(-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
-    if (
-        _MANY < total < dataset.file.id.get_filesize()
-        and (table := _list_in_c(dataset, total)) is not None
-    ):
-        return table
+    if _MANY < total < dataset.file.id.get_filesize():
+        if (table := _list_in_c(dataset, total)) is not None:
+            return table
     blocks: list[Ints] = []
     flat: list[int] = []
     width = 3 + dataset.ndim
@@ -161,10 +158,8 @@ def _list_chunks(dataset: Any) -> Ints | None:
 
 def _list_in_c(dataset: Any, most: int) -> Ints | None:
     """The same without Python for each chunk, if h5py's copy of HDF5 exports the function."""
-    found, lock = (
-        libraries.exported("h5py.defs", "H5Dchunk_iter"),
-        getattr(h5py._objects, "phil", None),
-    )
+    found = libraries.exported("h5py.defs", "H5Dchunk_iter")
+    lock = getattr(h5py._objects, "phil", None)
     if found is None or lock is None or h5py.version.hdf5_version_tuple < (1, 14):
         return None
     table = np.empty((most, 3 + dataset.ndim), np.int64)

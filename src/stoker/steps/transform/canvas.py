@@ -58,9 +58,8 @@ class Canvas:
         if mode == "constant":
             wanted = np.resize(value, self.pixels.shape[1])
             self._fill = fill = wanted.astype(self.pixels.dtype)
-            if np.size(value) not in (1, len(fill)) or (
-                fill.dtype.kind in "biu" and (fill != wanted).any()
-            ):
+            altered = fill.dtype.kind in "biu" and (fill != wanted).any()
+            if altered or np.size(value) not in (1, len(fill)):
                 raise Unfit
         self._maps = []
         for size, (before, after) in zip(self.size, sides, strict=True):
@@ -98,9 +97,8 @@ class Canvas:
 
     def view(self) -> Array:
         """The images as they now are, in any strides."""
-        return (
-            self.render() if self.shades or self._maps or self._places is not None else self.pixels
-        )
+        pending = self.shades or self._maps or self._places is not None
+        return self.render() if pending else self.pixels
 
     def render(self, out: Array | None = None) -> Array:
         """The images as they now are, in C order and in memory of their own."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stoker.steps.transform import operations as ops
+from stoker.steps.transform.program import Program
 
 _RANDOM = (
     "Rand",
@@ -26,12 +27,6 @@ class NotKnown(Exception):
     """Says which transform or option it is."""
 
 
-@dataclass(frozen=True)
-class Program:
-    operations: list[ops.Operation]
-    ends_as_pil: bool
-
-
 def flattened(transform: Any) -> Iterator[Any]:
     if _name(transform) == "Compose" or type(transform) is torch.nn.Sequential:
         for part in getattr(transform, "transforms", transform):
@@ -42,9 +37,8 @@ def flattened(transform: Any) -> Iterator[Any]:
 
 def random_one(transform: Any) -> str | None:
     """The name of a part that is known to be random."""
-    return next(
-        (name for name in map(_name, flattened(transform)) if name.startswith(_RANDOM)), None
-    )
+    names = map(_name, flattened(transform))
+    return next((name for name in names if name.startswith(_RANDOM)), None)
 
 
 def compile_program(transform: Any, pil: bool) -> Program:
@@ -55,9 +49,8 @@ def compile_program(transform: Any, pil: bool) -> Program:
         if getattr(part, "_forward_hooks", None) or getattr(part, "_forward_pre_hooks", None):
             raise NotKnown(f"{name} has hooks")
         if name in ("ToTensor", "PILToTensor", "ToImage"):
-            operations += [ops.Values(_Scaled(torch.get_default_dtype()))] * (
-                pil and name == "ToTensor"
-            )
+            if pil and name == "ToTensor":
+                operations.append(ops.Values(_Scaled(torch.get_default_dtype())))
             pil = False
         elif name in ("Normalize", "ToDtype", "ConvertImageDtype"):
             if pil or isinstance(getattr(part, "dtype", None), dict):
@@ -95,9 +88,8 @@ def _spatial(part: Any, name: str, pil: bool) -> list[ops.Operation]:
             if padding and ".v2." in type(part).__module__:  # it keeps left, right, top, bottom
                 padding = [padding[0], padding[2], padding[1], padding[3]]
             if part.pad_if_needed and part.padding_mode != "constant":
-                raise NotKnown(
-                    f"RandomCrop has pad_if_needed with padding_mode={part.padding_mode!r}"
-                )
+                mode = part.padding_mode
+                raise NotKnown(f"RandomCrop has pad_if_needed with padding_mode={mode!r}")
             crop = ops.RandomCrop(_size(part), _fill(part) if part.pad_if_needed else None)
             return [crop] if padding is None else [_pad(part, padding), crop]
         case "RandomErasing" if not pil:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 
 from stoker import kernels
 from stoker.arrays import Array, ints
@@ -110,16 +111,13 @@ class Erase(Operation):
         chosen = np.flatnonzero((draws[:, 0] < self.chance) & fits.any(axis=1))
         first = fits[chosen].argmax(axis=1)
         heights, widths = heights[chosen, first], widths[chosen, first]
-        tops, lefts = (
-            draws[chosen, 1] * (height - heights + 1),
-            draws[chosen, 2] * (width - widths + 1),
-        )
+        tops = draws[chosen, 1] * (height - heights + 1)
+        lefts = draws[chosen, 2] * (width - widths + 1)
         boxes = ints(np.column_stack([chosen, tops, lefts, heights, widths]))
         if self.value is None and images.dtype.kind == "f":
             for number, top, left, rows, columns in boxes.tolist():
-                noise = np.random.default_rng(int(draws[number, 3] * 2**53)).standard_normal(
-                    (images.shape[1], rows, columns)
-                )
+                rng = np.random.default_rng(int(draws[number, 3] * 2**53))
+                noise = rng.standard_normal((images.shape[1], rows, columns))
                 images[number, :, top : top + rows, left : left + columns] = noise
         elif self.value is not None and np.size(self.value) in (1, images.shape[1]):
             values = np.resize(np.float32(self.value), images.shape[1]).astype(images.dtype)
@@ -169,10 +167,8 @@ class RandomResizedCrop(Operation):
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[int, int, int, int]:
         logs = math.log(self.ratio[0]), math.log(self.ratio[1])
         for first, second in zip(draws[2::2], draws[3::2], strict=True):
-            area, ratio = (
-                height * width * _between(self.scale, first),
-                math.exp(_between(logs, second)),
-            )
+            area = height * width * _between(self.scale, first)
+            ratio = math.exp(_between(logs, second))
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
                 top, left = draws[0] * (height - rows + 1), draws[1] * (width - columns + 1)
@@ -194,8 +190,6 @@ def _resized(images: Array, size: tuple[int, int], mode: str) -> Array:
         raise Unfit
     if images.dtype == np.uint8:  # torch's quick kernel for bytes wants channels last
         images = np.ascontiguousarray(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
-    tensor = torch.nn.functional.interpolate(
-        torch.from_numpy(images), size, mode=mode, antialias=True
-    )
+    tensor = interpolate(torch.from_numpy(images), size, mode=mode, antialias=True)
     result: Array = tensor.numpy()
     return result
