@@ -27,7 +27,7 @@ from stoker.storage.files import File
 from stoker.storage.once import Once
 from stoker.storage.paths import Paths
 
-_BLOCK = 1 << 22
+_BLOCK, _BLOCK_ROWS = 1 << 22, 8192  # the most bytes and rows in a block of a stream
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -44,58 +44,31 @@ class _Footer:
     file: File
     metadata: Any
     columns: dict[str, arrow.Seen]
-    sizes: dict[str, int]  # about, once decoded
+    sizes: dict[str, int]  # an estimate of each column's bytes, once decoded
 
 
 class _Kept(dict[int, Once[Values]]):
-    """The decoded row groups of one column."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    """The decoded row groups of one column. The budget cannot refer weakly to a plain dict."""
 
 
 class Parquet(Source):
     effort = 256
 
     def __init__(self, paths: Paths, options: Options, lengths_vary: bool = False) -> None:
-        self._footers = crew.each(partial(_footer, options, lengths_vary), list(paths), "Opening")
-        first, self.fields = self._footers[0], {}
+        footers = crew.each(partial(_footer, options, lengths_vary), list(paths), "Opening")
         if options.folder and "=" in os.path.dirname(paths[0][len(options.folder) :]):
             notice(
                 f"{options.folder}: partition keys in folder names are not fields. The "
                 "hidden field _file has them."
             )
-        for footer in self._footers:
-            for name in first.columns.keys() ^ footer.columns.keys():
-                message = f"only one of this file and {paths[0]} has this column."
-                raise DataError(
-                    f"{message} Choose shared ones with fields=.", footer.file.path, name
-                )
-        for name, known in first.columns.items():
-            for footer in self._footers:
-                found = footer.columns[name]
-                if None not in (known.dtype, found.dtype) and "object" not in (
-                    known.kind,
-                    found.kind,
-                ):
-                    if (known.dtype, known.kind, len(known.shape)) != (
-                        found.dtype,
-                        found.kind,
-                        len(found.shape),
-                    ):
-                        message = (
-                            f"expected {known.field()} like the first file, found {found.field()}."
-                        )
-                        raise DataError(
-                            f"{message} Write it with the same schema.", footer.file.path, name
-                        )
-                known = arrow.widen(known, found)
-            self.fields[name] = known.field(name in options.ragged)
-        self.segments = Segments.of(paths, [footer.metadata.num_rows for footer in self._footers])
-        self._groups = [(f, n) for f in self._footers for n in range(f.metadata.num_row_groups)]
-        self._edges = offsets_of([f.metadata.row_group(n).num_rows for f, n in self._groups])
-        self._sizes = {
-            name: sum(footer.sizes[name] for footer in self._footers) for name in self.fields
+        self.fields = {
+            name: _across_files(footers, name).field(name in options.ragged)
+            for name in _shared_names(footers)
         }
+        self.segments = Segments.of(paths, [footer.metadata.num_rows for footer in footers])
+        self._groups = [(f, n) for f in footers for n in range(f.metadata.num_row_groups)]
+        self._edges = offsets_of([f.metadata.row_group(n).num_rows for f, n in self._groups])
+        self._sizes = {name: sum(footer.sizes[name] for footer in footers) for name in self.fields}
         self._kept: dict[str, Once[_Kept | None]] = {name: Once() for name in self.fields}
 
     def explain(self, name: str) -> str:
@@ -114,30 +87,26 @@ class Parquet(Source):
         return self._edges
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
-        shares, batch = list(groups(np.searchsorted(self._edges, rows, "right") - 1)), {}
-        for name, box in wanted.items():
-            kept = (
-                None if self.wasted(name) else self._kept[name].get(partial(self._make_room, name))
-            )
+        shares = list(groups(np.searchsorted(self._edges, rows, "right") - 1))
+        return {name: box.cut(self._values(name, rows, shares)) for name, box in wanted.items()}
 
-            def part(
-                share: tuple[int, Ints], name: str = name, kept: _Kept | None = kept
-            ) -> Values:
-                decode = partial(self._decode, name, share[0])
-                values = decode() if kept is None else kept.setdefault(share[0], Once()).get(decode)
-                return take(values, rows[share[1]] - self._edges[share[0]])
+    def _values(self, name: str, rows: Ints, shares: list[tuple[int, Ints]]) -> Values:
+        """`shares` has each row group that is touched, with the places of its rows in `rows`."""
+        if not shares:
+            return arrow.values_of(pa.nulls(0), self.fields[name])
+        kept = None if self.wasted(name) else self._kept[name].get(partial(self._make_room, name))
 
-            known = kept is not None and len(kept) == len(self._groups)
-            parts = (
-                list(map(part, shares)) if known else crew.each(part, shares, f"Decoding {name}")
-            )
-            values = (
-                merge(parts, [places for _, places in shares])
-                if shares
-                else arrow.values_of(pa.nulls(0), self.fields[name])
-            )
-            batch[name] = box.cut(private(values, self.fields[name]))
-        return batch
+        def part(share: tuple[int, Ints]) -> Values:
+            number, places = share
+            decode = partial(self._decode, name, number)
+            values = decode() if kept is None else kept.setdefault(number, Once()).get(decode)
+            return take(values, rows[places] - self._edges[number])
+
+        if kept is not None and len(kept) == len(self._groups):
+            parts = list(map(part, shares))
+        else:
+            parts = crew.each(part, shares, f"Decoding {name}")
+        return private(merge(parts, [places for _, places in shares]), self.fields[name])
 
     def _make_room(self, name: str) -> _Kept | None:
         kept = _Kept()
@@ -150,18 +119,42 @@ class Parquet(Source):
             return arrow.values_of(_read(file, inside, name), self.fields[name])
 
 
+def _shared_names(footers: list[_Footer]) -> list[str]:
+    first = footers[0]
+    for footer in footers:
+        for name in first.columns.keys() ^ footer.columns.keys():
+            message = f"only one of this file and {first.file.path} has this column."
+            raise DataError(f"{message} Choose shared ones with fields=.", footer.file.path, name)
+    return list(first.columns)
+
+
+def _across_files(footers: list[_Footer], name: str) -> arrow.Seen:
+    known = footers[0].columns[name]
+    for footer in footers:
+        found = footer.columns[name]
+        if _conflict(known, found):
+            message = f"expected {known.field()} like the first file, found {found.field()}."
+            raise DataError(f"{message} Write it with the same schema.", footer.file.path, name)
+        known = arrow.widen(known, found)
+    return known
+
+
+def _conflict(a: arrow.Seen, b: arrow.Seen) -> bool:
+    """Whether two files disagree about a column. One that holds float64 goes with any other."""
+    if any(seen.dtype is None or seen.dtype == float or seen.kind == "object" for seen in (a, b)):
+        return False
+    return (a.dtype, a.kind, len(a.shape)) != (b.dtype, b.kind, len(b.shape))
+
+
 @contextmanager
 def _opened(path: str, metadata: Any = None) -> Iterator[Any]:
+    settings = {"pre_buffer": False, "page_checksum_verification": True}
     try:
-        with pq.ParquetFile(
-            path, metadata=metadata, pre_buffer=False, page_checksum_verification=True
-        ) as file:
+        with pq.ParquetFile(path, metadata=metadata, **settings) as file:
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        message = (
-            f"Arrow cannot read the file ({error}). If it is truncated or damaged, copy it again."
-        )
-        raise DataError(message, path) from error
+        message = f"Arrow cannot read the file ({error})."
+        raise DataError(f"{message} If it is truncated or damaged, copy it again.", path) from error
 
 
 def _read(file: Any, group: int, name: str) -> Any:
@@ -170,12 +163,13 @@ def _read(file: Any, group: int, name: str) -> Any:
 
 
 def _member(table: Any, name: str) -> Any:
+    """A column, or with a name such as "a/b" a member of a column of structs."""
     top = holder(name, table.schema.names)
     return reduce(pc.struct_field, name[len(top) :].split("/")[1:], table[top])
 
 
 def _footer(options: Options, lengths_vary: bool, path: str) -> _Footer:
-    """Where the statistics do not settle a column's type, its values are looked at."""
+    """With `lengths_vary`, lists count as ragged, and are not read to see whether they are."""
     stamp, columns, sizes = File(path), {}, {}
     with _opened(path) as file:
         metadata, schema = file.metadata, file.schema_arrow
@@ -185,62 +179,58 @@ def _footer(options: Options, lengths_vary: bool, path: str) -> _Footer:
             for group in range(metadata.num_row_groups)
             for number in range(metadata.num_columns)
         ]
-        for name in options.fields or options.pick(empty.schema.names, path):
-            top = holder(name, empty.schema.names, path)
-            own = [
-                c
-                for c in chunks
-                if c.path_in_schema == top or c.path_in_schema.startswith(f"{top}.")
-            ]
+        for name in options.fields or options.pick(schema.names, path):
+            top = holder(name, schema.names, path)
+            own = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{top}.")]
             known = arrow.seen(_member(empty, name))
-            whole = all(
-                c.statistics and c.statistics.has_null_count and not c.statistics.null_count
-                for c in own
-            )
-            whole = whole or not (known.shape or empty.schema.field(top).nullable or name != top)
-            plain = known.kind == "object" or (
-                not known.shape and (known.dtype is None or known.dtype.kind not in "biu")
-            )
-            lists = None in known.shape[lengths_vary:] and known.kind == "array"
-            if not plain and (not whole or lists) and metadata.num_rows:
-                groups_ = (
-                    n for n in range(metadata.num_row_groups) if metadata.row_group(n).num_rows
-                )
-                shape = known.shape
-                known = reduce(arrow.widen, (arrow.seen(_read(file, n, name)) for n in groups_))
-                known = (
-                    replace(known, shape=shape[:1] + known.shape[1:])
-                    if lengths_vary and known.shape
-                    else known
-                )
+            nullable = known.shape or schema.field(top).nullable or name != top
+            may_have_nulls = bool(nullable) and not all(map(_free_of_nulls, own))
+            if metadata.num_rows and _depends_on_values(known, may_have_nulls, lengths_vary):
+                declared, known = known, _scanned(file, name)
+                if lengths_vary and known.shape:
+                    known = replace(known, shape=declared.shape[:1] + known.shape[1:])
             columns[name] = known
             sizes[name] = _decoded_size(file, name, known, own)
     return _Footer(stamp, metadata, columns, sizes)
 
 
+def _free_of_nulls(chunk: Any) -> bool:
+    statistics = chunk.statistics
+    return bool(statistics and statistics.has_null_count and not statistics.null_count)
+
+
+def _depends_on_values(declared: arrow.Seen, may_have_nulls: bool, lengths_vary: bool) -> bool:
+    """Whether nulls or the lengths of lists could change the field that a column becomes."""
+    if declared.kind == "object":
+        return False
+    if not declared.shape:
+        return may_have_nulls and declared.dtype is not None and declared.dtype.kind in "biu"
+    axes = declared.shape[1:] if lengths_vary else declared.shape
+    return may_have_nulls or (declared.kind == "array" and None in axes)
+
+
+def _scanned(file: Any, name: str) -> arrow.Seen:
+    filled = (n for n in range(file.num_row_groups) if file.metadata.row_group(n).num_rows)
+    return reduce(arrow.widen, (arrow.seen(_read(file, n, name)) for n in filled))
+
+
 def _decoded_size(file: Any, name: str, known: arrow.Seen, chunks: list[Any]) -> int:
+    field, rows = known.field(), file.metadata.num_rows
     items = sum(chunk.num_values for chunk in chunks)
-    if not known.field().dtype.hasobject:
-        return int(
-            items * known.field().dtype.itemsize + 8 * file.metadata.num_rows * bool(known.shape)
-        )
-    stored = (
-        sum(chunk.total_uncompressed_size for chunk in chunks)
-        + (64 if known.kind == "object" else 8) * items
-    )
+    if not field.dtype.hasobject:
+        offsets = 8 * rows if known.shape else 0
+        return int(items * field.dtype.itemsize + offsets)
+    overhead = 64 if known.kind == "object" else 8
+    stored = int(sum(chunk.total_uncompressed_size for chunk in chunks) + overhead * items)
     if not any(chunk.has_dictionary_page for chunk in chunks):
-        return int(stored)
+        return stored
     # A dictionary hides how long the values are, so a few are measured.
-    sample = next(
-        file.iter_batches(64, columns=[holder(name, file.schema_arrow.names)], use_threads=False),
-        None,
-    )
-    each = (
-        size_of(arrow.values_of(_member(sample, name), known.field())) / len(sample)
-        if sample
-        else 0
-    )
-    return int(max(stored, each * file.metadata.num_rows))
+    top = holder(name, file.schema_arrow.names)
+    sample = next(file.iter_batches(64, columns=[top], use_threads=False), None)
+    if not sample:
+        return stored
+    per_row = size_of(arrow.values_of(_member(sample, name), field)) / len(sample)
+    return max(stored, int(per_row * rows))
 
 
 def _blocks(fields: dict[str, Field], path: str) -> Iterator[Block]:
@@ -254,6 +244,7 @@ def _blocks(fields: dict[str, Field], path: str) -> Iterator[Block]:
         tops = list(dict.fromkeys(holder(name, file.schema_arrow.names) for name in fields))
         for number in range(file.metadata.num_row_groups):
             group = file.metadata.row_group(number)
-            height = min(max(_BLOCK * group.num_rows // max(group.total_byte_size, 1), 1), 8192)
+            fitting = _BLOCK * group.num_rows // max(group.total_byte_size, 1)
+            height = min(max(fitting, 1), _BLOCK_ROWS)
             for rows in file.iter_batches(height, [number], tops, use_threads=False):
                 yield Block(len(rows), partial(parse, rows))
