@@ -15,6 +15,14 @@ from stoker.batch.values import Blobs, Ragged, Text, Values, objects
 
 _OBJECT = np.dtype(object)
 _EXACT = 2**53  # floats hold every int up to this
+_LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+_SCALAR_TESTS = (
+    pa.types.is_floating,
+    pa.types.is_boolean,
+    pa.types.is_timestamp,
+    pa.types.is_date,
+    pa.types.is_duration,
+)
 
 Column = Any  # an Arrow array, or a list of values that fit none
 
@@ -32,20 +40,17 @@ class Seen:
     def field(self, ragged: bool = False) -> Field:
         dtype, shape = self.dtype, self.shape
         if dtype is None:
-            return (
-                ANYTHING.field()
-                if not shape or self.missing
-                else Field(np.dtype(float), (None, *shape[1:]))
-            )
+            if not shape or self.missing:
+                return ANYTHING.field()
+            return Field(np.dtype(float), (None, *shape[1:]))
         if self.missing and dtype.kind in "biu":
             if dtype.kind == "b" or self.big:
                 return ANYTHING.field()
             dtype = np.dtype(float)
         if shape and (ragged or dtype.hasobject or not shape[0]):
             shape = (None, *shape[1:])
-        if None in shape[1:] or (
-            dtype.hasobject and (len(shape) > 1 or (shape and self.kind == "object"))
-        ):
+        most_axes = 0 if self.kind == "object" else 1  # that text or objects can have
+        if None in shape[1:] or (dtype.hasobject and len(shape) > most_axes):
             return ANYTHING.field()
         return Field(dtype, shape, self.kind, optional=self.missing and dtype.hasobject)
 
@@ -64,9 +69,8 @@ def seen(column: Column) -> Seen:
         return Seen(missing=missing)
     if _is_list(kind):
         extremes = pc.min_max(pc.list_value_length(column)).as_py()
-        size = getattr(
-            kind, "list_size", extremes["min"] if extremes["min"] == extremes["max"] else None
-        )
+        common = extremes["min"] if extremes["min"] == extremes["max"] else None
+        size = getattr(kind, "list_size", common)
         inner = seen(column.flatten())
         return ANYTHING if missing else replace(inner, shape=(size, *inner.shape))
     if _text_kind(kind):
@@ -75,14 +79,7 @@ def seen(column: Column) -> Seen:
         extremes = pc.min_max(column).as_py()
         big = max(abs(extremes["min"] or 0), abs(extremes["max"] or 0)) > _EXACT
         return Seen(np.dtype(str(kind)), missing=missing, big=big)
-    tests = (
-        pa.types.is_floating,
-        pa.types.is_boolean,
-        pa.types.is_timestamp,
-        pa.types.is_date,
-        pa.types.is_duration,
-    )
-    if any(test(kind) for test in tests):
+    if any(test(kind) for test in _SCALAR_TESTS):
         return Seen(column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, missing=missing)
     return ANYTHING
 
@@ -95,24 +92,20 @@ def widen(first: Seen, second: Seen, clash: Seen = ANYTHING) -> Seen:
     if len(first.shape) != len(second.shape) and not shallow:
         return clash
     dtype, big = first.dtype, first.big or second.big
-    if (
-        dtype is not None
-        and second.dtype is not None
-        and (dtype, first.kind) != (second.dtype, second.kind)
-    ):
+    typed = dtype is not None and second.dtype is not None
+    if typed and (dtype, first.kind) != (second.dtype, second.kind):
         if {dtype, second.dtype} != {np.dtype(np.int64), np.dtype(float)} or big:
             return clash
         dtype = np.dtype(float)
-    shape = tuple(
-        a if b in (a, -1) else None for a, b in zip_longest(first.shape, second.shape, fillvalue=-1)
-    )
+    sizes = zip_longest(first.shape, second.shape, fillvalue=-1)
+    shape = tuple(a if b in (a, -1) else None for a, b in sizes)
     return Seen(dtype, shape, first.kind, first.missing or second.missing, big)
 
 
 def values_of(column: Column, field: Field) -> Values:
-    """In memory of their own. `field` must come from a `Seen` that is as wide as the column's."""
+    """A copy of a column. `field` must come from a `Seen` that is as wide as the column's."""
     if field.kind == "object":
-        return objects(column if isinstance(column, list) else column.to_pylist())
+        return objects(items_of(column))
     column = _decoded(column)
     if field.shape and pa.types.is_null(column.type):  # the items of lists that are all empty
         column = pa.array([], pa.list_(pa.null()))
@@ -129,13 +122,22 @@ def values_of(column: Column, field: Field) -> Values:
         return np.array(column.to_numpy(zero_copy_only=False), field.dtype)
     if column.null_count or not len(column):
         return objects(column.to_pylist())
+    return _strings(column, Text if field.kind == "text" else Blobs)
+
+
+def _strings(column: Any, form: type[Blobs]) -> Blobs:
     small = pa.types.is_string(column.type) or pa.types.is_binary(column.type)
-    _, offsets, data = (column := column if small else column.cast(pa.large_binary())).buffers()
-    offsets = np.frombuffer(offsets, np.int32 if small else np.int64)[column.offset :][
-        : len(column) + 1
-    ]
+    if not small:
+        column = column.cast(pa.large_binary())
+    _, offsets, data = column.buffers()
+    offsets = np.frombuffer(offsets, np.int32 if small else np.int64)
+    offsets = offsets[column.offset : column.offset + len(column) + 1]
     data = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]].copy()
-    return (Text if field.kind == "text" else Blobs)(data, ints(offsets) - offsets[0])
+    return form(data, ints(offsets) - offsets[0])
+
+
+def items_of(column: Column) -> Any:
+    return column if isinstance(column, list) else column.to_pylist()
 
 
 def column_of(items: list[Any]) -> Column:
@@ -166,11 +168,11 @@ def _decoded(column: Any) -> Any:
 
 
 def _is_list(kind: Any) -> bool:
-    return bool(
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    )
+    return any(test(kind) for test in _LIST_TESTS)
 
 
 def _text_kind(kind: Any) -> str | None:
     name = str(kind).removeprefix("large_").removeprefix("fixed_size_")
-    return "text" if name.startswith("string") else "bytes" if name.startswith("binary") else None
+    if name.startswith("string"):
+        return "text"
+    return "bytes" if name.startswith("binary") else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from stoker.arrays import ranges
 from stoker.batch.field import Field
@@ -16,13 +16,13 @@ from stoker.formats import arrow
 from stoker.formats.blocks import Streamed
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import Decoded, not_text
-from stoker.formats.text.records import Records, split
+from stoker.formats.text.records import Asked, Records, split
 from stoker.formats.text.sniffing import cells_of, sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.storage.paths import Paths
 
-_MISSING = pa.array(pyarrow.csv.ConvertOptions().null_values)
+_MISSING = pa.array(ConvertOptions().null_values)
 _LOOKS_NUMERIC = (
     r"^\s*[-+(\x{2212}]?\p{Sc}?(\p{Nd}{1,3}([,.\x{a0}]\p{Nd}{3})+|"
     r"\p{Nd}+)([.,\x{ff0e}]\p{Nd}+)?[-)%]?\s*$"
@@ -39,7 +39,8 @@ def open_stream(paths: Paths, options: Options) -> Streamed:
 
 
 class Csv:
-    numbered, clash = True, arrow.WORDS
+    numbered = True
+    clash = arrow.WORDS
 
     def __init__(self, given: dict[str, Any], path: str) -> None:
         text = given.get("text") or ()
@@ -47,58 +48,50 @@ class Csv:
         self._explained = set(self._text)
         self.path, self._encoding = path, given.get("encoding")
         self._layout = layout = sniff(path, given | {"text": self._text})
-        self.delimiter, self.skipped, self.hidden = (
-            ord(layout.delimiter),
-            layout.skipped,
-            layout.idle,
-        )
+        self.delimiter = ord(layout.delimiter)
+        self.skipped, self.hidden = layout.skipped, layout.idle
         self.header: tuple[str, ...] | None = layout.names or None
         self._marks = layout.decimal or (".," if layout.delimiter == ";" else ".")
         self._grouped = bool(given.get("decimal"))
-        for name in set(self._text) - set(layout.names or self._text):
-            raise no_such_field(name, layout.names, path)
+        for name in self._text:
+            if layout.names and name not in layout.names:
+                raise no_such_field(name, layout.names, path)
 
     def decoded(self) -> Decoded:
         return Decoded(self.path, self._encoding, "cp1252")
 
-    def columns(
-        self, records: Records, wanted: dict[str, Field | None] | None
-    ) -> dict[str, arrow.Column]:
+    def columns(self, records: Records, wanted: Asked | None) -> dict[str, arrow.Column]:
         names = self._layout.names
         wanted = dict.fromkeys(names) if wanted is None else wanted
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
-        text = records.joined()
         if records.line and self._has_empty_rows(records):
             notice(f"{self.path}: rows whose cells are all empty are skipped.")
-        if (starts := split(text, self.delimiter, final=False)[0]).size < len(records):
-            raise records.error(
-                len(starts), "a quote opens here and never closes. Close or remove it."
-            )
-        reading = pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=min(len(text) + 1, 2**31 - 1), column_names=names
-        )
-        parsing = pyarrow.csv.ParseOptions(
-            delimiter=self._layout.delimiter, newlines_in_values=True
-        )
-        converting = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(wanted, pa.string()), include_columns=list(wanted)
-        )
+        cells, columns = self._cells(records, list(wanted)), {}
+        for name, field in wanted.items():
+            columns[name] = column = self._typed(cells[name].combine_chunks(), name, field)
+            if field is None and column.type == pa.string() and name not in self._explained:
+                self._explain_text(records, name, column)
+        return columns
+
+    def _cells(self, records: Records, names: list[str]) -> Any:
+        """An Arrow table of some columns, as text."""
+        text = records.joined()
+        closed = len(split(text, self.delimiter, final=False)[0])
+        if closed < len(records):
+            raise records.error(closed, "a quote opens here and never closes. Close or remove it.")
+        source, size = pa.BufferReader(pa.py_buffer(text.data)), min(len(text) + 1, 2**31 - 1)
+        reading = ReadOptions(use_threads=False, block_size=size, column_names=self._layout.names)
+        parsing = ParseOptions(delimiter=self._layout.delimiter, newlines_in_values=True)
+        types = dict.fromkeys(names, pa.string())
+        converting = ConvertOptions(column_types=types, include_columns=names)
         try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(pa.py_buffer(text.data)), reading, parsing, converting
-            )
+            table = read_csv(source, reading, parsing, converting)
         except pa.ArrowException as error:
             raise self._fault(records, error) from error
         if table.num_rows != len(records):
             raise self._fault(records, "its quotes are out of place")
-        columns = {
-            name: self._typed(table[name].combine_chunks(), name, wanted[name]) for name in wanted
-        }
-        for name, column in columns.items():
-            if wanted[name] is None and column.type == pa.string() and name not in self._explained:
-                self._explain_text(records, name, column)
-        return columns
+        return table
 
     def _has_empty_rows(self, records: Records) -> bool:
         starts, stops = records.ends[:-1] + 1, records.starts[1:]
@@ -106,18 +99,16 @@ class Csv:
 
     def _explain_text(self, records: Records, name: str, cells: Any) -> None:
         """Says why a column that looks like numbers is text."""
-        if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() > len(cells):
-            plain = pc.match_substring_regex(
-                cells, rf"^\s*([-+]?\d{{1,15}}([{self._marks}]\d*)?)?\s*$"
-            )
-            place = max(pc.index(plain, False).as_py(), 0)
-            self._explained.add(name)
-            message = (
-                f"{cells[place].as_py()!r:.40} is not a plain number, so this column is text. Mend "
-                f"it, or pass decimal= if a mark groups thousands, or text=[{name!r}] if "
-                "that is right."
-            )
-            notice(str(records.error(place, message, name)))
+        if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() <= len(cells):
+            return
+        plain = rf"^\s*([-+]?\d{{1,15}}([{self._marks}]\d*)?)?\s*$"
+        place = max(pc.index(pc.match_substring_regex(cells, plain), False).as_py(), 0)
+        self._explained.add(name)
+        message = (
+            f"{cells[place].as_py()!r:.40} is not a plain number, so this column is text. Mend "
+            f"it, or pass decimal= if a mark groups thousands, or text=[{name!r}] if that is right."
+        )
+        notice(str(records.error(place, message, name)))
 
     def _typed(self, cells: Any, name: str, field: Field | None) -> Any:
         if name not in self._text and not (field and field.kind == "text"):
@@ -133,11 +124,11 @@ class Csv:
         return pc.utf8_ltrim(cells, " ") if self._layout.spaced else cells
 
     def _numbers(self, values: Any, mark: str, field: Field | None) -> Any:
+        """Cells as ints or floats with this decimal mark. Raises `ArrowInvalid` if one is not."""
         other = "," if mark == "." else "."
         if pc.any(has_other := pc.match_substring(values, other)).as_py():
-            grouped = pc.match_substring_regex(
-                values, rf"^[-+]?\d{{1,3}}(\{other}\d{{3}})+(\{mark}\d*)?$"
-            )
+            thousands = rf"^[-+]?\d{{1,3}}(\{other}\d{{3}})+(\{mark}\d*)?$"
+            grouped = pc.match_substring_regex(values, thousands)
             both = pc.any(pc.and_(has_other, pc.match_substring(values, mark))).as_py()
             settled = self._grouped or field is not None or (both and mark == ",")
             if not settled or not _all(pc.equal(has_other, grouped)):
@@ -146,14 +137,15 @@ class Csv:
         whole = pc.match_substring_regex(values, r"^[-+]?\d+$")
         if _all(whole) and not (field and field.dtype.kind == "f"):
             return pc.utf8_ltrim(values, "+").cast(pa.int64())
-        floats = (pc.replace_substring(values, ",", ".") if mark == "," else values).cast(
-            pa.float64()
-        )
+        if mark == ",":
+            values = pc.replace_substring(values, ",", ".")
+        floats = values.cast(pa.float64())
         if pc.any(pc.and_(whole, pc.greater(pc.abs(floats), 2**53))).as_py():
             raise pa.ArrowInvalid  # an int that a float would round
         return floats
 
     def _fault(self, records: Records, reason: object) -> DataError:
+        """The error for the first record that Arrow may have stumbled over."""
         expected = len(self._layout.names)
         for place, record in enumerate(records.each()):
             try:

@@ -33,47 +33,50 @@ class Decoded:
         self.changed = compression.codec_of(path) is not None
 
     def __iter__(self) -> Iterator[bytes]:
-        chunks = filter(None, compression.chunks(self._path))
+        chunks: Iterator[bytes] = filter(None, compression.chunks(self._path))
         head = next(chunks, b"")
-        marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
-        unmarked = (name for pattern, name in _UNMARKED.items() if re.match(pattern, head))
-        encoding = self._encoding or next(
-            chain(marked, unmarked), None if self._fallback else "utf-8"
-        )
-        chunks, lines = chain([head], chunks), 1  # type: ignore[assignment]
-        for chunk in chunks if encoding is None else ():
-            if not chunk.isascii():
-                chunk += next(chunks, b"")
-                encoding = "utf-8" if _is_mostly_utf8(chunk) else self._fallback
-                chunks = chain([chunk], chunks)  # type: ignore[assignment]
-                break
-            lines += chunk.count(b"\n")
-            yield chunk
-        if encoding in (None, "utf-8", "utf-8-sig"):  # the parsers check it, and know the line
-            yield from chunks
-            return
+        chunks = chain([head], chunks)
+        encoding, line = self._encoding or _wide_encoding(head), 1
+        if encoding is None and self._fallback:
+            for chunk in chunks:  # ASCII reads the same either way
+                if not chunk.isascii():
+                    chunk += next(chunks, b"")
+                    encoding = "utf-8" if _is_mostly_utf8(chunk) else self._fallback
+                    chunks = chain([chunk], chunks)
+                    break
+                line += chunk.count(b"\n")
+                yield chunk
+        if encoding is None or encoding in ("utf-8", "utf-8-sig"):
+            yield from chunks  # the parsers check it, and know the line
+        else:
+            yield from self._recoded(chunks, encoding, line)
+
+    def _recoded(self, chunks: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
         self.changed = True
         if encoding == self._fallback and not self._encoding:
-            notice(
-                f"{self._path} is not UTF-8, and is read as {encoding}. Pass encoding= to "
-                "settle it."
-            )
+            message = f"{self._path} is not UTF-8, and is read as {encoding}."
+            notice(f"{message} Pass encoding= to settle it.")
         decoder = codecs.getincrementaldecoder(encoding)()
         for chunk in chain(chunks, [b""]):
             try:
                 text = decoder.decode(chunk, not chunk)
             except UnicodeError as error:
                 before = chunk[: getattr(error, "start", 0)].count(b"\n")
-                raise not_text(self._path, lines + before, str(encoding)) from error
-            lines += text.count("\n")
+                raise not_text(self._path, line + before, encoding) from error
+            line += text.count("\n")
             yield text.encode()
 
 
 def not_text(path: str, line: int, encoding: str = "UTF-8") -> DataError:
-    message = (
-        f"this is not {encoding} text. Mend it, or pass the file's encoding=, such as 'cp1252'."
-    )
-    return DataError(message, path, line=line)
+    remedy = "Mend it, or pass the file's encoding=, such as 'cp1252'."
+    return DataError(f"this is not {encoding} text. {remedy}", path, line=line)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, if a file starts like one of them."""
+    marked = (name for mark, name in _MARKS.items() if head.startswith(mark))
+    unmarked = (name for pattern, name in _UNMARKED.items() if re.match(pattern, head))
+    return next(chain(marked, unmarked), None)
 
 
 def _is_mostly_utf8(data: bytes) -> bool:

@@ -33,22 +33,23 @@ class Index:
     offsets: list[int]  # of blocks in the decoded text
     columns: Columns
     in_place: bool  # whether that text is the file itself
-    parsed: list[Parsed] = field(default_factory=list)
+    parsed: list[Parsed] = field(default_factory=list)  # by block, if values were kept
 
 
 def merged(first: Columns, second: Columns, clash: arrow.Seen) -> Columns:
     """A column that one side lacks is missing there."""
-    names = first | second
     return {
-        n: arrow.widen(first.get(n, arrow.NOTHING), second.get(n, arrow.NOTHING), clash)
-        for n in names
+        name: arrow.widen(first.get(name, arrow.NOTHING), second.get(name, arrow.NOTHING), clash)
+        for name in first | second
     }
 
 
 def scan(dialect: Dialect, options: Options, keep: bool, store: Callable[[Array], None]) -> Index:
     """`store` gets each block's text if that is not the file's own. `keep` keeps the values too."""
-    text, index, starts = dialect.decoded(), Index(ints([]), [], [], {}, True), []
-    wanted: Any = options.fields and dict.fromkeys(options.fields)
+    text = dialect.decoded()
+    wanted = dict.fromkeys(options.fields) if options.fields else None
+    index = Index(starts=ints([]), counts=[], offsets=[], columns={}, in_place=True)
+    starts = [index.starts]
 
     def survey(records: Records) -> tuple[Records, Parsed]:
         parsed: Parsed = {}
@@ -59,74 +60,69 @@ def scan(dialect: Dialect, options: Options, keep: bool, store: Callable[[Array]
         return records, parsed
 
     with crew.at_hand() as threads:
-        for records, parsed in threads.ahead(
-            (partial(survey, r) for r in blocks(text, dialect)), threads.size
-        ):
+        surveys = (partial(survey, records) for records in blocks(text, dialect))
+        for records, parsed in threads.ahead(surveys, threads.size):
             columns = {name: seen for name, (seen, _) in parsed.items()}
-            index.columns = (
-                merged(index.columns, columns, dialect.clash) if index.counts else columns
-            )
+            if index.counts:
+                columns = merged(index.columns, columns, dialect.clash)
+            index.columns = columns
             index.counts.append(len(records))
             index.offsets.append(records.offset)
-            index.parsed += [parsed] * keep
             starts += [records.starts, ints([len(records.text)])]
+            if keep:
+                index.parsed.append(parsed)
             if text.changed:
                 store(records.text)
-    index.starts, index.in_place = np.concatenate([index.starts, *starts]), not text.changed
+    index.starts = np.concatenate(starts)
+    index.in_place = not text.changed
     return index
 
 
 def cached(path: str, options: Options, make: Callable[[], Index]) -> Index:
     """The index of a plain file, from the cache folder if it is there."""
-    status, made = os.stat(path), list[Index | None]()
+    status = os.stat(path)
     if status.st_size < _WORTH_CACHING:
         return make()
-    stamp = (
-        _VERSION,
-        path,
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-        options.fields,
-        options.extra,
-    )
+    times = status.st_mtime_ns, status.st_ctime_ns
+    stamp = _VERSION, path, status.st_size, *times, options.fields, options.extra
+    key = hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
+    made: Index | None = None
+    scanning = False
 
     def build(new_spool: cache.NewSpool) -> dict[str, Any]:
-        made.append(None)
-        made[0] = index = make()
-        new_spool().write(index.starts)
-        columns = [
-            (name, None if seen.dtype is None else seen.dtype.str, *astuple(seen)[1:])
-            for name, seen in index.columns.items()
-        ]
-        return {
-            "counts": index.counts,
-            "offsets": index.offsets,
-            "columns": columns,
-            "in_place": index.in_place,
-        }
+        nonlocal made, scanning
+        scanning = True
+        made = make()
+        scanning = False
+        new_spool().write(made.starts)
+        return _notes_of(made)
 
-    entry = None
     try:
-        entry = cache.get(
-            hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest(),
-            f"The line index of {path}",
-            build,
-        )
-    except DataError:  # without a cache folder, the file is indexed each time
-        if made == [None]:
+        entry = cache.get(key, f"The line index of {path}", build)
+    except DataError:
+        if scanning:  # the fault is the file's
             raise
-    if made or entry is None:
-        return (made[0] if made else None) or make()
-    notes = entry.notes
+        entry = None  # without a cache folder, the file is indexed each time
+    return made or (make() if entry is None else _index_in(entry))
+
+
+def _notes_of(index: Index) -> dict[str, Any]:
+    columns = [
+        (name, None if seen.dtype is None else seen.dtype.str, *astuple(seen)[1:])
+        for name, seen in index.columns.items()
+    ]
+    return {
+        "counts": index.counts,
+        "offsets": index.offsets,
+        "columns": columns,
+        "in_place": index.in_place,
+    }
+
+
+def _index_in(entry: cache.Entry) -> Index:
+    starts, notes = entry.arrays[0].view(np.int64).copy(), entry.notes
     columns = {
         name: arrow.Seen(dtype and np.dtype(dtype), tuple(shape), *rest)
         for name, dtype, shape, *rest in notes["columns"]
     }
-    return Index(
-        entry.arrays[0].view(np.int64).copy(),
-        notes["counts"],
-        notes["offsets"],
-        columns,
-        notes["in_place"],
-    )
+    return Index(starts, notes["counts"], notes["offsets"], columns, notes["in_place"])

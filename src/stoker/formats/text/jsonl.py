@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from stoker import kernels
+from stoker.arrays import Ints
 from stoker.batch.field import Field
 from stoker.columns.source import Source
 from stoker.errors import DataError
@@ -19,7 +20,7 @@ from stoker.formats import arrow
 from stoker.formats.blocks import Streamed
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import Decoded, not_text
-from stoker.formats.text.records import Records
+from stoker.formats.text.records import Asked, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.storage.paths import Paths
@@ -49,30 +50,13 @@ class JsonLines:
     def decoded(self) -> "_Lines":
         return _Lines(self)
 
-    def columns(
-        self, records: Records, wanted: dict[str, Field | None] | None
-    ) -> dict[str, arrow.Column]:
-        if (
-            deep := kernels.lines.nesting(records.text, records.starts, records.ends, DEEPEST)
-        ) >= 0:
-            raise records.error(
-                deep, f"it is nested deeper than the limit of {DEEPEST}. Flatten it."
-            )
-        irregular = any(
-            "/" in name or (field and field.kind == "object")
-            for name, field in (wanted or {}).items()
-        )
-        found = None if irregular else _by_arrow(records, wanted)
-        if found is not None:
-            return found
-        rows = [_by_json(line, records, place) for place, line in enumerate(records.each())]
-        if wanted is None:
-            wanted = dict.fromkeys(name for row in rows for name in row)
-        found = {}
-        for name, field in wanted.items():
-            items = [row[name] if name in row else _member(row, name) for row in rows]
-            found[name] = items if field and field.kind == "object" else arrow.column_of(items)
-        return found
+    def columns(self, records: Records, wanted: Asked | None) -> dict[str, arrow.Column]:
+        deep = kernels.lines.nesting(records.text, records.starts, records.ends, DEEPEST)
+        if deep >= 0:
+            message = f"it is nested deeper than the limit of {DEEPEST}. Flatten it."
+            raise records.error(deep, message)
+        found = _by_arrow(records, wanted)
+        return _by_json(records, wanted) if found is None else found
 
 
 class _Lines:
@@ -85,41 +69,48 @@ class _Lines:
     def changed(self) -> bool:
         return self._text.changed or not self._dialect.numbered
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[bytes | bytearray]:
         state, begun = np.zeros(3, np.int64), False
         for chunk in self._text:
             if not begun and (start := chunk.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]):
                 begun, self._dialect.numbered = True, start != b"["
-            if not self._dialect.numbered:
-                chunk = bytearray(chunk)  # type: ignore[assignment]
-                kernels.lines.unwrap(np.frombuffer(chunk, np.uint8), state)
-            yield chunk
+            yield chunk if self._dialect.numbered else _unwrapped(chunk, state)
         if state.any():
-            raise DataError(
-                "the array has no end, so the file is truncated. Copy it again.", self._dialect.path
-            )
+            message = "the array has no end, so the file is truncated. Copy it again."
+            raise DataError(message, self._dialect.path)
 
 
-def _by_json(line: bytes, records: Records, place: int) -> dict[str, Any]:
+def _unwrapped(chunk: bytes, state: Ints) -> bytearray:
+    text = bytearray(chunk)
+    kernels.lines.unwrap(np.frombuffer(text, np.uint8), state)
+    return text
+
+
+def _by_json(records: Records, wanted: Asked | None) -> dict[str, arrow.Column]:
+    rows = [_row(line, records, place) for place, line in enumerate(records.each())]
+    if wanted is None:
+        wanted = dict.fromkeys(name for row in rows for name in row)
+    columns = {}
+    for name, field in wanted.items():
+        items = [row[name] if name in row else _member(row, name) for row in rows]
+        columns[name] = items if field and field.kind == "object" else arrow.column_of(items)
+    return columns
+
+
+def _row(line: bytes, records: Records, place: int) -> dict[str, Any]:
     try:
         row = json.loads(line.decode("utf-8", "surrogatepass"))
     except UnicodeError as error:
         raise not_text(records.path, records.line_of(place) or 1) from error
     except ValueError as error:
-        problem = (
-            f"{error.msg}, at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
-        message = (
-            f"expected one JSON record on the line, found {line[:60]!r} ({problem}). Mend or "
-            "remove it."
-        )
-        raise records.error(place, message) from None
+        problem = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            problem = f"{error.msg}, at column {error.colno}"
+        message = f"expected one JSON record on the line, found {line[:60]!r} ({problem})."
+        raise records.error(place, f"{message} Mend or remove it.") from None
     if not isinstance(row, dict):
-        raise records.error(
-            place, f"expected a record in braces, found {line[:60]!r}. Mend or remove it."
-        )
+        message = f"expected a record in braces, found {line[:60]!r}."
+        raise records.error(place, f"{message} Mend or remove it.")
     return row
 
 
@@ -129,49 +120,53 @@ def _member(value: Any, name: str) -> Any:
     return value
 
 
-def _by_arrow(
-    records: Records, wanted: dict[str, Field | None] | None
-) -> dict[str, arrow.Column] | None:
+def _by_arrow(records: Records, wanted: Asked | None) -> dict[str, arrow.Column] | None:
     """None wherever Arrow might differ from `json`."""
-    text, lasts = records.text, records.ends - 1
-    lasts -= text[lasts] == ord("\r")
-    # With these and the right count, no record shares a line or spans two, which Arrow would allow.
-    if (text[records.starts] != ord("{")).any() or (text[lasts] != ord("}")).any():
+    fields = {name: field for name, field in (wanted or {}).items() if field}
+    nested = any("/" in name for name in wanted or ())
+    if nested or any(field.kind == "object" for field in fields.values()) or not _braced(records):
         return None
-    types = {name: _type_of(field) for name, field in (wanted or {}).items() if field}
-    table = _parsed(records, types, wanted is None or len(types) < len(wanted))
+    types = {name: _type_of(field) for name, field in fields.items()}
+    table = _parsed(records, types, infer=wanted is None or len(types) < len(wanted))
     if table is None:
         return None
-    names = (
-        table.schema.names
-        if wanted is None
-        else [name for name in wanted if name in table.schema.names]
-    )
-    dates = {name: table[name].type for name in names if "timestamp" in str(table[name].type)}
-    if dates:  # a date stays text
-        shapes = {name: arrow.seen(table[name]).shape for name in dates}
-        plain = (
-            name
-            for name in dates
-            if pa.types.is_timestamp(arrow.leaves_of(table[name].chunk(0)).type)
-        )
-        table = _parsed(
-            records,
-            {name: _type_of(Field(np.dtype(object), shapes[name], "text")) for name in plain},
-            True,
-        )
+    present = table.schema.names
+    names = present if wanted is None else [name for name in wanted if name in present]
+    if dated := [name for name in names if "timestamp" in str(table[name].type)]:
+        table = _parsed(records, _dates_as_text(table, dated), infer=True)
         if table is None:
             return None
     columns = {name: table[name].chunk(0) for name in names}
-    for column in columns.values():
-        leaves = arrow.leaves_of(column)
-        if pa.types.is_float64(leaves.type) and (pc.max(pc.abs(leaves)).as_py() or 0) >= 2**53:
-            return None  # it may have been an int
-    return (
-        columns
-        if wanted is None
-        else {name: columns.get(name, pa.nulls(len(records))) for name in wanted}
-    )
+    if any(map(_may_be_rounded, columns.values())):
+        return None
+    if wanted is None:
+        return columns
+    return {name: columns.get(name, pa.nulls(len(records))) for name in wanted}
+
+
+def _braced(records: Records) -> bool:
+    """Whether each line starts and ends with a brace.
+
+    With that and the right count, no record shares a line or spans two, which Arrow would allow.
+    """
+    text, lasts = records.text, records.ends - 1
+    lasts -= text[lasts] == ord("\r")
+    return bool((text[records.starts] == ord("{")).all() and (text[lasts] == ord("}")).all())
+
+
+def _dates_as_text(table: Any, names: list[str]) -> dict[str, Any]:
+    """Types that keep Arrow from taking the text in these columns for dates."""
+    types = {}
+    for name in names:
+        if pa.types.is_timestamp(arrow.leaves_of(table[name].chunk(0)).type):
+            types[name] = _type_of(Field(np.dtype(object), arrow.seen(table[name]).shape, "text"))
+    return types
+
+
+def _may_be_rounded(column: Any) -> bool:
+    """Whether it has a float so large that the file may have held another int."""
+    leaves = arrow.leaves_of(column)
+    return bool(pa.types.is_float64(leaves.type) and (pc.max(pc.abs(leaves)).as_py() or 0) >= 2**53)
 
 
 def _parsed(records: Records, types: dict[str, Any], infer: bool) -> Any:

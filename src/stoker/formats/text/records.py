@@ -15,6 +15,8 @@ from stoker.formats.arrow import Column, Seen
 LONGEST_LINE = 1 << 27
 _BLOCK = 1 << 19
 
+Asked = dict[str, Field | None]  # columns to parse, each with its field if that is known
+
 
 @dataclass(frozen=True, eq=False)
 class Records:
@@ -32,25 +34,22 @@ class Records:
         return len(self.starts)
 
     def __getitem__(self, rows: slice) -> "Records":
-        return replace(
-            self, starts=self.starts[rows], ends=self.ends[rows], row=self.row + (rows.start or 0)
-        )
+        row = self.row + (rows.start or 0)
+        return replace(self, starts=self.starts[rows], ends=self.ends[rows], row=row)
 
     def each(self) -> Iterator[bytes]:
-        view = self.text.data
-        return (
-            bytes(view[a:b]) for a, b in zip(self.starts.tolist(), self.ends.tolist(), strict=True)
-        )
+        view, starts, ends = self.text.data, self.starts.tolist(), self.ends.tolist()
+        return (bytes(view[start:end]) for start, end in zip(starts, ends, strict=True))
 
     def joined(self) -> Array:
         """The records alone, with a line end between them."""
         if (self.starts[1:] == self.ends[:-1] + 1).all() and self.ends[-1] < len(self.text):
             return self.text[self.starts[0] : self.ends[-1] + 1]
-        offsets = offsets_of(self.ends - self.starts + 1)
+        sizes = self.ends - self.starts
+        offsets = offsets_of(sizes + 1)
         text = np.full(offsets[-1], ord("\n"), np.uint8)
-        kernels.copy.copy_ranges(
-            address(self.text) + self.starts, self.ends - self.starts, address(text) + offsets[:-1]
-        )
+        sources, targets = address(self.text) + self.starts, address(text) + offsets[:-1]
+        kernels.copy.copy_ranges(sources, sizes, targets)
         return text
 
     def line_of(self, place: int) -> int | None:
@@ -68,15 +67,13 @@ class Dialect(Protocol):
     skipped: int  # records before the data
     numbered: bool  # whether lines of the decoded text are those of the file
     clash: Seen  # what a column is if its values are of different kinds
-    hidden: frozenset[str]
+    hidden: frozenset[str]  # columns without a name, which are hidden if they are empty
     header: tuple[str, ...] | None  # the fields, if the file declares them
 
     def decoded(self) -> "Text": ...
 
-    def columns(
-        self, records: Records, wanted: dict[str, Field | None] | None
-    ) -> dict[str, Column]:
-        """The wanted columns, or all. Each suits its field if one is given, and else its values."""
+    def columns(self, records: Records, wanted: Asked | None) -> dict[str, Column]:
+        """The wanted columns, or all. One without a field gets the type that its values suggest."""
 
 
 class Text(Protocol):
@@ -84,7 +81,7 @@ class Text(Protocol):
     def changed(self) -> bool:
         """Whether the bytes so far differ from those of the file."""
 
-    def __iter__(self) -> Iterator[bytes]: ...
+    def __iter__(self) -> Iterator[bytes | bytearray]: ...
 
 
 def split(text: Array, delimiter: int, final: bool = True) -> tuple[Ints, Ints, int]:
@@ -101,35 +98,38 @@ def split(text: Array, delimiter: int, final: bool = True) -> tuple[Ints, Ints, 
         room *= 8
 
 
-def blocks(chunks: Iterable[bytes], dialect: Dialect) -> Iterator[Records]:
-    pending, offset, line, row, goal = bytearray(), 0, 1, -dialect.skipped, _BLOCK
-    pieces = iter(chunks)
+def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
+    """The records of a file's decoded text, without those that stand before the data."""
+    pieces, pending = iter(chunks), bytearray()
+    offset, line, row = 0, 1, -dialect.skipped  # where `pending` starts
     while True:
+        goal = min(max(_BLOCK, 2 * len(pending)), LONGEST_LINE + 1)
         while len(pending) < goal and (chunk := next(pieces, None)) is not None:
             pending += chunk
-        final, text = len(pending) < goal, np.frombuffer(pending, np.uint8)
+        final = len(pending) < goal
+        text = np.frombuffer(pending, np.uint8)
         starts, ends, used = split(text, dialect.delimiter, final)
         if not final and used == len(text) and pending.endswith(b"\r") and len(starts):
             starts, ends, used = starts[:-1], ends[:-1], int(starts[-1])  # a line feed may follow
-        found = Records(
-            text[:used], starts, ends, dialect.path, offset, line if dialect.numbered else None, row
-        )
-        if len(found) > max(-row, 0):
-            yield found[max(-row, 0) :]
+        first_line = line if dialect.numbered else None
+        found = Records(text[:used], starts, ends, dialect.path, offset, first_line, row)
+        skip = max(-row, 0)
+        if len(found) > skip:
+            yield found[skip:]
         if final:
             return
-        pending, offset, line, row = (
-            pending[used:],
-            offset + used,
-            line + _line_ends(text[:used]),
-            row + len(found),
-        )
+        pending = pending[used:]
+        offset += used
+        line += _line_ends(found.text)
+        row += len(found)
         if len(pending) > LONGEST_LINE:
-            message = f"this record is longer than the limit of {LONGEST_LINE >> 20} MiB."
-            raise DataError(
-                f"{message} Check its line ends and quotes.", dialect.path, None, max(row, 0), line
-            )
-        goal = min(max(_BLOCK, 2 * len(pending)), LONGEST_LINE + 1)
+            problem = f"this record is longer than the limit of {LONGEST_LINE >> 20} MiB."
+            remedy = "Check its line ends and quotes."
+            raise DataError(f"{problem} {remedy}", dialect.path, row=max(row, 0), line=line)
+
+
+def no_records(path: str) -> DataError:
+    return DataError("there is no record in it. Check that this is the right file.", path)
 
 
 def _line_ends(text: Array) -> int:

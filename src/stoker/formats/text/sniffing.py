@@ -13,12 +13,11 @@ from stoker.errors import DataError, notice
 from stoker.formats.text.decoding import Decoded
 from stoker.formats.text.records import Records, split
 
-_SAMPLE, _ROWS = 1 << 18, 500
+_SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
+_FEW_LINES, _ROWS = 8, 500
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = re.compile(r"|na|n/a|nan|null|#n/a|\?|-?inf", re.IGNORECASE)
-_GROUPED = re.compile(
-    r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-)  # as 1,234 and 1.234 are, whichever the mark means
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: the mark may mean either
 
 
 @dataclass(frozen=True)
@@ -34,62 +33,25 @@ class Layout:
 
 
 def sniff(path: str, given: dict[str, Any]) -> Layout:
-    sample = b""
-    for chunk in Decoded(path, given.get("encoding"), "cp1252"):
-        sample += chunk
-        if len(sample) > _SAMPLE and (
-            sample.count(b"\n", 0, _SAMPLE * 64) > 8 or len(sample) > _SAMPLE * 64
-        ):
-            break
-    else:
-        sample += b"\n"
-    sample = sample[: _SAMPLE if sample.count(b"\n", 0, _SAMPLE) > 8 else None]
-    declared = re.match(rb'(?:\xef\xbb\xbf)?"?sep=(.)"?\r?\n', sample)  # Excel's
-    delimiter = given.get("delimiter") or (declared and declared[1].decode("latin-1"))
-    if delimiter and (len(delimiter) != 1 or not delimiter.isascii()):
-        raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}")
-    skip = given.get("skip_rows")
-    delimiter = delimiter or _delimiter(sample, path, skip or 0)
+    """`given` has the user's keywords, which overrule what the file suggests."""
+    sample, skip = _sample(path, given.get("encoding")), given.get("skip_rows")
+    delimiter = _stated_delimiter(sample, given) or _delimiter(sample, path, skip or 0)
     rows = _rows(sample, delimiter)
     if not rows[skip or 0 :]:
         return Layout(delimiter, len(rows), (), ".")
     skip = _titles(rows, path) if skip is None else skip
-    first, rest, names = rows[skip], rows[skip + 1 :], given.get("names")
-    header = given.get("header")
-    if header is None:
-        header = (
-            [cell.strip() for cell in first] == list(names)
-            if names
-            else _has_header(first, rest, path)
-        )
-    if not isinstance(header, bool) or (names and len(names) != len(first)):
-        raise ValueError(
-            f"header must be True or False, and names must have {len(first)} items for {path}"
-        )
-    cells = [cell.strip() for cell in first] if header else [""] * len(first)
-    names = tuple(names or (cell or f"f{number}" for number, cell in enumerate(cells)))
-    if len(set(names)) < len(names):
-        message = "two columns have this name. Pass names=[...] with header=True, or header=False."
-        raise DataError(message, path, Counter(names).most_common(1)[0][0])
+    first, rest = rows[skip], rows[skip + 1 :]
+    header, names = _header_and_names(first, rest, given, path)
     body = [row for row in (rest if header else rows[skip:]) if len(row) == len(names)]
-    idle = (
-        name
-        for n, name in enumerate(names)
-        if header and not cells[n] and not any(row[n].strip() for row in body)
-    )
-    spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:]) and bool(body)
-    spaced = spaced and all(any(cell.startswith(" ") for cell in row[1:]) for row in body)
-    numeric = [
-        n
-        for n, name in enumerate(names)
-        if name not in given.get("text", ()) and _is_numeric(body, n)
-    ]
-    decimal = given.get("decimal") or _decimal(
-        [row[n].strip() for row in body for n in numeric], delimiter, path
-    )
+    unnamed = [n for n, cell in enumerate(first) if header and not cell.strip()]
+    idle = frozenset(names[n] for n in unnamed if not any(row[n].strip() for row in body))
+    text = given.get("text", ())
+    numeric = [n for n, name in enumerate(names) if name not in text and _is_numeric(body, n)]
+    numbers = [row[n].strip() for row in body for n in numeric]
+    decimal = given.get("decimal") or _decimal(numbers, delimiter, path)
     if decimal not in ("", ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    return Layout(delimiter, skip + header, names, decimal, frozenset(idle), spaced)
+    return Layout(delimiter, skip + header, names, decimal, idle, _is_spaced(first, body))
 
 
 def cells_of(record: bytes, delimiter: str) -> list[str]:
@@ -100,32 +62,41 @@ def cells_of(record: bytes, delimiter: str) -> list[str]:
         return re.sub(r'"[^"]*"', "x", text).split(delimiter)
 
 
+def _sample(path: str, encoding: str | None) -> bytes:
+    """The start of the text, and more of it if lines are so long that this holds few."""
+    sample = b""
+    for chunk in Decoded(path, encoding, "cp1252"):
+        sample += chunk
+        if len(sample) > _LONGEST_SAMPLE:
+            break
+        if len(sample) > _SAMPLE and sample.count(b"\n") > _FEW_LINES:
+            break
+    else:
+        sample += b"\n"
+    return sample[:_SAMPLE] if sample.count(b"\n", 0, _SAMPLE) > _FEW_LINES else sample
+
+
 def _rows(sample: bytes, delimiter: str) -> list[list[str]]:
     text = np.frombuffer(bytearray(sample), np.uint8)
     starts, ends, _ = split(text, ord(delimiter), final=False)
     if not len(starts):
         starts, ends, _ = split(text, ord(delimiter))
-    return [
-        cells_of(record, delimiter)
-        for record in islice(Records(text, starts, ends, "").each(), _ROWS)
-    ]
+    records = Records(text, starts, ends, "").each()
+    return [cells_of(record, delimiter) for record in islice(records, _ROWS)]
+
+
+def _stated_delimiter(sample: bytes, given: dict[str, Any]) -> str | None:
+    """The user's, or else that of a first line such as "sep=;", which Excel understands."""
+    line = re.match(rb'(?:\xef\xbb\xbf)?"?sep=(.)"?\r?\n', sample)
+    delimiter = given.get("delimiter") or (line[1].decode("latin-1") if line else None)
+    if delimiter and (len(delimiter) != 1 or not delimiter.isascii()):
+        raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}")
+    return delimiter
 
 
 def _delimiter(sample: bytes, path: str, skip: int) -> str:
     """The one that gives the most rows the same width. A tie goes to the rarer in text."""
-    scores = {}
-    for delimiter in "\t;,|":
-        widths = [len(row) for row in _rows(sample, delimiter)[skip:]]
-        width, count = Counter(reversed(widths)).most_common(1)[0] if widths else (0, 0)
-        share = count / len(widths) if width > 1 else 0
-        # One column of text that holds this mark has a header without it, and no other header.
-        lone = (
-            share
-            and widths[0] == 1
-            and widths[1:2] == [width]
-            and re.fullmatch(rb"[^\n]*\n[-+]?\d+,\d+\r?\n.*", sample, re.DOTALL)
-        )
-        scores[delimiter] = 0 if lone and delimiter == "," else share
+    scores = {delimiter: _evenness(sample, delimiter, skip) for delimiter in "\t;,|"}
     best = max(scores, key=scores.__getitem__)
     if scores[best]:
         return best
@@ -136,37 +107,54 @@ def _delimiter(sample: bytes, path: str, skip: int) -> str:
     return ";" if re.search(rb"\n[-+]?\d+,\d+\r?\n", sample) else ","
 
 
+def _evenness(sample: bytes, delimiter: str, skip: int) -> float:
+    """The share of rows that have the usual width, or 0 if they are one column."""
+    widths = [len(row) for row in _rows(sample, delimiter)[skip:]]
+    if not widths or (width := _usual(widths)) <= 1:
+        return 0
+    if delimiter == "," and widths[:2] == [1, width]:
+        if re.match(rb"[^\n]*\n[-+]?\d+,\d+\r?\n", sample):  # one name above decimal commas
+            return 0
+    return widths.count(width) / len(widths)
+
+
+def _usual(widths: list[int]) -> int:
+    """The most common. A tie goes to that of the later rows, since titles come first."""
+    return Counter(reversed(widths)).most_common(1)[0][0]
+
+
 def _titles(rows: list[list[str]], path: str) -> int:
     """How many rows stand above the table."""
-    width = Counter(len(row) for row in reversed(rows)).most_common(1)[0][0]
-    for count, row in enumerate(rows):
-        filled = [bool(cell.strip()) for cell in row]
-        lone = width > 1 and filled[0] and not any(filled[1:])
-        follows = rows[count + 1] if count + 1 < len(rows) else []
-        named = len(follows) == width and all(
-            cell.strip() and not _NUMBER.fullmatch(cell.strip()) for cell in follows
-        )
-        if lone and (
-            len(row) < width
-            or named
-            or (
-                width > 2
-                and count + 2 < len(rows)
-                and not _NUMBER.fullmatch(row[0])
-                and not any(follows[1:])
-            )
-        ):
-            continue
-        if len(row) == width or not (named or row[0].startswith("#") or len(follows) < width):
-            break  # if it is a header of the wrong width, the first row of data will say so
-    else:
-        return 0
-    if count and rows[0][0][:4] != "sep=":
-        notice(
-            f"{path}: skipping {count} rows above the table, from {rows[0][0]!r:.40}. Pass "
-            "skip_rows= to settle it."
-        )
+    width = _usual([len(row) for row in rows])
+    table = (n for n, row in enumerate(rows) if not _is_title(row, rows[n + 1 : n + 3], width))
+    count = next(table, 0)
+    if count and not rows[0][0].startswith("sep="):
+        message = f"{path}: skipping {count} rows above the table, from {rows[0][0]!r:.40}."
+        notice(f"{message} Pass skip_rows= to settle it.")
     return count
+
+
+def _is_title(row: list[str], below: list[list[str]], width: int) -> bool:
+    """A header of the wrong width is none, so that the first row of data will report it."""
+    following = below[0] if below else []
+    above_names = len(following) == width and all(map(_is_name, following))
+    if len(row) != width and (above_names or row[0].startswith("#") or len(following) < width):
+        return True
+    only_first_cell = width > 1 and row[0].strip() and not any(cell.strip() for cell in row[1:])
+    if not only_first_cell:
+        return False
+    above_title = width > 2 and len(below) > 1 and not any(following[1:])
+    return len(row) < width or above_names or (above_title and not _NUMBER.fullmatch(row[0]))
+
+
+def _is_name(cell: str) -> bool:
+    return bool(cell.strip()) and not _NUMBER.fullmatch(cell.strip())
+
+
+def _is_spaced(first: list[str], body: list[list[str]]) -> bool:
+    if len(first) < 2 or not body or not all(cell.startswith(" ") for cell in first[1:]):
+        return False
+    return all(any(cell.startswith(" ") for cell in row[1:]) for row in body)
 
 
 def _is_numeric(rows: list[list[str]], column: int) -> bool:
@@ -175,49 +163,61 @@ def _is_numeric(rows: list[list[str]], column: int) -> bool:
     return bool(cells) and all(map(_NUMBER.fullmatch, cells))
 
 
+def _header_and_names(
+    first: list[str], rest: list[list[str]], given: dict[str, Any], path: str
+) -> tuple[bool, tuple[str, ...]]:
+    """Whether the first row is a header, and the names of the columns."""
+    header, names = given.get("header"), given.get("names")
+    cells = [cell.strip() for cell in first]
+    if header is None:
+        header = cells == list(names) if names else _has_header(first, rest, path)
+    if not isinstance(header, bool) or (names and len(names) != len(first)):
+        raise ValueError(
+            f"header must be True or False, and names must have {len(first)} items for {path}"
+        )
+    names = names or [cell if header and cell else f"f{n}" for n, cell in enumerate(cells)]
+    if len(set(names)) < len(names):
+        message = "two columns have this name. Pass names=[...] with header=True, or header=False."
+        raise DataError(message, path, Counter(names).most_common(1)[0][0])
+    return header, tuple(names)
+
+
 def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
+    """It has one, unless the columns of numbers start with numbers too."""
     heads = {n: cell.strip() for n, cell in enumerate(first) if _is_numeric(rest or [first], n)}
     numbers = [n for n, cell in heads.items() if _NUMBER.fullmatch(cell)]
-    if not numbers or any(
-        not _NUMBER.fullmatch(cell) and not _MISSING.fullmatch(cell) for cell in heads.values()
-    ):
+    worded = any(_is_name(cell) and not _MISSING.fullmatch(cell) for cell in heads.values())
+    if worded or not numbers:
         return True
-
-    def counts_up(row: list[str]) -> bool:
-        cells = [row[n].strip() for n in numbers if n < len(row)]
-        return (
-            len(cells) > 1
-            and all(map(str.isdecimal, cells))
-            and all(int(b) - int(a) == 1 for a, b in pairwise(cells))
-        )
-
-    if rest and counts_up(first) and not counts_up(rest[0]):
-        message = (
-            f"the first row, {first[:5]}, may be a header or data. Pass header=True or "
-            "header=False."
-        )
-        raise DataError(message, path, line=1)
-    notice(
-        f"{path} has no header, so its fields are f0, f1 and so on. Pass names= or header= "
-        "to settle it."
-    )
+    if rest and _counts_up(first, numbers) and not _counts_up(rest[0], numbers):
+        message = f"the first row, {first[:5]}, may be a header or data."
+        raise DataError(f"{message} Pass header=True or header=False.", path, line=1)
+    message = f"{path} has no header, so its fields are f0, f1 and so on."
+    notice(f"{message} Pass names= or header= to settle it.")
     return False
 
 
+def _counts_up(row: list[str], columns: list[int]) -> bool:
+    cells = [row[n].strip() for n in columns if n < len(row)]
+    if len(cells) < 2 or not all(map(str.isdecimal, cells)):
+        return False
+    return all(int(b) - int(a) == 1 for a, b in pairwise(cells))
+
+
 def _decimal(numbers: list[str], delimiter: str, path: str) -> str:
-    """Between other delimiters, "3,10" is as likely to be a list as a number, and stays text."""
+    """The decimal mark, or "" if no number shows it."""
     if delimiter != ";":
-        return "."
-    sure, doubtful = set(), list[str]()
+        return "."  # here "3,10" is as likely to be a list as a number, and stays text
+    sure, doubtful = set[str](), []
     for number in numbers:
-        if (last := re.search(r"([.,])\d*([eE].*)?$", number)) and number.count(last[1]) == 1:
-            doubtful += [number] if _GROUPED.fullmatch(number) else []
-            sure |= set() if _GROUPED.fullmatch(number) else {last[1]}
-    if len(sure) > 1 or (doubtful and not sure):
-        problem = (
-            "numbers have both marks"
-            if sure
-            else f"in {doubtful[0]!r}, the mark may stand before decimals or thousands"
-        )
-        raise DataError(f"{problem}. Pass decimal='.' or decimal=','.", path)
+        if _GROUPED.fullmatch(number):
+            doubtful.append(number)
+        elif (last := re.search(r"([.,])\d*([eE].*)?$", number)) and number.count(last[1]) == 1:
+            sure.add(last[1])
+    remedy = "Pass decimal='.' or decimal=','."
+    if len(sure) > 1:
+        raise DataError(f"numbers have both marks. {remedy}", path)
+    if doubtful and not sure:
+        problem = f"in {doubtful[0]!r}, the mark may stand before decimals or thousands."
+        raise DataError(f"{problem} {remedy}", path)
     return sure.pop() if sure else ""

@@ -16,7 +16,7 @@ from stoker.formats import arrow
 from stoker.formats.blocks import Block, Streamed
 from stoker.formats.options import Options
 from stoker.formats.text.index import Columns, merged
-from stoker.formats.text.records import Dialect, Records, blocks
+from stoker.formats.text.records import Asked, Dialect, Records, blocks, no_records
 from stoker.storage.paths import Paths
 
 _SAMPLES = 16  # blocks that are looked at, at most, until each field has shown a value
@@ -24,62 +24,67 @@ _SAMPLES = 16  # blocks that are looked at, at most, until each field has shown 
 
 def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> Streamed:
     names = dict.fromkeys(options.fields) if options.fields else None
-    columns: Columns | None = None
-    samples = ((d, records) for d in map(dialect_of, paths) for records in blocks(d.decoded(), d))
-    for dialect, records in islice(samples, _SAMPLES):
-        found = {
-            name: arrow.seen(column) for name, column in dialect.columns(records, names).items()
-        }
-        columns = found if columns is None else merged(columns, found, dialect.clash)
-        if all(seen.dtype is not None for seen in columns.values()):
-            break
-    if columns is None:
-        raise DataError("there is no record in it. Check that this is the right file.", paths[0])
+    columns, dialect, records = _sample(paths, dialect_of, names)
     if names and dialect.header is None:
-        present = dialect.columns(records, None)
-        for name in (n for n in names if columns[n] == arrow.NOTHING and n not in present):
-            if all(seen == arrow.NOTHING for seen in columns.values()) or get_close_matches(
-                name, present
-            ):
-                raise no_such_field(name, present, dialect.path)
+        _check_spelling(columns, dialect, records)
     known = {}
     for name, seen in columns.items():
         if seen == arrow.NOTHING and dialect.header is not None:
-            seen = replace(seen, dtype=np.dtype(float))
+            seen = replace(seen, dtype=np.dtype(float))  # empty cells are missing numbers
         if name not in dialect.hidden or names:
             known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
     fields = {name: seen.field() for name, seen in known.items()}
     return Streamed(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
 
 
+def _sample(
+    paths: Paths, dialect_of: Callable[[str], Dialect], names: Asked | None
+) -> tuple[Columns, Dialect, Records]:
+    """What the first blocks show of each column, and the last of those blocks."""
+    columns: Columns | None = None
+    samples = ((d, records) for d in map(dialect_of, paths) for records in blocks(d.decoded(), d))
+    for dialect, records in islice(samples, _SAMPLES):
+        parsed = dialect.columns(records, names)
+        found = {name: arrow.seen(column) for name, column in parsed.items()}
+        columns = found if columns is None else merged(columns, found, dialect.clash)
+        if all(seen.dtype is not None for seen in columns.values()):
+            break
+    if columns is None:
+        raise no_records(paths[0])
+    return columns, dialect, records
+
+
+def _check_spelling(columns: Columns, dialect: Dialect, records: Records) -> None:
+    """A chosen field may first appear in later rows, so only likely mistakes are refused."""
+    present = dialect.columns(records, None)
+    empty = [name for name, seen in columns.items() if seen == arrow.NOTHING]
+    for name in empty:
+        if name not in present and (len(empty) == len(columns) or get_close_matches(name, present)):
+            raise no_such_field(name, present, dialect.path)
+
+
 def _blocks(
     dialect_of: Callable[[str], Dialect],
-    known: dict[str, arrow.Seen],
+    known: Columns,
     fields: dict[str, Field],
     chosen: bool,
     path: str,
 ) -> Iterator[Block]:
     dialect = dialect_of(path)
     # Text and objects are asked for as such. Numbers may turn out to need a wider type.
-    exact = {
-        n: f
-        for n, f in fields.items()
-        if f.kind == "object" or (dialect.header and f.kind == "text")
-    }
+    kinds = ("object", "text") if dialect.header else ("object",)
+    exact: Asked = {name: field for name, field in fields.items() if field.kind in kinds}
 
     def parse(block: Records, rows: slice) -> Batch:
         records, batch = block[rows], {}
         columns = dialect.columns(records, dict.fromkeys(fields) if chosen else None)
         for name in columns.keys() - fields.keys():
-            if name in dialect.hidden and arrow.seen(columns[name]).dtype is None:
-                continue
-            column = columns[name] if isinstance(columns[name], list) else columns[name].to_pylist()
-            place = next((n for n, item in enumerate(column) if item is not None), 0)
-            message = "the first rows lack this field, and a stream cannot look ahead."
-            raise records.error(place, f"{message} Name all that you want in fields=[...].", name)
+            if name not in dialect.hidden or arrow.seen(columns[name]).dtype is not None:
+                raise _unforeseen(records, name, columns[name])
         if dialect.header and (lacking := fields.keys() - columns.keys()):
             raise no_such_field(min(lacking), columns, path)
-        columns |= dialect.columns(records, dict(exact)) if exact else {}
+        if exact:
+            columns |= dialect.columns(records, exact)
         for name, field in fields.items():
             column = columns.get(name, pa.nulls(len(records)))
             wide = arrow.widen(known[name], arrow.seen(column), dialect.clash).field()
@@ -94,8 +99,14 @@ def _blocks(
         yield Block(len(records), partial(parse, records))
 
 
+def _unforeseen(records: Records, name: str, column: arrow.Column) -> DataError:
+    place = next((n for n, item in enumerate(arrow.items_of(column)) if item is not None), 0)
+    message = "the first rows lack this field, and a stream cannot look ahead."
+    return records.error(place, f"{message} Name all that you want in fields=[...].", name)
+
+
 def _misfit(records: Records, name: str, field: Field, column: arrow.Column) -> DataError:
-    items = column if isinstance(column, list) else column.to_pylist()
+    items = arrow.items_of(column)
 
     def fits(item: object) -> bool:
         if not isinstance(column, list):  # cells of CSV
@@ -104,7 +115,6 @@ def _misfit(records: Records, name: str, field: Field, column: arrow.Column) -> 
         return (seen.kind, len(seen.shape)) == (field.kind, len(field.shape)) or item == []
 
     place = next((n for n, item in enumerate(items) if not fits(item)), 0)
-    message = f"expected {field} as in the first rows, found {items[place]!r:.60}."
-    return records.error(
-        place, f"{message} Mend it, or use stoker.open, which looks at all rows first.", name
-    )
+    problem = f"expected {field} as in the first rows, found {items[place]!r:.60}."
+    remedy = "Mend it, or use stoker.open, which looks at all rows first."
+    return records.error(place, f"{problem} {remedy}", name)

@@ -19,7 +19,7 @@ from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import index as indexing
-from stoker.formats.text.records import Dialect, Records, blocks, split
+from stoker.formats.text.records import Dialect, Records, blocks, no_records, split
 from stoker.storage import budget, compression, crew, scratch
 from stoker.storage.files import File, Files
 from stoker.storage.once import Once
@@ -27,8 +27,9 @@ from stoker.storage.paths import Paths
 from stoker.storage.progress import progress
 from stoker.storage.spool import Spool
 
-_SLICE = 1 << 20
-_GROWTH, _RATIO = 6, 8  # guesses: memory while parsing over text, and text over compressed text
+_SLICE = 1 << 20  # bytes of text that a thread parses at a time
+_GROWTH = 6  # a guess at the memory that parsing takes, for each byte of text
+_RATIO = 8  # a guess at how much compression shrinks text
 
 
 @dataclass(frozen=True)
@@ -40,23 +41,29 @@ class _Decoded:
 
 
 class _Store:
+    """Collects decoded blocks from several files at once."""
+
     def __init__(self, paths: Paths) -> None:
-        self._what = f"The decoded text of {paths[0]}" + " and the other files" * (len(paths) > 1)
+        others = " and the other files" if len(paths) > 1 else ""
+        self._what = f"The decoded text of {paths[0]}{others}"
         self._spool, self._lock = Spool(self._what), threading.Lock()
-        self.offsets: list[list[int]] = [[] for _ in range(len(paths))]
+        self._offsets: list[list[int]] = [[] for _ in range(len(paths))]
 
     def add(self, number: int, text: Array) -> None:
         with self._lock:
-            self.offsets[number].append(self._spool.size)
+            self._offsets[number].append(self._spool.size)
             self._spool.write(text)
 
+    def holds(self, number: int, index: indexing.Index) -> bool:
+        """Whether it has all blocks of a file."""
+        return len(self._offsets[number]) == len(index.counts)
+
     def finish(self, counts: list[int]) -> _Decoded:
+        """`counts` are the blocks of each file. Those that are read in place get offset 0."""
         if self._spool.on_disk:
             scratch.announce(self._what, self._spool.size)
-        offsets = [
-            at for own, count in zip(self.offsets, counts, strict=True) for at in own or [0] * count
-        ]
-        return _Decoded(self._spool.finish(), ints(offsets))
+        by_file = (own or [0] * count for own, count in zip(self._offsets, counts, strict=True))
+        return _Decoded(self._spool.finish(), ints([at for own in by_file for at in own]))
 
 
 class TextTable(Source):
@@ -65,49 +72,25 @@ class TextTable(Source):
     ) -> None:
         self._paths, self._files = paths, Files([File(path) for path in paths])
         self._dialects = [dialect_of(path) for path in paths]
-        packed = [compression.codec_of(path) is not None for path in paths]
-        sizes = [
-            file.size * (_RATIO if flag else 1)
-            for file, flag in zip(self._files.files, packed, strict=True)
-        ]
-        keep, store = budget.fits(_GROWTH * sum(sizes)), _Store(paths)
-
-        def scan(number: int) -> indexing.Index:
-            make = partial(
-                indexing.scan, self._dialects[number], options, keep, partial(store.add, number)
-            )
-            found = make() if packed[number] else indexing.cached(paths[number], options, make)
-            self._files.files[number].check()
-            advance(sizes[number])
-            return found
-
-        order = sorted(range(len(paths)), key=lambda number: -sizes[number])
-        with progress("Indexing", sum(sizes)) as advance:
-            indexes = [
-                found for _, found in sorted(zip(order, crew.each(scan, order), strict=True))
-            ]
+        store = _Store(paths)
+        indexes, size = self._index(options, store)
         self._learn_fields(indexes, options)
-        self.segments = Segments.of(paths, [sum(found.counts) for found in indexes])
-        self._block_counts = [len(found.counts) for found in indexes]
+        self.segments = Segments.of(paths, [sum(index.counts) for index in indexes])
+        self._block_counts = [len(index.counts) for index in indexes]
         self._block_files = np.repeat(np.arange(len(paths)), self._block_counts)
-        self._block_rows = offsets_of([count for found in indexes for count in found.counts])
-        self._block_offsets = ints([offset for found in indexes for offset in found.offsets])
-        self._starts = np.concatenate([found.starts for found in indexes])
-        self._in_place = np.array([found.in_place for found in indexes])
+        self._block_rows = offsets_of([count for index in indexes for count in index.counts])
+        self._block_offsets = ints([offset for index in indexes for offset in index.offsets])
+        self._starts = np.concatenate([index.starts for index in indexes])
+        self._in_place = np.array([index.in_place for index in indexes])
 
         # A pickled copy has neither of these, and decodes and parses what it needs.
         self._parsed: Once[dict[str, list[Values]]] = Once()
         self._decoded: Once[_Decoded] = Once()
-        parsed = self._parsed.get(
-            partial(self._kept, [block for found in indexes for block in found.parsed])
-        )
-        stored = (
-            i.in_place or len(own) == len(i.counts)
-            for i, own in zip(indexes, store.offsets, strict=True)
-        )
-        if parsed.keys() != self.fields.keys():
-            self.effort = 8 * sum(sizes) // max(self.segments.length, 1)
-            if all(stored):
+        parsed = [block for index in indexes for block in index.parsed]
+        kept = self._parsed.get(partial(self._kept, parsed))
+        if kept.keys() != self.fields.keys():
+            self.effort = 8 * size // max(self.segments.length, 1)
+            if all(index.in_place or store.holds(n, index) for n, index in enumerate(indexes)):
                 self._decoded.get(partial(store.finish, self._block_counts))
 
     def explain(self, name: str) -> str:
@@ -117,21 +100,24 @@ class TextTable(Source):
         return f"found by a line index, and parsed {parser} a batch at a time"
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
-        parsed = self._parsed.get(dict)
-        batch, numbers = {}, np.searchsorted(self._block_rows, rows, "right") - 1
-        shares = list(groups(numbers)) if len(rows) and wanted.keys() & parsed else []
-        for name in wanted.keys() & parsed if shares else ():
-            taken = [take(parsed[name][n], rows[at] - self._block_rows[n]) for n, at in shares]
-            batch[name] = merge(taken, [places for _, places in shares])
+        numbers = np.searchsorted(self._block_rows, rows, "right") - 1  # of each row's block
+        parsed, batch = self._parsed.get(dict), {}
+        if len(rows) and (kept := wanted.keys() & parsed):
+            shares = list(groups(numbers))
+            for name in kept:
+                taken = [take(parsed[name][n], rows[at] - self._block_rows[n]) for n, at in shares]
+                batch[name] = merge(taken, [places for _, places in shares])
         if fields := {name: self.fields[name] for name in wanted if name not in batch}:
-            size = int((self._starts[rows + numbers + 1] - self._starts[rows + numbers]).sum())
-            parts = slices(len(rows), len(rows) * _SLICE // max(size, 1))
-            found = crew.each(lambda part: self._parse(rows[part], numbers[part], fields), parts)
-            for name, field in fields.items():
-                batch[name] = concatenate(
-                    [each[name] for each in found] or [arrow.values_of(pa.nulls(0), field)]
-                )
+            batch |= self._parse_in_slices(rows, numbers, fields)
         return {name: box.cut(batch[name]) for name, box in wanted.items()}
+
+    def _parse_in_slices(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
+        if not len(rows):
+            return {name: arrow.values_of(pa.nulls(0), field) for name, field in fields.items()}
+        size = int(self._spans(rows, numbers)[1].sum())
+        parts = slices(len(rows), len(rows) * _SLICE // max(size, 1))
+        found = crew.each(lambda part: self._parse(rows[part], numbers[part], fields), parts)
+        return {name: concatenate([batch[name] for batch in found]) for name in fields}
 
     def _parse(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
         files = self._block_files[numbers]
@@ -141,21 +127,25 @@ class TextTable(Source):
         for _, picks in groups(kinds):
             dialect = self._dialects[files[picks[0]]]
             text = self._gather(rows[picks], numbers[picks])
-            records = Records(text, *split(text, dialect.delimiter)[:2], dialect.path)
-            if len(records) != len(picks):
-                raise DataError(
-                    "the file has changed since it was indexed. Open it again.", dialect.path
-                )
-            columns = dialect.columns(records, dict(fields))
-            parts.append(
-                {name: arrow.values_of(columns[name], field) for name, field in fields.items()}
-            )
+            starts, ends, _ = split(text, dialect.delimiter)
+            if len(starts) != len(picks):
+                message = "the file has changed since it was indexed. Open it again."
+                raise DataError(message, dialect.path)
+            columns = dialect.columns(Records(text, starts, ends, dialect.path), dict(fields))
+            parts.append({name: arrow.values_of(columns[name], fields[name]) for name in fields})
             places.append(picks)
         return {name: merge([part[name] for part in parts], places) for name in fields}
 
+    def _spans(self, rows: Ints, numbers: Ints) -> tuple[Ints, Ints]:
+        """Where each row starts in its block, and its size."""
+        entries = rows + numbers  # each block before it has one entry more than it has rows
+        starts = self._starts[entries]
+        return starts, self._starts[entries + 1] - starts
+
     def _gather(self, rows: Ints, numbers: Ints) -> Array:
-        starts, files = self._starts[rows + numbers], self._block_files[numbers]
-        sizes = self._starts[rows + numbers + 1] - starts
+        """The text of some rows, with a line end after each."""
+        starts, sizes = self._spans(rows, numbers)
+        files = self._block_files[numbers]
         offsets = offsets_of(sizes + 1)
         text = np.full(offsets[-1], ord("\n"), np.uint8)
         targets, here = address(text) + offsets[:-1], self._in_place[files]
@@ -179,35 +169,48 @@ class TextTable(Source):
         crew.each(decode, np.flatnonzero(~self._in_place).tolist(), "Decoding")
         return store.finish(self._block_counts)
 
+    def _index(self, options: Options, store: _Store) -> tuple[list[indexing.Index], int]:
+        """The index of each file, and an estimate of the size of all their text."""
+        files = self._files.files
+        packed = [compression.codec_of(path) is not None for path in self._paths]
+        sizes = [file.size * (_RATIO if packed[n] else 1) for n, file in enumerate(files)]
+        keep = budget.fits(_GROWTH * sum(sizes))
+
+        def scan(number: int) -> indexing.Index:
+            add = partial(store.add, number)
+            make = partial(indexing.scan, self._dialects[number], options, keep, add)
+            path = self._paths[number]
+            found = make() if packed[number] else indexing.cached(path, options, make)
+            files[number].check()
+            advance(sizes[number])
+            return found
+
+        largest_first = sorted(range(len(files)), key=lambda number: -sizes[number])
+        with progress("Indexing", sum(sizes)) as advance:
+            indexes = dict(zip(largest_first, crew.each(scan, largest_first), strict=True))
+        return [indexes[number] for number in range(len(files))], sum(sizes)
+
     def _learn_fields(self, indexes: list[indexing.Index], options: Options) -> None:
-        first = next(
-            (d for d, found in zip(self._dialects, indexes, strict=True) if found.counts), None
-        )
-        if first is None:
-            raise DataError(
-                "there is no record in it. Check that this is the right file.", self._paths[0]
-            )
-        for dialect in self._dialects if options.fields is None else ():
-            for name in set(first.header or ()) ^ set(dialect.header or first.header or ()):
-                message = f"only one of this file and {first.path} has this column."
-                raise DataError(f"{message} Choose shared ones with fields=.", dialect.path, name)
-        columns = reduce(
-            partial(indexing.merged, clash=first.clash), (i.columns for i in indexes if i.counts)
-        )
-        idle = frozenset(
-            name for name in first.hidden & columns.keys() if columns[name].dtype is None
-        )
+        filled = [number for number, index in enumerate(indexes) if index.counts]
+        if not filled:
+            raise no_records(self._paths[0])
+        first = self._dialects[filled[0]]
+        widen = partial(indexing.merged, clash=first.clash)
+        columns = reduce(widen, (indexes[number].columns for number in filled))
+        if options.fields is None:
+            _check_headers(first, self._dialects)
+            unnamed = first.hidden & columns.keys()
+            self.hidden = frozenset(name for name in unnamed if columns[name].dtype is None)
         for name, seen in columns.items():
-            if seen.dtype is None and not seen.shape and first.header is not None:
-                columns[name] = replace(
-                    seen, dtype=np.dtype(float)
-                )  # empty cells are missing numbers
-            elif seen.dtype is None and not seen.shape and options.fields:
+            if seen.dtype is not None or seen.shape:
+                continue
+            if first.header is not None:  # empty cells are missing numbers
+                columns[name] = replace(seen, dtype=np.dtype(float))
+            elif options.fields:
                 known = first.columns(next(blocks(first.decoded(), first)), None)
                 if name not in known:
                     raise no_such_field(name, known, first.path)
         self.fields = {name: seen.field(name in options.ragged) for name, seen in columns.items()}
-        self.hidden = idle if options.fields is None else frozenset()
 
     def _kept(self, parsed: list[indexing.Parsed]) -> dict[str, list[Values]]:
         """The fields whose values, as they were parsed block by block, serve as they are."""
@@ -215,22 +218,27 @@ class TextTable(Source):
         for name, field in self.fields.items():
             parts = (_as_field(block.pop(name, (None, None))[1], field) for block in parsed)
             fitting = [part for part in parts if part is not None]
-            kept |= {name: fitting} if len(fitting) == len(self._block_files) else {}
+            if len(fitting) == len(self._block_files):
+                kept[name] = fitting
         size = sum(size_of(part) for parts in kept.values() for part in parts)
         return kept if budget.admit(self._parsed, size) else {}
 
 
+def _check_headers(first: Dialect, dialects: list[Dialect]) -> None:
+    for dialect in dialects:
+        if dialect.header and (odd := set(first.header or ()) ^ set(dialect.header)):
+            message = f"only one of this file and {first.path} has this column."
+            raise DataError(f"{message} Choose shared ones with fields=.", dialect.path, min(odd))
+
+
 def _as_field(values: Values | None, field: Field) -> Values | None:
+    """The values of one block in the form of the whole table's field, if they can take it."""
     flat = values.values if isinstance(values, Ragged) and field.shape else values
     if flat is None or field.kind == "object":
         return None
     if field.kind == "text":
         return values if isinstance(flat, Ragged) or flat.dtype.hasobject else None
-    if (
-        not isinstance(flat, np.ndarray)
-        or flat.dtype.hasobject
-        or flat.shape[1:] != field.shape[1:]
-    ):
+    if isinstance(flat, Ragged) or flat.dtype.hasobject or flat.shape[1:] != field.shape[1:]:
         return None
     flat = flat.astype(field.dtype, copy=False)
     if not isinstance(values, Ragged):
