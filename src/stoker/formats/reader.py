@@ -11,6 +11,7 @@ import torch
 
 from stoker.batch import generators
 from stoker.batch.rows import field_of, from_rows
+from stoker.batch.values import Batch, objects, size_of
 from stoker.errors import DataError, listing
 from stoker.formats.blocks import Block, Streamed
 from stoker.formats.options import Options
@@ -19,6 +20,7 @@ from stoker.storage.paths import Paths
 _ROWS, _BYTES = 256, 1 << 22  # the most in a block
 
 Reader = Callable[[str], Iterable[Any]]
+_Row = Mapping[str, Any]
 
 
 def open_stream(paths: Paths, options: Options, reader: Reader) -> Streamed:
@@ -28,21 +30,17 @@ def open_stream(paths: Paths, options: Options, reader: Reader) -> Streamed:
                 break
         else:
             raise DataError("the reader yields no record for any file. Check both.", paths[0])
-    names = options.pick(rows[0], path)
-    block = next(_blocks(lambda _: rows, names, options.fields is not None, path)).parse(
-        slice(0, len(rows))
-    )
-    fields = {name: replace(field_of(block[name]), guessed=True) for name in names}
+    names, chosen = options.pick(rows[0], path), options.fields is not None
+    batch = _batch(rows, names, chosen, path, 0)
+    fields = {name: replace(field_of(batch[name]), guessed=True) for name in names}
     # A Python list is ragged by nature, whatever the first rows show.
     for name, field in fields.items():
         if isinstance(rows[0][name], list) and field.shape:
             fields[name] = replace(field, shape=(None, *field.shape[1:]))
-    return Streamed(
-        fields, partial(_blocks, reader, names, options.fields is not None), python=True
-    )
+    return Streamed(fields, partial(_blocks, reader, names, chosen), python=True)
 
 
-def _own(record: Any) -> Mapping[str, Any]:
+def _own(record: Any) -> _Row:
     """A copy, since a reader may fill one dict or array again and again."""
     items = record.items() if isinstance(record, Mapping) else [("data", record)]
     return {
@@ -51,31 +49,28 @@ def _own(record: Any) -> Mapping[str, Any]:
     }
 
 
-def _groups(reader: Reader, path: str) -> Iterator[list[Mapping[str, Any]]]:
+def _groups(reader: Reader, path: str) -> Iterator[list[_Row]]:
+    """The rows of each block. The size of its first row decides how many there are."""
     records = map(_own, reader(path))
-    while rows := list(islice(records, 1)):
-        size = sum(
-            len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 64)
-            for v in rows[0].values()
-        )
-        yield rows + list(islice(records, min(_BYTES // max(size, 1), _ROWS - 1)))
+    for first in records:
+        values = objects(first.values())
+        size = size_of(values) - values.nbytes  # without the pointers
+        yield [first, *islice(records, min(_BYTES // max(size, 1), _ROWS - 1))]
 
 
 def _blocks(reader: Reader, names: list[str], chosen: bool, path: str) -> Iterator[Block]:
     first = 0
     for rows in _groups(reader, path):
-        for place, row in enumerate(rows):
-            if not (row.keys() >= set(names) if chosen else row.keys() == set(names)):
-                message = (
-                    f"expected the fields {listing(names)} from the reader, found {listing(row)}."
-                )
-                raise DataError(
-                    f"{message} Yield the same ones, or choose with fields=.",
-                    path,
-                    None,
-                    first + place,
-                )
-        yield Block.ready(
-            {name: from_rows([row[name] for row in rows]) for name in names}, len(rows)
-        )
+        yield Block.ready(_batch(rows, names, chosen, path, first), len(rows))
         first += len(rows)
+
+
+def _batch(rows: list[_Row], names: list[str], chosen: bool, path: str, first: int) -> Batch:
+    """Rows may have further fields only if `names` were `chosen` by the user."""
+    expected = set(names)
+    for number, row in enumerate(rows, first):
+        if not (row.keys() >= expected if chosen else row.keys() == expected):
+            problem = f"expected the fields {listing(names)} from the reader, found {listing(row)}."
+            remedy = "Yield the same ones, or choose with fields=."
+            raise DataError(f"{problem} {remedy}", path, row=number)
+    return {name: from_rows([row[name] for row in rows]) for name in names}

@@ -18,15 +18,17 @@ from stoker.columns.source import Source
 from stoker.errors import DataError
 from stoker.formats.blocks import Block, Streamed
 from stoker.formats.options import Options
-from stoker.formats.tar_members import members
+from stoker.formats.tar_members import Member, members
 from stoker.storage import compression, ranges
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths
 from stoker.storage.progress import progress
 
 _BYTES = Field(np.dtype(object), (), "bytes")
-_BLOCK = 1 << 22
+_BLOCK, _BLOCK_ROWS = 1 << 22, 256  # the bytes or rows that complete a block of a stream
 _LARGEST_MEMBER = 1 << 32
+
+_Row = dict[str, bytes | str]
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -38,7 +40,8 @@ class Shards(Source):
     hidden = frozenset({"_stem"})
 
     def __init__(self, paths: Paths, options: Options) -> None:
-        files, lengths = [File(path) for path in paths], list[int]()
+        files = [File(path) for path in paths]
+        lengths: list[int] = []
         found: dict[str, array[int]] = defaultdict(partial(array, "q"))  # row, offset, size
 
         def stems() -> Iterator[str]:
@@ -73,14 +76,14 @@ class Shards(Source):
                 raise self.segments.error_at(_lacks(self._stems[row], name), row, name)
             offsets = offsets_of(sizes)
             data = buffers.empty((int(offsets[-1]),), np.dtype(np.uint8))
-            self._files.read(
-                self.segments.locate(rows)[0], starts, sizes, address(data) + offsets[:-1]
-            )
+            files = self.segments.locate(rows)[0]
+            self._files.read(files, starts, sizes, address(data) + offsets[:-1])
             batch[name] = box.cut(Blobs(data, offsets))
         return batch
 
 
 def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[str]:
+    """Adds the row, offset and size of each member to `found`, and returns the rows' keys."""
     if codec := compression.codec_of(file.path):
         raise DataError(
             f"this archive is compressed with {codec}, so its members cannot be read out of order. "
@@ -93,25 +96,22 @@ def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[s
         for member in members(stream, file.path, file.size):
             if (name := f"{member.key}.{member.field}") in places:
                 raise DataError(_twice(member.path), file.path, member.field)
-            place = member.offset, member.size
-            if member.target is not None:
-                if _same_case(member.target) not in places:
-                    message = (
-                        f"{member.path} is a link to {member.target}, which is no earlier member."
-                    )
-                    raise DataError(
-                        f"{message} Write the archive with tar -h.", file.path, member.field
-                    )
-                place = places[_same_case(member.target)]
-            places[name] = place
-            found[member.field].extend((first_row + rows.setdefault(member.key, len(rows)), *place))
+            places[name] = _place(member, places, file.path)
+            row = first_row + rows.setdefault(member.key, len(rows))
+            found[member.field].extend((row, *places[name]))
     return list(rows)
 
 
-def _same_case(path: str) -> str:
-    folder, name = posixpath.split(path)
+def _place(member: Member, earlier: dict[str, tuple[int, int]], path: str) -> tuple[int, int]:
+    """The offset and size of a member's data, which for a link is that of its target."""
+    if member.target is None:
+        return member.offset, member.size
+    folder, name = posixpath.split(member.target)
     stem, dot, field = name.partition(".")
-    return posixpath.join(folder, stem + dot + field.lower())
+    if place := earlier.get(posixpath.join(folder, stem + dot + field.lower())):
+        return place
+    message = f"{member.path} is a link to {member.target}, which is no earlier member."
+    raise DataError(f"{message} Write the archive with tar -h.", path, member.field)
 
 
 def _lacks(key: str, name: str) -> str:
@@ -130,13 +130,15 @@ def open_stream(paths: Paths, options: Options) -> Streamed:
     return Streamed(dict.fromkeys(names, _BYTES), partial(_blocks, names, bool(options.fields)))
 
 
-def _rows(path: str) -> Iterator[dict[str, bytes | str]]:
+def _rows(path: str) -> Iterator[_Row]:
     """In a stream, the members of a row must lie together."""
-    key, row = None, dict[str, bytes | str]()
+    key = None
+    row: _Row = {}
     with compression.opened(path) as stream:
         for member in members(stream, path):
             if member.key != key:
-                yield from [row] if row else []
+                if row:
+                    yield row
                 key, row = member.key, {"_stem": posixpath.basename(member.key)}
             if member.field in row:
                 raise DataError(_twice(member.path), path, member.field)
@@ -146,27 +148,29 @@ def _rows(path: str) -> Iterator[dict[str, bytes | str]]:
             row[member.field] = data = stream.read(member.size)
             if len(data) != member.size:
                 raise DataError(f"the archive is truncated in {member.path}. Copy it again.", path)
-    yield from [row] if row else []
+    if row:
+        yield row
 
 
 def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:
-    rows, size, first = list[dict[str, bytes | str]](), 0, 0
+    rows: list[_Row] = []
+    size = 0
 
     def block() -> Block:
         batch: Batch = {name: objects(row[name] for row in rows) for name in (*names, "_stem")}
         return Block.ready(batch, len(rows))
 
-    for row in _rows(path):
+    for number, row in enumerate(_rows(path)):
         for name in names:
             if name not in row:
-                raise DataError(_lacks(str(row["_stem"]), name), path, name, first + len(rows))
-        for name in () if chosen else row.keys() - {*names, "_stem"}:
+                raise DataError(_lacks(str(row["_stem"]), name), path, name, number)
+        if not chosen and (unknown := row.keys() - {*names, "_stem"}):
             message = "the first row lacks this field. Name those that you want in fields=[...]."
-            raise DataError(message, path, name, first + len(rows))
+            raise DataError(message, path, min(unknown), number)
         rows.append(row)
         size += sum(map(len, row.values()))
-        if size >= _BLOCK or len(rows) == 256:
+        if size >= _BLOCK or len(rows) == _BLOCK_ROWS:
             yield block()
-            rows, size, first = [], 0, first + len(rows)
+            rows, size = [], 0
     if rows:
         yield block()

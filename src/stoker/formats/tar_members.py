@@ -11,6 +11,12 @@ from stoker.storage import crew
 BLOCK = 512
 _LONGEST_HEADER = 1 << 20
 _ZEROS = bytes(BLOCK)
+_CLUTTER = re.compile(r"__\w*__(/|$)|__MACOSX/")
+
+# Kinds of member, by the type flag in the header.
+_EXTENSIONS = b"xXLKg"  # they describe the members that follow
+_FILES, _LINKS, _WITHOUT_DATA = b"07\0", b"12", b"123456"
+_SYMBOLIC_LINK, _SPARSE = b"2", b"S"
 
 
 class Member(NamedTuple):
@@ -29,7 +35,8 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[M
 
     With the archive's `size`, data is skipped by seeking. Without, the caller must read it all.
     """
-    at, extra = 0, dict[str, str]()
+    at = 0
+    extra: dict[str, str] = {}  # what extensions have said of the next member
 
     def damaged(problem: str) -> DataError:
         return DataError(f"the archive is {problem} at byte {at:,}. Copy or write it again.", path)
@@ -49,58 +56,74 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[M
                 return
             at, header = at + BLOCK, header.ljust(BLOCK, b"\1")
         try:
-            kind, length = header[156:157], _number(header[124:136])
-            if _number(header[148:156]) != sum(header) - sum(header[148:156]) + 8 * ord(" "):
-                raise ValueError
-            if kind in b"xXLKg":
-                if length > _LONGEST_HEADER:
-                    raise ValueError
-                data = read(length + -length % BLOCK)[:length]
-                at += BLOCK + length + -length % BLOCK
-                extra |= (
-                    _pax(data)
-                    if kind in b"xX"
-                    else {"path" if kind == b"L" else "linkpath": _text(data)}
-                    if kind != b"g"
-                    else {}
-                )
+            kind, length = _kind_and_length(header)
+            if kind in _EXTENSIONS:
+                data = read(_padded(length))[:length]
+                at += BLOCK + _padded(length)
+                extra |= _extension(kind, data)
                 continue
-            length = 0 if kind in b"123456" else int(extra.get("size", length))
-            if length < 0 or kind == b"S" or any(key.startswith("GNU.sparse") for key in extra):
-                raise ValueError
+            length = _data_length(kind, length, extra)
         except ValueError:
             raise damaged("damaged, sparse or not tar") from None
-        prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
-        name = posixpath.normpath(extra.get("path") or posixpath.join(prefix, _text(header[:100])))
-        folder = posixpath.dirname(name) if kind == b"2" else ""  # a symbolic link is relative
-        target = (
-            posixpath.normpath(
-                posixpath.join(folder, extra.get("linkpath") or _text(header[157:257]))
-            )
-            if kind in b"12"
-            else None
-        )
-        at, extra = at + BLOCK, {}
+        at += BLOCK
         if size is not None and at + length > size:
             raise damaged("truncated")
-        base = posixpath.basename(name)
-        stem, dot, field = base.partition(".")
-        wanted = (
-            kind in b"0127\0"
-            and stem
-            and dot
-            and base != "Thumbs.db"
-            and not re.match(r"__\w*__(/|$)|__MACOSX/", name)
-        )
-        if wanted:
-            yield Member(name, name[: -len(field) - 1], field.lower(), at, length, target)
-        at += length + -length % BLOCK
+        if member := _member(header, kind, extra, at, length):
+            yield member
+        at, extra = at + _padded(length), {}
         if size is not None:
             stream.seek(at)
-        else:
-            for start in range(0, 0 if wanted else length, 1 << 20):
+            continue
+        if not member:
+            for start in range(0, length, 1 << 20):
                 read(min(length - start, 1 << 20))
-            read(-length % BLOCK)
+        read(_padded(length) - length)
+
+
+def _padded(length: int) -> int:
+    return length + -length % BLOCK
+
+
+def _kind_and_length(header: bytes) -> tuple[bytes, int]:
+    kind, length, checksum = header[156:157], _number(header[124:136]), header[148:156]
+    if _number(checksum) != sum(header) - sum(checksum) + 8 * ord(" "):
+        raise ValueError
+    if kind in _EXTENSIONS and length > _LONGEST_HEADER:
+        raise ValueError
+    return kind, length
+
+
+def _extension(kind: bytes, data: bytes) -> dict[str, str]:
+    if kind == b"L":
+        return {"path": _text(data)}
+    if kind == b"K":
+        return {"linkpath": _text(data)}
+    return {} if kind == b"g" else _pax(data)
+
+
+def _data_length(kind: bytes, declared: int, extra: dict[str, str]) -> int:
+    length = 0 if kind in _WITHOUT_DATA else int(extra.get("size", declared))
+    if length < 0 or kind == _SPARSE or any(key.startswith("GNU.sparse") for key in extra):
+        raise ValueError
+    return length
+
+
+def _member(header: bytes, kind: bytes, extra: dict[str, str], at: int, size: int) -> Member | None:
+    """None for what belongs to no row, such as a folder or a hidden file."""
+    if kind not in _FILES and kind not in _LINKS:
+        return None
+    prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
+    path = posixpath.normpath(extra.get("path") or posixpath.join(prefix, _text(header[:100])))
+    name = posixpath.basename(path)
+    stem, dot, field = name.partition(".")
+    if not stem or not dot or name == "Thumbs.db" or _CLUTTER.match(path):
+        return None
+    target = None
+    if kind in _LINKS:
+        folder = posixpath.dirname(path) if kind == _SYMBOLIC_LINK else ""
+        link = extra.get("linkpath") or _text(header[157:257])
+        target = posixpath.normpath(posixpath.join(folder, link))
+    return Member(path, path[: -len(field) - 1], field.lower(), at, size, target)
 
 
 def _number(field: bytes) -> int:
@@ -125,5 +148,6 @@ def _pax(data: bytes) -> dict[str, str]:
         if not at + len(digits) < end <= len(data):
             raise ValueError
         key, _, value = data[at + len(digits) + 1 : end - 1].partition(b"=")
-        found[_text(key)], at = _text(value), end
+        found[_text(key)] = _text(value)
+        at = end
     return found
