@@ -41,14 +41,18 @@ def _layout(name: str, value: Any) -> Layout:
         value = value.to_numpy()
     if isinstance(value, np.ndarray) and value.dtype.kind == "T":
         value = value.astype(object)
-    if isinstance(value, list | tuple | range) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
-    ):
+    boxed = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    if boxed or isinstance(value, list | tuple | range):
         values = from_rows(list(value))
         known, array = field_of(values), as_array(values)
         return InMemory(array, known if array.dtype == object and array.ndim == 1 else None)
     if isinstance(value, np.ndarray):
         return InMemory(np.asarray(value))
+    return _sliced(name, value)
+
+
+def _sliced(name: str, value: Any) -> Layout:
+    """The layout of another library's array, such as Zarr's."""
     if not all(hasattr(value, attribute) for attribute in ("shape", "dtype", "__getitem__")):
         raise DataError(
             f"expected an array, a tensor or a list, found {type(value).__name__}. To combine "
@@ -56,9 +60,10 @@ def _layout(name: str, value: Any) -> Layout:
             field=name,
         )
     dtype, shape = np.dtype(value.dtype), tuple(map(int, value.shape))
-    how, chunk = f"through {type(value).__name__}.__getitem__", getattr(value, "chunks", None)
+    how = f"through {type(value).__name__}.__getitem__"
     if dtype.hasobject:
         return InSlices(np.dtype(object), shape, value, how, Field(np.dtype(object), (), "object"))
+    chunk = getattr(value, "chunks", None)
     if not isinstance(chunk, tuple) or not all(isinstance(size, int) for size in chunk):
         return InSlices(dtype, shape, value, how)
     return InChunks(dtype, shape, chunk, SliceDecoder(value, dtype, chunk), how, keep=False)

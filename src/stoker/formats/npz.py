@@ -35,12 +35,7 @@ def parse(path: str, options: Options) -> list[Part]:
         for name, info in picked.items():
             with archive.open(info) as member:
                 header = read_header(member, path, name)
-            size = header.size + math.prod(header.shape) * header.dtype.itemsize
-            deflated = info.compress_type == zipfile.ZIP_DEFLATED
-            if size > info.file_size or (
-                deflated and size > _BEST_RATIO * (info.compress_size + 1)
-            ):
-                raise ValueError(f"{info.filename} claims {size:,} bytes, more than it can hold")
+            _check_size(info, header)
             if info.compress_type:
                 unpack = partial(_unpack, file, info.filename, header)
                 layouts[name] = Packed(header.dtype, header.shape, unpack, file)
@@ -56,6 +51,14 @@ def parse(path: str, options: Options) -> list[Part]:
     named = frozenset(name for name in options.fields or () if name in layouts)
     scalars = frozenset(name for name in named if not layouts[name].shape)
     return [Part(path, layouts, constants=scalars, sketch=sketch)]
+
+
+def _check_size(info: zipfile.ZipInfo, header: Header) -> None:
+    size, room = header.size + math.prod(header.shape) * header.dtype.itemsize, info.file_size
+    if info.compress_type == zipfile.ZIP_DEFLATED:
+        room = min(room, _BEST_RATIO * (info.compress_size + 1))
+    if size > room:
+        raise ValueError(f"{info.filename} claims {size:,} bytes, more than it can hold")
 
 
 def _unpack(file: File, name: str, header: Header) -> Array:

@@ -49,6 +49,7 @@ def holder(name: str, known: Collection[str], path: str | None = None) -> str:
 
 
 def prefixes(name: str) -> Iterable[str]:
+    """For "a/b/c": itself, "a/b" and "a"."""
     parts = str(name).split("/")
     return ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
 
@@ -59,9 +60,8 @@ Parse = Callable[[str, Options], list[Part]]
 def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
     """The source for a format of arrays, given the function that parses one of its files."""
     if options.rows == "file":
-        return PerFile(
-            paths, partial(_only_part, parse, options), options.ragged, bool(options.fields)
-        )
+        parse_row = partial(_only_part, parse, options)
+        return PerFile(paths, parse_row, options.ragged, bool(options.fields))
     parts = []
     with progress("Opening", len(paths)) as advance:
         for path in paths:

@@ -7,7 +7,8 @@ import re
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipInfo
 
 import numpy as np
 import torch
@@ -33,9 +34,9 @@ _loading: dict[int, threading.Lock] = {}
 
 
 def open_source(paths: Paths, options: Options) -> Source:
-    return open_arrays(
-        parse, paths, replace(options, rows="file") if options.rows is None else options
-    )
+    if options.rows is None:
+        options = replace(options, rows="file")
+    return open_arrays(parse, paths, options)
 
 
 def parse(path: str, options: Options) -> list[Part]:
@@ -53,26 +54,11 @@ def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
     if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
         raise Unusual  # the legacy format
     with zips.opened(file) as (archive, stream):
-        infos = archive.infolist()
-        folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
-        if any(info.compress_type or not info.filename.startswith(folder) for info in infos):
+        members = _members(archive.infolist(), stream, file)
+        pickled, order = members.get("data.pkl"), members.get("byteorder")
+        if pickled is None or pickled.size > _LONGEST_PICKLE:
             raise Unusual
-        members = {}
-        for info in infos:
-            name = info.filename.removeprefix(folder)
-            checked = name in ("data.pkl", "byteorder")
-            start = (
-                zips.start_of(info, stream, file)
-                if checked or name.startswith("data/")
-                else file.size
-            )
-            members[name] = Member(name, start, info.file_size, checked)
-        pickled = members.get("data.pkl")
-        if pickled is None or pickled.size > _LONGEST_PICKLE or len(members) != len(infos):
-            raise Unusual
-        if "constants.pkl" in members or (
-            "byteorder" in members and _start(file, members["byteorder"]) != b"little"
-        ):
+        if "constants.pkl" in members or (order and _head(file, order) != b"little"):
             raise Unusual
         stream.seek(pickled.start)
         saved = describe(stream.read(pickled.size))
@@ -92,7 +78,24 @@ def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
     return layouts, Sketch(file, "zip with folder", list(members.values()), arrays, constants)
 
 
-def _start(file: File, member: Member) -> bytes:
+def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, Member]:
+    """By their names within the one folder that holds them all."""
+    folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
+    if any(info.compress_type or not info.filename.startswith(folder) for info in infos):
+        raise Unusual
+    members = {}
+    for info in infos:
+        name = info.filename.removeprefix(folder)
+        checked = name in ("data.pkl", "byteorder")
+        needed = checked or name.startswith("data/")
+        start = zips.start_of(info, stream, file) if needed else file.size
+        members[name] = Member(name, start, info.file_size, checked)
+    if len(members) != len(infos):
+        raise Unusual
+    return members
+
+
+def _head(file: File, member: Member) -> bytes:
     """Not through `zipfile`, which would test a checksum that `torch.save` may leave out."""
     return file.read(member.start, min(member.size, 16)).tobytes()
 
@@ -111,36 +114,36 @@ def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> La
         message = f"the tensor needs {end:,} bytes, but has {storage.size if storage else 0:,}."
         raise DataError(f"{message} The file is damaged: write it again.", file.path, name)
     strides = tuple(step * dtype.itemsize for step in tensor.strides)
-    return InFile(
-        dtype, tensor.shape, strides, file, storage.start + tensor.offset * dtype.itemsize
-    )
+    start = storage.start + tensor.offset * dtype.itemsize
+    return InFile(dtype, tensor.shape, strides, file, start)
 
 
 def _loaded(path: str) -> dict[str, Layout]:
     try:
         with _loading.setdefault(os.getpid(), threading.Lock()):
             saved = torch.load(path, map_location="cpu", weights_only=True)
-        return {
-            name: InMemory(from_tensor(leaf.to_dense()))
-            if isinstance(leaf, torch.Tensor)
-            else in_object(leaf)
-            for name, leaf in _leaves(saved, path).items()
-        }
+        return {name: _in_memory(leaf) for name, leaf in _leaves(saved, path).items()}
     except DataError:
         raise
     except Exception as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and culprit:
-            message = (
-                f"loading this file would run code ({culprit[1]}), which Stoker never does. Save "
-                "only tensors, numbers and text, in dicts, lists or tuples."
-            )
-        else:
-            reason = f"{type(error).__name__}: {str(error).strip():.200}"
-            message = (
-                f"the file is truncated, damaged or not from torch.save ({reason}). Write it again."
-            )
-        raise DataError(message, path) from error
+        raise DataError(_why_not_loaded(error), path) from error
+
+
+def _in_memory(leaf: Any) -> Layout:
+    if isinstance(leaf, torch.Tensor):
+        return InMemory(from_tensor(leaf.to_dense()))
+    return in_object(leaf)
+
+
+def _why_not_loaded(error: Exception) -> str:
+    culprit = re.search(r"GLOBAL (\S+)", str(error))
+    if isinstance(error, pickle.UnpicklingError) and culprit:
+        return (
+            f"loading this file would run code ({culprit[1]}), which Stoker never does. Save "
+            "only tensors, numbers and text, in dicts, lists or tuples."
+        )
+    reason = f"{type(error).__name__}: {str(error).strip():.200}"
+    return f"the file is truncated, damaged or not from torch.save ({reason}). Write it again."
 
 
 def _leaves(saved: Any, path: str) -> dict[str, Any]:

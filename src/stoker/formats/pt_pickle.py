@@ -119,16 +119,15 @@ def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
         return arguments[0]
     # A further argument would hold the `conj` and `neg` flags, which change the values.
     if function.text == "torch._utils _rebuild_tensor_v2" and len(arguments) == 6:
-        (tag, storage, key, _, _), offset, shape, strides = arguments[:4]
-        dtype = _STORAGES[storage.text.removeprefix("torch ").removesuffix("Storage")]
-        numbers = [_plain(number) for number in (offset, *shape, *strides)]
-        if (
-            tag == "storage"
-            and len(shape) == len(strides)
-            and 0 <= min(numbers) <= max(numbers) < 2**48
-        ):
-            split = 1 + len(shape)
-            return Tensor(
-                _plain(key), dtype, numbers[0], tuple(numbers[1:split]), tuple(numbers[split:])
-            )
+        return _tensor(*arguments[:4])
     raise Unusual
+
+
+def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:
+    tag, kind, key, _, _ = storage
+    dtype = _STORAGES[kind.text.removeprefix("torch ").removesuffix("Storage")]
+    offset, shape, strides = _plain(offset), tuple(map(_plain, shape)), tuple(map(_plain, strides))
+    in_range = all(0 <= number < 2**48 for number in (offset, *shape, *strides))
+    if tag != "storage" or len(shape) != len(strides) or not in_range:
+        raise Unusual
+    return Tensor(_plain(key), dtype, offset, shape, strides)

@@ -27,10 +27,11 @@ def parse(path: str, options: Options) -> list[Part]:
     if shape[:1] != [-1] and (options.rows != "file" or not shape):
         shape.insert(0, -1)
     shape, dtype = [*shape, *dtype.shape], dtype.base
-    counted = shape[0] == -1
-    if dtype.hasobject or not dtype.itemsize or offset < 0 or min(shape[counted:], default=1) < 1:
+    counted = shape[0] == -1  # else the file is one row
+    row = tuple(shape[1:] if counted else shape)
+    if dtype.hasobject or not dtype.itemsize or offset < 0 or min(row, default=1) < 1:
         raise ValueError(f"cannot read rows of {dtype} with shape={given} from offset={offset}")
-    file, size = File(path), math.prod(shape[counted:]) * dtype.itemsize
+    file, size = File(path), math.prod(row) * dtype.itemsize
     file.require(offset)
     count, spare = divmod(file.size - offset, size)
     if spare or (count != 1 and not counted):
@@ -40,6 +41,5 @@ def parse(path: str, options: Options) -> list[Part]:
             "and offset=, and that the file is whole.",
             path,
         )
-    return [
-        Part(path, {"data": in_file(file, offset, dtype, (*[count][:counted], *shape[counted:]))})
-    ]
+    layout = in_file(file, offset, dtype, (count, *row) if counted else row)
+    return [Part(path, {"data": layout})]

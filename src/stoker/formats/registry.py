@@ -10,6 +10,7 @@ from stoker.storage import ranges
 
 _TEXT = ("encoding",)
 _CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "skip_rows", "text")
+_HDF5 = ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat"
 _IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")
 
@@ -30,9 +31,7 @@ class Format:
 
 
 _ALL = [
-    Format(
-        "hdf5", "hdf5.parts", ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat", rows=(int, "file", "group")
-    ),
+    Format("hdf5", "hdf5.parts", _HDF5, rows=(int, "file", "group")),
     Format("npy", "npy", ".npy", (b"\x93NUMPY",), rows=(int, "file")),
     Format("npz", "npz", ".npz", rows=(int, "file")),
     Format("pt", "pt", ".pt .pth", (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9",), rows=(int, "file")),

@@ -19,6 +19,7 @@ _DAMAGE = (
     RuntimeError,
     struct.error,
     OverflowError,
+    OSError,
 )
 
 
@@ -29,7 +30,7 @@ def opened(file: File) -> Iterator[tuple[zipfile.ZipFile, IO[bytes]]]:
         try:
             with zipfile.ZipFile(stream) as archive:
                 yield archive, stream
-        except (*_DAMAGE, OSError) as error:
+        except _DAMAGE as error:
             message = f"the archive is truncated or damaged ({error}). Copy or write it again."
             raise DataError(message, file.path) from error
 

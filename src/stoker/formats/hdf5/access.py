@@ -20,9 +20,8 @@ def opened(path: str) -> Iterator[Any]:
         with _open(path) as handle:
             yield handle
     except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
-        raise DataError(
-            f"h5py cannot read the file ({error}). {_remedy(path, error)}", path
-        ) from error
+        message = f"h5py cannot read the file ({error}). {_remedy(path, error)}"
+        raise DataError(message, path) from error
 
 
 def _open(path: str) -> Any:
@@ -53,10 +52,8 @@ class Slices:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
         if self.file is None and not self.handle:
-            message = (
-                "its h5py file has been closed. Pass the path to stoker.open, or keep it open."
-            )
-            raise DataError(message, field=self.name.lstrip("/"))
+            remedy = "Pass the path to stoker.open, or keep it open."
+            raise DataError(f"its h5py file has been closed. {remedy}", field=self.name.lstrip("/"))
         if self.file is None:
             return self._read(self.handle, index)
         self.file.check()
@@ -68,16 +65,22 @@ class Slices:
         try:
             found: Any = np.asarray(dataset[index[: dataset.ndim]])
         except (OSError, RuntimeError, TypeError, ValueError) as error:
-            message = (
-                f"the data needs the filter {missing[0]}, which is not installed. Install its "
-                "plugin and set HDF5_PLUGIN_PATH, or rewrite the file with h5repack."
-                if missing
-                else f"the chunk at {tuple(part.start for part in index)} is damaged, fails its "
-                f"checksum or is in a missing file ({error}). Restore the file from a good copy."
-            )
+            message = _why_not_read(missing, index, error)
             row = index[0].start if index else None
             raise DataError(message, dataset.file.filename, self.name.lstrip("/"), row) from error
         return np.asarray(found[(..., *index[dataset.ndim :])])  # items that are arrays add axes
+
+
+def _why_not_read(missing: list[str], index: tuple[slice, ...], error: Exception) -> str:
+    if missing:
+        return (
+            f"the data needs the filter {missing[0]}, which is not installed. Install its "
+            "plugin and set HDF5_PLUGIN_PATH, or rewrite the file with h5repack."
+        )
+    return (
+        f"the chunk at {tuple(part.start for part in index)} is damaged, fails its "
+        f"checksum or is in a missing file ({error}). Restore the file from a good copy."
+    )
 
 
 def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...], str]]:
@@ -91,6 +94,5 @@ def missing_filters(dataset: Any) -> list[str]:
     filters = filters_of(dataset)
     if dataset.is_virtual or not all(h5py.h5z.filter_avail(code) for code, _, _ in filters):
         import hdf5plugin  # noqa: F401  (importing it registers its filters)
-    return [
-        f"{code} {name}".strip() for code, _, name in filters if not h5py.h5z.filter_avail(code)
-    ]
+    missing = ((code, name) for code, _, name in filters if not h5py.h5z.filter_avail(code))
+    return [f"{code} {name}".strip() for code, name in missing]

@@ -23,9 +23,10 @@ from stoker.formats.hdf5.chunks import ChunkDecoder
 from stoker.storage.codecs import Filter
 from stoker.storage.files import File
 
+_SHUFFLE = 2
 _FILTERS = {
     1: "deflate",
-    2: "shuffle",
+    _SHUFFLE: "shuffle",
     3: "fletcher32",
     32000: "lzf",
     32001: "blosc",
@@ -36,16 +37,13 @@ _LARGEST_CHUNK = 1 << 32
 
 
 def layout_of(dataset: Any, file: File | None = None) -> Layout:
-    """`file` is the dataset's, if that is known. It is not, behind an external link."""
+    """`file` is the dataset's, or None if that is unknown, as behind an external link."""
     path, name = dataset.file.filename, dataset.name
     if dataset.shape is None:
         raise DataError("this dataset has no shape. Leave it out with fields=.", path, name)
     dtype, shape = dataset.dtype.base, (*dataset.shape, *dataset.dtype.shape)
     if not dataset.shape:
-        missing_filters(dataset)
-        value = dataset[()]
-        text = isinstance(value, bytes) and dtype.hasobject
-        return InMemory(np.array(value, object), _item(dtype)) if text else in_object(value)
+        return _scalar(dataset)
     if not dataset.size:
         return InMemory(np.zeros(shape, dtype), _item(dtype))
     if file is None and _is_plain_file(dataset.file):
@@ -64,7 +62,7 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
         return in_file(file, dataset.id.get_offset(), dtype, shape)
     if file and not reason and chunk:
         filters = [
-            Filter(_FILTERS[code], values[0] if code == 2 else 1)
+            Filter(_FILTERS[code], values[0] if code == _SHUFFLE else 1)
             for code, values, _ in filters_of(dataset)
         ]
         decoder = ChunkDecoder(SliceDecoder(slices, dtype, chunk), file, name, shape, filters)
@@ -78,19 +76,28 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
     return InChunks(dtype, shape, chunk, SliceDecoder(slices, dtype, chunk), how, sole, bool(file))
 
 
+def _scalar(dataset: Any) -> Layout:
+    missing_filters(dataset)  # registers the plugins that it may need
+    value, dtype = dataset[()], dataset.dtype.base
+    if isinstance(value, bytes) and dtype.hasobject:
+        return InMemory(np.array(value, object), _item(dtype))
+    return in_object(value)
+
+
 def _is_plain_file(handle: Any) -> bool:
     """Whether the file on disk is the one that is open, and all that there is to it."""
     if handle.mode != "r" or handle.swmr_mode or handle.driver not in ("sec2", "windows"):
         return False
+    if os.name != "posix":
+        return True
     try:
-        return os.name != "posix" or os.path.samestat(
-            os.fstat(handle.id.get_vfd_handle()), os.stat(handle.filename)
-        )
+        return os.path.samestat(os.fstat(handle.id.get_vfd_handle()), os.stat(handle.filename))
     except OSError:
         return False
 
 
 def _needs_h5py(dataset: Any) -> str | None:
+    """Why only h5py can read a dataset, if that is so."""
     properties = dataset.id.get_create_plist()
     # `dtype` is the type in memory: 12-bit integers show as int16, and bfloat16 as float32.
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
@@ -102,7 +109,7 @@ def _needs_h5py(dataset: Any) -> str | None:
         if late_axis and h5py.h5o.get_info(dataset.id).hdr.version > 1:
             return "its one unlimited axis is not the first"
         for code, values, name in filters_of(dataset):
-            if code not in _FILTERS or (code == 2 and not (values and values[0])):
+            if code not in _FILTERS or (code == _SHUFFLE and not (values and values[0])):
                 return f"it has the filter {name or code}"
         return None
     if properties.get_layout() != h5py.h5d.CONTIGUOUS or properties.get_external_count():
@@ -114,6 +121,7 @@ def _needs_h5py(dataset: Any) -> str | None:
 
 
 def _item(dtype: np.dtype[Any]) -> Field | None:
+    """The field of one item, for strings and arrays of varying length."""
     if dtype != object:
         return None
     inner = h5py.check_vlen_dtype(dtype)
@@ -123,6 +131,7 @@ def _item(dtype: np.dtype[Any]) -> Field | None:
 
 
 def _slab(shape: tuple[int, ...], item: int) -> tuple[int, ...]:
+    """A shape to use as the chunk of a dataset that has none."""
     sizes: list[int] = []
     for size in reversed(shape):
         sizes.insert(0, min(size, max(_SLICE // (item * math.prod(sizes)), 1)))

@@ -20,6 +20,8 @@ from stoker.formats.options import Options, open_arrays, prefixes
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
+_MATLAB = re.compile("#.*#")  # it keeps what its cells refer to in groups such as "#refs#"
+
 
 def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(parse, paths, options)
@@ -45,9 +47,7 @@ def _parts(root: Any, path: str, file: File | None, options: Options) -> list[Pa
         return [_part(root, path, file, None, options)]
     names = [""]
     for step in filter(None, pattern.split("/")):
-        near = [
-            posixpath.join(name, key) for name in names for key in _subgroups(root[name or "."])
-        ]
+        near = [subgroup for name in names for subgroup in _subgroups(root, name)]
         found = [name for name in near if _matches(posixpath.basename(name), step)]
         if not found:
             message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
@@ -60,21 +60,22 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _subgroups(group: Any) -> list[str]:
-    return sorted((key for key in group if isinstance(group.get(key), h5py.Group)), key=natural)
+def _subgroups(root: Any, name: str) -> list[str]:
+    group = root[name or "."]
+    keys = (key for key in group if isinstance(group.get(key), h5py.Group))
+    return [posixpath.join(name, key) for key in sorted(keys, key=natural)]
 
 
 def _part(group: Any, path: str, file: File | None, label: str | None, options: Options) -> Part:
     layouts: dict[str, Layout] = {}
     constants = set()
     for name in options.fields or options.pick(list(_datasets(group, set())), path):
-        for prefix in prefixes(name):
-            if isinstance(found := group.get(prefix) if prefix else None, h5py.Dataset):
-                own = file if found.id.fileno == group.file.id.fileno == group.id.fileno else None
-                if own and found.file.filename != own.path:  # the group is behind a link too
-                    own = None
-                layouts[prefix] = layouts.get(prefix) or layout_of(found, own)
-                constants |= {prefix} if options.fields and not found.shape else set()
+        for prefix in filter(None, prefixes(name)):
+            if isinstance(dataset := group.get(prefix), h5py.Dataset):
+                if prefix not in layouts:
+                    layouts[prefix] = layout_of(dataset, _own_file(dataset, group, file))
+                if options.fields and not dataset.shape:
+                    constants.add(prefix)
                 break
         else:
             layouts[name] = _attribute(group, name, path, label)
@@ -86,7 +87,14 @@ def _part(group: Any, path: str, file: File | None, label: str | None, options: 
     return Part(path, layouts, label, frozenset(constants), sketch)
 
 
+def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:
+    """`file`, unless the dataset or its group is behind an external link."""
+    together = dataset.id.fileno == group.file.id.fileno == group.id.fileno
+    return file if file and together and dataset.file.filename == file.path else None
+
+
 def _datasets(group: Any, above: set[Any]) -> Iterator[str]:
+    """The paths of all datasets under a group. Links back to the groups `above` are left out."""
     for key in group:
         child = group.get(key)
         if isinstance(child, h5py.Dataset):
@@ -95,12 +103,7 @@ def _datasets(group: Any, above: set[Any]) -> Iterator[str]:
             link = group.get(key, getlink=True)
             message = f"this link leads nowhere ({link}). Restore its target, or use fields=."
             raise DataError(message, group.file.filename, key)
-        # MATLAB keeps what its cells refer to in groups such as "#refs#".
-        elif (
-            isinstance(child, h5py.Group)
-            and not re.fullmatch("#.*#", key)
-            and child.id not in above
-        ):
+        elif isinstance(child, h5py.Group) and not _MATLAB.fullmatch(key) and child.id not in above:
             yield from (f"{key}/{name}" for name in _datasets(child, above | {group.id}))
 
 
