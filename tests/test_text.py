@@ -358,6 +358,13 @@ def test_parquet(tmp_path, memory):
         stoker.open(path)
 
 
+@pytest.mark.parametrize("values", [[1, 2], [True, False], [0.5, 1.5], ["a", "b"], [[1], [2, 3]]])
+def test_a_parquet_column_of_the_null_type_is_missing_values(tmp_path, values):
+    pq.write_table(pa.table({"x": values}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"x": pa.nulls(2)}), tmp_path / "b.parquet")
+    assert agrees(read_all(tmp_path), [{"x": value} for value in [*values, None, None]])
+
+
 @given(
     st.lists(st.lists(st.text("abé\0", max_size=3), max_size=5), min_size=1, max_size=9),
     st.sampled_from([None, 1, 3]),

@@ -204,7 +204,7 @@ def _depends_on_values(declared: arrow.Seen, may_have_nulls: bool, lengths_vary:
     if declared.kind == "object":
         return False
     if not declared.shape:
-        return may_have_nulls and declared.dtype is not None and declared.dtype.kind in "biu"
+        return declared.dtype is None or (may_have_nulls and declared.dtype.kind in "biu")
     axes = declared.shape[1:] if lengths_vary else declared.shape
     return may_have_nulls or (declared.kind == "array" and None in axes)
 
