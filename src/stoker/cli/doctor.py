@@ -5,7 +5,6 @@ import runpy
 import statistics
 import sys
 import time
-import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stdout
@@ -15,7 +14,7 @@ from unittest import mock
 
 from torch.utils import data
 
-from stoker.cli.main import Mistake, Outcome
+from stoker.cli.main import Mistake, Outcome, capitalized
 from stoker.diagnosis import places
 from stoker.diagnosis.doctor import examine
 from stoker.diagnosis.places import Line
@@ -29,6 +28,8 @@ class _Enough(BaseException):
 
 @dataclass
 class _Use:
+    """A loader of the script's, and the line that first iterates over it."""
+
     loader: Any
     line: Line | None
     steps: list[float] = field(default_factory=list)  # the time between a batch and the next call
@@ -36,23 +37,26 @@ class _Use:
 
 @dataclass
 class _Watch:
+    """Times the script's loops, and ends it once they have had a quarter of `seconds`."""
+
     seconds: float
-    stack: ExitStack
-    uses: dict[int, _Use] = field(default_factory=dict)
+    patches: ExitStack = field(default_factory=ExitStack)
+    uses: dict[int, _Use] = field(default_factory=dict)  # by the loader's id
     reports: list[tuple[_Use, Report]] = field(default_factory=list)
     spent: float = 0.0
 
     def patch(self, kind: Any) -> None:
-        original, process = kind.__iter__, os.getpid()
+        original = kind.__iter__
+        process = os.getpid()
 
         def watched(loader: Any) -> Any:
-            inner = sys._getframe(1).f_globals["__name__"].startswith("stoker.")
-            if inner or os.getpid() != process:
+            called_by_stoker = sys._getframe(1).f_globals["__name__"].startswith("stoker.")
+            if called_by_stoker or os.getpid() != process:
                 return original(loader)
             use = self.uses.setdefault(id(loader), _Use(loader, places.caller()))
             return _Watched(self._batches(original(loader), use), loader)
 
-        self.stack.enter_context(mock.patch.object(kind, "__iter__", watched))
+        self.patches.enter_context(mock.patch.object(kind, "__iter__", watched))
 
     def _batches(self, iterator: Iterator[Any], use: _Use) -> Iterator[Any]:
         asked = time.perf_counter()
@@ -68,16 +72,20 @@ class _Watch:
                 raise _Enough
 
     def examine(self) -> None:
-        self.stack.close()
-        for use in self.uses.values() if not self.reports else ():
+        """Reports on each loader that was used, unless that has been done."""
+        self.patches.close()
+        if self.reports:
+            return
+        for use in self.uses.values():
             step = statistics.median(use.steps) if use.steps else None
-            self.reports.append(
-                (use, examine(use.loader, step, self.seconds / len(self.uses), use.line))
-            )
+            report = examine(use.loader, step, self.seconds / len(self.uses), use.line)
+            self.reports.append((use, report))
 
 
 @dataclass
 class _Watched(Iterator[Any]):
+    """An iterator with a length, as PyTorch's have."""
+
     batches: Iterator[Any]
     loader: Any
 
@@ -89,38 +97,47 @@ class _Watched(Iterator[Any]):
 
 
 def run(options: Namespace) -> Outcome:
-    script, failure = options.script, None
+    script = options.script
     if not os.path.isfile(script):
         raise Mistake(f"{script}: no such script")
-    watch = _Watch(options.seconds, ExitStack())
+    watch = _Watch(options.seconds)
     path = [os.path.dirname(os.path.abspath(script)), *sys.path]
     with (
         mock.patch.multiple(sys, argv=[script, *options.arguments], path=path),
         redirect_stdout(sys.stderr),
-        watch.stack,
+        watch.patches,
     ):
         watch.patch(data.DataLoader)
         watch.patch(DataLoader)
-        try:
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
-        except _Enough:
-            pass
-        except SystemExit as end:
-            failure = f"the script exited with {end.code!r}" if end.code else None
-        except Exception as error:
-            line = places.users_line(
-                [(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
-            )
-            failure = f"the script raised {type(error).__name__}: {error}" + (
-                f" (at {line.file}:{line.number})" if line else ""
-            )
+        failure = _run_script(script)
         watch.examine()
     if not watch.reports:
         raise Mistake(failure or f"{script} ended without iterating over a DataLoader")
-    lines, values = [f"{failure[0].upper()}{failure[1:]}", ""] if failure else [], []
-    for use, report in watch.reports:
+    return _outcome(script, failure, watch.reports)
+
+
+def _run_script(script: str) -> str | None:
+    """Returns how the script failed, if it did."""
+    try:
+        runpy.run_path(os.path.abspath(script), run_name="__main__")
+    except _Enough:
+        pass
+    except SystemExit as end:
+        if end.code:
+            return f"the script exited with {end.code!r}"
+    except Exception as error:
+        line = places.raised_at(error)
+        where = f" (at {line.file}:{line.number})" if line else ""
+        return f"the script raised {type(error).__name__}: {error}{where}"
+    return None
+
+
+def _outcome(script: str, failure: str | None, reports: list[tuple[_Use, Report]]) -> Outcome:
+    lines = [capitalized(failure), ""] if failure else []
+    loaders = []
+    for use, report in reports:
         file, number = use.line or (script, 0)
         lines += [f"The loader at {os.path.relpath(file)}:{number}", *repr(report).split("\n"), ""]
-        values.append({"file": file, "line": number, **report.to_dict()})
-    unwell = failure or any(report.status in ("raises", "hangs") for _, report in watch.reports)
-    return Outcome({"error": failure, "loaders": values}, lines[:-1], int(bool(unwell)))
+        loaders.append({"file": file, "line": number, **report.to_dict()})
+    unwell = failure or any(report.status in ("raises", "hangs") for _, report in reports)
+    return Outcome({"error": failure, "loaders": loaders}, lines[:-1], 1 if unwell else 0)

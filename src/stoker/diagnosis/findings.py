@@ -1,28 +1,20 @@
-"""From what was seen to findings, each with its remedy as code."""
+"""From what was seen to findings, each with its evidence and its remedy."""
 
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from torch.utils import data
-
-from stoker.diagnosis.anatomy import Anatomy, is_iterable
+from stoker.diagnosis import remedies
+from stoker.diagnosis.anatomy import Anatomy
+from stoker.diagnosis.loaders import has_worker_processes, is_ours, is_sequential
 from stoker.diagnosis.places import Line, definition
 from stoker.diagnosis.timing import Timing
-from stoker.errors import DataError
-from stoker.formats import registry
-from stoker.loader import routing
-from stoker.loader.known import as_table
-from stoker.loader.loader import DataLoader
-from stoker.steps.transform.known import NotKnown
 from stoker.storage.settings import size_text
 
 _MATTERS = 0.2  # the share of the time from which a kind of work is named
 _LONG_LIST = 100_000
-_MORE_STEPS = "  # add what else your Dataset does with .map(...)"
 
 
 @dataclass(frozen=True)
@@ -38,216 +30,146 @@ class Finding:
     measured: str | None = None  # what was compared for the gain
 
     def at(self, line: Line | None) -> "Finding":
-        return (
-            self if self.file or line is None else replace(self, file=line.file, line=line.number)
-        )
+        """The finding at this line, unless it has one already."""
+        if self.file or line is None:
+            return self
+        return replace(self, file=line.file, line=line.number)
 
 
 def finding(code: str, line: Line | None, evidence: str, remedy: str) -> Finding:
     return Finding(code, None, None, evidence, remedy).at(line)
 
 
-def is_ours(loader: Any) -> bool:
-    """Whether Stoker's own engine reads the data."""
-    return isinstance(loader, DataLoader) and routing.recipe_for(loader)[0] is not None
-
-
-def rebuilt(
-    loader: Any, dataset: str = "loader.dataset", kind: str = "stoker.DataLoader", **changes: Any
-) -> str:
-    """Code that makes a loader like this one."""
-    options: dict[str, Any] = {"batch_size": loader.batch_size}
-    if dataset != "loader.dataset":
-        options = {
-            "batch_size": loader.batch_size or 1,
-            "shuffle": not isinstance(loader.sampler, data.SequentialSampler),
-        }
-    elif type(loader.sampler) is data.RandomSampler:
-        options["shuffle"] = True
-    elif loader.batch_size is None and loader.batch_sampler is not None:
-        options = {"batch_sampler": _Code("loader.batch_sampler")}
-    elif not is_iterable(loader) and type(loader.sampler) is not data.SequentialSampler:
-        options["sampler"] = _Code("loader.sampler")
-    if loader.drop_last:
-        options["drop_last"] = True
-    if dataset == "loader.dataset":
-        if not getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "stoker.")):
-            options["collate_fn"] = _Code("loader.collate_fn")
-        if loader.worker_init_fn:
-            options["worker_init_fn"] = _Code("loader.worker_init_fn")
-    arguments = ", ".join(
-        [
-            dataset,
-            *(
-                f"{name}={value!r}"
-                for name, value in (options | changes).items()
-                if value is not ...
-            ),
-        ]
-    )
-    return f"loader = {kind}({arguments})"
-
-
-class _Code(str):
-    def __repr__(self) -> str:
-        return str(self)
+def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterator[Finding]:
+    """What shows when the loader runs as it is."""
+    if timing.repeats:
+        yield _repeated_stream(loader, anatomy)
+    if timing.disk_bytes > 1e6 and timing.cpu_share < 0.5:
+        yield _disk_bound(loader, timing, anatomy)
+    if has_worker_processes(loader) and (long_list := _long_list(loader.dataset)):
+        dataset, name = long_list
+        yield _worker_memory(dataset, name, timing)
 
 
 def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
-    shares, lines, rows = anatomy.shares, anatomy.lines, max(anatomy.watched_rows, 1)
-    if anatomy.listed and shares["tensor"] > _MATTERS / 2:
-        evidence = (
-            f"a tensor is made of a list of arrays, value by value: {shares['tensor']:.0%} of "
-            "the time"
-        )
-        yield finding(
-            "tensor-from-list",
-            anatomy.listed,
-            evidence,
-            "tensor = torch.from_numpy(np.stack(arrays))",
-        )
-    if is_ours(loader):
-        return
-    opens = sum(anatomy.opened.values()) / rows
-    if opens > 0.5 and shares["load"] > _MATTERS:
-        evidence = (
-            f"{opens:.2g} files are opened for each sample, and loading them takes "
-            f"{shares['load']:.0%} of the time"
-        )
-        remedy = _known_remedy(loader) or _table_remedy(
-            loader, _opening(list(anatomy.opened), anatomy)
-        )
-        yield finding("per-sample-load", lines.get("load"), evidence, remedy)
-    calls = sum(read.calls for read in anatomy.reads.values()) / rows
-    if calls > 0.5 and shares["h5py"] > _MATTERS:
-        remedy = _table_remedy(
-            loader, _opening(list({path: None for path, _ in anatomy.reads}), anatomy)
-        )
-        evidence = (
-            f"calls of h5py, {calls:.2g} for each sample, take {shares['h5py']:.0%} of the time"
-        )
-        yield finding("h5py-row-reads", lines.get("h5py"), evidence, remedy)
-        (_, name), worst = max(anatomy.reads.items(), key=lambda pair: pair[1].decoded)
-        if (factor := worst.decoded / max(worst.delivered, 1)) >= 4 and not isinstance(
-            loader.sampler, data.SequentialSampler
-        ):
-            each = size_text(worst.decoded / worst.calls), size_text(worst.delivered / worst.calls)
-            evidence = (
-                f"a read of {name!r} touches compressed chunks of {each[0]} for {each[1]}, a "
-                f"factor of {factor:,.0f}"
-            )
-            yield finding("chunk-waste", worst.line, evidence, remedy)
-    if shares["transform"] > _MATTERS:
-        remedy = _known_remedy(loader) or (
-            "table = stoker.open({'x': images, 'y': labels}).transform('x', transform)\n"
-            + rebuilt(loader, "table.as_tuple('x', 'y')")
-        )
-        evidence = f"transforms run on one sample at a time: {shares['transform']:.0%} of the time"
-        yield finding("per-sample-transform", lines.get("transform"), evidence, remedy)
+    """What shows in the loader's profile and calls."""
+    yield from _tensor_from_list(anatomy)
+    if not is_ours(loader):
+        yield from _per_sample_load(loader, anatomy)
+        yield from _h5py_row_reads(loader, anatomy)
+        yield from _per_sample_transform(loader, anatomy)
 
 
-def stream_remedy(loader: Any, anatomy: Anatomy | None) -> str:
-    paths = [path for path in anatomy.opened if registry.by_extension(path)] if anatomy else []
-    if not paths:
-        return (
-            "# In __iter__, take only this worker's files:\ninfo = "
-            "torch.utils.data.get_worker_info()\nfiles = files[info.id :: info.num_workers] "
-            "if info else files"
-        )
-    return f"stream = stoker.stream({_source(paths)!r}){_MORE_STEPS}\n" + rebuilt(
-        loader, "stream", shuffle=...
+def redundant_decode(loader: Any, alone: float, shared: float, anatomy: Anatomy | None) -> Finding:
+    """`alone` and `shared` are the bytes read for a row by a lone worker and by one of all."""
+    evidence = (
+        f"one of {loader.num_workers} workers reads {shared:,.0f} bytes for each sample that it "
+        f"keeps, and a lone one {alone:,.0f}"
     )
+    return _unsplit_stream("redundant-decode", evidence, loader, anatomy)
 
 
-def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterator[Finding]:
-    dataset, workers = loader.dataset, loader.num_workers
-    if timing.repeats:
-        evidence = (
-            f"all {workers} workers gave the same batches, so each sample comes {workers} times "
-            "an epoch"
-        )
-        yield finding(
-            "repeated-stream",
-            definition(dataset, "__iter__"),
-            evidence,
-            stream_remedy(loader, anatomy),
-        )
-    if timing.disk_bytes > 1e6 and timing.cpu_share < 0.5:
-        evidence = (
-            f"{size_text(timing.disk_bytes)} came from the disk, and loading was running "
-            f"{timing.cpu_share:.0%} of the time"
-        )
-        remedy = "# Keep more reads in flight, or copy the data to a faster disk.\n"
-        remedy += rebuilt(loader, num_workers=max(8, 2 * workers), worker_method="thread")
-        yield finding(
-            "disk-bound",
-            anatomy.hottest[0][0] if anatomy and anatomy.hottest else None,
-            evidence,
-            remedy,
-        )
-    while (
-        workers and getattr(loader, "worker_method", "process") == "process" and dataset is not None
-    ):
+def not_input_bound(step_seconds: float, batch_seconds: float) -> Finding:
+    evidence = f"a step takes {1e3 * step_seconds:.3g} ms, and a batch {1e3 * batch_seconds:.3g} ms"
+    remedy = "# Leave the loader as it is, and profile the step."
+    return finding("not-input-bound", None, evidence, remedy)
+
+
+def _repeated_stream(loader: Any, anatomy: Anatomy | None) -> Finding:
+    workers = loader.num_workers
+    evidence = (
+        f"all {workers} workers gave the same batches, "
+        f"so each sample comes {workers} times an epoch"
+    )
+    return _unsplit_stream("repeated-stream", evidence, loader, anatomy)
+
+
+def _unsplit_stream(code: str, evidence: str, loader: Any, anatomy: Anatomy | None) -> Finding:
+    remedy = remedies.split_stream(loader, list(anatomy.calls.opened) if anatomy else [])
+    return finding(code, definition(loader.dataset, "__iter__"), evidence, remedy)
+
+
+def _disk_bound(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Finding:
+    evidence = (
+        f"{size_text(timing.disk_bytes)} came from the disk, "
+        f"and loading was running {timing.cpu_share:.0%} of the time"
+    )
+    remedy = "# Keep more reads in flight, or copy the data to a faster disk.\n"
+    remedy += remedies.with_workers(loader, max(8, 2 * loader.num_workers), threads=True)
+    hottest = anatomy.profile.hottest if anatomy else []
+    return finding("disk-bound", hottest[0][0] if hottest else None, evidence, remedy)
+
+
+def _long_list(dataset: Any) -> tuple[Any, str] | None:
+    """The dataset, or one that it wraps, that holds a long list or dict, and that one's name."""
+    while dataset is not None:
         for name, value in getattr(dataset, "__dict__", {}).items():
             if isinstance(value, list | dict) and len(value) >= _LONG_LIST and name != "indices":
-                size = len(value) * (8 + sum(map(sys.getsizeof, islice(value, 100))) / 100)
-                evidence = (
-                    f"{type(dataset).__name__}.{name} is {len(value):,} Python objects (an "
-                    f"estimated {size_text(size)} "
-                    "or more), and each worker copies those that it touches. Workers held "
-                    f"{size_text(timing.worker_bytes)} of their own after this short run"
-                )
-                remedy = (
-                    f"self.{name} = np.array(self.{name})  # one array for each part, if items "
-                    "have parts"
-                )
-                yield finding("worker-memory", definition(dataset, "__init__"), evidence, remedy)
-                return
+                return dataset, name
         dataset = getattr(dataset, "dataset", None)
+    return None
 
 
-def _known_remedy(loader: Any) -> str | None:
-    try:
-        as_table(loader.dataset)
-    except NotKnown:
-        return None
-    return rebuilt(loader)
-
-
-def _table_remedy(loader: Any, opening: str) -> str:
-    return f"table = {opening}{_MORE_STEPS}\n{rebuilt(loader, 'table')}"
-
-
-def _source(paths: list[str]) -> str:
-    """A glob for files like these."""
-    folder = os.path.commonpath([os.path.dirname(path) for path in paths])
-    depth = os.path.relpath(paths[0], folder).count(os.sep)
-    name = os.path.basename(paths[0])
-    stem, extension = os.path.splitext(name)
-    extension = (
-        os.path.splitext(stem)[1] + extension if extension in registry.COMPRESSED else extension
+def _worker_memory(dataset: Any, name: str, timing: Timing) -> Finding:
+    items = vars(dataset)[name]
+    item_bytes = 8 + sum(map(sys.getsizeof, islice(items, 100))) / 100
+    evidence = (
+        f"{type(dataset).__name__}.{name} is {len(items):,} Python objects "
+        f"(an estimated {size_text(len(items) * item_bytes)} or more), "
+        "and each worker copies those that it touches. "
+        f"Workers held {size_text(timing.worker_bytes)} of their own after this short run"
     )
-    return os.path.join(folder, *["*"] * depth, f"*{extension}")
+    remedy = f"self.{name} = np.array(self.{name})  # one array for each part, if items have parts"
+    return finding("worker-memory", definition(dataset, "__init__"), evidence, remedy)
 
 
-def _opening(paths: list[str], anatomy: Anatomy) -> str:
-    """The call of `stoker.open` for what was read."""
-    extension = os.path.splitext(
-        max(paths, key=lambda path: os.path.exists(path) and os.path.getsize(path))
-    )[1]
-    paths = [path for path in paths if path.endswith(extension)]
-    arguments = [repr(paths[0] if len(paths) == 1 else _source(paths))]
-    reads = {name: read for (path, name), read in anatomy.reads.items() if path in paths}
-    whole = len(paths) > anatomy.watched_rows / 2
-    if reads:
-        length = max(reads.values(), key=lambda read: read.delivered).length
-        arguments.append(
-            repr([name for name, read in reads.items() if whole or read.length == length])
+def _tensor_from_list(anatomy: Anatomy) -> Iterator[Finding]:
+    line, share = anatomy.calls.listed, anatomy.profile.kinds["tensor"]
+    if line and share > _MATTERS / 2:
+        evidence = f"a tensor is made of a list of arrays, value by value: {share:.0%} of the time"
+        remedy = "tensor = torch.from_numpy(np.stack(arrays))"
+        yield finding("tensor-from-list", line, evidence, remedy)
+
+
+def _per_sample_load(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+    calls, share = anatomy.calls, anatomy.profile.kinds["load"]
+    per_row = calls.opened.total() / max(calls.rows, 1)
+    if per_row > 0.5 and share > _MATTERS:
+        evidence = (
+            f"{per_row:.2g} files are opened for each sample, "
+            f"and loading them takes {share:.0%} of the time"
         )
-    try:
-        form = registry.of_file(paths[0]).name
-    except DataError:
-        return f"stoker.open({arguments[0]}, dtype='uint8', rows='file')"
-    arguments += ["rows='file'"] * (whole and form in ("hdf5", "npy", "npz"))
-    arguments += ["ragged=['image']"] * (form == "image")
-    return f"stoker.open({', '.join(arguments)})"
+        paths = list(calls.opened)
+        remedy = remedies.as_known_dataset(loader) or remedies.from_table(loader, paths, calls)
+        yield finding("per-sample-load", anatomy.profile.lines.get("load"), evidence, remedy)
+
+
+def _h5py_row_reads(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+    """Also finds chunk waste, which has the same remedy."""
+    calls, share = anatomy.calls, anatomy.profile.kinds["h5py"]
+    per_row = sum(read.calls for read in calls.reads.values()) / max(calls.rows, 1)
+    if per_row <= 0.5 or share <= _MATTERS:
+        return
+    paths = list(dict.fromkeys(path for path, _ in calls.reads))
+    remedy = remedies.from_table(loader, paths, calls)
+    evidence = f"calls of h5py, {per_row:.2g} for each sample, take {share:.0%} of the time"
+    yield finding("h5py-row-reads", anatomy.profile.lines.get("h5py"), evidence, remedy)
+
+    (_, name), worst = max(calls.reads.items(), key=lambda pair: pair[1].decoded)
+    factor = worst.decoded / max(worst.delivered, 1)
+    if factor >= 4 and not is_sequential(loader):
+        decoded = size_text(worst.decoded / worst.calls)
+        delivered = size_text(worst.delivered / worst.calls)
+        evidence = (
+            f"a read of {name!r} touches compressed chunks of {decoded} for {delivered}, "
+            f"a factor of {factor:,.0f}"
+        )
+        yield finding("chunk-waste", worst.line, evidence, remedy)
+
+
+def _per_sample_transform(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+    line, share = anatomy.profile.lines.get("transform"), anatomy.profile.kinds["transform"]
+    if share > _MATTERS:
+        evidence = f"transforms run on one sample at a time: {share:.0%} of the time"
+        remedy = remedies.as_known_dataset(loader) or remedies.batched_transform(loader)
+        yield finding("per-sample-transform", line, evidence, remedy)

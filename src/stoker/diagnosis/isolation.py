@@ -21,7 +21,8 @@ import psutil
 import torch
 
 from stoker.batch import generators
-from stoker.diagnosis.places import Line, users_line
+from stoker.diagnosis import places
+from stoker.diagnosis.places import Line
 
 Result = TypeVar("Result")
 
@@ -39,16 +40,23 @@ class Trouble:
 
 
 def isolated(work: Callable[[], Result], patience: float) -> Result | Trouble:
-    """Without `fork`, it runs on a thread, which is left behind if it hangs."""
-    if not CAN_FORK:
-        outcomes: SimpleQueue[Any] = SimpleQueue()
-        thread = threading.Thread(target=lambda: outcomes.put(_attempt(work)), daemon=True)
-        with generators.untouched():
-            thread.start()
-            try:
-                return outcomes.get(timeout=patience)  # type: ignore[no-any-return]
-            except Empty:
-                return _hanging(thread, patience)
+    """What `work` returns within `patience` seconds, or else what went wrong."""
+    return _in_fork(work, patience) if CAN_FORK else _on_thread(work, patience)
+
+
+def _on_thread(work: Callable[[], Result], patience: float) -> Result | Trouble:
+    """The thread is left behind if it hangs."""
+    outcomes: SimpleQueue[Result | Trouble] = SimpleQueue()
+    thread = threading.Thread(target=lambda: outcomes.put(_attempt(work)), daemon=True)
+    with generators.untouched():
+        thread.start()
+        try:
+            return outcomes.get(timeout=patience)
+        except Empty:
+            return _hanging(thread, patience)
+
+
+def _in_fork(work: Callable[[], Result], patience: float) -> Result | Trouble:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(work, sender, patience))
@@ -81,7 +89,8 @@ def _serve(work: Callable[[], Any], sender: Any, patience: float) -> None:
     logging.disable(logging.WARNING)
     faulthandler.disable()
     sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
-    main, sending = threading.current_thread(), threading.Lock()
+    main = threading.current_thread()
+    sending = threading.Lock()
 
     def send(outcome: Any) -> None:
         with sending:
@@ -92,29 +101,29 @@ def _serve(work: Callable[[], Any], sender: Any, patience: float) -> None:
     send(_attempt(work))
 
 
-def _attempt(work: Callable[[], Any]) -> Any:
+def _attempt(work: Callable[[], Result]) -> Result | Trouble:
     try:
         return work()
     except BaseException as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        starting = any(frame.f_code.co_qualname == "BaseProcess.start" for frame in frames)
-        places = [(f.filename, f.lineno or 0) for f in traceback.extract_tb(error.__traceback__)]
-        last = (str(error).strip().splitlines() or [""])[-1]
-        text = (
-            last
-            if last.startswith(f"{type(error).__name__}:")
-            else f"{type(error).__name__}: {last}"
-        )
-        return Trouble(
-            "raises", text, users_line(places), starting or "could not start" in str(error)
-        )
+        return Trouble("raises", _last_line(error), places.raised_at(error), _while_starting(error))
+
+
+def _last_line(error: BaseException) -> str:
+    """The error's type and message. One from a worker has a whole traceback before these."""
+    lines = str(error).strip().splitlines()
+    last = lines[-1] if lines else ""
+    prefix = f"{type(error).__name__}:"
+    return last if last.startswith(prefix) else f"{prefix} {last}"
+
+
+def _while_starting(error: BaseException) -> bool:
+    functions = [frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return "BaseProcess.start" in functions or "could not start" in str(error)
 
 
 def _hanging(thread: threading.Thread, patience: float) -> Trouble:
     frame = sys._current_frames().get(thread.ident or 0)
-    places = [(f.filename, f.lineno or 0) for f in traceback.extract_stack(frame)] if frame else []
-    ours = max((n for n, (file, _) in enumerate(places) if file == __file__), default=0)
-    return Trouble("hangs", f"no batch came in {patience:.1f} s", users_line(places[ours:]))
+    return Trouble("hangs", f"no batch came in {patience:.1f} s", places.leading_to(frame))
 
 
 @contextmanager

@@ -4,12 +4,15 @@ import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any, NamedTuple
 
 _STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_STOKER, sysconfig.get_path("stdlib") + os.sep, "<frozen", "<built-in", "<thread")
+_ISOLATION = os.path.join(_STOKER, "diagnosis", "isolation.py")
 
 
 class Line(NamedTuple):
@@ -17,30 +20,40 @@ class Line(NamedTuple):
     number: int
 
 
-def is_users(file: str) -> bool:
-    return (
-        not file.startswith(_LIBRARIES) and "-packages" + os.sep not in file and file != "<string>"
-    )
+def innermost(stack: Sequence[tuple[str, int]]) -> Line | None:
+    """The last of the user's lines in a stack that runs from outer to inner."""
+    return next((Line(file, number) for file, number in reversed(stack) if _is_users(file)), None)
 
 
-def users_line(places: Sequence[tuple[str, int]]) -> Line | None:
-    """The innermost, of places that run from outer to inner."""
-    return next((Line(*place) for place in reversed(places) if is_users(place[0])), None)
+def raised_at(error: BaseException) -> Line | None:
+    """The last of the user's lines in the error's traceback."""
+    stack = traceback.extract_tb(error.__traceback__)
+    return innermost([(frame.filename, frame.lineno or 0) for frame in stack])
+
+
+def leading_to(frame: FrameType | None) -> Line | None:
+    """The user's line that led to a frame. An isolated experiment's own caller does not count."""
+    while frame and (file := frame.f_code.co_filename) != _ISOLATION:
+        if _is_users(file):
+            return Line(file, frame.f_lineno or 0)
+        frame = frame.f_back
+    return None
 
 
 def caller() -> Line | None:
-    frame: Any = sys._getframe(1)
-    while frame and not is_users(frame.f_code.co_filename):
-        frame = (
-            None
-            if frame.f_code.co_filename == _STOKER + os.path.join("diagnosis", "isolation.py")
-            else frame.f_back
-        )
-    return Line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    """The user's line that led to this call."""
+    return leading_to(sys._getframe(1))
 
 
 def definition(thing: Any, method: str) -> Line | None:
+    """Where the method is defined, if the user wrote it."""
     with suppress(AttributeError):
         code = inspect.unwrap(getattr(type(thing), method)).__code__
-        return Line(code.co_filename, code.co_firstlineno) if is_users(code.co_filename) else None
+        if _is_users(code.co_filename):
+            return Line(code.co_filename, code.co_firstlineno)
     return None
+
+
+def _is_users(file: str) -> bool:
+    installed = file.startswith(_LIBRARIES) or "-packages" + os.sep in file
+    return not installed and file != "<string>"

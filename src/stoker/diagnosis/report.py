@@ -4,6 +4,7 @@ import html
 import linecache
 import os
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,7 +12,8 @@ from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.places import Line
 from stoker.errors import printable
 
-_BAR, _WIDTH = 30, 96
+_BAR = 30  # characters
+_WIDTH = 96
 
 
 @dataclass
@@ -46,48 +48,51 @@ class Report:
     def _lines(self) -> list[str]:
         lines = [*self.notes]
         if self.rows_per_second is not None:
-            lines.append(
-                f"{self.rows_per_second:,.0f} rows/s: a batch every {_time(self.batch_seconds)}."
-            )
-        if self.stages:
-            bars = {"start-up (once)": self.start_up or 0, **self.stages}
-            longest = max(self.stages.values()) or 1
-            lines += ["", "Time for a batch, as one process works (split by a sampling profiler):"]
-            lines += [
-                f"  {name:<16}{_time(value):>9}  {'#' * min(round(_BAR * value / longest), _BAR)}"
-                for name, value in bars.items()
-            ]
-        if self.hottest:
-            lines += ["", "Hottest lines:"]
-            lines += [
-                f"  {share:4.0%}  {_place(*line)}  {linecache.getline(*line).strip():.60}"
-                for line, share in self.hottest
-            ]
-        if len(self.trials) > 1:
-            lines += [
-                "",
-                "Rows/s: "
-                + "; ".join(f"{name}, {rate:,.0f}" for name, rate in self.trials.items()),
-            ]
-        if self.ceiling is not None:
-            lines += [
-                "",
-                f"A step takes {_time(self.step_seconds)}. Computed from both times, no "
-                f"loader could gain more than {self.ceiling:.2f}x.",
-            ]
-        for finding in self.findings:
-            lines += ["", f"[{finding.code}] {_place(finding.file, finding.line)}".strip()]
-            gain = (
-                "Not tried."
-                if finding.gain is None
-                else f"Measured: {finding.gain:,.1f}x ({finding.measured})."
-            )
-            lines += _wrapped(f"{finding.evidence[:1].upper()}{finding.evidence[1:]}.")
-            lines += [f"      {code}" for code in finding.remedy.split("\n")]
-            lines += _wrapped(gain) if finding.code != "not-input-bound" else []
-        if not self.findings and self.rows_per_second is not None:
-            lines += ["", "No findings."]
+            every = _time(self.batch_seconds)
+            lines.append(f"{self.rows_per_second:,.0f} rows/s: a batch every {every}.")
+        for paragraph in self._paragraphs():
+            lines += ["", *paragraph]
         return [line.rstrip() for line in lines]
+
+    def _paragraphs(self) -> Iterator[list[str]]:
+        if self.stages:
+            yield _chart(self.start_up or 0, self.stages)
+        if self.hottest:
+            yield ["Hottest lines:", *(_hot_line(line, share) for line, share in self.hottest)]
+        if len(self.trials) > 1:
+            rates = "; ".join(f"{name}, {rate:,.0f}" for name, rate in self.trials.items())
+            yield [f"Rows/s: {rates}"]
+        if self.ceiling is not None:
+            limit = f"no loader could gain more than {self.ceiling:.2f}x"
+            yield [f"A step takes {_time(self.step_seconds)}. Computed from both times, {limit}."]
+        yield from map(_described, self.findings)
+        if not self.findings and self.rows_per_second is not None:
+            yield ["No findings."]
+
+
+def _chart(start_up: float, stages: dict[str, float]) -> list[str]:
+    lines = ["Time for a batch, as one process works (split by a sampling profiler):"]
+    longest = max(stages.values()) or 1
+    for name, seconds in {"start-up (once)": start_up, **stages}.items():
+        bar = "#" * min(round(_BAR * seconds / longest), _BAR)
+        lines.append(f"  {name:<16}{_time(seconds):>9}  {bar}")
+    return lines
+
+
+def _hot_line(line: Line, share: float) -> str:
+    code = linecache.getline(line.file, line.number).strip()
+    return f"  {share:4.0%}  {_place(line.file, line.number)}  {code:.60}"
+
+
+def _described(finding: Finding) -> list[str]:
+    lines = [f"[{finding.code}] {_place(finding.file, finding.line)}"]
+    lines += _wrapped(f"{finding.evidence[:1].upper()}{finding.evidence[1:]}.")
+    lines += [f"      {code}" for code in finding.remedy.split("\n")]
+    if finding.gain is not None:
+        lines += _wrapped(f"Measured: {finding.gain:,.1f}x ({finding.measured}).")
+    elif finding.code != "not-input-bound":
+        lines += _wrapped("Not tried.")
+    return lines
 
 
 def _wrapped(text: str) -> list[str]:

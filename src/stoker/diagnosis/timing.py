@@ -1,6 +1,6 @@
-"""Times a loader for a while, on a copy that leaves the user's own as it is."""
+"""Times a loader for a while, and measures what it uses of the machine."""
 
-import copy
+import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,28 +8,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
-from torch.utils import data
 
+from stoker.diagnosis.loaders import is_iterable
 from stoker.loader.foreign import digest
-from stoker.loader.loader import DataLoader
+
+_MOST_FIELDS = 4  # a longer list is taken for a list of rows
 
 
 @dataclass
 class Timing:
-    """All but `start_up` leave out the first batch of each epoch, unless there was no other."""
+    """The first four leave out the first batch of each epoch, unless there was no other."""
 
-    start_up: float = 0.0
     batches: int = 0
     rows: int = 0
     seconds: float = 0.0
     consumer: float = 0.0  # CPU seconds of the thread that takes the batches
+    start_up: float = 0.0
     ended: bool = False
     repeats: bool = False  # whether each worker gave the same batches
     disk_bytes: int = 0
     cpu_share: float = 1.0  # of the time that the processes which load were running
     worker_bytes: int = 0  # memory that workers do not share
     total_batches: int = 0
-    first: list[Any] = field(default_factory=list)
+    first: list[Any] = field(default_factory=list)  # the first batch, if it was kept
 
     @property
     def rate(self) -> float:
@@ -39,144 +40,121 @@ class Timing:
     def batch_seconds(self) -> float:
         return self.seconds / max(self.batches, 1)
 
-
-def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> Any:
-    """It shares the dataset. It neither pins nor moves batches: a fork cannot use a GPU."""
-    shared = (
-        loader.dataset,
-        *(getattr(loader.sampler, name, None) for name in ("data_source", "dataset")),
-    )
-    memo, clone = {id(thing): thing for thing in shared}, copy.copy(loader)
-    state = vars(clone)
-    for name in state.keys() & {
-        "sampler",
-        "batch_sampler",
-        "generator",
-        "_bookmark",
-        "_meter",
-        "_told",
-    }:
-        with suppress(Exception):
-            state[name] = copy.deepcopy(state[name], memo)
-    state |= {"_iterator": None, "pin_memory": False} | dict.fromkeys(state.keys() & {"device"})
-    if workers is not None:
-        state |= {
-            "num_workers": workers,
-            "prefetch_factor": (loader.prefetch_factor or 2) if workers else None,
-        }
-        state |= (
-            {}
-            if workers
-            else {
-                "timeout": 0,
-                "persistent_workers": False,
-                "_DataLoader__multiprocessing_context": None,
-            }
-        )
-    if isinstance(clone, DataLoader):
-        clone.worker_method = "thread" if threads else "process" if workers else clone.worker_method
-        clone._accelerated = False
-    elif threads:
-        batching = (
-            {"batch_sampler": clone.batch_sampler}
-            if clone.batch_sampler
-            else {"sampler": clone.sampler, "batch_size": None}
-        )
-        if isinstance(clone.dataset, data.IterableDataset):
-            batching = {"batch_size": clone.batch_size}
-        return DataLoader(
-            clone.dataset,
-            num_workers=clone.num_workers,
-            collate_fn=clone.collate_fn,
-            worker_method="thread",
-            **batching,
-        )
-    return clone
+    def add_batch(self, rows: int, seconds: float, consumer: float) -> None:
+        self.batches += 1
+        self.rows += rows
+        self.seconds += seconds
+        self.consumer += consumer
 
 
-def timed(loader: Any, seconds: float, keep: bool = False, limit: float | None = None) -> Timing:
-    """For `seconds` from the first batch on. `limit` ends it sooner, counted from the call."""
-    result, firsts, digests = Timing(), Timing(), list[bytes]()
-    workers = getattr(loader, "num_workers", 0)
-    watched = 2 * workers if workers > 1 and isinstance(loader.dataset, data.IterableDataset) else 0
-    began = time.perf_counter()
-    deadline, before = float("inf"), _usage()
+@dataclass
+class _Usage:
+    """Totals for this process and its workers."""
+
+    cpu_seconds: float = 0.0
+    disk_bytes: int = 0
+    worker_bytes: int = 0
+
+
+def timed(loader: Any, seconds: float, keep_first: bool = False) -> Timing:
+    """Runs the loader for `seconds` from its first batch on, through as many epochs as fit."""
+    result, firsts = Timing(), Timing()
+    workers = loader.num_workers
+    compared = workers if workers > 1 and is_iterable(loader) else 0
+    digests: list[bytes] = []  # of two batches from each worker that is compared
+    began, deadline = time.perf_counter(), math.inf
+    before = _usage()
     while time.perf_counter() < deadline:
-        count, last, cpu = 0, time.perf_counter(), time.thread_time()
-        for batch in (iterator := iter(loader)):
-            now, into = time.perf_counter(), result if count else firsts
-            into.batches, into.rows = into.batches + 1, into.rows + _rows_of(batch, loader)
-            into.seconds, into.consumer = (
-                into.seconds + now - last,
-                into.consumer + time.thread_time() - cpu,
-            )
+        count = 0
+        asked, cpu = time.perf_counter(), time.thread_time()
+        iterator = iter(loader)
+        for batch in iterator:
+            now = time.perf_counter()
+            tally = result if count else firsts
+            tally.add_batch(_rows_of(batch, loader), now - asked, time.thread_time() - cpu)
             if not result.total_batches:
-                result.start_up, result.first = now - began, [batch] * keep
-                deadline = min(now + seconds, began + (limit or float("inf")))
-            count, result.total_batches = count + 1, result.total_batches + 1
-            if len(digests) < watched and not result.ended:
+                result.start_up = now - began
+                result.first = [batch] if keep_first else []
+                deadline = now + seconds
+            count += 1
+            result.total_batches += 1
+            if len(digests) < 2 * compared and not result.ended:
                 digests.append(digest(batch))
-            if (
-                now >= deadline
-                and len(digests) >= watched // 2
-                and (count > workers or result.ended)
-            ):
+            heard_from_all = len(digests) >= compared and (count > workers or result.ended)
+            if now >= deadline and heard_from_all:
                 break
-            last, cpu = time.perf_counter(), time.thread_time()
+            asked, cpu = time.perf_counter(), time.thread_time()
         else:
             result.ended = True
-        after = _usage()
+        after = _usage()  # while the iterator keeps its workers alive
         del iterator
         if not count:
             break
     if not result.batches:
         result.batches, result.rows, result.seconds = firsts.batches, firsts.rows, firsts.seconds
-    rounds = [set(digests[:workers]), set(digests[workers:])]
-    result.repeats = (
-        len(digests) >= workers > 1 and max(map(len, rounds)) == 1 and rounds[0] != rounds[1]
-    )
-    result.disk_bytes, result.worker_bytes = after[1] - before[1], after[2]
-    result.cpu_share = (after[0] - before[0]) / (time.perf_counter() - began) / max(workers, 1)
+    result.repeats = _repeats(digests, workers)
+    result.disk_bytes = after.disk_bytes - before.disk_bytes
+    result.worker_bytes = after.worker_bytes
+    elapsed = time.perf_counter() - began
+    result.cpu_share = (after.cpu_seconds - before.cpu_seconds) / elapsed / max(workers, 1)
     return result
 
 
 def bytes_read() -> int:
-    """By this process, from the disk or the page cache. 0 where the system does not say."""
+    """What this process has read from the disk or the page cache, or 0 if that is not known."""
     with suppress(AttributeError, psutil.Error):
         counters = psutil.Process().io_counters()
         return int(getattr(counters, "read_chars", counters.read_bytes))
     return 0
 
 
-def _usage() -> tuple[float, int, int]:
-    """CPU seconds and bytes from disk of this process and its workers; their private memory."""
-    me, cpu, disk, private = psutil.Process(), 0.0, 0, 0
-    for process in (me, *me.children()):
+def _repeats(digests: list[bytes], workers: int) -> bool:
+    """Whether the workers all gave one batch, and then, if any, all another."""
+    if workers < 2 or len(digests) < workers:
+        return False
+    first, second = set(digests[:workers]), set(digests[workers:])
+    return len(first) == 1 and len(second) <= 1 and first != second
+
+
+def _usage() -> _Usage:
+    usage = _Usage()
+    this = psutil.Process()
+    for process in (this, *this.children()):
         with suppress(AttributeError, psutil.Error):
-            cpu += sum(process.cpu_times()[:4])
-            with suppress(OSError), open(f"/proc/{process.pid}/schedstat") as waits:
-                cpu += (
-                    int(waits.read().split()[1]) / 1e9
-                )  # waiting for a CPU is not waiting for a disk
-            disk += process.io_counters().read_bytes if psutil.LINUX else 0
-            private += process.memory_full_info().uss if process is not me else 0
-    return cpu, disk, private
+            usage.cpu_seconds += sum(process.cpu_times()[:4]) + _seconds_queued(process.pid)
+            if psutil.LINUX:
+                usage.disk_bytes += process.io_counters().read_bytes
+            if process is not this:
+                usage.worker_bytes += process.memory_full_info().uss
+    return usage
+
+
+def _seconds_queued(pid: int) -> float:
+    """The time spent waiting for a CPU, which must not be mistaken for waiting for a disk."""
+    with suppress(OSError), open(f"/proc/{pid}/schedstat") as statistics:
+        return int(statistics.read().split()[1]) / 1e9
+    return 0.0
 
 
 def _rows_of(batch: Any, loader: Any) -> int:
-    """The length that the batch's fields agree on, if it is a possible one."""
-    size = getattr(loader, "batch_size", None)
+    """The loader's batch size, unless the batch's fields agree on a smaller length."""
     lengths = list(_lengths(batch))
+    size: int | None = loader.batch_size
     if size is None:
-        return lengths[0] if lengths and getattr(loader, "batch_sampler", None) else 1
-    return size if size in lengths or len(set(lengths)) != 1 else min(lengths[0], size)
+        return lengths[0] if lengths and loader.batch_sampler else 1
+    return min(lengths[0], size) if len(set(lengths)) == 1 else size
 
 
 def _lengths(batch: Any) -> Iterator[int]:
+    """The length of each field."""
     if getattr(batch, "shape", None):
         yield batch.shape[0]
     elif isinstance(batch, Mapping):
         for part in batch.values():
             yield from [len(part)] if isinstance(part, list) else _lengths(part)
     elif isinstance(batch, list | tuple):
-        yield from [len(batch)] if len(batch) > 4 else (n for part in batch for n in _lengths(part))
+        if len(batch) > _MOST_FIELDS:
+            yield len(batch)
+        else:
+            for part in batch:
+                yield from _lengths(part)

@@ -1,0 +1,104 @@
+"""Questions that suit any loader, Stoker's or not, and copies of it to experiment on."""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+from torch.utils import data
+
+from stoker.loader import routing
+from stoker.loader.loader import DataLoader
+
+_CHANGED_BY_A_PASS = {"sampler", "batch_sampler", "generator", "_bookmark", "_meter", "_told"}
+
+
+def is_ours(loader: Any) -> bool:
+    """Whether Stoker's own engine reads the data."""
+    return _recipe(loader) is not None
+
+
+def needs_no_workers(loader: Any) -> bool:
+    """Whether Stoker's own engine reads the data, and runs none of the user's Python."""
+    recipe = _recipe(loader)
+    return recipe is not None and not recipe.python
+
+
+def is_iterable(loader: Any) -> bool:
+    return isinstance(loader.dataset, data.IterableDataset)
+
+
+def is_sequential(loader: Any) -> bool:
+    return isinstance(loader.sampler, data.SequentialSampler)
+
+
+def has_length(loader: Any) -> bool:
+    with suppress(Exception):
+        return len(loader) >= 0
+    return False
+
+
+def has_worker_threads(loader: Any) -> bool:
+    return loader.num_workers > 0 and getattr(loader, "worker_method", None) == "thread"
+
+
+def has_worker_processes(loader: Any) -> bool:
+    return loader.num_workers > 0 and not has_worker_threads(loader)
+
+
+def spawns(loader: Any) -> bool:
+    """Whether it was told to start its workers in another way than by a fork."""
+    return getattr(loader.multiprocessing_context, "_name", "fork") != "fork"
+
+
+def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> Any:
+    """A copy that shares the dataset. It neither pins nor moves batches: a fork has no GPU."""
+    clone = copy.copy(loader)
+    state = vars(clone)  # PyTorch forbids setting some of these as attributes
+    state |= _own_state(clone)
+    state.update(_iterator=None, pin_memory=False)
+    if "device" in state:
+        state["device"] = None
+    if workers:
+        state.update(num_workers=workers, prefetch_factor=loader.prefetch_factor or 2)
+    elif workers == 0:
+        state.update(num_workers=0, prefetch_factor=None, timeout=0, persistent_workers=False)
+        state["_DataLoader__multiprocessing_context"] = None
+    if not isinstance(clone, DataLoader):
+        return _on_threads(clone) if threads else clone
+    if threads or workers:
+        clone.worker_method = "thread" if threads else "process"
+    clone._accelerated = False
+    return clone
+
+
+def _recipe(loader: Any) -> Any:
+    return routing.recipe_for(loader)[0] if isinstance(loader, DataLoader) else None
+
+
+def _own_state(loader: Any) -> dict[str, Any]:
+    """Deep copies of what a pass would change, where they can be made. No dataset is copied."""
+    sampled = [getattr(loader.sampler, name, None) for name in ("data_source", "dataset")]
+    memo = {id(dataset): dataset for dataset in (loader.dataset, *sampled)}
+    state = vars(loader)
+    copies = {}
+    for name in state.keys() & _CHANGED_BY_A_PASS:
+        with suppress(Exception):
+            copies[name] = copy.deepcopy(state[name], memo)
+    return copies
+
+
+def _on_threads(loader: Any) -> DataLoader[Any]:
+    """Stoker's loader in the place of PyTorch's, whose workers cannot be threads."""
+    if is_iterable(loader):
+        batching = {"batch_size": loader.batch_size}
+    elif loader.batch_sampler:
+        batching = {"batch_sampler": loader.batch_sampler}
+    else:
+        batching = {"sampler": loader.sampler, "batch_size": None}
+    return DataLoader(
+        loader.dataset,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_method="thread",
+        **batching,
+    )

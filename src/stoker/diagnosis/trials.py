@@ -1,0 +1,127 @@
+"""Times a loader with each remedy, and with other workers."""
+
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+import stoker
+from stoker.diagnosis import remedies
+from stoker.diagnosis.calls import Stacking
+from stoker.diagnosis.findings import Finding
+from stoker.diagnosis.loaders import (
+    copy_of,
+    has_worker_threads,
+    is_iterable,
+    is_ours,
+    needs_no_workers,
+)
+from stoker.diagnosis.timing import Timing, timed
+from stoker.diagnosis.visit import Visit
+from stoker.storage import machine
+
+
+class Workers(NamedTuple):
+    number: int
+    threads: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.number} {'threads' if self.threads else 'workers'}"
+
+
+def with_gains(
+    visit: Visit, found: list[Finding], base: Timing, seconds: float, base_name: str = "now"
+) -> list[Finding]:
+    """The findings, each with its remedy's gain over `base` if that could be measured."""
+    timings: dict[str, Timing | None] = {}
+    for each in found:
+        if each.remedy not in timings:
+            timings[each.remedy] = _try_remedy(visit, each, seconds)
+    return [_with_gain(each, timings[each.remedy], base, base_name) for each in found]
+
+
+def other_workers(loader: Any) -> list[Workers]:
+    """The settings that are worth a trial, the likeliest first."""
+    if needs_no_workers(loader):
+        return []
+    cpus = machine.cpus()
+    settings = [Workers(0), Workers(cpus)]
+    if is_ours(loader) or not is_iterable(loader):
+        settings.append(Workers(cpus, threads=True))
+    settings += [Workers(2 * cpus), Workers(max(cpus // 2, 2))]
+    current = Workers(loader.num_workers, has_worker_threads(loader))
+    return [each for each in dict.fromkeys(settings) if each != current]
+
+
+def rates_with(
+    visit: Visit, settings: list[Workers], base: Timing, seconds: float
+) -> dict[Workers, float]:
+    """Rows a second under each setting that works, and that there is time for."""
+    rates = {}
+    for workers in settings:
+        if visit.left <= base.batch_seconds + seconds:
+            break
+        trial = partial(_time_with_workers, visit.loader, workers, seconds)
+        timing = visit.attempt(trial, visit.left + 1)
+        if isinstance(timing, Timing) and timing.rate and not timing.repeats:
+            rates[workers] = timing.rate
+    return rates
+
+
+def better_workers(loader: Any, workers: Workers, rate: float, base: Timing) -> Finding:
+    return Finding(
+        code="too-few-workers" if workers.number > loader.num_workers else "too-many-workers",
+        file=None,
+        line=None,
+        evidence=f"{workers} were quicker than the {loader.num_workers} that it has",
+        remedy=remedies.with_workers(loader, workers.number, workers.threads),
+        gain=rate / base.rate,
+        measured=f"{rate:,.0f} rows/s, against {base.rate:,.0f} now",
+    )
+
+
+def _time_with_workers(loader: Any, workers: Workers, seconds: float) -> Timing:
+    return timed(copy_of(loader, workers.number, workers.threads), seconds)
+
+
+def _try_remedy(visit: Visit, found: Finding, seconds: float) -> Timing | None:
+    """None if there is no time left, or the remedy is only advice, or it fails."""
+    if not visit.left:
+        return None
+    if found.code == "tensor-from-list":
+        trial = partial(_time_with_stacking, visit.loader, seconds)
+    elif "\nloader = " in f"\n{found.remedy}":
+        trial = partial(_time_with_code, visit.loader, found.remedy, seconds)
+    else:
+        return None
+    if "stoker." in found.remedy:
+        import_module("stoker.kernels.copy")  # once here, and not again in each fork
+    timing = visit.attempt(trial, visit.left + 1)
+    return timing if isinstance(timing, Timing) else None
+
+
+def _time_with_stacking(loader: Any, seconds: float) -> Timing:
+    with Stacking():
+        return timed(copy_of(loader), seconds)
+
+
+def _time_with_code(loader: Any, remedy: str, seconds: float) -> Timing:
+    """Runs the very code that the user is shown."""
+    names = {"loader": copy_of(loader), "stoker": stoker, "torch": torch, "np": np}
+    exec(remedy, names)
+    return timed(names["loader"], seconds)
+
+
+def _with_gain(found: Finding, timing: Timing | None, base: Timing, base_name: str) -> Finding:
+    if timing is None or not timing.rate or not base.rate:
+        return found
+    measured = (
+        f"{timing.rate:,.0f} rows/s after a start-up of {timing.start_up:.2g} s, "
+        f"against {base.rate:,.0f} {base_name}"
+    )
+    if ".map(...)" in found.remedy:
+        measured += ", for reading alone"
+    return replace(found, gain=timing.rate / base.rate, measured=measured)
