@@ -15,24 +15,15 @@ from stoker.loader.loader import DataLoader
 from stoker.table.opening import open
 from stoker.table.table import Table
 
-_SHOWN = 40
+_SHOWN = 40  # arrays
+_OPTIONS_OF_OPEN = ("fields", "group", "rows", "format", "dtype")
 
 
 def run(options: Namespace) -> Outcome:
     table, arguments, stored = opened(options)
-    call = ", ".join(
-        [repr(options.path), *(f"{name}={value!r}" for name, value in arguments.items())]
-    )
-    ways = DataLoader(table, 64).explain().split("\n")
-    lines = [
-        f"  {name}: {about['dtype']}{about['shape']}, {about['storage']}"
-        for name, about in stored.items()
-    ]
-    lines = (
-        ["Stored in the first file:", *lines[:_SHOWN], *["  ..."] * (len(lines) > _SHOWN), ""]
-        if lines
-        else []
-    )
+    keywords = "".join(f", {name}={value!r}" for name, value in arguments.items())
+    call = f"stoker.open({options.path!r}{keywords})"
+    explanation = DataLoader(table, 64).explain().split("\n")
     fields = {
         name: {"dtype": str(field.dtype), "shape": field.shape}
         for name, field in table.fields.items()
@@ -41,113 +32,141 @@ def run(options: Namespace) -> Outcome:
         "rows": len(table),
         "fields": fields,
         "stored": stored,
-        "explain": ways,
-        "open": f"stoker.open({call})",
+        "explain": explanation,
+        "open": call,
     }
-    return Outcome(values, [*lines, *ways, "", f"table = stoker.open({call})"])
+    return Outcome(values, [*_listing(stored), *explanation, "", f"table = {call}"])
 
 
 def opened(options: Namespace) -> tuple[Table, dict[str, Any], dict[str, Any]]:
     """The table, the arguments that it took, and the arrays of the first file if it has several."""
-    given = {
-        name: getattr(options, name) for name in ("fields", "group", "rows", "format", "dtype")
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    name = "raw" if options.dtype else options.format
-    found = finding.find(options.path, registry.named(name) if name else None)
-    stored, errors = _arrays(found.paths[0], found.form.name), []
-    for arguments in (
-        [given] if given else _guesses(stored, len(found.paths) > 1 and "file" in found.form.rows)
-    ):
+    form = "raw" if options.dtype else options.format
+    found = finding.find(options.path, registry.named(form) if form else None)
+    stored = _arrays(found.paths[0], found.form.name)
+    chosen = {name: getattr(options, name) for name in _OPTIONS_OF_OPEN}
+    given = {name: value for name, value in chosen.items() if value is not None}
+    by_file = len(found.paths) > 1 and "file" in found.form.rows
+    errors = []
+    for guess in [given] if given else _guesses(stored, by_file):
         try:
-            table = open(options.path, **arguments)
-            if ragged := [
-                name
-                for name, field in table.fields.items()
-                if field.ragged and field.kind == "array"
-            ]:
-                with suppress(DataError):
-                    table[:1]
-                    return table, arguments, stored
-                arguments = arguments | {"ragged": ragged}
-                table = open(options.path, **arguments)
-            return table, arguments, stored
+            table, arguments = _open_readable(options.path, guess)
         except DataError as error:
             errors.append(error)
+        else:
+            return table, arguments, stored
     raise errors[0]
 
 
+def _open_readable(path: str, arguments: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
+    """The table and its arguments, which gain `ragged` if it cannot be read without."""
+    table = open(path, **arguments)
+    ragged = [name for name, each in table.fields.items() if each.ragged and each.kind == "array"]
+    if not ragged or _is_readable(table):
+        return table, arguments
+    arguments = arguments | {"ragged": ragged}
+    return open(path, **arguments), arguments
+
+
+def _is_readable(table: Table) -> bool:
+    with suppress(DataError):
+        table[:1]
+        return True
+    return False
+
+
+def _listing(stored: dict[str, Any]) -> list[str]:
+    if not stored:
+        return []
+    lines = [
+        f"  {name}: {about['dtype']}{about['shape']}, {about['storage']}"
+        for name, about in stored.items()
+    ]
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = ["  ..."]
+    return ["Stored in the first file:", *lines, ""]
+
+
 def _arrays(path: str, form: str) -> dict[str, Any]:
-    found = {}
+    """The type, shape and storage of each array, for formats that hold several in a file."""
     if form == "hdf5":
-        import h5py
+        return _hdf5_arrays(path)
+    if form == "npz":
+        return _npz_arrays(path)
+    return {}
 
-        from stoker.formats.hdf5.access import filters_of
-        from stoker.formats.hdf5.access import opened as opened_h5
 
-        def note(name: str, item: Any) -> None:
-            if isinstance(item, h5py.Dataset) and not name.startswith("#"):
-                filters = (
-                    " + ".join(text or str(code) for code, _, text in filters_of(item))
-                    or "uncompressed"
-                )
-                storage = f"chunks of {item.chunks}, {filters}" if item.chunks else "not chunked"
-                found[name] = {
-                    "dtype": str(item.dtype),
-                    "shape": list(item.shape or ()),
-                    "storage": storage,
-                }
+def _hdf5_arrays(path: str) -> dict[str, Any]:
+    import h5py
 
-        with opened_h5(path) as file:
-            file.visititems(note)
-    elif form == "npz":
-        from stoker.formats import npz
-        from stoker.formats.options import Options
+    from stoker.formats.hdf5.access import filters_of
+    from stoker.formats.hdf5.access import opened as opened_h5
 
-        for name, layout in npz.parse(path, Options())[0].layouts.items():
-            storage = "compressed" if hasattr(layout, "unpack") else "uncompressed"
-            found[name] = {
-                "dtype": str(layout.dtype),
-                "shape": list(layout.shape),
-                "storage": storage,
-            }
-    return found
+    arrays = {}
+
+    def note(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and not name.startswith("#"):
+            filters = [text or str(code) for code, _, text in filters_of(item)]
+            compression = " + ".join(filters) or "uncompressed"
+            storage = f"chunks of {item.chunks}, {compression}" if item.chunks else "not chunked"
+            arrays[name] = _about(item, storage)
+
+    with opened_h5(path) as file:
+        file.visititems(note)
+    return arrays
+
+
+def _npz_arrays(path: str) -> dict[str, Any]:
+    from stoker.formats import npz
+    from stoker.formats.options import Options
+
+    return {
+        name: _about(layout, "compressed" if hasattr(layout, "unpack") else "uncompressed")
+        for name, layout in npz.parse(path, Options())[0].layouts.items()
+    }
+
+
+def _about(array: Any, storage: str) -> dict[str, Any]:
+    return {"dtype": str(array.dtype), "shape": list(array.shape or ()), "storage": storage}
 
 
 def _guesses(stored: dict[str, Any], by_file: bool) -> Iterator[dict[str, Any]]:
     """Arguments for `open`, the likeliest first."""
-    numbered: dict[str, set[str]] = defaultdict(set)
-    for name in stored:
-        if match := re.match(r"(.*?)\d+/", name):
-            numbered[match[1]].add(match[0])
-    prefix = max(numbered, key=lambda key: len(numbered[key]), default=None)
-    if prefix is not None and len(numbered[prefix]) > 1:
-        inside = [
-            {name[len(group) :]: about for name, about in stored.items() if name.startswith(group)}
-            for group in sorted(numbered[prefix])
-        ]
-        shared = {
-            name: about
-            for name, about in inside[0].items()
-            if all(name in group for group in inside)
-        }
+    prefix, groups = _numbered_groups(stored)
+    if len(groups) > 1:
         yield {"group": f"{prefix}*"}
-        if fields := _alike(shared):
+        if fields := _of_main_length(_in_every_group(stored, groups)):
             yield {"fields": fields, "group": f"{prefix}*"}
     yield {}
-    if fields := _alike(stored):
+    if fields := _of_main_length(stored):
         yield {"fields": fields}
     if by_file:
         yield {"rows": "file"}
 
 
-def _alike(stored: dict[str, Any]) -> list[str]:
+def _numbered_groups(stored: dict[str, Any]) -> tuple[str, set[str]]:
+    """The largest family of groups, such as "demo_0/" and "demo_1/", after its prefix."""
+    families: dict[str, set[str]] = defaultdict(set)
+    for name in stored:
+        if match := re.match(r"(.*?)\d+/", name):
+            families[match[1]].add(match[0])
+    return max(families.items(), key=lambda pair: len(pair[1]), default=("", set()))
+
+
+def _in_every_group(stored: dict[str, Any], groups: set[str]) -> dict[str, Any]:
+    """The first group's arrays that all the others have too, by their names inside it."""
+    first = min(groups)
+    names = [name.removeprefix(first) for name in stored if name.startswith(first)]
+    shared = [name for name in names if all(group + name in stored for group in groups)]
+    return {name: stored[first + name] for name in shared}
+
+
+def _of_main_length(stored: dict[str, Any]) -> list[str]:
     """The arrays of the length that holds most of the values."""
+    shapes = {name: about["shape"] for name, about in stored.items() if about["shape"]}
+    if not shapes:
+        return []
     sizes: Counter[int] = Counter()
-    for about in stored.values():
-        sizes.update({about["shape"][0]: math.prod(about["shape"])} if about["shape"] else {})
-    return [
-        name
-        for name, about in stored.items()
-        if sizes and about["shape"][:1] == [sizes.most_common(1)[0][0]]
-    ]
+    for shape in shapes.values():
+        sizes[shape[0]] += math.prod(shape)
+    [(length, _)] = sizes.most_common(1)
+    return [name for name, shape in shapes.items() if shape[0] == length]
