@@ -15,7 +15,8 @@ def loaders(name, root, batch_size, kind=DataLoader):
     source, side = (datasets.MNIST, 28) if name == "mnist" else (datasets.CIFAR10, 32)
     plain = [transforms.ToTensor(), transforms.Normalize([0.5], [0.25])]
     augment = [transforms.RandomCrop(side, padding=2)]
-    augment += [transforms.RandomHorizontalFlip()] if name == "cifar10" else []
+    if name == "cifar10":
+        augment.append(transforms.RandomHorizontalFlip())
     train = source(root, transform=transforms.Compose(augment + plain), download=True)
     val = source(root, transform=transforms.Compose(plain))
     test = source(root, train=False, transform=transforms.Compose(plain))
@@ -30,9 +31,14 @@ def loaders(name, root, batch_size, kind=DataLoader):
 
 def network():
     return nn.Sequential(
-        *(nn.LazyConv2d(16, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.LazyLinear(10)),
+        nn.LazyConv2d(16, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(16, 32, 3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.LazyLinear(10),
     )
 
 
@@ -58,7 +64,8 @@ def fit(train, val, test, epochs, patience=3, log=print):
         score = accuracy(model, val, device)
         log(f"epoch {epoch}: validation accuracy {score:.1%}")
         if score > best:
-            best, best_epoch, best_weights = score, epoch, copy.deepcopy(model.state_dict())
+            best, best_epoch = score, epoch
+            best_weights = copy.deepcopy(model.state_dict())
         elif epoch - best_epoch >= patience:
             break
     model.load_state_dict(best_weights)

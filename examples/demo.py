@@ -15,7 +15,8 @@ import stoker
 def write(path, count=20_000):
     """Noisy images in which one row, the label, is brighter."""
     rng = np.random.default_rng(0)
-    images, labels = rng.integers(0, 64, (count, 16, 16), np.uint8), rng.integers(0, 10, count)
+    images = rng.integers(0, 64, (count, 16, 16), np.uint8)
+    labels = rng.integers(0, 10, count)
     images[np.arange(count), labels] += 32
     with h5py.File(path, "w") as file:
         file.create_dataset("images", data=images, chunks=(64, 16, 16), compression="gzip")
@@ -38,10 +39,7 @@ def rate(loader):
     return sum(len(batch["labels"]) for batch in loader) / (time.perf_counter() - start)
 
 
-def main(path):
-    write(path)
-    table = stoker.open(path)
-    print(table)
+def fit(table):
     train, val = table.split([0.9, 0.1], seed=0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
@@ -57,12 +55,22 @@ def main(path):
             )
         print(f"epoch {epoch}: validation accuracy {right / len(val):.1%}")
 
+
+def compare(path):
     with h5py.File(path) as file:
         stock = rate(torch.utils.data.DataLoader(Rows(file), batch_size=256, shuffle=True))
     loader = stoker.DataLoader(stoker.open(path), batch_size=256, shuffle=True)
     print(f"PyTorch's loader over h5py: {stock:12,.0f} rows/s")
     print(f"Stoker, first epoch:        {rate(loader):12,.0f} rows/s")
     print(f"Stoker, later epochs:       {rate(loader):12,.0f} rows/s")
+
+
+def main(path):
+    write(path)
+    table = stoker.open(path)
+    print(table)
+    fit(table)
+    compare(path)
 
 
 if __name__ == "__main__":

@@ -24,8 +24,10 @@ def main(folder, die_at):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 
-    parts, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
-    if (path := folder / "checkpoint.pt").exists():
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    path = folder / "checkpoint.pt"
+    step = 0
+    if path.exists():
         saved = torch.load(path)
         step = saved["step"]
         for name, part in parts.items():

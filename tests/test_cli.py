@@ -22,11 +22,8 @@ def as_json(capsys, *arguments):
 
 def test_help_and_version_do_not_import_torch():
     for option in ("--help", "--version"):
-        done = subprocess.run(
-            [sys.executable, "-X", "importtime", "-m", "stoker", option],
-            capture_output=True,
-            text=True,
-        )
+        command = [sys.executable, "-X", "importtime", "-m", "stoker", option]
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0 and "stoker" in done.stdout and "torch" not in done.stderr
 
 
@@ -47,7 +44,8 @@ def test_info_gives_a_line_that_opens_the_file(tmp_path, capsys, arrays, needs, 
     line = as_json(capsys, "info", path)["open"]
     assert needs in line and len(eval(line)) == rows
     assert main(["info", str(path)]) == 0
-    assert "chunks of (6, 4), deflate" in (text := capsys.readouterr().out) and "\x1b" not in text
+    text = capsys.readouterr().out
+    assert "chunks of (6, 4), deflate" in text and "\x1b" not in text
 
 
 @pytest.mark.parametrize("kind", ["h5", "npy", "pt", "jpg", "jsonl", "csv"])
@@ -78,21 +76,10 @@ def test_doctor_runs_an_unchanged_script(tmp_path):
         "while True:\n"
         "    for batch in loader: print('step')\n"
     )
-    command = [
-        sys.executable,
-        "-m",
-        "stoker",
-        "doctor",
-        "--json",
-        "--seconds",
-        "2",
-        "train.py",
-        "--data",
-        "one.pt",
-    ]
-    [report] = json.loads(
-        subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
-    )["loaders"]
+    arguments = ["doctor", "--json", "--seconds", "2", "train.py", "--data", "one.pt"]
+    command = [sys.executable, "-m", "stoker", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    [report] = json.loads(done.stdout)["loaders"]
     assert report["line"] == 7 and report["step_seconds"] > 0
     assert (report["findings"][0]["code"], report["findings"][0]["line"]) == ("per-sample-load", 4)
 
@@ -100,10 +87,8 @@ def test_doctor_runs_an_unchanged_script(tmp_path):
 def test_cache_deletes_only_what_stoker_wrote(capsys):
     counting(100).cache(disk=True)[0]
     [entry] = as_json(capsys, "cache")["caches"]
-    others = [
-        settings.cache_dir() / name
-        for name in ("mine.txt", "mine.stoker/0.bin", f"{entry['path']}/notes.txt")
-    ]
+    names = ("mine.txt", "mine.stoker/0.bin", f"{entry['path']}/notes.txt")
+    others = [settings.cache_dir() / name for name in names]
     for path in others:
         path.parent.mkdir(exist_ok=True)
         path.write_text("keep")
@@ -123,6 +108,7 @@ def test_a_users_mistake_gets_one_line_and_an_exit_code(tmp_path, capsys):
         ("doctor", "broken.py"),
     ]:
         assert main([command, str(tmp_path / name)]) == 1
-        assert name in (error := capsys.readouterr().err) and error.count("\n") == 1
+        error = capsys.readouterr().err
+        assert name in error and error.count("\n") == 1
     with pytest.raises(SystemExit, match="2"):
         main(["bench"])

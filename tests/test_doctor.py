@@ -42,18 +42,15 @@ class Lines(data.IterableDataset):
     def __iter__(self):
         worker = data.get_worker_info()
         with bz2.open(self.path) as file:
-            for line in (
-                itertools.islice(file, worker.id, None, worker.num_workers) if self.split else file
-            ):
+            start, step = (worker.id, worker.num_workers) if self.split else (0, 1)
+            for line in itertools.islice(file, start, None, step):
                 yield json.loads(line)["id"]
 
 
 def fragments(folder):
-    images = h5py.File(
-        write_h5(
-            folder / "a.h5", {"images": numbers(20_000, 256)}, chunks=(500, 256), compression="gzip"
-        )
-    )["images"]
+    arrays = {"images": numbers(20_000, 256)}
+    path = write_h5(folder / "a.h5", arrays, chunks=(500, 256), compression="gzip")
+    images = h5py.File(path)["images"]
     return data.DataLoader(Rows(20_000, lambda index: images[index]), 16, True)
 
 
@@ -100,24 +97,21 @@ def codes(report):
 def test_each_slow_job_gets_its_finding_and_the_remedy_runs(tmp_path, job, expected):
     loader = job(tmp_path)
     report = stoker.doctor(loader, seconds=5)
-    for finding in map(codes(report).__getitem__, expected):
-        names = {
-            "stoker": stoker,
-            "torch": torch,
-            "np": np,
-            "loader": loader,
-            "arrays": [np.ones(2)] * 3,
-        }
-        exec(finding.remedy, names)
-        assert finding.file == __file__ and finding.code in str(report)
+    for code in expected:
+        finding = codes(report)[code]
+        assert finding.file == __file__ and code in str(report)
         assert (finding.gain is None) == (finding.measured is None)
-        assert (
-            names["tensor"].shape == (3, 2)
-            if job is embeddings
-            else len(list(names["loader"])) > 20
-        )
-    assert job is not fragments or "factor of 500" in codes(report)["chunk-waste"].evidence
-    assert job is not embeddings or report.stages["collate"] > report.stages["fetching"]
+        names = {"stoker": stoker, "torch": torch, "np": np}
+        names |= {"loader": loader, "arrays": [np.ones(2)] * 3}
+        exec(finding.remedy, names)
+        if job is embeddings:
+            assert names["tensor"].shape == (3, 2)
+        else:
+            assert len(list(names["loader"])) > 20
+    if job is fragments:
+        assert "factor of 500" in codes(report)["chunk-waste"].evidence
+    if job is embeddings:
+        assert report.stages["collate"] > report.stages["fetching"]
     assert json.loads(json.dumps(report.to_dict()))["findings"][0]["evidence"]
 
 
@@ -137,7 +131,8 @@ def test_a_healthy_loader_gets_no_finding_and_is_left_as_it_was(monkeypatch, for
             loader.stats()["rows"],
         ]
 
-    before, report = states(), stoker.doctor(loader, seconds=2)
+    before = states()
+    report = stoker.doctor(loader, seconds=2)
     same(states(), before)
     assert (report.status, report.findings) == ("ok", []) and "No findings" in str(report)
 
@@ -157,25 +152,24 @@ def test_workers_that_only_add_hand_over():
 
 
 def test_workers_that_cannot_start():
-    loader = data.DataLoader(
-        Rows(99, lambda index: index), 4, num_workers=2, multiprocessing_context="spawn"
-    )
-    assert (
-        "worker_method='thread'"
-        in codes(stoker.doctor(loader, seconds=2))["workers-cannot-start"].remedy
-    )
+    unpicklable = Rows(99, lambda index: index)
+    loader = data.DataLoader(unpicklable, 4, num_workers=2, multiprocessing_context="spawn")
+    report = stoker.doctor(loader, seconds=2)
+    assert "worker_method='thread'" in codes(report)["workers-cannot-start"].remedy
 
 
-def test_long_lists_in_workers_and_a_slow_disk():
+def test_long_lists_in_workers():
     dataset = Rows(10, int)
     dataset.paths = [f"{n}.jpg" for n in range(200_000)]
     loader = data.DataLoader(dataset, num_workers=1)
     assert "Rows.paths" in codes(stoker.doctor(loader, seconds=1))["worker-memory"].evidence
-    seen = [Timing(disk_bytes=10**8, cpu_share=0.1), Timing(disk_bytes=0, cpu_share=0.1)]
-    assert [
-        [f.code for f in findings.from_timing(data.DataLoader([1]), timing, None)]
-        for timing in seen
-    ] == [["disk-bound"], []]
+
+
+@pytest.mark.parametrize(("disk_bytes", "expected"), [(10**8, ["disk-bound"]), (0, [])])
+def test_waiting_is_blamed_on_the_disk_only_if_it_was_read(disk_bytes, expected):
+    timing = Timing(disk_bytes=disk_bytes, cpu_share=0.1)
+    found = findings.from_timing(data.DataLoader([1]), timing, None)
+    assert [finding.code for finding in found] == expected
 
 
 class Endless(data.IterableDataset):
@@ -203,8 +197,5 @@ def test_names_stay_text():
         raise ValueError("<script>\x1b[2J")
 
     report = stoker.doctor(data.DataLoader(Rows(3, read)), seconds=1)
-    assert (
-        "&lt;script&gt;" in report._repr_html_()
-        and "\\x1b[2J" in str(report)
-        and "\x1b" not in str(report)
-    )
+    assert "&lt;script&gt;" in report._repr_html_()
+    assert "\\x1b[2J" in str(report) and "\x1b" not in str(report)
