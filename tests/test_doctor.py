@@ -18,7 +18,7 @@ from torch.utils import data
 from torchvision import transforms as tv
 
 import stoker
-from stoker.diagnosis import findings, isolation
+from stoker.diagnosis import findings, isolation, remedies
 from stoker.diagnosis.timing import Timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -170,6 +170,14 @@ def test_waiting_is_blamed_on_the_disk_only_if_it_was_read(disk_bytes, expected)
     timing = Timing(disk_bytes=disk_bytes, cpu_share=0.1)
     found = findings.from_timing(data.DataLoader([1]), timing, None)
     assert [finding.code for finding in found] == expected
+
+
+@pytest.mark.parametrize("options", [{"replacement": True}, {"num_samples": 3}])
+def test_a_remedy_keeps_a_sampler_that_is_more_than_a_shuffle(options):
+    sampler = data.RandomSampler(range(10), **options)
+    names = {"loader": data.DataLoader(range(10), sampler=sampler), "torch": torch}
+    exec(remedies.with_workers(names["loader"], 0, threads=False), names)
+    assert names["loader"].sampler is sampler
 
 
 class Endless(data.IterableDataset):

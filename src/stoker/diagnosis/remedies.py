@@ -85,13 +85,19 @@ def _same_arguments(loader: Any) -> list[str]:
 
 def _batching(loader: Any) -> list[str]:
     size = f"batch_size={loader.batch_size}"
-    if type(loader.sampler) is data.RandomSampler:
+    if _only_shuffles(loader.sampler):
         return [size, "shuffle=True"]
     if loader.batch_size is None and loader.batch_sampler is not None:
         return ["batch_sampler=loader.batch_sampler"]
     if is_iterable(loader) or type(loader.sampler) is data.SequentialSampler:
         return [size]
     return [size, "sampler=loader.sampler"]
+
+
+def _only_shuffles(sampler: Any) -> bool:
+    if type(sampler) is not data.RandomSampler or sampler.replacement:
+        return False
+    return len(sampler) == len(sampler.data_source)
 
 
 def _call_of_open(paths: list[str], calls: Calls) -> str:
