@@ -54,9 +54,9 @@ class Box:
         """This box of the part `axes` of a row, as a box of the whole row, if it is one."""
         merged: list[Axis] = []
         kept = [i for i, axis in enumerate(axes) if not isinstance(axis, int)]
-        origins = (
-            None if self.origins is None else np.zeros((len(self.origins), len(axes)), np.int64)
-        )
+        origins = None
+        if self.origins is not None:
+            origins = np.zeros((len(self.origins), len(axes)), np.int64)
         for i, first in enumerate(axes):
             own = kept.index(i) if i in kept else len(self.axes)
             merged.append(_compose(first, self.axes[own] if own < len(self.axes) else None))
@@ -84,12 +84,15 @@ class Box:
             return flat.reshape(len(array), self.span, *flat.shape[1:])
         if self.origins is None and array.ndim > len(self.axes):
             return np.array(_cut(array, (None, *self.axes), (0,) * array.ndim), order="C")
-        origins = (
-            np.zeros((len(array), len(self.axes)), int) if self.origins is None else self.origins
-        )
-        rows = [
-            _cut(np.asarray(row), self.axes, at) for row, at in zip(array, origins, strict=True)
-        ]
+        return self._cut_each(array)
+
+    def _cut_each(self, array: Array) -> Array:
+        """Row by row, for rows that differ in shape or origin."""
+        origins = self.origins
+        if origins is None:
+            origins = np.zeros((len(array), len(self.axes)), int)
+        pairs = zip(array, origins, strict=True)
+        rows = [_cut(np.asarray(row), self.axes, origin) for row, origin in pairs]
         if array.ndim == 1 and None in self.axes and self.origins is None:
             return objects(rows)
         if not rows:
@@ -149,8 +152,11 @@ def positions(index: Any, size: int) -> Ints:
 
 
 def _compose(first: Axis, second: Axis) -> Axis:
-    if first is None or second is None or isinstance(first, int):
-        return second if first is None else first
+    """The positions that `second` picks among those that `first` has picked."""
+    if first is None:
+        return second
+    if second is None or isinstance(first, int):
+        return first
     if isinstance(second, int):
         return first[second]
     if isinstance(first, range) and isinstance(second, range):

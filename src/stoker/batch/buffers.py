@@ -14,7 +14,7 @@ _MOST_IDLE = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
 _idle: deque["_Block"] = deque()
-_leased: dict[int, int] = {}
+_leased: dict[int, int] = {}  # the size of each block in use, by its address
 
 
 class _Block:
@@ -54,7 +54,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL or dtype.hasobject:
         return np.empty(shape, dtype)
-    grain = 1 << size.bit_length() - 4  # sizes within an eighth of each other share blocks
+    grain = 1 << (size.bit_length() - 4)  # sizes within an eighth of each other share blocks
     block = _take(-(-size // grain) * grain)
     lease = _Lease(block, size, min(_MOST_IDLE, settings.memory() // 8))
     return np.asarray(lease).view(dtype).reshape(shape)

@@ -32,7 +32,8 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
         items = {key: map_tensors(function, value) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
             return items
-        (clone := copy.copy(batch)).update(items)
+        clone = copy.copy(batch)
+        clone.update(items)
         return clone
     if type(batch) in (list, tuple) or hasattr(batch, "_fields"):
         parts = [map_tensors(function, part) for part in batch]
@@ -41,6 +42,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
 
 
 def _collate(batch: Any, quicker: dict[Any, Any]) -> Any:
+    """`quicker` maps PyTorch's functions for leaves to those to use in their place."""
     if hasattr(batch, "collated") and (whole := batch.collated()) is not None:
         return whole
     # Users may have added to PyTorch's table, or replaced what is in it.
@@ -57,13 +59,14 @@ def _arrays(batch: Sequence[Any], **options: Any) -> Any:
     first = batch[0]
     dtype, shape = first.dtype, first.shape
     plain = dtype.isbuiltin == 1 and dtype.char in "?bBhHiIlqLefdFD"
-    if not plain or not all(
-        type(x) is np.ndarray and x.dtype is dtype and x.shape == shape for x in batch
-    ):
+    alike = (type(x) is np.ndarray and x.dtype is dtype and x.shape == shape for x in batch)
+    if not plain or not all(alike):
         return stock.collate_numpy_array_fn(batch, **options)
-    size, in_worker = (len(batch), *shape), get_worker_info() is not None
-    tensor = transport.shared(size, to_torch(np.empty(0, dtype)).dtype) if in_worker else None
-    tensor = to_torch(buffers.empty(size, dtype)) if tensor is None else tensor
+    size, tensor = (len(batch), *shape), None
+    if get_worker_info() is not None:
+        tensor = transport.shared(size, to_torch(np.empty(0, dtype)).dtype)
+    if tensor is None:
+        tensor = to_torch(buffers.empty(size, dtype))
     if shape and first.size:
         np.concatenate(batch, out=tensor.numpy().reshape(-1, *shape[1:]))
     else:
@@ -102,32 +105,40 @@ _SENT = {
 }
 
 
-def _difference(samples: list[Any], key: str) -> str | None:
-    """Where the samples first differ in shape."""
+def _difference(samples: list[Any], path: str) -> str | None:
+    """A message on where the samples first differ in shape, if they do."""
     first = samples[0]
-    if isinstance(first, Mapping):
-        children = {f"{key}[{name!r}]": [s[name] for s in samples] for name in first}
-    elif hasattr(first, "shape") or (
-        isinstance(first, Sequence) and not isinstance(first, str | bytes)
-    ):
-        shapes = [
-            tuple(s.shape) if hasattr(s, "shape") else (len(s),) if hasattr(s, "__len__") else ()
-            for s in samples
-        ]
+    if not isinstance(first, Mapping) and (hasattr(first, "shape") or _is_sequence(first)):
+        shapes = [_shape(sample) for sample in samples]
         for number, shape in enumerate(shapes):
             if shape != shapes[0]:
                 return (
-                    f"cannot stack sample{key}: its shape is {shapes[0]} in sample 0 of the batch "
+                    f"cannot stack sample{path}: its shape is {shapes[0]} in sample 0 of the batch "
                     f"and {shape} in sample {number}. Pad, crop or resize them to one shape, or "
                     "pass a collate_fn."
                 )
-        names = (
-            []
-            if hasattr(first, "shape")
-            else [f".{n}" for n in getattr(first, "_fields", ())]
-            or [f"[{n}]" for n in range(len(first))]
-        )
-        children = {key + name: [s[n] for s in samples] for n, name in enumerate(names)}
-    else:
-        return None
-    return next(filter(None, (_difference(part, name) for name, part in children.items())), None)
+    for key, suffix in _parts(first).items():
+        if difference := _difference([sample[key] for sample in samples], path + suffix):
+            return difference
+    return None
+
+
+def _is_sequence(sample: Any) -> bool:
+    return isinstance(sample, Sequence) and not isinstance(sample, str | bytes)
+
+
+def _shape(sample: Any) -> tuple[int, ...]:
+    if hasattr(sample, "shape"):
+        return tuple(sample.shape)
+    return (len(sample),) if hasattr(sample, "__len__") else ()
+
+
+def _parts(sample: Any) -> dict[Any, str]:
+    """The key of each part of a sample, and how it is written in Python."""
+    if isinstance(sample, Mapping):
+        return {key: f"[{key!r}]" for key in sample}
+    if hasattr(sample, "shape") or not _is_sequence(sample):
+        return {}
+    if names := getattr(sample, "_fields", ()):
+        return {number: f".{name}" for number, name in enumerate(names)}
+    return {number: f"[{number}]" for number in range(len(sample))}

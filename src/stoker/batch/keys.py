@@ -22,19 +22,17 @@ def key_of(*parts: int | str) -> np.uint64:
 
 
 def _spread(values: Any, count: int, dtype: type) -> Any:
-    return (
-        np.full(count, values, dtype)
-        if np.ndim(values) == 0
-        else np.ascontiguousarray(values, dtype)
-    )
+    """An array for a kernel: the values, or one value `count` times."""
+    if np.ndim(values) == 0:
+        return np.full(count, values, dtype)
+    return np.ascontiguousarray(values, dtype)
 
 
 def derive(keys: Keys | np.uint64, values: Ints | int) -> Keys:
     """A new key from each key and value. At least one of the two is an array."""
-    out = np.empty(np.size(keys if np.ndim(keys) else values), np.uint64)
-    kernels.shuffle.derive(
-        _spread(keys, len(out), np.uint64), _spread(values, len(out), np.int64), out
-    )
+    count = np.size(keys if np.ndim(keys) else values)
+    out = np.empty(count, np.uint64)
+    kernels.shuffle.derive(_spread(keys, count, np.uint64), _spread(values, count, np.int64), out)
     return out
 
 
@@ -55,6 +53,8 @@ def generators(keys: Keys) -> Iterator[np.random.Generator]:
 
 
 class _Mixed(ISpawnableSeedSequence):
+    """A seed sequence whose words are well mixed already, and are given as they are."""
+
     def __init__(self, words: Keys) -> None:
         self._words = words
 
@@ -68,7 +68,12 @@ class _Mixed(ISpawnableSeedSequence):
 
 def permute(keys: Keys | np.uint64, lengths: Ints | int, places: Ints) -> Ints:
     """What stands at each place in the shuffle of `range(length)` that its key picks."""
-    count, out = len(places), np.empty(len(places), np.int64)
-    arguments = _spread(keys, count, np.uint64), _spread(lengths, count, np.int64)
-    kernels.shuffle.permute(*arguments, _spread(places, count, np.int64), out)
+    count = len(places)
+    out = np.empty(count, np.int64)
+    kernels.shuffle.permute(
+        _spread(keys, count, np.uint64),
+        _spread(lengths, count, np.int64),
+        _spread(places, count, np.int64),
+        out,
+    )
     return out

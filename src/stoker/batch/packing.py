@@ -22,7 +22,11 @@ _PLAIN = {
 
 
 class Packer:
-    """Its form is "array", "text", "lists of text", or else "objects" or "arrays of objects"."""
+    """Writes a field's values to three spools: their bytes, their sizes, and the sizes of lists.
+
+    The first batch sets `form`: "array", "text", "lists of text", "objects" or "arrays of objects".
+    The last two are pickled row by row.
+    """
 
     def __init__(self, name: str, field: Field, new_spool: NewSpool, trusted: bool) -> None:
         self._name, self._field, self._trusted = name, field, trusted
@@ -47,25 +51,21 @@ class Packer:
         self._sizes.write(blobs.lengths)
 
     def _add_arrays(self, values: Values) -> None:
-        field = self._field
-        if (
-            isinstance(values, Ragged)
-            and isinstance(values.values, np.ndarray)
-            and values.values.dtype != object
-        ):
-            shapes = np.tile(ints(values.values.shape), (len(values), 1))
-            shapes[:, 0] = values.lengths
-            pieces = [values.values[values.offsets[0] : values.offsets[-1]]]
-        else:
-            shapes = as_array(SHAPE.cut(values)) if _varies(field) else ints([])
-            pieces = (
-                [values]
-                if isinstance(values, np.ndarray) and values.dtype != object
-                else list(as_array(values))
-            )
-        self._sizes.write(shapes if _varies(field) else b"")
-        for piece in pieces:
-            self._data.write(np.asarray(piece, field.dtype))
+        if isinstance(values, Ragged) and _is_plain_array(values.values):
+            self._add_ragged(values)
+            return
+        if _varies(self._field):
+            self._sizes.write(as_array(SHAPE.cut(values)))
+        for piece in [values] if _is_plain_array(values) else as_array(values):
+            self._data.write(np.asarray(piece, self._field.dtype))
+
+    def _add_ragged(self, rows: Ragged) -> None:
+        if _varies(self._field):
+            shapes = np.tile(ints(rows.values.shape), (len(rows), 1))
+            shapes[:, 0] = rows.lengths
+            self._sizes.write(shapes)
+        flat = rows.values[rows.offsets[0] : rows.offsets[-1]]
+        self._data.write(np.asarray(flat, self._field.dtype))
 
     def _pickled(self, item: Any) -> bytes:
         try:
@@ -73,28 +73,29 @@ class Packer:
             if not self._trusted:
                 _PlainData(io.BytesIO(data)).load()
         except (pickle.PickleError, TypeError, AttributeError) as error:
-            message = (
-                f"cannot cache a {type(item).__name__} ({error}). Turn it into arrays or text."
-            )
-            raise DataError(message, field=self._name) from error
+            raise DataError(
+                f"cannot cache a {type(item).__name__} ({error}). Turn it into arrays or text.",
+                field=self._name,
+            ) from error
         return data
 
 
 @dataclass(frozen=True)
 class Unpacked:
-    """`shapes` are there if `values` holds flattened rows, and `trusted` if it holds pickles."""
+    """A packed field, from which rows can be taken."""
 
     values: Values
-    shapes: Ints | None = None
-    trusted: bool | None = None
-    stacks: bool = False
+    shapes: Ints | None = None  # of the rows, if `values` holds them flattened
+    trusted: bool | None = None  # None unless `values` holds pickles
+    stacks: bool = False  # whether the unpickled rows form one array
 
     def extents(self, rows: Ints) -> tuple[Ints, Ints]:
         """Where the rows lie in the first run of bytes, and their sizes."""
         values, starts, stops = self.values, rows, rows + 1
         while isinstance(values, Ragged):
             values, starts, stops = values.values, values.offsets[starts], values.offsets[stops]
-        return starts * values[:1].nbytes, (stops - starts) * values[:1].nbytes
+        item_size = values[:1].nbytes
+        return starts * item_size, (stops - starts) * item_size
 
     def take(self, rows: Ints) -> Values:
         values = take(self.values, rows)
@@ -109,13 +110,18 @@ class Unpacked:
 
 
 def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bool) -> Unpacked:
+    """The `length` rows that a `Packer` of this form wrote as `parts`."""
     data, sizes, inner_sizes = parts[0], parts[1].view(np.int64), parts[2].view(np.int64)
     if form.endswith("objects") or not length:
-        return Unpacked(Blobs(data, offsets_of(sizes)), None, trusted, form != "objects")
-    if form != "array":
-        text = Text(data, offsets_of(sizes))
-        return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)))
-    flat = data.view(field.dtype)
+        return Unpacked(Blobs(data, offsets_of(sizes)), trusted=trusted, stacks=form != "objects")
+    if form == "array":
+        return _unpack_arrays(data.view(field.dtype), sizes, field, length)
+    text = Text(data, offsets_of(sizes))
+    return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)))
+
+
+def _unpack_arrays(flat: Array, sizes: Ints, field: Field, length: int) -> Unpacked:
+    """In the simplest form that the rows' shapes allow."""
     if not _varies(field):
         return Unpacked(flat.reshape(length, *field.shape))
     shapes = sizes.reshape(length, len(field.shape))
@@ -136,7 +142,12 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
+def _is_plain_array(values: Values) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype != object
+
+
 def _varies(field: Field) -> bool:
+    """Whether rows may differ in shape, so that each one's is written."""
     return bool(field.shape) and (field.ragged or field.guessed)
 
 
@@ -152,15 +163,12 @@ def _items(values: Values) -> list[Any]:
 
 def _form_of(values: Values, field: Field) -> str:
     if isinstance(values, Ragged):
-        flat = values if isinstance(values, Blobs) else values.values
-        if isinstance(flat, Text) and not field.optional:
-            return "text" if flat is values else "lists of text"
+        if isinstance(values, Text) and not field.optional:
+            return "text"
+        if isinstance(values.values, Text) and not field.optional:
+            return "lists of text"
     elif values.dtype == object and values.ndim > 1:
         return "arrays of objects"
     if field.dtype.kind not in "SU" and not field.dtype.hasobject:
         return "array"
-    return (
-        "arrays of objects"
-        if isinstance(values, np.ndarray) and values.dtype != object
-        else "objects"
-    )
+    return "arrays of objects" if _is_plain_array(values) else "objects"

@@ -30,24 +30,30 @@ def from_rows(items: Sequence[Any]) -> Values:
     if kinds <= {bool, int, float}:
         return _numbers(items, kinds)
     if kinds <= {list, tuple}:
-        flat = [part for item in items for part in item]
-        inner = from_rows(flat) if flat else np.zeros(0)
-        lengths = [len(item) for item in items]
-        if isinstance(inner, Ragged) or inner.dtype.hasobject:
-            text = all(isinstance(part, str) for part in flat)
-            return Ragged(inner, offsets_of(lengths)) if text else objects(items)
-        if min(lengths) == max(lengths):
-            return inner.reshape(len(items), lengths[0], *inner.shape[1:])
-        return Ragged(inner, offsets_of(lengths))
+        return _lists(items)
     numeric = (np.ndarray, np.generic, torch.Tensor, bool, int, float, list, tuple)
     if not all(issubclass(kind, numeric) for kind in kinds):
         return objects(items)
     return _arrays([_array(item) for item in items])
 
 
+def _lists(items: Sequence[Any]) -> Values:
+    flat = [part for item in items for part in item]
+    inner = from_rows(flat) if flat else np.zeros(0)
+    lengths = [len(item) for item in items]
+    if isinstance(inner, Ragged) or inner.dtype.hasobject:
+        text = all(isinstance(part, str) for part in flat)
+        return Ragged(inner, offsets_of(lengths)) if text else objects(items)
+    if min(lengths) == max(lengths):
+        return inner.reshape(len(items), lengths[0], *inner.shape[1:])
+    return Ragged(inner, offsets_of(lengths))
+
+
 def _numbers(items: Sequence[Any], kinds: set[type]) -> Array:
+    if kinds == {bool}:
+        return np.array(items, bool)
     try:
-        array = np.array(items, bool if kinds == {bool} else float if float in kinds else np.int64)
+        array = np.array(items, float if float in kinds else np.int64)
     except OverflowError:
         return objects(items)
     rounded = {int, float} <= kinds and any(type(n) is int and abs(n) > 2**53 for n in items)

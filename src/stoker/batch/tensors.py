@@ -47,13 +47,12 @@ def to_torch(values: Values, text: bool = False) -> Any:
         return [_item(row, text) for row in values.tolist()]
     dtype = values.dtype
     if dtype.char in _NUMERIC and dtype.isbuiltin != 2:
-        return torch.from_numpy(
-            values if dtype.isnative else values.astype(dtype.newbyteorder("="))
-        )
+        native = values if dtype.isnative else values.astype(dtype.newbyteorder("="))
+        return torch.from_numpy(native)
     if dtype.name in _EXTRA:
         return torch.from_numpy(values.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
     if dtype.names:
-        return {name: to_torch(values[name].copy(), True) for name in dtype.names}
+        return {name: to_torch(values[name].copy(), text=True) for name in dtype.names}
     if dtype.kind in "OSU":
         return _item(values.tolist(), text or dtype.kind == "S")
     return values

@@ -14,17 +14,14 @@ _SMALL = 1 << 16  # below this, the pipe is quicker than passing a descriptor
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its bytes, dtype and shape are all there is to it."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
-    special = special or tensor.is_conj() or tensor.is_neg()
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not special
-    )
+    return not (special or tensor.is_conj() or tensor.is_neg())
 
 
 def shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+    """An empty tensor in shared memory, or None if it is small or there is no room."""
     size = math.prod(shape) * dtype.itemsize
     # Older versions of torch do not notice a full /dev/shm until a write kills the process.
     if size < _SMALL or not _has_room(size):
@@ -45,7 +42,7 @@ def for_sending(tensor: torch.Tensor) -> Any:
 
 
 def descriptors_are_scarce() -> bool:
-    """Each shared tensor that the user keeps holds a descriptor."""
+    """Whether half of them are in use. Each shared tensor that the user keeps holds one."""
     if not hasattr(os, "sysconf"):
         return False
     try:
@@ -68,14 +65,15 @@ def _has_room(size: int) -> bool:
 
 
 class _Piped:
+    """A tensor that is pickled as its bytes, and not as a descriptor."""
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
         tensor = self._tensor
-        data = (
-            torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1).view(torch.uint8)
-        )
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        data = dense.view(-1).view(torch.uint8)
         return _received, (data.numpy(), tensor.dtype, tuple(tensor.shape))
 
 

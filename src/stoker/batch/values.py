@@ -113,7 +113,8 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
     lengths = stops - starts
     if isinstance(values, Ragged):
         lows, highs = values.offsets[starts], values.offsets[stops]
-        offsets, moved = _take_ranges(values.offsets, starts, stops), offsets_of(highs - lows)
+        offsets = _take_ranges(values.offsets, starts, stops)
+        moved = offsets_of(highs - lows)
         offsets = np.append(offsets + np.repeat(moved[:-1] - lows, lengths), moved[-1])
         return type(values)(_take_ranges(values.values, lows, highs), offsets)
     if values.dtype.hasobject or not values.flags.c_contiguous:
@@ -126,7 +127,7 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
 
 
 def private(values: Values, field: Field) -> Values:
-    """Rows that were taken from something that is kept, without the objects that they share."""
+    """The values with their mutable objects copied, so that a caller cannot change kept ones."""
     mutable = isinstance(values, np.ndarray) and values.dtype.hasobject
     if mutable and (field.shape or field.kind not in ("text", "bytes")):
         with suppress(TypeError):  # handles, such as h5py's references, cannot be copied

@@ -23,9 +23,9 @@ def shuffled(key: np.uint64, length: int) -> Order:
 
 def cumulative(weights: Any, length: int) -> NDArray[np.float64]:
     """The running sum of checked weights, the largest of which is taken as 1."""
-    array = np.asarray(
-        weights.detach().cpu().double() if hasattr(weights, "detach") else weights, np.float64
-    )
+    if hasattr(weights, "detach"):
+        weights = weights.detach().cpu().double()
+    array = np.asarray(weights, np.float64)
     if array.shape != (length,):
         raise ValueError(
             f"weights must have the shape ({length},), one for each row, not {array.shape}"

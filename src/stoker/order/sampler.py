@@ -16,6 +16,8 @@ from stoker.batch.keys import key_of
 from stoker.order import orders
 from stoker.order.share import Share
 
+_BLOCK = 256  # rows that stand for a chunk, in a dataset that has none
+
 
 @dataclass
 class Clock:
@@ -28,12 +30,13 @@ class Clock:
         return Clock, (self.epoch,)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self.current = operator.index(epoch), None
+        self.epoch = operator.index(epoch)
+        self.current = None
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where in an epoch to go on from. `lanes` keep its order on other ranks."""
+    """Where in an epoch to go on from."""
 
     batch: int = 0
     position: int = 0
@@ -41,12 +44,13 @@ class Place:
 
 
 def find_rank(rank: int | None, world: int | None) -> tuple[int, int]:
-    """What was given, or else torch.distributed's, or else the launcher's."""
+    """The rank and world size: as given, or else torch.distributed's, or else the launcher's."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         found = torch.distributed.get_rank(), torch.distributed.get_world_size()
     else:
         found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    rank, world = found[0] if rank is None else rank, found[1] if world is None else world
+    rank = found[0] if rank is None else rank
+    world = found[1] if world is None else world
     if not 0 <= rank < world:
         raise ValueError(f"rank must be in range(world_size), but it is {rank} of {world}")
     return rank, world
@@ -63,7 +67,7 @@ class OrderSampler(Sampler[int]):
     drop_last: bool
     shard: str | None = None
     given_rank: tuple[int | None, int | None] = (None, None)
-    sums: NDArray[np.float64] | None = None
+    sums: NDArray[np.float64] | None = None  # the running sum of the weights
     num_batches: int | None = None
     edges: Callable[[], Ints] | None = None  # of the dataset's chunks
     clock: Clock = field(default_factory=Clock)
@@ -109,12 +113,8 @@ class OrderSampler(Sampler[int]):
             if self.sums is not None:
                 return orders.weighted(key, self.sums)
             if self.shuffle == "block" and length:
-                edges = (
-                    np.unique(self.edges())
-                    if self.edges
-                    else np.append(np.arange(0, length, 256), length)
-                )
-                return orders.blocked(key, edges, *(place.lanes or self.lanes))
+                lanes, batch_size = place.lanes or self.lanes
+                return orders.blocked(key, self._chunk_edges(length), lanes, batch_size)
             return orders.shuffled(key, length) if self.shuffle else orders.sequential
 
         if self.num_batches is None:
@@ -126,6 +126,11 @@ class OrderSampler(Sampler[int]):
     @property
     def lanes(self) -> list[int]:
         return [self.ranks[1], self.batch_size]
+
+    def _chunk_edges(self, length: int) -> Ints:
+        if self.edges is None:
+            return np.append(np.arange(0, length, _BLOCK), length)
+        return np.unique(self.edges())
 
 
 class ShardSampler(OrderSampler, DistributedSampler[int]):  # type: ignore[misc, override]

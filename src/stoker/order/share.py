@@ -8,6 +8,8 @@ import numpy as np
 
 from stoker.arrays import Ints
 
+Tail = Literal["equal", "exact", "drop"]
+
 
 @dataclass(frozen=True)
 class Share:
@@ -23,20 +25,23 @@ class Share:
     size: int
     rank: int = 0
     world: int = 1
-    tail: Literal["equal", "exact", "drop"] = "exact"
+    tail: Tail = "exact"
     strided: bool = False
 
     @cached_property
     def _full(self) -> int:
+        """How many global batches are full."""
         return (self.stop - self.start) // (self.size * self.world)
 
     @cached_property
     def _last(self) -> range:
         """This rank's part of the last, short global batch, counted from its start."""
-        rest = (self.stop - self.start) % (self.size * self.world) * (self.tail != "drop")
+        if self.tail == "drop":
+            return range(0)
+        rest = (self.stop - self.start) % (self.size * self.world)
         each, extra = divmod(rest, self.world)
-        if self.tail == "equal":
-            each, extra = each + bool(extra), 0
+        if self.tail == "equal" and extra:
+            each, extra = each + 1, 0
         first = self.rank * each + min(self.rank, extra)
         return range(first, first + each + (self.rank < extra))
 
@@ -48,7 +53,7 @@ class Share:
         return self._full + bool(self._last)
 
     def positions(self, first: int, count: int) -> Ints:
-        """Those of `count` batches, end to end. All but the last of an epoch have `size`."""
+        """The positions of `count` batches from batch `first` on, end to end."""
         own = np.arange(first * self.size, min((first + count) * self.size, self.rows))
         if self.strided or self.world == 1:
             return self.start + own * self.world + self.rank
