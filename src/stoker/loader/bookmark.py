@@ -1,7 +1,7 @@
 """Where a loader is: its next epoch, how far the present one has got, and what to resume."""
 
 import copy
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,197 +11,192 @@ from stoker.batch import generators
 from stoker.loader import dice, state
 from stoker.loader.dice import Dice
 from stoker.loader.schedules import Pulled, Schedule, is_permutation, own_generator, stateful
-from stoker.order.sampler import Clock, OrderSampler, Place, find_rank
+from stoker.order.sampler import Clock, OrderSampler, Place
 from stoker.storage.once import Once
 from stoker.table.chain import Chain
-from stoker.table.stream import Stream
 from stoker.table.table import Table
 
 if TYPE_CHECKING:
     from stoker.loader.loader import DataLoader
 
+State = dict[str, Any]
+
 
 @dataclass
 class Progress:
-    """That of one pass. It refers to no thread, so a loader may keep it."""
+    """How far one pass has got. It refers to no thread, so a loader may keep it."""
 
     epoch: int
     dice: Dice
-    place: Place
+    place: Place  # where the pass began
     resumed: bool = False
     schedule: Schedule | None = None  # None for what has no rows to schedule
     length: int | None = None  # the batches that are to come, if that is known
     start: int | None = None  # with `num_batches`, if it is not where the sampler would say
-    handed: int = 0
+    handed: int = 0  # the batches that the user has had
     ended: bool = False
 
 
 @dataclass
 class Bookmark:
+    """Begins a loader's passes, and saves and loads its state."""
+
     clock: Clock
-    saved: dict[str, Any] | None = None  # loaded, and not yet resumed
-    draws: Dice = field(default_factory=Dice)  # those of it that are to be replayed
+    saved: State | None = None  # loaded, and not yet resumed
+    draws: Dice = field(default_factory=Dice)  # the draws in `saved` that are to be replayed
     base: int | None = None  # persistent workers draw their base seed once
-    _data: Once[dict[str, Any]] = field(default_factory=Once)
-    _identities: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    _data: Once[State] = field(default_factory=Once)
+    _identities: dict[Any, State] = field(default_factory=dict)
 
     def begin(self, loader: "DataLoader[Any]") -> Progress:
-        saved, epoch = self._pending(loader), self.clock.epoch
-        self.saved, self.clock.epoch = None, epoch + 1
+        """Start the clock's epoch, from the loaded state if there is one."""
+        saved = self._pending(loader)
+        epoch = self.clock.epoch
+        self.saved = None
+        self.clock.epoch += 1
         if saved is None:
             progress = Progress(epoch, Dice(self.base), Place())
         else:
             draws = self._to_replay(loader, saved, self.draws)
-            progress = Progress(
-                epoch, draws, Place(saved["batch"], saved["position"], saved.get("lanes")), True
-            )
+            place = Place(saved["batch"], saved["position"], saved.get("lanes"))
+            progress = Progress(epoch, draws, place, resumed=True)
         self.clock.current = progress
         return progress
 
-    def save(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+    def save(self, loader: "DataLoader[Any]") -> State:
         if (saved := self._pending(loader)) is not None:
             return copy.deepcopy(saved)
-        progress, sampler = self.clock.current, loader._heart
-        result = {"version": state.VERSION, **self._identity(loader)}
-        over = progress is None or progress.ended or progress.handed == progress.length
-        if over:
-            result |= {"epoch": self.clock.epoch, "batch": 0, "position": 0}
-            if progress is not None and isinstance(progress.schedule, Pulled):
-                progress.schedule.finish()
-            if (holder := stateful(loader.batch_sampler, sampler)) is not None:
-                result["sampler"] = copy.deepcopy(holder.state_dict())
-        elif progress.schedule is None:
-            batch = progress.place.batch + progress.handed
-            result |= {
-                "epoch": progress.epoch,
-                "batch": batch,
-                "position": batch * (loader.batch_size or 1),
-            }
-        else:
-            result |= {"epoch": progress.epoch, **progress.schedule.place(progress.handed)}
+        sampler = loader._row_sampler
+        running = self.clock.current
+        if running is not None and (running.ended or running.handed == running.length):
+            running = None
+
+        result = {"version": state.VERSION, **self._identity(loader, sampler)}
+        result |= self._next_epoch(loader) if running is None else _place_in(running, loader)
         if isinstance(sampler, OrderSampler):
-            if sampler.shuffle == "block" and not over:
-                result["lanes"] = progress.place.lanes or sampler.lanes
+            if sampler.shuffle == "block" and running is not None:
+                result["lanes"] = running.place.lanes or sampler.lanes
             if sampler.num_batches is not None:
-                usual = over or progress.start is None
-                result["start"] = sampler.start(result["epoch"]) if usual else progress.start
+                start = None if running is None else running.start
+                result["start"] = sampler.start(result["epoch"]) if start is None else start
         elif type(getattr(sampler, "epoch", None)) is int:
             result["sampler_epoch"] = sampler.epoch
         if loader._seed is None:
-            drawn = not over and (progress.handed or progress.dice.order is not None)
-            result["draws"] = asdict(progress.dice if drawn else self._peek(loader, progress, over))
+            draws = self._to_save(loader, running)
+            result["draws"] = {"base": draws.base, "order": draws.order}
         if (holder := stateful(loader.dataset)) is not None:
             result["dataset"] = copy.deepcopy(holder.state_dict())
         return result
 
-    def load(self, loader: "DataLoader[Any]", saved: dict[str, Any]) -> None:
-        identity, sampler = self._identity(loader), loader._heart
-        drawn = loader.seed is None and loader.shard is None and identity["seed"] is not None
-        ignored = (
-            {"seed"}
-            if drawn and isinstance(saved, dict) and saved.get("seed") is not None
-            else set()
-        )
-        if isinstance(saved, dict) and not saved.get("batch") and not identity.get("num_batches"):
-            ignored |= {"batch_size", "world_size", "num_workers"}
-        state.check(saved, {name: value for name, value in identity.items() if name not in ignored})
+    def load(self, loader: "DataLoader[Any]", saved: State) -> None:
+        identity = self._identity(loader, loader._row_sampler)
+        seed_is_drawn = loader.seed is None and loader.shard is None and loader._seed is not None
+        state.check(saved, identity, any_seed=seed_is_drawn)
+
         saved = copy.deepcopy(dict(saved))
         self.clock.set_epoch(saved["epoch"])
-        if drawn:
+        if seed_is_drawn:
             loader._seed = saved["seed"]
-        if isinstance(sampler, OrderSampler):
-            sampler.seed, sampler.shift = saved["seed"], 0
-            if "start" in saved:
-                sampler.shift = saved["start"] - sampler.start(saved["epoch"])
-        if "sampler_epoch" in saved and hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(saved["sampler_epoch"])
-        for name, things in {
-            "sampler": (loader.batch_sampler, sampler),
-            "dataset": (loader.dataset,),
-        }.items():
-            if name in saved and (holder := stateful(*things)) is not None:
-                holder.load_state_dict(copy.deepcopy(saved[name]))
+        _restore_sampler(loader, saved)
+        if "dataset" in saved and (holder := stateful(loader.dataset)) is not None:
+            holder.load_state_dict(copy.deepcopy(saved["dataset"]))
         if loader.persistent_workers and saved["epoch"] and "draws" in saved:
             self.base = saved["draws"]["base"] or 0
-        self.saved, self.draws = (
-            saved,
-            self._to_replay(loader, saved, Dice(**saved.get("draws", {}))),
-        )
+        self.draws = self._to_replay(loader, saved, Dice(**saved.get("draws", {})))
+        self.saved = saved
 
-    def _to_replay(self, loader: "DataLoader[Any]", saved: dict[str, Any], draws: Dice) -> Dice:
-        """Between epochs, a restored generator gives these very draws, and must move on."""
+    def _pending(self, loader: "DataLoader[Any]") -> State | None:
+        """The loaded state, unless the loader or its sampler has been set to another epoch."""
+        saved = self.saved
+        if saved is None or saved["epoch"] != self.clock.epoch:
+            return None
+        if saved["batch"] and "sampler_epoch" in saved:
+            if saved["sampler_epoch"] != getattr(loader._row_sampler, "epoch", None):
+                return None
+        return saved
+
+    def _identity(self, loader: "DataLoader[Any]", sampler: Any) -> State:
+        """What a state must share with the loader. What cannot change is worked out once."""
+        dataset = loader.dataset
+        if not isinstance(dataset, Chain):
+            return state.describe_data(dataset) | state.describe_order(loader, sampler)
+        key = loader._seed, type(sampler)
+        if (identity := self._identities.get(key)) is None:
+            data = self._data.get(partial(state.describe_data, dataset))
+            identity = data | state.describe_order(loader, sampler)
+            if isinstance(dataset, Table) and isinstance(sampler, OrderSampler):
+                self._identities[key] = identity
+        return identity
+
+    def _next_epoch(self, loader: "DataLoader[Any]") -> State:
+        """The place between two passes."""
+        place: State = {"epoch": self.clock.epoch, "batch": 0, "position": 0}
+        last = self.clock.current
+        if last is not None and isinstance(last.schedule, Pulled):
+            last.schedule.finish()
+        if (holder := stateful(loader.batch_sampler, loader._row_sampler)) is not None:
+            place["sampler"] = copy.deepcopy(holder.state_dict())
+        return place
+
+    def _to_save(self, loader: "DataLoader[Any]", running: Progress | None) -> Dice:
+        """What the running pass has drawn or will draw, or else what the next one will."""
+        if running is None:
+            last = self.clock.current
+            return _foresee(loader, self.base, after=None if last is None else last.schedule)
+        if running.handed or running.dice.order is not None:
+            return running.dice
+        return _foresee(loader, running.dice.base or 0)
+
+    def _to_replay(self, loader: "DataLoader[Any]", saved: State, draws: Dice) -> Dice:
+        """The saved draws, less those that the generators are about to give anyway.
+
+        That happens between epochs if the user has restored them too, and then they must move on.
+        """
         if saved["batch"] or draws.base is None:
             return draws
-        coming = self._peek(loader, None)
+        coming = _foresee(loader, self.base)
         if coming.base != draws.base:
             return draws
         return Dice(self.base, None if coming.order == draws.order else draws.order)
 
-    def _pending(self, loader: "DataLoader[Any]") -> dict[str, Any] | None:
-        """A loaded state holds in its own epoch only."""
-        saved = self.saved
-        if saved is None or saved["epoch"] != self.clock.epoch:
-            return None
-        same = "sampler_epoch" not in saved or saved["sampler_epoch"] == getattr(
-            loader._heart, "epoch", None
-        )
-        return saved if same or not saved["batch"] else None
 
-    def _identity(self, loader: "DataLoader[Any]") -> dict[str, Any]:
-        """What a state must share with the loader. That of a table is worked out once."""
-        if not isinstance(loader.dataset, Table) or not isinstance(loader._heart, OrderSampler):
-            return self._describe(loader)
-        if (key := (loader._seed, type(loader._heart))) not in self._identities:
-            self._identities[key] = self._describe(loader)
-        return self._identities[key]
+def _place_in(progress: Progress, loader: "DataLoader[Any]") -> State:
+    """The place after the batches that a pass has handed out."""
+    if progress.schedule is not None:
+        return {"epoch": progress.epoch, **progress.schedule.place(progress.handed)}
+    batch = progress.place.batch + progress.handed
+    return {"epoch": progress.epoch, "batch": batch, "position": batch * (loader.batch_size or 1)}
 
-    def _describe(self, loader: "DataLoader[Any]") -> dict[str, Any]:
-        sampler, dataset = loader._heart, loader.dataset
-        data = (
-            self._data.get(partial(state.describe_data, dataset))
-            if isinstance(dataset, Chain)
-            else state.describe_data(dataset)
-        )
-        order = type(sampler).__name__
-        identity = {**data, "seed": loader._seed, "num_batches": loader.num_batches}
-        if isinstance(sampler, OrderSampler):
-            order = {False: "sequential", True: "shuffle", "block": "block"}[sampler.shuffle]
-            if sampler.sums is not None:
-                order = (
-                    "weights "
-                    f"{sampler.sums[:: len(sampler.sums) // 64 + 1].sum() / sampler.sums[-1]:.12g}"
-                )
-        elif type(sampler) is DistributedSampler:
-            order += f" {sampler.seed if sampler.shuffle else 'sequential'}"
-        elif type(sampler) is not SequentialSampler and not is_permutation(sampler):
-            # Its place is a number of batches, which holds only while they are made alike.
-            split = loader.shard or not isinstance(dataset, Stream)
-            world = find_rank(loader.rank, loader.world_size)[1] if split else 1
-            identity |= {"batch_size": loader.batch_size, "world_size": world}
-            if isinstance(dataset, IterableDataset):
-                order = "as it comes"
-                identity |= (
-                    {} if isinstance(dataset, Stream) else {"num_workers": loader.num_workers}
-                )
-        return identity | {"order": order}
 
-    def _peek(
-        self, loader: "DataLoader[Any]", progress: Progress | None, over: bool = True
-    ) -> Dice:
-        """What the coming pass will draw, found on copies of the generators."""
-        sampler = loader._heart
-        own = own_generator(sampler)
-        copies = {id(generator): dice.clone(generator) for generator in (loader.generator, own)}
-        source = copies[id(own)]
-        if over and progress and progress.schedule and progress.schedule.last_draw:
-            progress.schedule.last_draw(source)
-        base = self.base if over or progress is None else progress.dice.base or 0
-        base = generators.draw_seed(copies[id(loader.generator)]) if base is None else base
-        if type(sampler) in (SequentialSampler, DistributedSampler) or isinstance(
-            loader.dataset, IterableDataset
-        ):
-            return Dice(base)
-        plain = is_permutation(sampler) and own is None
-        return Dice(
-            base, generators.draw_seed(source) if plain else dice.to_text(source.get_state())
-        )
+def _restore_sampler(loader: "DataLoader[Any]", saved: State) -> None:
+    sampler = loader._row_sampler
+    if isinstance(sampler, OrderSampler):
+        sampler.seed = saved["seed"]
+        sampler.shift = 0
+        if "start" in saved:
+            sampler.shift = saved["start"] - sampler.start(saved["epoch"])
+    if "sampler_epoch" in saved and hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(saved["sampler_epoch"])
+    if "sampler" in saved and (holder := stateful(loader.batch_sampler, sampler)) is not None:
+        holder.load_state_dict(copy.deepcopy(saved["sampler"]))
+
+
+def _foresee(loader: "DataLoader[Any]", base: int | None, after: Schedule | None = None) -> Dice:
+    """What a pass will draw, found on copies of the generators.
+
+    `base` is its base seed if it has one already. `after` is the schedule of the pass before it.
+    """
+    sampler = loader._row_sampler
+    own = own_generator(sampler)
+    for_base = dice.clone(loader.generator)
+    for_order = for_base if own is loader.generator else dice.clone(own)
+    if after is not None and after.last_draw:
+        after.last_draw(for_order)
+    if base is None:
+        base = generators.draw_seed(for_base)
+    draws_nothing = type(sampler) in (SequentialSampler, DistributedSampler)
+    if draws_nothing or isinstance(loader.dataset, IterableDataset):
+        return Dice(base)
+    if is_permutation(sampler) and own is None:
+        return Dice(base, generators.draw_seed(for_order))
+    return Dice(base, dice.to_text(for_order.get_state()))

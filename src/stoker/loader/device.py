@@ -16,9 +16,8 @@ from stoker.table.output import arranged
 
 
 def can_pin() -> bool:
-    return (
-        torch.accelerator.is_available() and str(torch.accelerator.current_accelerator()) != "mps"
-    )
+    accelerator = torch.accelerator
+    return accelerator.is_available() and str(accelerator.current_accelerator()) != "mps"
 
 
 def pinned(batch: Any) -> Any:
@@ -36,7 +35,8 @@ def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
     scalings = {name: _Scaling(*scaling) for name, scaling in found.items() if scaling is not None}
     wanted = {name: replace(box, unscaled=name in scalings) for name, box in recipe.wanted.items()}
     structure = output.structure or {name: name for name in schema.visible}
-    return replace(recipe, wanted=wanted), arranged(structure, scalings.get) if scalings else None
+    left_to_do = arranged(structure, scalings.get) if scalings else None
+    return replace(recipe, wanted=wanted), left_to_do
 
 
 def moved(batches: Iterator[Any], device: torch.device, scalings: Any = None) -> Iterator[Any]:
@@ -62,6 +62,8 @@ def moved(batches: Iterator[Any], device: torch.device, scalings: Any = None) ->
 
 
 class _Scaling:
+    """Casts and normalises images of bytes, on their device."""
+
     def __init__(self, *arrays: Any) -> None:
         self._tensors = [torch.from_numpy(array) for array in arrays]
 

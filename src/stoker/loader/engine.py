@@ -22,11 +22,12 @@ from stoker.storage.crew import Crew
 
 _RUN = 16 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
+_ROW_OVERHEAD = 32  # bytes
 
 
 @dataclass
 class Engine:
-    """That of one pass. `stack` holds all that must be stopped when the pass ends."""
+    """Runs the jobs of one pass. `stack` holds all that must be stopped when the pass ends."""
 
     crew: Crew
     workers: Workers
@@ -39,21 +40,22 @@ class Engine:
         if recipe.step.schema.per_batch or recipe.python or (recipe.output and recipe.output.axes):
             return 1
         size = min(_RUN, budget.free() // (16 * self.crew.size))
-        return max(min(size // (batch_size * _row_size(recipe)), _MOST_BATCHES), 1)
+        batch_cost = batch_size * (_row_size(recipe) + recipe.step.schema.effort)
+        return max(min(size // batch_cost, _MOST_BATCHES), 1)
 
     def depth(self, recipe: Recipe, batch_size: int) -> int:
         """How many jobs are under way, beyond the one that is awaited."""
-        size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe, 0)
+        size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe)
         return min(self.crew.size + 1, budget.free() // (4 * size))
 
     def lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
-        """Those of successive jobs. They start short, so that the first batch comes soon.
+        """The batches in each job. Jobs start short, so that the first batch comes soon.
 
         The batches of a job share a buffer. If buffers pile up, the user is keeping some batches,
         and from then on each has its own.
         """
         longest, length = self.run_length(recipe, batch_size), 1
-        size = longest * batch_size * _row_size(recipe, 0)
+        size = longest * batch_size * _row_size(recipe)
         limit = buffers.in_use() + (self.crew.size + 5) * size
         while longest > 1 and buffers.in_use() <= limit:
             yield length
@@ -74,18 +76,20 @@ class Engine:
         """
 
         def prepared() -> Iterator[tuple[Job | None, Any]]:
-            items = (
-                stage(jobs, recipe, self.crew, staging == "blocks", self.told) if staging else jobs
-            )
+            items = jobs
+            if staging:
+                items = stage(jobs, recipe, self.crew, staging == "blocks", self.told)
             work = (partial(self._prepare, recipe, item) for item in items)
             return chain.from_iterable(self.crew.ahead(work, depth))
 
         if not recipe.python:
             return prepared()
 
-        def parcels() -> Iterator[
-            tuple[Any, Any]
-        ]:  # lazily, so that workers fork before threads start
+        def parcels() -> Iterator[tuple[Any, Any]]:
+            """What stays here, and what goes to a worker.
+
+            It is lazy, so that workers fork before threads start.
+            """
             for job, outcome in prepared():
                 if job is None or not isinstance(outcome, Plan):
                     yield (job, outcome), None
@@ -95,15 +99,14 @@ class Engine:
                 else:
                     yield (job, None), (job, outcome)
 
-        threads = self.workers.count and not self.workers.processes
-        finish = partial(_finish, replace(recipe, reseed=recipe.reseed and not threads))
+        finish = partial(_finish, replace(recipe, reseed=False) if self.workers.threads else recipe)
         done = self.workers.complete(finish, parcels(), self.stack, purpose)
         return (
-            (job, self._pinned(result) if early is None else early) for (job, early), result in done
+            (job, self._pinned(result) if ready is None else ready) for (job, ready), result in done
         )
 
     def fill_caches(self, step: Step) -> None:
-        """So that the steps before a cache run on the workers too."""
+        """Fill them through this engine, so that the steps before them use the workers too."""
         if isinstance(step, Cache):
             step.fill(self._answer)
             return
@@ -149,11 +152,10 @@ def _finish(recipe: Recipe, parcel: tuple[Job, Any] | None) -> Any:
     if parcel is None:
         return None
     job, begun = parcel
-    return recipe.finish(
-        job, begun if isinstance(begun, Plan) else Plan(recipe.step, recipe.request(job), begun)
-    )
+    plan = begun if isinstance(begun, Plan) else Plan(recipe.step, recipe.request(job), begun)
+    return recipe.finish(job, plan)
 
 
-def _row_size(recipe: Recipe, effort: int = 1) -> int:
-    schema = recipe.step.schema
-    return sum(schema.fields[name].size for name in recipe.wanted) + effort * schema.effort + 32
+def _row_size(recipe: Recipe) -> int:
+    fields = recipe.step.schema.fields
+    return sum(fields[name].size for name in recipe.wanted) + _ROW_OVERHEAD

@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ _AHEAD = 4096  # rows whose order is computed at a time
 
 @dataclass(frozen=True)
 class ForeignPass:
-    """With a `key`, the global generators are seeded anew for each batch."""
+    """Starts the batches. With a `key`, the global generators are seeded anew for each batch."""
 
     loader: DataLoader[Any]
     workers: Workers
@@ -36,43 +37,30 @@ class ForeignPass:
     key: np.uint64 | None = None
 
     def mapped(self, schedule: Schedule, mender: Mender | None) -> Iterator[Any]:
-        batched, workers = self.loader.batch_sampler is not None, self.workers
-        drawn: list[tuple[Any, int]] = []  # the indices and keys of the batches in flight
+        """The batches of a dataset that takes indices."""
+        workers, batched = self.workers, self.loader.batch_sampler is not None
+        seeds = self.key is not None and not workers.threads  # threads share their generators
+        in_flight: deque[_Seeded] = deque()
 
         def indices() -> Iterator[Any]:
             for index, position in _indices(schedule, batched):
-                seed = (
-                    0 if self.key is None else int(keys.derive(self.key, np.array([position]))[0])
-                )
-                if mender or (self.key is not None and not workers.count):
-                    drawn.append((index, seed if self.key is not None else position))
-                yield _Seeded(seed, index) if self.key is not None and workers.processes else index
+                seed = position if self.key is None else _seed_at(self.key, position)
+                if mender:
+                    in_flight.append(_Seeded(seed, index))
+                yield _Seeded(seed, index) if seeds else index
 
-        def restarted() -> Iterator[Any]:
-            schedule.restart()
-            return indices()
-
-        fetch = partial(fetch_batch, self.loader)
-        if workers.processes or (not workers.count and self.key is None):
-            feed = {"batch_sampler": Feed()} if batched else {"sampler": Feed(), "batch_size": None}
-            inner = self._inner(**feed, in_order=self.loader.in_order)
-            source: Any = inner.batch_sampler or inner.sampler
-            source.source = restarted
-            results = workers.results(inner)
+        if workers.processes or not (workers.threads or seeds):
+            results = self._fetched_by_torch(schedule, indices, self.loader.in_order)
         else:
-            schedule.restart()
-            if self.key is None:
-                generators.draw_seed(self.generator)
-            if workers.count:
-                schedule.restart()
-            else:
-                fetch = partial(_seeded_fetch, fetch, drawn, keep=bool(mender))
-            results = map(self._pinned, workers.map(fetch, indices(), self.stack))
-        return (self._mended(r, *drawn.pop(0), mender) for r in results) if mender else results
+            results = self._fetched_here(schedule, indices())
+        if mender is None:
+            return results
+        return (self._mended(result, in_flight.popleft(), mender) for result in results)
 
     def iterable(self, told: set[Any]) -> Iterator[Any]:
+        """The batches of an `IterableDataset`."""
         loader, workers = self.loader, self.workers
-        inner = self._inner(
+        inner = self._torch_loader(
             batch_size=loader.batch_size, drop_last=loader.drop_last, in_order=loader.in_order
         )
         inner._IterableDataset_len_called = loader._IterableDataset_len_called
@@ -82,12 +70,35 @@ class ForeignPass:
         if not workers.count:
             return results
         # Threads share one dataset, which cannot tell them apart, so one thread reads it.
-        ahead = replace(workers, count=1, prefetch=workers.depth).map(
-            partial(_next_in, results), repeat(0), self.stack
-        )
-        return _until_end(ahead)
+        reader = replace(workers, count=1, prefetch=workers.depth)
+        return _until_end(reader.map(partial(_next_in, results), repeat(0), self.stack))
 
-    def _inner(self, **options: Any) -> DataLoader[Any]:
+    def _fetched_by_torch(
+        self, schedule: Schedule, indices: Callable[[], Iterator[Any]], in_order: bool
+    ) -> Iterator[Any]:
+        def restarted() -> Iterator[Any]:
+            schedule.restart()
+            return indices()
+
+        if self.loader.batch_sampler is None:
+            inner = self._torch_loader(sampler=Feed(), batch_size=None, in_order=in_order)
+        else:
+            inner = self._torch_loader(batch_sampler=Feed(), in_order=in_order)
+        feed: Any = inner.batch_sampler or inner.sampler  # a persistent loader keeps its first
+        feed.source = restarted
+        return self.workers.results(inner)
+
+    def _fetched_here(self, schedule: Schedule, indices: Iterator[Any]) -> Iterator[Any]:
+        """On worker threads, or seeded on this one. It starts the sampler as PyTorch would."""
+        schedule.restart()
+        if self.key is None:
+            generators.draw_seed(self.generator)
+        if self.workers.threads:
+            schedule.restart()
+        fetch = partial(fetch_batch if self.workers.threads else _fetch_seeded, self.loader)
+        return map(self._pinned, self.workers.map(fetch, indices, self.stack))
+
+    def _torch_loader(self, **options: Any) -> DataLoader[Any]:
         how = self.loader.collate_fn
         if how in (collate, default_collate) and self.loader.batch_sampler is not None:
             how = collate_to_send if self.workers.processes else collate
@@ -97,23 +108,26 @@ class ForeignPass:
     def _pinned(self, batch: Any) -> Any:
         return pinned(batch) if self.pin else batch
 
-    def _mended(self, result: Any, index: Any, seed: int, mender: Mender) -> Any:
+    def _mended(self, result: Any, seeded: "_Seeded", mender: Mender) -> Any:
         if not isinstance(result, Failure):
             return result
         batched = self.loader.batch_sampler is not None
 
         def check(place: int, row: int) -> Exception | None:
-            outcome = attempt(self.loader.dataset.__getitem__, row)
-            return outcome.error if isinstance(outcome, Failure) else None  # type: ignore[return-value]
+            try:
+                self.loader.dataset[row]
+            except Exception as error:
+                return error
+            return None
 
         def mend(rows: Any) -> Any:
-            with generators.untouched(seed):
-                mended = mender.rows(np.atleast_1d(rows), np.uint64(seed), check)
+            with generators.untouched(seeded.seed):
+                mended = mender.rows(np.atleast_1d(rows), np.uint64(seeded.seed), check)
                 if mended is None:
                     return result
                 return fetch_batch(self.loader, mended.tolist() if batched else int(mended[0]))
 
-        return self._pinned(attempt(mend, index))
+        return self._pinned(attempt(mend, seeded.index))
 
 
 def fetch_batch(loader: DataLoader[Any], index: Any) -> Any:
@@ -124,11 +138,13 @@ def fetch_batch(loader: DataLoader[Any], index: Any) -> Any:
     return loader.collate_fn(many(index) if many else [dataset[row] for row in index])
 
 
-def _seeded_fetch(
-    fetch: Callable[[Any], Any], drawn: list[tuple[Any, int]], index: Any, keep: bool
-) -> Any:
-    with generators.untouched((drawn[-1] if keep else drawn.pop())[1]):
-        return fetch(index)
+def _fetch_seeded(loader: DataLoader[Any], seeded: "_Seeded") -> Any:
+    with generators.untouched(seeded.seed):
+        return fetch_batch(loader, seeded.index)
+
+
+def _seed_at(key: np.uint64, position: int) -> int:
+    return int(keys.derive(key, np.array([position]))[0])
 
 
 def _indices(schedule: Schedule, batched: bool) -> Iterator[tuple[Any, int]]:
@@ -145,7 +161,7 @@ def _indices(schedule: Schedule, batched: bool) -> Iterator[tuple[Any, int]]:
 
 @dataclass(frozen=True)
 class _Seeded:
-    """An index that seeds the worker which unpickles it. So the dataset needs no wrapper."""
+    """An index and its seed. Unpickling it seeds a worker, so the dataset needs no wrapper."""
 
     seed: int
     index: Any
@@ -160,6 +176,7 @@ def _seed_and_give(seed: int, index: Any) -> Any:
 
 
 def _next_in(results: Iterator[Any], _: int) -> list[Any]:
+    """The next result in a list, which is empty at the end."""
     return list(islice(results, 1))
 
 
@@ -194,6 +211,7 @@ def _watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[A
 
 
 def digest(batch: Any) -> bytes:
+    """A hash of a batch's values."""
     if isinstance(batch, torch.Tensor) and batch.layout == torch.strided and not batch.is_nested:
         data = batch.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
     elif isinstance(batch, np.ndarray):

@@ -11,11 +11,7 @@ from stoker.order.sampler import OrderSampler, ShardSampler
 _END = object()
 
 
-def sharded(sampler: OrderSampler, **changes: Any) -> ShardSampler:
-    return ShardSampler(**vars(replace(sampler, **changes)))
-
-
-def wrapped_sampler(sampler: Any) -> OrderSampler | None:
+def _wrapped_sampler(sampler: Any) -> OrderSampler | None:
     """Our own sampler, if Lightning has put it inside a distributed one."""
     inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
     return inner if isinstance(inner, OrderSampler) else None
@@ -26,9 +22,10 @@ def adopt(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
     predicting = type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
     given: Any = getattr(batch_sampler, "sampler", None) if predicting else sampler
     ours = given if isinstance(given, OrderSampler) else None
-    if inner := wrapped_sampler(given):  # it would list and shuffle the whole order on every rank
+    if inner := _wrapped_sampler(given):  # it would list and shuffle the whole order on every rank
         ranks = given.rank, given.num_replicas
-        ours = sharded(inner, shard="equal", given_rank=ranks, seed=seed or 0)
+        split = replace(inner, shard="equal", given_rank=ranks, seed=seed or 0)
+        ours = ShardSampler(**vars(split))
     if predicting and ours:  # each row once: no padding, and nothing dropped
         ours = replace(ours, shard=ours.shard and "exact", drop_last=False)
         batch_sampler.sampler = batch_sampler._batch_sampler.sampler = ours

@@ -1,7 +1,6 @@
 """A job is a run of consecutive batches. A recipe turns one into what the user gets."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -35,20 +34,18 @@ class Job:
     given: Batch | None = None
 
     def batches(self) -> list["Job"]:
-        return [
-            replace(
-                self,
-                rows=self.rows[a:b],
-                cuts=[0, b - a],
-                keys=None if self.keys is None else self.keys[a:b],
-            )
-            for a, b in pairwise(self.cuts)
-        ]
+        """A job for each batch."""
+        jobs = []
+        for start, stop in pairwise(self.cuts):
+            rows = self.rows[start:stop]
+            keys = None if self.keys is None else self.keys[start:stop]
+            jobs.append(replace(self, rows=rows, cuts=[0, stop - start], keys=keys))
+        return jobs
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Without an `output`, the result is the batch as it is."""
+    """What to read, and how to hand it over. Without an `output`, the batch stays as it is."""
 
     step: Step
     wanted: Wanted
@@ -65,17 +62,17 @@ class Recipe:
         return Request(job.rows, self.wanted, job.keys, given=job.given)
 
     def plan(self, job: Job) -> Plan:
-        if len(job.rows) and job.given is None and job.rows.max() >= self.step.schema.length:
-            raise IndexError(
-                f"index {job.rows.max()} is out of range for length {self.step.schema.length}"
-            )
+        length = self.step.schema.length
+        if len(job.rows) and job.given is None and job.rows.max() >= length:
+            raise IndexError(f"index {job.rows.max()} is out of range for length {length}")
         return Plan(self.step, self.request(job))
 
     def finish(self, job: Job, plan: Plan) -> Any:
         """One batch, with the user's code."""
-        seeded = self.reseed and job.keys is not None and len(job.keys)
-        with generators.untouched(int(job.keys[0])) if seeded else nullcontext():  # type: ignore[index]
-            return self.results(job, plan.finish())[0]
+        if self.reseed and job.keys is not None and len(job.keys):
+            with generators.untouched(int(job.keys[0])):
+                return self.results(job, plan.finish())[0]
+        return self.results(job, plan.finish())[0]
 
     def results(self, job: Job, batch: Batch) -> list[Any]:
         output, schema = self.output, self.step.schema

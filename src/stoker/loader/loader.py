@@ -12,7 +12,7 @@ from torch.utils import data
 
 from stoker.batch import generators
 from stoker.batch.collation import collate
-from stoker.loader import frameworks, routing
+from stoker.loader import arguments, frameworks, routing
 from stoker.loader.bookmark import Bookmark
 from stoker.loader.passes import Pass
 from stoker.loader.stats import Meter, Stats
@@ -82,8 +82,19 @@ class DataLoader(data.DataLoader[Row]):
             )
         sampler = frameworks.adopt(sampler, batch_sampler, seed)
         super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn),  # type: ignore[arg-type]
-            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,  # type: ignore[arg-type]
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
@@ -91,31 +102,30 @@ class DataLoader(data.DataLoader[Row]):
         )
         if collate_fn is None and self.batch_sampler is not None:
             self.collate_fn = collate
+
         # Lightning rebuilds a loader from plain attributes that are named like its parameters.
-        self.seed, self.threads, self.worker_method, self.device = (
-            seed,
-            threads,
-            worker_method,
-            device,
-        )
-        self.shard, self.rank, self.world_size = shard, rank, world_size
-        self.weights, self.num_batches, self.on_error = weights, num_batches, on_error
+        self.seed = seed
+        self.threads = threads
+        self.worker_method = worker_method
+        self.device = device
+        self.shard = shard
+        self.rank = rank
+        self.world_size = world_size
+        self.weights = weights
+        self.num_batches = num_batches
+        self.on_error = on_error
         self._shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self._supplied = sampler is not None or batch_sampler is not None
-        self._check()
-        self._seed = 0 if seed is None and shard else None if seed is None else operator.index(seed)
+        self._sampler_given = sampler is not None or batch_sampler is not None
+        arguments.check(self)
+
         self._accelerated = False
-        self._meter, self._told, self._kept = Meter(), set[Any](), dict[Any, Any]()
-        if isinstance(self._heart, OrderSampler):
-            self._seed = self._heart.seed
-        elif self._seed is None and (
-            weights is not None or num_batches or self._shuffle == "block"
-        ):
-            self._seed = generators.draw_seed(generator)
-        self._bookmark = Bookmark(
-            self._heart.clock if isinstance(self._heart, OrderSampler) else Clock()
-        )
-        if self._seed is not None and not self._supplied:
+        self._meter = Meter()
+        self._told: set[Any] = set()  # what the user has been warned of
+        self._kept: dict[Any, Any] = {}  # what lives on from pass to pass, such as workers
+        self._seed = self._choose_seed()
+        given = self._row_sampler
+        self._bookmark = Bookmark(given.clock if isinstance(given, OrderSampler) else Clock())
+        if self._seed is not None and not self._sampler_given:
             self._use_own_order()
 
     def __iter__(self) -> Pass:  # type: ignore[override]
@@ -131,8 +141,9 @@ class DataLoader(data.DataLoader[Row]):
         return iterator
 
     def __len__(self) -> int:
-        streamed = isinstance(self.dataset, Stream) and self.num_batches is not None
-        return self.num_batches or 0 if streamed else super().__len__()
+        if isinstance(self.dataset, Stream) and self.num_batches is not None:
+            return self.num_batches
+        return super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts at the next epoch, with no workers."""
@@ -141,7 +152,7 @@ class DataLoader(data.DataLoader[Row]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. Without it, each pass is the next one."""
         self._bookmark.clock.set_epoch(epoch)
-        for part in (self.sampler, self.batch_sampler, self._heart, self.dataset):
+        for part in (self.sampler, self.batch_sampler, self._row_sampler, self.dataset):
             if callable(method := getattr(part, "set_epoch", None)):
                 method(epoch)
 
@@ -162,7 +173,7 @@ class DataLoader(data.DataLoader[Row]):
         return routing.explain(self)
 
     @property
-    def _heart(self) -> Any:
+    def _row_sampler(self) -> Any:
         """The sampler of single rows, also if a batch sampler was given."""
         if self.batch_sampler is None or self.batch_size is not None:
             return self.sampler
@@ -170,18 +181,40 @@ class DataLoader(data.DataLoader[Row]):
 
     def _workers(self) -> Workers:
         return Workers(
-            *(self.num_workers, self.worker_method, self.prefetch_factor or 2),
-            *(self.worker_init_fn, self.multiprocessing_context, self.timeout),
+            count=self.num_workers,
+            method=self.worker_method,
+            prefetch=self.prefetch_factor or 2,
+            init=self.worker_init_fn,
+            context=self.multiprocessing_context,
+            timeout=self.timeout,
             kept=self._kept if self.persistent_workers else None,
         )
+
+    def _choose_seed(self) -> int | None:
+        """The seed in effect, or None if order and randomness are drawn as in PyTorch."""
+        seed = None if self.seed is None else operator.index(self.seed)
+        if isinstance(self._row_sampler, OrderSampler):
+            return self._row_sampler.seed
+        if seed is not None:
+            return seed
+        if self.shard:
+            return 0
+        if self.weights is not None or self.num_batches or self._shuffle == "block":
+            return generators.draw_seed(self.generator)
+        return None
 
     def _use_own_order(self) -> None:
         dataset: Any = self.dataset
         if isinstance(dataset, data.IterableDataset):
             return
         assert self._seed is not None
-        sampler = (ShardSampler if self.shard else OrderSampler)(
-            *(dataset, self._shuffle, self._seed, self.batch_size or 1, self.drop_last),
+        kind = ShardSampler if self.shard else OrderSampler
+        sampler = kind(
+            dataset,
+            shuffle=self._shuffle,
+            seed=self._seed,
+            batch_size=self.batch_size or 1,
+            drop_last=self.drop_last,
             shard=self.shard,
             given_rank=(self.rank, self.world_size),
             sums=None if self.weights is None else orders.cumulative(self.weights, len(dataset)),
@@ -194,50 +227,12 @@ class DataLoader(data.DataLoader[Row]):
             # The Hugging Face Trainer sets the epoch of a resumed run on the batch sampler.
             vars(self.batch_sampler).update(sampler=sampler, set_epoch=sampler.set_epoch)
 
-    def _check(self) -> None:
-        choices = {"worker_method": ("process", "thread"), "shard": (None, "equal", "exact")}
-        choices |= {"on_error": ("raise", "replace"), "_shuffle": (True, False, "block")}  # type: ignore[dict-item]
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise ValueError(
-                    f"{name.strip('_')} must be one of {allowed}, not {getattr(self, name)!r}"
-                )
-        for name in ("threads", "num_batches", "world_size"):
-            if (value := getattr(self, name)) is not None and operator.index(value) < 1:
-                raise ValueError(f"{name} must be positive, not {value}")
-        if self.rank is not None and self.world_size is not None:
-            find_rank(self.rank, self.world_size)
-        stream, iterable = (
-            isinstance(self.dataset, Stream),
-            isinstance(self.dataset, data.IterableDataset),
-        )
-        theirs = self._supplied and not isinstance(self._heart, OrderSampler)
-        rules = {
-            "on_error='replace' would give some rows twice, but shard='exact' promises each once":
-                self.on_error == "replace" and self.shard == "exact",
-            "weights draw rows at random, so they exclude shuffle='block'":
-                self.weights is not None and self._shuffle == "block",
-            "weights and on_error='replace' need rows that can be picked: use stoker.open":
-                iterable and (self.weights is not None or self.on_error == "replace"),
-            "shard and num_batches cannot steer an IterableDataset: use stoker.stream":
-                iterable and not stream and (self.shard or self.num_batches),
-            "a stream's length is unknown, so shard='equal' needs num_batches":
-                stream and self.shard == "equal" and not self.num_batches,
-            "weights and num_batches choose the order, so they exclude sampler and batch_sampler":
-                theirs and (self.weights is not None or self.num_batches),
-            "a given sampler is obeyed and never split again: leave out either it or shard":
-                theirs and self.shard and not isinstance(self._heart, data.DistributedSampler),
-        }  # fmt: skip
-        for message, broken in rules.items():
-            if broken:
-                raise ValueError(message)
-
     def _warn_if_unsplit(self) -> None:
-        ours = isinstance(self.dataset, Stream) or not isinstance(
-            self.dataset, data.IterableDataset
-        )
-        unsplit = ours and not self.shard and not self._supplied and "unsplit" not in self._told
-        if unsplit and (world := find_rank(self.rank, self.world_size)[1]) > 1:
+        if self.shard or self._sampler_given or "unsplit" in self._told:
+            return
+        if isinstance(self.dataset, data.IterableDataset) and not isinstance(self.dataset, Stream):
+            return  # it may split itself
+        if (world := find_rank(self.rank, self.world_size)[1]) > 1:
             self._told.add("unsplit")
             warnings.warn(
                 f"each of the {world} ranks will get all rows. To split them, pass shard='equal' "
@@ -248,21 +243,23 @@ class DataLoader(data.DataLoader[Row]):
     @property
     def _is_accelerate_prepared(self) -> bool:
         """Accelerate keeps a loader that says yes. It splits any other in its own way."""
-        heart = self._heart
         if isinstance(self.dataset, data.IterableDataset):
             return isinstance(self.dataset, Stream)
-        return not self._supplied or isinstance(heart, OrderSampler | data.DistributedSampler)
+        can_split = isinstance(self._row_sampler, OrderSampler | data.DistributedSampler)
+        return can_split or not self._sampler_given
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
         """`prepare` assigns this, and then the loader must do what Accelerate's own would."""
         rank, world, device = frameworks.accelerate_place()
         self._accelerated = True
-        self.device = device if self.device is None and device.type != "cpu" else self.device
-        if self.shard is None and not self._supplied:
-            endless = isinstance(self.dataset, Stream) and not self.num_batches and world == 1
-            self.shard, self._seed = "exact" if endless else "equal", self.seed or 0
+        if self.device is None and device.type != "cpu":
+            self.device = device
+        if self.shard is None and not self._sampler_given:
+            lone_stream = isinstance(self.dataset, Stream) and not self.num_batches and world == 1
+            self.shard = "exact" if lone_stream else "equal"
+            self._seed = self.seed or 0
             self.rank = rank if self.rank is None else self.rank
             self.world_size = self.world_size or world
-            self._check()
+            arguments.check(self)
             self._use_own_order()

@@ -27,33 +27,31 @@ class Mender:
     def rows(
         self, rows: Ints, key: np.uint64, check: Callable[[int, int], Exception | None]
     ) -> Ints | None:
-        """`check` takes a place and a row. None if no row is bad by itself."""
+        """The rows with each bad one replaced, or None if no row is bad by itself.
+
+        `check` takes a place in the batch and a row, and gives the error of reading it, if any.
+        """
         errors = {place: check(place, row) for place, row in enumerate(rows.tolist())}
         bad = {place: error for place, error in errors.items() if error is not None}
-        mended, tries, failures = rows.copy(), 0, 0
+        mended = rows.copy()
+        tries = failures = 0
         for place, first in bad.items():
             error: Exception | None = first
             while error is not None:
                 self._log(error, int(mended[place]))
                 if tries >= _PATIENCE and failures > 0.9 * tries:
-                    path, field, row = (
-                        getattr(first, name, None) for name in ("path", "field", "row")
-                    )
-                    message = f"{failures} of the {tries} rows tried are bad, too many to replace."
-                    raise DataError(
-                        f"{message} The first: {first.args[0] if first.args else first}",
-                        path,
-                        field,
-                        row,
-                    ) from first
+                    raise _too_many(failures, tries, first) from first
                 draw = keys.uniform(key, np.array([tries]))
                 spare = self.spares(draw)
                 mended[place] = rows[int(draw[0] * len(rows))] if spare is None else spare[0]
                 error = check(place, int(mended[place]))
-                tries, failures = tries + 1, failures + (error is not None)
+                tries += 1
+                if error is not None:
+                    failures += 1
         return mended if bad else None
 
     def batch(self, recipe: Recipe, job: Job, failure: Failure) -> Any:
+        """The result of a table's failed job with its bad rows replaced, or a `Failure`."""
         assert job.keys is not None
         request = recipe.request(job)
 
@@ -79,3 +77,13 @@ class Mender:
         if subject not in self.told:
             self.told.add(subject)
             log.warning("Replacing a bad row. %s", subject)
+
+
+def _too_many(failures: int, tries: int, first: Exception) -> DataError:
+    return DataError(
+        f"{failures} of the {tries} rows tried are bad, too many to replace. "
+        f"The first: {first.args[0] if first.args else first}",
+        path=getattr(first, "path", None),
+        field=getattr(first, "field", None),
+        row=getattr(first, "row", None),
+    )

@@ -24,7 +24,7 @@ from stoker.arrays import Ints
 from stoker.loader.dice import Dice
 from stoker.order import orders
 from stoker.order.sampler import OrderSampler, Place
-from stoker.order.share import Share
+from stoker.order.share import Share, Tail
 
 TORCH_SAMPLERS = (
     SequentialSampler,
@@ -45,7 +45,7 @@ class Draw:
 
 
 class Computed:
-    """`make_order` is called when the first batch is drawn, as a sampler would be."""
+    """A schedule whose order is known. As with a sampler, it is drawn at the first batch."""
 
     far = True  # whether it may be read further ahead than PyTorch would
 
@@ -53,6 +53,7 @@ class Computed:
         self.share, self._make_order, self._place = share, make_order, place
         self.length: int | None = len(share)
         self._next = 0
+        # What the sampler would draw on running out, from a given generator or else its own.
         self.last_draw: Callable[[torch.Generator | None], object] | None = None
 
     @cached_property
@@ -85,20 +86,22 @@ class Computed:
 
 
 class Pulled:
+    """A schedule that iterates over a sampler, at the moments when PyTorch would."""
+
     last_draw = None
 
     def __init__(self, indices: Any, sampler: Any, dice: Dice, place: Place, resumed: bool) -> None:
-        """`indices` is the batch sampler or the sampler, and `sampler` the one at its heart."""
+        """`indices` is the batch sampler or the sampler, and `sampler` the one of single rows."""
         self._indices, self._dice, self._place = indices, dice, place
         self._generator = own_generator(sampler)
-        stock = type(sampler) in TORCH_SAMPLERS and (
-            indices is sampler or type(indices) is BatchSampler
-        )
+        stock = type(sampler) in TORCH_SAMPLERS and _is_plainly_batched(indices, sampler)
         self.far = stock and not (type(sampler) is RandomSampler and self._generator)
         self.stateful = stateful(indices, sampler)
         self._skip = place.batch if resumed and self.stateful is None else 0
         self._iterator: Iterator[Any] | None = None
-        self._begun, self._replays, self._position = False, dice.order is not None, place.position
+        self._begun = False
+        self._replays = dice.order is not None
+        self._position = place.position
         # For each batch in flight: its number, the position after it, and the sampler's state.
         self._marks = deque([(0, place.position, self._snapshot())])
         try:
@@ -116,7 +119,8 @@ class Pulled:
             if self._iterator is None:
                 self._iterator = self._begin()
             deque(islice(self._iterator, self._skip), 0)
-            self._skip, found, start = 0, [], self._position
+            self._skip = 0
+            found, start = [], self._position
             for index in islice(self._iterator, count):
                 found.append(index)
                 sized = isinstance(index, list | tuple) or bool(getattr(index, "ndim", 0))
@@ -133,14 +137,12 @@ class Pulled:
             self._iterator = iter([*islice(self._iterator, 1 << 16)])
 
     def place(self, handed: int) -> dict[str, Any]:
-        while len(self._marks) > 1 and self._marks[0][0] < handed:
-            self._marks.popleft()
-        _, position, state = self._marks[0]
+        _, position, state = self._mark(handed)
         place = {"batch": self._place.batch + handed, "position": position}
         return place if self.stateful is None else place | {"sampler": state}
 
     def rows(self, handed: int) -> int:
-        return int(self.place(handed)["position"]) - self._place.position
+        return self._mark(handed)[1] - self._place.position
 
     def spares(self, draws: Any) -> Ints | None:
         return None
@@ -149,6 +151,12 @@ class Pulled:
         """Only `next` may be called on it: `iter` restarts a sampler that is its own iterator."""
         iterator, end = iter(self._indices), object()
         return takewhile(lambda index: index is not end, map(next, repeat(iterator), repeat(end)))
+
+    def _mark(self, handed: int) -> tuple[int, int, Any]:
+        """The mark after so many batches. Earlier ones are forgotten."""
+        while len(self._marks) > 1 and self._marks[0][0] < handed:
+            self._marks.popleft()
+        return self._marks[0]
 
     def _snapshot(self) -> Any:
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
@@ -159,9 +167,10 @@ Schedule = Computed | Pulled
 
 def stateful(*things: Any) -> Any:
     """The first that can save and load a state, or None."""
-    return next(
-        (x for x in things if hasattr(x, "state_dict") and hasattr(x, "load_state_dict")), None
-    )
+    for thing in things:
+        if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+            return thing
+    return None
 
 
 def own_generator(sampler: Any) -> torch.Generator | None:
@@ -170,6 +179,7 @@ def own_generator(sampler: Any) -> torch.Generator | None:
 
 
 def is_permutation(sampler: Any) -> bool:
+    """Whether it is a `RandomSampler` that gives each row once."""
     return (
         type(sampler) is RandomSampler
         and not sampler.replacement
@@ -180,21 +190,18 @@ def is_permutation(sampler: Any) -> bool:
 def schedule_for(
     indices: Any, sampler: Any, epoch: int, dice: Dice, place: Place, resumed: bool
 ) -> Schedule:
-    if indices is not sampler and type(indices) is not BatchSampler:
+    if not _is_plainly_batched(indices, sampler):
         return Pulled(indices, sampler, dice, place, resumed)
     size, drop = (1, False) if indices is sampler else (indices.batch_size, indices.drop_last)
-    tail: Any = "drop" if drop else "exact"
-    if isinstance(sampler, OrderSampler) and (size, drop) == (
-        sampler.batch_size,
-        sampler.drop_last,
-    ):
+    own_order = isinstance(sampler, OrderSampler)
+    if own_order and sampler.batch_size == size and sampler.drop_last == drop:
         return Computed(sampler.share(epoch, place), lambda: sampler.order(epoch, place), place)
     if type(sampler) is DistributedSampler:
         return _distributed(sampler, size, drop, place)
     if type(sampler) is not SequentialSampler and not (is_permutation(sampler) and len(sampler)):
         return Pulled(indices, sampler, dice, place, resumed)
     length, generator = len(sampler), own_generator(sampler)
-    share = Share(place.position, length, size, tail=tail)
+    share = Share(place.position, length, size, tail="drop" if drop else "exact")
     if type(sampler) is SequentialSampler:
         return Computed(share, lambda: orders.sequential, place)
     schedule = Computed(share, lambda: dice.permutation(length, generator).numpy().take, place)
@@ -203,20 +210,18 @@ def schedule_for(
     return schedule
 
 
+def _is_plainly_batched(indices: Any, sampler: Any) -> bool:
+    return indices is sampler or type(indices) is BatchSampler
+
+
 def _distributed(sampler: Any, size: int, drop: bool, place: Place) -> Computed:
     """Its order is the same for any number of ranks, so a position carries over to another."""
     length, rank, world = len(sampler.dataset), sampler.rank, sampler.num_replicas
     rest = max(length - place.position, 0)
     each = rest // world if sampler.drop_last else -(-rest // world)
-    share = Share(
-        place.position,
-        place.position + each * world,
-        size,
-        rank,
-        world,
-        "drop" if drop else "equal",
-        True,
-    )
+    stop = place.position + each * world
+    tail: Tail = "drop" if drop else "equal"
+    share = Share(place.position, stop, size, rank, world, tail, strided=True)
 
     def make_order() -> orders.Order:
         if not sampler.shuffle:

@@ -39,11 +39,9 @@ class Staged:
 
 def _leaves(item: Any) -> list[Plan]:
     """The reads that would decode whole chunks for a few of their rows."""
-    return (
-        [leaf for leaf in item.plan.walk() if _waste(leaf)]
-        if isinstance(item, Staged) and item.plan
-        else []
-    )
+    if not isinstance(item, Staged) or item.plan is None:
+        return []
+    return [leaf for leaf in item.plan.walk() if _waste(leaf)]
 
 
 def _waste(leaf: Plan) -> int:
@@ -55,8 +53,9 @@ def _waste(leaf: Plan) -> int:
 def stage(
     jobs: Iterator[Any], recipe: Recipe, crew: Crew, by_block: bool, told: set[Any]
 ) -> Iterator[Staged]:
-    """`told` holds what the user has been told already."""
-    limit, planned = int(budget.free() * _SHARE), map(partial(_planned, recipe), jobs)
+    """The jobs, with their wasteful reads done ahead. `told` is what the user has been told."""
+    limit = int(budget.free() * _SHARE)
+    planned = map(partial(_planned, recipe), jobs)
     blocks = _Blocks(limit)
     for first in planned:
         leaves = _leaves(first)
@@ -69,8 +68,9 @@ def stage(
         run, size = list[Staged](), 0
         for item in chain([first], planned):
             run.append(item)
-            size += (own := sum(map(_size, _leaves(item))))
-            if size + own > limit:
+            own = sum(map(_size, _leaves(item)))
+            size += own
+            if size + own > limit:  # another like it would not fit
                 _tell(sum(map(_waste, leaves)), limit, told)
                 break
         with suppress(DataError):
@@ -91,12 +91,12 @@ def _planned(recipe: Recipe, job: Any) -> Any:
 
 
 def _size(leaf: Plan) -> int:
-    fields, wanted = leaf.step.schema.fields, leaf.request.wanted
-    sizes = (
-        replace(fields[n], shape=box.shape(fields[n].shape)).size * (box.span or 1)
-        for n, box in wanted.items()
-    )
-    return len(leaf.request.rows) * (sum(sizes) + _OVERHEAD)
+    """The bytes that it takes to hold what a leaf reads."""
+    row = _OVERHEAD
+    for name, box in leaf.request.wanted.items():
+        whole = leaf.step.schema.fields[name]
+        row += replace(whole, shape=box.shape(whole.shape)).size * (box.span or 1)
+    return len(leaf.request.rows) * row
 
 
 class _Held:
@@ -112,29 +112,31 @@ class _Held:
 
 
 def _read_together(run: list[Staged]) -> None:
+    """Makes one read for all leaves that differ only in rows and origins, and fills them."""
     alike: dict[Any, list[tuple[Staged, Plan]]] = defaultdict(list)
     for item in run:
         for leaf in _leaves(item):
-            boxes = (
-                (n, b.axes, b.span, b.form, b.origins is None)
-                for n, b in leaf.request.wanted.items()
+            boxes = tuple(
+                (name, box.axes, box.span, box.form, box.origins is None)
+                for name, box in leaf.request.wanted.items()
             )
-            alike[leaf.step, *boxes].append((item, leaf))
-    for pairs in alike.values():
-        requests, wanted = [leaf.request for _, leaf in pairs], {}
-        for name, box in requests[0].wanted.items():
-            origins = (
-                None
-                if box.origins is None
-                else np.concatenate([r.wanted[name].origins for r in requests])
-            )
-            wanted[name] = replace(box, origins=origins, batch_axis=0)
-        held = _Held(
-            read(pairs[0][1].step, Request(np.concatenate([r.rows for r in requests]), wanted))
-        )
+            alike[leaf.step, boxes].append((item, leaf))
+    for (step, _), pairs in alike.items():
+        requests = [leaf.request for _, leaf in pairs]
+        held = _Held(read(step, _joined(requests)))
         bounds = offsets_of([len(request.rows) for request in requests]).tolist()
         for number, (item, leaf) in enumerate(pairs):
             item.fills.append((leaf, partial(held.rows, *bounds[number : number + 2])))
+
+
+def _joined(requests: list[Request]) -> Request:
+    wanted = {}
+    for name, box in requests[0].wanted.items():
+        origins = None
+        if box.origins is not None:
+            origins = np.concatenate([request.wanted[name].origins for request in requests])
+        wanted[name] = replace(box, origins=origins, batch_axis=0)
+    return Request(np.concatenate([request.rows for request in requests]), wanted)
 
 
 def _tell(size: int, limit: int, told: set[Any]) -> None:
@@ -144,7 +146,9 @@ def _tell(size: int, limit: int, told: set[Any]) -> None:
             "The data is %s decoded, and the memory budget has room for %s. To keep the shuffle "
             "exact, its chunks are decoded up to %d times an epoch. To decode them once, use "
             'cache(disk=True) or shuffle="block", or raise stoker.configure(memory=...).',
-            *(settings.size_text(size), settings.size_text(limit), -(-size // max(limit, 1))),
+            settings.size_text(size),
+            settings.size_text(limit),
+            -(-size // max(limit, 1)),
         )
 
 
@@ -165,7 +169,9 @@ class _Blocks:
         return fixed and size * window_of(len(edges) - 1) <= self._limit
 
     def serve(self, leaf: Plan) -> Callable[[], Batch]:
-        edges, request, found = self._edges[leaf.step], leaf.request, {}
+        """Loads the chunks that a leaf needs. The result gathers its batch from them."""
+        edges, request = self._edges[leaf.step], leaf.request
+        found = {}
         for name, box in request.wanted.items():
             rows = (request.rows[:, None] + np.arange(box.span or 1)).ravel()
             shares = list(groups(np.searchsorted(edges, rows, "right") - 1))

@@ -1,15 +1,17 @@
-"""A loader's `state_dict`: what it holds, and whether a saved one belongs to this loader."""
+"""What a `state_dict` says of its loader, and whether a saved one belongs to this loader."""
 
 import os
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
 
 from stoker.errors import DataError
+from stoker.loader.schedules import is_permutation
+from stoker.order.sampler import OrderSampler, find_rank
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
@@ -17,32 +19,69 @@ from stoker.storage.files import File
 from stoker.table.chain import Chain
 from stoker.table.stream import Stream
 
+if TYPE_CHECKING:
+    from stoker.loader.loader import DataLoader
+
 VERSION = 1
 _SAMPLE = 1024
+_SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
     """Enough to tell other data from this, and nothing that changes when it is moved."""
-    rows = (
-        None
-        if isinstance(dataset, IterableDataset)
-        else len(dataset)
-        if hasattr(dataset, "__len__")
-        else None
-    )
+    sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
+    contents = None
     if isinstance(dataset, Stream):
-        marks = [_file_mark(dataset._paths[n]) for n in (0, len(dataset._paths) - 1)]
-        return {"rows": None, "contents": _checksum([len(dataset._paths), *marks])}
-    if not isinstance(dataset, Chain):
-        return {"rows": rows, "contents": None}
-    return {
-        "rows": rows,
-        "contents": _checksum([mark for step in dataset._step.walk() for mark in _marks(step)]),
-    }
+        paths = dataset._paths
+        contents = _checksum([len(paths), _file_mark(paths[0]), _file_mark(paths[len(paths) - 1])])
+    elif isinstance(dataset, Chain):
+        contents = _checksum([mark for step in dataset._step.walk() for mark in _marks(step)])
+    return {"rows": len(dataset) if sized else None, "contents": contents}
 
 
-def check(saved: Any, current: Mapping[str, Any]) -> None:
-    """`current` holds what must be the same."""
+def describe_order(loader: "DataLoader[Any]", sampler: Any) -> dict[str, Any]:
+    """All that must stay the same for a saved place to mean the same rows."""
+    found: dict[str, Any] = {"seed": loader._seed, "num_batches": loader.num_batches}
+    order = type(sampler).__name__
+    if isinstance(sampler, OrderSampler):
+        order = _order_name(sampler)
+    elif type(sampler) is DistributedSampler:
+        order += f" {sampler.seed if sampler.shuffle else 'sequential'}"
+    elif type(sampler) is not SequentialSampler and not is_permutation(sampler):
+        # Its place is a number of batches, which holds only while they are made alike.
+        stream = isinstance(loader.dataset, Stream)
+        split = loader.shard or not stream
+        found["batch_size"] = loader.batch_size
+        found["world_size"] = find_rank(loader.rank, loader.world_size)[1] if split else 1
+        if isinstance(loader.dataset, IterableDataset):
+            order = "as it comes"
+            if not stream:
+                found["num_workers"] = loader.num_workers
+    found["order"] = order
+    return found
+
+
+def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
+    """Raises unless `saved` is a sound state that agrees with the description `current`."""
+    _check_format(saved)
+    ignored = set()
+    if any_seed and saved.get("seed") is not None:
+        ignored.add("seed")
+    if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
+        ignored |= {"batch_size", "world_size", "num_workers"}
+    differences = "".join(
+        f"  {name}: saved {saved.get(name)!r}, current {value!r}\n"
+        for name, value in current.items()
+        if name not in ignored and saved.get(name) != value
+    )
+    if differences:
+        raise ValueError(
+            f"the state is from a loader with other data or another order:\n{differences}"
+            "Make the loader as it was, or start the epoch again with set_epoch."
+        )
+
+
+def _check_format(saved: Any) -> None:
     if not isinstance(saved, Mapping) or not isinstance(saved.get("version"), int):
         raise ValueError("this is not the state of a stoker.DataLoader: it has no 'version'")
     if saved["version"] > VERSION:
@@ -53,21 +92,17 @@ def check(saved: Any, current: Mapping[str, Any]) -> None:
     for name in ("epoch", "batch", "position"):
         if type(saved.get(name)) is not int or saved[name] < 0:
             raise ValueError(f"the state is damaged: its {name!r} is {saved.get(name)!r}")
-    differences = [
-        f"  {name}: saved {saved.get(name)!r}, current {value!r}"
-        for name, value in current.items()
-        if saved.get(name) != value
-    ]
-    if differences:
-        raise ValueError(
-            "\n".join(
-                ["the state is from a loader with other data or another order:", *differences]
-            )
-            + "\nMake the loader as it was, or start the epoch again with set_epoch."
-        )
+
+
+def _order_name(sampler: OrderSampler) -> str:
+    if (sums := sampler.sums) is None:
+        return _SHUFFLES[sampler.shuffle]
+    mark = sums[:: len(sums) // 64 + 1].sum() / sums[-1]
+    return f"weights {mark:.12g}"
 
 
 def _marks(step: Step) -> list[Any]:
+    """Small samples of what a step stores or picks, to go into a checksum."""
     if isinstance(step, Subset):
         rows = step.recipe()
         return [repr(rows) if isinstance(rows, range) else rows]
@@ -88,9 +123,8 @@ def _file_mark(path: str) -> str:
     with suppress(DataError):
         file = File(path)
         start = max(file.size // 2 - _SAMPLE, 0)
-        return (
-            f"{file.size} {zlib.crc32(file.read(start, min(2 * _SAMPLE, file.size - start)).data)}"
-        )
+        middle = file.read(start, min(2 * _SAMPLE, file.size - start))
+        return f"{file.size} {zlib.crc32(middle.data)}"
     return ""
 
 
@@ -99,7 +133,6 @@ def _checksum(marks: list[Any]) -> str:
     for mark in marks:
         if isinstance(mark, np.ndarray) and mark.dtype.hasobject:
             mark = [item for item in mark.tolist() if isinstance(item, str | bytes)]
-        value = zlib.crc32(
-            mark.tobytes() if isinstance(mark, np.ndarray) else ascii(mark).encode(), value
-        )
+        data = mark.tobytes() if isinstance(mark, np.ndarray) else ascii(mark).encode()
+        value = zlib.crc32(data, value)
     return f"{value:08x}"

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from stoker.loader.loader import DataLoader
 
 _READ_AHEAD = 32  # blocks that a worker may read beyond the file that is being used
+_END = object()
 
 
 @dataclass
@@ -53,76 +54,71 @@ def stream_batches(
 ) -> Iterator[Any]:
     stream: Any = loader.dataset
     ranks = find_rank(loader.rank, loader.world_size) if loader.shard else (0, 1)
-    options = stream, recipe, ranks, loader.batch_size or 1, loader.drop_last
+    batching = _Batching(stream, recipe, ranks, loader.batch_size or 1, loader.drop_last)
 
     def engine(own: ExitStack) -> Engine:
-        return Engine(
-            own.enter_context(Crew(loader.threads)),
-            replace(workers, kept=None),
-            own,
-            pin,
-            loader._told,
-        )
+        crew = own.enter_context(Crew(loader.threads))
+        return Engine(crew, replace(workers, kept=None), own, pin, loader._told)
 
     if loader.num_batches is None:
-        yield from _batches(engine(stack), *options, stream._stages, key, progress.place.batch)
+        yield from batching.batches(engine(stack), stream._stages, key, progress.place.batch)
         return
     first = progress.epoch * loader.num_batches + progress.place.batch
     running = loader._kept.get("stream")
     if running is None or running.handed != first:
         running = loader._kept["stream"] = _Running(handed=first)
-        weakref.finalize(running, (own := ExitStack()).close)
+        own = ExitStack()
+        weakref.finalize(running, own.close)
         endless = (*stream._stages, flow.Repeat(None))
-        running.batches = _batches(
-            engine(own), *options, endless, key_of("stream", loader._seed or 0), first
-        )
+        key = key_of("stream", loader._seed or 0)
+        running.batches = batching.batches(engine(own), endless, key, first)
     for _ in range(loader.num_batches - progress.place.batch):
-        running.handed, number = -1, running.handed  # if it fails, the next epoch starts it again
-        if (batch := next(running.batches, running)) is running:
+        handed = running.handed
+        running.handed = -1  # if it fails, the next epoch starts it again
+        if (batch := next(running.batches, _END)) is _END:
             return
-        running.handed = number + 1
+        running.handed = handed + 1
         yield batch
 
 
-def _batches(
-    engine: Engine,
-    stream: Stream,
-    recipe: Recipe,
-    ranks: tuple[int, int],
-    size: int,
-    drop_last: bool,
-    stages: tuple[flow.Stage, ...],
-    key: np.uint64,
-    skipped: int,
-) -> Iterator[Any]:
-    source = stream._flow(engine.crew, *ranks)
-    source.apply = partial(_applied, engine, recipe.reseed)
-    if stream._streamed.python and engine.workers.count:
-        source.read = partial(_read_on_workers, engine, stream._streamed.blocks)
+@dataclass(frozen=True)
+class _Batching:
+    """Cuts a stream into batches. It does not refer to the loader, which may keep it running."""
 
-    def jobs() -> Iterator[Any]:
-        skip = skipped * size
+    stream: Stream
+    recipe: Recipe
+    ranks: tuple[int, int]
+    size: int
+    drop_last: bool
+
+    def batches(
+        self, engine: Engine, stages: tuple[flow.Stage, ...], key: np.uint64, skipped: int
+    ) -> Iterator[Any]:
+        """All but the first `skipped`."""
+        source = self.stream._flow(engine.crew, *self.ranks)
+        source.apply = partial(_applied, engine, self.recipe.reseed)
+        if self.stream._streamed.python and engine.workers.count:
+            source.read = partial(_read_on_workers, engine, self.stream._streamed.blocks)
+        jobs = self._jobs(engine, partial(source.chunks, stages, key), skipped * self.size)
+        for _, result in engine.run(self.recipe, jobs, engine.crew.size):
+            if isinstance(result, _Fatal):
+                raise result.error  # rows are lost, so the epoch must not end as if it were whole
+            yield result
+
+    def _jobs(
+        self, engine: Engine, chunks: Callable[[], Iterator[flow.Chunk]], skip: int
+    ) -> Iterator[Any]:
+        size, single = self.size, not self.recipe.batched
         try:
-            for chunk in flow.rebatched(
-                source.chunks(stages, key), size, engine.run_length(recipe, size)
-            ):
-                if len(chunk) > skip and (len(chunk) >= size or not drop_last):
-                    cuts = [*range(0, len(chunk) - skip, size), len(chunk) - skip]
-                    chunk = chunk[skip:]
-                    yield Job(
-                        np.arange(len(chunk)), cuts, chunk.keys, not recipe.batched, chunk.batch
-                    )
-                    skip = 0
-                skip = max(skip - len(chunk), 0)
+            for chunk in flow.rebatched(chunks(), size, engine.run_length(self.recipe, size)):
+                if len(chunk) <= skip or (len(chunk) < size and self.drop_last):
+                    skip = max(skip - len(chunk), 0)
+                    continue
+                chunk, skip = chunk[skip:], 0
+                cuts = [*range(0, len(chunk), size), len(chunk)]
+                yield Job(np.arange(len(chunk)), cuts, chunk.keys, single, chunk.batch)
         except Exception as error:
             yield _Fatal(error)
-
-    for _, result in engine.run(recipe, jobs(), engine.crew.size):
-        if isinstance(
-            result, _Fatal
-        ):  # rows are lost, so the epoch must not end as if it were whole
-            raise result.error
-        yield result
 
 
 class _Fatal(Failure):
@@ -132,6 +128,7 @@ class _Fatal(Failure):
 def _applied(
     engine: Engine, reseed: bool, step: Step, chunks: Iterator[flow.Chunk]
 ) -> Iterator[tuple[Keys, Batch]]:
+    """Each chunk's keys, and what a step makes of the chunk."""
     recipe = Recipe(step, dict.fromkeys(step.schema.fields, LOOSE), reseed=reseed)
     jobs = (
         Job(np.arange(len(chunk)), [0, len(chunk)], chunk.keys, given=chunk.batch)
@@ -155,9 +152,8 @@ class _Reading(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             for path in self.paths:
-                yield from (
-                    (block.parse(slice(0, block.count)), block.count) for block in self.blocks(path)
-                )
+                for block in self.blocks(path):
+                    yield block.parse(slice(0, block.count)), block.count
                 yield None
         except DataError as error:
             yield Failure(error)
@@ -167,7 +163,8 @@ def _read_on_workers(
     engine: Engine, blocks: Callable[[str], Iterator[Block]], paths: list[str]
 ) -> Iterator[Iterator[Block]]:
     """Each worker takes every nth file, and files are used in order whatever the workers."""
-    workers, lanes = engine.workers, []
+    workers = engine.workers
+    lanes = []
 
     def file(lane: Iterator[Any]) -> Iterator[Block]:
         while (found := next(lane)) is not None:
@@ -182,13 +179,10 @@ def _read_on_workers(
             reading = _Reading(blocks, paths[number :: workers.count])
             if workers.processes:
                 generator = torch.Generator().manual_seed(workers.seed ^ number)
-                lanes.append(
-                    one.results(
-                        one.loader(
-                            None, reading, batch_size=None, collate_fn=same, generator=generator
-                        )
-                    )
+                loader = one.loader(
+                    None, reading, batch_size=None, collate_fn=same, generator=generator
                 )
+                lanes.append(one.results(loader))
             else:
                 lanes.append(one.map(partial(next, iter(reading)), repeat(None), stack))
         for number in range(len(paths)):

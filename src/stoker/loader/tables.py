@@ -38,22 +38,22 @@ class TablePass:
         if self.schedule.far:
             sources = [step.source for step in recipe.step.walk() if isinstance(step, Stored)]
             wasteful = any(source.wasted(name) for source in sources for name in source.fields)
-            staging = ("blocks" if self.by_block else "runs") if wasteful else None
-            lengths = engine.lengths(recipe, self.batch_size) if staging != "runs" else repeat(1)
+            staging = None
+            if wasteful:
+                staging = "blocks" if self.by_block else "runs"
+            lengths = repeat(1) if staging == "runs" else engine.lengths(recipe, self.batch_size)
             depth = engine.depth(recipe, self.batch_size)
         else:  # it may depend on the training, so it gets PyTorch's depth, workers included
-            staging, lengths, depth = None, repeat(1), 0 if recipe.python else engine.workers.depth
+            staging, lengths = None, repeat(1)
+            depth = 0 if recipe.python else engine.workers.depth
         results = engine.run(recipe, self._jobs(lengths), depth, staging, "table")
         return map(self._mended, results)
 
     def _mended(self, pair: tuple[Job | None, Any]) -> Any:
         job, result = pair
-        if (
-            self.mends
-            and job
-            and isinstance(result, Failure)
-            and isinstance(result.error, DataError)
-        ):
+        if not self.mends or job is None:
+            return result
+        if isinstance(result, Failure) and isinstance(result.error, DataError):
             mender = Mender(self.schedule.spares, self.engine.told)
             return self.engine.crew.run(lambda: mender.batch(self.recipe, job, result))
         return result
@@ -61,35 +61,35 @@ class TablePass:
     def _jobs(self, lengths: Iterator[int]) -> Iterator[Any]:
         for count in lengths:
             draw = attempt(self.schedule.take, count)
-            if not isinstance(draw, Draw):
-                yield from [] if draw is None else [draw]
+            if draw is None:
+                return
+            if isinstance(draw, Failure):
+                yield draw
                 return
             if draw.size is None:
                 yield from self._pulled(draw)
             else:
                 cuts = [*range(0, len(draw.rows), draw.size), len(draw.rows)]
-                yield self._job(draw.rows, cuts, draw.positions, not self.recipe.batched)
+                yield self._job(draw.rows, cuts, draw.positions, single=not self.recipe.batched)
 
     def _pulled(self, draw: Draw) -> Iterator[Any]:
         """What a sampler gave, as one job if all is well and else as one for each batch."""
-        position, found = (
-            int(draw.positions[0]),
-            [attempt(self._rows, index) for index in draw.rows],
-        )
+        position = int(draw.positions[0])
+        found = [attempt(self._rows, index) for index in draw.rows]
         regular = all(isinstance(rows, np.ndarray) and rows.ndim == found[0].ndim for rows in found)
-        for group in [range(len(found))] if regular else [[n] for n in range(len(found))]:
-            if isinstance(first := found[group[0]], Failure):
-                yield attempt(self.fallback, draw.rows[group[0]]) if self.fallback else first
+        groups = [found] if regular else [[rows] for rows in found]
+        for number, group in enumerate(groups):
+            if isinstance(first := group[0], Failure):
+                yield attempt(self.fallback, draw.rows[number]) if self.fallback else first
                 continue
-            cuts = offsets_of([found[n].size for n in group]).tolist()
-            rows = np.concatenate([found[n].reshape(-1) for n in group])
-            yield self._job(rows, cuts, position + np.arange(len(rows)), not first.ndim)
+            cuts = offsets_of([batch.size for batch in group]).tolist()
+            rows = np.concatenate([batch.reshape(-1) for batch in group])
+            yield self._job(rows, cuts, position + np.arange(len(rows)), single=not first.ndim)
             position += len(rows)
 
     def _rows(self, index: Any) -> Any:
-        listed = (
-            index if isinstance(index, list | slice) or not self.recipe.batched else list(index)
-        )
+        as_given = isinstance(index, list | slice) or not self.recipe.batched
+        listed = index if as_given else list(index)
         rows = positions(listed, self.recipe.step.schema.length)
         if rows.ndim > 1 or (self.fallback and (not rows.size or np.asarray(listed).dtype == bool)):
             raise IndexError(f"expected ints from the sampler, found {index!r:.80}")

@@ -37,7 +37,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Workers:
-    """`kept` holds PyTorch's loaders, by purpose, if workers are persistent."""
+    """How the user's code is run. Persistent workers stay in `kept`, as loaders by purpose."""
 
     count: int = 0
     method: str = "process"
@@ -45,7 +45,7 @@ class Workers:
     init: Callable[[int], None] | None = None
     context: Any = None
     timeout: float = 0
-    kept: dict[Any, Any] | None = None
+    kept: dict[Any, DataLoader[Any]] | None = None
     seed: int = field(default=0, compare=False)
 
     @property
@@ -56,14 +56,22 @@ class Workers:
     def processes(self) -> bool:
         return self.count > 0 and self.method == "process"
 
+    @property
+    def threads(self) -> bool:
+        return self.count > 0 and self.method != "process"
+
     def loader(self, purpose: Any, dataset: Any, **options: Any) -> DataLoader[Any]:
-        """One of PyTorch's own, with these workers."""
+        """A PyTorch loader with these workers. It can persist only if it has a `purpose`."""
         if self.kept is not None and purpose in self.kept:
-            return self.kept[purpose]  # type: ignore[no-any-return]
+            return self.kept[purpose]
         if self.processes:
-            options |= {"num_workers": self.count, "prefetch_factor": self.prefetch}
-            options |= {"multiprocessing_context": self.context, "timeout": self.timeout}
-            options |= {"persistent_workers": self.kept is not None and purpose is not None}
+            options.update(
+                num_workers=self.count,
+                prefetch_factor=self.prefetch,
+                multiprocessing_context=self.context,
+                timeout=self.timeout,
+                persistent_workers=self.kept is not None and purpose is not None,
+            )
         loader = DataLoader(dataset, worker_init_fn=self.init, **options)
         if self.kept is not None and purpose is not None:
             self.kept[purpose] = loader
@@ -107,7 +115,7 @@ class Workers:
         """`function` of each item, or its `Failure`, in order. Work begins at once."""
         if not self.count:
             return (attempt(function, item) for item in items)
-        if not self.processes:
+        if self.threads:
             pool = ThreadPoolExecutor(self.count, "stoker-worker", self._begin, (count(),))
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             futures = (pool.submit(attempt, function, item) for item in items)
@@ -161,6 +169,7 @@ class Workers:
 
 
 def attempt(function: Callable[[Any], Any], item: Any) -> Any:
+    """The result, or the error as a `Failure`."""
     try:
         return function(item)
     except Exception as error:
@@ -169,6 +178,8 @@ def attempt(function: Callable[[Any], Any], item: Any) -> Any:
 
 @dataclass
 class _Calls(Dataset[Any]):
+    """A function as a dataset, so that PyTorch's workers can run it."""
+
     function: Callable[[Any], Any]
 
     def __getitem__(self, item: Any) -> Any:
