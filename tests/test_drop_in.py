@@ -1,10 +1,12 @@
 """Stoker's loader against PyTorch's, with the same arguments."""
 
 import collections
+import gc
 import os
 import random
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -264,6 +266,37 @@ def test_an_exception_keeps_its_type_and_the_iterator_goes_on(options):
         next(iterator)
     assert "__getitem__" in str(caught.getrepr())
     assert [batch.item() for batch in iterator] == [2, 3]
+
+
+class SlowThenFaulty(Faulty):
+    def __getitem__(self, index):
+        threading.Event().wait(0.5 if index == 0 else 0)
+        return super().__getitem__(index)
+
+
+def test_a_bad_row_is_replaced_even_if_it_overtakes_a_slow_one():
+    dataset = SlowThenFaulty("raise")
+    loader = stoker.DataLoader(dataset, num_workers=2, in_order=False, on_error="replace")
+    rows = [batch.item() for batch in loader]
+    assert len(rows) == 4 and set(rows) == {0, 2, 3}
+
+
+def test_replacing_rows_does_not_hide_an_error_of_the_sampler():
+    sampler = (1 // number for number in (2, 0))
+    with pytest.raises(ZeroDivisionError):
+        list(stoker.DataLoader(range(4), sampler=sampler, on_error="replace"))
+
+
+def test_persistent_workers_do_not_keep_their_loader_alive():
+    loader = stoker.DataLoader(range(9), num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    reference = weakref.ref(loader)
+    gc.disable()
+    try:
+        del loader
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def dying(row):

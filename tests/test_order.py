@@ -3,6 +3,7 @@
 import itertools
 import json
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -313,6 +314,12 @@ def test_an_iterable_dataset_resumes_by_its_own_state_or_by_reading_forward():
         list(itertools.islice(first, 3))
         second.load_state_dict(first.state_dict())
         assert ids(second) == [7, 8, 9]
+
+
+def test_any_mapping_can_bring_a_drawn_seed():
+    first, second = make("block"), make("block")
+    second.load_state_dict(MappingProxyType(first.state_dict()))
+    assert ids(second) == ids(first)
 
 
 def test_a_state_that_does_not_belong_is_refused():

@@ -39,23 +39,25 @@ class ForeignPass:
     def mapped(self, schedule: Schedule, mender: Mender | None) -> Iterator[Any]:
         """The batches of a dataset that takes indices."""
         workers, batched = self.workers, self.loader.batch_sampler is not None
-        seeds = self.key is not None and not workers.threads  # threads share their generators
+        key = self.key  # persistent workers keep `indices`, which must not keep the loader alive
+        seeds = key is not None and not workers.threads  # threads share their generators
         in_flight: deque[_Seeded] = deque()
 
         def indices() -> Iterator[Any]:
             for index, position in _indices(schedule, batched):
-                seed = position if self.key is None else _seed_at(self.key, position)
+                seed = position if key is None else _seed_at(key, position)
                 if mender:
                     in_flight.append(_Seeded(seed, index))
                 yield _Seeded(seed, index) if seeds else index
 
         if workers.processes or not (workers.threads or seeds):
-            results = self._fetched_by_torch(schedule, indices, self.loader.in_order)
+            in_order = self.loader.in_order or mender is not None  # `in_flight` relies on it
+            results = self._fetched_by_torch(schedule, indices, in_order)
         else:
             results = self._fetched_here(schedule, indices())
         if mender is None:
             return results
-        return (self._mended(result, in_flight.popleft(), mender) for result in results)
+        return (self._mended(result, in_flight, mender) for result in results)
 
     def iterable(self, told: set[Any]) -> Iterator[Any]:
         """The batches of an `IterableDataset`."""
@@ -108,7 +110,10 @@ class ForeignPass:
     def _pinned(self, batch: Any) -> Any:
         return pinned(batch) if self.pin else batch
 
-    def _mended(self, result: Any, seeded: "_Seeded", mender: Mender) -> Any:
+    def _mended(self, result: Any, in_flight: deque["_Seeded"], mender: Mender) -> Any:
+        if not in_flight:  # the sampler itself has failed
+            return result
+        seeded = in_flight.popleft()
         if not isinstance(result, Failure):
             return result
         batched = self.loader.batch_sampler is not None
