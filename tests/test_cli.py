@@ -12,6 +12,8 @@ from vision_files import photo
 
 import stoker
 from stoker.cli.main import main
+from stoker.diagnosis.isolation import Trouble
+from stoker.diagnosis.timing import Timing
 from stoker.storage import settings
 
 
@@ -63,6 +65,17 @@ def test_bench(tmp_path, capsys, kind):
         writers[kind](path)
     result = as_json(capsys, "bench", tmp_path, "--seconds", 0.2, "--batch-size", 2)
     assert len(result["loaders"]) == 3 and result["ratio"] > 0
+
+
+def test_a_long_bench_is_not_taken_for_a_hang(tmp_path, capsys, monkeypatch):
+    def at_once(work, patience):
+        return second if patience > 100 else Trouble("hangs", "")
+
+    second = Timing(batches=1, rows=2, seconds=1)
+    monkeypatch.setattr("stoker.cli.bench.timed", lambda loader, seconds: second)
+    monkeypatch.setattr("stoker.cli.bench.isolated", at_once)
+    np.save(tmp_path / "a.npy", numbers(9, 2))
+    assert as_json(capsys, "bench", tmp_path, "--seconds", 300)["ratio"] == 1
 
 
 def test_doctor_runs_an_unchanged_script(tmp_path):

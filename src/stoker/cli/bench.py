@@ -64,7 +64,7 @@ def _time_pytorch(dataset: data.Dataset[Any], size: int, seconds: float) -> dict
     timings = {}
     for workers in (0, machine.cpus()):
         loader = data.DataLoader(dataset, size, True, num_workers=workers, collate_fn=_collated)
-        outcome = isolated(partial(timed, loader, seconds), _PATIENCE)
+        outcome = isolated(partial(timed, loader, seconds), _PATIENCE + seconds)
         if not isinstance(outcome, Trouble):
             timings[f"PyTorch, {workers} workers"] = outcome
         elif outcome.kind == "hangs":
