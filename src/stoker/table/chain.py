@@ -28,16 +28,20 @@ class Chain:
         """In a stream, a block from which steps can learn their fields."""
         return None
 
-    def _then(self, make: Callable[[Step], Step]) -> Self:
-        return self._with(make(self._inner()), self._output)
+    def _then(self, step: Step) -> Self:
+        return self._with(step, self._output)
 
     def _inner(self) -> Step:
+        """The last step, for another to follow."""
+        self._check_extensible()
+        return self._step
+
+    def _check_extensible(self) -> None:
         if not self._output.plain:
             raise ValueError(
                 "batch_axis and as_tuple describe the output, so only subset and split may follow "
                 "them. Move them to the end."
             )
-        return self._step
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -50,34 +54,32 @@ class Chain:
 
         `select([..., "_index"])`, or `select({"new": "old", "top": ("x", np.s_[:3])})`.
         """
-        return self._then(lambda step: Select(step, fields))
+        return self._then(Select(self._inner(), fields))
 
     def map(self, fn: Callable[..., Any], batched: bool = False, rng: bool = False) -> Self:
         """Replace each row, or with `batched` each batch, by the dict that `fn` returns for it.
 
         With `rng`, `fn` also gets a NumPy generator. It is called once now, to learn its fields.
         """
-        return self._then(lambda step: Map(step, fn, batched, rng, self._sample()))
+        return self._then(Map(self._inner(), fn, batched, rng, self._sample()))
 
     def lookup(
         self, field: str, vocab: Mapping[str, int] | Iterable[str], unknown: int | None = None
     ) -> Self:
         """Turn strings, or lists of them, into int64 ids. Others become `unknown`, or raise."""
-        return self._then(lambda step: Lookup(step, field, vocab, unknown))
+        return self._then(Lookup(self._inner(), field, vocab, unknown))
 
     def pad(
         self, field: str, length: int | None = None, value: Any = 0, mask: str | None = None
     ) -> Self:
         """Cut or pad to `length`, or to the batch's longest. `mask` is True for real data."""
-        return self._then(lambda step: Pad(step, field, length, value, mask))
+        return self._then(Pad(self._inner(), field, length, value, mask))
 
     def transform(
         self, field: str, transform: Callable[..., Any], channels_last: bool = False
     ) -> Self:
         """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor."""
-        return self._then(
-            lambda step: Transform(step, field, transform, channels_last, self._sample())
-        )
+        return self._then(Transform(self._inner(), field, transform, channels_last, self._sample()))
 
     def batch_axis(self, field: str, axis: int) -> Self:
         """Put a field's batch axis at `axis`. The result is contiguous."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.arrays import Array, DType, Ints, Keys, slices
 from stoker.batch import generators, keys
-from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, parse_axes, positions
+from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, positions
 from stoker.batch.values import Batch, as_array, objects
 from stoker.steps import plan
 from stoker.steps.step import Request, Schema, Step
@@ -17,11 +17,9 @@ from stoker.storage import crew
 
 def fresh_keys(schema: Schema, count: int) -> Keys | None:
     """Outside Stoker's loader, randomness comes from torch's generator."""
-    return (
-        keys.derive(keys.key_of(generators.draw_seed()), np.arange(count))
-        if schema.random
-        else None
-    )
+    if not schema.random:
+        return None
+    return keys.derive(keys.key_of(generators.draw_seed()), np.arange(count))
 
 
 def fetch(step: Step, rows: Ints, own_keys: Keys | None, wanted: Wanted) -> Batch:
@@ -33,7 +31,8 @@ class Column:
     """`table["x"]`. Indexing takes rows in any order, and reads only what it needs."""
 
     def __init__(self, step: Step, name: str) -> None:
-        self._step, self._name, self._field = step, name, step.schema.field(name)
+        self._step, self._name = step, name
+        self._field = step.schema.field(name)
 
     @property
     def dtype(self) -> DType:
@@ -67,59 +66,69 @@ class Column:
         return self[:] != other
 
     def __getitem__(self, index: Any) -> Any:
-        parts = _spelt_out(index, self.ndim)
-        indexing = [n for n, part in enumerate(parts) if part is not None and part is not ...]
         # Read the positions that each axis needs, then let NumPy combine them by its own rules.
-        rest, first = list(parts), indexing[0]
+        # For that, each part of the index is replaced by one into what has been read.
+        parts = _spelt_out(index, self.ndim)
+        first, *later = (n for n, part in enumerate(parts) if _takes_axis(part))
         rows = positions(parts[first], len(self))
-        rest[first] = (
-            slice(None)
-            if isinstance(parts[first], slice)
-            else np.arange(rows.size).reshape(rows.shape)[()]
-        )
-        inner = tuple(parts[n] for n in indexing[1:])
-        whole = all(isinstance(part, slice) and part == slice(None) for part in inner)
+        if isinstance(parts[first], slice):
+            parts[first] = slice(None)
+        else:
+            parts[first] = np.arange(rows.size).reshape(rows.shape)[()]
+        inside = tuple(parts[n] for n in later)
+        whole = all(isinstance(part, slice) and part == slice(None) for part in inside)
+        box = WHOLE if rows.ndim else LOOSE
+
         if self._field.ragged:
-            found = self._read(rows.reshape(-1), WHOLE if rows.ndim else LOOSE)
-            if found.ndim == 1:
-                found = found if whole else objects(np.asarray(row)[inner] for row in found)
-                return found.reshape(rows.shape)[()]
-            return found[tuple(rest)]
-        axes: list[Axis] = []
-        for number, size in zip(indexing[1:], self._field.shape, strict=True):
-            if isinstance(parts[number], slice):
-                axes += parse_axes(parts[number], (size,)) or ()
-                rest[number] = slice(None)
-            else:
-                picked = positions(parts[number], size or 0)
-                distinct, places = np.unique(picked, return_inverse=True)
-                axes.append(tuple(distinct.tolist()))
-                rest[number] = places.reshape(picked.shape)[()]
-        box = Box(tuple(axes)) if not whole else WHOLE if rows.ndim else LOOSE
+            found = self._read(rows.reshape(-1), box)
+            if found.ndim > 1:
+                return found[tuple(parts)]
+            if not whole:
+                found = objects(np.asarray(row)[inside] for row in found)
+            return found.reshape(rows.shape)[()]
+
+        if not whole:
+            axes = []
+            for number, size in zip(later, self._field.shape, strict=True):
+                axis, parts[number] = _narrowed(parts[number], size or 0)
+                axes.append(axis)
+            box = Box(tuple(axes))
         found = self._read(rows.reshape(-1), box)
-        others = (part for n, part in enumerate(rest) if n != first and part is not ...)
-        if first == 0 and rows.ndim == 1 and all(isinstance(part, slice) for part in others):
+        only_slices = all(isinstance(part, slice) or part is ... for part in parts[1:])
+        if first == 0 and rows.ndim == 1 and only_slices:
             return found
-        return found[tuple(rest)]
+        return found[tuple(parts)]
 
     def _read(self, rows: Ints, box: Box) -> Array:
         own_keys = fresh_keys(self._step.schema, len(rows))
         return as_array(fetch(self._step, rows, own_keys, {self._name: box})[self._name])
 
 
+def _takes_axis(part: Any) -> bool:
+    return part is not None and part is not ...
+
+
+def _narrowed(part: Any, size: int) -> tuple[Axis, Any]:
+    """The positions to read on one axis, and the index that picks `part` out of them."""
+    if isinstance(part, slice):
+        return (None if part == slice(None) else range(size)[part]), slice(None)
+    picked = positions(part, size)
+    distinct, places = np.unique(picked, return_inverse=True)
+    return tuple(distinct.tolist()), places.reshape(picked.shape)[()]
+
+
 def _spelt_out(index: Any, count: int) -> list[Any]:
-    """With a part for each axis. An `...` stays only where it stands for no axis."""
+    """The index with a part for each of `count` axes. `...` stays only if it stands for none."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else [index]:
-        plain = part is None or part is ... or isinstance(part, slice)
-        array = None if plain else np.asarray(part)
-        parts += (
-            array.nonzero()
-            if array is not None and array.dtype == bool and array.ndim > 1
-            else [part]
-        )
+        if _takes_axis(part) and not isinstance(part, slice):
+            array = np.asarray(part)
+            if array.dtype == bool and array.ndim > 1:
+                parts += array.nonzero()
+                continue
+        parts.append(part)
     dots = [n for n, part in enumerate(parts) if part is ...]
-    spare = count - sum(part is not None and part is not ... for part in parts)
+    spare = count - sum(map(_takes_axis, parts))
     if spare < 0 or len(dots) > 1:
         raise IndexError(f"too many indices for a column with {count} axes: {index!r:.80}")
     if spare:

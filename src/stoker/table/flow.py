@@ -6,7 +6,7 @@ The result depends on the key and on the part that is asked for, never on thread
 import heapq
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
 
@@ -15,16 +15,16 @@ import numpy as np
 from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.rows import field_of
-from stoker.batch.values import Batch, Ragged, Values, as_array, concatenate, objects, take
+from stoker.batch.values import Batch, as_array, concatenate, objects, take
 from stoker.columns.segments import stem
-from stoker.errors import DataError, log
+from stoker.errors import DataError
 from stoker.formats.blocks import Block, Streamed
 from stoker.steps import plan
 from stoker.steps.given import KEEP
 from stoker.steps.step import Request, Step
 from stoker.storage.crew import Crew
 from stoker.storage.paths import Paths
+from stoker.table.widening import Widening
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ Stage = Filter | Shuffle | Repeat
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
+    """Some rows of a stream, with a key for the randomness of each."""
+
     batch: Batch
     keys: Keys
 
@@ -58,9 +60,8 @@ class Chunk:
         return Chunk({name: values[rows] for name, values in self.batch.items()}, self.keys[rows])
 
     def take(self, rows: Ints) -> "Chunk":
-        return Chunk(
-            {name: take(values, rows) for name, values in self.batch.items()}, self.keys[rows]
-        )
+        batch = {name: take(values, rows) for name, values in self.batch.items()}
+        return Chunk(batch, self.keys[rows])
 
     def request(self, wanted: Wanted) -> Request:
         return Request(np.arange(len(self)), wanted, self.keys, given=self.batch)
@@ -75,16 +76,18 @@ def rebatched(chunks: Iterable[Chunk], size: int, most: int = 1) -> Iterator[Chu
     """Chunks of up to `most` whole batches of `size` rows, and at last one of what is left."""
     pending: list[Chunk] = []
     for chunk in chunks:
-        start = min(-sum(map(len, pending)) % size, len(chunk))
-        pending += [chunk[:start]] * bool(start)
+        missing = -sum(map(len, pending)) % size
+        start = min(missing, len(chunk))
+        if start:
+            pending.append(chunk[:start])
         if sum(map(len, pending)) == size:
             yield joined(pending)
             pending = []
         stop = len(chunk) - (len(chunk) - start) % size
-        yield from (
-            chunk[at : min(at + size * most, stop)] for at in range(start, stop, size * most)
-        )
-        pending += [chunk[stop:]] * (stop < len(chunk))
+        for at in range(start, stop, size * most):
+            yield chunk[at : min(at + size * most, stop)]
+        if stop < len(chunk):
+            pending.append(chunk[stop:])
     if pending:
         yield joined(pending)
 
@@ -96,7 +99,7 @@ def _in_turn(step: Step, chunks: Iterator[Chunk]) -> Iterator[tuple[Keys, Batch]
 
 @dataclass
 class Flow:
-    """Part `part` of `parts`. A loader replaces `apply` and `read` to have its workers do them."""
+    """One part of a stream. A loader replaces `apply` and `read` to run them on its workers."""
 
     paths: Paths
     streamed: Streamed
@@ -105,22 +108,24 @@ class Flow:
     parts: int = 1
     apply: Callable[[Step, Iterator[Chunk]], Iterator[tuple[Keys, Batch]]] = _in_turn
     read: Callable[[list[str]], Iterator[Iterator[Block]]] | None = None
-    _widened: dict[str, np.dtype[np.generic]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._widening = Widening(self.streamed.fields)
 
     def chunks(
         self, stages: tuple[Stage, ...], key: np.uint64, shuffled: bool = False
     ) -> Iterator[Chunk]:
+        """The rows after `stages`. With `shuffled`, the files are read in a random order."""
         if not stages:
-            return map(self._steady, self._parsed(key, shuffled))
+            return map(self._widened, self._parsed(key, shuffled))
         stage, before = stages[-1], stages[:-1]
         if isinstance(stage, Repeat):
             return self._repeated(stage.times, partial(self.chunks, before, shuffled=shuffled), key)
         if isinstance(stage, Shuffle):
             own = keys.key_of("buffer", int(key), len(stages), self.part)
-            return _shuffled(self.chunks(before, key, True), stage.buffer, own)
-        results = self.apply(stage.step, rebatched(self.chunks(before, key, shuffled), 256))
-        kept = ((np.flatnonzero(batch.pop(KEEP)), Chunk(batch, own)) for own, batch in results)  # type: ignore[arg-type]
-        return (chunk.take(rows) for rows, chunk in kept if len(rows))
+            return _shuffled(self.chunks(before, key, shuffled=True), stage.buffer, own)
+        untested = rebatched(self.chunks(before, key, shuffled), 256)
+        return _passing(self.apply(stage.step, untested))
 
     def _repeated(
         self, times: int | None, one_pass: Callable[[np.uint64], Iterator[Chunk]], key: np.uint64
@@ -137,105 +142,86 @@ class Flow:
                     self.paths[0],
                 )
 
-    def _files(self, key: np.uint64, shuffled: bool) -> tuple[list[int], bool]:
-        """This part's files, and whether it shares them with all other parts."""
-        numbers = list(range(len(self.paths)))
-        shared = self.parts > 1 and len(numbers) < self.parts
-        if self.parts > 1 and not shared:  # the largest first, each to the part that has least
-            sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path in self.paths]
-            loads, mine = [(0, part) for part in range(self.parts)], []
-            for number in sorted(numbers, key=lambda number: -sizes[number]):
-                load, part = loads[0]
-                heapq.heapreplace(loads, (load + sizes[number] + 1, part))
-                mine += [number] * (part == self.part)
-            numbers = sorted(mine)
+    def _parsed(self, key: np.uint64, shuffled: bool) -> Iterator[Chunk]:
+        numbers = self._files()
         if shuffled:
             numbers = [numbers[n] for n in keys.permute(key, len(numbers), np.arange(len(numbers)))]
-        return numbers, shared
-
-    def _parsed(self, key: np.uint64, shuffled: bool) -> Iterator[Chunk]:
-        numbers, shared = self._files(key, shuffled)
-        paths = [self.paths[number] for number in numbers]
-
-        def jobs() -> Iterator[Callable[[], Chunk]]:
-            files = self.read(paths) if self.read else map(self.streamed.blocks, paths)
-            for number, blocks in zip(numbers, files, strict=True):
-                row = 0
-                for turn, block in enumerate(blocks, number):
-                    slot, slots = (
-                        ((self.part + turn) % self.parts, self.parts) if shared else (0, 1)
-                    )
-                    rows = slice(block.count * slot // slots, block.count * (slot + 1) // slots)
-                    if rows.stop > rows.start:
-                        yield partial(self._chunk, block, rows, number, row, key)
-                    row += block.count
-
+        jobs = self._jobs(numbers, key)
         if self.streamed.python:
-            return (job() for job in jobs())
-        return self.crew.ahead(self.crew.behind(jobs()), self.crew.size + 1)
+            return (job() for job in jobs)
+        return self.crew.ahead(self.crew.behind(jobs), self.crew.size + 1)
+
+    @property
+    def _shares_files(self) -> bool:
+        """With fewer files than parts, each part takes some rows of every block."""
+        return len(self.paths) < self.parts
+
+    def _files(self) -> list[int]:
+        """The numbers of the files that this part reads."""
+        if self.parts == 1 or self._shares_files:
+            return list(range(len(self.paths)))
+        sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path in self.paths]
+        return _dealt(sizes, self.part, self.parts)
+
+    def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], Chunk]]:
+        """For each block of these files, a function that parses this part's rows of it."""
+        paths = [self.paths[number] for number in numbers]
+        files = self.read(paths) if self.read else map(self.streamed.blocks, paths)
+        shares = self.parts if self._shares_files else 1
+        for number, blocks in zip(numbers, files, strict=True):
+            first = 0
+            for turn, block in enumerate(blocks, number):
+                share = (self.part + turn) % shares
+                rows = slice(block.count * share // shares, block.count * (share + 1) // shares)
+                if rows.stop > rows.start:
+                    yield partial(self._chunk, block, rows, number, first, key)
+                first += block.count
 
     def _chunk(self, block: Block, rows: slice, number: int, first: int, key: np.uint64) -> Chunk:
-        path, inside = self.paths[number], np.arange(first + rows.start, first + rows.stop)
+        """Some rows of the block that starts at row `first` of file `number`."""
+        path = self.paths[number]
+        inside = np.arange(first + rows.start, first + rows.stop)
         names = {"_file": path, "_segment": path, "_stem": stem(path)}
         batch: Batch = {name: objects([text]).repeat(len(inside)) for name, text in names.items()}
         batch |= {"_row": inside, **block.parse(rows)}
         return Chunk(batch, keys.derive(keys.key_of("rows", int(key), number), inside))
 
-    def _steady(self, chunk: Chunk) -> Chunk:
-        """Once a field of ints has shown a float, it stays floats, and the user is told."""
-        path, row = (as_array(chunk.batch[name][0:1])[0] for name in ("_file", "_row"))
-        for name, known in self.streamed.fields.items():
-            values, found = chunk.batch[name], field_of(chunk.batch[name][0:1])
-            flat = values.values if isinstance(values, Ragged) else values
-            dtype = self._widened.get(name, known.dtype)
-            if (
-                dtype.kind not in "biuf"
-                or not isinstance(flat, np.ndarray)
-                or flat.dtype == dtype
-                or found.dtype == dtype
-            ):
-                continue
-            if flat.size and (
-                flat.dtype.kind not in "biuf" or len(found.shape) != len(known.shape)
-            ):
-                message = (
-                    f"expected {known} as in the first rows, found {field_of(values)} from "
-                    "about here."
-                )
-                raise DataError(
-                    f"{message} Give it one type.",
-                    path,
-                    name,
-                    int(row),
-                )
-            if flat.size and (wider := np.promote_types(dtype, flat.dtype)) != dtype:
-                self._widened[name] = dtype = wider
-                log.warning(
-                    "%s: the field %r was %s, and is %s from here on.",
-                    path,
-                    name,
-                    known.dtype,
-                    wider,
-                )
-            converted: Values = flat.astype(dtype)
-            chunk.batch[name] = (
-                Ragged(converted, values.offsets) if isinstance(values, Ragged) else converted
-            )
+    def _widened(self, chunk: Chunk) -> Chunk:
+        self._widening.convert(chunk.batch)
         return chunk
 
 
+def _dealt(sizes: list[int], part: int, parts: int) -> list[int]:
+    """The files of `part`, if the largest go first, each to the part that has least so far."""
+    loads = [(0, each) for each in range(parts)]
+    own = []
+    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
+        load, lightest = loads[0]
+        heapq.heapreplace(loads, (load + sizes[number] + 1, lightest))
+        if lightest == part:
+            own.append(number)
+    return sorted(own)
+
+
+def _passing(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[Chunk]:
+    """The rows that a filter has marked to be kept."""
+    for row_keys, batch in tested:
+        rows = np.flatnonzero(as_array(batch.pop(KEEP)))
+        if len(rows):
+            yield Chunk(batch, row_keys).take(rows)
+
+
 def _shuffled(chunks: Iterator[Chunk], buffer: int, key: np.uint64) -> Iterator[Chunk]:
-    """As many new rows as the buffer holds join it, and half of them all leave at random."""
+    """Each turn adds `buffer` rows to a pool, and gives out all but `buffer` of it at random."""
     pool: list[Chunk] = []
     for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
-        pool += [] if chunk is None else [chunk]
+        if chunk is not None:
+            pool.append(chunk)
+        staying = 0 if chunk is None else buffer
         size = sum(map(len, pool))
-        if size > (0 if chunk is None else buffer):
-            whole, order = (
-                joined(pool),
-                keys.permute(keys.key_of(int(key), turn), size, np.arange(size)),
-            )
-            staying = 0 if chunk is None else buffer
+        if size > staying:
+            whole = joined(pool)
+            order = keys.permute(keys.key_of(int(key), turn), size, np.arange(size))
             pool = [whole.take(order[:staying])] if staying else []
             for start in range(staying, size, 4096):
                 yield whole.take(order[start : start + 4096])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from stoker.columns.segments import HIDDEN
+from stoker.columns.source import Source
 from stoker.errors import listing
 from stoker.formats import finding, memory, registry
 from stoker.formats.options import Options, Rows
@@ -47,39 +48,49 @@ def open(
     rows = rows if rows is None or isinstance(rows, str) else operator.index(rows)
     names = [ragged] if isinstance(ragged, str) else ragged
     stored = {new: _stored(old) for new, old in (chosen or {}).items()}
-    asked = Options(
-        stored_fields(chosen), rows, group, tuple(stored.get(n, n) for n in names), options
-    )
-    if (
-        isinstance(source, np.ndarray | torch.Tensor) and str(source.dtype)[:2] not in ("<U", "|S")
-    ) or (memory.is_h5py(source) and hasattr(source, "shape")):
-        source = {"data": source}
-    if memory.is_h5py(source):
-        from stoker.formats.hdf5.parts import open_handle
-
-        check_options(registry.named("hdf5"), asked)
-        opened, form = open_handle(source, asked), "hdf5"
-    elif isinstance(source, Mapping):
-        check_options(Format("a dict", "memory", "", rows=(int,)), asked)
-        opened, form = memory.open_source(source, asked), "dict"
-    else:
-        format = format or ("raw" if "dtype" in options else None)
-        found = finding.find(source, registry.named(format) if format else None)
-        check_options(found.form, asked)
-        opened = found.form.load().open_source(found.paths, replace(asked, folder=found.folder))
-        form = found.form.name
+    stored_ragged = tuple(stored.get(name, name) for name in names)
+    asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
+    opened, form = _open_source(source, format, asked)
     step = Stored(opened, (form, *vars(asked).values()))
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))
 
 
+def _open_source(source: Any, format: str | None, asked: Options) -> tuple[Source, str]:
+    """The opened source, and the name of its format."""
+    if _is_one_array(source):
+        source = {"data": source}
+    if memory.is_h5py(source):
+        from stoker.formats.hdf5.parts import open_handle
+
+        check_options(registry.named("hdf5"), asked)
+        return open_handle(source, asked), "hdf5"
+    if isinstance(source, Mapping):
+        check_options(Format("a dict", "memory", "", rows=(int,)), asked)
+        return memory.open_source(source, asked), "dict"
+    if not format and "dtype" in asked.extra:
+        format = "raw"
+    found = finding.find(source, registry.named(format) if format else None)
+    check_options(found.form, asked)
+    opened = found.form.load().open_source(found.paths, replace(asked, folder=found.folder))
+    return opened, found.form.name
+
+
+def _is_one_array(source: Any) -> bool:
+    """An array of strings is not one: it is a list of paths."""
+    if isinstance(source, np.ndarray | torch.Tensor):
+        return not str(source.dtype).startswith(("<U", "|S"))
+    return memory.is_h5py(source) and hasattr(source, "shape")
+
+
 def chosen_fields(fields: Fields) -> dict[str, Any] | None:
-    if fields is None or isinstance(fields, Mapping):
-        chosen = None if fields is None else dict(fields)
-    else:
-        chosen = {name: name for name in ([fields] if isinstance(fields, str) else fields)}
-    if chosen == {} or not all(isinstance(_stored(old), str) for old in (chosen or {}).values()):
+    """The argument `fields` as a dict from new names to stored ones, or None for all."""
+    if fields is None:
+        return None
+    names = [fields] if isinstance(fields, str) else fields
+    chosen = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+    if not chosen or not all(isinstance(_stored(old), str) for old in chosen.values()):
         raise TypeError(
             f"fields must be names, or a dict from new names to stored ones: {fields!r}"
         )
@@ -101,7 +112,8 @@ def check_options(form: Format, options: Options) -> None:
         known = f"Its options are: {listing(form.keywords)}."
         raise TypeError(f"the format {form.name} takes no option {unknown[0]!r}. {known}")
     rows = int if isinstance(options.rows, int) else options.rows
-    if rows is not None and rows not in form.rows and not (options.rows == 0 and not form.rows):
+    default = rows is None or (options.rows == 0 and not form.rows)
+    if not default and rows not in form.rows:
         choices = listing("an axis" if kind is int else repr(kind) for kind in form.rows)
         raise ValueError(
             f"rows={options.rows!r} does not apply to {form.name}. Choices: {choices}."
@@ -111,4 +123,5 @@ def check_options(form: Format, options: Options) -> None:
 
 
 def _stored(old: Any) -> Any:
+    """The stored name in `"x"` or `("x", index)`."""
     return old[0] if isinstance(old, tuple) else old

@@ -66,7 +66,8 @@ class Output:
 
     def tensors(self, schema: Schema, batch: Batch, cuts: list[int]) -> list[Any]:
         """A batch between each two cuts."""
-        names, bounds = self.names(schema), list(pairwise(cuts))
+        names = self.names(schema)
+        bounds = list(pairwise(cuts))
         columns = []
         for name in names:
             values = batch[name]
@@ -104,7 +105,8 @@ class Rows(Sequence[Any]):
     def __init__(
         self, output: Output, schema: Schema, read: Callable[[Wanted], Batch], count: int
     ) -> None:
-        self._output, self._schema, self._read, self._count = output, schema, read, count
+        self._output, self._schema = output, schema
+        self._read, self._count = read, count
         self._rows: list[Any] | None = None
 
     def __len__(self) -> int:

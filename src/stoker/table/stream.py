@@ -58,20 +58,19 @@ def stream(
                 f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
             )
         paths = finding.expand(source, None, sort_out=False)
-        streamed, how = readers.open_stream(paths, asked, reader), "from the reader, in Python"
+        streamed = readers.open_stream(paths, asked, reader)
+        how = "from the reader, in Python"
     else:
         found = finding.find(source, registry.named(format) if format else None)
         check_options(found.form, asked)
-        paths, how = found.paths, f"{found.form.name}, parsed a block at a time"
-        if not hasattr(module := found.form.load(), "open_stream"):
-            raise DataError(
-                f"{found.form.name} files need no stream: use stoker.open, or pass reader=.",
-                paths[0],
-            )
+        paths = found.paths
+        module = found.form.load()
+        if not hasattr(module, "open_stream"):
+            message = f"{found.form.name} files need no stream: use stoker.open, or pass reader=."
+            raise DataError(message, paths[0])
         streamed = module.open_stream(paths, asked)
-    placing = {
-        name: field for name, field in HIDDEN.items() if name not in ("_index", *streamed.fields)
-    }
+        how = f"{found.form.name}, parsed a block at a time"
+    placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
     schema = Schema(_SAMPLE, streamed.fields | placing, frozenset(placing))
     return Stream(paths, streamed, selected(Given(schema, how), chosen))
 
@@ -93,9 +92,8 @@ class Stream(Chain, IterableDataset[Any]):
         """Row by row. The workers of PyTorch's own loader each take their part."""
         worker = get_worker_info()
         place = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        random = self._step.schema.random or any(
-            isinstance(stage, flow.Shuffle) for stage in self._stages
-        )
+        shuffles = any(isinstance(stage, flow.Shuffle) for stage in self._stages)
+        random = shuffles or self._step.schema.random
         key = keys.key_of(generators.draw_seed() if random else 0)
         wanted = self._output.wanted(self._step.schema, as_rows=True)
         with crew.Crew() as threads:
@@ -106,13 +104,12 @@ class Stream(Chain, IterableDataset[Any]):
 
     def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Self:
         """Keep the rows for which `fn` is true."""
-        keep, schema = Keep(self._inner(), fn), self._step.schema
+        keep = Keep(self._inner(), fn)
         if pads_to_longest(self._step):
             raise ValueError("padding to the longest row depends on the batch: pad after .filter")
         result = self._staged(flow.Filter(keep))
-        result._step = Given(
-            replace(schema, python=False, per_batch=False, effort=0), "filter, in Python"
-        )
+        schema = replace(self._step.schema, python=False, per_batch=False, effort=0)
+        result._step = Given(schema, "filter, in Python")
         result._example = Once()
         return result
 
@@ -120,17 +117,16 @@ class Stream(Chain, IterableDataset[Any]):
         """Shuffle the order of the files, and the rows within a buffer of at least so many."""
         if operator.index(buffer) < 1:
             raise ValueError(f"buffer must be a positive number of rows, not {buffer}")
-        self._inner()
         return self._staged(flow.Shuffle(buffer))
 
     def repeat(self, times: int | None = None) -> Self:
         """Go through the rows so many times in one epoch, or for ever."""
         if times is not None and operator.index(times) < 0:
             raise ValueError(f"times must be None or at least 0, not {times}")
-        self._inner()
         return self._staged(flow.Repeat(times))
 
     def _staged(self, stage: flow.Stage) -> Self:
+        self._check_extensible()
         result = copy.copy(self)
         result._stages = (*self._stages, stage)
         return result

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from stoker.arrays import slices
+from stoker.arrays import Array, slices
 from stoker.batch.box import positions
 from stoker.batch.rows import from_rows
 from stoker.batch.values import as_array
@@ -55,11 +55,9 @@ class Table(Chain, Dataset[Any]):
             raise IndexError(f"expected an index with one axis, found the shape {rows.shape}")
         wanted = self._output.wanted(schema, as_rows=not rows.ndim)
         batch = fetch(self._step, rows.reshape(-1), fresh_keys(schema, rows.size), wanted)
-        return (
-            self._output.arrays(schema, batch)
-            if rows.ndim
-            else self._output.rows(schema, batch, 1)[0]
-        )
+        if rows.ndim:
+            return self._output.arrays(schema, batch)
+        return self._output.rows(schema, batch, 1)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Rows:
         rows, schema = positions(indices, len(self)), self._step.schema
@@ -73,16 +71,16 @@ class Table(Chain, Dataset[Any]):
     def subset(self, rows: Any) -> Self:
         """The rows that a slice, a list or array of ints, or a mask picks."""
         if isinstance(rows, slice):
-            return self._with(Subset(self._step, range(len(self))[rows]), self._output)
+            return self._then(Subset(self._step, range(len(self))[rows]))
         picked = positions(rows, len(self))
         if picked.ndim != 1:
             raise IndexError(f"expected a slice, ints or a mask, found {rows!r:.80}")
-        return self._with(Subset(self._step, picked), self._output)
+        return self._then(Subset(self._step, picked))
 
     def split(self, sizes: Sequence[float], seed: int = 0, by: str | None = None) -> list[Self]:
         """Random parts, with `sizes` as fractions or counts. `by` keeps equal values together."""
         parts = split(self._step, list(sizes), seed, by)
-        return [self._with(Subset(self._step, rows), self._output) for rows in parts]
+        return [self._then(Subset(self._step, rows)) for rows in parts]
 
     def join(
         self,
@@ -100,13 +98,8 @@ class Table(Chain, Dataset[Any]):
             raise ValueError("key= converts the values of the field on=, which is missing")
         pair = (on, on) if isinstance(on, str) else on
         if isinstance(other, Mapping) and pair and pair[1] not in other:
-            keys, found = join.keys_of(left, pair[0], key), {}
-            for name, values in other.items():
-                values = values.numpy() if isinstance(values, torch.Tensor) else values
-                found[name] = as_array(
-                    from_rows(join.look_up(left, pair[0], keys, values, repr(name)))
-                )
-            other, pair = found, None
+            other = _looked_up(left, pair[0], key, other)
+            pair = None
         if isinstance(other, Mapping):
             other = Table(Stored(memory.open_source(other, Options())))
         if not isinstance(other, Table):
@@ -115,7 +108,7 @@ class Table(Chain, Dataset[Any]):
         names = [name for name in right.schema.visible if not pair or name != pair[1]]
         if pair:
             right = Subset(right, join.matching_rows(left, right, pair, key))
-        return self._then(lambda step: join.Join(step, right, names, by_key=on is not None))
+        return self._then(join.Join(left, right, names, by_key=on is not None))
 
     def window(self, offsets: Mapping[str, int | Iterable[int]], edge: str = "drop") -> Self:
         """Give fields at offsets from each row, never across a segment.
@@ -123,7 +116,7 @@ class Table(Chain, Dataset[Any]):
         A list of offsets adds an axis. `edge="drop"` leaves out rows whose window does not fit;
         `"repeat"` and `"zero"` fill it, and add `<field>_mask`.
         """
-        return self._then(lambda step: Window(step, offsets, edge))
+        return self._then(Window(self._inner(), offsets, edge))
 
     def crop(
         self,
@@ -137,16 +130,14 @@ class Table(Chain, Dataset[Any]):
         The grid's last box on each axis is flush with the end. Hidden `_origin` places a box.
         """
         names = [fields] if isinstance(fields, str) else fields
-        return self._then(
-            lambda step: Crop(step, names, np.atleast_1d(size).tolist(), count, stride)
-        )
+        return self._then(Crop(self._inner(), names, np.atleast_1d(size).tolist(), count, stride))
 
     def cache(self, disk: bool | str = False) -> Self:
         """Keep the rows as they are here, for later epochs or, with `disk`, later runs.
 
         A string for `disk` is a label by which you vouch for code whose changes cannot be seen.
         """
-        return self._then(lambda step: Cache(step, disk))
+        return self._then(Cache(self._inner(), disk))
 
 
 def concat(tables: Iterable[Table]) -> Table:
@@ -157,3 +148,15 @@ def concat(tables: Iterable[Table]) -> Table:
     if not all(isinstance(table, Table) for table in tables):
         raise TypeError("concat takes a list of tables, such as stoker.open returns")
     return Table(Concat([table._inner() for table in tables]))
+
+
+def _looked_up(
+    step: Step, on: str, key: Callable[[Any], Any] | None, sources: Mapping[str, Any]
+) -> dict[str, Array]:
+    """For each new field, what its source gives for the key of each row."""
+    keys = join.keys_of(step, on, key)
+    columns = {}
+    for name, source in sources.items():
+        source = source.numpy() if isinstance(source, torch.Tensor) else source
+        columns[name] = as_array(from_rows(join.look_up(step, on, keys, source, repr(name))))
+    return columns

@@ -1,0 +1,49 @@
+"""Keeps the numbers of a stream in one type, although each block is parsed by itself."""
+
+import numpy as np
+
+from stoker.arrays import DType
+from stoker.batch.field import Field
+from stoker.batch.rows import field_of
+from stoker.batch.values import Batch, Ragged, as_array
+from stoker.errors import DataError, log
+
+_NUMBERS = "biuf"
+
+
+class Widening:
+    """Once a field of ints has shown a float, it stays floats, and the user is told."""
+
+    def __init__(self, fields: dict[str, Field]) -> None:
+        self._fields = fields
+        self._dtypes = {name: f.dtype for name, f in fields.items() if f.dtype.kind in _NUMBERS}
+
+    def convert(self, batch: Batch) -> None:
+        """Give each numeric field of `batch` the widest type that it has had so far."""
+        for name, dtype in self._dtypes.items():
+            values = batch[name]
+            flat = values.values if isinstance(values, Ragged) else values
+            if not isinstance(flat, np.ndarray) or flat.dtype == dtype:
+                continue
+            found = field_of(values[0:1])
+            if found.dtype == dtype:
+                continue
+            if flat.size:
+                self._widen(batch, name, flat.dtype, len(found.shape))
+            flat = flat.astype(self._dtypes[name])
+            batch[name] = Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
+
+    def _widen(self, batch: Batch, name: str, dtype: DType, axes: int) -> None:
+        known = self._fields[name]
+        path = as_array(batch["_file"][0:1])[0]
+        if dtype.kind not in _NUMBERS or axes != len(known.shape):
+            message = (
+                f"expected {known} as in the first rows, found {field_of(batch[name])} from "
+                "about here. Give it one type."
+            )
+            raise DataError(message, path, name, int(as_array(batch["_row"][0:1])[0]))
+        wider = np.promote_types(self._dtypes[name], dtype)
+        if wider != self._dtypes[name]:
+            self._dtypes[name] = wider
+            message = "%s: the field %r was %s, and is %s from here on."
+            log.warning(message, path, name, known.dtype, wider)
