@@ -8,16 +8,18 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, ints, offsets_of
 from stoker.batch import keys
-from stoker.batch.box import LOOSE, SHAPE, Axis, Box, Wanted
+from stoker.batch.box import LOOSE, SHAPE, Axis, Box
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, as_array, no_rows
+from stoker.batch.values import Batch, Values, as_array, no_rows
 from stoker.errors import DataError
 from stoker.steps import plan
-from stoker.steps.shapes import fit
+from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 
 class Crop(Step):
+    """A row's *extents* are the sizes of the axes that are cropped."""
+
     def __init__(
         self,
         inner: Step,
@@ -26,34 +28,26 @@ class Crop(Step):
         count: int,
         stride: Sequence[int] | int | None,
     ) -> None:
-        self.inputs, self._names, self._count = (inner,), list(names), operator.index(count)
+        self.inputs = (inner,)
+        self._names = list(names)
+        self._count = operator.index(count)
         self._size = ints([operator.index(n) for n in size])
         self._stride = None if stride is None else ints(np.broadcast_to(stride, len(size)))
-        if (
-            not names
-            or not len(size)
-            or min(count, *size, *(() if self._stride is None else self._stride)) < 1
-        ):
+        strides = () if self._stride is None else self._stride
+        if not names or not len(size) or min(count, *size, *strides) < 1:
             raise ValueError("crop needs fields, and a size, count and stride that are positive")
         if stride is not None and count != 1:
             raise ValueError("pass count= for random crops or stride= for a grid, not both")
         old = {name: inner.schema.field(name) for name in names}
         fields = {"_origin": Field(np.dtype(np.int64), (len(size),))}
-        for name, field in old.items():
-            if len(field.shape) < len(size):
-                message = (
-                    f"cannot crop {len(size)} axes of rows that are {field}. Give fewer sizes."
-                )
-                raise DataError(message, field=name)
-            shape = (*field.shape[: -len(size)], *self._size.tolist())
-            fields[name] = replace(field, shape=shape, kind="array")
+        fields |= {name: self._cropped(name, field) for name, field in old.items()}
         # What the user's code makes can be measured only when it is read, and is checked then.
         self._late = inner.schema.python
         self._varies = any(
             None in field.shape[-len(size) :] or (field.guessed and not self._late)
             for field in old.values()
         )
-        self._plan_rows(any(field.guessed or field.stacked for field in old.values()))
+        self._plan_rows(costly=any(field.guessed or field.stacked for field in old.values()))
         self.schema = inner.schema.changing(
             fields,
             length=int(self._starts[-1]),
@@ -62,8 +56,18 @@ class Crop(Step):
             overlaps=True,
         )
 
-    def _plan_rows(self, costly: bool) -> None:
-        """Cut the input into stretches of rows that have the same number of crops each."""
+    def _cropped(self, name: str, field: Field) -> Field:
+        axes = len(self._size)
+        if len(field.shape) < axes:
+            message = f"cannot crop {axes} axes of rows that are {field}. Give fewer sizes."
+            raise DataError(message, field=name)
+        return replace(field, shape=(*field.shape[:-axes], *self._size.tolist()), kind="array")
+
+    def _plan_rows(self, *, costly: bool) -> None:
+        """Cut the input into stretches of rows that have the same number of crops each.
+
+        A stretch begins at `_bounds` among the input's rows, and at `_starts` among the crops.
+        """
         inner = self.inputs[0]
         length = inner.schema.length
         self._bounds = ints([0, length])
@@ -83,44 +87,25 @@ class Crop(Step):
         rows, numbers = np.divmod(request.rows - self._starts[stretch], self._counts[stretch])
         asked = request.at(rows + self._bounds[stretch])
         wanted = {name: box for name, box in request.wanted.items() if name != "_origin"}
-        if not request.wanted.keys() & {*self._names, "_origin"} or not len(rows):
-            [batch] = yield Needs(
-                [(inner, asked.of({n: b for n, b in wanted.items() if n not in self._names}))]
-            )
-            return {
-                n: self._nothing(n, box) for n, box in request.wanted.items() if n not in batch
-            } | batch
+        cropped = wanted.keys() & self._names
+        if not len(rows) or not (cropped or "_origin" in request.wanted):
+            others = {name: box for name, box in wanted.items() if name not in cropped}
+            [batch] = yield Needs([(inner, asked.of(others))])
+            own = {n: self._nothing(n, box) for n, box in request.wanted.items() if n not in batch}
+            return own | batch
 
-        def origins_for(extents: Ints) -> Ints:
-            if self._stride is None:
-                own, room = request.keys_for(self), extents - self._size + 1
-                return np.stack(
-                    [keys.below(own, axis, room[:, axis]) for axis in range(room.shape[1])], 1
-                )
-            if (changed := (extents != self._extents[stretch]).any(axis=1)).any():
-                message = "its size differs from the first row's. Put .crop before .map."
-                raise plan.error_at(inner, asked, int(changed.argmax()), self._names[0], message)
-            grid, rest = self._grid(extents), numbers
-            places = np.empty_like(grid)
-            for axis in reversed(range(grid.shape[1])):
-                rest, places[:, axis] = np.divmod(rest, grid[:, axis])
-            return np.minimum(places * self._stride, extents - self._size)  # type: ignore[no-any-return]
-
-        pushed: Wanted = {}
         if self._late:
             [batch] = yield Needs([(inner, asked.of(wanted | dict.fromkeys(self._names, LOOSE)))])
-            origins = origins_for(self._measure(asked, batch))
+            origins = self._origins(asked, self._measure(asked, batch), stretch, numbers)
+            unfitted = {name: self._box(name, origins).cut(batch[name]) for name in cropped}
         else:
-            origins = origins_for(
-                self._measure(asked) if self._stride is None else self._extents[stretch]
-            )
-            for name in wanted.keys() & self._names:
-                if (box := self._within(name, wanted[name], origins)) is not None:
-                    pushed[name] = box
-            whole = {name: self._box(name, origins) for name in wanted.keys() & self._names}
-            [batch] = yield Needs([(inner, asked.of(wanted | whole | pushed))])
-        for name in (wanted.keys() & self._names) - pushed.keys():
-            values = self._box(name, origins).cut(batch[name]) if self._late else batch[name]
+            extents = self._measure(asked) if self._stride is None else self._extents[stretch]
+            origins = self._origins(asked, extents, stretch, numbers)
+            merged = {name: self._within(name, wanted[name], origins) for name in cropped}
+            boxes = {name: box or self._box(name, origins) for name, box in merged.items()}
+            [batch] = yield Needs([(inner, asked.of(wanted | boxes))])
+            unfitted = {name: batch[name] for name, box in merged.items() if box is None}
+        for name, values in unfitted.items():
             batch[name] = fit(values, wanted[name], self, request, name)
         batch["_origin"] = request.wanted.get("_origin", LOOSE).cut(origins)
         return {name: batch[name] for name in request.wanted}
@@ -131,11 +116,29 @@ class Crop(Step):
     def edges(self, kind: Edges) -> Ints:
         inner = self.inputs[0].edges(kind)
         stretch = np.minimum(np.searchsorted(self._bounds, inner, "right"), len(self._counts)) - 1
-        return self._starts[stretch] + (inner - self._bounds[stretch]) * self._counts[stretch]  # type: ignore[no-any-return]
+        return ints(self._starts[stretch] + (inner - self._bounds[stretch]) * self._counts[stretch])
 
     def _nothing(self, name: str, box: Box) -> Array:
         field = self.schema.fields[name]
         return no_rows(box.shape(field.shape), field.dtype)
+
+    def _origins(self, request: Request, extents: Ints, stretch: Ints, numbers: Ints) -> Ints:
+        """Where each crop begins: at random, or at the position `numbers` of its row's grid."""
+        if self._stride is None:
+            own = request.keys_for(self)
+            room = extents - self._size + 1
+            draws = [keys.below(own, axis, room[:, axis]) for axis in range(room.shape[1])]
+            return np.stack(draws, 1)
+        changed = (extents != self._extents[stretch]).any(axis=1)
+        if changed.any():
+            message = "its size differs from the first row's. Put .crop before .map."
+            place = int(changed.argmax())
+            raise plan.error_at(self.inputs[0], request, place, self._names[0], message)
+        grid = self._grid(extents)
+        places = np.empty_like(grid)
+        for axis in reversed(range(grid.shape[1])):
+            numbers, places[:, axis] = np.divmod(numbers, grid[:, axis])
+        return ints(np.minimum(places * self._stride, extents - self._size))
 
     def _grid(self, extents: Ints) -> Ints:
         """The number of positions on each axis. The last is flush with the end."""
@@ -143,42 +146,54 @@ class Crop(Step):
         return -((self._size - extents) // self._stride) + 1
 
     def _box(self, name: str, origins: Ints) -> Box:
+        """The crops, as a box of the input's rows."""
         leading = len(self.schema.fields[name].shape) - len(self._size)
         axes: tuple[Axis, ...] = (*[None] * leading, *map(range, self._size.tolist()))
         return Box(axes, np.pad(origins, ((0, 0), (leading, 0))))
 
     def _within(self, name: str, box: Box, origins: Ints) -> Box | None:
+        """`box` of each crop as a box of the input's rows, if it can be one."""
         own = self._box(name, origins)
         merged = None if box.form == "shape" else box.within(own.axes)
         if merged is None or own.origins is None:
             return None
         shifts = own.origins if merged.origins is None else own.origins + merged.origins
-        return replace(merged, origins=shifts, form="loose" if box.form == "encoded" else box.form)
+        return decoded(replace(merged, origins=shifts))
 
     def _measure(self, request: Request, batch: Batch | None = None) -> Ints:
-        """The sizes of the cropped axes of each row, which all fields must share."""
-        inner, count = self.inputs[0], len(self._size)
-        if batch is not None:
-            shapes = [SHAPE.cut(batch[name]) for name in self._names]
-        elif not self._varies:
-            known = (inner.schema.fields[name].shape[-count:] for name in self._names)
-            shapes = [np.tile(ints(shape), (len(request.rows), 1)) for shape in known]  # type: ignore[arg-type]
-        elif request.probe and request.keys is None:
-            shapes = [plan.read_field(inner, name, request.rows, SHAPE) for name in self._names]
-        else:
-            found = plan.read(inner, request.of(dict.fromkeys(self._names, SHAPE)))
-            shapes = [found[name] for name in self._names]
-        first, *others = (as_array(each)[:, -count:] for each in shapes)
-        for name, extents in zip(self._names, [first, *others], strict=True):
-            if (wrong := ((extents != first) | (extents < self._size)).any(axis=1)).any():
+        """The extents of each row, which all fields must share and the crop must fit."""
+        found = [as_array(each)[:, -len(self._size) :] for each in self._shapes(request, batch)]
+        first = found[0]
+        for name, extents in zip(self._names, found, strict=True):
+            wrong = ((extents != first) | (extents < self._size)).any(axis=1)
+            if wrong.any():
                 place = int(wrong.argmax())
-                found_here, expected = tuple(extents[place].tolist()), tuple(first[place].tolist())
-                message = (
-                    f"its last axes are {found_here}, but those of {self._names[0]!r} are "
-                    f"{expected}. Fields that share a crop need the same size."
-                    if found_here != expected
-                    else f"the crop {tuple(self._size.tolist())} is larger than its last axes, "
-                    f"{found_here}. Use a smaller crop, or leave this one out with .subset."
-                )
-                raise plan.error_at(inner, request, place, name, message)
+                message = self._misfit(extents[place], first[place])
+                raise plan.error_at(self.inputs[0], request, place, name, message)
         return ints(first)
+
+    def _shapes(self, request: Request, batch: Batch | None) -> list[Values]:
+        """For each field, the shapes of its rows, or at least their last axes."""
+        inner = self.inputs[0]
+        if batch is not None:
+            return [SHAPE.cut(batch[name]) for name in self._names]
+        if not self._varies:
+            known = (inner.schema.fields[name].shape[-len(self._size) :] for name in self._names)
+            return [np.tile(np.array(shape, np.int64), (len(request.rows), 1)) for shape in known]
+        if request.probe and request.keys is None:
+            return [plan.read_field(inner, name, request.rows, SHAPE) for name in self._names]
+        found = plan.read(inner, request.of(dict.fromkeys(self._names, SHAPE)))
+        return [found[name] for name in self._names]
+
+    def _misfit(self, extents: Ints, first: Ints) -> str:
+        """What is wrong with a row's extents, given those of its first field."""
+        found, expected = tuple(extents.tolist()), tuple(first.tolist())
+        if found != expected:
+            return (
+                f"its last axes are {found}, but those of {self._names[0]!r} are {expected}. "
+                "Fields that share a crop need the same size."
+            )
+        return (
+            f"the crop {tuple(self._size.tolist())} is larger than its last axes, {found}. "
+            "Use a smaller crop, or leave this one out with .subset."
+        )

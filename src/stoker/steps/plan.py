@@ -78,7 +78,8 @@ def read(step: Step, request: Request) -> Batch:
 def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE) -> Values:
     """One field, by default of all rows, for steps that need it in order to be built."""
     rows = np.arange(step.schema.length) if rows is None else rows
-    size = 256 if name not in HIDDEN and (step.schema.python or step.schema.effort) else 1 << 20
+    costly = name not in HIDDEN and (step.schema.python or step.schema.effort)
+    size = 256 if costly else 1 << 20
     with crew.at_hand() as threads:
         parts = [
             threads.run(Plan(step, Request(rows[part], {name: box}, probe=True)).finish)[name]
@@ -95,6 +96,6 @@ def error_at(
     if not wanted.keys() <= step.schema.fields.keys() or not len(request.rows):
         return DataError(message, field=field)
     found = read(step, request.of(wanted).part(ints([place])))
-    path, segment, row = (as_array(values)[0] for values in (found[name] for name in wanted))
+    path, segment, row = (as_array(found[name])[0] for name in wanted)
     inside = "" if segment == path else f"in group {str(segment).removeprefix(f'{path}:')!r}, "
     return DataError(inside + message, path or None, field, int(row))

@@ -1,9 +1,12 @@
 """Gives rows that may differ in shape the form that was asked for, whatever rows were drawn."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from stoker.batch.box import Box
-from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged
+from stoker.arrays import Array, DType
+from stoker.batch.box import Box, Shape
+from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged, no_rows
 from stoker.steps.plan import error_at
 from stoker.steps.step import Request, Step
 
@@ -25,14 +28,23 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
     if len(set(shapes)) == 1:
         return np.stack(rows.tolist())
     if not len(rows):
-        return np.empty((0, *(size or 0 for size in box.shape(field.shape))), field.dtype)
+        return no_dense_rows(box.shape(field.shape), field.dtype)
     if box.form != "dense":
         return values if isinstance(values, Ragged) else rows
     odd = next(place for place, shape in enumerate(shapes) if shape != shapes[0])
-    remedy = (
-        "Give them one size with Resize or RandomResizedCrop in .transform"
-        if len(field.shape) == 3
-        else f"Use .pad({name!r})"
-    )
+    if len(field.shape) == 3:
+        remedy = "Give them one size with Resize or RandomResizedCrop in .transform"
+    else:
+        remedy = f"Use .pad({name!r})"
     message = f"its shape is {shapes[odd]}, but another row of the batch has {shapes[0]}."
     raise error_at(step, request, odd, name, f"{message} {remedy}, or pass a collate_fn.")
+
+
+def decoded(box: Box) -> Box:
+    """The same box, but with no images left encoded."""
+    return replace(box, form="loose") if box.form == "encoded" else box
+
+
+def no_dense_rows(shape: Shape, dtype: DType) -> Array:
+    """`no_rows`, but a ragged axis gets the length 0, so that the dtype and all axes are kept."""
+    return no_rows(tuple(size or 0 for size in shape), dtype)

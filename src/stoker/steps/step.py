@@ -47,7 +47,7 @@ class Schema:
         return self.next(fields=self.fields | fields, **changes)
 
     def beside(self, other: "Schema") -> "Schema":
-        """With whatever costs and cautions `other` has."""
+        """This schema for a step that also reads `other`, whose effort and flags then count."""
         return replace(
             self,
             effort=max(self.effort, other.effort),
@@ -61,6 +61,8 @@ class Schema:
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Which rows and fields a step is asked for. Made for every batch, so without `replace`."""
+
     rows: Ints
     wanted: Wanted
     keys: Keys | None = None  # one a row, to seed its randomness
@@ -68,19 +70,22 @@ class Request:
     given: Batch | None = None  # in a stream, the block that `rows` refer to
 
     def of(self, wanted: Wanted) -> "Request":
-        return replace(self, wanted=wanted)
+        return Request(self.rows, wanted, self.keys, self.probe, self.given)
 
     def at(self, rows: Ints) -> "Request":
-        return replace(self, rows=rows)
+        return Request(rows, self.wanted, self.keys, self.probe, self.given)
 
     def part(self, places: Ints) -> "Request":
         wanted = {name: box.for_rows(places) for name, box in self.wanted.items()}
         picked = None if self.keys is None else self.keys[places]
-        return replace(self, rows=self.rows[places], wanted=wanted, keys=picked)
+        return Request(self.rows[places], wanted, picked, self.probe, self.given)
 
     def keyed(self, values: Ints | int) -> "Request":
         """With keys that are independent of the present ones, and differ with `values`."""
-        return self if self.keys is None else replace(self, keys=keys.derive(self.keys, values))
+        if self.keys is None:
+            return self
+        derived = keys.derive(self.keys, values)
+        return Request(self.rows, self.wanted, derived, self.probe, self.given)
 
     def keys_for(self, step: "Step") -> Keys:
         own = np.zeros(len(self.rows), np.uint64) if self.keys is None else self.keys

@@ -3,19 +3,42 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints, offsets_of
-from stoker.batch.box import LOOSE, SHAPE, Box, Wanted
+from stoker.batch.box import SHAPE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, take
 from stoker.errors import log
 from stoker.steps.plan import error_at
+from stoker.steps.shapes import decoded
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 _HERE = np.array(0)
+
+
+class _Anchors(NamedTuple):
+    """The input's rows that offsets count from, and the ends of their segments, as columns."""
+
+    rows: Ints
+    first: Ints
+    last: Ints
+
+    def inside(self, offsets: Ints) -> Array:
+        """For each row and offset, whether it stays in the row's segment."""
+        places = self.rows + offsets.ravel()
+        inside = (self.first <= places) & (places <= self.last)
+        return np.reshape(inside, (len(self.rows), *offsets.shape))
+
+
+class _Pushed(NamedTuple):
+    """How a field is read: at which offsets, with which box, and what is left to cut afterwards."""
+
+    offsets: Ints
+    box: Box
+    rest: Box | None = None
 
 
 class Window(Step):
@@ -25,21 +48,11 @@ class Window(Step):
         self.inputs, self._edge = (inner,), edge
         self._offsets = {name: _parse(name, given) for name, given in offsets.items()}
         self._masks = {} if edge == "drop" else {f"{name}_mask": name for name in offsets}
-        fields = {}
-        for name, steps in self._offsets.items():
-            field = inner.schema.field(name)
-            fields[name] = replace(
-                field,
-                shape=(*steps.shape, *field.shape),
-                kind="array" if field.kind == "image" else field.kind,
-            )
-        for mask, name in self._masks.items():
-            if mask in inner.schema.fields:
-                raise ValueError(f"the mask of {name!r} would replace {mask!r}: rename that first")
-            fields[mask] = Field(np.dtype(bool), self._offsets[name].shape)
+        fields = self._fields()
 
-        reach = np.concatenate([[0], *(steps.ravel() for steps in self._offsets.values())])
+        reach = np.concatenate([[0], *(each.ravel() for each in self._offsets.values())])
         self._before, after = (int(-reach.min()), int(reach.max())) if edge == "drop" else (0, 0)
+        # A segment begins at `_bounds` among the input's rows, and at `_starts` among the windows.
         self._bounds = np.unique(inner.edges("segments"))
         lengths = np.diff(self._bounds)
         self._starts = offsets_of(np.maximum(lengths - self._before - after, 0))
@@ -47,50 +60,32 @@ class Window(Step):
         self.schema = inner.schema.changing(fields, length=int(self._starts[-1]), overlaps=True)
 
     def read(self, request: Request) -> Reading:
-        segments = np.searchsorted(self._starts, request.rows, "right") - 1
-        low, high = self._bounds[segments, None], self._bounds[segments + 1, None] - 1
-        rows = request.rows - self._starts[segments] + low[:, 0] + self._before
-        request = request.at(rows)
+        anchors = self._anchors(request.rows)
+        count = len(request.rows)
         wanted = {name: box for name, box in request.wanted.items() if name not in self._masks}
-        asked = {name: self._pushed(name, box) for name, box in wanted.items()}
+        pushed = {name: self._pushed(name, box) for name, box in wanted.items()}
         # The user's code must make all fields of a row together. Else each is read by itself.
-        together = self.inputs[0].schema.python
-        teams = [list(asked)] if together and asked else [[name] for name in asked]
-        unions = [
-            np.unique(np.concatenate([asked[name][0].ravel() for name in team]))
-            if together
-            else asked[team[0]][0].ravel()
-            for team in teams
-        ]
-        parts = [
-            self._request(request, {name: asked[name][1] for name in team}, union, low, high)
-            for team, union in zip(teams, unions, strict=True)
-        ]
+        together = self.inputs[0].schema.python and bool(pushed)
+        if together:
+            union = np.unique(np.concatenate([each.offsets.ravel() for each in pushed.values()]))
+            reads = [({name: each.box for name, each in pushed.items()}, union)]
+        else:
+            reads = [({name: each.box}, each.offsets.ravel()) for name, each in pushed.items()]
+        parts = [self._request(request.of(boxes), offsets, anchors) for boxes, offsets in reads]
         batches = yield Needs([(self.inputs[0], part) for part in parts])
 
-        def real(steps: Ints) -> Array:
-            places = rows[:, None] + steps.ravel()
-            return np.reshape((low <= places) & (places <= high), (len(rows), *steps.shape))
-
         batch: Batch = {}
-        for team, union, part, found in zip(teams, unions, parts, batches, strict=True):
-            for name in team:
-                (steps, pushed, rest), values = asked[name], found[name]
+        for part, found in zip(parts, batches, strict=True):
+            for name, box in part.wanted.items():
+                values = found[name]
                 if together:
-                    places = np.arange(len(rows))[:, None] * len(union) + np.searchsorted(
-                        union, steps.ravel()
-                    )
-                    values = take(values, places.ravel())
-                if pushed is SHAPE:
-                    values = wanted[name].cut_shapes(self._shapes(name, as_array(values)))
-                elif steps.ndim and part.wanted[name].span is None:
-                    values = as_array(values)
-                    values = values.reshape(len(rows), len(steps), *values.shape[1:])
-                if self._edge == "zero" and pushed is not SHAPE and not (kept := real(steps)).all():
-                    values = _zeroed(as_array(values), ~kept)
-                batch[name] = values if rest is None else rest.cut(values)
+                    values = take(values, _places(pushed[name].offsets, union, count))
+                if box.form == "shape":
+                    batch[name] = wanted[name].cut_shapes(self._shapes(name, as_array(values)))
+                else:
+                    batch[name] = self._windows(values, pushed[name], anchors, box.span)
         for mask in request.wanted.keys() & self._masks.keys():
-            batch[mask] = request.wanted[mask].cut(real(self._offsets[self._masks[mask]]))
+            batch[mask] = request.wanted[mask].cut(anchors.inside(self._offsets[self._masks[mask]]))
         return batch
 
     def recipe(self) -> object:
@@ -100,44 +95,74 @@ class Window(Step):
         if kind == "segments":
             return self._starts
         chunks = self.inputs[0].edges(kind)[:-1]
-        segments = (
-            np.minimum(np.searchsorted(self._bounds, chunks, "right"), len(self._bounds) - 1) - 1
-        )
+        following = np.searchsorted(self._bounds, chunks, "right")
+        segments = np.minimum(following, len(self._bounds) - 1) - 1
         inside = np.maximum(chunks - self._bounds[segments] - self._before, 0)
         starts = np.minimum(self._starts[segments] + inside, self._starts[segments + 1])
         return np.union1d(starts, [0, self.schema.length])
 
-    def _pushed(self, name: str, box: Box) -> tuple[Ints, Box, Box | None]:
-        """The offsets to read, the box for each of their rows, and a box still to be cut."""
-        steps = self._offsets.get(name, _HERE)
-        if box.form == "shape":
-            return _HERE, SHAPE, None
-        if box.form == "encoded" and name in self._offsets:
-            box = replace(box, form="loose")
-        if not steps.ndim:
-            return steps, box, None
-        if box.axes[:1] not in ((), (None,)):
-            return steps, replace(LOOSE, form=box.form), box
-        origins = None if box.origins is None else box.origins[:, 1:]
-        return steps, replace(box, axes=box.axes[1:], origins=origins, batch_axis=0), None
+    def _fields(self) -> dict[str, Field]:
+        schema = self.inputs[0].schema
+        fields = {}
+        for name, offsets in self._offsets.items():
+            field = schema.field(name)
+            kind = "array" if field.kind == "image" else field.kind
+            fields[name] = replace(field, shape=(*offsets.shape, *field.shape), kind=kind)
+        for mask, name in self._masks.items():
+            if mask in schema.fields:
+                raise ValueError(f"the mask of {name!r} would replace {mask!r}: rename that first")
+            fields[mask] = Field(np.dtype(bool), self._offsets[name].shape)
+        return fields
 
-    def _request(
-        self, request: Request, wanted: Wanted, steps: Ints, low: Ints, high: Ints
-    ) -> Request:
-        rows, spans = request.rows, self.inputs[0].schema.spans
-        streak = len(steps) > 1 and wanted.keys() <= spans and (np.diff(steps) == 1).all()
-        if (
-            streak
-            and len(rows)
-            and ((low[:, 0] <= rows + steps[0]) & (rows + steps[-1] <= high[:, 0])).all()
-        ):
-            fields = self.inputs[0].schema.fields
-            if not any(None in box.shape(fields[name].shape) for name, box in wanted.items()):
-                spanning = {name: replace(box, span=len(steps)) for name, box in wanted.items()}
-                return request.of(spanning).at(rows + steps[0])
-        spread = request.of(wanted).part(np.repeat(np.arange(len(rows)), len(steps)))
-        places = np.clip(rows[:, None] + steps, low, high)
-        return spread.at(places.ravel()).keyed((places - rows[:, None]).ravel())
+    def _anchors(self, windows: Ints) -> _Anchors:
+        segments = np.searchsorted(self._starts, windows, "right") - 1
+        first, last = self._bounds[segments], self._bounds[segments + 1] - 1
+        rows = windows - self._starts[segments] + first + self._before
+        return _Anchors(rows[:, None], first[:, None], last[:, None])
+
+    def _pushed(self, name: str, box: Box) -> _Pushed:
+        if box.form == "shape":
+            return _Pushed(_HERE, SHAPE)
+        if name not in self._offsets:
+            return _Pushed(_HERE, box)
+        offsets, box = self._offsets[name], decoded(box)
+        if not offsets.ndim:
+            return _Pushed(offsets, box)
+        if box.axes[:1] not in ((), (None,)):  # it cuts the window's own axis
+            return _Pushed(offsets, Box(form=box.form), rest=box)
+        origins = None if box.origins is None else box.origins[:, 1:]
+        return _Pushed(offsets, replace(box, axes=box.axes[1:], origins=origins, batch_axis=0))
+
+    def _request(self, request: Request, offsets: Ints, anchors: _Anchors) -> Request:
+        """What to ask of the input: a span for each window if possible, else all of its rows."""
+        rows, first, last = anchors
+        if self._can_span(request.wanted, offsets, anchors):
+            spans = {name: replace(box, span=len(offsets)) for name, box in request.wanted.items()}
+            return request.of(spans).at(rows[:, 0] + offsets[0])
+        spread = request.part(np.repeat(np.arange(len(rows)), len(offsets)))
+        places = np.clip(rows + offsets, first, last)
+        return spread.at(places.ravel()).keyed((places - rows).ravel())
+
+    def _can_span(self, wanted: Wanted, offsets: Ints, anchors: _Anchors) -> bool:
+        schema = self.inputs[0].schema
+        rows, first, last = anchors
+        if len(offsets) < 2 or not len(rows) or not wanted.keys() <= schema.spans:
+            return False
+        if any(None in box.shape(schema.fields[name].shape) for name, box in wanted.items()):
+            return False
+        inside = (first <= rows + offsets[0]) & (rows + offsets[-1] <= last)
+        return bool(inside.all() and (np.diff(offsets) == 1).all())
+
+    def _windows(
+        self, values: Values, pushed: _Pushed, anchors: _Anchors, span: int | None
+    ) -> Values:
+        """The values that were read for a field, as one window a row."""
+        if pushed.offsets.ndim and span is None:
+            values = as_array(values)
+            values = values.reshape(len(anchors.rows), len(pushed.offsets), *values.shape[1:])
+        if self._edge == "zero" and not (inside := anchors.inside(pushed.offsets)).all():
+            values = _zeroed(as_array(values), ~inside)
+        return values if pushed.rest is None else pushed.rest.cut(values)
 
     def _shapes(self, name: str, shapes: Array) -> Ints:
         sizes = self._offsets.get(name, _HERE).shape
@@ -153,11 +178,11 @@ class Window(Step):
             )
             raise error_at(self.inputs[0], longest, 0, next(iter(self._offsets)), message)
         if short:
-            log.warning(
+            message = (
                 "%d of %d segments are shorter than the window of %d rows, and give none. "
-                "edge='repeat' or edge='zero' would keep them.",
-                *(short, len(lengths), needed),
+                "edge='repeat' or edge='zero' would keep them."
             )
+            log.warning(message, short, len(lengths), needed)
 
 
 def _parse(name: str, given: Any) -> Ints:
@@ -168,17 +193,22 @@ def _parse(name: str, given: Any) -> Ints:
     return ints([operator.index(offset) for offset in given])
 
 
+def _places(offsets: Ints, union: Ints, count: int) -> Ints:
+    """Where the rows at `offsets` lie among `count` windows that were read at all of `union`."""
+    starts = np.arange(count)[:, None] * len(union)
+    return np.ravel(starts + np.searchsorted(union, offsets.ravel()))
+
+
 def _zeroed(values: Array, outside: Array) -> Values:
     if values.dtype == object:
         for place in np.argwhere(outside).tolist():
-            item = values[*place]
-            values[*place] = (
-                np.zeros_like(item)
-                if isinstance(item, np.ndarray)
-                else item[:0]
-                if isinstance(item, str | bytes | list)
-                else None
-            )
+            values[*place] = _zero_like(values[*place])
     else:
         values[outside] = np.zeros((), values.dtype)
     return values
+
+
+def _zero_like(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return np.zeros_like(item)
+    return item[:0] if isinstance(item, str | bytes | list) else None
