@@ -1,7 +1,7 @@
 """`cache`: keeps the rows as they are at this point, in memory or on disk."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,15 +17,15 @@ from stoker.errors import DataError, listing, log
 from stoker.steps import plan
 from stoker.steps.fingerprint import Unknown, fingerprint
 from stoker.steps.pad import pads_to_longest
-from stoker.steps.shapes import fit
+from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Step
 from stoker.steps.stored import Stored
 from stoker.storage import cache, crew, settings
 from stoker.storage.once import Once
 from stoker.storage.progress import progress
 
-_SLICE = 1 << 24
-_HOPELESS = 100  # bad rows before any good one
+_SLICE = 1 << 24  # bytes that are read at a time while filling
+_HOPELESS = 100  # bad rows before any good one, after which filling gives up
 
 # Answers requests in order, each with a batch or with the error that it raised.
 Runner = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
@@ -49,7 +49,8 @@ class Cache(Step):
             )
         if pads_to_longest(inner):
             raise ValueError("padding to the longest row depends on the batch: pad after .cache()")
-        self.inputs, self._disk = (inner,), disk
+        self.inputs = (inner,)
+        self._label = disk if isinstance(disk, str) else None
         schema = inner.schema
         self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
         self._kept: Once[_Kept] = Once()
@@ -62,16 +63,14 @@ class Cache(Step):
         # Each of PyTorch's workers would fill a cache of its own, and lose it with the epoch.
         wasted = request.probe or (get_worker_info() is not None and self._key is None)
         if not ours or (wasted and self._kept.peek() is None):
-            wanted = {
-                n: replace(box, form="loose") if box.form == "encoded" else box
-                for n, box in request.wanted.items()
-            }
+            wanted = {name: decoded(box) for name, box in request.wanted.items()}
             [batch] = yield Needs([(self.inputs[0], request.of(wanted))])
             return batch
         others = {name: box for name, box in request.wanted.items() if name not in ours}
         [batch] = yield Needs([(self.inputs[0], request.of(others))])
-        kept, rows = self._kept.get(partial(self._make, _run)), request.rows
+        kept = self._kept.get(partial(self._make, _run))
         kept.entry.check()
+        rows = request.rows
         if kept.errors:
             for row in kept.errors.keys() & rows.tolist():
                 raise DataError(*kept.errors[row])
@@ -90,11 +89,11 @@ class Cache(Step):
         return f"cache in {settings.cache_dir()}" if self._key else "cache"
 
     def recipe(self) -> object:
-        return self._disk if isinstance(self._disk, str) else None
+        return self._label
 
     def _find_key(self) -> str | None:
         try:
-            return fingerprint(self.inputs[0], self._disk if isinstance(self._disk, str) else None)
+            return fingerprint(self.inputs[0], self._label)
         except Unknown as unknown:
             log.warning(
                 "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
@@ -107,26 +106,22 @@ class Cache(Step):
     def _make(self, runner: Runner) -> _Kept:
         inner = self.inputs[0]
         leaf = next(step for step in inner.walk() if isinstance(step, Stored))
-        about = (
-            f"The cache of {listing(self._names, 5)} from "
-            f"{leaf.source.segments.paths[0] or 'memory'}"
-        )
+        origin = leaf.source.segments.paths[0] or "memory"
+        about = f"The cache of {listing(self._names, 5)} from {origin}"
         # A function's globals may have changed since, as when a notebook's cell is run again.
         key = self._key and self._find_key()
-        build = partial(self._build, runner, not key)
-        entry = (
-            cache.get(key, about, build, lambda notes: not notes["errors"])
-            if key
-            else cache.unnamed(about, build)
-        )
+        trusted = not key
+        build = partial(self._build, runner, trusted)
+        if key:
+            entry = cache.get(key, about, build, lambda notes: not notes["errors"])
+        else:
+            entry = cache.unnamed(about, build)
         errors = {row: error for row, *error in entry.notes["errors"]}
         length = inner.schema.length - len(errors)
-        columns = {
-            name: unpack(
-                form, inner.schema.fields[name], entry.arrays[3 * n : 3 * n + 3], length, not key
-            )
-            for n, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True))
-        }
+        columns = {}
+        for number, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True)):
+            arrays = entry.arrays[3 * number : 3 * number + 3]
+            columns[name] = unpack(form, inner.schema.fields[name], arrays, length, trusted)
         return _Kept(entry, columns, errors)
 
     def _build(self, runner: Runner, trusted: bool, new_spool: cache.NewSpool) -> dict[str, Any]:
@@ -137,17 +132,17 @@ class Cache(Step):
         size = max(sum(schema.fields[name].size for name in self._names), schema.effort, 1)
         height = min(_SLICE, settings.memory() // 32) // size
         parts = slices(schema.length, min(height, 256) if schema.python else height)
-        wanted, errors = dict.fromkeys(self._names, LOOSE), list[list[Any]]()
+        wanted = dict.fromkeys(self._names, LOOSE)
         requests = (Request(np.arange(part.start, part.stop), wanted) for part in parts)
+        errors: list[list[Any]] = []
 
         def add(batch: Batch | BaseException, rows: range) -> None:
+            hopeless = len(errors) == rows.start and rows.start >= _HOPELESS
             if isinstance(batch, DataError) and len(rows) > 1:
                 for row in rows:
-                    add(
-                        _attempt(partial(plan.read, inner, Request(np.array([row]), wanted))),
-                        range(row, row + 1),
-                    )
-            elif isinstance(batch, DataError) and not len(errors) == rows.start >= _HOPELESS:
+                    alone = _attempt(plan.read, inner, Request(np.array([row]), wanted))
+                    add(alone, range(row, row + 1))
+            elif isinstance(batch, DataError) and not hopeless:
                 errors.append([rows.start, batch.args[0], batch.path, batch.field, batch.row])
             elif isinstance(batch, BaseException):
                 raise batch
@@ -162,9 +157,10 @@ class Cache(Step):
         return {"forms": [packer.form for packer in packers.values()], "errors": errors}
 
 
-def _attempt(work: Callable[[], Any]) -> Any:
+def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of the call, or the `DataError` that it raised."""
     try:
-        return work()
+        return work(*arguments)
     except DataError as error:
         return error
 
@@ -178,7 +174,6 @@ def _run(step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseExcept
         return started
 
     with crew.at_hand() as threads:
-        for started in threads.ahead(
-            (partial(_attempt, partial(start, r)) for r in requests), threads.size
-        ):
+        jobs = (partial(_attempt, start, request) for request in requests)
+        for started in threads.ahead(jobs, threads.size):
             yield started if isinstance(started, DataError) else _attempt(started.finish)

@@ -51,9 +51,8 @@ class Concat(Step):
             batch[name] = merge([each[name] for each in batches], [places for _, places in shares])
             shape = box.shape(self.schema.fields[name].shape)
             if box.form not in ("shape", "encoded") and box.span is None and None in shape:
-                batch[name] = fit(
-                    batch[name], replace(box, axes=(), origins=None), self, request, name
-                )
+                uncut = replace(box, axes=(), origins=None)
+                batch[name] = fit(batch[name], uncut, self, request, name)
         return batch
 
     def describe(self, wanted: Wanted) -> str:
@@ -68,25 +67,34 @@ class Concat(Step):
 
 
 def _common(name: str, fields: list[Field]) -> Field:
-    first = fields[0]
+    """The field that holds the rows of all."""
+    common = fields[0]
     for number, field in enumerate(fields):
-        dtype = common_type(first.dtype, field.dtype)
-        pairs = list(zip(first.shape, field.shape, strict=False))
-        fits = all(a == b or None in (a, b) for a, b in pairs) and len(first.shape) == len(
-            field.shape
-        )
-        if (
-            dtype is None
-            or not fits
-            or {first.kind, field.kind} not in ({first.kind}, {"image", "array"})
-        ):
+        merged = _merged(common, field)
+        if merged is None:
             raise DataError(
                 f"table {number} has {field} here, but table 0 has {fields[0]}. Make them alike "
                 "first, with .map, .pad or .crop.",
                 field=name,
             )
-        shape = tuple(a if a == b else None for a, b in pairs)
-        kind = first.kind if first.kind == field.kind else "array"
-        guessed, stacked = first.guessed or field.guessed, first.stacked or field.stacked
-        first = Field(dtype, shape, kind, guessed, first.optional or field.optional, stacked)
-    return first
+        common = merged
+    return common
+
+
+def _merged(first: Field, second: Field) -> Field | None:
+    dtype = common_type(first.dtype, second.dtype)
+    if dtype is None or len(first.shape) != len(second.shape):
+        return None
+    sizes = list(zip(first.shape, second.shape, strict=True))
+    if any(a != b and None not in (a, b) for a, b in sizes):
+        return None
+    if first.kind != second.kind and {first.kind, second.kind} != {"image", "array"}:
+        return None
+    return Field(
+        dtype,
+        shape=tuple(a if a == b else None for a, b in sizes),
+        kind=first.kind if first.kind == second.kind else "array",
+        guessed=first.guessed or second.guessed,
+        optional=first.optional or second.optional,
+        stacked=first.stacked or second.stacked,
+    )

@@ -61,8 +61,9 @@ def _stamp(path: str) -> str:
 
 class _Digest:
     def __init__(self, vouched: bool) -> None:
-        self.hash, self._vouched = hashlib.blake2b(digest_size=16), vouched
-        self._seen: list[Any] = []
+        self.hash = hashlib.blake2b(digest_size=16)
+        self._vouched = vouched
+        self._depths: dict[int, int] = {}  # by id, of the objects that are being added
 
     def unknown(self, what: str) -> None:
         if not self._vouched:
@@ -82,14 +83,12 @@ class _Digest:
             self.add(sorted(map(repr, value)))
         elif isinstance(value, tuple):
             self._add_all(value)
-        elif (
-            earlier := next((n for n, seen in enumerate(self._seen) if seen is value), None)
-        ) is not None:
-            self.add(earlier)
+        elif id(value) in self._depths:  # it contains itself
+            self.add(self._depths[id(value)])
         else:
-            self._seen.append(value)
+            self._depths[id(value)] = len(self._depths)
             self._add_object(value)
-            self._seen.pop()
+            del self._depths[id(value)]
 
     def _add_all(self, items: Any) -> None:
         self.add(len(items))
@@ -97,14 +96,11 @@ class _Digest:
             self.add(item)
 
     def _add_object(self, value: Any) -> None:
-        owner = (
-            value
-            if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-            else type(value)
-        )
-        module = value.__name__ if isinstance(value, types.ModuleType) else owner.__module__ or ""
+        module = _module_of(value)
         library = module.partition(".")[0]
         name = getattr(value, "__name__", None) or f"a {type(value).__name__}"
+        pure = library in _PURE.split()
+        named = hasattr(value, "__name__")
         if type(value) is list:
             self._add_all(value)
         elif isinstance(value, Mapping) and library in ("builtins", "collections"):
@@ -117,41 +113,23 @@ class _Digest:
             self.add((value.pattern, value.flags))
         elif isinstance(value, types.CodeType):
             self._add_code(value)
-        elif isinstance(value, types.FunctionType) and library not in _PURE.split():
+        elif isinstance(value, types.FunctionType) and not pure:
             self._add_function(value)
-        elif library not in _PURE.split() or _OUTSIDE.fullmatch(name) or "random" in module:
+        elif not pure or _OUTSIDE.fullmatch(name) or "random" in module:
             self.unknown(name)
-        elif isinstance(value, torch.nn.Module) or (
-            library == "torchvision" and not hasattr(value, "__name__")
-        ):
+        elif isinstance(value, torch.nn.Module) or (library == "torchvision" and not named):
             self.add((type(value), vars(value)))
-        elif hasattr(value, "__name__") and not isinstance(value, types.MethodType):
-            bound = getattr(value, "__self__", None)
+        elif named and not isinstance(value, types.MethodType):
             version = str(getattr(sys.modules[library], "__version__", sys.version))
-            closure = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
-            self.add(
-                (
-                    module,
-                    name,
-                    version,
-                    closure,
-                    None if isinstance(bound, types.ModuleType) else bound,
-                )
-            )
+            bound = getattr(value, "__self__", None)
+            owner = None if isinstance(bound, types.ModuleType) else bound
+            self.add((module, name, version, _closure(value), owner))
         else:
             self.unknown(name)
 
     def _add_function(self, function: types.FunctionType) -> None:
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        self.add(
-            (
-                function.__code__,
-                function.__defaults__,
-                function.__kwdefaults__,
-                cells,
-                vars(function),
-            )
-        )
+        defaults = function.__defaults__, function.__kwdefaults__
+        self.add((function.__code__, *defaults, _closure(function), vars(function)))
         codes = [function.__code__]
         for code in codes:
             codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
@@ -166,3 +144,14 @@ class _Digest:
             self.unknown(f"what {code.co_name} imports or assigns")
         shape = code.co_argcount, code.co_varnames, code.co_exceptiontable, sys.version
         self.add((code.co_code, code.co_consts, code.co_names, shape))
+
+
+def _module_of(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    defined = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+    return (value if defined else type(value)).__module__ or ""
+
+
+def _closure(function: Any) -> list[Any]:
+    return [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]

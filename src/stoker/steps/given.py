@@ -38,17 +38,14 @@ class Keep(Step):
 
     def __init__(self, inner: Step, test: Callable[[dict[str, Any]], Any]) -> None:
         self.inputs, self._test = (inner,), test
-        self.schema = inner.schema.changing(
-            {KEEP: Field(np.dtype(bool))}, python=True, per_batch=True
-        )
+        fields = {KEEP: Field(np.dtype(bool))}
+        self.schema = inner.schema.changing(fields, python=True, per_batch=True)
 
     def read(self, request: Request) -> Reading:
         inner = self.inputs[0]
-        [batch] = yield Needs(
-            [(inner, request.of(dict.fromkeys(inner.schema.fields, LOOSE)))], python=True
-        )
+        wanted = dict.fromkeys(inner.schema.fields, LOOSE)
+        [batch] = yield Needs([(inner, request.of(wanted))], python=True)
         places = np.arange(len(request.rows))
-        rows = to_rows(
-            {name: take(batch[name], places) for name in inner.schema.visible}, len(places)
-        )
+        copies = {name: take(batch[name], places) for name in inner.schema.visible}
+        rows = to_rows(copies, len(places))
         return batch | {KEEP: np.array([bool(self._test(row)) for row in rows], bool)}

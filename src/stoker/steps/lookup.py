@@ -19,7 +19,10 @@ from stoker.steps.step import Needs, Reading, Request, Step
 
 
 class _Miss(Exception):
-    """Its arguments are the place of a value, and what is wrong with it."""
+    """The value at `place` has no id."""
+
+    def __init__(self, place: int, message: str) -> None:
+        self.place, self.message = place, message
 
 
 class Lookup(Step):
@@ -28,25 +31,15 @@ class Lookup(Step):
         self._unknown = None if unknown is None else operator.index(unknown)
         field = inner.schema.field(name)
         if field.dtype.kind not in "OSU":
-            raise DataError(
-                f"expected text to look up, found {field}. Name a text field.", field=name
-            )
-        words = list(vocab)
-        if isinstance(vocab, str | set | frozenset) or not all(
-            isinstance(w, str | bytes) for w in words
-        ):
-            raise TypeError("vocab must be a dict from strings to ids, or a list of strings")
-        if len(set(words)) < len(words):
-            raise ValueError(f"vocab holds {Counter(words).most_common(1)[0][0]!r} more than once")
-        ids = (
-            map(operator.index, vocab.values()) if isinstance(vocab, Mapping) else range(len(words))
-        )
-        self._ids, self._words = ints([*ids, self._unknown or 0]), _encoded(words)
+            message = f"expected text to look up, found {field}. Name a text field."
+            raise DataError(message, field=name)
+        words, ids = _parse(vocab)
+        self._words = _encoded(words)
+        self._ids = ints([*ids, self._unknown or 0])  # a word that is not found has the place -1
         self._slots = np.full((2 << len(words).bit_length(), 4), -1, np.int64)
         kernels.words.fill(self._words.values, self._words.offsets, self._slots)
-        self.schema = inner.schema.changing(
-            {name: replace(field, dtype=np.dtype(np.int64), kind="array")}
-        )
+        made = replace(field, dtype=np.dtype(np.int64), kind="array")
+        self.schema = inner.schema.changing({name: made})
 
     def read(self, request: Request) -> Reading:
         box = request.wanted.get(self._name)
@@ -56,7 +49,7 @@ class Lookup(Step):
             try:
                 ids = self._ids_of(batch[self._name])
             except _Miss as miss:
-                raise error_at(self, request, miss.args[0], self._name, miss.args[1]) from None
+                raise error_at(self, request, miss.place, self._name, miss.message) from None
             batch[self._name] = fit(ids, box, self, request, self._name)
         return batch
 
@@ -73,22 +66,21 @@ class Lookup(Step):
             try:
                 return Ragged(self._ids_of(values.values), values.offsets)
             except _Miss as miss:
-                row = int(np.searchsorted(values.offsets, miss.args[0], "right")) - 1
-                raise _Miss(row, miss.args[1]) from None
+                row = int(np.searchsorted(values.offsets, miss.place, "right")) - 1
+                raise _Miss(row, miss.message) from None
         items = values.ravel().tolist()
         lists = values.ndim == 1 and self.schema.fields[self._name].shape
         if lists and items and all(isinstance(item, list | tuple | np.ndarray) for item in items):
             return self._ids_of(Ragged.of_lists(items))
         try:
-            for place, item in enumerate(items if set(map(type, items)) - {str, bytes} else ()):
-                if not isinstance(item, str | bytes):
-                    raise _Miss(place, f"expected text, found {item!r:.80}. Mend it in .map first.")
+            _check_text(items)
             return as_array(self._find(_encoded(items))).reshape(values.shape)
         except _Miss as miss:
-            raise _Miss(miss.args[0] // (values.size // len(values)), miss.args[1]) from None
+            raise _Miss(miss.place // (values.size // len(values)), miss.message) from None
 
     def _find(self, text: Blobs) -> Values:
-        found, known = np.empty(len(text), np.int64), self._words
+        known = self._words
+        found = np.empty(len(text), np.int64)
         kernels.words.find(
             known.values, known.offsets, self._slots, text.values, text.offsets, found
         )
@@ -98,6 +90,27 @@ class Lookup(Step):
             word = word.decode(errors="replace") if isinstance(word, bytes) else word
             raise _Miss(place, f"{word!r:.80} is not in the vocabulary. Add it, or pass unknown=.")
         return self._ids[found]
+
+
+def _parse(vocab: Any) -> tuple[list[str | bytes], Iterable[int]]:
+    """The words, and their ids."""
+    words = list(vocab)
+    all_text = all(isinstance(word, str | bytes) for word in words)
+    if isinstance(vocab, str | set | frozenset) or not all_text:
+        raise TypeError("vocab must be a dict from strings to ids, or a list of strings")
+    if len(set(words)) < len(words):
+        raise ValueError(f"vocab holds {Counter(words).most_common(1)[0][0]!r} more than once")
+    if isinstance(vocab, Mapping):
+        return words, map(operator.index, vocab.values())
+    return words, range(len(words))
+
+
+def _check_text(items: list[Any]) -> None:
+    if set(map(type, items)) <= {str, bytes}:  # much quicker than the loop
+        return
+    for place, item in enumerate(items):
+        if not isinstance(item, str | bytes):
+            raise _Miss(place, f"expected text, found {item!r:.80}. Mend it in .map first.")
 
 
 def _encoded(words: Iterable[str | bytes]) -> Blobs:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.arrays import Ints, ints
+from stoker.arrays import Array, DType, Ints, ints
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field
@@ -37,15 +37,14 @@ class Map(Step):
         rng: bool,
         given: Batch | None = None,
     ) -> None:
-        self.inputs, self._function, self._batched, self._rng = (inner,), function, batched, rng
+        self.inputs = (inner,)
+        self._function, self._batched, self._rng = function, batched, rng
         before = inner.schema
         self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
         self.schema = before.next()
         with generators.untouched():
             self._made = self._learn(given)
-        placing = {
-            n for n in before.fields if n in before.hidden or n in HIDDEN
-        } - self._made.keys()
+        placing = (before.hidden | HIDDEN.keys()) & (before.fields.keys() - self._made.keys())
         self.schema = before.next(
             fields=self._made | {name: before.fields[name] for name in sorted(placing)},
             hidden=frozenset(placing),
@@ -84,10 +83,7 @@ class Map(Step):
         rngs = repeat(None) if own is None else keys.generators(own)
         batch = {name: batch[name] for name in self._given_fields}
         if self._batched:
-            lists = {
-                n: v.tolist() if isinstance(v, Ragged) or v.dtype == object else v
-                for n, v in batch.items()
-            }
+            lists = {name: _for_function(values) for name, values in batch.items()}
             result = self._apply(lists, next(rngs), request, 0)
             return {name: self._column(name, values, request) for name, values in result.items()}
         rows = [
@@ -103,13 +99,12 @@ class Map(Step):
         self, argument: dict[str, Any], rng: Any, request: Request, place: int
     ) -> Mapping[str, Any]:
         try:
-            result = self._function(argument, *([] if rng is None else [rng]))
+            result = self._function(argument) if rng is None else self._function(argument, rng)
         except Exception as error:
-            where = plan.error_at(self.inputs[0], request, place, None, "here")
-            first = " and the rest of its batch" if self._batched else ""
-            error.add_note(
-                f"Raised by the function in .map, at {str(where).removesuffix(': here')}{first}"
-            )
+            located = plan.error_at(self.inputs[0], request, place, None, "here")
+            where = str(located).removesuffix(": here")
+            rest = " and the rest of its batch" if self._batched else ""
+            error.add_note(f"Raised by the function in .map, at {where}{rest}")
             if isinstance(error, StopIteration):
                 raise RuntimeError("the function in .map raised StopIteration") from error
             raise
@@ -120,9 +115,8 @@ class Map(Step):
     def _column(self, name: str, values: Any, request: Request) -> Values:
         """What a batched function returned for one field, as memory of our own."""
         values = from_tensor(values) if isinstance(values, torch.Tensor) else values
-        listed = isinstance(values, list | tuple) or (
-            isinstance(values, np.ndarray) and values.ndim
-        )
+        has_rows = isinstance(values, np.ndarray) and values.ndim > 0
+        listed = has_rows or isinstance(values, list | tuple)
         if not listed or len(values) != len(request.rows):
             found = len(values) if listed else f"one {type(values).__name__}"
             message = f"expected {len(request.rows)} rows from the function in .map, found {found}."
@@ -135,11 +129,10 @@ class Map(Step):
         self, request: Request, place: int, found: Mapping[str, Any], expected: Mapping[str, Any]
     ) -> DataError:
         message = (
-            f"the function in .map returned {listing(found)} here, and {listing(expected)} before."
+            f"the function in .map returned {listing(found)} here, and {listing(expected)} before. "
+            "Return the same fields."
         )
-        return plan.error_at(
-            self.inputs[0], request, place, None, f"{message} Return the same fields."
-        )
+        return plan.error_at(self.inputs[0], request, place, None, message)
 
     def _typed(self, values: Values, name: str, request: Request) -> Values:
         """With the dtype that the field was learnt to have, if that changes no value."""
@@ -148,18 +141,11 @@ class Map(Step):
         found = field_of(values)
         if known.kind == "object":
             return values if found.kind == "object" else objects(as_array(values).tolist())
-        same_axes = len(found.shape) == len(known.shape)
-        if same_axes and (
-            found.dtype == known.dtype or {found.dtype.kind, known.dtype.kind} in ({"U"}, {"S"})
-        ):
-            if found.kind == known.kind or not np.size(flat):
-                return values
-        if same_axes and isinstance(flat, np.ndarray) and flat.dtype != object:
-            if not flat.size or (
-                flat.dtype.kind in "biu"
-                and (flat.astype(known.dtype) == flat).all()
-                and known.dtype.kind in "iuf"
-            ):
+        if len(found.shape) == len(known.shape):
+            if _same_type(found.dtype, known.dtype):
+                if found.kind == known.kind or not np.size(flat):
+                    return values
+            if isinstance(flat, np.ndarray) and _casts_exactly(flat, known.dtype):
                 flat = flat.astype(known.dtype)
                 return Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
         place = next((n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0)
@@ -170,19 +156,18 @@ class Map(Step):
         raise plan.error_at(self.inputs[0], request, place, name, message)
 
     def _learn(self, given: Batch | None) -> dict[str, Field]:
-        inner, errors = self.inputs[0], []
+        """The fields that the function makes, from the first row that can be read."""
+        inner = self.inputs[0]
+        errors = []
         for first in range(min(inner.schema.length, _TRIES)):
             try:
-                request = Request(
-                    self._examples(first, given), self._given_fields, probe=True, given=given
-                )
+                rows = self._examples(first, given)
+                request = Request(rows, self._given_fields, probe=True, given=given)
                 made = self._call(plan.read(inner, request), request)
             except DataError as error:
                 errors.append(error)
                 continue
-            return {
-                name: self._field(name, values, len(request.rows)) for name, values in made.items()
-            }
+            return {name: self._field(name, values, len(rows)) for name, values in made.items()}
         if errors:
             raise errors[0]
         fields = {name: inner.schema.fields[name] for name in self._given_fields}
@@ -201,16 +186,15 @@ class Map(Step):
         if not varying or inner.schema.python or first:
             return ints([first])
         rows = np.arange(min(inner.schema.length, _SURVEY))
-        batch = plan.read(
-            inner, Request(rows, dict.fromkeys(varying, LOOSE), probe=True, given=given)
-        )
-        sizes = np.sum(
-            [[len(row) for row in as_array(values)] for values in batch.values()], axis=0
-        )
-        return np.unique([np.where(sizes > 0, sizes, sizes.max()).argmin(), sizes.argmax()])
+        request = Request(rows, dict.fromkeys(varying, LOOSE), probe=True, given=given)
+        columns = plan.read(inner, request).values()
+        sizes = np.sum([[len(row) for row in as_array(values)] for values in columns], axis=0)
+        shortest = np.where(sizes > 0, sizes, sizes.max()).argmin()  # of those that are not empty
+        return np.unique([shortest, sizes.argmax()])
 
     def _field(self, name: str, values: Values, examples: int) -> Field:
-        field, before = field_of(values), self.inputs[0].schema.fields.get(name)
+        field = field_of(values)
+        before = self.inputs[0].schema.fields.get(name)
         if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
             if examples == 1 and before.ragged and not before.stacked:
                 field = replace(field, shape=(None, *field.shape[1:]))
@@ -218,6 +202,25 @@ class Map(Step):
             if not np.size(flat) and before.kind != "image":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
         return replace(field, guessed=True)
+
+
+def _for_function(values: Values) -> Any:
+    """An array if the rows form one, else a list."""
+    return values.tolist() if isinstance(values, Ragged) or values.dtype == object else values
+
+
+def _same_type(first: DType, second: DType) -> bool:
+    """Text may differ in width."""
+    return first == second or (first.kind == second.kind and first.kind in "SU")
+
+
+def _casts_exactly(array: Array, dtype: DType) -> bool:
+    if array.dtype == object:
+        return False
+    if not array.size:
+        return True
+    to_numbers = array.dtype.kind in "biu" and dtype.kind in "iuf"
+    return to_numbers and bool((array.astype(dtype) == array).all())
 
 
 def _blank(field: Field) -> Values:
@@ -229,8 +232,5 @@ def _is_like(row: Any, known: Field) -> bool:
     found = field_of(from_rows([row]))
     if found.dtype.kind == "f" and known.dtype.kind in "biu":
         return bool(np.all(np.round(row) == row))
-    return (found.dtype, found.kind, len(found.shape)) == (
-        known.dtype,
-        known.kind,
-        len(known.shape),
-    )
+    same_axes = len(found.shape) == len(known.shape)
+    return same_axes and found.dtype == known.dtype and found.kind == known.kind

@@ -8,14 +8,17 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.batch import buffers
-from stoker.batch.box import LOOSE, Axis, Box, Wanted, parse_axes
+from stoker.batch.box import LOOSE, Axis, Box, Shape, Wanted, parse_axes
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects, take
+from stoker.columns.segments import HIDDEN
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
 from stoker.steps.plan import error_at
-from stoker.steps.shapes import fit
+from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
+
+_PLACING = {*HIDDEN, "_origin"}
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,20 @@ class _Pick:
     def plain(self) -> bool:
         return not self.members and not self.axes and self.index is None
 
+    def cut(self, values: Values) -> Values:
+        """Apply the index to whole rows."""
+        if self.index is None:
+            return Box(self.axes).cut(values)
+        rows = (np.array(np.asarray(row)[self.index]) for row in as_array(values))
+        return as_ragged(objects(rows))
+
 
 class Select(Step):
     def __init__(self, inner: Step, chosen: Any) -> None:
         self.inputs = (inner,)
-        schema, self._picks, fields = inner.schema, {}, {}
+        schema = inner.schema
+        self._picks: dict[str, _Pick] = {}
+        fields = {}
         for new, old in _pairs(chosen, schema):
             name, index = old if isinstance(old, tuple) else (old, ...)
             self._picks[new], fields[new] = _resolve(schema, name, index)
@@ -53,37 +65,27 @@ class Select(Step):
     def read(self, request: Request) -> Reading:
         inner = self.inputs[0]
         sources = [self._picks[name].name for name in request.wanted]
-        rounds: list[Wanted] = [{}]
+        rounds: list[Wanted] = [{}]  # a request has one box for a field, so there may be several
         routes = {}
         for name, box in request.wanted.items():
             pick = self._picks[name]
             # The user's code must run once, so a field with several uses is then read whole.
             shared = inner.schema.python and sources.count(pick.name) > 1
             pushed = None if shared else self._pushed(pick, box)
-            asked = pushed or LOOSE
-            fitting = (
-                n for n, part in enumerate(rounds) if _same(part.get(pick.name, asked), asked)
-            )
-            if (number := next(fitting, len(rounds))) == len(rounds):
-                rounds.append({})
-            routes[name] = number, pushed is not None, pick.name in rounds[number]
-            rounds[number][pick.name] = asked
+            number, used_before = _enter(rounds, pick.name, pushed or LOOSE)
+            routes[name] = number, used_before, pushed
         batches = yield Needs([(inner, request.of(wanted)) for wanted in rounds])
         batch = {}
         for name, box in request.wanted.items():
-            pick, (number, done, again) = self._picks[name], routes[name]
+            pick = self._picks[name]
+            number, used_before, pushed = routes[name]
             values = batches[number][pick.name]
-            if again and not pick.members:
+            if used_before and not pick.members:
                 values = take(values, np.arange(len(values)))
             for member in pick.members:
                 values = self._member(values, member, request, name)
-            if not done:
-                values = Box(pick.axes).cut(values)
-                if pick.index is not None:
-                    values = as_ragged(
-                        objects(np.array(np.asarray(row)[pick.index]) for row in as_array(values))
-                    )
-                values = fit(values, box, self, request, name)
+            if pushed is None:
+                values = fit(pick.cut(values), box, self, request, name)
             batch[name] = values
         return batch
 
@@ -107,8 +109,7 @@ class Select(Step):
         inside = outer.kind == "object" or axes > len(outer.shape) or box.form == "shape"
         if pick.index is not None or (pick.members and inside):
             return None
-        box = replace(box, batch_axis=0) if pick.members else box
-        box = replace(box, form="loose") if box.form == "encoded" else box
+        box = decoded(replace(box, batch_axis=0) if pick.members else box)
         return box.within(pick.axes) if pick.axes else box
 
     def _member(self, values: Values, member: str, request: Request, name: str) -> Values:
@@ -123,15 +124,25 @@ class Select(Step):
         return objects(row[member] for row in values)
 
 
-_PLACING = ("_index", "_row", "_segment", "_file", "_stem", "_origin")
+def _enter(rounds: list[Wanted], name: str, box: Box) -> tuple[int, bool]:
+    """Add a read to the first round that can take it. Gives which, and whether it was there."""
+    for number, wanted in enumerate(rounds):
+        there = name in wanted
+        if not there or _same(wanted[name], box):
+            wanted[name] = box
+            return number, there
+    rounds.append({name: box})
+    return len(rounds) - 1, False
 
 
 def _same(first: Box, second: Box) -> bool:
-    bare = ({**vars(box), "origins": None} for box in (first, second))
-    return first is second or (next(bare) == next(bare) and first.origins is second.origins)
+    if first.origins is not second.origins:
+        return False
+    return vars(first) | {"origins": None} == vars(second) | {"origins": None}
 
 
 def _pairs(chosen: Any, schema: Schema) -> Iterable[tuple[str, Any]]:
+    """Each new name, with the old name or the `(name, index)` that it stands for."""
     if isinstance(chosen, Mapping):
         chosen = [... if new is ... else {new: old} for new, old in chosen.items()]
     for item in [chosen] if isinstance(chosen, str) or chosen is ... else chosen:
@@ -142,8 +153,10 @@ def _pairs(chosen: Any, schema: Schema) -> Iterable[tuple[str, Any]]:
 
 
 def _resolve(schema: Schema, name: str, index: Any) -> tuple[_Pick, Field]:
+    """How to get `name[index]`, where `name` may be a path like "a/b", and the field it makes."""
     outer = holder(name, [*schema.visible, *sorted(schema.hidden)])
-    field, members = schema.fields[outer], tuple(name[len(outer) :].split("/")[1:])
+    members = tuple(name[len(outer) :].split("/")[1:])
+    field = schema.fields[outer]
     for depth, member in enumerate(members):
         if field.dtype.names and member in field.dtype.names:
             dtype = field.dtype[member]
@@ -151,27 +164,30 @@ def _resolve(schema: Schema, name: str, index: Any) -> tuple[_Pick, Field]:
             field = Field(dtype.base, (*field.shape, *dtype.shape), kind, field.guessed)
         elif field.kind != "object":
             prefix = "/".join([outer, *members[:depth]])
-            raise no_such_field(
-                name, [f"{prefix}/{m}" for m in field.dtype.names or ()] or [prefix]
-            )
+            known = [f"{prefix}/{each}" for each in field.dtype.names or ()]
+            raise no_such_field(name, known or [prefix])
     if index is ...:
         return _Pick(outer, members), field
     axes = parse_axes(index, field.shape)
     if axes is not None:
         return _Pick(outer, members, axes), replace(field, shape=Box(axes).shape(field.shape))
-    # An axis that depends on a ragged one differs between two made-up rows.
-    made_up = ([size if n is None else n for n in field.shape] for size in (10_007, 7))
-    shapes = []
-    for sizes in made_up:
-        try:
-            shapes.append(np.broadcast_to(0, sizes)[index].shape)
-        except IndexError:
-            if not shapes:
-                raise
-    sliced = any(
-        isinstance(part, slice) for part in (index if isinstance(index, tuple) else [index])
-    )
-    shape = [a if a == b else None for a, b in zip(shapes[0], shapes[-1], strict=True)]
-    if sliced and shape and None not in shape:
+    return _Pick(outer, members, index=index), replace(field, shape=_indexed(field.shape, index))
+
+
+def _indexed(ragged: Shape, index: Any) -> Shape:
+    """What `index` leaves of a shape. An axis is ragged if it differs between two made-up rows."""
+
+    def left(length: int) -> Shape:
+        sizes = [length if size is None else size for size in ragged]
+        return tuple(np.broadcast_to(0, sizes)[index].shape)
+
+    long = left(10_007)
+    try:
+        short = left(7)
+    except IndexError:
+        short = long
+    shape = [a if a == b else None for a, b in zip(long, short, strict=True)]
+    parts = index if isinstance(index, tuple) else [index]
+    if shape and None not in shape and any(isinstance(part, slice) for part in parts):
         shape[0] = None
-    return _Pick(outer, members, index=index), replace(field, shape=tuple(shape))
+    return tuple(shape)

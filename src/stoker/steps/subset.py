@@ -11,7 +11,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, offsets_of
 from stoker.batch import keys
 from stoker.batch.box import Wanted
-from stoker.batch.values import as_array
+from stoker.batch.values import Values, as_array
 from stoker.errors import DataError
 from stoker.steps.plan import read_field
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
@@ -50,7 +50,8 @@ class Subset(Step):
 
 def split(step: Step, sizes: Sequence[float], seed: int, by: str | None) -> list[Ints]:
     """The rows of each part, in the table's order."""
-    length, key = step.schema.length, keys.key_of("split", operator.index(seed))
+    length = step.schema.length
+    key = keys.key_of("split", operator.index(seed))
     if by is None and step.schema.overlaps:
         raise ValueError(
             "windows and crops share data, so this split would leak from one part to another. "
@@ -67,17 +68,20 @@ def split(step: Step, sizes: Sequence[float], seed: int, by: str | None) -> list
     return [np.flatnonzero((low <= places) & (places < high)) for low, high in pairwise(bounds)]
 
 
+def _are_counts(sizes: Sequence[float]) -> bool:
+    return all(isinstance(size, int | np.integer) for size in sizes)
+
+
 def _counts(sizes: Sequence[float], length: int) -> list[int]:
-    """As `torch.utils.data.random_split` rounds."""
-    whole = all(isinstance(size, int | np.integer) for size in sizes)
+    """The rows in each part, rounded as `torch.utils.data.random_split` does."""
     if len(sizes) and min(sizes) >= 0:
-        if whole and sum(sizes) == length:
+        if _are_counts(sizes) and sum(sizes) == length:
             return [int(size) for size in sizes]
         if math.isclose(sum(sizes), 1):
             counts = [math.floor(length * size) for size in sizes]
-            open_ = [number for number, size in enumerate(sizes) if size]
+            nonzero = [number for number, size in enumerate(sizes) if size]
             for extra in range(length - sum(counts)):
-                counts[open_[extra % len(open_)]] += 1
+                counts[nonzero[extra % len(nonzero)]] += 1
             return counts
     raise ValueError(
         f"sizes must be fractions that sum to 1 or counts that sum to {length}: {sizes}"
@@ -88,22 +92,24 @@ def _labels(step: Step, by: str) -> Ints:
     """Numbers for the values of a field, in order of appearance, so that paths do not matter."""
     if step.schema.field(by).shape not in ((), (1,)):
         raise DataError("a split needs one value a row here. Choose another field.", field=by)
-    rows, repeats = None, 1
-    if by in ("_segment", "_file", "_stem"):
+    if by in ("_segment", "_file", "_stem"):  # one row tells for its whole segment
         edges = np.unique(step.edges("segments"))
-        rows, repeats = edges[:-1], np.diff(edges)  # type: ignore[assignment]
+        return np.repeat(_numbered(read_field(step, by, edges[:-1])), np.diff(edges))
+    return _numbered(read_field(step, by))
+
+
+def _numbered(values: Values) -> Ints:
+    """Equal values get the same number, and so do all NaNs."""
     seen: dict[object, int] = {}
-    values = as_array(read_field(step, by, rows)).ravel().tolist()
-    numbers = (
-        seen.setdefault(v if v == v else None, len(seen)) for v in values
-    )  # NaN is one value
-    return np.repeat(np.fromiter(numbers, np.int64, len(values)), repeats)
+    items = as_array(values).ravel().tolist()
+    numbers = (seen.setdefault(item if item == item else None, len(seen)) for item in items)
+    return np.fromiter(numbers, np.int64, len(items))
 
 
 def _bounds(sizes: Sequence[float], rows: Ints, by: str) -> Ints:
     """Cuts between shuffled values, given their numbers of rows, nearest to the wanted sizes."""
     ends = offsets_of(rows)
-    if all(isinstance(size, int | np.integer) for size in sizes) and sum(sizes) == len(rows) != 1:
+    if _are_counts(sizes) and sum(sizes) == len(rows) != 1:
         return offsets_of(_counts(sizes, len(rows)))
     needed = offsets_of([size > 0 for size in sizes])
     if needed[-1] > len(rows):
@@ -111,10 +117,8 @@ def _bounds(sizes: Sequence[float], rows: Ints, by: str) -> Ints:
         raise DataError(f"{message} Split by a field with more values.", field=by)
     bounds = [0]
     for number, goal in enumerate(offsets_of(_counts(sizes, int(ends[-1])))[1:]):
-        least, most = (
-            bounds[-1] + (sizes[number] > 0),
-            len(rows) - (needed[-1] - needed[number + 1]),
-        )
+        least = bounds[-1] + (sizes[number] > 0)
+        most = len(rows) - (needed[-1] - needed[number + 1])
         nearest = min(max(int(np.abs(ends - goal).argmin()), least), most)
         bounds.append(nearest if sizes[number] > 0 else bounds[-1])
     return np.array(bounds)
