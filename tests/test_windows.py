@@ -116,6 +116,12 @@ def test_a_window_crosses_no_segment_of_a_joined_table():
     assert windows["b"][:].tolist() == [[0, 1], [1, 2], [100, 101], [101, 102]]
 
 
+def test_a_window_of_a_stored_field_that_is_joined_to_a_mapped_one():
+    mapped = stoker.open({"b": np.arange(5)}).map(dict)
+    windows = stoker.open({"a": np.arange(5)}).join(mapped).window({"a": range(3)})
+    assert windows["a"][:].tolist() == [[0, 1, 2], [1, 2, 3], [2, 3, 4]]
+
+
 @pytest.mark.parametrize("disk", [False, True])
 def test_windows_of_ragged_rows_and_of_text_can_be_cached(tmp_path, disk):
     table = stoker.open(write_h5(tmp_path / "a.h5", {"s": ["a", "b", "c"]})).join(

@@ -146,6 +146,8 @@ class Window(Step):
     def _can_span(self, wanted: Wanted, offsets: Ints, anchors: _Anchors) -> bool:
         schema = self.inputs[0].schema
         rows, first, last = anchors
+        if schema.python:  # fields are then read together, and picked apart row by row
+            return False
         if len(offsets) < 2 or not len(rows) or not wanted.keys() <= schema.spans:
             return False
         if any(None in box.shape(schema.fields[name].shape) for name, box in wanted.items()):
