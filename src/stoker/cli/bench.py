@@ -42,7 +42,7 @@ def run(options: Namespace) -> Outcome:
     seconds = options.seconds / 3
     ours = timed(DataLoader(table, size, shuffle=True), seconds)
     dataset = _Plain(table, arguments)
-    theirs = _time_pytorch(dataset, size, seconds)
+    theirs, trouble = _time_pytorch(dataset, size, seconds)
     best = max((timing.rate for timing in theirs.values()), default=0)
     ratio = ours.rate / best if best else None
 
@@ -53,23 +53,25 @@ def run(options: Namespace) -> Outcome:
         lines.append(f"  {name:<20}{rate:>14,.0f} rows/s, after {wait:.2f} s for the first batch")
         loaders[name] = {"rows_per_second": rate, "first_batch_seconds": wait}
     if ratio is None:
-        lines.append(f"PyTorch's loader gave no batch in {_PATIENCE} s.")
+        lines.append(f"PyTorch's loader gave no batch: {trouble}.")
     else:
         lines.append(f"Stoker: {ratio:,.1f}x.")
     return Outcome({"batch_size": size, "loaders": loaders, "ratio": ratio}, lines)
 
 
-def _time_pytorch(dataset: data.Dataset[Any], size: int, seconds: float) -> dict[str, Timing]:
-    """PyTorch's loader without workers, and with one for each CPU."""
-    timings = {}
+def _time_pytorch(dataset: "_Plain", size: int, seconds: float) -> tuple[dict[str, Timing], str]:
+    """PyTorch's loader without workers and with one for each CPU, and what went wrong, if any."""
+    timings, trouble = {}, ""
     for workers in (0, machine.cpus()):
         loader = data.DataLoader(dataset, size, True, num_workers=workers, collate_fn=_collated)
         outcome = isolated(partial(timed, loader, seconds), _PATIENCE + seconds)
         if not isinstance(outcome, Trouble):
             timings[f"PyTorch, {workers} workers"] = outcome
-        elif outcome.kind == "hangs":
+            continue
+        trouble = outcome.text
+        if outcome.kind == "hangs":
             break
-    return timings
+    return timings, trouble
 
 
 class _Plain(data.Dataset[Any]):

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +22,7 @@ import torch
 from stoker.batch import generators
 from stoker.diagnosis import places
 from stoker.diagnosis.places import Line
+from stoker.loader.workers import raised_on_starting
 
 Result = TypeVar("Result")
 
@@ -105,7 +105,8 @@ def _attempt(work: Callable[[], Result]) -> Result | Trouble:
     try:
         return work()
     except BaseException as error:
-        return Trouble("raises", _last_line(error), places.raised_at(error), _while_starting(error))
+        starting = raised_on_starting(error) or "could not start" in str(error)
+        return Trouble("raises", _last_line(error), places.raised_at(error), starting)
 
 
 def _last_line(error: BaseException) -> str:
@@ -114,11 +115,6 @@ def _last_line(error: BaseException) -> str:
     last = lines[-1] if lines else ""
     prefix = f"{type(error).__name__}:"
     return last if last.startswith(prefix) else f"{prefix} {last}"
-
-
-def _while_starting(error: BaseException) -> bool:
-    functions = [frame.f_code.co_qualname for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return "BaseProcess.start" in functions or "could not start" in str(error)
 
 
 def _hanging(thread: threading.Thread, patience: float) -> Trouble:

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from stoker.diagnosis.loaders import is_iterable
-from stoker.loader.foreign import digest
+from stoker.loader.foreign import are_repeats, digest
 
 _MOST_FIELDS = 4  # a longer list is taken for a list of rows
 
@@ -92,7 +92,7 @@ def timed(loader: Any, seconds: float, keep_first: bool = False) -> Timing:
             break
     if not result.batches:
         result.batches, result.rows, result.seconds = firsts.batches, firsts.rows, firsts.seconds
-    result.repeats = _repeats(digests, workers)
+    result.repeats = are_repeats(digests, workers)
     result.disk_bytes = after.disk_bytes - before.disk_bytes
     result.worker_bytes = after.worker_bytes
     elapsed = time.perf_counter() - began
@@ -106,14 +106,6 @@ def bytes_read() -> int:
         counters = psutil.Process().io_counters()
         return int(getattr(counters, "read_chars", counters.read_bytes))
     return 0
-
-
-def _repeats(digests: list[bytes], workers: int) -> bool:
-    """Whether the workers all gave one batch, and then, if any, all another."""
-    if workers < 2 or len(digests) < workers:
-        return False
-    first, second = set(digests[:workers]), set(digests[workers:])
-    return len(first) == 1 and len(second) <= 1 and first != second
 
 
 def _usage() -> _Usage:

@@ -195,9 +195,8 @@ def _watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[A
     digests: list[bytes] = []
 
     def judge() -> None:
-        rounds = [set(digests[:workers]), set(digests[workers:])]
-        alike = len(digests) in (workers, 2 * workers) and all(len(seen) <= 1 for seen in rounds)
-        if alike and rounds[0] != rounds[1] and "repeats" not in told:
+        whole_rounds = len(digests) % workers == 0
+        if whole_rounds and are_repeats(digests, workers) and "repeats" not in told:
             told.add("repeats")
             warnings.warn(
                 f"each of the {workers} workers gives the same batches, so every sample comes "
@@ -213,6 +212,14 @@ def _watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[A
                 judge()
         yield batch
     judge()
+
+
+def are_repeats(digests: list[bytes], workers: int) -> bool:
+    """Whether the workers all gave one batch, and then, if any, all another."""
+    if workers < 2 or len(digests) < workers:
+        return False
+    first, second = set(digests[:workers]), set(digests[workers:])
+    return len(first) == 1 and len(second) <= 1 and first != second
 
 
 def digest(batch: Any) -> bytes:

@@ -82,8 +82,7 @@ class Workers:
         try:
             iterator = iter(loader)
         except Exception as error:
-            frames = traceback.walk_tb(error.__traceback__)
-            if any(frame.f_code.co_qualname == "BaseProcess.start" for frame, _ in frames):
+            if raised_on_starting(error):
                 _advise(error)
             raise
         return self._guarded(iterator)
@@ -195,6 +194,12 @@ def same(result: Any) -> Any:
 
 def _is_fatal(error: BaseException) -> bool:
     return str(error).startswith(("DataLoader worker (pid", "DataLoader timed out"))
+
+
+def raised_on_starting(error: BaseException) -> bool:
+    """Whether it came from starting a process, as errors of pickling do."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_qualname == "BaseProcess.start" for frame, _ in frames)
 
 
 def _advise(error: Exception) -> None:
