@@ -97,6 +97,36 @@ def test_resize_is_within_two_levels(tv, options):
     same(torch.from_numpy(table["x"][:]), torch.stack(list(map(transform, images))), atol=2)
 
 
+@given(st.integers(14, 70), st.integers(0, 5), st.booleans(), st.booleans())
+def test_wide_images_to_tensors_are_exact(width, padding, flipped, channels_last):
+    x = pictures(3, 3, 5, width, seed=width)
+    stored = x.transpose(0, 2, 3, 1).copy() if channels_last else x
+    steps = [
+        v1.Pad(padding, 9),
+        v1.RandomHorizontalFlip(flipped),
+        v1.ConvertImageDtype(torch.float),
+    ]
+    table = fused(stoker.open({"x": stored}), v1.Compose(steps), channels_last=channels_last)
+    same(table["x"][:], v1.Compose(steps)(torch.from_numpy(x)).numpy())
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"restart_marker_rows": 1}],
+)
+def test_a_crop_of_a_jpeg_is_that_of_pillows_pixels(mode, options, capfd):
+    """Only the top of a JPEG is decoded for it, but all of a PNG."""
+    Image.fromarray(pictures(333, 90, 3)).convert(mode).save(
+        file := io.BytesIO(), "JPEG", **options
+    )
+    transform = v2.Compose([v2.RandomResizedCrop(48), v2.PILToTensor()])
+    sources = file.getvalue(), encoded(Image.open(file))
+    tables = [fused(stoker.open({"x": [source] * 100}), transform) for source in sources]
+    same(*(list(stoker.DataLoader(table, 50, seed=0)) for table in tables))
+    assert not capfd.readouterr().err
+
+
 def test_one_channel_that_normalize_makes_three():
     transform = v2.Compose([*to_float(v2), v2.Normalize([0.1, 0.2, 0.3], [0.3, 0.2, 0.1])])
     x = torch.from_numpy(pictures(2, 1, 5, 6))

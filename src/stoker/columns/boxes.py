@@ -1,7 +1,7 @@
 """Boxes of stored arrays with the places that they go to, and the copy that all readers end in."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, slices
 from stoker.storage import crew
 
-_SHARE = 1 << 24  # a copy of more bytes than this is shared between threads
+_SHARE = 1 << 25  # a copy of more bytes than this is shared between threads
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Boxes:
 
     def __getitem__(self, picks: Ints | slice) -> "Boxes":
         segments, starts, targets = self.segments[picks], self.starts[picks], self.targets[picks]
-        return replace(self, segments=segments, starts=starts, targets=targets)
+        return Boxes(segments, starts, self.extents, self.out, targets, self.strides)
 
     @property
     def size(self) -> int:
@@ -50,6 +50,12 @@ class Boxes:
     def gather(self, sources: Ints, strides: Ints) -> None:
         """Copy the boxes from their addresses, given each segment's strides."""
         targets, item = self.targets + address(self.out), self.out.itemsize
+
+        if self.out.nbytes <= _SHARE:
+            kernels.copy.gather(
+                sources, strides, self.segments, self.extents, targets, self.strides, item
+            )
+            return
 
         def copy(part: slice) -> None:
             boxes = (self.segments[part], self.extents, targets[part], self.strides)

@@ -1,23 +1,21 @@
 """One field that is stored as an array in each segment: turns rows and a box into stored boxes."""
 
-import math
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, DType, Ints, groups, ints
+from stoker.arrays import Array, DType, Ints, groups
 from stoker.batch import buffers
 from stoker.batch.box import Box
 from stoker.batch.field import Field, common_type
 from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private
 from stoker.columns.boxes import Boxes, Reader
+from stoker.columns.geometry import geometry_of
 from stoker.columns.in_chunks import ChunkReader
 from stoker.columns.in_place import FileReader, MemoryReader
 from stoker.columns.in_slices import SliceReader
 from stoker.columns.layouts import InChunks, InFile, InMemory, Layout, Packed, item_of, shapes_of
 from stoker.columns.segments import Segments
-
-_PIECE = 256  # bytes: listed positions are read one by one if each stands for as many
 
 
 class Dense:
@@ -98,46 +96,11 @@ class Dense:
     ) -> tuple[Boxes, Array, list[tuple[int, Ints]]]:
         """The stored boxes, the array that they fill, and what to pick from it on which axis."""
         dtype = self._stored_types[self._kinds[segments[0]]]
-        sizes = self.shapes[segments[0]].tolist()
-        shape = [len(rows)] + ([] if box.span is None else [box.span])
-        lows, extents, out_axes, lists = [], [], [], []
-        for number, size in enumerate(sizes):
-            part = box.axes[number] if number < len(box.axes) else None
-            out_axes.append(0 if isinstance(part, int) else len(shape))
-            chosen = range(size) if part is None else (part,) if isinstance(part, int) else part
-            plain = isinstance(chosen, range) and chosen.step == 1
-            low = chosen[0] if plain and chosen else min(chosen, default=0)
-            lows.append(low)
-            extents.append(len(chosen) if plain else max(chosen, default=-1) - low + 1)
-            if not isinstance(part, int):
-                shape.append(extents[-1])
-                lists += [] if plain else [(number, ints(chosen) - low)]
-        split = None
-        if lists and math.prod(extents[lists[0][0] + 1 :]) * dtype.itemsize >= _PIECE:
-            split = lists.pop(0)
-            extents[split[0]], shape[out_axes[split[0]]] = 1, len(split[1])
-
-        at = box.batch_axis if box.batch_axis < len(shape) else 0
-        out = buffers.empty((*shape[1 : at + 1], shape[0], *shape[at + 1 :]), dtype)
-        result = np.moveaxis(out, at, 0) if at else out
-        strides = [result.strides[axis] for axis in out_axes]
-        starts = np.empty((len(rows), len(sizes) + (self.axis is not None)), np.int64)
-        columns = [axis for axis in range(starts.shape[1]) if axis != self.axis]
-        starts[:, columns] = lows
-        if box.origins is not None:
-            starts[:, columns[: box.origins.shape[1]]] += box.origins
-        if self.axis is not None:
-            starts[:, self.axis] = rows
-            extents.insert(self.axis, box.span or 1)
-            strides.insert(self.axis, result.strides[box.span is not None])
-        numbers, targets = self._numbers[segments], np.arange(len(rows)) * result.strides[0]
-        if split is not None:
-            column, picks = columns[split[0]], split[1]
-            numbers, starts = np.repeat(numbers, len(picks)), np.repeat(starts, len(picks), 0)
-            starts[:, column] += np.tile(picks, len(rows))
-            targets = (targets[:, None] + np.arange(len(picks)) * strides[column]).ravel()
-        boxes = Boxes(numbers, starts, ints(extents), out, targets, ints(strides))
-        return boxes, result, [(out_axes[number], picks) for number, picks in lists]
+        sizes = tuple(self.shapes[segments[0]].tolist())
+        geometry = geometry_of(sizes, dtype.itemsize, self.axis, box.axes, box.span)
+        out, result = geometry.allocate(len(rows), dtype, box.batch_axis)
+        boxes = geometry.boxes(self._numbers[segments], rows, box.origins, out, result.strides)
+        return boxes, result, geometry.surplus
 
     def _odd_one(self) -> Exception:
         distinct, counts = np.unique(self.shapes, axis=0, return_counts=True)

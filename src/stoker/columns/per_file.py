@@ -26,7 +26,8 @@ from stoker.storage.paths import Paths
 
 _MOST_TEMPLATES = 6
 _MOST_PARSED = 8192  # files whose metadata is remembered
-_SLICE = 1 << 23
+_SLICE = 1 << 25  # bytes that a thread reads at a time
+_OPENING = 1 << 14  # bytes that could be copied in the time that a file takes to open
 _FIRST_TRIES = 16  # files that may be unreadable before one gives the fields
 
 
@@ -61,8 +62,7 @@ class PerFile(Source):
             dtype = item.dtype if item.dtype.isnative else item.dtype.newbyteorder("=")
             self.fields[name] = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
         self._learn(first)
-        # The system copies into a batch through the CPU's cache, so shorter runs are quicker.
-        self.effort = (1 << 14) + sum(field.size for field in self.fields.values())
+        self.effort = _OPENING
 
     def explain(self, name: str) -> str:
         if any(each.shape_of(name) is not None for each in self._learnt.get(_Learnt).templates):

@@ -3,7 +3,8 @@
 import numpy as np
 
 from stoker.arrays import Ints
-from stoker.kernels.native import brief, fence, inline, kernel, move, prefetch, stream_line
+from stoker.kernels.native import brief, fence, inline, kernel, move, prefetch
+from stoker.kernels.vectors import stream_line
 
 _AHEAD = 3  # boxes between a prefetch and its copy
 _PAGE = 4096
@@ -74,7 +75,7 @@ def copy_box(target: int, source: int, loops: Ints, depth: int, size: int) -> No
 
 
 @inline
-def stream(target: int, source: int, size: int, coming: int) -> None:
+def _stream(target: int, source: int, size: int, coming: int) -> None:
     """For much more than the caches hold: they need not load what is about to be overwritten."""
     head = min(-target % 64, size)
     tail = head + (size - head) // 64 * 64
@@ -127,7 +128,7 @@ def gather(
             for j in range(count):
                 source = sources[i] + j * source_step
                 ahead = source + _PAGE if size > 2 * _PAGE else coming + j * source_step
-                stream(targets[i] + j * target_step, source, size, ahead)
+                _stream(targets[i] + j * target_step, source, size, ahead)
         else:
             for line in range(0, min(size, 256), 64):
                 prefetch(coming + line)

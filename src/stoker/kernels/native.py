@@ -69,11 +69,12 @@ def start_of(array: Any) -> Any:
     return np.int64(array.ctypes.data)
 
 
-def _primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
-    return cast(Callable[..., Any], intrinsic(typer))
+def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """An operation that is written in LLVM's own language."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
 
 
-@_primitive
+@primitive
 def pointer(_: Any, address: Any) -> Any:
     """An address as a pointer, for `numba.carray`."""
 
@@ -83,7 +84,7 @@ def pointer(_: Any, address: Any) -> Any:
     return types.voidptr(types.int64), emit
 
 
-@_primitive
+@primitive
 def move(_: Any, target: Any, source: Any, size: Any) -> Any:
     """`memcpy`. With a constant size it becomes one unaligned load and store."""
 
@@ -94,7 +95,7 @@ def move(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
-@_primitive
+@primitive
 def load_word(_: Any, address: Any) -> Any:
     """The 8 bytes at any address."""
 
@@ -104,41 +105,17 @@ def load_word(_: Any, address: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-@_primitive
-def move_reversed(_: Any, target: Any, source: Any) -> Any:
-    """Copy 16 bytes, last first."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.VectorType(ir.IntType(8), 16)
-        there, here = (builder.inttoptr(value, kind.as_pointer()) for value in args)
-        value, order = builder.load(here, align=1), ir.VectorType(_INT, 16)(list(range(15, -1, -1)))
-        builder.store(builder.shuffle_vector(value, value, order), there, align=1)
-
-    return types.void(types.int64, types.int64), emit
-
-
-@_primitive
-def stream_line(_: Any, target: Any, source: Any) -> Any:
-    """Copy 64 bytes to an aligned target, past the CPU's caches. Call `fence` after the last."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = ir.VectorType(_WORD, 8).as_pointer()
-        value = builder.load(builder.inttoptr(args[1], line), align=1)
-        store = builder.store(value, builder.inttoptr(args[0], line), align=64)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
-
-    return types.void(types.int64, types.int64), emit
-
-
-@_primitive
+@primitive
 def fence(_: Any) -> Any:
+    """Wait until all that has been streamed can be seen by other threads."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")
 
     return types.void(), emit
 
 
-@_primitive
+@primitive
 def prefetch(_: Any, address: Any) -> Any:
     """Start loading a cache line. Harmless at any address."""
 
@@ -151,7 +128,7 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), emit
 
 
-@_primitive
+@primitive
 def call(_: Any, function: Any, arguments: Any) -> Any:
     """Call the C function at an address with a tuple of integers and addresses.
 

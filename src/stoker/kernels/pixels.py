@@ -1,32 +1,72 @@
 """Pads, crops, flips, transposes and normalises a batch of images in one pass."""
 
 import numpy as np
+from numba import carray
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.copy import stream
-from stoker.kernels.native import fence, inline, kernel, move, move_reversed, start_of
-
-_TILE = 1024  # values that are converted at a time, in the CPU's first cache
+from stoker.kernels.native import fence, inline, kernel, move, pointer, start_of
+from stoker.kernels.vectors import move_stepping, stream_scaled
 
 
 @inline
-def _copy_run(target: int, source: int, count: int, step: int) -> None:
-    """At least 16 bytes, forwards or backwards, 16 at a time. The last of them may overlap."""
-    at, last = 0, count - 16
-    while True:
-        if step == 1:
-            move(target + at, source + at, 16)
-        else:
-            move_reversed(target + at, source - at - 15)
-        if at == last:
-            return
-        at = min(at + 16, last)
+def _follow(positions: Ints, place: Ints, step: int, offsets: Ints) -> tuple[int, int]:
+    """Find the source offsets along one axis of an image. Returns the range that is not padding."""
+    low, high = len(offsets), 0
+    for at in range(len(offsets)):
+        position = positions[np.uint64(place[0] + at * place[1])]
+        offsets[at] = position * step
+        if position >= 0:
+            low, high = min(low, at), at + 1
+    return low, high
 
 
 @inline
-def _scale(plane: Array, scale: float, shift: float, tile: Array) -> None:
-    for u in range(np.uint64(len(plane))):
-        tile[u] = plane[u] * scale + shift
+def _even_step(offsets: Ints, low: int, high: int) -> int:
+    """The distance between neighbouring offsets, if there are 16 or more and it is even; else 0."""
+    if high - low < 16:
+        return 0
+    step, differences = offsets[low + 1] - offsets[low], 0
+    for at in range(low + 1, high):
+        differences |= offsets[np.uint64(at)] - offsets[np.uint64(at - 1)] - step
+    return 0 if differences else step
+
+
+@inline
+def _copy_rows(target: int, width: int, source: int, rows: Ints, count: int, step: int) -> None:
+    """Of each row, `count` bytes that lie `step` apart, 16 at a time. The last 16 may overlap."""
+    for y in range(len(rows)):
+        row, done = source + rows[y], 0
+        while done < count:
+            at, done = min(done, count - 16), done + 16
+            there, here = target + y * width + at, row + at * step
+            if step == 1:
+                move_stepping(there, here, 1)
+            elif step == -1:
+                move_stepping(there, here, -1)
+            elif step == 3:
+                move_stepping(there, here, 3)
+            else:
+                move_stepping(there, here, -3)
+
+
+@inline
+def _scale(plane: Array, scale: float, shift: float, out: Array) -> None:
+    """Whole cache lines are streamed, and what lies before and after them is stored as usual.
+
+    The scale is split so that a byte times its first 16 bits is exact in float32. That is as quick
+    as one product, and makes `ToTensor` give the very values that dividing by 255 gives.
+    """
+    wide = np.float32(scale) * np.float32(257)
+    coarse = wide - (wide - np.float32(scale))
+    line = (coarse, np.float32(scale - coarse), np.float32(shift))
+    head = min(-start_of(out) % 64 // 4, len(out))
+    tail = head + (len(out) - head) // 16 * 16
+    for at in range(head, tail, 16):
+        stream_scaled(start_of(out) + 4 * at, start_of(plane) + at, line)
+    for start, stop in ((0, head), (tail, len(out))):
+        for at in range(start, stop):
+            x = np.float32(plane[at])
+            out[at] = x * line[0] + (x * line[1] + line[2])
 
 
 @kernel
@@ -48,50 +88,34 @@ def remap(
     its channel's row of `lines` (a scale and a shift, to float32) or of `table`, if either has any.
     """
     count, channels, height, width = out.shape
-    size, flat = height * width, out.reshape(-1)
-    plane, tile = np.empty(size, source.dtype), np.empty(_TILE, np.float32)
-    offsets = np.empty(width, np.int64)
+    planes = out.reshape(count, channels, height * width)
+    floats = carray(pointer(start_of(out)), planes.shape, np.float32)  # used with `lines` only
+    plane = np.empty(height * width, source.dtype)
+    rows, columns = np.empty(height, np.int64), np.empty(width, np.int64)
     for i in range(count):
-        low, high = width, 0
-        for x in range(width):
-            offsets[x] = xs[places[i, 1, 0] + x * places[i, 1, 1]] * steps[3]
-            if xs[places[i, 1, 0] + x * places[i, 1, 1]] >= 0:
-                low, high = min(low, x), x + 1
-        step = offsets[low + 1] - offsets[low] if high - low >= 16 else 0
-        run = source.itemsize == 1 and abs(step) == 1
-        for x in range(low + 1, high):
-            run &= offsets[x] - offsets[x - 1] == step
+        top, bottom = _follow(ys, places[i, 0], steps[2], rows)
+        left, right = _follow(xs, places[i, 1], steps[3], columns)
+        step = _even_step(columns, left, right) if source.itemsize == 1 else 0
         for c in range(channels):
-            plane[:] = fill[c]
-            for y in range(height):
-                row = ys[places[i, 0, 0] + y * places[i, 0, 1]]
-                line = i * steps[0] + c * steps[1] + row * steps[2]
-                if row >= 0 and run:
-                    start = start_of(source) + line + offsets[low]
-                    _copy_run(start_of(plane) + y * width + low, start, high - low, step)
-                elif row >= 0:
-                    for x in range(low, high):
-                        plane[np.uint64(y * width + x)] = source[
-                            np.uint64(line + offsets[np.uint64(x)])
-                        ]
-            at = (i * channels + c) * size
-            if lines.shape[1]:
-                for first in range(0, size, _TILE):
-                    _scale(plane[first : first + _TILE], lines[c, 0], lines[c, 1], tile)
-                    target, made = (
-                        start_of(flat) + 4 * (at + first),
-                        start_of(tile),
-                    )
-                    stream(target, made, 4 * min(_TILE, size - first), made)
-            elif table.shape[1]:
-                for u in range(size):
-                    flat[np.uint64(at + u)] = table[c, np.uint64(plane[np.uint64(u)])]
+            start = i * steps[0] + c * steps[1]
+            if (bottom - top, right - left) != (height, width):
+                plane[:] = fill[c]
+            if abs(step) in (1, 3):
+                target, first = start_of(plane) + top * width + left, start + columns[left]
+                inside = rows[top:bottom]
+                _copy_rows(target, width, start_of(source) + first, inside, right - left, step)
             else:
-                move(
-                    start_of(flat) + at * flat.itemsize,
-                    start_of(plane),
-                    size * flat.itemsize,
-                )
+                for y in range(top, bottom):
+                    for x in range(left, right):
+                        at = start + rows[y] + columns[np.uint64(x)]
+                        plane[np.uint64(y * width + x)] = source[np.uint64(at)]
+            if lines.size:
+                _scale(plane, lines[c, 0], lines[c, 1], floats[i, c])
+            elif table.size:
+                for at in range(len(plane)):
+                    planes[i, c, at] = table[c, np.uint64(plane[at])]
+            else:
+                move(start_of(planes[i, c]), start_of(plane), plane.nbytes)
     fence()
 
 

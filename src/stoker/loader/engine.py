@@ -20,7 +20,7 @@ from stoker.steps.step import Request, Step
 from stoker.storage import budget
 from stoker.storage.crew import Crew
 
-_RUN = 16 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
+_RUN = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
 _ROW_OVERHEAD = 32  # bytes
 

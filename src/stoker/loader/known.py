@@ -172,4 +172,4 @@ def _labels(labels: Any) -> Any:
         return np.asarray(labels)
     if not isinstance(labels, list | tuple) or not set(map(type, labels)) <= {int, np.int64}:
         raise NotKnown("its targets are not ints")
-    return ints(labels)
+    return np.fromiter(labels, np.int64, len(labels))

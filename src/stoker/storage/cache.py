@@ -39,7 +39,7 @@ class Entry:
 
     def hint(self, number: int, offsets: Ints, sizes: Ints) -> None:
         """Have the disk fetch ranges of an array all at once, and not a page at a time."""
-        if self.files and len(offsets):
+        if self.files and len(offsets) and self.files[number].may_be_cold():
             self.files[number].hint(np.zeros_like(offsets), offsets, sizes)
 
     def check(self) -> None:

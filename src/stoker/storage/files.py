@@ -91,18 +91,22 @@ class Files:
         for number in distinct(numbers).tolist() if len(self.files) > 1 else [0]:
             self.files[number].check()
 
-    def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Files that have been warm for a while are probed less often."""
+    def may_be_cold(self) -> bool:
+        """Whether to call `hint`. Files that have been warm for a while are probed less often."""
         self._warm += 1
-        if self._warm < _TRUST or self._warm % _TRUST == 0:
-            self._warm *= not ranges.hint(self._paths, numbers, offsets, sizes)
+        return self._warm < _TRUST or self._warm % _TRUST == 0
+
+    def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
+        if ranges.hint(self._paths, numbers, offsets, sizes):
+            self._warm = 0
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
         if len(self.files) > 1:
             order = np.argsort(numbers, kind="stable")
             numbers, offsets = numbers[order], offsets[order]
             sizes, targets = sizes[order], targets[order]
-        self.hint(numbers, offsets, sizes)
+        if self.may_be_cold():
+            self.hint(numbers, offsets, sizes)
         try:
             ranges.read(self._paths, numbers, offsets, sizes, targets)
         finally:

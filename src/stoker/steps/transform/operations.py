@@ -28,6 +28,10 @@ class Operation:
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
         raise NotImplementedError
 
+    def reach(self, draws: Array, height: int, width: int) -> int:
+        """How many rows from the top of one image it looks at."""
+        return height
+
 
 @dataclass
 class Values(Operation):
@@ -163,6 +167,10 @@ class RandomResizedCrop(Operation):
             part = image[None, :, top : top + height, left : left + width]
             results.append(_resized(part, self.size, self.mode))
         return Canvas(results[0] if len(results) == 1 else np.concatenate(results))
+
+    def reach(self, draws: Array, height: int, width: int) -> int:
+        top, _, rows, _ = self._box(height, width, draws[: self.draws].tolist())
+        return top + rows
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[int, int, int, int]:
         logs = math.log(self.ratio[0]), math.log(self.ratio[1])

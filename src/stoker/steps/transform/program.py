@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +12,12 @@ from stoker.batch.values import Values, concatenate
 from stoker.steps.transform import operations as ops
 from stoker.steps.transform.canvas import Canvas
 from stoker.storage import crew
+from stoker.storage.pictures import Reach
 
 _TOGETHER = 8  # images that are finished in one call, once they have a size in common
 
-Load = Callable[[int], Array]  # gives the image at a place, as [1, channels, height, width]
+# Gives the image at a place, as [1, channels, height, width].
+Load = Callable[[int, Reach | None], Array]
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Program:
         """On images that may differ in size, and go on doing so."""
 
         def run(place: int) -> Array:
-            return np.ascontiguousarray(self.run(load(place), draws[place : place + 1]).view())
+            return np.ascontiguousarray(self._run_one(load, place, draws))
 
         return concatenate(crew.each(run, range(len(draws))))
 
@@ -77,11 +80,14 @@ class Program:
         head, tail = Program(self.operations[:cut]), Program(self.operations[cut:])
 
         def run(rows: slice) -> None:
-            places = range(rows.start, rows.stop)
-            sized = [head.run(load(place), draws[place : place + 1]).view() for place in places]
+            sized = [head._run_one(load, place, draws) for place in range(rows.start, rows.stop)]
             tail.run(_stacked(sized), draws[rows, head.draws :]).render(out[rows])
 
         crew.each(run, slices(len(draws), _TOGETHER))
+
+    def _run_one(self, load: Load, place: int, draws: Array) -> Array:
+        reach = partial(self.operations[0].reach, draws[place]) if self.operations else None
+        return self.run(load(place, reach), draws[place : place + 1]).view()
 
 
 def _stacked(images: list[Array]) -> Array:

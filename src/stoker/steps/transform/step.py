@@ -21,6 +21,7 @@ from stoker.steps.transform import known
 from stoker.steps.transform.canvas import Unfit
 from stoker.steps.transform.program import Program
 from stoker.storage import pictures
+from stoker.storage.pictures import Reach
 
 _TRIES = 16  # rows that may be unreadable before one shows the result
 _DECODING = 1 << 20  # bytes that could be copied in the time that an image takes to decode
@@ -101,8 +102,8 @@ class Transform(Step):
         program = self.program.unscaled() if unscaled else self.program
         field, draws = self.schema.fields[self._name], program.draw(request.keys_for(self))
 
-        def load(place: int) -> Array:
-            return self._planes(self._pixels(images[place], request, place)[None])
+        def load(place: int, reach: Reach | None) -> Array:
+            return self._planes(self._pixels(images[place], request, place, reach)[None])
 
         result: Values
         if images.dtype != object:
@@ -123,7 +124,7 @@ class Transform(Step):
             return images[:, None]
         return images.transpose(0, 3, 1, 2) if self._channels_last else images
 
-    def _pixels(self, image: Any, request: Request, place: int) -> Array:
+    def _pixels(self, image: Any, request: Request, place: int, reach: Reach | None) -> Array:
         """One row as an array. An encoded one is decoded to [channels, height, width]."""
         if not self._coded or np.ndim(image) == 3:
             return np.asarray(image)
@@ -131,7 +132,7 @@ class Transform(Step):
             if not isinstance(image, bytes | np.ndarray):
                 message = f"expected an encoded image, found {image!r:.60}. Open paths in .map."
                 raise pictures.BadImage(message)
-            return pictures.decode(np.frombuffer(image, np.uint8)).transpose(2, 0, 1)
+            return pictures.decode(np.frombuffer(image, np.uint8), reach).transpose(2, 0, 1)
         except pictures.BadImage as error:
             raise plan.error_at(self.inputs[0], request, place, self._name, str(error)) from error
 
@@ -141,7 +142,7 @@ class Transform(Step):
     def _one(self, image: Any, request: Request, place: int) -> Any:
         from PIL import Image
 
-        pixels = self._pixels(image, request, place)
+        pixels = self._pixels(image, request, place, None)
         pixels = np.moveaxis(pixels, -1, -3) if self._channels_last and pixels.ndim > 2 else pixels
         if self._pil:
             given = Image.fromarray(pixels.transpose(1, 2, 0) if pixels.ndim == 3 else pixels)
