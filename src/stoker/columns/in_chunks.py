@@ -13,7 +13,7 @@ from stoker.columns.layouts import InChunks, c_strides, shapes_of
 from stoker.storage import budget, crew, scratch, settings
 from stoker.storage.once import Checklist, Once
 
-_SLICE = 1 << 20  # decoded bytes that a thread takes at a time
+_SLICE = 1 << 22  # decoded bytes that a thread takes at a time
 _TILE = 64  # steps along axis 0 that neighbouring chunks fill together
 
 
@@ -127,10 +127,14 @@ class ChunkReader:
         sources, _owner = layout.decoder.decode(origins)
         limits = origins[:, :1] + ints([1 - boxes.extents[0], chunk[0]])
         spans = ints(np.searchsorted(boxes.starts[:, 0], limits))
-        strides, targets = ints(c_strides(layout.chunk, self._item)), boxes.targets
+        strides, shape = ints(c_strides(layout.chunk, self._item)), self._shapes[number]
+        targets = boxes.targets + address(boxes.out)
         kernels.chunks.scatter(
-            *(sources, origins, chunk, strides, self._shapes[number], spans),
-            *(boxes.starts, boxes.extents, targets + address(boxes.out), boxes.strides, self._item),
+            (sources, origins, chunk, strides),
+            (targets, boxes.starts, boxes.extents, boxes.strides),
+            shape,
+            spans,
+            self._item,
         )
 
     def _touched(self, number: int, boxes: Boxes) -> Ints:

@@ -9,6 +9,9 @@ from stoker.arrays import Ints
 from stoker.kernels.copy import copy_box, fold
 from stoker.kernels.native import kernel
 
+# The addresses of blocks, where each starts in the array, and the extents and strides of all.
+Blocks = tuple[Ints, Ints, Ints, Ints]
+
 
 @kernel
 def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints, out: Ints) -> int:
@@ -42,23 +45,13 @@ def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints, out: Ints) -> 
 
 
 @kernel
-def scatter(
-    sources: Ints,
-    origins: Ints,
-    chunk: Ints,
-    strides: Ints,
-    shape: Ints,
-    spans: Ints,
-    starts: Ints,
-    extents: Ints,
-    targets: Ints,
-    target_strides: Ints,
-    item: int,
-) -> None:
+def scatter(chunks: Blocks, boxes: Blocks, shape: Ints, spans: Ints, item: int) -> None:
     """Copy what chunk `i` shares with `shape` and with the boxes `spans[i, 0]` to `spans[i, 1]`.
 
     Neighbouring chunks fill a box together, while its memory is still in the CPU's cache.
     """
+    sources, origins, chunk, strides = chunks
+    targets, starts, extents, target_strides = boxes
     axes = len(extents)
     loops, shared = np.empty((axes, 4), np.int64), np.empty(axes, np.int64)
     first = 0

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from stoker.arrays import Ints
+from stoker.arrays import Array, Ints, distinct
 
 Value = TypeVar("Value")
 
@@ -38,29 +38,28 @@ class Checklist:
 
     def __init__(self, count: int) -> None:
         self.done = np.zeros(count, bool)
-        self._claims: dict[int, tuple[threading.Condition, set[int]]] = {}  # by process
+        self._claims: dict[int, tuple[threading.Condition, Array]] = {}  # by process
 
     def do(self, pieces: Ints, work: Callable[[Ints], object], *, wait: bool) -> None:
         """Do the pieces that nobody has begun. With `wait`, return only when all are done."""
-        changed, claimed = self._claims.setdefault(os.getpid(), (threading.Condition(), set()))
-        while True:
-            mine: set[int] = set()
+        if (process := os.getpid()) not in self._claims:
+            self._claims.setdefault(process, (threading.Condition(), np.zeros_like(self.done)))
+        changed, claimed = self._claims[process]
+        while len(pieces := pieces[~self.done[pieces]]):
+            mine = pieces[:0]
             try:
                 with changed:
-                    pieces = pieces[~self.done[pieces]]
-                    mine = set(pieces.tolist()) - claimed
-                    claimed |= mine
-                    if not mine and wait and len(pieces):
+                    mine = distinct(pieces[~claimed[pieces]])
+                    claimed[mine] = True
+                    if wait and not len(mine) and not self.done[pieces].all():
                         changed.wait()
-                        continue
-                if mine:
-                    numbers = np.sort(np.fromiter(mine, np.int64, len(mine)))
-                    work(numbers)
-                    self.done[numbers] = True
+                if len(mine):
+                    work(mine)
+                    self.done[mine] = True
             finally:
-                if mine:  # after a failure, a waiting thread takes them over and fails in turn
+                if len(mine):  # after a failure, a waiting thread takes them over and fails in turn
                     with changed:
-                        claimed -= mine
+                        claimed[mine] = self.done[mine]
                         changed.notify_all()
-            if not (wait and mine):
+            if not wait:
                 return
