@@ -19,7 +19,7 @@ from stoker.columns.segments import Segments
 from stoker.columns.source import Source
 from stoker.columns.template import Template
 from stoker.errors import DataError, listing
-from stoker.storage import crew
+from stoker.storage import crew, machine
 from stoker.storage.files import File
 from stoker.storage.once import Once
 from stoker.storage.paths import Paths
@@ -53,6 +53,7 @@ class PerFile(Source):
         self._paths, self._parse, self._ragged = paths, parse, frozenset(ragged)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         self._learnt: Once[_Learnt] = Once()
+        self._cold = False  # whether the last read had to wait for the disk
         first = self._first_readable()
         self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
         self.fields = {}
@@ -116,7 +117,12 @@ class PerFile(Source):
 
         def read(part: slice) -> Array:
             rows = {name: array[part] for name, array in out.items()}
-            return template.read(self._paths, files[part], rows)
+            before = machine.disk_reads()
+            if self._cold:
+                template.hint(self._paths, files[part], names)
+            alike = template.read(self._paths, files[part], rows)
+            self._cold = machine.disk_reads() > before
+            return alike
 
         return out, np.concatenate(crew.each(read, slices(len(files), _SLICE // size)))
 

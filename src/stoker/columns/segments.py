@@ -1,7 +1,7 @@
 """Which segment each row lies in, and the hidden fields that say so."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -68,10 +68,14 @@ class Segments:
         segments, inside = self.locate(rows)
         if name == "_row":
             return inside.copy()
-        distinct, places = np.unique(segments, return_inverse=True)
-        names = map(self.name if name == "_segment" else self.paths.__getitem__, distinct.tolist())
-        if name != "_segment" and len(distinct) == len(self.paths):
-            names = iter(self.paths)  # type: ignore[assignment]
+        numbers, places = np.unique(segments, return_inverse=True)
+        names: Iterable[str]
+        if name == "_segment":
+            names = map(self.name, numbers.tolist())
+        elif len(numbers) == len(self.paths):
+            names = self.paths  # which are decoded in bulk
+        else:
+            names = map(self.paths.__getitem__, numbers.tolist())
         return objects(map(stem, names) if name == "_stem" else names)[places]
 
 

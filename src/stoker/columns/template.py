@@ -1,6 +1,7 @@
 """Learns the layout of one small file, and reads all files that are provably laid out like it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -10,11 +11,13 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.columns.layouts import InFile, c_strides
-from stoker.storage import libraries
+from stoker.storage import libraries, ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _MOST_CHECKED = 1 << 16
+_SMALL = 1 << 16  # bytes that the disk gives about as quickly as one
+_SLACK = 1024  # bytes by which files that are alike may differ, for their names
 _KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in `kernels.members`
 
 
@@ -76,6 +79,13 @@ class Template:
     def equals(self, other: "Template") -> bool:
         sizes = [[member.size for member in each.sketch.members] for each in (self, other)]
         return self.checks == other.checks and sizes[0] == sizes[1]
+
+    def hint(self, paths: Paths, files: Ints, names: Iterable[str]) -> None:
+        """Have the disk fetch the files all at once, unless most of each is not wanted."""
+        size = self.sketch.file.size
+        wanted = sum(self.spots[name].size for name in names if name in self.spots)
+        if size <= 2 * wanted + _SMALL:
+            ranges.hint(paths, files, np.zeros_like(files), np.full(len(files), size + _SLACK))
 
     def read(self, paths: Paths, files: Ints, out: dict[str, Array]) -> Array:
         """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -64,7 +64,7 @@ def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
     if os.path.isfile(path):
         return [os.path.abspath(path)]
     if os.path.isdir(path):
-        files = list(_walk(os.path.abspath(path), frozenset()))
+        files = _walk(os.path.abspath(path), frozenset())
         files = _of_one_format(files, form, path) if sort_out else files
         if not files:
             raise DataError("the folder holds no data files. Check the path.", path)
@@ -89,22 +89,24 @@ def is_data(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _LITTER
 
 
-def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
+def _walk(folder: str, above: frozenset[str]) -> list[str]:
     if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
-        return
+        return []
     try:
         with os.scandir(folder) as entries:
-            found = {entry.name: entry.is_dir() for entry in entries if is_data(entry.name)}
+            found = {entry.name: entry.is_dir() for entry in entries}
     except OSError as error:
         raise ranges.unreadable(folder, error) from error
-    prefix = os.path.join(folder, "")
+    prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
     # Names that differ only in their digits are in natural order when in plain order.
-    patterns = set(os.fsencode("\0".join(found)).translate(_ZEROS).split(b"\0"))
-    for name in sorted(found, key=natural if len(patterns) > 1 else None):
+    patterns = set(os.fsencode("\0".join(names)).translate(_ZEROS).split(b"\0"))
+    files = []
+    for name in sorted(names, key=natural if len(patterns) > 1 else None):
         if found[name]:
-            yield from _walk(prefix + name, above | {real})
+            files += _walk(prefix + name, above | {real})
         else:
-            yield prefix + name
+            files.append(prefix + name)
+    return files
 
 
 def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:

@@ -117,15 +117,15 @@ class Bookmark:
 
     def _identity(self, loader: "DataLoader[Any]", sampler: Any) -> State:
         """What a state must share with the loader. What cannot change is worked out once."""
-        dataset = loader.dataset
-        if not isinstance(dataset, Chain):
-            return state.describe_data(dataset) | state.describe_order(loader, sampler)
         key = loader._seed, type(sampler)
-        if (identity := self._identities.get(key)) is None:
-            data = self._data.get(partial(state.describe_data, dataset))
-            identity = data | state.describe_order(loader, sampler)
-            if isinstance(dataset, Table) and isinstance(sampler, OrderSampler):
-                self._identities[key] = identity
+        if (identity := self._identities.get(key)) is not None:
+            return identity
+        dataset, order = loader.dataset, state.describe_order(loader, sampler)
+        if not isinstance(dataset, Chain):
+            return state.describe_data(dataset) | order
+        identity = self._data.get(partial(state.describe_data, dataset)) | order
+        if isinstance(dataset, Table) and isinstance(sampler, OrderSampler):
+            self._identities[key] = identity
         return identity
 
     def _next_epoch(self, loader: "DataLoader[Any]") -> State:

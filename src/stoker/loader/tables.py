@@ -96,5 +96,6 @@ class TablePass:
         return rows
 
     def _job(self, rows: Any, cuts: list[int], places: Any, single: bool) -> Job:
-        keyed = self.recipe.step.schema.random or self.recipe.reseed or self.mends
+        recipe = self.recipe
+        keyed = recipe.step.schema.random or (recipe.reseed and recipe.python) or self.mends
         return Job(rows, cuts, keys.derive(self.key, places) if keyed else None, single)

@@ -79,6 +79,8 @@ def endless(order_of: Callable[[int], Order], length: int) -> Order:
     order_of = lru_cache(4)(order_of)
 
     def order(places: Ints) -> Ints:
+        if len(places) and (number := int(places.min()) // length) == places.max() // length:
+            return order_of(number)(places - number * length)
         passes, inside = np.divmod(places, length)
         rows = np.empty_like(places)
         for number, picks in groups(passes):

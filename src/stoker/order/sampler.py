@@ -45,15 +45,19 @@ class Place:
 
 def find_rank(rank: int | None, world: int | None) -> tuple[int, int]:
     """The rank and world size: as given, or else torch.distributed's, or else the launcher's."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        found = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    else:
-        found = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    rank = found[0] if rank is None else rank
-    world = found[1] if world is None else world
+    if rank is None or world is None:
+        found = _own_rank()
+        rank = found[0] if rank is None else rank
+        world = found[1] if world is None else world
     if not 0 <= rank < world:
         raise ValueError(f"rank must be in range(world_size), but it is {rank} of {world}")
     return rank, world
+
+
+def _own_rank() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclass(eq=False, repr=False)

@@ -54,12 +54,14 @@ class Share:
 
     def positions(self, first: int, count: int) -> Ints:
         """The positions of `count` batches from batch `first` on, end to end."""
-        own = np.arange(first * self.size, min((first + count) * self.size, self.rows))
+        low, high = first * self.size, min((first + count) * self.size, self.rows)
         if self.strided or self.world == 1:
-            return self.start + own * self.world + self.rank
-        batches, inside = np.divmod(own, self.size)
-        shift = np.where(batches < self._full, self.rank * self.size, self._last.start)
-        return self.start + batches * (self.size * self.world) + shift + inside  # type: ignore[no-any-return]
+            origin = self.start + self.rank
+            return np.arange(origin + low * self.world, origin + high * self.world, self.world)
+        batches = np.arange(first, -(-high // self.size))
+        shifts = np.where(batches < self._full, self.rank * self.size, self._last.start)
+        starts = self.start + batches * (self.size * self.world) + shifts
+        return np.add.outer(starts, np.arange(min(self.size, high))).ravel()[: high - low]
 
     def after(self, batches: int) -> int:
         """The global position once every rank has had so many batches."""

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,6 +46,15 @@ def free_memory() -> int:
             # The page cache counts as used too, but gives way when memory is needed.
             free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss", "0")))
     return max(free, 0) // local_ranks()
+
+
+def disk_reads() -> int:
+    """A count that grows when this thread reads what is not in the page cache. 0 off Linux."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def is_remote(path: str) -> bool:
