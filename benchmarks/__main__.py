@@ -27,9 +27,7 @@ parser.add_argument("words", nargs="*")
 parser.add_argument("--data", type=Path, default=HERE / "data", help="where the workloads are kept")
 parser.add_argument("--scale", type=float, default=1.0, help="of workloads that are not there yet")
 parser.add_argument("--repeats", type=int, default=3)
-parser.add_argument(
-    "--publish", action="store_true", help="rewrite docs/performance.md and its chart"
-)
+parser.add_argument("--publish", action="store_true", help="rewrite the table in the docs")
 options = parser.parse_args()
 
 
@@ -37,36 +35,26 @@ options = parser.parse_args()
 def measure(workload, function, arguments, helped, turn):
     """In a process of its own, with an empty cache folder."""
     folder = workloads.ensure(options.data.resolve(), workload, options.scale)
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.measure",
-        function,
-        str(folder),
-        json.dumps(arguments),
-    ]
+    command = [sys.executable, "-m", "benchmarks.measure", function, folder, json.dumps(arguments)]
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | OFFLINE | {"STOKER_CACHE_DIR": cache} | (KEEP_PAGES if helped else {})
-        return json.loads(
-            subprocess.check_output(command, env=env, cwd=HERE.parent).splitlines()[-1]
-        )
+        output = subprocess.check_output(command, env=env, cwd=HERE.parent)
+    return json.loads(output.splitlines()[-1])
 
 
 def result(row):
+    """None if the peer is not installed."""
     runs = [row.ours, *row.baselines]
     turns = [
         [measure(r.workload, r.function, r.arguments, r.helped, turn) for r in runs]
         for turn in range(options.repeats)
     ]
-    series = [
-        ([found.get(run.key, 0) for found in column], column[0]["peak"])
+    ours, *others = (
+        report.Series([found.get(run.key, 0) for found in column], column[0]["peak"])
         for run, column in zip(runs, zip(*turns, strict=True), strict=True)
-    ]
-    (ours, our_peak), (theirs, their_peak) = (
-        series[0],
-        max(series[1:], key=lambda pair: median(pair[0])),
     )
-    return (row, ours, theirs, (our_peak, their_peak)) if all(theirs) else None
+    theirs = max(others, key=lambda series: median(series.rates))
+    return report.Result(row, ours, theirs) if all(theirs.rates) else None
 
 
 lines, results = [report.setting(options.repeats), "", report.HEADER], []
@@ -74,7 +62,7 @@ print(*lines, sep="\n")
 for row in ROWS:
     if any(word in row.title for word in options.words or [""]) and (found := result(row)):
         results.append(found)
-        lines.append(report.line(*found))
+        lines.append(report.line(found))
         print(lines[-1], flush=True)
 if options.publish:
     report.publish(HERE.parent / "docs", "\n".join(lines), results)

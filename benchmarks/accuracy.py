@@ -25,8 +25,5 @@ with tempfile.TemporaryDirectory() as root:
         for seed in range(4):
             torch.manual_seed(seed)
             scores.append(cifar10.fit(*cifar10.loaders("mnist", root, 64, kind), 10, log=len))
-        print(
-            kind.__module__.partition(".")[0],
-            *(f"{score:.1%}" for score in scores),
-            f"mean {np.mean(scores):.1%}",
-        )
+        name = kind.__module__.partition(".")[0]
+        print(name, *(f"{score:.1%}" for score in scores), f"mean {np.mean(scores):.1%}")

@@ -71,18 +71,21 @@ def pytorch(folder, name, workers):
 
 def gather(folder):
     x = np.load(folder / "images.npy")
-    order = lambda: np.array_split(np.random.permutation(len(x)), len(x) // 256)  # noqa: E731
-    return {"rate": statistics.median(rate(x[rows] for rows in order()) for _ in range(5))}
+
+    def epoch():
+        return rate(
+            x[rows] for rows in np.array_split(np.random.permutation(len(x)), len(x) // 256)
+        )
+
+    return {"rate": statistics.median(epoch() for _ in range(5))}
 
 
 def whole(folder, name):
     start = time.perf_counter()
     with h5py.File(folder / name) as file:
-        file["images"][:]
-    return {
-        "rate": 1 / (time.perf_counter() - start),
-        "rows": len(Rows(folder / name)) / (time.perf_counter() - start),
-    }
+        count = len(file["images"][:])
+    seconds = time.perf_counter() - start
+    return {"rate": 1 / seconds, "rows": count / seconds}
 
 
 def tenth(folder, name):
@@ -133,11 +136,8 @@ def tensor_dataset(folder):
     def check(batch):
         assert torch.equal(batch[0], images[batch[1]])
 
-    return epochs(
-        lambda: stoker.DataLoader(data.TensorDataset(images, torch.arange(len(images))), 256, True),
-        check,
-        later=5,
-    )
+    dataset = data.TensorDataset(images, torch.arange(len(images)))
+    return epochs(lambda: stoker.DataLoader(dataset, 256, True), check, later=5)
 
 
 def foreign(folder, workers, kind):
@@ -211,14 +211,19 @@ def checkpointing(folder):
     return dict(zip(names, np.median(turns[1:], axis=0).tolist(), strict=True))
 
 
+def one_rank(path):
+    """Warms up, says so, and waits for the word to start."""
+    fed = loader(path, shard="equal")
+    for _ in range(4):
+        rate(fed)
+    print(flush=True)
+    sys.stdin.readline()
+    print(rate(batch for _ in range(12) for batch in fed))
+
+
 def two_ranks(folder):
     """Two processes that share the machine as torchrun's would, and the sum of their rates."""
-    code = (
-        "import pathlib, sys; from benchmarks.fragments import *; "
-        f"fed = loader({str(folder / 'contiguous.h5')!r}, shard='equal'); [rate(fed) for _ "
-        "in range(4)]; "
-        "print(flush=True); sys.stdin.readline(); print(rate(b for _ in range(12) for b in fed))"
-    )
+    code = f"from benchmarks.fragments import one_rank; one_rank({str(folder / 'contiguous.h5')!r})"
     places = [{"RANK": str(n), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} for n in range(2)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     ranks = [
@@ -233,13 +238,8 @@ def two_ranks(folder):
 
 
 def stacked(samples):
-    batch = data.default_collate(
-        [{k: v for k, v in s.items() if k != "embeddings"} for s in samples]
-    )
-    return {
-        "embeddings": torch.from_numpy(np.stack([s["embeddings"] for s in samples], axis=1)),
-        **batch,
-    }
+    layers = np.stack([sample.pop("embeddings") for sample in samples], axis=1)
+    return {"embeddings": torch.from_numpy(layers), **data.default_collate(samples)}
 
 
 def embeddings_pytorch(folder, workers):
@@ -250,9 +250,8 @@ def embeddings_pytorch(folder, workers):
 def embeddings(folder):
     def check(batch):
         with h5py.File(folder / "embeddings.h5") as file:
-            assert np.array_equal(
-                batch["embeddings"][:, 3], file["embeddings"][batch["idx"][3].item()]
-            )
+            expected = file["embeddings"][batch["idx"][3].item()]
+        assert np.array_equal(batch["embeddings"][:, 3], expected)
         assert batch["embeddings"].is_contiguous()
 
     table = stoker.open(folder / "embeddings.h5").batch_axis("embeddings", 1)

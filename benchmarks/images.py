@@ -16,12 +16,8 @@ MEAN, STD = (0.49, 0.48, 0.45), (0.25, 0.24, 0.26)
 
 def cifar_dataset(folder):
     datasets.cifar.check_integrity = lambda *_: True  # the pixels are made up
-    steps = [
-        tv.RandomCrop(32, padding=4),
-        tv.RandomHorizontalFlip(),
-        tv.ToTensor(),
-        tv.Normalize(MEAN, STD),
-    ]
+    steps = [tv.RandomCrop(32, padding=4), tv.RandomHorizontalFlip()]
+    steps += [tv.ToTensor(), tv.Normalize(MEAN, STD)]
     return datasets.CIFAR10(folder, transform=tv.Compose(steps))
 
 
@@ -89,9 +85,8 @@ def photos(folder):
     dataset = photo_dataset(folder)
     rates = epochs(lambda: stoker.DataLoader(dataset, 64, True), None, later=1)
     dataset.transform = tv.Compose([tv.Resize((224, 224)), tv.ToTensor()])
-    ours, theirs = (
-        next(iter(kind(dataset, 8)))[0] for kind in (stoker.DataLoader, data.DataLoader)
-    )
+    ours, _ = next(iter(stoker.DataLoader(dataset, 8)))
+    theirs, _ = next(iter(data.DataLoader(dataset, 8)))
     assert (ours - theirs).abs().max() < 2.5 / 255
     return rates
 
@@ -104,14 +99,9 @@ def photos_mlx(folder):
     """To uint8 only, as for SPDL."""
     import mlx.data
 
-    samples = mlx.data.buffer_from_vector(
-        [{"image": path.encode()} for path in shuffled_photos(folder)]
-    )
-    stream = (
-        samples.to_stream()
-        .load_image("image")
-        .image_random_area_crop("image", (0.08, 1.0), (0.75, 1.33))
-    )
+    samples = [{"image": path.encode()} for path in shuffled_photos(folder)]
+    stream = mlx.data.buffer_from_vector(samples).to_stream().load_image("image")
+    stream = stream.image_random_area_crop("image", (0.08, 1.0), (0.75, 1.33))
     stream = stream.image_resize("image", 224, 224).image_random_h_flip("image", 0.5)
     return {"rate": rate(stream.batch(64).prefetch(4, 2), patience=PATIENCE)}
 
@@ -122,9 +112,8 @@ def photos_spdl(folder):
     from spdl.pipeline import PipelineBuilder
 
     def decode(paths):
-        return spdl.io.to_torch(
-            spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24")
-        )
+        images = spdl.io.load_image_batch(paths, width=224, height=224, pix_fmt="rgb24")
+        return spdl.io.to_torch(images)
 
     builder = PipelineBuilder().add_source(shuffled_photos(folder)).aggregate(64)
     pipeline = builder.pipe(decode, concurrency=2).add_sink(4).build(num_threads=2)

@@ -6,22 +6,26 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-if __name__ == "__main__":
-    function, folder, arguments = sys.argv[1:]
+
+def warm(folder, arguments):
+    """Read into the page cache the files that the arguments name, or else all."""
+    ending = next((word for word in arguments if isinstance(word, str) and "." in word), "")
+    for path in filter(Path.is_file, folder.rglob(f"*{ending}")):
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
+
+
+def measure(function, folder, arguments):
+    warm(folder, arguments)
     module, name = function.split(".")
-    for path in Path(folder).rglob("*"):  # a warm page cache
-        wanted = [word for word in json.loads(arguments) if isinstance(word, str) and "." in word]
-        if path.is_file() and (not wanted or path.name.endswith(wanted[0])):
-            with path.open("rb", buffering=0) as file:
-                while file.read(1 << 20):
-                    pass
     try:
-        rates = getattr(import_module(f"benchmarks.{module}"), name)(
-            Path(folder), *json.loads(arguments)
-        )
+        rates = getattr(import_module(f"benchmarks.{module}"), name)(folder, *arguments)
     except ModuleNotFoundError:  # an optional peer
         rates = {}
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print(json.dumps(rates | {"peak": peak}))
+    unit = 1 if sys.platform == "darwin" else 1024
+    return rates | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]))))

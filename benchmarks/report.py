@@ -2,10 +2,12 @@
 
 import platform
 import re
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
+from benchmarks.rows import Row
 from stoker.storage import machine
 
 HEADER = (
@@ -14,29 +16,47 @@ HEADER = (
 )
 
 
+@dataclass(frozen=True)
+class Series:
+    rates: list[float]  # one for each repeat
+    peak: int  # bytes of memory
+
+
+@dataclass(frozen=True)
+class Result:
+    row: Row
+    ours: Series
+    theirs: Series
+
+    @property
+    def ratios(self):
+        return [a / b for a, b in zip(self.ours.rates, self.theirs.rates, strict=True)]
+
+
 def figure(value):
     return f"{float(f'{value:.3g}'):,.10g}"
 
 
-def line(row, ours, theirs, peaks):
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    missed = row.target and median(ratios) < row.target
-    target = f"{row.target:.3g}" + " **missed**" * missed if row.target else ""
-    cells = [row.title, figure(median(ours)), row.against, figure(median(theirs))]
-    cells += [
+def line(result):
+    row, ratios = result.row, result.ratios
+    target = f"{row.target:.3g}" if row.target else ""
+    cells = [
+        row.title,
+        figure(median(result.ours.rates)),
+        row.against,
+        figure(median(result.theirs.rates)),
         f"**{figure(median(ratios))}** ({figure(min(ratios))} to {figure(max(ratios))})",
-        target,
+        f"{target} **missed**" if median(ratios) < (row.target or 0) else target,
+        f"{result.ours.peak / 1e9:.1f} / {result.theirs.peak / 1e9:.1f}",
     ]
-    return f"| {' | '.join(cells)} | {peaks[0] / 1e9:.1f} / {peaks[1] / 1e9:.1f} |"
+    return f"| {' | '.join(cells)} |"
 
 
 def setting(repeats):
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    versions = ", ".join(
-        f"{name} {version(name)}"
-        for name in ("torch", "torchvision", "numpy", "numba", "h5py", "pyarrow")
-    )
+    packages = ("torch", "torchvision", "numpy", "numba", "h5py", "pyarrow")
+    versions = ", ".join(f"{name} {version(name)}" for name in packages)
     cpu = f"{machine.cpus()} cores of {model[1] if model else platform.machine()}"
     return (
         f"Medians of {repeats} runs on {cpu}, {platform.system()}, Python "
@@ -49,15 +69,9 @@ def publish(docs, text, results):
 
     page = docs / "performance.md"
     marks = "<!-- results -->\n", "\n<!-- end of results -->"
-    page.write_text(
-        re.sub("(?s)" + ".*".join(marks), lambda _: text.join(marks), page.read_text("utf-8")),
-        "utf-8",
-    )
-    bars = {
-        row.title: median(a / b for a, b in zip(ours, theirs, strict=True))
-        for row, ours, theirs, _ in results
-        if row.against == "stock"
-    }
+    updated = re.sub("(?s)" + ".*".join(marks), lambda _: text.join(marks), page.read_text("utf-8"))
+    page.write_text(updated, "utf-8")
+    bars = {each.row.title: median(each.ratios) for each in results if each.row.against == "stock"}
     chart = Figure(figsize=(8, 0.3 * len(bars) + 1), layout="constrained")
     axes = chart.subplots()
     titles = sorted(bars, key=bars.get)

@@ -43,13 +43,12 @@ def whole(name, key):
 
 def pair(title, function, key, against, other, target):
     """Both sides take turns in one process."""
-    return Row(
-        title,
-        Run("fragments", function, key=key),
-        against,
-        (Run("fragments", function, key=other),),
-        target,
-    )
+    ours, theirs = Run("fragments", function, key=key), Run("fragments", function, key=other)
+    return Row(title, ours, against, (theirs,), target)
+
+
+def limit(title, ours, function):
+    return Row(title, ours, "the limit", peer(ours.workload, f"limits.{function}"))
 
 
 def sentences(suffix, way, key):
@@ -59,6 +58,9 @@ def sentences(suffix, way, key):
 GATHER = peer("fragments", "fragments.gather")
 COMPRESSED = ("gzip_row", "lzf_64", "gzip_auto")
 PLAIN, BZ2 = (stock("sentences", "sentences.pytorch", suffix) for suffix in (".jsonl", ".bz2"))
+EMBEDDINGS = Run("embeddings", "fragments.embeddings", key="later")
+CIFAR = Run("cifar", "images.cifar", key="later")
+TENSORS = Run("tensors", "images.tensors", key="later")
 PHOTOS = Run("photos", "images.photos", key="later")
 
 ROWS = [
@@ -110,7 +112,7 @@ ROWS = [
     ),
     Row(
         "embeddings",
-        Run("embeddings", "fragments.embeddings", key="later"),
+        EMBEDDINGS,
         "stock",
         stock("embeddings", "fragments.embeddings_pytorch"),
         3.5,
@@ -124,7 +126,7 @@ ROWS = [
     ),
     Row(
         "CIFAR-10, augmented",
-        Run("cifar", "images.cifar", key="later"),
+        CIFAR,
         "stock",
         stock("cifar", "images.cifar_pytorch"),
         60,
@@ -148,7 +150,7 @@ ROWS = [
     ),
     Row(
         "tensors, later epochs",
-        Run("tensors", "images.tensors", key="later"),
+        TENSORS,
         "whole batches",
         stock("batches", "images.whole_batches"),
         1,
@@ -226,4 +228,9 @@ ROWS = [
         "one rank",
         (fragments("contiguous.h5", "later"),),
     ),
+    limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),
+    limit("embeddings", EMBEDDINGS, "embeddings"),
+    limit("CIFAR-10, augmented", CIFAR, "cifar"),
+    limit("tensors, later epochs", TENSORS, "tensors"),
+    limit("photos", PHOTOS, "photos"),
 ]

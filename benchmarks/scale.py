@@ -7,16 +7,18 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from itertools import islice, takewhile
+from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 import stoker
-from benchmarks import images, sentences
-from benchmarks.fragments import evicted
+from benchmarks import fragments, images, sentences
+from benchmarks.report import figure
 from benchmarks.timing import rate
 from benchmarks.workloads import ensure
 
@@ -40,16 +42,15 @@ def watched():
 
     (thread := threading.Thread(target=watch)).start()
     yield lambda: max(peak) - peak[0]
-    done.set(), thread.join()
+    done.set()
+    thread.join()
 
 
 def copies(sources, count, folder):
     """Real copies, so that the disk and not the page cache has to supply them."""
-    paths = [
-        shutil.copy(path, folder / f"{n}-{path.name}") for n in range(count) for path in sources
-    ]
+    paths = [shutil.copy(p, folder / f"{n}-{p.name}") for n in range(count) for p in sources]
     for path in paths:
-        os.close(evicted(path))
+        os.close(fragments.evicted(path))
     return paths
 
 
@@ -58,95 +59,103 @@ def words(rows):
     return rows.lookup("words", vocab, unknown=1).pad("words", 64)
 
 
+def shuffled(size, how=True):
+    return lambda paths: stoker.DataLoader(stoker.open(paths), size, how, seed=0)
+
+
+def layers(paths):
+    return stoker.DataLoader(stoker.open(paths).batch_axis("embeddings", 1), 4, True, seed=0)
+
+
 def photos(paths):
-    return stoker.open(paths).transform("image", images.photo_dataset(ROOT / "photos").transform)
+    table = stoker.open(paths).transform("image", images.photo_dataset(ROOT / "photos").transform)
+    return stoker.DataLoader(table, 64, True, seed=0)
+
+
+def lines(paths):
+    return stoker.DataLoader(words(stoker.open(paths)), 128, True, seed=0)
+
+
+def streamed(paths):
+    return stoker.DataLoader(words(stoker.stream(paths)), 128, seed=0)
 
 
 # Workload, its files, the loader for copies of them, and how many batches are timed.
 CASES = {
-    "contiguous HDF5": ("fragments", "contiguous.h5", lambda p: (stoker.open(p), 256, True), 300),
-    "gzip_row": ("fragments", "gzip_row.h5", lambda p: (stoker.open(p), 256, True), 300),
-    "lzf_64, block shuffle": (
-        "fragments",
-        "lzf_64.h5",
-        lambda p: (stoker.open(p), 256, "block"),
-        900,
-    ),
-    "lzf_64": ("fragments", "lzf_64.h5", lambda p: (stoker.open(p), 256, True), 450),
-    "embeddings": (
-        "embeddings",
-        "*.h5",
-        lambda p: (stoker.open(p).batch_axis("embeddings", 1), 4, True),
-        200,
-    ),
-    "tensors": ("tensors", "00[0-4]*.pt", lambda p: (stoker.open(p), 64, True), 60),
-    "photos": ("photos", "*/00*.jpg", lambda p: (photos(p), 64, True), 15),
-    "sentences": ("sentences", "*.jsonl", lambda p: (words(stoker.open(p)), 128, True), 600),
-    "sentences, stream": ("sentences", "*.gz", lambda p: (words(stoker.stream(p)), 128), 2000),
+    "contiguous HDF5": ("fragments", "contiguous.h5", shuffled(256), 300),
+    "gzip_row": ("fragments", "gzip_row.h5", shuffled(256), 300),
+    "lzf_64, block shuffle": ("fragments", "lzf_64.h5", shuffled(256, "block"), 900),
+    "lzf_64": ("fragments", "lzf_64.h5", shuffled(256), 450),
+    "embeddings": ("embeddings", "*.h5", layers, 200),
+    "tensors": ("tensors", "*.pt", shuffled(64), 200),
+    "photos": ("photos", "*/*.jpg", photos, 30),
+    "sentences": ("sentences", "*.jsonl", lines, 600),
+    "sentences, stream": ("sentences", "*.gz", streamed, 2000),
 }
 
 
+def one_size(name, count):
+    """Seconds to the first batch, µs a row from there on, and megabytes."""
+    workload, pattern, make, batches = CASES[name]
+    sources = sorted(ensure(ROOT, workload, 1).glob(pattern))
+    with tempfile.TemporaryDirectory(dir=ROOT) as folder:
+        stoker.configure(memory=BUDGET, cache_dir=folder)
+        fragments.load_code()
+        paths = copies(sources, count, Path(folder))
+        with watched() as growth:
+            start = time.perf_counter()
+            next(iterator := iter(make(paths)))
+            opening = time.perf_counter() - start
+            rows = rate(islice(iterator, batches), axis=int(name == "embeddings"))
+            return f"{opening:.2f}", figure(1e6 / rows), f"{growth():.0f}"
+
+
 def sizes():
-    print(f"| Cold, budget {BUDGET} | Opening, s: 1x | 10x | µs a row: 1x | 10x | MB: 1x | 10x |")
+    print(
+        f"| Cold, budget {BUDGET} | First batch, s: 1x | 10x | µs a row: 1x | 10x | MB: 1x | 10x |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, (workload, pattern, make, batches) in CASES.items():
-        found = []
-        for count in (1, 10):
-            with tempfile.TemporaryDirectory(dir=ROOT) as folder:
-                stoker.configure(memory=BUDGET, cache_dir=folder)
-                paths = copies(sorted(ensure(ROOT, workload, 1).glob(pattern)), count, Path(folder))
-                with watched() as growth:
-                    start = time.perf_counter()
-                    loader = stoker.DataLoader(*make(paths), seed=0)
-                    opening = time.perf_counter() - start
-                    rows = rate(islice(loader, batches), axis=int(name == "embeddings"))
-                    found.append([f"{opening:.2f}", f"{1e6 / rows:.3g}", f"{growth():.0f}"])
-                del loader
-        print("|", " | ".join([name, *np.transpose(found).ravel()]), "|", flush=True)
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
+        for name in CASES:
+            found = list(fresh.map(one_size, [name] * 2, [1, 10]))
+            print("|", " | ".join([name, *np.transpose(found).ravel()]), "|", flush=True)
 
 
 def many_epochs():
     loader, levels = stoker.DataLoader(stoker.open(ROOT / "fragments/lzf_64.h5"), 256, True), {}
     for epoch in range(1, 201):
         rate(loader)
-        levels |= {epoch: round(private())} if epoch in (5, 50, 100, 200) else {}
+        if epoch in (5, 50, 100, 200):
+            levels[epoch] = round(private())
     print("MB after so many epochs:", levels)
 
 
 def gil():
     """The share of the CPU time that holds the GIL, from py-spy's samples of this process."""
     loaders = {
-        "fragments": lambda: stoker.DataLoader(
-            stoker.open(ROOT / "fragments/contiguous.h5"), 256, True
-        ),
+        "fragments": lambda: shuffled(256)(ROOT / "fragments/contiguous.h5"),
         "cifar": lambda: stoker.DataLoader(images.cifar_dataset(ROOT / "cifar"), 256, True),
-        "tensors": lambda: stoker.DataLoader(stoker.open(ROOT / "tensors"), 64, True),
-        "photos": lambda: stoker.DataLoader(images.photo_dataset(ROOT / "photos"), 64, True),
-        "sentences": lambda: stoker.DataLoader(words(stoker.stream(ROOT / "sentences/*.gz")), 128),
+        "tensors": lambda: shuffled(64)(ROOT / "tensors"),
+        "photos": lambda: photos(ROOT / "photos"),
+        "sentences": lambda: streamed(ROOT / "sentences/*.gz"),
     }
     for name, make in loaders.items():
         rate(loader := make())
-        with tempfile.NamedTemporaryFile("r") as samples:
-            spy = [
-                Path(sys.executable).with_name("py-spy"),
-                "record",
-                "--gil",
-                "--nonblocking",
-                "-f",
-                "raw",
-            ]
-            spy += ["-r", "200", "-d", "3", "-o", samples.name, "-p", str(os.getpid())]
-            process = subprocess.Popen(spy, stdout=subprocess.DEVNULL)
-            start, cpu = time.perf_counter(), time.process_time()
-            while process.poll() is None:
-                for _ in takewhile(lambda _, spy=process: spy.poll() is None, loader):
-                    pass
-            cores = (time.process_time() - cpu) / (time.perf_counter() - start)
-            held = sum(int(line.split()[-1]) for line in samples) / (200 * 3)
-        print(
-            f"{name}: the GIL is held {held:.0%} of the time, and {held / cores:.0%} of the "
-            "CPU time"
-        )
+        print(f"{name}: {gil_share(loader):.0%} of the CPU time holds the GIL")
+
+
+def gil_share(loader, seconds=5, samples=200):
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
+    spy += f"--format raw --rate {samples} --duration {seconds} --pid {os.getpid()}".split()
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        process = subprocess.Popen([*spy, "--output", stacks.name], stdout=subprocess.DEVNULL)
+        start, cpu = time.perf_counter(), time.process_time()
+        while process.poll() is None:
+            for number, _ in enumerate(loader):
+                if number % 64 == 63 and process.poll() is not None:
+                    break
+        cores = (time.process_time() - cpu) / (time.perf_counter() - start)
+        return sum(int(line.split()[-1]) for line in stacks) / (samples * seconds) / cores
 
 
 def mixing():
@@ -157,14 +166,12 @@ def mixing():
         __getitem__ = (np.arange(100_000) // 1000).__getitem__
 
     for shuffle in (True, "block", False):
-        loader = stoker.DataLoader(
-            stoker.open({"y": Chunked()}), 256, shuffle, seed=0, drop_last=True
-        )
-        print(
-            shuffle,
-            f"{np.mean([len(batch['y'].unique()) for batch in loader]):.1f} classes a batch",
-        )
+        table = stoker.open({"y": Chunked()})
+        loader = stoker.DataLoader(table, 256, shuffle, seed=0, drop_last=True)
+        classes = np.mean([len(batch["y"].unique()) for batch in loader])
+        print(shuffle, f"{classes:.1f} classes a batch")
 
 
-for part in sys.argv[2:] or ["many_epochs", "mixing", "gil", "sizes"]:
-    globals()[part]()
+if __name__ == "__main__":
+    for part in sys.argv[2:] or ["many_epochs", "mixing", "gil", "sizes"]:
+        globals()[part]()

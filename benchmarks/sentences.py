@@ -13,9 +13,8 @@ from benchmarks.timing import epochs, stock
 
 
 def vocab_of(folder):
-    return {
-        word: n for n, word in enumerate((folder / "vocab.txt").read_text("utf-8").splitlines())
-    }
+    words = (folder / "vocab.txt").read_text("utf-8").splitlines()
+    return {word: number for number, word in enumerate(words)}
 
 
 def encode(record, vocab):
@@ -64,25 +63,19 @@ def ours(folder, suffix, way="table"):
         return stoker.DataLoader(rows.pad("words", 64, mask="mask"), 128, way != "stream")
 
     def check(batch):
-        lines = (
-            line
-            for path in sorted(folder.glob("*.jsonl"))
-            for line in path.read_bytes().splitlines()
-        )
+        paths = sorted(folder.glob("*.jsonl"))
+        lines = (line for path in paths for line in path.read_bytes().splitlines())
         expected = encode(json.loads(next(islice(lines, batch["id"][0], None))), vocab)
-        assert sorted(batch["words"][0].tolist()) == sorted(expected["words"]) and np.array_equal(
-            batch["mask"][0], expected["mask"]
-        )
+        assert sorted(batch["words"][0].tolist()) == sorted(expected["words"])
+        assert np.array_equal(batch["mask"][0], expected["mask"])
         assert way == "tokens" or np.array_equal(batch["words"][0], expected["words"])
 
     with tempfile.NamedTemporaryFile(suffix=".jsonl.bz2") as file:  # to load the code
-        file.write(bz2.compress(b'{"words": ["a"]}\n')), file.flush()
+        file.write(bz2.compress(b'{"words": ["a"]}\n'))
+        file.flush()
         list(loader(file.name))
-    return epochs(
-        lambda: loader(folder / f"*{suffix}"),
-        check,
-        later={"table": 3, "tokens": 1, "stream": 0}[way],
-    )
+    later = {"table": 3, "tokens": 1, "stream": 0}[way]
+    return epochs(lambda: loader(folder / f"*{suffix}"), check, later)
 
 
 def hugging_face(folder, suffix):

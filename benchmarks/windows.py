@@ -54,9 +54,8 @@ class Patches(data.Dataset):
 
     def __getitem__(self, index):
         arrays = self.arrays[index // PATCHES]
-        box = tuple(
-            slice(at, at + 64) for at in np.random.randint(np.array(arrays["raw"].shape) - 63)
-        )
+        origin = np.random.randint(np.array(arrays["raw"].shape) - 63)
+        box = tuple(slice(at, at + 64) for at in origin)
         return {name: array[box] for name, array in arrays.items()}
 
 
@@ -116,9 +115,8 @@ def patches(folder):
 def tokens(folder):
     def loader():
         table = stoker.open(folder / "tokens.bin", dtype="uint16").window({"data": range(1025)})
-        return stoker.DataLoader(
-            table.select([..., "_index"]), 64, True, seed=0, num_batches=10_000
-        )
+        table = table.select([..., "_index"])
+        return stoker.DataLoader(table, 64, True, seed=0, num_batches=10_000)
 
     def check(batch):
         assert np.array_equal(batch["data"][0], Tokens(folder)[batch["_index"][0]])

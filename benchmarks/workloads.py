@@ -89,9 +89,8 @@ def photos(out, scale, rng):
 def batches(out, scale, rng):
     """The tensors again, saved 64 to a file."""
     for i in range(int(20_000 * scale) // 64):
-        torch.save(
-            torch.from_numpy(rng.random((64, 3, 64, 64), dtype=np.float32)), out / f"{i:06d}.pt"
-        )
+        batch = rng.random((64, 3, 64, 64), dtype=np.float32)
+        torch.save(torch.from_numpy(batch), out / f"{i:06d}.pt")
 
 
 def cifar(out, scale, rng):
