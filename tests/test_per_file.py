@@ -17,6 +17,7 @@ from vision_files import photo
 
 import stoker
 from stoker.formats import pt
+from stoker.storage import machine, ranges
 
 
 def tensor(n, *shape):
@@ -71,6 +72,17 @@ def test_tensors_that_move_from_file_to_file(tmp_path_factory, sizes, data):
     names = data.draw(st.lists(st.sampled_from(list(items[0])), min_size=1, unique=True))
     expected = {name: torch.stack([item[name] for item in items]) for name in names}
     same(everything(stoker.open(folder).select(names)), expected)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="templates need the C library")
+def test_files_are_hinted_only_while_reads_wait_for_the_disk(tmp_path, monkeypatch):
+    items = [tensor(n) for n in range(4)]
+    column, hinted = stoker.open(save_all(tmp_path, items))["data"], []
+    monkeypatch.setattr(ranges, "hint", lambda paths, files, *_: hinted.append(files.tolist()))
+    monkeypatch.setattr(machine, "disk_reads", iter([0, 8, 8, 8, 8, 8]).__next__)
+    for rows in ([0, 1], [3, 2], [1, 3]):
+        same(column[rows], torch.stack(items)[rows].numpy())
+    assert hinted == [[3, 2]]
 
 
 def test_a_newer_dtype(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
-from stoker.batch.values import Values, as_array, objects
+from stoker.batch.values import Values, as_array, no_dense_rows, objects
 
 # Positions on one axis of a row, none negative. An int drops the axis, and None is all of it.
 Axis = int | range | tuple[int, ...] | None
@@ -96,7 +96,7 @@ class Box:
         if array.ndim == 1 and None in self.axes and self.origins is None:
             return objects(rows)
         if not rows:
-            return np.empty((0, *(size or 0 for size in self.shape(array.shape[1:]))), array.dtype)
+            return no_dense_rows(self.shape(array.shape[1:]), array.dtype)
         return np.stack(rows)
 
 

@@ -76,7 +76,12 @@ def objects(items: Iterable[Any]) -> Array:
 
 
 def no_rows(shape: tuple[int | None, ...], dtype: DType) -> Array:
-    return objects([]) if None in shape else np.empty((0, *(size or 0 for size in shape)), dtype)
+    return objects([]) if None in shape else no_dense_rows(shape, dtype)
+
+
+def no_dense_rows(shape: tuple[int | None, ...], dtype: DType) -> Array:
+    """A ragged axis gets the length 0, so that the dtype and all axes are kept."""
+    return np.empty((0, *(size or 0 for size in shape)), dtype)
 
 
 def as_array(values: Values) -> Array:

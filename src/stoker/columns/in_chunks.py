@@ -13,7 +13,7 @@ from stoker.columns.layouts import InChunks, c_strides, shapes_of
 from stoker.storage import budget, crew, scratch, settings
 from stoker.storage.once import Checklist, Once
 
-_SLICE = 1 << 22  # decoded bytes that a thread takes at a time
+_LEAST, _MOST = 1 << 20, 1 << 22  # decoded bytes that a thread takes at a time
 _TILE = 64  # steps along axis 0 that neighbouring chunks fill together
 
 
@@ -144,8 +144,9 @@ class ChunkReader:
         return chunks
 
     def _shares(self, number: int, chunks: Ints) -> list[Ints]:
-        chunks = distinct(chunks)
-        return [chunks[part] for part in slices(len(chunks), _SLICE // self._chunk_size(number))]
+        chunks, size = distinct(chunks), self._chunk_size(number)
+        share = min(max(len(chunks) * size // 8, _LEAST), _MOST)
+        return [chunks[part] for part in slices(len(chunks), share // size)]
 
     def _chunk_size(self, number: int) -> int:
         return math.prod(self._layouts[number].chunk) * self._item

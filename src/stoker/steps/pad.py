@@ -12,10 +12,9 @@ from stoker.batch import buffers
 from stoker.batch.box import LOOSE, SHAPE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
-from stoker.batch.values import Ragged, Values, as_array, as_ragged
+from stoker.batch.values import Ragged, Values, as_array, as_ragged, no_dense_rows
 from stoker.errors import DataError
 from stoker.steps.plan import error_at
-from stoker.steps.shapes import no_dense_rows
 from stoker.steps.step import Needs, Reading, Request, Step
 
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from stoker.arrays import Array, DType
-from stoker.batch.box import Box, Shape
-from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged, no_rows
+from stoker.batch.box import Box
+from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged, no_dense_rows
 from stoker.steps.plan import error_at
 from stoker.steps.step import Request, Step
 
@@ -43,8 +42,3 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
 def decoded(box: Box) -> Box:
     """The same box, but with no images left encoded."""
     return replace(box, form="loose") if box.form == "encoded" else box
-
-
-def no_dense_rows(shape: Shape, dtype: DType) -> Array:
-    """`no_rows`, but a ragged axis gets the length 0, so that the dtype and all axes are kept."""
-    return no_rows(tuple(size or 0 for size in shape), dtype)
