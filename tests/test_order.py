@@ -350,3 +350,16 @@ def test_several_ranks_without_a_split_get_one_warning(monkeypatch):
     with pytest.warns(UserWarning, match="shard='equal'") as caught:
         list(loader), list(loader), list(stoker.DataLoader(counting(3), shard="equal"))
     assert len(caught) == 1
+
+
+def test_a_rank_without_a_last_batch_saves_the_state_of_the_others():
+    def loader(rank):
+        return stoker.DataLoader(counting(3), shard="exact", rank=rank, world_size=2)
+
+    longer, shorter, resumed = loader(0), loader(1), loader(0)
+    next(iter(longer))
+    next(batches := iter(shorter))
+    assert shorter.state_dict() == longer.state_dict()
+    resumed.load_state_dict(shorter.state_dict())
+    assert ids(resumed) == [2]
+    assert not list(batches) and shorter.state_dict() == resumed.state_dict()

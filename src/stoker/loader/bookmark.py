@@ -31,7 +31,7 @@ class Progress:
     place: Place  # where the pass began
     resumed: bool = False
     schedule: Schedule | None = None  # None for what has no rows to schedule
-    length: int | None = None  # the batches that are to come, if that is known
+    length: int | None = None  # the batches that are to come on the rank with the most, if known
     start: int | None = None  # with `num_batches`, if it is not where the sampler would say
     handed: int = 0  # the batches that the user has had
     ended: bool = False

@@ -51,7 +51,7 @@ class Computed:
 
     def __init__(self, share: Share, make_order: Callable[[], orders.Order], place: Place) -> None:
         self.share, self._make_order, self._place = share, make_order, place
-        self.length: int | None = len(share)
+        self.length: int | None = share.steps
         self._next = 0
         # What the sampler would draw on running out, from a given generator or else its own.
         self.last_draw: Callable[[torch.Generator | None], object] | None = None

@@ -52,6 +52,12 @@ class Share:
     def __len__(self) -> int:
         return self._full + bool(self._last)
 
+    @property
+    def steps(self) -> int:
+        """How many batches the rank with the most has."""
+        rest = (self.stop - self.start) % (self.size * self.world)
+        return self._full + (rest > 0 and self.tail != "drop")
+
     def positions(self, first: int, count: int) -> Ints:
         """The positions of `count` batches from batch `first` on, end to end."""
         low, high = first * self.size, min((first + count) * self.size, self.rows)
