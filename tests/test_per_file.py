@@ -85,6 +85,15 @@ def test_files_are_hinted_only_while_reads_wait_for_the_disk(tmp_path, monkeypat
     assert hinted == [[3, 2]]
 
 
+@pytest.mark.parametrize("size", [4, 5000])
+def test_a_file_with_another_appended_reads_as_in_torch(tmp_path, size):
+    for n in range(3):
+        torch.save(tensor(n, size), tmp_path / f"{n}.pt")
+    with open(tmp_path / "1.pt", "ab") as file:
+        file.write((tmp_path / "2.pt").read_bytes())
+    same(everything(stoker.open(tmp_path))["data"][1], torch.load(tmp_path / "1.pt"))
+
+
 def test_a_newer_dtype(tmp_path):
     items = [tensor(n).to(torch.uint16) for n in range(3)]
     same(everything(stoker.open(save_all(tmp_path, items)))["data"], torch.stack(items))

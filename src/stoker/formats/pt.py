@@ -83,6 +83,8 @@ def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, M
     folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
     if any(info.compress_type or not info.filename.startswith(folder) for info in infos):
         raise Unusual
+    if infos and infos[0].header_offset:  # `zipfile` skips what precedes an archive; torch does not
+        raise Unusual
     members = {}
     for info in infos:
         name = info.filename.removeprefix(folder)
