@@ -17,6 +17,29 @@ def table(tmp_path):
     return stoker.open(write_h5(tmp_path / "a.h5", {"x": X, "y": np.arange(10)}))
 
 
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.s_[1, :, [2, 0, 1]],
+        np.s_[1, ..., np.array([True, False, True])],
+        np.s_[[2, 0, 1], :, 1],
+        np.s_[:, 1, [2, 0, 1]],
+        np.s_[:, 1, ..., [2, 0, 1]],
+        np.s_[None, :2],
+    ],
+)
+def test_a_slice_in_select_is_numpys(index):
+    x = numbers(5, 3, 3, 3)
+    table, expected = (
+        stoker.open({"x": x}).select({"y": ("x", index)}),
+        np.stack([r[index] for r in x]),
+    )
+    assert table.fields["y"].shape == expected.shape[1:]
+    same(next(iter(stoker.DataLoader(table, 5)))["y"], torch.from_numpy(expected))
+    same(table["y"][1:, -1], expected[1:, -1])
+    assert table[:0]["y"].shape == expected[:0].shape
+
+
 def test_indexing(table):
     assert repr(table) == "Table(10 rows; x: float32[4, 3], y: int64)"
     assert (table.fields["x"].dtype, table.fields["x"].shape) == (np.float32, (4, 3))

@@ -108,8 +108,10 @@ SHAPE = Box(form="shape")
 
 
 def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
-    """An index into one row as the axes of a box, or None if it cuts an axis that is ragged."""
+    """An index into one row as the axes of a box. None if it cuts a ragged axis, or reshapes."""
     parts = list(index) if isinstance(index, tuple) else [index]
+    if _reshapes(parts):
+        return None
     dots = [i for i, part in enumerate(parts) if part is Ellipsis] or [len(parts)]
     spare = len(shape) - sum(part is not Ellipsis for part in parts)
     if spare < 0 or len(dots) > 1:
@@ -129,6 +131,15 @@ def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
             found = positions(part, size)
             axes.append(tuple(found.tolist()) if found.ndim else int(found))
     return tuple(axes)
+
+
+def _reshapes(parts: list[Any]) -> bool:
+    """`None` adds an axis. NumPy puts a list's axis first if a slice parts the list from an int."""
+    if any(part is None for part in parts):
+        return True
+    picks = [i for i, part in enumerate(parts) if part is not ... and not isinstance(part, slice)]
+    one_list = sum(np.ndim(parts[i]) > 0 for i in picks) == 1
+    return one_list and picks[-1] - picks[0] >= len(picks)
 
 
 def positions(index: Any, size: int) -> Ints:

@@ -188,6 +188,7 @@ def _indexed(ragged: Shape, index: Any) -> Shape:
         short = long
     shape = [a if a == b else None for a, b in zip(long, short, strict=True)]
     parts = index if isinstance(index, tuple) else [index]
-    if shape and None not in shape and any(isinstance(part, slice) for part in parts):
+    sliced = None in ragged and any(isinstance(part, slice) for part in parts)
+    if sliced and shape and None not in shape:
         shape[0] = None
     return tuple(shape)
