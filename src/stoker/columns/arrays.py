@@ -45,38 +45,38 @@ class Arrays(Source):
                 raise unplaced.error(message, number if lacks is part else 0, name, None)
         lengths = [_length(part, axis, unplaced, number) for number, part in enumerate(parts)]
         self.segments = Segments.of(unplaced.paths, lengths, names)
-        self._columns, self._heights = {}, np.zeros(len(parts), np.int64)
+        self.columns, self._heights = {}, np.zeros(len(parts), np.int64)
         for name in first.layouts:
             layouts = [part.layouts[name] for part in parts]
             own = None if axis is None or name in first.constants else axis % len(layouts[0].shape)
             if not any(layout.shape for layout in layouts):  # readers need an axis
                 layouts, own = [_with_axis(layout) for layout in layouts], 0
-            self._columns[name] = Dense(name, layouts, own, self.segments, name in ragged)
+            self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged)
             if own is not None:
                 heights = [x.chunk[own] if isinstance(x, InChunks) else 0 for x in layouts]
                 self._heights = np.maximum(self._heights, ints(heights))
         self._constants, self._parts = first.constants, parts
-        self.fields = {name: column.field for name, column in self._columns.items()}
+        self.fields = {name: column.field for name, column in self.columns.items()}
         self.spans = frozenset(() if axis is None else self.fields.keys() - first.constants)
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         segments, rows = self.segments.locate(rows)
         return {
-            name: self._columns[name].read(segments, self._inside(name, rows), box)
+            name: self.columns[name].read(segments, self._inside(name, rows), box)
             for name, box in wanted.items()
         }
 
     def explain(self, name: str) -> str:
-        return "; ".join(reader.explain() for reader in self._columns[name].readers)
+        return "; ".join(reader.explain() for reader in self.columns[name].readers)
 
     def wasted(self, name: str) -> int:
-        column = self._columns[name]
+        column = self.columns[name]
         readers = [reader for reader in column.readers if isinstance(reader, ChunkReader)]
         return sum(r.size for r in readers if column.axis is not None and r.wastes(column.axis))
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
         segments, rows = self.segments.locate(rows)
-        return self._columns[name].cost(segments, self._inside(name, rows), box)
+        return self.columns[name].cost(segments, self._inside(name, rows), box)
 
     def contents(self) -> list[object] | None:
         origins = [origin_of(x) for part in self._parts for x in part.layouts.values()]

@@ -10,7 +10,7 @@ from stoker.batch.box import Box
 from stoker.batch.field import Field, common_type
 from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private
 from stoker.columns.boxes import Boxes, Reader
-from stoker.columns.geometry import geometry_of
+from stoker.columns.geometry import Geometry, geometry_of
 from stoker.columns.in_chunks import ChunkReader
 from stoker.columns.in_place import FileReader, MemoryReader
 from stoker.columns.in_slices import SliceReader
@@ -70,6 +70,15 @@ class Dense:
         parts = [self._read_alike(segments[p], rows[p], box.for_rows(p)) for p in places]
         return as_ragged(merge(parts, places)) if None in shape else merge(parts, places)
 
+    def read_into(self, out: Array, places: Ints, box: Box) -> None:
+        """Fill some rows of `out` with parts of the first row of the first segment."""
+        zeros, (dtype, geometry) = np.zeros_like(places), self._geometry(0, box)
+        if geometry.surplus or dtype != out.dtype or geometry.shape != out.shape[1:]:
+            out[places] = self.read(zeros, zeros, box)
+        elif out.size:
+            boxes = geometry.boxes(zeros, zeros, box.origins, out, out.strides, places)
+            self.readers[0].read(boxes)
+
     def cost(self, segments: Ints, rows: Ints, box: Box) -> int:
         """The bytes that `read` decodes if nothing has been kept."""
         total = 0
@@ -95,12 +104,15 @@ class Dense:
         self, segments: Ints, rows: Ints, box: Box
     ) -> tuple[Boxes, Array, list[tuple[int, Ints]]]:
         """The stored boxes, the array that they fill, and what to pick from it on which axis."""
-        dtype = self._stored_types[self._kinds[segments[0]]]
-        sizes = tuple(self.shapes[segments[0]].tolist())
-        geometry = geometry_of(sizes, dtype.itemsize, self.axis, box.axes, box.span)
+        dtype, geometry = self._geometry(segments[0], box)
         out, result = geometry.allocate(len(rows), dtype, box.batch_axis)
-        boxes = geometry.boxes(self._numbers[segments], rows, box.origins, out, result.strides)
+        numbers, places = self._numbers[segments], np.arange(len(rows))
+        boxes = geometry.boxes(numbers, rows, box.origins, out, result.strides, places)
         return boxes, result, geometry.surplus
+
+    def _geometry(self, segment: int, box: Box) -> tuple[DType, Geometry]:
+        dtype, sizes = self._stored_types[self._kinds[segment]], self.shapes[segment].tolist()
+        return dtype, geometry_of(tuple(sizes), dtype.itemsize, self.axis, box.axes, box.span)
 
     def _odd_one(self) -> Exception:
         distinct, counts = np.unique(self.shapes, axis=0, return_counts=True)

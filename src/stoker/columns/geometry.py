@@ -35,9 +35,15 @@ class Geometry:
         return out, out.transpose(at, *range(at), *range(at + 1, out.ndim)) if at else out
 
     def boxes(
-        self, segments: Ints, rows: Ints, origins: Ints | None, out: Array, steps: tuple[int, ...]
+        self,
+        segments: Ints,
+        rows: Ints,
+        origins: Ints | None,
+        out: Array,
+        steps: tuple[int, ...],
+        places: Ints,
     ) -> Boxes:
-        """`steps` are the strides of the result, with the rows first."""
+        """For the rows `places` of a result that lies in `out`, and has the strides `steps`."""
         strides = ints([steps[axis] for axis in self.out_axes])
         starts = np.empty((len(rows), len(self.corner)), np.int64)
         starts[:] = self.corner
@@ -45,7 +51,7 @@ class Geometry:
             starts[:, self.columns[: origins.shape[1]]] += origins
         if self.row_axis is not None:
             starts[:, self.row_axis] = rows
-        targets = np.arange(len(rows)) * steps[0]
+        targets = places * steps[0]
         if self.split is not None:
             axis, picks = self.split
             segments, starts = np.repeat(segments, len(picks)), np.repeat(starts, len(picks), 0)

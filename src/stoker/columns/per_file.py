@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -90,17 +91,29 @@ class PerFile(Source):
                         places.append(left[alike])
                     left = left[~alike]
         odd = [left[picks] for _, picks in groups(rows[left])]
-        parts += crew.each(lambda picks: self._read_file(rows, wanted, picks), odd)
+        outs = self._allocate(len(rows), wanted)
+        parts += crew.each(lambda picks: self._read_file(rows, wanted, outs, picks), odd)
         return {
-            name: self._joined(name, box, [part[name] for part in parts], places + odd)
+            name: outs[name] if name in outs else self._joined(name, box, parts, places + odd)
             for name, box in wanted.items()
         }
 
-    def _joined(self, name: str, box: Box, parts: list[Values], places: list[Ints]) -> Values:
+    def _allocate(self, count: int, wanted: Wanted) -> dict[str, Array]:
+        """Room for the parts of rows that have one shape, so that each file can fill its own."""
+        outs = {}
+        for name, box in wanted.items():
+            field = self.fields[name]
+            dense = box.form == "dense" and not field.ragged
+            if dense and not box.whole and field.dtype.kind in "biufc":
+                shape: Any = (count, *box.shape(field.shape))
+                outs[name] = buffers.empty(shape, field.dtype)
+        return outs
+
+    def _joined(self, name: str, box: Box, parts: list[Batch], places: list[Ints]) -> Values:
         shape = box.shape(self.fields[name].shape)
         if not parts:
             return no_rows(shape, self.fields[name].dtype)
-        values = merge(parts, places)
+        values = merge([part[name] for part in parts], places)
         return as_ragged(values) if None in shape and box.form != "shape" else values
 
     def _serves(self, template: Template, name: str, box: Box) -> bool:
@@ -126,10 +139,14 @@ class PerFile(Source):
 
         return out, np.concatenate(crew.each(read, slices(len(files), _SLICE // size)))
 
-    def _read_file(self, rows: Ints, wanted: Wanted, picks: Ints) -> Batch:
+    def _read_file(self, rows: Ints, wanted: Wanted, outs: dict[str, Array], picks: Ints) -> Batch:
+        """Fills its rows of `outs`, and returns those of the other fields."""
         parsed, batch = self._parsed(int(rows[picks[0]])), {}
         for name, box in wanted.items():
             layout = self._checked(parsed.part, name, box)
+            if name in outs:
+                self._arrays(parsed).columns[name].read_into(outs[name], picks, box.for_rows(picks))
+                continue
             if box.form == "shape" and not item_of(layout).shape:
                 batch[name] = box.cut_shapes(np.tile(ints(layout.shape), (len(picks), 1)))
                 continue

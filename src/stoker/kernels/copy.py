@@ -7,6 +7,7 @@ from stoker.kernels.native import brief, fence, inline, kernel, move, prefetch
 from stoker.kernels.vectors import stream_line
 
 _AHEAD = 3  # boxes between a prefetch and its copy
+_FAR = 8  # the same for looking up its pages, which takes longer
 _PAGE = 4096
 _LONG, _MUCH = 1024, 1 << 20  # bytes of a piece, and of all, from which on a copy is streamed
 
@@ -122,6 +123,9 @@ def gather(
             depth, size = fold(extents, strides[segment], target_strides, item, loops)
         coming = sources[min(i + _AHEAD, len(sources) - 1)]
         if depth <= 1 and size >= _LONG and size * len(sources) >= _MUCH:
+            far = sources[min(i + _FAR, len(sources) - 1)]
+            prefetch(far)
+            prefetch(far + size - 1)
             count, source_step, target_step = 1, 0, 0
             if depth:
                 count, source_step, target_step = loops[0, 0], loops[0, 1], loops[0, 2]
