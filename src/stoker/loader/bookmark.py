@@ -10,7 +10,14 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from stoker.batch import generators
 from stoker.loader import dice, state
 from stoker.loader.dice import Dice
-from stoker.loader.schedules import Pulled, Schedule, is_permutation, own_generator, stateful
+from stoker.loader.schedules import (
+    Computed,
+    Pulled,
+    Schedule,
+    is_permutation,
+    own_generator,
+    stateful,
+)
 from stoker.order.sampler import Clock, OrderSampler, Place
 from stoker.storage.once import Once
 from stoker.table.chain import Chain
@@ -35,6 +42,7 @@ class Progress:
     start: int | None = None  # with `num_batches`, if it is not where the sampler would say
     handed: int = 0  # the batches that the user has had
     ended: bool = False
+    steady: State = field(default_factory=dict)  # a state of it, if only the place can change
 
 
 @dataclass
@@ -46,7 +54,6 @@ class Bookmark:
     draws: Dice = field(default_factory=Dice)  # the draws in `saved` that are to be replayed
     base: int | None = None  # persistent workers draw their base seed once
     _data: Once[State] = field(default_factory=Once)
-    _identities: dict[Any, State] = field(default_factory=dict)
 
     def begin(self, loader: "DataLoader[Any]") -> Progress:
         """Start the clock's epoch, from the loaded state if there is one."""
@@ -66,11 +73,18 @@ class Bookmark:
     def save(self, loader: "DataLoader[Any]") -> State:
         if (saved := self._pending(loader)) is not None:
             return copy.deepcopy(saved)
-        sampler = loader._row_sampler
-        running = self.clock.current
+        running: Progress | None = self.clock.current
         if running is not None and (running.ended or running.handed == running.length):
             running = None
+        if running is not None and running.steady:
+            return running.steady | _place_in(running, loader)
+        result = self._state(loader, running)
+        if running is not None and _is_steady(result, running, loader):
+            running.steady = dict(result)
+        return result
 
+    def _state(self, loader: "DataLoader[Any]", running: Progress | None) -> State:
+        sampler = loader._row_sampler
         result = {"version": state.VERSION, **self._identity(loader, sampler)}
         result |= self._next_epoch(loader) if running is None else _place_in(running, loader)
         if isinstance(sampler, OrderSampler):
@@ -116,17 +130,11 @@ class Bookmark:
         return saved
 
     def _identity(self, loader: "DataLoader[Any]", sampler: Any) -> State:
-        """What a state must share with the loader. What cannot change is worked out once."""
-        key = loader._seed, type(sampler)
-        if (identity := self._identities.get(key)) is not None:
-            return identity
+        """What a state must share with the loader."""
         dataset, order = loader.dataset, state.describe_order(loader, sampler)
-        if not isinstance(dataset, Chain):
-            return state.describe_data(dataset) | order
-        identity = self._data.get(partial(state.describe_data, dataset)) | order
-        if isinstance(dataset, Table) and isinstance(sampler, OrderSampler):
-            self._identities[key] = identity
-        return identity
+        if isinstance(dataset, Chain):
+            return self._data.get(partial(state.describe_data, dataset)) | order
+        return state.describe_data(dataset) | order
 
     def _next_epoch(self, loader: "DataLoader[Any]") -> State:
         """The place between two passes."""
@@ -158,6 +166,13 @@ class Bookmark:
         if coming.base != draws.base:
             return draws
         return Dice(self.base, None if coming.order == draws.order else draws.order)
+
+
+def _is_steady(saved: State, progress: Progress, loader: "DataLoader[Any]") -> bool:
+    """A table in an order of Stoker's own, with a state that a shallow copy does not share."""
+    ours = isinstance(loader.dataset, Table) and isinstance(loader._row_sampler, OrderSampler)
+    flat = "lanes" not in saved and "dataset" not in saved
+    return ours and flat and isinstance(progress.schedule, Computed)
 
 
 def _place_in(progress: Progress, loader: "DataLoader[Any]") -> State:
