@@ -1,5 +1,6 @@
 """Random rows of 250,000 small images; and embeddings, as [layers, batch, tokens, features]."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -168,6 +169,7 @@ def training(folder):
 
 
 def start_up(folder):
+    compileall.compile_dir(stoker.__path__[0], quiet=1)  # as pip does on installing
     first_batch = (
         "import stoker; "
         f"next(iter(stoker.DataLoader(stoker.open({str(folder / 'contiguous.h5')!r}), 256, True)))"

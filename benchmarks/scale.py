@@ -59,8 +59,8 @@ def words(rows):
     return rows.lookup("words", vocab, unknown=1).pad("words", 64)
 
 
-def shuffled(size, how=True):
-    return lambda paths: stoker.DataLoader(stoker.open(paths), size, how, seed=0)
+def shuffled(size, how=True, **options):
+    return lambda paths: stoker.DataLoader(stoker.open(paths), size, how, seed=0, **options)
 
 
 def layers(paths):
@@ -85,7 +85,7 @@ CASES = {
     "contiguous HDF5": ("fragments", "contiguous.h5", shuffled(256), 300),
     "gzip_row": ("fragments", "gzip_row.h5", shuffled(256), 300),
     "lzf_64, block shuffle": ("fragments", "lzf_64.h5", shuffled(256, "block"), 900),
-    "lzf_64": ("fragments", "lzf_64.h5", shuffled(256), 450),
+    "lzf_64": ("fragments", "lzf_64.h5", shuffled(256, num_batches=2001), 2000),
     "embeddings": ("embeddings", "*.h5", layers, 200),
     "tensors": ("tensors", "*.pt", shuffled(64), 200),
     "photos": ("photos", "*/*.jpg", photos, 30),
