@@ -4,9 +4,11 @@ import gc
 import io
 import os
 import sys
+import threading
 import time
 import tracemalloc
 from collections import Counter
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ import torch
 from support import Counted, counting, ids, numbers, same, stoker_threads, write_h5
 
 import stoker
-from stoker.storage import progress
+from stoker.storage import crew, machine, progress
 
 X = numbers(3000, 256)
 
@@ -168,3 +170,20 @@ def test_explain_and_stats(table):
     stats = loader.stats()
     assert (stats["rows"], stats["batches"]) == (3000, 3) and 0 < stats["waiting"] < 1
     assert "rows/s" in str(stats)
+
+
+@pytest.mark.timeout(60)
+def test_ctrl_c_does_not_wait_for_another_threads_long_item(monkeypatch):
+    monkeypatch.setattr(machine, "cpus", lambda: 2)
+    main, begun = threading.current_thread(), threading.Event()
+
+    def work(_):
+        if threading.current_thread() is main:
+            begun.wait()
+            raise KeyboardInterrupt
+        with crew.at_hand() as threads:
+            for _ in threads.ahead(repeat(begun.set), 2):  # endless, unless it is stopped
+                pass
+
+    with pytest.raises(KeyboardInterrupt):
+        crew.each(work, [0, 1])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stoker.arrays import Ints
-from stoker.kernels.native import brief, fence, inline, kernel, move, prefetch
+from stoker.kernels.native import fence, inline, kernel, move, prefetch
 from stoker.kernels.vectors import stream_line
 
 _AHEAD = 3  # boxes between a prefetch and its copy
@@ -87,7 +87,7 @@ def _stream(target: int, source: int, size: int, coming: int) -> None:
     move(target + tail, source + tail, size - tail)
 
 
-@brief
+@kernel
 def locate(
     bases: Ints, shapes: Ints, strides: Ints, segments: Ints, starts: Ints, extents: Ints, out: Ints
 ) -> bool:

@@ -32,18 +32,13 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def kernel(function: Function, nogil: bool = True) -> Function:
+def kernel(function: Function) -> Function:
     """Compile on first use, and keep the machine code if any cache folder is writable."""
-    options = {"nogil": nogil, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy"}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:
         return cast(Function, numba.njit(**options)(function))
-
-
-def brief(function: Function) -> Function:
-    """A kernel that is over sooner than the GIL could be handed to another thread and back."""
-    return kernel(function, nogil=False)
 
 
 def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:

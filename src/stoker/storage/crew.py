@@ -99,6 +99,7 @@ class Crew:
 
     def ahead(self, jobs: Iterable[Callable[[], Result]], depth: int) -> Iterator[Result]:
         """The results of `jobs` in order, with `depth` of them under way beyond the one awaited."""
+        jobs = map(_unless_stopped, jobs)
         if depth == 0:
             return map(self.run, jobs)
         return map(Task.result, early(map(self.submit, jobs), depth))
@@ -168,6 +169,11 @@ def check_stopped() -> None:
         raise Stopped
 
 
+def _unless_stopped(item: Item) -> Item:
+    check_stopped()
+    return item
+
+
 def each(
     work: Callable[[Item], Result], items: Sequence[Item], title: str | None = None
 ) -> list[Result]:
@@ -192,8 +198,11 @@ def each(
                 check_stopped()
                 results[number] = work(item)
                 advance(1)
-            except BaseException as error:
-                errors[number if isinstance(error, Exception) else -1] = error
+            except Exception as error:
+                errors[number] = error
+            except BaseException as error:  # such as Ctrl-C, which must not wait for long items
+                errors.setdefault(-1, error)
+                crew.stopped = True
 
     with at_hand() as crew, progress(title, len(items)) as advance:
         helpers = [crew.submit(drain) for _ in range(min(crew.size, len(items)) - 1)]
