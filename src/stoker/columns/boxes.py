@@ -51,12 +51,6 @@ class Boxes:
         """Copy the boxes from their addresses, given each segment's strides."""
         targets, item = self.targets + address(self.out), self.out.itemsize
 
-        if self.out.nbytes <= _SHARE:
-            kernels.copy.gather(
-                sources, strides, self.segments, self.extents, targets, self.strides, item
-            )
-            return
-
         def copy(part: slice) -> None:
             boxes = (self.segments[part], self.extents, targets[part], self.strides)
             kernels.copy.gather(sources[part], strides, *boxes, item)

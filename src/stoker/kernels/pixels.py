@@ -22,7 +22,7 @@ def _follow(positions: Ints, place: Ints, step: int, offsets: Ints) -> tuple[int
 
 @inline
 def _even_step(offsets: Ints, low: int, high: int) -> int:
-    """The distance between neighbouring offsets, if there are 16 or more and it is even; else 0."""
+    """The distance between neighbouring offsets, if 16 or more are evenly spaced; else 0."""
     if high - low < 16:
         return 0
     step, differences = offsets[low + 1] - offsets[low], 0

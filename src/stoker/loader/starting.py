@@ -182,5 +182,4 @@ def _remainder(schedule: Schedule | None) -> int:
     """The rows of the last global batch if it is padded, and else -1, as Accelerate has it."""
     if not isinstance(schedule, Computed) or schedule.share.tail != "equal":
         return -1
-    share = schedule.share
-    return (share.stop - share.start) % (share.size * share.world)
+    return schedule.share.rest

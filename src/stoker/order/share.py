@@ -33,13 +33,17 @@ class Share:
         """How many global batches are full."""
         return (self.stop - self.start) // (self.size * self.world)
 
+    @property
+    def rest(self) -> int:
+        """How many positions are left over for a last, short global batch."""
+        return (self.stop - self.start) % (self.size * self.world)
+
     @cached_property
     def _last(self) -> range:
         """This rank's part of the last, short global batch, counted from its start."""
         if self.tail == "drop":
             return range(0)
-        rest = (self.stop - self.start) % (self.size * self.world)
-        each, extra = divmod(rest, self.world)
+        each, extra = divmod(self.rest, self.world)
         if self.tail == "equal" and extra:
             each, extra = each + 1, 0
         first = self.rank * each + min(self.rank, extra)
@@ -55,8 +59,7 @@ class Share:
     @property
     def steps(self) -> int:
         """How many batches the rank with the most has."""
-        rest = (self.stop - self.start) % (self.size * self.world)
-        return self._full + (rest > 0 and self.tail != "drop")
+        return self._full + (self.rest > 0 and self.tail != "drop")
 
     def positions(self, first: int, count: int) -> Ints:
         """The positions of `count` batches from batch `first` on, end to end."""

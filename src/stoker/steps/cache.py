@@ -76,7 +76,7 @@ class Cache(Step):
                 raise DataError(*kept.errors[row])
             rows = rows - np.searchsorted(list(kept.errors), rows)
         for name, box in ours.items():
-            kept.entry.hint(3 * self._names.index(name), *kept.columns[name].extents(rows))
+            kept.entry.hint(3 * self._names.index(name), partial(kept.columns[name].extents, rows))
             batch[name] = fit(kept.columns[name].take(rows), box, self, request, name)
         return batch
 

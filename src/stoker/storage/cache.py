@@ -37,10 +37,15 @@ class Entry:
     arrays: list[Array]
     files: list[Files]  # one for each array, if they have names
 
-    def hint(self, number: int, offsets: Ints, sizes: Ints) -> None:
-        """Have the disk fetch ranges of an array all at once, and not a page at a time."""
-        if self.files and len(offsets) and self.files[number].may_be_cold():
-            self.files[number].hint(np.zeros_like(offsets), offsets, sizes)
+    def hint(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> None:
+        """Have the disk fetch ranges of an array all at once, and not a page at a time.
+
+        `extents` gives their offsets and sizes, and is called only if the array may be on disk.
+        """
+        if self.files and self.files[number].may_be_cold():
+            offsets, sizes = extents()
+            if len(offsets):
+                self.files[number].hint(np.zeros_like(offsets), offsets, sizes)
 
     def check(self) -> None:
         """A map outlives its file's removal, but not its truncation."""
