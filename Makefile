@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# They run again with one heap for all threads, and freed memory overwritten, so that a use after free shows.
+KERNEL_TESTS := $(addprefix tests/test_,kernels.py hdf5.py per_file.py text.py transforms.py)
+
 .PHONY: demo test lint bench
 
 $(READY): pyproject.toml
@@ -20,6 +23,7 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses 2
+	MALLOC_ARENA_MAX=1 MALLOC_PERTURB_=165 $(BIN)/python -m pytest --numprocesses 2 $(KERNEL_TESTS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

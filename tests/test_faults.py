@@ -23,7 +23,7 @@ from support import counting, ids, numbers, run_script, same, stoker_threads, wr
 
 import stoker
 from stoker.batch import buffers, transport
-from stoker.storage import budget, cache, machine, settings
+from stoker.storage import budget, cache, machine, page_cache, ranges, settings
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and signals")
 X = numbers(4000, 512)
@@ -196,7 +196,8 @@ def test_ctrl_c_ends_a_long_run_of_decoding(tmp_path):
         compression="gzip",
     )
     code = """if True:
-        import stoker
+        import signal, stoker
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be inherited as ignored
         stoker.configure(memory=0)
         stoker.open("a.h5")[0]
         table = stoker.concat([stoker.open("a.h5") for _ in range(2000)])
@@ -292,3 +293,33 @@ def test_a_quick_slice_of_fuzzing(tmp_path):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     assert int(done.stdout.split()[0]) > 300
+
+
+@linux
+@pytest.mark.parametrize("mmap", [True, False])
+def test_files_in_memory_are_not_taken_for_cold(monkeypatch, mmap):
+    stoker.configure(mmap=mmap)
+    hints = []
+    monkeypatch.setattr(ranges, "hint", lambda *arguments: hints.append(arguments))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        np.save(f"{folder}/a.npy", rows := numbers(100, 1000))
+        column = stoker.open(folder)["data"]
+        same(column[:2], rows[:2])  # the first read may load Stoker's own kernels from the disk
+        same(column[:2], rows[:2])
+        hints.clear()
+        for first in range(20):
+            same(column[first::20], rows[first::20])
+    assert not hints
+
+
+@linux
+@pytest.mark.parametrize("mmap", [True, False])
+def test_hints_go_on_while_reads_touch_the_disk(tmp_path, monkeypatch, mmap):
+    stoker.configure(mmap=mmap)
+    np.save(tmp_path / "a.npy", rows := numbers(9, 1000))
+    column, hinted = stoker.open(tmp_path)["data"], []
+    monkeypatch.setattr(page_cache, "disk_reads", iter([0, 8, 8, 8, 8, 9, 9, 9]).__next__)
+    for row in range(4):
+        monkeypatch.setattr(ranges, "hint", lambda *_, row=row: hinted.append(row))
+        same(column[row], rows[row])
+    assert hinted == [0, 1, 3]

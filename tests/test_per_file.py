@@ -17,7 +17,7 @@ from vision_files import photo
 
 import stoker
 from stoker.formats import pt
-from stoker.storage import machine, ranges
+from stoker.storage import page_cache, ranges
 
 
 def tensor(n, *shape):
@@ -74,12 +74,11 @@ def test_tensors_that_move_from_file_to_file(tmp_path_factory, sizes, data):
     same(everything(stoker.open(folder).select(names)), expected)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="templates need the C library")
 def test_files_are_hinted_only_while_reads_wait_for_the_disk(tmp_path, monkeypatch):
     items = [tensor(n) for n in range(4)]
     column, hinted = stoker.open(save_all(tmp_path, items))["data"], []
     monkeypatch.setattr(ranges, "hint", lambda paths, files, *_: hinted.append(files.tolist()))
-    monkeypatch.setattr(machine, "disk_reads", iter([0, 8, 8, 8, 8, 8]).__next__)
+    monkeypatch.setattr(page_cache, "disk_reads", iter([0, 8, 8, 8, 8, 8]).__next__)
     for rows in ([0, 1], [3, 2], [1, 3]):
         same(column[rows], torch.stack(items)[rows].numpy())
     assert hinted == [[3, 2]]

@@ -138,10 +138,8 @@ class ChunkReader:
         )
 
     def _touched(self, number: int, boxes: Boxes) -> Ints:
-        arguments = (boxes.starts, boxes.extents, self._chunks[number], self._grids[number])
-        chunks = np.empty(kernels.chunks.touched(*arguments, np.empty(0, np.int64)), np.int64)
-        kernels.chunks.touched(*arguments, chunks)
-        return chunks
+        chunk, grid = self._chunks[number], self._grids[number]
+        return kernels.chunks.touched(boxes.starts, boxes.extents, chunk, grid)
 
     def _shares(self, number: int, chunks: Ints) -> list[Ints]:
         chunks, size = distinct(chunks), self._chunk_size(number)

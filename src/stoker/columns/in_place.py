@@ -60,9 +60,10 @@ class FileReader:
             return
         numbers = self._numbers[boxes.segments]
         self._files.check(numbers)
-        if self._files.may_be_cold() and (reach := self._reach(boxes)) <= 8 * boxes.size + _GAP:
-            self._files.hint(numbers, offsets, np.full(len(boxes), reach))
-        boxes.gather(bases[numbers] + offsets, self._strides)
+        with self._files.cold.reading() as cold:
+            if cold and (reach := self._reach(boxes)) <= 8 * boxes.size + _GAP:
+                self._files.hint(numbers, offsets, np.full(len(boxes), reach))
+            boxes.gather(bases[numbers] + offsets, self._strides)
         self._files.check(numbers)  # a file cut short meanwhile may have read as zeros
 
     def _reach(self, boxes: Boxes) -> int:

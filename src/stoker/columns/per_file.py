@@ -20,9 +20,10 @@ from stoker.columns.segments import Segments
 from stoker.columns.source import Source
 from stoker.columns.template import Template
 from stoker.errors import DataError, listing
-from stoker.storage import crew, machine
+from stoker.storage import crew
 from stoker.storage.files import File
 from stoker.storage.once import Once
+from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
 _MOST_TEMPLATES = 6
@@ -54,7 +55,7 @@ class PerFile(Source):
         self._paths, self._parse, self._ragged = paths, parse, frozenset(ragged)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         self._learnt: Once[_Learnt] = Once()
-        self._cold = False  # whether the last read had to wait for the disk
+        self._cold = ColdDetector(paths[0], cold=False)  # a hint costs as much as a warm read
         first = self._first_readable()
         self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
         self.fields = {}
@@ -130,12 +131,10 @@ class PerFile(Source):
 
         def read(part: slice) -> Array:
             rows = {name: array[part] for name, array in out.items()}
-            before = machine.disk_reads()
-            if self._cold:
-                template.hint(self._paths, files[part], names)
-            alike = template.read(self._paths, files[part], rows)
-            self._cold = machine.disk_reads() > before
-            return alike
+            with self._cold.reading() as cold:
+                if cold:
+                    template.hint(self._paths, files[part], names)
+                return template.read(self._paths, files[part], rows)
 
         return out, np.concatenate(crew.each(read, slices(len(files), _SLICE // size)))
 
@@ -188,12 +187,10 @@ class PerFile(Source):
 
     def _parsed(self, number: int) -> _Parsed:
         known = self._learnt.get(_Learnt).parsed
-        if (parsed := known.get(number)) is not None:
-            with suppress(DataError):
-                parsed.file.check()
-                return parsed
-        path = self._paths[number]
-        parsed = _Parsed(File(path), self._parse(path))
+        file = File(self._paths[number])
+        if (parsed := known.get(number)) is not None and parsed.file.identity == file.identity:
+            return parsed
+        parsed = _Parsed(file, self._parse(self._paths[number]))
         self._learn(parsed.part)
         heavy = any(
             isinstance(x, Packed) or (isinstance(x, InMemory) and x.array.nbytes > 1024)

@@ -7,6 +7,7 @@ from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.columns.segments import Segments
+from stoker.storage.files import File
 
 _BLOCK = 1 << 18  # bytes that count as a chunk where data has none
 _MOST_BLOCKS = 1 << 20
@@ -38,8 +39,11 @@ class Source:
         return None
 
     def contents(self) -> list[object] | None:
-        """All that its values depend on, besides the files of its segments. None if unknown."""
-        return []
+        """The files and arrays that its values depend on. None if that is not known.
+
+        A source that reads anything before it is asked to must give its files as they were then.
+        """
+        return [File(path) for path in self.segments.paths]
 
     def chunk_edges(self) -> Ints:
         """The rows at which chunks start, and the end."""

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, ints, offsets_of
+from stoker.arrays import Array, Ints, address, ints, offsets_of, slices
+from stoker.batch import buffers
 from stoker.columns.layouts import InFile, c_strides
 from stoker.storage import libraries, ranges
 from stoker.storage.files import File
@@ -17,6 +18,7 @@ from stoker.storage.paths import Paths
 
 _MOST_CHECKED = 1 << 16
 _SMALL = 1 << 16  # bytes that the disk gives about as quickly as one
+_CACHED = 1 << 20  # bytes that stay in the CPU's cache
 _SLACK = 1024  # bytes by which files that are alike may differ, for their names
 _KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in `kernels.members`
 
@@ -61,7 +63,7 @@ class Template:
         found = {name: _spot_of(array, sketch) for name, array in sketch.arrays.items()}
         spots = {name: spot for name, spot in found.items() if spot is not None}
         gaps = _gaps(sketch.members, sorted(spots.values()))
-        if not 0 < sum(gap.size for gap in gaps) <= _MOST_CHECKED or libraries.libc() is None:
+        if not 0 < sum(gap.size for gap in gaps) <= _MOST_CHECKED:
             return None
         checks = {
             gap: sketch.file.read(sketch.members[gap.member].start + gap.offset, gap.size).tobytes()
@@ -82,16 +84,14 @@ class Template:
 
     def hint(self, paths: Paths, files: Ints, names: Iterable[str]) -> None:
         """Have the disk fetch the files all at once, unless most of each is not wanted."""
-        size = self.sketch.file.size
-        wanted = sum(self.spots[name].size for name in names if name in self.spots)
-        if size <= 2 * wanted + _SMALL:
-            ranges.hint(paths, files, np.zeros_like(files), np.full(len(files), size + _SLACK))
+        if self._is_mostly(names):
+            sizes = np.full(len(files), self.sketch.file.size + _SLACK)
+            ranges.hint(paths, files, np.zeros_like(files), sizes)
 
     def read(self, paths: Paths, files: Ints, out: dict[str, Array]) -> Array:
         """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""
-        libc, alike = libraries.libc(), np.zeros(len(files), bool)
-        if libc is None:
-            return alike
+        if libraries.libc() is None and not self._is_mostly(out):
+            return np.zeros(len(files), bool)
         found = {spot: np.empty(len(files), f"V{spot.size}") for spot in self.checks}
         pieces = [(*spot, address(array)) for spot, array in found.items()]
         stored = dict(out)
@@ -102,9 +102,7 @@ class Template:
             if (dtype := self.sketch.arrays[name].dtype) != array.dtype:
                 stored[name] = np.empty(array.shape, dtype)
             pieces.append((*self.spots[name], address(stored[name])))
-        kind, (names, members) = _KINDS.index(self.sketch.kind), self._directory
-        starts, table = paths.starts[files], ints(sorted(pieces))
-        kernels.members.read(libc, paths.text, starts, kind, names, members, table, alike)
+        alike = self._read_pieces(paths, files, ints(sorted(pieces)))
         for spot, expected in self.checks.items():
             if found[spot].tobytes() != expected * len(files):
                 alike &= found[spot] == np.void(expected)
@@ -112,6 +110,27 @@ class Template:
             if stored[name] is not array:
                 array[alike] = stored[name][alike]
         return alike
+
+    def _is_mostly(self, names: Iterable[str]) -> bool:
+        """Whether reading a whole file costs little more than reading these fields of it."""
+        wanted = sum(self.spots[name].size for name in names if name in self.spots)
+        return self.sketch.file.size <= 2 * wanted + _SMALL
+
+    def _read_pieces(self, paths: Paths, files: Ints, pieces: Ints) -> Array:
+        layout = _KINDS.index(self.sketch.kind), *self._directory
+        if (libc := libraries.libc()) is not None:
+            return kernels.members.read(libc, paths.text, paths.starts[files], *layout, pieces)
+        # Windows has no such C functions. Python reads a few files at a time, whole, and the
+        # kernel takes them apart while they are still in the CPU's cache.
+        room = self.sketch.file.size + _SLACK
+        parts = slices(len(files), _CACHED // room)
+        memory, alike = buffers.empty((parts[0].stop, room), np.dtype(np.uint8)), []
+        for part in parts:
+            sizes = ranges.read_whole(map(paths.__getitem__, files[part].tolist()), memory)
+            loaded = np.stack([address(memory) + room * np.arange(len(sizes)), sizes], 1)
+            alike.append(kernels.members.extract(loaded, *layout, pieces))
+            pieces[:, 3] += len(sizes) * pieces[:, 2]
+        return np.concatenate(alike)
 
     @cached_property
     def _directory(self) -> tuple[Array, Ints]:

@@ -17,6 +17,7 @@ from stoker.errors import DataError
 from stoker.formats.finding import is_data
 from stoker.formats.options import Options
 from stoker.storage import crew, pictures, ranges
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 Result = TypeVar("Result")
@@ -55,7 +56,7 @@ class Images(Source):
         return "a file a row, decoded on all cores" if name == "image" else "numbered class folders"
 
     def contents(self) -> list[object]:
-        return [self._labels]
+        return [self._labels, *map(File, self._paths)]
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         batch: Batch = {}

@@ -66,6 +66,7 @@ class Parquet(Source):
             for name in _shared_names(footers)
         }
         self.segments = Segments.of(paths, [footer.metadata.num_rows for footer in footers])
+        self._files = [footer.file for footer in footers]
         self._groups = [(f, n) for f in footers for n in range(f.metadata.num_row_groups)]
         self._edges = offsets_of([f.metadata.row_group(n).num_rows for f, n in self._groups])
         self._sizes = {name: sum(footer.sizes[name] for footer in footers) for name in self.fields}
@@ -82,6 +83,9 @@ class Parquet(Source):
     def cost(self, name: str, rows: Ints, box: Box) -> int:
         touched = np.unique(np.searchsorted(self._edges, rows, "right") - 1)
         return int(np.diff(self._edges)[touched].sum() * self._sizes[name] // self._edges[-1])
+
+    def contents(self) -> list[object]:
+        return [*self._files]
 
     def chunk_edges(self) -> Ints:
         return self._edges

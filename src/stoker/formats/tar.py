@@ -64,6 +64,9 @@ class Shards(Source):
     def explain(self, name: str) -> str:
         return "members of tar shards, read in place"
 
+    def contents(self) -> list[object]:
+        return [*self._files.files]
+
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         batch: Batch = {}
         for name, box in wanted.items():

@@ -13,15 +13,24 @@ from stoker.kernels.native import kernel
 Blocks = tuple[Ints, Ints, Ints, Ints]
 
 
-@kernel
-def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints, out: Ints) -> int:
-    """Count the chunks under the boxes, and write their numbers to `out` as far as it has room.
+def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints) -> Ints:
+    """The numbers of the chunks under the boxes.
 
     A box that lies on the same chunks as the one before adds none. Other repeats remain.
     """
-    axes = len(extents)
-    first, last = np.empty(axes, np.int64), np.empty(axes, np.int64)
-    found = 0
+    first, last = np.empty((2, len(extents)), np.int64)
+    arguments = (starts, extents, chunk, grid, first, last)
+    chunks = np.empty(_touched(*arguments, np.empty(0, np.int64)), np.int64)
+    _touched(*arguments, chunks)
+    return chunks
+
+
+@kernel
+def _touched(
+    starts: Ints, extents: Ints, chunk: Ints, grid: Ints, first: Ints, last: Ints, out: Ints
+) -> int:
+    """Count the chunks, and write their numbers to `out` as far as it has room."""
+    axes, found = len(extents), 0
     for box in range(len(starts)):
         same, count = box > 0, 1
         for axis in range(axes):
@@ -44,17 +53,22 @@ def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints, out: Ints) -> 
     return found
 
 
-@kernel
 def scatter(chunks: Blocks, boxes: Blocks, shape: Ints, spans: Ints, item: int) -> None:
     """Copy what chunk `i` shares with `shape` and with the boxes `spans[i, 0]` to `spans[i, 1]`.
 
     Neighbouring chunks fill a box together, while its memory is still in the CPU's cache.
     """
+    loops, shared = np.empty((len(shape), 4), np.int64), np.empty(len(shape), np.int64)
+    _scatter(chunks, boxes, shape, spans, item, loops, shared)
+
+
+@kernel
+def _scatter(
+    chunks: Blocks, boxes: Blocks, shape: Ints, spans: Ints, item: int, loops: Ints, shared: Ints
+) -> None:
     sources, origins, chunk, strides = chunks
     targets, starts, extents, target_strides = boxes
-    axes = len(extents)
-    loops, shared = np.empty((axes, 4), np.int64), np.empty(axes, np.int64)
-    first = 0
+    axes, first = len(extents), 0
     while first < len(sources):
         stop = first + 1
         while stop < len(sources) and origins[stop, 0] == origins[first, 0]:

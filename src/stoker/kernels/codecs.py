@@ -4,22 +4,27 @@ Each kernel replaces `sizes` with the sizes of the results, or with -1 where a b
 """
 
 import numpy as np
-from numba import carray
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import call, inline, kernel, move, pointer
+from stoker.kernels.native import array_at, call, inline, kernel, move
 
 DEFLATE, LZF, ZSTD, BLOSC = range(4)
 
 
-@kernel
 def decompress(
     codec: int, functions: Ints, sources: Ints, sizes: Ints, targets: Ints, room: int
 ) -> None:
     """Call a codec's C library. Deflate's functions are decode, allocate and free."""
+    _decompress(codec, functions, sources, sizes, targets, room, np.zeros(1, np.int64))
+
+
+@kernel
+def _decompress(
+    codec: int, functions: Ints, sources: Ints, sizes: Ints, targets: Ints, room: int, word: Ints
+) -> None:
+    """`word` receives a size from C."""
     decode = functions[0]
     state = call(functions[1], ()) if codec == DEFLATE else 0
-    word = np.zeros(1, np.int64)
     for i in range(len(sources)):
         source, size, target = sources[i], sizes[i], targets[i]
         result = -1
@@ -56,8 +61,8 @@ def unshuffle(width: int, sources: Ints, sizes: Ints, targets: Ints, room: int) 
         if size > room:
             sizes[i] = -1
             continue
-        source = carray(pointer(sources[i]), size, np.uint8)
-        target = carray(pointer(targets[i]), size, np.uint8)
+        source = array_at(sources[i], size, np.uint8)
+        target = array_at(targets[i], size, np.uint8)
         count = size // width
         # With a constant width, LLVM unrolls the inner loop and vectorises the outer one.
         if width == 2:
@@ -79,7 +84,7 @@ def check_fletcher32(sources: Ints, sizes: Ints) -> None:
         sizes[i] = -1
         if size < 0:
             continue
-        data = carray(pointer(sources[i]), size + 4, np.uint8)
+        data = array_at(sources[i], size + 4, np.uint8)
         low = high = np.int64(0)
         for start in range(0, size // 2, 4096):
             count = min(4096, size // 2 - start)

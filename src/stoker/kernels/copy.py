@@ -104,7 +104,6 @@ def locate(
     return True
 
 
-@kernel
 def gather(
     sources: Ints,
     strides: Ints,
@@ -116,6 +115,20 @@ def gather(
 ) -> None:
     """Copy a box of `extents` from each source, with its segment's strides, to each target."""
     loops = np.empty((len(extents), 4), np.int64)
+    _gather(sources, strides, segments, extents, targets, target_strides, item, loops)
+
+
+@kernel
+def _gather(
+    sources: Ints,
+    strides: Ints,
+    segments: Ints,
+    extents: Ints,
+    targets: Ints,
+    target_strides: Ints,
+    item: int,
+    loops: Ints,
+) -> None:
     segment, depth, size = -1, 0, 0
     for i in range(len(sources)):
         if segments[i] != segment:

@@ -9,8 +9,8 @@ import numpy as np
 from stoker.arrays import Array, Ints
 from stoker.kernels.native import call, inline, kernel, start_of
 
-OPEN, CLOSE, PREAD, PREADV, LSEEK, FADVISE, PREADV2, FLAGS = range(8)
-_WILLNEED, _NOWAIT = 3, 8  # Linux's values; the two calls that take them exist nowhere else
+OPEN, CLOSE, PREAD, PREADV, LSEEK, FADVISE, FLAGS = range(7)
+_WILLNEED = 3  # Linux's value; hints are given nowhere else
 _HINT = 128 * 1024  # Linux cuts a hint down to the device's read-ahead, which is at least this
 
 
@@ -50,27 +50,10 @@ def read(
 
 
 @kernel
-def hint(
-    libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, sizes: Ints, probes: int
-) -> bool:
-    """Ask for all the ranges at once if any of a sample is not in the page cache.
-
-    The probe is a read that may not wait. `mincore` would not do: it calls every page resident in
-    a file that the user may not write.
-    """
-    vector = np.ones(3, np.int64)  # a struct iovec, and the byte that it points to
-    vector[0] = vector.ctypes.data + 16
-    descriptor, current, cold = -1, -1, False
-    for i in range(0, len(files), max(len(files) // probes, 1)):
-        if files[i] != current:
-            current = files[i]
-            descriptor = reopen(libc, descriptor, start_of(paths) + starts[current])
-        middle = offsets[i] + sizes[i] // 2
-        if call(libc[PREADV2], (descriptor, vector.ctypes.data, 1, middle, _NOWAIT)) < 0:
-            cold = True
-            break
-    i = 0
-    while cold and i < len(files):
+def hint(libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, sizes: Ints) -> None:
+    """Ask the disk for all the ranges at once."""
+    descriptor, current, i = -1, -1, 0
+    while i < len(files):
         if files[i] != current:
             current = files[i]
             descriptor = reopen(libc, descriptor, start_of(paths) + starts[current])
@@ -82,4 +65,3 @@ def hint(
         for piece in range(start, stop, _HINT):
             call(libc[FADVISE], (descriptor, piece, min(_HINT, stop - piece), _WILLNEED))
     reopen(libc, descriptor, 0)
-    return cold

@@ -108,12 +108,16 @@ def unwrap(text: Array, state: Ints) -> None:
     state[0], state[1], state[2] = depth, inside, escaped
 
 
-@kernel
 def find_bits(data: Array, first: int, second: int, out: Ints) -> int:
     """Write the bit offsets of two 48-bit patterns to `out` while it has room, and count them."""
     likely = np.zeros(1 << 16, np.bool_)  # by the two bytes before the last
     for shift in range(8):
         likely[first << shift >> 8 & 0xFFFF] = likely[second << shift >> 8 & 0xFFFF] = True
+    return _find_bits(data, first, second, likely, out)
+
+
+@kernel
+def _find_bits(data: Array, first: int, second: int, likely: Array, out: Ints) -> int:
     window = count = 0
     for i in range(len(data)):
         window = (window << 8 | data[i]) & (1 << 56) - 1

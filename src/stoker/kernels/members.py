@@ -8,7 +8,7 @@ Unlike other kernels, this one checks every offset that it finds in a file.
 
 import numpy as np
 
-from stoker.arrays import Array, Ints
+from stoker.arrays import Array, Ints, ints
 from stoker.kernels.files import LSEEK, PREAD, PREADV, reopen
 from stoker.kernels.native import call, inline, kernel, move, start_of
 
@@ -16,6 +16,9 @@ PLAIN, ZIP, ZIP_WITH_FOLDER = range(3)
 _MARGIN = 4096  # bytes of each of the two buffers
 _END, _ENTRY, _LOCAL = 0x06054B50, 0x02014B50, 0x04034B50
 _SLASH = 47
+
+# The two buffers, a local header, the archive's end, each member's offset, and three `iovec`s.
+_Scratch = tuple[Array, Array, Array, Ints, Ints]
 
 
 @inline
@@ -39,7 +42,9 @@ def _fetch(libc: Ints, descriptor: int, vector: Ints, piece: tuple[int, int, int
     """Take bytes from those that have been read if they are among them, and else from the file."""
     target, offset, size = piece
     if offset + size > vector[0, 1] + vector[1, 1] + vector[2, 1]:
-        return bool(call(libc[PREAD], (descriptor, target, size, offset)) == size)
+        return descriptor >= 0 and bool(
+            call(libc[PREAD], (descriptor, target, size, offset)) == size
+        )
     for i in range(3):
         low, high = max(offset, 0), min(offset + size, vector[i, 1])
         if low < high:
@@ -94,34 +99,63 @@ def _directory(
     return True
 
 
-@kernel
 def read(
-    libc: Ints,
-    paths: Array,
-    starts: Ints,
-    kind: int,
-    names: Array,
-    members: Ints,
-    pieces: Ints,
-    done: Array,
-) -> None:
+    libc: Ints, paths: Array, starts: Ints, kind: int, names: Array, members: Ints, pieces: Ints
+) -> Array:
     """Read the pieces of the file whose path is at `starts[i]`, if its members are as expected.
 
     A member is the start and the length of its name in `names`, and its size. A piece is a member,
     an offset in it, a size, and the address of an array in which it becomes row `i`. There is at
-    least one piece.
+    least one piece. Returns for each file whether it was read.
     """
+    done, unloaded = np.zeros(len(starts), bool), np.empty((0, 2), np.int64)
+    scratch = _scratch(names, members)
+    _read(libc, paths, starts, unloaded, kind, names, members, pieces, scratch, done)
+    return done
+
+
+def extract(loaded: Ints, kind: int, names: Array, members: Ints, pieces: Ints) -> Array:
+    """Like `read`, for files in memory. Each row of `loaded` is an address and a size."""
+    done, no_files = np.zeros(len(loaded), bool), (ints([]), np.empty(0, np.uint8), ints([]))
+    _read(*no_files, loaded, kind, names, members, pieces, _scratch(names, members), done)
+    return done
+
+
+def _scratch(names: Array, members: Ints) -> _Scratch:
     margins, local = np.empty(2 * _MARGIN, np.uint8), np.empty(30, np.uint8)
     tail = np.empty(len(names) + 384 * len(members) + 128, np.uint8)
-    headers, vector = np.zeros(len(members), np.int64), np.zeros((3, 2), np.int64)
+    return margins, local, tail, np.zeros(len(members), np.int64), np.zeros((3, 2), np.int64)
+
+
+@kernel
+def _read(
+    libc: Ints,
+    paths: Array,
+    starts: Ints,
+    loaded: Ints,
+    kind: int,
+    names: Array,
+    members: Ints,
+    pieces: Ints,
+    scratch: _Scratch,
+    done: Array,
+) -> None:
+    margins, local, tail, headers, vector = scratch
     vector[0, 0], vector[2, 0] = start_of(margins), start_of(margins) + _MARGIN
-    largest, guess, descriptor = pieces[:, 2].argmax(), _MARGIN, -1
-    for i in range(len(starts)):
-        descriptor = reopen(libc, descriptor, start_of(paths) + starts[i])
-        vector[0, 1], vector[2, 1] = min(guess, _MARGIN), _MARGIN
-        vector[1, 0] = pieces[largest, 3] + i * pieces[largest, 2]
-        vector[1, 1] = pieces[largest, 2] if guess < _MARGIN else 0
-        size = _read_start(libc, descriptor, vector)
+    largest, guess, descriptor = 0, _MARGIN, -1
+    for piece in range(len(pieces)):
+        if pieces[piece, 2] > pieces[largest, 2]:
+            largest = piece
+    for i in range(len(done)):
+        if len(loaded):
+            size = loaded[i, 1]
+            vector[0, 0], vector[0, 1] = loaded[i, 0], size
+        else:
+            descriptor = reopen(libc, descriptor, start_of(paths) + starts[i])
+            vector[0, 1], vector[2, 1] = min(guess, _MARGIN), _MARGIN
+            vector[1, 0] = pieces[largest, 3] + i * pieces[largest, 2]
+            vector[1, 1] = pieces[largest, 2] if guess < _MARGIN else 0
+            size = _read_start(libc, descriptor, vector)
         good = size > 0 and (kind != PLAIN or size == members[0, 2])
         if good and kind != PLAIN:
             count = min(size, len(tail))

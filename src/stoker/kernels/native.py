@@ -1,5 +1,10 @@
 """The `kernel` decorator, and the few operations on raw addresses that Numba lacks.
 
+A kernel owns no memory: its caller passes in every array, scratch space included. Numba frees an
+array that it has allocated after the last use of its name, and an address keeps nothing alive, so
+a later write to that address would land in another thread's memory. Kernels are therefore compiled
+without Numba's allocator, and one that tries to allocate does not compile.
+
 Numba's cache notices changes to a kernel's own file only. After editing a function that another
 file calls, delete this folder's `__pycache__`.
 """
@@ -15,6 +20,7 @@ from numba.core import cgutils, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,14 +37,15 @@ if hasattr(os, "register_at_fork"):
         after_in_child=global_compiler_lock.release,
     )
 
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # NRT is Numba's runtime, and its allocator
+
 
 def kernel(function: Function) -> Function:
     """Compile on first use, and keep the machine code if any cache folder is writable."""
-    options = {"nogil": True, "error_model": "numpy"}
     try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
+        return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
     except RuntimeError:
-        return cast(Function, numba.njit(**options)(function))
+        return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
 
 
 def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
@@ -46,16 +53,16 @@ def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
 
     def compiled(function: Callable[..., Any]) -> Any:
         try:
-            return numba.cfunc(signature, cache=True)(function)
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
         except RuntimeError:
-            return numba.cfunc(signature)(function)
+            return numba.cfunc(signature, **_OPTIONS)(function)
 
     return compiled
 
 
 def inline(function: Function) -> Function:
-    """For the parts of a kernel that run once a row. They may not allocate."""
-    return cast(Function, numba.njit(error_model="numpy", forceinline=True, _nrt=False)(function))
+    """For the parts of a kernel that run once a row."""
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
 @inline
@@ -70,13 +77,18 @@ def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @primitive
-def pointer(_: Any, address: Any) -> Any:
-    """An address as a pointer, for `numba.carray`."""
+def array_at(_: Any, address: Any, count: Any, item: Any) -> Any:
+    """So many items of a NumPy type at an address. `numba.carray` would need the allocator."""
+    kind = types.Array(item.dtype, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
+        array = context.make_array(kind)(context, builder)
+        size = _WORD(item.dtype.bitwidth // 8)
+        data = builder.inttoptr(args[0], array.data.type)
+        populate_array(array, data, [args[1]], [size], size, meminfo=None)
+        return array._getvalue()
 
-    return types.voidptr(types.int64), emit
+    return kind(types.int64, types.int64, item), emit
 
 
 @primitive

@@ -1,10 +1,9 @@
 """Pads, crops, flips, transposes and normalises a batch of images in one pass."""
 
 import numpy as np
-from numba import carray
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import fence, inline, kernel, move, pointer, start_of
+from stoker.kernels.native import array_at, fence, inline, kernel, move, start_of
 from stoker.kernels.vectors import move_stepping, stream_scaled
 
 
@@ -69,7 +68,6 @@ def _scale(plane: Array, scale: float, shift: float, out: Array) -> None:
             out[at] = x * line[0] + (x * line[1] + line[2])
 
 
-@kernel
 def remap(
     source: Array,
     steps: Ints,
@@ -89,9 +87,29 @@ def remap(
     """
     count, channels, height, width = out.shape
     planes = out.reshape(count, channels, height * width)
-    floats = carray(pointer(start_of(out)), planes.shape, np.float32)  # used with `lines` only
+    offsets = np.empty(height, np.int64), np.empty(width, np.int64)
     plane = np.empty(height * width, source.dtype)
-    rows, columns = np.empty(height, np.int64), np.empty(width, np.int64)
+    _remap(source, steps, ys, xs, places, fill, table, lines, planes, plane, *offsets)
+
+
+@kernel
+def _remap(
+    source: Array,
+    steps: Ints,
+    ys: Ints,
+    xs: Ints,
+    places: Ints,
+    fill: Array,
+    table: Array,
+    lines: Array,
+    planes: Array,
+    plane: Array,
+    rows: Ints,
+    columns: Ints,
+) -> None:
+    """`plane`, `rows` and `columns` are scratch space for one channel of one image."""
+    count, channels, _ = planes.shape
+    height, width = len(rows), len(columns)
     for i in range(count):
         top, bottom = _follow(ys, places[i, 0], steps[2], rows)
         left, right = _follow(xs, places[i, 1], steps[3], columns)
@@ -110,7 +128,8 @@ def remap(
                         at = start + rows[y] + columns[np.uint64(x)]
                         plane[np.uint64(y * width + x)] = source[np.uint64(at)]
             if lines.size:
-                _scale(plane, lines[c, 0], lines[c, 1], floats[i, c])
+                floats = array_at(start_of(planes[i, c]), len(plane), np.float32)
+                _scale(plane, lines[c, 0], lines[c, 1], floats)
             elif table.size:
                 for at in range(len(plane)):
                     planes[i, c, at] = table[c, np.uint64(plane[at])]

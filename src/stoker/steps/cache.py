@@ -1,5 +1,6 @@
 """`cache`: keeps the rows as they are at this point, in memory or on disk."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -76,8 +77,10 @@ class Cache(Step):
                 raise DataError(*kept.errors[row])
             rows = rows - np.searchsorted(list(kept.errors), rows)
         for name, box in ours.items():
-            kept.entry.hint(3 * self._names.index(name), partial(kept.columns[name].extents, rows))
-            batch[name] = fit(kept.columns[name].take(rows), box, self, request, name)
+            column = kept.columns[name]
+            with kept.entry.reading(3 * self._names.index(name), partial(column.extents, rows)):
+                values = column.take(rows)
+            batch[name] = fit(values, box, self, request, name)
         return batch
 
     def fill(self, runner: Runner) -> None:
@@ -111,7 +114,7 @@ class Cache(Step):
         # A function's globals may have changed since, as when a notebook's cell is run again.
         key = self._key and self._find_key()
         trusted = not key
-        build = partial(self._build, runner, trusted)
+        build = partial(self._build, _unfilled(inner) if key else inner, runner, trusted)
         if key:
             entry = cache.get(key, about, build, lambda notes: not notes["errors"])
         else:
@@ -124,8 +127,10 @@ class Cache(Step):
             columns[name] = unpack(form, inner.schema.fields[name], arrays, length, trusted)
         return _Kept(entry, columns, errors)
 
-    def _build(self, runner: Runner, trusted: bool, new_spool: cache.NewSpool) -> dict[str, Any]:
-        inner, schema = self.inputs[0], self.inputs[0].schema
+    def _build(
+        self, inner: Step, runner: Runner, trusted: bool, new_spool: cache.NewSpool
+    ) -> dict[str, Any]:
+        schema = inner.schema
         packers = {
             name: Packer(name, schema.fields[name], new_spool, trusted) for name in self._names
         }
@@ -155,6 +160,20 @@ class Cache(Step):
                 add(batch, range(part.start, part.stop))
                 advance(1)
         return {"forms": [packer.form for packer in packers.values()], "errors": errors}
+
+
+def _unfilled(step: Step) -> Step:
+    """The step, or a copy of it if a cache on the way to it is filled already.
+
+    Such a cache holds what the files and functions gave earlier, and a key says what they are now.
+    """
+    if not any(isinstance(part, Cache) and part._kept.peek() for part in step.walk()):
+        return step
+    step = copy.copy(step)
+    step.inputs = tuple(map(_unfilled, step.inputs))
+    if isinstance(step, Cache):
+        step._kept = Once()
+    return step
 
 
 def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:

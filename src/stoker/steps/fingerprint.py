@@ -1,33 +1,39 @@
-"""A digest of all that a step's values depend on, for caches on disk. It never guesses."""
+"""A digest of all that a step's values depend on, for caches on disk.
 
+It works from an allow-list: a value counts as seen only if its exact type is one that is hashed
+whole here. A subclass or a wrapper may carry code or state of its own, and so is unknown.
+"""
+
+import builtins
+import collections
 import dis
 import enum
 import functools
 import hashlib
-import os
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
-from stoker.errors import DataError
+from stoker.steps import pure
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.storage.files import File
 
-# Libraries whose results depend on their arguments and their version alone, but for `_OUTSIDE`.
-_PURE = """bisect builtins cmath collections functools heapq itertools json math numpy operator
-_operator PIL re scipy statistics string struct torch torchvision unicodedata zlib"""
-_OUTSIDE = re.compile(
-    r"open|input|eval|exec|compile|getattr|globals|vars|__\w+__|id|hash|(np)?load(txt|mat|_\w+)?|"
-    r"(im)?read(_\w+)?|from_?file|fromregex|genfromtxt|memmap|from_pretrained|decode_image|"
-    r"io|os|sys|hub|datasets|models|truetype|random|rand(n|int|perm)?(_like)?"
-)
+# Their `repr` is all there is to them.
+_PLAIN = {bool, bytearray, bytes, complex, float, int, range, str, torch.dtype, torch.device}
+_PLAIN |= {types.NoneType, types.EllipsisType, types.NotImplementedType, torch.Size, re.RegexFlag}
+_SEQUENCES = {list, collections.deque}
+_MAPPINGS = {dict, collections.Counter, collections.OrderedDict, collections.defaultdict}
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Unknown(Exception):
@@ -36,122 +42,165 @@ class Unknown(Exception):
 
 def fingerprint(step: Step, label: str | None) -> str:
     """With a `label`, the user answers for whatever cannot be seen."""
-    digest = _Digest(label is not None)
-    digest.add((sys.modules["stoker"].__version__, label))
+    digest = _Digest(vouched=label is not None, pure_objects=pure.pure_objects())
+    digest.add((sys.modules["stoker"].__version__, sys.version, torch.get_default_dtype(), label))
     for part in step.walk():
-        digest.add((type(part).__name__, len(part.inputs), part.recipe()))
+        digest.add((type(part).__name__, len(part.inputs), repr(part.schema.fields), part.recipe()))
         if isinstance(part, Stored):
-            paths, contents = part.source.segments.paths, part.source.contents()
-            digest.add([_stamp(paths[number]) for number in range(len(paths)) if paths[number]])
+            segments, contents = part.source.segments, part.source.contents()
             if contents is None:
                 digest.unknown("data that another library reads from elsewhere")
-            digest.add(contents)
+                contents = [File(path) for path in segments.paths if path]
+            digest.add((list(segments.paths), list(segments.groups or ()), contents))
     return digest.hash.hexdigest()
 
 
-def _stamp(path: str) -> str:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise DataError(
-            f"cannot find the file ({error.strerror}). Open the table again.", path
-        ) from error
-    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 class _Digest:
-    def __init__(self, vouched: bool) -> None:
+    def __init__(self, vouched: bool, pure_objects: dict[int, str]) -> None:
         self.hash = hashlib.blake2b(digest_size=16)
-        self._vouched = vouched
-        self._depths: dict[int, int] = {}  # by id, of the objects that are being added
+        self._vouched, self._pure = vouched, pure_objects
+        # By id, the number of each object so far. Holding it keeps its id from being used again.
+        self._seen: dict[int, tuple[int, object]] = {}
 
     def unknown(self, what: str) -> None:
         if not self._vouched:
             raise Unknown(what)
 
     def add(self, value: Any) -> None:
-        self.hash.update(f"<{type(value).__name__}>".encode())
-        plain = (str, bytes, int, float, complex, range, slice, np.dtype, torch.dtype, enum.Enum)
-        if value is None or value is ... or isinstance(value, plain):
-            self.hash.update(repr(value).encode())
-        elif isinstance(value, np.ndarray | np.generic | torch.Tensor):
-            array = from_tensor(value) if isinstance(value, torch.Tensor) else np.asarray(value)
-            self.add((array.dtype, array.shape, array.tolist() if array.dtype.hasobject else None))
-            if not array.dtype.hasobject:
-                self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        elif type(value) in (set, frozenset) and all(isinstance(item, plain) for item in value):
-            self.add(sorted(map(repr, value)))
-        elif isinstance(value, tuple):
+        kind = type(value)
+        self.hash.update(f"<{kind.__name__}>".encode())
+        if kind in _PLAIN or isinstance(value, np.dtype):
+            self.hash.update(ascii(value).encode())
+        elif kind is tuple:
             self._add_all(value)
-        elif id(value) in self._depths:  # it contains itself
-            self.add(self._depths[id(value)])
+        elif kind in (set, frozenset):
+            self._add_all(sorted(map(self._digest_of, value)))  # their order changes with the run
+        elif kind is slice:
+            self._add_all((value.start, value.stop, value.step))
+        elif kind is types.CodeType:
+            self._add_code(value)
+        elif kind is File:
+            self.add(value.identity)
+        elif isinstance(value, np.generic) and id(kind) in self._pure:
+            self._add_array(np.asarray(value))
+        elif id(value) in self._pure:
+            self.add(self._pure[id(value)])
+        elif id(value) in self._seen:
+            self.add(self._seen[id(value)][0])
         else:
-            self._depths[id(value)] = len(self._depths)
+            self._seen[id(value)] = len(self._seen), value
             self._add_object(value)
-            del self._depths[id(value)]
 
-    def _add_all(self, items: Any) -> None:
+    def _add_all(self, items: Collection[Any]) -> None:
         self.add(len(items))
         for item in items:
             self.add(item)
 
-    def _add_object(self, value: Any) -> None:
-        module = _module_of(value)
-        library = module.partition(".")[0]
-        name = getattr(value, "__name__", None) or f"a {type(value).__name__}"
-        pure = library in _PURE.split()
-        named = hasattr(value, "__name__")
-        if type(value) is list:
-            self._add_all(value)
-        elif isinstance(value, Mapping) and library in ("builtins", "collections"):
-            self.add((tuple(value.items()), getattr(value, "default_factory", None)))
-        elif isinstance(value, File):
-            self.add(_stamp(value.path))
-        elif isinstance(value, functools.partial):
-            self.add((value.func, value.args, value.keywords))
-        elif isinstance(value, re.Pattern):
-            self.add((value.pattern, value.flags))
-        elif isinstance(value, types.CodeType):
-            self._add_code(value)
-        elif isinstance(value, types.FunctionType) and not pure:
-            self._add_function(value)
-        elif not pure or _OUTSIDE.fullmatch(name) or "random" in module:
-            self.unknown(name)
-        elif isinstance(value, torch.nn.Module) or (library == "torchvision" and not named):
-            self.add((type(value), vars(value)))
-        elif named and not isinstance(value, types.MethodType):
-            version = str(getattr(sys.modules[library], "__version__", sys.version))
-            bound = getattr(value, "__self__", None)
-            owner = None if isinstance(bound, types.ModuleType) else bound
-            self.add((module, name, version, _closure(value), owner))
+    def _digest_of(self, value: Any) -> bytes:
+        digest = _Digest(self._vouched, self._pure)
+        digest._seen = dict(self._seen) if type(value) not in _PLAIN else {}
+        digest.add(value)
+        return digest.hash.digest()
+
+    def _add_array(self, array: Any) -> None:
+        self.add((array.dtype, array.shape))
+        if array.dtype.hasobject:
+            self._add_all(array.ravel().tolist())
         else:
-            self.unknown(name)
+            self.hash.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _add_object(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _SEQUENCES:
+            self._add_all(value)
+        elif kind in _MAPPINGS:
+            self.add((tuple(value.items()), getattr(value, "default_factory", None)))
+        elif kind in (np.ndarray, np.memmap):
+            self._add_array(value)
+        elif kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
+            self.add(vars(value))
+            self._add_array(from_tensor(value))
+        elif kind is functools.partial:
+            self.add((value.func, value.args, value.keywords, vars(value)))
+        elif kind is re.Pattern:
+            self.add((value.pattern, value.flags))
+        elif kind is types.FunctionType and not _is_from_library(value):
+            self._add_function(value)
+        elif kind is types.BuiltinMethodType and _is_bound(value):  # such as `vocab.get`
+            self.add((value.__name__, value.__self__))
+        elif kind is types.MethodDescriptorType:  # such as `str.lower`
+            self.add((value.__name__, value.__objclass__))
+        elif id(kind) in self._pure and isinstance(value, enum.Enum):
+            self.add((kind, value.name))
+        elif id(kind) in self._pure and _is_module_or_transform(value):
+            self.add((kind, vars(value)))
+        else:
+            self.unknown(getattr(value, "__name__", None) or f"a {kind.__name__}")
+            self.add(_visible_part(value))
 
     def _add_function(self, function: types.FunctionType) -> None:
-        defaults = function.__defaults__, function.__kwdefaults__
-        self.add((function.__code__, *defaults, _closure(function), vars(function)))
-        codes = [function.__code__]
-        for code in codes:
-            codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
-            for op in dis.get_instructions(code):
-                if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                    self.add(function.__globals__.get(op.argval))
+        self.add((function.__code__, function.__defaults__, function.__kwdefaults__))
+        self.add(vars(function))
+        for value, attributes in _loads(function):
+            # Of a module, only what the code takes from it counts. One that is passed around is
+            # unknown. With a label, other people's modules are left alone, or their inner state
+            # would change the key from run to run.
+            while isinstance(value, types.ModuleType) and attributes:
+                if self._vouched and value.__name__.partition(".")[0] not in pure.LIBRARIES:
+                    break
+                value = getattr(value, attributes.pop(0), None)
+            self.add(value)
 
     def _add_code(self, code: types.CodeType) -> None:
-        for name in filter(_OUTSIDE.fullmatch, code.co_names):
-            self.unknown(f"{name}, which {code.co_name} uses")
+        for name in code.co_names:
+            if name.startswith("__") and name.endswith("__"):
+                self.unknown(f"{name}, which {code.co_name} uses")
         if any(op.opname in ("IMPORT_NAME", "STORE_GLOBAL") for op in dis.get_instructions(code)):
             self.unknown(f"what {code.co_name} imports or assigns")
-        shape = code.co_argcount, code.co_varnames, code.co_exceptiontable, sys.version
-        self.add((code.co_code, code.co_consts, code.co_names, shape))
+        arguments = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_flags
+        self.add((code.co_code, code.co_consts, code.co_names, code.co_exceptiontable, arguments))
 
 
-def _module_of(value: Any) -> str:
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    defined = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
-    return (value if defined else type(value)).__module__ or ""
+def _loads(function: types.FunctionType) -> Iterator[tuple[Any, list[str]]]:
+    """Each value that a function loads from outside, and the attributes that it then takes."""
+    outer, enclosed = collections.ChainMap(function.__globals__, vars(builtins)), {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the cell is still empty
+            enclosed[name] = cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+        ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+        for number, op in enumerate(ops):
+            if re.fullmatch(r"LOAD_\w*(GLOBALS?|NAME|DEREF)", op.opname):
+                scope: Mapping[str, Any] = enclosed if op.opname.endswith("DEREF") else outer
+                chain = takewhile(lambda op: op.opname in _ATTRIBUTE_LOADS, ops[number + 1 :])
+                yield scope.get(op.argval), [attribute.argval for attribute in chain]
 
 
-def _closure(function: Any) -> list[Any]:
-    return [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+def _is_from_library(function: types.FunctionType) -> bool:
+    package = pure.package_of(function)
+    return package in pure.LIBRARIES or package in sys.stdlib_module_names
+
+
+def _is_bound(method: Any) -> bool:
+    return method.__self__ is not None and not isinstance(method.__self__, types.ModuleType)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return transport.is_plain(tensor.detach().cpu())
+
+
+def _is_module_or_transform(value: Any) -> bool:
+    """Those whose whole state is their `__dict__`."""
+    return isinstance(value, torch.nn.Module) or type(value).__module__.startswith("torchvision.")
+
+
+def _visible_part(value: Any) -> Any:
+    """What can be seen of an unknown value, so that a labelled cache follows at least that."""
+    if isinstance(value, enum.Enum):
+        return value.name, value.value
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    bases: Any = (str, bytes, int, float, tuple, list, dict)
+    return next((base(value) for base in bases if isinstance(value, base)), None)

@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from stoker.storage import crew, scratch, settings
 from stoker.storage.files import File, Files
 from stoker.storage.spool import Spool
 
-VERSION = 1
+VERSION = 2
 _FOLDER = re.compile(r"([0-9a-f]{32})\.stoker(\.partial)?")
 _CONTENT = re.compile(r"\d+\.bin|entry\.json")
 
@@ -37,15 +37,17 @@ class Entry:
     arrays: list[Array]
     files: list[Files]  # one for each array, if they have names
 
-    def hint(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> None:
-        """Have the disk fetch ranges of an array all at once, and not a page at a time.
+    @contextmanager
+    def reading(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> Iterator[None]:
+        """Surrounds a read of an array, and has the disk fetch its ranges all at once if need be.
 
         `extents` gives their offsets and sizes, and is called only if the array may be on disk.
         """
-        if self.files and self.files[number].may_be_cold():
-            offsets, sizes = extents()
-            if len(offsets):
+        with self.files[number].cold.reading() if self.files else nullcontext(False) as cold:
+            if cold:
+                offsets, sizes = extents()
                 self.files[number].hint(np.zeros_like(offsets), offsets, sizes)
+            yield
 
     def check(self) -> None:
         """A map outlives its file's removal, but not its truncation."""

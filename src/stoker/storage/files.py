@@ -12,9 +12,9 @@ from stoker.arrays import Array, Ints, address, distinct, ints
 from stoker.errors import DataError
 from stoker.storage import machine, ranges, settings
 from stoker.storage.once import Once
+from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
-_TRUST = 8
 _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -23,19 +23,29 @@ class File:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
-        self.size, self.modified = self._stamp()
+        status = self._status()
+        self.size, self.modified = status.st_size, status.st_mtime_ns
+        self._changed = status.st_ctime_ns
         self._map: Once[Array | None] = Once()
 
-    def _stamp(self) -> tuple[int, int]:
+    @property
+    def identity(self) -> str:
+        """Stands for its contents when it was opened, in the keys of caches.
+
+        A copy can keep the time of modification, but nothing can keep `ctime`.
+        """
+        return f"{self.path} {self.size} {self.modified} {self._changed}"
+
+    def _status(self) -> os.stat_result:
         try:
-            status = os.stat(self.path)
+            return os.stat(self.path)
         except OSError as error:
             raise ranges.unreadable(self.path, error) from error
-        return status.st_size, status.st_mtime_ns
 
     def check(self) -> None:
-        size, modified = self._stamp()
-        if (size, modified) != (self.size, self.modified):
+        """Raises if the file has been written to. `ctime` is left out: `chmod` changes it too."""
+        status = self._status()
+        if ((size := status.st_size), status.st_mtime_ns) != (self.size, self.modified):
             how = "rewritten" if size == self.size else "truncated" if size < self.size else "grown"
             raise DataError(
                 f"the file has changed since it was opened ({how}: it had {self.size:,} bytes and "
@@ -80,7 +90,7 @@ class Files:
     def __init__(self, files: Sequence[File]) -> None:
         self.files = list(files)
         self._paths = Paths(file.path for file in files)
-        self._warm = 0
+        self.cold = ColdDetector(self.files[0].path)
         self._bases: Once[Ints | None] = Once()
 
     def bases(self) -> Ints | None:
@@ -91,24 +101,19 @@ class Files:
         for number in distinct(numbers).tolist() if len(self.files) > 1 else [0]:
             self.files[number].check()
 
-    def may_be_cold(self) -> bool:
-        """Whether to call `hint`. Files that have been warm for a while are probed less often."""
-        self._warm += 1
-        return self._warm < _TRUST or self._warm % _TRUST == 0
-
     def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
-        if ranges.hint(self._paths, numbers, offsets, sizes):
-            self._warm = 0
+        ranges.hint(self._paths, numbers, offsets, sizes)
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
         if len(self.files) > 1:
             order = np.argsort(numbers, kind="stable")
             numbers, offsets = numbers[order], offsets[order]
             sizes, targets = sizes[order], targets[order]
-        if self.may_be_cold():
-            self.hint(numbers, offsets, sizes)
         try:
-            ranges.read(self._paths, numbers, offsets, sizes, targets)
+            with self.cold.reading() as cold:
+                if cold:
+                    self.hint(numbers, offsets, sizes)
+                ranges.read(self._paths, numbers, offsets, sizes, targets)
         finally:
             self.check(numbers)  # afterwards, so that a change during the read is seen too
 

@@ -22,11 +22,10 @@ def exported(module: str | None, *names: str) -> Ints | None:
 
 @functools.cache
 def libc() -> Ints | None:
-    """The table that `kernels.files` takes. The functions for hints are 0 off Linux."""
+    """The table that `kernels.files` takes. The function for hints is 0 off Linux."""
     reads = exported(None, "open", "close", "pread", "preadv", "lseek")
     if reads is None or not hasattr(os, "pread"):
         return None
-    hints = exported(None, "posix_fadvise", "preadv2") if hasattr(os, "posix_fadvise") else None
-    if hints is None or sys.platform != "linux":
-        hints = ints([0, 0])
-    return ints([*reads, *hints, os.O_RDONLY | os.O_CLOEXEC])
+    hints = sys.platform == "linux" and hasattr(os, "posix_fadvise")
+    fadvise = exported(None, "posix_fadvise") if hints else None
+    return ints([*reads, 0 if fadvise is None else fadvise[0], os.O_RDONLY | os.O_CLOEXEC])

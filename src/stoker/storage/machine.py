@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,22 +47,19 @@ def free_memory() -> int:
     return max(free, 0) // local_ranks()
 
 
-def disk_reads() -> int:
-    """A count that grows when this thread reads what is not in the page cache. 0 off Linux."""
-    if sys.platform != "linux":
-        return 0
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+def file_system(path: str) -> str:
+    """The type of the mount that a file is on, such as "ext4", or "" if that is not known."""
+    path = os.path.realpath(path)
+    for point, kind in _mounts():
+        if path.startswith(point.rstrip(os.sep) + os.sep):
+            return kind
+    return "smb" if path.startswith("\\\\") else ""
 
 
 def is_remote(path: str) -> bool:
     """Whether a file is on a network or FUSE mount, where a failed read of a map is fatal."""
-    path = os.path.realpath(path)
-    for point, kind in _mounts():
-        if path.startswith(point.rstrip(os.sep) + os.sep):
-            return any(name in kind for name in _REMOTE)
-    return path.startswith("\\\\")
+    kind = file_system(path)
+    return any(name in kind for name in _REMOTE)
 
 
 @functools.cache

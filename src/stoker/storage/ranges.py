@@ -1,19 +1,17 @@
 """Reads batches of byte ranges from files into memory that is given by address."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, groups
+from stoker.arrays import Array, Ints, groups, ints
 from stoker.errors import DataError
 from stoker.storage import libraries
 from stoker.storage.paths import Paths
-
-_PROBES = 12  # ranges that are tested for being in the page cache, of each batch of them
 
 
 def memory_at(address: int, size: int) -> Array:
@@ -37,12 +35,11 @@ def unreadable(path: str, error: OSError) -> DataError:
     return DataError(f"cannot read the file ({reason}). Check the path and its permissions.", path)
 
 
-def hint(paths: Paths, files: Ints, offsets: Ints, sizes: Ints) -> bool:
-    """Have the disk fetch ranges all at once, if they seem not to be in the page cache."""
+def hint(paths: Paths, files: Ints, offsets: Ints, sizes: Ints) -> None:
+    """Have the disk fetch ranges all at once, and not a page at a time."""
     libc = libraries.libc()
-    if libc is None or not libc[kernels.files.FADVISE]:
-        return False
-    return kernels.files.hint(libc, paths.text, paths.starts, files, offsets, sizes, _PROBES)
+    if libc is not None and libc[kernels.files.FADVISE]:
+        kernels.files.hint(libc, paths.text, paths.starts, files, offsets, sizes)
 
 
 def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
@@ -57,6 +54,18 @@ def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -
                 file.seek(offsets[i])
                 if file.readinto(memory_at(targets[i], sizes[i]).data) != sizes[i]:
                     raise truncated(paths[number], int(offsets[i] + sizes[i]), file.seek(0, 2))
+
+
+def read_whole(paths: Iterable[str], rows: Array) -> Ints:
+    """Read each file into a row of bytes. Gives their sizes: 0 if unreadable or too large."""
+    sizes = []
+    for path, row in zip(paths, rows, strict=False):
+        try:
+            with open(path, "rb", buffering=0) as file:
+                sizes.append(file.readinto(row) % len(row))
+        except OSError:  # the caller reads it again by itself, and can then name the fault
+            sizes.append(0)
+    return ints(sizes)
 
 
 def truncated(path: str, expected: int, found: int, field: str | None = None) -> DataError:

@@ -1,7 +1,6 @@
 """One pass over a text file: where its records start, and what its columns hold."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from functools import partial
@@ -16,8 +15,9 @@ from stoker.formats import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.records import Dialect, Records, blocks
 from stoker.storage import cache, crew
+from stoker.storage.files import File
 
-_VERSION = 1
+_VERSION = 2
 _WORTH_CACHING = 1 << 16
 
 Columns = dict[str, arrow.Seen]
@@ -78,13 +78,11 @@ def scan(dialect: Dialect, options: Options, keep: bool, store: Callable[[Array]
     return index
 
 
-def cached(path: str, options: Options, make: Callable[[], Index]) -> Index:
+def cached(file: File, options: Options, make: Callable[[], Index]) -> Index:
     """The index of a plain file, from the cache folder if it is there."""
-    status = os.stat(path)
-    if status.st_size < _WORTH_CACHING:
+    if file.size < _WORTH_CACHING:
         return make()
-    times = status.st_mtime_ns, status.st_ctime_ns
-    stamp = _VERSION, path, status.st_size, *times, options.fields, options.extra
+    stamp = _VERSION, file.identity, options.fields, options.extra
     key = hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
     made: Index | None = None
     scanning = False
@@ -98,7 +96,7 @@ def cached(path: str, options: Options, make: Callable[[], Index]) -> Index:
         return _notes_of(made)
 
     try:
-        entry = cache.get(key, f"The line index of {path}", build)
+        entry = cache.get(key, f"The line index of {file.path}", build)
     except DataError:
         if scanning:  # the fault is the file's
             raise

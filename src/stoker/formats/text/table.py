@@ -99,6 +99,9 @@ class TextTable(Source):
         parser = "as Python objects" if self.fields[name].kind == "object" else "by Arrow"
         return f"found by a line index, and parsed {parser} a batch at a time"
 
+    def contents(self) -> list[object]:
+        return [*self._files.files]
+
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         numbers = np.searchsorted(self._block_rows, rows, "right") - 1  # of each row's block
         parsed, batch = self._parsed.get(dict), {}
@@ -179,8 +182,7 @@ class TextTable(Source):
         def scan(number: int) -> indexing.Index:
             add = partial(store.add, number)
             make = partial(indexing.scan, self._dialects[number], options, keep, add)
-            path = self._paths[number]
-            found = make() if packed[number] else indexing.cached(path, options, make)
+            found = make() if packed[number] else indexing.cached(files[number], options, make)
             files[number].check()
             advance(sizes[number])
             return found

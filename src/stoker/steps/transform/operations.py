@@ -38,7 +38,7 @@ class Values(Operation):
     """A transform of each value by itself, which may depend on the channel."""
 
     transform: Any
-    _known: dict[Any, Shades] = field(default_factory=dict)
+    _known: dict[Any, Shades] = field(default_factory=dict, repr=False)
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
         canvas.apply(lambda array: from_tensor(self.transform(to_torch(array))), self._known)

@@ -84,7 +84,8 @@ class Transform(Step):
         return "transform, fused" if self.program else f"transform, in Python since {self.obstacle}"
 
     def recipe(self) -> object:
-        return self._name, self._transform, self._channels_last
+        # The program has the transform's options as they were, even if they were changed since.
+        return self._name, self._transform, self._channels_last, repr(self.program)
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         if name != self._name:
