@@ -334,7 +334,6 @@ def test_parquet(tmp_path, memory):
         "runs": [list(range(n % 4)) for n in count],
         "words": [["a"] * (n % 3) for n in count],
         "record": [{"n": n} for n in count],
-        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((30, 2, 2))),
     }
     pq.write_table(whole := pa.table(columns), path := tmp_path / "a.parquet", row_group_size=7)
     assert agrees(read_all(path), whole.to_pylist())

@@ -10,7 +10,7 @@ import vision_files
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import same
+from support import numbers, same
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -18,6 +18,7 @@ from vision_files import photo, pictures
 
 import stoker
 from stoker.loader import device, routing
+from stoker.steps.transform import resizing
 
 MODES = ["constant", "edge", "reflect", "symmetric"]
 
@@ -233,6 +234,18 @@ def test_a_subclass_is_not_a_known_dataset():
             return -self.tensors[0][index]
 
     assert next(iter(stoker.DataLoader(Mine(torch.arange(3)), 3))).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize("ours", [True, False])
+@given(st.lists(st.integers(2, 90), min_size=4, max_size=4))
+def test_bicubic_is_within_two_levels_at_sharp_edges(monkeypatch, ours, sizes):
+    if not ours:
+        monkeypatch.setattr(resizing, "_follows_pillow", lambda: False)
+    image = Image.fromarray(numbers(*sizes[:2], 3, dtype="u1") % 2 * 255)
+    image.save(file := io.BytesIO(), "PNG")
+    resize = v2.Resize(sizes[2:], v1.InterpolationMode.BICUBIC)
+    found = stoker.open({"x": [file.getvalue()]}).transform("x", resize)[0]["x"]
+    assert np.abs(found.transpose(1, 2, 0) - np.array(resize(image), int)).max() <= 2
 
 
 @pytest.fixture

@@ -55,3 +55,11 @@ def slices(count: int, size: int) -> list[slice]:
     """`range(count)` cut into slices of `size`, or of one if that is more."""
     size = max(size, 1)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def casts_exactly(array: Array, dtype: DType) -> bool:
+    """Whether no number changes. Comparing across types would round large ints on both sides."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(dtype)
+        same = (cast.astype(array.dtype) == array) & ((cast < 0) == (array < 0))
+    return bool((same | (array != array) & (cast != cast)).all())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.arrays import Array, offsets_of
+from stoker.arrays import Array, casts_exactly, offsets_of
 from stoker.batch import buffers
 from stoker.batch.field import Field
 from stoker.batch.tensors import from_tensor
@@ -75,6 +75,9 @@ def _arrays(arrays: list[Array]) -> Values:
         if {dtype.kind for dtype in dtypes} not in ({"U"}, {"S"}):
             return objects(arrays)
     dtype = np.result_type(*dtypes)
+    odd = (array for array in arrays if array.dtype != dtype and array.dtype.kind in "iu")
+    if len(dtypes) > 1 and not all(casts_exactly(array, dtype) for array in odd):
+        return objects(arrays)
     if len({array.shape for array in arrays}) > 1:
         return as_ragged(objects(array.astype(dtype, copy=False) for array in arrays))
     out = buffers.empty((len(arrays), *arrays[0].shape), dtype)

@@ -132,12 +132,36 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
 
 
 def private(values: Values, field: Field) -> Values:
-    """The values with their mutable objects copied, so that a caller cannot change kept ones."""
+    """Gives each row of a fresh array its own copy of mutable objects, in place.
+
+    Gathering objects copies references only. A row would then share them with what the source
+    keeps, and with itself if it is drawn twice, and a function that changes it would change both.
+    """
     mutable = isinstance(values, np.ndarray) and values.dtype.hasobject
-    if mutable and (field.shape or field.kind not in ("text", "bytes")):
-        with suppress(TypeError):  # handles, such as h5py's references, cannot be copied
-            return copy.deepcopy(values)
+    if isinstance(values, Ragged) or not mutable:
+        return values
+    if values.dtype.names:
+        for name in values.dtype.names:
+            private(values[name], field)
+    elif field.shape or field.kind not in ("text", "bytes"):
+        values[...] = objects(map(_copied, values.flat)).reshape(values.shape)
     return values
+
+
+def _copied(item: Any) -> Any:
+    """`copy.deepcopy`, but several times quicker for what files hold."""
+    kind = type(item)
+    if item is None or kind in (str, bytes, int, float, bool):
+        return item
+    if kind is dict:
+        return {key: _copied(value) for key, value in item.items()}
+    if kind is list:
+        return [_copied(part) for part in item]
+    if kind is np.ndarray and not item.dtype.hasobject:
+        return item.copy()
+    with suppress(TypeError):  # handles, such as h5py's references, cannot be copied
+        return copy.deepcopy(item)
+    return item
 
 
 def concatenate(parts: Sequence[Values]) -> Values:

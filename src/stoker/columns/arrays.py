@@ -45,6 +45,11 @@ class Arrays(Source):
                 raise unplaced.error(message, number if lacks is part else 0, name, None)
         lengths = [_length(part, axis, unplaced, number) for number, part in enumerate(parts)]
         self.segments = Segments.of(unplaced.paths, lengths, names)
+        self._parts = parts
+        if axis is not None and any(lengths) and not all(lengths):
+            # An empty array often has the default type and no other axes, and must not count.
+            blank = _without_rows(parts[np.flatnonzero(lengths)[0]], axis)
+            parts = [part if rows else blank for part, rows in zip(parts, lengths, strict=True)]
         self.columns, self._heights = {}, np.zeros(len(parts), np.int64)
         for name in first.layouts:
             layouts = [part.layouts[name] for part in parts]
@@ -55,7 +60,7 @@ class Arrays(Source):
             if own is not None:
                 heights = [x.chunk[own] if isinstance(x, InChunks) else 0 for x in layouts]
                 self._heights = np.maximum(self._heights, ints(heights))
-        self._constants, self._parts = first.constants, parts
+        self._constants = first.constants
         self.fields = {name: column.field for name, column in self.columns.items()}
         self.spans = frozenset(() if axis is None else self.fields.keys() - first.constants)
 
@@ -87,6 +92,16 @@ class Arrays(Source):
 
     def _inside(self, name: str, rows: Ints) -> Ints:
         return np.zeros_like(rows) if name in self._constants else rows
+
+
+def _without_rows(part: Part, axis: int) -> Part:
+    """A part with the same types and shapes of rows."""
+    layouts = dict(part.layouts)
+    for name in layouts.keys() - part.constants:
+        shape = list(layouts[name].shape)
+        shape[axis] = 0
+        layouts[name] = InMemory(np.empty(shape, layouts[name].dtype), item_of(layouts[name]))
+    return replace(part, layouts=layouts)
 
 
 def _with_axis(layout: Layout) -> Layout:

@@ -94,7 +94,8 @@ def widen(first: Seen, second: Seen, clash: Seen = ANYTHING) -> Seen:
     dtype, big = first.dtype, first.big or second.big
     typed = dtype is not None and second.dtype is not None
     if typed and (dtype, first.kind) != (second.dtype, second.kind):
-        if {dtype, second.dtype} != {np.dtype(np.int64), np.dtype(float)} or big:
+        kinds = {seen.dtype.kind for seen in (first, second) if seen.dtype is not None}
+        if np.dtype(float) not in (dtype, second.dtype) or not kinds <= set("iuf") or big:
             return clash
         dtype = np.dtype(float)
     sizes = zip_longest(first.shape, second.shape, fillvalue=-1)
@@ -137,7 +138,7 @@ def _strings(column: Any, form: type[Blobs]) -> Blobs:
 
 
 def items_of(column: Column) -> Any:
-    return column if isinstance(column, list) else column.to_pylist()
+    return column if isinstance(column, list) else _decoded(column).to_pylist()
 
 
 def column_of(items: list[Any]) -> Column:
@@ -162,9 +163,26 @@ def leaves_of(column: Any) -> Any:
 def _decoded(column: Any) -> Any:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.FixedShapeTensorArray):
+        return _nested(column)
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _nested(tensors: Any) -> Any:
+    """Arrow stores each tensor flat, with its axes in any order. This gives lists of lists."""
+    storage, shape, order = tensors.storage, tensors.type.shape, tensors.type.permutation
+    count, size = len(storage), math.prod(shape)
+    items = storage.values.slice(storage.offset * size, count * size)
+    if order and order != sorted(order):
+        places = np.arange(count * size).reshape(count, *shape)
+        items = items.take(places.transpose(0, *np.add(order, 1)).ravel())
+        shape = [shape[axis] for axis in order]
+    for length in reversed(shape[1:]):
+        items = pa.FixedSizeListArray.from_arrays(items, length)
+    missing = storage.is_null() if storage.null_count else None
+    return pa.FixedSizeListArray.from_arrays(items, shape[0], mask=missing) if shape else items
 
 
 def _is_list(kind: Any) -> bool:

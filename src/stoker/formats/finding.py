@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from stoker.errors import DataError, listing, log
-from stoker.formats import registry
+from stoker.formats import lakes, registry
 from stoker.formats.registry import Format
 from stoker.storage import ranges
 from stoker.storage.paths import Paths
@@ -64,7 +64,8 @@ def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
     if os.path.isfile(path):
         return [os.path.abspath(path)]
     if os.path.isdir(path):
-        files = _walk(os.path.abspath(path), frozenset())
+        folder = os.path.abspath(path)
+        files = lakes.live_files(_walk(folder, frozenset()), folder)
         files = _of_one_format(files, form, path) if sort_out else files
         if not files:
             raise DataError("the folder holds no data files. Check the path.", path)
@@ -80,6 +81,7 @@ def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
     matches = glob.glob(glob.escape(root) + path[len(root) :], recursive=True)
     matches = [match for match in matches if is_data(os.path.basename(match))]
     files = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
+    files = lakes.live_files(files, os.path.abspath(root))
     if not files:
         raise DataError("no file matches this pattern. Check it and the working folder.", path)
     return sorted(files, key=natural)

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, Values, merge, private, size_of, take
+from stoker.batch.values import Batch, Values, concatenate, merge, private, size_of, take
 from stoker.columns.segments import Segments
 from stoker.columns.source import Source
 from stoker.errors import DataError, notice
@@ -28,6 +28,7 @@ from stoker.storage.once import Once
 from stoker.storage.paths import Paths
 
 _BLOCK, _BLOCK_ROWS = 1 << 22, 8192  # the most bytes and rows in a block of a stream
+_PIECE = 1 << 28  # bytes of a row group that are decoded at a time
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -61,15 +62,17 @@ class Parquet(Source):
                 f"{options.folder}: partition keys in folder names are not fields. The "
                 "hidden field _file has them."
             )
+        # A file without rows shows no lengths of lists, and often not even the right types.
+        filled = [footer for footer in footers if footer.metadata.num_rows] or footers
         self.fields = {
-            name: _across_files(footers, name).field(name in options.ragged)
-            for name in _shared_names(footers)
+            name: _across_files(filled, name).field(name in options.ragged)
+            for name in _shared_names(filled)
         }
         self.segments = Segments.of(paths, [footer.metadata.num_rows for footer in footers])
         self._files = [footer.file for footer in footers]
         self._groups = [(f, n) for f in footers for n in range(f.metadata.num_row_groups)]
         self._edges = offsets_of([f.metadata.row_group(n).num_rows for f, n in self._groups])
-        self._sizes = {name: sum(footer.sizes[name] for footer in footers) for name in self.fields}
+        self._sizes = {name: sum(footer.sizes[name] for footer in filled) for name in self.fields}
         self._kept: dict[str, Once[_Kept | None]] = {name: Once() for name in self.fields}
 
     def explain(self, name: str) -> str:
@@ -120,7 +123,8 @@ class Parquet(Source):
         footer, inside = self._groups[number]
         footer.file.check()
         with _opened(footer.file.path, footer.metadata) as file:
-            return arrow.values_of(_read(file, inside, name), self.fields[name])
+            pieces = _pieces(file, inside, name)
+            return concatenate([arrow.values_of(piece, self.fields[name]) for piece in pieces])
 
 
 def _shared_names(footers: list[_Footer]) -> list[str]:
@@ -140,7 +144,17 @@ def _across_files(footers: list[_Footer], name: str) -> arrow.Seen:
             message = f"expected {known.field()} like the first file, found {found.field()}."
             raise DataError(f"{message} Write it with the same schema.", footer.file.path, name)
         known = arrow.widen(known, found)
+    if known.field().dtype.kind == "f":
+        # Nulls or floats in one file make floats of the ints in all, unless that would round any.
+        wide = [footer for footer in footers if footer.columns[name].dtype in (np.int64, np.uint64)]
+        if any(crew.each(partial(_has_large_ints, name), wide)):
+            return arrow.ANYTHING
     return known
+
+
+def _has_large_ints(name: str, footer: _Footer) -> bool:
+    with _opened(footer.file.path, footer.metadata) as file:
+        return bool(footer.metadata.num_rows) and _scanned(file, name).big
 
 
 def _conflict(a: arrow.Seen, b: arrow.Seen) -> bool:
@@ -161,9 +175,12 @@ def _opened(path: str, metadata: Any = None) -> Iterator[Any]:
         raise DataError(f"{message} If it is truncated or damaged, copy it again.", path) from error
 
 
-def _read(file: Any, group: int, name: str) -> Any:
-    top = holder(name, file.schema_arrow.names)
-    return _member(file.read_row_group(group, [top], use_threads=False), name)
+def _pieces(file: Any, group: int, name: str) -> Iterator[Any]:
+    """One column of a row group. An Arrow array holds at most 2 GiB of text or bytes."""
+    top, metadata = holder(name, file.schema_arrow.names), file.metadata.row_group(group)
+    height = -(-metadata.num_rows // (1 + metadata.total_byte_size // _PIECE))
+    for rows in file.iter_batches(height, [group], [top], use_threads=False):
+        yield _member(rows, name)
 
 
 def _member(table: Any, name: str) -> Any:
@@ -215,7 +232,8 @@ def _depends_on_values(declared: arrow.Seen, may_have_nulls: bool, lengths_vary:
 
 def _scanned(file: Any, name: str) -> arrow.Seen:
     filled = (n for n in range(file.num_row_groups) if file.metadata.row_group(n).num_rows)
-    return reduce(arrow.widen, (arrow.seen(_read(file, n, name)) for n in filled))
+    pieces = (piece for group in filled for piece in _pieces(file, group, name))
+    return reduce(arrow.widen, map(arrow.seen, pieces))
 
 
 def _decoded_size(file: Any, name: str, known: arrow.Seen, chunks: list[Any]) -> int:
@@ -245,6 +263,8 @@ def _blocks(fields: dict[str, Field], path: str) -> Iterator[Block]:
         }
 
     with _opened(path) as file:
+        if not file.metadata.num_rows:
+            return
         tops = list(dict.fromkeys(holder(name, file.schema_arrow.names) for name in fields))
         for number in range(file.metadata.num_row_groups):
             group = file.metadata.row_group(number)

@@ -5,13 +5,26 @@ import operator
 
 import numpy as np
 
+from stoker.arrays import DType
 from stoker.columns.arrays import Part
 from stoker.columns.layouts import in_file
 from stoker.columns.source import Source
 from stoker.errors import DataError
+from stoker.formats import npy
 from stoker.formats.options import Options, open_arrays
+from stoker.storage import ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
+
+_SIGNATURES = {
+    b"\x89HDF\r\n\x1a\n": "HDF5",
+    b"PK\x03\x04": "zip, as .npz and .pt files are",
+    b"PAR1\x15": "Parquet",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\0": "xz",
+    b"\x1f\x8b\x08\0": "gzip",
+    b"\x1f\x8b\x08\x08": "gzip",
+}
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -24,6 +37,10 @@ def parse(path: str, options: Options) -> list[Part]:
     dtype, given = np.dtype(options.extra["dtype"]), options.extra.get("shape")
     shape = [operator.index(n) for n in np.atleast_1d(() if given is None else given).tolist()]
     offset = operator.index(options.extra.get("offset") or 0)
+    if options.extra.get("offset") is None and (header := _npy_header(path, dtype.base)):
+        if given is None and not dtype.shape:
+            return npy.parse(path, options)
+        offset = header.size
     if shape[:1] != [-1] and (options.rows != "file" or not shape):
         shape.insert(0, -1)
     shape, dtype = [*shape, *dtype.shape], dtype.base
@@ -43,3 +60,20 @@ def parse(path: str, options: Options) -> list[Part]:
         )
     layout = in_file(file, offset, dtype, (count, *row) if counted else row)
     return [Part(path, {"data": layout})]
+
+
+def _npy_header(path: str, dtype: DType) -> npy.Header | None:
+    """The header of a real .npy file that agrees with `dtype`. Any other header is an error."""
+    with ranges.opened(path) as stream:
+        head = stream.peek(8)
+        header = npy.read_header(stream, path, "data") if head.startswith(b"\x93NUMPY") else None
+    if header is None:
+        kind = next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None)
+    elif header.dtype != dtype or header.fortran:
+        kind = f".npy with {header.dtype}{' in Fortran order' * header.fortran}"
+    else:
+        return header
+    if kind is None:
+        return None
+    message = f"dtype= is for headerless files, but this one's header says that it is {kind}."
+    raise DataError(f"{message} Leave out dtype=, or pass offset= to read its bytes.", path)

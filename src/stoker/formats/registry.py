@@ -9,7 +9,7 @@ from stoker.errors import DataError, listing
 from stoker.storage import ranges
 
 _TEXT = ("encoding",)
-_CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "skip_rows", "text")
+_CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "quote", "skip_rows", "text")
 _HDF5 = ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat"
 _IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")

@@ -22,24 +22,26 @@ def _in_string(byte: int, escaped: bool) -> tuple[bool, bool]:
 
 
 @inline
-def _quoted_end(text: Array, at: int, delimiter: int) -> int:
+def _quoted_end(text: Array, at: int, delimiter: int, quote: int) -> int:
     """The end of a CSV record. A quote counts only at the start of a cell."""
     inside, may_open = False, True
     while at < len(text):
         byte = text[np.uint64(at)]
         if inside:
-            inside, may_open = byte != _QUOTE, True  # a doubled quote closes and opens again
+            inside, may_open = byte != quote, True  # a doubled quote closes and opens again
         elif byte in (_LF, _CR):
             break
         else:
-            inside, may_open = may_open and byte == _QUOTE, byte == delimiter
+            inside, may_open = may_open and byte == quote, byte == delimiter
         at += 1
     return at
 
 
 @kernel
-def split(text: Array, delimiter: int, final: bool, starts: Ints, ends: Ints) -> tuple[int, int]:
-    """Find the records that are not blank: lines, or with a `delimiter` of 0 or more, CSV's.
+def split(
+    text: Array, delimiter: int, quote: int, final: bool, starts: Ints, ends: Ints
+) -> tuple[int, int]:
+    """Find the records that are not blank: lines, or CSV's. -1 stands for no delimiter or quote.
 
     Returns their number, and how many bytes they and the blank ones take. Without `final`, a last
     record that has no line end is left over. It stops early if `starts` is full.
@@ -51,7 +53,7 @@ def split(text: Array, delimiter: int, final: bool, starts: Ints, ends: Ints) ->
             start += 3
         end = start
         if delimiter >= 0:
-            end = _quoted_end(text, start, delimiter)
+            end = _quoted_end(text, start, delimiter, quote)
         else:
             while end < len(text) and text[np.uint64(end)] != _LF:
                 end += 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import LOOSE
-from stoker.batch.values import Batch, as_array, merge, size_of, take
+from stoker.batch.values import Batch, as_array, merge, private, size_of, take
 from stoker.errors import DataError, log
 from stoker.loader.jobs import Job, Recipe
 from stoker.order.orders import window_of
@@ -187,6 +187,7 @@ class _Blocks:
             for name, box in request.wanted.items():
                 parts = [take(held.batch[name], rows) for held, rows, _ in found[name]]
                 values = merge(parts, [places for _, _, places in found[name]])
+                values = private(values, leaf.step.schema.fields[name])
                 if box.span is not None:
                     values = as_array(values)
                     values = values.reshape(len(request.rows), box.span, *values.shape[1:])

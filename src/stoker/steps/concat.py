@@ -33,14 +33,14 @@ class Concat(Step):
         self._offsets = offsets_of([schema.length for schema in schemas])
         self.schema = reduce(Schema.beside, schemas).next(
             length=int(self._offsets[-1]),
-            fields={name: _common(name, [s.fields[name] for s in schemas]) for name in shared},
+            fields={name: _common(name, schemas) for name in shared},
             hidden=first.hidden & set(shared),
             spans=frozenset.intersection(*(schema.spans for schema in schemas)),
         )
 
     def read(self, request: Request) -> Reading:
         labels = np.searchsorted(self._offsets, request.rows, "right") - 1
-        shares = list(groups(labels)) or [(0, labels)]
+        shares = list(groups(labels)) or [(int(np.diff(self._offsets).argmax()), labels)]
         parts = []
         for number, places in shares:
             part = request.part(places)
@@ -66,15 +66,17 @@ class Concat(Step):
         return np.concatenate([*(s.edges(kind)[:-1] + at for s, at in pairs), self._offsets[-1:]])
 
 
-def _common(name: str, fields: list[Field]) -> Field:
-    """The field that holds the rows of all."""
-    common = fields[0]
-    for number, field in enumerate(fields):
+def _common(name: str, schemas: list[Schema]) -> Field:
+    """The field that holds the rows of all. A table without rows has no say in it."""
+    filled = {n: schema.fields[name] for n, schema in enumerate(schemas) if schema.length}
+    first = min(filled, default=0)
+    common = expected = schemas[first].fields[name]
+    for number, field in filled.items():
         merged = _merged(common, field)
         if merged is None:
             raise DataError(
-                f"table {number} has {field} here, but table 0 has {fields[0]}. Make them alike "
-                "first, with .map, .pad or .crop.",
+                f"table {number} has {field} here, but table {first} has {expected}. Make them "
+                "alike first, with .map, .pad or .crop.",
                 field=name,
             )
         common = merged

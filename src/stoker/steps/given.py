@@ -8,7 +8,7 @@ import numpy as np
 from stoker.batch.box import LOOSE
 from stoker.batch.field import Field
 from stoker.batch.rows import to_rows
-from stoker.batch.values import take
+from stoker.batch.values import private, take
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
 
@@ -24,10 +24,13 @@ class Given(Step):
     def read(self, request: Request) -> Reading:
         yield Needs([])
         assert request.given is not None
-        return {
-            name: fit(take(request.given[name], request.rows), box, self, request, name)
-            for name, box in request.wanted.items()
-        }
+        batch = {}
+        for name, box in request.wanted.items():
+            values = take(request.given[name], request.rows)
+            if request.probe:  # the sample is kept for later steps, and other blocks are used once
+                values = private(values, self.schema.fields[name])
+            batch[name] = fit(values, box, self, request, name)
+        return batch
 
     def describe(self, wanted: object) -> str:
         return self._how

@@ -1,6 +1,6 @@
 """`map`: the user's own function, from a dict to a dict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import repeat
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.arrays import Array, DType, Ints, ints
+from stoker.arrays import Array, DType, casts_exactly, ints
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field
@@ -17,13 +17,13 @@ from stoker.batch.rows import field_of, from_rows, to_rows
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects
 from stoker.columns.segments import HIDDEN
-from stoker.errors import DataError, listing
-from stoker.steps import plan
+from stoker.errors import DataError, listing, no_such_field
+from stoker.steps import plan, probing
+from stoker.steps.probing import Probe
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
 _TRIES = 16  # rows that may be unreadable before one shows the fields
-_SURVEY = 64  # rows among which a short and a long one are sought
 
 
 class Map(Step):
@@ -35,15 +35,19 @@ class Map(Step):
         function: Callable[..., Any],
         batched: bool,
         rng: bool,
+        ragged: str | Collection[str] | None = None,
         given: Batch | None = None,
     ) -> None:
         self.inputs = (inner,)
         self._function, self._batched, self._rng = function, batched, rng
+        self._ragged = [ragged] if isinstance(ragged, str) else ragged
         before = inner.schema
         self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
         self.schema = before.next()
         with generators.untouched():
             self._made = self._learn(given)
+        if before.length:
+            self._check_ragged()
         placing = (before.hidden | HIDDEN.keys()) & (before.fields.keys() - self._made.keys())
         self.schema = before.next(
             fields=self._made | {name: before.fields[name] for name in sorted(placing)},
@@ -145,7 +149,7 @@ class Map(Step):
             if _same_type(found.dtype, known.dtype):
                 if found.kind == known.kind or not np.size(flat):
                     return values
-            if isinstance(flat, np.ndarray) and _casts_exactly(flat, known.dtype):
+            if isinstance(flat, np.ndarray) and _can_become(flat, known.dtype):
                 flat = flat.astype(known.dtype)
                 return Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
         place = next((n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0)
@@ -156,52 +160,62 @@ class Map(Step):
         raise plan.error_at(self.inputs[0], request, place, name, message)
 
     def _learn(self, given: Batch | None) -> dict[str, Field]:
-        """The fields that the function makes, from the first row that can be read."""
-        inner = self.inputs[0]
+        """The fields that the function makes: from rows of all lengths, or else from any one."""
+        inner, probes = self.inputs[0], []
+        if not inner.schema.length:
+            return self._learn_without_rows()
+        # A row may be bad, or be one that a later subset leaves out. It fails when it is read.
+        with suppress(Exception):
+            probes = probing.probes(inner, given)
+        for probe in probes:
+            with suppress(Exception):
+                return self._try(probe, given)
         errors = []
-        for first in range(min(inner.schema.length, _TRIES)):
+        for row in range(min(inner.schema.length, _TRIES)):
             try:
-                rows = self._examples(first, given)
-                request = Request(rows, self._given_fields, probe=True, given=given)
-                made = self._call(plan.read(inner, request), request)
+                return self._try(probing.one_row(inner, row), given)
             except DataError as error:
                 errors.append(error)
-                continue
-            return {name: self._field(name, values, len(rows)) for name, values in made.items()}
-        if errors:
-            raise errors[0]
-        fields = {name: inner.schema.fields[name] for name in self._given_fields}
-        with suppress(Exception), np.errstate(all="ignore"):  # an empty table shows a made-up row
-            blank = {name: _blank(field) for name, field in fields.items()}
-            made = self._call(blank, Request(ints([0]), {}))
-            fields = {name: self._field(name, values, 1) for name, values in made.items()}
-        return fields
+        raise errors[0]
 
-    def _examples(self, first: int, given: Batch | None) -> Ints:
-        """One row; or if rows differ in length, a short and a long one, to see if results do."""
+    def _try(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
+        request = Request(probe.rows, self._given_fields, probe=True, given=given)
+        made = self._call(plan.read(self.inputs[0], request), request)
+        return {name: self._field(name, values, probe) for name, values in made.items()}
+
+    def _learn_without_rows(self) -> dict[str, Field]:
+        """From a made-up row, if the function takes it."""
         inner = self.inputs[0]
         fields = {name: inner.schema.fields[name] for name in self._given_fields}
-        varying = [n for n, f in fields.items() if (f.ragged and not f.stacked) or f.kind == "text"]
-        varying = [name for name in varying if name not in HIDDEN]
-        if not varying or inner.schema.python or first:
-            return ints([first])
-        rows = np.arange(min(inner.schema.length, _SURVEY))
-        request = Request(rows, dict.fromkeys(varying, LOOSE), probe=True, given=given)
-        columns = plan.read(inner, request).values()
-        sizes = np.sum([[len(row) for row in as_array(values)] for values in columns], axis=0)
-        shortest = np.where(sizes > 0, sizes, sizes.max()).argmin()  # of those that are not empty
-        return np.unique([shortest, sizes.argmax()])
+        with suppress(Exception), np.errstate(all="ignore"):
+            blank = {name: _blank(field) for name, field in fields.items()}
+            made, probe = self._call(blank, Request(ints([0]), {})), probing.one_row(inner, 0)
+            fields = {name: self._field(name, values, probe) for name, values in made.items()}
+        return fields
 
-    def _field(self, name: str, values: Values, examples: int) -> Field:
+    def _field(self, name: str, values: Values, probe: Probe) -> Field:
         field = field_of(values)
         before = self.inputs[0].schema.fields.get(name)
         if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
-            if examples == 1 and before.ragged and not before.stacked:
+            if name in probe.ragged:
                 field = replace(field, shape=(None, *field.shape[1:]))
             flat = values.values if isinstance(values, Ragged) else values
             if not np.size(flat) and before.kind != "image":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
+        if self._ragged is not None and field.shape and not field.dtype.hasobject:
+            if name in self._ragged:
+                field = replace(field, shape=(None, *field.shape[1:]))
+            else:
+                field = replace(field, shape=np.shape(as_array(values)[0]))
         return replace(field, guessed=True)
+
+    def _check_ragged(self) -> None:
+        for name in self._ragged or ():
+            if name not in self._made:
+                raise no_such_field(name, self._made)
+            if not (field := self._made[name]).shape and field.kind != "object":
+                message = f"the function in .map returns {field}, which has no length to vary."
+                raise DataError(f"{message} Leave it out of ragged=.", field=name)
 
 
 def _for_function(values: Values) -> Any:
@@ -214,13 +228,13 @@ def _same_type(first: DType, second: DType) -> bool:
     return first == second or (first.kind == second.kind and first.kind in "SU")
 
 
-def _casts_exactly(array: Array, dtype: DType) -> bool:
-    if array.dtype == object:
-        return False
-    if not array.size:
-        return True
-    to_numbers = array.dtype.kind in "biu" and dtype.kind in "iuf"
-    return to_numbers and bool((array.astype(dtype) == array).all())
+def _can_become(array: Array, dtype: DType) -> bool:
+    """Floats never become ints, even if these ones could: the next are likely not to."""
+    if array.dtype == object or not array.size:
+        return array.dtype != object
+    kinds = array.dtype.kind + dtype.kind
+    numbers = kinds == "ff" or (kinds[0] in "biu" and kinds[1] in "iuf")
+    return numbers and casts_exactly(array, dtype)
 
 
 def _blank(field: Field) -> Values:

@@ -10,7 +10,7 @@ from stoker.arrays import Array
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, Axis, Box, Shape, Wanted, parse_axes
 from stoker.batch.field import Field
-from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects, take
+from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects, private, take
 from stoker.columns.segments import HIDDEN
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
@@ -84,6 +84,8 @@ class Select(Step):
                 values = take(values, np.arange(len(values)))
             for member in pick.members:
                 values = self._member(values, member, request, name)
+            if used_before:
+                values = private(values, self.schema.fields[name])
             if pushed is None:
                 values = fit(pick.cut(values), box, self, request, name)
             batch[name] = values

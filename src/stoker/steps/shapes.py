@@ -35,6 +35,8 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
         remedy = "Give them one size with Resize or RandomResizedCrop in .transform"
     else:
         remedy = f"Use .pad({name!r})"
+    if any(part.schema.python for part in step.walk()):
+        remedy += f", pass ragged=[{name!r}] to the .map that makes it"
     message = f"its shape is {shapes[odd]}, but another row of the batch has {shapes[0]}."
     raise error_at(step, request, odd, name, f"{message} {remedy}, or pass a collate_fn.")
 

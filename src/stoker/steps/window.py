@@ -10,7 +10,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, ints, offsets_of
 from stoker.batch.box import SHAPE, Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, Values, as_array, take
+from stoker.batch.values import Batch, Values, as_array, private, take
 from stoker.errors import log
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded
@@ -80,6 +80,7 @@ class Window(Step):
                 values = found[name]
                 if together:
                     values = take(values, _places(pushed[name].offsets, union, count))
+                    values = private(values, self.schema.fields[name])
                 if box.form == "shape":
                     batch[name] = wanted[name].cut_shapes(self._shapes(name, as_array(values)))
                 else:

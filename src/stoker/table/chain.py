@@ -1,6 +1,6 @@
 """The steps that tables and streams share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Self
 
@@ -56,12 +56,19 @@ class Chain:
         """
         return self._then(Select(self._inner(), fields))
 
-    def map(self, fn: Callable[..., Any], batched: bool = False, rng: bool = False) -> Self:
+    def map(
+        self,
+        fn: Callable[..., Any],
+        batched: bool = False,
+        rng: bool = False,
+        ragged: str | Collection[str] | None = None,
+    ) -> Self:
         """Replace each row, or with `batched` each batch, by the dict that `fn` returns for it.
 
-        With `rng`, `fn` also gets a NumPy generator. It is called once now, to learn its fields.
+        It is called on a few rows now, to learn its fields. `ragged` says which of them vary in
+        length, and `[]` that none does. With `rng`, `fn` also gets a NumPy generator.
         """
-        return self._then(Map(self._inner(), fn, batched, rng, self._sample()))
+        return self._then(Map(self._inner(), fn, batched, rng, ragged, self._sample()))
 
     def lookup(
         self, field: str, vocab: Mapping[str, int] | Iterable[str], unknown: int | None = None

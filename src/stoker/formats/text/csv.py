@@ -8,18 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from stoker.arrays import ranges
 from stoker.batch.field import Field
 from stoker.columns.source import Source
 from stoker.errors import DataError, no_such_field, notice
 from stoker.formats import arrow
 from stoker.formats.blocks import Streamed
 from stoker.formats.options import Options
+from stoker.formats.text import quoting
 from stoker.formats.text.decoding import Decoded, not_text
-from stoker.formats.text.records import Asked, Records, split
-from stoker.formats.text.sniffing import cells_of, sniff
+from stoker.formats.text.records import Asked, Records, blocks, split
+from stoker.formats.text.sniffing import NUMBER, cells_of, decimal_mark, doubtful_mark, sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
+from stoker.storage.once import Once
 from stoker.storage.paths import Paths
 
 _MISSING = pa.array(ConvertOptions().null_values)
@@ -46,12 +47,14 @@ class Csv:
         text = given.get("text") or ()
         self._text = [text] if isinstance(text, str) else list(text)
         self._explained = set(self._text)
+        self._told_of_quotes = False
         self.path, self._encoding = path, given.get("encoding")
         self._layout = layout = sniff(path, given | {"text": self._text})
-        self.delimiter = ord(layout.delimiter)
+        self.marks = layout.marks
+        self._watches_quotes = "quote" not in given
         self.skipped, self.hidden = layout.skipped, layout.idle
         self.header: tuple[str, ...] | None = layout.names or None
-        self._marks = layout.decimal or (".," if layout.delimiter == ";" else ".")
+        self._late_decimal: Once[str] = Once()
         self._grouped = bool(given.get("decimal"))
         for name in self._text:
             if layout.names and name not in layout.names:
@@ -65,8 +68,11 @@ class Csv:
         wanted = dict.fromkeys(names) if wanted is None else wanted
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
-        if records.line and self._has_empty_rows(records):
-            notice(f"{self.path}: rows whose cells are all empty are skipped.")
+        if records.line and self._watches_quotes:  # only a pass from the start knows the lines
+            if doubt := quoting.doubt(records, self.marks, len(names)):
+                if not self._told_of_quotes:
+                    self._told_of_quotes = True
+                    notice(doubt)
         cells, columns = self._cells(records, list(wanted)), {}
         for name, field in wanted.items():
             columns[name] = column = self._typed(cells[name].combine_chunks(), name, field)
@@ -77,12 +83,14 @@ class Csv:
     def _cells(self, records: Records, names: list[str]) -> Any:
         """An Arrow table of some columns, as text."""
         text = records.joined()
-        closed = len(split(text, self.delimiter, final=False)[0])
+        closed = len(split(text, self.marks, final=False)[0])
         if closed < len(records):
-            raise records.error(closed, "a quote opens here and never closes. Close or remove it.")
+            message = "a quote opens here and never closes. Close it, or pass quote=None."
+            raise records.error(closed, message)
         source, size = pa.BufferReader(pa.py_buffer(text.data)), min(len(text) + 1, 2**31 - 1)
         reading = ReadOptions(use_threads=False, block_size=size, column_names=self._layout.names)
-        parsing = ParseOptions(delimiter=self._layout.delimiter, newlines_in_values=True)
+        delimiter, quote = self.marks.delimiter, self.marks.quote or False
+        parsing = ParseOptions(delimiter=delimiter, quote_char=quote, newlines_in_values=True)
         types = dict.fromkeys(names, pa.string())
         converting = ConvertOptions(column_types=types, include_columns=names)
         try:
@@ -93,15 +101,34 @@ class Csv:
             raise self._fault(records, "its quotes are out of place")
         return table
 
-    def _has_empty_rows(self, records: Records) -> bool:
-        starts, stops = records.ends[:-1] + 1, records.starts[1:]
-        return bool((records.text[ranges(starts, stops - starts)] == self.delimiter).any())
+    def _decimal(self, values: Any) -> str:
+        """The file's decimal mark, if these cells need one.
+
+        It must be one for the whole file. Chosen by the cells at hand, it would make `1,234` one
+        number when its block is parsed and another when its batch is.
+        """
+        if self._layout.decimal or not _numbers_with_marks(values):
+            return self._layout.decimal or "."
+        return self._late_decimal.get(self._find_decimal)
+
+    def _find_decimal(self) -> str:
+        """Reads on from the start of the file, up to the first number that shows the mark."""
+        doubtful = None
+        for records in blocks(self.decoded(), self):
+            columns = self._cells(records, list(self._layout.numeric)).columns
+            numbers = [n for column in columns for n in _numbers_with_marks(_present(column))]
+            if mark := decimal_mark(numbers, self.path):
+                return mark
+            doubtful = doubtful or doubtful_mark(numbers, self.path)
+        if doubtful:
+            raise doubtful
+        return "."
 
     def _explain_text(self, records: Records, name: str, cells: Any) -> None:
         """Says why a column that looks like numbers is text."""
         if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() <= len(cells):
             return
-        plain = rf"^\s*([-+]?\d{{1,15}}([{self._marks}]\d*)?)?\s*$"
+        plain = rf"^\s*([-+]?\d{{1,15}}([{self._layout.decimal or '.,'}]\d*)?)?\s*$"
         place = max(pc.index(pc.match_substring_regex(cells, plain), False).as_py(), 0)
         self._explained.add(name)
         message = (
@@ -112,15 +139,13 @@ class Csv:
 
     def _typed(self, cells: Any, name: str, field: Field | None) -> Any:
         if name not in self._text and not (field and field.kind == "text"):
-            trimmed = pc.utf8_trim_whitespace(cells)
-            values = pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
+            values = _present(cells)
             if values.null_count == len(values):
                 return pa.nulls(len(values))
             if _all(pc.is_in(values.drop_null(), _TRUTHS)):
                 return pc.starts_with(values, "t", ignore_case=True)
-            for mark in self._marks:
-                with suppress(pa.ArrowInvalid):
-                    return self._numbers(values, mark, field)
+            with suppress(pa.ArrowInvalid):
+                return self._numbers(values, self._decimal(values), field)
         return pc.utf8_ltrim(cells, " ") if self._layout.spaced else cells
 
     def _numbers(self, values: Any, mark: str, field: Field | None) -> Any:
@@ -152,13 +177,27 @@ class Csv:
                 record.decode()
             except UnicodeError:
                 return not_text(self.path, records.line_of(place) or 1)
-            if (found := len(cells_of(record, self._layout.delimiter))) != expected:
+            if (found := len(cells_of(record, self.marks))) != expected:
                 return records.error(
                     place,
-                    f"expected {expected} cells split by {self._layout.delimiter!r}, found {found} "
-                    f"in {record[:60]!r}. Mend the line, or pass delimiter=, skip_rows= or names=.",
+                    f"expected {expected} cells split by {self.marks.delimiter!r}, found {found} "
+                    f"in {record[:60]!r}. Mend the line, or pass delimiter=, quote=None, "
+                    "skip_rows= or names=.",
                 )
         return records.error(0, f"the text from here on is not CSV ({reason}). Check its quotes.")
+
+
+def _present(cells: Any) -> Any:
+    """Trimmed, with nulls for what spells a missing value."""
+    trimmed = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
+
+
+def _numbers_with_marks(values: Any) -> list[str]:
+    """The cells that have a point or a comma, if all cells are numbers."""
+    marked = values.filter(pc.match_substring_regex(values, "[.,]"))
+    numeric = len(marked) and _all(pc.match_substring_regex(marked, f"^{NUMBER.pattern}$"))
+    return marked.to_pylist() if numeric else []
 
 
 def _all(mask: Any) -> bool:

@@ -20,12 +20,13 @@ from stoker.formats import arrow
 from stoker.formats.blocks import Streamed
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import Decoded, not_text
-from stoker.formats.text.records import Asked, Records
+from stoker.formats.text.records import Asked, Marks, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.storage.paths import Paths
 
 DEEPEST = 200
+_LINES = Marks()
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -40,7 +41,7 @@ def open_stream(paths: Paths, options: Options) -> Streamed:
 class JsonLines:
     encoding: str | None
     path: str
-    delimiter: int = -1
+    marks: Marks = _LINES
     skipped: int = 0
     numbered: bool = True
     clash: arrow.Seen = arrow.ANYTHING

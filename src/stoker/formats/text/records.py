@@ -2,20 +2,27 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, offsets_of
+from stoker.arrays import Array, Ints, address, offsets_of, ranges
 from stoker.batch.field import Field
-from stoker.errors import DataError
+from stoker.errors import DataError, notice
 from stoker.formats.arrow import Column, Seen
 
 LONGEST_LINE = 1 << 27
 _BLOCK = 1 << 19
 
 Asked = dict[str, Field | None]  # columns to parse, each with its field if that is known
+
+
+class Marks(NamedTuple):
+    """The characters that part and enclose the cells of CSV. "" is none."""
+
+    delimiter: str = ""
+    quote: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +70,7 @@ class Dialect(Protocol):
     """How one file is written."""
 
     path: str
-    delimiter: int  # of CSV, or -1
+    marks: Marks
     skipped: int  # records before the data
     numbered: bool  # whether lines of the decoded text are those of the file
     clash: Seen  # what a column is if its values are of different kinds
@@ -84,12 +91,13 @@ class Text(Protocol):
     def __iter__(self) -> Iterator[bytes | bytearray]: ...
 
 
-def split(text: Array, delimiter: int, final: bool = True) -> tuple[Ints, Ints, int]:
+def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, int]:
     """Where records start and end, and how many bytes were used."""
     parts, used, room = [], 0, len(text) // 64 + 16
+    codes = [ord(mark) if mark else -1 for mark in marks]
     while True:
         starts, ends = np.empty((2, room), np.int64)
-        count, taken = kernels.lines.split(text[used:], delimiter, final, starts, ends)
+        count, taken = kernels.lines.split(text[used:], codes[0], codes[1], final, starts, ends)
         parts.append(np.stack([starts[:count], ends[:count]]) + used)
         used += taken
         if count < room:
@@ -108,12 +116,14 @@ def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Re
             pending += chunk
         final = len(pending) < goal
         text = np.frombuffer(pending, np.uint8)
-        starts, ends, used = split(text, dialect.delimiter, final)
+        starts, ends, used = split(text, dialect.marks, final)
         if not final and used == len(text) and pending.endswith(b"\r") and len(starts):
             starts, ends, used = starts[:-1], ends[:-1], int(starts[-1])  # a line feed may follow
         first_line = line if dialect.numbered else None
         found = Records(text[:used], starts, ends, dialect.path, offset, first_line, row)
         skip = max(-row, 0)
+        if dialect.marks.delimiter and _has_empty_rows(found, skip, dialect.marks.delimiter):
+            notice(f"{dialect.path}: rows whose cells are all empty are skipped.")
         if len(found) > skip:
             yield found[skip:]
         if final:
@@ -126,6 +136,13 @@ def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Re
             problem = f"this record is longer than the limit of {LONGEST_LINE >> 20} MiB."
             remedy = "Check its line ends and quotes."
             raise DataError(f"{problem} {remedy}", dialect.path, row=max(row, 0), line=line)
+
+
+def _has_empty_rows(records: Records, skip: int, delimiter: str) -> bool:
+    """Whether a delimiter stands between records, after the first `skip`."""
+    starts, stops = np.append(0, records.ends), np.append(records.starts, len(records.text))
+    between = records.text[ranges(starts[skip:], (stops - starts)[skip:])]
+    return bool((between == ord(delimiter)).any())
 
 
 def no_records(path: str) -> DataError:

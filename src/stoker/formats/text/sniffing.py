@@ -4,19 +4,21 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import filterfalse, islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from stoker.errors import DataError, notice
 from stoker.formats.text.decoding import Decoded
-from stoker.formats.text.records import Records, split
+from stoker.formats.text.records import Marks, Records, split
 
 _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
 _FEW_LINES, _ROWS = 8, 500
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+_CHOOSE_DECIMAL = "Pass decimal='.' or decimal=','."
+NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = re.compile(r"|na|n/a|nan|null|#n/a|\?|-?inf", re.IGNORECASE)
+_NAME = re.compile(r"[^\W\d]\w*( \w+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: the mark may mean either
 
 
@@ -24,21 +26,23 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: the mark
 class Layout:
     """`decimal` is "" if no number in the sample shows it. `idle` columns have no name or value."""
 
-    delimiter: str
+    marks: Marks
     skipped: int
     names: tuple[str, ...]
     decimal: str
     idle: frozenset[str] = frozenset()
     spaced: bool = False  # a space follows each delimiter
+    numeric: tuple[str, ...] = ()  # the columns that hold nothing but numbers so far
 
 
 def sniff(path: str, given: dict[str, Any]) -> Layout:
     """`given` has the user's keywords, which overrule what the file suggests."""
     sample, skip = _sample(path, given.get("encoding")), given.get("skip_rows")
-    delimiter = _stated_delimiter(sample, given) or _delimiter(sample, path, skip or 0)
-    rows = _rows(sample, delimiter)
+    quote = _character("quote", given.get("quote", '"') or "")
+    delimiter = _stated_delimiter(sample, given) or _delimiter(sample, quote, path, skip or 0)
+    rows = _rows(sample, marks := Marks(delimiter, quote))
     if not rows[skip or 0 :]:
-        return Layout(delimiter, len(rows), (), ".")
+        return Layout(marks, len(rows), (), ".")
     skip = _titles(rows, path) if skip is None else skip
     first, rest = rows[skip], rows[skip + 1 :]
     header, names = _header_and_names(first, rest, given, path)
@@ -46,20 +50,28 @@ def sniff(path: str, given: dict[str, Any]) -> Layout:
     unnamed = [n for n, cell in enumerate(first) if header and not cell.strip()]
     idle = frozenset(names[n] for n in unnamed if not any(row[n].strip() for row in body))
     text = given.get("text", ())
-    numeric = [n for n, name in enumerate(names) if name not in text and _is_numeric(body, n)]
-    numbers = [row[n].strip() for row in body for n in numeric]
-    decimal = given.get("decimal") or _decimal(numbers, delimiter, path)
+    cells = {name: _filled(body, n) for n, name in enumerate(names) if name not in text}
+    numeric = {name: own for name, own in cells.items() if all(map(NUMBER.fullmatch, own))}
+    # Between other delimiters "3,10" is as likely to be a list as a number, and stays text.
+    decimal = given.get("decimal") or ("" if delimiter == ";" else ".")
+    if not decimal:
+        numbers = [number for own in numeric.values() for number in own]
+        decimal = decimal_mark(numbers, path)
+        if not decimal and (error := doubtful_mark(numbers, path)):
+            raise error
     if decimal not in ("", ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    return Layout(delimiter, skip + header, names, decimal, idle, _is_spaced(first, body))
+    return Layout(marks, skip + header, names, decimal, idle, _is_spaced(first, body), (*numeric,))
 
 
-def cells_of(record: bytes, delimiter: str) -> list[str]:
+def cells_of(record: bytes, marks: Marks) -> list[str]:
     text = record.decode(errors="replace").replace("\0", " ")
+    if not marks.quote:
+        return text.split(marks.delimiter)
     try:
-        return next(csv.reader([text], delimiter=delimiter))
+        return next(csv.reader([text], delimiter=marks.delimiter, quotechar=marks.quote))
     except csv.Error:  # a cell beyond the module's limit
-        return re.sub(r'"[^"]*"', "x", text).split(delimiter)
+        return "x".join(text.split(marks.quote)[::2]).split(marks.delimiter)
 
 
 def _sample(path: str, encoding: str | None) -> bytes:
@@ -76,29 +88,38 @@ def _sample(path: str, encoding: str | None) -> bytes:
     return sample[:_SAMPLE] if sample.count(b"\n", 0, _SAMPLE) > _FEW_LINES else sample
 
 
-def _rows(sample: bytes, delimiter: str) -> list[list[str]]:
+def _rows(sample: bytes, marks: Marks) -> list[list[str]]:
     text = np.frombuffer(bytearray(sample), np.uint8)
-    starts, ends, _ = split(text, ord(delimiter), final=False)
+    starts, ends, _ = split(text, marks, final=False)
     if not len(starts):
-        starts, ends, _ = split(text, ord(delimiter))
+        starts, ends, _ = split(text, marks)
     records = Records(text, starts, ends, "").each()
-    return [cells_of(record, delimiter) for record in islice(records, _ROWS)]
+    return [cells_of(record, marks) for record in islice(records, _ROWS)]
 
 
-def _stated_delimiter(sample: bytes, given: dict[str, Any]) -> str | None:
+def _character(option: str, value: str) -> str:
+    if not isinstance(value, str) or len(value) > 1 or not value.isascii():
+        raise ValueError(f"{option} must be one ASCII character, not {value!r}")
+    return value
+
+
+def _stated_delimiter(sample: bytes, given: dict[str, Any]) -> str:
     """The user's, or else that of a first line such as "sep=;", which Excel understands."""
     line = re.match(rb'(?:\xef\xbb\xbf)?"?sep=(.)"?\r?\n', sample)
-    delimiter = given.get("delimiter") or (line[1].decode("latin-1") if line else None)
-    if delimiter and (len(delimiter) != 1 or not delimiter.isascii()):
-        raise ValueError(f"delimiter must be one ASCII character, not {delimiter!r}")
-    return delimiter
+    stated = given.get("delimiter") or (line[1].decode("latin-1") if line else "")
+    return _character("delimiter", stated)
 
 
-def _delimiter(sample: bytes, path: str, skip: int) -> str:
+def _delimiter(sample: bytes, quote: str, path: str, skip: int) -> str:
     """The one that gives the most rows the same width. A tie goes to the rarer in text."""
-    scores = {delimiter: _evenness(sample, delimiter, skip) for delimiter in "\t;,|"}
+    scores = {mark: _evenness(sample, Marks(mark, quote), skip) for mark in "\t;,|"}
     best = max(scores, key=scores.__getitem__)
     if scores[best]:
+        rivals = [mark for mark, score in scores.items() if score == scores[best]]
+        rivals += ["\t"] if ".tsv" in path.lower() else []
+        if best != "\t" and (rival := next((mark for mark in rivals if mark != best), None)):
+            message = f"{path} is split at {best!r}, but {rival!r} may be meant."
+            notice(f"{message} Pass delimiter= to settle it.")
         return best
     if re.match(rb"([-+]?\d[\d.eE+-]* )+[-+]?\d[\d.eE+-]*\r?\n", sample):  # np.savetxt's
         return " "
@@ -107,12 +128,12 @@ def _delimiter(sample: bytes, path: str, skip: int) -> str:
     return ";" if re.search(rb"\n[-+]?\d+,\d+\r?\n", sample) else ","
 
 
-def _evenness(sample: bytes, delimiter: str, skip: int) -> float:
+def _evenness(sample: bytes, marks: Marks, skip: int) -> float:
     """The share of rows that have the usual width, or 0 if they are one column."""
-    widths = [len(row) for row in _rows(sample, delimiter)[skip:]]
+    widths = [len(row) for row in _rows(sample, marks)[skip:]]
     if not widths or (width := _usual(widths)) <= 1:
         return 0
-    if delimiter == "," and widths[:2] == [1, width]:
+    if marks.delimiter == "," and widths[:2] == [1, width]:
         if re.match(rb"[^\n]*\n[-+]?\d+,\d+\r?\n", sample):  # one name above decimal commas
             return 0
     return widths.count(width) / len(widths)
@@ -128,9 +149,9 @@ def _titles(rows: list[list[str]], path: str) -> int:
     width = _usual([len(row) for row in rows])
     table = (n for n, row in enumerate(rows) if not _is_title(row, rows[n + 1 : n + 3], width))
     count = next(table, 0)
-    if count and not rows[0][0].startswith("sep="):
+    if count > rows[0][0].startswith("sep="):
         message = f"{path}: skipping {count} rows above the table, from {rows[0][0]!r:.40}."
-        notice(f"{message} Pass skip_rows= to settle it.")
+        notice(f"{message} Pass skip_rows= to settle it, or delimiter= if they are data.")
     return count
 
 
@@ -144,11 +165,11 @@ def _is_title(row: list[str], below: list[list[str]], width: int) -> bool:
     if not only_first_cell:
         return False
     above_title = width > 2 and len(below) > 1 and not any(following[1:])
-    return len(row) < width or above_names or (above_title and not _NUMBER.fullmatch(row[0]))
+    return len(row) < width or above_names or (above_title and not NUMBER.fullmatch(row[0]))
 
 
 def _is_name(cell: str) -> bool:
-    return bool(cell.strip()) and not _NUMBER.fullmatch(cell.strip())
+    return bool(cell.strip()) and not NUMBER.fullmatch(cell.strip())
 
 
 def _is_spaced(first: list[str], body: list[list[str]]) -> bool:
@@ -157,10 +178,13 @@ def _is_spaced(first: list[str], body: list[list[str]]) -> bool:
     return all(any(cell.startswith(" ") for cell in row[1:]) for row in body)
 
 
-def _is_numeric(rows: list[list[str]], column: int) -> bool:
+def _filled(rows: list[list[str]], column: int) -> list[str]:
     cells = [row[column].strip() for row in rows if column < len(row)]
-    cells = [cell for cell in cells if not _MISSING.fullmatch(cell)]
-    return bool(cells) and all(map(_NUMBER.fullmatch, cells))
+    return [cell for cell in cells if not _MISSING.fullmatch(cell)]
+
+
+def _is_numeric(rows: list[list[str]], column: int) -> bool:
+    return bool(cells := _filled(rows, column)) and all(map(NUMBER.fullmatch, cells))
 
 
 def _header_and_names(
@@ -185,8 +209,11 @@ def _header_and_names(
 def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
     """It has one, unless the columns of numbers start with numbers too."""
     heads = {n: cell.strip() for n, cell in enumerate(first) if _is_numeric(rest or [first], n)}
-    numbers = [n for n, cell in heads.items() if _NUMBER.fullmatch(cell)]
+    numbers = [n for n, cell in heads.items() if NUMBER.fullmatch(cell)]
     worded = any(_is_name(cell) and not _MISSING.fullmatch(cell) for cell in heads.values())
+    if not worded and not numbers and rest and not _stands_out(first, rest):
+        message = f"{path}: the first row, {first[:5]!r:.200}, is taken for a header."
+        notice(f"{message} Pass header=False if it is data, or header=True to settle it.")
     if worded or not numbers:
         return True
     if rest and _counts_up(first, numbers) and not _counts_up(rest[0], numbers):
@@ -197,6 +224,23 @@ def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
     return False
 
 
+def _stands_out(first: list[str], rest: list[list[str]]) -> bool:
+    """Whether a first row of text has a name that is unlike its column, and no cell that recurs."""
+    columns = [(cell.strip(), _filled(rest, n)) for n, cell in enumerate(first)]
+    if any(head in cells for head, cells in columns):
+        return False
+    return any(
+        _NAME.fullmatch(head) and 10 * list(map(_form, cells)).count(_form(head)) < len(cells)
+        for head, cells in columns
+        if not _MISSING.fullmatch(head)
+    )
+
+
+def _form(cell: str) -> str:
+    """The kinds of characters in a cell: "img_07.png" and "cat_1.jpg" both give "a_0.a"."""
+    return re.sub(r"[^\W\d_]+", "a", re.sub(r"\d+", "0", cell))
+
+
 def _counts_up(row: list[str], columns: list[int]) -> bool:
     cells = [row[n].strip() for n in columns if n < len(row)]
     if len(cells) < 2 or not all(map(str.isdecimal, cells)):
@@ -204,20 +248,20 @@ def _counts_up(row: list[str], columns: list[int]) -> bool:
     return all(int(b) - int(a) == 1 for a, b in pairwise(cells))
 
 
-def _decimal(numbers: list[str], delimiter: str, path: str) -> str:
+def decimal_mark(numbers: list[str], path: str) -> str:
     """The decimal mark, or "" if no number shows it."""
-    if delimiter != ";":
-        return "."  # here "3,10" is as likely to be a list as a number, and stays text
-    sure, doubtful = set[str](), []
-    for number in numbers:
-        if _GROUPED.fullmatch(number):
-            doubtful.append(number)
-        elif (last := re.search(r"([.,])\d*([eE].*)?$", number)) and number.count(last[1]) == 1:
-            sure.add(last[1])
-    remedy = "Pass decimal='.' or decimal=','."
-    if len(sure) > 1:
-        raise DataError(f"numbers have both marks. {remedy}", path)
-    if doubtful and not sure:
-        problem = f"in {doubtful[0]!r}, the mark may stand before decimals or thousands."
-        raise DataError(f"{problem} {remedy}", path)
-    return sure.pop() if sure else ""
+    marks = set()
+    for number in filterfalse(_GROUPED.fullmatch, numbers):
+        if (last := re.search(r"([.,])\d*([eE].*)?$", number)) and number.count(last[1]) == 1:
+            marks.add(last[1])
+    if len(marks) > 1:
+        raise DataError(f"numbers have both marks. {_CHOOSE_DECIMAL}", path)
+    return marks.pop() if marks else ""
+
+
+def doubtful_mark(numbers: list[str], path: str) -> DataError | None:
+    """The error for the first number that cannot be read without knowing the decimal mark."""
+    for number in filter(_GROUPED.fullmatch, numbers):
+        problem = f"in {number!r}, the mark may stand before decimals or thousands."
+        return DataError(f"{problem} {_CHOOSE_DECIMAL}", path)
+    return None

@@ -125,12 +125,12 @@ class TextTable(Source):
     def _parse(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
         files = self._block_files[numbers]
         # JSON files are all written alike, so their lines can be parsed in one go.
-        kinds = files if self._dialects[0].delimiter >= 0 else np.zeros_like(files)
+        kinds = files if self._dialects[0].marks.delimiter else np.zeros_like(files)
         parts, places = [], []
         for _, picks in groups(kinds):
             dialect = self._dialects[files[picks[0]]]
             text = self._gather(rows[picks], numbers[picks])
-            starts, ends, _ = split(text, dialect.delimiter)
+            starts, ends, _ = split(text, dialect.marks)
             if len(starts) != len(picks):
                 message = "the file has changed since it was indexed. Open it again."
                 raise DataError(message, dialect.path)

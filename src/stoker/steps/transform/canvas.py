@@ -63,8 +63,6 @@ class Canvas:
                 raise Unfit
         self._maps = []
         for size, (before, after) in zip(self.size, sides, strict=True):
-            if mode in ("reflect", "symmetric") and max(before, after) >= size:
-                raise Unfit
             if mode == "constant":
                 self._maps.append(ints([-1] * before + list(range(size)) + [-1] * after))
             else:

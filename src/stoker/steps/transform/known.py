@@ -82,7 +82,7 @@ def _spatial(part: Any, name: str, pil: bool) -> list[ops.Operation]:
         case "CenterCrop":
             return [ops.CenterCrop(_size(part))]
         case "Pad":
-            return [_pad(part, part.padding)]
+            return [_pad(part, part.padding, pil)]
         case "RandomCrop":
             padding = part.padding
             if padding and ".v2." in type(part).__module__:  # it keeps left, right, top, bottom
@@ -91,7 +91,7 @@ def _spatial(part: Any, name: str, pil: bool) -> list[ops.Operation]:
                 mode = part.padding_mode
                 raise NotKnown(f"RandomCrop has pad_if_needed with padding_mode={mode!r}")
             crop = ops.RandomCrop(_size(part), _fill(part) if part.pad_if_needed else None)
-            return [crop] if padding is None else [_pad(part, padding), crop]
+            return [crop] if padding is None else [_pad(part, padding, pil), crop]
         case "RandomErasing" if not pil:
             value = None if part.value is None or isinstance(part.value, str) else part.value
             return [ops.Erase(part.p, part.scale, part.ratio, value)]
@@ -127,9 +127,9 @@ def _fill(part: Any) -> Any:
     return values
 
 
-def _pad(part: Any, padding: Any) -> ops.Pad:
+def _pad(part: Any, padding: Any, pil: bool) -> ops.Pad:
     sides = list(padding) if isinstance(padding, tuple | list) else [padding]
     if len(sides) not in (1, 2, 4) or not all(isinstance(n, int) and n >= 0 for n in sides):
         raise NotKnown(f"{_name(part)} has padding={padding!r}")
     left, top, right, bottom = (sides * 4)[:4]
-    return ops.Pad(((top, bottom), (left, right)), part.padding_mode, _fill(part))
+    return ops.Pad(((top, bottom), (left, right)), part.padding_mode, _fill(part), pil)

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch.nn.functional import interpolate
 
 from stoker import kernels
 from stoker.arrays import Array, ints
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.steps.transform.canvas import Canvas, Shades, Unfit
+from stoker.steps.transform.resizing import resized
 
 _ATTEMPTS = 10  # at a box that fits, as in torchvision
 Pair = tuple[float, float]
@@ -50,8 +49,13 @@ class Pad(Operation):
     sides: tuple[tuple[int, int], tuple[int, int]]  # above and below, left and right
     mode: str
     fill: Any
+    pil: bool
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
+        if not self.pil and self.mode in ("reflect", "symmetric"):  # torch mirrors only once
+            room = np.subtract(canvas.size, self.mode == "reflect")
+            if (np.max(self.sides, axis=1) > room).any():
+                raise Unfit
         canvas.pad(self.sides, self.mode, self.fill)
         return canvas
 
@@ -149,7 +153,7 @@ class Resize(Operation):
             if self.longest is not None and long > self.longest:
                 short, long = int(self.longest * short / long), self.longest
             size = (long, short) if canvas.size[1] <= canvas.size[0] else (short, long)
-        return canvas if size == canvas.size else Canvas(_resized(canvas.view(), size, self.mode))
+        return canvas if size == canvas.size else Canvas(resized(canvas.view(), size, self.mode))
 
 
 @dataclass
@@ -165,7 +169,7 @@ class RandomResizedCrop(Operation):
         for image, own in zip(canvas.view(), draws.tolist(), strict=True):
             top, left, height, width = self._box(*canvas.size, own)
             part = image[None, :, top : top + height, left : left + width]
-            results.append(_resized(part, self.size, self.mode))
+            results.append(resized(part, self.size, self.mode))
         return Canvas(results[0] if len(results) == 1 else np.concatenate(results))
 
     def reach(self, draws: Array, height: int, width: int) -> int:
@@ -191,13 +195,3 @@ class RandomResizedCrop(Operation):
 
 def _between(limits: Any, draws: Any) -> Any:
     return limits[0] + (limits[1] - limits[0]) * draws
-
-
-def _resized(images: Array, size: tuple[int, int], mode: str) -> Array:
-    if images.dtype not in (np.uint8, np.float32, np.float64) or not images.size or min(size) < 1:
-        raise Unfit
-    if images.dtype == np.uint8:  # torch's quick kernel for bytes wants channels last
-        images = np.ascontiguousarray(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
-    tensor = interpolate(torch.from_numpy(images), size, mode=mode, antialias=True)
-    result: Array = tensor.numpy()
-    return result

@@ -174,6 +174,7 @@ class Transform(Step):
             except DataError as error:
                 errors.append(error)
                 continue
+            self._check_program(image[0], request)
             if self.program is None:
                 return replace(field, guessed=True)
             if self.program.sizing:
@@ -184,6 +185,20 @@ class Transform(Step):
         if errors:
             raise errors[0]
         return before
+
+    def _check_program(self, image: Any, request: Request) -> None:
+        """Give up a random program that cannot take such images.
+
+        torchvision would stand in for it on Stoker's threads, whose draws from the global
+        generator no seed can replay. As the user's own Python, it is seeded for each batch.
+        """
+        if self.program is not None and self.program.draws:
+            planes = self._planes(self._pixels(image, request, 0, None)[None])
+            try:
+                self.program.run(planes, self.program.draw(request.keys_for(self))).render()
+            except Unfit:
+                self.program = None
+                self.obstacle = f"its options are not known for images of {planes.dtype}"
 
 
 def _is_encoded(field: Field) -> bool:

@@ -1,0 +1,109 @@
+"""Tells data from the other files that Spark, Hive and table formats leave in a folder.
+
+Jobs write to a work folder first, and one that fails leaves it behind. Delta, Iceberg and Hudi
+never change a file: an update writes a new one, and only a log says that the old one is dead.
+"""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from stoker.errors import DataError, notice
+from stoker.storage import ranges
+
+_WORK = re.compile(
+    r"_(temporary|spark_metadata|delta_log|change_data|impala_insert_staging|SCRATCH.*)|"
+    r"_(task_)?tmp\..*|__magic.*"
+)
+_LOG_FILE = re.compile(r"(\d{20})\.(json|checkpoint(?:\.\d+\.(\d+))?\.parquet)")
+_PARQUET = (".parquet", ".pq")
+_NAME_FILES = "Pass the list of its live files, which its own library gives."
+
+
+def live_files(files: list[str], root: str) -> list[str]:
+    """Those of the files found under `root` that hold rows of the table."""
+    prefix = os.path.join(root, "")
+    if not any(path.endswith(_PARQUET) or f"{os.sep}_" in path for path in files):
+        return files
+
+    @functools.cache
+    def is_left_out(name: str, parquet: bool) -> bool:
+        # Arrow and Spark skip all names with an underscore, but cameras name pictures so.
+        return bool(_WORK.fullmatch(name)) or (parquet and name[:1] == "_" and "=" not in name)
+
+    table_of, kept = functools.cache(_delta_table), []
+    live = functools.cache(_delta_files)
+    for path in files:
+        parquet = path.endswith(_PARQUET)
+        names = path.removeprefix(prefix).split(os.sep)
+        if skipped := next((name for name in names if is_left_out(name, parquet)), None):
+            if skipped != "_delta_log":
+                notice(f"{root}: {skipped} is left out, as a job's work files. Name it to read it.")
+        elif not (table := parquet and table_of(os.path.dirname(path))) or path in live(table):
+            kept.append(path)
+    return kept
+
+
+def _delta_table(folder: str) -> Path | None:
+    """The Delta table that a folder is part of. Tables of other kinds are refused."""
+    for table in (Path(folder), *Path(folder).parents):
+        if (table / "_delta_log").is_dir():
+            return table
+        iceberg = any(table.glob("metadata/*.metadata.json"))
+        if iceberg or (table / ".hoodie").is_dir():
+            message = f"this is {'an Iceberg' if iceberg else 'a Hudi'} table, with dead files."
+            raise DataError(f"{message} {_NAME_FILES}", str(table))
+    return None
+
+
+def _delta_files(table: Path) -> set[str]:
+    """The files of the latest version."""
+    added: dict[str, Any] = {}
+    settings: dict[str, str] = {}
+    for action in _actions(table / "_delta_log"):
+        if action.get("remove"):
+            added.pop(action["remove"]["path"], None)
+        if action.get("add"):
+            added[action["add"]["path"]] = action["add"].get("deletionVector")
+        if action.get("metaData"):
+            settings = dict(action["metaData"].get("configuration") or {})
+    if any(added.values()) or settings.get("delta.columnMapping.mode", "none") != "none":
+        message = "this Delta table has deletion vectors or column mapping, which are not applied."
+        raise DataError(f"{message} Export it as plain Parquet.", str(table))
+    files = {os.path.normpath(table / unquote(path)) for path in added}
+    for path in files:
+        if not os.path.isfile(path):
+            raise DataError(
+                f"the Delta log lists {path}, which is missing. Restore it.", str(table)
+            )
+    return files
+
+
+def _actions(log: Path) -> Iterator[dict[str, Any]]:
+    """Those of the last whole checkpoint, and then of each commit after it."""
+    import pyarrow.parquet as pq
+
+    commits, checkpoints = {}, dict[tuple[int, int], list[Path]]()
+    for path in log.iterdir():
+        if (name := _LOG_FILE.fullmatch(path.name)) and name[2] == "json":
+            commits[int(name[1])] = path
+        elif name:
+            checkpoints.setdefault((int(name[1]), int(name[3] or 1)), []).append(path)
+    whole = (key for key, parts in checkpoints.items() if len(parts) == key[1])
+    last = max(whole, default=(-1, 0))
+    try:
+        for path in checkpoints.get(last, ()):
+            yield from pq.read_table(path, columns=["add", "metaData"]).to_pylist()
+        for version in range(last[0] + 1, max([*commits, 0]) + 1):
+            with ranges.opened(str(commits[version])) as file:
+                actions = [json.loads(line) for line in file if line.strip()]
+            # A commit can remove a file and add it again, in either order, to delete some rows.
+            yield from sorted(actions, key=lambda action: "remove" not in action)
+    except (ValueError, KeyError, OSError) as error:
+        message = f"the Delta log is incomplete, damaged or of a newer kind ({error!r})."
+        raise DataError(f"{message} {_NAME_FILES}", str(log)) from error

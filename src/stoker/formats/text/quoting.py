@@ -1,0 +1,50 @@
+"""Notices when the quotation marks in a CSV file may be plain text.
+
+Many TSV files are written with no quoting. Read with it, a cell that starts with a quotation mark
+loses its marks, and swallows the lines after it up to the next one.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from stoker.arrays import offsets_of
+from stoker.formats.text.records import Marks, Records
+
+REMEDY = "Pass quote=None if quotation marks are plain text, or quote='\"' if they enclose cells."
+
+
+def doubt(records: Records, marks: Marks, width: int) -> str | None:
+    """A notice if the records also form a table without quoting. Raises if rows are likely lost."""
+    text = records.joined()
+    if not (text == ord(marks.quote)).any():
+        return None
+    offsets = offsets_of(records.ends - records.starts + 1)
+    memory = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    lines = pa.Array.from_buffers(pa.large_binary(), len(records), memory)
+
+    def matching(pattern: str) -> np.ndarray:
+        found: np.ndarray = pc.match_substring_regex(lines, pattern).to_numpy(zero_copy_only=False)
+        return found
+
+    mark = rf"\x{ord(marks.delimiter):02x}"
+    cell = rf'(?:"(?:[^"]|"")*" *|[^"{mark}][^{mark}]*|)'
+    sloppy = ~matching(rf"^{cell}(?:{mark}{cell})*[\r\n]$")
+    merged = matching(r"[\r\n][^\r\n]")
+    if not (sloppy | merged).any():
+        return None
+    counts = pc.count_substring(lines, marks.delimiter).to_numpy()
+    heights = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
+    whole = counts == heights * (width - 1)  # as many cells as if each line were a row
+    # Text has commas, so that lines can be whole by chance. It seldom has tabs.
+    lost = whole & merged & (sloppy | (marks.delimiter == "\t" and width > 1))
+    if lost.any():
+        place = int(lost.argmax())
+        message = f"a quote joins {heights[place]} lines here, each of which looks like a row."
+        raise records.error(place, f"{message} {REMEDY}")
+    suspect = (whole & sloppy) | (merged & whole.all())
+    if not suspect.any():
+        return None
+    place = int(suspect.argmax())
+    effect = f"joins {heights[place]} lines into one row" if merged[place] else "is dropped"
+    return str(records.error(place, f"a quotation mark here {effect}. {REMEDY}"))
