@@ -10,7 +10,14 @@ from stoker.storage import codecs, libraries
 os.environ.update(
     HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
 )
-for name in ("STOKER_MEMORY", "STOKER_MMAP", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+for name in (
+    "STOKER_MEMORY",
+    "STOKER_MMAP",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "LOCAL_RANK",
+):
     os.environ.pop(name, None)
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

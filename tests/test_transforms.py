@@ -17,7 +17,6 @@ from torchvision.transforms import v2
 from vision_files import photo, pictures
 
 import stoker
-from stoker.loader import device, routing
 from stoker.steps.transform import resizing
 
 MODES = ["constant", "edge", "reflect", "symmetric"]
@@ -246,47 +245,3 @@ def test_bicubic_is_within_two_levels_at_sharp_edges(monkeypatch, ours, sizes):
     resize = v2.Resize(sizes[2:], v1.InterpolationMode.BICUBIC)
     found = stoker.open({"x": [file.getvalue()]}).transform("x", resize)[0]["x"]
     assert np.abs(found.transpose(1, 2, 0) - np.array(resize(image), int)).max() <= 2
-
-
-@pytest.fixture
-def normalised():
-    transform = v2.Compose(
-        [v2.RandomCrop(8, 2), *to_float(v2), v2.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])]
-    )
-    return (
-        stoker.open({"x": pictures(50, 3, 8, 8), "y": np.arange(50)})
-        .transform("x", transform)
-        .as_tuple("y", "x")
-    )
-
-
-def test_bytes_go_to_the_device_and_are_normalised_there(normalised, monkeypatch):
-    expected = list(stoker.DataLoader(normalised, 16, seed=0))
-    recipe, scalings = device.deferring(
-        routing.recipe_for(stoker.DataLoader(normalised, 16, seed=0))[0]
-    )
-    assert [
-        x.device.type for x in next(iter(stoker.DataLoader(normalised, 16, device="meta")))
-    ] == ["meta"] * 2
-    monkeypatch.setattr(routing, "recipe_for", lambda loader: (recipe, ""))
-    sent = list(stoker.DataLoader(normalised, 16, seed=0))
-    assert sent[0][1].dtype == torch.uint8
-    same(list(device.moved(iter(sent), torch.device("cpu"), scalings)), expected, atol=1e-5)
-
-
-def test_pin_memory_pins_each_tensor_or_warns(normalised, monkeypatch):
-    monkeypatch.setattr(device, "can_pin", lambda: False)
-    with pytest.warns(UserWarning, match="pin_memory"):
-        list(stoker.DataLoader(normalised, 16, pin_memory=True))
-    monkeypatch.setattr(device, "can_pin", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
-    assert list(stoker.DataLoader(normalised, 25, pin_memory=True)) == [("pinned", "pinned")] * 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda(normalised):
-    expected = list(stoker.DataLoader(normalised, 4, seed=0))
-    batches = list(stoker.DataLoader(normalised, 4, seed=0, device="cuda"))
-    assert all(x.is_cuda for batch in batches for x in batch)
-    same([tuple(x.cpu() for x in batch) for batch in batches], expected, atol=1e-5)
-    assert all(x.is_pinned() for x in next(iter(stoker.DataLoader(normalised, 4, pin_memory=True))))

@@ -102,6 +102,7 @@ def accelerate(run):
     import accelerate
 
     accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
+    torch.manual_seed(RANK + 10 * RESUMING)  # the order must be rank 0's, and then the state's
     net, given = Net(run), stoker.DataLoader(TABLE, SIZE, True)
     model, optimizer, loader = accelerator.prepare(
         net, torch.optim.SGD(net.parameters(), 0.1), given
@@ -159,3 +160,5 @@ def trainer(run):
 
 for run in ["cut"] if RESUMING else ["whole", "cut"]:
     note(f"{run}-weight", globals()[NAME.partition("-")[0]](run).weight.item())
+if torch.distributed.is_initialized():  # else a thread of gloo's can abort the process at exit
+    torch.distributed.destroy_process_group()

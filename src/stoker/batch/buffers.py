@@ -1,8 +1,11 @@
 """Memory for batches, used again once nothing refers to it: fresh pages cost more than the copy."""
 
 import math
+import threading
+import weakref
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -14,7 +17,14 @@ _MOST_IDLE = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
 _idle: deque["_Block"] = deque()
-_leased: dict[int, int] = {}  # the size of each block in use, by its address
+_leased: dict[int, int] = {}  # the size of each block in use, by its address or owner
+
+
+class _ThisThread(threading.local):
+    allocate: Callable[[int], Array] | None = None
+
+
+_this_thread = _ThisThread()
 
 
 class _Block:
@@ -54,10 +64,28 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL or dtype.hasobject:
         return np.empty(shape, dtype)
+    if _this_thread.allocate is not None:
+        return _this_thread.allocate(size).view(dtype).reshape(shape)
     grain = 1 << (size.bit_length() - 4)  # sizes within an eighth of each other share blocks
     block = _take(-(-size // grain) * grain)
     lease = _Lease(block, size, min(_MOST_IDLE, settings.memory() // 8))
     return np.asarray(lease).view(dtype).reshape(shape)
+
+
+@contextmanager
+def taken_from(allocate: Callable[[int], Array]) -> Iterator[None]:
+    """In the block, this thread's large buffers are bytes from `allocate`."""
+    before, _this_thread.allocate = _this_thread.allocate, allocate
+    try:
+        yield
+    finally:
+        _this_thread.allocate = before
+
+
+def count_as_in_use(owner: object, size: int) -> None:
+    """For a buffer from elsewhere, for as long as its owner lives."""
+    _leased[id(owner)] = size
+    weakref.finalize(owner, _leased.pop, id(owner), None).atexit = False
 
 
 def in_use() -> int:

@@ -26,17 +26,29 @@ def collate_to_send(batch: Sequence[Any]) -> Any:
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
     """The same structure, with `function` of each tensor in it."""
+    return map_leaves(function, batch, None)
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any, method: str | None) -> Any:
+    """The same structure, with `function` of each tensor, and of each object that has `method`.
+
+    Such an object knows better than we do which of its parts to treat: `PackedSequence` is a
+    tuple of tensors, of which one must stay on the CPU.
+    """
     if isinstance(batch, torch.Tensor):
         return function(batch)
-    if isinstance(batch, Mapping):
-        items = {key: map_tensors(function, value) for key, value in batch.items()}
+    has_method = method is not None and callable(getattr(batch, method, None))
+    if isinstance(batch, Mapping) and not (has_method and method == "pin_memory"):
+        items = {key: map_leaves(function, value, method) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping):
             return items
         clone = copy.copy(batch)
         clone.update(items)
-        return clone
-    if type(batch) in (list, tuple) or hasattr(batch, "_fields"):
-        parts = [map_tensors(function, part) for part in batch]
+        return function(clone) if has_method else clone  # a tokenizer's `.to` skips nested lists
+    if has_method:
+        return function(batch)
+    if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
+        parts = [map_leaves(function, part, method) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     return batch
 

@@ -19,6 +19,6 @@ def run(options: Namespace) -> Outcome:
     lines = [f"{settings.size_text(entry.size):>9}  {entry.about}" for entry in shown]
     lines.append(f"{verb} {len(shown)} caches, {settings.size_text(total)}, in {folder}.")
     if busy := len(entries) - len(shown):
-        lines.append(f"{busy} are being built, and were left.")
+        lines.append(f"{busy} are being built or are in use, and were left.")
     listed = [{"path": str(each.path), "about": each.about, "bytes": each.size} for each in shown]
     return Outcome({"folder": str(folder), "bytes": total, key: listed}, lines)

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from stoker.diagnosis.loaders import is_iterable
-from stoker.loader.foreign import are_repeats, digest
+from stoker.loader.repeats import are_repeats, digest
 
 _MOST_FIELDS = 4  # a longer list is taken for a list of rows
 

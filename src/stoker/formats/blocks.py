@@ -32,3 +32,4 @@ class Streamed:
     fields: dict[str, Field]
     blocks: Callable[[str], Iterator[Block]]
     python: bool = False
+    recipe: tuple[object, ...] = ()  # the options or the function that decide what the rows are

@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from stoker.batch import generators
 from stoker.loader import dice, state
 from stoker.loader.dice import Dice
+from stoker.loader.sampler_epochs import epoch_of
 from stoker.loader.schedules import (
     Computed,
     Pulled,
@@ -37,6 +38,7 @@ class Progress:
     dice: Dice
     place: Place  # where the pass began
     resumed: bool = False
+    seeds_sampler: bool = True  # False in an epoch that a state from before seeded samplers resumes
     schedule: Schedule | None = None  # None for what has no rows to schedule
     length: int | None = None  # the batches that are to come on the rank with the most, if known
     start: int | None = None  # with `num_batches`, if it is not where the sampler would say
@@ -66,7 +68,8 @@ class Bookmark:
         else:
             draws = self._to_replay(loader, saved, self.draws)
             place = Place(saved["batch"], saved["position"], saved.get("lanes"))
-            progress = Progress(epoch, draws, place, resumed=True)
+            seeds = saved.get("seeds_sampler", not saved["batch"])
+            progress = Progress(epoch, draws, place, resumed=True, seeds_sampler=seeds)
         self.clock.current = progress
         return progress
 
@@ -93,23 +96,27 @@ class Bookmark:
             if sampler.num_batches is not None:
                 start = None if running is None else running.start
                 result["start"] = sampler.start(result["epoch"]) if start is None else start
-        elif type(getattr(sampler, "epoch", None)) is int:
-            result["sampler_epoch"] = sampler.epoch
+        elif loader._seed is not None and not isinstance(loader.dataset, IterableDataset):
+            result["seeds_sampler"] = running is None or running.seeds_sampler
+        for name, part in given_samplers(loader).items():
+            if (epoch := epoch_of(part)) is not None:
+                result[name] = epoch
         if loader._seed is None:
             draws = self._to_save(loader, running)
             result["draws"] = {"base": draws.base, "order": draws.order}
+        elif own_generator(sampler) is not None:  # which the seed does not set
+            result["draws"] = {"base": None, "order": self._to_save(loader, running).order}
         if (holder := stateful(loader.dataset)) is not None:
             result["dataset"] = copy.deepcopy(holder.state_dict())
         return result
 
     def load(self, loader: "DataLoader[Any]", saved: State) -> None:
         identity = self._identity(loader, loader._row_sampler)
-        seed_is_drawn = loader.seed is None and loader.shard is None and loader._seed is not None
-        state.check(saved, identity, any_seed=seed_is_drawn)
+        state.check(saved, identity, any_seed=loader._seed_is_drawn)
 
         saved = copy.deepcopy(dict(saved))
         self.clock.set_epoch(saved["epoch"])
-        if seed_is_drawn:
+        if loader._seed_is_drawn:
             loader._seed = saved["seed"]
         _restore_sampler(loader, saved)
         if "dataset" in saved and (holder := stateful(loader.dataset)) is not None:
@@ -124,8 +131,8 @@ class Bookmark:
         saved = self.saved
         if saved is None or saved["epoch"] != self.clock.epoch:
             return None
-        if saved["batch"] and "sampler_epoch" in saved:
-            if saved["sampler_epoch"] != getattr(loader._row_sampler, "epoch", None):
+        for name, sampler in given_samplers(loader).items():
+            if saved["batch"] and name in saved and saved[name] != epoch_of(sampler):
                 return None
         return saved
 
@@ -168,6 +175,16 @@ class Bookmark:
         return Dice(self.base, None if coming.order == draws.order else draws.order)
 
 
+def given_samplers(loader: "DataLoader[Any]") -> dict[str, Any]:
+    """Those that may have an epoch of their own, each under its key in a state."""
+    sampler, batches = loader._row_sampler, loader.batch_sampler
+    if isinstance(sampler, OrderSampler):
+        return {}
+    return {"sampler_epoch": sampler} | (
+        {} if batches is sampler else {"batch_sampler_epoch": batches}
+    )
+
+
 def _is_steady(saved: State, progress: Progress, loader: "DataLoader[Any]") -> bool:
     """A table in an order of Stoker's own, with a state that a shallow copy does not share."""
     ours = isinstance(loader.dataset, Table) and isinstance(loader._row_sampler, OrderSampler)
@@ -190,8 +207,9 @@ def _restore_sampler(loader: "DataLoader[Any]", saved: State) -> None:
         sampler.shift = 0
         if "start" in saved:
             sampler.shift = saved["start"] - sampler.start(saved["epoch"])
-    if "sampler_epoch" in saved and hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(saved["sampler_epoch"])
+    for name, part in given_samplers(loader).items():
+        if name in saved and hasattr(part, "set_epoch"):
+            part.set_epoch(saved[name])
     if "sampler" in saved and (holder := stateful(loader.batch_sampler, sampler)) is not None:
         holder.load_state_dict(copy.deepcopy(saved["sampler"]))
 
@@ -207,7 +225,7 @@ def _foresee(loader: "DataLoader[Any]", base: int | None, after: Schedule | None
     for_order = for_base if own is loader.generator else dice.clone(own)
     if after is not None and after.last_draw:
         after.last_draw(for_order)
-    if base is None:
+    if base is None and loader._seed is None:
         base = generators.draw_seed(for_base)
     draws_nothing = type(sampler) in (SequentialSampler, DistributedSampler)
     if draws_nothing or isinstance(loader.dataset, IterableDataset):

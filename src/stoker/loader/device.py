@@ -1,29 +1,18 @@
 """Moves batches to a device. On CUDA, a stream of its own copies one batch ahead."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import torch
 
-from stoker.batch.collation import map_tensors
+from stoker.batch.collation import map_leaves
 from stoker.loader.jobs import Failure, Recipe
+from stoker.loader.workers import attempt
 from stoker.storage.crew import early
 from stoker.table.output import arranged
-
-
-def can_pin() -> bool:
-    accelerator = torch.accelerator
-    return accelerator.is_available() and str(accelerator.current_accelerator()) != "mps"
-
-
-def pinned(batch: Any) -> Any:
-    """A copy in memory from torch's pinned allocator, which knows when a transfer is over."""
-    pin = methodcaller("pin_memory")
-    return pin(batch) if hasattr(batch, "pin_memory") else map_tensors(pin, batch)
 
 
 def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
@@ -39,26 +28,50 @@ def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
     return replace(recipe, wanted=wanted), left_to_do
 
 
-def moved(batches: Iterator[Any], device: torch.device, scalings: Any = None) -> Iterator[Any]:
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+def moved(
+    batches: Iterator[Any], device: torch.device, scalings: Any = None, *, ahead: bool = True
+) -> Iterator[Any]:
+    """With `ahead`, a batch is taken and copied while the one before it is being used."""
+
+    def move(batch: Any) -> Any:
+        if isinstance(batch, Failure):
+            return batch
+        return _scaled(map_leaves(partial(_to, device), batch, "to"), scalings)
+
+    if device.type != "cuda":
+        yield from map(partial(attempt, move), batches)
+        return
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    side = _side_stream(device)
 
     def send(batch: Any) -> tuple[Any, Any]:
-        if isinstance(batch, Failure):
-            return batch, None
-        with nullcontext() if stream is None else torch.cuda.stream(stream):
-            move = partial(torch.Tensor.to, device=device, non_blocking=stream is not None)
-            batch = map_tensors(move, batch)
-            batch = batch.to(device) if hasattr(batch, "to") else batch
-            return _scaled(batch, scalings), None if stream is None else stream.record_event()
+        # Memory that was allocated on the side stream is handed out again there as soon as Python
+        # lets go of it, though the consumer's kernels may still be reading it. `record_stream`
+        # cannot reach into arbitrary objects, so the side stream waits for those kernels.
+        side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(side):
+            return attempt(move, batch), side.record_event()
 
-    for batch, copied in early(map(send, batches), int(stream is not None)):
-        if copied is not None:
-            current = torch.cuda.current_stream(device)
-            current.wait_event(copied)
-            # Else the allocator would give this memory to the next copy while it is being used.
-            map_tensors(methodcaller("record_stream", current), batch)
+    for batch, copied in early(map(send, batches), int(ahead)):
+        torch.cuda.current_stream(device).wait_event(copied)
         yield batch
         del batch
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """One for good: the allocator caches by stream, so each new one would strand memory."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _to(device: torch.device, leaf: Any) -> Any:
+    if device.type != "cuda":
+        return leaf.to(device)
+    try:
+        return leaf.to(device, non_blocking=True)
+    except TypeError:  # a `.to` of the user's own that takes nothing but the device
+        return leaf.to(device)
 
 
 class _Scaling:

@@ -21,6 +21,7 @@ class Dice:
 
     base: int | None = None
     order: int | str | None = None
+    seed: int | None = None  # with an int `seed`, what a sampler's global generator starts from
 
     def permutation(self, length: int, generator: torch.Generator | None) -> torch.Tensor:
         """`RandomSampler`'s."""
@@ -28,7 +29,7 @@ class Dice:
             with self.sampling(generator):
                 return torch.randperm(length, generator=generator)
         if not isinstance(self.order, int):
-            self.order = generators.draw_seed()
+            self.order = generators.draw_seed() if self.seed is None else self.seed
         return torch.randperm(length, generator=torch.Generator().manual_seed(self.order))
 
     @contextmanager

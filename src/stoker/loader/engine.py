@@ -1,7 +1,7 @@
 """Jobs go to Stoker's threads, the user's code to its workers, and results come in order."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, repeat
@@ -10,18 +10,20 @@ from typing import Any
 from stoker.batch import buffers
 from stoker.batch.values import Batch
 from stoker.columns.segments import HIDDEN
-from stoker.loader.device import pinned
 from stoker.loader.jobs import Failure, Job, Recipe
+from stoker.loader.pinning import Pinner, rounded
 from stoker.loader.staging import Staged, stage
-from stoker.loader.workers import Workers
+from stoker.loader.workers import Workers, attempt
 from stoker.steps.cache import Cache
 from stoker.steps.plan import Plan
 from stoker.steps.step import Request, Step
+from stoker.steps.stored import without_data
 from stoker.storage import budget
 from stoker.storage.crew import Crew
 
 _RUN = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
+_MOST_PINNED = 1 << 30  # bytes under way. torch keeps pinned blocks, and they cannot be paged out.
 _ROW_OVERHEAD = 32  # bytes
 
 
@@ -32,7 +34,7 @@ class Engine:
     crew: Crew
     workers: Workers
     stack: ExitStack
-    pin: bool = False
+    pinner: Pinner | None = None
     told: set[Any] = field(default_factory=set)
 
     def run_length(self, recipe: Recipe, batch_size: int) -> int:
@@ -46,7 +48,10 @@ class Engine:
     def depth(self, recipe: Recipe, batch_size: int) -> int:
         """How many jobs are under way, beyond the one that is awaited."""
         size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe)
-        return min(self.crew.size + 1, budget.free() // (4 * size))
+        if self.pinner is None:
+            return min(self.crew.size + 1, budget.free() // (4 * size))
+        most = max(_MOST_PINNED // rounded(size), 1)
+        return min(self.crew.size + 1, budget.free() // (4 * rounded(size)), most)
 
     def lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
         """The batches in each job. Jobs start short, so that the first batch comes soon.
@@ -99,11 +104,33 @@ class Engine:
                 else:
                     yield (job, None), (job, outcome)
 
-        finish = partial(_finish, replace(recipe, reseed=False) if self.workers.threads else recipe)
-        done = self.workers.complete(finish, parcels(), self.stack, purpose)
-        return (
-            (job, self._pinned(result) if ready is None else ready) for (job, ready), result in done
+        if (
+            self.workers.processes
+        ):  # all reading is done here, and a spawned worker copies its steps
+            finish = partial(_finish, replace(recipe, step=without_data(recipe.step)))
+        else:  # threads share the global generators, so they cannot be seeded for each batch
+            finish = partial(
+                _finish, replace(recipe, reseed=recipe.reseed and not self.workers.count)
+            )
+        if self.pinner is not None and not self.workers.count:
+            return self._pinned_behind(self.pinner, finish, parcels(), min(depth, 1))
+        done = replace(self.workers, pinner=self.pinner).complete(
+            finish, parcels(), self.stack, purpose
         )
+        return ((job, result if ready is None else ready) for (job, ready), result in done)
+
+    def _pinned_behind(
+        self, pinner: Pinner, finish: Callable[[Any], Any], parcels: Iterator[Any], depth: int
+    ) -> Iterator[tuple[Job | None, Any]]:
+        """Runs the user's code on this thread, and copies what it makes on another."""
+
+        def copies() -> Iterator[Callable[[], tuple[Job | None, Any]]]:
+            for (job, ready), parcel in parcels:
+                with pinner.filling():
+                    result = attempt(finish, parcel) if ready is None else ready
+                yield partial(_pinned, pinner, job, result)
+
+        return self.crew.ahead(copies(), depth)
 
     def fill_caches(self, step: Step) -> None:
         """Fill them through this engine, so that the steps before them use the workers too."""
@@ -119,7 +146,7 @@ class Engine:
             return
         jobs = (Job(request.rows, [0, len(request.rows)]) for request in chain([first], requests))
         with ExitStack() as stack:
-            engine = replace(self, stack=stack, pin=False, told={"staging"})
+            engine = replace(self, stack=stack, pinner=None, told={"staging"})
             for _, result in engine.run(Recipe(step, first.wanted), jobs, self.crew.size, "runs"):
                 yield result.error if isinstance(result, Failure) else result
 
@@ -131,21 +158,25 @@ class Engine:
         job = item.job
         try:
             plan = item.plan or recipe.plan(job)
-            while item.fills:
-                leaf, fill = item.fills.pop()
-                leaf.batch = fill()
-            batch = plan.advance(python=False)
-            if recipe.python:
-                return [(job, plan)]
-            results = recipe.results(job, plan.finish() if batch is None else batch)
-            return [(None, self._pinned(result)) for result in results]
+            # What goes to the user's code is not the batch, and is not worth pinning.
+            pinner = None if recipe.python else self.pinner
+            with nullcontext() if pinner is None else pinner.filling():
+                while item.fills:
+                    leaf, fill = item.fills.pop()
+                    leaf.batch = fill()
+                batch = plan.advance(python=False)
+                if recipe.python:
+                    return [(job, plan)]
+                results = recipe.results(job, plan.finish() if batch is None else batch)
+            return [(None, result) for result in (pinner.pin(results) if pinner else results)]
         except Exception as error:
             if len(job.cuts) == 2:
                 return [(job, Failure(error))]
         return [pair for single in job.batches() for pair in self._prepare(recipe, single)]
 
-    def _pinned(self, result: Any) -> Any:
-        return pinned(result) if self.pin else result
+
+def _pinned(pinner: Pinner, job: Job | None, result: Any) -> tuple[Job | None, Any]:
+    return job, attempt(pinner.pin, result)
 
 
 def _finish(recipe: Recipe, parcel: tuple[Job, Any] | None) -> Any:

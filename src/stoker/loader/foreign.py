@@ -1,9 +1,7 @@
 """One pass over a dataset that Stoker does not know, on PyTorch's own machinery or on threads."""
 
-import hashlib
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,10 +14,10 @@ from torch.utils.data import DataLoader, default_collate
 
 from stoker.batch import generators, keys
 from stoker.batch.collation import collate, collate_to_send
-from stoker.loader.device import pinned
+from stoker.loader import repeats, sending
 from stoker.loader.jobs import Failure
 from stoker.loader.mending import Mender
-from stoker.loader.schedules import Computed, Schedule
+from stoker.loader.schedules import Computed, Schedule, stateful
 from stoker.loader.workers import Feed, Workers, attempt
 
 _AHEAD = 4096  # rows whose order is computed at a time
@@ -33,7 +31,6 @@ class ForeignPass:
     workers: Workers
     stack: ExitStack
     generator: torch.Generator | None
-    pin: bool
     key: np.uint64 | None = None
 
     def mapped(self, schedule: Schedule, mender: Mender | None) -> Iterator[Any]:
@@ -48,6 +45,8 @@ class ForeignPass:
                 seed = position if key is None else _seed_at(key, position)
                 if mender:
                     in_flight.append(_Seeded(seed, index))
+                if workers.processes and not isinstance(schedule, Computed):
+                    sending.check_index(index)
                 yield _Seeded(seed, index) if seeds else index
 
         if workers.processes or not (workers.threads or seeds):
@@ -68,11 +67,13 @@ class ForeignPass:
         inner._IterableDataset_len_called = loader._IterableDataset_len_called
         results = workers.results(inner)
         if workers.processes:
-            return _watched(results, workers.count, told) if workers.count > 1 else results
-        if not workers.count:
+            suspect = "repeats" not in told and repeats.may_repeat(loader)
+            return repeats.watched(results, workers.count, told) if suspect else results
+        # A thread that read ahead would take the dataset's state beyond the batches handed out.
+        if not workers.count or stateful(loader.dataset) is not None:
             return results
         # Threads share one dataset, which cannot tell them apart, so one thread reads it.
-        reader = replace(workers, count=1, prefetch=workers.depth)
+        reader = replace(workers, count=1, prefetch=workers.depth, pinner=None)
         return _until_end(reader.map(partial(_next_in, results), repeat(0), self.stack))
 
     def _fetched_by_torch(
@@ -98,17 +99,19 @@ class ForeignPass:
         if self.workers.threads:
             schedule.restart()
         fetch = partial(fetch_batch if self.workers.threads else _fetch_seeded, self.loader)
-        return map(self._pinned, self.workers.map(fetch, indices, self.stack))
+        return self.workers.map(fetch, indices, self.stack)
 
     def _torch_loader(self, **options: Any) -> DataLoader[Any]:
         how = self.loader.collate_fn
         if how in (collate, default_collate) and self.loader.batch_sampler is not None:
             how = collate_to_send if self.workers.processes else collate
-        options |= {"collate_fn": how, "generator": self.generator, "pin_memory": self.pin}
+        if self.workers.pinner is not None and not self.workers.processes:
+            how = partial(self.workers.pinner.call, how)
+        options |= {"collate_fn": how, "generator": self.generator}
         return self.workers.loader("dataset", self.loader.dataset, **options)
 
     def _pinned(self, batch: Any) -> Any:
-        return pinned(batch) if self.pin else batch
+        return batch if self.workers.pinner is None else self.workers.pinner.pin(batch)
 
     def _mended(self, result: Any, in_flight: deque["_Seeded"], mender: Mender) -> Any:
         if not in_flight:  # the sampler itself has failed
@@ -188,48 +191,3 @@ def _next_in(results: Iterator[Any], _: int) -> list[Any]:
 def _until_end(results: Iterator[Any]) -> Iterator[Any]:
     for found in takewhile(bool, results):
         yield found if isinstance(found, Failure) else found[0]
-
-
-def _watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[Any]:
-    """Warns if the first two rounds of batches show that each worker gives the same ones."""
-    digests: list[bytes] = []
-
-    def judge() -> None:
-        whole_rounds = len(digests) % workers == 0
-        if whole_rounds and are_repeats(digests, workers) and "repeats" not in told:
-            told.add("repeats")
-            warnings.warn(
-                f"each of the {workers} workers gives the same batches, so every sample comes "
-                f"{workers} times an epoch. Split the work in __iter__ by get_worker_info(), or "
-                "use stoker.stream(files, reader=...), which does so for you.",
-                stacklevel=2,
-            )
-
-    for batch in batches:
-        if len(digests) < 2 * workers and "repeats" not in told:
-            digests.append(digest(batch))
-            if len(digests) == 2 * workers:
-                judge()
-        yield batch
-    judge()
-
-
-def are_repeats(digests: list[bytes], workers: int) -> bool:
-    """Whether the workers all gave one batch, and then, if any, all another."""
-    if workers < 2 or len(digests) < workers:
-        return False
-    first, second = set(digests[:workers]), set(digests[workers:])
-    return len(first) == 1 and len(second) <= 1 and first != second
-
-
-def digest(batch: Any) -> bytes:
-    """A hash of a batch's values."""
-    if isinstance(batch, torch.Tensor) and batch.layout == torch.strided and not batch.is_nested:
-        data = batch.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
-    elif isinstance(batch, np.ndarray):
-        data = batch.tobytes()
-    elif isinstance(batch, Mapping | list | tuple):
-        data = b"".join(map(digest, batch.values() if isinstance(batch, Mapping) else batch))
-    else:
-        data = repr(batch).encode(errors="replace")
-    return hashlib.blake2b(data, digest_size=16).digest()

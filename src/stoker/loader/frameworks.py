@@ -1,12 +1,19 @@
 """All that touches the private names of Lightning and Accelerate. Tests pin each of them."""
 
 import sys
+import traceback
 from collections.abc import Generator, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
+import torch
+
+from stoker.loader.schedules import Computed, Schedule
 from stoker.order.sampler import OrderSampler, ShardSampler
+from stoker.table.flow import Shuffle
+from stoker.table.stream import Stream
 
 _END = object()
 
@@ -32,22 +39,90 @@ def adopt(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
     return ours if ours and not predicting else sampler
 
 
-def accelerate_place() -> tuple[int, int, Any]:
-    """This process's rank, the number of ranks, and the device."""
-    state = sys.modules["accelerate"].PartialState()
-    return state.process_index, state.num_processes, state.device
+@dataclass(frozen=True)
+class Preparation:
+    """What `accelerator.prepare` would have its own loader do."""
+
+    rank: int
+    world_size: int
+    device: torch.device | None
+    split_batches: bool = False
+    even_batches: bool = True
+    seed: int | None = None
+
+
+def preparation(loader: Any) -> Preparation:
+    """`prepare` tells nothing to a loader that it keeps, so its options are read from its frame."""
+    accelerate = sys.modules["accelerate"]
+    state = accelerate.PartialState()
+    place = state.process_index, state.num_processes
+    device = None if state.device.type == "cpu" else state.device
+    frames = (
+        frame
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name == "prepare"
+    )
+    variables = next((frame.f_locals for frame in frames), {})
+    if not isinstance(accelerator := variables.get("self"), accelerate.Accelerator):
+        return Preparation(*place, device)
+    choices = zip(variables.get("args", ()), variables.get("device_placement") or (), strict=False)
+    places = next((choice for item, choice in choices if item is loader), None)
+    return Preparation(
+        *place,
+        device if (accelerator.device_placement if places is None else places) else None,
+        accelerator.split_batches,
+        accelerator.even_batches,
+        getattr(accelerator.dataloader_config, "data_seed", None),
+    )
+
+
+def rank_zeros(seed: int) -> int:
+    """The seed of rank 0, on every rank. It is the one collective call that a loader makes."""
+    [seed] = sys.modules["accelerate.utils"].broadcast_object_list([seed])
+    return int(seed)
+
+
+def type_for_skipping(loader: Any, caller: FrameType) -> type | None:
+    """Accelerate's own loader type, if `skip_first_batches` is asking about a prepared loader.
+
+    That function then builds one from the loader's sampler and from the attributes set here.
+    """
+    if caller.f_code.co_name != "skip_first_batches" or not loader._accelerated:
+        return None
+    clock, dataset = loader._bookmark.clock, loader.dataset
+    if isinstance(dataset, Stream):
+        in_turn = not any(isinstance(stage, Shuffle) for stage in dataset._stages)
+        if (
+            not in_turn
+            or (loader.world_size or 1) > 1
+            or loader.num_workers > 1
+            or loader.num_batches
+        ):
+            raise ValueError(
+                "skip_first_batches would read this stream unsplit or in another order. Resume it "
+                "with accelerator.load_state or loader.load_state_dict, which skip by themselves."
+            )
+    clock.lent = True
+    vars(loader).update(rng_types=None, synchronized_generator=None, torch_device_mesh=None)
+    vars(loader).update(_drop_last=loader.drop_last, _non_blocking=False, iteration=clock.epoch)
+    return cast(type, caller.f_globals.get("DataLoaderShard"))
 
 
 def for_accelerate(
-    batches: Iterator[Any], loader: Any, remainder: int
+    batches: Iterator[Any], loader: Any, schedule: Schedule | None
 ) -> Generator[Any, None, None]:
     """Tells Accelerate which batch is the last, and how many of its rows are not padding."""
+    share = schedule.share if isinstance(schedule, Computed) else None
+    if share is None:
+        marked = ((batch, after is _END) for batch, after in pairwise(chain(batches, [_END])))
+    else:  # without looking ahead, which a dataset's own state would count
+        marked = ((batch, number == len(share)) for number, batch in enumerate(batches, 1))
     state = sys.modules["accelerate.state"].GradientState()
-    loader.end_of_dataloader, loader.remainder = False, remainder
+    loader.end_of_dataloader = False
+    loader.remainder = share.rest if share is not None and share.tail == "equal" else -1
     state._add_dataloader(loader)
     try:
-        for batch, following in pairwise(chain(batches, [_END])):
-            loader.end_of_dataloader = following is _END
+        for batch, loader.end_of_dataloader in marked:
             yield batch
     finally:
         if "_dataloader_references_ref" in vars(state):

@@ -1,6 +1,7 @@
 """DataLoader: PyTorch's signature, with a few more keywords."""
 
 import operator
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -12,8 +13,8 @@ from torch.utils import data
 
 from stoker.batch import generators
 from stoker.batch.collation import collate
-from stoker.loader import arguments, frameworks, routing
-from stoker.loader.bookmark import Bookmark
+from stoker.loader import arguments, frameworks, routing, sampler_epochs
+from stoker.loader.bookmark import Bookmark, given_samplers
 from stoker.loader.passes import Pass
 from stoker.loader.stats import Meter, Stats
 from stoker.loader.workers import Workers
@@ -123,6 +124,9 @@ class DataLoader(data.DataLoader[Row]):
         self._told: set[Any] = set()  # what the user has been warned of
         self._kept: dict[Any, Any] = {}  # what lives on from pass to pass, such as workers
         self._seed = self._choose_seed()
+        self._seed_is_drawn = seed is None and shard is None and self._seed is not None
+        for part in given_samplers(self).values():
+            sampler_epochs.watch(part)
         given = self._row_sampler
         self._bookmark = Bookmark(given.clock if isinstance(given, OrderSampler) else Clock())
         if self._seed is not None and not self._sampler_given:
@@ -251,15 +255,43 @@ class DataLoader(data.DataLoader[Row]):
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
         """`prepare` assigns this, and then the loader must do what Accelerate's own would."""
-        rank, world, device = frameworks.accelerate_place()
+        asked = frameworks.preparation(self)
         self._accelerated = True
-        if self.device is None and device.type != "cpu":
-            self.device = device
-        if self.shard is None and not self._sampler_given:
-            lone_stream = isinstance(self.dataset, Stream) and not self.num_batches and world == 1
-            self.shard = "exact" if lone_stream else "equal"
-            self._seed = self.seed or 0
-            self.rank = rank if self.rank is None else self.rank
-            self.world_size = self.world_size or world
-            arguments.check(self)
-            self._use_own_order()
+        if self.device is None:
+            self.device = asked.device
+        if self.shard is not None or self._sampler_given:
+            return
+        self.rank = asked.rank if self.rank is None else self.rank
+        self.world_size = self.world_size or asked.world_size
+        lone_stream = (
+            isinstance(self.dataset, Stream) and not self.num_batches and self.world_size == 1
+        )
+        uneven = not asked.even_batches and self.on_error == "raise"
+        self.shard = "exact" if lone_stream or uneven else "equal"
+        arguments.check(self)
+        if asked.split_batches:
+            self._split_batches(self.world_size)
+        if self.seed is None:
+            drawn = generators.draw_seed(self.generator) if self._seed is None else self._seed
+            self._seed = frameworks.rank_zeros(drawn) if asked.seed is None else asked.seed
+            self._seed_is_drawn = True
+        self._use_own_order()
+
+    def _split_batches(self, ranks: int) -> None:
+        """Makes `batch_size` the size of all ranks' batches together."""
+        if self.batch_size is None or self.batch_size % ranks:
+            raise ValueError(
+                f"with split_batches=True, batch_size must be a multiple of the {ranks} ranks, "
+                f"not {self.batch_size}"
+            )
+        size = self.batch_size // ranks
+        vars(self)["batch_size"] = vars(self.batch_sampler)["batch_size"] = size
+
+    @property
+    def __class__(self) -> type:
+        """Accelerate's `skip_first_batches` keeps the device only for a loader of its own type."""
+        return frameworks.type_for_skipping(self, sys._getframe(1)) or type(self)
+
+    @__class__.setter
+    def __class__(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, repeat, takewhile
@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 
 from stoker.arrays import Ints
+from stoker.batch import generators
 from stoker.loader.dice import Dice
 from stoker.order import orders
 from stoker.order.sampler import OrderSampler, Place
@@ -101,6 +102,7 @@ class Pulled:
         self._iterator: Iterator[Any] | None = None
         self._begun = False
         self._replays = dice.order is not None
+        self._private = self._private_generator()
         self._position = place.position
         # For each batch in flight: its number, the position after it, and the sampler's state.
         self._marks = deque([(0, place.position, self._snapshot())])
@@ -111,10 +113,15 @@ class Pulled:
 
     def restart(self) -> None:
         """PyTorch calls `iter` on the sampler once, or twice with workers."""
-        self._iterator = None if self._replays else self._begin()
+        if self._replays:
+            return
+        self._private, self._dice.order = self._private_generator(), None
+        with self._private, self._dice.sampling(self._generator):
+            self._iterator = self._begin()
+        self._begun = self._dice.order is not None  # it draws in `__iter__`, and that is noted
 
     def take(self, count: int) -> Draw | None:
-        with nullcontext() if self._begun else self._dice.sampling(self._generator):
+        with self._private, nullcontext() if self._begun else self._dice.sampling(self._generator):
             self._begun = True
             if self._iterator is None:
                 self._iterator = self._begin()
@@ -134,7 +141,8 @@ class Pulled:
     def finish(self) -> None:
         """Let a sampler that has state run to its end, where it gets ready for the next epoch."""
         if self.stateful is not None and self._iterator is not None:
-            self._iterator = iter([*islice(self._iterator, 1 << 16)])
+            with self._private:
+                self._iterator = iter([*islice(self._iterator, 1 << 16)])
 
     def place(self, handed: int) -> dict[str, Any]:
         _, position, state = self._mark(handed)
@@ -146,6 +154,11 @@ class Pulled:
 
     def spares(self, draws: Any) -> Ints | None:
         return None
+
+    def _private_generator(self) -> AbstractContextManager[None]:
+        """With a seed, the sampler's draws must not depend on those of the training loop."""
+        seed = self._dice.seed
+        return nullcontext() if seed is None else generators.PrivateTorchGenerator(seed)
 
     def _begin(self) -> Iterator[Any]:
         """Only `next` may be called on it: `iter` restarts a sampler that is its own iterator."""

@@ -13,19 +13,20 @@ import torch
 from torch.utils.data import IterableDataset
 
 from stoker.batch import generators
+from stoker.batch.collation import collate
 from stoker.batch.keys import key_of
-from stoker.loader import device, frameworks, routing
+from stoker.loader import device, frameworks, pinning, routing
 from stoker.loader.bookmark import Progress
 from stoker.loader.engine import Engine
 from stoker.loader.foreign import ForeignPass, fetch_batch
 from stoker.loader.jobs import Recipe
 from stoker.loader.mending import Mender
+from stoker.loader.pinning import Pinner
 from stoker.loader.schedules import (
     TORCH_SAMPLERS,
     Computed,
     Pulled,
     Schedule,
-    own_generator,
     schedule_for,
     stateful,
 )
@@ -56,18 +57,19 @@ def start_batches(
     scalings = None
     if recipe is not None and target is not None and target.type != "cpu":
         recipe, scalings = device.deferring(recipe)
-    pin = _should_pin(loader, target)
+    pinner = _pinner(loader, target, recipe)
 
     if recipe is None:
-        batches = _foreign_batches(loader, progress, workers, stack, pin)
+        batches = _foreign_batches(loader, progress, replace(workers, pinner=pinner), stack)
     else:
-        batches = _own_batches(loader, progress, workers, stack, pin, recipe)
+        batches = _own_batches(loader, progress, workers, stack, pinner, recipe)
     if progress.schedule is not None and workers.count:
         progress.schedule.pulled(workers.depth)
     if target is not None:
-        batches = device.moved(batches, target, scalings)
+        # A dataset's own state would count a batch that was taken ahead as handed out.
+        batches = device.moved(batches, target, scalings, ahead=stateful(loader.dataset) is None)
     if loader._accelerated:
-        announced = frameworks.for_accelerate(batches, loader, _remainder(progress.schedule))
+        announced = frameworks.for_accelerate(batches, loader, progress.schedule)
         batches = stack.enter_context(closing(announced))
     return batches
 
@@ -75,10 +77,11 @@ def start_batches(
 def _schedule(loader: "DataLoader[Any]", progress: Progress) -> Schedule:
     sampler = loader._row_sampler
     epoch, place = progress.epoch, progress.place
-    draws_globally = type(sampler) in TORCH_SAMPLERS and own_generator(sampler) is None
-    if loader._seed is not None and draws_globally:
-        progress.dice.order = int(key_of("sampler", loader._seed, epoch))
+    seed = None
+    if loader._seed is not None and (progress.seeds_sampler or type(sampler) in TORCH_SAMPLERS):
+        seed = int(key_of("sampler", loader._seed, epoch))
     indices = sampler if loader.batch_sampler is None else loader.batch_sampler
+    progress.dice.seed = seed
     schedule = schedule_for(indices, sampler, epoch, progress.dice, place, progress.resumed)
 
     runs_on = isinstance(sampler, OrderSampler) and sampler.num_batches
@@ -90,16 +93,22 @@ def _schedule(loader: "DataLoader[Any]", progress: Progress) -> Schedule:
     return schedule
 
 
-def _should_pin(loader: "DataLoader[Any]", target: torch.device | None) -> bool:
-    if device.can_pin():
-        return loader.pin_memory or (target is not None and target.type == "cuda")
+def _pinner(
+    loader: "DataLoader[Any]", target: torch.device | None, recipe: Recipe | None
+) -> Pinner | None:
+    to_gpu = target is not None and target.type == "cuda"
+    if (loader.pin_memory or to_gpu) and pinning.can_pin():
+        index = target.index if target is not None and to_gpu else None
+        fields = [recipe.step.schema.fields[name] for name in recipe.wanted] if recipe else []
+        plain = loader.collate_fn is collate and all(field.kind != "object" for field in fields)
+        return Pinner(torch.accelerator.current_device_index() if index is None else index, plain)
     if loader.pin_memory:
         warnings.warn(
             "'pin_memory' argument is set as true but no accelerator is found, then "
             "device pinned memory won't be used.",
             stacklevel=6,
         )
-    return False
+    return None
 
 
 def _rows_key(loader: "DataLoader[Any]", progress: Progress) -> np.uint64:
@@ -118,7 +127,7 @@ def _own_batches(
     progress: Progress,
     workers: Workers,
     stack: ExitStack,
-    pin: bool,
+    pinner: Pinner | None,
     recipe: Recipe,
 ) -> Iterator[Any]:
     schedule = progress.schedule
@@ -134,12 +143,12 @@ def _own_batches(
     key = _rows_key(loader, progress)
     workers = replace(workers, seed=int(key))
     if schedule is None:
-        return stream_batches(loader, progress, recipe, workers, stack, pin, key)
+        return stream_batches(loader, progress, recipe, workers, stack, pinner, key)
     crew = stack.enter_context(Crew(loader.threads))
     size = getattr(loader.batch_sampler, "batch_size", None)
     is_table = hasattr(loader.dataset, "_step")
     table_pass = TablePass(
-        Engine(crew, workers, stack, pin, loader._told),
+        Engine(crew, workers, stack, pinner, loader._told),
         recipe,
         schedule,
         key,
@@ -157,7 +166,7 @@ def _lazily(table_pass: TablePass) -> Iterator[Any]:
 
 
 def _foreign_batches(
-    loader: "DataLoader[Any]", progress: Progress, workers: Workers, stack: ExitStack, pin: bool
+    loader: "DataLoader[Any]", progress: Progress, workers: Workers, stack: ExitStack
 ) -> Iterator[Any]:
     key, generator = None, loader.generator
     if loader._seed is not None:
@@ -169,17 +178,10 @@ def _foreign_batches(
         progress.dice.base = 0
         loader._bookmark.base = 0 if loader.persistent_workers else None
 
-    foreign = ForeignPass(loader, workers, stack, generator, pin, key)
+    foreign = ForeignPass(loader, workers, stack, generator, key)
     if (schedule := progress.schedule) is not None:
         mender = Mender(schedule.spares, loader._told) if loader.on_error == "replace" else None
         return foreign.mapped(schedule, mender)
-    resumes_itself = stateful(loader.dataset) is not None and not workers.count
+    resumes_itself = stateful(loader.dataset) is not None and not workers.processes
     skipped = 0 if resumes_itself else progress.place.batch
     return islice(foreign.iterable(loader._told), skipped, None)
-
-
-def _remainder(schedule: Schedule | None) -> int:
-    """The rows of the last global batch if it is padded, and else -1, as Accelerate has it."""
-    if not isinstance(schedule, Computed) or schedule.share.tail != "equal":
-        return -1
-    return schedule.share.rest

@@ -1,9 +1,13 @@
 """What a `state_dict` says of its loader, and whether a saved one belongs to this loader."""
 
+import dis
 import os
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import astuple
+from functools import partial
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +20,7 @@ from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 from stoker.storage.files import File
+from stoker.table import flow
 from stoker.table.chain import Chain
 from stoker.table.stream import Stream
 
@@ -34,7 +39,8 @@ def describe_data(dataset: Any) -> dict[str, Any]:
     if isinstance(dataset, Stream):
         paths = dataset._paths
         contents = _checksum([len(paths), _file_mark(paths[0]), _file_mark(paths[len(paths) - 1])])
-    elif isinstance(dataset, Chain):
+        return {"rows": None, "contents": contents, "steps": _steps_of(dataset)}
+    if isinstance(dataset, Chain):
         contents = _checksum([mark for step in dataset._step.walk() for mark in _marks(step)])
     return {"rows": len(dataset) if sized else None, "contents": contents}
 
@@ -68,7 +74,9 @@ def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
     if any_seed and saved.get("seed") is not None:
         ignored.add("seed")
     if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
-        ignored |= {"batch_size", "world_size", "num_workers"}
+        ignored |= {"batch_size", "world_size", "num_workers", "steps"}
+    if "steps" not in saved:  # the first release did not save them
+        ignored.add("steps")
     differences = "".join(
         f"  {name}: saved {saved.get(name)!r}, current {value!r}\n"
         for name, value in current.items()
@@ -92,6 +100,38 @@ def _check_format(saved: Any) -> None:
     for name in ("epoch", "batch", "position"):
         if type(saved.get(name)) is not int or saved[name] < 0:
             raise ValueError(f"the state is damaged: its {name!r} is {saved.get(name)!r}")
+
+
+def _steps_of(stream: Stream) -> str:
+    """All that decides which rows of its files a stream gives, and in what order."""
+    reader, *options = stream._streamed.recipe
+    words = [f"reader({_function_mark(reader)})"] if reader else []
+    words += [f"options({_checksum(options)})"] if options else []
+    for stage in stream._stages:
+        if isinstance(stage, flow.Filter):
+            words.append(f"filter({_function_mark(stage.step.test)})")
+        else:
+            words.append(f"{type(stage).__name__.lower()}({astuple(stage)[0]})")
+    return ".".join(words)
+
+
+def _function_mark(function: Any) -> str:
+    """A checksum of the numbers, text and comparisons that are written in a function.
+
+    Its bytecode would differ between versions of Python, and the values that it refers to may
+    change as it runs. Either would refuse a state that is sound.
+    """
+    found: list[Any] = []
+    while isinstance(function, partial):
+        found += [*function.args, *function.keywords.values()]
+        function = function.func
+    found += getattr(function, "__defaults__", None) or ()
+    codes = [function.__code__] if hasattr(function, "__code__") else []
+    for code in codes:
+        codes += [const for const in code.co_consts if isinstance(const, CodeType)]
+        written = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST", "COMPARE_OP")
+        found += [op.argval for op in dis.get_instructions(code) if op.opname in written]
+    return _checksum(sorted({repr(value) for value in found if type(value) in (int, float, str)}))
 
 
 def _order_name(sampler: OrderSampler) -> str:

@@ -21,6 +21,8 @@ from stoker.formats.blocks import Block
 from stoker.loader.bookmark import Progress
 from stoker.loader.engine import Engine
 from stoker.loader.jobs import Failure, Job, Recipe
+from stoker.loader.pinning import Pinner
+from stoker.loader.sending import sendable_errors
 from stoker.loader.workers import Workers, same
 from stoker.order.sampler import find_rank
 from stoker.steps.step import Step
@@ -49,7 +51,7 @@ def stream_batches(
     recipe: Recipe,
     workers: Workers,
     stack: ExitStack,
-    pin: bool,
+    pinner: Pinner | None,
     key: np.uint64,
 ) -> Iterator[Any]:
     stream: Any = loader.dataset
@@ -58,7 +60,7 @@ def stream_batches(
 
     def engine(own: ExitStack) -> Engine:
         crew = own.enter_context(Crew(loader.threads))
-        return Engine(crew, replace(workers, kept=None), own, pin, loader._told)
+        return Engine(crew, replace(workers, kept=None), own, pinner, loader._told)
 
     if loader.num_batches is None:
         yield from batching.batches(engine(stack), stream._stages, key, progress.place.batch)
@@ -97,8 +99,9 @@ class _Batching:
         """All but the first `skipped`."""
         source = self.stream._flow(engine.crew, *self.ranks)
         source.apply = partial(_applied, engine, self.recipe.reseed)
-        if self.stream._streamed.python and engine.workers.count:
-            source.read = partial(_read_on_workers, engine, self.stream._streamed.blocks)
+        if self.stream._streamed.python:
+            source.seeds_reader = self.recipe.reseed and not engine.workers.threads
+            source.read = partial(_read_on_workers, engine) if engine.workers.count else None
         jobs = self._jobs(engine, partial(source.chunks, stages, key), skipped * self.size)
         for _, result in engine.run(self.recipe, jobs, engine.crew.size):
             if isinstance(result, _Fatal):
@@ -135,7 +138,7 @@ def _applied(
         for chunk in chunks
     )
     with ExitStack() as stack:
-        for job, result in replace(engine, stack=stack, pin=False).run(recipe, jobs, 1):
+        for job, result in replace(engine, stack=stack, pinner=None).run(recipe, jobs, 1):
             if isinstance(result, Failure):
                 raise result.error
             assert job is not None and job.keys is not None
@@ -146,22 +149,20 @@ def _applied(
 class _Reading(IterableDataset[Any]):
     """The blocks of some files, with None after each file."""
 
-    blocks: Callable[[str], Iterator[Block]]
-    paths: list[str]
+    files: list[flow.FileToRead]
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            for path in self.paths:
-                for block in self.blocks(path):
-                    yield block.parse(slice(0, block.count)), block.count
-                yield None
+            with sendable_errors():
+                for file in self.files:
+                    for block in file.blocks():
+                        yield block.parse(slice(0, block.count)), block.count
+                    yield None
         except DataError as error:
             yield Failure(error)
 
 
-def _read_on_workers(
-    engine: Engine, blocks: Callable[[str], Iterator[Block]], paths: list[str]
-) -> Iterator[Iterator[Block]]:
+def _read_on_workers(engine: Engine, files: list[flow.FileToRead]) -> Iterator[Iterator[Block]]:
     """Each worker takes every nth file, and files are used in order whatever the workers."""
     workers = engine.workers
     lanes = []
@@ -173,10 +174,10 @@ def _read_on_workers(
             yield Block.ready(*found)
 
     with ExitStack() as stack:
-        for number in range(min(workers.count, len(paths))):
+        for number in range(min(workers.count, len(files))):
             init = workers.init and partial(_as_worker, workers.init, number)
             one = replace(workers, count=1, prefetch=_READ_AHEAD, init=init)
-            reading = _Reading(blocks, paths[number :: workers.count])
+            reading = _Reading(files[number :: workers.count])
             if workers.processes:
                 generator = torch.Generator().manual_seed(workers.seed ^ number)
                 loader = one.loader(
@@ -185,7 +186,7 @@ def _read_on_workers(
                 lanes.append(one.results(loader))
             else:
                 lanes.append(one.map(partial(next, iter(reading)), repeat(None), stack))
-        for number in range(len(paths)):
+        for number in range(len(files)):
             yield file(lanes[number % len(lanes)])
 
 

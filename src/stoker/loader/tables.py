@@ -55,7 +55,8 @@ class TablePass:
             return result
         if isinstance(result, Failure) and isinstance(result.error, DataError):
             mender = Mender(self.schedule.spares, self.engine.told)
-            return self.engine.crew.run(lambda: mender.batch(self.recipe, job, result))
+            result = self.engine.crew.run(lambda: mender.batch(self.recipe, job, result))
+            return result if self.engine.pinner is None else self.engine.pinner.pin(result)
         return result
 
     def _jobs(self, lengths: Iterator[int]) -> Iterator[Any]:

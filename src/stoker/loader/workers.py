@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -17,6 +18,8 @@ from stoker.batch import transport
 from stoker.batch.collation import map_tensors
 from stoker.errors import DataError
 from stoker.loader.jobs import Failure
+from stoker.loader.pinning import Pinner, Unpinned
+from stoker.loader.sending import Sealed, sendable_errors
 from stoker.storage.crew import early
 
 _ADVICE = (
@@ -47,6 +50,7 @@ class Workers:
     timeout: float = 0
     kept: dict[Any, DataLoader[Any]] | None = None
     seed: int = field(default=0, compare=False)
+    pinner: Pinner | None = None  # pins results: on a worker thread, or on PyTorch's pinning thread
 
     @property
     def depth(self) -> int:
@@ -66,6 +70,8 @@ class Workers:
             return self.kept[purpose]
         if self.processes:
             options.update(
+                collate_fn=partial(_collate_and_seal, options["collate_fn"], self.pinner),
+                pin_memory=self.pinner is not None,
                 num_workers=self.count,
                 prefetch_factor=self.prefetch,
                 multiprocessing_context=self.context,
@@ -93,6 +99,8 @@ class Workers:
         for number in count():
             try:
                 result = next(iterator)
+                if isinstance(result, Unpinned):  # PyTorch has no pinning thread for this device
+                    result = result.pin_memory()
             except StopIteration:
                 return
             except Exception as error:
@@ -112,6 +120,8 @@ class Workers:
         purpose: Any = None,
     ) -> Iterator[Any]:
         """`function` of each item, or its `Failure`, in order. Work begins at once."""
+        if self.pinner is not None and not self.processes:
+            function = partial(self.pinner.call, function)
         if not self.count:
             return (attempt(function, item) for item in items)
         if self.threads:
@@ -129,7 +139,7 @@ class Workers:
             generator=generator,
         )
         feed: Any = loader.sampler
-        source = iter(items)
+        source = map(Sealed, items)
         feed.source = lambda: source
         stack.callback(setattr, feed, "source", Feed.source)
         return self.results(loader)
@@ -182,10 +192,17 @@ class _Calls(Dataset[Any]):
     function: Callable[[Any], Any]
 
     def __getitem__(self, item: Any) -> Any:
+        if isinstance(item, Failure):  # it could not be sent
+            return item
         try:
-            return map_tensors(transport.for_sending, self.function(item))
+            with sendable_errors():
+                return map_tensors(transport.for_sending, self.function(item))
         except DataError as error:  # PyTorch would rebuild it from its text alone
             return Failure(error)
+
+
+def _collate_and_seal(collate: Callable[[Any], Any], pinner: Pinner | None, batch: Any) -> Sealed:
+    return Sealed(collate(batch), None if pinner is None else partial(Unpinned, pinner))
 
 
 def same(result: Any) -> Any:

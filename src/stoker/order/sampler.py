@@ -25,6 +25,7 @@ class Clock:
 
     epoch: int = 0
     current: Any = None
+    lent: bool = False  # whether another loader is about to finish this epoch over the sampler
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Clock, (self.epoch,)
@@ -93,6 +94,9 @@ class OrderSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         share, order = self.share(self.epoch, Place()), self.order(self.epoch, Place())
+        if self.clock.lent:
+            self.clock.lent = False
+            self.clock.set_epoch(self.epoch + 1)
         count = 4096 // self.batch_size + 1
         for first in range(0, len(share), count):
             yield from order(share.positions(first, count)).tolist()

@@ -1,6 +1,5 @@
 """`cache`: keeps the rows as they are at this point, in memory or on disk."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -169,8 +168,7 @@ def _unfilled(step: Step) -> Step:
     """
     if not any(isinstance(part, Cache) and part._kept.peek() for part in step.walk()):
         return step
-    step = copy.copy(step)
-    step.inputs = tuple(map(_unfilled, step.inputs))
+    step = step.over(map(_unfilled, step.inputs))
     if isinstance(step, Cache):
         step._kept = Once()
     return step

@@ -40,7 +40,7 @@ class Keep(Step):
     """Adds the field `KEEP`, which says whether a row passes the user's test."""
 
     def __init__(self, inner: Step, test: Callable[[dict[str, Any]], Any]) -> None:
-        self.inputs, self._test = (inner,), test
+        self.inputs, self.test = (inner,), test
         fields = {KEEP: Field(np.dtype(bool))}
         self.schema = inner.schema.changing(fields, python=True, per_batch=True)
 
@@ -51,4 +51,4 @@ class Keep(Step):
         places = np.arange(len(request.rows))
         copies = {name: take(batch[name], places) for name in inner.schema.visible}
         rows = to_rows(copies, len(places))
-        return batch | {KEEP: np.array([bool(self._test(row)) for row in rows], bool)}
+        return batch | {KEEP: np.array([bool(self.test(row)) for row in rows], bool)}

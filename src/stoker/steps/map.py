@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stoker.arrays import Array, DType, casts_exactly, ints
-from stoker.batch import generators, keys
+from stoker.batch import buffers, generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import field_of, from_rows, to_rows
@@ -126,7 +126,7 @@ class Map(Step):
             message = f"expected {len(request.rows)} rows from the function in .map, found {found}."
             raise DataError(f"{message} It must keep the number of rows.", field=name)
         if isinstance(values, np.ndarray) and values.dtype != object:
-            return np.array(values, order="C")  # the function may use its array again
+            return buffers.copy(values)  # the function may use its array again
         return from_rows(list(values))
 
     def _odd_keys(

@@ -1,8 +1,9 @@
 """What every step is: a schema, and a way to answer requests by asking its inputs."""
 
-from collections.abc import Generator, Iterator
+import copy
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -128,6 +129,12 @@ class Step:
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         """The scale and shift that a field ends in, if it can be read with `Box.unscaled`."""
         return None
+
+    def over(self, inputs: Iterable["Step"]) -> Self:
+        """A copy of this step that reads from other inputs, which have the same schemas."""
+        step = copy.copy(self)
+        step.inputs = tuple(inputs)
+        return step
 
     def walk(self) -> Iterator["Step"]:
         """This step and all before it."""

@@ -42,3 +42,12 @@ class Stored(Step):
 
     def edges(self, kind: Edges) -> Ints:
         return self.source.segments.offsets if kind == "segments" else self.source.chunk_edges()
+
+
+def without_data(step: Step) -> Step:
+    """The same steps over sources that can place rows, for error messages, but not read them."""
+    step = step.over(map(without_data, step.inputs))
+    if isinstance(step, Stored):
+        segments, step.source = step.source.segments, Source()
+        step.source.segments = segments
+    return step

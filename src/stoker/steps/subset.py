@@ -12,9 +12,11 @@ from stoker.arrays import Array, Ints, offsets_of
 from stoker.batch import keys
 from stoker.batch.box import Wanted
 from stoker.batch.values import Values, as_array
-from stoker.errors import DataError
+from stoker.errors import DataError, log
 from stoker.steps.plan import read_field
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
+from stoker.steps.stored import Stored
+from stoker.steps.window import Window
 
 
 class Subset(Step):
@@ -65,6 +67,7 @@ def split(step: Step, sizes: Sequence[float], seed: int, by: str | None) -> list
         count = int(labels.max(initial=-1)) + 1
         places = keys.permute(key, count, np.arange(count))[labels]
         bounds = _bounds(sizes, np.bincount(places, minlength=count), by)
+        _check_windows(step, np.searchsorted(bounds, places, "right"), by)
     return [np.flatnonzero((low <= places) & (places < high)) for low, high in pairwise(bounds)]
 
 
@@ -92,10 +95,31 @@ def _labels(step: Step, by: str) -> Ints:
     """Numbers for the values of a field, in order of appearance, so that paths do not matter."""
     if step.schema.field(by).shape not in ((), (1,)):
         raise DataError("a split needs one value a row here. Choose another field.", field=by)
-    if by in ("_segment", "_file", "_stem"):  # one row tells for its whole segment
+    if by in ("_segment", "_file", "_stem") and all(_passes_on(part, by) for part in step.walk()):
         edges = np.unique(step.edges("segments"))
         return np.repeat(_numbered(read_field(step, by, edges[:-1])), np.diff(edges))
     return _numbered(read_field(step, by))
+
+
+def _passes_on(step: Step, name: str) -> bool:
+    """Whether a hidden field is still the one that names a segment, for which one row then tells.
+
+    Tar shards have a `_stem` of their own, and a step can make a field of any name.
+    """
+    stored = isinstance(step, Stored) and name in step.source.fields
+    return name in step.schema.hidden and not stored
+
+
+def _check_windows(step: Step, parts: Ints, by: str) -> None:
+    """Windows on both sides of a cut within a segment have rows in common."""
+    if any(isinstance(part, Window) for part in step.walk()):
+        if cuts := len(np.setdiff1d(np.flatnonzero(np.diff(parts)) + 1, step.edges("segments"))):
+            log.warning(
+                "%r varies inside segments, so at %d places windows in different parts of the "
+                "split overlap, and leak. Split before .window, or pass by='_segment'.",
+                by,
+                cuts,
+            )
 
 
 def _numbered(values: Values) -> Ints:

@@ -7,9 +7,10 @@ sizes and checksums. It is written as `<key>.stoker.partial` under the lock `<ke
 import json
 import os
 import re
+import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,12 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, slices
 from stoker.errors import DataError
-from stoker.storage import crew, scratch, settings
+from stoker.storage import crew, machine, scratch, settings
 from stoker.storage.files import File, Files
 from stoker.storage.spool import Spool
 
 VERSION = 2
-_FOLDER = re.compile(r"([0-9a-f]{32})\.stoker(\.partial)?")
+_FOLDER = re.compile(r"([0-9a-f]{32})\.stoker((\.[0-9a-f]{32})?\.partial)?")
 _CONTENT = re.compile(r"\d+\.bin|entry\.json")
 
 NewSpool = Callable[[], Spool]
@@ -71,15 +72,17 @@ def get(
 ) -> Entry:
     """The entry for a key of 32 hex digits. Of several processes, one builds it for all."""
     folder = settings.cache_dir() / f"{key}.stoker"
-    if (entry := _load(folder)) and usable(entry.notes):
+    if entry := _load(folder, usable):
         return entry
-    with _writing(about), _locked(folder):
-        if not ((entry := _load(folder)) and usable(entry.notes)):
-            _build(folder, about, build)
-            entry = _load(folder)
-    if entry is None:
-        raise scratch.cannot_write(about, OSError("it does not read back as written"))
-    return entry
+    with _writing(about), _locked(folder) as alone:
+        if entry := _load(folder, usable):
+            return entry
+        if _delete(folder):
+            # Without a lock, each process builds a draft of its own, and the first to finish wins.
+            draft = Path(f"{folder}{'' if alone else f'.{uuid.uuid4().hex}'}.partial")
+            _build(draft, folder, about, build)
+            entry = _load(folder, lambda notes: True)
+    return entry or unnamed(about, build)
 
 
 def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
@@ -115,17 +118,23 @@ def entries() -> list[Listed]:
 
 
 def remove(entry: Listed) -> bool:
-    """False if it is being built."""
+    """False if it is being built, or is in use on a system that then forbids it."""
     import filelock
 
-    lock = entry.path.with_name(entry.path.name.removesuffix(".partial") + ".lock")
+    path = entry.path.with_name(entry.path.name.partition(".")[0] + ".stoker.lock")
     try:
-        with filelock.FileLock(lock, timeout=0):
-            _delete(entry.path)
+        with ExitStack() as stack:
+            with suppress(_NoLocks):
+                stack.callback(_acquire(path, timeout=0).release)
+            removed = _delete(entry.path)
     except filelock.Timeout:
         return False
-    lock.unlink(missing_ok=True)
-    return True
+    path.unlink(missing_ok=True)
+    return removed
+
+
+class _NoLocks(Exception):
+    """The file system has no `flock`, as Lustre and NFS may be mounted."""
 
 
 class _Interrupted(Exception):
@@ -143,23 +152,39 @@ def _writing(about: str) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[bool]:
+    """Gives whether there is a lock. It only saves work, so a build can do without."""
     import filelock
 
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(f"{folder}.lock")
-    while not lock.is_locked:
-        crew.check_stopped()
-        with suppress(filelock.Timeout):
-            lock.acquire(timeout=0.2)
+    lock = None
+    with suppress(_NoLocks):
+        while lock is None:
+            crew.check_stopped()
+            with suppress(filelock.Timeout):
+                lock = _acquire(Path(f"{folder}.lock"), timeout=0.2)
     try:
-        yield
+        yield lock is not None
     finally:
-        lock.release()
+        if lock is not None:
+            lock.release()
 
 
-def _build(folder: Path, about: str, build: Callable[[NewSpool], Any]) -> None:
-    draft, spools = Path(f"{folder}.partial"), list[Spool]()
+def _acquire(path: Path, timeout: float) -> Any:
+    import filelock
+
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=timeout)
+    except (NotImplementedError, OSError) as error:
+        if isinstance(error, NotImplementedError) or error.errno in machine.NO_LOCKS:
+            raise _NoLocks from error
+        raise
+    return lock
+
+
+def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], Any]) -> None:
+    spools: list[Spool] = []
 
     def new_spool() -> Spool:
         spools.append(Spool(about, draft / f"{len(spools)}.bin"))
@@ -183,20 +208,20 @@ def _build(folder: Path, about: str, build: Callable[[NewSpool], Any]) -> None:
             "notes": notes,
         }
         (draft / "entry.json").write_text(json.dumps({"body": body, "checksum": _checksum(body)}))
-        _delete(folder)
-        draft.rename(folder)
+        with suppress(OSError):  # another process has finished first
+            draft.rename(folder)
     finally:
         for spool in spools:
             spool.discard()
         _delete(draft)
 
 
-def _load(folder: Path) -> Entry | None:
+def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
     try:
         saved = json.loads((folder / "entry.json").read_bytes())
         body = saved["body"]
         ours = body["version"] == VERSION and body["key"] == folder.name
-        if not ours or saved["checksum"] != _checksum(body):
+        if not ours or saved["checksum"] != _checksum(body) or not usable(body["notes"]):
             return None
         files = [File(str(folder / f"{number}.bin")) for number in range(len(body["parts"]))]
         if [file.size for file in files] != [size for size, _ in body["parts"]]:
@@ -229,9 +254,16 @@ def _contents(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*") if _CONTENT.fullmatch(path.name)]
 
 
-def _delete(folder: Path) -> None:
-    """Only what an entry is made of. The folder stays if somebody has put more in it."""
-    for path in _contents(folder):
-        path.unlink(missing_ok=True)
+def _delete(folder: Path) -> bool:
+    """Only what an entry is made of. The folder stays if somebody has put more in it.
+
+    False if a file is mapped, on Windows, which refuses to delete it.
+    """
+    try:
+        for path in sorted(_contents(folder)):
+            path.unlink(missing_ok=True)
+    except PermissionError:
+        return False
     with suppress(OSError):
         folder.rmdir()
+    return True

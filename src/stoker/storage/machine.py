@@ -1,5 +1,6 @@
 """What this process may use of the machine, given its cgroup and the other local ranks."""
 
+import errno
 import functools
 import math
 import os
@@ -8,43 +9,38 @@ from pathlib import Path
 
 import psutil
 
+from stoker.storage.launchers import local_ranks
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is Linux's own ENOTSUPP
+
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs", "weka")
-
-
-def local_ranks() -> int:
-    """How many ranks share this machine, as their launcher says."""
-    for name in _LOCAL_RANKS:
-        if os.environ.get(name, "").isdigit():
-            return max(int(os.environ[name]), 1)
-    return 1
 
 
 def cpus() -> int:
     """The number of CPUs that this rank should keep busy."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    shared = min(allowed, _cpu_quota())
-    # A launcher that pins each rank to CPUs of its own has done the dividing already.
-    if shared == allowed and allowed * local_ranks() <= machine:
-        return allowed
-    return max(int(shared) // local_ranks(), 1)
+    machine = range(os.cpu_count() or 1)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(machine)
+    # What is divided is the job's CPUs. The launcher may have cut the affinity mask from those.
+    job = _cpuset() if allowed <= _cpuset() else machine
+    return max(min(len(allowed), int(min(len(job), _cpu_quota())) // local_ranks()), 1)
 
 
 def free_memory() -> int:
-    """This rank's share of the bytes that neither the machine nor a cgroup has given away."""
+    """The bytes that neither the machine nor a cgroup has given away."""
     free = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        if limit and limit[0].isdigit():
-            stat = _words(folder / "memory.stat")
-            usage = dict(zip(stat[::2], stat[1::2], strict=False))
-            # The page cache counts as used too, but gives way when memory is needed.
-            free = min(free, int(limit[0]) - int(usage.get("anon") or usage.get("total_rss", "0")))
-    return max(free, 0) // local_ranks()
+        # Above `memory.high` a process is not killed, but is slowed to a crawl.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _words(folder / name)) and limit[0].isdigit():
+                stat = _words(folder / "memory.stat")
+                usage = dict(zip(stat[::2], stat[1::2], strict=False))
+                # The page cache counts as used too, but gives way when memory is needed.
+                used = int(usage.get("anon") or usage.get("total_rss", "0"))
+                free = min(free, int(limit[0]) - used)
+    return max(free, 0)
 
 
 def file_system(path: str) -> str:
@@ -78,6 +74,16 @@ def _cpu_quota() -> float:
         if len(limit) == 2 and limit[0].isdigit():
             quota = min(quota, math.ceil(int(limit[0]) / int(limit[1])))
     return quota
+
+
+@functools.cache
+def _cpuset() -> frozenset[int]:
+    """The CPUs of the innermost cgroup that has a set of them, such as a SLURM job's."""
+    for folder in _cgroups("cpuset"):
+        if words := _words(folder / "cpuset.cpus.effective") or _words(folder / "cpuset.cpus"):
+            runs = [list(map(int, run.split("-"))) for run in words[0].split(",")]
+            return frozenset(cpu for run in runs for cpu in range(run[0], run[-1] + 1))
+    return frozenset()
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

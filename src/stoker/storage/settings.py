@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from stoker.storage import machine
+from stoker.storage.launchers import local_ranks
 
 
 def configure(
@@ -33,7 +34,9 @@ def configure(
 
 def memory() -> int:
     text = os.environ.get("STOKER_MEMORY")
-    return _parse_size(text, "STOKER_MEMORY") if text else _default_memory()
+    if text:
+        return _parse_size(text, "STOKER_MEMORY")
+    return _default_memory() // local_ranks()  # a script may start its ranks after opening a table
 
 
 def cache_dir() -> Path:

@@ -13,14 +13,14 @@ from itertools import chain, count, islice
 import numpy as np
 
 from stoker.arrays import Ints, Keys
-from stoker.batch import keys
+from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.values import Batch, as_array, concatenate, objects, take
 from stoker.columns.segments import stem
 from stoker.errors import DataError
 from stoker.formats.blocks import Block, Streamed
 from stoker.steps import plan
-from stoker.steps.given import KEEP
+from stoker.steps.given import KEEP, Keep
 from stoker.steps.step import Request, Step
 from stoker.storage.crew import Crew
 from stoker.storage.paths import Paths
@@ -29,7 +29,7 @@ from stoker.table.widening import Widening
 
 @dataclass(frozen=True)
 class Filter:
-    step: Step
+    step: Keep
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,17 @@ class Repeat:
 
 
 Stage = Filter | Shuffle | Repeat
+
+
+@dataclass(frozen=True)
+class FileToRead:
+    streamed: Streamed
+    path: str
+    seed: int | None  # for the global generators, while the file is being read
+
+    def blocks(self) -> Iterator[Block]:
+        blocks = self.streamed.blocks(self.path)
+        return blocks if self.seed is None else generators.seeded(blocks, self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +118,8 @@ class Flow:
     part: int = 0
     parts: int = 1
     apply: Callable[[Step, Iterator[Chunk]], Iterator[tuple[Keys, Batch]]] = _in_turn
-    read: Callable[[list[str]], Iterator[Iterator[Block]]] | None = None
+    read: Callable[[list[FileToRead]], Iterator[Iterator[Block]]] | None = None
+    seeds_reader: bool = False  # whether the user's reader gets global generators for each file
 
     def __post_init__(self) -> None:
         self._widening = Widening(self.streamed.fields)
@@ -165,8 +177,15 @@ class Flow:
 
     def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], Chunk]]:
         """For each block of these files, a function that parses this part's rows of it."""
-        paths = [self.paths[number] for number in numbers]
-        files = self.read(paths) if self.read else map(self.streamed.blocks, paths)
+        # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
+        seeds = [
+            int(keys.key_of("reader", int(key), n)) if self.seeds_reader else None for n in numbers
+        ]
+        todo = [
+            FileToRead(self.streamed, self.paths[n], seed)
+            for n, seed in zip(numbers, seeds, strict=True)
+        ]
+        files = self.read(todo) if self.read else map(FileToRead.blocks, todo)
         shares = self.parts if self._shares_files else 1
         for number, blocks in zip(numbers, files, strict=True):
             first = 0

@@ -70,6 +70,7 @@ def stream(
             raise DataError(message, paths[0])
         streamed = module.open_stream(paths, asked)
         how = f"{found.form.name}, parsed a block at a time"
+    streamed = replace(streamed, recipe=(reader, *sorted(options.items())))
     placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
     schema = Schema(_SAMPLE, streamed.fields | placing, frozenset(placing))
     return Stream(paths, streamed, selected(Given(schema, how), chosen))

@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.errors import DataError
+from stoker.storage import machine
 from stoker.storage.files import File
 
 
@@ -29,7 +30,7 @@ def _open(path: str) -> Any:
         return h5py.File(path, "r")
     except OSError as error:
         # This process has it open with other flags, or the file system has no locks.
-        if "locking" not in str(error) and "No locks" not in str(error):
+        if "locking" not in str(error) and error.errno not in machine.NO_LOCKS:
             raise
         return h5py.File(path, "r", locking=False)
 

@@ -1,0 +1,123 @@
+"""Puts batches in pinned memory, from which a GPU can copy while it computes.
+
+Large buffers are pinned before they are filled, so that pinning is no second copy. They come from
+torch's allocator, which hands a block out again only once the copies from it are over, the user's
+own included. It can track those only for views of its own tensors, and not for what
+`torch.from_numpy` makes, so each tensor of a finished batch is turned into such a view.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.arrays import Array
+from stoker.batch import buffers, transport
+from stoker.batch.collation import map_leaves
+from stoker.batch.tensors import from_tensor
+from stoker.storage import budget
+
+_SMALL = 1 << 16  # bytes below which a tensor is simply copied
+
+# The pinned blocks that are being filled, by their address.
+_blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()
+
+
+def can_pin() -> bool:
+    """Asking makes CUDA unusable in every later fork, so ask only if the user wants pinning."""
+    accelerator = torch.accelerator
+    return accelerator.is_available() and str(accelerator.current_accelerator()) != "mps"
+
+
+def rounded(size: int) -> int:
+    """The bytes that torch's allocator really pins for a request: the next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+class _Block:
+    """The `.base` of a pinned array and of its views, through which its tensor is found again."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = tensor.numpy().__array_interface__
+        _blocks[tensor.data_ptr()] = self
+
+
+@dataclass(frozen=True)
+class Pinner:
+    """Pins for the device with this index. A thread that set none would start CUDA on GPU 0.
+
+    Buffers are pinned beforehand only if `pin` is sure to find all tensors that are made of them.
+    One that is hidden in an object of the user's could be overwritten in the middle of its copy.
+    """
+
+    index: int
+    finds_all: bool
+
+    def filling(self) -> AbstractContextManager[None]:
+        """The large buffers that this thread takes in the block are pinned."""
+        return buffers.taken_from(self._array) if self.finds_all else nullcontext()
+
+    def call(self, make: Callable[[Any], Any], argument: Any) -> Any:
+        """The batch that `make` gives, pinned."""
+        with self.filling():
+            return self.pin(make(argument))
+
+    def pin(self, batch: Any) -> Any:
+        with torch.get_device_module().device(self.index):
+            return map_leaves(self._pin_leaf, batch, "pin_memory")
+
+    def _pin_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.utils.rnn.PackedSequence):
+            return leaf.pin_memory() if leaf.data.is_cpu else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf.pin_memory()
+        if not leaf.is_cpu or leaf.layout != torch.strided or leaf.is_nested:
+            return leaf  # on a GPU already, or of a kind that not all versions of torch can pin
+        if not transport.is_plain(leaf) or not leaf.numel():
+            return leaf.pin_memory()
+        if (view := _view_in_block(leaf)) is not None:
+            return view
+        if leaf.nbytes < _SMALL or not leaf.is_contiguous() or leaf.is_pinned():
+            return leaf.pin_memory()
+        copy = self._allocate(leaf.nbytes).view(leaf.dtype).view(leaf.shape)
+        np.copyto(from_tensor(copy), from_tensor(leaf))  # torch's copy would start all its threads
+        return copy
+
+    def _array(self, size: int) -> Array:
+        return np.asarray(_Block(self._allocate(size)))
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        with torch.get_device_module().device(self.index):
+            tensor = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        # Unlike a tensor's Python object, that of its storage lives as long as any view does.
+        budget.hold(tensor.untyped_storage(), rounded(size))
+        buffers.count_as_in_use(tensor.untyped_storage(), size)
+        return tensor
+
+
+@dataclass(frozen=True)
+class Unpinned:
+    """A batch from a worker. PyTorch's pinning thread calls its `pin_memory`."""
+
+    pinner: Pinner
+    batch: Any
+
+    def pin_memory(self) -> Any:
+        return self.pinner.pin(self.batch)
+
+
+def _view_in_block(tensor: torch.Tensor) -> torch.Tensor | None:
+    for reference in _blocks.valuerefs():  # a copy, since other threads add blocks
+        if (block := reference()) is not None:
+            start = tensor.data_ptr() - block.tensor.data_ptr()
+            if 0 <= start < len(block.tensor):
+                items = block.tensor[: len(block.tensor) // tensor.itemsize * tensor.itemsize]
+                place = tensor.shape, tensor.stride(), start // tensor.itemsize
+                aligned = start % tensor.itemsize == 0
+                return items.view(tensor.dtype).as_strided(*place) if aligned else tensor.clone()
+    return None

@@ -1,0 +1,95 @@
+"""Notices an `IterableDataset` whose workers each give all of its samples."""
+
+import hashlib
+import pickle
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from stoker.loader.jobs import Failure
+
+
+def may_repeat(loader: DataLoader[Any]) -> bool:
+    """Whether several workers run code that never asks which worker it is in.
+
+    Equal batches alone prove nothing: dealt in turn, sorted data gives each worker the same values.
+    """
+    if loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
+        return False
+    names: set[str] = set()
+    reached: list[Any] = [loader.dataset, loader.worker_init_fn]
+    for thing in reached:
+        if isinstance(thing, types.FunctionType):
+            names.update(own := _names_in(thing.__code__))
+            parts = [thing.__globals__.get(name) for name in own]
+        elif isinstance(thing, IterableDataset):
+            holders = [thing, *(kind for kind in type(thing).__mro__ if kind is not object)]
+            parts = [part for holder in holders for part in vars(holder).values()]
+        else:
+            continue
+        parts = [part for part in parts if isinstance(part, types.FunctionType | IterableDataset)]
+        reached += [part for part in parts if _is_new(part, reached)]
+    return not names >= {"get_worker_info", "id"}
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _is_new(part: Any, reached: list[Any]) -> bool:
+    torchs_own = getattr(part, "__module__", "").startswith(("torch.", "typing"))
+    return not torchs_own and all(part is not other for other in reached)
+
+
+def watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[Any]:
+    """Warns if the first two rounds of batches show that each worker gives the same ones."""
+    digests: list[bytes] = []
+
+    def judge() -> None:
+        whole_rounds = len(digests) % workers == 0
+        if whole_rounds and are_repeats(digests, workers) and "repeats" not in told:
+            told.add("repeats")
+            warnings.warn(
+                f"each of the {workers} workers gives the same batches, so every sample comes "
+                f"{workers} times an epoch. Split the work in __iter__ by get_worker_info(), or "
+                "use stoker.stream(files, reader=...), which does so for you.",
+                stacklevel=2,
+            )
+
+    for batch in batches:
+        if len(digests) < 2 * workers and "repeats" not in told and not isinstance(batch, Failure):
+            digests.append(digest(batch))
+            if len(digests) == 2 * workers:
+                judge()
+        yield batch
+    judge()
+
+
+def are_repeats(digests: list[bytes], workers: int) -> bool:
+    """Whether the workers all gave one batch, and then, if any, all another."""
+    if workers < 2 or len(digests) < workers:
+        return False
+    first, second = set(digests[:workers]), set(digests[workers:])
+    return len(first) == 1 and len(second) <= 1 and first != second
+
+
+def digest(batch: Any) -> bytes:
+    """A hash of a batch's values."""
+    if isinstance(batch, torch.Tensor) and batch.layout == torch.strided and not batch.is_nested:
+        data = batch.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().tobytes()
+    elif isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
+        data = batch.tobytes()
+    elif isinstance(batch, Mapping | list | tuple):
+        data = b"".join(map(digest, batch.values() if isinstance(batch, Mapping) else batch))
+    else:  # its `repr` comes last, since that of a graph shows nothing but sizes
+        try:
+            data = pickle.dumps(batch)
+        except Exception:
+            data = repr(batch).encode(errors="replace")
+    return hashlib.blake2b(data, digest_size=16).digest()

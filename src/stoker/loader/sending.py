@@ -1,0 +1,101 @@
+"""Sends values to and from worker processes so that one that cannot be pickled is an error.
+
+A multiprocessing queue pickles on a thread of its own, which prints a failure and drops the item.
+The loader would then wait for that batch for ever.
+"""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, is_dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.errors import DataError
+from stoker.loader.jobs import Failure
+
+_REMEDY = "Turn it into arrays, numbers or text, or pass worker_method='thread'."
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """Arrives as its value, or else as a `Failure`. `on_arrival` is applied to the value."""
+
+    value: Any
+    on_arrival: Callable[[Any], Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            data = bytes(ForkingPickler.dumps(self.value))
+        except Exception as error:
+            return Failure, (_unsendable(self.value, error),)
+        return _unsealed, (data, self.on_arrival)
+
+
+def check_index(index: Any) -> None:
+    """For what a sampler gives, which the user's Dataset must get as it is."""
+    if type(index) is not int and (error := _fault(index)):
+        message = f"the sampler's {type(index).__name__} cannot be sent to a worker ({error})."
+        raise DataError(f"{message} Have it yield ints or lists.")
+
+
+@contextmanager
+def sendable_errors() -> Iterator[None]:
+    """PyTorch sends an exception's class, which fails for one that a function defines."""
+    try:
+        yield
+    except Exception as error:
+        if _fault(type(error)):
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        raise
+
+
+def _unsealed(data: bytes, on_arrival: Callable[[Any], Any] | None) -> Any:
+    try:
+        value = pickle.loads(data)
+    except (ConnectionError, EOFError, FileNotFoundError):
+        raise  # the worker that holds a shared tensor has died, which PyTorch reports
+    except Exception as error:
+        message = f"a value cannot be rebuilt in another process ({type(error).__name__}: {error})."
+        return Failure(DataError(f"{message} {_REMEDY}"))
+    return value if on_arrival is None else on_arrival(value)
+
+
+def _fault(value: Any) -> Exception | None:
+    """Why it cannot be pickled. Trying a tensor would move it to shared memory."""
+    if isinstance(value, torch.Tensor):
+        return None if value.is_leaf else ValueError("it requires a gradient")
+    try:
+        pickle.dumps(value)
+    except Exception as error:
+        return error
+    return None
+
+
+def _unsendable(value: Any, error: Exception) -> DataError:
+    """The error that names the innermost part at fault, by the keys that lead to it."""
+    keys, culprit = _culprit(value, depth=0) or ([], value)
+    field = "/".join(key for key in keys if isinstance(key, str))
+    place = "" if field or not keys else f" at {keys}"
+    message = f"a {type(culprit).__name__}{place} cannot be sent between processes ({error})."
+    return DataError(f"{message} {_REMEDY}", field=field or None)
+
+
+def _culprit(value: Any, depth: int) -> tuple[list[Any], Any] | None:
+    parts: Any = ()
+    if isinstance(value, Mapping):
+        parts = value.items()
+    elif isinstance(value, list | tuple):
+        parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        parts = enumerate(value.flat)
+    elif is_dataclass(value) and hasattr(value, "__dict__"):
+        ours = type(value).__module__.startswith("stoker.")
+        parts = ((None if ours else name, part) for name, part in vars(value).items())
+    for key, part in parts if depth < 16 else ():  # a value may contain itself
+        if found := _culprit(part, depth + 1):
+            return [key, *found[0]], found[1]
+    return ([], value) if _fault(value) else None
