@@ -139,3 +139,11 @@ def test_a_late_decimal_mark_holds_for_the_whole_file(path, memory, sure, value)
                 stoker.open(path)
         else:  # with a point for decimals, the comma keeps the column as text
             assert stoker.open(path)["kg"][90_000] == (value if sure == "0,5" else "1,234")
+
+
+@pytest.mark.parametrize(
+    "columns", [{"y": [1, 2], "t": ["def f():\n\treturn 1", "x"]}, {"t": ["a, b", "c, d"]}]
+)
+def test_a_tsv_from_pandas(tmp_path, columns):
+    pandas.DataFrame(columns).to_csv(path := tmp_path / "a.tsv", sep="\t", index=False)
+    assert {name: values.tolist() for name, values in stoker.open(path)[:].items()} == columns

@@ -42,6 +42,8 @@ class FakeCuda:
 
         def pin_memory(tensor):
             assert tensor.layout == torch.strided
+            if tensor.is_pinned():
+                return tensor
             (copy := tensor.clone()).untyped_storage().pinned = True
             return copy
 
@@ -168,6 +170,23 @@ def test_batches_are_pinned_once_as_views_that_torch_can_track(cuda, name, worke
     del batches
     gc.collect()
     assert budget.free() == free
+
+
+def test_a_collate_fn_may_fill_one_buffer_again_and_again(cuda):
+    buffer = torch.empty(1 << 18)
+    loader = stoker.DataLoader(
+        counting(99), pin_memory=True, collate_fn=lambda rows: buffer.fill_(rows[0]["i"])
+    )
+    assert [batch.unique().item() for batch in loader] == list(range(99))
+
+
+def test_a_container_that_pins_itself_holds_tracked_views(cuda):
+    class Sample(dict):
+        def pin_memory(self):
+            return self
+
+    [batch] = stoker.DataLoader([Sample(x=row) for row in X], 64, pin_memory=True)
+    assert batch["x"].is_pinned()
 
 
 def test_what_a_collate_fn_makes_is_pinned_while_the_loop_works(cuda):

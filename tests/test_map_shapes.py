@@ -122,3 +122,16 @@ def test_a_later_number_of_another_type_is_exact_or_an_error(rows):
     same(table(np.float32(0.1), 3)[rows][-1], np.float32(3))
     with pytest.raises(stoker.DataError, match="one type"):
         table(np.float64(0.5), np.int64(2**60 + 1))[rows]
+
+
+def test_a_first_result_that_is_empty_does_not_make_floats():
+    table = counting(3).map(lambda row: {"ids": [7] * row["i"], "words": ["a"] * row["i"]})
+    same(whole(table.pad("ids")), torch.tensor([[0, 0], [7, 0], [7, 7]]))
+    assert whole(table, "words") == [[], ["a"], ["a", "a"]]
+
+
+def test_a_map_cannot_change_what_an_earlier_one_keeps():
+    kept = {"seen": []}
+    table = counting(2).map(lambda _: {"m": kept})
+    table = table.map(lambda row: {"n": row["m"]["seen"].append(1) or len(row["m"]["seen"])})
+    assert whole(table, "n").tolist() == [1, 1] and kept == {"seen": []}

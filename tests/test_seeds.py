@@ -103,13 +103,48 @@ class EagerBatches:
 
 
 class Private(data.Sampler):
-    _epoch = 0
+    _e = 0
 
     def set_epoch(self, epoch):
-        self._epoch = epoch
+        self._e = epoch
 
     def __iter__(self):
-        return iter(np.roll(range(24), self._epoch).tolist())
+        return iter(np.roll(range(24), self._e).tolist())
+
+
+class Advancing(Private):
+    def __iter__(self):
+        yield from super().__iter__()
+        self._e += 1
+
+
+class Counting(data.Sampler):
+    """It saves how far it is, and either shuffles at its start or draws as it goes."""
+
+    def __init__(self, lazy):
+        self.lazy, self.done = lazy, 0
+
+    def __iter__(self):
+        order = None if self.lazy else torch.randperm(24)
+        while self.done < 24:
+            self.done += 1
+            yield int(torch.randint(24, ()) if self.lazy else order[self.done - 1])
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_sampler_with_a_state_on_the_global_generator(lazy):
+    first, second = (
+        stoker.DataLoader(counting(24), 4, sampler=Counting(lazy), seed=0) for _ in "ab"
+    )
+    list(islice(batches := iter(first), 3))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert ids(second) == ids(batches)
 
 
 class Derived(data.Sampler):
@@ -145,7 +180,8 @@ SAMPLERS = {
     "eager batches": lambda: {"batch_sampler": EagerBatches()},
     "own generator": lambda: with_generator(data.SubsetRandomSampler, range(24)),
     "RandomSampler's generator": lambda: with_generator(data.RandomSampler, range(24)),
-    "_epoch": lambda: {"batch_size": 4, "sampler": Private()},
+    "another name": lambda: {"batch_size": 4, "sampler": Private()},
+    "advancing": lambda: {"batch_size": 4, "sampler": Advancing()},
     "derived seed": lambda: {"batch_size": 4, "sampler": Derived()},
     "batches with an epoch": lambda: {"batch_sampler": EpochBatches(range(24), 4, False)},
 }

@@ -19,6 +19,7 @@ IMPORTS = """
 import collections, dataclasses, enum, functools, json, linecache, math, operator, pathlib, re
 import types, typing
 import numpy as np, scipy.io, scipy.sparse, torch
+from torchvision import tv_tensors
 """
 
 # Each defines `g`, which multiplies by K. `side` is a folder whose files hold K too.
@@ -38,6 +39,8 @@ SEEN = {
     "an array": "a = np.array([K], 'f4')\ng = lambda x: np.linalg.norm(np.asarray(a) * x)",
     "a tensor": "t = torch.tensor([K])\ng = lambda x: torch.cat([t, torch.zeros(1)]).sum() * x",
     "a layer": "m = torch.nn.ConstantPad1d(1, K)\ng = lambda x: m(torch.zeros(1))[0] * x",
+    "functions with one name": "pool = pools[K - 2]\n"
+    "g = lambda x: 1 + len(pool(torch.ones(1, 2), 2)[0])",
     "a module of one's own": "m = types.ModuleType('m')\nm.k = K\ng = lambda x: x * m.k",
 }
 UNSEEN = {
@@ -52,6 +55,7 @@ UNSEEN = {
     "dict": "class D(dict):\n def __missing__(*_): return K\nd = D()\ng = lambda x: d[x]",
     "dataclass": "@dataclasses.dataclass\nclass C:\n k: int = K\nc = C()\ng = lambda x: c.k",
     "a masked array": "a = np.ma.array([2, 3], mask=[K != 2, K != 3])\ng = lambda x: a.sum()",
+    "a tv_tensor": "m = tv_tensors.Mask([[K]])\ng = lambda x: m.sum()",
     "itemgetter": "get = operator.itemgetter(K)\ng = lambda x: get(range(9))",
     "a module as an argument": "h = lambda m: m.load(side + '/k.npy')\ng = lambda x: h(np)",
     "open": "g = lambda x: int(open(side + '/k.txt').read())",
@@ -67,6 +71,7 @@ def rows_with(folder, helper, factor, disk=True):
     (folder / "k.txt").write_text(str(factor))
     np.save(folder / "k.npy", factor)
     space = {"__name__": "notebook", "side": str(folder)}
+    space["pools"] = torch.nn.functional.max_pool1d, torch.nn.functional.adaptive_max_pool1d
     code = IMPORTS + helper.replace("K", str(factor))
     exec(code + "\ndef f(row): return {'y': float(g(float(row['x'])))}", space)
     return stoker.open({"x": np.ones(2)}).map(space["f"]).cache(disk=disk)["y"][:].tolist()

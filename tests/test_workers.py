@@ -56,7 +56,7 @@ def test_a_value_that_cannot_reach_a_worker_is_named_and_the_rest_goes_on(tmp_pa
     assert ids(batches) == [1]
 
 
-def test_other_things_that_cannot_be_sent():
+def test_other_things_that_cannot_be_sent(tmp_path):
     class Local(Exception):
         pass
 
@@ -65,12 +65,18 @@ def test_other_things_that_cannot_be_sent():
             raise Local("no")
         return row
 
+    tree = {}
+    tree["children"] = [{"parent": tree} for _ in range(30)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        closed = file.create_group("g")
     weight = torch.ones(1, requires_grad=True)
     cases = {
         "cannot be rebuilt": ([0], {"collate_fn": lambda _: Unbuildable(1, 2)}),
         "field 'y'.*grad": ([0], {"collate_fn": lambda _: {"y": weight * 2}}),
         "sampler's generator": ([0], {"batch_sampler": [(n for n in [0])]}),
         "Local: no": (counting(2).map(fail), {}),
+        "Local: n": ([{"i": 1}], {"collate_fn": lambda rows: fail(rows[0])}),
+        "field 'g': a Group": ([0], {"collate_fn": lambda _: {"tree": tree, "g": closed}}),
     }
     for words, (dataset, options) in cases.items():
         with pytest.raises((stoker.DataError, RuntimeError), match=words):

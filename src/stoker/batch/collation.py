@@ -1,6 +1,7 @@
 """`stoker.collate`: PyTorch's default collate, with one copy for each leaf and errors that help."""
 
 import copy
+from collections import UserList
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as stock
 
 from stoker.batch import buffers, transport
-from stoker.batch.tensors import to_torch
+from stoker.batch.tensors import tensor_of_buffer, to_torch
 
 
 def collate(batch: Sequence[Any]) -> Any:
@@ -47,6 +48,10 @@ def map_leaves(function: Callable[[Any], Any], batch: Any, method: str | None) -
         return function(clone) if has_method else clone  # a tokenizer's `.to` skips nested lists
     if has_method:
         return function(batch)
+    if isinstance(batch, list | UserList) and type(batch) is not list:
+        other = copy.copy(batch)
+        other[:] = [map_leaves(function, part, method) for part in batch]
+        return other
     if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
         parts = [map_leaves(function, part, method) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
@@ -78,7 +83,7 @@ def _arrays(batch: Sequence[Any], **options: Any) -> Any:
     if get_worker_info() is not None:
         tensor = transport.shared(size, to_torch(np.empty(0, dtype)).dtype)
     if tensor is None:
-        tensor = to_torch(buffers.empty(size, dtype))
+        tensor = tensor_of_buffer(buffers.empty(size, dtype))
     if shape and first.size:
         np.concatenate(batch, out=tensor.numpy().reshape(-1, *shape[1:]))
     else:

@@ -61,8 +61,8 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
 class PrivateTorchGenerator:
     """Stands in for torch's global generator in each `with` block, and goes on where it was."""
 
-    def __init__(self, seed: int) -> None:
-        self._state = torch.Generator().manual_seed(seed).get_state()
+    def __init__(self, state: torch.Tensor) -> None:
+        self._state = state
 
     def __enter__(self) -> None:
         self._swap()

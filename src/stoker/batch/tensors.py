@@ -58,6 +58,16 @@ def to_torch(values: Values, text: bool = False) -> Any:
     return values
 
 
+def tensor_of_buffer(buffer: Array) -> torch.Tensor:
+    """A whole buffer. If it is pinned, a view of torch's own block, whose copies torch tracks."""
+    tensor: torch.Tensor = to_torch(buffer)
+    owner: Any = buffer
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    block = getattr(owner, "tensor", None)
+    return tensor if block is None else block.view(tensor.dtype).view(tensor.shape)
+
+
 def _item(item: Any, text: bool) -> Any:
     if isinstance(item, np.ndarray):
         return to_torch(item, text)

@@ -81,7 +81,7 @@ def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
     matches = glob.glob(glob.escape(root) + path[len(root) :], recursive=True)
     matches = [match for match in matches if is_data(os.path.basename(match))]
     files = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
-    files = lakes.live_files(files, os.path.abspath(root))
+    files = lakes.live_files(files, os.path.abspath(root), path[len(root) :])
     if not files:
         raise DataError("no file matches this pattern. Check it and the working folder.", path)
     return sorted(files, key=natural)

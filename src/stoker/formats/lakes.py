@@ -25,8 +25,11 @@ _PARQUET = (".parquet", ".pq")
 _NAME_FILES = "Pass the list of its live files, which its own library gives."
 
 
-def live_files(files: list[str], root: str) -> list[str]:
-    """Those of the files found under `root` that hold rows of the table."""
+def live_files(files: list[str], root: str, pattern: str | None = None) -> list[str]:
+    """Those of the files found under `root` that hold rows of the table.
+
+    With the `pattern` of a glob, only the best-known work folders go, unless it spells them out.
+    """
     prefix = os.path.join(root, "")
     if not any(path.endswith(_PARQUET) or f"{os.sep}_" in path for path in files):
         return files
@@ -34,7 +37,9 @@ def live_files(files: list[str], root: str) -> list[str]:
     @functools.cache
     def is_left_out(name: str, parquet: bool) -> bool:
         # Arrow and Spark skip all names with an underscore, but cameras name pictures so.
-        return bool(_WORK.fullmatch(name)) or (parquet and name[:1] == "_" and "=" not in name)
+        if pattern is None and parquet and name.startswith("_") and "=" not in name:
+            return True
+        return bool(_WORK.fullmatch(name)) and name not in (pattern or "")
 
     table_of, kept = functools.cache(_delta_table), []
     live = functools.cache(_delta_files)

@@ -19,6 +19,7 @@ from stoker.storage.paths import Paths
 _SIGNATURES = {
     b"\x89HDF\r\n\x1a\n": "HDF5",
     b"PK\x03\x04": "zip, as .npz and .pt files are",
+    b"\x80\x02\x8a\x0al\xfc\x9cF": "from torch.save",
     b"PAR1\x15": "Parquet",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"\xfd7zXZ\0": "xz",
@@ -65,10 +66,11 @@ def parse(path: str, options: Options) -> list[Part]:
 def _npy_header(path: str, dtype: DType) -> npy.Header | None:
     """The header of a real .npy file that agrees with `dtype`. Any other header is an error."""
     with ranges.opened(path) as stream:
-        head = stream.peek(8)
+        head = stream.peek(10)
         header = npy.read_header(stream, path, "data") if head.startswith(b"\x93NUMPY") else None
     if header is None:
         kind = next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None)
+        kind = "safetensors" if head[4:10] == b'\0\0\0\0{"' else kind
     elif header.dtype != dtype or header.fortran:
         kind = f".npy with {header.dtype}{' in Fortran order' * header.fortran}"
     else:

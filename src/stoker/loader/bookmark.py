@@ -68,6 +68,8 @@ class Bookmark:
         else:
             draws = self._to_replay(loader, saved, self.draws)
             place = Place(saved["batch"], saved["position"], saved.get("lanes"))
+            draws.sampler = saved.get("sampler_draws")
+            # Commit 42be0f5 seeded only torch's samplers, and its states do not have this key.
             seeds = saved.get("seeds_sampler", not saved["batch"])
             progress = Progress(epoch, draws, place, resumed=True, seeds_sampler=seeds)
         self.clock.current = progress

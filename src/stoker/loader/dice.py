@@ -6,7 +6,7 @@ PyTorch draws twice: a base seed at `iter()`, and whatever the sampler needs at 
 import base64
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,14 @@ class Dice:
     base: int | None = None
     order: int | str | None = None
     seed: int | None = None  # with an int `seed`, what a sampler's global generator starts from
+    sampler: str | None = None  # that generator's state, where a sampler with a state resumes
+
+    def private_generator(self) -> AbstractContextManager[None]:
+        """With a seed, the sampler's draws must not depend on those of the training loop."""
+        if self.seed is None:
+            return nullcontext()
+        state = torch.Generator().manual_seed(self.seed).get_state()
+        return generators.PrivateTorchGenerator(_from_text(self.sampler) if self.sampler else state)
 
     def permutation(self, length: int, generator: torch.Generator | None) -> torch.Tensor:
         """`RandomSampler`'s."""

@@ -19,7 +19,7 @@ from stoker.steps.plan import Plan
 from stoker.steps.step import Request, Step
 from stoker.steps.stored import without_data
 from stoker.storage import budget
-from stoker.storage.crew import Crew
+from stoker.storage.crew import Crew, Task
 
 _RUN = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
@@ -112,25 +112,29 @@ class Engine:
             finish = partial(
                 _finish, replace(recipe, reseed=recipe.reseed and not self.workers.count)
             )
-        if self.pinner is not None and not self.workers.count:
-            return self._pinned_behind(self.pinner, finish, parcels(), min(depth, 1))
+        if self.pinner is not None and not self.workers.count and depth:
+            return self._pinned_behind(self.pinner, finish, parcels())
         done = replace(self.workers, pinner=self.pinner).complete(
             finish, parcels(), self.stack, purpose
         )
         return ((job, result if ready is None else ready) for (job, ready), result in done)
 
     def _pinned_behind(
-        self, pinner: Pinner, finish: Callable[[Any], Any], parcels: Iterator[Any], depth: int
+        self, pinner: Pinner, finish: Callable[[Any], Any], parcels: Iterator[Any]
     ) -> Iterator[tuple[Job | None, Any]]:
-        """Runs the user's code on this thread, and copies what it makes on another."""
+        """Runs the user's code on this thread, and copies what it makes on another.
 
-        def copies() -> Iterator[Callable[[], tuple[Job | None, Any]]]:
-            for (job, ready), parcel in parcels:
-                with pinner.filling():
-                    result = attempt(finish, parcel) if ready is None else ready
-                yield partial(_pinned, pinner, job, result)
-
-        return self.crew.ahead(copies(), depth)
+        Each copy is over before that code runs again, since it may fill one buffer every time.
+        """
+        copying: Task[tuple[Job | None, Any]] | None = None
+        for (job, ready), parcel in parcels:
+            before = [] if copying is None else [copying.result()]
+            with pinner.filling():
+                result = attempt(finish, parcel) if ready is None else ready
+            copying = self.crew.submit(partial(_pinned, pinner, job, result))
+            yield from before
+        if copying is not None:
+            yield copying.result()
 
     def fill_caches(self, step: Step) -> None:
         """Fill them through this engine, so that the steps before them use the workers too."""

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, repeat, takewhile
@@ -21,8 +21,7 @@ from torch.utils.data import (
 )
 
 from stoker.arrays import Ints
-from stoker.batch import generators
-from stoker.loader.dice import Dice
+from stoker.loader.dice import Dice, to_text
 from stoker.order import orders
 from stoker.order.sampler import OrderSampler, Place
 from stoker.order.share import Share, Tail
@@ -102,7 +101,9 @@ class Pulled:
         self._iterator: Iterator[Any] | None = None
         self._begun = False
         self._replays = dice.order is not None
-        self._private = self._private_generator()
+        self._private = dice.private_generator()
+        self._drawn: dict[int, torch.Tensor] = {}  # its state after each batch in flight
+        self._draws_as_it_goes = dice.sampler is not None
         self._position = place.position
         # For each batch in flight: its number, the position after it, and the sampler's state.
         self._marks = deque([(0, place.position, self._snapshot())])
@@ -115,7 +116,7 @@ class Pulled:
         """PyTorch calls `iter` on the sampler once, or twice with workers."""
         if self._replays:
             return
-        self._private, self._dice.order = self._private_generator(), None
+        self._private, self._dice.order = self._dice.private_generator(), None
         with self._private, self._dice.sampling(self._generator):
             self._iterator = self._begin()
         self._begun = self._dice.order is not None  # it draws in `__iter__`, and that is noted
@@ -133,6 +134,7 @@ class Pulled:
                 sized = isinstance(index, list | tuple) or bool(getattr(index, "ndim", 0))
                 self._position += len(index) if sized else 1
                 self._marks.append((self._marks[-1][0] + 1, self._position, self._snapshot()))
+                self._note_draws(self._marks[-1][0])
         return Draw(found, np.array([start])) if found else None
 
     def pulled(self, count: int) -> None:
@@ -146,7 +148,10 @@ class Pulled:
 
     def place(self, handed: int) -> dict[str, Any]:
         _, position, state = self._mark(handed)
-        place = {"batch": self._place.batch + handed, "position": position}
+        place: dict[str, Any] = {"batch": self._place.batch + handed, "position": position}
+        if self._draws_as_it_goes:
+            drawn = to_text(self._drawn[handed]) if handed in self._drawn else self._dice.sampler
+            place["sampler_draws"] = drawn
         return place if self.stateful is None else place | {"sampler": state}
 
     def rows(self, handed: int) -> int:
@@ -154,11 +159,6 @@ class Pulled:
 
     def spares(self, draws: Any) -> Ints | None:
         return None
-
-    def _private_generator(self) -> AbstractContextManager[None]:
-        """With a seed, the sampler's draws must not depend on those of the training loop."""
-        seed = self._dice.seed
-        return nullcontext() if seed is None else generators.PrivateTorchGenerator(seed)
 
     def _begin(self) -> Iterator[Any]:
         """Only `next` may be called on it: `iter` restarts a sampler that is its own iterator."""
@@ -168,8 +168,18 @@ class Pulled:
     def _mark(self, handed: int) -> tuple[int, int, Any]:
         """The mark after so many batches. Earlier ones are forgotten."""
         while len(self._marks) > 1 and self._marks[0][0] < handed:
-            self._marks.popleft()
+            self._drawn.pop(self._marks.popleft()[0], None)
         return self._marks[0]
+
+    def _note_draws(self, number: int) -> None:
+        """A sampler with a state does not replay its batches, and so not their draws either.
+
+        One that shuffles at its start needs the seeded generator again. One that draws for later
+        batches too needs the generator as it was.
+        """
+        if self.stateful is not None and self._dice.seed is not None:
+            self._drawn[number] = state = torch.get_rng_state()
+            self._draws_as_it_goes |= not torch.equal(state, self._drawn.get(number - 1, state))
 
     def _snapshot(self) -> Any:
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())

@@ -5,14 +5,16 @@ The loader would then wait for that batch for ever.
 """
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import UserDict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
+from torch._utils import ExceptionWrapper
 
 from stoker.errors import DataError
 from stoker.loader.jobs import Failure
@@ -42,15 +44,16 @@ def check_index(index: Any) -> None:
         raise DataError(f"{message} Have it yield ints or lists.")
 
 
-@contextmanager
-def sendable_errors() -> Iterator[None]:
-    """PyTorch sends an exception's class, which fails for one that a function defines."""
-    try:
-        yield
-    except Exception as error:
-        if _fault(type(error)):
-            raise RuntimeError(f"{type(error).__name__}: {error}") from error
-        raise
+def start_worker(init: Callable[[int], None] | None, number: int) -> None:
+    """A `worker_init_fn`. PyTorch sends an exception's class, which fails for a local class."""
+    ForkingPickler.register(ExceptionWrapper, _reduce_exception)
+    if init is not None:
+        init(number)
+
+
+def _reduce_exception(wrapper: Any) -> tuple[Any, ...]:
+    kind = RuntimeError if _fault(wrapper.exc_type) else wrapper.exc_type  # its text has the name
+    return object.__new__, (ExceptionWrapper,), vars(wrapper) | {"exc_type": kind}
 
 
 def _unsealed(data: bytes, on_arrival: Callable[[Any], Any] | None) -> Any:
@@ -77,16 +80,21 @@ def _fault(value: Any) -> Exception | None:
 
 def _unsendable(value: Any, error: Exception) -> DataError:
     """The error that names the innermost part at fault, by the keys that lead to it."""
-    keys, culprit = _culprit(value, depth=0) or ([], value)
+    keys, culprit = list[Any](), value
+    with suppress(Exception):  # looking into it can fail too, as with a closed h5py group
+        keys, culprit = _culprit(value, {}) or (keys, culprit)
     field = "/".join(key for key in keys if isinstance(key, str))
     place = "" if field or not keys else f" at {keys}"
     message = f"a {type(culprit).__name__}{place} cannot be sent between processes ({error})."
     return DataError(f"{message} {_REMEDY}", field=field or None)
 
 
-def _culprit(value: Any, depth: int) -> tuple[list[Any], Any] | None:
+def _culprit(value: Any, seen: dict[int, Any]) -> tuple[list[Any], Any] | None:
+    if id(value) in seen:
+        return None
+    seen[id(value)] = value
     parts: Any = ()
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | UserDict):
         parts = value.items()
     elif isinstance(value, list | tuple):
         parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
@@ -95,7 +103,7 @@ def _culprit(value: Any, depth: int) -> tuple[list[Any], Any] | None:
     elif is_dataclass(value) and hasattr(value, "__dict__"):
         ours = type(value).__module__.startswith("stoker.")
         parts = ((None if ours else name, part) for name, part in vars(value).items())
-    for key, part in parts if depth < 16 else ():  # a value may contain itself
-        if found := _culprit(part, depth + 1):
+    for key, part in parts:
+        if found := _culprit(part, seen):
             return [key, *found[0]], found[1]
-    return ([], value) if _fault(value) else None
+    return None if parts or not _fault(value) else ([], value)

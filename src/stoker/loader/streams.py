@@ -22,7 +22,6 @@ from stoker.loader.bookmark import Progress
 from stoker.loader.engine import Engine
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.pinning import Pinner
-from stoker.loader.sending import sendable_errors
 from stoker.loader.workers import Workers, same
 from stoker.order.sampler import find_rank
 from stoker.steps.step import Step
@@ -153,11 +152,10 @@ class _Reading(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            with sendable_errors():
-                for file in self.files:
-                    for block in file.blocks():
-                        yield block.parse(slice(0, block.count)), block.count
-                    yield None
+            for file in self.files:
+                for block in file.blocks():
+                    yield block.parse(slice(0, block.count)), block.count
+                yield None
         except DataError as error:
             yield Failure(error)
 

@@ -19,7 +19,7 @@ from stoker.batch.collation import map_tensors
 from stoker.errors import DataError
 from stoker.loader.jobs import Failure
 from stoker.loader.pinning import Pinner, Unpinned
-from stoker.loader.sending import Sealed, sendable_errors
+from stoker.loader.sending import Sealed, start_worker
 from stoker.storage.crew import early
 
 _ADVICE = (
@@ -78,7 +78,8 @@ class Workers:
                 timeout=self.timeout,
                 persistent_workers=self.kept is not None and purpose is not None,
             )
-        loader = DataLoader(dataset, worker_init_fn=self.init, **options)
+        init = partial(start_worker, self.init) if self.processes else self.init
+        loader = DataLoader(dataset, worker_init_fn=init, **options)
         if self.kept is not None and purpose is not None:
             self.kept[purpose] = loader
         return loader
@@ -195,8 +196,7 @@ class _Calls(Dataset[Any]):
         if isinstance(item, Failure):  # it could not be sent
             return item
         try:
-            with sendable_errors():
-                return map_tensors(transport.for_sending, self.function(item))
+            return map_tensors(transport.for_sending, self.function(item))
         except DataError as error:  # PyTorch would rebuild it from its text alone
             return Failure(error)
 

@@ -31,6 +31,7 @@ from stoker.storage.files import File
 # Their `repr` is all there is to them.
 _PLAIN = {bool, bytearray, bytes, complex, float, int, range, str, torch.dtype, torch.device}
 _PLAIN |= {types.NoneType, types.EllipsisType, types.NotImplementedType, torch.Size, re.RegexFlag}
+_PLAIN |= {torch.layout, torch.memory_format}
 _SEQUENCES = {list, collections.deque}
 _MAPPINGS = {dict, collections.Counter, collections.OrderedDict, collections.defaultdict}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -103,7 +104,7 @@ class _Digest:
         return digest.hash.digest()
 
     def _add_array(self, array: Any) -> None:
-        self.add((array.dtype, array.shape))
+        self.add((array.dtype, dict(array.dtype.metadata or {}), array.shape, array.strides))
         if array.dtype.hasobject:
             self._add_all(array.ravel().tolist())
         else:
@@ -112,13 +113,14 @@ class _Digest:
     def _add_object(self, value: Any) -> None:
         kind = type(value)
         if kind in _SEQUENCES:
-            self._add_all(value)
+            self._add_all([*value, getattr(value, "maxlen", None)])
         elif kind in _MAPPINGS:
             self.add((tuple(value.items()), getattr(value, "default_factory", None)))
+            self._add_all(getattr(value, "__dict__", {}).items())
         elif kind in (np.ndarray, np.memmap):
             self._add_array(value)
         elif kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
-            self.add(vars(value))
+            self.add((vars(value), value.grad if value.is_leaf else None))
             self._add_array(from_tensor(value))
         elif kind is functools.partial:
             self.add((value.func, value.args, value.keywords, vars(value)))
@@ -193,7 +195,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def _is_module_or_transform(value: Any) -> bool:
     """Those whose whole state is their `__dict__`."""
-    return isinstance(value, torch.nn.Module) or type(value).__module__.startswith("torchvision.")
+    transform = type(value).__module__.startswith("torchvision.transforms.")
+    return transform or isinstance(value, torch.nn.Module)
 
 
 def _visible_part(value: Any) -> Any:
@@ -202,5 +205,7 @@ def _visible_part(value: Any) -> Any:
         return value.name, value.value
     if isinstance(value, np.ndarray):
         return np.asarray(value)
+    if isinstance(value, torch.Tensor) and _is_dense(plain := value.as_subclass(torch.Tensor)):
+        return plain
     bases: Any = (str, bytes, int, float, tuple, list, dict)
     return next((base(value) for base in bases if isinstance(value, base)), None)

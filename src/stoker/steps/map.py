@@ -15,7 +15,7 @@ from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import field_of, from_rows, to_rows
 from stoker.batch.tensors import from_tensor
-from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects
+from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
 from stoker.columns.segments import HIDDEN
 from stoker.errors import DataError, listing, no_such_field
 from stoker.steps import plan, probing
@@ -86,6 +86,10 @@ class Map(Step):
             own = np.bitwise_xor.reduce(own, keepdims=True)
         rngs = repeat(None) if own is None else keys.generators(own)
         batch = {name: batch[name] for name in self._given_fields}
+        if (
+            before := self.inputs[0].schema
+        ).python:  # which may have returned objects that it keeps
+            batch = {name: private(values, before.fields[name]) for name, values in batch.items()}
         if self._batched:
             lists = {name: _for_function(values) for name, values in batch.items()}
             result = self._apply(lists, next(rngs), request, 0)
@@ -181,7 +185,14 @@ class Map(Step):
     def _try(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
         request = Request(probe.rows, self._given_fields, probe=True, given=given)
         made = self._call(plan.read(self.inputs[0], request), request)
-        return {name: self._field(name, values, probe) for name, values in made.items()}
+        fields = {name: self._field(name, values, probe) for name, values in made.items()}
+        # Empty lists show no type, and would be taken for floats.
+        untyped = [name for name in made if fields[name].dtype == float and _is_empty(made[name])]
+        if untyped and len(probe.rows) < len(more := probing.first_rows(self.inputs[0])):
+            with suppress(Exception):
+                wider = self._try(replace(probe, rows=np.union1d(more, probe.rows)), given)
+                fields |= {name: wider[name] for name in untyped}
+        return fields
 
     def _learn_without_rows(self) -> dict[str, Field]:
         """From a made-up row, if the function takes it."""
@@ -199,8 +210,7 @@ class Map(Step):
         if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
             if name in probe.ragged:
                 field = replace(field, shape=(None, *field.shape[1:]))
-            flat = values.values if isinstance(values, Ragged) else values
-            if not np.size(flat) and before.kind != "image":  # empty lists show no type
+            if _is_empty(values) and before.kind != "image":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
         if self._ragged is not None and field.shape and not field.dtype.hasobject:
             if name in self._ragged:
@@ -216,6 +226,10 @@ class Map(Step):
             if not (field := self._made[name]).shape and field.kind != "object":
                 message = f"the function in .map returns {field}, which has no length to vary."
                 raise DataError(f"{message} Leave it out of ragged=.", field=name)
+
+
+def _is_empty(values: Values) -> bool:
+    return not np.size(values.values if isinstance(values, Ragged) else values)
 
 
 def _for_function(values: Values) -> Any:

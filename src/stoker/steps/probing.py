@@ -29,6 +29,10 @@ class Probe:
     ragged: frozenset[str]
 
 
+def first_rows(step: Step) -> Ints:
+    return np.arange(min(step.schema.length, _SURVEY))
+
+
 def one_row(step: Step, row: int) -> Probe:
     return Probe(ints([row]), frozenset(_ragged(step)))
 
@@ -40,7 +44,7 @@ def probes(step: Step, given: Batch | None) -> list[Probe]:
     varying = [name for name, field in fields.items() if name in ragged or _is_sized(field)]
     if not varying:
         return []
-    first = np.arange(min(step.schema.length, _SURVEY))
+    first = first_rows(step)
     found = plan.read(step, Request(first, dict.fromkeys(varying, LOOSE), probe=True, given=given))
     columns = {name: as_array(values) for name, values in found.items()}
     lengths = {name: ints(list(map(_length, column))) for name, column in columns.items()}

@@ -9,6 +9,7 @@ import re
 import sys
 import types
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ import torch
 _WHOLE = """
     base64 bisect cmath collections copy functools hashlib heapq html itertools json math operator
     re statistics string struct textwrap unicodedata zlib
-    numpy.fft numpy.linalg numpy.lib.stride_tricks
+    numpy.char numpy.fft numpy.lib.stride_tricks numpy.linalg numpy.ma numpy.polynomial
+    numpy.polynomial.polynomial numpy.strings
     scipy.fft scipy.interpolate scipy.linalg scipy.ndimage scipy.signal scipy.spatial
     scipy.special scipy.stats
     PIL.ImageChops PIL.ImageEnhance PIL.ImageFilter PIL.ImageOps
@@ -35,10 +37,12 @@ _PARTLY = {
     "io": "BytesIO StringIO",
     "numpy": """arange array asanyarray asarray ascontiguousarray asfortranarray blackman dtype
         empty errstate eye finfo frombuffer fromiter fromstring full hamming hanning identity iinfo
-        indices isscalar ndarray ndindex ones require tri tril_indices triu_indices zeros""",
+        indices isscalar ndarray ndindex ones require tri tril_indices triu_indices zeros
+        bartlett c_ index_exp kaiser mgrid ogrid r_ s_""",
     "torch": """BoolTensor FloatTensor LongTensor Size Tensor arange as_tensor empty eye finfo
         from_numpy frombuffer full hamming_window hann_window iinfo inference_mode is_tensor
-        linspace no_grad ones tensor zeros""",
+        linspace no_grad ones tensor zeros ByteTensor DoubleTensor HalfTensor IntTensor ShortTensor
+        get_default_dtype""",
     "PIL.Image": "Image Resampling Transform Transpose blend fromarray frombytes merge new",
 }
 _RANDOM = re.compile(r"rand.*|bernoulli|multinomial|normal|poisson")
@@ -47,16 +51,21 @@ LIBRARIES = {name.partition(".")[0] for name in [*_WHOLE.split(), *_PARTLY]}
 
 
 def pure_objects() -> dict[int, str]:
-    """By `id`, the name and version of each. Libraries that are not imported are left out."""
+    """By `id`, the name that each is exported under, and its version.
+
+    Their own names would not do: torch makes many functions that are all called `fn`. Libraries
+    that are not imported are left out.
+    """
     found: dict[int, str] = {}
-    for module, name, value in _candidates():
+    # SciPy exports some of NumPy's functions again, and is imported in one run but not the next.
+    for module, name, value in sorted(_candidates(), key=lambda each: each[0].startswith("scipy")):
         library = module.partition(".")[0]
         # A function that has been patched into a library has globals from elsewhere.
         patched = isinstance(value, types.FunctionType) and package_of(value) not in LIBRARIES
-        if callable(value) and not patched and not _RANDOM.fullmatch(name):
+        usable = callable(value) or (module == "numpy" and value is not None)  # as `np.s_` is
+        if usable and not patched and not _RANDOM.fullmatch(name):
             version = getattr(sys.modules[library], "__version__", "")
-            own = getattr(value, "__module__", ""), getattr(value, "__qualname__", name)
-            found.setdefault(id(value), f"{own} {version}")
+            found.setdefault(id(value), f"{module}.{name} {version}")
     return found
 
 
@@ -68,7 +77,9 @@ def package_of(function: types.FunctionType) -> str:
 def _candidates() -> Iterator[tuple[str, str, Any]]:
     """Each object, after its module and its name there."""
     for module in _WHOLE.split():
-        exports = vars(sys.modules[module]) if module in sys.modules else {}
+        # NumPy imports its parts on first use, and what they share must get one name in all runs.
+        loaded = import_module(module) if module.startswith("numpy.") else sys.modules.get(module)
+        exports = vars(loaded) if loaded else {}
         for name in exports.get("__all__") or [n for n in exports if not n.startswith("_")]:
             yield module, name, exports.get(name)
     for module, names in _PARTLY.items():
@@ -82,5 +93,9 @@ def _candidates() -> Iterator[tuple[str, str, Any]]:
         scalar_type = isinstance(value, type) and issubclass(value, np.generic)
         if scalar_type or isinstance(value, np.ufunc | type(np.sum)):
             yield "numpy", name, value
-    for functions in torch.overrides.get_overridable_functions().values():
-        yield from (("torch", function.__name__, function) for function in functions)
+    overridable = torch.overrides.get_overridable_functions()
+    for space in (torch, torch.fft, torch.linalg, torch.nn.functional, torch.special):
+        functions = set(map(id, overridable[space] + overridable[torch.functional]))
+        for name, value in sorted(vars(space).items()):
+            if id(value) in functions:
+                yield space.__name__, name, value

@@ -36,8 +36,9 @@ def doubt(records: Records, marks: Marks, width: int) -> str | None:
     counts = pc.count_substring(lines, marks.delimiter).to_numpy()
     heights = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
     whole = counts == heights * (width - 1)  # as many cells as if each line were a row
-    # Text has commas, so that lines can be whole by chance. It seldom has tabs.
-    lost = whole & merged & (sloppy | (marks.delimiter == "\t" and width > 1))
+    # Text has commas, so that lines can be whole by chance. It seldom has tabs, except to indent.
+    tabbed = (marks.delimiter == "\t" and width > 1) & ~matching(r"[\r\n]\t")
+    lost = whole & merged & (sloppy | tabbed)
     if lost.any():
         place = int(lost.argmax())
         message = f"a quote joins {heights[place]} lines here, each of which looks like a row."

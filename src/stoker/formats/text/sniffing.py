@@ -114,7 +114,7 @@ def _delimiter(sample: bytes, quote: str, path: str, skip: int) -> str:
     """The one that gives the most rows the same width. A tie goes to the rarer in text."""
     scores = {mark: _evenness(sample, Marks(mark, quote), skip) for mark in "\t;,|"}
     best = max(scores, key=scores.__getitem__)
-    if scores[best]:
+    if scores[best] == 1 or (scores[best] and (scores["\t"] or ".tsv" not in path.lower())):
         rivals = [mark for mark, score in scores.items() if score == scores[best]]
         rivals += ["\t"] if ".tsv" in path.lower() else []
         if best != "\t" and (rival := next((mark for mark in rivals if mark != best), None)):
