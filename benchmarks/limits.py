@@ -16,7 +16,7 @@ import torch
 from benchmarks.images import MEAN, STD, cifar_dataset
 from stoker import kernels
 from stoker.arrays import address, ints
-from stoker.storage import libraries, machine
+from stoker.runtime import libraries, machine
 from stoker.storage.paths import Paths
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.rows import Row
-from stoker.storage import machine
+from stoker.runtime import machine
 
 HEADER = (
     "| Workload | Stoker, per second | Against | Per second | Ratio (range) | Target | Peak GB "

@@ -5,7 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from stoker.storage import codecs, libraries
+from stoker.codecs import filters
+from stoker.runtime import libraries
 
 os.environ.update(
     HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
@@ -44,6 +45,6 @@ def system(request, monkeypatch):
         monkeypatch.setattr(libraries, "exported", lambda *names: None)
         for name in ("pread", "posix_fadvise", "posix_fallocate", "sched_getaffinity"):
             monkeypatch.delattr(os, name, raising=False)
-    for cached in (libraries.libc, codecs._functions):
+    for cached in (libraries.libc, filters._functions):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)

@@ -14,7 +14,7 @@ import stoker
 from stoker.cli.main import main
 from stoker.diagnosis.isolation import Trouble
 from stoker.diagnosis.timing import Timing
-from stoker.storage import settings
+from stoker.runtime import settings
 
 
 def as_json(capsys, *arguments):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import same
 
 import stoker
-from stoker import errors
+from stoker.runtime.notices import notice
 
 CELLS = st.text("ab 1,;|\t\"\n'é", max_size=6)
 
@@ -121,7 +121,7 @@ def test_a_guess_that_could_lose_data_names_its_option(path, caplog, content, op
 )
 def test_a_plain_file_gets_no_notice(path, caplog, content):
     path.write_text(content)
-    errors.notice.cache_clear()
+    notice.cache_clear()
     separator = next(mark for mark in "\t;," if mark in content)
     expected = pandas.read_csv(io.StringIO(content), sep=separator, decimal=".,"[separator == ";"])
     assert cells(stoker.open(path)) == expected.values.tolist() and not caplog.text

@@ -18,7 +18,8 @@ from vision_files import pictures
 
 import stoker
 from stoker.loader import device, engine, routing
-from stoker.storage import budget, machine
+from stoker.loader.loader import config_of
+from stoker.runtime import budget, machine
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 X = numbers(64, 8192)
@@ -277,12 +278,12 @@ def normalised():
 def test_bytes_go_to_the_device_and_are_normalised_there(normalised, monkeypatch):
     expected = list(stoker.DataLoader(normalised, 16, seed=0))
     recipe, scalings = device.deferring(
-        routing.recipe_for(stoker.DataLoader(normalised, 16, seed=0))[0]
+        routing.route(config_of(stoker.DataLoader(normalised, 16, seed=0))).recipe
     )
     assert [
         x.device.type for x in next(iter(stoker.DataLoader(normalised, 16, device="meta")))
     ] == ["meta"] * 2
-    monkeypatch.setattr(routing, "recipe_for", lambda loader: (recipe, ""))
+    monkeypatch.setattr(routing, "route", lambda config: routing.Routing(recipe))
     sent = list(stoker.DataLoader(normalised, 16, seed=0))
     assert sent[0][1].dtype == torch.uint8
     same(list(device.moved(iter(sent), torch.device("cpu"), scalings)), expected, atol=1e-5)

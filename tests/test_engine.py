@@ -16,7 +16,8 @@ import torch
 from support import Counted, counting, ids, numbers, same, stoker_threads, write_h5
 
 import stoker
-from stoker.storage import crew, machine, progress
+from stoker.runtime import machine, progress
+from stoker.runtime.threads import current_pool, parallel_map
 
 X = numbers(3000, 256)
 
@@ -181,9 +182,9 @@ def test_ctrl_c_does_not_wait_for_another_threads_long_item(monkeypatch):
         if threading.current_thread() is main:
             begun.wait()
             raise KeyboardInterrupt
-        with crew.at_hand() as threads:
-            for _ in threads.ahead(repeat(begun.set), 2):  # endless, unless it is stopped
+        with current_pool() as pool:
+            for _ in pool.prefetch(repeat(begun.set), 2):  # endless, unless it is stopped
                 pass
 
     with pytest.raises(KeyboardInterrupt):
-        crew.each(work, [0, 1])
+        parallel_map(work, [0, 1])

@@ -23,7 +23,8 @@ from support import counting, ids, numbers, run_script, same, stoker_threads, wr
 
 import stoker
 from stoker.batch import buffers, transport
-from stoker.storage import budget, cache, machine, page_cache, ranges, settings
+from stoker.runtime import budget, machine, settings
+from stoker.storage import cache, page_cache, ranges
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and signals")
 X = numbers(4000, 512)

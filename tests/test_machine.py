@@ -12,7 +12,8 @@ import pytest
 from support import counting, run_script
 
 import stoker
-from stoker.storage import cache, launchers, machine, settings
+from stoker.runtime import launchers, machine, settings
+from stoker.storage import cache
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="imitates other systems on Linux")
 
@@ -68,7 +69,7 @@ def test_a_cgroups_high_mark_and_cpuset(tmp_path, monkeypatch):
 def test_lightnings_ranks_share_the_machine(tmp_path, strategy):
     code = f"""
         import lightning
-        from stoker.storage import settings
+        from stoker.runtime import settings
         whole = settings.memory()
         def report(fabric):
             fabric.print(round(whole / settings.memory()), flush=True)

@@ -9,7 +9,8 @@ import torch
 from support import Counted, counting, ids, numbers, run_script, same
 
 import stoker
-from stoker.storage import cache, settings
+from stoker.runtime import settings
+from stoker.storage import cache
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}]
 

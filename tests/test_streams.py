@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from support import ids, stoker_threads
 
 import stoker
+from stoker.codecs import compression
 from stoker.formats.text import records
-from stoker.storage import compression
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}]
 

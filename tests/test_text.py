@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 from support import ids, same
 
 import stoker
+from stoker.codecs import compression
 from stoker.formats.text import records
-from stoker.storage import cache, compression
+from stoker.storage import cache
 
 CODECS = {
     "": bytes,

@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 from vision_files import photo, pictures
 
 import stoker
-from stoker.steps.transform import resizing
+from stoker.images import resizing
 
 MODES = ["constant", "edge", "reflect", "symmetric"]
 

@@ -23,7 +23,7 @@ if _TYPE_CHECKING:
     from stoker.diagnosis.doctor import doctor
     from stoker.errors import DataError
     from stoker.loader.loader import DataLoader
-    from stoker.storage.settings import configure
+    from stoker.runtime.settings import configure
     from stoker.table.column import Column
     from stoker.table.opening import open
     from stoker.table.stream import Stream, stream
@@ -40,7 +40,7 @@ else:
         "stream": "table.stream",
         "Table": "table.table",
         "concat": "table.table",
-        "configure": "storage.settings",
+        "configure": "runtime.settings",
         "open": "table.opening",
     }
 

@@ -1,12 +1,8 @@
-"""The error for data that is not as it should be, and the log for what is merely worth knowing."""
+"""The error for data that is not as it should be, and the parts of its messages."""
 
 import difflib
-import functools
-import logging
 from collections.abc import Iterable
 from itertools import islice
-
-log = logging.getLogger("stoker")
 
 
 class DataError(Exception):
@@ -32,13 +28,7 @@ class DataError(Exception):
         if self.line is not None or self.row is not None:
             place.append(f"row {self.row}" if self.line is None else f"line {self.line}")
         place += [] if self.field is None else [f"field {self.field!r}"]
-        return f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0])
-
-
-@functools.lru_cache(4096)
-def notice(message: str) -> None:
-    """Logs what is worth knowing about a file once, however often the file is read."""
-    log.warning("%s", message)
+        return printable(f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0]))
 
 
 def listing(items: Iterable[object], most: int = 30) -> str:
@@ -57,4 +47,6 @@ def no_such_field(name: str, known: Iterable[str], path: str | None = None) -> D
 
 def printable(text: str) -> str:
     """One line in which names from files or code cannot send control codes to a terminal."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from stoker.arrays import Array, DType, address
-from stoker.storage import settings
+from stoker.runtime import settings
 
 _SMALL = 1 << 16  # malloc recycles these well by itself
 _MOST_IDLE = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
-_idle: deque["_Block"] = deque()
+_idle: deque["_Allocation"] = deque()
 _leased: dict[int, int] = {}  # the size of each block in use, by its address or owner
 
 
@@ -27,7 +27,7 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-class _Block:
+class _Allocation:
     def __init__(self, size: int) -> None:
         self.size = size
         self.memory = np.empty(size + 64, np.uint8)
@@ -37,7 +37,7 @@ class _Block:
 class _Lease:
     """The `.base` of a batch and of all its views, which NumPy would skip if it were an array."""
 
-    def __init__(self, block: _Block, size: int, most_idle: int) -> None:
+    def __init__(self, block: _Allocation, size: int, most_idle: int) -> None:
         self._block, self._most_idle, self._pools = block, most_idle, (_idle, _leased)
         _leased[block.start] = block.size
         self.__array_interface__ = {
@@ -100,10 +100,10 @@ def copy(array: Array) -> Array:
     return result
 
 
-def _take(size: int) -> _Block:
+def _take(size: int) -> _Allocation:
     for block in reversed(_idle.copy()):
         if block.size == size:
             with suppress(ValueError):  # another thread was quicker
                 _idle.remove(block)
                 return block
-    return _Block(size)
+    return _Allocation(size)

@@ -11,12 +11,13 @@ import torch
 from torch.utils import data
 
 from stoker.cli.info import opened
-from stoker.cli.main import Mistake, Outcome
+from stoker.cli.outcome import Mistake, Outcome
+from stoker.codecs import compression
 from stoker.diagnosis.isolation import Trouble, isolated
 from stoker.diagnosis.timing import Timing, timed
 from stoker.formats import registry
 from stoker.loader.loader import DataLoader
-from stoker.storage import compression, machine
+from stoker.runtime import machine
 from stoker.table import opening
 from stoker.table.table import Table
 

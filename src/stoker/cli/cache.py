@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 
-from stoker.cli.main import Outcome
-from stoker.storage import cache, settings
+from stoker.cli.outcome import Outcome
+from stoker.runtime import settings
+from stoker.storage import cache
 
 
 def run(options: Namespace) -> Outcome:

@@ -14,7 +14,7 @@ from unittest import mock
 
 from torch.utils import data
 
-from stoker.cli.main import Mistake, Outcome, capitalized
+from stoker.cli.outcome import Mistake, Outcome, capitalized
 from stoker.diagnosis import places
 from stoker.diagnosis.doctor import examine
 from stoker.diagnosis.places import Line

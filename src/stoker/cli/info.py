@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from stoker.cli.main import Outcome
+from stoker.cli.outcome import Outcome
 from stoker.errors import DataError
 from stoker.formats import finding, registry
 from stoker.loader.loader import DataLoader

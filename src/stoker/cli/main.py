@@ -4,11 +4,10 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
 
 from stoker import __version__
+from stoker.cli.outcome import Mistake, Outcome, capitalized
 from stoker.errors import DataError, printable
 
 _COMMANDS = {
@@ -17,19 +16,6 @@ _COMMANDS = {
     "doctor": "run a script until its loop has run for a while, and report on its loaders",
     "cache": "list the caches on disk with their sizes, or clear them",
 }
-
-
-class Mistake(Exception):
-    """A mistake of the user's, which is reported without a traceback."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A command's result as values for JSON and as lines of text, and its exit code."""
-
-    values: Any
-    lines: list[str]
-    status: int = 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,11 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     else:
         print("\n".join(map(printable, outcome.lines)))
     return outcome.status
-
-
-def capitalized(text: str) -> str:
-    """Unlike `str.capitalize`, it leaves the other letters as they are."""
-    return text[:1].upper() + text[1:]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -24,9 +24,9 @@ from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
 from stoker.diagnosis.timing import Timing, timed
 from stoker.diagnosis.visit import GRACE, Visit
-from stoker.storage.progress import progress
+from stoker.runtime.progress import progress
 
-Step = Callable[[Any], object]
+TrainingStep = Callable[[Any], object]
 
 _WORTH_IT = 1.4  # a smaller gain in so short a trial may be noise
 _INPUT_BOUND = 1.1  # the least that a quicker loader must be able to gain
@@ -49,14 +49,16 @@ def doctor(
     return examine(loader, step, seconds, places.caller())
 
 
-def examine(loader: Any, step: Step | float | None, seconds: float, line: Line | None) -> Report:
+def examine(
+    loader: Any, step: TrainingStep | float | None, seconds: float, line: Line | None
+) -> Report:
     """`step` may be the seconds that one was seen to take. `line` is where the loader is used."""
     with progress("Examining the loader", 100) as advance:
         report = _run(Visit(loader, seconds, advance), step)
     return replace(report, findings=[each.at(line) for each in report.findings])
 
 
-def _run(visit: Visit, step: Step | float | None) -> Report:
+def _run(visit: Visit, step: TrainingStep | float | None) -> Report:
     loader = visit.loader
     baseline = partial(_baseline, loader, visit.seconds * 0.2, keep_first=callable(step))
     base = visit.attempt(baseline, visit.seconds + _seconds_to_start(loader))
@@ -133,7 +135,7 @@ def _report_of_timing(loader: Any, base: Timing) -> Report:
     return report
 
 
-def _time_step(visit: Visit, step: Step, base: Timing, report: Report) -> float | None:
+def _time_step(visit: Visit, step: TrainingStep, base: Timing, report: Report) -> float | None:
     """The median seconds of a step. It is not isolated, as a fork cannot use the model's GPU."""
     if not base.first:
         report.notes.append("A batch cannot be pickled, so the step was not timed.")

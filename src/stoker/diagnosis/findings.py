@@ -11,7 +11,7 @@ from stoker.diagnosis.anatomy import Anatomy
 from stoker.diagnosis.loaders import has_worker_processes, is_ours, is_sequential
 from stoker.diagnosis.places import Line, definition
 from stoker.diagnosis.timing import Timing
-from stoker.storage.settings import size_text
+from stoker.runtime.settings import size_text
 
 _MATTERS = 0.2  # the share of the time from which a kind of work is named
 _LONG_LIST = 100_000

@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils import data
 
 from stoker.loader import routing
-from stoker.loader.loader import DataLoader
+from stoker.loader.loader import DataLoader, config_of
 
-_CHANGED_BY_A_PASS = {"sampler", "batch_sampler", "generator", "_bookmark", "_meter", "_told"}
+_CHANGED_BY_A_PASS = {"sampler", "batch_sampler", "generator", "_checkpointer", "_meter", "_warned"}
 
 
 def is_ours(loader: Any) -> bool:
@@ -72,7 +72,7 @@ def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> A
 
 
 def _recipe(loader: Any) -> Any:
-    return routing.recipe_for(loader)[0] if isinstance(loader, DataLoader) else None
+    return routing.route(config_of(loader)).recipe if isinstance(loader, DataLoader) else None
 
 
 def _own_state(loader: Any) -> dict[str, Any]:

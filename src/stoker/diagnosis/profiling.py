@@ -114,7 +114,7 @@ def _stage(frames: list[_Frame], kind: str | None, collate: str) -> str:
         return "collate"
     if kind == "transform":
         return "transforms"
-    if _matches(_FETCH, frames) or _matches(r"crew\.py", frames):
+    if _matches(_FETCH, frames) or _matches(r"pool\.py", frames):
         return "fetching"
     return "hand-over"
 

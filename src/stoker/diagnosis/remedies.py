@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.utils import data
 
+from stoker.adapters.known_datasets import as_table
 from stoker.diagnosis.calls import Calls
 from stoker.diagnosis.loaders import is_iterable, is_sequential
 from stoker.errors import DataError
 from stoker.formats import registry
-from stoker.loader.known import as_table
+from stoker.images.recognition import NotKnown
 from stoker.loader.loader import DataLoader
-from stoker.steps.transform.known import NotKnown
 
 _MORE_STEPS = "  # add what else your Dataset does with .map(...)"
 _SPLIT_FILES = """\

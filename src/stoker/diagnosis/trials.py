@@ -21,10 +21,10 @@ from stoker.diagnosis.loaders import (
 )
 from stoker.diagnosis.timing import Timing, timed
 from stoker.diagnosis.visit import Visit
-from stoker.storage import machine
+from stoker.runtime import machine
 
 
-class Workers(NamedTuple):
+class WorkerSetting(NamedTuple):
     number: int
     threads: bool = False
 
@@ -43,22 +43,22 @@ def with_gains(
     return [_with_gain(each, timings[each.remedy], base, base_name) for each in found]
 
 
-def other_workers(loader: Any) -> list[Workers]:
+def other_workers(loader: Any) -> list[WorkerSetting]:
     """The settings that are worth a trial, the likeliest first."""
     if needs_no_workers(loader):
         return []
     cpus = machine.cpus()
-    settings = [Workers(0), Workers(cpus)]
+    settings = [WorkerSetting(0), WorkerSetting(cpus)]
     if is_ours(loader) or not is_iterable(loader):
-        settings.append(Workers(cpus, threads=True))
-    settings += [Workers(2 * cpus), Workers(max(cpus // 2, 2))]
-    current = Workers(loader.num_workers, has_worker_threads(loader))
+        settings.append(WorkerSetting(cpus, threads=True))
+    settings += [WorkerSetting(2 * cpus), WorkerSetting(max(cpus // 2, 2))]
+    current = WorkerSetting(loader.num_workers, has_worker_threads(loader))
     return [each for each in dict.fromkeys(settings) if each != current]
 
 
 def rates_with(
-    visit: Visit, settings: list[Workers], base: Timing, seconds: float
-) -> dict[Workers, float]:
+    visit: Visit, settings: list[WorkerSetting], base: Timing, seconds: float
+) -> dict[WorkerSetting, float]:
     """Rows a second under each setting that works, and that there is time for."""
     rates = {}
     for workers in settings:
@@ -71,7 +71,7 @@ def rates_with(
     return rates
 
 
-def better_workers(loader: Any, workers: Workers, rate: float, base: Timing) -> Finding:
+def better_workers(loader: Any, workers: WorkerSetting, rate: float, base: Timing) -> Finding:
     return Finding(
         code="too-few-workers" if workers.number > loader.num_workers else "too-many-workers",
         file=None,
@@ -83,7 +83,7 @@ def better_workers(loader: Any, workers: Workers, rate: float, base: Timing) -> 
     )
 
 
-def _time_with_workers(loader: Any, workers: Workers, seconds: float) -> Timing:
+def _time_with_workers(loader: Any, workers: WorkerSetting, seconds: float) -> Timing:
     return timed(copy_of(loader, workers.number, workers.threads), seconds)
 
 

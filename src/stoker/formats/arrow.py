@@ -24,11 +24,11 @@ _SCALAR_TESTS = (
     pa.types.is_duration,
 )
 
-Column = Any  # an Arrow array, or a list of values that fit none
+ArrowColumn = Any  # an Arrow array, or a list of values that fit none
 
 
 @dataclass(frozen=True)
-class Seen:
+class ColumnType:
     """What some rows show of a column. `dtype` is None while they hold no value."""
 
     dtype: DType | None = None
@@ -55,18 +55,18 @@ class Seen:
         return Field(dtype, shape, self.kind, optional=self.missing and dtype.hasobject)
 
 
-ANYTHING = Seen(_OBJECT, (), "object")
-WORDS = Seen(_OBJECT, (), "text")
-NOTHING = Seen(missing=True)
+ANYTHING = ColumnType(_OBJECT, (), "object")
+WORDS = ColumnType(_OBJECT, (), "text")
+NOTHING = ColumnType(missing=True)
 
 
-def seen(column: Column) -> Seen:
+def seen(column: ArrowColumn) -> ColumnType:
     if isinstance(column, list):
         return ANYTHING
     column = _decoded(column)
     kind, missing = column.type, column.null_count > 0
     if pa.types.is_null(kind):
-        return Seen(missing=missing)
+        return ColumnType(missing=missing)
     if _is_list(kind):
         extremes = pc.min_max(pc.list_value_length(column)).as_py()
         common = extremes["min"] if extremes["min"] == extremes["max"] else None
@@ -74,17 +74,17 @@ def seen(column: Column) -> Seen:
         inner = seen(column.flatten())
         return ANYTHING if missing else replace(inner, shape=(size, *inner.shape))
     if _text_kind(kind):
-        return Seen(_OBJECT, (), _text_kind(kind), missing)
+        return ColumnType(_OBJECT, (), _text_kind(kind), missing)
     if pa.types.is_integer(kind):
         extremes = pc.min_max(column).as_py()
         big = max(abs(extremes["min"] or 0), abs(extremes["max"] or 0)) > _EXACT
-        return Seen(np.dtype(str(kind)), missing=missing, big=big)
+        return ColumnType(np.dtype(str(kind)), missing=missing, big=big)
     if any(test(kind) for test in _SCALAR_TESTS):
-        return Seen(column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, missing=missing)
+        return ColumnType(column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, missing=missing)
     return ANYTHING
 
 
-def widen(first: Seen, second: Seen, clash: Seen = ANYTHING) -> Seen:
+def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -> ColumnType:
     """What holds the values of both. `clash` is the answer if they are of different kinds."""
     if first.dtype is None and (second.dtype is not None or len(first.shape) < len(second.shape)):
         first, second = second, first
@@ -100,11 +100,11 @@ def widen(first: Seen, second: Seen, clash: Seen = ANYTHING) -> Seen:
         dtype = np.dtype(float)
     sizes = zip_longest(first.shape, second.shape, fillvalue=-1)
     shape = tuple(a if b in (a, -1) else None for a, b in sizes)
-    return Seen(dtype, shape, first.kind, first.missing or second.missing, big)
+    return ColumnType(dtype, shape, first.kind, first.missing or second.missing, big)
 
 
-def values_of(column: Column, field: Field) -> Values:
-    """A copy of a column. `field` must come from a `Seen` that is as wide as the column's."""
+def values_of(column: ArrowColumn, field: Field) -> Values:
+    """A copy of a column. `field` must come from a `ColumnType` that is as wide as the column's."""
     if field.kind == "object":
         return objects(items_of(column))
     column = _decoded(column)
@@ -137,11 +137,11 @@ def _strings(column: Any, form: type[Blobs]) -> Blobs:
     return form(data, ints(offsets) - offsets[0])
 
 
-def items_of(column: Column) -> Any:
+def items_of(column: ArrowColumn) -> Any:
     return column if isinstance(column, list) else _decoded(column).to_pylist()
 
 
-def column_of(items: list[Any]) -> Column:
+def column_of(items: list[Any]) -> ArrowColumn:
     """An Arrow array if one holds the items exactly."""
     leaves = items
     while (kinds := set(map(type, leaves)) - {type(None)}) == {list}:

@@ -26,7 +26,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Streamed:
+class StreamSource:
     """`blocks` takes a path. With `python`, it runs the user's code."""
 
     fields: dict[str, Field]

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from stoker.errors import DataError, listing, log
+from stoker.errors import DataError, listing
 from stoker.formats import lakes, registry
 from stoker.formats.registry import Format
+from stoker.runtime.notices import log
 from stoker.storage import ranges
 from stoker.storage.paths import Paths
 
@@ -23,17 +24,17 @@ _DIGITS = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFiles:
     paths: Paths
     form: Format
     folder: str | None
 
 
-def find(source: Any, form: Format | None) -> Found:
+def find(source: Any, form: Format | None) -> FoundFiles:
     paths = expand(source, form)
     single = isinstance(source, str | bytes | os.PathLike)
     folder = os.path.abspath(_text(source)) if single and os.path.isdir(_text(source)) else None
-    return Found(paths, form or registry.of_file(paths[0]), folder)
+    return FoundFiles(paths, form or registry.of_file(paths[0]), folder)
 
 
 def expand(source: Any, form: Format | None, *, sort_out: bool = True) -> Paths:

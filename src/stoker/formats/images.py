@@ -11,12 +11,14 @@ from stoker.batch import buffers
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import INDEX, Field
 from stoker.batch.values import Batch, Values, objects
-from stoker.columns.segments import Segments
-from stoker.columns.source import Source
+from stoker.codecs.images import BadImage, decode_image, image_size
 from stoker.errors import DataError
 from stoker.formats.finding import is_data
 from stoker.formats.options import Options
-from stoker.storage import crew, pictures, ranges
+from stoker.runtime.threads import parallel_map
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
+from stoker.storage import ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -35,8 +37,8 @@ def is_image(path: str) -> bool:
     with ranges.opened(path) as file:
         head = np.frombuffer(file.read(1 << 20), np.uint8)
     try:
-        return bool(pictures.size_of(head))
-    except pictures.BadImage:
+        return bool(image_size(head))
+    except BadImage:
         return head[8:12].tobytes() == b"WEBP"
 
 
@@ -70,9 +72,9 @@ class Images(Source):
         if box.form == "encoded" and box.whole:
             return objects(map(self._bytes, rows))
         if box.form == "shape":
-            sizes = crew.each(lambda row: (3, *self._decoded(row, pictures.size_of)), rows)
+            sizes = parallel_map(lambda row: (3, *self._decoded(row, image_size)), rows)
             return box.cut_shapes(ints(sizes).reshape(-1, 3))
-        images = crew.each(lambda row: self._decoded(row, pictures.decode).transpose(2, 0, 1), rows)
+        images = parallel_map(lambda row: self._decoded(row, decode_image).transpose(2, 0, 1), rows)
         if not box.whole and None not in box.shape(IMAGE.shape):
             return box.cut(objects(images))
         odd = [place for place, image in enumerate(images) if image.shape != images[0].shape]
@@ -95,7 +97,7 @@ class Images(Source):
     def _decoded(self, row: int, decode: Callable[[Array], Result]) -> Result:
         try:
             return decode(np.frombuffer(self._bytes(row), np.uint8))
-        except pictures.BadImage as error:
+        except BadImage as error:
             raise DataError(str(error), self._paths[row], "image", 0) from error
 
 

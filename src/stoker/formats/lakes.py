@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from stoker.errors import DataError, notice
+from stoker.errors import DataError
+from stoker.runtime.notices import notice
 from stoker.storage import ranges
 
 _WORK = re.compile(

@@ -11,11 +11,11 @@ from stoker.batch.field import Field
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array
-from stoker.columns.arrays import Arrays, Part
-from stoker.columns.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder
-from stoker.columns.source import Source
 from stoker.errors import DataError
 from stoker.formats.options import Options
+from stoker.sources.arrays import Arrays, Part
+from stoker.sources.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder
+from stoker.sources.source import Source
 
 
 def open_source(arrays: Mapping[Any, Any], options: Options) -> Source:

@@ -8,12 +8,12 @@ from typing import IO
 import numpy as np
 
 from stoker.arrays import DType
-from stoker.columns.arrays import Part
-from stoker.columns.layouts import InFile, in_file
-from stoker.columns.source import Source
-from stoker.columns.template import Member, Sketch
 from stoker.errors import DataError
 from stoker.formats.options import Options, open_arrays
+from stoker.sources.arrays import Part
+from stoker.sources.layouts import InFile, in_file
+from stoker.sources.source import Source
+from stoker.sources.template import FileStructure, Member
 from stoker.storage import ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
@@ -40,8 +40,8 @@ def parse(path: str, options: Options) -> list[Part]:
     layout = in_file(file, header.size, header.dtype, header.shape, header.fortran)
     options.pick(["data"], path)
     arrays = {"data": layout} if isinstance(layout, InFile) else {}
-    sketch = Sketch(file, "plain", [Member("", 0, file.size)], arrays)
-    return [Part(path, {"data": layout}, sketch=sketch)]
+    structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
+    return [Part(path, {"data": layout}, structure=structure)]
 
 
 def read_header(stream: IO[bytes], path: str, field: str) -> Header:

@@ -7,14 +7,15 @@ from functools import partial
 import numpy as np
 
 from stoker.arrays import Array, slices
-from stoker.columns.arrays import Part
-from stoker.columns.layouts import InFile, Layout, Packed, in_file
-from stoker.columns.source import Source
-from stoker.columns.template import Member, Sketch
 from stoker.formats import zips
 from stoker.formats.npy import Header, read_header
 from stoker.formats.options import Options, open_arrays
-from stoker.storage import crew, scratch
+from stoker.runtime.threads import check_stopped
+from stoker.sources.arrays import Part
+from stoker.sources.layouts import Compressed, InFile, Layout, in_file
+from stoker.sources.source import Source
+from stoker.sources.template import FileStructure, Member
+from stoker.storage import scratch
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -38,7 +39,7 @@ def parse(path: str, options: Options) -> list[Part]:
             _check_size(info, header)
             if info.compress_type:
                 unpack = partial(_unpack, file, info.filename, header)
-                layouts[name] = Packed(header.dtype, header.shape, unpack, file)
+                layouts[name] = Compressed(header.dtype, header.shape, unpack, file)
             else:
                 at = starts[info] + header.size
                 layouts[name] = in_file(file, at, header.dtype, header.shape, header.fortran)
@@ -47,10 +48,10 @@ def parse(path: str, options: Options) -> list[Part]:
             for info in archive.infolist()
         ]
     arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
-    sketch = Sketch(file, "zip", members, arrays) if len(arrays) == len(layouts) else None
+    structure = FileStructure(file, "zip", members, arrays) if len(arrays) == len(layouts) else None
     named = frozenset(name for name in options.fields or () if name in layouts)
     scalars = frozenset(name for name in named if not layouts[name].shape)
-    return [Part(path, layouts, constants=scalars, sketch=sketch)]
+    return [Part(path, layouts, constants=scalars, structure=structure)]
 
 
 def _check_size(info: zipfile.ZipInfo, header: Header) -> None:
@@ -68,7 +69,7 @@ def _unpack(file: File, name: str, header: Header) -> Array:
     with zips.opened(file) as (archive, _), archive.open(name) as member:
         member.read(header.size)
         for part in slices(size, 1 << 22):
-            crew.check_stopped()
+            check_stopped()
             data[part] = np.frombuffer(member.read(part.stop - part.start), np.uint8)
         member.read(1)  # the checksum is tested at the end
     return np.ndarray(header.shape, header.dtype, data, order="F" if header.fortran else "C")

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from stoker.columns.arrays import Arrays, Part
-from stoker.columns.per_file import PerFile
-from stoker.columns.source import Source
 from stoker.errors import DataError, no_such_field
-from stoker.storage import crew
+from stoker.runtime.progress import progress
+from stoker.runtime.threads import check_stopped
+from stoker.sources.arrays import Arrays, Part
+from stoker.sources.per_file import PerFile
+from stoker.sources.source import Source
 from stoker.storage.paths import Paths
-from stoker.storage.progress import progress
 
-Rows = int | Literal["file", "group"]
+RowsOption = int | Literal["file", "group"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Options:
     """Field names are stored ones. `extra` holds the keywords that only some formats take."""
 
     fields: tuple[str, ...] | None = None
-    rows: Rows | None = None
+    rows: RowsOption | None = None
     group: str | None = None
     ragged: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
@@ -65,7 +65,7 @@ def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
     parts = []
     with progress("Opening", len(paths)) as advance:
         for path in paths:
-            crew.check_stopped()
+            check_stopped()
             parts += parse(path, options)
             advance(1)
     return Arrays(parts, options.axis, options.ragged)

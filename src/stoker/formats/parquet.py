@@ -16,15 +16,17 @@ from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, concatenate, merge, private, size_of, take
-from stoker.columns.segments import Segments
-from stoker.columns.source import Source
-from stoker.errors import DataError, notice
+from stoker.errors import DataError
 from stoker.formats import arrow
-from stoker.formats.blocks import Block, Streamed
+from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options, holder
-from stoker.storage import budget, crew
+from stoker.runtime import budget
+from stoker.runtime.notices import notice
+from stoker.runtime.once import Once
+from stoker.runtime.threads import parallel_map
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
 from stoker.storage.files import File
-from stoker.storage.once import Once
 from stoker.storage.paths import Paths
 
 _BLOCK, _BLOCK_ROWS = 1 << 22, 8192  # the most bytes and rows in a block of a stream
@@ -35,16 +37,16 @@ def open_source(paths: Paths, options: Options) -> Source:
     return Parquet(paths, options)
 
 
-def open_stream(paths: Paths, options: Options) -> Streamed:
+def open_stream(paths: Paths, options: Options) -> StreamSource:
     fields = Parquet(paths, options, lengths_vary=True).fields
-    return Streamed(fields, partial(_blocks, fields))
+    return StreamSource(fields, partial(_blocks, fields))
 
 
 @dataclass(frozen=True)
 class _Footer:
     file: File
     metadata: Any
-    columns: dict[str, arrow.Seen]
+    columns: dict[str, arrow.ColumnType]
     sizes: dict[str, int]  # an estimate of each column's bytes, once decoded
 
 
@@ -56,7 +58,7 @@ class Parquet(Source):
     effort = 256
 
     def __init__(self, paths: Paths, options: Options, lengths_vary: bool = False) -> None:
-        footers = crew.each(partial(_footer, options, lengths_vary), list(paths), "Opening")
+        footers = parallel_map(partial(_footer, options, lengths_vary), list(paths), "Opening")
         if options.folder and "=" in os.path.dirname(paths[0][len(options.folder) :]):
             notice(
                 f"{options.folder}: partition keys in folder names are not fields. The "
@@ -112,7 +114,7 @@ class Parquet(Source):
         if kept is not None and len(kept) == len(self._groups):
             parts = list(map(part, shares))
         else:
-            parts = crew.each(part, shares, f"Decoding {name}")
+            parts = parallel_map(part, shares, f"Decoding {name}")
         return private(merge(parts, [places for _, places in shares]), self.fields[name])
 
     def _make_room(self, name: str) -> _Kept | None:
@@ -136,7 +138,7 @@ def _shared_names(footers: list[_Footer]) -> list[str]:
     return list(first.columns)
 
 
-def _across_files(footers: list[_Footer], name: str) -> arrow.Seen:
+def _across_files(footers: list[_Footer], name: str) -> arrow.ColumnType:
     known = footers[0].columns[name]
     for footer in footers:
         found = footer.columns[name]
@@ -147,7 +149,7 @@ def _across_files(footers: list[_Footer], name: str) -> arrow.Seen:
     if known.field().dtype.kind == "f":
         # Nulls or floats in one file make floats of the ints in all, unless that would round any.
         wide = [footer for footer in footers if footer.columns[name].dtype in (np.int64, np.uint64)]
-        if any(crew.each(partial(_has_large_ints, name), wide)):
+        if any(parallel_map(partial(_has_large_ints, name), wide)):
             return arrow.ANYTHING
     return known
 
@@ -157,7 +159,7 @@ def _has_large_ints(name: str, footer: _Footer) -> bool:
         return bool(footer.metadata.num_rows) and _scanned(file, name).big
 
 
-def _conflict(a: arrow.Seen, b: arrow.Seen) -> bool:
+def _conflict(a: arrow.ColumnType, b: arrow.ColumnType) -> bool:
     """Whether two files disagree about a column. One that holds float64 goes with any other."""
     if any(seen.dtype is None or seen.dtype == float or seen.kind == "object" for seen in (a, b)):
         return False
@@ -220,7 +222,9 @@ def _free_of_nulls(chunk: Any) -> bool:
     return bool(statistics and statistics.has_null_count and not statistics.null_count)
 
 
-def _depends_on_values(declared: arrow.Seen, may_have_nulls: bool, lengths_vary: bool) -> bool:
+def _depends_on_values(
+    declared: arrow.ColumnType, may_have_nulls: bool, lengths_vary: bool
+) -> bool:
     """Whether nulls or the lengths of lists could change the field that a column becomes."""
     if declared.kind == "object":
         return False
@@ -230,13 +234,13 @@ def _depends_on_values(declared: arrow.Seen, may_have_nulls: bool, lengths_vary:
     return may_have_nulls or (declared.kind == "array" and None in axes)
 
 
-def _scanned(file: Any, name: str) -> arrow.Seen:
+def _scanned(file: Any, name: str) -> arrow.ColumnType:
     filled = (n for n in range(file.num_row_groups) if file.metadata.row_group(n).num_rows)
     pieces = (piece for group in filled for piece in _pieces(file, group, name))
     return reduce(arrow.widen, map(arrow.seen, pieces))
 
 
-def _decoded_size(file: Any, name: str, known: arrow.Seen, chunks: list[Any]) -> int:
+def _decoded_size(file: Any, name: str, known: arrow.ColumnType, chunks: list[Any]) -> int:
     field, rows = known.field(), file.metadata.num_rows
     items = sum(chunk.num_values for chunk in chunks)
     if not field.dtype.hasobject:

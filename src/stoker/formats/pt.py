@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 from stoker.batch.tensors import from_tensor, numpy_type
-from stoker.columns.arrays import Part
-from stoker.columns.layouts import InFile, InMemory, Layout, in_object
-from stoker.columns.source import Source
-from stoker.columns.template import Member, Sketch
 from stoker.errors import DataError
 from stoker.formats import zips
 from stoker.formats.options import Options, open_arrays
 from stoker.formats.pt_pickle import Number, Tensor, Unusual, describe
+from stoker.sources.arrays import Part
+from stoker.sources.layouts import InFile, InMemory, Layout, in_object
+from stoker.sources.source import Source
+from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -42,15 +42,15 @@ def open_source(paths: Paths, options: Options) -> Source:
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
     try:
-        layouts, sketch = _in_place(file)
+        layouts, structure = _in_place(file)
     except Unusual:
-        layouts, sketch = _loaded(path), None
+        layouts, structure = _loaded(path), None
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
-    return [Part(path, layouts, constants=scalars, sketch=sketch)]
+    return [Part(path, layouts, constants=scalars, structure=structure)]
 
 
-def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
+def _in_place(file: File) -> tuple[dict[str, Layout], FileStructure]:
     if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
         raise Unusual  # the legacy format
     with zips.opened(file) as (archive, stream):
@@ -75,7 +75,9 @@ def _in_place(file: File) -> tuple[dict[str, Layout], Sketch]:
         else:
             layouts[name] = constant = in_object(leaf)
             constants[name] = constant.array
-    return layouts, Sketch(file, "zip with folder", list(members.values()), arrays, constants)
+    return layouts, FileStructure(
+        file, "zip with folder", list(members.values()), arrays, constants
+    )
 
 
 def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, Member]:

@@ -6,12 +6,12 @@ import operator
 import numpy as np
 
 from stoker.arrays import DType
-from stoker.columns.arrays import Part
-from stoker.columns.layouts import in_file
-from stoker.columns.source import Source
 from stoker.errors import DataError
 from stoker.formats import npy
 from stoker.formats.options import Options, open_arrays
+from stoker.sources.arrays import Part
+from stoker.sources.layouts import in_file
+from stoker.sources.source import Source
 from stoker.storage import ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths

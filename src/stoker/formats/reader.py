@@ -13,17 +13,17 @@ from stoker.batch import generators
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.values import Batch, objects, size_of
 from stoker.errors import DataError, listing
-from stoker.formats.blocks import Block, Streamed
+from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
 from stoker.storage.paths import Paths
 
 _ROWS, _BYTES = 256, 1 << 22  # the most in a block
 
-Reader = Callable[[str], Iterable[Any]]
-_Row = Mapping[str, Any]
+RecordReader = Callable[[str], Iterable[Any]]
+_Record = Mapping[str, Any]
 
 
-def open_stream(paths: Paths, options: Options, reader: Reader) -> Streamed:
+def open_stream(paths: Paths, options: Options, reader: RecordReader) -> StreamSource:
     with generators.untouched():
         for path in paths:
             if rows := next(_groups(reader, path), None):
@@ -37,10 +37,10 @@ def open_stream(paths: Paths, options: Options, reader: Reader) -> Streamed:
     for name, field in fields.items():
         if isinstance(rows[0][name], list) and field.shape:
             fields[name] = replace(field, shape=(None, *field.shape[1:]))
-    return Streamed(fields, partial(_blocks, reader, names, chosen), python=True)
+    return StreamSource(fields, partial(_blocks, reader, names, chosen), python=True)
 
 
-def _own(record: Any) -> _Row:
+def _own(record: Any) -> _Record:
     """A copy, since a reader may fill one dict or array again and again."""
     items = record.items() if isinstance(record, Mapping) else [("data", record)]
     return {
@@ -49,7 +49,7 @@ def _own(record: Any) -> _Row:
     }
 
 
-def _groups(reader: Reader, path: str) -> Iterator[list[_Row]]:
+def _groups(reader: RecordReader, path: str) -> Iterator[list[_Record]]:
     """The rows of each block. The size of its first row decides how many there are."""
     records = map(_own, reader(path))
     for first in records:
@@ -58,14 +58,14 @@ def _groups(reader: Reader, path: str) -> Iterator[list[_Row]]:
         yield [first, *islice(records, min(_BYTES // max(size, 1), _ROWS - 1))]
 
 
-def _blocks(reader: Reader, names: list[str], chosen: bool, path: str) -> Iterator[Block]:
+def _blocks(reader: RecordReader, names: list[str], chosen: bool, path: str) -> Iterator[Block]:
     first = 0
     for rows in _groups(reader, path):
         yield Block.ready(_batch(rows, names, chosen, path, first), len(rows))
         first += len(rows)
 
 
-def _batch(rows: list[_Row], names: list[str], chosen: bool, path: str, first: int) -> Batch:
+def _batch(rows: list[_Record], names: list[str], chosen: bool, path: str, first: int) -> Batch:
     """Rows may have further fields only if `names` were `chosen` by the user."""
     expected = set(names)
     for number, row in enumerate(rows, first):

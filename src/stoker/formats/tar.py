@@ -13,22 +13,23 @@ from stoker.batch import buffers
 from stoker.batch.box import Wanted
 from stoker.batch.field import TEXT, Field
 from stoker.batch.values import Batch, Blobs, objects
-from stoker.columns.segments import Segments
-from stoker.columns.source import Source
+from stoker.codecs import compression
 from stoker.errors import DataError
-from stoker.formats.blocks import Block, Streamed
+from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
-from stoker.formats.tar_members import Member, members
-from stoker.storage import compression, ranges
+from stoker.formats.tar_members import TarMember, members
+from stoker.runtime.progress import progress
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
+from stoker.storage import ranges
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths
-from stoker.storage.progress import progress
 
 _BYTES = Field(np.dtype(object), (), "bytes")
 _BLOCK, _BLOCK_ROWS = 1 << 22, 256  # the bytes or rows that complete a block of a stream
 _LARGEST_MEMBER = 1 << 32
 
-_Row = dict[str, bytes | str]
+_TarSample = dict[str, bytes | str]
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -105,7 +106,7 @@ def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[s
     return list(rows)
 
 
-def _place(member: Member, earlier: dict[str, tuple[int, int]], path: str) -> tuple[int, int]:
+def _place(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) -> tuple[int, int]:
     """The offset and size of a member's data, which for a link is that of its target."""
     if member.target is None:
         return member.offset, member.size
@@ -125,18 +126,18 @@ def _twice(path: str) -> str:
     return f"the member {path} appears twice. Write the archive again without the older one."
 
 
-def open_stream(paths: Paths, options: Options) -> Streamed:
+def open_stream(paths: Paths, options: Options) -> StreamSource:
     names = list(options.fields or ())
     if not names:
         first = next((row for path in paths for row in _rows(path)), {})
         names = options.pick([name for name in first if name != "_stem"], paths[0])
-    return Streamed(dict.fromkeys(names, _BYTES), partial(_blocks, names, bool(options.fields)))
+    return StreamSource(dict.fromkeys(names, _BYTES), partial(_blocks, names, bool(options.fields)))
 
 
-def _rows(path: str) -> Iterator[_Row]:
+def _rows(path: str) -> Iterator[_TarSample]:
     """In a stream, the members of a row must lie together."""
     key = None
-    row: _Row = {}
+    row: _TarSample = {}
     with compression.opened(path) as stream:
         for member in members(stream, path):
             if member.key != key:
@@ -156,7 +157,7 @@ def _rows(path: str) -> Iterator[_Row]:
 
 
 def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:
-    rows: list[_Row] = []
+    rows: list[_TarSample] = []
     size = 0
 
     def block() -> Block:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from stoker.errors import DataError
-from stoker.storage import crew
+from stoker.runtime.threads import check_stopped
 
 BLOCK = 512
 _LONGEST_HEADER = 1 << 20
@@ -19,7 +19,7 @@ _FILES, _LINKS, _WITHOUT_DATA = b"07\0", b"12", b"123456"
 _SYMBOLIC_LINK, _SPARSE = b"2", b"S"
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """`key` names its row and `field` its field. A link has the path of its `target`."""
 
     path: str
@@ -30,7 +30,7 @@ class Member(NamedTuple):
     target: str | None
 
 
-def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[Member]:
+def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[TarMember]:
     """The files that belong to rows. The stream stands at a member's data when it is yielded.
 
     With the archive's `size`, data is skipped by seeking. Without, the caller must read it all.
@@ -47,7 +47,7 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[M
         return data
 
     while True:
-        crew.check_stopped()
+        check_stopped()
         header = read(BLOCK)
         if header == _ZEROS:  # the end, unless archives were concatenated
             while (header := stream.read(BLOCK)) and not header.strip(b"\0"):
@@ -108,7 +108,9 @@ def _data_length(kind: bytes, declared: int, extra: dict[str, str]) -> int:
     return length
 
 
-def _member(header: bytes, kind: bytes, extra: dict[str, str], at: int, size: int) -> Member | None:
+def _member(
+    header: bytes, kind: bytes, extra: dict[str, str], at: int, size: int
+) -> TarMember | None:
     """None for what belongs to no row, such as a folder or a hidden file."""
     if kind not in _FILES and kind not in _LINKS:
         return None
@@ -123,7 +125,7 @@ def _member(header: bytes, kind: bytes, extra: dict[str, str], at: int, size: in
         folder = posixpath.dirname(path) if kind == _SYMBOLIC_LINK else ""
         link = extra.get("linkpath") or _text(header[157:257])
         target = posixpath.normpath(posixpath.join(folder, link))
-    return Member(path, path[: -len(field) - 1], field.lower(), at, size, target)
+    return TarMember(path, path[: -len(field) - 1], field.lower(), at, size, target)
 
 
 def _number(field: bytes) -> int:

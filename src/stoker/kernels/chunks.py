@@ -10,7 +10,7 @@ from stoker.kernels.copy import copy_box, fold
 from stoker.kernels.native import kernel
 
 # The addresses of blocks, where each starts in the array, and the extents and strides of all.
-Blocks = tuple[Ints, Ints, Ints, Ints]
+_Grid = tuple[Ints, Ints, Ints, Ints]
 
 
 def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints) -> Ints:
@@ -53,7 +53,7 @@ def _touched(
     return found
 
 
-def scatter(chunks: Blocks, boxes: Blocks, shape: Ints, spans: Ints, item: int) -> None:
+def scatter(chunks: _Grid, boxes: _Grid, shape: Ints, spans: Ints, item: int) -> None:
     """Copy what chunk `i` shares with `shape` and with the boxes `spans[i, 0]` to `spans[i, 1]`.
 
     Neighbouring chunks fill a box together, while its memory is still in the CPU's cache.
@@ -64,7 +64,7 @@ def scatter(chunks: Blocks, boxes: Blocks, shape: Ints, spans: Ints, item: int) 
 
 @kernel
 def _scatter(
-    chunks: Blocks, boxes: Blocks, shape: Ints, spans: Ints, item: int, loops: Ints, shared: Ints
+    chunks: _Grid, boxes: _Grid, shape: Ints, spans: Ints, item: int, loops: Ints, shared: Ints
 ) -> None:
     sources, origins, chunk, strides = chunks
     targets, starts, extents, target_strides = boxes

@@ -11,7 +11,7 @@ import torch
 from stoker.batch.collation import map_leaves
 from stoker.loader.jobs import Failure, Recipe
 from stoker.loader.workers import attempt
-from stoker.storage.crew import early
+from stoker.runtime.threads import look_ahead
 from stoker.table.output import arranged
 
 
@@ -53,7 +53,7 @@ def moved(
         with torch.cuda.stream(side):
             return attempt(move, batch), side.record_event()
 
-    for batch, copied in early(map(send, batches), int(ahead)):
+    for batch, copied in look_ahead(map(send, batches), int(ahead)):
         torch.cuda.current_stream(device).wait_event(copied)
         yield batch
         del batch

@@ -5,21 +5,21 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.batch import buffers
 from stoker.batch.values import Batch
-from stoker.columns.segments import HIDDEN
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.pinning import Pinner, rounded
-from stoker.loader.staging import Staged, stage
+from stoker.loader.read_ahead import Staged, Staging, stage
 from stoker.loader.workers import Workers, attempt
+from stoker.runtime import budget
+from stoker.runtime.threads import Task, ThreadPool
+from stoker.sources.segments import HIDDEN
 from stoker.steps.cache import Cache
-from stoker.steps.plan import Plan
+from stoker.steps.plan import Plan, Route
 from stoker.steps.step import Request, Step
 from stoker.steps.stored import without_data
-from stoker.storage import budget
-from stoker.storage.crew import Crew, Task
 
 _RUN = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
@@ -27,21 +27,36 @@ _MOST_PINNED = 1 << 30  # bytes under way. torch keeps pinned blocks, and they c
 _ROW_OVERHEAD = 32  # bytes
 
 
+class BatchResult(NamedTuple):
+    """`value` is a batch or a `Failure`. `job` made it, and is given wherever it may be retried."""
+
+    job: Job | None
+    value: Any
+
+
+@dataclass(frozen=True)
+class _Handover:
+    """A job for a worker, with its paused plan, or with the batches that the plan has so far."""
+
+    job: Job
+    begun: Plan | dict[Route, Batch]
+
+
 @dataclass
 class Engine:
-    """Runs the jobs of one pass. `stack` holds all that must be stopped when the pass ends."""
+    """Runs the jobs of one epoch. `stack` holds all that must be stopped when the epoch ends."""
 
-    crew: Crew
+    pool: ThreadPool
     workers: Workers
     stack: ExitStack
     pinner: Pinner | None = None
-    told: set[Any] = field(default_factory=set)
+    warned: set[Any] = field(default_factory=set)
 
     def run_length(self, recipe: Recipe, batch_size: int) -> int:
         """How many batches make a job."""
         if recipe.step.schema.per_batch or recipe.python or (recipe.output and recipe.output.axes):
             return 1
-        size = min(_RUN, budget.free() // (16 * self.crew.size))
+        size = min(_RUN, budget.free() // (16 * self.pool.size))
         batch_cost = batch_size * (_row_size(recipe) + recipe.step.schema.effort)
         return max(min(size // batch_cost, _MOST_BATCHES), 1)
 
@@ -49,9 +64,9 @@ class Engine:
         """How many jobs are under way, beyond the one that is awaited."""
         size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe)
         if self.pinner is None:
-            return min(self.crew.size + 1, budget.free() // (4 * size))
+            return min(self.pool.size + 1, budget.free() // (4 * size))
         most = max(_MOST_PINNED // rounded(size), 1)
-        return min(self.crew.size + 1, budget.free() // (4 * rounded(size)), most)
+        return min(self.pool.size + 1, budget.free() // (4 * rounded(size)), most)
 
     def lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
         """The batches in each job. Jobs start short, so that the first batch comes soon.
@@ -61,7 +76,7 @@ class Engine:
         """
         longest, length = self.run_length(recipe, batch_size), 1
         size = longest * batch_size * _row_size(recipe)
-        limit = buffers.in_use() + (self.crew.size + 5) * size
+        limit = buffers.in_use() + (self.pool.size + 5) * size
         while longest > 1 and buffers.in_use() <= limit:
             yield length
             length = min(2 * length, longest)
@@ -72,66 +87,69 @@ class Engine:
         recipe: Recipe,
         jobs: Iterator[Any],
         depth: int,
-        staging: str | None = None,
+        staging: Staging | None = None,
         purpose: Any = None,
-    ) -> Iterator[tuple[Job | None, Any]]:
-        """Each batch's job, and its result or `Failure`. Among `jobs`, anything else is a result.
+    ) -> Iterator[BatchResult]:
+        """The result of each batch, in order. Among `jobs`, anything else is a result already.
 
-        `staging` is "runs" or "blocks" if the jobs may be read far ahead.
+        `depth` jobs are read ahead on the pool. Persistent workers are kept under `purpose`.
         """
-
-        def prepared() -> Iterator[tuple[Job | None, Any]]:
-            items = jobs
-            if staging:
-                items = stage(jobs, recipe, self.crew, staging == "blocks", self.told)
-            work = (partial(self._prepare, recipe, item) for item in items)
-            return chain.from_iterable(self.crew.ahead(work, depth))
-
         if not recipe.python:
-            return prepared()
+            return self._read(recipe, jobs, depth, staging)
 
-        def parcels() -> Iterator[tuple[Any, Any]]:
-            """What stays here, and what goes to a worker.
+        def handovers() -> Iterator[tuple[BatchResult, _Handover | None]]:
+            # A generator, so that worker processes fork before the pool's threads start.
+            for result in self._read(recipe, jobs, depth, staging):
+                yield self._hand_over(result)
 
-            It is lazy, so that workers fork before threads start.
-            """
-            for job, outcome in prepared():
-                if job is None or not isinstance(outcome, Plan):
-                    yield (job, outcome), None
-                elif self.workers.processes:
-                    places = job.given and {n: job.given[n] for n in job.given.keys() & HIDDEN}
-                    yield (job, None), (replace(job, given=places), outcome.known())
-                else:
-                    yield (job, None), (job, outcome)
-
-        if (
-            self.workers.processes
-        ):  # all reading is done here, and a spawned worker copies its steps
-            finish = partial(_finish, replace(recipe, step=without_data(recipe.step)))
-        else:  # threads share the global generators, so they cannot be seeded for each batch
-            finish = partial(
-                _finish, replace(recipe, reseed=recipe.reseed and not self.workers.count)
-            )
+        finish = partial(_finish, self._recipe_for_workers(recipe))
         if self.pinner is not None and not self.workers.count and depth:
-            return self._pinned_behind(self.pinner, finish, parcels())
-        done = replace(self.workers, pinner=self.pinner).complete(
-            finish, parcels(), self.stack, purpose
-        )
-        return ((job, result if ready is None else ready) for (job, ready), result in done)
+            return self._pin_in_background(self.pinner, finish, handovers())
+        workers = replace(self.workers, pinner=self.pinner)
+        done = workers.complete(finish, handovers(), self.stack, purpose)
+        return (_completed(waiting, value) for waiting, value in done)
 
-    def _pinned_behind(
-        self, pinner: Pinner, finish: Callable[[Any], Any], parcels: Iterator[Any]
-    ) -> Iterator[tuple[Job | None, Any]]:
+    def _read(
+        self, recipe: Recipe, jobs: Iterator[Any], depth: int, staging: Staging | None
+    ) -> Iterator[BatchResult]:
+        if staging:
+            jobs = stage(jobs, recipe, self.pool, staging, self.warned)
+        work = (partial(self._prepare, recipe, item) for item in jobs)
+        return chain.from_iterable(self.pool.prefetch(work, depth))
+
+    def _hand_over(self, result: BatchResult) -> tuple[BatchResult, _Handover | None]:
+        """What waits here, and what goes to a worker: nothing, if the result is final."""
+        job, plan = result
+        if job is None or not isinstance(plan, Plan):
+            return result, None
+        if not self.workers.processes:
+            return BatchResult(job, None), _Handover(job, plan)
+        # Of a stream's block, a process needs only what places a row in an error message.
+        places = job.given and {name: job.given[name] for name in job.given.keys() & HIDDEN}
+        return BatchResult(job, None), _Handover(replace(job, given=places), plan.known())
+
+    def _recipe_for_workers(self, recipe: Recipe) -> Recipe:
+        if self.workers.processes:  # all reading is done here, and a spawned worker gets a copy
+            return replace(recipe, step=without_data(recipe.step))
+        # Threads share the global generators, which so cannot be seeded for each batch.
+        return replace(recipe, reseed=False) if self.workers.threads else recipe
+
+    def _pin_in_background(
+        self,
+        pinner: Pinner,
+        finish: Callable[[Any], Any],
+        handovers: Iterator[tuple[BatchResult, _Handover | None]],
+    ) -> Iterator[BatchResult]:
         """Runs the user's code on this thread, and copies what it makes on another.
 
         Each copy is over before that code runs again, since it may fill one buffer every time.
         """
-        copying: Task[tuple[Job | None, Any]] | None = None
-        for (job, ready), parcel in parcels:
+        copying: Task[BatchResult] | None = None
+        for waiting, handover in handovers:
             before = [] if copying is None else [copying.result()]
             with pinner.filling():
-                result = attempt(finish, parcel) if ready is None else ready
-            copying = self.crew.submit(partial(_pinned, pinner, job, result))
+                result = _completed(waiting, attempt(finish, handover))
+            copying = self.pool.submit(partial(_pin, pinner, result))
             yield from before
         if copying is not None:
             yield copying.result()
@@ -150,15 +168,15 @@ class Engine:
             return
         jobs = (Job(request.rows, [0, len(request.rows)]) for request in chain([first], requests))
         with ExitStack() as stack:
-            engine = replace(self, stack=stack, pinner=None, told={"staging"})
-            for _, result in engine.run(Recipe(step, first.wanted), jobs, self.crew.size, "runs"):
+            engine = replace(self, stack=stack, pinner=None, warned={"staging"})
+            for _, result in engine.run(Recipe(step, first.wanted), jobs, self.pool.size, "runs"):
                 yield result.error if isinstance(result, Failure) else result
 
-    def _prepare(self, recipe: Recipe, item: Any) -> list[tuple[Job | None, Any]]:
+    def _prepare(self, recipe: Recipe, item: Any) -> list[BatchResult]:
         """All that can be done without the user's code. What remains is a `Plan`."""
         item = Staged(item) if isinstance(item, Job) else item
         if not isinstance(item, Staged):
-            return [(None, item)]
+            return [BatchResult(None, item)]
         job = item.job
         try:
             plan = item.plan or recipe.plan(job)
@@ -170,23 +188,31 @@ class Engine:
                     leaf.batch = fill()
                 batch = plan.advance(python=False)
                 if recipe.python:
-                    return [(job, plan)]
+                    return [BatchResult(job, plan)]
                 results = recipe.results(job, plan.finish() if batch is None else batch)
-            return [(None, result) for result in (pinner.pin(results) if pinner else results)]
+            return [
+                BatchResult(None, result) for result in (pinner.pin(results) if pinner else results)
+            ]
         except Exception as error:
             if len(job.cuts) == 2:
-                return [(job, Failure(error))]
-        return [pair for single in job.batches() for pair in self._prepare(recipe, single)]
+                return [BatchResult(job, Failure(error))]
+        # One bad row must not cost the other batches of its job.
+        return [result for single in job.batches() for result in self._prepare(recipe, single)]
 
 
-def _pinned(pinner: Pinner, job: Job | None, result: Any) -> tuple[Job | None, Any]:
-    return job, attempt(pinner.pin, result)
+def _pin(pinner: Pinner, result: BatchResult) -> BatchResult:
+    return BatchResult(result.job, attempt(pinner.pin, result.value))
 
 
-def _finish(recipe: Recipe, parcel: tuple[Job, Any] | None) -> Any:
-    if parcel is None:
+def _completed(waiting: BatchResult, from_worker: Any) -> BatchResult:
+    return BatchResult(waiting.job, from_worker) if waiting.value is None else waiting
+
+
+def _finish(recipe: Recipe, handover: _Handover | None) -> Any:
+    """Runs the rest of a plan, with the user's code. A process first unfolds the plan again."""
+    if handover is None:
         return None
-    job, begun = parcel
+    job, begun = handover.job, handover.begun
     plan = begun if isinstance(begun, Plan) else Plan(recipe.step, recipe.request(job), begun)
     return recipe.finish(job, plan)
 

@@ -5,15 +5,14 @@ import traceback
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
-from types import FrameType
 from typing import Any, cast
 
 import torch
 
-from stoker.loader.schedules import Computed, Schedule
-from stoker.order.sampler import OrderSampler, ShardSampler
-from stoker.table.flow import Shuffle
-from stoker.table.stream import Stream
+from stoker.loader.config import LoaderConfig
+from stoker.order.sampler import EpochCounter, OrderSampler, ShardSampler
+from stoker.order.schedules import ComputedSchedule, Schedule
+from stoker.table.stream import Stream, plan_of
 
 _END = object()
 
@@ -82,37 +81,29 @@ def rank_zeros(seed: int) -> int:
     return int(seed)
 
 
-def type_for_skipping(loader: Any, caller: FrameType) -> type | None:
-    """Accelerate's own loader type, if `skip_first_batches` is asking about a prepared loader.
+def prepare_for_skipping(loader: Any, config: LoaderConfig, counter: EpochCounter) -> type:
+    """Gives the type that `skip_first_batches` must take the loader for, to keep its device.
 
-    That function then builds one from the loader's sampler and from the attributes set here.
+    That function builds a loader of Accelerate's from our sampler and from the attributes set here.
     """
-    if caller.f_code.co_name != "skip_first_batches" or not loader._accelerated:
-        return None
-    clock, dataset = loader._bookmark.clock, loader.dataset
-    if isinstance(dataset, Stream):
-        in_turn = not any(isinstance(stage, Shuffle) for stage in dataset._stages)
-        if (
-            not in_turn
-            or (loader.world_size or 1) > 1
-            or loader.num_workers > 1
-            or loader.num_batches
-        ):
+    if isinstance(config.dataset, Stream):
+        split = (config.world_size or 1) > 1 or config.num_workers > 1
+        if split or config.num_batches or plan_of(config.dataset).shuffles:
             raise ValueError(
                 "skip_first_batches would read this stream unsplit or in another order. Resume it "
                 "with accelerator.load_state or loader.load_state_dict, which skip by themselves."
             )
-    clock.lent = True
+    counter.lent = True  # so that this loader goes on with the epoch after the skipped one
     vars(loader).update(rng_types=None, synchronized_generator=None, torch_device_mesh=None)
-    vars(loader).update(_drop_last=loader.drop_last, _non_blocking=False, iteration=clock.epoch)
-    return cast(type, caller.f_globals.get("DataLoaderShard"))
+    vars(loader).update(_drop_last=loader.drop_last, _non_blocking=False, iteration=counter.epoch)
+    return cast(type, sys.modules["accelerate.data_loader"].DataLoaderShard)
 
 
 def for_accelerate(
     batches: Iterator[Any], loader: Any, schedule: Schedule | None
 ) -> Generator[Any, None, None]:
     """Tells Accelerate which batch is the last, and how many of its rows are not padding."""
-    share = schedule.share if isinstance(schedule, Computed) else None
+    share = schedule.share if isinstance(schedule, ComputedSchedule) else None
     if share is None:
         marked = ((batch, after is _END) for batch, after in pairwise(chain(batches, [_END])))
     else:  # without looking ahead, which a dataset's own state would count

@@ -4,7 +4,9 @@ import operator
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import fields
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -13,20 +15,23 @@ from torch.utils import data
 
 from stoker.batch import generators
 from stoker.batch.collation import collate
-from stoker.loader import arguments, frameworks, routing, sampler_epochs
-from stoker.loader.bookmark import Bookmark, given_samplers
-from stoker.loader.passes import Pass
+from stoker.loader import explaining, frameworks
+from stoker.loader.checkpoints import Checkpointer
+from stoker.loader.config import LoaderConfig, check
+from stoker.loader.epoch import EpochState, given_samplers
+from stoker.loader.iterator import LoaderIterator
+from stoker.loader.pipeline import Pipeline
 from stoker.loader.stats import Meter, Stats
-from stoker.loader.workers import Workers
-from stoker.order import orders
-from stoker.order.sampler import Clock, OrderSampler, ShardSampler, find_rank
+from stoker.order import orders, sampler_epochs
+from stoker.order.sampler import EpochCounter, OrderSampler, ShardSampler, find_rank
+from stoker.table.chain import last_step
 from stoker.table.stream import Stream
 from stoker.table.table import Table
 
-Row = TypeVar("Row", covariant=True)
+Sample_co = TypeVar("Sample_co", covariant=True)
 
 
-class DataLoader(data.DataLoader[Row]):
+class DataLoader(data.DataLoader[Sample_co]):
     """PyTorch's DataLoader, and a far faster one for tables, streams and well-known datasets.
 
     Args:
@@ -47,7 +52,7 @@ class DataLoader(data.DataLoader[Row]):
 
     def __init__(
         self,
-        dataset: data.Dataset[Row],
+        dataset: data.Dataset[Sample_co],
         batch_size: int | None = 1,
         shuffle: bool | Literal["block"] | None = None,
         sampler: Iterable[Any] | None = None,
@@ -117,29 +122,34 @@ class DataLoader(data.DataLoader[Row]):
         self.on_error = on_error
         self._shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self._sampler_given = sampler is not None or batch_sampler is not None
-        arguments.check(self)
+        self._seed: int | None = None  # the one in effect
+        self._seed_is_drawn = False
+        check(config := config_of(self))
 
         self._accelerated = False
         self._meter = Meter()
-        self._told: set[Any] = set()  # what the user has been warned of
-        self._kept: dict[Any, Any] = {}  # what lives on from pass to pass, such as workers
-        self._seed = self._choose_seed()
+        self._warned: set[Any] = set()  # what the user has been warned of
+        self._kept: dict[Any, Any] = {}  # what lives on from epoch to epoch, such as workers
+        self._seed = self._choose_seed(given := config.row_sampler)
         self._seed_is_drawn = seed is None and shard is None and self._seed is not None
-        for part in given_samplers(self).values():
+        for part in given_samplers(config).values():
             sampler_epochs.watch(part)
-        given = self._row_sampler
-        self._bookmark = Bookmark(given.clock if isinstance(given, OrderSampler) else Clock())
+        counter = given.counter if isinstance(given, OrderSampler) else EpochCounter()
+        self._checkpointer = Checkpointer(counter)
         if self._seed is not None and not self._sampler_given:
             self._use_own_order()
 
-    def __iter__(self) -> Pass:  # type: ignore[override]
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         self._warn_if_unsplit()
-        earlier = self._kept.pop("pass", lambda: None)()
+        earlier = self._kept.pop("iterator", lambda: None)()
         if earlier is not None:  # persistent workers serve one iterator, as in PyTorch
             earlier.close()
-        iterator = Pass(self)
+        iterator = LoaderIterator(self, self._start_epoch, self._checkpointer, self._meter)
+        # With a seed or a state the first batch fixes the epoch, since Lightning sets it late.
+        if self._seed is None and self._checkpointer.loaded is None:
+            iterator.start_now()
         if self.persistent_workers:
-            self._kept["pass"] = weakref.ref(iterator)
+            self._kept["iterator"] = weakref.ref(iterator)
         if earlier is not None:
             earlier.successor = iterator
         return iterator
@@ -155,18 +165,22 @@ class DataLoader(data.DataLoader[Row]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. Without it, each pass is the next one."""
-        self._bookmark.clock.set_epoch(epoch)
-        for part in (self.sampler, self.batch_sampler, self._row_sampler, self.dataset):
+        self._checkpointer.counter.set_epoch(epoch)
+        for part in (self.sampler, self.batch_sampler, config_of(self).row_sampler, self.dataset):
             if callable(method := getattr(part, "set_epoch", None)):
                 method(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batches handed out so far, as plain JSON values."""
-        return self._bookmark.save(self)
+        if (epoch := self._checkpointer.running) is not None:
+            return epoch.state_dict()
+        return self._checkpointer.between_epochs(config_of(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have the next pass go on from a saved place."""
-        self._bookmark.load(self, state_dict)
+        self._checkpointer.load(config_of(self), state_dict)
+        if self._seed_is_drawn:
+            self._seed = state_dict["seed"]
 
     def stats(self) -> Stats:
         """Rows a second so far, and the share of the loop that was spent waiting for data."""
@@ -174,31 +188,24 @@ class DataLoader(data.DataLoader[Row]):
 
     def explain(self) -> str:
         """Which path each field takes, and why."""
-        return routing.explain(self)
+        return explaining.explain(config_of(self))
 
-    @property
-    def _row_sampler(self) -> Any:
-        """The sampler of single rows, also if a batch sampler was given."""
-        if self.batch_sampler is None or self.batch_size is not None:
-            return self.sampler
-        return getattr(self.batch_sampler, "sampler", self.batch_sampler)
+    def _start_epoch(self, stack: ExitStack) -> tuple[EpochState, Iterator[Any]]:
+        if self.timeout and not self.num_workers:  # PyTorch's own error
+            raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
+        epoch = self._checkpointer.begin(config_of(self))
+        batches = Pipeline(epoch, stack, self._kept, self._warned).batches()
+        self._checkpointer.base_seed = epoch.seeds.base if self.persistent_workers else None
+        if self._accelerated:
+            announced = frameworks.for_accelerate(batches, self, epoch.schedule)
+            batches = stack.enter_context(closing(announced))
+        return epoch, batches
 
-    def _workers(self) -> Workers:
-        return Workers(
-            count=self.num_workers,
-            method=self.worker_method,
-            prefetch=self.prefetch_factor or 2,
-            init=self.worker_init_fn,
-            context=self.multiprocessing_context,
-            timeout=self.timeout,
-            kept=self._kept if self.persistent_workers else None,
-        )
-
-    def _choose_seed(self) -> int | None:
+    def _choose_seed(self, sampler: Any) -> int | None:
         """The seed in effect, or None if order and randomness are drawn as in PyTorch."""
         seed = None if self.seed is None else operator.index(self.seed)
-        if isinstance(self._row_sampler, OrderSampler):
-            return self._row_sampler.seed
+        if isinstance(sampler, OrderSampler):
+            return sampler.seed
         if seed is not None:
             return seed
         if self.shard:
@@ -223,8 +230,10 @@ class DataLoader(data.DataLoader[Row]):
             given_rank=(self.rank, self.world_size),
             sums=None if self.weights is None else orders.cumulative(self.weights, len(dataset)),
             num_batches=self.num_batches,
-            edges=partial(dataset._step.edges, "chunks") if isinstance(dataset, Table) else None,
-            clock=self._bookmark.clock,
+            edges=partial(last_step(dataset).edges, "chunks")
+            if isinstance(dataset, Table)
+            else None,
+            counter=self._checkpointer.counter,
         )
         vars(self)["sampler"] = sampler  # PyTorch forbids assigning it
         if self.batch_sampler is not None:
@@ -232,12 +241,12 @@ class DataLoader(data.DataLoader[Row]):
             vars(self.batch_sampler).update(sampler=sampler, set_epoch=sampler.set_epoch)
 
     def _warn_if_unsplit(self) -> None:
-        if self.shard or self._sampler_given or "unsplit" in self._told:
+        if self.shard or self._sampler_given or "unsplit" in self._warned:
             return
         if isinstance(self.dataset, data.IterableDataset) and not isinstance(self.dataset, Stream):
             return  # it may split itself
         if (world := find_rank(self.rank, self.world_size)[1]) > 1:
-            self._told.add("unsplit")
+            self._warned.add("unsplit")
             warnings.warn(
                 f"each of the {world} ranks will get all rows. To split them, pass shard='equal' "
                 "for training or shard='exact' for evaluation.",
@@ -249,7 +258,7 @@ class DataLoader(data.DataLoader[Row]):
         """Accelerate keeps a loader that says yes. It splits any other in its own way."""
         if isinstance(self.dataset, data.IterableDataset):
             return isinstance(self.dataset, Stream)
-        can_split = isinstance(self._row_sampler, OrderSampler | data.DistributedSampler)
+        can_split = isinstance(config_of(self).row_sampler, OrderSampler | data.DistributedSampler)
         return can_split or not self._sampler_given
 
     @_is_accelerate_prepared.setter
@@ -268,7 +277,7 @@ class DataLoader(data.DataLoader[Row]):
         )
         uneven = not asked.even_batches and self.on_error == "raise"
         self.shard = "exact" if lone_stream or uneven else "equal"
-        arguments.check(self)
+        check(config_of(self))
         if asked.split_batches:
             self._split_batches(self.world_size)
         if self.seed is None:
@@ -290,8 +299,25 @@ class DataLoader(data.DataLoader[Row]):
     @property
     def __class__(self) -> type:
         """Accelerate's `skip_first_batches` keeps the device only for a loader of its own type."""
-        return frameworks.type_for_skipping(self, sys._getframe(1)) or type(self)
+        if sys._getframe(1).f_code.co_name == "skip_first_batches" and self._accelerated:
+            return frameworks.prepare_for_skipping(
+                self, config_of(self), self._checkpointer.counter
+            )
+        return type(self)
 
     @__class__.setter
     def __class__(self, kind: type) -> None:
         vars(object)["__class__"].__set__(self, kind)
+
+
+def config_of(loader: DataLoader[Any]) -> LoaderConfig:
+    """Its options as they are now. Users and frameworks assign to them between epochs."""
+    private: dict[str, Any] = {
+        "shuffle": loader._shuffle,
+        "seed": loader._seed,
+        "seed_is_drawn": loader._seed_is_drawn,
+        "sampler_given": loader._sampler_given,
+        "reported_length": loader._IterableDataset_len_called,
+    }
+    names = (each.name for each in fields(LoaderConfig))
+    return LoaderConfig(**{n: private[n] if n in private else getattr(loader, n) for n in names})

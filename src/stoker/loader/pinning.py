@@ -4,6 +4,9 @@ Large buffers are pinned before they are filled, so that pinning is no second co
 torch's allocator, which hands a block out again only once the copies from it are over, the user's
 own included. It can track those only for views of its own tensors, and not for what
 `torch.from_numpy` makes, so each tensor of a finished batch is turned into such a view.
+
+A batch is pinned by the thread that finishes it: one of the pool, a worker thread, or for a worker
+process PyTorch's pinning thread. Without workers, a Dataset's batch is pinned on the user's thread.
 """
 
 import weakref
@@ -19,12 +22,12 @@ from stoker.arrays import Array
 from stoker.batch import buffers, transport
 from stoker.batch.collation import map_leaves
 from stoker.batch.tensors import from_tensor
-from stoker.storage import budget
+from stoker.runtime import budget
 
 _SMALL = 1 << 16  # bytes below which a tensor is simply copied
 
 # The pinned blocks that are being filled, by their address.
-_blocks: "weakref.WeakValueDictionary[int, _Block]" = weakref.WeakValueDictionary()
+_blocks: "weakref.WeakValueDictionary[int, _PinnedBlock]" = weakref.WeakValueDictionary()
 
 
 def can_pin() -> bool:
@@ -38,7 +41,7 @@ def rounded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-class _Block:
+class _PinnedBlock:
     """The `.base` of a pinned array and of its views, through which its tensor is found again."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -89,7 +92,7 @@ class Pinner:
         return copy
 
     def _array(self, size: int) -> Array:
-        return np.asarray(_Block(self._allocate(size)))
+        return np.asarray(_PinnedBlock(self._allocate(size)))
 
     def _allocate(self, size: int) -> torch.Tensor:
         with torch.get_device_module().device(self.index):

@@ -9,20 +9,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
+from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Failure
 
 
-def may_repeat(loader: DataLoader[Any]) -> bool:
+def may_repeat(config: LoaderConfig) -> bool:
     """Whether several workers run code that never asks which worker it is in.
 
     Equal batches alone prove nothing: dealt in turn, sorted data gives each worker the same values.
     """
-    if loader.num_workers < 2 or not isinstance(loader.dataset, IterableDataset):
+    if config.num_workers < 2 or not config.iterable:
         return False
     names: set[str] = set()
-    reached: list[Any] = [loader.dataset, loader.worker_init_fn]
+    reached: list[Any] = [config.dataset, config.worker_init_fn]
     for thing in reached:
         if isinstance(thing, types.FunctionType):
             names.update(own := _names_in(thing.__code__))
@@ -47,14 +48,14 @@ def _is_new(part: Any, reached: list[Any]) -> bool:
     return not torchs_own and all(part is not other for other in reached)
 
 
-def watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[Any]:
+def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[Any]:
     """Warns if the first two rounds of batches show that each worker gives the same ones."""
     digests: list[bytes] = []
 
     def judge() -> None:
         whole_rounds = len(digests) % workers == 0
-        if whole_rounds and are_repeats(digests, workers) and "repeats" not in told:
-            told.add("repeats")
+        if whole_rounds and are_repeats(digests, workers) and "repeats" not in warned:
+            warned.add("repeats")
             warnings.warn(
                 f"each of the {workers} workers gives the same batches, so every sample comes "
                 f"{workers} times an epoch. Split the work in __iter__ by get_worker_info(), or "
@@ -63,7 +64,11 @@ def watched(batches: Iterator[Any], workers: int, told: set[Any]) -> Iterator[An
             )
 
     for batch in batches:
-        if len(digests) < 2 * workers and "repeats" not in told and not isinstance(batch, Failure):
+        if (
+            len(digests) < 2 * workers
+            and "repeats" not in warned
+            and not isinstance(batch, Failure)
+        ):
             digests.append(digest(batch))
             if len(digests) == 2 * workers:
                 judge()

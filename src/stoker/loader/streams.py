@@ -1,4 +1,4 @@
-"""One pass over a stream: its flow, with the user's code on the workers, and through the engine."""
+"""One epoch over a stream: its flow, with the user's code on the workers, through the engine."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,67 +18,55 @@ from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
 from stoker.errors import DataError
 from stoker.formats.blocks import Block
-from stoker.loader.bookmark import Progress
 from stoker.loader.engine import Engine
+from stoker.loader.epoch import EpochState
 from stoker.loader.jobs import Failure, Job, Recipe
-from stoker.loader.pinning import Pinner
-from stoker.loader.workers import Workers, same
-from stoker.order.sampler import find_rank
+from stoker.loader.workers import same
 from stoker.steps.step import Step
-from stoker.storage.crew import Crew
 from stoker.table import flow
-from stoker.table.stream import Stream
-
-if TYPE_CHECKING:
-    from stoker.loader.loader import DataLoader
+from stoker.table.stream import plan_of
 
 _READ_AHEAD = 32  # blocks that a worker may read beyond the file that is being used
 _END = object()
 
 
 @dataclass
-class _Running:
+class _EndlessBatches:
     """With `num_batches`, the batches that go on from epoch to epoch, and how many have gone."""
 
     batches: Iterator[Any] = field(default_factory=lambda: iter(()))
-    handed: int = 0
+    delivered: int = 0
 
 
 def stream_batches(
-    loader: "DataLoader[Any]",
-    progress: Progress,
+    epoch: EpochState,
     recipe: Recipe,
-    workers: Workers,
+    start_engine: Callable[[ExitStack], Engine],
     stack: ExitStack,
-    pinner: Pinner | None,
-    key: np.uint64,
+    kept: dict[Any, Any],
 ) -> Iterator[Any]:
-    stream: Any = loader.dataset
-    ranks = find_rank(loader.rank, loader.world_size) if loader.shard else (0, 1)
-    batching = _Batching(stream, recipe, ranks, loader.batch_size or 1, loader.drop_last)
-
-    def engine(own: ExitStack) -> Engine:
-        crew = own.enter_context(Crew(loader.threads))
-        return Engine(crew, replace(workers, kept=None), own, pinner, loader._told)
-
-    if loader.num_batches is None:
-        yield from batching.batches(engine(stack), stream._stages, key, progress.place.batch)
+    """A stream cannot seek, so a resumed epoch reads forward to its place."""
+    config, plan = epoch.config, plan_of(epoch.config.dataset)
+    ranks = config.ranks if config.shard else (0, 1)
+    batching = _Batching(plan, recipe, ranks, config.batch_size or 1, config.drop_last)
+    if config.num_batches is None:
+        yield from batching.batches(start_engine(stack), epoch.rows_key(), epoch.start.batch)
         return
-    first = progress.epoch * loader.num_batches + progress.place.batch
-    running = loader._kept.get("stream")
-    if running is None or running.handed != first:
-        running = loader._kept["stream"] = _Running(handed=first)
-        own = ExitStack()
-        weakref.finalize(running, own.close)
-        endless = (*stream._stages, flow.Repeat(None))
-        key = key_of("stream", loader._seed or 0)
-        running.batches = batching.batches(engine(own), endless, key, first)
-    for _ in range(loader.num_batches - progress.place.batch):
-        handed = running.handed
-        running.handed = -1  # if it fails, the next epoch starts it again
-        if (batch := next(running.batches, _END)) is _END:
+    first = epoch.number * config.num_batches + epoch.start.batch
+    endless = kept.get("stream")
+    if endless is None or endless.delivered != first:
+        endless = kept["stream"] = _EndlessBatches(delivered=first)
+        own_stack = ExitStack()  # its threads outlive the epoch, and stop with the loader
+        weakref.finalize(endless, own_stack.close)
+        repeated = replace(batching, plan=replace(plan, stages=(*plan.stages, flow.Repeat(None))))
+        key = key_of("stream", config.seed or 0)
+        endless.batches = repeated.batches(start_engine(own_stack), key, first)
+    for _ in range(config.num_batches - epoch.start.batch):
+        delivered = endless.delivered
+        endless.delivered = -1  # if it fails, the next epoch starts it again
+        if (batch := next(endless.batches, _END)) is _END:
             return
-        running.handed = handed + 1
+        endless.delivered = delivered + 1
         yield batch
 
 
@@ -86,29 +74,29 @@ def stream_batches(
 class _Batching:
     """Cuts a stream into batches. It does not refer to the loader, which may keep it running."""
 
-    stream: Stream
+    plan: flow.StreamPlan
     recipe: Recipe
     ranks: tuple[int, int]
     size: int
     drop_last: bool
 
-    def batches(
-        self, engine: Engine, stages: tuple[flow.Stage, ...], key: np.uint64, skipped: int
-    ) -> Iterator[Any]:
+    def batches(self, engine: Engine, key: np.uint64, skipped: int) -> Iterator[Any]:
         """All but the first `skipped`."""
-        source = self.stream._flow(engine.crew, *self.ranks)
+        source = self.plan.flow(engine.pool, *self.ranks)
         source.apply = partial(_applied, engine, self.recipe.reseed)
-        if self.stream._streamed.python:
+        if self.plan.source.python:
             source.seeds_reader = self.recipe.reseed and not engine.workers.threads
             source.read = partial(_read_on_workers, engine) if engine.workers.count else None
-        jobs = self._jobs(engine, partial(source.chunks, stages, key), skipped * self.size)
-        for _, result in engine.run(self.recipe, jobs, engine.crew.size):
+        jobs = self._jobs(
+            engine, partial(source.chunks, self.plan.stages, key), skipped * self.size
+        )
+        for _, result in engine.run(self.recipe, jobs, engine.pool.size):
             if isinstance(result, _Fatal):
                 raise result.error  # rows are lost, so the epoch must not end as if it were whole
             yield result
 
     def _jobs(
-        self, engine: Engine, chunks: Callable[[], Iterator[flow.Chunk]], skip: int
+        self, engine: Engine, chunks: Callable[[], Iterator[flow.StreamRows]], skip: int
     ) -> Iterator[Any]:
         size, single = self.size, not self.recipe.batched
         try:
@@ -128,7 +116,7 @@ class _Fatal(Failure):
 
 
 def _applied(
-    engine: Engine, reseed: bool, step: Step, chunks: Iterator[flow.Chunk]
+    engine: Engine, reseed: bool, step: Step, chunks: Iterator[flow.StreamRows]
 ) -> Iterator[tuple[Keys, Batch]]:
     """Each chunk's keys, and what a step makes of the chunk."""
     recipe = Recipe(step, dict.fromkeys(step.schema.fields, LOOSE), reseed=reseed)
@@ -145,7 +133,7 @@ def _applied(
 
 
 @dataclass
-class _Reading(IterableDataset[Any]):
+class _ReaderDataset(IterableDataset[Any]):
     """The blocks of some files, with None after each file."""
 
     files: list[flow.FileToRead]
@@ -175,7 +163,7 @@ def _read_on_workers(engine: Engine, files: list[flow.FileToRead]) -> Iterator[I
         for number in range(min(workers.count, len(files))):
             init = workers.init and partial(_as_worker, workers.init, number)
             one = replace(workers, count=1, prefetch=_READ_AHEAD, init=init)
-            reading = _Reading(files[number :: workers.count])
+            reading = _ReaderDataset(files[number :: workers.count])
             if workers.processes:
                 generator = torch.Generator().manual_seed(workers.seed ^ number)
                 loader = one.loader(

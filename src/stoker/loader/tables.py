@@ -1,4 +1,4 @@
-"""One pass over a table: from a schedule to jobs, and through the engine."""
+"""One epoch over a table: from a schedule to jobs, and through the engine."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,16 +11,17 @@ from stoker.arrays import offsets_of
 from stoker.batch import keys
 from stoker.batch.box import positions
 from stoker.errors import DataError
-from stoker.loader.engine import Engine
+from stoker.loader.bad_rows import BadRowReplacer
+from stoker.loader.engine import BatchResult, Engine
 from stoker.loader.jobs import Failure, Job, Recipe
-from stoker.loader.mending import Mender
-from stoker.loader.schedules import Draw, Schedule
+from stoker.loader.read_ahead import Staging
 from stoker.loader.workers import attempt
+from stoker.order.schedules import IndexBatches, Schedule
 from stoker.steps.stored import Stored
 
 
 @dataclass(frozen=True)
-class TablePass:
+class TableEpoch:
     """`fallback` fetches a batch whose index only the user's own dataset understands."""
 
     engine: Engine
@@ -29,7 +30,7 @@ class TablePass:
     key: np.uint64
     batch_size: int
     by_block: bool = False
-    mends: bool = False
+    replaces_bad_rows: bool = False
     fallback: Callable[[Any], Any] | None = None
 
     def batches(self) -> Iterator[Any]:
@@ -38,7 +39,7 @@ class TablePass:
         if self.schedule.far:
             sources = [step.source for step in recipe.step.walk() if isinstance(step, Stored)]
             wasteful = any(source.wasted(name) for source in sources for name in source.fields)
-            staging = None
+            staging: Staging | None = None
             if wasteful:
                 staging = "blocks" if self.by_block else "runs"
             lengths = repeat(1) if staging == "runs" else engine.lengths(recipe, self.batch_size)
@@ -47,15 +48,15 @@ class TablePass:
             staging, lengths = None, repeat(1)
             depth = 0 if recipe.python else engine.workers.depth
         results = engine.run(recipe, self._jobs(lengths), depth, staging, "table")
-        return map(self._mended, results)
+        return map(self._replaced, results)
 
-    def _mended(self, pair: tuple[Job | None, Any]) -> Any:
-        job, result = pair
-        if not self.mends or job is None:
+    def _replaced(self, batch: BatchResult) -> Any:
+        job, result = batch
+        if not self.replaces_bad_rows or job is None:
             return result
         if isinstance(result, Failure) and isinstance(result.error, DataError):
-            mender = Mender(self.schedule.spares, self.engine.told)
-            result = self.engine.crew.run(lambda: mender.batch(self.recipe, job, result))
+            replacer = BadRowReplacer(self.schedule.spares, self.engine.warned)
+            result = self.engine.pool.run(lambda: replacer.batch(self.recipe, job, result))
             return result if self.engine.pinner is None else self.engine.pinner.pin(result)
         return result
 
@@ -73,7 +74,7 @@ class TablePass:
                 cuts = [*range(0, len(draw.rows), draw.size), len(draw.rows)]
                 yield self._job(draw.rows, cuts, draw.positions, single=not self.recipe.batched)
 
-    def _pulled(self, draw: Draw) -> Iterator[Any]:
+    def _pulled(self, draw: IndexBatches) -> Iterator[Any]:
         """What a sampler gave, as one job if all is well and else as one for each batch."""
         position = int(draw.positions[0])
         found = [attempt(self._rows, index) for index in draw.rows]
@@ -98,5 +99,7 @@ class TablePass:
 
     def _job(self, rows: Any, cuts: list[int], places: Any, single: bool) -> Job:
         recipe = self.recipe
-        keyed = recipe.step.schema.random or (recipe.reseed and recipe.python) or self.mends
+        keyed = (
+            recipe.step.schema.random or (recipe.reseed and recipe.python) or self.replaces_bad_rows
+        )
         return Job(rows, cuts, keys.derive(self.key, places) if keyed else None, single)

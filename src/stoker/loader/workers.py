@@ -20,7 +20,7 @@ from stoker.errors import DataError
 from stoker.loader.jobs import Failure
 from stoker.loader.pinning import Pinner, Unpinned
 from stoker.loader.sending import Sealed, start_worker
-from stoker.storage.crew import early
+from stoker.runtime.threads import look_ahead
 
 _ADVICE = (
     "The worker processes could not start. They need `if __name__ == '__main__':` round the main "
@@ -29,7 +29,7 @@ _ADVICE = (
 
 
 @dataclass
-class Feed:
+class IndexFeed:
     """A sampler whose indices come from whatever `source` is at the time."""
 
     source: Callable[[], Iterator[Any]] = lambda: iter(())
@@ -129,12 +129,12 @@ class Workers:
             pool = ThreadPoolExecutor(self.count, "stoker-worker", self._begin, (count(),))
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             futures = (pool.submit(attempt, function, item) for item in items)
-            return map(self._awaited, early(futures, self.depth))
+            return map(self._awaited, look_ahead(futures, self.depth))
         generator = torch.Generator().manual_seed(self.seed)
         loader = self.loader(
             purpose,
-            _Calls(function),
-            sampler=Feed(),
+            _FunctionDataset(function),
+            sampler=IndexFeed(),
             batch_size=None,
             collate_fn=same,
             generator=generator,
@@ -142,7 +142,7 @@ class Workers:
         feed: Any = loader.sampler
         source = map(Sealed, items)
         feed.source = lambda: source
-        stack.callback(setattr, feed, "source", Feed.source)
+        stack.callback(setattr, feed, "source", IndexFeed.source)
         return self.results(loader)
 
     def _begin(self, numbers: Iterator[int]) -> None:
@@ -187,7 +187,7 @@ def attempt(function: Callable[[Any], Any], item: Any) -> Any:
 
 
 @dataclass
-class _Calls(Dataset[Any]):
+class _FunctionDataset(Dataset[Any]):
     """A function as a dataset, so that PyTorch's workers can run it."""
 
     function: Callable[[Any], Any]

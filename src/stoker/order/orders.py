@@ -61,15 +61,17 @@ def blocked(key: np.uint64, edges: Ints, lanes: int, batch_size: int) -> Order:
     lane = length // (lanes * batch_size) * batch_size
     cuts = np.union1d(starts[:: window_of(count)], [*(np.arange(lanes) * lane), length])
 
-    def order(places: Ints) -> Ints:
-        batches, inside = np.divmod(places, batch_size)
-        dealt = batches % lanes * lane + batches // lanes * batch_size + inside
-        places = np.where(places < lane * lanes, dealt, places)
-        windows = np.searchsorted(cuts, places, "right") - 1
-        low, sizes = cuts[windows], cuts[windows + 1] - cuts[windows]
-        places = low + keys.permute(keys.derive(key, -1 - windows), sizes, places - low)
-        slots = np.searchsorted(starts, places, "right") - 1
-        return edges[chunks[slots]] + places - starts[slots]
+    def order(index_in_epoch: Ints) -> Ints:
+        batch, index_in_batch = np.divmod(index_in_epoch, batch_size)
+        dealt = batch % lanes * lane + batch // lanes * batch_size + index_in_batch
+        index_in_order = np.where(index_in_epoch < lane * lanes, dealt, index_in_epoch)
+        window = np.searchsorted(cuts, index_in_order, "right") - 1
+        low, size = cuts[window], cuts[window + 1] - cuts[window]
+        shuffled_index = low + keys.permute(
+            keys.derive(key, -1 - window), size, index_in_order - low
+        )
+        slot = np.searchsorted(starts, shuffled_index, "right") - 1
+        return edges[chunks[slot]] + shuffled_index - starts[slot]
 
     return order
 

@@ -14,29 +14,32 @@ from torch.utils.data import DistributedSampler, Sampler
 from stoker.arrays import Ints
 from stoker.batch.keys import key_of
 from stoker.order import orders
-from stoker.order.share import Share
+from stoker.order.share import RankShare
 
 _BLOCK = 256  # rows that stand for a chunk, in a dataset that has none
 
 
 @dataclass
-class Clock:
-    """The epoch that the next pass will be, and the pass that is under way, if any."""
+class EpochCounter:
+    """The epoch that the next `iter()` begins, and the state of the one under way, if any.
+
+    The loader and its sampler share it, since Lightning sets the epoch on the sampler alone.
+    """
 
     epoch: int = 0
-    current: Any = None
+    running: Any = None
     lent: bool = False  # whether another loader is about to finish this epoch over the sampler
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Clock, (self.epoch,)
+        return EpochCounter, (self.epoch,)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = operator.index(epoch)
-        self.current = None
+        self.running = None
 
 
 @dataclass(frozen=True)
-class Place:
+class ResumePoint:
     """Where in an epoch to go on from."""
 
     batch: int = 0
@@ -63,7 +66,7 @@ def _own_rank() -> tuple[int, int]:
 
 @dataclass(eq=False, repr=False)
 class OrderSampler(Sampler[int]):
-    """Gives this rank's rows of the clock's epoch. Iterating over it does not move the clock."""
+    """Gives this rank's rows of the counter's epoch. Iterating does not move the counter."""
 
     dataset: Sized
     shuffle: bool | str
@@ -75,7 +78,7 @@ class OrderSampler(Sampler[int]):
     sums: NDArray[np.float64] | None = None  # the running sum of the weights
     num_batches: int | None = None
     edges: Callable[[], Ints] | None = None  # of the dataset's chunks
-    clock: Clock = field(default_factory=Clock)
+    counter: EpochCounter = field(default_factory=EpochCounter)
     shift: int = 0  # of `start`, after resuming on another number of ranks
 
     @property
@@ -84,36 +87,36 @@ class OrderSampler(Sampler[int]):
 
     @property
     def epoch(self) -> int:
-        return self.clock.epoch
+        return self.counter.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self.clock.set_epoch(epoch)
+        self.counter.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return self.share(self.epoch, Place()).rows
+        return self.share(self.epoch, ResumePoint()).rows
 
     def __iter__(self) -> Iterator[int]:
-        share, order = self.share(self.epoch, Place()), self.order(self.epoch, Place())
-        if self.clock.lent:
-            self.clock.lent = False
-            self.clock.set_epoch(self.epoch + 1)
+        share, order = self.share(self.epoch, ResumePoint()), self.order(self.epoch, ResumePoint())
+        if self.counter.lent:
+            self.counter.lent = False
+            self.counter.set_epoch(self.epoch + 1)
         count = 4096 // self.batch_size + 1
         for first in range(0, len(share), count):
             yield from order(share.positions(first, count)).tolist()
 
-    def share(self, epoch: int, place: Place) -> Share:
+    def share(self, epoch: int, place: ResumePoint) -> RankShare:
         rank, world = self.ranks
         stop = len(self.dataset)
         if self.num_batches is not None and stop:
             stop = place.position + max(self.num_batches - place.batch, 0) * self.batch_size * world
         tail: Any = "drop" if self.drop_last else self.shard or "exact"
-        return Share(place.position, stop, self.batch_size, rank, world, tail)
+        return RankShare(place.position, stop, self.batch_size, rank, world, tail)
 
     def start(self, epoch: int) -> int:
         """With `num_batches`, how far the order has run on before an epoch."""
         return epoch * (self.num_batches or 0) * self.batch_size * self.ranks[1] + self.shift
 
-    def order(self, epoch: int, place: Place) -> orders.Order:
+    def order(self, epoch: int, place: ResumePoint) -> orders.Order:
         length = len(self.dataset)
 
         def one_pass(number: int) -> orders.Order:

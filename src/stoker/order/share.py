@@ -12,7 +12,7 @@ Tail = Literal["equal", "exact", "drop"]
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """The positions from `start` to `stop` go out in global batches of `size` for each rank.
 
     Of the last, short one: "equal" gives all ranks as much, by running past `stop`; "exact" gives

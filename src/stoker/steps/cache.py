@@ -12,17 +12,20 @@ from stoker.arrays import slices
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.packing import Packer, Unpacked, unpack
 from stoker.batch.values import Batch
-from stoker.columns.segments import HIDDEN
-from stoker.errors import DataError, listing, log
+from stoker.errors import DataError, listing
+from stoker.runtime import settings
+from stoker.runtime.notices import log
+from stoker.runtime.once import Once
+from stoker.runtime.progress import progress
+from stoker.runtime.threads import current_pool
+from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.fingerprint import Unknown, fingerprint
 from stoker.steps.pad import pads_to_longest
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Step
 from stoker.steps.stored import Stored
-from stoker.storage import cache, crew, settings
-from stoker.storage.once import Once
-from stoker.storage.progress import progress
+from stoker.storage import cache
 
 _SLICE = 1 << 24  # bytes that are read at a time while filling
 _HOPELESS = 100  # bad rows before any good one, after which filling gives up
@@ -32,7 +35,7 @@ Runner = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _CachedRows:
     """Bad rows are left out, and their errors kept for when they are asked for."""
 
     entry: cache.Entry
@@ -53,7 +56,7 @@ class Cache(Step):
         self._label = disk if isinstance(disk, str) else None
         schema = inner.schema
         self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
-        self._kept: Once[_Kept] = Once()
+        self._kept: Once[_CachedRows] = Once()
         self._key = self._find_key() if disk else None
         per_batch = any(field.stacked and field.ragged for field in schema.fields.values())
         self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=per_batch)
@@ -105,7 +108,7 @@ class Cache(Step):
             )
             return None
 
-    def _make(self, runner: Runner) -> _Kept:
+    def _make(self, runner: Runner) -> _CachedRows:
         inner = self.inputs[0]
         leaf = next(step for step in inner.walk() if isinstance(step, Stored))
         origin = leaf.source.segments.paths[0] or "memory"
@@ -124,7 +127,7 @@ class Cache(Step):
         for number, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True)):
             arrays = entry.arrays[3 * number : 3 * number + 3]
             columns[name] = unpack(form, inner.schema.fields[name], arrays, length, trusted)
-        return _Kept(entry, columns, errors)
+        return _CachedRows(entry, columns, errors)
 
     def _build(
         self, inner: Step, runner: Runner, trusted: bool, new_spool: cache.NewSpool
@@ -190,7 +193,7 @@ def _run(step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseExcept
         started.advance(python=False)
         return started
 
-    with crew.at_hand() as threads:
+    with current_pool() as pool:
         jobs = (partial(_attempt, start, request) for request in requests)
-        for started in threads.ahead(jobs, threads.size):
+        for started in pool.prefetch(jobs, pool.size):
             yield started if isinstance(started, DataError) else _attempt(started.finish)

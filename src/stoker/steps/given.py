@@ -15,7 +15,7 @@ from stoker.steps.step import Needs, Reading, Request, Schema, Step
 KEEP = "_keep"
 
 
-class Given(Step):
+class StreamBlock(Step):
     """Rows of the block that comes with the request."""
 
     def __init__(self, schema: Schema, how: str) -> None:
@@ -36,7 +36,7 @@ class Given(Step):
         return self._how
 
 
-class Keep(Step):
+class Predicate(Step):
     """Adds the field `KEEP`, which says whether a row passes the user's test."""
 
     def __init__(self, inner: Step, test: Callable[[dict[str, Any]], Any]) -> None:

@@ -16,8 +16,8 @@ from stoker.batch.field import Field
 from stoker.batch.rows import field_of, from_rows, to_rows
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
-from stoker.columns.segments import HIDDEN
 from stoker.errors import DataError, listing, no_such_field
+from stoker.sources.segments import HIDDEN
 from stoker.steps import plan, probing
 from stoker.steps.probing import Probe
 from stoker.steps.shapes import fit

@@ -7,10 +7,10 @@ import numpy as np
 from stoker.arrays import Ints, ints, slices
 from stoker.batch.box import WHOLE, Box
 from stoker.batch.values import Batch, Values, as_array, concatenate
-from stoker.columns.segments import HIDDEN
 from stoker.errors import DataError
+from stoker.runtime.threads import current_pool
+from stoker.sources.segments import HIDDEN
 from stoker.steps.step import Request, Step
-from stoker.storage import crew
 
 Route = tuple[int, ...]  # which part to take at each level, from the root down
 
@@ -80,9 +80,9 @@ def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE
     rows = np.arange(step.schema.length) if rows is None else rows
     costly = name not in HIDDEN and (step.schema.python or step.schema.effort)
     size = 256 if costly else 1 << 20
-    with crew.at_hand() as threads:
+    with current_pool() as pool:
         parts = [
-            threads.run(Plan(step, Request(rows[part], {name: box}, probe=True)).finish)[name]
+            pool.run(Plan(step, Request(rows[part], {name: box}, probe=True)).finish)[name]
             for part in slices(len(rows), size) or [slice(0, 0)]
         ]
     return concatenate(parts)

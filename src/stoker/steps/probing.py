@@ -13,7 +13,7 @@ from stoker.arrays import Ints, ints
 from stoker.batch.box import LOOSE
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, as_array, size_of
-from stoker.columns.segments import HIDDEN
+from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.step import Request, Step
 

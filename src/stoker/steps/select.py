@@ -11,9 +11,9 @@ from stoker.batch import buffers
 from stoker.batch.box import LOOSE, Axis, Box, Shape, Wanted, parse_axes
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects, private, take
-from stoker.columns.segments import HIDDEN
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
+from stoker.sources.segments import HIDDEN
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
@@ -71,14 +71,14 @@ class Select(Step):
             pick = self._picks[name]
             # The user's code must run once, so a field with several uses is then read whole.
             shared = inner.schema.python and sources.count(pick.name) > 1
-            pushed = None if shared else self._pushed(pick, box)
-            number, used_before = _enter(rounds, pick.name, pushed or LOOSE)
-            routes[name] = number, used_before, pushed
+            input_box = None if shared else self._input_read(pick, box)
+            number, used_before = _enter(rounds, pick.name, input_box or LOOSE)
+            routes[name] = number, used_before, input_box
         batches = yield Needs([(inner, request.of(wanted)) for wanted in rounds])
         batch = {}
         for name, box in request.wanted.items():
             pick = self._picks[name]
-            number, used_before, pushed = routes[name]
+            number, used_before, input_box = routes[name]
             values = batches[number][pick.name]
             if used_before and not pick.members:
                 values = take(values, np.arange(len(values)))
@@ -86,7 +86,7 @@ class Select(Step):
                 values = self._member(values, member, request, name)
             if used_before:
                 values = private(values, self.schema.fields[name])
-            if pushed is None:
+            if input_box is None:
                 values = fit(pick.cut(values), box, self, request, name)
             batch[name] = values
         return batch
@@ -102,7 +102,7 @@ class Select(Step):
         alone = sum(other.name == pick.name for other in self._picks.values()) == 1
         return self.inputs[0].scaling(pick.name) if pick.plain and alone else None
 
-    def _pushed(self, pick: _Pick, box: Box) -> Box | None:
+    def _input_read(self, pick: _Pick, box: Box) -> Box | None:
         """The box to ask of the input, if that leaves only members to be taken."""
         if pick.plain:
             return box

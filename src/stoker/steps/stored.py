@@ -2,8 +2,8 @@
 
 from stoker.arrays import Ints
 from stoker.batch.box import Wanted
-from stoker.columns.segments import HIDDEN
-from stoker.columns.source import Source
+from stoker.sources.segments import HIDDEN
+from stoker.sources.source import Source
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 

@@ -12,7 +12,8 @@ from stoker.arrays import Array, Ints, offsets_of
 from stoker.batch import keys
 from stoker.batch.box import Wanted
 from stoker.batch.values import Values, as_array
-from stoker.errors import DataError, log
+from stoker.errors import DataError
+from stoker.runtime.notices import log
 from stoker.steps.plan import read_field
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 from stoker.steps.stored import Stored

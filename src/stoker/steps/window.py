@@ -11,7 +11,7 @@ from stoker.arrays import Array, Ints, ints, offsets_of
 from stoker.batch.box import SHAPE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, private, take
-from stoker.errors import log
+from stoker.runtime.notices import log
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
@@ -33,7 +33,7 @@ class _Anchors(NamedTuple):
         return np.reshape(inside, (len(self.rows), *offsets.shape))
 
 
-class _Pushed(NamedTuple):
+class _FieldRead(NamedTuple):
     """How a field is read: at which offsets, with which box, and what is left to cut afterwards."""
 
     offsets: Ints
@@ -63,14 +63,16 @@ class Window(Step):
         anchors = self._anchors(request.rows)
         count = len(request.rows)
         wanted = {name: box for name, box in request.wanted.items() if name not in self._masks}
-        pushed = {name: self._pushed(name, box) for name, box in wanted.items()}
+        field_reads = {name: self._input_read(name, box) for name, box in wanted.items()}
         # The user's code must make all fields of a row together. Else each is read by itself.
-        together = self.inputs[0].schema.python and bool(pushed)
+        together = self.inputs[0].schema.python and bool(field_reads)
         if together:
-            union = np.unique(np.concatenate([each.offsets.ravel() for each in pushed.values()]))
-            reads = [({name: each.box for name, each in pushed.items()}, union)]
+            union = np.unique(
+                np.concatenate([each.offsets.ravel() for each in field_reads.values()])
+            )
+            reads = [({name: each.box for name, each in field_reads.items()}, union)]
         else:
-            reads = [({name: each.box}, each.offsets.ravel()) for name, each in pushed.items()]
+            reads = [({name: each.box}, each.offsets.ravel()) for name, each in field_reads.items()]
         parts = [self._request(request.of(boxes), offsets, anchors) for boxes, offsets in reads]
         batches = yield Needs([(self.inputs[0], part) for part in parts])
 
@@ -79,12 +81,12 @@ class Window(Step):
             for name, box in part.wanted.items():
                 values = found[name]
                 if together:
-                    values = take(values, _places(pushed[name].offsets, union, count))
+                    values = take(values, _places(field_reads[name].offsets, union, count))
                     values = private(values, self.schema.fields[name])
                 if box.form == "shape":
                     batch[name] = wanted[name].cut_shapes(self._shapes(name, as_array(values)))
                 else:
-                    batch[name] = self._windows(values, pushed[name], anchors, box.span)
+                    batch[name] = self._windows(values, field_reads[name], anchors, box.span)
         for mask in request.wanted.keys() & self._masks.keys():
             batch[mask] = request.wanted[mask].cut(anchors.inside(self._offsets[self._masks[mask]]))
         return batch
@@ -121,18 +123,18 @@ class Window(Step):
         rows = windows - self._starts[segments] + first + self._before
         return _Anchors(rows[:, None], first[:, None], last[:, None])
 
-    def _pushed(self, name: str, box: Box) -> _Pushed:
+    def _input_read(self, name: str, box: Box) -> _FieldRead:
         if box.form == "shape":
-            return _Pushed(_HERE, SHAPE)
+            return _FieldRead(_HERE, SHAPE)
         if name not in self._offsets:
-            return _Pushed(_HERE, box)
+            return _FieldRead(_HERE, box)
         offsets, box = self._offsets[name], decoded(box)
         if not offsets.ndim:
-            return _Pushed(offsets, box)
+            return _FieldRead(offsets, box)
         if box.axes[:1] not in ((), (None,)):  # it cuts the window's own axis
-            return _Pushed(offsets, Box(form=box.form), rest=box)
+            return _FieldRead(offsets, Box(form=box.form), rest=box)
         origins = None if box.origins is None else box.origins[:, 1:]
-        return _Pushed(offsets, replace(box, axes=box.axes[1:], origins=origins, batch_axis=0))
+        return _FieldRead(offsets, replace(box, axes=box.axes[1:], origins=origins, batch_axis=0))
 
     def _request(self, request: Request, offsets: Ints, anchors: _Anchors) -> Request:
         """What to ask of the input: a span for each window if possible, else all of its rows."""
@@ -157,15 +159,15 @@ class Window(Step):
         return bool(inside.all() and (np.diff(offsets) == 1).all())
 
     def _windows(
-        self, values: Values, pushed: _Pushed, anchors: _Anchors, span: int | None
+        self, values: Values, field_reads: _FieldRead, anchors: _Anchors, span: int | None
     ) -> Values:
         """The values that were read for a field, as one window a row."""
-        if pushed.offsets.ndim and span is None:
+        if field_reads.offsets.ndim and span is None:
             values = as_array(values)
-            values = values.reshape(len(anchors.rows), len(pushed.offsets), *values.shape[1:])
-        if self._edge == "zero" and not (inside := anchors.inside(pushed.offsets)).all():
+            values = values.reshape(len(anchors.rows), len(field_reads.offsets), *values.shape[1:])
+        if self._edge == "zero" and not (inside := anchors.inside(field_reads.offsets)).all():
             values = _zeroed(as_array(values), ~inside)
-        return values if pushed.rest is None else pushed.rest.cut(values)
+        return values if field_reads.rest is None else field_reads.rest.cut(values)
 
     def _shapes(self, name: str, shapes: Array) -> Ints:
         sizes = self._offsets.get(name, _HERE).shape

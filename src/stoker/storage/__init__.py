@@ -1,1 +1,1 @@
-"""Files, codecs, threads and the memory budget. All file access goes through here."""
+"""Files, their listing and the cache folder. Nothing else opens, stats or lists a path to data."""

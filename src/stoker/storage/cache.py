@@ -19,7 +19,9 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, slices
 from stoker.errors import DataError
-from stoker.storage import crew, machine, scratch, settings
+from stoker.runtime import machine, settings
+from stoker.runtime.threads import check_stopped
+from stoker.storage import scratch
 from stoker.storage.files import File, Files
 from stoker.storage.spool import Spool
 
@@ -60,7 +62,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedEntry:
     path: Path
     about: str
     size: int
@@ -104,7 +106,7 @@ def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
     return Entry(notes, arrays, [])
 
 
-def entries() -> list[Listed]:
+def entries() -> list[ListedEntry]:
     found = []
     for folder in sorted(settings.cache_dir().glob("*.stoker*")):
         if _FOLDER.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
@@ -113,11 +115,11 @@ def entries() -> list[Listed]:
                 about = str(json.loads((folder / "entry.json").read_bytes())["body"]["about"])
             with suppress(OSError):
                 size = sum(path.stat().st_size for path in _contents(folder))
-                found.append(Listed(folder, about, size, folder.stat().st_mtime))
+                found.append(ListedEntry(folder, about, size, folder.stat().st_mtime))
     return found
 
 
-def remove(entry: Listed) -> bool:
+def remove(entry: ListedEntry) -> bool:
     """False if it is being built, or is in use on a system that then forbids it."""
     import filelock
 
@@ -160,7 +162,7 @@ def _locked(folder: Path) -> Iterator[bool]:
     lock = None
     with suppress(_NoLocks):
         while lock is None:
-            crew.check_stopped()
+            check_stopped()
             with suppress(filelock.Timeout):
                 lock = _acquire(Path(f"{folder}.lock"), timeout=0.2)
     try:
@@ -241,7 +243,7 @@ def _mapped(file: File) -> Array:
 def _crc(data: Array) -> int:
     checksum = 0
     for part in slices(len(data), 1 << 24):
-        crew.check_stopped()
+        check_stopped()
         checksum = zlib.crc32(data[part].data, checksum)
     return checksum
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, address, distinct, ints
 from stoker.errors import DataError
-from stoker.storage import machine, ranges, settings
-from stoker.storage.once import Once
+from stoker.runtime import machine, settings
+from stoker.runtime.once import Once
+from stoker.storage import ranges
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 

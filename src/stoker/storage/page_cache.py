@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stoker.storage import machine
+from stoker.runtime import machine
 
 _UNCOUNTED = ("fuse", "9p", "virtiofs")  # file systems whose reads Linux charges to no thread
 

@@ -10,7 +10,7 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, groups, ints
 from stoker.errors import DataError
-from stoker.storage import libraries
+from stoker.runtime import libraries
 from stoker.storage.paths import Paths
 
 

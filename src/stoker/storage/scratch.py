@@ -8,8 +8,9 @@ from contextlib import suppress
 import numpy as np
 
 from stoker.arrays import Array
-from stoker.errors import DataError, log
-from stoker.storage import budget, settings
+from stoker.errors import DataError
+from stoker.runtime import budget, settings
+from stoker.runtime.notices import log
 
 _SMALL = 1 << 20
 

@@ -9,7 +9,8 @@ from typing import IO
 import numpy as np
 
 from stoker.arrays import Array
-from stoker.storage import budget, scratch, settings
+from stoker.runtime import budget, settings
+from stoker.storage import scratch
 
 _STEP = 1 << 20  # the budget is asked for at least this much at a time
 

@@ -11,7 +11,7 @@ from stoker.steps.map import Map
 from stoker.steps.pad import Pad
 from stoker.steps.select import Select
 from stoker.steps.step import Step
-from stoker.steps.transform.step import Transform
+from stoker.steps.transform import Transform
 from stoker.table.output import Output
 
 
@@ -98,3 +98,12 @@ class Chain:
 
     def _describe(self) -> str:
         return ", ".join(f"{name}: {field}" for name, field in self.fields.items())
+
+
+def last_step(chain: Chain) -> Step:
+    """For the layers above. On a table, a name without an underscore would be public for good."""
+    return chain._step
+
+
+def output_of(chain: Chain) -> Output:
+    return chain._output

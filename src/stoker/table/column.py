@@ -10,9 +10,9 @@ from stoker.arrays import Array, DType, Ints, Keys, slices
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, positions
 from stoker.batch.values import Batch, as_array, objects
+from stoker.runtime.threads import current_pool
 from stoker.steps import plan
 from stoker.steps.step import Request, Schema, Step
-from stoker.storage import crew
 
 
 def fresh_keys(schema: Schema, count: int) -> Keys | None:
@@ -23,8 +23,8 @@ def fresh_keys(schema: Schema, count: int) -> Keys | None:
 
 
 def fetch(step: Step, rows: Ints, own_keys: Keys | None, wanted: Wanted) -> Batch:
-    with crew.at_hand() as threads:
-        return threads.run(partial(plan.read, step, Request(rows, wanted, own_keys)))
+    with current_pool() as pool:
+        return pool.run(partial(plan.read, step, Request(rows, wanted, own_keys)))
 
 
 class Column:

@@ -16,20 +16,20 @@ from stoker.arrays import Ints, Keys
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.values import Batch, as_array, concatenate, objects, take
-from stoker.columns.segments import stem
 from stoker.errors import DataError
-from stoker.formats.blocks import Block, Streamed
+from stoker.formats.blocks import Block, StreamSource
+from stoker.runtime.threads import ThreadPool
+from stoker.sources.segments import stem
 from stoker.steps import plan
-from stoker.steps.given import KEEP, Keep
+from stoker.steps.given import KEEP, Predicate
 from stoker.steps.step import Request, Step
-from stoker.storage.crew import Crew
 from stoker.storage.paths import Paths
 from stoker.table.widening import Widening
 
 
 @dataclass(frozen=True)
 class Filter:
-    step: Keep
+    step: Predicate
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ Stage = Filter | Shuffle | Repeat
 
 @dataclass(frozen=True)
 class FileToRead:
-    streamed: Streamed
+    streamed: StreamSource
     path: str
     seed: int | None  # for the global generators, while the file is being read
 
@@ -57,7 +57,7 @@ class FileToRead:
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
+class StreamRows:
     """Some rows of a stream, with a key for the randomness of each."""
 
     batch: Batch
@@ -66,26 +66,28 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, rows: slice) -> "Chunk":
+    def __getitem__(self, rows: slice) -> "StreamRows":
         rows = slice(*rows.indices(len(self))[:2])
-        return Chunk({name: values[rows] for name, values in self.batch.items()}, self.keys[rows])
+        return StreamRows(
+            {name: values[rows] for name, values in self.batch.items()}, self.keys[rows]
+        )
 
-    def take(self, rows: Ints) -> "Chunk":
+    def take(self, rows: Ints) -> "StreamRows":
         batch = {name: take(values, rows) for name, values in self.batch.items()}
-        return Chunk(batch, self.keys[rows])
+        return StreamRows(batch, self.keys[rows])
 
     def request(self, wanted: Wanted) -> Request:
         return Request(np.arange(len(self)), wanted, self.keys, given=self.batch)
 
 
-def joined(chunks: Sequence[Chunk]) -> Chunk:
+def joined(chunks: Sequence[StreamRows]) -> StreamRows:
     batch = {name: concatenate([chunk.batch[name] for chunk in chunks]) for name in chunks[0].batch}
-    return Chunk(batch, np.concatenate([chunk.keys for chunk in chunks]))
+    return StreamRows(batch, np.concatenate([chunk.keys for chunk in chunks]))
 
 
-def rebatched(chunks: Iterable[Chunk], size: int, most: int = 1) -> Iterator[Chunk]:
+def rebatched(chunks: Iterable[StreamRows], size: int, most: int = 1) -> Iterator[StreamRows]:
     """Chunks of up to `most` whole batches of `size` rows, and at last one of what is left."""
-    pending: list[Chunk] = []
+    pending: list[StreamRows] = []
     for chunk in chunks:
         missing = -sum(map(len, pending)) % size
         start = min(missing, len(chunk))
@@ -103,9 +105,25 @@ def rebatched(chunks: Iterable[Chunk], size: int, most: int = 1) -> Iterator[Chu
         yield joined(pending)
 
 
-def _in_turn(step: Step, chunks: Iterator[Chunk]) -> Iterator[tuple[Keys, Batch]]:
+def _in_turn(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
     wanted = dict.fromkeys(step.schema.fields, LOOSE)
     return ((chunk.keys, plan.read(step, chunk.request(wanted))) for chunk in chunks)
+
+
+@dataclass(frozen=True)
+class StreamPlan:
+    """A stream's files, how they are parsed, and the stages that their rows go through."""
+
+    paths: Paths
+    source: StreamSource
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def shuffles(self) -> bool:
+        return any(isinstance(stage, Shuffle) for stage in self.stages)
+
+    def flow(self, pool: ThreadPool, part: int = 0, parts: int = 1) -> "Flow":
+        return Flow(self.paths, self.source, pool, part, parts)
 
 
 @dataclass
@@ -113,11 +131,11 @@ class Flow:
     """One part of a stream. A loader replaces `apply` and `read` to run them on its workers."""
 
     paths: Paths
-    streamed: Streamed
-    crew: Crew
+    streamed: StreamSource
+    pool: ThreadPool
     part: int = 0
     parts: int = 1
-    apply: Callable[[Step, Iterator[Chunk]], Iterator[tuple[Keys, Batch]]] = _in_turn
+    apply: Callable[[Step, Iterator[StreamRows]], Iterator[tuple[Keys, Batch]]] = _in_turn
     read: Callable[[list[FileToRead]], Iterator[Iterator[Block]]] | None = None
     seeds_reader: bool = False  # whether the user's reader gets global generators for each file
 
@@ -126,7 +144,7 @@ class Flow:
 
     def chunks(
         self, stages: tuple[Stage, ...], key: np.uint64, shuffled: bool = False
-    ) -> Iterator[Chunk]:
+    ) -> Iterator[StreamRows]:
         """The rows after `stages`. With `shuffled`, the files are read in a random order."""
         if not stages:
             return map(self._widened, self._parsed(key, shuffled))
@@ -140,8 +158,11 @@ class Flow:
         return _passing(self.apply(stage.step, untested))
 
     def _repeated(
-        self, times: int | None, one_pass: Callable[[np.uint64], Iterator[Chunk]], key: np.uint64
-    ) -> Iterator[Chunk]:
+        self,
+        times: int | None,
+        one_pass: Callable[[np.uint64], Iterator[StreamRows]],
+        key: np.uint64,
+    ) -> Iterator[StreamRows]:
         for number in islice(count(), times):
             empty = True
             for chunk in one_pass(keys.key_of("repeat", int(key), number)):
@@ -154,14 +175,14 @@ class Flow:
                     self.paths[0],
                 )
 
-    def _parsed(self, key: np.uint64, shuffled: bool) -> Iterator[Chunk]:
+    def _parsed(self, key: np.uint64, shuffled: bool) -> Iterator[StreamRows]:
         numbers = self._files()
         if shuffled:
             numbers = [numbers[n] for n in keys.permute(key, len(numbers), np.arange(len(numbers)))]
         jobs = self._jobs(numbers, key)
         if self.streamed.python:
             return (job() for job in jobs)
-        return self.crew.ahead(self.crew.behind(jobs), self.crew.size + 1)
+        return self.pool.prefetch(self.pool.in_background(jobs), self.pool.size + 1)
 
     @property
     def _shares_files(self) -> bool:
@@ -175,7 +196,7 @@ class Flow:
         sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path in self.paths]
         return _dealt(sizes, self.part, self.parts)
 
-    def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], Chunk]]:
+    def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], StreamRows]]:
         """For each block of these files, a function that parses this part's rows of it."""
         # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
         seeds = [
@@ -196,16 +217,18 @@ class Flow:
                     yield partial(self._chunk, block, rows, number, first, key)
                 first += block.count
 
-    def _chunk(self, block: Block, rows: slice, number: int, first: int, key: np.uint64) -> Chunk:
+    def _chunk(
+        self, block: Block, rows: slice, number: int, first: int, key: np.uint64
+    ) -> StreamRows:
         """Some rows of the block that starts at row `first` of file `number`."""
         path = self.paths[number]
         inside = np.arange(first + rows.start, first + rows.stop)
         names = {"_file": path, "_segment": path, "_stem": stem(path)}
         batch: Batch = {name: objects([text]).repeat(len(inside)) for name, text in names.items()}
         batch |= {"_row": inside, **block.parse(rows)}
-        return Chunk(batch, keys.derive(keys.key_of("rows", int(key), number), inside))
+        return StreamRows(batch, keys.derive(keys.key_of("rows", int(key), number), inside))
 
-    def _widened(self, chunk: Chunk) -> Chunk:
+    def _widened(self, chunk: StreamRows) -> StreamRows:
         self._widening.convert(chunk.batch)
         return chunk
 
@@ -222,17 +245,17 @@ def _dealt(sizes: list[int], part: int, parts: int) -> list[int]:
     return sorted(own)
 
 
-def _passing(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[Chunk]:
+def _passing(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[StreamRows]:
     """The rows that a filter has marked to be kept."""
     for row_keys, batch in tested:
         rows = np.flatnonzero(as_array(batch.pop(KEEP)))
         if len(rows):
-            yield Chunk(batch, row_keys).take(rows)
+            yield StreamRows(batch, row_keys).take(rows)
 
 
-def _shuffled(chunks: Iterator[Chunk], buffer: int, key: np.uint64) -> Iterator[Chunk]:
+def _shuffled(chunks: Iterator[StreamRows], buffer: int, key: np.uint64) -> Iterator[StreamRows]:
     """Each turn adds `buffer` rows to a pool, and gives out all but `buffer` of it at random."""
-    pool: list[Chunk] = []
+    pool: list[StreamRows] = []
     for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
         if chunk is not None:
             pool.append(chunk)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.columns.segments import HIDDEN
-from stoker.columns.source import Source
 from stoker.errors import listing
 from stoker.formats import finding, memory, registry
-from stoker.formats.options import Options, Rows
+from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
+from stoker.sources.segments import HIDDEN
+from stoker.sources.source import Source
 from stoker.steps.select import Select
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -26,7 +26,7 @@ def open(
     source: Any,
     fields: Fields = None,
     *,
-    rows: Rows | None = None,
+    rows: RowsOption | None = None,
     group: str | None = None,
     format: str | None = None,
     ragged: str | Collection[str] = (),

@@ -62,7 +62,7 @@ class Output:
         return arranged(self.structure, value_of)
 
     def arrays(self, schema: Schema, batch: Batch) -> Any:
-        return self.arrange(schema, lambda name: as_array(self._placed(name, batch[name])))
+        return self.arrange(schema, lambda name: as_array(self._with_batch_axis(name, batch[name])))
 
     def tensors(self, schema: Schema, batch: Batch, cuts: list[int]) -> list[Any]:
         """A batch between each two cuts."""
@@ -75,7 +75,9 @@ class Output:
                 columns.append([torch.from_numpy(values[a:b]) for a, b in bounds])
             else:
                 text = schema.fields[name].kind == "text"
-                columns.append([to_torch(self._placed(name, values[a:b]), text) for a, b in bounds])
+                columns.append(
+                    [to_torch(self._with_batch_axis(name, values[a:b]), text) for a, b in bounds]
+                )
         batches = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
         if self.structure is None:
             return batches or [{} for _ in bounds]
@@ -84,7 +86,7 @@ class Output:
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
         return [self.arrange(schema, row.__getitem__) for row in to_rows(batch, count)]
 
-    def _placed(self, name: str, values: Values) -> Values:
+    def _with_batch_axis(self, name: str, values: Values) -> Values:
         if isinstance(values, Ragged) or (name not in self.axes and values.flags.c_contiguous):
             return values
         values = np.moveaxis(values, 0, self.axes.get(name, 0))

@@ -12,19 +12,17 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker.batch import generators, keys
 from stoker.batch.values import Batch
-from stoker.columns.segments import HIDDEN
 from stoker.errors import DataError, listing
 from stoker.formats import finding, registry
 from stoker.formats import reader as readers
-from stoker.formats.blocks import Streamed
 from stoker.formats.options import Options
+from stoker.runtime.once import Once
+from stoker.runtime.threads import ThreadPool
+from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
-from stoker.steps.given import Given, Keep
+from stoker.steps.given import Predicate, StreamBlock
 from stoker.steps.pad import pads_to_longest
 from stoker.steps.step import Schema, Step
-from stoker.storage import crew
-from stoker.storage.once import Once
-from stoker.storage.paths import Paths
 from stoker.table import flow
 from stoker.table.chain import Chain
 from stoker.table.opening import Fields, check_options, chosen_fields, selected, stored_fields
@@ -73,44 +71,42 @@ def stream(
     streamed = replace(streamed, recipe=(reader, *sorted(options.items())))
     placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
     schema = Schema(_SAMPLE, streamed.fields | placing, frozenset(placing))
-    return Stream(paths, streamed, selected(Given(schema, how), chosen))
+    return Stream(flow.StreamPlan(paths, streamed), selected(StreamBlock(schema, how), chosen))
 
 
 class Stream(Chain, IterableDataset[Any]):
     """Made by `stoker.stream`. It has no length."""
 
-    def __init__(self, paths: Paths, streamed: Streamed, step: Step) -> None:
-        self._paths, self._streamed = paths, streamed
+    def __init__(self, stream_plan: flow.StreamPlan, step: Step) -> None:
+        self._plan = stream_plan
         # Steps work row by row, so they wait for the next filter or for the end.
-        self._stages: tuple[flow.Stage, ...] = ()
         self._step, self._output = step, Output()
         self._example: Once[Batch] = Once()
 
     def __repr__(self) -> str:
-        return f"Stream({len(self._paths):,} files; {self._describe()})"
+        return f"Stream({len(self._plan.paths):,} files; {self._describe()})"
 
     def __iter__(self) -> Iterator[Any]:
         """Row by row. The workers of PyTorch's own loader each take their part."""
         worker = get_worker_info()
         place = (0, 1) if worker is None else (worker.id, worker.num_workers)
-        shuffles = any(isinstance(stage, flow.Shuffle) for stage in self._stages)
-        random = shuffles or self._step.schema.random
+        random = self._plan.shuffles or self._step.schema.random
         key = keys.key_of(generators.draw_seed() if random else 0)
         wanted = self._output.wanted(self._step.schema, as_rows=True)
-        with crew.Crew() as threads:
-            chunks = self._flow(threads, *place).chunks(self._stages, key)
+        with ThreadPool() as pool:
+            chunks = self._plan.flow(pool, *place).chunks(self._plan.stages, key)
             for chunk in flow.rebatched(chunks, 64):
-                batch = threads.run(partial(plan.read, self._step, chunk.request(wanted)))
+                batch = pool.run(partial(plan.read, self._step, chunk.request(wanted)))
                 yield from self._output.rows(self._step.schema, batch, len(chunk))
 
     def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Self:
         """Keep the rows for which `fn` is true."""
-        keep = Keep(self._inner(), fn)
+        keep = Predicate(self._inner(), fn)
         if pads_to_longest(self._step):
             raise ValueError("padding to the longest row depends on the batch: pad after .filter")
         result = self._staged(flow.Filter(keep))
         schema = replace(self._step.schema, python=False, per_batch=False, effort=0)
-        result._step = Given(schema, "filter, in Python")
+        result._step = StreamBlock(schema, "filter, in Python")
         result._example = Once()
         return result
 
@@ -129,7 +125,7 @@ class Stream(Chain, IterableDataset[Any]):
     def _staged(self, stage: flow.Stage) -> Self:
         self._check_extensible()
         result = copy.copy(self)
-        result._stages = (*self._stages, stage)
+        result._plan = replace(self._plan, stages=(*self._plan.stages, stage))
         return result
 
     def _with(self, step: Step, output: Output) -> Self:
@@ -137,19 +133,21 @@ class Stream(Chain, IterableDataset[Any]):
         result._step, result._output = step, output
         return result
 
-    def _flow(self, threads: crew.Crew, part: int, parts: int) -> flow.Flow:
-        return flow.Flow(self._paths, self._streamed, threads, part, parts)
-
     def _sample(self) -> Batch:
         """`_SAMPLE` rows as they are when the waiting steps get them."""
         return self._example.get(self._first_rows)
 
     def _first_rows(self) -> Batch:
-        filters = tuple(stage for stage in self._stages if isinstance(stage, flow.Filter))
-        with crew.Crew() as threads, generators.untouched():
-            chunk = next(self._flow(threads, 0, 1).chunks(filters, keys.key_of()), None)
+        filters = tuple(stage for stage in self._plan.stages if isinstance(stage, flow.Filter))
+        with ThreadPool() as pool, generators.untouched():
+            chunk = next(self._plan.flow(pool).chunks(filters, keys.key_of()), None)
         if chunk is None:
             raise DataError(
                 "no row passes the filter, so later steps cannot learn their fields. Check it."
             )
         return chunk.take(np.arange(_SAMPLE) % len(chunk)).batch
+
+
+def plan_of(stream: Stream) -> flow.StreamPlan:
+    """For the loader, which runs the stages on its own threads and workers."""
+    return stream._plan

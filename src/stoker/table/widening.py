@@ -6,7 +6,8 @@ from stoker.arrays import DType, casts_exactly
 from stoker.batch.field import Field
 from stoker.batch.rows import field_of
 from stoker.batch.values import Batch, Ragged, as_array
-from stoker.errors import DataError, log
+from stoker.errors import DataError
+from stoker.runtime.notices import log
 
 _NUMBERS = "biuf"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.errors import DataError
-from stoker.storage import machine
+from stoker.runtime import machine
 from stoker.storage.files import File
 
 

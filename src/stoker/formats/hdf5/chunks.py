@@ -10,13 +10,14 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
-from stoker.columns.layouts import SliceDecoder
+from stoker.codecs.filters import ChunkFilter
 from stoker.formats.hdf5.access import opened
-from stoker.storage import crew, libraries
-from stoker.storage.codecs import Filter
+from stoker.runtime import libraries
+from stoker.runtime.once import Once
+from stoker.runtime.progress import progress
+from stoker.runtime.threads import check_stopped
+from stoker.sources.layouts import SliceDecoder
 from stoker.storage.files import File, Files
-from stoker.storage.once import Once
-from stoker.storage.progress import progress
 
 _SAMPLES = 8  # chunks that are compared with h5py's on opening
 _FLUSH = 1 << 14
@@ -24,7 +25,7 @@ _MANY = 10_000
 
 
 @dataclass(frozen=True)
-class _Map:
+class _ChunkIndex:
     """The chunks that exist, sorted by their number in the grid."""
 
     files: Files
@@ -40,8 +41,8 @@ class ChunkDecoder:
     file: File
     name: str
     shape: tuple[int, ...]
-    filters: list[Filter]
-    _map: Once[_Map | None] = field(default_factory=Once)
+    filters: list[ChunkFilter]
+    _index: Once[_ChunkIndex | None] = field(default_factory=Once)
     _fill: Once[Array] = field(default_factory=Once)
 
     @property
@@ -49,7 +50,7 @@ class ChunkDecoder:
         return [-(-size // step) for size, step in zip(self.shape, self.h5py.chunk, strict=True)]
 
     def decode(self, origins: Ints) -> tuple[Ints, object]:
-        found = self._map.get(self._make_map)
+        found = self._index.get(self._make_index)
         if found is None:
             return self.h5py.decode(origins)
         numbers = np.ravel_multi_index(tuple((origins // self.h5py.chunk).T), self._grid)
@@ -66,7 +67,9 @@ class ChunkDecoder:
             owners.append(owner)
         return addresses, owners
 
-    def _decode_stored(self, found: _Map, places: Ints, origins: Ints) -> tuple[Ints, list[Any]]:
+    def _decode_stored(
+        self, found: _ChunkIndex, places: Ints, origins: Ints
+    ) -> tuple[Ints, list[Any]]:
         """An address is 0 where h5py has to look at the chunk."""
         raw = math.prod(self.h5py.chunk) * self.h5py.dtype.itemsize
         sizes, masks = found.sizes[places], found.masks[places]
@@ -91,7 +94,7 @@ class ChunkDecoder:
             item = dataset[tuple(origin[: dataset.ndim].tolist())]
         return np.full(self.h5py.chunk, item, self.h5py.dtype)
 
-    def _make_map(self) -> _Map | None:
+    def _make_index(self) -> _ChunkIndex | None:
         self.file.check()
         with opened(self.file.path) as handle:
             dataset = handle[self.name]
@@ -105,7 +108,9 @@ class ChunkDecoder:
         numbers = np.append(numbers[order], np.iinfo(np.int64).max)  # so that a search ends inside
         if not np.diff(numbers).all():
             return None
-        return _Map(Files([self.file]), numbers, *(table[order, column] for column in range(3)))
+        return _ChunkIndex(
+            Files([self.file]), numbers, *(table[order, column] for column in range(3))
+        )
 
     def _believable(self, dataset: Any, table: Ints) -> bool:
         """Some versions of HDF5 report wrong coordinates, or offsets without the user block."""
@@ -136,7 +141,7 @@ def _list_chunks(dataset: Any) -> Ints | None:
     width = 3 + dataset.ndim
 
     def flush() -> None:
-        crew.check_stopped()
+        check_stopped()
         blocks.append(np.fromiter(flat, np.int64, len(flat)).reshape(-1, width))
         advance(len(blocks[-1]))
         flat.clear()

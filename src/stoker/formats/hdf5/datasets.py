@@ -8,7 +8,11 @@ import h5py
 import numpy as np
 
 from stoker.batch.field import Field
-from stoker.columns.layouts import (
+from stoker.codecs.filters import ChunkFilter
+from stoker.errors import DataError
+from stoker.formats.hdf5.access import Slices, filters_of, missing_filters
+from stoker.formats.hdf5.chunks import ChunkDecoder
+from stoker.sources.layouts import (
     InChunks,
     InMemory,
     InSlices,
@@ -17,10 +21,6 @@ from stoker.columns.layouts import (
     in_file,
     in_object,
 )
-from stoker.errors import DataError
-from stoker.formats.hdf5.access import Slices, filters_of, missing_filters
-from stoker.formats.hdf5.chunks import ChunkDecoder
-from stoker.storage.codecs import Filter
 from stoker.storage.files import File
 
 _SHUFFLE = 2
@@ -62,7 +62,7 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
         return in_file(file, dataset.id.get_offset(), dtype, shape)
     if file and not reason and chunk:
         filters = [
-            Filter(_FILTERS[code], values[0] if code == _SHUFFLE else 1)
+            ChunkFilter(_FILTERS[code], values[0] if code == _SHUFFLE else 1)
             for code, values, _ in filters_of(dataset)
         ]
         decoder = ChunkDecoder(SliceDecoder(slices, dtype, chunk), file, name, shape, filters)

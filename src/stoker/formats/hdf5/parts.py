@@ -8,15 +8,15 @@ from typing import Any
 
 import h5py
 
-from stoker.columns.arrays import Arrays, Part
-from stoker.columns.layouts import InFile, Layout, in_object
-from stoker.columns.source import Source
-from stoker.columns.template import Member, Sketch
 from stoker.errors import DataError, listing, no_such_field
 from stoker.formats.finding import natural
 from stoker.formats.hdf5.access import opened
 from stoker.formats.hdf5.datasets import layout_of
 from stoker.formats.options import Options, open_arrays, prefixes
+from stoker.sources.arrays import Arrays, Part
+from stoker.sources.layouts import InFile, Layout, in_object
+from stoker.sources.source import Source
+from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -81,10 +81,10 @@ def _part(group: Any, path: str, file: File | None, label: str | None, options: 
             layouts[name] = _attribute(group, name, path, label)
             constants.add(name)
     arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
-    sketch = None
+    structure = None
     if file and len(arrays) == len(layouts):
-        sketch = Sketch(file, "plain", [Member("", 0, file.size)], arrays)
-    return Part(path, layouts, label, frozenset(constants), sketch)
+        structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
+    return Part(path, layouts, label, frozenset(constants), structure)
 
 
 def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:

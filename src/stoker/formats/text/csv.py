@@ -9,18 +9,19 @@ import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from stoker.batch.field import Field
-from stoker.columns.source import Source
-from stoker.errors import DataError, no_such_field, notice
+from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
-from stoker.formats.blocks import Streamed
+from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
 from stoker.formats.text import quoting
-from stoker.formats.text.decoding import Decoded, not_text
-from stoker.formats.text.records import Asked, Records, blocks, split
+from stoker.formats.text.decoding import DecodedText, not_text
+from stoker.formats.text.records import ColumnRequest, Records, blocks, split
 from stoker.formats.text.sniffing import NUMBER, cells_of, decimal_mark, doubtful_mark, sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
-from stoker.storage.once import Once
+from stoker.runtime.notices import notice
+from stoker.runtime.once import Once
+from stoker.sources.source import Source
 from stoker.storage.paths import Paths
 
 _MISSING = pa.array(ConvertOptions().null_values)
@@ -35,7 +36,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return TextTable(paths, options, partial(Csv, options.extra))
 
 
-def open_stream(paths: Paths, options: Options) -> Streamed:
+def open_stream(paths: Paths, options: Options) -> StreamSource:
     return streamed(paths, options, partial(Csv, options.extra))
 
 
@@ -49,22 +50,24 @@ class Csv:
         self._explained = set(self._text)
         self._told_of_quotes = False
         self.path, self._encoding = path, given.get("encoding")
-        self._layout = layout = sniff(path, given | {"text": self._text})
-        self.marks = layout.marks
+        self._style = style = sniff(path, given | {"text": self._text})
+        self.marks = style.marks
         self._watches_quotes = "quote" not in given
-        self.skipped, self.hidden = layout.skipped, layout.idle
-        self.header: tuple[str, ...] | None = layout.names or None
+        self.skipped, self.hidden = style.skipped, style.idle
+        self.header: tuple[str, ...] | None = style.names or None
         self._late_decimal: Once[str] = Once()
         self._grouped = bool(given.get("decimal"))
         for name in self._text:
-            if layout.names and name not in layout.names:
-                raise no_such_field(name, layout.names, path)
+            if style.names and name not in style.names:
+                raise no_such_field(name, style.names, path)
 
-    def decoded(self) -> Decoded:
-        return Decoded(self.path, self._encoding, "cp1252")
+    def decoded(self) -> DecodedText:
+        return DecodedText(self.path, self._encoding, "cp1252")
 
-    def columns(self, records: Records, wanted: Asked | None) -> dict[str, arrow.Column]:
-        names = self._layout.names
+    def columns(
+        self, records: Records, wanted: ColumnRequest | None
+    ) -> dict[str, arrow.ArrowColumn]:
+        names = self._style.names
         wanted = dict.fromkeys(names) if wanted is None else wanted
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
@@ -88,7 +91,7 @@ class Csv:
             message = "a quote opens here and never closes. Close it, or pass quote=None."
             raise records.error(closed, message)
         source, size = pa.BufferReader(pa.py_buffer(text.data)), min(len(text) + 1, 2**31 - 1)
-        reading = ReadOptions(use_threads=False, block_size=size, column_names=self._layout.names)
+        reading = ReadOptions(use_threads=False, block_size=size, column_names=self._style.names)
         delimiter, quote = self.marks.delimiter, self.marks.quote or False
         parsing = ParseOptions(delimiter=delimiter, quote_char=quote, newlines_in_values=True)
         types = dict.fromkeys(names, pa.string())
@@ -107,15 +110,15 @@ class Csv:
         It must be one for the whole file. Chosen by the cells at hand, it would make `1,234` one
         number when its block is parsed and another when its batch is.
         """
-        if self._layout.decimal or not _numbers_with_marks(values):
-            return self._layout.decimal or "."
+        if self._style.decimal or not _numbers_with_marks(values):
+            return self._style.decimal or "."
         return self._late_decimal.get(self._find_decimal)
 
     def _find_decimal(self) -> str:
         """Reads on from the start of the file, up to the first number that shows the mark."""
         doubtful = None
         for records in blocks(self.decoded(), self):
-            columns = self._cells(records, list(self._layout.numeric)).columns
+            columns = self._cells(records, list(self._style.numeric)).columns
             numbers = [n for column in columns for n in _numbers_with_marks(_present(column))]
             if mark := decimal_mark(numbers, self.path):
                 return mark
@@ -128,7 +131,7 @@ class Csv:
         """Says why a column that looks like numbers is text."""
         if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() <= len(cells):
             return
-        plain = rf"^\s*([-+]?\d{{1,15}}([{self._layout.decimal or '.,'}]\d*)?)?\s*$"
+        plain = rf"^\s*([-+]?\d{{1,15}}([{self._style.decimal or '.,'}]\d*)?)?\s*$"
         place = max(pc.index(pc.match_substring_regex(cells, plain), False).as_py(), 0)
         self._explained.add(name)
         message = (
@@ -146,7 +149,7 @@ class Csv:
                 return pc.starts_with(values, "t", ignore_case=True)
             with suppress(pa.ArrowInvalid):
                 return self._numbers(values, self._decimal(values), field)
-        return pc.utf8_ltrim(cells, " ") if self._layout.spaced else cells
+        return pc.utf8_ltrim(cells, " ") if self._style.spaced else cells
 
     def _numbers(self, values: Any, mark: str, field: Field | None) -> Any:
         """Cells as ints or floats with this decimal mark. Raises `ArrowInvalid` if one is not."""
@@ -171,7 +174,7 @@ class Csv:
 
     def _fault(self, records: Records, reason: object) -> DataError:
         """The error for the first record that Arrow may have stumbled over."""
-        expected = len(self._layout.names)
+        expected = len(self._style.names)
         for place, record in enumerate(records.each()):
             try:
                 record.decode()

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from stoker.errors import DataError, notice
-from stoker.storage import compression
+from stoker.codecs import compression
+from stoker.errors import DataError
+from stoker.runtime.notices import notice
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -18,7 +19,7 @@ _UNMARKED = {rb"([^\0]\0){2}": "utf-16-le", rb"(\0[^\0]){2}": "utf-16-be"}
 _MULTIBYTE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 
 
-class Decoded:
+class DecodedText:
     """Iterate for the bytes. Afterwards, `changed` says whether they differ from the file's.
 
     Text that is not UTF-8 is taken for `fallback`, if nothing near or before it was UTF-8.

@@ -14,14 +14,15 @@ from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.records import Dialect, Records, blocks
-from stoker.storage import cache, crew
+from stoker.runtime.threads import current_pool
+from stoker.storage import cache
 from stoker.storage.files import File
 
 _VERSION = 2
 _WORTH_CACHING = 1 << 16
 
-Columns = dict[str, arrow.Seen]
-Parsed = dict[str, tuple[arrow.Seen, Values | None]]
+Columns = dict[str, arrow.ColumnType]
+ParsedBlock = dict[str, tuple[arrow.ColumnType, Values | None]]
 
 
 @dataclass
@@ -33,10 +34,10 @@ class Index:
     offsets: list[int]  # of blocks in the decoded text
     columns: Columns
     in_place: bool  # whether that text is the file itself
-    parsed: list[Parsed] = field(default_factory=list)  # by block, if values were kept
+    parsed: list[ParsedBlock] = field(default_factory=list)  # by block, if values were kept
 
 
-def merged(first: Columns, second: Columns, clash: arrow.Seen) -> Columns:
+def merged(first: Columns, second: Columns, clash: arrow.ColumnType) -> Columns:
     """A column that one side lacks is missing there."""
     return {
         name: arrow.widen(first.get(name, arrow.NOTHING), second.get(name, arrow.NOTHING), clash)
@@ -51,17 +52,17 @@ def scan(dialect: Dialect, options: Options, keep: bool, store: Callable[[Array]
     index = Index(starts=ints([]), counts=[], offsets=[], columns={}, in_place=True)
     starts = [index.starts]
 
-    def survey(records: Records) -> tuple[Records, Parsed]:
-        parsed: Parsed = {}
+    def survey(records: Records) -> tuple[Records, ParsedBlock]:
+        parsed: ParsedBlock = {}
         for name, column in dialect.columns(records, wanted).items():
             seen = arrow.seen(column)
             plain = keep and seen.field().kind != "object"
             parsed[name] = seen, arrow.values_of(column, seen.field(ragged=True)) if plain else None
         return records, parsed
 
-    with crew.at_hand() as threads:
+    with current_pool() as pool:
         surveys = (partial(survey, records) for records in blocks(text, dialect))
-        for records, parsed in threads.ahead(surveys, threads.size):
+        for records, parsed in pool.prefetch(surveys, pool.size):
             columns = {name: seen for name, (seen, _) in parsed.items()}
             if index.counts:
                 columns = merged(index.columns, columns, dialect.clash)
@@ -120,7 +121,7 @@ def _notes_of(index: Index) -> dict[str, Any]:
 def _index_in(entry: cache.Entry) -> Index:
     starts, notes = entry.arrays[0].view(np.int64).copy(), entry.notes
     columns = {
-        name: arrow.Seen(dtype and np.dtype(dtype), tuple(shape), *rest)
+        name: arrow.ColumnType(dtype and np.dtype(dtype), tuple(shape), *rest)
         for name, dtype, shape, *rest in notes["columns"]
     }
     return Index(starts, notes["counts"], notes["offsets"], columns, notes["in_place"])

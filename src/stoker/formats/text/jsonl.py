@@ -14,15 +14,15 @@ import pyarrow.json
 from stoker import kernels
 from stoker.arrays import Ints
 from stoker.batch.field import Field
-from stoker.columns.source import Source
 from stoker.errors import DataError
 from stoker.formats import arrow
-from stoker.formats.blocks import Streamed
+from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
-from stoker.formats.text.decoding import Decoded, not_text
-from stoker.formats.text.records import Asked, Marks, Records
+from stoker.formats.text.decoding import DecodedText, not_text
+from stoker.formats.text.records import ColumnRequest, Marks, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
+from stoker.sources.source import Source
 from stoker.storage.paths import Paths
 
 DEEPEST = 200
@@ -33,7 +33,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return TextTable(paths, options, partial(JsonLines, options.extra.get("encoding")))
 
 
-def open_stream(paths: Paths, options: Options) -> Streamed:
+def open_stream(paths: Paths, options: Options) -> StreamSource:
     return streamed(paths, options, partial(JsonLines, options.extra.get("encoding")))
 
 
@@ -44,14 +44,16 @@ class JsonLines:
     marks: Marks = _LINES
     skipped: int = 0
     numbered: bool = True
-    clash: arrow.Seen = arrow.ANYTHING
+    clash: arrow.ColumnType = arrow.ANYTHING
     hidden: frozenset[str] = frozenset()
     header: tuple[str, ...] | None = None
 
     def decoded(self) -> "_Lines":
         return _Lines(self)
 
-    def columns(self, records: Records, wanted: Asked | None) -> dict[str, arrow.Column]:
+    def columns(
+        self, records: Records, wanted: ColumnRequest | None
+    ) -> dict[str, arrow.ArrowColumn]:
         deep = kernels.lines.nesting(records.text, records.starts, records.ends, DEEPEST)
         if deep >= 0:
             message = f"it is nested deeper than the limit of {DEEPEST}. Flatten it."
@@ -64,7 +66,7 @@ class _Lines:
     """The text of a file, with a line for each item if it is one array."""
 
     def __init__(self, dialect: JsonLines) -> None:
-        self._dialect, self._text = dialect, Decoded(dialect.path, dialect.encoding)
+        self._dialect, self._text = dialect, DecodedText(dialect.path, dialect.encoding)
 
     @property
     def changed(self) -> bool:
@@ -87,7 +89,7 @@ def _unwrapped(chunk: bytes, state: Ints) -> bytearray:
     return text
 
 
-def _by_json(records: Records, wanted: Asked | None) -> dict[str, arrow.Column]:
+def _by_json(records: Records, wanted: ColumnRequest | None) -> dict[str, arrow.ArrowColumn]:
     rows = [_row(line, records, place) for place, line in enumerate(records.each())]
     if wanted is None:
         wanted = dict.fromkeys(name for row in rows for name in row)
@@ -121,7 +123,9 @@ def _member(value: Any, name: str) -> Any:
     return value
 
 
-def _by_arrow(records: Records, wanted: Asked | None) -> dict[str, arrow.Column] | None:
+def _by_arrow(
+    records: Records, wanted: ColumnRequest | None
+) -> dict[str, arrow.ArrowColumn] | None:
     """None wherever Arrow might differ from `json`."""
     fields = {name: field for name, field in (wanted or {}).items() if field}
     nested = any("/" in name for name in wanted or ())

@@ -9,13 +9,14 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, offsets_of, ranges
 from stoker.batch.field import Field
-from stoker.errors import DataError, notice
-from stoker.formats.arrow import Column, Seen
+from stoker.errors import DataError
+from stoker.formats.arrow import ArrowColumn, ColumnType
+from stoker.runtime.notices import notice
 
 LONGEST_LINE = 1 << 27
 _BLOCK = 1 << 19
 
-Asked = dict[str, Field | None]  # columns to parse, each with its field if that is known
+ColumnRequest = dict[str, Field | None]  # columns to parse, each with its field if that is known
 
 
 class Marks(NamedTuple):
@@ -73,17 +74,17 @@ class Dialect(Protocol):
     marks: Marks
     skipped: int  # records before the data
     numbered: bool  # whether lines of the decoded text are those of the file
-    clash: Seen  # what a column is if its values are of different kinds
+    clash: ColumnType  # what a column is if its values are of different kinds
     hidden: frozenset[str]  # columns without a name, which are hidden if they are empty
     header: tuple[str, ...] | None  # the fields, if the file declares them
 
-    def decoded(self) -> "Text": ...
+    def decoded(self) -> "TextChunks": ...
 
-    def columns(self, records: Records, wanted: Asked | None) -> dict[str, Column]:
+    def columns(self, records: Records, wanted: ColumnRequest | None) -> dict[str, ArrowColumn]:
         """The wanted columns, or all. One without a field gets the type that its values suggest."""
 
 
-class Text(Protocol):
+class TextChunks(Protocol):
     @property
     def changed(self) -> bool:
         """Whether the bytes so far differ from those of the file."""

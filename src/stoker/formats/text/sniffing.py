@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.errors import DataError, notice
-from stoker.formats.text.decoding import Decoded
+from stoker.errors import DataError
+from stoker.formats.text.decoding import DecodedText
 from stoker.formats.text.records import Marks, Records, split
+from stoker.runtime.notices import notice
 
 _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
 _FEW_LINES, _ROWS = 8, 500
@@ -23,7 +24,7 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: the mark
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvStyle:
     """`decimal` is "" if no number in the sample shows it. `idle` columns have no name or value."""
 
     marks: Marks
@@ -35,14 +36,14 @@ class Layout:
     numeric: tuple[str, ...] = ()  # the columns that hold nothing but numbers so far
 
 
-def sniff(path: str, given: dict[str, Any]) -> Layout:
+def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
     """`given` has the user's keywords, which overrule what the file suggests."""
     sample, skip = _sample(path, given.get("encoding")), given.get("skip_rows")
     quote = _character("quote", given.get("quote", '"') or "")
     delimiter = _stated_delimiter(sample, given) or _delimiter(sample, quote, path, skip or 0)
     rows = _rows(sample, marks := Marks(delimiter, quote))
     if not rows[skip or 0 :]:
-        return Layout(marks, len(rows), (), ".")
+        return CsvStyle(marks, len(rows), (), ".")
     skip = _titles(rows, path) if skip is None else skip
     first, rest = rows[skip], rows[skip + 1 :]
     header, names = _header_and_names(first, rest, given, path)
@@ -61,7 +62,9 @@ def sniff(path: str, given: dict[str, Any]) -> Layout:
             raise error
     if decimal not in ("", ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    return Layout(marks, skip + header, names, decimal, idle, _is_spaced(first, body), (*numeric,))
+    return CsvStyle(
+        marks, skip + header, names, decimal, idle, _is_spaced(first, body), (*numeric,)
+    )
 
 
 def cells_of(record: bytes, marks: Marks) -> list[str]:
@@ -77,7 +80,7 @@ def cells_of(record: bytes, marks: Marks) -> list[str]:
 def _sample(path: str, encoding: str | None) -> bytes:
     """The start of the text, and more of it if lines are so long that this holds few."""
     sample = b""
-    for chunk in Decoded(path, encoding, "cp1252"):
+    for chunk in DecodedText(path, encoding, "cp1252"):
         sample += chunk
         if len(sample) > _LONGEST_SAMPLE:
             break

@@ -13,16 +13,16 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
-from stoker.formats.blocks import Block, Streamed
+from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
 from stoker.formats.text.index import Columns, merged
-from stoker.formats.text.records import Asked, Dialect, Records, blocks, no_records
+from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks, no_records
 from stoker.storage.paths import Paths
 
 _SAMPLES = 16  # blocks that are looked at, at most, until each field has shown a value
 
 
-def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> Streamed:
+def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> StreamSource:
     names = dict.fromkeys(options.fields) if options.fields else None
     columns, dialect, records = _sample(paths, dialect_of, names)
     if names and dialect.header is None:
@@ -34,11 +34,11 @@ def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect
         if name not in dialect.hidden or names:
             known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
     fields = {name: seen.field() for name, seen in known.items()}
-    return Streamed(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
+    return StreamSource(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
 
 
 def _sample(
-    paths: Paths, dialect_of: Callable[[str], Dialect], names: Asked | None
+    paths: Paths, dialect_of: Callable[[str], Dialect], names: ColumnRequest | None
 ) -> tuple[Columns, Dialect, Records]:
     """What the first blocks show of each column, and the last of those blocks."""
     columns: Columns | None = None
@@ -73,7 +73,7 @@ def _blocks(
     dialect = dialect_of(path)
     # Text and objects are asked for as such. Numbers may turn out to need a wider type.
     kinds = ("object", "text") if dialect.header else ("object",)
-    exact: Asked = {name: field for name, field in fields.items() if field.kind in kinds}
+    exact: ColumnRequest = {name: field for name, field in fields.items() if field.kind in kinds}
 
     def parse(block: Records, rows: slice) -> Batch:
         records, batch = block[rows], {}
@@ -99,13 +99,13 @@ def _blocks(
         yield Block(len(records), partial(parse, records))
 
 
-def _unforeseen(records: Records, name: str, column: arrow.Column) -> DataError:
+def _unforeseen(records: Records, name: str, column: arrow.ArrowColumn) -> DataError:
     place = next((n for n, item in enumerate(arrow.items_of(column)) if item is not None), 0)
     message = "the first rows lack this field, and a stream cannot look ahead."
     return records.error(place, f"{message} Name all that you want in fields=[...].", name)
 
 
-def _misfit(records: Records, name: str, field: Field, column: arrow.Column) -> DataError:
+def _misfit(records: Records, name: str, field: Field, column: arrow.ArrowColumn) -> DataError:
     items = arrow.items_of(column)
 
     def fits(item: object) -> bool:

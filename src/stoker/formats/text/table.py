@@ -13,18 +13,21 @@ from stoker.arrays import Array, Ints, address, groups, ints, offsets_of, slices
 from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Ragged, Values, concatenate, merge, size_of, take
-from stoker.columns.segments import Segments
-from stoker.columns.source import Source
+from stoker.codecs import compression
 from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import index as indexing
 from stoker.formats.text.records import Dialect, Records, blocks, no_records, split
-from stoker.storage import budget, compression, crew, scratch
+from stoker.runtime import budget
+from stoker.runtime.once import Once
+from stoker.runtime.progress import progress
+from stoker.runtime.threads import parallel_map
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
+from stoker.storage import scratch
 from stoker.storage.files import File, Files
-from stoker.storage.once import Once
 from stoker.storage.paths import Paths
-from stoker.storage.progress import progress
 from stoker.storage.spool import Spool
 
 _SLICE = 1 << 20  # bytes of text that a thread parses at a time
@@ -33,14 +36,14 @@ _RATIO = 8  # a guess at how much compression shrinks text
 
 
 @dataclass(frozen=True)
-class _Decoded:
+class _SpooledText:
     """The text of the files that are not read in place, and where each block is in it."""
 
     text: Array
     offsets: Ints
 
 
-class _Store:
+class _TextSpooler:
     """Collects decoded blocks from several files at once."""
 
     def __init__(self, paths: Paths) -> None:
@@ -58,12 +61,12 @@ class _Store:
         """Whether it has all blocks of a file."""
         return len(self._offsets[number]) == len(index.counts)
 
-    def finish(self, counts: list[int]) -> _Decoded:
+    def finish(self, counts: list[int]) -> _SpooledText:
         """`counts` are the blocks of each file. Those that are read in place get offset 0."""
         if self._spool.on_disk:
             scratch.announce(self._what, self._spool.size)
         by_file = (own or [0] * count for own, count in zip(self._offsets, counts, strict=True))
-        return _Decoded(self._spool.finish(), ints([at for own in by_file for at in own]))
+        return _SpooledText(self._spool.finish(), ints([at for own in by_file for at in own]))
 
 
 class TextTable(Source):
@@ -72,7 +75,7 @@ class TextTable(Source):
     ) -> None:
         self._paths, self._files = paths, Files([File(path) for path in paths])
         self._dialects = [dialect_of(path) for path in paths]
-        store = _Store(paths)
+        store = _TextSpooler(paths)
         indexes, size = self._index(options, store)
         self._learn_fields(indexes, options)
         self.segments = Segments.of(paths, [sum(index.counts) for index in indexes])
@@ -85,7 +88,7 @@ class TextTable(Source):
 
         # A pickled copy has neither of these, and decodes and parses what it needs.
         self._parsed: Once[dict[str, list[Values]]] = Once()
-        self._decoded: Once[_Decoded] = Once()
+        self._decoded: Once[_SpooledText] = Once()
         parsed = [block for index in indexes for block in index.parsed]
         kept = self._parsed.get(partial(self._kept, parsed))
         if kept.keys() != self.fields.keys():
@@ -119,7 +122,7 @@ class TextTable(Source):
             return {name: arrow.values_of(pa.nulls(0), field) for name, field in fields.items()}
         size = int(self._spans(rows, numbers)[1].sum())
         parts = slices(len(rows), len(rows) * _SLICE // max(size, 1))
-        found = crew.each(lambda part: self._parse(rows[part], numbers[part], fields), parts)
+        found = parallel_map(lambda part: self._parse(rows[part], numbers[part], fields), parts)
         return {name: concatenate([batch[name] for batch in found]) for name in fields}
 
     def _parse(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
@@ -161,18 +164,18 @@ class TextTable(Source):
             kernels.copy.copy_ranges(places[~here], sizes[~here], targets[~here])
         return text
 
-    def _decode_again(self) -> _Decoded:
-        store = _Store(self._paths)
+    def _decode_again(self) -> _SpooledText:
+        store = _TextSpooler(self._paths)
 
         def decode(number: int) -> None:
             for records in blocks(self._dialects[number].decoded(), self._dialects[number]):
                 store.add(number, records.text)
             self._files.files[number].check()
 
-        crew.each(decode, np.flatnonzero(~self._in_place).tolist(), "Decoding")
+        parallel_map(decode, np.flatnonzero(~self._in_place).tolist(), "Decoding")
         return store.finish(self._block_counts)
 
-    def _index(self, options: Options, store: _Store) -> tuple[list[indexing.Index], int]:
+    def _index(self, options: Options, store: _TextSpooler) -> tuple[list[indexing.Index], int]:
         """The index of each file, and an estimate of the size of all their text."""
         files = self._files.files
         packed = [compression.codec_of(path) is not None for path in self._paths]
@@ -189,7 +192,7 @@ class TextTable(Source):
 
         largest_first = sorted(range(len(files)), key=lambda number: -sizes[number])
         with progress("Indexing", sum(sizes)) as advance:
-            indexes = dict(zip(largest_first, crew.each(scan, largest_first), strict=True))
+            indexes = dict(zip(largest_first, parallel_map(scan, largest_first), strict=True))
         return [indexes[number] for number in range(len(files))], sum(sizes)
 
     def _learn_fields(self, indexes: list[indexing.Index], options: Options) -> None:
@@ -214,7 +217,7 @@ class TextTable(Source):
                     raise no_such_field(name, known, first.path)
         self.fields = {name: seen.field(name in options.ragged) for name, seen in columns.items()}
 
-    def _kept(self, parsed: list[indexing.Parsed]) -> dict[str, list[Values]]:
+    def _kept(self, parsed: list[indexing.ParsedBlock]) -> dict[str, list[Values]]:
         """The fields whose values, as they were parsed block by block, serve as they are."""
         kept: dict[str, list[Values]] = {}
         for name, field in self.fields.items():

@@ -1,0 +1,1 @@
+"""Turns other people's Datasets into tables that give the same batches."""

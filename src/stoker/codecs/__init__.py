@@ -1,0 +1,1 @@
+"""Decodes chunks, compressed streams and images, with codecs from other libraries."""

@@ -1,0 +1,112 @@
+"""Reads a file that may be compressed. Every stream in it is read, and each must be whole."""
+
+import bz2
+import io
+import lzma
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from stoker.codecs import bzip2
+from stoker.errors import DataError
+from stoker.runtime.threads import check_stopped
+from stoker.storage import ranges
+
+CHUNK = 1 << 20
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\0",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+}
+_MOST_MEMORY = 31  # bits: what a decoder may take for its window
+
+
+def codec_of(path: str) -> str | None:
+    with ranges.opened(path) as file:
+        head = file.read(10)
+    codec = next((name for name, start in _SIGNATURES.items() if re.match(start, head)), None)
+    if codec is None and len(head) < 10 and path.endswith((".gz", ".bz2", ".xz", ".zst", ".tgz")):
+        raise _damaged(path, "it is too short to be an archive")
+    return codec
+
+
+def chunks(path: str) -> Iterator[bytes]:
+    """The decoded bytes, in pieces whose sizes do not depend on timing."""
+    codec, done = codec_of(path), 0
+    with ranges.opened(path) as file:
+        if codec is None:
+            yield from iter(lambda: file.read(CHUNK), b"")
+            return
+        if codec == "bz2":
+            with suppress(bzip2.Irregular):
+                for chunk in bzip2.chunks(file):
+                    done += len(chunk)
+                    yield chunk
+                return
+            file.seek(0)
+        for chunk in _in_order(file, codec, path):
+            yield chunk[done:]
+            done = max(done - len(chunk), 0)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[IO[bytes]]:
+    yield io.BufferedReader(_Raw(chunks(path)), CHUNK)
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._rest = filter(None, pieces), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def _in_order(file: IO[bytes], codec: str, path: str) -> Iterator[bytes]:
+    data = b""
+    while data or (data := file.read(CHUNK >> 2)):
+        if not (data := data.lstrip(b"\0")):  # padding between streams
+            continue
+        decoder = _decoder(codec)
+        while not decoder.eof:
+            check_stopped()
+            starved = decoder.needs_input and not (data := data or file.read(CHUNK >> 2))
+            try:
+                chunk, data = decoder.decompress(data, CHUNK), b""
+            except Exception as error:  # each library has its own
+                raise _damaged(path, f"{codec}: {error}") from error
+            if starved and not chunk and not decoder.eof:
+                raise _damaged(path, f"it ends in the middle of a {codec} stream")
+            yield chunk
+        data = decoder.unused_data
+
+
+def _decoder(codec: str) -> Any:
+    if codec == "gzip":
+        from isal import igzip_lib
+
+        return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP)
+    if codec == "zstd":
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        options = {zstd.DecompressionParameter.window_log_max: _MOST_MEMORY}
+        return zstd.ZstdDecompressor(options=options)
+    if codec == "bz2":
+        return bz2.BZ2Decompressor()
+    return lzma.LZMADecompressor(memlimit=1 << _MOST_MEMORY)
+
+
+def _damaged(path: str, reason: str) -> DataError:
+    message = f"the archive is truncated or damaged ({reason}). Copy or write it again."
+    return DataError(message, path)

@@ -1,0 +1,82 @@
+"""Undoes the filters of compressed chunks: many in one kernel if it can, else one by one."""
+
+import functools
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, ints
+from stoker.runtime import libraries
+from stoker.storage.ranges import memory_at
+
+# In the order of the constants in `kernels.codecs`. No wheel promises to export these.
+_SYMBOLS = {
+    "deflate": (
+        "deflate._deflate",
+        "libdeflate_zlib_decompress",
+        "libdeflate_alloc_decompressor",
+        "libdeflate_free_decompressor",
+    ),
+    "lzf": ("imagecodecs._lzf", "lzf_decompress"),
+    "zstd": ("imagecodecs._zstd", "ZSTD_decompress"),
+    "blosc": ("imagecodecs._blosc", "blosc_decompress_ctx"),
+}
+
+
+@dataclass(frozen=True)
+class ChunkFilter:
+    """`name` is a codec, "shuffle" or "fletcher32". Shuffle has the `width` of its items."""
+
+    name: str
+    width: int = 1
+
+    def undo(self, sources: Ints, sizes: Ints, room: int) -> tuple[Ints, Ints, Array | None]:
+        """The addresses and sizes of the results (-1 for a bad block), and their memory."""
+        sizes = sizes.copy()
+        if self.name == "fletcher32":
+            kernels.codecs.check_fletcher32(sources, sizes)
+            return sources, sizes, None
+        memory = np.empty((len(sources), room), np.uint8)
+        targets = address(memory) + np.arange(len(sources)) * room
+        if self.name == "shuffle":
+            kernels.codecs.unshuffle(self.width, sources, sizes, targets, room)
+        elif (functions := _functions(self.name)) is not None:
+            codec = list(_SYMBOLS).index(self.name)
+            kernels.codecs.decompress(codec, functions, sources, sizes, targets, room)
+        else:
+            for i, target in enumerate(memory):
+                sizes[i] = _decompress(self.name, memory_at(sources[i], sizes[i]), target)
+        return targets, sizes, memory
+
+
+def _decompress(name: str, block: Array, target: Array) -> int:
+    if name == "blosc" and not 16 <= int.from_bytes(block[12:16], "little") <= len(block):
+        return -1
+    try:
+        return len(_imagecodec(name, "decode")(block, out=target))
+    except (RuntimeError, ValueError):
+        return -1
+
+
+def _imagecodec(name: str, direction: str) -> Any:
+    import imagecodecs
+
+    return getattr(imagecodecs, f"{name}_{direction}")
+
+
+@functools.cache
+def _functions(name: str) -> Ints | None:
+    """A codec's C functions, if they are exported and decode a known block."""
+    functions = libraries.exported(*_SYMBOLS[name])
+    if functions is None:
+        return None
+    plain = bytes(range(64)) * 8
+    encode = zlib.compress if name == "deflate" else _imagecodec(name, "encode")
+    block, result = np.frombuffer(encode(plain), np.uint8), np.zeros(len(plain) + 8, np.uint8)
+    sources, sizes, targets = ints([address(block)]), ints([len(block)]), ints([address(result)])
+    codec = list(_SYMBOLS).index(name)
+    kernels.codecs.decompress(codec, functions, sources, sizes, targets, len(result))
+    return functions if result[: max(sizes[0], 0)].tobytes() == plain else None

@@ -1,0 +1,126 @@
+"""A loader's options, frozen as they stand when an epoch starts, and checked."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from stoker.order.sampler import OrderSampler, find_rank
+from stoker.order.schedules import Samplers
+from stoker.table.stream import Stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderConfig:
+    """All but the last five are the `DataLoader` attributes of the same names."""
+
+    dataset: Any
+    batch_size: int | None
+    sampler: Any
+    batch_sampler: Any
+    collate_fn: Callable[[Any], Any]
+    drop_last: bool
+    generator: torch.Generator | None
+    pin_memory: bool
+    in_order: bool
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+    worker_method: str
+    threads: int | None
+    device: torch.device | str | int | None
+    shard: str | None
+    rank: int | None
+    world_size: int | None
+    weights: Any
+    num_batches: int | None
+    on_error: str
+
+    shuffle: bool | str
+    seed: int | None  # the one in effect. None if order and randomness are drawn as in PyTorch.
+    seed_is_drawn: bool  # so that a saved state may bring another
+    sampler_given: bool
+    reported_length: int | None  # what `len()` has said of an IterableDataset, for torch's warning
+
+    @property
+    def batched(self) -> bool:
+        return self.batch_sampler is not None
+
+    @property
+    def iterable(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def batches_ahead(self) -> int:
+        """How far PyTorch's loader would run its sampler ahead of the user."""
+        return self.num_workers * (self.prefetch_factor or 2)
+
+    @property
+    def row_sampler(self) -> Any:
+        """The sampler of single rows, also if a batch sampler was given."""
+        if self.batch_sampler is None or self.batch_size is not None:
+            return self.sampler
+        return getattr(self.batch_sampler, "sampler", self.batch_sampler)
+
+    @property
+    def samplers(self) -> Samplers:
+        if self.iterable:
+            return Samplers(None, None)
+        return Samplers(self.batch_sampler if self.batched else self.sampler, self.row_sampler)
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks."""
+        return find_rank(self.rank, self.world_size)
+
+
+def check(config: LoaderConfig) -> None:
+    """Raises if the arguments that Stoker adds are wrong, alone or together."""
+    _check_choice("worker_method", config.worker_method, ("process", "thread"))
+    _check_choice("shard", config.shard, (None, "equal", "exact"))
+    _check_choice("on_error", config.on_error, ("raise", "replace"))
+    _check_choice("shuffle", config.shuffle, (True, False, "block"))
+    for name in ("threads", "num_batches", "world_size"):
+        if (value := getattr(config, name)) is not None and operator.index(value) < 1:
+            raise ValueError(f"{name} must be positive, not {value}")
+    if config.rank is not None and config.world_size is not None:
+        find_rank(config.rank, config.world_size)
+    if conflict := _conflict(config):
+        raise ValueError(conflict)
+
+
+def _check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {allowed}, not {value!r}")
+
+
+def _conflict(config: LoaderConfig) -> str | None:
+    """Why the arguments do not go together, if they do not."""
+    shard, num_batches, sampler = config.shard, config.num_batches, config.row_sampler
+    weighted = config.weights is not None
+    replaces = config.on_error == "replace"
+    stream = isinstance(config.dataset, Stream)
+    iterable = isinstance(config.dataset, IterableDataset)
+    foreign_sampler = config.sampler_given and not isinstance(sampler, OrderSampler)
+
+    if replaces and shard == "exact":
+        return "on_error='replace' would give some rows twice, but shard='exact' promises each once"
+    if weighted and config.shuffle == "block":
+        return "weights draw rows at random, so they exclude shuffle='block'"
+    if iterable and (weighted or replaces):
+        return "weights and on_error='replace' need rows that can be picked: use stoker.open"
+    if iterable and not stream and (shard or num_batches):
+        return "shard and num_batches cannot steer an IterableDataset: use stoker.stream"
+    if stream and shard == "equal" and not num_batches:
+        return "a stream's length is unknown, so shard='equal' needs num_batches"
+    if foreign_sampler and (weighted or num_batches):
+        return "weights and num_batches choose the order, so they exclude sampler and batch_sampler"
+    if foreign_sampler and shard and not isinstance(sampler, DistributedSampler):
+        return "a given sampler is obeyed and never split again: leave out either it or shard"
+    return None

@@ -1,0 +1,142 @@
+"""The state of one epoch: its seeds, its order and how far it has got. It can save itself."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stoker.batch.keys import key_of
+from stoker.loader import identity
+from stoker.loader.config import LoaderConfig
+from stoker.order.sampler import OrderSampler, ResumePoint
+from stoker.order.sampler_epochs import epoch_of
+from stoker.order.schedules import ComputedSchedule, SamplerSchedule, Schedule, stateful
+from stoker.order.seeds import SamplerSeeds
+from stoker.order.torch_samplers import foresee, is_torchs, schedule_for
+from stoker.table.table import Table
+
+State = dict[str, Any]  # what `state_dict` returns
+
+
+@dataclass
+class EpochState:
+    """It refers to no thread and no worker, so a loader may keep it after the epoch."""
+
+    config: LoaderConfig
+    describe_data: Callable[[], State]
+    number: int
+    seeds: SamplerSeeds
+    start: ResumePoint = field(default_factory=ResumePoint)
+    seeds_sampler: bool = True  # whether an int seed covers samplers of the user's too
+    schedule: Schedule | None = None  # None before it begins, and for what has no rows to pick
+    length: int | None = None  # the batches to come on the rank with the most, if that is known
+    delivered: int = 0  # the batches that the user has had since `start`
+    ended: bool = False
+    _order_start: int | None = None  # with `num_batches`, if not where the sampler would say
+    _constant: State | None = None  # a saved state, if nothing but its place can change
+
+    @property
+    def over(self) -> bool:
+        """Lightning stops after the last batch, and never asks for one more."""
+        return self.ended or self.delivered == self.length
+
+    def begin(self) -> None:
+        """Decides how its rows are found. Nothing is drawn yet."""
+        config, sampler = self.config, self.config.row_sampler
+        if config.iterable:
+            if config.num_batches is not None:
+                self.length = config.num_batches - self.start.batch
+            return
+        if config.seed is not None and (self.seeds_sampler or is_torchs(sampler)):
+            self.seeds.seed = int(key_of("sampler", config.seed, self.number))
+        self.schedule = schedule = schedule_for(
+            config.samplers, self.number, self.seeds, self.start
+        )
+        self.length = schedule.length
+        runs_on = isinstance(sampler, OrderSampler) and sampler.num_batches
+        if runs_on and self.start.batch and isinstance(schedule, ComputedSchedule):
+            # With other ranks this epoch has another length, and the next starts after it.
+            self._order_start = sampler.start(self.number)
+            schedule.order = sampler.order(self.number, self.start)
+            sampler.shift += schedule.share.stop - (sampler.start(1) - sampler.start(0))
+
+    def rows_key(self) -> np.uint64:
+        """The key from which each row gets its own, by its position."""
+        config = self.config
+        # The positions of a sampler that is iterated over are not global, but this rank's.
+        rank = config.ranks[0] if isinstance(self.schedule, SamplerSchedule) else 0
+        if config.seed is not None:
+            return key_of("rows", config.seed, self.number, rank)
+        # Persistent workers draw one base seed for all epochs.
+        return key_of("rows", self.seeds.base or 0, self.number * config.persistent_workers, rank)
+
+    def rows_delivered(self) -> int:
+        if self.schedule is None:
+            return self.delivered * (self.config.batch_size or 1)
+        return self.schedule.rows(self.delivered)
+
+    def state_dict(self) -> State:
+        """The place after the batches delivered so far, and all that is needed to go on there."""
+        if self._constant is not None:  # many loops save at every step
+            return self._constant | self._place()
+        config = self.config
+        state = (
+            {"version": identity.VERSION} | self.describe_data() | identity.describe_order(config)
+        )
+        state |= self._place() | self._sampler_state() | self._draws()
+        if (holder := stateful(config.dataset)) is not None:
+            state["dataset"] = copy.deepcopy(holder.state_dict())
+        ours = isinstance(config.dataset, Table) and isinstance(config.row_sampler, OrderSampler)
+        flat = "lanes" not in state and "dataset" not in state  # so that copies share nothing
+        if ours and flat and isinstance(self.schedule, ComputedSchedule):
+            self._constant = dict(state)
+        return state
+
+    def _place(self) -> State:
+        if self.schedule is not None:
+            return {"epoch": self.number, **self.schedule.place(self.delivered)}
+        batch = self.start.batch + self.delivered
+        position = batch * (self.config.batch_size or 1)
+        place: State = {"epoch": self.number, "batch": batch, "position": position}
+        if (holder := self.config.samplers.stateful) is not None:
+            place["sampler"] = copy.deepcopy(holder.state_dict())
+        return place
+
+    def _sampler_state(self) -> State:
+        sampler = self.config.row_sampler
+        epochs = {key: epoch_of(part) for key, part in given_samplers(self.config).items()}
+        state: State = {key: epoch for key, epoch in epochs.items() if epoch is not None}
+        if isinstance(sampler, OrderSampler):
+            if sampler.shuffle == "block" and self.schedule is not None:
+                state["lanes"] = self.start.lanes or sampler.lanes
+            if sampler.num_batches is not None:
+                own = self._order_start
+                state["start"] = sampler.start(self.number) if own is None else own
+        elif self.config.seed is not None and not self.config.iterable:
+            state["seeds_sampler"] = self.seeds_sampler
+        return state
+
+    def _draws(self) -> State:
+        """What it has drawn from generators that no seed sets, or else what it is about to."""
+        config, seeds = self.config, self.seeds
+        if not saves_draws(config):
+            return {}
+        if not self.delivered and seeds.order is None:
+            seeds = foresee(config.samplers, config.generator, seeds.base or 0)
+        return {
+            "draws": {"base": seeds.base if config.seed is None else None, "order": seeds.order}
+        }
+
+
+def saves_draws(config: LoaderConfig) -> bool:
+    return config.seed is None or config.samplers.generator is not None
+
+
+def given_samplers(config: LoaderConfig) -> dict[str, Any]:
+    """The samplers that may have an epoch of their own, each under its key in a state."""
+    rows, outer = config.samplers.rows, config.samplers.outer
+    if isinstance(rows, OrderSampler):
+        return {}
+    return {"sampler_epoch": rows} | ({} if outer is rows else {"batch_sampler_epoch": outer})

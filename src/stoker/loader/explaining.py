@@ -1,0 +1,78 @@
+"""`explain()`: which path each field takes and why, in words."""
+
+import numpy as np
+
+from stoker.batch import keys
+from stoker.batch.box import WHOLE
+from stoker.errors import printable
+from stoker.loader.config import LoaderConfig
+from stoker.loader.routing import route
+from stoker.runtime import machine, settings
+from stoker.steps.cache import Cache
+from stoker.steps.plan import Plan
+from stoker.steps.step import Request, Step
+from stoker.steps.stored import Stored
+from stoker.table.chain import Chain
+from stoker.table.stream import Stream
+
+
+def explain(config: LoaderConfig) -> str:
+    recipe, reason = route(config)
+    name, workers = type(config.dataset).__name__, _workers_text(config)
+    if recipe is None:
+        return (
+            f"{name} takes the plain path, since {reason}.\n"
+            f"It is read sample by sample on {workers}."
+        )
+
+    schema, stream = recipe.step.schema, isinstance(config.dataset, Stream)
+    what = "A stream" if stream else f"A table of {schema.length:,} rows"
+    if not isinstance(config.dataset, Chain):
+        what = f"{name} is a known dataset. {what}"
+    threads = min(config.threads or machine.cpus(), machine.cpus())
+    budget = settings.size_text(settings.memory())
+    lines = [f"{what}, read on {threads} threads within a budget of {budget}."]
+
+    places = np.arange(0 if stream else min(config.batch_size or 1, schema.length))
+    rows = keys.permute(keys.key_of(), schema.length, places)
+    row_keys = keys.derive(keys.key_of(), places)
+    for field in recipe.wanted:
+        request = Request(rows, {field: WHOLE}, row_keys, probe=True)
+        lines.append(f"  {field}: {schema.fields[field]}: {_way(recipe.step, request)}")
+    if recipe.python:
+        lines.append(f"Python code runs on {workers}.")
+    return "\n".join(map(printable, lines))
+
+
+def _workers_text(config: LoaderConfig) -> str:
+    if not config.num_workers:
+        return "the consumer's thread"
+    kind = "processes" if config.worker_method == "process" else "threads"
+    return f"{config.num_workers} worker {kind}"
+
+
+def _way(step: Step, request: Request) -> str:
+    """The steps that the one field of a request goes through, and what they decode for it."""
+    parts = list(Plan(step, request).walk())
+    words = [part.step.describe(part.request.wanted) for part in parts]
+    way = ", then ".join(dict.fromkeys(filter(None, words))) or "computed"
+
+    [name] = request.wanted
+    field = step.schema.fields[name]
+    decoded = sum(map(_decoded_size, parts))
+    cached = any(isinstance(part.step, Cache) for part in parts)
+    if not decoded or cached or field.ragged or field.dtype.hasobject:
+        return way
+    delivered = field.size * len(request.rows)
+    return (
+        f"{way}. A shuffled batch by itself: {settings.size_text(decoded)} decoded for "
+        f"{settings.size_text(delivered)} delivered ({decoded / max(delivered, 1):,.1f}x)"
+    )
+
+
+def _decoded_size(part: Plan) -> int:
+    step, request = part.step, part.request
+    if not isinstance(step, Stored) or not len(request.rows):
+        return 0
+    boxes = step.stored(request.wanted)
+    return sum(step.source.cost(name, request.rows, box) or 0 for name, box in boxes.items())

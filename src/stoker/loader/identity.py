@@ -1,0 +1,170 @@
+"""What a `state_dict` says of its loader, and whether a saved one belongs to this loader."""
+
+import dis
+import os
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import astuple
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from stoker.errors import DataError
+from stoker.loader.config import LoaderConfig
+from stoker.order.sampler import OrderSampler
+from stoker.order.torch_samplers import name_of_order
+from stoker.steps.step import Step
+from stoker.steps.stored import Stored
+from stoker.steps.subset import Subset
+from stoker.storage.files import File
+from stoker.table import flow
+from stoker.table.chain import Chain, last_step
+from stoker.table.stream import Stream, plan_of
+
+VERSION = 1
+_SAMPLE = 1024
+_SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
+
+
+def describe_data(dataset: Any) -> dict[str, Any]:
+    """Enough to tell other data from this, and nothing that changes when it is moved."""
+    sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
+    contents = None
+    if isinstance(dataset, Stream):
+        paths = plan_of(dataset).paths
+        contents = _checksum([len(paths), _file_mark(paths[0]), _file_mark(paths[len(paths) - 1])])
+        return {"rows": None, "contents": contents, "steps": _steps_of(dataset)}
+    if isinstance(dataset, Chain):
+        contents = _checksum([mark for step in last_step(dataset).walk() for mark in _marks(step)])
+    return {"rows": len(dataset) if sized else None, "contents": contents}
+
+
+def describe_order(config: LoaderConfig) -> dict[str, Any]:
+    """All that must stay the same for a saved place to mean the same rows."""
+    found: dict[str, Any] = {"seed": config.seed, "num_batches": config.num_batches}
+    if isinstance(sampler := config.row_sampler, OrderSampler):
+        return found | {"order": _order_name(sampler)}
+    if order := name_of_order(sampler):
+        return found | {"order": order}
+    # Its place is a number of batches, which holds only while they are made alike.
+    stream = isinstance(config.dataset, Stream)
+    found["batch_size"] = config.batch_size
+    found["world_size"] = config.ranks[1] if config.shard or not stream else 1
+    if config.iterable and not stream:
+        found["num_workers"] = config.num_workers
+    return found | {"order": "as it comes" if config.iterable else type(sampler).__name__}
+
+
+def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
+    """Raises unless `saved` is a sound state that agrees with the description `current`."""
+    _check_format(saved)
+    ignored = set()
+    if any_seed and saved.get("seed") is not None:
+        ignored.add("seed")
+    if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
+        ignored |= {"batch_size", "world_size", "num_workers", "steps"}
+    if "steps" not in saved:  # the first release did not save them
+        ignored.add("steps")
+    differences = "".join(
+        f"  {name}: saved {saved.get(name)!r}, current {value!r}\n"
+        for name, value in current.items()
+        if name not in ignored and saved.get(name) != value
+    )
+    if differences:
+        raise ValueError(
+            f"the state is from a loader with other data or another order:\n{differences}"
+            "Make the loader as it was, or start the epoch again with set_epoch."
+        )
+
+
+def _check_format(saved: Any) -> None:
+    if not isinstance(saved, Mapping) or not isinstance(saved.get("version"), int):
+        raise ValueError("this is not the state of a stoker.DataLoader: it has no 'version'")
+    if saved["version"] > VERSION:
+        raise ValueError(
+            f"the state is of a newer format (version: saved {saved['version']}, current "
+            f"{VERSION}). Upgrade Stoker."
+        )
+    for name in ("epoch", "batch", "position"):
+        if type(saved.get(name)) is not int or saved[name] < 0:
+            raise ValueError(f"the state is damaged: its {name!r} is {saved.get(name)!r}")
+
+
+def _steps_of(stream: Stream) -> str:
+    """All that decides which rows of its files a stream gives, and in what order."""
+    reader, *options = plan_of(stream).source.recipe
+    words = [f"reader({_function_mark(reader)})"] if reader else []
+    words += [f"options({_checksum(options)})"] if options else []
+    for stage in plan_of(stream).stages:
+        if isinstance(stage, flow.Filter):
+            words.append(f"filter({_function_mark(stage.step.test)})")
+        else:
+            words.append(f"{type(stage).__name__.lower()}({astuple(stage)[0]})")
+    return ".".join(words)
+
+
+def _function_mark(function: Any) -> str:
+    """A checksum of the numbers, text and comparisons that are written in a function.
+
+    Its bytecode would differ between versions of Python, and the values that it refers to may
+    change as it runs. Either would refuse a state that is sound.
+    """
+    found: list[Any] = []
+    while isinstance(function, partial):
+        found += [*function.args, *function.keywords.values()]
+        function = function.func
+    found += getattr(function, "__defaults__", None) or ()
+    codes = [function.__code__] if hasattr(function, "__code__") else []
+    for code in codes:
+        codes += [const for const in code.co_consts if isinstance(const, CodeType)]
+        written = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST", "COMPARE_OP")
+        found += [op.argval for op in dis.get_instructions(code) if op.opname in written]
+    return _checksum(sorted({repr(value) for value in found if type(value) in (int, float, str)}))
+
+
+def _order_name(sampler: OrderSampler) -> str:
+    if (sums := sampler.sums) is None:
+        return _SHUFFLES[sampler.shuffle]
+    mark = sums[:: len(sums) // 64 + 1].sum() / sums[-1]
+    return f"weights {mark:.12g}"
+
+
+def _marks(step: Step) -> list[Any]:
+    """Small samples of what a step stores or picks, to go into a checksum."""
+    if isinstance(step, Subset):
+        rows = step.recipe()
+        return [repr(rows) if isinstance(rows, range) else rows]
+    if not isinstance(step, Stored):
+        return []
+    segments = step.source.segments
+    ends = [segments.paths[number] for number in (0, len(segments.paths) - 1)]
+    if not ends[0]:
+        arrays = [x for x in step.source.contents() or () if isinstance(x, np.ndarray) and x.ndim]
+        return [segments.offsets, *(x[:: len(x) // 4 + 1].flat[:_SAMPLE] for x in arrays)]
+    if len(segments.paths) == segments.length > 1:  # a file a row, so names tell rows apart
+        return [os.path.basename(path) for path in ends]
+    return [segments.offsets, *map(_file_mark, ends)]
+
+
+def _file_mark(path: str) -> str:
+    """Its size, and some bytes from its middle."""
+    with suppress(DataError):
+        file = File(path)
+        start = max(file.size // 2 - _SAMPLE, 0)
+        middle = file.read(start, min(2 * _SAMPLE, file.size - start))
+        return f"{file.size} {zlib.crc32(middle.data)}"
+    return ""
+
+
+def _checksum(marks: list[Any]) -> str:
+    value = 0
+    for mark in marks:
+        if isinstance(mark, np.ndarray) and mark.dtype.hasobject:
+            mark = [item for item in mark.tolist() if isinstance(item, str | bytes)]
+        data = mark.tobytes() if isinstance(mark, np.ndarray) else ascii(mark).encode()
+        value = zlib.crc32(data, value)
+    return f"{value:08x}"

@@ -1,0 +1,212 @@
+"""Reads for many jobs at once, where chunks hold many rows and do not all fit in memory."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.arrays import Ints, groups, offsets_of
+from stoker.batch.box import LOOSE
+from stoker.batch.values import Batch, as_array, merge, private, size_of, take
+from stoker.errors import DataError
+from stoker.loader.jobs import Job, Recipe
+from stoker.order.orders import window_of
+from stoker.runtime import budget, settings
+from stoker.runtime.notices import log
+from stoker.runtime.threads import ThreadPool
+from stoker.steps.plan import Plan, read
+from stoker.steps.step import Request
+from stoker.steps.stored import Stored
+
+_SHARE = 0.8  # of the free budget. The rest is for the batches in flight.
+_OVERHEAD = 64  # bytes of bookkeeping for each row
+
+# "runs" reads the rows of many jobs at once. "blocks" keeps the chunks that a block shuffle is in.
+Staging = Literal["runs", "blocks"]
+Fill = tuple[Plan, Callable[[], Batch]]
+
+
+@dataclass
+class Staged:
+    """A job, with its plan if that is made, and with leaves that need no reading any more."""
+
+    job: Job
+    plan: Plan | None = None
+    fills: list[Fill] = field(default_factory=list)
+
+
+def _leaves(item: Any) -> list[Plan]:
+    """The reads that would decode whole chunks for a few of their rows."""
+    if not isinstance(item, Staged) or item.plan is None:
+        return []
+    return [leaf for leaf in item.plan.walk() if _waste(leaf)]
+
+
+def _waste(leaf: Plan) -> int:
+    if not isinstance(leaf.step, Stored):
+        return 0
+    return sum(map(leaf.step.source.wasted, leaf.step.stored(leaf.request.wanted)))
+
+
+def stage(
+    jobs: Iterator[Any], recipe: Recipe, pool: ThreadPool, how: Staging, warned: set[Any]
+) -> Iterator[Staged]:
+    """The jobs, with their wasteful reads done ahead. `told` is what the user has been told."""
+    limit = int(budget.free() * _SHARE)
+    planned = map(partial(_planned, recipe), jobs)
+    blocks = _ChunkWindow(limit)
+    for first in planned:
+        leaves = _leaves(first)
+        if how == "blocks" and leaves and all(map(blocks.can_hold, leaves)):
+            with suppress(DataError):  # the job that needs the bad chunk will say so
+                first.fills = [(leaf, pool.run(partial(blocks.serve, leaf))) for leaf in leaves]
+        if not leaves or first.fills:
+            yield first
+            continue
+        run, size = list[Staged](), 0
+        for item in chain([first], planned):
+            run.append(item)
+            own = sum(map(_size, _leaves(item)))
+            size += own
+            if size + own > limit:  # another like it would not fit
+                _tell(sum(map(_waste, leaves)), limit, warned)
+                break
+        with suppress(DataError):
+            pool.run(partial(_read_together, run))
+        del first, item
+        run.reverse()
+        while run:
+            yield run.pop()
+
+
+def _planned(recipe: Recipe, job: Any) -> Any:
+    if not isinstance(job, Job):
+        return job
+    try:
+        return Staged(job, recipe.plan(job))
+    except Exception:  # it will fail again where errors are dealt with
+        return Staged(job)
+
+
+def _size(leaf: Plan) -> int:
+    """The bytes that it takes to hold what a leaf reads."""
+    row = _OVERHEAD
+    for name, box in leaf.request.wanted.items():
+        whole = leaf.step.schema.fields[name]
+        row += replace(whole, shape=box.shape(whole.shape)).size * (box.span or 1)
+    return len(leaf.request.rows) * row
+
+
+class _HeldRows:
+    """A batch that counts against the budget."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch, self.size = batch, sum(map(size_of, batch.values()))
+        budget.hold(self, self.size)
+
+    def rows(self, start: int, stop: int) -> Batch:
+        """A copy, so that holding a batch does not keep the whole run alive."""
+        return {name: take(values, np.arange(start, stop)) for name, values in self.batch.items()}
+
+
+def _read_together(run: list[Staged]) -> None:
+    """Makes one read for all leaves that differ only in rows and origins, and fills them."""
+    alike: dict[Any, list[tuple[Staged, Plan]]] = defaultdict(list)
+    for item in run:
+        for leaf in _leaves(item):
+            boxes = tuple(
+                (name, box.axes, box.span, box.form, box.origins is None)
+                for name, box in leaf.request.wanted.items()
+            )
+            alike[leaf.step, boxes].append((item, leaf))
+    for (step, _), pairs in alike.items():
+        requests = [leaf.request for _, leaf in pairs]
+        held = _HeldRows(read(step, _joined(requests)))
+        bounds = offsets_of([len(request.rows) for request in requests]).tolist()
+        for number, (item, leaf) in enumerate(pairs):
+            item.fills.append((leaf, partial(held.rows, *bounds[number : number + 2])))
+
+
+def _joined(requests: list[Request]) -> Request:
+    wanted = {}
+    for name, box in requests[0].wanted.items():
+        origins = None
+        if box.origins is not None:
+            origins = np.concatenate([request.wanted[name].origins for request in requests])
+        wanted[name] = replace(box, origins=origins, batch_axis=0)
+    return Request(np.concatenate([request.rows for request in requests]), wanted)
+
+
+def _tell(size: int, limit: int, warned: set[Any]) -> None:
+    if "staging" not in warned:
+        warned.add("staging")
+        log.warning(
+            "The data is %s decoded, and the memory budget has room for %s. To keep the shuffle "
+            "exact, its chunks are decoded up to %d times an epoch. To decode them once, use "
+            'cache(disk=True) or shuffle="block", or raise stoker.configure(memory=...).',
+            settings.size_text(size),
+            settings.size_text(limit),
+            -(-size // max(limit, 1)),
+        )
+
+
+class _ChunkWindow:
+    """For a block shuffle: whole chunks of rows, kept while they are being drawn from."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._size = limit, 0
+        self._edges: dict[Any, Ints] = {}
+        self._held: OrderedDict[Any, _HeldRows] = OrderedDict()
+
+    def can_hold(self, leaf: Plan) -> bool:
+        if leaf.step not in self._edges:
+            self._edges[leaf.step] = np.unique(leaf.step.edges("chunks"))
+        edges, fields = self._edges[leaf.step], leaf.step.schema.fields
+        size = sum(fields[name].size for name in leaf.request.wanted) * edges[-1] / (len(edges) - 1)
+        fixed = all(not fields[n].ragged or box.whole for n, box in leaf.request.wanted.items())
+        return fixed and size * window_of(len(edges) - 1) <= self._limit
+
+    def serve(self, leaf: Plan) -> Callable[[], Batch]:
+        """Loads the chunks that a leaf needs. The result gathers its batch from them."""
+        edges, request = self._edges[leaf.step], leaf.request
+        found = {}
+        for name, box in request.wanted.items():
+            rows = (request.rows[:, None] + np.arange(box.span or 1)).ravel()
+            shares = list(groups(np.searchsorted(edges, rows, "right") - 1))
+            # Those that are there first, so that loading the others does not push them out.
+            shares.sort(key=lambda share: (leaf.step, name, share[0]) not in self._held)
+            found[name] = [
+                (self._block(leaf, name, block), rows[places] - edges[block], places)
+                for block, places in shares
+            ]
+
+        def gather() -> Batch:
+            batch = {}
+            for name, box in request.wanted.items():
+                parts = [take(held.batch[name], rows) for held, rows, _ in found[name]]
+                values = merge(parts, [places for _, _, places in found[name]])
+                values = private(values, leaf.step.schema.fields[name])
+                if box.span is not None:
+                    values = as_array(values)
+                    values = values.reshape(len(request.rows), box.span, *values.shape[1:])
+                batch[name] = box.cut(values)
+            return batch
+
+        return gather
+
+    def _block(self, leaf: Plan, name: str, number: int) -> _HeldRows:
+        key = leaf.step, name, number
+        if key not in self._held:
+            rows = np.arange(*self._edges[leaf.step][number : number + 2])
+            self._held[key] = _HeldRows(read(leaf.step, Request(rows, {name: LOOSE})))
+            self._size += self._held[key].size
+        self._held.move_to_end(key)
+        held = self._held[key]
+        while self._size > self._limit and len(self._held) > 1:
+            self._size -= self._held.popitem(last=False)[1].size
+        return held

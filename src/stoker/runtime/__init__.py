@@ -1,0 +1,1 @@
+"""What the process has: threads, the memory budget, decoded blocks, settings and notices."""

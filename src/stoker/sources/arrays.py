@@ -1,0 +1,140 @@
+"""The source for formats that hold arrays: a dense column for each field, over all segments."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.arrays import Ints, ints
+from stoker.batch.box import Box, Wanted
+from stoker.batch.values import Batch
+from stoker.errors import DataError, listing
+from stoker.sources.dense import Dense
+from stoker.sources.in_chunks import ChunkReader
+from stoker.sources.layouts import (
+    Compressed,
+    InChunks,
+    InFile,
+    InMemory,
+    Layout,
+    item_of,
+    origin_of,
+)
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
+from stoker.sources.template import FileStructure
+
+
+@dataclass(frozen=True)
+class Part:
+    """The arrays of one segment. `constants` hold for all its rows, as attributes do."""
+
+    path: str
+    layouts: dict[str, Layout]
+    group: str | None = None
+    constants: frozenset[str] = frozenset()
+    structure: FileStructure | None = None
+
+
+class Arrays(Source):
+    """`axis` is the axis of rows, or None if each part is one row."""
+
+    def __init__(self, parts: list[Part], axis: int | None, ragged: Collection[str] = ()) -> None:
+        first = parts[0]
+        names = None if first.group is None else [part.group or "" for part in parts]
+        unplaced = Segments.of([part.path for part in parts], [0] * len(parts), names)
+        for number, part in enumerate(parts):
+            for name in first.layouts.keys() ^ part.layouts.keys():
+                lacks, has = (part, first) if name in first.layouts else (first, part)
+                message = (
+                    f"this field is missing, though {has.group or has.path} has it. The fields "
+                    f"here are: {listing(lacks.layouts)}. Choose shared ones with fields=."
+                )
+                raise unplaced.error(message, number if lacks is part else 0, name, None)
+        lengths = [_length(part, axis, unplaced, number) for number, part in enumerate(parts)]
+        self.segments = Segments.of(unplaced.paths, lengths, names)
+        self._parts = parts
+        if axis is not None and any(lengths) and not all(lengths):
+            # An empty array often has the default type and no other axes, and must not count.
+            blank = _without_rows(parts[np.flatnonzero(lengths)[0]], axis)
+            parts = [part if rows else blank for part, rows in zip(parts, lengths, strict=True)]
+        self.columns, self._heights = {}, np.zeros(len(parts), np.int64)
+        for name in first.layouts:
+            layouts = [part.layouts[name] for part in parts]
+            own = None if axis is None or name in first.constants else axis % len(layouts[0].shape)
+            if not any(layout.shape for layout in layouts):  # readers need an axis
+                layouts, own = [_with_axis(layout) for layout in layouts], 0
+            self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged)
+            if own is not None:
+                heights = [x.chunk[own] if isinstance(x, InChunks) else 0 for x in layouts]
+                self._heights = np.maximum(self._heights, ints(heights))
+        self._constants = first.constants
+        self.fields = {name: column.field for name, column in self.columns.items()}
+        self.spans = frozenset(() if axis is None else self.fields.keys() - first.constants)
+
+    def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        segments, rows = self.segments.locate(rows)
+        return {
+            name: self.columns[name].read(segments, self._inside(name, rows), box)
+            for name, box in wanted.items()
+        }
+
+    def explain(self, name: str) -> str:
+        return "; ".join(reader.explain() for reader in self.columns[name].readers)
+
+    def wasted(self, name: str) -> int:
+        column = self.columns[name]
+        readers = [reader for reader in column.readers if isinstance(reader, ChunkReader)]
+        return sum(r.size for r in readers if column.axis is not None and r.wastes(column.axis))
+
+    def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+        segments, rows = self.segments.locate(rows)
+        return self.columns[name].cost(segments, self._inside(name, rows), box)
+
+    def contents(self) -> list[object] | None:
+        origins = [origin_of(x) for part in self._parts for x in part.layouts.values()]
+        return None if any(origin is None for origin in origins) else origins
+
+    def chunk_edges(self) -> Ints:
+        return self.edges_every(self._heights) if self._heights.any() else super().chunk_edges()
+
+    def _inside(self, name: str, rows: Ints) -> Ints:
+        return np.zeros_like(rows) if name in self._constants else rows
+
+
+def _without_rows(part: Part, axis: int) -> Part:
+    """A part with the same types and shapes of rows."""
+    layouts = dict(part.layouts)
+    for name in layouts.keys() - part.constants:
+        shape = list(layouts[name].shape)
+        shape[axis] = 0
+        layouts[name] = InMemory(np.empty(shape, layouts[name].dtype), item_of(layouts[name]))
+    return replace(part, layouts=layouts)
+
+
+def _with_axis(layout: Layout) -> Layout:
+    if isinstance(layout, InFile):
+        return replace(layout, shape=(1,), strides=(layout.dtype.itemsize,))
+    assert isinstance(layout, InMemory | Compressed)
+    return InMemory(layout.array[None], item_of(layout))
+
+
+def _length(part: Part, axis: int | None, segments: Segments, number: int) -> int:
+    shapes = {name: x.shape for name, x in part.layouts.items() if name not in part.constants}
+    if axis is None or not shapes:
+        return 1
+    lengths = {s[axis] if -len(s) <= axis < len(s) else None for s in shapes.values()}
+    if len(lengths) == 1 and (length := lengths.pop()) is not None:
+        return length
+    raise unequal_lengths(shapes, axis, segments, number)
+
+
+def unequal_lengths(
+    shapes: dict[str, tuple[int, ...]], axis: int, segments: Segments, number: int
+) -> DataError:
+    found = listing(f"{name} {shape}" for name, shape in shapes.items())
+    message = (
+        f"expected fields of one length on axis {axis}, found: {found}. Choose those that belong "
+        "together with fields=[...], or say what a row is with rows= or group=."
+    )
+    return segments.error(message, number, None, None)

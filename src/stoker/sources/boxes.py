@@ -1,0 +1,73 @@
+"""Boxes of stored arrays with the places that they go to, and the copy that all readers end in."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, slices
+from stoker.runtime.threads import parallel_map
+
+_SHARE = 1 << 25  # a copy of more bytes than this is shared between threads
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """Boxes of one size, with axes in stored order. Targets and strides are bytes of `out`."""
+
+    segments: Ints
+    starts: Ints  # [boxes, axes]
+    extents: Ints
+    out: Array
+    targets: Ints
+    strides: Ints
+
+    def __len__(self) -> int:
+        return len(self.segments)
+
+    def __getitem__(self, picks: Ints | slice) -> "Boxes":
+        segments, starts, targets = self.segments[picks], self.starts[picks], self.targets[picks]
+        return Boxes(segments, starts, self.extents, self.out, targets, self.strides)
+
+    @property
+    def size(self) -> int:
+        """The bytes of one box."""
+        return int(math.prod(self.extents.tolist()) * self.out.itemsize)
+
+    def sorted(self) -> "Boxes":
+        return self[np.argsort(self.starts[:, 0])]
+
+    def locate(self, bases: Ints, shapes: Ints, strides: Ints) -> Ints:
+        """Where each box starts, given each segment's base. Kernels rely on this check."""
+        places = np.empty(len(self), np.int64)
+        arguments = (self.segments, self.starts, self.extents, places)
+        if not kernels.copy.locate(bases, shapes, strides, *arguments):
+            raise IndexError("the part that was asked for reaches outside the stored array")
+        return places
+
+    def gather(self, sources: Ints, strides: Ints) -> None:
+        """Copy the boxes from their addresses, given each segment's strides."""
+        targets, item = self.targets + address(self.out), self.out.itemsize
+
+        def copy(part: slice) -> None:
+            boxes = (self.segments[part], self.extents, targets[part], self.strides)
+            kernels.copy.gather(sources[part], strides, *boxes, item)
+
+        parallel_map(copy, slices(len(self), _SHARE // self.size))
+
+    def gather_objects(self, array: Array) -> None:
+        """Copy from one array through NumPy, which counts references."""
+        grid = np.indices(self.extents.tolist()).reshape(len(self.extents), -1)
+        places = (self.targets[:, None] + self.strides @ grid) // self.out.itemsize
+        index = tuple(self.starts[:, axis, None] + steps for axis, steps in enumerate(grid))
+        self.out.reshape(-1)[places] = array[index]
+
+
+class BoxReader(Protocol):
+    """Reads from those segments of a column that are stored alike."""
+
+    def read(self, boxes: Boxes) -> None: ...
+
+    def explain(self) -> str: ...

@@ -1,0 +1,168 @@
+"""One field that is stored as an array in each segment: turns rows and a box into stored boxes."""
+
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, DType, Ints, groups
+from stoker.batch import buffers
+from stoker.batch.box import Box
+from stoker.batch.field import Field, common_type
+from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private
+from stoker.sources.boxes import Boxes, BoxReader
+from stoker.sources.geometry import Geometry, geometry_of
+from stoker.sources.in_chunks import ChunkReader
+from stoker.sources.in_place import FileReader, MemoryReader
+from stoker.sources.in_slices import SliceReader
+from stoker.sources.layouts import (
+    Compressed,
+    InChunks,
+    InFile,
+    InMemory,
+    Layout,
+    item_of,
+    shapes_of,
+)
+from stoker.sources.segments import Segments
+
+
+class Dense:
+    """`axis` is the stored axis along which rows lie, or None if each array is one row."""
+
+    def __init__(
+        self,
+        name: str,
+        layouts: list[Layout],
+        axis: int | None,
+        segments: Segments,
+        ragged: bool = False,
+    ) -> None:
+        self.name, self.axis, self.ragged, self._segments = name, axis, ragged, segments
+        self._dtype = _shared_type(name, layouts, segments)
+        shapes = shapes_of(layouts)
+        self.shapes = shapes if axis is None else np.delete(shapes, axis, 1)
+        self._varies = (self.shapes != self.shapes[0]).any(axis=0)
+        sizes = zip(self.shapes[0].tolist(), self._varies, strict=True)
+        shape = [None if varies else size for size, varies in sizes]
+        if ragged and shape and not self._varies.any():
+            shape[0] = None
+        self._item = item_of(layouts[0])
+        dtype = self._item.dtype if self._dtype == object else self._dtype
+        self.field = Field(dtype, (*shape, *self._item.shape), self._item.kind)
+
+        alike: dict[Any, list[int]] = {}
+        for number, layout in enumerate(layouts):
+            key = (type(layout), layout.dtype, getattr(layout, "keep", None))
+            alike.setdefault(key, []).append(number)
+        self._kinds, self._numbers = np.zeros((2, len(layouts)), np.int64)
+        self.readers: list[BoxReader] = []
+        self._stored_types = [dtype for _, dtype, _ in alike]
+        for kind, numbers in enumerate(alike.values()):
+            self._kinds[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
+            self.readers.append(_reader(name, [layouts[number] for number in numbers]))
+
+    def read(self, segments: Ints, rows: Ints, box: Box) -> Values:
+        if self._item.shape and (box.axes or box.form == "shape"):  # items are arrays themselves
+            return box.cut(self.read(segments, rows, Box(span=box.span)))
+        if box.form == "shape":
+            return box.cut_shapes(self.shapes[segments])
+        shape = box.shape(self.field.shape[: len(self._varies)])
+        if None in shape and box.form == "dense" and not self.ragged:
+            raise self._odd_one()
+        if not len(rows):
+            return no_rows(shape, self._dtype)
+        if len(self.readers) == 1 and None not in shape:
+            return self._read_alike(segments, rows, box)
+        labels = segments if None in shape else self._kinds[segments]
+        places = [picks for _, picks in groups(labels)]
+        parts = [self._read_alike(segments[p], rows[p], box.for_rows(p)) for p in places]
+        return as_ragged(merge(parts, places)) if None in shape else merge(parts, places)
+
+    def read_into(self, out: Array, places: Ints, box: Box) -> None:
+        """Fill some rows of `out` with parts of the first row of the first segment."""
+        zeros, (dtype, geometry) = np.zeros_like(places), self._geometry(0, box)
+        if geometry.surplus or dtype != out.dtype or geometry.shape != out.shape[1:]:
+            out[places] = self.read(zeros, zeros, box)
+        elif out.size:
+            boxes = geometry.boxes(zeros, zeros, box.origins, out, out.strides, places)
+            self.readers[0].read(boxes)
+
+    def cost(self, segments: Ints, rows: Ints, box: Box) -> int:
+        """The bytes that `read` decodes if nothing has been kept."""
+        total = 0
+        for number, picks in groups(segments):
+            reader = self.readers[self._kinds[number]]
+            boxes, _, _ = self._boxes(segments[picks], rows[picks], box.for_rows(picks))
+            total += reader.cost(boxes) if isinstance(reader, ChunkReader) else boxes.out.nbytes
+        return total
+
+    def _read_alike(self, segments: Ints, rows: Ints, box: Box) -> Array:
+        boxes, result, surplus = self._boxes(segments, rows, box)
+        if result.size:
+            self.readers[self._kinds[segments[0]]].read(boxes)
+        for axis, picks in surplus:
+            result = np.take(result, picks, axis)
+        if result.dtype == self._dtype:
+            return as_array(private(result, self._item))
+        converted = buffers.empty(result.shape, self._dtype)
+        converted[...] = result
+        return converted
+
+    def _boxes(
+        self, segments: Ints, rows: Ints, box: Box
+    ) -> tuple[Boxes, Array, list[tuple[int, Ints]]]:
+        """The stored boxes, the array that they fill, and what to pick from it on which axis."""
+        dtype, geometry = self._geometry(segments[0], box)
+        out, result = geometry.allocate(len(rows), dtype, box.batch_axis)
+        numbers, places = self._numbers[segments], np.arange(len(rows))
+        boxes = geometry.boxes(numbers, rows, box.origins, out, result.strides, places)
+        return boxes, result, geometry.surplus
+
+    def _geometry(self, segment: int, box: Box) -> tuple[DType, Geometry]:
+        dtype, sizes = self._stored_types[self._kinds[segment]], self.shapes[segment].tolist()
+        return dtype, geometry_of(tuple(sizes), dtype.itemsize, self.axis, box.axes, box.span)
+
+    def _odd_one(self) -> Exception:
+        distinct, counts = np.unique(self.shapes, axis=0, return_counts=True)
+        tied = (counts == counts.max()).sum() > 1
+        usual = self.shapes[0] if tied else distinct[counts.argmax()]
+        odd = int(np.flatnonzero((self.shapes != usual).any(axis=1))[0])
+        message = differing_shapes(self.name, usual.tolist(), self.shapes[odd].tolist())
+        return self._segments.error(message, odd, self.name, None)
+
+
+def differing_shapes(name: str, expected: Any, found: Any) -> str:
+    return (
+        f"expected rows of shape {tuple(expected)} like the others, found {tuple(found)}. To allow "
+        f"that, pass ragged=[{name!r}] to stoker.open, or use .pad({name!r}) or .crop(...)."
+    )
+
+
+def differing_types(expected: Any, found: Any) -> str:
+    return (
+        f"expected {expected} like the first file or group, found {found}. Save it with the same "
+        "type and axes as the others, or leave it out."
+    )
+
+
+def _shared_type(name: str, layouts: list[Layout], segments: Segments) -> DType:
+    first = layouts[0]
+    dtype = first.dtype.newbyteorder("=") if not first.dtype.isnative else first.dtype
+    for number, layout in enumerate(layouts):
+        shared = dtype if layout.dtype == dtype else common_type(dtype, layout.dtype)
+        same_items = dtype != object or item_of(layout) == item_of(first)
+        if shared is None or len(layout.shape) != len(first.shape) or not same_items:
+            texts = [f"{item_of(each)} of shape {each.shape}" for each in (first, layout)]
+            raise segments.error(differing_types(*texts), number, name, None)
+        dtype = shared
+    return dtype
+
+
+def _reader(name: str, layouts: list[Any]) -> BoxReader:
+    if isinstance(layouts[0], InFile):
+        return FileReader(layouts)
+    if isinstance(layouts[0], InMemory | Compressed):
+        return MemoryReader(layouts)
+    if isinstance(layouts[0], InChunks):
+        return ChunkReader(name, layouts)
+    return SliceReader(name, layouts)

@@ -1,0 +1,152 @@
+"""The reader for chunked arrays: each chunk is decoded once a read, or once for good if all fit."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, distinct, groups, ints, offsets_of, slices
+from stoker.runtime import budget, settings
+from stoker.runtime.once import Once, WorkClaims
+from stoker.runtime.threads import parallel_map
+from stoker.sources.boxes import Boxes
+from stoker.sources.layouts import InChunks, c_strides, shapes_of
+from stoker.storage import scratch
+
+_LEAST, _MOST = 1 << 20, 1 << 22  # decoded bytes that a thread takes at a time
+_TILE = 64  # steps along axis 0 that neighbouring chunks fill together
+
+
+@dataclass(frozen=True)
+class _DecodedArrays:
+    """Room for all segments, decoded and in C order, and which of their chunks are there yet."""
+
+    memory: Array
+    bases: Ints
+    claims: list[WorkClaims]
+    complete: Array
+
+
+class ChunkReader:
+    def __init__(self, name: str, layouts: list[InChunks]) -> None:
+        self._name, self._layouts = name, layouts
+        self._item = layouts[0].dtype.itemsize
+        self._shapes = shapes_of(layouts)
+        self._chunks = ints([layout.chunk for layout in layouts])
+        self._grids = -(-self._shapes // self._chunks)
+        self._strides = ints([c_strides(layout.shape, self._item) for layout in layouts])
+        self._sizes = [math.prod(layout.shape) * self._item for layout in layouts]
+        self._decoded: Once[_DecodedArrays | None] = Once()
+        self.size = sum(self._sizes)
+
+    def explain(self) -> str:
+        first, size = self._layouts[0], settings.size_text(self.size)
+        kept = f"decoded once and kept ({size})" if self.keeps() else f"not kept ({size} decoded)"
+        return f"chunks of {first.chunk}, {first.how}, {kept}"
+
+    def keeps(self) -> bool:
+        return self._room() is not None
+
+    def wastes(self, axis: int) -> bool:
+        """Whether chunks hold several rows, and are decoded again for each read."""
+        return bool(self._chunks[:, axis].max() > 1) and not self.keeps()
+
+    def cost(self, boxes: Boxes) -> int:
+        """The bytes that reading the boxes decodes, if nothing has been kept."""
+        return sum(
+            len(distinct(self._touched(number, boxes[picks].sorted()))) * self._chunk_size(number)
+            for number, picks in groups(boxes.segments)
+        )
+
+    def read(self, boxes: Boxes) -> None:
+        decoded = self._room()
+        bases = np.zeros(len(self._layouts), np.int64) if decoded is None else decoded.bases
+        sources = boxes.locate(bases, self._shapes, self._strides)
+        if decoded is None:
+            jobs = [
+                partial(self._decode_into, number, ordered, chunks)
+                for number, picks in groups(boxes.segments)
+                for ordered in [boxes[picks].sorted()]
+                for chunks in self._shares(number, self._touched(number, ordered))
+            ]
+            parallel_map(lambda job: job(), jobs, f"Decoding {self._name}")
+            return
+        if not decoded.complete.all():
+            self._fill(decoded, boxes)
+        boxes.gather(sources, self._strides)
+
+    def _room(self) -> _DecodedArrays | None:
+        if self._decoded.peek() is None and not (self._layouts[0].keep and budget.fits(self.size)):
+            return None
+        return self._decoded.get(self._make_room)
+
+    def _make_room(self) -> _DecodedArrays | None:
+        memory = scratch.in_memory(self.size)
+        if memory is None:
+            return None
+        bases = address(memory) + offsets_of(self._sizes)[:-1]
+        claims = [WorkClaims(math.prod(grid)) for grid in self._grids.tolist()]
+        return _DecodedArrays(memory, bases, claims, np.zeros(len(bases), bool))
+
+    def _fill(self, decoded: _DecodedArrays, boxes: Boxes) -> None:
+        """See that the chunks under the boxes are decoded, by this thread or by others."""
+        shares = []
+        boxes = boxes[np.flatnonzero(~decoded.complete[boxes.segments])]
+        for number, picks in groups(boxes.segments):
+            chunks = self._touched(number, boxes[picks].sorted())
+            missing = chunks[~decoded.claims[number].done[chunks]]
+            shares += [(number, share) for share in self._shares(number, missing)]
+
+        def fill(share: tuple[int, Ints], wait: bool = False) -> None:
+            work = partial(self._keep, decoded, share[0])
+            decoded.claims[share[0]].do(share[1], work, wait=wait)
+
+        parallel_map(fill, shares, f"Decoding {self._name}")
+        for share in shares:
+            fill(share, wait=True)
+        for number in {number for number, _ in shares}:
+            decoded.complete[number] = decoded.claims[number].done.all()
+
+    def _keep(self, decoded: _DecodedArrays, number: int, chunks: Ints) -> None:
+        height = int(self._chunks[number, 0])
+        slabs = distinct(chunks // math.prod(self._grids[number, 1:].tolist())) * height
+        tile = height if height < 2 * _TILE else _TILE
+        # The last tile of a slab may overlap the next slab, which copies a few bytes twice.
+        tops = distinct((slabs[:, None] + np.arange(0, height, tile)).ravel())
+        starts = np.zeros((len(tops), self._shapes.shape[1]), np.int64)
+        starts[:, 0] = tops
+        extents, strides = ints([tile, *self._shapes[number, 1:]]), self._strides[number]
+        targets = decoded.bases[number] - address(decoded.memory) + tops * strides[0]
+        tiles = Boxes(tops, starts, extents, decoded.memory, targets, strides)
+        self._decode_into(number, tiles, chunks)
+
+    def _decode_into(self, number: int, boxes: Boxes, chunks: Ints) -> None:
+        """Decode chunks, and copy them into the sorted boxes that they meet."""
+        layout, chunk = self._layouts[number], self._chunks[number]
+        origins = ints(np.stack(np.unravel_index(chunks, self._grids[number].tolist()), 1) * chunk)
+        sources, _owner = layout.decoder.decode(origins)
+        limits = origins[:, :1] + ints([1 - boxes.extents[0], chunk[0]])
+        spans = ints(np.searchsorted(boxes.starts[:, 0], limits))
+        strides, shape = ints(c_strides(layout.chunk, self._item)), self._shapes[number]
+        targets = boxes.targets + address(boxes.out)
+        kernels.chunks.scatter(
+            (sources, origins, chunk, strides),
+            (targets, boxes.starts, boxes.extents, boxes.strides),
+            shape,
+            spans,
+            self._item,
+        )
+
+    def _touched(self, number: int, boxes: Boxes) -> Ints:
+        chunk, grid = self._chunks[number], self._grids[number]
+        return kernels.chunks.touched(boxes.starts, boxes.extents, chunk, grid)
+
+    def _shares(self, number: int, chunks: Ints) -> list[Ints]:
+        chunks, size = distinct(chunks), self._chunk_size(number)
+        share = min(max(len(chunks) * size // 8, _LEAST), _MOST)
+        return [chunks[part] for part in slices(len(chunks), share // size)]
+
+    def _chunk_size(self, number: int) -> int:
+        return math.prod(self._layouts[number].chunk) * self._item

@@ -1,0 +1,103 @@
+"""Readers for arrays whose bytes need no decoding: in memory, and in files."""
+
+import numpy as np
+
+from stoker.arrays import Ints, address, groups, ints, slices
+from stoker.runtime.threads import parallel_map
+from stoker.sources.boxes import Boxes
+from stoker.sources.layouts import Compressed, InFile, InMemory, shapes_of
+from stoker.storage.files import Files
+
+_GAP = 1 << 15  # reading so many unwanted bytes costs about as much as a few more calls
+_SLICE = 1 << 22
+
+
+class MemoryReader:
+    def __init__(self, layouts: list[InMemory | Compressed]) -> None:
+        self._layouts = layouts
+        self._shapes = shapes_of(layouts)
+
+    def explain(self) -> str:
+        if isinstance(self._layouts[0], Compressed):
+            return "decompressed whole, once, then gathered from memory"
+        return "gathered from memory"
+
+    def read(self, boxes: Boxes) -> None:
+        bases, strides = np.zeros(len(self._layouts), np.int64), np.zeros_like(self._shapes)
+        for number in np.unique(boxes.segments).tolist() if len(bases) > 1 else [0]:
+            array = self._layouts[number].array  # its address changes with pickling
+            bases[number], strides[number] = address(array), array.strides
+        sources = boxes.locate(bases, self._shapes, strides)
+        if boxes.out.dtype.hasobject:
+            for number, picks in groups(boxes.segments):
+                boxes[picks].gather_objects(self._layouts[number].array)
+        else:
+            boxes.gather(sources, strides)
+
+
+class FileReader:
+    """Gathers from maps of the files where that is safe, and else reads with system calls."""
+
+    def __init__(self, layouts: list[InFile]) -> None:
+        files = {layout.file.path: layout.file for layout in layouts}
+        numbers = {path: number for number, path in enumerate(files)}
+        self._files = Files(list(files.values()))
+        self._numbers = ints([numbers[layout.file.path] for layout in layouts])
+        self._offsets = ints([layout.offset for layout in layouts])
+        self._shapes = shapes_of(layouts)
+        self._strides = ints([layout.strides for layout in layouts])
+
+    def explain(self) -> str:
+        mapped = self._files.bases() is not None
+        return "read in place, " + ("through a memory map" if mapped else "with system calls")
+
+    def read(self, boxes: Boxes) -> None:
+        offsets = boxes.locate(self._offsets, self._shapes, self._strides)
+        bases = self._files.bases()
+        if bases is None:
+            parts = slices(len(boxes), _SLICE // self._reach(boxes))
+            parallel_map(lambda part: self._read(boxes[part], offsets[part]), parts)
+            return
+        numbers = self._numbers[boxes.segments]
+        self._files.check(numbers)
+        with self._files.cold.reading() as cold:
+            if cold and (reach := self._reach(boxes)) <= 8 * boxes.size + _GAP:
+                self._files.hint(numbers, offsets, np.full(len(boxes), reach))
+            boxes.gather(bases[numbers] + offsets, self._strides)
+        self._files.check(numbers)  # a file cut short meanwhile may have read as zeros
+
+    def _reach(self, boxes: Boxes) -> int:
+        """The most bytes from the first of a box to its last."""
+        return int((self._strides @ (boxes.extents - 1)).max()) + boxes.out.itemsize
+
+    def _read(self, boxes: Boxes, offsets: Ints) -> None:
+        if (self._strides == self._strides[0]).all():
+            self._read_alike(boxes, offsets)
+        else:
+            for _, picks in groups(boxes.segments):
+                self._read_alike(boxes[picks], offsets[picks])
+
+    def _read_alike(self, boxes: Boxes, offsets: Ints) -> None:
+        """Read pieces that span the axes with small gaps, then gather unless they are in place."""
+        strides, extents = self._strides[boxes.segments[0]], boxes.extents
+        size, inner, in_place = boxes.out.itemsize, [], True
+        axes = [axis for axis in np.argsort(strides).tolist() if extents[axis] > 1]
+        while axes and strides[axes[0]] <= size + _GAP:
+            inner.append(axis := axes.pop(0))
+            in_place = in_place and strides[axis] == boxes.strides[axis] == size
+            size += int(strides[axis] * (extents[axis] - 1))
+        grid = np.indices(extents[axes].tolist()).reshape(len(axes), -1 if axes else 1)
+        offsets = (offsets[:, None] + strides[axes] @ grid).ravel()
+        targets = (boxes.targets[:, None] + boxes.strides[axes] @ grid).ravel()
+        numbers = np.repeat(self._numbers[boxes.segments], grid.shape[1])
+        sizes = np.full(len(offsets), size)
+        if in_place:
+            self._files.read(numbers, offsets, sizes, targets + address(boxes.out))
+            return
+        for part in slices(len(offsets), _SLICE // size):
+            pieces = np.empty((part.stop - part.start, size), np.uint8)
+            sources = address(pieces) + np.arange(len(pieces)) * size
+            self._files.read(numbers[part], offsets[part], sizes[part], sources)
+            zeros = np.zeros(len(pieces), np.int64)
+            shape = (extents[inner], boxes.out, targets[part], boxes.strides[inner])
+            Boxes(zeros, zeros, *shape).gather(sources, strides[None, inner].copy())

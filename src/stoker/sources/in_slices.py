@@ -1,0 +1,85 @@
+"""The reader for arrays that only their own library can read, such as strings in HDF5."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, groups, ints, ranges
+from stoker.errors import DataError
+from stoker.runtime import budget
+from stoker.runtime.once import Once, WorkClaims
+from stoker.runtime.threads import check_stopped
+from stoker.sources.boxes import Boxes
+from stoker.sources.layouts import InSlices, shapes_of
+
+_BLOCK = 256  # items that are read together when they will be kept
+
+
+class SliceReader:
+    def __init__(self, name: str, layouts: list[InSlices]) -> None:
+        self._name, self._layouts, self._shapes = name, layouts, shapes_of(layouts)
+        self._kept: list[Once[tuple[Array, WorkClaims] | None]] = [Once() for _ in layouts]
+
+    def explain(self) -> str:
+        return self._layouts[0].how
+
+    def read(self, boxes: Boxes) -> None:
+        boxes.locate(np.zeros(len(self._layouts), np.int64), self._shapes, self._shapes)
+        for number, picks in groups(boxes.segments):
+            layout = self._layouts[number]
+            kept = self._kept[number].get(partial(_make_room, layout))
+            if kept is None:
+                self._read_streaks(layout, boxes[picks].sorted())
+            else:
+                self._read_kept(layout, boxes[picks], *kept)
+
+    def _read_streaks(self, layout: InSlices, boxes: Boxes) -> None:
+        """One slice for each streak of boxes that touch along axis 0."""
+        steps = np.diff(boxes.starts, axis=0)
+        apart = (steps[:, 0] > boxes.extents[0]) | steps[:, 1:].any(axis=1)
+        for picks in np.split(np.arange(len(boxes)), np.flatnonzero(apart) + 1):
+            streak = boxes[picks]
+            low, high = streak.starts[0].copy(), streak.starts[-1] + boxes.extents
+            streak.starts[:] -= low
+            streak.gather_objects(self._slice(layout, low, high))
+
+    def _read_kept(self, layout: InSlices, boxes: Boxes, array: Array, blocks: WorkClaims) -> None:
+        height = _height(layout)
+
+        def load(numbers: Ints) -> None:
+            for top in (numbers * height).tolist():
+                low = ints([top] + [0] * (array.ndim - 1))
+                high = ints([min(top + height, len(array)), *array.shape[1:]])
+                array[top : top + height] = self._slice(layout, low, high)
+
+        first = boxes.starts[:, 0] // height
+        last = (boxes.starts[:, 0] + boxes.extents[0] - 1) // height
+        blocks.do(ranges(first, last - first + 1), load, wait=True)
+        boxes.gather_objects(array)
+
+    def _slice(self, layout: InSlices, low: Ints, high: Ints) -> Array:
+        check_stopped()
+        found = np.asarray(layout.array[tuple(map(slice, low.tolist(), high.tolist()))])
+        if found.shape != (shape := tuple((high - low).tolist())):
+            raise DataError(
+                f"expected a slice of shape {shape}, found {found.shape}. The array has changed "
+                "since it was opened: call stoker.open again.",
+                field=self._name,
+            )
+        return found
+
+
+def _height(layout: InSlices) -> int:
+    return max(_BLOCK // max(math.prod(layout.shape[1:]), 1), 1)
+
+
+def _make_room(layout: InSlices) -> tuple[Array, WorkClaims] | None:
+    if layout.file is None:
+        return None
+    size = layout.file.size + 64 * math.prod(layout.shape)  # a bound, with Python's overhead
+    if not budget.fits(size):
+        return None
+    array = np.empty(layout.shape, layout.dtype)
+    budget.hold(array, size)
+    return array, WorkClaims(-(-len(array) // _height(layout)))

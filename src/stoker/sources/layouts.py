@@ -1,0 +1,151 @@
+"""How a format describes one stored array: where its bytes are, or how to get them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from stoker.arrays import Array, DType, Ints, address, ints
+from stoker.batch.field import Field
+from stoker.runtime.once import Once
+from stoker.storage.files import File
+
+
+@dataclass(frozen=True)
+class InFile:
+    """Plain bytes in a file."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    file: File
+    offset: int
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """An array of ours or of the user's. `item` overrides what its dtype says."""
+
+    array: Array
+    item: Field | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """An array that can only be decoded whole, which is done when it is first needed."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    unpack: Callable[[], Array]
+    file: File
+    _array: Once[Array] = field(default_factory=Once)
+
+    @property
+    def array(self) -> Array:
+        return self._array.get(self.unpack)
+
+
+class Decoder(Protocol):
+    def decode(self, origins: Ints) -> tuple[Ints, object]:
+        """The addresses of the chunks at `origins`, whole and in C order, and their owner."""
+
+
+@dataclass(frozen=True)
+class InChunks:
+    """A grid of chunks, each of which is decoded whole."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    chunk: tuple[int, ...]
+    decoder: Decoder
+    how: str
+    file: File | None = None  # if its values depend on nothing else
+    keep: bool = True  # False for a source that may change unnoticed
+
+
+@dataclass(frozen=True)
+class InSlices:
+    """Anything that gives an array for a tuple of slices."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    array: Any
+    how: str
+    item: Field | None = None
+    file: File | None = None  # if its values depend on nothing else
+
+
+Layout = InFile | InMemory | Compressed | InChunks | InSlices
+
+
+@dataclass(frozen=True)
+class SliceDecoder:
+    """Has another library decode chunks, by asking it for their slices."""
+
+    array: Any
+    dtype: DType
+    chunk: tuple[int, ...]
+
+    def decode(self, origins: Ints) -> tuple[Ints, object]:
+        chunks = np.empty((len(origins), *self.chunk), self.dtype)
+        for chunk, origin in zip(chunks, origins.tolist(), strict=True):
+            index = (slice(at, at + size) for at, size in zip(origin, self.chunk, strict=True))
+            found = np.asarray(self.array[tuple(index)])
+            chunk[tuple(map(slice, found.shape))] = found
+        return address(chunks) + np.arange(len(origins)) * chunks[0].nbytes, chunks
+
+
+def c_strides(shape: tuple[int, ...], item: int) -> tuple[int, ...]:
+    return tuple(item * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def in_file(
+    file: File, offset: int, dtype: DType, shape: tuple[int, ...], fortran: bool = False
+) -> Layout:
+    """A contiguous array, checked against the size of its file."""
+    size = math.prod(shape) * dtype.itemsize
+    file.require(offset + size)
+    if not size:
+        return InMemory(np.zeros(shape, dtype))
+    strides = c_strides(shape[::-1] if fortran else shape, dtype.itemsize)
+    return InFile(dtype, shape, strides[::-1] if fortran else strides, file, offset)
+
+
+def in_object(value: object) -> InMemory:
+    """A Python or NumPy value, such as an attribute, as an array."""
+    array = np.asarray(value, object) if isinstance(value, str | bytes) else np.asarray(value)
+    kinds: dict[Any, str] = {str: "text", bytes: "bytes"}
+    kind: Any = kinds.get(type(array.flat[0])) if array.dtype == object and array.size else None
+    return InMemory(array, Field(array.dtype, (), kind) if kind else None)
+
+
+def read_whole(layout: InFile) -> Array:
+    axes = zip(layout.shape, layout.strides, strict=True)
+    reach = layout.dtype.itemsize + sum((size - 1) * stride for size, stride in axes)
+    data = layout.file.read(layout.offset, reach)
+    return np.ndarray(layout.shape, layout.dtype, data, 0, layout.strides)
+
+
+def item_of(layout: Layout) -> Field:
+    """What one item of the array is."""
+    known = layout.item if isinstance(layout, InMemory | InSlices) else None
+    return known or Field(layout.dtype, (), "object" if layout.dtype == object else "array")
+
+
+def origin_of(layout: Layout) -> object:
+    """What the values depend on: an array or a file. None if that is not known."""
+    return layout.array if isinstance(layout, InMemory) else layout.file
+
+
+def shapes_of(layouts: list[Any]) -> Ints:
+    return ints([layout.shape for layout in layouts]).reshape(len(layouts), -1)

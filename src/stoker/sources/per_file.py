@@ -1,0 +1,228 @@
+"""The source for array formats with a file for each row. No file is opened before it is needed."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, groups, ints, slices
+from stoker.batch import buffers
+from stoker.batch.box import Box, Wanted
+from stoker.batch.field import Field, common_type
+from stoker.batch.values import Batch, Values, as_array, as_ragged, merge, no_rows
+from stoker.errors import DataError, listing
+from stoker.runtime.once import Once
+from stoker.runtime.threads import parallel_map
+from stoker.sources.arrays import Arrays, Part
+from stoker.sources.dense import differing_shapes, differing_types
+from stoker.sources.layouts import Compressed, InFile, InMemory, Layout, item_of, read_whole
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
+from stoker.sources.template import Template
+from stoker.storage.files import File
+from stoker.storage.page_cache import ColdDetector
+from stoker.storage.paths import Paths
+
+_MOST_TEMPLATES = 6
+_MOST_PARSED = 8192  # files whose metadata is remembered
+_SLICE = 1 << 25  # bytes that a thread reads at a time
+_OPENING = 1 << 14  # bytes that could be copied in the time that a file takes to open
+_FIRST_TRIES = 16  # files that may be unreadable before one gives the fields
+
+
+@dataclass(frozen=True)
+class _ParsedFile:
+    file: File
+    part: Part
+    arrays: Once[Arrays] = field(default_factory=Once)
+
+
+@dataclass
+class _Learnt:
+    templates: list[Template] = field(default_factory=list)
+    parsed: dict[int, _ParsedFile] = field(default_factory=dict)
+
+
+class PerFile(Source):
+    def __init__(
+        self, paths: Paths, parse: Callable[[str], Part], ragged: Collection[str], chosen: bool
+    ) -> None:
+        """Unless fields were `chosen`, a file that has more than the first is an error."""
+        self._chosen = chosen
+        self._paths, self._parse, self._ragged = paths, parse, frozenset(ragged)
+        self.segments = Segments(paths, np.arange(len(paths) + 1))
+        self._learnt: Once[_Learnt] = Once()
+        self._cold = ColdDetector(paths[0], cold=False)  # a hint costs as much as a warm read
+        first = self._first_readable()
+        self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
+        self.fields = {}
+        for name, layout in first.layouts.items():
+            item = item_of(layout)
+            shape = (None, *layout.shape[1:]) if name in ragged and layout.shape else layout.shape
+            dtype = item.dtype if item.dtype.isnative else item.dtype.newbyteorder("=")
+            self.fields[name] = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
+        self._learn(first)
+        self.effort = _OPENING
+
+    def explain(self, name: str) -> str:
+        if any(each.shape_of(name) is not None for each in self._learnt.get(_Learnt).templates):
+            return "a file a row, each checked against a learnt layout and read in place"
+        return "a file a row, each parsed by itself"
+
+    def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+        for file in rows.tolist():
+            self._checked(self._parsed(file).part, name)
+        costs = (
+            self._arrays(self._parsed(file)).cost(name, np.zeros_like(picks), box.for_rows(picks))
+            for file, picks in groups(rows)
+        )
+        return sum(cost or 0 for cost in costs)
+
+    def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        left, parts, places = np.arange(len(rows)), list[Batch](), list[Ints]()
+        if all(box.whole and box.form != "shape" for box in wanted.values()):
+            for template in list(self._learnt.get(_Learnt).templates):
+                if len(left) and all(self._serves(template, *pair) for pair in wanted.items()):
+                    batch, alike = self._read_alike(template, rows[left], list(wanted))
+                    if alike.any():
+                        parts.append({n: v if alike.all() else v[alike] for n, v in batch.items()})
+                        places.append(left[alike])
+                    left = left[~alike]
+        odd = [left[picks] for _, picks in groups(rows[left])]
+        outs = self._allocate(len(rows), wanted)
+        parts += parallel_map(lambda picks: self._read_file(rows, wanted, outs, picks), odd)
+        return {
+            name: outs[name] if name in outs else self._joined(name, box, parts, places + odd)
+            for name, box in wanted.items()
+        }
+
+    def _allocate(self, count: int, wanted: Wanted) -> dict[str, Array]:
+        """Room for the parts of rows that have one shape, so that each file can fill its own."""
+        outs = {}
+        for name, box in wanted.items():
+            field = self.fields[name]
+            dense = box.form == "dense" and not field.ragged
+            if dense and not box.whole and field.dtype.kind in "biufc":
+                shape: Any = (count, *box.shape(field.shape))
+                outs[name] = buffers.empty(shape, field.dtype)
+        return outs
+
+    def _joined(self, name: str, box: Box, parts: list[Batch], places: list[Ints]) -> Values:
+        shape = box.shape(self.fields[name].shape)
+        if not parts:
+            return no_rows(shape, self.fields[name].dtype)
+        values = merge([part[name] for part in parts], places)
+        return as_ragged(values) if None in shape and box.form != "shape" else values
+
+    def _serves(self, template: Template, name: str, box: Box) -> bool:
+        loose = name in self._ragged or box.form != "dense"
+        shape = template.shape_of(name)
+        return shape is not None and (loose or shape == self._shapes[name])
+
+    def _read_alike(
+        self, template: Template, files: Ints, names: list[str]
+    ) -> tuple[dict[str, Array], Array]:
+        shapes = {name: (len(files), *(template.shape_of(name) or ())) for name in names}
+        out = {name: buffers.empty(shapes[name], self.fields[name].dtype) for name in names}
+        size = sum(array[:1].nbytes for array in out.values()) + 4096
+
+        def read(part: slice) -> Array:
+            rows = {name: array[part] for name, array in out.items()}
+            with self._cold.reading() as cold:
+                if cold:
+                    template.hint(self._paths, files[part], names)
+                return template.read(self._paths, files[part], rows)
+
+        return out, np.concatenate(parallel_map(read, slices(len(files), _SLICE // size)))
+
+    def _read_file(self, rows: Ints, wanted: Wanted, outs: dict[str, Array], picks: Ints) -> Batch:
+        """Fills its rows of `outs`, and returns those of the other fields."""
+        parsed, batch = self._parsed(int(rows[picks[0]])), {}
+        for name, box in wanted.items():
+            layout = self._checked(parsed.part, name, box)
+            if name in outs:
+                self._arrays(parsed).columns[name].read_into(outs[name], picks, box.for_rows(picks))
+                continue
+            if box.form == "shape" and not item_of(layout).shape:
+                batch[name] = box.cut_shapes(np.tile(ints(layout.shape), (len(picks), 1)))
+                continue
+            if (
+                box.whole
+                and box.form != "shape"
+                and isinstance(layout, InFile | InMemory | Compressed)
+            ):
+                array = read_whole(layout) if isinstance(layout, InFile) else layout.array
+                values = np.repeat(array[None], len(picks), 0)
+            else:
+                request = {name: replace(box.for_rows(picks), batch_axis=0)}
+                values = as_array(self._arrays(parsed).read(np.zeros_like(picks), request)[name])
+            plain = values.dtype.kind not in "OSU" and box.form != "shape"
+            batch[name] = values.astype(self.fields[name].dtype, copy=False) if plain else values
+        return dict(batch)
+
+    def _checked(self, part: Part, name: str, box: Box | None = None) -> Layout:
+        """A field's layout, if it is like the first file's in all that the box relies on."""
+        if name not in part.layouts:
+            message = f"this field is missing. The file has: {listing(part.layouts)}."
+            raise DataError(f"{message} Choose shared fields with fields=.", part.path, name, 0)
+        if not self._chosen and len(part.layouts) > len(self.fields):
+            surplus = sorted(part.layouts.keys() - self.fields.keys())
+            message = f"the first file lacks {listing(surplus)}."
+            remedy = "Save lists as tensors, or choose shared fields with fields=."
+            raise DataError(f"{message} {remedy}", part.path, None, 0)
+        layout, known, shape = part.layouts[name], self.fields[name], self._shapes[name]
+        item = item_of(layout)
+        same = item.kind == known.kind and common_type(item.dtype, known.dtype) is not None
+        if not same or len(layout.shape) != len(shape):
+            message = differing_types(known, Field(item.dtype, layout.shape, item.kind))
+            raise DataError(message, part.path, name, 0)
+        if box is not None and layout.shape != shape:
+            for number, (size, found) in enumerate(zip(shape, layout.shape, strict=True)):
+                if number >= len(box.axes) or box.axes[number] is None:
+                    free = name in self._ragged or box.form != "dense"
+                else:  # a crop has measured this file, but a slice was fitted to the first
+                    free = box.origins is not None and number < box.origins.shape[1]
+                if size != found and not free:
+                    raise DataError(differing_shapes(name, shape, layout.shape), part.path, name, 0)
+        return layout
+
+    def _parsed(self, number: int) -> _ParsedFile:
+        known = self._learnt.get(_Learnt).parsed
+        file = File(self._paths[number])
+        if (parsed := known.get(number)) is not None and parsed.file.identity == file.identity:
+            return parsed
+        parsed = _ParsedFile(file, self._parse(self._paths[number]))
+        self._learn(parsed.part)
+        heavy = any(
+            isinstance(x, Compressed) or (isinstance(x, InMemory) and x.array.nbytes > 1024)
+            for x in parsed.part.layouts.values()
+        )
+        if not heavy and (len(known) < _MOST_PARSED or number in known):
+            known[number] = parsed
+        return parsed
+
+    def _arrays(self, parsed: _ParsedFile) -> Arrays:
+        return parsed.arrays.get(partial(Arrays, [parsed.part], None))
+
+    def _learn(self, part: Part) -> None:
+        templates = self._learnt.get(_Learnt).templates
+        if part.structure is not None and len(templates) < _MOST_TEMPLATES:
+            with suppress(DataError):  # the field that is wrong says so if it is read
+                for name in self.fields:
+                    self._checked(part, name)
+                template = Template.of(part.structure)
+                if template is not None and not any(map(template.equals, templates)):
+                    templates.append(template)
+
+    def _first_readable(self) -> Part:
+        """A bad file fails when it is read, where `on_error` can see to it, even if it is first."""
+        errors = []
+        for number in range(min(len(self._paths), _FIRST_TRIES)):
+            try:
+                return self._parse(self._paths[number])
+            except DataError as error:
+                errors.append(error)
+        raise errors[0]

@@ -1,0 +1,59 @@
+"""What a format hands to the rest of the library: rows in segments, and a way to read them."""
+
+import numpy as np
+
+from stoker.arrays import Ints, ranges
+from stoker.batch.box import Box, Wanted
+from stoker.batch.field import Field
+from stoker.batch.values import Batch
+from stoker.sources.segments import Segments
+from stoker.storage.files import File
+
+_BLOCK = 1 << 18  # bytes that count as a chunk where data has none
+_MOST_BLOCKS = 1 << 20
+
+
+class Source:
+    """Subclasses set `fields` and `segments`, and define `read` and `explain`."""
+
+    fields: dict[str, Field]
+    segments: Segments
+    hidden: frozenset[str] = frozenset()  # those of `fields` that are not shown until selected
+    spans: frozenset[str] = frozenset()  # those that can be read with `Box.span`
+    effort = 0  # the bytes that could be copied in the time that a row takes to get at
+    per_batch = False  # whether rows read together must be one batch
+
+    def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        raise NotImplementedError
+
+    def explain(self, name: str) -> str:
+        """How a field is read, for people."""
+        raise NotImplementedError
+
+    def wasted(self, name: str) -> int:
+        """The decoded size of a field, if each read decodes chunks of many rows anew; else 0."""
+        return 0
+
+    def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+        """The bytes that a read decodes, if that is not just what it delivers."""
+        return None
+
+    def contents(self) -> list[object] | None:
+        """The files and arrays that its values depend on. None if that is not known.
+
+        A source that reads anything before it is asked to must give its files as they were then.
+        """
+        return [File(path) for path in self.segments.paths]
+
+    def chunk_edges(self) -> Ints:
+        """The rows at which chunks start, and the end."""
+        return self.edges_every(_BLOCK // max(sum(f.size for f in self.fields.values()), 1))
+
+    def edges_every(self, height: int | Ints) -> Ints:
+        """Each segment cut into blocks of about `height` rows."""
+        offsets = self.segments.offsets
+        height = np.broadcast_to(np.maximum(height, 1), len(offsets) - 1)
+        height = height * (1 + self.segments.length // (height * _MOST_BLOCKS))
+        counts = -(-np.diff(offsets) // height)
+        steps = ranges(np.zeros_like(counts), counts) * np.repeat(height, counts)
+        return np.append(np.repeat(offsets[:-1], counts) + steps, offsets[-1])

@@ -1,0 +1,169 @@
+"""Learns the layout of one small file, and reads all files that are provably laid out like it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, ints, offsets_of, slices
+from stoker.batch import buffers
+from stoker.runtime import libraries
+from stoker.sources.layouts import InFile, c_strides
+from stoker.storage import ranges
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+_MOST_CHECKED = 1 << 16
+_SMALL = 1 << 16  # bytes that the disk gives about as quickly as one
+_CACHED = 1 << 20  # bytes that stay in the CPU's cache
+_SLACK = 1024  # bytes by which files that are alike may differ, for their names
+_KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in `kernels.members`
+
+
+@dataclass(frozen=True)
+class Member:
+    """A stretch of a file. With `checked`, its bytes outside arrays say what the arrays are."""
+
+    name: str
+    start: int
+    size: int
+    checked: bool = True
+
+
+@dataclass(frozen=True)
+class FileStructure:
+    """What a format knows of a file: its members, and the arrays that lie in them."""
+
+    file: File
+    kind: Literal["plain", "zip", "zip with folder"]
+    members: list[Member]
+    arrays: dict[str, InFile]
+    constants: dict[str, Array] = field(default_factory=dict)  # values that the checked bytes fix
+
+
+class ByteRange(NamedTuple):
+    """Bytes in a member, which is given by its number."""
+
+    member: int
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    structure: FileStructure
+    places: dict[str, ByteRange]
+    checks: dict[ByteRange, bytes]
+
+    @staticmethod
+    def of(structure: FileStructure) -> "Template | None":
+        found = {name: _place_of(array, structure) for name, array in structure.arrays.items()}
+        places = {name: place for name, place in found.items() if place is not None}
+        gaps = _gaps(structure.members, sorted(places.values()))
+        if not 0 < sum(gap.size for gap in gaps) <= _MOST_CHECKED:
+            return None
+        checks = {
+            gap: structure.file.read(
+                structure.members[gap.member].start + gap.offset, gap.size
+            ).tobytes()
+            for gap in gaps
+        }
+        structure.file.check()
+        return Template(structure, places, checks)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None for a field that it cannot read."""
+        if name in self.places:
+            return self.structure.arrays[name].shape
+        return () if name in self.structure.constants else None
+
+    def equals(self, other: "Template") -> bool:
+        sizes = [[member.size for member in each.structure.members] for each in (self, other)]
+        return self.checks == other.checks and sizes[0] == sizes[1]
+
+    def hint(self, paths: Paths, files: Ints, names: Iterable[str]) -> None:
+        """Have the disk fetch the files all at once, unless most of each is not wanted."""
+        if self._is_mostly(names):
+            sizes = np.full(len(files), self.structure.file.size + _SLACK)
+            ranges.hint(paths, files, np.zeros_like(files), sizes)
+
+    def read(self, paths: Paths, files: Ints, out: dict[str, Array]) -> Array:
+        """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""
+        if libraries.libc() is None and not self._is_mostly(out):
+            return np.zeros(len(files), bool)
+        found = {place: np.empty(len(files), f"V{place.size}") for place in self.checks}
+        pieces = [(*place, address(array)) for place, array in found.items()]
+        stored = dict(out)
+        for name, array in out.items():
+            if name not in self.places:
+                array[:] = self.structure.constants[name]
+                continue
+            if (dtype := self.structure.arrays[name].dtype) != array.dtype:
+                stored[name] = np.empty(array.shape, dtype)
+            pieces.append((*self.places[name], address(stored[name])))
+        alike = self._read_pieces(paths, files, ints(sorted(pieces)))
+        for place, expected in self.checks.items():
+            if found[place].tobytes() != expected * len(files):
+                alike &= found[place] == np.void(expected)
+        for name, array in out.items():
+            if stored[name] is not array:
+                array[alike] = stored[name][alike]
+        return alike
+
+    def _is_mostly(self, names: Iterable[str]) -> bool:
+        """Whether reading a whole file costs little more than reading these fields of it."""
+        wanted = sum(self.places[name].size for name in names if name in self.places)
+        return self.structure.file.size <= 2 * wanted + _SMALL
+
+    def _read_pieces(self, paths: Paths, files: Ints, pieces: Ints) -> Array:
+        layout = _KINDS.index(self.structure.kind), *self._directory
+        if (libc := libraries.libc()) is not None:
+            return kernels.members.read(libc, paths.text, paths.starts[files], *layout, pieces)
+        # Windows has no such C functions. Python reads a few files at a time, whole, and the
+        # kernel takes them apart while they are still in the CPU's cache.
+        room = self.structure.file.size + _SLACK
+        parts = slices(len(files), _CACHED // room)
+        memory, alike = buffers.empty((parts[0].stop, room), np.dtype(np.uint8)), []
+        for part in parts:
+            sizes = ranges.read_whole(map(paths.__getitem__, files[part].tolist()), memory)
+            loaded = np.stack([address(memory) + room * np.arange(len(sizes)), sizes], 1)
+            alike.append(kernels.members.extract(loaded, *layout, pieces))
+            pieces[:, 3] += len(sizes) * pieces[:, 2]
+        return np.concatenate(alike)
+
+    @cached_property
+    def _directory(self) -> tuple[Array, Ints]:
+        """The names of the members, and for each the start and length of its name, and its size."""
+        names = [member.name.encode() for member in self.structure.members]
+        lengths, sizes = list(map(len, names)), [member.size for member in self.structure.members]
+        table = np.stack([offsets_of(lengths)[:-1], lengths, sizes], 1)
+        return np.frombuffer(bytearray().join(names), np.uint8), ints(table)
+
+
+def _place_of(array: InFile, structure: FileStructure) -> ByteRange | None:
+    """None unless the array lies in one member of the file, in C order."""
+    packed = c_strides(array.shape, array.dtype.itemsize)
+    axes = zip(array.shape, array.strides, packed, strict=True)
+    if array.file is not structure.file or any(n != 1 and ours != c for n, ours, c in axes):
+        return None
+    size = math.prod(array.shape) * array.dtype.itemsize
+    for number, member in enumerate(structure.members):
+        if member.start <= array.offset <= member.start + member.size - size:
+            return ByteRange(number, array.offset - member.start, size)
+    return None
+
+
+def _gaps(members: list[Member], places: list[ByteRange]) -> list[ByteRange]:
+    """What the sorted places leave of the members that are checked."""
+    gaps = []
+    for number, member in enumerate(members):
+        if member.checked:
+            at, inside = 0, [place for place in places if place.member == number]
+            for place in [*inside, ByteRange(number, member.size, 0)]:
+                gaps.append(ByteRange(number, at, place.offset - at))
+                at = max(at, place.offset + place.size)
+    return [gap for gap in gaps if gap.size > 0]

@@ -1,1 +1,0 @@
-"""`transform`: torchvision's transforms, fused into one pass where all of them are known."""
