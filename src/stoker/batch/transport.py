@@ -46,7 +46,7 @@ def descriptors_are_scarce() -> bool:
     if not hasattr(os, "sysconf"):
         return False
     try:
-        os.close(lowest := os.open(os.devnull, os.O_RDONLY))
+        os.close(lowest := os.open(os.devnull, os.O_RDONLY))  # noqa: TID251 (not data)
     except OSError:
         return True
     return lowest > os.sysconf("SC_OPEN_MAX") // 2 > 0

@@ -18,6 +18,7 @@ from stoker.diagnosis.timing import Timing, timed
 from stoker.formats import registry
 from stoker.loader.loader import DataLoader
 from stoker.runtime import machine
+from stoker.storage.files import File
 from stoker.table import opening
 from stoker.table.table import Table
 
@@ -122,18 +123,21 @@ class _Plain(data.Dataset[Any]):
 def _format_of(path: str, arguments: dict[str, Any]) -> str:
     if arguments.get("format"):
         return str(arguments["format"])
-    return "raw" if "dtype" in arguments else registry.of_file(path).name
+    return "raw" if "dtype" in arguments else registry.of_file(File(path)).name
 
 
 @lru_cache(256)
 def _contents(form: str, path: str, group: str, names: tuple[str, ...], process: int) -> Any:
     """A file's lines, or its arrays. `process` keeps a worker from using its parent's handles."""
     if form == "jsonl":
-        return [line for line in b"".join(compression.chunks(path)).split(b"\n") if line.strip()]
+        return [
+            line for line in b"".join(compression.chunks(File(path))).split(b"\n") if line.strip()
+        ]
+    # The baseline reads as a user would, not through Stoker.
     if form == "npy":
-        return [np.load(path, mmap_mode="r")]
+        return [np.load(path, mmap_mode="r")]  # noqa: TID251
     if form == "npz":
-        return [np.load(path)[name] for name in names]
+        return [np.load(path)[name] for name in names]  # noqa: TID251
     import h5py
     import hdf5plugin  # noqa: F401
 

@@ -98,7 +98,7 @@ class _Watched(Iterator[Any]):
 
 def run(options: Namespace) -> Outcome:
     script = options.script
-    if not os.path.isfile(script):
+    if not os.path.isfile(script):  # noqa: TID251 (not data)
         raise Mistake(f"{script}: no such script")
     watch = _Watch(options.seconds)
     path = [os.path.dirname(os.path.abspath(script)), *sys.path]

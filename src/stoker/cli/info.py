@@ -12,6 +12,7 @@ from stoker.cli.outcome import Outcome
 from stoker.errors import DataError
 from stoker.formats import finding, registry
 from stoker.loader.loader import DataLoader
+from stoker.storage.files import File
 from stoker.table.opening import open
 from stoker.table.table import Table
 
@@ -110,7 +111,7 @@ def _hdf5_arrays(path: str) -> dict[str, Any]:
             storage = f"chunks of {item.chunks}, {compression}" if item.chunks else "not chunked"
             arrays[name] = _about(item, storage)
 
-    with opened_h5(path) as file:
+    with opened_h5(File(path)) as file:
         file.visititems(note)
     return arrays
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 from stoker.codecs import bzip2
 from stoker.errors import DataError
 from stoker.runtime.threads import check_stopped
-from stoker.storage import ranges
+from stoker.storage.files import File
 
 CHUNK = 1 << 20
 _SIGNATURES = {
@@ -24,19 +24,18 @@ _SIGNATURES = {
 _MOST_MEMORY = 31  # bits: what a decoder may take for its window
 
 
-def codec_of(path: str) -> str | None:
-    with ranges.opened(path) as file:
-        head = file.read(10)
+def codec_of(source: File) -> str | None:
+    head, path = source.head(10), source.path
     codec = next((name for name, start in _SIGNATURES.items() if re.match(start, head)), None)
     if codec is None and len(head) < 10 and path.endswith((".gz", ".bz2", ".xz", ".zst", ".tgz")):
         raise _damaged(path, "it is too short to be an archive")
     return codec
 
 
-def chunks(path: str) -> Iterator[bytes]:
+def chunks(source: File) -> Iterator[bytes]:
     """The decoded bytes, in pieces whose sizes do not depend on timing."""
-    codec, done = codec_of(path), 0
-    with ranges.opened(path) as file:
+    codec, done = codec_of(source), 0
+    with source.open() as file:
         if codec is None:
             yield from iter(lambda: file.read(CHUNK), b"")
             return
@@ -47,14 +46,14 @@ def chunks(path: str) -> Iterator[bytes]:
                     yield chunk
                 return
             file.seek(0)
-        for chunk in _in_order(file, codec, path):
+        for chunk in _in_order(file, codec, source.path):
             yield chunk[done:]
             done = max(done - len(chunk), 0)
 
 
 @contextmanager
-def opened(path: str) -> Iterator[IO[bytes]]:
-    yield io.BufferedReader(_Raw(chunks(path)), CHUNK)
+def opened(source: File) -> Iterator[IO[bytes]]:
+    yield io.BufferedReader(_Raw(chunks(source)), CHUNK)
 
 
 class _Raw(io.RawIOBase):

@@ -88,7 +88,7 @@ def _serve(work: Callable[[], Any], sender: Any, patience: float) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     faulthandler.disable()
-    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: PTH123, SIM115
     main = threading.current_thread()
     sending = threading.Lock()
 
@@ -131,5 +131,5 @@ def _file_positions_kept() -> Iterator[None]:
     finally:
         for file in files:
             with suppress(OSError):
-                if os.path.samestat(os.fstat(file.fd), os.stat(file.path)):
+                if os.path.samestat(os.fstat(file.fd), os.stat(file.path)):  # noqa: TID251
                     os.lseek(file.fd, file.position, os.SEEK_SET)

@@ -1,6 +1,7 @@
 """Writes remedies: code that the user can paste, in which `loader` is the slow loader."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from torch.utils import data
@@ -12,6 +13,7 @@ from stoker.errors import DataError
 from stoker.formats import registry
 from stoker.images.recognition import NotKnown
 from stoker.loader.loader import DataLoader
+from stoker.storage.files import File
 
 _MORE_STEPS = "  # add what else your Dataset does with .map(...)"
 _SPLIT_FILES = """\
@@ -106,7 +108,7 @@ def _call_of_open(paths: list[str], calls: Calls) -> str:
     paths = [path for path in paths if path.endswith(extension)]
     source = paths[0] if len(paths) == 1 else _glob(paths)
     try:
-        form = registry.of_file(paths[0]).name
+        form = registry.of_file(File(paths[0])).name
     except DataError:
         return f"stoker.open({source!r}, dtype='uint8', rows='file')"
     arguments = [repr(source)]
@@ -123,7 +125,9 @@ def _call_of_open(paths: list[str], calls: Calls) -> str:
 
 
 def _size(path: str) -> int:
-    return os.path.getsize(path) if os.path.exists(path) else 0
+    with suppress(DataError):
+        return File(path).size
+    return 0
 
 
 def _glob(paths: list[str]) -> str:

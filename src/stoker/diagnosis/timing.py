@@ -123,7 +123,7 @@ def _usage() -> _Usage:
 
 def _seconds_queued(pid: int) -> float:
     """The time spent waiting for a CPU, which must not be mistaken for waiting for a disk."""
-    with suppress(OSError), open(f"/proc/{pid}/schedstat") as statistics:
+    with suppress(OSError), open(f"/proc/{pid}/schedstat") as statistics:  # noqa: PTH123
         return int(statistics.read().split()[1]) / 1e9
     return 0.0
 

@@ -1,9 +1,7 @@
 """Turns a path, a glob, a folder or a list of them into files of one format."""
 
 import functools
-import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,102 +12,72 @@ from stoker.errors import DataError, listing
 from stoker.formats import lakes, registry
 from stoker.formats.registry import Format
 from stoker.runtime.notices import log
-from stoker.storage import ranges
+from stoker.storage.files import File
+from stoker.storage.listing import Listing, list_files
 from stoker.storage.paths import Paths
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
-_SAMPLES = ("image", "pt", "npy", "npz", "tar")
-_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
-_DIGITS = re.compile(r"\d+")
+_SAMPLES = (
+    "image",
+    "pt",
+    "npy",
+    "npz",
+    "tar",
+)  # formats that may have a table of labels beside them
 
 
 @dataclass(frozen=True)
 class FoundFiles:
     paths: Paths
     form: Format
-    folder: str | None
+    folder: str | None  # if the source was one
 
 
 def find(source: Any, form: Format | None) -> FoundFiles:
-    paths = expand(source, form)
-    single = isinstance(source, str | bytes | os.PathLike)
-    folder = os.path.abspath(_text(source)) if single and os.path.isdir(_text(source)) else None
-    return FoundFiles(paths, form or registry.of_file(paths[0]), folder)
+    """The files of `form`, or else of the format that they turn out to have."""
+    listings = _list_all(source)
+    files = (
+        _of_one_format(each.files, form, each.root) if each.kind == "folder" else each.files
+        for each in listings
+    )
+    paths = _joined(listings, files)
+    folder = listings[0].root if _is_one_path(source) and listings[0].kind == "folder" else None
+    return FoundFiles(paths, form or registry.of_file(File(paths[0])), folder)
 
 
-def expand(source: Any, form: Format | None, *, sort_out: bool = True) -> Paths:
-    """With `sort_out`, a folder gives only the files of one format."""
-    if isinstance(source, str | bytes | os.PathLike):
-        source = [source]
-    if not isinstance(source, Iterable):
+def find_all(source: Any) -> Paths:
+    """The files of any format."""
+    listings = _list_all(source)
+    return _joined(listings, (each.files for each in listings))
+
+
+def _is_one_path(source: Any) -> bool:
+    return isinstance(source, str | bytes | os.PathLike)
+
+
+def _list_all(source: Any) -> list[Listing]:
+    if not _is_one_path(source) and not isinstance(source, Iterable):
         raise TypeError(
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
             f"or a dict of arrays, not {type(source).__name__}"
         )
-    paths = Paths(chain.from_iterable(_expand(_text(item), form, sort_out) for item in source))
-    if not len(paths):
+    listings = map(list_files, [source] if _is_one_path(source) else source)
+    return [each if each.kind == "file" else lakes.live_files(each) for each in listings]
+
+
+def _joined(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
+    """All files end to end. A folder or glob that gives none is a mistake."""
+    if not listings:
         raise DataError("the list of files is empty. Name at least one.")
-    return paths
-
-
-def natural(name: str) -> tuple[str, str]:
-    """A key under which "part2" comes before "part10"."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(24), name), name
-
-
-def _text(path: Any) -> str:
-    return os.path.expanduser(os.fsdecode(path))
-
-
-def _expand(path: str, form: Format | None, sort_out: bool) -> list[str]:
-    if os.path.isfile(path):
-        return [os.path.abspath(path)]
-    if os.path.isdir(path):
-        folder = os.path.abspath(path)
-        files = lakes.live_files(_walk(folder, frozenset()), folder)
-        files = _of_one_format(files, form, path) if sort_out else files
-        if not files:
-            raise DataError("the folder holds no data files. Check the path.", path)
-        return files
-    if "://" in path:
-        raise DataError("only local and mounted files can be read. Download or mount it.", path)
-    if not re.search(r"[*?[]", path):
-        problem = "this is not a regular file" if os.path.exists(path) else "no such file or folder"
-        raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
-    root = os.path.dirname(path)  # brackets in folders that exist are not patterns
-    while root and not os.path.isdir(root) and root != os.path.dirname(root):
-        root = os.path.dirname(root)
-    matches = glob.glob(glob.escape(root) + path[len(root) :], recursive=True)
-    matches = [match for match in matches if is_data(os.path.basename(match))]
-    files = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
-    files = lakes.live_files(files, os.path.abspath(root), path[len(root) :])
-    if not files:
-        raise DataError("no file matches this pattern. Check it and the working folder.", path)
-    return sorted(files, key=natural)
-
-
-def is_data(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _LITTER
-
-
-def _walk(folder: str, above: frozenset[str]) -> list[str]:
-    if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
-        return []
-    try:
-        with os.scandir(folder) as entries:
-            found = {entry.name: entry.is_dir() for entry in entries}
-    except OSError as error:
-        raise ranges.unreadable(folder, error) from error
-    prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
-    # Names that differ only in their digits are in natural order when in plain order.
-    patterns = set(os.fsencode("\0".join(names)).translate(_ZEROS).split(b"\0"))
-    files = []
-    for name in sorted(names, key=natural if len(patterns) > 1 else None):
-        if found[name]:
-            files += _walk(prefix + name, above | {real})
-        else:
-            files.append(prefix + name)
-    return files
+    found = list(files)
+    for each, own in zip(listings, found, strict=True):
+        if not own and each.pattern is None:
+            raise DataError("the folder holds no data files. Check the path.", each.root)
+        if not own:
+            pattern = os.path.join(each.root, str(each.pattern).lstrip(os.sep))
+            raise DataError(
+                "no file matches this pattern. Check it and the working folder.", pattern
+            )
+    return Paths(chain.from_iterable(found))
 
 
 def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:

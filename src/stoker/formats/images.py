@@ -10,16 +10,17 @@ from stoker.arrays import Array, Ints, ints
 from stoker.batch import buffers
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import INDEX, Field
-from stoker.batch.values import Batch, Values, objects
+from stoker.batch.values import Batch, Blobs, Values, objects
 from stoker.codecs.images import BadImage, decode_image, image_size
 from stoker.errors import DataError
-from stoker.formats.finding import is_data
 from stoker.formats.options import Options
 from stoker.runtime.threads import parallel_map
+from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
-from stoker.storage import ranges
-from stoker.storage.files import File
+from stoker.storage.files import File, Files
+from stoker.storage.listing import is_data, list_folder
+from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
 Result = TypeVar("Result")
@@ -33,9 +34,8 @@ def open_source(paths: Paths, options: Options) -> Source:
     return Images(paths, labels, names, "image" in options.ragged)
 
 
-def is_image(path: str) -> bool:
-    with ranges.opened(path) as file:
-        head = np.frombuffer(file.read(1 << 20), np.uint8)
+def is_image(file: File) -> bool:
+    head = np.frombuffer(file.head(1 << 20), np.uint8)
     try:
         return bool(image_size(head))
     except BadImage:
@@ -50,6 +50,7 @@ class Images(Source):
         self, paths: Paths, labels: Ints | None, names: Sequence[str], ragged: bool = False
     ) -> None:
         self._paths, self._labels, self._ragged = paths, labels, ragged
+        self._cold = ColdDetector(paths[0] if len(paths) else "", cold=False)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         image = Field(IMAGE.dtype, IMAGE.shape, "image") if ragged else IMAGE
         self.fields = {name: image if name == "image" else INDEX for name in names}
@@ -70,7 +71,7 @@ class Images(Source):
 
     def _read_images(self, rows: list[int], box: Box) -> Values:
         if box.form == "encoded" and box.whole:
-            return objects(map(self._bytes, rows))
+            return self._encoded(rows)
         if box.form == "shape":
             sizes = parallel_map(lambda row: (3, *self._decoded(row, image_size)), rows)
             return box.cut_shapes(ints(sizes).reshape(-1, 3))
@@ -90,13 +91,16 @@ class Images(Source):
         out = buffers.empty((len(rows), *images[0].shape), IMAGE.dtype)
         return box.cut(np.stack(images, out=out))
 
-    def _bytes(self, row: int) -> bytes:
-        with ranges.opened(self._paths[row]) as file:
-            return file.read()
+    def _encoded(self, rows: list[int]) -> Blobs:
+        if not rows:
+            return Blobs.of([])
+        files = Files([File(self._paths[row]) for row in rows], self._cold)
+        numbers, sizes = np.arange(len(rows)), ints([file.size for file in files.files])
+        return read_blobs(files, numbers, np.zeros_like(numbers), sizes)
 
     def _decoded(self, row: int, decode: Callable[[Array], Result]) -> Result:
         try:
-            return decode(np.frombuffer(self._bytes(row), np.uint8))
+            return decode(self._encoded([row]).values)
         except BadImage as error:
             raise DataError(str(error), self._paths[row], "image", 0) from error
 
@@ -114,6 +118,8 @@ def _labels(paths: Paths, folder: str | None) -> Ints | None:
     # A folder without images keeps its number, so that training and validation folders agree.
     names = set(seen)
     if folder:
-        names |= {e.name for e in os.scandir(root) if e.is_dir() and is_data(e.name)}
+        names |= {
+            name for name, is_folder in list_folder(root).items() if is_folder and is_data(name)
+        }
     numbers = {name: number for number, name in enumerate(sorted(names))}
     return ints([numbers[name] for name in seen])[codes]

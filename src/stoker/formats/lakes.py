@@ -9,13 +9,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
-from stoker.storage import ranges
+from stoker.storage.files import File
+from stoker.storage.listing import Listing, has_folder, list_folder
 
 _WORK = re.compile(
     r"_(temporary|spark_metadata|delta_log|change_data|impala_insert_staging|SCRATCH.*)|"
@@ -26,14 +28,15 @@ _PARQUET = (".parquet", ".pq")
 _NAME_FILES = "Pass the list of its live files, which its own library gives."
 
 
-def live_files(files: list[str], root: str, pattern: str | None = None) -> list[str]:
-    """Those of the files found under `root` that hold rows of the table.
+def live_files(found: Listing) -> Listing:
+    """The listing with only the files that hold rows of the table.
 
-    With the `pattern` of a glob, only the best-known work folders go, unless it spells them out.
+    Of a glob's matches, only the best-known work folders go, unless it spells them out.
     """
+    files, root, pattern = found.files, found.root, found.pattern
     prefix = os.path.join(root, "")
     if not any(path.endswith(_PARQUET) or f"{os.sep}_" in path for path in files):
-        return files
+        return found
 
     @functools.cache
     def is_left_out(name: str, parquet: bool) -> bool:
@@ -52,26 +55,29 @@ def live_files(files: list[str], root: str, pattern: str | None = None) -> list[
                 notice(f"{root}: {skipped} is left out, as a job's work files. Name it to read it.")
         elif not (table := parquet and table_of(os.path.dirname(path))) or path in live(table):
             kept.append(path)
-    return kept
+    return replace(found, files=kept)
 
 
-def _delta_table(folder: str) -> Path | None:
+def _delta_table(folder: str) -> str | None:
     """The Delta table that a folder is part of. Tables of other kinds are refused."""
-    for table in (Path(folder), *Path(folder).parents):
-        if (table / "_delta_log").is_dir():
-            return table
-        iceberg = any(table.glob("metadata/*.metadata.json"))
-        if iceberg or (table / ".hoodie").is_dir():
-            message = f"this is {'an Iceberg' if iceberg else 'a Hudi'} table, with dead files."
-            raise DataError(f"{message} {_NAME_FILES}", str(table))
-    return None
+    if has_folder(folder, "_delta_log"):
+        return folder
+    metadata: dict[str, bool] = {}
+    with suppress(DataError):  # there is none, or it is not ours to read
+        metadata = list_folder(os.path.join(folder, "metadata"))
+    iceberg = any(name.endswith(".metadata.json") for name in metadata)
+    if iceberg or has_folder(folder, ".hoodie"):
+        message = f"this is {'an Iceberg' if iceberg else 'a Hudi'} table, with dead files."
+        raise DataError(f"{message} {_NAME_FILES}", folder)
+    parent = os.path.dirname(folder)
+    return None if parent == folder else _delta_table(parent)
 
 
-def _delta_files(table: Path) -> set[str]:
+def _delta_files(table: str) -> set[str]:
     """The files of the latest version."""
     added: dict[str, Any] = {}
     settings: dict[str, str] = {}
-    for action in _actions(table / "_delta_log"):
+    for action in _actions(os.path.join(table, "_delta_log")):
         if action.get("remove"):
             added.pop(action["remove"]["path"], None)
         if action.get("add"):
@@ -80,36 +86,32 @@ def _delta_files(table: Path) -> set[str]:
             settings = dict(action["metaData"].get("configuration") or {})
     if any(added.values()) or settings.get("delta.columnMapping.mode", "none") != "none":
         message = "this Delta table has deletion vectors or column mapping, which are not applied."
-        raise DataError(f"{message} Export it as plain Parquet.", str(table))
-    files = {os.path.normpath(table / unquote(path)) for path in added}
-    for path in files:
-        if not os.path.isfile(path):
-            raise DataError(
-                f"the Delta log lists {path}, which is missing. Restore it.", str(table)
-            )
-    return files
+        raise DataError(f"{message} Export it as plain Parquet.", table)
+    return {File(os.path.join(table, unquote(path))).path for path in added}  # each must be there
 
 
-def _actions(log: Path) -> Iterator[dict[str, Any]]:
+def _actions(log: str) -> Iterator[dict[str, Any]]:
     """Those of the last whole checkpoint, and then of each commit after it."""
     import pyarrow.parquet as pq
 
-    commits, checkpoints = {}, dict[tuple[int, int], list[Path]]()
-    for path in log.iterdir():
-        if (name := _LOG_FILE.fullmatch(path.name)) and name[2] == "json":
-            commits[int(name[1])] = path
+    commits, checkpoints = {}, dict[tuple[int, int], list[File]]()
+    for entry in list_folder(log):
+        if (name := _LOG_FILE.fullmatch(entry)) and name[2] == "json":
+            commits[int(name[1])] = File(os.path.join(log, entry))
         elif name:
-            checkpoints.setdefault((int(name[1]), int(name[3] or 1)), []).append(path)
+            checkpoints.setdefault((int(name[1]), int(name[3] or 1)), []).append(
+                File(os.path.join(log, entry))
+            )
     whole = (key for key, parts in checkpoints.items() if len(parts) == key[1])
     last = max(whole, default=(-1, 0))
     try:
-        for path in checkpoints.get(last, ()):
-            yield from pq.read_table(path, columns=["add", "metaData"]).to_pylist()
+        for part in checkpoints.get(last, ()):
+            yield from pq.read_table(part.local_path, columns=["add", "metaData"]).to_pylist()
         for version in range(last[0] + 1, max([*commits, 0]) + 1):
-            with ranges.opened(str(commits[version])) as file:
+            with commits[version].open() as file:
                 actions = [json.loads(line) for line in file if line.strip()]
             # A commit can remove a file and add it again, in either order, to delete some rows.
             yield from sorted(actions, key=lambda action: "remove" not in action)
     except (ValueError, KeyError, OSError) as error:
         message = f"the Delta log is incomplete, damaged or of a newer kind ({error!r})."
-        raise DataError(f"{message} {_NAME_FILES}", str(log)) from error
+        raise DataError(f"{message} {_NAME_FILES}", log) from error

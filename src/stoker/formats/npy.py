@@ -14,7 +14,6 @@ from stoker.sources.arrays import Part
 from stoker.sources.layouts import InFile, in_file
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
-from stoker.storage import ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -35,7 +34,7 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
-    with ranges.opened(path) as stream:
+    with file.open() as stream:
         header = read_header(stream, path, "data")
     layout = in_file(file, header.size, header.dtype, header.shape, header.fortran)
     options.pick(["data"], path)

@@ -44,7 +44,7 @@ def parse(path: str, options: Options) -> list[Part]:
     try:
         layouts, structure = _in_place(file)
     except Unusual:
-        layouts, structure = _loaded(path), None
+        layouts, structure = _loaded(file), None
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
     return [Part(path, layouts, constants=scalars, structure=structure)]
@@ -122,10 +122,11 @@ def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> La
     return InFile(dtype, tensor.shape, strides, file, start)
 
 
-def _loaded(path: str) -> dict[str, Layout]:
+def _loaded(file: File) -> dict[str, Layout]:
+    path = file.path
     try:
         with _loading.setdefault(os.getpid(), threading.Lock()):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+            saved = torch.load(file.local_path, map_location="cpu", weights_only=True)
         return {name: _in_memory(leaf) for name, leaf in _leaves(saved, path).items()}
     except DataError:
         raise

@@ -12,7 +12,6 @@ from stoker.formats.options import Options, open_arrays
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import in_file
 from stoker.sources.source import Source
-from stoker.storage import ranges
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -37,8 +36,9 @@ def open_source(paths: Paths, options: Options) -> Source:
 def parse(path: str, options: Options) -> list[Part]:
     dtype, given = np.dtype(options.extra["dtype"]), options.extra.get("shape")
     shape = [operator.index(n) for n in np.atleast_1d(() if given is None else given).tolist()]
+    file = File(path)
     offset = operator.index(options.extra.get("offset") or 0)
-    if options.extra.get("offset") is None and (header := _npy_header(path, dtype.base)):
+    if options.extra.get("offset") is None and (header := _npy_header(file, dtype.base)):
         if given is None and not dtype.shape:
             return npy.parse(path, options)
         offset = header.size
@@ -49,7 +49,7 @@ def parse(path: str, options: Options) -> list[Part]:
     row = tuple(shape[1:] if counted else shape)
     if dtype.hasobject or not dtype.itemsize or offset < 0 or min(row, default=1) < 1:
         raise ValueError(f"cannot read rows of {dtype} with shape={given} from offset={offset}")
-    file, size = File(path), math.prod(row) * dtype.itemsize
+    size = math.prod(row) * dtype.itemsize
     file.require(offset)
     count, spare = divmod(file.size - offset, size)
     if spare or (count != 1 and not counted):
@@ -63,9 +63,10 @@ def parse(path: str, options: Options) -> list[Part]:
     return [Part(path, {"data": layout})]
 
 
-def _npy_header(path: str, dtype: DType) -> npy.Header | None:
+def _npy_header(file: File, dtype: DType) -> npy.Header | None:
     """The header of a real .npy file that agrees with `dtype`. Any other header is an error."""
-    with ranges.opened(path) as stream:
+    path = file.path
+    with file.open() as stream:
         head = stream.peek(10)
         header = npy.read_header(stream, path, "data") if head.startswith(b"\x93NUMPY") else None
     if header is None:

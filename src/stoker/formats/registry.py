@@ -1,12 +1,11 @@
 """The formats that Stoker knows, and how a file's format is told."""
 
-import os
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
 from stoker.errors import DataError, listing
-from stoker.storage import ranges
+from stoker.storage.files import File
 
 _TEXT = ("encoding",)
 _CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "quote", "skip_rows", "text")
@@ -59,14 +58,15 @@ def by_extension(path: str) -> Format | None:
     return by_extension(rest) if extension in COMPRESSED else _BY_EXTENSION.get(extension)
 
 
-def of_file(path: str) -> Format:
+def of_file(file: File) -> Format:
     """By its signature, else by its extension, else by a closer look."""
-    with ranges.opened(path) as file:
-        head, size = file.read(512), file.seek(0, os.SEEK_END)
+    path, size = file.path, file.size
+    with file.open() as stream:
+        head = stream.read(512)
         # HDF5's signature follows a user block of 0 bytes, or of 512 times a power of two.
         for at in [0] + [512 << power for power in range((size >> 9).bit_length())]:
-            file.seek(at)
-            if file.read(8) == b"\x89HDF\r\n\x1a\n" and (not at or not _is_container(head, path)):
+            stream.seek(at)
+            if stream.read(8) == b"\x89HDF\r\n\x1a\n" and (not at or not _is_container(head, path)):
                 return FORMATS["hdf5"]
     if head.startswith(b"PK\x03\x04"):
         name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
@@ -79,7 +79,7 @@ def of_file(path: str) -> Format:
         return FORMATS["tar"]
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b'{"'):
         return FORMATS["jsonl"]
-    if FORMATS["image"].load().is_image(path):
+    if FORMATS["image"].load().is_image(file):
         return FORMATS["image"]
     raise DataError(
         f"cannot tell the format of this file. Pass format= (one of: {listing(FORMATS)}), or "

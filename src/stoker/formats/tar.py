@@ -8,20 +8,19 @@ from functools import partial
 
 import numpy as np
 
-from stoker.arrays import Ints, address, ints, offsets_of
-from stoker.batch import buffers
+from stoker.arrays import Ints, ints
 from stoker.batch.box import Wanted
 from stoker.batch.field import TEXT, Field
-from stoker.batch.values import Batch, Blobs, objects
+from stoker.batch.values import Batch, objects
 from stoker.codecs import compression
 from stoker.errors import DataError
 from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
 from stoker.formats.tar_members import TarMember, members
 from stoker.runtime.progress import progress
+from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
-from stoker.storage import ranges
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths
 
@@ -78,17 +77,14 @@ class Shards(Source):
             if (sizes < 0).any():
                 row = int(rows[sizes.argmin()])
                 raise self.segments.error_at(_lacks(self._stems[row], name), row, name)
-            offsets = offsets_of(sizes)
-            data = buffers.empty((int(offsets[-1]),), np.dtype(np.uint8))
-            files = self.segments.locate(rows)[0]
-            self._files.read(files, starts, sizes, address(data) + offsets[:-1])
-            batch[name] = box.cut(Blobs(data, offsets))
+            shards = self.segments.locate(rows)[0]
+            batch[name] = box.cut(read_blobs(self._files, shards, starts, sizes))
         return batch
 
 
 def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[str]:
     """Adds the row, offset and size of each member to `found`, and returns the rows' keys."""
-    if codec := compression.codec_of(file.path):
+    if codec := compression.codec_of(file):
         raise DataError(
             f"this archive is compressed with {codec}, so its members cannot be read out of order. "
             "Decompress it, or use stoker.stream.",
@@ -96,7 +92,7 @@ def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[s
         )
     rows: dict[str, int] = {}
     places: dict[str, tuple[int, int]] = {}
-    with ranges.opened(file.path) as stream:
+    with file.open() as stream:
         for member in members(stream, file.path, file.size):
             if (name := f"{member.key}.{member.field}") in places:
                 raise DataError(_twice(member.path), file.path, member.field)
@@ -138,7 +134,7 @@ def _rows(path: str) -> Iterator[_TarSample]:
     """In a stream, the members of a row must lie together."""
     key = None
     row: _TarSample = {}
-    with compression.opened(path) as stream:
+    with compression.opened(File(path)) as stream:
         for member in members(stream, path):
             if member.key != key:
                 if row:

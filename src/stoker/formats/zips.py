@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import IO
 
 from stoker.errors import DataError
-from stoker.storage import ranges
 from stoker.storage.files import File
 
 _DAMAGE = (
@@ -26,7 +25,7 @@ _DAMAGE = (
 @contextmanager
 def opened(file: File) -> Iterator[tuple[zipfile.ZipFile, IO[bytes]]]:
     """The archive and the file under it. Damage that shows inside the block is a `DataError`."""
-    with ranges.opened(file.path) as stream:
+    with file.open() as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
                 yield archive, stream

@@ -8,18 +8,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stoker import kernels
-from stoker.arrays import Array, Ints, address, ints, offsets_of, slices
-from stoker.batch import buffers
-from stoker.runtime import libraries
+from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.sources.layouts import InFile, c_strides
-from stoker.storage import ranges
+from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _MOST_CHECKED = 1 << 16
 _SMALL = 1 << 16  # bytes that the disk gives about as quickly as one
-_CACHED = 1 << 20  # bytes that stay in the CPU's cache
 _SLACK = 1024  # bytes by which files that are alike may differ, for their names
 _KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in `kernels.members`
 
@@ -88,12 +84,11 @@ class Template:
     def hint(self, paths: Paths, files: Ints, names: Iterable[str]) -> None:
         """Have the disk fetch the files all at once, unless most of each is not wanted."""
         if self._is_mostly(names):
-            sizes = np.full(len(files), self.structure.file.size + _SLACK)
-            ranges.hint(paths, files, np.zeros_like(files), sizes)
+            small_files.hint(paths, files, self._most_bytes)
 
     def read(self, paths: Paths, files: Ints, out: dict[str, Array]) -> Array:
         """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""
-        if libraries.libc() is None and not self._is_mostly(out):
+        if small_files.are_read_whole() and not self._is_mostly(out):
             return np.zeros(len(files), bool)
         found = {place: np.empty(len(files), f"V{place.size}") for place in self.checks}
         pieces = [(*place, address(array)) for place, array in found.items()]
@@ -105,7 +100,10 @@ class Template:
             if (dtype := self.structure.arrays[name].dtype) != array.dtype:
                 stored[name] = np.empty(array.shape, dtype)
             pieces.append((*self.places[name], address(stored[name])))
-        alike = self._read_pieces(paths, files, ints(sorted(pieces)))
+        members = _KINDS.index(self.structure.kind), *self._directory
+        alike = small_files.read_pieces(
+            paths, files, self._most_bytes, members, ints(sorted(pieces))
+        )
         for place, expected in self.checks.items():
             if found[place].tobytes() != expected * len(files):
                 alike &= found[place] == np.void(expected)
@@ -114,26 +112,14 @@ class Template:
                 array[alike] = stored[name][alike]
         return alike
 
+    @property
+    def _most_bytes(self) -> int:
+        return self.structure.file.size + _SLACK
+
     def _is_mostly(self, names: Iterable[str]) -> bool:
         """Whether reading a whole file costs little more than reading these fields of it."""
         wanted = sum(self.places[name].size for name in names if name in self.places)
         return self.structure.file.size <= 2 * wanted + _SMALL
-
-    def _read_pieces(self, paths: Paths, files: Ints, pieces: Ints) -> Array:
-        layout = _KINDS.index(self.structure.kind), *self._directory
-        if (libc := libraries.libc()) is not None:
-            return kernels.members.read(libc, paths.text, paths.starts[files], *layout, pieces)
-        # Windows has no such C functions. Python reads a few files at a time, whole, and the
-        # kernel takes them apart while they are still in the CPU's cache.
-        room = self.structure.file.size + _SLACK
-        parts = slices(len(files), _CACHED // room)
-        memory, alike = buffers.empty((parts[0].stop, room), np.dtype(np.uint8)), []
-        for part in parts:
-            sizes = ranges.read_whole(map(paths.__getitem__, files[part].tolist()), memory)
-            loaded = np.stack([address(memory) + room * np.arange(len(sizes)), sizes], 1)
-            alike.append(kernels.members.extract(loaded, *layout, pieces))
-            pieces[:, 3] += len(sizes) * pieces[:, 2]
-        return np.concatenate(alike)
 
     @cached_property
     def _directory(self) -> tuple[Array, Ints]:

@@ -117,7 +117,7 @@ class _Digest:
         elif kind in _MAPPINGS:
             self.add((tuple(value.items()), getattr(value, "default_factory", None)))
             self._add_all(getattr(value, "__dict__", {}).items())
-        elif kind in (np.ndarray, np.memmap):
+        elif kind in (np.ndarray, np.memmap):  # noqa: TID251 (only the type)
             self._add_array(value)
         elif kind in (torch.Tensor, torch.nn.Parameter) and _is_dense(value):
             self.add((vars(value), value.grad if value.is_leaf else None))

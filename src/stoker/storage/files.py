@@ -1,10 +1,15 @@
-"""Source files as they were when opened: notices when one changes, and maps it if that is safe."""
+"""The one door to data files: `File` for one file, and `Files` for batches of byte ranges.
+
+A format may rely on a file's `size`, `identity` and reads. `local_path` and `mapped` are shortcuts
+that a file elsewhere, as in a bucket, would not have.
+"""
 
 import mmap
 import os
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from io import BufferedReader
 
 import numpy as np
 
@@ -20,7 +25,7 @@ _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class File:
-    """A file whose metadata has been parsed, so that offsets into it hold until it changes."""
+    """A file as it was when this was made. Offsets into it hold until `check` says otherwise."""
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
@@ -36,6 +41,24 @@ class File:
         A copy can keep the time of modification, but nothing can keep `ctime`.
         """
         return f"{self.path} {self.size} {self.modified} {self._changed}"
+
+    @property
+    def local_path(self) -> str:
+        """For a library that opens the file by itself, as h5py and Arrow do."""
+        return self.path
+
+    def open(self) -> AbstractContextManager[BufferedReader]:
+        """A stream of its bytes. Failures inside the block become `DataError`s."""
+        return ranges.opened(self.path)
+
+    def head(self, size: int) -> bytes:
+        """Its first bytes, or all of a shorter file."""
+        with self.open() as stream:
+            return stream.read(size)
+
+    def is_open_as(self, descriptor: int) -> bool:
+        """Whether a descriptor still leads to it. Its name may have gone to a new file since."""
+        return os.path.samestat(os.fstat(descriptor), self._status())
 
     def _status(self) -> os.stat_result:
         try:
@@ -62,7 +85,7 @@ class File:
     def read(self, offset: int, size: int) -> Array:
         self.require(offset + size)
         data = np.empty(size, np.uint8)
-        with ranges.opened(self.path) as file:
+        with self.open() as file:
             file.seek(offset)
             found = file.readinto(data.data)
         if found != size:
@@ -70,13 +93,14 @@ class File:
         return data
 
     def mapped(self) -> Array | None:
+        """Its bytes as a memory map, or None if that is not possible or not safe."""
         return self._map.get(self._make_map)
 
     def _make_map(self) -> Array | None:
         if machine.is_remote(self.path):
             return None
         # Empty files cannot be mapped, nor any on some file systems.
-        with ranges.opened(self.path) as file, suppress(OSError, ValueError):
+        with self.open() as file, suppress(OSError, ValueError):
             view = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
             if hasattr(mmap, "MADV_RANDOM"):
                 view.madvise(mmap.MADV_RANDOM)  # a miss then reads a page, not its neighbourhood
@@ -88,10 +112,10 @@ class File:
 class Files:
     """The files of one column, which batches of byte ranges refer to by number."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[File], cold: ColdDetector | None = None) -> None:
         self.files = list(files)
         self._paths = Paths(file.path for file in files)
-        self.cold = ColdDetector(self.files[0].path)
+        self.cold = cold or ColdDetector(self.files[0].path)
         self._bases: Once[Ints | None] = Once()
 
     def bases(self) -> Ints | None:
@@ -99,13 +123,16 @@ class Files:
         return self._bases.get(self._map_all) if settings.may_map() else None
 
     def check(self, numbers: Ints) -> None:
+        """Raises if one of these files has changed."""
         for number in distinct(numbers).tolist() if len(self.files) > 1 else [0]:
             self.files[number].check()
 
     def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
+        """Has the disk fetch the ranges all at once."""
         ranges.hint(self._paths, numbers, offsets, sizes)
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
+        """Copies each range to the address in `targets`."""
         if len(self.files) > 1:
             order = np.argsort(numbers, kind="stable")
             numbers, offsets = numbers[order], offsets[order]

@@ -1,14 +1,14 @@
 """Reads batches of byte ranges from files into memory that is given by address."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, groups, ints
+from stoker.arrays import Array, Ints, groups
 from stoker.errors import DataError
 from stoker.runtime import libraries
 from stoker.storage.paths import Paths
@@ -54,18 +54,6 @@ def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -
                 file.seek(offsets[i])
                 if file.readinto(memory_at(targets[i], sizes[i]).data) != sizes[i]:
                     raise truncated(paths[number], int(offsets[i] + sizes[i]), file.seek(0, 2))
-
-
-def read_whole(paths: Iterable[str], rows: Array) -> Ints:
-    """Read each file into a row of bytes. Gives their sizes: 0 if unreadable or too large."""
-    sizes = []
-    for path, row in zip(paths, rows, strict=False):
-        try:
-            with open(path, "rb", buffering=0) as file:
-                sizes.append(file.readinto(row) % len(row))
-        except OSError:  # the caller reads it again by itself, and can then name the fault
-            sizes.append(0)
-    return ints(sizes)
 
 
 def truncated(path: str, expected: int, found: int, field: str | None = None) -> DataError:

@@ -4,8 +4,8 @@ The result depends on the key and on the part that is asked for, never on thread
 """
 
 import heapq
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
@@ -23,6 +23,7 @@ from stoker.sources.segments import stem
 from stoker.steps import plan
 from stoker.steps.given import KEEP, Predicate
 from stoker.steps.step import Request, Step
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
 from stoker.table.widening import Widening
 
@@ -193,7 +194,7 @@ class Flow:
         """The numbers of the files that this part reads."""
         if self.parts == 1 or self._shares_files:
             return list(range(len(self.paths)))
-        sizes = [os.path.getsize(path) if os.path.exists(path) else 0 for path in self.paths]
+        sizes = list(map(_size_or_zero, self.paths))
         return _dealt(sizes, self.part, self.parts)
 
     def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], StreamRows]]:
@@ -231,6 +232,13 @@ class Flow:
     def _widened(self, chunk: StreamRows) -> StreamRows:
         self._widening.convert(chunk.batch)
         return chunk
+
+
+def _size_or_zero(path: str) -> int:
+    """A missing file fails on the rank that gets it, and not on all."""
+    with suppress(DataError):
+        return File(path).size
+    return 0
 
 
 def _dealt(sizes: list[int], part: int, parts: int) -> list[int]:

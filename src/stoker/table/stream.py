@@ -55,7 +55,7 @@ def stream(
             raise TypeError(
                 f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
             )
-        paths = finding.expand(source, None, sort_out=False)
+        paths = finding.find_all(source)
         streamed = readers.open_stream(paths, asked, reader)
         how = "from the reader, in Python"
     else:

@@ -15,14 +15,14 @@ from stoker.storage.files import File
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Any]:
+def opened(file: File) -> Iterator[Any]:
     """h5py's failures inside the block become `DataError`s."""
     try:
-        with _open(path) as handle:
+        with _open(file.local_path) as handle:
             yield handle
     except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
-        message = f"h5py cannot read the file ({error}). {_remedy(path, error)}"
-        raise DataError(message, path) from error
+        message = f"h5py cannot read the file ({error}). {_remedy(file.path, error)}"
+        raise DataError(message, file.path) from error
 
 
 def _open(path: str) -> Any:
@@ -58,7 +58,7 @@ class Slices:
         if self.file is None:
             return self._read(self.handle, index)
         self.file.check()
-        with opened(self.file.path) as handle:
+        with opened(self.file) as handle:
             return self._read(handle[self.name], index)
 
     def _read(self, dataset: Any, index: tuple[slice, ...]) -> Array:

@@ -89,14 +89,14 @@ class ChunkDecoder:
 
     def _make_fill(self, origin: Ints) -> Array:
         """An unwritten chunk, of whatever h5py reads there."""
-        with opened(self.file.path) as handle:
+        with opened(self.file) as handle:
             dataset = handle[self.name]
             item = dataset[tuple(origin[: dataset.ndim].tolist())]
         return np.full(self.h5py.chunk, item, self.h5py.dtype)
 
     def _make_index(self) -> _ChunkIndex | None:
         self.file.check()
-        with opened(self.file.path) as handle:
+        with opened(self.file) as handle:
             dataset = handle[self.name]
             table = _list_chunks(dataset) if hasattr(dataset.id, "chunk_iter") else None
             if table is None or not self._believable(dataset, table):

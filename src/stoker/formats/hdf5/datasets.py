@@ -91,8 +91,8 @@ def _is_plain_file(handle: Any) -> bool:
     if os.name != "posix":
         return True
     try:
-        return os.path.samestat(os.fstat(handle.id.get_vfd_handle()), os.stat(handle.filename))
-    except OSError:
+        return File(handle.filename).is_open_as(handle.id.get_vfd_handle())
+    except (OSError, DataError):
         return False
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 
 from stoker.errors import DataError, listing, no_such_field
-from stoker.formats.finding import natural
 from stoker.formats.hdf5.access import opened
 from stoker.formats.hdf5.datasets import layout_of
 from stoker.formats.options import Options, open_arrays, prefixes
@@ -18,6 +17,7 @@ from stoker.sources.layouts import InFile, Layout, in_object
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
+from stoker.storage.listing import natural
 from stoker.storage.paths import Paths
 
 _MATLAB = re.compile("#.*#")  # it keeps what its cells refer to in groups such as "#refs#"
@@ -37,7 +37,7 @@ def open_handle(handle: Any, options: Options) -> Source:
 
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
-    with opened(path) as handle:
+    with opened(file) as handle:
         return _parts(handle, path, file, options)
 
 

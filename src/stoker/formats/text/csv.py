@@ -22,6 +22,7 @@ from stoker.formats.text.table import TextTable
 from stoker.runtime.notices import notice
 from stoker.runtime.once import Once
 from stoker.sources.source import Source
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _MISSING = pa.array(ConvertOptions().null_values)
@@ -62,7 +63,7 @@ class Csv:
                 raise no_such_field(name, style.names, path)
 
     def decoded(self) -> DecodedText:
-        return DecodedText(self.path, self._encoding, "cp1252")
+        return DecodedText(File(self.path), self._encoding, "cp1252")
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

@@ -8,6 +8,7 @@ from itertools import chain
 from stoker.codecs import compression
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
+from stoker.storage.files import File
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -25,16 +26,16 @@ class DecodedText:
     Text that is not UTF-8 is taken for `fallback`, if nothing near or before it was UTF-8.
     """
 
-    def __init__(self, path: str, encoding: str | None, fallback: str | None = None) -> None:
-        self._path, self._fallback = path, fallback
+    def __init__(self, file: File, encoding: str | None, fallback: str | None = None) -> None:
+        self._file, self._path, self._fallback = file, file.path, fallback
         try:
             self._encoding = encoding and codecs.lookup(encoding).name
         except LookupError:
             raise ValueError(f"encoding={encoding!r} is not one that Python knows") from None
-        self.changed = compression.codec_of(path) is not None
+        self.changed = compression.codec_of(file) is not None
 
     def __iter__(self) -> Iterator[bytes]:
-        chunks: Iterator[bytes] = filter(None, compression.chunks(self._path))
+        chunks: Iterator[bytes] = filter(None, compression.chunks(self._file))
         head = next(chunks, b"")
         chunks = chain([head], chunks)
         encoding, line = self._encoding or _wide_encoding(head), 1

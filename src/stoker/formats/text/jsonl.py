@@ -23,6 +23,7 @@ from stoker.formats.text.records import ColumnRequest, Marks, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.sources.source import Source
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 DEEPEST = 200
@@ -66,7 +67,7 @@ class _Lines:
     """The text of a file, with a line for each item if it is one array."""
 
     def __init__(self, dialect: JsonLines) -> None:
-        self._dialect, self._text = dialect, DecodedText(dialect.path, dialect.encoding)
+        self._dialect, self._text = dialect, DecodedText(File(dialect.path), dialect.encoding)
 
     @property
     def changed(self) -> bool:

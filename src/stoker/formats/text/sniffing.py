@@ -13,6 +13,7 @@ from stoker.errors import DataError
 from stoker.formats.text.decoding import DecodedText
 from stoker.formats.text.records import Marks, Records, split
 from stoker.runtime.notices import notice
+from stoker.storage.files import File
 
 _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
 _FEW_LINES, _ROWS = 8, 500
@@ -80,7 +81,7 @@ def cells_of(record: bytes, marks: Marks) -> list[str]:
 def _sample(path: str, encoding: str | None) -> bytes:
     """The start of the text, and more of it if lines are so long that this holds few."""
     sample = b""
-    for chunk in DecodedText(path, encoding, "cp1252"):
+    for chunk in DecodedText(File(path), encoding, "cp1252"):
         sample += chunk
         if len(sample) > _LONGEST_SAMPLE:
             break

@@ -8,8 +8,7 @@ from functools import partial, reduce
 import numpy as np
 import pyarrow as pa
 
-from stoker import kernels
-from stoker.arrays import Array, Ints, address, groups, ints, offsets_of, slices
+from stoker.arrays import Array, Ints, groups, ints, offsets_of, slices
 from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Ragged, Values, concatenate, merge, size_of, take
@@ -23,6 +22,7 @@ from stoker.runtime import budget
 from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import parallel_map
+from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.storage import scratch
@@ -128,7 +128,7 @@ class TextTable(Source):
     def _parse(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
         files = self._block_files[numbers]
         # JSON files are all written alike, so their lines can be parsed in one go.
-        kinds = files if self._dialects[0].marks.delimiter else np.zeros_like(files)
+        kinds = files if self._dialects[0].marks.delimiter else ints(self._in_place[files])
         parts, places = [], []
         for _, picks in groups(kinds):
             dialect = self._dialects[files[picks[0]]]
@@ -149,20 +149,15 @@ class TextTable(Source):
         return starts, self._starts[entries + 1] - starts
 
     def _gather(self, rows: Ints, numbers: Ints) -> Array:
-        """The text of some rows, with a line end after each."""
+        """The text of some rows, with a line end after each. All are in place, or none is."""
         starts, sizes = self._spans(rows, numbers)
         files = self._block_files[numbers]
-        offsets = offsets_of(sizes + 1)
-        text = np.full(offsets[-1], ord("\n"), np.uint8)
-        targets, here = address(text) + offsets[:-1], self._in_place[files]
-        if here.any():
-            places = self._block_offsets[numbers] + starts
-            self._files.read(files[here], places[here], sizes[here], targets[here])
-        if not here.all():
-            decoded = self._decoded.get(self._decode_again)
-            places = address(decoded.text) + decoded.offsets[numbers] + starts
-            kernels.copy.copy_ranges(places[~here], sizes[~here], targets[~here])
-        return text
+        if self._in_place[files[0]]:
+            starts += self._block_offsets[numbers]
+            return np.asarray(read_blobs(self._files, files, starts, sizes, b"\n").values)
+        decoded = self._decoded.get(self._decode_again)
+        starts += decoded.offsets[numbers]
+        return np.asarray(read_blobs(decoded.text, files, starts, sizes, b"\n").values)
 
     def _decode_again(self) -> _SpooledText:
         store = _TextSpooler(self._paths)
@@ -178,7 +173,7 @@ class TextTable(Source):
     def _index(self, options: Options, store: _TextSpooler) -> tuple[list[indexing.Index], int]:
         """The index of each file, and an estimate of the size of all their text."""
         files = self._files.files
-        packed = [compression.codec_of(path) is not None for path in self._paths]
+        packed = [compression.codec_of(file) is not None for file in files]
         sizes = [file.size * (_RATIO if packed[n] else 1) for n, file in enumerate(files)]
         keep = budget.fits(_GROWTH * sum(sizes))
 

@@ -1,0 +1,85 @@
+"""The one way to find files: by a path, a folder or a glob, in natural order."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from stoker.errors import DataError
+from stoker.storage import ranges
+
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_DIGITS = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Absolute paths under `root`. For a glob, `pattern` is what follows the root in it."""
+
+    kind: Literal["file", "folder", "glob"]
+    files: list[str]
+    root: str = ""
+    pattern: str | None = None
+
+
+def list_files(source: Any) -> Listing:
+    """The files that a path stands for, less hidden ones and what file managers leave behind."""
+    path = os.path.expanduser(os.fsdecode(source))
+    if os.path.isfile(path):
+        return Listing("file", [os.path.abspath(path)])
+    if os.path.isdir(path):
+        root = os.path.abspath(path)
+        return Listing("folder", _walk(root, frozenset()), root)
+    if "://" in path:
+        raise DataError("only local and mounted files can be read. Download or mount it.", path)
+    if not re.search(r"[*?[]", path):
+        problem = "this is not a regular file" if os.path.exists(path) else "no such file or folder"
+        raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
+    root = os.path.dirname(path)  # brackets in folders that exist are not patterns
+    while root and not os.path.isdir(root) and root != os.path.dirname(root):
+        root = os.path.dirname(root)
+    matches = glob.glob(glob.escape(root) + (pattern := path[len(root) :]), recursive=True)
+    matches = [match for match in matches if is_data(os.path.basename(match))]
+    files = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
+    return Listing("glob", sorted(files, key=natural), os.path.abspath(root), pattern)
+
+
+def list_folder(folder: str) -> dict[str, bool]:
+    """Each name in one folder, and whether it is a folder itself."""
+    try:
+        with os.scandir(folder) as entries:
+            return {entry.name: entry.is_dir() for entry in entries}
+    except OSError as error:
+        raise ranges.unreadable(folder, error) from error
+
+
+def has_folder(folder: str, name: str) -> bool:
+    """Without listing `folder`, which may be huge or not ours to read."""
+    return os.path.isdir(os.path.join(folder, name))
+
+
+def natural(name: str) -> tuple[str, str]:
+    """A key under which "part2" comes before "part10"."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(24), name), name
+
+
+def is_data(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _LITTER
+
+
+def _walk(folder: str, above: frozenset[str]) -> list[str]:
+    if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
+        return []
+    found = list_folder(folder)
+    prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
+    # Names that differ only in their digits are in natural order when in plain order.
+    patterns = set(os.fsencode("\0".join(names)).translate(_ZEROS).split(b"\0"))
+    files = []
+    for name in sorted(names, key=natural if len(patterns) > 1 else None):
+        if found[name]:
+            files += _walk(prefix + name, above | {real})
+        else:
+            files.append(prefix + name)
+    return files
