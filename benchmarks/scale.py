@@ -5,45 +5,22 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import stoker
-from benchmarks import fragments, images, sentences
+from benchmarks import budget, fragments, images, sentences
 from benchmarks.report import figure
-from benchmarks.timing import rate
+from benchmarks.timing import private, rate, watched
 from benchmarks.workloads import ensure
 
 ROOT = Path(sys.argv[1]).resolve()
 BUDGET = "500MB"
-
-
-def private():
-    """Megabytes, without mapped files, which the system can take back."""
-    info = psutil.Process().memory_info()
-    return (info.rss - info.shared) / 1e6
-
-
-@contextmanager
-def watched():
-    peak, done = [private()], threading.Event()
-
-    def watch():
-        while not done.wait(0.05):
-            peak.append(private())
-
-    (thread := threading.Thread(target=watch)).start()
-    yield lambda: max(peak) - peak[0]
-    done.set()
-    thread.join()
 
 
 def copies(sources, count, folder):
@@ -121,6 +98,10 @@ def sizes():
             print("|", " | ".join([name, *np.transpose(found).ravel()]), "|", flush=True)
 
 
+def formats():
+    budget.table(ROOT)
+
+
 def many_epochs():
     loader, levels = stoker.DataLoader(stoker.open(ROOT / "fragments/lzf_64.h5"), 256, True), {}
     for epoch in range(1, 201):
@@ -173,5 +154,5 @@ def mixing():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[2:] or ["many_epochs", "mixing", "gil", "sizes"]:
+    for part in sys.argv[2:] or ["many_epochs", "mixing", "gil", "sizes", "formats"]:
         globals()[part]()

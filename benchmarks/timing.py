@@ -1,8 +1,12 @@
 """How a loop is timed. Each function here and in the workloads' modules gives rows a second."""
 
 import statistics
+import threading
 import time
 from collections.abc import Mapping
+from contextlib import contextmanager
+
+import psutil
 
 PATIENCE = 3.0  # seconds after which a baseline's rate is taken from the part that it has done
 
@@ -44,3 +48,23 @@ def stock(loader, check=None, **options):
     batches = iter(loader)
     next(batches)
     return {"rate": rate(batches, check, patience=PATIENCE, **options)}
+
+
+def private():
+    """Megabytes, without mapped files, which the system can take back."""
+    info = psutil.Process().memory_info()
+    return (info.rss - info.shared) / 1e6
+
+
+@contextmanager
+def watched():
+    peak, done = [private()], threading.Event()
+
+    def watch():
+        while not done.wait(0.01):
+            peak.append(private())
+
+    (thread := threading.Thread(target=watch)).start()
+    yield lambda: max(peak) - peak[0]
+    done.set()
+    thread.join()

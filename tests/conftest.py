@@ -13,6 +13,7 @@ os.environ.update(
 )
 for name in (
     "STOKER_MEMORY",
+    "STOKER_DISK",
     "STOKER_MMAP",
     "RANK",
     "WORLD_SIZE",

@@ -7,6 +7,8 @@ import os
 import sys
 import tempfile
 
+from stoker.storage import cache_folder
+
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
 os.environ.setdefault("NUMBA_CACHE_DIR", os.path.join(tempfile.gettempdir(), "stoker-fuzz-kernels"))
 
@@ -27,7 +29,6 @@ import psutil
 import torch
 
 import stoker
-from stoker.storage import cache
 
 X = np.arange(48, dtype="f4").reshape(12, 4)
 LINES = b"".join(b'{"a": %d, "w": ["x", "y\\n"], "f": 0.5}\n' % n for n in range(12))
@@ -104,7 +105,9 @@ def main(folder, rounds, seed):
                     refused += 1
         table = stoker.open({"x": X, "runs": [[n] * n for n in range(12)]})
         table.cache(disk=True)[0]
-        victim = rng.choice([p for p in cache.entries()[0].path.iterdir() if p.stat().st_size])
+        victim = rng.choice(
+            [p for p in cache_folder.entries()[0].path.iterdir() if p.stat().st_size]
+        )
         victim.write_bytes(damaged(victim.read_bytes(), rng))
         found = table.cache(disk=True)[:]
         assert (found["x"] == X).all() and found["runs"][11].tolist() == [11] * 11

@@ -24,7 +24,7 @@ from support import counting, ids, numbers, run_script, same, stoker_threads, wr
 import stoker
 from stoker.batch import buffers, transport
 from stoker.runtime import budget, machine, settings
-from stoker.storage import cache, page_cache, ranges
+from stoker.storage import cache_folder, page_cache, ranges
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and signals")
 X = numbers(4000, 512)
@@ -95,7 +95,7 @@ def test_a_full_disk(tmp_path):
     assert (
         len(errors) == 2 and all("Make room" in error for error in errors) and total == "999900.0"
     )
-    assert len(cache.entries()) == 1
+    assert len(cache_folder.entries()) == 1
 
 
 @linux

@@ -13,7 +13,7 @@ from support import counting, run_script
 
 import stoker
 from stoker.runtime import launchers, machine, settings
-from stoker.storage import cache
+from stoker.storage import cache_folder
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="imitates other systems on Linux")
 
@@ -86,8 +86,8 @@ def test_a_file_system_without_flock(tmp_path, monkeypatch, number):
 
     monkeypatch.setattr("fcntl.flock", refuse)
     assert [counting(3).cache(disk=True)[2]["i"] for _ in range(2)] == [2, 2]
-    [entry] = cache.entries()
-    assert cache.remove(entry) and not cache.entries()
+    [entry] = cache_folder.entries()
+    assert cache_folder.remove(entry) and not cache_folder.entries()
 
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = [7]
@@ -113,9 +113,9 @@ def test_no_mapped_cache_file_has_to_be_deleted(tmp_path, monkeypatch):
 
     held = table()
     assert held[0]["data"][0] == table()[0]["data"][0] == held[0]["data"][0] == 1
-    assert not cache.remove(cache.entries()[0])
+    assert not cache_folder.remove(cache_folder.entries()[0])
     del held
     gc.collect()
     assert table()[0]["data"][0] == 1
     gc.collect()
-    assert cache.remove(cache.entries()[0])
+    assert cache_folder.remove(cache_folder.entries()[0])

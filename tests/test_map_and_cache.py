@@ -10,7 +10,7 @@ from support import Counted, counting, ids, numbers, run_script, same
 
 import stoker
 from stoker.runtime import settings
-from stoker.storage import cache
+from stoker.storage import cache_folder
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "worker_method": "thread"}]
 
@@ -139,7 +139,7 @@ def test_a_cache_gives_the_same_rows(disk, memory):
     cached = table.cache(disk=disk)
     for row in (299, 0, 4):
         same(cached[row], table[row])
-    assert cached["_index"][7] == 7 and bool(cache.entries()) == disk
+    assert cached["_index"][7] == 7 and bool(cache_folder.entries()) == disk
 
 
 @pytest.mark.parametrize("options", WORKERS)
@@ -164,8 +164,8 @@ def test_a_disk_cache_is_kept_until_its_source_or_its_function_changes(tmp_path)
     np.save(path := tmp_path / "a.npy", np.arange(4))
     source = "K = 2\ndef g(x): return np.add(x, K)\nf = lambda row: {'data': g(row['data']) * 1}"
     assert cached_sum(path, source) == 14
-    [first] = cache.entries()
-    assert cached_sum(path, source) == 14 and cache.entries() == [first]
+    [first] = cache_folder.entries()
+    assert cached_sum(path, source) == 14 and cache_folder.entries() == [first]
     for old, new, total in [("K = 2", "K = 3", 18), ("add", "multiply", 12), ("* 1", "* 2", 28)]:
         assert cached_sum(path, source.replace(old, new)) == total
     times = path.stat()
@@ -190,7 +190,7 @@ def test_it_does_not_guess_about_a_function_that_reads_elsewhere(tmp_path, caplo
 @pytest.mark.parametrize("name", ["0.bin", "entry.json"])
 def test_a_damaged_cache_is_rebuilt(damage, name):
     counting(50).cache(disk=True)[0]
-    path = cache.entries()[0].path / name
+    path = cache_folder.entries()[0].path / name
     path.write_bytes(damage(path.read_bytes()))
     assert counting(50).cache(disk=True)["i"][:].tolist() == list(range(50))
 
@@ -208,7 +208,7 @@ BUILD = """
 
 def test_after_a_kill_two_processes_build_one_cache(tmp_path):
     assert run_script(tmp_path, BUILD, "die", check=False).stdout == "built\n"
-    assert [entry.about for entry in cache.entries()] == ["unfinished or damaged"]
+    assert [entry.about for entry in cache_folder.entries()] == ["unfinished or damaged"]
     outputs = []
 
     def run(name):

@@ -13,7 +13,7 @@ from PIL import Image
 from support import run_script, write_h5
 
 import stoker
-from stoker.storage import cache
+from stoker.storage import cache_folder
 
 IMPORTS = """
 import collections, dataclasses, enum, functools, json, linecache, math, operator, pathlib, re
@@ -82,7 +82,7 @@ def rows_with(folder, helper, factor, disk=True):
 def test_a_changed_helper_gives_new_rows(tmp_path, caplog, name):
     for factor in (2, 3, 2):
         assert rows_with(tmp_path, (SEEN | UNSEEN)[name], factor) == [factor] * 2
-    assert len(cache.entries()) == (2 if name in SEEN else 0)
+    assert len(cache_folder.entries()) == (2 if name in SEEN else 0)
     assert ("pass a label" in caplog.text) == (name in UNSEEN)
 
 
@@ -107,7 +107,7 @@ def test_a_key_is_the_same_in_another_process(tmp_path):
     run_script(
         tmp_path, "import scipy.signal\n" + textwrap.dedent(code), env={"PYTHONHASHSEED": "2"}
     )
-    assert len(cache.entries()) == 1
+    assert len(cache_folder.entries()) == 1
 
 
 WRITERS = {

@@ -19,7 +19,7 @@ from support import ids, same
 import stoker
 from stoker.codecs import compression
 from stoker.formats.text import records
-from stoker.storage import cache
+from stoker.storage import cache_folder
 
 CODECS = {
     "": bytes,
@@ -172,7 +172,7 @@ def test_what_first_shows_far_into_a_file(tmp_path, memory, caplog):
         table = stoker.open(path)
         same(table[[3000, 1]]["x"], np.array([0.5, 1]))
         same(table[[3000, 1]]["late"], np.array([7, math.nan]))
-    assert len(cache.entries()) == 1
+    assert len(cache_folder.entries()) == 1
     with pytest.raises(stoker.DataError, match="line 3001, field 'late'.*fields="):
         list(stoker.stream(path))
     assert ids(stoker.DataLoader(stoker.stream(path, ["x"]), 64), "x")[-2:] == [2999, 0.5]

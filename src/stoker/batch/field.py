@@ -1,14 +1,14 @@
 """What is known of a field before any of its rows is read."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
 from stoker.arrays import DType
 
-_GUESS = 64  # for the length of a ragged axis, and for the bytes of a Python object
+_GUESS = 64  # a ragged axis, or the bytes of an object, in a field of which no row was measured
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Field:
     guessed: bool = field(default=False, compare=False)  # the shape is that of one row of many
     optional: bool = field(default=False, compare=False)  # text that may be None
     stacked: bool = field(default=False, compare=False)  # a batch has one size, even on a None axis
+    measured: int = field(default=0, compare=False)  # the mean bytes of a row, where rows differ
 
     def __repr__(self) -> str:
         name = self.kind if self.dtype.hasobject and self.kind != "array" else str(self.dtype)
@@ -31,9 +32,15 @@ class Field:
     def ragged(self) -> bool:
         return None in self.shape
 
+    def sized(self, size: float, rows: int = 1) -> "Field":
+        """The same field, with the knowledge that so many of its rows take `size` bytes."""
+        return replace(self, measured=math.ceil(size / max(rows, 1)))
+
     @property
     def size(self) -> int:
-        """The bytes of one row, guessed if rows differ."""
+        """The bytes of one row, or their mean if rows differ."""
+        if self.measured and (self.ragged or self.dtype.hasobject):
+            return self.measured
         item = _GUESS if self.dtype.hasobject else self.dtype.itemsize
         return item * math.prod(_GUESS if size is None else size for size in self.shape)
 
@@ -42,11 +49,36 @@ INDEX = Field(np.dtype(np.int64))
 TEXT = Field(np.dtype(object), (), "text")
 
 
-def common_type(first: DType, second: DType) -> DType | None:
-    """The native type that holds both, if they differ at most in byte order or width of text."""
-    if first.kind == second.kind and first.kind in "SU":
+def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
+    """The field that holds the rows of both, or None. An axis on which they differ is ragged.
+
+    Types may differ in byte order, padding and width of text. With `widen`, different numbers
+    become NumPy's common type. That can round ints above 2**53, which the caller must rule out.
+    """
+    dtype = _common_type(first.dtype, second.dtype, widen)
+    kinds = {first.kind, second.kind}
+    if dtype is None or len(first.shape) != len(second.shape):
+        return None
+    if len(kinds) > 1 and kinds != {"image", "array"}:
+        return None
+    return Field(
+        dtype,
+        shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)),
+        kind=first.kind if len(kinds) == 1 else "array",
+        guessed=first.guessed or second.guessed,
+        optional=first.optional or second.optional,
+        stacked=first.stacked or second.stacked,
+        measured=max(first.size, second.size),
+    )
+
+
+def _common_type(first: DType, second: DType, widen: bool) -> DType | None:
+    if first == second and first.isnative:
+        return first
+    kinds = {first.kind, second.kind}
+    if kinds in ({"S"}, {"U"}) or (widen and kinds <= set("biuf")):
         return np.promote_types(first, second)
     first, second = first.newbyteorder("="), second.newbyteorder("=")
-    if first.names and first.names == second.names:  # padding may differ too
+    if first.names and first.names == second.names:
         return first if all(first[name] == second[name] for name in first.names) else None
     return first if first == second else None

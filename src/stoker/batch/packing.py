@@ -15,10 +15,9 @@ from stoker.batch.values import Blobs, Ragged, Text, Values, as_array, objects, 
 from stoker.errors import DataError
 from stoker.storage.cache import NewSpool
 
-_PLAIN = {
-    "numpy": ("dtype", "ndarray", "_reconstruct", "scalar", "_frombuffer"),
-    "builtins": ("str", "bytes"),
-}
+# What NumPy pickles arrays and scalars with, under its module and its name.
+_REBUILDERS = (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
+_PLAIN = {(x.__module__, x.__name__): x for x in (np.dtype, np.ndarray, str, bytes, *_REBUILDERS)}  # type: ignore[union-attr]
 
 
 class Packer:
@@ -30,7 +29,7 @@ class Packer:
 
     def __init__(self, name: str, field: Field, new_spool: NewSpool, trusted: bool) -> None:
         self._name, self._field, self._trusted = name, field, trusted
-        self._data, self._sizes, self._inner_sizes = new_spool(), new_spool(), new_spool()
+        self._data, self._sizes, self._inner_sizes = new_spool(bulk=True), new_spool(), new_spool()
         self.form = ""
 
     def add(self, values: Values) -> None:
@@ -134,11 +133,11 @@ def _unpack_arrays(flat: Array, sizes: Ints, field: Field, length: int) -> Unpac
 
 
 class _PlainData(pickle.Unpickler):
-    """A cache on disk is a data file like any other: nothing in it may run."""
+    """A cache on disk is a data file like any other: nothing in it may run or be imported."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if name in _PLAIN.get(module.partition(".")[0], ()):
-            return super().find_class(module, name)
+        if (module, name) in _PLAIN:
+            return _PLAIN[module, name]
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 

@@ -8,9 +8,9 @@ import torch
 
 from stoker.arrays import Array, casts_exactly, offsets_of
 from stoker.batch import buffers
-from stoker.batch.field import Field
+from stoker.batch.field import Field, unify
 from stoker.batch.tensors import from_tensor
-from stoker.batch.values import Batch, Blobs, Ragged, Text, Values, as_ragged, objects
+from stoker.batch.values import Batch, Blobs, Ragged, Text, Values, as_ragged, objects, size_of
 
 _OBJECT = np.dtype(object)
 
@@ -71,10 +71,12 @@ def _array(item: Any) -> Array:
 
 def _arrays(arrays: list[Array]) -> Values:
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
-    if len(dtypes) > 1 and not all(dtype.kind in "biuf" for dtype in dtypes):
-        if {dtype.kind for dtype in dtypes} not in ({"U"}, {"S"}):
+    dtype = next(iter(dtypes))
+    for other in dtypes - {dtype}:
+        if (common := unify(Field(dtype), Field(other), widen=True)) is None:
             return objects(arrays)
-    dtype = np.result_type(*dtypes)
+        dtype = common.dtype
+    dtype = np.result_type(dtype)  # in native byte order
     odd = (array for array in arrays if array.dtype != dtype and array.dtype.kind in "iu")
     if len(dtypes) > 1 and not all(casts_exactly(array, dtype) for array in odd):
         return objects(arrays)
@@ -86,10 +88,17 @@ def _arrays(arrays: list[Array]) -> Values:
 
 def field_of(values: Values) -> Field:
     """What some rows show of their field."""
+    field = type_of(values)
+    varies = field.ragged or field.dtype.hasobject
+    return field.sized(size_of(values), len(values)) if varies else field
+
+
+def type_of(values: Values) -> Field:
+    """The same without measuring them."""
     if isinstance(values, Blobs):
         return Field(_OBJECT, (), "text" if isinstance(values, Text) else "bytes")
     if isinstance(values, Ragged):
-        inner = field_of(values.values)
+        inner = type_of(values.values)
         return Field(inner.dtype, (None, *inner.shape), inner.kind)
     if values.dtype != object:
         return Field(values.dtype, values.shape[1:])

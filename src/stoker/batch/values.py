@@ -1,6 +1,7 @@
 """A batch, and the forms that the values of one field take in it. Rows are on axis 0 of each."""
 
 import copy
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from stoker import kernels
 from stoker.arrays import Array, DType, Ints, address, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.field import Field
+
+_SAMPLE = 64  # nested objects that are measured, of any number
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,12 +201,21 @@ def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
 
 
 def size_of(values: Values) -> int:
-    """Bytes, with a guess for Python objects that do not know theirs."""
+    """The bytes that the values hold. Nested objects are slow to walk, so a sample is taken."""
     if isinstance(values, Ragged):
         return size_of(values.values) + values.offsets.nbytes
-    if values.dtype == object:
-        sizes = (
-            len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 64) for v in values.flat
-        )
-        return sum(sizes) + values.nbytes
-    return values.nbytes
+    if values.dtype != object or not values.size:
+        return values.nbytes
+    items = values.ravel()
+    nested = any(type(item) in (dict, list) for item in items[:: len(items) // 8 + 1])
+    sample = items[:: len(items) // _SAMPLE + 1] if nested else items
+    return values.nbytes + sum(map(size_of_object, sample)) * len(items) // len(sample)
+
+
+def size_of_object(item: Any, depth: int = 8) -> int:
+    """With Python's own overhead, which for small strings and numbers is most of it."""
+    size: int = sys.getsizeof(item)
+    if type(item) in (dict, list, tuple) and depth:
+        parts = item.values() if type(item) is dict else item
+        return size + sum(size_of_object(part, depth - 1) for part in parts)
+    return max(size, nbytes) if type(nbytes := getattr(item, "nbytes", 0)) is int else size

@@ -4,13 +4,13 @@ from argparse import Namespace
 
 from stoker.cli.outcome import Outcome
 from stoker.runtime import settings
-from stoker.storage import cache
+from stoker.storage import cache_folder
 
 
 def run(options: Namespace) -> Outcome:
-    entries = cache.entries()
+    entries = cache_folder.entries()
     if options.clear or options.action == "clear":
-        shown = [entry for entry in entries if cache.remove(entry)]
+        shown = [entry for entry in entries if cache_folder.remove(entry)]
         verb, key = "Removed", "removed"
     else:
         shown = entries

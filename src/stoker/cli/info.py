@@ -121,7 +121,7 @@ def _npz_arrays(path: str) -> dict[str, Any]:
     from stoker.formats.options import Options
 
     return {
-        name: _about(layout, "compressed" if hasattr(layout, "unpack") else "uncompressed")
+        name: _about(layout, "compressed" if hasattr(layout, "inflate") else "uncompressed")
         for name, layout in npz.parse(path, Options())[0].layouts.items()
     }
 

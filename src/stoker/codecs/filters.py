@@ -33,6 +33,10 @@ class ChunkFilter:
     name: str
     width: int = 1
 
+    @property
+    def is_codec(self) -> bool:
+        return self.name in _SYMBOLS
+
     def undo(self, sources: Ints, sizes: Ints, room: int) -> tuple[Ints, Ints, Array | None]:
         """The addresses and sizes of the results (-1 for a bad block), and their memory."""
         sizes = sizes.copy()

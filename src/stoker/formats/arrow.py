@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stoker.arrays import DType, ints
-from stoker.batch.field import Field
+from stoker.batch.field import Field, unify
 from stoker.batch.values import Blobs, Ragged, Text, Values, objects
 
 _OBJECT = np.dtype(object)
 _EXACT = 2**53  # floats hold every int up to this
+_MOST_AXES = 60  # NumPy has 64, and a batch and a window add theirs
 _LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 _SCALAR_TESTS = (
     pa.types.is_floating,
@@ -40,7 +41,7 @@ class ColumnType:
     def field(self, ragged: bool = False) -> Field:
         dtype, shape = self.dtype, self.shape
         if dtype is None:
-            if not shape or self.missing:
+            if not shape or self.missing or len(shape) > _MOST_AXES:
                 return ANYTHING.field()
             return Field(np.dtype(float), (None, *shape[1:]))
         if self.missing and dtype.kind in "biu":
@@ -50,7 +51,11 @@ class ColumnType:
         if shape and (ragged or dtype.hasobject or not shape[0]):
             shape = (None, *shape[1:])
         most_axes = 0 if self.kind == "object" else 1  # that text or objects can have
-        if None in shape[1:] or (dtype.hasobject and len(shape) > most_axes):
+        if (
+            None in shape[1:]
+            or len(shape) > _MOST_AXES
+            or (dtype.hasobject and len(shape) > most_axes)
+        ):
             return ANYTHING.field()
         return Field(dtype, shape, self.kind, optional=self.missing and dtype.hasobject)
 
@@ -92,12 +97,15 @@ def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -
     if len(first.shape) != len(second.shape) and not shallow:
         return clash
     dtype, big = first.dtype, first.big or second.big
-    typed = dtype is not None and second.dtype is not None
-    if typed and (dtype, first.kind) != (second.dtype, second.kind):
-        kinds = {seen.dtype.kind for seen in (first, second) if seen.dtype is not None}
-        if np.dtype(float) not in (dtype, second.dtype) or not kinds <= set("iuf") or big:
+    if dtype is not None and second.dtype is not None:
+        # Only float64 takes in other numbers, and only those that it holds exactly.
+        exact = float in (dtype, second.dtype) and not big and bool not in (dtype, second.dtype)
+        common = unify(
+            Field(dtype, kind=first.kind), Field(second.dtype, kind=second.kind), widen=exact
+        )
+        if common is None:
             return clash
-        dtype = np.dtype(float)
+        dtype = common.dtype
     sizes = zip_longest(first.shape, second.shape, fillvalue=-1)
     shape = tuple(a if b in (a, -1) else None for a, b in sizes)
     return ColumnType(dtype, shape, first.kind, first.missing or second.missing, big)

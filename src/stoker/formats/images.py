@@ -1,7 +1,9 @@
 """A file for each image, with labels from class folders."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
@@ -53,6 +55,8 @@ class Images(Source):
         self._cold = ColdDetector(paths[0] if len(paths) else "", cold=False)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         image = Field(IMAGE.dtype, IMAGE.shape, "image") if ragged else IMAGE
+        with suppress(DataError, IndexError):  # a bad file fails when it is read
+            image = image.sized(3 * math.prod(self._decoded(0, image_size)))
         self.fields = {name: image if name == "image" else INDEX for name in names}
 
     def explain(self, name: str) -> str:

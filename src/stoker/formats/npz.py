@@ -2,12 +2,11 @@
 
 import math
 import zipfile
+from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
-
-from stoker.arrays import Array, slices
-from stoker.formats import zips
+from stoker.arrays import slices
+from stoker.formats import limits, zips
 from stoker.formats.npy import Header, read_header
 from stoker.formats.options import Options, open_arrays
 from stoker.runtime.threads import check_stopped
@@ -15,7 +14,6 @@ from stoker.sources.arrays import Part
 from stoker.sources.layouts import Compressed, InFile, Layout, in_file
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
-from stoker.storage import scratch
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -36,10 +34,10 @@ def parse(path: str, options: Options) -> list[Part]:
         for name, info in picked.items():
             with archive.open(info) as member:
                 header = read_header(member, path, name)
-            _check_size(info, header)
+            _check_size(info, header, path, name)
             if info.compress_type:
-                unpack = partial(_unpack, file, info.filename, header)
-                layouts[name] = Compressed(header.dtype, header.shape, unpack, file)
+                pieces = partial(_inflate, file, info.filename, header)
+                layouts[name] = Compressed(header.dtype, header.shape, header.fortran, pieces, file)
             else:
                 at = starts[info] + header.size
                 layouts[name] = in_file(file, at, header.dtype, header.shape, header.fortran)
@@ -54,22 +52,24 @@ def parse(path: str, options: Options) -> list[Part]:
     return [Part(path, layouts, constants=scalars, structure=structure)]
 
 
-def _check_size(info: zipfile.ZipInfo, header: Header) -> None:
+def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> None:
     size, room = header.size + math.prod(header.shape) * header.dtype.itemsize, info.file_size
     if info.compress_type == zipfile.ZIP_DEFLATED:
         room = min(room, _BEST_RATIO * (info.compress_size + 1))
     if size > room:
         raise ValueError(f"{info.filename} claims {size:,} bytes, more than it can hold")
+    if info.compress_type != zipfile.ZIP_DEFLATED:  # bzip2 and LZMA have no such bound
+        limits.check_inflation(size, info.compress_size, path, name)
 
 
-def _unpack(file: File, name: str, header: Header) -> Array:
+def _inflate(file: File, name: str, header: Header) -> Iterator[bytes]:
     file.check()
     size = math.prod(header.shape) * header.dtype.itemsize
-    data = scratch.anywhere(size, f"{name} of {file.path}, decompressed,")
     with zips.opened(file) as (archive, _), archive.open(name) as member:
         member.read(header.size)
         for part in slices(size, 1 << 22):
             check_stopped()
-            data[part] = np.frombuffer(member.read(part.stop - part.start), np.uint8)
+            if len(piece := member.read(part.stop - part.start)) < part.stop - part.start:
+                raise EOFError(f"{name} ends early")
+            yield piece
         member.read(1)  # the checksum is tested at the end
-    return np.ndarray(header.shape, header.dtype, data, order="F" if header.fortran else "C")

@@ -11,7 +11,7 @@ import torch
 
 from stoker.batch import generators
 from stoker.batch.rows import field_of, from_rows
-from stoker.batch.values import Batch, objects, size_of
+from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
@@ -53,8 +53,11 @@ def _groups(reader: RecordReader, path: str) -> Iterator[list[_Record]]:
     """The rows of each block. The size of its first row decides how many there are."""
     records = map(_own, reader(path))
     for first in records:
-        values = objects(first.values())
-        size = size_of(values) - values.nbytes  # without the pointers
+        # Ranks that share a file split it by blocks, so saved states depend on these sizes.
+        size = sum(
+            len(v) if isinstance(v, str | bytes) else getattr(v, "nbytes", 64)
+            for v in first.values()
+        )
         yield [first, *islice(records, min(_BYTES // max(size, 1), _ROWS - 1))]
 
 

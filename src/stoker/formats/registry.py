@@ -39,7 +39,7 @@ _ALL = [
     Format("tar", "tar", ".tar .tgz"),
     Format("jsonl", "text.jsonl", ".jsonl .ndjson .json", keywords=_TEXT),
     Format("csv", "text.csv", ".csv .tsv", keywords=_CSV),
-    Format("parquet", "parquet", ".parquet .pq", (b"PAR1",)),
+    Format("parquet", "parquet.table", ".parquet .pq", (b"PAR1",)),
 ]
 FORMATS = {form.name: form for form in _ALL}
 _ALIASES = {"h5": "hdf5", "json": "jsonl", "tsv": "csv", "pth": "pt", "images": "image"}

@@ -59,6 +59,7 @@ class Shards(Source):
         for name, places in self._places.items():
             triples = ints(found[name]).reshape(-1, 3)
             places[triples[:, 0]] = triples[:, 1:]
+            self.fields[name] = _BYTES.sized(triples[:, 2].sum(), len(triples))
         self.fields["_stem"] = TEXT
 
     def explain(self, name: str) -> str:
@@ -123,11 +124,12 @@ def _twice(path: str) -> str:
 
 
 def open_stream(paths: Paths, options: Options) -> StreamSource:
-    names = list(options.fields or ())
-    if not names:
-        first = next((row for path in paths for row in _rows(path)), {})
-        names = options.pick([name for name in first if name != "_stem"], paths[0])
-    return StreamSource(dict.fromkeys(names, _BYTES), partial(_blocks, names, bool(options.fields)))
+    first = next((row for path in paths for row in _rows(path)), {})
+    names = list(
+        options.fields or options.pick([name for name in first if name != "_stem"], paths[0])
+    )
+    fields = {name: _BYTES.sized(len(first.get(name, b""))) for name in names}
+    return StreamSource(fields, partial(_blocks, names, bool(options.fields)))
 
 
 def _rows(path: str) -> Iterator[_TarSample]:

@@ -58,6 +58,8 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[T
         try:
             kind, length = _kind_and_length(header)
             if kind in _EXTENSIONS:
+                if length > _LONGEST_HEADER:
+                    raise damaged("damaged, or has a header beyond the limit of 1 MiB,")
                 data = read(_padded(length))[:length]
                 at += BLOCK + _padded(length)
                 extra |= _extension(kind, data)
@@ -87,8 +89,6 @@ def _padded(length: int) -> int:
 def _kind_and_length(header: bytes) -> tuple[bytes, int]:
     kind, length, checksum = header[156:157], _number(header[124:136]), header[148:156]
     if _number(checksum) != sum(header) - sum(checksum) + 8 * ord(" "):
-        raise ValueError
-    if kind in _EXTENSIONS and length > _LONGEST_HEADER:
         raise ValueError
     return kind, length
 

@@ -6,6 +6,7 @@ from stoker.arrays import Array, Ints
 from stoker.kernels.native import inline, kernel
 
 _TAB, _LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH = 9, 10, 13, 32, 34, 44, 92
+_COLON = 58
 _OPEN, _CLOSE = 0x7B, 0x7D  # braces, and brackets too once bit 5 is set
 
 
@@ -87,6 +88,24 @@ def nesting(text: Array, starts: Ints, ends: Ints, limit: int) -> int:
                 if depth > limit:
                     return i
     return -1
+
+
+@kernel
+def count_keys(text: Array, seen: Array) -> tuple[int, int]:
+    """About how many keys JSON text has, and how many differ. `seen` is a zeroed hash set."""
+    keys = distinct = 0
+    for colon in range(1, len(text)):
+        if text[np.uint64(colon)] != _COLON:
+            continue
+        at, code = colon - 1, 0
+        while at > 0 and text[at] == _SPACE:
+            at -= 1
+        if text[at] == _QUOTE:
+            while (at := at - 1) >= 0 and text[at] != _QUOTE:
+                code = code * 31 + text[at] & 0xFFFFFFFF
+            keys, distinct = keys + 1, distinct + (not seen[code % len(seen)])
+            seen[code % len(seen)] = True
+    return keys, distinct
 
 
 @kernel

@@ -18,7 +18,7 @@ from stoker.runtime.threads import Task, ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps.cache import Cache
 from stoker.steps.plan import Plan, Route
-from stoker.steps.step import Request, Step
+from stoker.steps.step import Request, Step, bytes_per_row
 from stoker.steps.stored import without_data
 
 _RUN = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
@@ -218,5 +218,4 @@ def _finish(recipe: Recipe, handover: _Handover | None) -> Any:
 
 
 def _row_size(recipe: Recipe) -> int:
-    fields = recipe.step.schema.fields
-    return sum(fields[name].size for name in recipe.wanted) + _ROW_OVERHEAD
+    return bytes_per_row(recipe.step, recipe.wanted) + _ROW_OVERHEAD

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +25,7 @@ from stoker.steps.stored import Stored
 
 _SHARE = 0.8  # of the free budget. The rest is for the batches in flight.
 _OVERHEAD = 64  # bytes of bookkeeping for each row
+_PLAN = 2000  # bytes of Python objects for a job, and for each step of its plan
 
 # "runs" reads the rows of many jobs at once. "blocks" keeps the chunks that a block shuffle is in.
 Staging = Literal["runs", "blocks"]
@@ -71,7 +72,7 @@ def stage(
         run, size = list[Staged](), 0
         for item in chain([first], planned):
             run.append(item)
-            own = sum(map(_size, _leaves(item)))
+            own = _size(item)
             size += own
             if size + own > limit:  # another like it would not fit
                 _tell(sum(map(_waste, leaves)), limit, warned)
@@ -93,13 +94,19 @@ def _planned(recipe: Recipe, job: Any) -> Any:
         return Staged(job)
 
 
-def _size(leaf: Plan) -> int:
-    """The bytes that it takes to hold what a leaf reads."""
-    row = _OVERHEAD
-    for name, box in leaf.request.wanted.items():
-        whole = leaf.step.schema.fields[name]
-        row += replace(whole, shape=box.shape(whole.shape)).size * (box.span or 1)
-    return len(leaf.request.rows) * row
+def _size(item: Any) -> int:
+    """The bytes that it takes to hold a job's plan, and what its wasteful leaves read."""
+    if not isinstance(item, Staged) or item.plan is None:
+        return _PLAN
+    size = _PLAN * (1 + sum(1 for _ in item.plan.walk()))
+    for leaf in _leaves(item):
+        assert isinstance(leaf.step, Stored)
+        row = _OVERHEAD
+        for name, box in leaf.request.wanted.items():
+            whole = leaf.step.schema.fields[name]
+            row += replace(whole, shape=box.shape(whole.shape)).size * (box.span or 1)
+        size += len(leaf.request.rows) * row * leaf.step.source.copies
+    return size
 
 
 class _HeldRows:
@@ -109,9 +116,9 @@ class _HeldRows:
         self.batch, self.size = batch, sum(map(size_of, batch.values()))
         budget.hold(self, self.size)
 
-    def rows(self, start: int, stop: int) -> Batch:
+    def take(self, rows: Ints) -> Batch:
         """A copy, so that holding a batch does not keep the whole run alive."""
-        return {name: take(values, np.arange(start, stop)) for name, values in self.batch.items()}
+        return {name: take(values, rows) for name, values in self.batch.items()}
 
 
 def _read_together(run: list[Staged]) -> None:
@@ -126,10 +133,13 @@ def _read_together(run: list[Staged]) -> None:
             alike[leaf.step, boxes].append((item, leaf))
     for (step, _), pairs in alike.items():
         requests = [leaf.request for _, leaf in pairs]
-        held = _HeldRows(read(step, _joined(requests)))
+        # In stored order, the parts that a source decodes need only be joined, and not sorted too.
+        order = np.argsort((joined := _joined(requests)).rows, kind="stable")
+        held, places = _HeldRows(read(step, joined.part(order))), np.empty_like(order)
+        places[order] = np.arange(len(order))
         bounds = offsets_of([len(request.rows) for request in requests]).tolist()
-        for number, (item, leaf) in enumerate(pairs):
-            item.fills.append((leaf, partial(held.rows, *bounds[number : number + 2])))
+        for (item, leaf), (start, stop) in zip(pairs, pairwise(bounds), strict=True):
+            item.fills.append((leaf, partial(held.take, places[start:stop])))
 
 
 def _joined(requests: list[Request]) -> Request:

@@ -17,6 +17,7 @@ from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.read_ahead import Staging
 from stoker.loader.workers import attempt
 from stoker.order.schedules import IndexBatches, Schedule
+from stoker.runtime import budget
 from stoker.steps.stored import Stored
 
 
@@ -38,7 +39,7 @@ class TableEpoch:
         engine.fill_caches(recipe.step)
         if self.schedule.far:
             sources = [step.source for step in recipe.step.walk() if isinstance(step, Stored)]
-            wasteful = any(source.wasted(name) for source in sources for name in source.fields)
+            wasteful = not budget.fits(sum(source.room_to_keep() for source in sources))
             staging: Staging | None = None
             if wasteful:
                 staging = "blocks" if self.by_block else "runs"

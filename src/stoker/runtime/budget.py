@@ -1,41 +1,71 @@
-"""The one memory budget that caches and read-ahead share."""
+"""The one memory budget that caches and read-ahead share, counted in bytes that are really held."""
 
-import itertools
+import os
+import threading
 import weakref
+from collections import deque
 
 from stoker.runtime import settings
 
 _CACHE_SHARE = 0.875  # the rest is always there for read-ahead
 
-# Single operations on a dict are atomic, so finalizers and forks need no lock here.
-_held: dict[int, int] = {}
-_tickets = itertools.count()
+_lock = threading.Lock()
+_held = 0
+# Bytes that have been given back. A finalizer can run while its own thread holds the lock, so it
+# must not take it. It appends here, which is atomic.
+_released: deque[int] = deque()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()  # a fork may have copied it while another thread held it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+
+
+class Reservation:
+    """Bytes of the budget that a cache holds. They go back when this object dies."""
+
+    def __init__(self) -> None:
+        self.size, self._release = 0, _released.append  # the module may be gone at exit
+
+    def __del__(self) -> None:
+        self._release(self.size)
+
+    def grow(self, size: int) -> bool:
+        """Takes `size` more bytes if they fit. This is the one rule by which anything is kept."""
+        global _held
+        with _lock:
+            fitting = size <= 0 or _settle() + size <= settings.memory() * _CACHE_SHARE
+            if fitting:
+                _held += size
+                self.size += size
+        return fitting
 
 
 def free() -> int:
-    return max(settings.memory() - sum(_held.copy().values()), 0)
-
-
-def hold(owner: object, size: int) -> None:
-    """Count `size` bytes as used for as long as `owner` lives."""
-    ticket = next(_tickets)
-    _held[ticket] = size
-    weakref.finalize(owner, _held.pop, ticket).atexit = False
-
-
-def admit(owner: object, size: int) -> bool:
-    """Hold `size` bytes for a cache if they fit."""
-    ticket = next(_tickets)
-    _held[ticket] = size  # first, so that two threads cannot both be given the last room
-    try:
-        fits = sum(_held.copy().values()) <= settings.memory() * _CACHE_SHARE
-        if fits:
-            hold(owner, size)
-        return fits
-    finally:
-        del _held[ticket]
+    with _lock:
+        return max(settings.memory() - _settle(), 0)
 
 
 def fits(size: int) -> bool:
-    """Whether `admit` would agree now."""
-    return size <= free() - settings.memory() * (1 - _CACHE_SHARE)
+    """Whether `Reservation.grow` would agree now."""
+    return size <= 0 or size <= free() - settings.memory() * (1 - _CACHE_SHARE)
+
+
+def hold(owner: object, size: int) -> None:
+    """Counts read-ahead, whether it fits or not, for as long as `owner` lives."""
+    global _held
+    with _lock:
+        _held += size
+    weakref.finalize(owner, _released.append, size).atexit = False
+
+
+def _settle() -> int:
+    """The bytes that are held. The caller has the lock."""
+    global _held
+    while _released:
+        _held -= _released.popleft()
+    return _held

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from stoker.errors import printable
+
 DELAY = 1.0
 
 
@@ -20,6 +22,8 @@ def progress(title: str | None, total: int | None) -> Iterator[Callable[[int], o
         yield lambda count: None
         return
     form = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}" if total else "{desc} {elapsed}"
-    bar = _Bar(desc=title, total=total, delay=DELAY, leave=False, bar_format=form, miniters=1)
+    bar = _Bar(
+        desc=printable(title), total=total, delay=DELAY, leave=False, bar_format=form, miniters=1
+    )
     with bar:
         yield bar.update

@@ -14,6 +14,7 @@ def configure(
     memory: int | str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     mmap: bool | None = None,
+    disk: int | str | None = None,
 ) -> None:
     """Change settings for this process and those that it starts. `None` leaves one as it is.
 
@@ -22,10 +23,13 @@ def configure(
         cache_dir: The folder for what Stoker keeps on disk.
         mmap: `False` reads every file with system calls. That is slower, but survives a file that
             is truncated in the middle of a read.
+        disk: The cap on the cache folder, in the same form as `memory`.
     """
     # The environment holds the settings, so that spawned workers have them too.
     if memory is not None:
         os.environ["STOKER_MEMORY"] = str(_parse_size(str(memory), "memory"))
+    if disk is not None:
+        os.environ["STOKER_DISK"] = str(_parse_size(str(disk), "disk"))
     if cache_dir is not None:
         os.environ["STOKER_CACHE_DIR"] = os.path.abspath(os.path.expanduser(cache_dir))
     if mmap is not None:
@@ -37,6 +41,12 @@ def memory() -> int:
     if text:
         return _parse_size(text, "STOKER_MEMORY")
     return _default_memory() // local_ranks()  # a script may start its ranks after opening a table
+
+
+def disk() -> int | None:
+    """The cap on the cache folder, if the user has set one."""
+    text = os.environ.get("STOKER_DISK")
+    return _parse_size(text, "STOKER_DISK") if text else None
 
 
 def cache_dir() -> Path:

@@ -83,9 +83,16 @@ class Arrays(Source):
         return "; ".join(reader.explain() for reader in self.columns[name].readers)
 
     def wasted(self, name: str) -> int:
-        column = self.columns[name]
-        readers = [reader for reader in column.readers if isinstance(reader, ChunkReader)]
-        return sum(r.size for r in readers if column.axis is not None and r.wastes(column.axis))
+        return sum(reader.size for reader in self._wide_chunks(name) if not reader.keeps())
+
+    def room_to_keep(self) -> int:
+        return sum(reader.lacking() for name in self.columns for reader in self._wide_chunks(name))
+
+    def _wide_chunks(self, name: str) -> list[ChunkReader]:
+        """The readers of a field whose chunks hold several rows."""
+        axis, readers = self.columns[name].axis, self.columns[name].readers
+        chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
+        return [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
         segments, rows = self.segments.locate(rows)

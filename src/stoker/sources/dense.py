@@ -1,5 +1,7 @@
 """One field that is stored as an array in each segment: turns rows and a box into stored boxes."""
 
+import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,9 @@ import numpy as np
 from stoker.arrays import Array, DType, Ints, groups
 from stoker.batch import buffers
 from stoker.batch.box import Box
-from stoker.batch.field import Field, common_type
-from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private
+from stoker.batch.field import Field, unify
+from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private, size_of
+from stoker.errors import DataError
 from stoker.sources.boxes import Boxes, BoxReader
 from stoker.sources.geometry import Geometry, geometry_of
 from stoker.sources.in_chunks import ChunkReader
@@ -19,11 +22,14 @@ from stoker.sources.layouts import (
     InChunks,
     InFile,
     InMemory,
+    InSlices,
     Layout,
     item_of,
     shapes_of,
 )
 from stoker.sources.segments import Segments
+
+_MEASURED = 8  # items of a segment that are read to learn how large objects are
 
 
 class Dense:
@@ -49,6 +55,8 @@ class Dense:
         self._item = item_of(layouts[0])
         dtype = self._item.dtype if self._dtype == object else self._dtype
         self.field = Field(dtype, (*shape, *self._item.shape), self._item.kind)
+        item_size = _item_size(layouts, self._dtype)
+        self.field = self.field.sized(item_size * self.shapes.prod(axis=1).mean())
 
         alike: dict[Any, list[int]] = {}
         for number, layout in enumerate(layouts):
@@ -59,7 +67,7 @@ class Dense:
         self._stored_types = [dtype for _, dtype, _ in alike]
         for kind, numbers in enumerate(alike.values()):
             self._kinds[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
-            self.readers.append(_reader(name, [layouts[number] for number in numbers]))
+            self.readers.append(_reader(name, [layouts[number] for number in numbers], item_size))
 
     def read(self, segments: Ints, rows: Ints, box: Box) -> Values:
         if self._item.shape and (box.axes or box.form == "shape"):  # items are arrays themselves
@@ -147,22 +155,36 @@ def differing_types(expected: Any, found: Any) -> str:
 
 def _shared_type(name: str, layouts: list[Layout], segments: Segments) -> DType:
     first = layouts[0]
-    dtype = first.dtype.newbyteorder("=") if not first.dtype.isnative else first.dtype
+    shared = item_of(first)
     for number, layout in enumerate(layouts):
-        shared = dtype if layout.dtype == dtype else common_type(dtype, layout.dtype)
-        same_items = dtype != object or item_of(layout) == item_of(first)
-        if shared is None or len(layout.shape) != len(first.shape) or not same_items:
+        common = unify(shared, item_of(layout))
+        if common is None or len(layout.shape) != len(first.shape):
             texts = [f"{item_of(each)} of shape {each.shape}" for each in (first, layout)]
             raise segments.error(differing_types(*texts), number, name, None)
-        dtype = shared
-    return dtype
+        shared = common
+    return first.dtype if first.dtype == object else shared.dtype
 
 
-def _reader(name: str, layouts: list[Any]) -> BoxReader:
+def _item_size(layouts: list[Layout], dtype: DType) -> int:
+    """The bytes of an item. Objects are measured in a few segments."""
+    if not dtype.hasobject:
+        return dtype.itemsize
+    sizes = []
+    for layout in layouts[:: len(layouts) // 2 + 1]:
+        count = math.prod(layout.shape)
+        if isinstance(layout, InMemory | InSlices) and count:
+            with suppress(DataError):  # it fails when it is read
+                for place in range(0, count, count // _MEASURED + 1):
+                    index = tuple(slice(at, at + 1) for at in np.unravel_index(place, layout.shape))
+                    sizes.append(size_of(np.asarray(layout.array[index])))
+    return sum(sizes) // len(sizes) if sizes else dtype.itemsize
+
+
+def _reader(name: str, layouts: list[Any], item_size: int) -> BoxReader:
     if isinstance(layouts[0], InFile):
         return FileReader(layouts)
     if isinstance(layouts[0], InMemory | Compressed):
         return MemoryReader(layouts)
     if isinstance(layouts[0], InChunks):
         return ChunkReader(name, layouts)
-    return SliceReader(name, layouts)
+    return SliceReader(name, layouts, item_size)

@@ -1,6 +1,7 @@
 """The reader for chunked arrays: each chunk is decoded once a read, or once for good if all fit."""
 
 import math
+import operator
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,11 +10,12 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, distinct, groups, ints, offsets_of, slices
 from stoker.runtime import budget, settings
-from stoker.runtime.once import Once, WorkClaims
+from stoker.runtime.block_cache import NEVER, BlockCache
+from stoker.runtime.once import WorkClaims
 from stoker.runtime.threads import parallel_map
 from stoker.sources.boxes import Boxes
 from stoker.sources.layouts import InChunks, c_strides, shapes_of
-from stoker.storage import scratch
+from stoker.storage.memory_maps import huge_pages
 
 _LEAST, _MOST = 1 << 20, 1 << 22  # decoded bytes that a thread takes at a time
 _TILE = 64  # steps along axis 0 that neighbouring chunks fill together
@@ -38,20 +40,27 @@ class ChunkReader:
         self._grids = -(-self._shapes // self._chunks)
         self._strides = ints([c_strides(layout.shape, self._item) for layout in layouts])
         self._sizes = [math.prod(layout.shape) * self._item for layout in layouts]
-        self._decoded: Once[_DecodedArrays | None] = Once()
         self.size = sum(self._sizes)
+        # All segments are one block, so that a read from memory is one gather.
+        self._cache = BlockCache[_DecodedArrays](
+            {name: self.size}, operator.attrgetter("memory.nbytes")
+        )
 
     def explain(self) -> str:
         first, size = self._layouts[0], settings.size_text(self.size)
-        kept = f"decoded once and kept ({size})" if self.keeps() else f"not kept ({size} decoded)"
+        keeps = budget.fits(self.lacking())
+        kept = f"decoded once and kept ({size})" if keeps else f"not kept ({size} decoded)"
         return f"chunks of {first.chunk}, {first.how}, {kept}"
 
     def keeps(self) -> bool:
-        return self._room() is not None
+        return self._layouts[0].keep and self._cache.keeps(self._name)
 
-    def wastes(self, axis: int) -> bool:
-        """Whether chunks hold several rows, and are decoded again for each read."""
-        return bool(self._chunks[:, axis].max() > 1) and not self.keeps()
+    def lacking(self) -> int:
+        """The bytes that the budget must still grant for it to keep its chunks."""
+        return self._cache.lacking(self._name) if self._layouts[0].keep else NEVER
+
+    def height(self, axis: int) -> int:
+        return int(self._chunks[:, axis].max())
 
     def cost(self, boxes: Boxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
@@ -78,17 +87,15 @@ class ChunkReader:
         boxes.gather(sources, self._strides)
 
     def _room(self) -> _DecodedArrays | None:
-        if self._decoded.peek() is None and not (self._layouts[0].keep and budget.fits(self.size)):
-            return None
-        return self._decoded.get(self._make_room)
+        return (
+            self._cache.get([self._name], 0, self._make_room)[self._name] if self.keeps() else None
+        )
 
-    def _make_room(self) -> _DecodedArrays | None:
-        memory = scratch.in_memory(self.size)
-        if memory is None:
-            return None
+    def _make_room(self, _: list[str]) -> dict[str, _DecodedArrays]:
+        memory = huge_pages(self.size)
         bases = address(memory) + offsets_of(self._sizes)[:-1]
         claims = [WorkClaims(math.prod(grid)) for grid in self._grids.tolist()]
-        return _DecodedArrays(memory, bases, claims, np.zeros(len(bases), bool))
+        return {self._name: _DecodedArrays(memory, bases, claims, np.zeros(len(bases), bool))}
 
     def _fill(self, decoded: _DecodedArrays, boxes: Boxes) -> None:
         """See that the chunks under the boxes are decoded, by this thread or by others."""

@@ -1,14 +1,17 @@
 """The reader for arrays that only their own library can read, such as strings in HDF5."""
 
 import math
+import operator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, groups, ints, ranges
+from stoker.batch.values import size_of
 from stoker.errors import DataError
-from stoker.runtime import budget
-from stoker.runtime.once import Once, WorkClaims
+from stoker.runtime.block_cache import BlockCache
+from stoker.runtime.once import WorkClaims
 from stoker.runtime.threads import check_stopped
 from stoker.sources.boxes import Boxes
 from stoker.sources.layouts import InSlices, shapes_of
@@ -16,10 +19,18 @@ from stoker.sources.layouts import InSlices, shapes_of
 _BLOCK = 256  # items that are read together when they will be kept
 
 
+class _KeptSegment(NamedTuple):
+    """Room for all its items, which are read a block at a time when they are first needed."""
+
+    items: Array
+    blocks: WorkClaims
+
+
 class SliceReader:
-    def __init__(self, name: str, layouts: list[InSlices]) -> None:
+    def __init__(self, name: str, layouts: list[InSlices], item_size: int) -> None:
         self._name, self._layouts, self._shapes = name, layouts, shapes_of(layouts)
-        self._kept: list[Once[tuple[Array, WorkClaims] | None]] = [Once() for _ in layouts]
+        size = item_size * int(self._shapes.prod(axis=1).sum())
+        self._cache = BlockCache[_KeptSegment]({name: size}, operator.attrgetter("items.nbytes"))
 
     def explain(self) -> str:
         return self._layouts[0].how
@@ -28,11 +39,12 @@ class SliceReader:
         boxes.locate(np.zeros(len(self._layouts), np.int64), self._shapes, self._shapes)
         for number, picks in groups(boxes.segments):
             layout = self._layouts[number]
-            kept = self._kept[number].get(partial(_make_room, layout))
-            if kept is None:
-                self._read_streaks(layout, boxes[picks].sorted())
+            # What is not in a file of its own may change unnoticed.
+            if layout.file is not None and self._cache.keeps(self._name):
+                kept = self._cache.get([self._name], number, partial(_make_room, layout))
+                self._read_kept(layout, boxes[picks], *kept[self._name])
             else:
-                self._read_kept(layout, boxes[picks], *kept)
+                self._read_streaks(layout, boxes[picks].sorted())
 
     def _read_streaks(self, layout: InSlices, boxes: Boxes) -> None:
         """One slice for each streak of boxes that touch along axis 0."""
@@ -51,7 +63,8 @@ class SliceReader:
             for top in (numbers * height).tolist():
                 low = ints([top] + [0] * (array.ndim - 1))
                 high = ints([min(top + height, len(array)), *array.shape[1:]])
-                array[top : top + height] = self._slice(layout, low, high)
+                array[top : top + height] = found = self._slice(layout, low, high)
+                self._cache.count(self._name, size_of(found) - found.nbytes)
 
         first = boxes.starts[:, 0] // height
         last = (boxes.starts[:, 0] + boxes.extents[0] - 1) // height
@@ -74,12 +87,6 @@ def _height(layout: InSlices) -> int:
     return max(_BLOCK // max(math.prod(layout.shape[1:]), 1), 1)
 
 
-def _make_room(layout: InSlices) -> tuple[Array, WorkClaims] | None:
-    if layout.file is None:
-        return None
-    size = layout.file.size + 64 * math.prod(layout.shape)  # a bound, with Python's overhead
-    if not budget.fits(size):
-        return None
-    array = np.empty(layout.shape, layout.dtype)
-    budget.hold(array, size)
-    return array, WorkClaims(-(-len(array) // _height(layout)))
+def _make_room(layout: InSlices, names: list[str]) -> dict[str, _KeptSegment]:
+    blocks = WorkClaims(-(-layout.shape[0] // _height(layout)))
+    return {names[0]: _KeptSegment(np.empty(layout.shape, layout.dtype), blocks)}

@@ -1,16 +1,19 @@
 """How a format describes one stored array: where its bytes are, or how to get them."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from stoker.arrays import Array, DType, Ints, address, ints
 from stoker.batch.field import Field
+from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import Once
 from stoker.storage.files import File
+from stoker.storage.spool import Spool
 
 
 @dataclass(frozen=True)
@@ -40,19 +43,45 @@ class InMemory:
         return self.array.shape
 
 
-@dataclass(frozen=True)
 class Compressed:
-    """An array that can only be decoded whole, which is done when it is first needed."""
+    """An array that can only be inflated from its start. `pieces` gives its bytes in order."""
 
-    dtype: DType
-    shape: tuple[int, ...]
-    unpack: Callable[[], Array]
-    file: File
-    _array: Once[Array] = field(default_factory=Once)
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        fortran: bool,
+        pieces: Callable[[], Iterator[bytes]],
+        file: File,
+    ) -> None:
+        self.dtype, self.shape, self.file = dtype, shape, file
+        self._pieces, self._order = pieces, "F" if fortran else "C"
+        self._size = math.prod(shape) * dtype.itemsize
+        self._cache = BlockCache[Array]({"array": self._size}, operator.attrgetter("nbytes"))
+        self._spilled: Once[Array] = Once()
 
     @property
     def array(self) -> Array:
-        return self._array.get(self.unpack)
+        """Inflated once: into memory, or beyond the budget into the cache folder."""
+        if self._spilled.peek() is None and self._cache.keeps("array"):
+            return self._cache.get(["array"], 0, lambda _: {"array": self.inflate()})["array"]
+        return self._spilled.get(self._spill)
+
+    def inflate(self) -> Array:
+        data, at = np.empty(self._size, np.uint8), 0
+        for piece in self._pieces():
+            data[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
+            at += len(piece)
+        return self._shaped(data)
+
+    def _spill(self) -> Array:
+        with Spool("A compressed array") as spool:
+            for piece in self._pieces():
+                spool.write(piece)
+            return self._shaped(spool.finish())
+
+    def _shaped(self, data: Array) -> Array:
+        return np.ndarray(self.shape, self.dtype, data, order=self._order)  # type: ignore[arg-type]
 
 
 class Decoder(Protocol):

@@ -1,5 +1,6 @@
 """The source for array formats with a file for each row. No file is opened before it is needed."""
 
+import math
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, groups, ints, slices
 from stoker.batch import buffers
 from stoker.batch.box import Box, Wanted
-from stoker.batch.field import Field, common_type
+from stoker.batch.field import Field, unify
 from stoker.batch.values import Batch, Values, as_array, as_ragged, merge, no_rows
 from stoker.errors import DataError, listing
 from stoker.runtime.once import Once
@@ -63,7 +64,8 @@ class PerFile(Source):
             item = item_of(layout)
             shape = (None, *layout.shape[1:]) if name in ragged and layout.shape else layout.shape
             dtype = item.dtype if item.dtype.isnative else item.dtype.newbyteorder("=")
-            self.fields[name] = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
+            own = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
+            self.fields[name] = own.sized(math.prod(layout.shape) * item.size)
         self._learn(first)
         self.effort = _OPENING
 
@@ -154,7 +156,7 @@ class PerFile(Source):
                 and box.form != "shape"
                 and isinstance(layout, InFile | InMemory | Compressed)
             ):
-                array = read_whole(layout) if isinstance(layout, InFile) else layout.array
+                array = read_whole(layout) if isinstance(layout, InFile) else _whole(layout)
                 values = np.repeat(array[None], len(picks), 0)
             else:
                 request = {name: replace(box.for_rows(picks), batch_axis=0)}
@@ -175,8 +177,8 @@ class PerFile(Source):
             raise DataError(f"{message} {remedy}", part.path, None, 0)
         layout, known, shape = part.layouts[name], self.fields[name], self._shapes[name]
         item = item_of(layout)
-        same = item.kind == known.kind and common_type(item.dtype, known.dtype) is not None
-        if not same or len(layout.shape) != len(shape):
+        same = unify(Field(item.dtype, kind=item.kind), Field(known.dtype, kind=known.kind))
+        if same is None or len(layout.shape) != len(shape):
             message = differing_types(known, Field(item.dtype, layout.shape, item.kind))
             raise DataError(message, part.path, name, 0)
         if box is not None and layout.shape != shape:
@@ -226,3 +228,8 @@ class PerFile(Source):
             except DataError as error:
                 errors.append(error)
         raise errors[0]
+
+
+def _whole(layout: InMemory | Compressed) -> Array:
+    """A row that is inflated now is part of the batch, and no cache need keep it."""
+    return layout.array if isinstance(layout, InMemory) else layout.inflate()

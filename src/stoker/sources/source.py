@@ -21,6 +21,7 @@ class Source:
     hidden: frozenset[str] = frozenset()  # those of `fields` that are not shown until selected
     spans: frozenset[str] = frozenset()  # those that can be read with `Box.span`
     effort = 0  # the bytes that could be copied in the time that a row takes to get at
+    copies = 1  # how many times over a read holds its result for a moment
     per_batch = False  # whether rows read together must be one batch
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
@@ -31,7 +32,14 @@ class Source:
         raise NotImplementedError
 
     def wasted(self, name: str) -> int:
-        """The decoded size of a field, if each read decodes chunks of many rows anew; else 0."""
+        """The decoded size of a field, if each read decodes chunks of many rows anew; else 0.
+
+        Asking reserves room to keep the field, if there is any.
+        """
+        return 0
+
+    def room_to_keep(self) -> int:
+        """The bytes that the budget must still grant, for no read to be wasteful."""
         return 0
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:

@@ -21,9 +21,8 @@ from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.fingerprint import Unknown, fingerprint
-from stoker.steps.pad import pads_to_longest
 from stoker.steps.shapes import decoded, fit
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.step import Needs, Reading, Request, Step, bytes_per_row
 from stoker.steps.stored import Stored
 from stoker.storage import cache
 
@@ -50,19 +49,20 @@ class Cache(Step):
                 f"cache would freeze the draws of {inner.schema.random} for all epochs. "
                 "Put .cache() before that step."
             )
-        if pads_to_longest(inner):
+        if inner.schema.pads_to_longest:
             raise ValueError("padding to the longest row depends on the batch: pad after .cache()")
         self.inputs = (inner,)
         self._label = disk if isinstance(disk, str) else None
         schema = inner.schema
         self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
+        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._kept: Once[_CachedRows] = Once()
         self._key = self._find_key() if disk else None
         per_batch = any(field.stacked and field.ragged for field in schema.fields.values())
         self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=per_batch)
 
     def read(self, request: Request) -> Reading:
-        ours = {name: box for name, box in request.wanted.items() if name in self._names}
+        ours = {name: box for name, box in request.wanted.items() if name in self._numbers}
         # Each of PyTorch's workers would fill a cache of its own, and lose it with the epoch.
         wasted = request.probe or (get_worker_info() is not None and self._key is None)
         if not ours or (wasted and self._kept.peek() is None):
@@ -71,16 +71,22 @@ class Cache(Step):
             return batch
         others = {name: box for name, box in request.wanted.items() if name not in ours}
         [batch] = yield Needs([(self.inputs[0], request.of(others))])
-        kept = self._kept.get(partial(self._make, _run))
-        kept.entry.check()
-        rows = request.rows
+        try:
+            return batch | self._read_kept(request, ours)
+        except cache.DamagedEntry:
+            log.warning("A cache in %s was damaged, and is being rebuilt.", settings.cache_dir())
+            self._kept = Once()
+            return batch | self._read_kept(request, ours)
+
+    def _read_kept(self, request: Request, wanted: Wanted) -> Batch:
+        kept, rows, batch = self._kept.get(partial(self._make, _run)), request.rows, {}
         if kept.errors:
             for row in kept.errors.keys() & rows.tolist():
                 raise DataError(*kept.errors[row])
             rows = rows - np.searchsorted(list(kept.errors), rows)
-        for name, box in ours.items():
+        for name, box in wanted.items():
             column = kept.columns[name]
-            with kept.entry.reading(3 * self._names.index(name), partial(column.extents, rows)):
+            with kept.entry.reading(3 * self._numbers[name], partial(column.extents, rows)):
                 values = column.take(rows)
             batch[name] = fit(values, box, self, request, name)
         return batch
@@ -136,7 +142,7 @@ class Cache(Step):
         packers = {
             name: Packer(name, schema.fields[name], new_spool, trusted) for name in self._names
         }
-        size = max(sum(schema.fields[name].size for name in self._names), schema.effort, 1)
+        size = max(bytes_per_row(inner, self._names), schema.effort, 1)
         height = min(_SLICE, settings.memory() // 32) // size
         parts = slices(schema.length, min(height, 256) if schema.python else height)
         wanted = dict.fromkeys(self._names, LOOSE)

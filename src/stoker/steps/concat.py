@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import chain
 
 import numpy as np
 
 from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import Wanted
-from stoker.batch.field import Field, common_type
+from stoker.batch.field import Field, unify
 from stoker.batch.values import merge
 from stoker.errors import DataError, listing
-from stoker.steps.pad import pads_to_longest
 from stoker.steps.shapes import fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 
 class Concat(Step):
     def __init__(self, steps: Sequence[Step]) -> None:
-        self.inputs = tuple(steps)
+        # `t = concat([t, more])` in a loop must not nest, or reading would recurse as deep.
+        self.inputs = tuple(chain(*(s.inputs if isinstance(s, Concat) else [s] for s in steps)))
         schemas = [step.schema for step in steps]
         first = schemas[0]
         for number, schema in enumerate(schemas):
@@ -27,10 +28,13 @@ class Concat(Step):
                     f"table {number} has the fields {listing(schema.visible)}, but table 0 has "
                     f"{listing(first.visible)}. Give them the same ones with .select."
                 )
-        if any(map(pads_to_longest, steps)):
+        if any(schema.pads_to_longest for schema in schemas):
             raise ValueError("padding to the longest row needs the whole batch: pad after concat")
         shared = [name for name in first.fields if all(name in s.fields for s in schemas)]
-        self._offsets = offsets_of([schema.length for schema in schemas])
+        lengths = [
+            np.diff(s._offsets) if isinstance(s, Concat) else [s.schema.length] for s in steps
+        ]
+        self._offsets: Ints = offsets_of(np.concatenate(lengths))
         self.schema = reduce(Schema.beside, schemas).next(
             length=int(self._offsets[-1]),
             fields={name: _common(name, schemas) for name in shared},
@@ -72,8 +76,9 @@ def _common(name: str, schemas: list[Schema]) -> Field:
     first = min(filled, default=0)
     common = expected = schemas[first].fields[name]
     for number, field in filled.items():
-        merged = _merged(common, field)
-        if merged is None:
+        merged = unify(common, field)
+        sizes = zip(common.shape, field.shape, strict=False)
+        if merged is None or any(a != b and None not in (a, b) for a, b in sizes):
             raise DataError(
                 f"table {number} has {field} here, but table {first} has {expected}. Make them "
                 "alike first, with .map, .pad or .crop.",
@@ -81,22 +86,3 @@ def _common(name: str, schemas: list[Schema]) -> Field:
             )
         common = merged
     return common
-
-
-def _merged(first: Field, second: Field) -> Field | None:
-    dtype = common_type(first.dtype, second.dtype)
-    if dtype is None or len(first.shape) != len(second.shape):
-        return None
-    sizes = list(zip(first.shape, second.shape, strict=True))
-    if any(a != b and None not in (a, b) for a, b in sizes):
-        return None
-    if first.kind != second.kind and {first.kind, second.kind} != {"image", "array"}:
-        return None
-    return Field(
-        dtype,
-        shape=tuple(a if a == b else None for a, b in sizes),
-        kind=first.kind if first.kind == second.kind else "array",
-        guessed=first.guessed or second.guessed,
-        optional=first.optional or second.optional,
-        stacked=first.stacked or second.stacked,
-    )

@@ -12,8 +12,8 @@ import torch
 from stoker.arrays import Array, DType, casts_exactly, ints
 from stoker.batch import buffers, generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
-from stoker.batch.field import Field
-from stoker.batch.rows import field_of, from_rows, to_rows
+from stoker.batch.field import Field, unify
+from stoker.batch.rows import field_of, from_rows, to_rows, type_of
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
 from stoker.errors import DataError, listing, no_such_field
@@ -146,11 +146,11 @@ class Map(Step):
         """With the dtype that the field was learnt to have, if that changes no value."""
         known = self._made[name]
         flat = values.values if isinstance(values, Ragged) else values
-        found = field_of(values)
+        found = type_of(values)
         if known.kind == "object":
             return values if found.kind == "object" else objects(as_array(values).tolist())
         if len(found.shape) == len(known.shape):
-            if _same_type(found.dtype, known.dtype):
+            if unify(Field(found.dtype), Field(known.dtype)):
                 if found.kind == known.kind or not np.size(flat):
                     return values
             if isinstance(flat, np.ndarray) and _can_become(flat, known.dtype):
@@ -235,11 +235,6 @@ def _is_empty(values: Values) -> bool:
 def _for_function(values: Values) -> Any:
     """An array if the rows form one, else a list."""
     return values.tolist() if isinstance(values, Ragged) or values.dtype == object else values
-
-
-def _same_type(first: DType, second: DType) -> bool:
-    """Text may differ in width."""
-    return first == second or (first.kind == second.kind and first.kind in "SU")
 
 
 def _can_become(array: Array, dtype: DType) -> bool:

@@ -44,7 +44,11 @@ class Pad(Step):
         if mask is not None:
             fields[mask] = Field(np.dtype(bool), (self.length,), stacked=True)
         per_batch = inner.schema.per_batch or length is None
-        self.schema = inner.schema.changing(fields, per_batch=per_batch)
+        self.schema = inner.schema.changing(
+            fields,
+            per_batch=per_batch,
+            pads_to_longest=inner.schema.pads_to_longest or length is None,
+        )
 
     def read(self, request: Request) -> Reading:
         own = {n: box for n, box in request.wanted.items() if n in (self._name, self._mask)}
@@ -106,7 +110,3 @@ class Pad(Step):
             targets = address(out) + np.arange(len(rows)) * out[:1].nbytes
             kernels.copy.copy_ranges(address(flat) + starts * item, lengths * item, targets)
         return out
-
-
-def pads_to_longest(step: Step) -> bool:
-    return any(isinstance(part, Pad) and part.length is None for part in step.walk())

@@ -28,6 +28,7 @@ class Schema:
     random: str | None = None  # a step so far that is known to be random
     python: bool = False  # whether a step so far runs the user's code
     per_batch: bool = False  # whether a row's values depend on which rows are read with it
+    pads_to_longest: bool = False  # whether a step so far pads to the longest row of a batch
     overlaps: bool = False  # whether rows share data, as windows do
 
     @property
@@ -56,6 +57,7 @@ class Schema:
             random=self.random or other.random,
             python=self.python or other.python,
             per_batch=self.per_batch or other.per_batch,
+            pads_to_longest=self.pads_to_longest or other.pads_to_longest,
             overlaps=self.overlaps or other.overlaps,
         )
 
@@ -141,3 +143,12 @@ class Step:
         yield self
         for step in self.inputs:
             yield from step.walk()
+
+
+def bytes_per_row(step: Step, names: Iterable[str]) -> int:
+    """The most that a row takes on its way: as these fields, or as the input of the user's code."""
+    sizes = [sum(step.schema.fields[name].size for name in names)]
+    for part in step.walk():
+        for inner in part.inputs if part.schema.python else ():
+            sizes.append(sum(inner.schema.fields[name].size for name in inner.schema.visible))
+    return max(sizes)

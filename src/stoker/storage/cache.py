@@ -1,72 +1,88 @@
-"""The cache folder. An entry appears whole or not at all, and is rebuilt if it is in any doubt.
+"""Entries of the cache folder. One appears whole or not at all, and is rebuilt if in any doubt.
 
-An entry is a folder `<key>.stoker` of numbered binary files and `entry.json`, which gives their
-sizes and checksums. It is written as `<key>.stoker.partial` under the lock `<key>.stoker.lock`.
+`entry.json` gives the size of each binary file and a checksum for each block of it. The bulk of the
+data is tested block by block as it is first read, so that opening a large entry reads little.
 """
 
 import json
-import os
-import re
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, slices
+from stoker.arrays import Array, Ints, distinct, ranges
 from stoker.errors import DataError
-from stoker.runtime import machine, settings
+from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
-from stoker.storage import scratch
+from stoker.storage import cache_folder
 from stoker.storage.files import File, Files
-from stoker.storage.spool import Spool
+from stoker.storage.locks import locked
+from stoker.storage.memory_maps import map_file
+from stoker.storage.spool import CHECKED_BLOCK, Spool
 
-VERSION = 2
-_FOLDER = re.compile(r"([0-9a-f]{32})\.stoker((\.[0-9a-f]{32})?\.partial)?")
-_CONTENT = re.compile(r"\d+\.bin|entry\.json")
-
-NewSpool = Callable[[], Spool]
+VERSION = 3
 
 
-@dataclass(frozen=True)
+class NewSpool(Protocol):
+    def __call__(self, bulk: bool = False) -> Spool:
+        """The next array of an entry. One that is `bulk` may be read only in `Entry.reading`."""
+
+
+class DamagedEntry(Exception):
+    """An entry has failed a checksum while in use, and has been removed."""
+
+
+class _MappedPart:
+    """One binary file of an entry, and which of its blocks have passed their checksums."""
+
+    def __init__(self, path: Path, size: int, checksums: list[int]) -> None:
+        self.files, self.array = Files([File(str(path))]), map_file(path)
+        self._checksums, self._tested = checksums, np.zeros(len(checksums), bool)
+        self.sound = len(self.array) == size and len(checksums) == -(-size // CHECKED_BLOCK)
+        self.all_tested = not checksums
+
+    def test(self, offsets: Ints, sizes: Ints) -> None:
+        """Tests the blocks under some ranges. Two threads may both test one, which does no harm."""
+        first = offsets // CHECKED_BLOCK
+        blocks = ranges(first, -(-(offsets + sizes) // CHECKED_BLOCK) - first)
+        for block in distinct(blocks[~self._tested[blocks]]).tolist():
+            check_stopped()
+            data = self.array[block * CHECKED_BLOCK : (block + 1) * CHECKED_BLOCK]
+            self._tested[block] = zlib.crc32(data.data) == self._checksums[block]
+            self.sound = self.sound and bool(self._tested[block])
+        self.all_tested = bool(self._tested.all())
+
+
 class Entry:
     """`notes` is what the builder returned, and `arrays` are its spools in order."""
 
-    notes: Any
-    arrays: list[Array]
-    files: list[Files]  # one for each array, if they have names
+    def __init__(self, notes: Any, arrays: list[Array], parts: list[_MappedPart]) -> None:
+        self.notes, self.arrays, self._parts = notes, arrays, parts
 
     @contextmanager
     def reading(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> Iterator[None]:
-        """Surrounds a read of an array, and has the disk fetch its ranges all at once if need be.
-
-        `extents` gives their offsets and sizes, and is called only if the array may be on disk.
-        """
-        with self.files[number].cold.reading() if self.files else nullcontext(False) as cold:
-            if cold:
-                offsets, sizes = extents()
-                self.files[number].hint(np.zeros_like(offsets), offsets, sizes)
+        """Surrounds a read of a bulk array. `extents` gives the offsets and sizes, if need be."""
+        if not self._parts:
             yield
-
-    def check(self) -> None:
-        """A map outlives its file's removal, but not its truncation."""
-        for file in (each.files[0] for each in self.files):
-            with suppress(OSError):
-                if os.stat(file.path).st_size < file.size:
-                    message = "this cache file was cut short while in use. Run again to rebuild it."
-                    raise DataError(message, file.path)
-
-
-@dataclass(frozen=True)
-class ListedEntry:
-    path: Path
-    about: str
-    size: int
-    modified: float
+            return
+        part = self._parts[number]
+        file = part.files.files[0]
+        with suppress(DataError):  # a map outlives its file's removal, but not its truncation
+            part.sound = part.sound and File(file.path).size >= file.size
+        with part.files.cold.reading() as cold:
+            if part.sound and (cold or not part.all_tested):
+                offsets, sizes = extents()
+                if cold:
+                    part.files.hint(np.zeros_like(offsets), offsets, sizes)
+                part.test(offsets, sizes)
+            if not part.sound:
+                cache_folder.delete(Path(file.path).parent)
+                raise DamagedEntry
+            yield
 
 
 def get(
@@ -76,70 +92,31 @@ def get(
     folder = settings.cache_dir() / f"{key}.stoker"
     if entry := _load(folder, usable):
         return entry
-    with _writing(about), _locked(folder) as alone:
+    with _writing(about), locked(cache_folder.root() / folder.name) as alone:
         if entry := _load(folder, usable):
             return entry
-        if _delete(folder):
+        if cache_folder.delete(folder):
             # Without a lock, each process builds a draft of its own, and the first to finish wins.
-            draft = Path(f"{folder}{'' if alone else f'.{uuid.uuid4().hex}'}.partial")
-            _build(draft, folder, about, build)
+            name = f"{folder.name}{'' if alone else f'.{uuid.uuid4().hex}'}.partial"
+            _build(cache_folder.new_draft(name), folder, about, build)
             entry = _load(folder, lambda notes: True)
+            cache_folder.make_room()
     return entry or unnamed(about, build)
 
 
 def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
     """An entry for this process alone: in memory, or beyond the budget in files without names."""
     spools: list[Spool] = []
+    with ExitStack() as stack:
 
-    def new_spool() -> Spool:
-        spools.append(Spool(about))
-        return spools[-1]
+        def new_spool(bulk: bool = False) -> Spool:
+            spools.append(stack.enter_context(Spool(about)))
+            return spools[-1]
 
-    try:
-        notes = build(new_spool)
-        arrays = [spool.finish() for spool in spools]
-    finally:
-        for spool in spools:
-            spool.discard()
-    if spilled := sum(spool.size for spool in spools if spool.on_disk):
-        scratch.announce(about, spilled)
-    return Entry(notes, arrays, [])
+        return Entry(build(new_spool), [spool.finish() for spool in spools], [])
 
 
-def entries() -> list[ListedEntry]:
-    found = []
-    for folder in sorted(settings.cache_dir().glob("*.stoker*")):
-        if _FOLDER.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
-            about = "unfinished or damaged"
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                about = str(json.loads((folder / "entry.json").read_bytes())["body"]["about"])
-            with suppress(OSError):
-                size = sum(path.stat().st_size for path in _contents(folder))
-                found.append(ListedEntry(folder, about, size, folder.stat().st_mtime))
-    return found
-
-
-def remove(entry: ListedEntry) -> bool:
-    """False if it is being built, or is in use on a system that then forbids it."""
-    import filelock
-
-    path = entry.path.with_name(entry.path.name.partition(".")[0] + ".stoker.lock")
-    try:
-        with ExitStack() as stack:
-            with suppress(_NoLocks):
-                stack.callback(_acquire(path, timeout=0).release)
-            removed = _delete(entry.path)
-    except filelock.Timeout:
-        return False
-    path.unlink(missing_ok=True)
-    return removed
-
-
-class _NoLocks(Exception):
-    """The file system has no `flock`, as Lustre and NFS may be mounted."""
-
-
-class _Interrupted(Exception):
+class _BuilderFailed(Exception):
     """Carries an `OSError` of the builder's own past the handler for ours."""
 
 
@@ -148,60 +125,25 @@ def _writing(about: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise scratch.cannot_write(about, error) from error
-    except _Interrupted as carrier:
+        raise cache_folder.cannot_write(about, error) from error
+    except _BuilderFailed as carrier:
         raise carrier.args[0] from None
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """Gives whether there is a lock. It only saves work, so a build can do without."""
-    import filelock
-
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = None
-    with suppress(_NoLocks):
-        while lock is None:
-            check_stopped()
-            with suppress(filelock.Timeout):
-                lock = _acquire(Path(f"{folder}.lock"), timeout=0.2)
-    try:
-        yield lock is not None
-    finally:
-        if lock is not None:
-            lock.release()
-
-
-def _acquire(path: Path, timeout: float) -> Any:
-    import filelock
-
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=timeout)
-    except (NotImplementedError, OSError) as error:
-        if isinstance(error, NotImplementedError) or error.errno in machine.NO_LOCKS:
-            raise _NoLocks from error
-        raise
-    return lock
-
-
 def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], Any]) -> None:
-    spools: list[Spool] = []
+    spools: list[tuple[Spool, bool]] = []
 
-    def new_spool() -> Spool:
-        spools.append(Spool(about, draft / f"{len(spools)}.bin"))
-        return spools[-1]
+    def new_spool(bulk: bool = False) -> Spool:
+        (path := draft / f"{len(spools)}.bin").touch()
+        spools.append((Spool(about, path), bulk))
+        return spools[-1][0]
 
-    _delete(draft)
-    draft.mkdir(exist_ok=True)
     try:
         try:
             notes = build(new_spool)
         except OSError as error:
-            raise _Interrupted(error) from error
-        for spool in spools:
-            spool.finish()
-        parts = [[spool.size, spool.checksum] for spool in spools]
+            raise _BuilderFailed(error) from error
+        parts = [[spool.size, spool.checksums, bulk] for spool, bulk in spools]
         body = {
             "version": VERSION,
             "key": folder.name,
@@ -210,62 +152,32 @@ def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], An
             "notes": notes,
         }
         (draft / "entry.json").write_text(json.dumps({"body": body, "checksum": _checksum(body)}))
+        cache_folder.unmark_all(draft)
         with suppress(OSError):  # another process has finished first
             draft.rename(folder)
     finally:
-        for spool in spools:
-            spool.discard()
-        _delete(draft)
+        cache_folder.delete(draft)
 
 
 def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
     try:
         saved = json.loads((folder / "entry.json").read_bytes())
-        body = saved["body"]
+        body, parts = saved["body"], []
         ours = body["version"] == VERSION and body["key"] == folder.name
         if not ours or saved["checksum"] != _checksum(body) or not usable(body["notes"]):
             return None
-        files = [File(str(folder / f"{number}.bin")) for number in range(len(body["parts"]))]
-        if [file.size for file in files] != [size for size, _ in body["parts"]]:
-            return None
-        arrays = [_mapped(file) for file in files]
-        if [_crc(array) for array in arrays] != [checksum for _, checksum in body["parts"]]:
-            return None
+        for number, (size, checksums, bulk) in enumerate(body["parts"]):
+            parts.append(part := _MappedPart(folder / f"{number}.bin", size, checksums))
+            if part.sound and (not bulk or size <= CHECKED_BLOCK):
+                part.test(np.array([0]), np.array([size]))
+            if not part.sound:
+                return None
     except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
         return None
-    return Entry(body["notes"], arrays, [Files([file]) for file in files])
-
-
-def _mapped(file: File) -> Array:
-    return np.asarray(np.memmap(file.path, np.uint8, "r")) if file.size else np.empty(0, np.uint8)
-
-
-def _crc(data: Array) -> int:
-    checksum = 0
-    for part in slices(len(data), 1 << 24):
-        check_stopped()
-        checksum = zlib.crc32(data[part].data, checksum)
-    return checksum
+    entry = Entry(body["notes"], [part.array for part in parts], parts)
+    cache_folder.mark_used(folder, entry)
+    return entry
 
 
 def _checksum(body: Any) -> int:
     return zlib.crc32(json.dumps(body).encode())
-
-
-def _contents(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if _CONTENT.fullmatch(path.name)]
-
-
-def _delete(folder: Path) -> bool:
-    """Only what an entry is made of. The folder stays if somebody has put more in it.
-
-    False if a file is mapped, on Windows, which refuses to delete it.
-    """
-    try:
-        for path in sorted(_contents(folder)):
-            path.unlink(missing_ok=True)
-    except PermissionError:
-        return False
-    with suppress(OSError):
-        folder.rmdir()
-    return True

@@ -1,83 +1,95 @@
 """Bytes whose total is not known beforehand: in memory while the budget allows, else on disk."""
 
-import mmap
-import tempfile
+import uuid
+import weakref
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import Self
 
 import numpy as np
 
 from stoker.arrays import Array
 from stoker.runtime import budget, settings
-from stoker.storage import scratch
+from stoker.runtime.notices import notice
+from stoker.storage import cache_folder
+from stoker.storage.memory_maps import map_file
 
-_STEP = 1 << 20  # the budget is asked for at least this much at a time
+CHECKED_BLOCK = 1 << 18  # bytes that have a checksum of their own
+_EVICTING = 1 << 26  # bytes after which the cache folder is held to its cap again
 
 
-class _Memory(bytearray):
-    """Unlike a bytearray, it can be referred to weakly."""
+class _ReservedBytes(bytearray):
+    """Holds its share of the budget for as long as an array refers to it."""
+
+    def __init__(self) -> None:
+        self.reservation = budget.Reservation()
 
 
 class Spool:
-    """Append with `write`, then `finish`. With a `path`, the bytes go to that file."""
+    """Append with `write`, then `finish`. With a `path`, the bytes go there and get checksums.
+
+    The file is opened for each write, so that a thousand spools need no thousand descriptors.
+    """
 
     def __init__(self, what: str, path: Path | None = None) -> None:
-        self.size = self.checksum = self._admitted = 0
-        self._what, self._path = what, path
-        self._memory = _Memory()
-        self._file: IO[bytes] | None = None
+        self.size = 0
+        self.checksums: list[int] = []
+        self._what, self._path, self._lasting = what, path, path is not None
+        self._memory = _ReservedBytes()
+        self._remove_file: Callable[[], object] = lambda: None
 
-    @property
-    def on_disk(self) -> bool:
-        return self._file is not None
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._remove_file()
 
     def write(self, data: bytes | Array) -> None:
-        view = data if isinstance(data, bytes) else data.ravel().view(np.uint8).data
+        view = memoryview(data) if isinstance(data, bytes) else data.ravel().view(np.uint8).data
+        if self._lasting:
+            self._add_to_checksums(view)
         self.size += len(view)
+        if self._path is None and self._memory.reservation.grow(len(view)):
+            self._memory += view
+            return
         try:
-            if self._file is None and (self._path or not self._make_room()):
-                self._open()
-            if self._file is None:
-                self._memory += view
-            else:
-                self._file.write(view)
-                self.checksum = zlib.crc32(view, self.checksum) if self._path else 0
+            with open(self._path or self._spill(), "ab") as file:
+                file.write(self._memory)
+                file.write(view)
+            if len(self._memory) or self.size // _EVICTING > (self.size - len(view)) // _EVICTING:
+                self._memory = _ReservedBytes()
+                cache_folder.make_room()
         except OSError as error:
-            self.discard()
-            raise scratch.cannot_write(self._what, error) from error
+            self._remove_file()
+            raise cache_folder.cannot_write(self._what, error) from error
 
     def finish(self) -> Array:
-        self.write(b"")
-        if self._file is None:
+        """All the bytes. A file that they spilled into loses its name, and goes when they do."""
+        if self._path is None:
             return np.frombuffer(self._memory, np.uint8)
         try:
-            with self._file as file:
-                file.flush()
-                if not self.size:
-                    return np.empty(0, np.uint8)
-                block = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            cache_folder.make_room()
+            return map_file(self._path)
         except OSError as error:
-            raise scratch.cannot_write(self._what, error) from error
-        return np.frombuffer(block, np.uint8)
+            raise cache_folder.cannot_write(self._what, error) from error
+        finally:
+            self._remove_file()
 
-    def discard(self) -> None:
-        if self._file is not None:
-            getattr(self._file, "raw", self._file).close()  # without trying to flush again
+    def _spill(self) -> Path:
+        folder = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
+        self._path = folder / "0.bin"
+        self._remove_file = weakref.finalize(self, cache_folder.delete, folder)
+        notice(
+            f"{self._what} takes more than the memory budget has room for, so it is kept in "
+            f"{settings.cache_dir()}."
+        )
+        return self._path
 
-    def _make_room(self) -> bool:
-        lacking = self.size - self._admitted
-        if lacking <= 0:
-            return True
-        for size in (max(lacking, min(_STEP, self.size)), lacking):
-            if budget.admit(self._memory, size):
-                self._admitted += size
-                return True
-        return False
-
-    def _open(self) -> None:
-        folder = settings.cache_dir()
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = self._path.open("w+b") if self._path else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._file.write(self._memory)
-        self._memory = _Memory()
+    def _add_to_checksums(self, view: memoryview) -> None:
+        at = self.size
+        while len(view):
+            room = CHECKED_BLOCK - at % CHECKED_BLOCK
+            so_far = self.checksums.pop() if room < CHECKED_BLOCK else 0
+            self.checksums.append(zlib.crc32(view[:room], so_far))
+            view, at = view[room:], at + room

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
+from stoker.errors import printable
 from stoker.steps.lookup import Lookup
 from stoker.steps.map import Map
 from stoker.steps.pad import Pad
@@ -97,7 +98,7 @@ class Chain:
         return self._with(self._step, self._output.with_tuple(self._step.schema, fields))
 
     def _describe(self) -> str:
-        return ", ".join(f"{name}: {field}" for name, field in self.fields.items())
+        return printable(", ".join(f"{name}: {field}" for name, field in self.fields.items()))
 
 
 def last_step(chain: Chain) -> Step:

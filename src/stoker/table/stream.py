@@ -21,7 +21,6 @@ from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.given import Predicate, StreamBlock
-from stoker.steps.pad import pads_to_longest
 from stoker.steps.step import Schema, Step
 from stoker.table import flow
 from stoker.table.chain import Chain
@@ -102,7 +101,7 @@ class Stream(Chain, IterableDataset[Any]):
     def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Self:
         """Keep the rows for which `fn` is true."""
         keep = Predicate(self._inner(), fn)
-        if pads_to_longest(self._step):
+        if self._step.schema.pads_to_longest:
             raise ValueError("padding to the longest row depends on the batch: pad after .filter")
         result = self._staged(flow.Filter(keep))
         schema = replace(self._step.schema, python=False, per_batch=False, effort=0)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stoker.arrays import DType, casts_exactly
-from stoker.batch.field import Field
+from stoker.batch.field import Field, unify
 from stoker.batch.rows import field_of
 from stoker.batch.values import Batch, Ragged, as_array
 from stoker.errors import DataError
@@ -40,13 +40,14 @@ class Widening:
         known = self._fields[name]
         path = as_array(batch["_file"][0:1])[0]
         row = int(as_array(batch["_row"][0:1])[0])
-        if dtype.kind not in _NUMBERS or axes != len(known.shape):
+        common = unify(Field(self._dtypes[name]), Field(dtype), widen=True)
+        if common is None or axes != len(known.shape):
             message = (
                 f"expected {known} as in the first rows, found {field_of(batch[name])} from "
                 "about here. Give it one type."
             )
             raise DataError(message, path, name, row)
-        wider = np.promote_types(self._dtypes[name], dtype)
+        wider = common.dtype
         if wider.kind == "f" and name in self._large:
             message = (
                 "it has floats or missing values, and by about here ints that floats would round. "

@@ -11,6 +11,7 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.codecs.filters import ChunkFilter
+from stoker.errors import DataError
 from stoker.formats.hdf5.access import opened
 from stoker.runtime import libraries
 from stoker.runtime.once import Once
@@ -85,7 +86,17 @@ class ChunkDecoder:
             undone = step.undo(addresses[picks], sizes[picks], raw + 8)
             addresses[picks], sizes[picks], owner = undone
             owners.append(owner)
+            # h5py is not asked again, since it would inflate the chunk to any size.
+            if step.is_codec and len(bad := picks[sizes[picks] < 0]):
+                raise self._damaged(origins[bad[0]].tolist(), raw)
         return np.where(sizes == raw, addresses, 0), owners
+
+    def _damaged(self, origin: list[int], raw: int) -> DataError:
+        message = (
+            f"the chunk at {tuple(origin)} is damaged: it does not decode within its limit of "
+            f"{raw:,} bytes. Restore the file from a good copy."
+        )
+        return DataError(message, self.file.path, self.name.lstrip("/"), origin[0])
 
     def _make_fill(self, origin: Ints) -> Array:
         """An unwritten chunk, of whatever h5py reads there."""

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,6 +21,7 @@ from stoker.storage.files import File
 from stoker.storage.listing import natural
 from stoker.storage.paths import Paths
 
+_MOST_LINKS = 1000  # paths to one group, beyond one for each other group
 _MATLAB = re.compile("#.*#")  # it keeps what its cells refer to in groups such as "#refs#"
 
 
@@ -93,8 +95,14 @@ def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:
     return file if file and together and dataset.file.filename == file.path else None
 
 
-def _datasets(group: Any, above: set[Any]) -> Iterator[str]:
+def _datasets(group: Any, above: set[Any], visits: Counter[Any] | None = None) -> Iterator[str]:
     """The paths of all datasets under a group. Links back to the groups `above` are left out."""
+    visits = Counter() if visits is None else visits
+    visits[group.id] += 1
+    # Each level of groups that are linked twice doubles the paths.
+    if visits[group.id] > _MOST_LINKS + len(visits):
+        message = f"links lead to {group.name!r} in more ways than the limit of {_MOST_LINKS:,}."
+        raise DataError(f"{message} Name the datasets in fields=.", group.file.filename)
     for key in group:
         child = group.get(key)
         if isinstance(child, h5py.Dataset):
@@ -104,7 +112,7 @@ def _datasets(group: Any, above: set[Any]) -> Iterator[str]:
             message = f"this link leads nowhere ({link}). Restore its target, or use fields=."
             raise DataError(message, group.file.filename, key)
         elif isinstance(child, h5py.Group) and not _MATLAB.fullmatch(key) and child.id not in above:
-            yield from (f"{key}/{name}" for name in _datasets(child, above | {group.id}))
+            yield from (f"{key}/{name}" for name in _datasets(child, above | {group.id}, visits))
 
 
 def _attribute(group: Any, name: str, path: str, label: str | None) -> Layout:

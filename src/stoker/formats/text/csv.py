@@ -14,7 +14,7 @@ from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
 from stoker.formats.text import quoting
-from stoker.formats.text.decoding import DecodedText, not_text
+from stoker.formats.text.decoding import DecodedText, csv_encoding, not_text
 from stoker.formats.text.records import ColumnRequest, Records, blocks, split
 from stoker.formats.text.sniffing import NUMBER, cells_of, decimal_mark, doubtful_mark, sniff
 from stoker.formats.text.streamed import streamed
@@ -63,7 +63,7 @@ class Csv:
                 raise no_such_field(name, style.names, path)
 
     def decoded(self) -> DecodedText:
-        return DecodedText(File(self.path), self._encoding, "cp1252")
+        return DecodedText(File(self.path), self._encoding, csv_encoding)
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

@@ -2,27 +2,27 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
-from stoker.batch.values import Values
+from stoker.batch.values import Batch, size_of
 from stoker.errors import DataError
-from stoker.formats import arrow
+from stoker.formats import arrow, limits
 from stoker.formats.options import Options
-from stoker.formats.text.records import Dialect, Records, blocks
+from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks
 from stoker.runtime.threads import current_pool
 from stoker.storage import cache
 from stoker.storage.files import File
 
-_VERSION = 2
+_VERSION = 3
+_SAMPLE = 16  # Python objects of a block that are measured
 _WORTH_CACHING = 1 << 16
 
 Columns = dict[str, arrow.ColumnType]
-ParsedBlock = dict[str, tuple[arrow.ColumnType, Values | None]]
 
 
 @dataclass
@@ -33,8 +33,18 @@ class Index:
     counts: list[int]  # of records, by block
     offsets: list[int]  # of blocks in the decoded text
     columns: Columns
+    sizes: dict[str, int]  # the bytes of each column, once parsed
     in_place: bool  # whether that text is the file itself
-    parsed: list[ParsedBlock] = field(default_factory=list)  # by block, if values were kept
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """What parsing one block has shown. Python objects are not among its `values`."""
+
+    records: Records
+    columns: Columns
+    sizes: dict[str, int]
+    values: Batch
 
 
 def merged(first: Columns, second: Columns, clash: arrow.ColumnType) -> Columns:
@@ -45,45 +55,55 @@ def merged(first: Columns, second: Columns, clash: arrow.ColumnType) -> Columns:
     }
 
 
-def scan(dialect: Dialect, options: Options, keep: bool, store: Callable[[Array], None]) -> Index:
-    """`store` gets each block's text if that is not the file's own. `keep` keeps the values too."""
+def scan(
+    file: File,
+    dialect: Dialect,
+    options: Options,
+    store_text: Callable[[Array], None],
+    store_values: Callable[[Batch], None],
+) -> Index:
+    """Parses a whole file. The callbacks get each block: its text only if not the file's own."""
     text = dialect.decoded()
     wanted = dict.fromkeys(options.fields) if options.fields else None
-    index = Index(starts=ints([]), counts=[], offsets=[], columns={}, in_place=True)
+    index = Index(starts=ints([]), counts=[], offsets=[], columns={}, sizes={}, in_place=True)
     starts = [index.starts]
-
-    def survey(records: Records) -> tuple[Records, ParsedBlock]:
-        parsed: ParsedBlock = {}
-        for name, column in dialect.columns(records, wanted).items():
-            seen = arrow.seen(column)
-            plain = keep and seen.field().kind != "object"
-            parsed[name] = seen, arrow.values_of(column, seen.field(ragged=True)) if plain else None
-        return records, parsed
-
     with current_pool() as pool:
-        surveys = (partial(survey, records) for records in blocks(text, dialect))
-        for records, parsed in pool.prefetch(surveys, pool.size):
-            columns = {name: seen for name, (seen, _) in parsed.items()}
-            if index.counts:
-                columns = merged(index.columns, columns, dialect.clash)
-            index.columns = columns
+        surveys = (partial(_survey, dialect, wanted, records) for records in blocks(text, dialect))
+        for survey in pool.prefetch(surveys, pool.size):
+            records, before = survey.records, index.columns if index.counts else survey.columns
+            limits.check_inflation(records.offset + len(records.text), file.size, file.path)
+            index.columns = merged(before, survey.columns, dialect.clash)
             index.counts.append(len(records))
             index.offsets.append(records.offset)
             starts += [records.starts, ints([len(records.text)])]
-            if keep:
-                index.parsed.append(parsed)
+            for name, size in survey.sizes.items():
+                index.sizes[name] = index.sizes.get(name, 0) + size
+            store_values(survey.values)
             if text.changed:
-                store(records.text)
-    index.starts = np.concatenate(starts)
-    index.in_place = not text.changed
+                store_text(records.text)
+    index.starts, index.in_place = np.concatenate(starts), not text.changed
     return index
+
+
+def _survey(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> _Survey:
+    survey = _Survey(records, {}, {}, {})
+    for name, column in dialect.columns(records, wanted).items():
+        survey.columns[name] = seen = arrow.seen(column)
+        if (field := seen.field(ragged=True)).kind == "object":
+            sample = arrow.values_of(column[:_SAMPLE], field)
+            survey.sizes[name] = size_of(sample) * len(column) // len(sample)
+        else:
+            survey.values[name] = arrow.values_of(column, field)
+            survey.sizes[name] = size_of(survey.values[name])
+    return survey
 
 
 def cached(file: File, options: Options, make: Callable[[], Index]) -> Index:
     """The index of a plain file, from the cache folder if it is there."""
     if file.size < _WORTH_CACHING:
         return make()
-    stamp = _VERSION, file.identity, options.fields, options.extra
+    # The key leaves out the file's version, so that a new index replaces the old one.
+    stamp = _VERSION, file.path, options.fields, options.extra
     key = hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
     made: Index | None = None
     scanning = False
@@ -94,10 +114,15 @@ def cached(file: File, options: Options, make: Callable[[], Index]) -> Index:
         made = make()
         scanning = False
         new_spool().write(made.starts)
-        return _notes_of(made)
+        return _notes_of(made) | {"file": file.identity}
 
     try:
-        entry = cache.get(key, f"The line index of {file.path}", build)
+        entry = cache.get(
+            key,
+            f"The line index of {file.path}",
+            build,
+            lambda notes: notes["file"] == file.identity,
+        )
     except DataError:
         if scanning:  # the fault is the file's
             raise
@@ -114,6 +139,7 @@ def _notes_of(index: Index) -> dict[str, Any]:
         "counts": index.counts,
         "offsets": index.offsets,
         "columns": columns,
+        "sizes": index.sizes,
         "in_place": index.in_place,
     }
 
@@ -124,4 +150,6 @@ def _index_in(entry: cache.Entry) -> Index:
         name: arrow.ColumnType(dtype and np.dtype(dtype), tuple(shape), *rest)
         for name, dtype, shape, *rest in notes["columns"]
     }
-    return Index(starts, notes["counts"], notes["offsets"], columns, notes["in_place"])
+    return Index(
+        starts, notes["counts"], notes["offsets"], columns, notes["sizes"], notes["in_place"]
+    )

@@ -27,6 +27,7 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 DEEPEST = 200
+MOST_FIELDS = 1000  # if each record has under a hundredth of them
 _LINES = Marks()
 
 
@@ -67,7 +68,8 @@ class _Lines:
     """The text of a file, with a line for each item if it is one array."""
 
     def __init__(self, dialect: JsonLines) -> None:
-        self._dialect, self._text = dialect, DecodedText(File(dialect.path), dialect.encoding)
+        self._dialect = dialect
+        self._text = DecodedText(File(dialect.path), dialect.encoding, json.detect_encoding)
 
     @property
     def changed(self) -> bool:
@@ -94,6 +96,11 @@ def _by_json(records: Records, wanted: ColumnRequest | None) -> dict[str, arrow.
     rows = [_row(line, records, place) for place, line in enumerate(records.each())]
     if wanted is None:
         wanted = dict.fromkeys(name for row in rows for name in row)
+        if len(wanted) > MOST_FIELDS and len(wanted) * len(rows) > 100 * sum(map(len, rows)):
+            message = (
+                f"the records have over {MOST_FIELDS:,} different keys, the limit for sparse ones."
+            )
+            raise records.error(0, f"{message} Choose some with fields=, or nest them under one.")
     columns = {}
     for name, field in wanted.items():
         items = [row[name] if name in row else _member(row, name) for row in rows]
@@ -133,7 +140,8 @@ def _by_arrow(
     if nested or any(field.kind == "object" for field in fields.values()) or not _braced(records):
         return None
     types = {name: _type_of(field) for name, field in fields.items()}
-    table = _parsed(records, types, infer=wanted is None or len(types) < len(wanted))
+    infer = wanted is None or len(types) < len(wanted)
+    table = None if infer and _has_sparse_keys(records) else _parsed(records, types, infer)
     if table is None:
         return None
     present = table.schema.names
@@ -148,6 +156,13 @@ def _by_arrow(
     if wanted is None:
         return columns
     return {name: columns.get(name, pa.nulls(len(records))) for name in wanted}
+
+
+def _has_sparse_keys(records: Records) -> bool:
+    """Arrow gives each key a column of all rows, so a dict of counts takes quadratic room."""
+    text = records.text[records.starts[0] : records.ends[-1]]
+    keys, distinct = kernels.lines.count_keys(text, np.zeros(65_521, bool))
+    return distinct * len(records) > max(16 * keys, 1 << 16)
 
 
 def _braced(records: Records) -> bool:

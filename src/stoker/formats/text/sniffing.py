@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.errors import DataError
-from stoker.formats.text.decoding import DecodedText
+from stoker.formats.text.decoding import DecodedText, csv_encoding
 from stoker.formats.text.records import Marks, Records, split
 from stoker.runtime.notices import notice
 from stoker.storage.files import File
@@ -81,7 +81,7 @@ def cells_of(record: bytes, marks: Marks) -> list[str]:
 def _sample(path: str, encoding: str | None) -> bytes:
     """The start of the text, and more of it if lines are so long that this holds few."""
     sample = b""
-    for chunk in DecodedText(File(path), encoding, "cp1252"):
+    for chunk in DecodedText(File(path), encoding, csv_encoding):
         sample += chunk
         if len(sample) > _LONGEST_SAMPLE:
             break

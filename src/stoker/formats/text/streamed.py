@@ -33,7 +33,9 @@ def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect
             seen = replace(seen, dtype=np.dtype(float))  # empty cells are missing numbers
         if name not in dialect.hidden or names:
             known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
-    fields = {name: seen.field() for name, seen in known.items()}
+    fields = {
+        name: seen.field().sized(len(records.text), len(records)) for name, seen in known.items()
+    }
     return StreamSource(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
 
 

@@ -19,20 +19,18 @@ from stoker.formats.options import Options
 from stoker.formats.text import index as indexing
 from stoker.formats.text.records import Dialect, Records, blocks, no_records, split
 from stoker.runtime import budget
+from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import parallel_map
 from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
-from stoker.storage import scratch
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths
 from stoker.storage.spool import Spool
 
 _SLICE = 1 << 20  # bytes of text that a thread parses at a time
-_GROWTH = 6  # a guess at the memory that parsing takes, for each byte of text
-_RATIO = 8  # a guess at how much compression shrinks text
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,7 @@ class _TextSpooler:
 
     def __init__(self, paths: Paths) -> None:
         others = " and the other files" if len(paths) > 1 else ""
-        self._what = f"The decoded text of {paths[0]}{others}"
-        self._spool, self._lock = Spool(self._what), threading.Lock()
+        self._spool, self._lock = Spool(f"The decoded text of {paths[0]}{others}"), threading.Lock()
         self._offsets: list[list[int]] = [[] for _ in range(len(paths))]
 
     def add(self, number: int, text: Array) -> None:
@@ -63,10 +60,27 @@ class _TextSpooler:
 
     def finish(self, counts: list[int]) -> _SpooledText:
         """`counts` are the blocks of each file. Those that are read in place get offset 0."""
-        if self._spool.on_disk:
-            scratch.announce(self._what, self._spool.size)
         by_file = (own or [0] * count for own, count in zip(self._offsets, counts, strict=True))
         return _SpooledText(self._spool.finish(), ints([at for own in by_file for at in own]))
+
+
+class _ScannedValues:
+    """Holds what indexing has parsed anyway, until the fields are known or the budget is full."""
+
+    def __init__(self, files: int) -> None:
+        self.by_file: list[list[Batch]] = [[] for _ in range(files)]
+        self._reservation: budget.Reservation | None = budget.Reservation()
+
+    def add(self, number: int, values: Batch) -> None:
+        reservation = self._reservation
+        if reservation is not None and reservation.grow(sum(map(size_of, values.values()))):
+            self.by_file[number].append(values)
+        else:
+            self.release()
+
+    def release(self) -> list[list[Batch]]:
+        held, self.by_file, self._reservation = self.by_file, [[] for _ in self.by_file], None
+        return held
 
 
 class TextTable(Source):
@@ -75,8 +89,8 @@ class TextTable(Source):
     ) -> None:
         self._paths, self._files = paths, Files([File(path) for path in paths])
         self._dialects = [dialect_of(path) for path in paths]
-        store = _TextSpooler(paths)
-        indexes, size = self._index(options, store)
+        store, scanned = _TextSpooler(paths), _ScannedValues(len(paths))
+        indexes = self._index(options, store, scanned)
         self._learn_fields(indexes, options)
         self.segments = Segments.of(paths, [sum(index.counts) for index in indexes])
         self._block_counts = [len(index.counts) for index in indexes]
@@ -86,19 +100,24 @@ class TextTable(Source):
         self._starts = np.concatenate([index.starts for index in indexes])
         self._in_place = np.array([index.in_place for index in indexes])
 
-        # A pickled copy has neither of these, and decodes and parses what it needs.
-        self._parsed: Once[dict[str, list[Values]]] = Once()
-        self._decoded: Once[_SpooledText] = Once()
-        parsed = [block for index in indexes for block in index.parsed]
-        kept = self._parsed.get(partial(self._kept, parsed))
-        if kept.keys() != self.fields.keys():
-            self.effort = 8 * size // max(self.segments.length, 1)
+        # Python objects are parsed for each batch, since the caller may change them.
+        plain = {name: field for name, field in self.fields.items() if field.kind != "object"}
+        sizes = {name: field.size * self.segments.length for name, field in plain.items()}
+        self._cache = BlockCache[Values](sizes, size_of)
+        self._keep(scanned.release())
+        self._decoded: Once[_SpooledText] = Once()  # a pickled copy decodes again if it must
+        if len(plain) < len(self.fields) or not budget.fits(sum(map(self._cache.lacking, plain))):
+            text_size = int(
+                self._starts[self._block_rows[1:] + np.arange(len(self._block_files))].sum()
+            )
+            self.effort = 8 * text_size // max(self.segments.length, 1)
+        if not all(self._is_parsed(name) for name in self.fields):
             if all(index.in_place or store.holds(n, index) for n, index in enumerate(indexes)):
                 self._decoded.get(partial(store.finish, self._block_counts))
 
     def explain(self, name: str) -> str:
-        if name in self._parsed.get(dict):
-            return "parsed once while indexing, and kept"
+        if name in self._cache.sizes and self._cache.would_keep(name):
+            return "parsed once, and kept"
         parser = "as Python objects" if self.fields[name].kind == "object" else "by Arrow"
         return f"found by a line index, and parsed {parser} a batch at a time"
 
@@ -107,15 +126,35 @@ class TextTable(Source):
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         numbers = np.searchsorted(self._block_rows, rows, "right") - 1  # of each row's block
-        parsed, batch = self._parsed.get(dict), {}
-        if len(rows) and (kept := wanted.keys() & parsed):
-            shares = list(groups(numbers))
-            for name in kept:
-                taken = [take(parsed[name][n], rows[at] - self._block_rows[n]) for n, at in shares]
-                batch[name] = merge(taken, [places for _, places in shares])
+        kept = [name for name in wanted if name in self._cache.sizes and self._cache.keeps(name)]
+        batch = self._read_kept(rows, numbers, kept) if kept and len(rows) else {}
         if fields := {name: self.fields[name] for name in wanted if name not in batch}:
             batch |= self._parse_in_slices(rows, numbers, fields)
         return {name: box.cut(batch[name]) for name, box in wanted.items()}
+
+    def _read_kept(self, rows: Ints, numbers: Ints, names: list[str]) -> Batch:
+        shares = list(groups(numbers))
+
+        def read_share(share: tuple[int, Ints]) -> Batch:
+            block, places = share
+            parsed = self._cache.get(names, block, partial(self._parse_block, block))
+            return {
+                name: take(parsed[name], rows[places] - self._block_rows[block]) for name in names
+            }
+
+        if all(map(self._is_parsed, names)):
+            parts = list(map(read_share, shares))
+        else:
+            parts = parallel_map(read_share, shares, "Parsing")
+        places = [own for _, own in shares]
+        return {name: merge([part[name] for part in parts], places) for name in names}
+
+    def _is_parsed(self, name: str) -> bool:
+        return len(self._cache.blocks(name)) == len(self._block_files)
+
+    def _parse_block(self, block: int, names: list[str]) -> Batch:
+        rows = np.arange(self._block_rows[block], self._block_rows[block + 1])
+        return self._parse(rows, np.full_like(rows, block), {n: self.fields[n] for n in names})
 
     def _parse_in_slices(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
         if not len(rows):
@@ -170,25 +209,24 @@ class TextTable(Source):
         parallel_map(decode, np.flatnonzero(~self._in_place).tolist(), "Decoding")
         return store.finish(self._block_counts)
 
-    def _index(self, options: Options, store: _TextSpooler) -> tuple[list[indexing.Index], int]:
-        """The index of each file, and an estimate of the size of all their text."""
+    def _index(
+        self, options: Options, store: _TextSpooler, scanned: _ScannedValues
+    ) -> list[indexing.Index]:
         files = self._files.files
-        packed = [compression.codec_of(file) is not None for file in files]
-        sizes = [file.size * (_RATIO if packed[n] else 1) for n, file in enumerate(files)]
-        keep = budget.fits(_GROWTH * sum(sizes))
 
         def scan(number: int) -> indexing.Index:
-            add = partial(store.add, number)
-            make = partial(indexing.scan, self._dialects[number], options, keep, add)
-            found = make() if packed[number] else indexing.cached(files[number], options, make)
-            files[number].check()
-            advance(sizes[number])
+            file, stores = files[number], (partial(store.add, number), partial(scanned.add, number))
+            make = partial(indexing.scan, file, self._dialects[number], options, *stores)
+            # A compressed file has to be decoded in any case.
+            found = make() if compression.codec_of(file) else indexing.cached(file, options, make)
+            file.check()
+            advance(file.size)
             return found
 
-        largest_first = sorted(range(len(files)), key=lambda number: -sizes[number])
-        with progress("Indexing", sum(sizes)) as advance:
+        largest_first = sorted(range(len(files)), key=lambda number: -files[number].size)
+        with progress("Indexing", sum(file.size for file in files)) as advance:
             indexes = dict(zip(largest_first, parallel_map(scan, largest_first), strict=True))
-        return [indexes[number] for number in range(len(files))], sum(sizes)
+        return [indexes[number] for number in range(len(files))]
 
     def _learn_fields(self, indexes: list[indexing.Index], options: Options) -> None:
         filled = [number for number, index in enumerate(indexes) if index.counts]
@@ -210,18 +248,21 @@ class TextTable(Source):
                 known = first.columns(next(blocks(first.decoded(), first)), None)
                 if name not in known:
                     raise no_such_field(name, known, first.path)
-        self.fields = {name: seen.field(name in options.ragged) for name, seen in columns.items()}
+        rows = sum(count for index in indexes for count in index.counts)
+        self.fields = {}
+        for name, seen in columns.items():
+            size = sum(index.sizes.get(name, 0) for index in indexes)
+            self.fields[name] = seen.field(name in options.ragged).sized(size, rows)
 
-    def _kept(self, parsed: list[indexing.ParsedBlock]) -> dict[str, list[Values]]:
-        """The fields whose values, as they were parsed block by block, serve as they are."""
-        kept: dict[str, list[Values]] = {}
-        for name, field in self.fields.items():
-            parts = (_as_field(block.pop(name, (None, None))[1], field) for block in parsed)
-            fitting = [part for part in parts if part is not None]
-            if len(fitting) == len(self._block_files):
-                kept[name] = fitting
-        size = sum(size_of(part) for parts in kept.values() for part in parts)
-        return kept if budget.admit(self._parsed, size) else {}
+    def _keep(self, scanned: list[list[Batch]]) -> None:
+        """Caches the blocks that indexing has parsed, where they serve as they are."""
+        for first, count, own in zip(
+            offsets_of(self._block_counts), self._block_counts, scanned, strict=False
+        ):
+            for block, batch in enumerate(own if len(own) == count else (), int(first)):
+                for name in self._cache.sizes.keys() & batch.keys():
+                    if (values := _as_field(batch.pop(name), self.fields[name])) is not None:
+                        self._cache.put(name, block, values)
 
 
 def _check_headers(first: Dialect, dialects: list[Dialect]) -> None:

@@ -1,0 +1,45 @@
+"""Reads some columns of a row group, in pieces of a bounded size."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from stoker.errors import DataError
+from stoker.formats.options import holder
+from stoker.storage.files import File
+
+
+@contextmanager
+def opened(file: File, **options: Any) -> Iterator[Any]:
+    """Arrow's failures inside the block become `DataError`s."""
+    # Without a buffer size, Arrow reads all of a column's bytes in a row group before it decodes.
+    options |= {"pre_buffer": False, "buffer_size": 1 << 20, "page_checksum_verification": True}
+    try:
+        with pq.ParquetFile(file.local_path, **options) as handle:
+            yield handle
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        message = (
+            f"Arrow cannot read the file ({error}). If it is truncated or damaged, copy it again."
+        )
+        raise DataError(message, file.path) from error
+
+
+def pieces(handle: Any, group: int, names: list[str], height: int) -> Iterator[dict[str, Any]]:
+    """Arrow arrays of up to `height` rows. A name such as "a/b" is a member of a struct."""
+    stored = set(handle.schema_arrow.names)  # Arrow builds the schema anew each time it is asked
+    tops = {name: holder(name, stored) for name in names}
+    for rows in handle.iter_batches(
+        height, [group], [*dict.fromkeys(tops.values())], use_threads=False
+    ):
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        yield {name: member(columns[top], name[len(top) :]) for name, top in tops.items()}
+
+
+def member(column: Any, path: str) -> Any:
+    """The part of a column that a path such as "/a/b" leads to. An empty path is all of it."""
+    return reduce(pc.struct_field, path.split("/")[1:], column)

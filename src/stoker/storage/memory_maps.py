@@ -1,0 +1,27 @@
+"""Memory that the system maps for us: huge pages, and files of the cache folder."""
+
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from stoker.arrays import Array
+
+
+def huge_pages(size: int) -> Array:
+    """Untouched memory, from which random rows are gathered with few misses in the page table."""
+    if not hasattr(mmap, "MAP_PRIVATE"):
+        return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8, size)
+    block = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(block, np.uint8, size)
+
+
+def map_file(path: Path) -> Array:
+    """Its bytes, read-only. Arrow's maps keep no descriptor open, as Python's would."""
+    import pyarrow as pa
+
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), np.uint8) if file.size() else np.empty(0, np.uint8)
