@@ -21,10 +21,10 @@ from stoker.steps.plan import Plan, Route
 from stoker.steps.step import Request, Step, bytes_per_row
 from stoker.steps.stored import without_data
 
-_RUN = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
+_JOB_BYTES = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
 _MOST_BATCHES = 64
 _MOST_PINNED = 1 << 30  # bytes under way. torch keeps pinned blocks, and they cannot be paged out.
-_ROW_OVERHEAD = 32  # bytes
+_ROW_OVERHEAD = 32  # bytes, for a row's number, key and offsets
 
 
 class BatchResult(NamedTuple):
@@ -52,29 +52,30 @@ class Engine:
     pinner: Pinner | None = None
     warned: set[Any] = field(default_factory=set)
 
-    def run_length(self, recipe: Recipe, batch_size: int) -> int:
+    def batches_per_job(self, recipe: Recipe, batch_size: int) -> int:
         """How many batches make a job."""
         if recipe.step.schema.per_batch or recipe.python or (recipe.output and recipe.output.axes):
             return 1
-        size = min(_RUN, budget.free() // (16 * self.pool.size))
+        # Each thread has a few jobs under way, and together they must take a part of the budget.
+        size = min(_JOB_BYTES, budget.free() // (16 * self.pool.size))
         batch_cost = batch_size * (_row_size(recipe) + recipe.step.schema.effort)
         return max(min(size // batch_cost, _MOST_BATCHES), 1)
 
     def depth(self, recipe: Recipe, batch_size: int) -> int:
         """How many jobs are under way, beyond the one that is awaited."""
-        size = self.run_length(recipe, batch_size) * batch_size * _row_size(recipe)
+        size = self.batches_per_job(recipe, batch_size) * batch_size * _row_size(recipe)
         if self.pinner is None:
             return min(self.pool.size + 1, budget.free() // (4 * size))
         most = max(_MOST_PINNED // rounded(size), 1)
         return min(self.pool.size + 1, budget.free() // (4 * rounded(size)), most)
 
-    def lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
+    def job_lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
         """The batches in each job. Jobs start short, so that the first batch comes soon.
 
         The batches of a job share a buffer. If buffers pile up, the user is keeping some batches,
         and from then on each has its own.
         """
-        longest, length = self.run_length(recipe, batch_size), 1
+        longest, length = self.batches_per_job(recipe, batch_size), 1
         size = longest * batch_size * _row_size(recipe)
         limit = buffers.in_use() + (self.pool.size + 5) * size
         while longest > 1 and buffers.in_use() <= limit:

@@ -136,7 +136,7 @@ def _order_name(sampler: OrderSampler) -> str:
 def _marks(step: Step) -> list[Any]:
     """Small samples of what a step stores or picks, to go into a checksum."""
     if isinstance(step, Subset):
-        rows = step.recipe()
+        rows = step.parameters()
         return [repr(rows) if isinstance(rows, range) else rows]
     if not isinstance(step, Stored):
         return []

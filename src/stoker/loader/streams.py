@@ -100,7 +100,7 @@ class _Batching:
     ) -> Iterator[Any]:
         size, single = self.size, not self.recipe.batched
         try:
-            for chunk in flow.rebatched(chunks(), size, engine.run_length(self.recipe, size)):
+            for chunk in flow.rebatched(chunks(), size, engine.batches_per_job(self.recipe, size)):
                 if len(chunk) <= skip or (len(chunk) < size and self.drop_last):
                     skip = max(skip - len(chunk), 0)
                     continue

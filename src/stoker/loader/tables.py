@@ -37,21 +37,23 @@ class TableEpoch:
     def batches(self) -> Iterator[Any]:
         engine, recipe = self.engine, self.recipe
         engine.fill_caches(recipe.step)
-        if self.schedule.far:
+        if self.schedule.known_ahead:
             sources = [step.source for step in recipe.step.walk() if isinstance(step, Stored)]
-            wasteful = not budget.fits(sum(source.room_to_keep() for source in sources))
+            beyond_budget = not budget.fits(sum(source.room_to_keep() for source in sources))
             staging: Staging | None = None
-            if wasteful:
+            if beyond_budget:  # then chunks would be decoded again for each batch
                 staging = "blocks" if self.by_block else "runs"
-            lengths = repeat(1) if staging == "runs" else engine.lengths(recipe, self.batch_size)
+            lengths = (
+                repeat(1) if staging == "runs" else engine.job_lengths(recipe, self.batch_size)
+            )
             depth = engine.depth(recipe, self.batch_size)
         else:  # it may depend on the training, so it gets PyTorch's depth, workers included
             staging, lengths = None, repeat(1)
             depth = 0 if recipe.python else engine.workers.depth
         results = engine.run(recipe, self._jobs(lengths), depth, staging, "table")
-        return map(self._replaced, results)
+        return map(self._replace_bad_rows, results)
 
-    def _replaced(self, batch: BatchResult) -> Any:
+    def _replace_bad_rows(self, batch: BatchResult) -> Any:
         job, result = batch
         if not self.replaces_bad_rows or job is None:
             return result
@@ -70,12 +72,12 @@ class TableEpoch:
                 yield draw
                 return
             if draw.size is None:
-                yield from self._pulled(draw)
+                yield from self._sampled_jobs(draw)
             else:
                 cuts = [*range(0, len(draw.rows), draw.size), len(draw.rows)]
                 yield self._job(draw.rows, cuts, draw.positions, single=not self.recipe.batched)
 
-    def _pulled(self, draw: IndexBatches) -> Iterator[Any]:
+    def _sampled_jobs(self, draw: IndexBatches) -> Iterator[Any]:
         """What a sampler gave, as one job if all is well and else as one for each batch."""
         position = int(draw.positions[0])
         found = [attempt(self._rows, index) for index in draw.rows]

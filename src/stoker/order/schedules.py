@@ -62,7 +62,7 @@ class _Mark(NamedTuple):
 class ComputedSchedule:
     """A schedule whose order is known. As with a sampler, it is drawn at the first batch."""
 
-    far = True  # whether it may be read further ahead than PyTorch would
+    known_ahead = True  # whether it may be read further ahead than PyTorch would
 
     def __init__(
         self, share: RankShare, make_order: Callable[[], orders.Order], place: ResumePoint
@@ -110,9 +110,14 @@ class SamplerSchedule:
     last_draw = None
 
     def __init__(
-        self, samplers: Samplers, seeds: SamplerSeeds, place: ResumePoint, *, far: bool
+        self, samplers: Samplers, seeds: SamplerSeeds, place: ResumePoint, *, known_ahead: bool
     ) -> None:
-        self._indices, self._seeds, self._place, self.far = samplers.outer, seeds, place, far
+        self._indices, self._seeds, self._place, self.known_ahead = (
+            samplers.outer,
+            seeds,
+            place,
+            known_ahead,
+        )
         self._generator, self.stateful = samplers.generator, samplers.stateful
         self._skip = place.batch if self.stateful is None else 0
         self._iterator: Iterator[Any] | None = None

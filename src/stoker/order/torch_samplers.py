@@ -59,7 +59,7 @@ def schedule_for(
     """Computes the order where that is sure to give what the samplers would."""
     outer, sampler = samplers.outer, samplers.rows
     if outer is not sampler and type(outer) is not BatchSampler:
-        return SamplerSchedule(samplers, seeds, start, far=False)
+        return SamplerSchedule(samplers, seeds, start, known_ahead=False)
     size, drop = (1, False) if outer is sampler else (outer.batch_size, outer.drop_last)
     if isinstance(sampler, OrderSampler) and (sampler.batch_size, sampler.drop_last) == (
         size,
@@ -76,7 +76,7 @@ def schedule_for(
         return _random(share, samplers.generator, seeds, start)
     # Torch's samplers draw all at their start, except this one, which draws as it goes.
     lazy = type(sampler) is RandomSampler and samplers.generator is not None
-    return SamplerSchedule(samplers, seeds, start, far=is_torchs(sampler) and not lazy)
+    return SamplerSchedule(samplers, seeds, start, known_ahead=is_torchs(sampler) and not lazy)
 
 
 def foresee(

@@ -99,7 +99,7 @@ class Cache(Step):
             return ""
         return f"cache in {settings.cache_dir()}" if self._key else "cache"
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._label
 
     def _find_key(self) -> str | None:

@@ -62,7 +62,7 @@ class Concat(Step):
     def describe(self, wanted: Wanted) -> str:
         return ""
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return None
 
     def edges(self, kind: Edges) -> Ints:

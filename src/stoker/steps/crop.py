@@ -110,7 +110,7 @@ class Crop(Step):
         batch["_origin"] = request.wanted.get("_origin", LOOSE).cut(origins)
         return {name: batch[name] for name in request.wanted}
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._names, self._size, self._count, self._stride
 
     def edges(self, kind: Edges) -> Ints:

@@ -46,7 +46,9 @@ def fingerprint(step: Step, label: str | None) -> str:
     digest = _Digest(vouched=label is not None, pure_objects=pure.pure_objects())
     digest.add((sys.modules["stoker"].__version__, sys.version, torch.get_default_dtype(), label))
     for part in step.walk():
-        digest.add((type(part).__name__, len(part.inputs), repr(part.schema.fields), part.recipe()))
+        digest.add(
+            (type(part).__name__, len(part.inputs), repr(part.schema.fields), part.parameters())
+        )
         if isinstance(part, Stored):
             segments, contents = part.source.segments, part.source.contents()
             if contents is None:

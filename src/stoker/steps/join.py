@@ -44,7 +44,7 @@ class Join(Step):
     def describe(self, wanted: Wanted) -> str:
         return ""
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return sorted(self._names)
 
     def edges(self, kind: Edges) -> Ints:

@@ -56,7 +56,7 @@ class Lookup(Step):
     def describe(self, wanted: Wanted) -> str:
         return "lookup" if self._name in wanted else ""
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._name, self._words.values, self._words.offsets, self._ids, self._unknown
 
     def _ids_of(self, values: Values) -> Values:

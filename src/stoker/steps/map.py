@@ -76,7 +76,7 @@ class Map(Step):
         name = getattr(self._function, "__name__", type(self._function).__name__)
         return f"map({name}), in Python" if wanted.keys() & self._made.keys() else ""
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._function, self._batched
 
     def _call(self, batch: Batch, request: Request) -> Batch:

@@ -71,7 +71,7 @@ class Pad(Step):
     def describe(self, wanted: Wanted) -> str:
         return "pad" if wanted.keys() & {self._name, self._mask} else ""
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._name, self.length, self._value, self._mask
 
     def _ragged(self, values: Any, request: Request) -> Ragged:

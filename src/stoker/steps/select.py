@@ -94,7 +94,7 @@ class Select(Step):
     def describe(self, wanted: Wanted) -> str:
         return "" if all(self._picks[name].plain for name in wanted) else "select"
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return [(new, *vars(pick).values()) for new, pick in self._picks.items()]
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:

@@ -120,7 +120,7 @@ class Step:
         """What it does for these fields, for people. Empty if that is nothing."""
         return type(self).__name__.lower()
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         """All that its values depend on, besides its inputs."""
         raise NotImplementedError
 

@@ -37,7 +37,7 @@ class Stored(Step):
         ways = dict.fromkeys(self.source.explain(name) for name in self.stored(wanted))
         return "; ".join(ways) or "computed from the row's place"
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self.options
 
     def edges(self, kind: Edges) -> Ints:

@@ -35,7 +35,7 @@ class Subset(Step):
     def describe(self, wanted: Wanted) -> str:
         return ""
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._rows
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:

@@ -82,7 +82,7 @@ class Transform(Step):
             return ""
         return "transform, fused" if self.program else f"transform, in Python since {self.obstacle}"
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         # The program has the transform's options as they were, even if they were changed since.
         return self._name, self._transform, self._channels_last, repr(self.program)
 

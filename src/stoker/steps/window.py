@@ -91,7 +91,7 @@ class Window(Step):
             batch[mask] = request.wanted[mask].cut(anchors.inside(self._offsets[self._masks[mask]]))
         return batch
 
-    def recipe(self) -> object:
+    def parameters(self) -> object:
         return self._offsets, self._edge
 
     def edges(self, kind: Edges) -> Ints:
