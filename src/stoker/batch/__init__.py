@@ -1,1 +1,1 @@
-"""What a batch is made of, which part of a row is wanted, and the way from NumPy to torch."""
+"""The types that make up a batch, the selection of parts of rows, and conversion to torch."""

@@ -1,4 +1,4 @@
-"""Which part of each row a reader wants, and in what form."""
+"""Describes which part of each row a reader wants, and in what form."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -21,26 +21,26 @@ class Box:
 
     axes: tuple[Axis, ...] = ()
     origins: Ints | None = None  # [rows, axes]: added to the positions, row by row
-    span: int | None = None  # so many rows from each one on, along a new axis 1
-    batch_axis: int = 0  # where the row axis should lie in memory; a wish, not a demand
+    span: int | None = None  # read this many consecutive rows for each row, along a new axis 1
+    batch_axis: int = 0  # where the row axis should lie in memory; readers may ignore it
     unscaled: bool = False  # leave out the last cast and normalisation, for a device to do
     # "loose": rows may differ in shape. "encoded": the same, and images may stay undecoded.
     # "shape": not the values but each row's shape.
     form: Literal["dense", "loose", "encoded", "shape"] = "dense"
 
     def for_rows(self, places: Ints | slice) -> "Box":
-        """The box for some of the rows that it was made for."""
+        """Return the box for a subset of the rows that it was made for."""
         return self if self.origins is None else replace(self, origins=self.origins[places])
 
     def shape(self, row: Shape) -> Shape:
-        """What is left of a row's shape."""
+        """Return the shape that a row of shape `row` has once it is cut."""
         pairs = zip_longest(self.axes, row)
         return tuple(
             size if axis is None else len(axis) for axis, size in pairs if not isinstance(axis, int)
         )
 
     def cut_shapes(self, shapes: Ints) -> Ints:
-        """`shape` for the shapes of many rows."""
+        """Apply `shape` to each row of an array of shapes."""
         if not self.axes:
             return shapes
         left = [self.shape(shape) for shape in shapes.tolist()]
@@ -48,27 +48,33 @@ class Box:
 
     @property
     def whole(self) -> bool:
+        """Whether the box selects all of each row."""
         return self.origins is None and all(axis is None for axis in self.axes)
 
     def within(self, axes: tuple[Axis, ...]) -> "Box | None":
-        """This box of the part `axes` of a row, as a box of the whole row, if it is one."""
+        """Express this box, which indexes `row[axes]`, as a box of the whole row.
+
+        Returns None if that is impossible: origins can only shift an axis that has a step of 1.
+        """
         merged: list[Axis] = []
         kept = [i for i, axis in enumerate(axes) if not isinstance(axis, int)]
         origins = None
         if self.origins is not None:
             origins = np.zeros((len(self.origins), len(axes)), np.int64)
         for i, first in enumerate(axes):
-            own = kept.index(i) if i in kept else len(self.axes)
-            merged.append(_compose(first, self.axes[own] if own < len(self.axes) else None))
-            if origins is not None and self.origins is not None and own < len(self.axes):
-                origins[:, i] = self.origins[:, own]
-                plain = first is None or (isinstance(first, range) and first.step == 1)
-                if not plain and origins[:, i].any():
+            own_axis = kept.index(i) if i in kept else len(self.axes)
+            merged.append(
+                _compose(first, self.axes[own_axis] if own_axis < len(self.axes) else None)
+            )
+            if origins is not None and self.origins is not None and own_axis < len(self.axes):
+                origins[:, i] = self.origins[:, own_axis]
+                unit_step = first is None or (isinstance(first, range) and first.step == 1)
+                if not unit_step and origins[:, i].any():
                     return None
         return replace(self, axes=tuple(merged), origins=origins)
 
     def cut(self, values: Values) -> Values:
-        """Apply the box to whole rows: the plain twin of every reader that reads less."""
+        """Cut the box out of whole rows. A reader that reads less must give the same result."""
         if self.form == "shape":
             array = as_array(values)
             if array.dtype == object and array.ndim == 1:
@@ -87,7 +93,7 @@ class Box:
         return self._cut_each(array)
 
     def _cut_each(self, array: Array) -> Array:
-        """Row by row, for rows that differ in shape or origin."""
+        """Cut row by row, for rows that differ in shape or origin."""
         origins = self.origins
         if origins is None:
             origins = np.zeros((len(array), len(self.axes)), int)
@@ -100,6 +106,7 @@ class Box:
         return np.stack(rows)
 
 
+# The fields to read, and the part of each.
 Wanted = dict[str, Box]
 
 WHOLE = Box()
@@ -108,15 +115,18 @@ SHAPE = Box(form="shape")
 
 
 def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
-    """An index into one row as the axes of a box. None if it cuts a ragged axis, or reshapes."""
+    """Convert a NumPy index into one row to the axes of a box.
+
+    Returns None if the index cuts a ragged axis, or adds or reorders axes.
+    """
     parts = list(index) if isinstance(index, tuple) else [index]
     if _reshapes(parts):
         return None
-    dots = [i for i, part in enumerate(parts) if part is Ellipsis] or [len(parts)]
-    spare = len(shape) - sum(part is not Ellipsis for part in parts)
-    if spare < 0 or len(dots) > 1:
+    ellipses = [i for i, part in enumerate(parts) if part is Ellipsis] or [len(parts)]
+    omitted = len(shape) - sum(part is not Ellipsis for part in parts)
+    if omitted < 0 or len(ellipses) > 1:
         raise IndexError(f"too many indices for a row of shape {shape}: {index!r}")
-    parts[dots[0] : dots[0] + 1] = [slice(None)] * spare
+    parts[ellipses[0] : ellipses[0] + 1] = [slice(None)] * omitted
     if sum(np.ndim(part) > 0 for part in parts) > 1:
         raise IndexError(f"at most one axis of a row can take a list of positions: {index!r}")
     axes: list[Axis] = []
@@ -134,7 +144,10 @@ def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
 
 
 def _reshapes(parts: list[Any]) -> bool:
-    """`None` adds an axis. NumPy puts a list's axis first if a slice parts the list from an int."""
+    """Return whether NumPy would add or reorder axes for this index.
+
+    `None` adds an axis. A list's axis comes first if a slice separates the list from an int.
+    """
     if any(part is None for part in parts):
         return True
     picks = [i for i, part in enumerate(parts) if part is not ... and not isinstance(part, slice)]
@@ -143,7 +156,7 @@ def _reshapes(parts: list[Any]) -> bool:
 
 
 def positions(index: Any, size: int) -> Ints:
-    """An int, a slice, ints or a mask as positions in `range(size)`, or an IndexError."""
+    """Convert an int, slice, ints or mask to positions in `range(size)`, or raise IndexError."""
     if isinstance(index, slice):
         return np.arange(*index.indices(size), dtype=np.int64)
     array = np.asarray(index)
@@ -163,7 +176,7 @@ def positions(index: Any, size: int) -> Ints:
 
 
 def _compose(first: Axis, second: Axis) -> Axis:
-    """The positions that `second` picks among those that `first` has picked."""
+    """Return the positions that `second` picks among those that `first` has picked."""
     if first is None:
         return second
     if second is None or isinstance(first, int):
@@ -177,6 +190,7 @@ def _compose(first: Axis, second: Axis) -> Axis:
 
 
 def _cut(array: Array, axes: tuple[Axis, ...], origin: Any) -> Array:
+    # Last axis first, so that an int, which drops its axis, does not renumber those still to cut.
     for number in reversed(range(len(axes))):
         axis, shift = axes[number], origin[number]
         if isinstance(axis, range) and axis.step == 1:

@@ -1,4 +1,7 @@
-"""Memory for batches, used again once nothing refers to it: fresh pages cost more than the copy."""
+"""A pool of memory for batches. A block is reused once no array refers to it any more.
+
+Faulting in fresh pages costs more than copying a batch into them.
+"""
 
 import math
 import threading
@@ -12,8 +15,8 @@ import numpy as np
 from stoker.arrays import Array, DType, address
 from stoker.runtime import settings
 
-_SMALL = 1 << 16  # malloc recycles these well by itself
-_MOST_IDLE = 1 << 29
+_MIN_POOLED_BYTES = 1 << 16  # malloc recycles smaller blocks well by itself
+_MAX_IDLE_BYTES = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
 _idle: deque["_Allocation"] = deque()
@@ -28,6 +31,8 @@ _this_thread = _ThisThread()
 
 
 class _Allocation:
+    """A block of `size` bytes from the address `start`, which is aligned to a cache line."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.memory = np.empty(size + 64, np.uint8)
@@ -35,10 +40,14 @@ class _Allocation:
 
 
 class _Lease:
-    """The `.base` of a batch and of all its views, which NumPy would skip if it were an array."""
+    """Owns a block while it is in use, and returns it to the pool when it is collected.
 
-    def __init__(self, block: _Allocation, size: int, most_idle: int) -> None:
-        self._block, self._most_idle, self._pools = block, most_idle, (_idle, _leased)
+    It is the `.base` of a batch, so every view of the batch keeps it alive. It is no array, because
+    NumPy skips over arrays when it sets the base of a view.
+    """
+
+    def __init__(self, block: _Allocation, size: int, max_idle: int) -> None:
+        self._block, self._max_idle, self._pools = block, max_idle, (_idle, _leased)
         _leased[block.start] = block.size
         self.__array_interface__ = {
             "data": (block.start, False),
@@ -50,31 +59,32 @@ class _Lease:
     def __del__(self) -> None:
         idle, leased = self._pools  # the module's names may be gone at exit
         del leased[self._block.start]
-        if self._block.size <= self._most_idle:
+        if self._block.size <= self._max_idle:
             idle.append(self._block)
             try:
-                while len(idle) > 64 or sum(b.size for b in idle.copy()) > self._most_idle:
+                while len(idle) > 64 or sum(b.size for b in idle.copy()) > self._max_idle:
                     idle.popleft()
+            # Another thread or finalizer has changed the deque in the meantime.
             except (IndexError, RuntimeError):
                 pass
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Like `np.empty`."""
+    """Return an uninitialised array like `np.empty`, from the pool if it is large."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALL or dtype.hasobject:
+    if size < _MIN_POOLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     if _this_thread.allocate is not None:
         return _this_thread.allocate(size).view(dtype).reshape(shape)
-    grain = 1 << (size.bit_length() - 4)  # sizes within an eighth of each other share blocks
-    block = _take(-(-size // grain) * grain)
-    lease = _Lease(block, size, min(_MOST_IDLE, settings.memory() // 8))
+    granularity = 1 << (size.bit_length() - 4)  # sizes within an eighth share blocks
+    block = _take_block(-(-size // granularity) * granularity)
+    lease = _Lease(block, size, min(_MAX_IDLE_BYTES, settings.memory() // 8))
     return np.asarray(lease).view(dtype).reshape(shape)
 
 
 @contextmanager
 def taken_from(allocate: Callable[[int], Array]) -> Iterator[None]:
-    """In the block, this thread's large buffers are bytes from `allocate`."""
+    """Make `empty` on this thread get its large buffers from `allocate(size)`, inside the block."""
     before, _this_thread.allocate = _this_thread.allocate, allocate
     try:
         yield
@@ -83,24 +93,24 @@ def taken_from(allocate: Callable[[int], Array]) -> Iterator[None]:
 
 
 def count_as_in_use(owner: object, size: int) -> None:
-    """For a buffer from elsewhere, for as long as its owner lives."""
+    """Add a buffer from outside the pool to `in_use`, for as long as its owner lives."""
     _leased[id(owner)] = size
     weakref.finalize(owner, _leased.pop, id(owner), None).atexit = False
 
 
 def in_use() -> int:
-    """The bytes of all large buffers that something still refers to."""
+    """Return the total bytes of the large buffers that something still refers to."""
     return sum(_leased.copy().values())
 
 
 def copy(array: Array) -> Array:
-    """A C-contiguous copy."""
+    """Return a C-contiguous copy, in memory from `empty`."""
     result = empty(array.shape, array.dtype)
     np.copyto(result, array)
     return result
 
 
-def _take(size: int) -> _Allocation:
+def _take_block(size: int) -> _Allocation:
     for block in reversed(_idle.copy()):
         if block.size == size:
             with suppress(ValueError):  # another thread was quicker

@@ -16,22 +16,22 @@ from stoker.batch.tensors import tensor_of_buffer, to_torch
 
 
 def collate(batch: Sequence[Any]) -> Any:
-    """What `default_collate` gives, more quickly. The rows of a table come out as one batch."""
-    return _collate(batch, _PLAIN)
+    """Collate samples as `default_collate` does, but faster. A table's rows become one batch."""
+    return _collate(batch, _FASTER)
 
 
 def collate_to_send(batch: Sequence[Any]) -> Any:
-    """For a worker process, whose results are only pickled."""
-    return _collate(batch, _SENT)
+    """Collate in a worker process. The result holds tensors only once it has been unpickled."""
+    return _collate(batch, _FOR_SENDING)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """The same structure, with `function` of each tensor in it."""
+    """Apply `function` to each tensor in a nested batch, and keep the structure."""
     return map_leaves(function, batch, None)
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any, method: str | None) -> Any:
-    """The same structure, with `function` of each tensor, and of each object that has `method`.
+    """Apply `function` to each tensor, and each object that has `method`, in a nested batch.
 
     Such an object knows better than we do which of its parts to treat: `PackedSequence` is a
     tuple of tensors, of which one must stay on the CPU.
@@ -58,23 +58,27 @@ def map_leaves(function: Callable[[Any], Any], batch: Any, method: str | None) -
     return batch
 
 
-def _collate(batch: Any, quicker: dict[Any, Any]) -> Any:
-    """`quicker` maps PyTorch's functions for leaves to those to use in their place."""
+def _collate(batch: Any, replacements: dict[Any, Any]) -> Any:
+    """Run PyTorch's collate, with the functions for leaves swapped as `replacements` says."""
     if hasattr(batch, "collated") and (whole := batch.collated()) is not None:
         return whole
     # Users may have added to PyTorch's table, or replaced what is in it.
-    table = {kind: quicker.get(how, how) for kind, how in stock.default_collate_fn_map.items()}
+    table = {
+        kind: replacements.get(collate_fn, collate_fn)
+        for kind, collate_fn in stock.default_collate_fn_map.items()
+    }
     try:
         return stock.collate(batch, collate_fn_map=table)
     except RuntimeError as error:
-        if (difference := _difference(list(batch), "")) is None:
+        if (difference := _shape_mismatch(list(batch), "")) is None:
             raise
         raise RuntimeError(f"{difference} ({error})") from None
 
 
-def _arrays(batch: Sequence[Any], **options: Any) -> Any:
+def _collate_arrays(batch: Sequence[Any], **options: Any) -> Any:
     first = batch[0]
     dtype, shape = first.dtype, first.shape
+    # Booleans and numbers in native byte order, which torch can use as they are.
     plain = dtype.isbuiltin == 1 and dtype.char in "?bBhHiIlqLefdFD"
     alike = (type(x) is np.ndarray and x.dtype is dtype and x.shape == shape for x in batch)
     if not plain or not all(alike):
@@ -91,13 +95,13 @@ def _arrays(batch: Sequence[Any], **options: Any) -> Any:
     return tensor
 
 
-def _scalars(batch: Sequence[Any], **options: Any) -> Any:
+def _collate_scalars(batch: Sequence[Any], **options: Any) -> Any:
     if len(set(map(type, batch))) == 1 and batch[0].dtype.char in "?bBhilefd":
         return torch.from_numpy(np.array(batch))
     return stock.collate_numpy_scalar_fn(batch, **options)
 
 
-def _tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
+def _collate_tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
     first = batch[0]
     if get_worker_info() is None or not transport.is_plain(first):
         return stock.collate_tensor_fn(batch, **options)
@@ -106,24 +110,26 @@ def _tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
     return torch.stack(list(batch), out=out)
 
 
-def _sent(how: Callable[..., Any], batch: Sequence[Any], **options: Any) -> Any:
-    result = how(batch, **options)
+def _collate_for_sending(
+    collate_fn: Callable[..., Any], batch: Sequence[Any], **options: Any
+) -> Any:
+    result = collate_fn(batch, **options)
     return transport.for_sending(result) if isinstance(result, torch.Tensor) else result
 
 
-_PLAIN: dict[Any, Any] = {
-    stock.collate_numpy_array_fn: _arrays,
-    stock.collate_numpy_scalar_fn: _scalars,
-    stock.collate_tensor_fn: _tensors,
+_FASTER: dict[Any, Any] = {
+    stock.collate_numpy_array_fn: _collate_arrays,
+    stock.collate_numpy_scalar_fn: _collate_scalars,
+    stock.collate_tensor_fn: _collate_tensors,
 }
-_SENT = {
-    how: partial(_sent, _PLAIN.get(how, how))
-    for how in (*_PLAIN, stock.collate_int_fn, stock.collate_float_fn)
+_FOR_SENDING = {
+    collate_fn: partial(_collate_for_sending, _FASTER.get(collate_fn, collate_fn))
+    for collate_fn in (*_FASTER, stock.collate_int_fn, stock.collate_float_fn)
 }
 
 
-def _difference(samples: list[Any], path: str) -> str | None:
-    """A message on where the samples first differ in shape, if they do."""
+def _shape_mismatch(samples: list[Any], path: str) -> str | None:
+    """Describe where the samples first differ in shape, or return None if they do not."""
     first = samples[0]
     if not isinstance(first, Mapping) and (hasattr(first, "shape") or _is_sequence(first)):
         shapes = [_shape(sample) for sample in samples]
@@ -135,7 +141,7 @@ def _difference(samples: list[Any], path: str) -> str | None:
                     "pass a collate_fn."
                 )
     for key, suffix in _parts(first).items():
-        if difference := _difference([sample[key] for sample in samples], path + suffix):
+        if difference := _shape_mismatch([sample[key] for sample in samples], path + suffix):
             return difference
     return None
 
@@ -151,7 +157,7 @@ def _shape(sample: Any) -> tuple[int, ...]:
 
 
 def _parts(sample: Any) -> dict[Any, str]:
-    """The key of each part of a sample, and how it is written in Python."""
+    """Map the key of each part of a sample to the Python syntax that accesses it."""
     if isinstance(sample, Mapping):
         return {key: f"[{key!r}]" for key in sample}
     if hasattr(sample, "shape") or not _is_sequence(sample):

@@ -8,7 +8,8 @@ import numpy as np
 
 from stoker.arrays import DType
 
-_GUESS = 64  # a ragged axis, or the bytes of an object, in a field of which no row was measured
+# The length of a ragged axis, or the bytes of an object, if no row of the field was measured.
+_ASSUMED_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,9 @@ class Field:
     dtype: DType
     shape: tuple[int | None, ...] = ()
     kind: Literal["array", "text", "bytes", "image", "object"] = "array"
-    guessed: bool = field(default=False, compare=False)  # the shape is that of one row of many
+    guessed: bool = field(
+        default=False, compare=False
+    )  # the shape was seen in a sample of rows only
     optional: bool = field(default=False, compare=False)  # text that may be None
     stacked: bool = field(default=False, compare=False)  # a batch has one size, even on a None axis
     measured: int = field(default=0, compare=False)  # the mean bytes of a row, where rows differ
@@ -33,7 +36,7 @@ class Field:
         return None in self.shape
 
     def sized(self, size: float, rows: int = 1) -> "Field":
-        """The same field, with the knowledge that so many of its rows take `size` bytes."""
+        """Return a copy that records that `rows` of its rows take `size` bytes in total."""
         return replace(self, measured=math.ceil(size / max(rows, 1)))
 
     @property
@@ -41,8 +44,8 @@ class Field:
         """The bytes of one row, or their mean if rows differ."""
         if self.measured and (self.ragged or self.dtype.hasobject):
             return self.measured
-        item = _GUESS if self.dtype.hasobject else self.dtype.itemsize
-        return item * math.prod(_GUESS if size is None else size for size in self.shape)
+        item = _ASSUMED_SIZE if self.dtype.hasobject else self.dtype.itemsize
+        return item * math.prod(_ASSUMED_SIZE if size is None else size for size in self.shape)
 
 
 INDEX = Field(np.dtype(np.int64))
@@ -50,7 +53,7 @@ TEXT = Field(np.dtype(object), (), "text")
 
 
 def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
-    """The field that holds the rows of both, or None. An axis on which they differ is ragged.
+    """Return a field that holds the rows of both, or None. Axes that differ become ragged.
 
     Types may differ in byte order, padding and width of text. With `widen`, different numbers
     become NumPy's common type. That can round ints above 2**53, which the caller must rule out.

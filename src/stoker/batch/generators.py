@@ -1,4 +1,4 @@
-"""The global generators of Python, NumPy and torch, which the user's own code draws from."""
+"""Seeds, saves and restores the global random generators of Python, NumPy and torch."""
 
 import random
 from collections.abc import Iterator
@@ -13,14 +13,16 @@ Item = TypeVar("Item")
 
 
 def seed_all(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and torch (on the CPU only)."""
     random.seed(seed)
+    # NumPy's global generator takes its seed in words of 32 bits.
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
     torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
 def untouched(seed: int | None = None) -> Iterator[None]:
-    """Leaves the generators as they were, whatever the block draws. `seed` seeds them for it."""
+    """Restore the global generators after the block. A `seed` seeds them inside it."""
     states = _get_states()
     try:
         if seed is not None:
@@ -31,7 +33,10 @@ def untouched(seed: int | None = None) -> Iterator[None]:
 
 
 def seeded(items: Iterator[Item], seed: int) -> Iterator[Item]:
-    """The items, made on generators of their own, whatever is drawn between them."""
+    """Yield the items, giving the iterator its own state of the global generators.
+
+    The state starts from `seed`. What the caller draws between items does not affect it.
+    """
     states = None
     while True:
         with untouched(seed if states is None else None):
@@ -40,6 +45,7 @@ def seeded(items: Iterator[Item], seed: int) -> Iterator[Item]:
             found, states = list(islice(items, 1)), _get_states()
         if not found:
             return
+        # Popped, so that this generator holds no reference to the item while it is paused.
         yield found.pop()
 
 
@@ -54,12 +60,15 @@ def _set_states(states: tuple[Any, Any, torch.Tensor]) -> None:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """As PyTorch's loader and samplers draw theirs."""
+    """Draw a seed in the way that PyTorch's `DataLoader` and samplers draw theirs."""
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
 
 
 class PrivateTorchGenerator:
-    """Stands in for torch's global generator in each `with` block, and goes on where it was."""
+    """Swaps a private state into torch's global generator for each `with` block.
+
+    Each block continues from where the one before it ended.
+    """
 
     def __init__(self, state: torch.Tensor) -> None:
         self._state = state

@@ -1,4 +1,4 @@
-"""Keys: 64-bit numbers that stand for a row's randomness, and the draws that come from them.
+"""Stateless random numbers. A key is a 64-bit seed, and each draw is a pure function of one.
 
 Saved loader states depend on these functions, so none may change.
 """
@@ -16,44 +16,51 @@ from stoker.arrays import Ints, Keys
 
 
 def key_of(*parts: int | str) -> np.uint64:
-    """One key for a seed, an epoch and the like."""
+    """Hash a seed, an epoch and the like to one key, which is the same in every process."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
 
 
-def _spread(values: Any, count: int, dtype: type) -> Any:
-    """An array for a kernel: the values, or one value `count` times."""
+def _broadcast(values: Any, count: int, dtype: type) -> Any:
+    """Return a contiguous array for a kernel, repeating a scalar `count` times."""
     if np.ndim(values) == 0:
         return np.full(count, values, dtype)
     return np.ascontiguousarray(values, dtype)
 
 
 def derive(keys: Keys | np.uint64, values: Ints | int) -> Keys:
-    """A new key from each key and value. At least one of the two is an array."""
+    """Hash each key and value to a new key. At least one of the two must be an array."""
     count = np.size(keys if np.ndim(keys) else values)
     out = np.empty(count, np.uint64)
-    kernels.shuffle.derive(_spread(keys, count, np.uint64), _spread(values, count, np.int64), out)
+    kernels.shuffle.derive(
+        _broadcast(keys, count, np.uint64), _broadcast(values, count, np.int64), out
+    )
     return out
 
 
 def uniform(keys: Keys | np.uint64, draw: Ints | int) -> NDArray[np.float64]:
-    """Draw number `draw` of each key, in [0, 1)."""
+    """Return each key's random float number `draw`, in [0, 1)."""
+    # A float64 holds 53 bits, so the lowest 11 are dropped.
     return (derive(keys, draw) >> np.uint64(11)).astype(np.float64) * 2.0**-53
 
 
 def below(keys: Keys, draw: int, limits: Any) -> Ints:
-    """Draw number `draw` of each key, in `range(limit)`."""
+    """Return each key's random integer number `draw`, in `range(limit)`."""
     return (uniform(keys, draw) * limits).astype(np.int64)  # type: ignore[no-any-return]
 
 
 def generators(keys: Keys) -> Iterator[np.random.Generator]:
-    """One for each key. `default_rng` would spend more on hashing it again than most rows take."""
+    """Return an iterator of NumPy generators, one for each key.
+
+    `default_rng` would hash each key again, which takes longer than most rows do.
+    """
+    # PCG64 is seeded with four words of 64 bits.
     words = derive(np.repeat(keys, 4), np.tile(np.arange(4), len(keys))).reshape(-1, 4)
-    return (np.random.Generator(np.random.PCG64(_Mixed(own))) for own in words)  # type: ignore[arg-type]
+    return (np.random.Generator(np.random.PCG64(_PremixedSeed(state))) for state in words)  # type: ignore[arg-type]
 
 
-class _Mixed(ISpawnableSeedSequence):
-    """A seed sequence whose words are well mixed already, and are given as they are."""
+class _PremixedSeed(ISpawnableSeedSequence):
+    """A seed sequence that hands out its words unchanged, since they are well mixed already."""
 
     def __init__(self, words: Keys) -> None:
         self._words = words
@@ -67,13 +74,13 @@ class _Mixed(ISpawnableSeedSequence):
 
 
 def permute(keys: Keys | np.uint64, lengths: Ints | int, places: Ints) -> Ints:
-    """What stands at each place in the shuffle of `range(length)` that its key picks."""
+    """Return the element at each of `places` in the permutation of `range(length)` for its key."""
     count = len(places)
     out = np.empty(count, np.int64)
     kernels.shuffle.permute(
-        _spread(keys, count, np.uint64),
-        _spread(lengths, count, np.int64),
-        _spread(places, count, np.int64),
+        _broadcast(keys, count, np.uint64),
+        _broadcast(lengths, count, np.int64),
+        _broadcast(places, count, np.int64),
         out,
     )
     return out

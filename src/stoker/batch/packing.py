@@ -1,4 +1,4 @@
-"""The values of a field as three runs of bytes, to which batches are added, and back again."""
+"""Serialises the values of a field to three byte streams, batch by batch, and reads them back."""
 
 import io
 import math
@@ -15,9 +15,12 @@ from stoker.batch.values import Blobs, Ragged, Text, Values, as_array, objects, 
 from stoker.errors import DataError
 from stoker.storage.cache import NewSpool
 
-# What NumPy pickles arrays and scalars with, under its module and its name.
+# The functions that NumPy's pickles of arrays and scalars call. Their module differs by version.
 _REBUILDERS = (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
-_PLAIN = {(x.__module__, x.__name__): x for x in (np.dtype, np.ndarray, str, bytes, *_REBUILDERS)}  # type: ignore[union-attr]
+_ALLOWED_GLOBALS = {
+    (x.__module__, x.__name__): x  # type: ignore[union-attr]
+    for x in (np.dtype, np.ndarray, str, bytes, *_REBUILDERS)
+}
 
 
 class Packer:
@@ -33,11 +36,12 @@ class Packer:
         self.form = ""
 
     def add(self, values: Values) -> None:
+        """Append the rows of one batch."""
         self.form = self.form or _form_of(values, self._field)
         if self.form == "array":
             self._add_arrays(values)
         elif self.form in ("objects", "arrays of objects"):
-            self._add_blobs(Blobs.of([self._pickled(row) for row in _items(values)]))
+            self._add_blobs(Blobs.of([self._pickle(row) for row in _items(values)]))
         elif self.form == "text":
             self._add_blobs(_text(values))
         else:
@@ -53,24 +57,25 @@ class Packer:
         if isinstance(values, Ragged) and _is_plain_array(values.values):
             self._add_ragged(values)
             return
-        if _varies(self._field):
+        if _shape_varies(self._field):
             self._sizes.write(as_array(SHAPE.cut(values)))
         for piece in [values] if _is_plain_array(values) else as_array(values):
             self._data.write(np.asarray(piece, self._field.dtype))
 
     def _add_ragged(self, rows: Ragged) -> None:
-        if _varies(self._field):
+        if _shape_varies(self._field):
             shapes = np.tile(ints(rows.values.shape), (len(rows), 1))
             shapes[:, 0] = rows.lengths
             self._sizes.write(shapes)
         flat = rows.values[rows.offsets[0] : rows.offsets[-1]]
         self._data.write(np.asarray(flat, self._field.dtype))
 
-    def _pickled(self, item: Any) -> bytes:
+    def _pickle(self, item: Any) -> bytes:
         try:
             data = pickle.dumps(item, protocol=4)
+            # Fail now, and not when the cache is read, if the pickle holds more than plain data.
             if not self._trusted:
-                _PlainData(io.BytesIO(data)).load()
+                _RestrictedUnpickler(io.BytesIO(data)).load()
         except (pickle.PickleError, TypeError, AttributeError) as error:
             raise DataError(
                 f"cannot cache a {type(item).__name__} ({error}). Turn it into arrays or text.",
@@ -89,7 +94,7 @@ class Unpacked:
     stacks: bool = False  # whether the unpickled rows form one array
 
     def extents(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Where the rows lie in the first run of bytes, and their sizes."""
+        """Return the byte offset and the size of each row in the first of the three streams."""
         values, starts, stops = self.values, rows, rows + 1
         while isinstance(values, Ragged):
             values, starts, stops = values.values, values.offsets[starts], values.offsets[stops]
@@ -97,19 +102,23 @@ class Unpacked:
         return starts * item_size, (stops - starts) * item_size
 
     def take(self, rows: Ints) -> Values:
+        """Return a copy of the given rows, reshaped or unpickled as needed."""
         values = take(self.values, rows)
         if self.shapes is not None:
             pairs = zip(as_array(values), self.shapes[rows].tolist(), strict=True)
             return objects(row.reshape(shape) for row, shape in pairs)
         if self.trusted is None:
             return values
-        reader = pickle.Unpickler if self.trusted else _PlainData
+        reader = pickle.Unpickler if self.trusted else _RestrictedUnpickler
         items = [reader(io.BytesIO(data)).load() for data in as_array(values)]
         return np.stack(items) if self.stacks and items else objects(items)
 
 
 def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bool) -> Unpacked:
-    """The `length` rows that a `Packer` of this form wrote as `parts`."""
+    """Open the `length` rows that a `Packer` of this `form` wrote as `parts`.
+
+    Unless `trusted` is set, pickled rows may hold only plain data and NumPy arrays.
+    """
     data, sizes, inner_sizes = parts[0], parts[1].view(np.int64), parts[2].view(np.int64)
     if form.endswith("objects") or not length:
         return Unpacked(Blobs(data, offsets_of(sizes)), trusted=trusted, stacks=form != "objects")
@@ -120,8 +129,8 @@ def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bo
 
 
 def _unpack_arrays(flat: Array, sizes: Ints, field: Field, length: int) -> Unpacked:
-    """In the simplest form that the rows' shapes allow."""
-    if not _varies(field):
+    """View flat data as rows, in the simplest form that their shapes allow."""
+    if not _shape_varies(field):
         return Unpacked(flat.reshape(length, *field.shape))
     shapes = sizes.reshape(length, len(field.shape))
     same = (shapes == shapes[0]).all(axis=0)
@@ -132,12 +141,15 @@ def _unpack_arrays(flat: Array, sizes: Ints, field: Field, length: int) -> Unpac
     return Unpacked(Ragged(flat, offsets_of(shapes.prod(axis=1))), shapes)
 
 
-class _PlainData(pickle.Unpickler):
-    """A cache on disk is a data file like any other: nothing in it may run or be imported."""
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Unpickles only plain data and NumPy arrays.
+
+    A cache on disk is a data file like any other: nothing in it may run or be imported.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _PLAIN:
-            return _PLAIN[module, name]
+        if (module, name) in _ALLOWED_GLOBALS:
+            return _ALLOWED_GLOBALS[module, name]
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
 
@@ -145,7 +157,7 @@ def _is_plain_array(values: Values) -> bool:
     return isinstance(values, np.ndarray) and values.dtype != object
 
 
-def _varies(field: Field) -> bool:
+def _shape_varies(field: Field) -> bool:
     """Whether rows may differ in shape, so that each one's is written."""
     return bool(field.shape) and (field.ragged or field.guessed)
 
@@ -161,6 +173,7 @@ def _items(values: Values) -> list[Any]:
 
 
 def _form_of(values: Values, field: Field) -> str:
+    """Choose the `Packer.form` in which to store these values."""
     if isinstance(values, Ragged):
         if isinstance(values, Text) and not field.optional:
             return "text"

@@ -1,4 +1,4 @@
-"""Between the values of a batch and its rows as Python objects, for the user's own code."""
+"""Converts between the columns of a batch and rows of Python objects, for the user's own code."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +16,7 @@ _OBJECT = np.dtype(object)
 
 
 def to_rows(batch: Batch, count: int) -> list[dict[str, Any]]:
+    """Split a batch into a dict for each row. `count` matters only if there are no fields."""
     columns = [v.tolist() if isinstance(v, Ragged) else list(v) for v in batch.values()]
     if not columns:
         return [{} for _ in range(count)]
@@ -23,21 +24,21 @@ def to_rows(batch: Batch, count: int) -> list[dict[str, Any]]:
 
 
 def from_rows(items: Sequence[Any]) -> Values:
-    """The narrowest form that holds the items without changing any."""
+    """Combine one item for each row into the most compact form that changes none of them."""
     kinds = set(map(type, items))
     if not kinds or any(issubclass(kind, str | bytes) for kind in kinds):
         return objects(items)
     if kinds <= {bool, int, float}:
-        return _numbers(items, kinds)
+        return _from_numbers(items, kinds)
     if kinds <= {list, tuple}:
-        return _lists(items)
+        return _from_lists(items)
     numeric = (np.ndarray, np.generic, torch.Tensor, bool, int, float, list, tuple)
     if not all(issubclass(kind, numeric) for kind in kinds):
         return objects(items)
-    return _arrays([_array(item) for item in items])
+    return _from_arrays([_to_array(item) for item in items])
 
 
-def _lists(items: Sequence[Any]) -> Values:
+def _from_lists(items: Sequence[Any]) -> Values:
     flat = [part for item in items for part in item]
     inner = from_rows(flat) if flat else np.zeros(0)
     lengths = [len(item) for item in items]
@@ -49,18 +50,19 @@ def _lists(items: Sequence[Any]) -> Values:
     return Ragged(inner, offsets_of(lengths))
 
 
-def _numbers(items: Sequence[Any], kinds: set[type]) -> Array:
+def _from_numbers(items: Sequence[Any], kinds: set[type]) -> Array:
     if kinds == {bool}:
         return np.array(items, bool)
     try:
         array = np.array(items, float if float in kinds else np.int64)
     except OverflowError:
         return objects(items)
+    # A float64 holds ints exactly only up to 2**53.
     rounded = {int, float} <= kinds and any(type(n) is int and abs(n) > 2**53 for n in items)
     return objects(items) if rounded else array
 
 
-def _array(item: Any) -> Array:
+def _to_array(item: Any) -> Array:
     if isinstance(item, torch.Tensor):
         return from_tensor(item)
     if isinstance(item, list | tuple):
@@ -69,7 +71,9 @@ def _array(item: Any) -> Array:
     return np.asarray(item)
 
 
-def _arrays(arrays: list[Array]) -> Values:
+def _from_arrays(arrays: list[Array]) -> Values:
+    """Stack arrays in a common dtype. They stay objects if there is none that is exact."""
+    # Empty arrays have no say, since an empty list becomes float64 whatever its field holds.
     dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
     dtype = next(iter(dtypes))
     for other in dtypes - {dtype}:
@@ -77,8 +81,8 @@ def _arrays(arrays: list[Array]) -> Values:
             return objects(arrays)
         dtype = common.dtype
     dtype = np.result_type(dtype)  # in native byte order
-    odd = (array for array in arrays if array.dtype != dtype and array.dtype.kind in "iu")
-    if len(dtypes) > 1 and not all(casts_exactly(array, dtype) for array in odd):
+    cast_ints = (array for array in arrays if array.dtype != dtype and array.dtype.kind in "iu")
+    if len(dtypes) > 1 and not all(casts_exactly(array, dtype) for array in cast_ints):
         return objects(arrays)
     if len({array.shape for array in arrays}) > 1:
         return as_ragged(objects(array.astype(dtype, copy=False) for array in arrays))
@@ -87,14 +91,14 @@ def _arrays(arrays: list[Array]) -> Values:
 
 
 def field_of(values: Values) -> Field:
-    """What some rows show of their field."""
+    """Infer a field from some of its rows, with their mean size if rows can differ."""
     field = type_of(values)
     varies = field.ragged or field.dtype.hasobject
     return field.sized(size_of(values), len(values)) if varies else field
 
 
 def type_of(values: Values) -> Field:
-    """The same without measuring them."""
+    """Infer a field's dtype, shape and kind from some of its rows, without measuring them."""
     if isinstance(values, Blobs):
         return Field(_OBJECT, (), "text" if isinstance(values, Text) else "bytes")
     if isinstance(values, Ragged):

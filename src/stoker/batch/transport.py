@@ -1,4 +1,4 @@
-"""How tensors leave a worker process: in shared memory if they are large and there is room."""
+"""Sends tensors out of a worker process, in shared memory if they are large and there is room."""
 
 import math
 import os
@@ -9,11 +9,11 @@ import torch
 
 from stoker.arrays import Array
 
-_SMALL = 1 << 16  # below this, the pipe is quicker than passing a descriptor
+_MIN_SHARED_BYTES = 1 << 16  # below this, the pipe is quicker than passing a descriptor
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its bytes, dtype and shape are all there is to it."""
+    """Return whether this is an ordinary CPU tensor: only bytes, a dtype and a shape."""
     if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
@@ -21,10 +21,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
-    """An empty tensor in shared memory, or None if it is small or there is no room."""
+    """Allocate a tensor in shared memory. Return None if it is small or there is no room."""
     size = math.prod(shape) * dtype.itemsize
     # Older versions of torch do not notice a full /dev/shm until a write kills the process.
-    if size < _SMALL or not _has_room(size):
+    if size < _MIN_SHARED_BYTES or not _has_room(size):
         return None
     try:
         storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
@@ -34,18 +34,22 @@ def shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
 
 
 def for_sending(tensor: torch.Tensor) -> Any:
-    """Something that is this tensor once it has been pickled and unpickled."""
+    """Return an object that unpickles as this tensor, through shared memory or as bytes."""
     if not is_plain(tensor) or tensor.untyped_storage().is_shared():
         return tensor
     copy = shared(tuple(tensor.shape), tensor.dtype)
-    return _Piped(tensor) if copy is None else copy.copy_(tensor)
+    return _PickledAsBytes(tensor) if copy is None else copy.copy_(tensor)
 
 
 def descriptors_are_scarce() -> bool:
-    """Whether half of them are in use. Each shared tensor that the user keeps holds one."""
+    """Return whether over half of the process's file descriptors are in use.
+
+    Each shared tensor that the user keeps holds one.
+    """
     if not hasattr(os, "sysconf"):
         return False
     try:
+        # POSIX gives out the lowest free descriptor, so all those below it are in use.
         os.close(lowest := os.open(os.devnull, os.O_RDONLY))  # noqa: TID251 (not data)
     except OSError:
         return True
@@ -53,6 +57,7 @@ def descriptors_are_scarce() -> bool:
 
 
 def unshared(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor out of shared memory, so that its descriptor can be closed."""
     return tensor.clone() if is_plain(tensor) and tensor.untyped_storage().is_shared() else tensor
 
 
@@ -64,7 +69,7 @@ def _has_room(size: int) -> bool:
     return status.f_bavail * status.f_frsize > 2 * size
 
 
-class _Piped:
+class _PickledAsBytes:
     """A tensor that is pickled as its bytes, and not as a descriptor."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -74,10 +79,10 @@ class _Piped:
         tensor = self._tensor
         dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
         data = dense.view(-1).view(torch.uint8)
-        return _received, (data.numpy(), tensor.dtype, tuple(tensor.shape))
+        return _rebuild_tensor, (data.numpy(), tensor.dtype, tuple(tensor.shape))
 
 
-def _received(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _rebuild_tensor(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     np.copyto(tensor.view(-1).view(torch.uint8).numpy(), data)
     return tensor

@@ -15,12 +15,15 @@ from stoker.arrays import Array, DType, Ints, address, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.field import Field
 
-_SAMPLE = 64  # nested objects that are measured, of any number
+_SAMPLE_SIZE = 64  # the most nested objects that `size_of` measures
 
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Rows of differing length, end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+    """Rows of differing length, stored end to end.
+
+    Row `i` is `values[offsets[i]:offsets[i + 1]]`.
+    """
 
     values: Any  # Values
     offsets: Ints
@@ -41,7 +44,7 @@ class Ragged:
         return np.diff(self.offsets)
 
     def tolist(self) -> list[Any]:
-        """An array for each row, or a list if the rows hold text."""
+        """Return an array for each row, or a list if the rows hold text or other objects."""
         flat = self.values
         if isinstance(flat, Ragged) or flat.dtype.hasobject:
             flat = flat.tolist()
@@ -49,7 +52,7 @@ class Ragged:
 
 
 class Blobs(Ragged):
-    """Byte strings, which become Python objects only when somebody asks for them."""
+    """Byte strings stored end to end, which become Python objects only in `tolist`."""
 
     @classmethod
     def of(cls, items: Sequence[bytes]) -> Self:
@@ -62,7 +65,7 @@ class Blobs(Ragged):
 
 
 class Text(Blobs):
-    """Strings, as UTF-8."""
+    """Strings stored end to end, as UTF-8."""
 
     def tolist(self) -> list[Any]:
         return [item.decode("utf-8", "surrogatepass") for item in super().tolist()]
@@ -74,25 +77,27 @@ Batch = dict[str, Values]
 
 
 def objects(items: Iterable[Any]) -> Array:
-    """One object a row, even where `np.array` would look inside them."""
+    """Make a 1-D array of objects, even of sequences that `np.array` would turn into axes."""
     return np.fromiter(items, object)
 
 
 def no_rows(shape: tuple[int | None, ...], dtype: DType) -> Array:
+    """Return the values of an empty batch: an array of objects if the shape is ragged."""
     return objects([]) if None in shape else no_dense_rows(shape, dtype)
 
 
 def no_dense_rows(shape: tuple[int | None, ...], dtype: DType) -> Array:
-    """A ragged axis gets the length 0, so that the dtype and all axes are kept."""
+    """Return an empty array that keeps the dtype and all axes. A ragged axis gets length 0."""
     return np.empty((0, *(size or 0 for size in shape)), dtype)
 
 
 def as_array(values: Values) -> Array:
+    """Return the values as an array. Ragged rows become one object each."""
     return objects(values.tolist()) if isinstance(values, Ragged) else values
 
 
 def as_ragged(values: Values) -> Values:
-    """Arrays that may differ in shape, as a `Ragged` if only their first axis does."""
+    """Convert rows to a `Ragged`, or leave them if they differ in more than their first axis."""
     if isinstance(values, Ragged) or not len(values):
         return values
     if values.ndim > 1:
@@ -106,10 +111,11 @@ def as_ragged(values: Values) -> Values:
 
 
 def take(values: Values, rows: Ints) -> Values:
-    """A copy of some rows."""
+    """Return a copy of the given rows, which must be in range."""
     if not isinstance(values, Ragged):
         out = buffers.empty((len(rows), *values.shape[1:]), values.dtype)
         if values.flags.c_contiguous and values.flags.aligned:  # else `take` copies it all first
+            # With the default mode, "raise", NumPy writes to a temporary buffer and then to `out`.
             return np.take(values, rows, axis=0, out=out, mode="wrap")
         return values[rows]
     starts, stops = values.offsets[rows], values.offsets[rows + 1]
@@ -117,7 +123,7 @@ def take(values: Values, rows: Ints) -> Values:
 
 
 def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
-    """Each range is copied as a whole, at every level of nesting."""
+    """Concatenate ranges of rows, copying each range in one piece at every level of nesting."""
     lengths = stops - starts
     if isinstance(values, Ragged):
         lows, highs = values.offsets[starts], values.offsets[stops]
@@ -135,7 +141,7 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
 
 
 def private(values: Values, field: Field) -> Values:
-    """Gives each row of a fresh array its own copy of mutable objects, in place.
+    """Give each row of a fresh array its own copy of mutable objects, in place.
 
     Gathering objects copies references only. A row would then share them with what the source
     keeps, and with itself if it is drawn twice, and a function that changes it would change both.
@@ -147,19 +153,19 @@ def private(values: Values, field: Field) -> Values:
         for name in values.dtype.names:
             private(values[name], field)
     elif field.shape or field.kind not in ("text", "bytes"):
-        values[...] = objects(map(_copied, values.flat)).reshape(values.shape)
+        values[...] = objects(map(_deep_copy, values.flat)).reshape(values.shape)
     return values
 
 
-def _copied(item: Any) -> Any:
-    """`copy.deepcopy`, but several times quicker for what files hold."""
+def _deep_copy(item: Any) -> Any:
+    """Copy like `copy.deepcopy`, but several times faster for the types that files hold."""
     kind = type(item)
     if item is None or kind in (str, bytes, int, float, bool):
         return item
     if kind is dict:
-        return {key: _copied(value) for key, value in item.items()}
+        return {key: _deep_copy(value) for key, value in item.items()}
     if kind is list:
-        return [_copied(part) for part in item]
+        return [_deep_copy(part) for part in item]
     if kind is np.ndarray and not item.dtype.hasobject:
         return item.copy()
     with suppress(TypeError):  # handles, such as h5py's references, cannot be copied
@@ -168,6 +174,7 @@ def _copied(item: Any) -> Any:
 
 
 def concatenate(parts: Sequence[Values]) -> Values:
+    """Join the rows of all parts. Parts that differ in shape give an array of objects."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -187,7 +194,7 @@ def concatenate(parts: Sequence[Values]) -> Values:
 
 
 def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
-    """The rows of all parts, each at its place."""
+    """Interleave parts, so that row `j` of `parts[i]` becomes row `places[i][j]` of the result."""
     if len(parts) == 1 and (np.diff(places[0]) == 1).all():
         return parts[0]
     dense = [part for part in parts if isinstance(part, np.ndarray)]
@@ -201,19 +208,22 @@ def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
 
 
 def size_of(values: Values) -> int:
-    """The bytes that the values hold. Nested objects are slow to walk, so a sample is taken."""
+    """Estimate the bytes that the values hold. Nested objects are slow to walk, so are sampled."""
     if isinstance(values, Ragged):
         return size_of(values.values) + values.offsets.nbytes
     if values.dtype != object or not values.size:
         return values.nbytes
     items = values.ravel()
     nested = any(type(item) in (dict, list) for item in items[:: len(items) // 8 + 1])
-    sample = items[:: len(items) // _SAMPLE + 1] if nested else items
+    sample = items[:: len(items) // _SAMPLE_SIZE + 1] if nested else items
     return values.nbytes + sum(map(size_of_object, sample)) * len(items) // len(sample)
 
 
 def size_of_object(item: Any, depth: int = 8) -> int:
-    """With Python's own overhead, which for small strings and numbers is most of it."""
+    """Estimate an object's bytes, following containers down to `depth` levels.
+
+    This includes Python's own overhead, which for small strings and numbers is most of it.
+    """
     size: int = sys.getsizeof(item)
     if type(item) in (dict, list, tuple) and depth:
         parts = item.values() if type(item) is dict else item

@@ -1,4 +1,4 @@
-"""Reads a file that may be compressed. Every stream in it is read, and each must be whole."""
+"""Reads a file that may be compressed. It may hold several streams, and each must be complete."""
 
 import bz2
 import io
@@ -17,14 +17,17 @@ from stoker.storage.files import File
 CHUNK = 1 << 20
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
+    # The header is ordinary text, so the marker of a block or of the end must follow it.
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\0",
+    # A file may start with a skippable frame, which has magic numbers of its own.
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
-_MOST_MEMORY = 31  # bits: what a decoder may take for its window
+_MAX_WINDOW_LOG = 31  # a decoder may take 2**31 bytes for its window
 
 
 def codec_of(source: File) -> str | None:
+    """Detect the codec from a file's first bytes. Return None if the file is not compressed."""
     head, path = source.head(10), source.path
     codec = next((name for name, start in _SIGNATURES.items() if re.match(start, head)), None)
     if codec is None and len(head) < 10 and path.endswith((".gz", ".bz2", ".xz", ".zst", ".tgz")):
@@ -33,7 +36,7 @@ def codec_of(source: File) -> str | None:
 
 
 def chunks(source: File) -> Iterator[bytes]:
-    """The decoded bytes, in pieces whose sizes do not depend on timing."""
+    """Yield a file's decompressed bytes, in pieces whose sizes do not depend on timing."""
     codec, done = codec_of(source), 0
     with source.open() as file:
         if codec is None:
@@ -45,6 +48,7 @@ def chunks(source: File) -> Iterator[bytes]:
                     done += len(chunk)
                     yield chunk
                 return
+            # Start again sequentially, and skip the bytes that have been yielded already.
             file.seek(0)
         for chunk in _in_order(file, codec, source.path):
             yield chunk[done:]
@@ -53,11 +57,15 @@ def chunks(source: File) -> Iterator[bytes]:
 
 @contextmanager
 def opened(source: File) -> Iterator[IO[bytes]]:
-    yield io.BufferedReader(_Raw(chunks(source)), CHUNK)
+    """Open a file for reading its decompressed bytes from start to end."""
+    yield io.BufferedReader(_ChunkReader(chunks(source)), CHUNK)
 
 
-class _Raw(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
+    """A file object that reads from an iterator of byte strings."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
+        # An empty piece would look like the end of the file.
         self._pieces, self._rest = filter(None, pieces), memoryview(b"")
 
     def readable(self) -> bool:
@@ -71,25 +79,26 @@ class _Raw(io.RawIOBase):
 
 
 def _in_order(file: IO[bytes], codec: str, path: str) -> Iterator[bytes]:
+    """Decompress the streams of a file one after the other, on this thread."""
     data = b""
     while data or (data := file.read(CHUNK >> 2)):
         if not (data := data.lstrip(b"\0")):  # padding between streams
             continue
-        decoder = _decoder(codec)
+        decoder = _new_decoder(codec)
         while not decoder.eof:
             check_stopped()
-            starved = decoder.needs_input and not (data := data or file.read(CHUNK >> 2))
+            out_of_input = decoder.needs_input and not (data := data or file.read(CHUNK >> 2))
             try:
                 chunk, data = decoder.decompress(data, CHUNK), b""
             except Exception as error:  # each library has its own
                 raise _damaged(path, f"{codec}: {error}") from error
-            if starved and not chunk and not decoder.eof:
+            if out_of_input and not chunk and not decoder.eof:
                 raise _damaged(path, f"it ends in the middle of a {codec} stream")
             yield chunk
         data = decoder.unused_data
 
 
-def _decoder(codec: str) -> Any:
+def _new_decoder(codec: str) -> Any:
     if codec == "gzip":
         from isal import igzip_lib
 
@@ -99,11 +108,11 @@ def _decoder(codec: str) -> Any:
             from compression import zstd
         else:
             from backports import zstd
-        options = {zstd.DecompressionParameter.window_log_max: _MOST_MEMORY}
+        options = {zstd.DecompressionParameter.window_log_max: _MAX_WINDOW_LOG}
         return zstd.ZstdDecompressor(options=options)
     if codec == "bz2":
         return bz2.BZ2Decompressor()
-    return lzma.LZMADecompressor(memlimit=1 << _MOST_MEMORY)
+    return lzma.LZMADecompressor(memlimit=1 << _MAX_WINDOW_LOG)
 
 
 def _damaged(path: str, reason: str) -> DataError:

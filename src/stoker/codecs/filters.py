@@ -1,4 +1,4 @@
-"""Undoes the filters of compressed chunks: many in one kernel if it can, else one by one."""
+"""Undoes the filters of compressed chunks: many in one kernel if possible, or else one by one."""
 
 import functools
 import zlib
@@ -28,7 +28,10 @@ _SYMBOLS = {
 
 @dataclass(frozen=True)
 class ChunkFilter:
-    """`name` is a codec, "shuffle" or "fletcher32". Shuffle has the `width` of its items."""
+    """One filter that was applied to a chunk when it was written.
+
+    `name` is a codec, "shuffle" or "fletcher32". `width` is the item size in bytes, for shuffle.
+    """
 
     name: str
     width: int = 1
@@ -38,7 +41,11 @@ class ChunkFilter:
         return self.name in _SYMBOLS
 
     def undo(self, sources: Ints, sizes: Ints, room: int) -> tuple[Ints, Ints, Array | None]:
-        """The addresses and sizes of the results (-1 for a bad block), and their memory."""
+        """Undo the filter on the blocks at `sources`, allowing `room` bytes for each result.
+
+        Returns the results' addresses, their sizes (-1 for a bad block), and the array that owns
+        them, which the caller must keep alive. It is None if the results are in the source blocks.
+        """
         sizes = sizes.copy()
         if self.name == "fletcher32":
             kernels.codecs.check_fletcher32(sources, sizes)
@@ -57,6 +64,8 @@ class ChunkFilter:
 
 
 def _decompress(name: str, block: Array, target: Array) -> int:
+    """Decompress one block with imagecodecs. Return the size of the result, or -1."""
+    # Blosc believes the size in bytes 12 to 16 of its header, and could read past the block.
     if name == "blosc" and not 16 <= int.from_bytes(block[12:16], "little") <= len(block):
         return -1
     try:
@@ -73,7 +82,7 @@ def _imagecodec(name: str, direction: str) -> Any:
 
 @functools.cache
 def _functions(name: str) -> Ints | None:
-    """A codec's C functions, if they are exported and decode a known block."""
+    """Return the addresses of a codec's C functions, if they are exported and pass a self-test."""
     functions = libraries.exported(*_SYMBOLS[name])
     if functions is None:
         return None

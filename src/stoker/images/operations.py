@@ -1,4 +1,4 @@
-"""What the known transforms do to a canvas. Each gets `draws` uniform numbers for each image."""
+"""The operations that stand in for torchvision's transforms. Each one acts on a `Canvas`."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,11 +12,13 @@ from stoker.batch.tensors import from_tensor, to_torch
 from stoker.images.canvas import Canvas, LookupTable, Unsupported
 from stoker.images.resizing import resized
 
-_ATTEMPTS = 10  # at a box that fits, as in torchvision
+_ATTEMPTS = 10  # tries at drawing a box that fits, as in torchvision
 Pair = tuple[float, float]
 
 
 class Operation:
+    """One transform. `draws` is how many uniform random numbers it needs for each image."""
+
     draws: ClassVar[int] = 0
 
     @property
@@ -25,27 +27,30 @@ class Operation:
         return getattr(self, "size", None) is not None
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
+        """Apply the operation. `draws` is [images, self.draws], with numbers in [0, 1)."""
         raise NotImplementedError
 
     def reach(self, draws: Array, height: int, width: int) -> int:
-        """How many rows from the top of one image it looks at."""
+        """Return how many rows from the top of an image are needed, so decoding can stop there."""
         return height
 
 
 @dataclass
 class Pointwise(Operation):
-    """A transform of each value by itself, which may depend on the channel."""
+    """Transforms each value by itself, as `Normalize` does. Channels may be treated differently."""
 
     transform: Any
-    _known: dict[Any, LookupTable] = field(default_factory=dict, repr=False)
+    _tables: dict[Any, LookupTable] = field(default_factory=dict, repr=False)
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
-        canvas.apply(lambda array: from_tensor(self.transform(to_torch(array))), self._known)
+        canvas.apply(lambda array: from_tensor(self.transform(to_torch(array))), self._tables)
         return canvas
 
 
 @dataclass
 class Padding(Operation):
+    """Pads the images. `pil` says whether torchvision would be given a PIL image."""
+
     sides: tuple[tuple[int, int], tuple[int, int]]  # above and below, left and right
     mode: str
     fill: Any
@@ -64,14 +69,18 @@ class Padding(Operation):
 class RandomCrop(Operation):
     draws = 2
     size: tuple[int, int]
-    fill: Any = None  # if images that are too small are to be padded
+    fill: Any = None  # for padding images that are too small; None leaves them to torchvision
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
-        lacks = [max(goal - size, 0) for goal, size in zip(self.size, canvas.size, strict=True)]
-        if any(lacks):
+        shortfalls = [
+            max(goal - size, 0) for goal, size in zip(self.size, canvas.size, strict=True)
+        ]
+        if any(shortfalls):
             if self.fill is None:
                 raise Unsupported
-            canvas.pad(tuple((lack, lack) for lack in lacks), "constant", self.fill)
+            canvas.pad(
+                tuple((shortfall, shortfall) for shortfall in shortfalls), "constant", self.fill
+            )
         for axis, (goal, size) in enumerate(zip(self.size, canvas.size, strict=True)):
             canvas.crop(axis, (draws[:, axis] * (size - goal + 1)).astype(np.int64), goal)
         return canvas
@@ -82,9 +91,15 @@ class CenterCrop(Operation):
     size: tuple[int, int]
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
-        lacks = [max(goal - size, 0) for goal, size in zip(self.size, canvas.size, strict=True)]
-        if any(lacks):
-            canvas.pad(tuple((lack // 2, (lack + 1) // 2) for lack in lacks), "constant", 0)
+        shortfalls = [
+            max(goal - size, 0) for goal, size in zip(self.size, canvas.size, strict=True)
+        ]
+        if any(shortfalls):
+            canvas.pad(
+                tuple((shortfall // 2, (shortfall + 1) // 2) for shortfall in shortfalls),
+                "constant",
+                0,
+            )
         for axis, (goal, size) in enumerate(zip(self.size, canvas.size, strict=True)):
             canvas.crop(axis, round((size - goal) / 2), goal)
         return canvas
@@ -103,6 +118,9 @@ class Flip(Operation):
 
 @dataclass
 class Erase(Operation):
+    """Overwrites a random rectangle, as `RandomErasing` does."""
+
+    # Whether to erase, top, left and the seed of the noise; then an area and a ratio per attempt.
     draws = 4 + 2 * _ATTEMPTS
     chance: float
     scale: Pair
@@ -112,8 +130,8 @@ class Erase(Operation):
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
         images = canvas.render()
         height, width = canvas.size
-        areas = height * width * _between(self.scale, draws[:, 4::2])
-        ratios = np.exp(_between(np.log(self.ratio), draws[:, 5::2]))
+        areas = height * width * _scale_to(self.scale, draws[:, 4::2])
+        ratios = np.exp(_scale_to(np.log(self.ratio), draws[:, 5::2]))
         heights, widths = np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
         fits = (heights < height) & (widths < width)
         chosen = np.flatnonzero((draws[:, 0] < self.chance) & fits.any(axis=1))
@@ -138,7 +156,7 @@ class Erase(Operation):
 
 @dataclass
 class Resize(Operation):
-    """To `size`, or else so that the shorter side is `short` and the longer at most `longest`."""
+    """Resizes to `size`, or else the short side to `short`, with the long one at most `longest`."""
 
     mode: str
     size: tuple[int, int] | None
@@ -158,6 +176,7 @@ class Resize(Operation):
 
 @dataclass
 class RandomResizedCrop(Operation):
+    # Top and left; then an area and a ratio per attempt.
     draws = 2 + 2 * _ATTEMPTS
     size: tuple[int, int]
     mode: str
@@ -166,8 +185,8 @@ class RandomResizedCrop(Operation):
 
     def run(self, canvas: Canvas, draws: Array) -> Canvas:
         results = []
-        for image, own in zip(canvas.view(), draws.tolist(), strict=True):
-            top, left, height, width = self._box(*canvas.size, own)
+        for image, image_draws in zip(canvas.view(), draws.tolist(), strict=True):
+            top, left, height, width = self._box(*canvas.size, image_draws)
             part = image[None, :, top : top + height, left : left + width]
             results.append(resized(part, self.size, self.mode))
         return Canvas(results[0] if len(results) == 1 else np.concatenate(results))
@@ -177,14 +196,17 @@ class RandomResizedCrop(Operation):
         return top + rows
 
     def _box(self, height: int, width: int, draws: list[float]) -> tuple[int, int, int, int]:
+        """Choose the top, left, height and width of one image's crop."""
         logs = math.log(self.ratio[0]), math.log(self.ratio[1])
         for first, second in zip(draws[2::2], draws[3::2], strict=True):
-            area = height * width * _between(self.scale, first)
-            ratio = math.exp(_between(logs, second))
+            area = height * width * _scale_to(self.scale, first)
+            ratio = math.exp(_scale_to(logs, second))
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
                 top, left = draws[0] * (height - rows + 1), draws[1] * (width - columns + 1)
                 return int(top), int(left), rows, columns
+        # No attempt fits, so take a centre crop with the nearest allowed ratio, as torchvision
+        # does.
         rows, columns = height, width
         if width / height < min(self.ratio):
             rows = round(width / min(self.ratio))
@@ -193,5 +215,5 @@ class RandomResizedCrop(Operation):
         return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-def _between(limits: Any, draws: Any) -> Any:
+def _scale_to(limits: Any, draws: Any) -> Any:
     return limits[0] + (limits[1] - limits[0]) * draws

@@ -10,7 +10,7 @@ import torch
 from stoker.images import operations as ops
 from stoker.images.program import Program
 
-_RANDOM = (
+_RANDOM_PREFIXES = (
     "Rand",
     "ColorJitter",
     "AutoAugment",
@@ -24,10 +24,11 @@ _RANDOM = (
 
 
 class NotKnown(Exception):
-    """Says which transform or option it is."""
+    """There is no fast path for a transform, dataset or option. The message says which."""
 
 
 def flattened(transform: Any) -> Iterator[Any]:
+    """Yield the transforms inside nested `Compose` and `Sequential` containers, in order."""
     if _name(transform) == "Compose" or type(transform) is torch.nn.Sequential:
         for part in getattr(transform, "transforms", transform):
             yield from flattened(part)
@@ -36,13 +37,16 @@ def flattened(transform: Any) -> Iterator[Any]:
 
 
 def random_one(transform: Any) -> str | None:
-    """The name of a part that is known to be random."""
+    """Return the name of the first torchvision transform in it that is random, or None."""
     names = map(_name, flattened(transform))
-    return next((name for name in names if name.startswith(_RANDOM)), None)
+    return next((name for name in names if name.startswith(_RANDOM_PREFIXES)), None)
 
 
 def compile_program(transform: Any, pil: bool) -> Program:
-    """`pil` says whether the transform would be given a PIL image, or else a tensor."""
+    """Translate a torchvision transform into a `Program`, or raise `NotKnown`.
+
+    `pil` says whether the transform would be given a PIL image and not a tensor.
+    """
     operations: list[ops.Operation] = []
     for part in flattened(transform):
         name = _name(part)
@@ -50,19 +54,19 @@ def compile_program(transform: Any, pil: bool) -> Program:
             raise NotKnown(f"{name} has hooks")
         if name in ("ToTensor", "PILToTensor", "ToImage"):
             if pil and name == "ToTensor":
-                operations.append(ops.Pointwise(_Scaled(torch.get_default_dtype())))
+                operations.append(ops.Pointwise(_DivideBy255(torch.get_default_dtype())))
             pil = False
         elif name in ("Normalize", "ToDtype", "ConvertImageDtype"):
             if pil or isinstance(getattr(part, "dtype", None), dict):
                 raise NotKnown(f"{name} is given a PIL image or a dict of types")
             operations.append(ops.Pointwise(part))
         elif name not in ("Identity", "ToPureTensor"):
-            operations += _spatial(part, name, pil)
+            operations += _spatial_operations(part, name, pil)
     return Program(operations, pil)
 
 
 @dataclass(frozen=True)
-class _Scaled:
+class _DivideBy255:
     dtype: torch.dtype
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -70,12 +74,12 @@ class _Scaled:
 
 
 def _name(transform: Any) -> str:
-    """The class's name if it is torchvision's own, and else empty."""
+    """Return the class's name if it is torchvision's own, and otherwise an empty string."""
     kind = type(transform)
     return kind.__name__ if kind.__module__.startswith("torchvision.transforms.") else ""
 
 
-def _spatial(part: Any, name: str, pil: bool) -> list[ops.Operation]:
+def _spatial_operations(part: Any, name: str, pil: bool) -> list[ops.Operation]:
     match name:
         case "RandomHorizontalFlip" | "RandomVerticalFlip":
             return [ops.Flip(int(name == "RandomHorizontalFlip"), part.p)]
@@ -85,7 +89,7 @@ def _spatial(part: Any, name: str, pil: bool) -> list[ops.Operation]:
             return [_pad(part, part.padding, pil)]
         case "RandomCrop":
             padding = part.padding
-            if padding and ".v2." in type(part).__module__:  # it keeps left, right, top, bottom
+            if padding and ".v2." in type(part).__module__:  # v2 stores left, right, top, bottom
                 padding = [padding[0], padding[2], padding[1], padding[3]]
             if part.pad_if_needed and part.padding_mode != "constant":
                 mode = part.padding_mode
@@ -131,5 +135,6 @@ def _pad(part: Any, padding: Any, pil: bool) -> ops.Padding:
     sides = list(padding) if isinstance(padding, tuple | list) else [padding]
     if len(sides) not in (1, 2, 4) or not all(isinstance(n, int) and n >= 0 for n in sides):
         raise NotKnown(f"{_name(part)} has padding={padding!r}")
+    # torchvision takes one value for all sides, two for (left and right, top and bottom), or four.
     left, top, right, bottom = (sides * 4)[:4]
     return ops.Padding(((top, bottom), (left, right)), part.padding_mode, _fill(part), pil)

@@ -14,13 +14,16 @@ Size = tuple[int, int]  # height and width
 
 
 def resized(images: Array, size: Size, mode: str) -> Array:
-    """`images` is [images, channels, height, width]. Bicubic is for PIL images only."""
+    """Resize [images, channels, height, width] with antialiasing.
+
+    `mode` is "bilinear", or "bicubic", which gives Pillow's values and is for PIL images only.
+    """
     if images.dtype.kind in "cOSU" or not images.size or min(size) < 1:
         raise Unsupported
     if images.dtype == np.uint8:  # torch's quick kernel for bytes wants channels last
         images = np.ascontiguousarray(images.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     if mode == "bicubic":
-        return _bicubic(images, size) if _follows_pillow() else _by_pillow(images, size)
+        return _bicubic(images, size) if _follows_pillow() else _bicubic_with_pillow(images, size)
     tensor = to_torch(images)
     if tensor.dtype in (torch.uint8, torch.float32, torch.float64):
         return from_tensor(interpolate(tensor, size, mode=mode, antialias=True))
@@ -29,7 +32,7 @@ def resized(images: Array, size: Size, mode: str) -> Array:
 
 
 def _bicubic(images: Array, size: Size) -> Array:
-    """One axis after the other, in Pillow's order.
+    """Resize with torch, one axis after the other, in the order that Pillow uses.
 
     Bicubic overshoots at edges, and is clipped to bytes between the two passes, so the other order
     is up to 30 levels off. torch always starts with the width.
@@ -40,7 +43,7 @@ def _bicubic(images: Array, size: Size) -> Array:
     return from_tensor(interpolate(tensor, size, mode="bicubic", antialias=True))
 
 
-def _by_pillow(images: Array, size: Size) -> Array:
+def _bicubic_with_pillow(images: Array, size: Size) -> Array:
     from PIL import Image
 
     planes = map(Image.fromarray, images.reshape(-1, *images.shape[2:]))
@@ -53,5 +56,7 @@ def _follows_pillow() -> bool:
     """Whether the installed Pillow orders its passes as `_bicubic` does. Its versions differ."""
     noise = 255 * np.random.default_rng(0).integers(2, size=(1, 1, 40, 40), dtype=np.uint8)
     sizes = [(29, 35), (30, 35), (39, 50), (41, 50), (50, 20), (20, 20), (10, 38)]
-    gaps = (_bicubic(noise, size).astype(int) - _by_pillow(noise, size) for size in sizes)
-    return all(np.abs(gap).max() <= 2 for gap in gaps)
+    errors = (
+        _bicubic(noise, size).astype(int) - _bicubic_with_pillow(noise, size) for size in sizes
+    )
+    return all(np.abs(error).max() <= 2 for error in errors)

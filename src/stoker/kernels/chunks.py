@@ -14,12 +14,14 @@ _Grid = tuple[Ints, Ints, Ints, Ints]
 
 
 def touched(starts: Ints, extents: Ints, chunk: Ints, grid: Ints) -> Ints:
-    """The numbers of the chunks under the boxes.
+    """Return the numbers, in C order, of the chunks that the boxes overlap.
 
-    A box that lies on the same chunks as the one before adds none. Other repeats remain.
+    `chunk` is the shape of a chunk, and `grid` the number of chunks on each axis. A box that
+    overlaps the same chunks as the box before it adds none, but other duplicates remain.
     """
     first, last = np.empty((2, len(extents)), np.int64)
     arguments = (starts, extents, chunk, grid, first, last)
+    # A kernel cannot allocate, so the first call only counts.
     chunks = np.empty(_touched(*arguments, np.empty(0, np.int64)), np.int64)
     _touched(*arguments, chunks)
     return chunks
@@ -54,17 +56,19 @@ def _touched(
 
 
 def scatter(chunks: _Grid, boxes: _Grid, shape: Ints, spans: Ints, item: int) -> None:
-    """Copy what chunk `i` shares with `shape` and with the boxes `spans[i, 0]` to `spans[i, 1]`.
+    """Copy decoded chunks into the boxes that they overlap.
 
-    Neighbouring chunks fill a box together, while its memory is still in the CPU's cache.
+    Chunk `i` may overlap the boxes in `range(*spans[i])`. What lies outside the array's `shape` is
+    left out, and `item` is the size of an element in bytes. Chunks with the same start on axis 0
+    fill a box together, while its memory is still in the CPU's cache.
     """
-    loops, shared = np.empty((len(shape), 4), np.int64), np.empty(len(shape), np.int64)
-    _scatter(chunks, boxes, shape, spans, item, loops, shared)
+    loops, overlap = np.empty((len(shape), 4), np.int64), np.empty(len(shape), np.int64)
+    _scatter(chunks, boxes, shape, spans, item, loops, overlap)
 
 
 @kernel
 def _scatter(
-    chunks: _Grid, boxes: _Grid, shape: Ints, spans: Ints, item: int, loops: Ints, shared: Ints
+    chunks: _Grid, boxes: _Grid, shape: Ints, spans: Ints, item: int, loops: Ints, overlap: Ints
 ) -> None:
     sources, origins, chunk, strides = chunks
     targets, starts, extents, target_strides = boxes
@@ -75,16 +79,16 @@ def _scatter(
             stop += 1
         for box in range(spans[first, 0], spans[first, 1]):
             for i in range(first, stop):
-                source, target, meets = sources[i], targets[box], True
+                source, target, overlaps = sources[i], targets[box], True
                 for axis in range(axes):
                     origin, start = origins[i, axis], starts[box, axis]
                     low = max(origin, start)
                     high = min(origin + chunk[axis], start + extents[axis], shape[axis])
-                    shared[axis] = high - low
-                    meets = meets and high > low
+                    overlap[axis] = high - low
+                    overlaps = overlaps and high > low
                     source += (low - origin) * strides[axis]
                     target += (low - start) * target_strides[axis]
-                if meets:
-                    depth, size = fold(shared, strides, target_strides, item, loops)
+                if overlaps:
+                    depth, size = fold(overlap, strides, target_strides, item, loops)
                     copy_box(target, source, loops, depth, size)
         first = stop

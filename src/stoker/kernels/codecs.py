@@ -1,6 +1,8 @@
-"""Undoes one filter on many small blocks in a call.
+"""Undoes one filter (compression, byte shuffle or checksum) on many small blocks in one call.
 
-Each kernel replaces `sizes` with the sizes of the results, or with -1 where a block is bad.
+Block `i` is `sizes[i]` bytes at the address `sources[i]`. Its result goes to `targets[i]`, which
+has `room` bytes. Each kernel replaces `sizes` with the sizes of the results, or with -1 where a
+block is bad.
 """
 
 import numpy as np
@@ -14,32 +16,43 @@ DEFLATE, LZF, ZSTD, BLOSC = range(4)
 def decompress(
     codec: int, functions: Ints, sources: Ints, sizes: Ints, targets: Ints, room: int
 ) -> None:
-    """Call a codec's C library. Deflate's functions are decode, allocate and free."""
+    """Decompress each block by calling the codec's C library.
+
+    `functions` holds the address of the decode function. For deflate, it is followed by those that
+    allocate and free a decompressor.
+    """
     _decompress(codec, functions, sources, sizes, targets, room, np.zeros(1, np.int64))
 
 
 @kernel
 def _decompress(
-    codec: int, functions: Ints, sources: Ints, sizes: Ints, targets: Ints, room: int, word: Ints
+    codec: int,
+    functions: Ints,
+    sources: Ints,
+    sizes: Ints,
+    targets: Ints,
+    room: int,
+    size_out: Ints,
 ) -> None:
-    """`word` receives a size from C."""
+    """Run `decompress`. `size_out` is one zeroed integer of scratch space, for C to write to."""
     decode = functions[0]
     state = call(functions[1], ()) if codec == DEFLATE else 0
     for i in range(len(sources)):
         source, size, target = sources[i], sizes[i], targets[i]
         result = -1
         if codec == DEFLATE and state:
-            arguments = (state, source, size, target, room, word.ctypes.data)
+            arguments = (state, source, size, target, room, size_out.ctypes.data)
             if np.int32(call(decode, arguments)) == 0:
-                result = word[0]
+                result = size_out[0]
         elif codec == LZF and size > 0:
+            # LZF and Blosc return 32 bits, so the upper half of the register is undefined.
             result = call(decode, (source, size, target, room)) & 0xFFFFFFFF
         elif codec == ZSTD:
             result = call(decode, (target, room, source, size))
         elif codec == BLOSC and size >= 16:
             # Blosc takes no size: it believes the one in bytes 12 to 16 of its header.
-            move(word.ctypes.data, source + 12, 4)
-            if 16 <= word[0] <= size:
+            move(size_out.ctypes.data, source + 12, 4)
+            if 16 <= size_out[0] <= size:
                 result = call(decode, (source, target, room, 1)) & 0xFFFFFFFF
         sizes[i] = result if 0 < result <= room else -1
     if state:
@@ -78,7 +91,10 @@ def unshuffle(width: int, sources: Ints, sizes: Ints, targets: Ints, room: int) 
 
 @kernel
 def check_fletcher32(sources: Ints, sizes: Ints) -> None:
-    """Check and drop the last four bytes: a little-endian checksum of big-endian 16-bit words."""
+    """Verify each block's Fletcher-32 checksum, and drop it from the block's size.
+
+    The checksum is the last four bytes. It is little-endian, and sums big-endian 16-bit words.
+    """
     for i in range(len(sources)):
         size = sizes[i] - 4
         sizes[i] = -1
@@ -86,6 +102,7 @@ def check_fletcher32(sources: Ints, sizes: Ints) -> None:
             continue
         data = array_at(sources[i], size + 4, np.uint8)
         low = high = np.int64(0)
+        # Summing 4096 words at a time cannot overflow, and keeps the modulo out of the inner loop.
         for start in range(0, size // 2, 4096):
             count = min(4096, size // 2 - start)
             plain = weighted = np.int64(0)
@@ -100,5 +117,6 @@ def check_fletcher32(sources: Ints, sizes: Ints) -> None:
             high += low
         stored_low = data[size] + 256 * data[size + 1]
         stored_high = data[size + 2] + 256 * data[size + 3]
+        # Compared modulo 65535, because a sum of 0 may be stored as 65535.
         if (low - stored_low) % 65535 == 0 and (high - stored_high) % 65535 == 0:
             sizes[i] = size

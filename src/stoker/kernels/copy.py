@@ -1,4 +1,7 @@
-"""Copies boxes of bytes between strided arrays that are given by address."""
+"""Copies boxes (rectangular slices) between strided arrays that are given by address.
+
+Strides, and `item`, the size of an element, are in bytes.
+"""
 
 import numpy as np
 
@@ -6,18 +9,20 @@ from stoker.arrays import Ints
 from stoker.kernels.native import fence, inline, kernel, move, prefetch
 from stoker.kernels.vectors import stream_line
 
-_AHEAD = 3  # boxes between a prefetch and its copy
-_FAR = 8  # the same for looking up its pages, which takes longer
+_PREFETCH_AHEAD = 3  # boxes between a prefetch and its copy
+_PAGE_PREFETCH_AHEAD = 8  # the same for looking up its pages, which takes longer
 _PAGE = 4096
-_LONG, _MUCH = 1024, 1 << 20  # bytes of a piece, and of all, from which on a copy is streamed
+# A copy bypasses the CPU's caches if each contiguous piece, and the total, has so many bytes.
+_STREAM_PIECE, _STREAM_TOTAL = 1024, 1 << 20
 
 
 @inline
 def fold(extents: Ints, source: Ints, target: Ints, item: int, loops: Ints) -> tuple[int, int]:
-    """Reduce a box, given both sides' strides, to the fewest loops round one contiguous piece.
+    """Plan the copy of a box as nested loops around one contiguous piece.
 
-    Returns the number of loops and the size of the piece. Each row of `loops`, innermost first,
-    becomes: count, source step, target step, counter.
+    `source` and `target` are the strides of the two sides. Returns the number of loops and the size
+    of the piece. Each row of `loops`, innermost first, becomes: count, source step, target step,
+    counter.
     """
     depth, size = 0, item
     for axis in range(len(extents) - 1, -1, -1):
@@ -31,14 +36,15 @@ def fold(extents: Ints, source: Ints, target: Ints, item: int, loops: Ints) -> t
             loops[depth, 3] = 0
             depth += 1
     for level in range(1, depth):
-        if loops[0, 0] * size < 64 and loops[level, 0] > loops[0, 0]:  # too short to pay its way
+        # An innermost loop over less than a cache line is mostly overhead, so swap in a longer one.
+        if loops[0, 0] * size < 64 and loops[level, 0] > loops[0, 0]:
             for column in range(3):
                 loops[0, column], loops[level, column] = loops[level, column], loops[0, column]
     return depth, size
 
 
 @inline
-def _pieces(target: int, source: int, loops: Ints, size: int) -> None:
+def _copy_pieces(target: int, source: int, loops: Ints, size: int) -> None:
     count, source_step, target_step = loops[0, 0], loops[0, 1], loops[0, 2]
     for i in range(count):
         move(target + i * target_step, source + i * source_step, size)
@@ -46,22 +52,23 @@ def _pieces(target: int, source: int, loops: Ints, size: int) -> None:
 
 @inline
 def copy_box(target: int, source: int, loops: Ints, depth: int, size: int) -> None:
-    """Run the loops that `fold` made."""
+    """Copy one box by running the loops that `fold` planned."""
     if depth == 0:
         move(target, source, size)
         return
     while True:
         # A constant size turns the call of memcpy into a single move.
         if size == 1:
-            _pieces(target, source, loops, 1)
+            _copy_pieces(target, source, loops, 1)
         elif size == 2:
-            _pieces(target, source, loops, 2)
+            _copy_pieces(target, source, loops, 2)
         elif size == 4:
-            _pieces(target, source, loops, 4)
+            _copy_pieces(target, source, loops, 4)
         elif size == 8:
-            _pieces(target, source, loops, 8)
+            _copy_pieces(target, source, loops, 8)
         else:
-            _pieces(target, source, loops, size)
+            _copy_pieces(target, source, loops, size)
+        # Advance the outer loops. Their counters end at zero, so `loops` can be used again.
         level = 1
         while level < depth and loops[level, 3] == loops[level, 0] - 1:
             source -= loops[level, 3] * loops[level, 1]
@@ -76,13 +83,18 @@ def copy_box(target: int, source: int, loops: Ints, depth: int, size: int) -> No
 
 
 @inline
-def _stream(target: int, source: int, size: int, coming: int) -> None:
-    """For much more than the caches hold: they need not load what is about to be overwritten."""
+def _stream_copy(target: int, source: int, size: int, upcoming: int) -> None:
+    """Copy with non-temporal stores, and prefetch as many bytes from `upcoming`.
+
+    An ordinary store first loads the cache line that it is about to overwrite, which is wasted when
+    the copy is much larger than the caches.
+    """
+    # Non-temporal stores write whole aligned cache lines. Both ends are copied as usual.
     head = min(-target % 64, size)
     tail = head + (size - head) // 64 * 64
     move(target, source, head)
     for at in range(head, tail, 64):
-        prefetch(coming + at)
+        prefetch(upcoming + at)
         stream_line(target + at, source + at)
     move(target + tail, source + tail, size - tail)
 
@@ -91,16 +103,20 @@ def _stream(target: int, source: int, size: int, coming: int) -> None:
 def locate(
     bases: Ints, shapes: Ints, strides: Ints, segments: Ints, starts: Ints, extents: Ints, out: Ints
 ) -> bool:
-    """Find where each box starts. False if one reaches outside the array of its segment."""
+    """Write the address of each box to `out`. Return False if a box is out of bounds.
+
+    Box `i` starts at `starts[i]` in array number `segments[i]`. `bases`, `shapes` and `strides`
+    have an entry for each array.
+    """
     for i in range(len(segments)):
         segment = segments[i]
-        place = bases[segment]
+        address = bases[segment]
         for axis in range(len(extents)):
             start = starts[i, axis]
             if start < 0 or start + extents[axis] > shapes[segment, axis]:
                 return False
-            place += start * strides[segment, axis]
-        out[i] = place
+            address += start * strides[segment, axis]
+        out[i] = address
     return True
 
 
@@ -134,9 +150,9 @@ def _gather(
         if segments[i] != segment:
             segment = segments[i]
             depth, size = fold(extents, strides[segment], target_strides, item, loops)
-        coming = sources[min(i + _AHEAD, len(sources) - 1)]
-        if depth <= 1 and size >= _LONG and size * len(sources) >= _MUCH:
-            far = sources[min(i + _FAR, len(sources) - 1)]
+        upcoming = sources[min(i + _PREFETCH_AHEAD, len(sources) - 1)]
+        if depth <= 1 and size >= _STREAM_PIECE and size * len(sources) >= _STREAM_TOTAL:
+            far = sources[min(i + _PAGE_PREFETCH_AHEAD, len(sources) - 1)]
             prefetch(far)
             prefetch(far + size - 1)
             count, source_step, target_step = 1, 0, 0
@@ -144,18 +160,19 @@ def _gather(
                 count, source_step, target_step = loops[0, 0], loops[0, 1], loops[0, 2]
             for j in range(count):
                 source = sources[i] + j * source_step
-                ahead = source + _PAGE if size > 2 * _PAGE else coming + j * source_step
-                _stream(targets[i] + j * target_step, source, size, ahead)
+                ahead = source + _PAGE if size > 2 * _PAGE else upcoming + j * source_step
+                _stream_copy(targets[i] + j * target_step, source, size, ahead)
         else:
             for line in range(0, min(size, 256), 64):
-                prefetch(coming + line)
+                prefetch(upcoming + line)
             copy_box(targets[i], sources[i], loops, depth, size)
     fence()
 
 
 @kernel
 def copy_ranges(sources: Ints, sizes: Ints, targets: Ints) -> None:
+    """Copy `sizes[i]` bytes from the address `sources[i]` to `targets[i]`, for each `i`."""
     for i in range(len(sources)):
-        if i + _AHEAD < len(sources):
-            prefetch(sources[i + _AHEAD])
+        if i + _PREFETCH_AHEAD < len(sources):
+            prefetch(sources[i + _PREFETCH_AHEAD])
         move(targets[i], sources[i], sizes[i])

@@ -1,7 +1,8 @@
-"""Reads byte ranges of many files, and hints at those to come, through the C library.
+"""Reads byte ranges of many files, or asks the OS to prefetch them, through the C library.
 
-`libc` holds the addresses of the functions named below. File `i` has its path at
-`paths[starts[i]:]`, ending in NUL. A file is opened once for each streak of ranges in it.
+`libc` holds the addresses of the functions named below, and last the flags for `open`. File `i` has
+its path at `paths[starts[i]:]`, ending in NUL. A file is opened once for each run of consecutive
+ranges in it.
 """
 
 import numpy as np
@@ -10,13 +11,17 @@ from stoker.arrays import Array, Ints
 from stoker.kernels.native import call, inline, kernel, start_of
 
 OPEN, CLOSE, PREAD, PREADV, LSEEK, FADVISE, FLAGS = range(7)
-_WILLNEED = 3  # Linux's value; hints are given nowhere else
-_HINT = 128 * 1024  # Linux cuts a hint down to the device's read-ahead, which is at least this
+_WILLNEED = 3  # POSIX_FADV_WILLNEED on Linux; hints are given nowhere else
+# Linux cuts a hint down to the device's read-ahead, which is at least this.
+_MAX_HINT_BYTES = 128 * 1024
 
 
 @inline
 def reopen(libc: Ints, descriptor: int, path: int) -> int:
-    """Close a file if one is open, and open another unless `path` is 0."""
+    """Close `descriptor` if it is open, and open `path` unless it is 0.
+
+    Returns the new descriptor, or -1. Calls on -1 simply fail, so callers need not check it.
+    """
     if descriptor >= 0:
         call(libc[CLOSE], (descriptor,))
     return np.int64(np.int32(call(libc[OPEN], (path, libc[FLAGS])))) if path else -1  # type: ignore[return-value]
@@ -26,12 +31,13 @@ def reopen(libc: Ints, descriptor: int, path: int) -> int:
 def read(
     libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, sizes: Ints, targets: Ints
 ) -> int:
-    """Fill the targets. Returns how many ranges were read before the first failure."""
+    """Read each range to its target address. Return how many were read before the first failure."""
     descriptor, current, i = -1, -1, 0
     while i < len(files):
         if files[i] != current:
             current = files[i]
             descriptor = reopen(libc, descriptor, start_of(paths) + starts[current])
+        # Ranges that are adjacent both in the file and in memory share a read, until it has 16 MiB.
         stop, size = i + 1, sizes[i]
         while (
             stop < len(files)
@@ -51,7 +57,7 @@ def read(
 
 @kernel
 def hint(libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, sizes: Ints) -> None:
-    """Ask the disk for all the ranges at once."""
+    """Ask the OS to start reading the ranges into the page cache. Failures are ignored."""
     descriptor, current, i = -1, -1, 0
     while i < len(files):
         if files[i] != current:
@@ -62,6 +68,6 @@ def hint(libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, siz
         while i < len(files) and files[i] == current and start <= offsets[i] <= stop:
             stop = max(stop, offsets[i] + sizes[i])
             i += 1
-        for piece in range(start, stop, _HINT):
-            call(libc[FADVISE], (descriptor, piece, min(_HINT, stop - piece), _WILLNEED))
+        for piece in range(start, stop, _MAX_HINT_BYTES):
+            call(libc[FADVISE], (descriptor, piece, min(_MAX_HINT_BYTES, stop - piece), _WILLNEED))
     reopen(libc, descriptor, 0)

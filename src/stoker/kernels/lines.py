@@ -1,4 +1,4 @@
-"""Finds where things start and end in runs of bytes: records in text, and markers among bits."""
+"""Scans bytes for the boundaries of text records, the structure of JSON, and bzip2's markers."""
 
 import numpy as np
 
@@ -11,20 +11,20 @@ _OPEN, _CLOSE = 0x7B, 0x7D  # braces, and brackets too once bit 5 is set
 
 
 @inline
-def _has_mark(text: Array, at: int) -> bool:
-    """A byte-order mark, which `cat` leaves in the middle of a file too."""
+def _has_bom(text: Array, at: int) -> bool:
+    """Return whether a UTF-8 byte-order mark starts at `at`. `cat` leaves them mid-file too."""
     return at + 2 < len(text) and (text[at], text[at + 1], text[at + 2]) == (0xEF, 0xBB, 0xBF)
 
 
 @inline
 def _in_string(byte: int, escaped: bool) -> tuple[bool, bool]:
-    """Whether a JSON string goes on after a byte of it, and whether the next one is escaped."""
+    """Step over a byte of a JSON string. Return (still in the string, next byte is escaped)."""
     return escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
 
 
 @inline
-def _quoted_end(text: Array, at: int, delimiter: int, quote: int) -> int:
-    """The end of a CSV record. A quote counts only at the start of a cell."""
+def _csv_record_end(text: Array, at: int, delimiter: int, quote: int) -> int:
+    """Find the end of the CSV record at `at`. A quote opens only at the start of a cell."""
     inside, may_open = False, True
     while at < len(text):
         byte = text[np.uint64(at)]
@@ -42,19 +42,21 @@ def _quoted_end(text: Array, at: int, delimiter: int, quote: int) -> int:
 def split(
     text: Array, delimiter: int, quote: int, final: bool, starts: Ints, ends: Ints
 ) -> tuple[int, int]:
-    """Find the records that are not blank: lines, or CSV's. -1 stands for no delimiter or quote.
+    """Split text into lines or CSV records, and write their bounds to `starts` and `ends`.
 
-    Returns their number, and how many bytes they and the blank ones take. Without `final`, a last
-    record that has no line end is left over. It stops early if `starts` is full.
+    A `delimiter` or `quote` of -1 means that there is none. Records of only white space and
+    delimiters are skipped. Returns the number of records and the number of bytes consumed. Unless
+    `final` is set, a last record without a line end is not consumed. Stops early if `starts` is
+    full.
     """
     count = at = 0
     while at < len(text) and count < len(starts):
         start = at
-        if _has_mark(text, at):
+        if _has_bom(text, at):
             start += 3
         end = start
         if delimiter >= 0:
-            end = _quoted_end(text, start, delimiter, quote)
+            end = _csv_record_end(text, start, delimiter, quote)
         else:
             while end < len(text) and text[np.uint64(end)] != _LF:
                 end += 1
@@ -72,12 +74,13 @@ def split(
 
 @kernel
 def nesting(text: Array, starts: Ints, ends: Ints, limit: int) -> int:
-    """The first JSON record that is nested deeper than `limit`, or -1."""
+    """Return the index of the first JSON record that is nested deeper than `limit`, or -1."""
     for i in range(len(starts)):
         line, opened = text[starts[i] : ends[i]], 0
         for j in range(len(line)):
             opened += line[j] | 32 == _OPEN
         depth, inside, escaped = 0, False, False
+        # Depth cannot exceed the number of opening brackets, so most records skip this slower scan.
         for j in range(len(line) if opened > limit else 0):
             if inside:
                 inside, escaped = _in_string(line[j], escaped)
@@ -92,7 +95,10 @@ def nesting(text: Array, starts: Ints, ends: Ints, limit: int) -> int:
 
 @kernel
 def count_keys(text: Array, seen: Array) -> tuple[int, int]:
-    """About how many keys JSON text has, and how many differ. `seen` is a zeroed hash set."""
+    """Estimate the number of keys in JSON text, and the number of distinct ones.
+
+    `seen` is a zeroed array of flags, indexed by a key's hash. Keys that collide count as one.
+    """
     keys = distinct = 0
     for colon in range(1, len(text)):
         if text[np.uint64(colon)] != _COLON:
@@ -110,7 +116,11 @@ def count_keys(text: Array, seen: Array) -> tuple[int, int]:
 
 @kernel
 def unwrap(text: Array, state: Ints) -> None:
-    """Turn a JSON array into a line for each item, in place. `state` carries over."""
+    """Rewrite a JSON array in place so that each item is on a line of its own.
+
+    The text may come in pieces. `state` carries the depth, and whether the text ends inside a
+    string or an escape, from one call to the next.
+    """
     depth, inside, escaped = state[0], state[1] != 0, state[2] != 0
     for i in range(len(text)):
         byte = text[i]
@@ -131,7 +141,9 @@ def unwrap(text: Array, state: Ints) -> None:
 
 def find_bits(data: Array, first: int, second: int, out: Ints) -> int:
     """Write the bit offsets of two 48-bit patterns to `out` while it has room, and count them."""
-    likely = np.zeros(1 << 16, np.bool_)  # by the two bytes before the last
+    # A quick filter: the values that the two bytes before the last can have when a pattern ends in
+    # the last byte, at any of the 8 bit alignments.
+    likely = np.zeros(1 << 16, np.bool_)
     for shift in range(8):
         likely[first << shift >> 8 & 0xFFFF] = likely[second << shift >> 8 & 0xFFFF] = True
     return _find_bits(data, first, second, likely, out)

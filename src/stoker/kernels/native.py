@@ -41,7 +41,11 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}  # NRT is Numba's runtime, an
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first use, and keep the machine code if any cache folder is writable."""
+    """Compile a function on first use, to run without the GIL.
+
+    The machine code is cached on disk. If no cache folder is writable, Numba raises a RuntimeError,
+    and the function is compiled in each process instead.
+    """
     try:
         return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
     except RuntimeError:
@@ -49,36 +53,39 @@ def kernel(function: Function) -> Function:
 
 
 def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
-    """A function for C to call, at its `.address`."""
+    """Return a decorator that compiles a function for C to call, at the result's `.address`."""
 
-    def compiled(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., Any]) -> Any:
         try:
             return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
         except RuntimeError:
             return numba.cfunc(signature, **_OPTIONS)(function)
 
-    return compiled
+    return decorate
 
 
 def inline(function: Function) -> Function:
-    """For the parts of a kernel that run once a row."""
+    """Compile a function that is inlined into the kernels that call it, as in a loop over rows."""
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
 @inline
 def start_of(array: Any) -> Any:
-    """Its address, as a signed number: with an unsigned one, sums would be floats."""
+    """Return an array's address as int64. Numba would add uint64 and int64 as floats."""
     return np.int64(array.ctypes.data)
 
 
 def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
-    """An operation that is written in LLVM's own language."""
+    """Define a Numba intrinsic: `typer` returns a signature and a function that emits LLVM IR."""
     return cast(Callable[..., Any], intrinsic(prefer_literal=True)(typer))
 
 
 @primitive
 def array_at(_: Any, address: Any, count: Any, item: Any) -> Any:
-    """So many items of a NumPy type at an address. `numba.carray` would need the allocator."""
+    """View the memory at an address as `count` items of the NumPy type `item`.
+
+    `numba.carray` would need the allocator.
+    """
     kind = types.Array(item.dtype, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -93,7 +100,7 @@ def array_at(_: Any, address: Any, count: Any, item: Any) -> Any:
 
 @primitive
 def move(_: Any, target: Any, source: Any, size: Any) -> Any:
-    """`memcpy`. With a constant size it becomes one unaligned load and store."""
+    """Copy bytes with `memcpy`. With a constant size it becomes one unaligned load and store."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointers = [builder.inttoptr(value, cgutils.voidptr_t) for value in args[:2]]
@@ -104,7 +111,7 @@ def move(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 @primitive
 def load_word(_: Any, address: Any) -> Any:
-    """The 8 bytes at any address."""
+    """Load the 8 bytes at an address, which need not be aligned, as an int64."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
@@ -114,7 +121,7 @@ def load_word(_: Any, address: Any) -> Any:
 
 @primitive
 def fence(_: Any) -> Any:
-    """Wait until all that has been streamed can be seen by other threads."""
+    """Wait until this thread's non-temporal stores are visible to other threads."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.fence("seq_cst")
@@ -130,6 +137,7 @@ def prefetch(_: Any, address: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         line = builder.inttoptr(args[0], cgutils.voidptr_t)
+        # The arguments mean: for reading, locality 2 (of 0 to 3), and the data cache.
         builder.call(function, [line, _INT(0), _INT(2), _INT(1)])
 
     return types.void(types.int64), emit

@@ -8,11 +8,11 @@ from stoker.kernels.vectors import move_stepping, stream_scaled
 
 
 @inline
-def _follow(positions: Ints, place: Ints, step: int, offsets: Ints) -> tuple[int, int]:
-    """Find the source offsets along one axis of an image. Returns the range that is not padding."""
+def _source_offsets(positions: Ints, walk: Ints, step: int, offsets: Ints) -> tuple[int, int]:
+    """Fill in the source offsets along one axis of an image. Return the range without padding."""
     low, high = len(offsets), 0
     for at in range(len(offsets)):
-        position = positions[np.uint64(place[0] + at * place[1])]
+        position = positions[np.uint64(walk[0] + at * walk[1])]
         offsets[at] = position * step
         if position >= 0:
             low, high = min(low, at), at + 1
@@ -21,7 +21,7 @@ def _follow(positions: Ints, place: Ints, step: int, offsets: Ints) -> tuple[int
 
 @inline
 def _even_step(offsets: Ints, low: int, high: int) -> int:
-    """The distance between neighbouring offsets, if 16 or more are evenly spaced; else 0."""
+    """Return the distance between offsets if there are 16 or more, evenly spaced, and else 0."""
     if high - low < 16:
         return 0
     step, differences = offsets[low + 1] - offsets[low], 0
@@ -32,92 +32,101 @@ def _even_step(offsets: Ints, low: int, high: int) -> int:
 
 @inline
 def _copy_rows(target: int, width: int, source: int, rows: Ints, count: int, step: int) -> None:
-    """Of each row, `count` bytes that lie `step` apart, 16 at a time. The last 16 may overlap."""
+    """Copy `count` bytes that lie `step` apart from each row, 16 at a time.
+
+    `count` is at least 16, and the last 16 may overlap the ones before.
+    """
     for y in range(len(rows)):
         row, done = source + rows[y], 0
         while done < count:
             at, done = min(done, count - 16), done + 16
-            there, here = target + y * width + at, row + at * step
+            to_address, from_address = target + y * width + at, row + at * step
+            # `move_stepping` needs its step at compile time.
             if step == 1:
-                move_stepping(there, here, 1)
+                move_stepping(to_address, from_address, 1)
             elif step == -1:
-                move_stepping(there, here, -1)
+                move_stepping(to_address, from_address, -1)
             elif step == 3:
-                move_stepping(there, here, 3)
+                move_stepping(to_address, from_address, 3)
             else:
-                move_stepping(there, here, -3)
+                move_stepping(to_address, from_address, -3)
 
 
 @inline
 def _scale(plane: Array, scale: float, shift: float, out: Array) -> None:
-    """Whole cache lines are streamed, and what lies before and after them is stored as usual.
+    """Write `plane * scale + shift` to `out` as float32, bypassing the caches for whole lines.
 
     The scale is split so that a byte times its first 16 bits is exact in float32. That is as quick
-    as one product, and makes `ToTensor` give the very values that dividing by 255 gives.
+    as one product, and makes `ToTensor` give exactly the values that dividing by 255 gives.
     """
+    # Veltkamp's split: multiplying by 2**8 + 1 leaves the upper 16 of 24 bits in `coarse`.
     wide = np.float32(scale) * np.float32(257)
     coarse = wide - (wide - np.float32(scale))
-    line = (coarse, np.float32(scale - coarse), np.float32(shift))
+    coefficients = (coarse, np.float32(scale - coarse), np.float32(shift))
     head = min(-start_of(out) % 64 // 4, len(out))
     tail = head + (len(out) - head) // 16 * 16
     for at in range(head, tail, 16):
-        stream_scaled(start_of(out) + 4 * at, start_of(plane) + at, line)
+        stream_scaled(start_of(out) + 4 * at, start_of(plane) + at, coefficients)
     for start, stop in ((0, head), (tail, len(out))):
         for at in range(start, stop):
             x = np.float32(plane[at])
-            out[at] = x * line[0] + (x * line[1] + line[2])
+            out[at] = x * coefficients[0] + (x * coefficients[1] + coefficients[2])
 
 
 def remap(
     source: Array,
-    steps: Ints,
+    strides: Ints,
     ys: Ints,
     xs: Ints,
-    places: Ints,
+    walks: Ints,
     fill: Array,
     table: Array,
-    lines: Array,
+    affine: Array,
     out: Array,
 ) -> None:
-    """Make each image of `out` from that of `source`, which is flat and has `steps` for its axes.
+    """Fill `out`, [images, channels, height, width], with pixels that are picked from `source`.
 
-    `ys` and `xs` give the source of each position, or -1 for `fill`. Image `i` starts at
-    `places[i, axis, 0]` in them, and moves on by `places[i, axis, 1]`. Each value then goes through
-    its channel's row of `lines` (a scale and a shift, to float32) or of `table`, if either has any.
+    `source` is flat, and `strides` are those of its four axes, in elements. `ys` and `xs` give the
+    source row and column of each position, or -1 for `fill`. Image `i` starts at `walks[i, axis,
+    0]` in them, and moves on by `walks[i, axis, 1]`, which is -1 for a flip.
+
+    Each value then goes through its channel's row of `affine` (a scale and a shift, to float32) or
+    else of the lookup `table`. Either may be empty.
     """
     count, channels, height, width = out.shape
     planes = out.reshape(count, channels, height * width)
     offsets = np.empty(height, np.int64), np.empty(width, np.int64)
     plane = np.empty(height * width, source.dtype)
-    _remap(source, steps, ys, xs, places, fill, table, lines, planes, plane, *offsets)
+    _remap(source, strides, ys, xs, walks, fill, table, affine, planes, plane, *offsets)
 
 
 @kernel
 def _remap(
     source: Array,
-    steps: Ints,
+    strides: Ints,
     ys: Ints,
     xs: Ints,
-    places: Ints,
+    walks: Ints,
     fill: Array,
     table: Array,
-    lines: Array,
+    affine: Array,
     planes: Array,
     plane: Array,
     rows: Ints,
     columns: Ints,
 ) -> None:
-    """`plane`, `rows` and `columns` are scratch space for one channel of one image."""
+    """Run `remap`. `plane`, `rows` and `columns` are scratch space for one channel of one image."""
     count, channels, _ = planes.shape
     height, width = len(rows), len(columns)
     for i in range(count):
-        top, bottom = _follow(ys, places[i, 0], steps[2], rows)
-        left, right = _follow(xs, places[i, 1], steps[3], columns)
+        top, bottom = _source_offsets(ys, walks[i, 0], strides[2], rows)
+        left, right = _source_offsets(xs, walks[i, 1], strides[3], columns)
         step = _even_step(columns, left, right) if source.itemsize == 1 else 0
         for c in range(channels):
-            start = i * steps[0] + c * steps[1]
+            start = i * strides[0] + c * strides[1]
             if (bottom - top, right - left) != (height, width):
                 plane[:] = fill[c]
+            # A step of 1 is a planar image, 3 is interleaved RGB, and a negative one is a flip.
             if abs(step) in (1, 3):
                 target, first = start_of(plane) + top * width + left, start + columns[left]
                 inside = rows[top:bottom]
@@ -127,9 +136,9 @@ def _remap(
                     for x in range(left, right):
                         at = start + rows[y] + columns[np.uint64(x)]
                         plane[np.uint64(y * width + x)] = source[np.uint64(at)]
-            if lines.size:
+            if affine.size:
                 floats = array_at(start_of(planes[i, c]), len(plane), np.float32)
-                _scale(plane, lines[c, 0], lines[c, 1], floats)
+                _scale(plane, affine[c, 0], affine[c, 1], floats)
             elif table.size:
                 for at in range(len(plane)):
                     planes[i, c, at] = table[c, np.uint64(plane[at])]
@@ -140,7 +149,7 @@ def _remap(
 
 @kernel
 def erase(images: Array, boxes: Ints, values: Array) -> None:
-    """Each box is an image's number, top, left, height and width. `values` are by channel."""
+    """Fill each box (image, top, left, height, width) in place, with one value for each channel."""
     for i, top, left, height, width in boxes:
         for c in range(images.shape[1]):
             images[i, c, top : top + height, left : left + width] = values[c]

@@ -10,15 +10,15 @@ import numpy as np
 from stoker.arrays import Ints, Keys
 from stoker.kernels.native import inline, kernel
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
 _ROUNDS = 8
-_LEAST_BITS = 8  # a Feistel network on fewer bits is visibly biased
+_MIN_BITS = 8  # a Feistel network on fewer bits is visibly biased
 
 
 @inline
 def mix(key: Any, value: Any) -> Any:
-    """Output number `value` of the SplitMix64 generator that starts at `key`."""
-    x = np.uint64(key) + (np.uint64(value) + np.uint64(1)) * _GOLDEN
+    """Return output number `value` of the SplitMix64 generator that is seeded with `key`."""
+    x = np.uint64(key) + (np.uint64(value) + np.uint64(1)) * _GOLDEN_GAMMA
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
@@ -26,33 +26,34 @@ def mix(key: Any, value: Any) -> Any:
 
 @kernel
 def derive(keys: Keys, values: Ints, out: Keys) -> None:
-    """A new key from each key and value."""
+    """Hash each key and value to a new key in `out`."""
     for i in range(len(out)):
         out[i] = mix(keys[i], values[i])
 
 
 @kernel
-def permute(keys: Keys, lengths: Ints, places: Ints, out: Ints) -> None:
-    """What stands at each place in the shuffle of `range(length)` that its key picks.
+def permute(keys: Keys, lengths: Ints, indices: Ints, out: Ints) -> None:
+    """Write to `out` the element at each index of a permutation of `range(length)`.
 
-    A Feistel network permutes the next power of two, and is applied again until the result is in
-    range. Its rounds add where the textbook's use xor, which could only make even permutations.
+    Each key selects a permutation. A Feistel network permutes the next power of two, and is applied
+    again until the result is in range (cycle walking). Its rounds add where the textbook's use xor,
+    which could only make even permutations.
     """
     one, rounds = np.uint64(1), np.uint64(_ROUNDS)
     length, bits = -1, 0
-    for i in range(len(places)):
+    for i in range(len(indices)):
         if lengths[i] != length:
-            length, bits = lengths[i], _LEAST_BITS
+            length, bits = lengths[i], _MIN_BITS
             while (length - 1) >> bits > 0:
                 bits += 1
         low_bits = np.uint64(bits // 2)
         low_mask, high_mask = (one << low_bits) - one, (one << np.uint64(bits - bits // 2)) - one
-        value = np.uint64(places[i])
+        value = np.uint64(indices[i])
         while True:
             high, low = value >> low_bits, value & low_mask
-            for turn in range(0, _ROUNDS, 2):
-                high = (high + mix(keys[i], low * rounds + np.uint64(turn))) & high_mask
-                low = (low + mix(keys[i], high * rounds + np.uint64(turn + 1))) & low_mask
+            for round_number in range(0, _ROUNDS, 2):
+                high = (high + mix(keys[i], low * rounds + np.uint64(round_number))) & high_mask
+                low = (low + mix(keys[i], high * rounds + np.uint64(round_number + 1))) & low_mask
             value = high << low_bits | low
             if value < np.uint64(length):
                 break

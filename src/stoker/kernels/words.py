@@ -12,10 +12,11 @@ from stoker.kernels.native import inline, kernel, load_word, start_of
 
 
 @inline
-def _word(text: Array, at: int, size: int) -> Any:
-    """Up to 8 bytes as a number."""
+def _load_up_to_8(text: Array, at: int, size: int) -> Any:
+    """Load the first `size` bytes at `at`, and at most 8, as a little-endian integer."""
     size = min(max(size, 0), 8)
     if at + 8 <= len(text):
+        # Two shifts, because a single one by 64 bits is undefined in LLVM.
         return load_word(start_of(text) + at) & ~(-1 << 4 * size << 4 * size)
     value = np.int64(0)
     for i in range(size):
@@ -24,21 +25,25 @@ def _word(text: Array, at: int, size: int) -> Any:
 
 
 @inline
-def _slot(text: Array, at: int, size: int, count: int) -> tuple[Any, Any, Any]:
-    """Where to look first, and the first two words."""
-    first, second = _word(text, at, size), _word(text, at + 8, size - 8)
+def _hash(text: Array, at: int, size: int, count: int) -> tuple[Any, Any, Any]:
+    """Return a string's first slot among `count`, and its first 16 bytes as two integers."""
+    first, second = _load_up_to_8(text, at, size), _load_up_to_8(text, at + 8, size - 8)
     value = first * 0x2545F4914F6CDD1D + second * 0x61C8864680B583EB + size
     for i in range(16, size, 8):
-        value = (value ^ value >> 29) * 0x2545F4914F6CDD1D + _word(text, at + i, size - i)
+        value = (value ^ value >> 29) * 0x2545F4914F6CDD1D + _load_up_to_8(text, at + i, size - i)
     return ((value ^ value >> 32) * 0x61C8864680B583EB >> 32) & count - 1, first, second
 
 
 @kernel
 def fill(text: Array, offsets: Ints, slots: Ints) -> None:
-    """`slots` is [a power of two above the number of strings, 4], and all -1."""
+    """Insert all strings into the hash table `slots`, with linear probing.
+
+    `slots` is [n, 4] and all -1. `n` is a power of two above the number of strings, so that every
+    search reaches an empty slot.
+    """
     for number in range(len(offsets) - 1):
         size = offsets[number + 1] - offsets[number]
-        slot, first, second = _slot(text, offsets[number], size, len(slots))
+        slot, first, second = _hash(text, offsets[number], size, len(slots))
         while slots[slot, 0] >= 0:
             slot = (slot + 1) & len(slots) - 1
         slots[slot, 0], slots[slot, 1], slots[slot, 2], slots[slot, 3] = number, size, first, second
@@ -46,10 +51,13 @@ def fill(text: Array, offsets: Ints, slots: Ints) -> None:
 
 @kernel
 def find(known: Array, starts: Ints, slots: Ints, text: Array, offsets: Ints, out: Ints) -> None:
-    """The number of each string among the known ones, or -1."""
+    """Look up each string of `text`, and write its number, or -1, to `out`.
+
+    `known`, `starts` and `slots` are the text, the offsets and the table that `fill` was given.
+    """
     for i in range(len(out)):
         at, size = offsets[i], offsets[i + 1] - offsets[i]
-        slot, first, second = _slot(text, at, size, len(slots))
+        slot, first, second = _hash(text, at, size, len(slots))
         while slots[slot, 0] >= 0:
             differs = slots[slot, 1] ^ size | slots[slot, 2] ^ first | slots[slot, 3] ^ second
             for j in range(16, 0 if differs else size):
