@@ -1,1 +1,1 @@
-"""Turns other people's Datasets into tables that give the same batches."""
+"""Converts Datasets of other libraries to tables that give the same batches."""

@@ -1,4 +1,7 @@
-"""Recognises the well-known datasets of PyTorch and torchvision, by exact type, as tables."""
+"""Converts the well-known datasets of PyTorch and torchvision to tables.
+
+Only exact types are converted, since a subclass may have its own `__getitem__`.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -27,21 +30,21 @@ from stoker.storage.paths import Paths
 from stoker.table.output import Output, arranged
 from stoker.table.table import Table
 
-_GREY = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST")
+_GREYSCALE = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST")
 _CIFAR = ("CIFAR10", "CIFAR100")
-_VISION = (*_GREY, *_CIFAR, "SVHN", "ImageFolder")
-_ALTERED = "its data is not what the class loads"
+_VISION = (*_GREYSCALE, *_CIFAR, "SVHN", "ImageFolder")
+_ALTERED_DATA = "its data is not what the class loads"
 
 Converted = tuple[Step, Any]  # a step, and its fields as `default_collate` would arrange them
 
 
 def as_table(dataset: Any) -> Table:
-    """A table with the dataset's own batches, or `NotKnown` with the reason."""
+    """Returns a table that gives the same batches as the dataset, or raises `NotKnown`."""
     try:
         step, structure = _convert(dataset, _field_names())
     except NotKnown:
         raise
-    except Exception as error:  # PyTorch's path will raise it in PyTorch's way
+    except Exception as error:  # the loader falls back to indexing the dataset, as PyTorch does
         reason = f"it could not be read as a table ({type(error).__name__}: {error})"
         raise NotKnown(reason) from error
     return Table(step, Output(structure))
@@ -52,30 +55,34 @@ def _field_names() -> Iterator[str]:
 
 
 def _convert(dataset: Any, names: Iterator[str]) -> Converted:
-    """Each field takes the next of `names`, so that those of stacked datasets do not clash."""
+    """Converts a dataset, and any that it wraps, to a step and the structure of its batches.
+
+    Each field takes the next of `names`, so that the fields of stacked datasets do not clash.
+    """
     kind = type(dataset)
     if kind is data.TensorDataset:
-        return _tensors(dataset, names)
+        return _convert_tensors(dataset, names)
     if kind is data.Subset:
-        return _subset(dataset, names)
+        return _convert_subset(dataset, names)
     if kind is data.ConcatDataset:
-        return _concatenated(dataset, names)
+        return _convert_concat(dataset, names)
     if kind is data.StackDataset:
-        return _stacked(dataset, names)
+        return _convert_stack(dataset, names)
+    # torchvision is optional. If this dataset is one of its own, it has been imported already.
     vision = sys.modules.get("torchvision.datasets")
     if kind.__name__ in _VISION and kind is getattr(vision, kind.__name__, None):
-        return _vision(dataset, image=next(names), label=next(names))
+        return _convert_vision(dataset, image=next(names), label=next(names))
     raise NotKnown(f"{kind.__name__} is not a known dataset")
 
 
-def _tensors(dataset: Any, names: Iterator[str]) -> Converted:
+def _convert_tensors(dataset: Any, names: Iterator[str]) -> Converted:
     if not dataset.tensors or not all(map(transport.is_plain, dataset.tensors)):
         raise NotKnown("its tensors are not plain ones on the CPU")
     arrays = {next(names): tensor for tensor in dataset.tensors}
-    return _stored(arrays), list(arrays)
+    return _step_from_arrays(arrays), list(arrays)
 
 
-def _subset(dataset: Any, names: Iterator[str]) -> Converted:
+def _convert_subset(dataset: Any, names: Iterator[str]) -> Converted:
     step, structure = _convert(dataset.dataset, names)
     indices = np.asarray(dataset.indices)
     if indices.dtype.kind not in "iu" or indices.ndim != 1:
@@ -83,7 +90,8 @@ def _subset(dataset: Any, names: Iterator[str]) -> Converted:
     return Subset(step, positions(indices, step.schema.length)), structure
 
 
-def _concatenated(dataset: Any, names: Iterator[str]) -> Converted:
+def _convert_concat(dataset: Any, names: Iterator[str]) -> Converted:
+    # Each part counts its fields from 0, so that matching fields get the same name.
     parts = [_convert(part, _field_names()) for part in dataset.datasets]
     steps, structures = zip(*parts, strict=True)
     alike = all(structure == structures[0] for structure in structures)
@@ -95,7 +103,7 @@ def _concatenated(dataset: Any, names: Iterator[str]) -> Converted:
     return step, arranged(structures[0], renamed.__getitem__)
 
 
-def _stacked(dataset: Any, names: Iterator[str]) -> Converted:
+def _convert_stack(dataset: Any, names: Iterator[str]) -> Converted:
     named = isinstance(dataset.datasets, dict)
     parts = dataset.datasets.values() if named else dataset.datasets
     steps, structures = zip(*[_convert(part, names) for part in parts], strict=True)
@@ -107,7 +115,8 @@ def _stacked(dataset: Any, names: Iterator[str]) -> Converted:
     return step, list(structures)
 
 
-def _vision(dataset: Any, image: str, label: str) -> Converted:
+def _convert_vision(dataset: Any, image: str, label: str) -> Converted:
+    """Converts a torchvision dataset of images and labels, together with its transform."""
     if dataset.target_transform is not None:
         raise NotKnown("it has a target_transform")
     if dataset.transform is None or compile_program(dataset.transform, pil=True).ends_as_pil:
@@ -119,8 +128,8 @@ def _vision(dataset: Any, image: str, label: str) -> Converted:
         labels = _targets(dataset)
         pixels, channels_last = _pixels(dataset)
         if labels.ndim != 1:
-            raise NotKnown(_ALTERED)
-        step = _stored({image: pixels, label: labels})
+            raise NotKnown(_ALTERED_DATA)
+        step = _step_from_arrays({image: pixels, label: labels})
     return Transform(step, image, dataset.transform, channels_last, pil=True), [image, label]
 
 
@@ -135,12 +144,13 @@ def _image_folder(dataset: Any) -> Step:
 
 
 def _targets(dataset: Any) -> Any:
-    """The labels of a dataset that holds its images in memory."""
+    """Returns the labels of a dataset that holds its images in memory."""
     name = type(dataset).__name__
     labels = dataset.labels if name == "SVHN" else dataset.targets
     if name in _CIFAR:  # the others call int() on a label
         return _labels(labels)
     if name == "QMNIST":
+        # A QMNIST target is a row of numbers, of which `compat` keeps the first: the class.
         if not dataset.compat:
             raise NotKnown("it has compat=False")
         labels = labels[:, 0]
@@ -148,14 +158,14 @@ def _targets(dataset: Any) -> Any:
 
 
 def _pixels(dataset: Any) -> tuple[Any, bool]:
-    """The images that a dataset holds in memory, and whether their channels are last."""
+    """Returns the images that a dataset holds in memory, and whether their channels are last."""
     name, pixels = type(dataset).__name__, np.asarray(dataset.data)
-    if name in _GREY:
+    if name in _GREYSCALE:
         usual = pixels.ndim == 3
     else:
         usual = pixels.ndim == 4 and pixels.shape[1 if name == "SVHN" else -1] == 3
     if not usual or pixels.dtype != np.uint8:
-        raise NotKnown(_ALTERED)
+        raise NotKnown(_ALTERED_DATA)
     if name not in _CIFAR:
         return pixels, False
     # CIFAR's array is a view with its channels last, of memory that has them first.
@@ -163,11 +173,12 @@ def _pixels(dataset: Any) -> tuple[Any, bool]:
     return (planes, False) if planes.flags.c_contiguous else (pixels, True)
 
 
-def _stored(arrays: dict[str, Any]) -> Step:
+def _step_from_arrays(arrays: dict[str, Any]) -> Step:
     return Stored(memory.open_source(arrays, Options()))
 
 
 def _labels(labels: Any) -> Any:
+    """Returns labels as an array, or raises `NotKnown` if they might collate in another way."""
     if isinstance(labels, torch.Tensor | np.ndarray) and np.asarray(labels).dtype.kind in "biuf":
         return np.asarray(labels)
     if not isinstance(labels, list | tuple) or not set(map(type, labels)) <= {int, np.int64}:

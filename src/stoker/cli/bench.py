@@ -1,4 +1,4 @@
-"""`stoker bench`: both loaders on the user's own data, PyTorch's over a hand-written Dataset."""
+"""`stoker bench`: times Stoker on the user's data, against PyTorch with a typical Dataset."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from stoker.cli.info import opened
-from stoker.cli.outcome import Mistake, Outcome
+from stoker.cli.outcome import Outcome, UsageError
 from stoker.codecs import compression
 from stoker.diagnosis.isolation import Trouble, isolated
 from stoker.diagnosis.timing import Timing, timed
@@ -22,8 +22,8 @@ from stoker.storage.files import File
 from stoker.table import opening
 from stoker.table.table import Table
 
-_PATIENCE = 60  # seconds for a first batch
-_HOW = {
+_FIRST_BATCH_TIMEOUT = 60  # seconds for a first batch
+_READS = {
     "hdf5": "with h5py",
     "npy": "from a NumPy memmap",
     "npz": "from arrays that np.load has read",
@@ -37,18 +37,19 @@ _HOW = {
 def run(options: Namespace) -> Outcome:
     table, arguments, _ = opened(options)
     if not len(table):
-        raise Mistake(f"{options.path} has no rows")
+        raise UsageError(f"{options.path} has no rows")
     if any(field.kind == "image" for field in table.fields.values()):
         table = opening.open(options.path, **arguments, ragged=["image"])
     size = options.batch_size
+    # Three loaders are timed: Stoker's, and PyTorch's with and without workers.
     seconds = options.seconds / 3
     ours = timed(DataLoader(table, size, shuffle=True), seconds)
-    dataset = _Plain(table, arguments)
+    dataset = _BaselineDataset(table, arguments)
     theirs, trouble = _time_pytorch(dataset, size, seconds)
     best = max((timing.rate for timing in theirs.values()), default=0)
     ratio = ours.rate / best if best else None
 
-    lines = [f"Shuffled batches of {size}. PyTorch's Dataset reads each row {_HOW[dataset.way]}."]
+    lines = [f"Shuffled batches of {size}. PyTorch's Dataset reads each row {_READS[dataset.way]}."]
     loaders = {}
     for name, timing in {"Stoker": ours, **theirs}.items():
         rate, wait = timing.rate, timing.start_up
@@ -61,12 +62,16 @@ def run(options: Namespace) -> Outcome:
     return Outcome({"batch_size": size, "loaders": loaders, "ratio": ratio}, lines)
 
 
-def _time_pytorch(dataset: "_Plain", size: int, seconds: float) -> tuple[dict[str, Timing], str]:
-    """PyTorch's loader without workers and with one for each CPU, and what went wrong, if any."""
+def _time_pytorch(
+    dataset: "_BaselineDataset", size: int, seconds: float
+) -> tuple[dict[str, Timing], str]:
+    """Times PyTorch's loader with no workers and with one per CPU. Also returns any error text."""
     timings, trouble = {}, ""
     for workers in (0, machine.cpus()):
-        loader = data.DataLoader(dataset, size, True, num_workers=workers, collate_fn=_collated)
-        outcome = isolated(partial(timed, loader, seconds), _PATIENCE + seconds)
+        loader = data.DataLoader(
+            dataset, size, True, num_workers=workers, collate_fn=_collate_if_possible
+        )
+        outcome = isolated(partial(timed, loader, seconds), _FIRST_BATCH_TIMEOUT + seconds)
         if not isinstance(outcome, Trouble):
             timings[f"PyTorch, {workers} workers"] = outcome
             continue
@@ -76,7 +81,7 @@ def _time_pytorch(dataset: "_Plain", size: int, seconds: float) -> tuple[dict[st
     return timings, trouble
 
 
-class _Plain(data.Dataset[Any]):
+class _BaselineDataset(data.Dataset[Any]):
     """Reads each row through the format's own library, with files kept open."""
 
     def __init__(self, table: Table, arguments: dict[str, Any]) -> None:
@@ -94,7 +99,7 @@ class _Plain(data.Dataset[Any]):
             or any("@" in name for name in self._names)
             or (form == "jsonl" and self._files[0].endswith(".json"))
         )
-        self.way = "table" if unusual or form not in _HOW else form
+        self.way = "table" if unusual or form not in _READS else form
 
     def __len__(self) -> int:
         return len(self._table)
@@ -128,7 +133,10 @@ def _format_of(path: str, arguments: dict[str, Any]) -> str:
 
 @lru_cache(256)
 def _contents(form: str, path: str, group: str, names: tuple[str, ...], process: int) -> Any:
-    """A file's lines, or its arrays. `process` keeps a worker from using its parent's handles."""
+    """Opens a file and returns its lines or its arrays.
+
+    `process` is only part of the cache key, so that a worker does not use its parent's handles.
+    """
     if form == "jsonl":
         return [
             line for line in b"".join(compression.chunks(File(path))).split(b"\n") if line.strip()
@@ -139,12 +147,14 @@ def _contents(form: str, path: str, group: str, names: tuple[str, ...], process:
     if form == "npz":
         return [np.load(path)[name] for name in names]  # noqa: TID251
     import h5py
+
+    # Importing it registers its compression filters with HDF5.
     import hdf5plugin  # noqa: F401
 
     return [h5py.File(path)[group or "/"][name] for name in names]
 
 
-def _collated(rows: list[Any]) -> Any:
+def _collate_if_possible(rows: list[Any]) -> Any:
     try:
         return data.default_collate(rows)
     except (RuntimeError, TypeError, KeyError):  # rows that do not stack

@@ -14,7 +14,7 @@ from unittest import mock
 
 from torch.utils import data
 
-from stoker.cli.outcome import Mistake, Outcome, capitalized
+from stoker.cli.outcome import Outcome, UsageError, capitalized
 from stoker.diagnosis import places
 from stoker.diagnosis.doctor import examine
 from stoker.diagnosis.places import Line
@@ -22,12 +22,12 @@ from stoker.diagnosis.report import Report
 from stoker.loader.loader import DataLoader
 
 
-class _Enough(BaseException):
-    """Ends the script."""
+class _StopScript(BaseException):
+    """Ends the script. As a `BaseException`, it gets past the script's `except Exception`."""
 
 
 @dataclass
-class _Use:
+class _LoaderUse:
     """A loader of the script's, and the line that first iterates over it."""
 
     loader: Any
@@ -36,29 +36,31 @@ class _Use:
 
 
 @dataclass
-class _Watch:
+class _LoopWatcher:
     """Times the script's loops, and ends it once they have had a quarter of `seconds`."""
 
     seconds: float
     patches: ExitStack = field(default_factory=ExitStack)
-    uses: dict[int, _Use] = field(default_factory=dict)  # by the loader's id
-    reports: list[tuple[_Use, Report]] = field(default_factory=list)
+    uses: dict[int, _LoaderUse] = field(default_factory=dict)  # by the loader's id
+    reports: list[tuple[_LoaderUse, Report]] = field(default_factory=list)
     spent: float = 0.0
 
     def patch(self, kind: Any) -> None:
+        """Patches a loader class's `__iter__`, so that the script's loops over it are timed."""
         original = kind.__iter__
         process = os.getpid()
 
         def watched(loader: Any) -> Any:
             called_by_stoker = sys._getframe(1).f_globals["__name__"].startswith("stoker.")
+            # Stoker's inner loaders, and loops in child processes, are not the script's.
             if called_by_stoker or os.getpid() != process:
                 return original(loader)
-            use = self.uses.setdefault(id(loader), _Use(loader, places.caller()))
-            return _Watched(self._batches(original(loader), use), loader)
+            use = self.uses.setdefault(id(loader), _LoaderUse(loader, places.caller()))
+            return _SizedIterator(self._batches(original(loader), use), loader)
 
         self.patches.enter_context(mock.patch.object(kind, "__iter__", watched))
 
-    def _batches(self, iterator: Iterator[Any], use: _Use) -> Iterator[Any]:
+    def _batches(self, iterator: Iterator[Any], use: _LoaderUse) -> Iterator[Any]:
         asked = time.perf_counter()
         for batch in iterator:
             given = time.perf_counter()
@@ -69,7 +71,7 @@ class _Watch:
             if self.spent > self.seconds / 4 and len(use.steps) > 1:
                 del iterator, batch
                 self.examine()  # now, while the script's temporary files are still there
-                raise _Enough
+                raise _StopScript
 
     def examine(self) -> None:
         """Reports on each loader that was used, unless that has been done."""
@@ -83,8 +85,8 @@ class _Watch:
 
 
 @dataclass
-class _Watched(Iterator[Any]):
-    """An iterator with a length, as PyTorch's have."""
+class _SizedIterator(Iterator[Any]):
+    """Wraps the timed batches in an iterator that has a length, as PyTorch's iterators do."""
 
     batches: Iterator[Any]
     loader: Any
@@ -99,8 +101,8 @@ class _Watched(Iterator[Any]):
 def run(options: Namespace) -> Outcome:
     script = options.script
     if not os.path.isfile(script):  # noqa: TID251 (not data)
-        raise Mistake(f"{script}: no such script")
-    watch = _Watch(options.seconds)
+        raise UsageError(f"{script}: no such script")
+    watch = _LoopWatcher(options.seconds)
     path = [os.path.dirname(os.path.abspath(script)), *sys.path]
     with (
         mock.patch.multiple(sys, argv=[script, *options.arguments], path=path),
@@ -112,15 +114,15 @@ def run(options: Namespace) -> Outcome:
         failure = _run_script(script)
         watch.examine()
     if not watch.reports:
-        raise Mistake(failure or f"{script} ended without iterating over a DataLoader")
+        raise UsageError(failure or f"{script} ended without iterating over a DataLoader")
     return _outcome(script, failure, watch.reports)
 
 
 def _run_script(script: str) -> str | None:
-    """Returns how the script failed, if it did."""
+    """Runs the script as `__main__`, and returns how it failed, or None."""
     try:
         runpy.run_path(os.path.abspath(script), run_name="__main__")
-    except _Enough:
+    except _StopScript:
         pass
     except SystemExit as end:
         if end.code:
@@ -132,12 +134,12 @@ def _run_script(script: str) -> str | None:
     return None
 
 
-def _outcome(script: str, failure: str | None, reports: list[tuple[_Use, Report]]) -> Outcome:
+def _outcome(script: str, failure: str | None, reports: list[tuple[_LoaderUse, Report]]) -> Outcome:
     lines = [capitalized(failure), ""] if failure else []
     loaders = []
     for use, report in reports:
         file, number = use.line or (script, 0)
         lines += [f"The loader at {os.path.relpath(file)}:{number}", *repr(report).split("\n"), ""]
         loaders.append({"file": file, "line": number, **report.to_dict()})
-    unwell = failure or any(report.status in ("raises", "hangs") for _, report in reports)
-    return Outcome({"error": failure, "loaders": loaders}, lines[:-1], 1 if unwell else 0)
+    failed = failure or any(report.status in ("raises", "hangs") for _, report in reports)
+    return Outcome({"error": failure, "loaders": loaders}, lines[:-1], 1 if failed else 0)

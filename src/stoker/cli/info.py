@@ -16,7 +16,7 @@ from stoker.storage.files import File
 from stoker.table.opening import open
 from stoker.table.table import Table
 
-_SHOWN = 40  # arrays
+_MAX_ARRAYS_SHOWN = 40
 _OPTIONS_OF_OPEN = ("fields", "group", "rows", "format", "dtype")
 
 
@@ -40,7 +40,11 @@ def run(options: Namespace) -> Outcome:
 
 
 def opened(options: Namespace) -> tuple[Table, dict[str, Any], dict[str, Any]]:
-    """The table, the arguments that it took, and the arrays of the first file if it has several."""
+    """Opens the command's path as a table, guessing the arguments if none were given.
+
+    Returns the table, the arguments that worked, and the arrays of the first file if its format
+    holds several.
+    """
     form = "raw" if options.dtype else options.format
     found = finding.find(options.path, registry.named(form) if form else None)
     stored = _arrays(found.paths[0], found.form.name)
@@ -59,7 +63,7 @@ def opened(options: Namespace) -> tuple[Table, dict[str, Any], dict[str, Any]]:
 
 
 def _open_readable(path: str, arguments: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
-    """The table and its arguments, which gain `ragged` if it cannot be read without."""
+    """Opens a table and returns it with its arguments, adding `ragged` if reading needs it."""
     table = open(path, **arguments)
     ragged = [name for name, each in table.fields.items() if each.ragged and each.kind == "array"]
     if not ragged or _is_readable(table):
@@ -82,8 +86,8 @@ def _listing(stored: dict[str, Any]) -> list[str]:
         f"  {name}: {about['dtype']}{about['shape']}, {about['storage']}"
         for name, about in stored.items()
     ]
-    if len(lines) > _SHOWN:
-        lines[_SHOWN:] = ["  ..."]
+    if len(lines) > _MAX_ARRAYS_SHOWN:
+        lines[_MAX_ARRAYS_SHOWN:] = ["  ..."]
     return ["Stored in the first file:", *lines, ""]
 
 
@@ -105,6 +109,7 @@ def _hdf5_arrays(path: str) -> dict[str, Any]:
     arrays = {}
 
     def note(name: str, item: Any) -> None:
+        # MATLAB keeps its internals in groups such as "#refs#".
         if isinstance(item, h5py.Dataset) and not name.startswith("#"):
             filters = [text or str(code) for code, _, text in filters_of(item)]
             compression = " + ".join(filters) or "uncompressed"
@@ -131,7 +136,7 @@ def _about(array: Any, storage: str) -> dict[str, Any]:
 
 
 def _guesses(stored: dict[str, Any], by_file: bool) -> Iterator[dict[str, Any]]:
-    """Arguments for `open`, the likeliest first."""
+    """Yields arguments to try for `open`, the likeliest first."""
     prefix, groups = _numbered_groups(stored)
     if len(groups) > 1:
         yield {"group": f"{prefix}*"}
@@ -145,7 +150,7 @@ def _guesses(stored: dict[str, Any], by_file: bool) -> Iterator[dict[str, Any]]:
 
 
 def _numbered_groups(stored: dict[str, Any]) -> tuple[str, set[str]]:
-    """The largest family of groups, such as "demo_0/" and "demo_1/", after its prefix."""
+    """Returns the prefix and names of the largest family of groups, like "demo_0/", "demo_1/"."""
     families: dict[str, set[str]] = defaultdict(set)
     for name in stored:
         if match := re.match(r"(.*?)\d+/", name):
@@ -162,7 +167,7 @@ def _in_every_group(stored: dict[str, Any], groups: set[str]) -> dict[str, Any]:
 
 
 def _of_main_length(stored: dict[str, Any]) -> list[str]:
-    """The arrays of the length that holds most of the values."""
+    """Groups the arrays by length, and returns the names in the group with the most values."""
     shapes = {name: about["shape"] for name, about in stored.items() if about["shape"]}
     if not shapes:
         return []

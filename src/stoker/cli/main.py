@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from stoker import __version__
-from stoker.cli.outcome import Mistake, Outcome, capitalized
+from stoker.cli.outcome import Outcome, UsageError, capitalized
 from stoker.errors import DataError, printable
 
 _COMMANDS = {
@@ -19,16 +19,17 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the `stoker` command, and returns its exit code."""
     options = _parser().parse_args(arguments)
     try:
         outcome: Outcome = import_module(f"stoker.cli.{options.command}").run(options)
-    except (DataError, Mistake, OSError, ValueError, TypeError) as error:
+    except (DataError, UsageError, OSError, ValueError, TypeError) as error:
         print(f"stoker: {printable(str(error))}", file=sys.stderr)
         if options.json:
             print(json.dumps({"error": str(error)}))
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 130  # 128 + SIGINT, as shells report it
     if options.json:
         print(json.dumps(outcome.values, indent=2))
     else:

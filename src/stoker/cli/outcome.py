@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 
-class Mistake(Exception):
-    """A mistake of the user's, which is reported without a traceback."""
+class UsageError(Exception):
+    """An error of the user's, which is reported without a traceback."""
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,5 @@ class Outcome:
 
 
 def capitalized(text: str) -> str:
-    """Unlike `str.capitalize`, it leaves the other letters as they are."""
+    """Capitalises the first letter and, unlike `str.capitalize`, leaves the others as they are."""
     return text[:1].upper() + text[1:]

@@ -18,12 +18,14 @@ from stoker.diagnosis.timing import Timing, bytes_read, timed
 
 @dataclass(frozen=True)
 class Anatomy:
+    """What a loader does in one process: its timing, its profile and its costly calls."""
+
     timing: Timing
     profile: Profile
     calls: Calls
 
 
-def dissect(loader: Any, seconds: float) -> Anatomy:
+def inspect_loader(loader: Any, seconds: float) -> Anatomy:
     """Profiles a copy without workers, and then watches the calls behind a few of its batches."""
     from pyinstrument import Profiler
 
@@ -42,7 +44,7 @@ def dissect(loader: Any, seconds: float) -> Anatomy:
 
 
 def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:
-    """What the first of so many workers reads from files for each row that it gives."""
+    """Measures the bytes that the first of `workers` workers reads for each row that it yields."""
     with _as_first_worker(loader, workers):
         clone = copy_of(loader, workers=0)
         next(iter(clone), None)  # so that its imports are over

@@ -19,7 +19,7 @@ from stoker.diagnosis.places import Line
 
 @dataclass
 class Read:
-    """One dataset that h5py was asked for parts of. `delivered` and `decoded` are in bytes."""
+    """Totals of the h5py reads from one HDF5 dataset. `delivered` and `decoded` are in bytes."""
 
     line: Line | None
     length: int
@@ -40,6 +40,7 @@ class Calls:
     def note_open(self, path: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             return
+        # Imports and system statistics are not data.
         if not str(path).endswith((".py", ".pyc")) and not str(path).startswith(("/proc", "/sys")):
             self.opened[os.path.abspath(path)] += 1
 
@@ -68,7 +69,7 @@ class Stacking(torch.overrides.TorchFunctionMode):
 
 @contextmanager
 def watching() -> Iterator[Calls]:
-    """Gives the calls made in the block, which are complete once it ends."""
+    """Records the block's calls in the `Calls` that it yields, which is complete once it ends."""
     calls, stacking = Calls(), Stacking()
     with _watching_h5py(calls), _watching_open(calls), stacking:
         yield calls

@@ -1,4 +1,4 @@
-"""The order of the experiments, and the share of the time that each gets."""
+"""Runs the doctor's experiments in order, and divides the time between them."""
 
 import os
 import pickle
@@ -16,19 +16,19 @@ from torch.utils import data
 from stoker.batch import generators
 from stoker.batch.collation import map_tensors
 from stoker.diagnosis import findings, places, remedies, trials
-from stoker.diagnosis.anatomy import Anatomy, bytes_for_a_row, dissect
+from stoker.diagnosis.anatomy import Anatomy, bytes_for_a_row, inspect_loader
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import Trouble
 from stoker.diagnosis.loaders import copy_of, has_length, is_iterable, is_ours, spawns
 from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
+from stoker.diagnosis.time_budget import WORKER_START_SECONDS, TimeBudget
 from stoker.diagnosis.timing import Timing, timed
-from stoker.diagnosis.visit import GRACE, Visit
 from stoker.runtime.progress import progress
 
 TrainingStep = Callable[[Any], object]
 
-_WORTH_IT = 1.4  # a smaller gain in so short a trial may be noise
+_MIN_GAIN = 1.4  # a smaller gain in so short a trial may be noise
 _INPUT_BOUND = 1.1  # the least that a quicker loader must be able to gain
 
 
@@ -52,24 +52,27 @@ def doctor(
 def examine(
     loader: Any, step: TrainingStep | float | None, seconds: float, line: Line | None
 ) -> Report:
-    """`step` may be the seconds that one was seen to take. `line` is where the loader is used."""
+    """Runs the experiments on a loader, and returns the report.
+
+    `step` is a training step, or the seconds that one took. `line` is where the loader is used.
+    """
     with progress("Examining the loader", 100) as advance:
-        report = _run(Visit(loader, seconds, advance), step)
+        report = _run(TimeBudget(loader, seconds, advance), step)
     return replace(report, findings=[each.at(line) for each in report.findings])
 
 
-def _run(visit: Visit, step: TrainingStep | float | None) -> Report:
-    loader = visit.loader
-    baseline = partial(_baseline, loader, visit.seconds * 0.2, keep_first=callable(step))
-    base = visit.attempt(baseline, visit.seconds + _seconds_to_start(loader))
+def _run(time_budget: TimeBudget, step: TrainingStep | float | None) -> Report:
+    loader = time_budget.loader
+    baseline = partial(_baseline, loader, time_budget.seconds * 0.2, keep_first=callable(step))
+    base = time_budget.attempt(baseline, time_budget.seconds + _seconds_to_start(loader))
     if isinstance(base, Trouble):
-        return _report_of_trouble(visit, base)
+        return _report_of_trouble(time_budget, base)
     if not base.total_batches:
         return Report("empty", ["The loader is empty: it ended without a batch."])
     report = _report_of_timing(loader, base)
 
-    step_seconds = _time_step(visit, step, base, report) if callable(step) else step
-    anatomy = _anatomy(visit)
+    step_seconds = _time_step(time_budget, step, base, report) if callable(step) else step
+    anatomy = _anatomy(time_budget)
     if anatomy:
         report.stages = _stages(loader, base, anatomy)
         report.hottest = anatomy.profile.hottest
@@ -85,16 +88,18 @@ def _run(visit: Visit, step: TrainingStep | float | None) -> Report:
 
     if anatomy:
         found += findings.from_anatomy(loader, anatomy)
-    if not base.repeats and (redundant := _redundant_decode(visit, anatomy)):
+    if not base.repeats and (redundant := _redundant_decode(time_budget, anatomy)):
         found.append(redundant)
-    _add_trials(visit, found, base, report)
+    _add_trials(time_budget, found, base, report)
     return report
 
 
 def _seconds_to_start(loader: Any) -> float:
     if not loader.num_workers:
         return 0.5
-    return 5 * GRACE if spawns(loader) or os.name != "posix" else GRACE
+    return (
+        5 * WORKER_START_SECONDS if spawns(loader) or os.name != "posix" else WORKER_START_SECONDS
+    )
 
 
 def _baseline(loader: Any, seconds: float, keep_first: bool) -> Timing:
@@ -107,17 +112,17 @@ def _baseline(loader: Any, seconds: float, keep_first: bool) -> Timing:
     return timing
 
 
-def _report_of_trouble(visit: Visit, trouble: Trouble) -> Report:
+def _report_of_trouble(time_budget: TimeBudget, trouble: Trouble) -> Report:
     where = f" at {trouble.line.file}:{trouble.line.number}" if trouble.line else ""
     report = Report(trouble.kind, [f"The loader {trouble.kind}{where}: {trouble.text}"])
-    loader = visit.loader
+    loader = time_budget.loader
     if trouble.starting or (spawns(loader) and "exited unexpectedly" in trouble.text):
         remedy = remedies.with_workers(loader, loader.num_workers, threads=True)
         found = [finding("workers-cannot-start", trouble.line, trouble.text, remedy)]
-        seconds = max(visit.left, 0.5) / 4
-        alone = visit.attempt(lambda: timed(copy_of(loader, workers=0), seconds))
+        seconds = max(time_budget.left, 0.5) / 4
+        alone = time_budget.attempt(lambda: timed(copy_of(loader, workers=0), seconds))
         if isinstance(alone, Timing):
-            found = trials.with_gains(visit, found, alone, seconds, "no workers")
+            found = trials.with_gains(time_budget, found, alone, seconds, "no workers")
         report.findings = found
     return report
 
@@ -135,16 +140,21 @@ def _report_of_timing(loader: Any, base: Timing) -> Report:
     return report
 
 
-def _time_step(visit: Visit, step: TrainingStep, base: Timing, report: Report) -> float | None:
-    """The median seconds of a step. It is not isolated, as a fork cannot use the model's GPU."""
+def _time_step(
+    time_budget: TimeBudget, step: TrainingStep, base: Timing, report: Report
+) -> float | None:
+    """Returns the median seconds of a training step, leaving out the first as a warm-up.
+
+    The step runs in this process, since a fork cannot use the model's GPU.
+    """
     if not base.first:
         report.notes.append("A batch cannot be pickled, so the step was not timed.")
         return None
     batch = pickle.loads(base.first[0])
-    if (device := getattr(visit.loader, "device", None)) is not None:
+    if (device := getattr(time_budget.loader, "device", None)) is not None:
         batch = map_tensors(lambda tensor: tensor.to(device), batch)
     times: list[float] = []
-    deadline = time.perf_counter() + visit.seconds * 0.1
+    deadline = time.perf_counter() + time_budget.seconds * 0.1
     with generators.untouched():
         while len(times) < 2 or (time.perf_counter() < deadline and len(times) < 100):
             began = time.perf_counter()
@@ -155,10 +165,12 @@ def _time_step(visit: Visit, step: TrainingStep, base: Timing, report: Report) -
     return statistics.median(times[1:])
 
 
-def _anatomy(visit: Visit) -> Anatomy | None:
-    if not visit.left:
+def _anatomy(time_budget: TimeBudget) -> Anatomy | None:
+    if not time_budget.left:
         return None
-    outcome = visit.attempt(partial(dissect, visit.loader, visit.seconds * 0.2))
+    outcome = time_budget.attempt(
+        partial(inspect_loader, time_budget.loader, time_budget.seconds * 0.2)
+    )
     return outcome if isinstance(outcome, Anatomy) else None
 
 
@@ -178,31 +190,36 @@ def _ceiling(loader: Any, batch_seconds: float, step_seconds: float) -> float:
     return max(ratio, 1) if loads_during_step else 1 + ratio
 
 
-def _redundant_decode(visit: Visit, anatomy: Anatomy | None) -> Finding | None:
+def _redundant_decode(time_budget: TimeBudget, anatomy: Anatomy | None) -> Finding | None:
     """Tests whether each worker reads the whole stream only to keep its own share."""
-    loader, workers = visit.loader, visit.loader.num_workers
-    if workers < 2 or not is_iterable(loader) or is_ours(loader) or not visit.left:
+    loader, workers = time_budget.loader, time_budget.loader.num_workers
+    if workers < 2 or not is_iterable(loader) or is_ours(loader) or not time_budget.left:
         return None
-    alone = visit.attempt(partial(bytes_for_a_row, loader, 1, visit.seconds * 0.05))
-    shared = visit.attempt(partial(bytes_for_a_row, loader, workers, visit.seconds * 0.05))
+    alone = time_budget.attempt(partial(bytes_for_a_row, loader, 1, time_budget.seconds * 0.05))
+    shared = time_budget.attempt(
+        partial(bytes_for_a_row, loader, workers, time_budget.seconds * 0.05)
+    )
     if isinstance(alone, Trouble) or isinstance(shared, Trouble):
         return None
+    # If each of n workers reads everything, it reads n times as much for a row. 0.75 is a margin.
     if 1 < alone < shared / (0.75 * workers):
         return findings.redundant_decode(loader, alone, shared, anatomy)
     return None
 
 
-def _add_trials(visit: Visit, found: list[Finding], base: Timing, report: Report) -> None:
+def _add_trials(
+    time_budget: TimeBudget, found: list[Finding], base: Timing, report: Report
+) -> None:
     """Shares the time that is left between the remedies and other settings of the workers."""
-    settings = trials.other_workers(visit.loader)
+    settings = trials.other_workers(time_budget.loader)
     count = len({each.remedy for each in found}) + len(settings)
-    seconds = 0.7 * visit.left / (count + 0.5)
-    report.findings = trials.with_gains(visit, found, base, seconds)
-    rates = trials.rates_with(visit, settings, base, seconds)
+    seconds = 0.7 * time_budget.left / (count + 0.5)
+    report.findings = trials.with_gains(time_budget, found, base, seconds)
+    rates = trials.rates_with(time_budget, settings, base, seconds)
     report.trials = {"as it is": base.rate} | {str(each): rate for each, rate in rates.items()}
     if not rates or base.repeats:
         return
     best = max(rates, key=lambda workers: rates[workers])
-    if rates[best] > _WORTH_IT * base.rate:
+    if rates[best] > _MIN_GAIN * base.rate:
         report.best = str(best)
-        report.findings.append(trials.better_workers(visit.loader, best, rates[best], base))
+        report.findings.append(trials.better_workers(time_budget.loader, best, rates[best], base))

@@ -1,4 +1,4 @@
-"""From what was seen to findings, each with its evidence and its remedy."""
+"""Turns measurements into findings, each with its evidence and its remedy."""
 
 import sys
 from collections.abc import Iterator
@@ -13,13 +13,16 @@ from stoker.diagnosis.places import Line, definition
 from stoker.diagnosis.timing import Timing
 from stoker.runtime.settings import size_text
 
-_MATTERS = 0.2  # the share of the time from which a kind of work is named
+_MIN_SHARE = 0.2  # the share of the time from which a kind of work is named
 _LONG_LIST = 100_000
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`gain` is the measured ratio of rates with and without the remedy, and None if untried."""
+    """One cause of slowness, with the evidence for it and code that remedies it.
+
+    `gain` is the measured ratio of rates with and without the remedy, and None if untried.
+    """
 
     code: str
     file: str | None
@@ -30,7 +33,7 @@ class Finding:
     measured: str | None = None  # what was compared for the gain
 
     def at(self, line: Line | None) -> "Finding":
-        """The finding at this line, unless it has one already."""
+        """Returns the finding located at this line, unless it has a location already."""
         if self.file or line is None:
             return self
         return replace(self, file=line.file, line=line.number)
@@ -41,7 +44,7 @@ def finding(code: str, line: Line | None, evidence: str, remedy: str) -> Finding
 
 
 def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterator[Finding]:
-    """What shows when the loader runs as it is."""
+    """Yields the findings that show when the loader runs unchanged."""
     if timing.repeats:
         yield _repeated_stream(loader, anatomy)
     if timing.disk_bytes > 1e6 and timing.cpu_share < 0.5:
@@ -52,7 +55,7 @@ def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterato
 
 
 def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
-    """What shows in the loader's profile and calls."""
+    """Yields the findings that show in the loader's profile and calls."""
     yield from _tensor_from_list(anatomy)
     if not is_ours(loader):
         yield from _per_sample_load(loader, anatomy)
@@ -61,7 +64,10 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
 
 
 def redundant_decode(loader: Any, alone: float, shared: float, anatomy: Anatomy | None) -> Finding:
-    """`alone` and `shared` are the bytes read for a row by a lone worker and by one of all."""
+    """Returns the finding that each worker reads the whole stream to keep only its share.
+
+    `alone` and `shared` are the bytes read for a row by a lone worker and by one of all.
+    """
     evidence = (
         f"one of {loader.num_workers} workers reads {shared:,.0f} bytes for each sample that it "
         f"keeps, and a lone one {alone:,.0f}"
@@ -101,7 +107,7 @@ def _disk_bound(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Finding
 
 
 def _long_list(dataset: Any) -> tuple[Any, str] | None:
-    """The dataset, or one that it wraps, that holds a long list or dict, and that one's name."""
+    """Finds a long list or dict in the dataset or one that it wraps. Returns its owner and name."""
     while dataset is not None:
         for name, value in getattr(dataset, "__dict__", {}).items():
             if isinstance(value, list | dict) and len(value) >= _LONG_LIST and name != "indices":
@@ -112,6 +118,7 @@ def _long_list(dataset: Any) -> tuple[Any, str] | None:
 
 def _worker_memory(dataset: Any, name: str, timing: Timing) -> Finding:
     items = vars(dataset)[name]
+    # An item takes a pointer and its object, whose size is estimated from the first hundred.
     item_bytes = 8 + sum(map(sys.getsizeof, islice(items, 100))) / 100
     evidence = (
         f"{type(dataset).__name__}.{name} is {len(items):,} Python objects "
@@ -125,7 +132,7 @@ def _worker_memory(dataset: Any, name: str, timing: Timing) -> Finding:
 
 def _tensor_from_list(anatomy: Anatomy) -> Iterator[Finding]:
     line, share = anatomy.calls.listed, anatomy.profile.kinds["tensor"]
-    if line and share > _MATTERS / 2:
+    if line and share > _MIN_SHARE / 2:
         evidence = f"a tensor is made of a list of arrays, value by value: {share:.0%} of the time"
         remedy = "tensor = torch.from_numpy(np.stack(arrays))"
         yield finding("tensor-from-list", line, evidence, remedy)
@@ -134,7 +141,7 @@ def _tensor_from_list(anatomy: Anatomy) -> Iterator[Finding]:
 def _per_sample_load(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
     calls, share = anatomy.calls, anatomy.profile.kinds["load"]
     per_row = calls.opened.total() / max(calls.rows, 1)
-    if per_row > 0.5 and share > _MATTERS:
+    if per_row > 0.5 and share > _MIN_SHARE:
         evidence = (
             f"{per_row:.2g} files are opened for each sample, "
             f"and loading them takes {share:.0%} of the time"
@@ -145,10 +152,10 @@ def _per_sample_load(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
 
 
 def _h5py_row_reads(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
-    """Also finds chunk waste, which has the same remedy."""
+    """Yields findings for h5py reads of single rows, and for chunks that they decode in vain."""
     calls, share = anatomy.calls, anatomy.profile.kinds["h5py"]
     per_row = sum(read.calls for read in calls.reads.values()) / max(calls.rows, 1)
-    if per_row <= 0.5 or share <= _MATTERS:
+    if per_row <= 0.5 or share <= _MIN_SHARE:
         return
     paths = list(dict.fromkeys(path for path, _ in calls.reads))
     remedy = remedies.from_table(loader, paths, calls)
@@ -169,7 +176,7 @@ def _h5py_row_reads(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
 
 def _per_sample_transform(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
     line, share = anatomy.profile.lines.get("transform"), anatomy.profile.kinds["transform"]
-    if share > _MATTERS:
+    if share > _MIN_SHARE:
         evidence = f"transforms run on one sample at a time: {share:.0%} of the time"
         remedy = remedies.as_known_dataset(loader) or remedies.batched_transform(loader)
         yield finding("per-sample-transform", line, evidence, remedy)

@@ -1,4 +1,7 @@
-"""Runs an experiment where it can hang, crash or change things without harm: in a fork."""
+"""Runs an experiment in a forked process, where it can hang, crash or change state harmlessly.
+
+On systems other than Linux it runs on a thread instead.
+"""
 
 import faulthandler
 import logging
@@ -31,7 +34,10 @@ CAN_FORK = sys.platform == "linux"
 
 @dataclass(frozen=True)
 class Trouble:
-    """`kind` is "raises" or "hangs". `starting` says that workers could not be started."""
+    """Describes how an experiment failed.
+
+    `kind` is "raises" or "hangs". `starting` says that workers could not be started.
+    """
 
     kind: str
     text: str
@@ -39,36 +45,37 @@ class Trouble:
     starting: bool = False
 
 
-def isolated(work: Callable[[], Result], patience: float) -> Result | Trouble:
-    """What `work` returns within `patience` seconds, or else what went wrong."""
-    return _in_fork(work, patience) if CAN_FORK else _on_thread(work, patience)
+def isolated(work: Callable[[], Result], timeout: float) -> Result | Trouble:
+    """Returns the result of `work`, or a `Trouble` if it raises or takes over `timeout` seconds."""
+    return _in_fork(work, timeout) if CAN_FORK else _on_thread(work, timeout)
 
 
-def _on_thread(work: Callable[[], Result], patience: float) -> Result | Trouble:
-    """The thread is left behind if it hangs."""
+def _on_thread(work: Callable[[], Result], timeout: float) -> Result | Trouble:
+    """Runs `work` on a daemon thread, which is abandoned if it hangs."""
     outcomes: SimpleQueue[Result | Trouble] = SimpleQueue()
     thread = threading.Thread(target=lambda: outcomes.put(_attempt(work)), daemon=True)
     with generators.untouched():
         thread.start()
         try:
-            return outcomes.get(timeout=patience)
+            return outcomes.get(timeout=timeout)
         except Empty:
-            return _hanging(thread, patience)
+            return _describe_hang(thread, timeout)
 
 
-def _in_fork(work: Callable[[], Result], patience: float) -> Result | Trouble:
+def _in_fork(work: Callable[[], Result], timeout: float) -> Result | Trouble:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_serve, args=(work, sender, patience))
+    child = context.Process(target=_run_in_child, args=(work, sender, timeout))
     with _file_positions_kept(), receiver:
         with sender, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child.start()
         try:
-            if multiprocessing.connection.wait([receiver, child.sentinel], patience + 0.5):
-                return receiver.recv() if receiver.poll() else _died(child)
-            return Trouble("hangs", f"nothing came in {patience:.1f} s")
+            # The extra half second lets the child report the line at which it hangs.
+            if multiprocessing.connection.wait([receiver, child.sentinel], timeout + 0.5):
+                return receiver.recv() if receiver.poll() else _describe_death(child)
+            return Trouble("hangs", f"nothing came in {timeout:.1f} s")
         except EOFError:
-            return _died(child)
+            return _describe_death(child)
         finally:
             with suppress(OSError):  # it leads a group, which its workers are in
                 assert child.pid
@@ -77,12 +84,13 @@ def _in_fork(work: Callable[[], Result], patience: float) -> Result | Trouble:
             child.join()
 
 
-def _died(child: Any) -> Trouble:
+def _describe_death(child: Any) -> Trouble:
     child.join(1)
     return Trouble("raises", f"the process that ran it died with exit code {child.exitcode}")
 
 
-def _serve(work: Callable[[], Any], sender: Any, patience: float) -> None:
+def _run_in_child(work: Callable[[], Any], sender: Any, timeout: float) -> None:
+    """Runs `work` in the child with its output silenced, and sends the outcome to the parent."""
     os.setpgid(0, 0)
     torch.set_num_threads(1)  # as in PyTorch's workers: OpenMP's threads do not survive a fork
     warnings.simplefilter("ignore")
@@ -93,11 +101,13 @@ def _serve(work: Callable[[], Any], sender: Any, patience: float) -> None:
     sending = threading.Lock()
 
     def send(outcome: Any) -> None:
+        # The timer and the main thread may both get here. The first holds the lock while it sleeps,
+        # so that their messages cannot interleave.
         with sending:
             sender.send(outcome)
             time.sleep(60)  # until the parent ends the group
 
-    threading.Timer(patience, lambda: send(_hanging(main, patience))).start()
+    threading.Timer(timeout, lambda: send(_describe_hang(main, timeout))).start()
     send(_attempt(work))
 
 
@@ -117,19 +127,20 @@ def _last_line(error: BaseException) -> str:
     return last if last.startswith(prefix) else f"{prefix} {last}"
 
 
-def _hanging(thread: threading.Thread, patience: float) -> Trouble:
+def _describe_hang(thread: threading.Thread, timeout: float) -> Trouble:
     frame = sys._current_frames().get(thread.ident or 0)
-    return Trouble("hangs", f"no batch came in {patience:.1f} s", places.leading_to(frame))
+    return Trouble("hangs", f"no batch came in {timeout:.1f} s", places.leading_to(frame))
 
 
 @contextmanager
 def _file_positions_kept() -> Iterator[None]:
-    """A child shares the position in each open file with its parent."""
+    """Restores the offsets of files open for reading, which a forked child shares and may move."""
     files = [file for file in psutil.Process().open_files() if file.mode == "r"]
     try:
         yield
     finally:
         for file in files:
             with suppress(OSError):
+                # The descriptor may have been closed, and reused for another file.
                 if os.path.samestat(os.fstat(file.fd), os.stat(file.path)):  # noqa: TID251
                     os.lseek(file.fd, file.position, os.SEEK_SET)

@@ -1,4 +1,4 @@
-"""Questions that suit any loader, Stoker's or not, and copies of it to experiment on."""
+"""Inspects any loader, Stoker's or PyTorch's, and copies it for experiments."""
 
 import copy
 from contextlib import suppress
@@ -9,7 +9,14 @@ from torch.utils import data
 from stoker.loader import routing
 from stoker.loader.loader import DataLoader, config_of
 
-_CHANGED_BY_A_PASS = {"sampler", "batch_sampler", "generator", "_checkpointer", "_meter", "_warned"}
+_CHANGED_BY_AN_EPOCH = {
+    "sampler",
+    "batch_sampler",
+    "generator",
+    "_checkpointer",
+    "_meter",
+    "_warned",
+}
 
 
 def is_ours(loader: Any) -> bool:
@@ -51,7 +58,10 @@ def spawns(loader: Any) -> bool:
 
 
 def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> Any:
-    """A copy that shares the dataset. It neither pins nor moves batches: a fork has no GPU."""
+    """Returns a copy of the loader that shares its dataset, with other workers if they are given.
+
+    The copy neither pins nor moves batches, since a fork cannot use the GPU.
+    """
     clone = copy.copy(loader)
     state = vars(clone)  # PyTorch forbids setting some of these as attributes
     state |= _own_state(clone)
@@ -76,19 +86,19 @@ def _recipe(loader: Any) -> Any:
 
 
 def _own_state(loader: Any) -> dict[str, Any]:
-    """Deep copies of what a pass would change, where they can be made. No dataset is copied."""
+    """Returns deep copies of what an epoch would change, where possible. No dataset is copied."""
     sampled = [getattr(loader.sampler, name, None) for name in ("data_source", "dataset")]
     memo = {id(dataset): dataset for dataset in (loader.dataset, *sampled)}
     state = vars(loader)
     copies = {}
-    for name in state.keys() & _CHANGED_BY_A_PASS:
+    for name in state.keys() & _CHANGED_BY_AN_EPOCH:
         with suppress(Exception):
             copies[name] = copy.deepcopy(state[name], memo)
     return copies
 
 
 def _on_threads(loader: Any) -> DataLoader[Any]:
-    """Stoker's loader in the place of PyTorch's, whose workers cannot be threads."""
+    """Rebuilds a PyTorch loader as Stoker's, since PyTorch's workers cannot be threads."""
     if is_iterable(loader):
         batching = {"batch_size": loader.batch_size}
     elif loader.batch_sampler:

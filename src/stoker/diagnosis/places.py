@@ -1,4 +1,4 @@
-"""Tells the user's own lines from those of libraries."""
+"""Finds the user's own lines of code in stacks and tracebacks, among those of libraries."""
 
 import inspect
 import os

@@ -12,9 +12,9 @@ from stoker.diagnosis.places import Line
 
 _STAGES = ("fetching", "transforms", "collate", "hand-over")
 _MOST_LINES = 6
-_HOT = 0.03  # the share of the time from which a line is listed
+_HOT_SHARE = 0.03  # the share of the time from which a line is listed
 
-# These patterns are searched for in a frame's label.
+# These patterns are searched for in a frame's label: its file, a NUL and its function.
 _FETCH = r"(fetch.py\0fetch|jobs.py\0results)$"
 _KINDS = {
     "transform": r"torchvision.transforms|albumentations|kornia|stoker.steps.(map|transform)",
@@ -29,7 +29,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Profile:
-    """All numbers are shares of the profiled time."""
+    """Where a loader's time goes. All numbers are shares of the profiled time."""
 
     stages: dict[str, float]
     kinds: dict[str, float]
@@ -55,7 +55,7 @@ class _Sample(NamedTuple):
 
 
 def summary(records: list[tuple[list[str], float]], collate: str) -> Profile:
-    """Sums up pyinstrument's records of a call of `timed`. `collate` is that function's name."""
+    """Sums up pyinstrument's records of a call of `timed`. `collate` names the `collate_fn`."""
     samples = []
     for stack, seconds in records:
         if frames := _loaders_frames(stack):
@@ -72,7 +72,9 @@ def summary(records: list[tuple[list[str], float]], collate: str) -> Profile:
         if line := next((line for line, _ in ranked if line), None):
             lines[kind] = line
     ranked = _ranked_lines(samples)[:_MOST_LINES]
-    hottest = [(line, spent / total) for line, spent in ranked if line and spent > _HOT * total]
+    hottest = [
+        (line, spent / total) for line, spent in ranked if line and spent > _HOT_SHARE * total
+    ]
     return Profile(stages, kinds, lines, hottest)
 
 
@@ -93,7 +95,10 @@ def _loaders_frames(stack: list[str]) -> list[_Frame]:
 
 
 def _parse(text: str) -> _Frame:
-    """pyinstrument writes a function, its file and first line, then attributes, such as a line."""
+    """Parses one frame of a pyinstrument record.
+
+    pyinstrument writes a function, its file and first line, then attributes, such as a line.
+    """
     identity, *attributes = text.split("\x01")
     function, file, first = [*identity.split("\x00"), "", "0"][:3]
     number = next((each[1:] for each in attributes if each.startswith("l")), first)

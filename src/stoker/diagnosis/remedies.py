@@ -23,7 +23,7 @@ files = files[info.id :: info.num_workers] if info else files"""
 
 
 def with_workers(loader: Any, workers: int, threads: bool) -> str:
-    """The same loader with other workers."""
+    """Returns code for the same loader with other workers."""
     arguments = [*_same_arguments(loader), f"num_workers={workers}"]
     if threads:
         arguments.append("worker_method='thread'")
@@ -32,7 +32,7 @@ def with_workers(loader: Any, workers: int, threads: bool) -> str:
 
 
 def as_known_dataset(loader: Any) -> str | None:
-    """Stoker's loader over the same dataset, if that is one which Stoker reads itself."""
+    """Returns code for Stoker's loader over the same dataset, if Stoker can convert it."""
     try:
         as_table(loader.dataset)
     except NotKnown:
@@ -41,17 +41,18 @@ def as_known_dataset(loader: Any) -> str | None:
 
 
 def from_table(loader: Any, paths: list[str], calls: Calls) -> str:
-    """A loader over a table of these files."""
+    """Returns code that opens these files as a table, and makes a loader over it."""
     return f"table = {_call_of_open(paths, calls)}{_MORE_STEPS}\n{_loader_over('table', loader)}"
 
 
 def batched_transform(loader: Any) -> str:
+    """Returns example code that transforms whole batches of a table."""
     table = "table = stoker.open({'x': images, 'y': labels}).transform('x', transform)\n"
     return table + _loader_over("table.as_tuple('x', 'y')", loader)
 
 
 def split_stream(loader: Any, opened: list[str]) -> str:
-    """Code under which each worker reads only its own part of the opened files."""
+    """Returns code with which each worker reads only its own part of the opened files."""
     paths = [path for path in opened if registry.by_extension(path)]
     if not paths:
         return _SPLIT_FILES
@@ -112,6 +113,7 @@ def _call_of_open(paths: list[str], calls: Calls) -> str:
     except DataError:
         return f"stoker.open({source!r}, dtype='uint8', rows='file')"
     arguments = [repr(source)]
+    # A new file for most rows suggests that each file is one sample.
     file_is_row = len(paths) > calls.rows / 2
     if reads := {name: read for (path, name), read in calls.reads.items() if path in paths}:
         length = max(reads.values(), key=lambda read: read.delivered).length

@@ -12,13 +12,16 @@ from stoker.diagnosis.findings import Finding
 from stoker.diagnosis.places import Line
 from stoker.errors import printable
 
-_BAR = 30  # characters
+_BAR_WIDTH = 30  # characters
 _WIDTH = 96
 
 
 @dataclass
 class Report:
-    """`status` is "ok", "raises", "empty", "endless" or "hangs". All times are in seconds."""
+    """The result of `stoker.doctor`: measurements and findings. It prints as a page of text.
+
+    `status` is "ok", "raises", "empty", "endless" or "hangs". All times are in seconds.
+    """
 
     status: str = "ok"
     notes: list[str] = field(default_factory=list)
@@ -34,6 +37,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain values, such as for JSON."""
         hottest = [
             {"file": line.file, "line": line.number, "share": share} for line, share in self.hottest
         ]
@@ -48,7 +52,7 @@ class Report:
     def _lines(self) -> list[str]:
         lines = [*self.notes]
         if self.rows_per_second is not None:
-            every = _time(self.batch_seconds)
+            every = _time_text(self.batch_seconds)
             lines.append(f"{self.rows_per_second:,.0f} rows/s: a batch every {every}.")
         for paragraph in self._paragraphs():
             lines += ["", *paragraph]
@@ -64,8 +68,10 @@ class Report:
             yield [f"Rows/s: {rates}"]
         if self.ceiling is not None:
             limit = f"no loader could gain more than {self.ceiling:.2f}x"
-            yield [f"A step takes {_time(self.step_seconds)}. Computed from both times, {limit}."]
-        yield from map(_described, self.findings)
+            yield [
+                f"A step takes {_time_text(self.step_seconds)}. Computed from both times, {limit}."
+            ]
+        yield from map(_describe, self.findings)
         if not self.findings and self.rows_per_second is not None:
             yield ["No findings."]
 
@@ -74,35 +80,36 @@ def _chart(start_up: float, stages: dict[str, float]) -> list[str]:
     lines = ["Time for a batch, as one process works (split by a sampling profiler):"]
     longest = max(stages.values()) or 1
     for name, seconds in {"start-up (once)": start_up, **stages}.items():
-        bar = "#" * min(round(_BAR * seconds / longest), _BAR)
-        lines.append(f"  {name:<16}{_time(seconds):>9}  {bar}")
+        bar = "#" * min(round(_BAR_WIDTH * seconds / longest), _BAR_WIDTH)
+        lines.append(f"  {name:<16}{_time_text(seconds):>9}  {bar}")
     return lines
 
 
 def _hot_line(line: Line, share: float) -> str:
     code = linecache.getline(line.file, line.number).strip()
-    return f"  {share:4.0%}  {_place(line.file, line.number)}  {code:.60}"
+    return f"  {share:4.0%}  {_location(line.file, line.number)}  {code:.60}"
 
 
-def _described(finding: Finding) -> list[str]:
-    lines = [f"[{finding.code}] {_place(finding.file, finding.line)}"]
-    lines += _wrapped(f"{finding.evidence[:1].upper()}{finding.evidence[1:]}.")
+def _describe(finding: Finding) -> list[str]:
+    lines = [f"[{finding.code}] {_location(finding.file, finding.line)}"]
+    lines += _wrap(f"{finding.evidence[:1].upper()}{finding.evidence[1:]}.")
     lines += [f"      {code}" for code in finding.remedy.split("\n")]
     if finding.gain is not None:
-        lines += _wrapped(f"Measured: {finding.gain:,.1f}x ({finding.measured}).")
+        lines += _wrap(f"Measured: {finding.gain:,.1f}x ({finding.measured}).")
     elif finding.code != "not-input-bound":
-        lines += _wrapped("Not tried.")
+        lines += _wrap("Not tried.")
     return lines
 
 
-def _wrapped(text: str) -> list[str]:
+def _wrap(text: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
 
 
-def _time(seconds: float | None) -> str:
+def _time_text(seconds: float | None) -> str:
     seconds = seconds or 0
+    # From 999.5 ms on, three digits would print as "1e+03 ms".
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{round(seconds * 1e3, 3):.3g} ms"
 
 
-def _place(file: str | None, line: int | None) -> str:
+def _location(file: str | None, line: int | None) -> str:
     return "" if file is None else f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"

@@ -17,7 +17,11 @@ _MOST_FIELDS = 4  # a longer list is taken for a list of rows
 
 @dataclass
 class Timing:
-    """The first four leave out the first batch of each epoch, unless there was no other."""
+    """The measurements of one timed run of a loader.
+
+    `batches`, `rows`, `seconds` and `consumer` leave out the first batch of each epoch, which
+    includes start-up, unless there was no other.
+    """
 
     batches: int = 0
     rows: int = 0
@@ -113,6 +117,7 @@ def _usage() -> _Usage:
     this = psutil.Process()
     for process in (this, *this.children()):
         with suppress(AttributeError, psutil.Error):
+            # The four are user and system time, of the process and of its children that have ended.
             usage.cpu_seconds += sum(process.cpu_times()[:4]) + _seconds_queued(process.pid)
             if psutil.LINUX:
                 usage.disk_bytes += process.io_counters().read_bytes
@@ -124,6 +129,7 @@ def _usage() -> _Usage:
 def _seconds_queued(pid: int) -> float:
     """The time spent waiting for a CPU, which must not be mistaken for waiting for a disk."""
     with suppress(OSError), open(f"/proc/{pid}/schedstat") as statistics:  # noqa: PTH123
+        # Linux's second field is the time spent on a run queue, in nanoseconds.
         return int(statistics.read().split()[1]) / 1e9
     return 0.0
 

@@ -19,8 +19,8 @@ from stoker.diagnosis.loaders import (
     is_ours,
     needs_no_workers,
 )
+from stoker.diagnosis.time_budget import TimeBudget
 from stoker.diagnosis.timing import Timing, timed
-from stoker.diagnosis.visit import Visit
 from stoker.runtime import machine
 
 
@@ -33,13 +33,17 @@ class WorkerSetting(NamedTuple):
 
 
 def with_gains(
-    visit: Visit, found: list[Finding], base: Timing, seconds: float, base_name: str = "now"
+    time_budget: TimeBudget,
+    found: list[Finding],
+    base: Timing,
+    seconds: float,
+    base_name: str = "now",
 ) -> list[Finding]:
-    """The findings, each with its remedy's gain over `base` if that could be measured."""
+    """Tries each remedy, and returns the findings with their gains over `base`, where measured."""
     timings: dict[str, Timing | None] = {}
     for each in found:
         if each.remedy not in timings:
-            timings[each.remedy] = _try_remedy(visit, each, seconds)
+            timings[each.remedy] = _try_remedy(time_budget, each, seconds)
     return [_with_gain(each, timings[each.remedy], base, base_name) for each in found]
 
 
@@ -57,21 +61,22 @@ def other_workers(loader: Any) -> list[WorkerSetting]:
 
 
 def rates_with(
-    visit: Visit, settings: list[WorkerSetting], base: Timing, seconds: float
+    time_budget: TimeBudget, settings: list[WorkerSetting], base: Timing, seconds: float
 ) -> dict[WorkerSetting, float]:
-    """Rows a second under each setting that works, and that there is time for."""
+    """Measures the rows per second of each setting that works, for as long as there is time."""
     rates = {}
     for workers in settings:
-        if visit.left <= base.batch_seconds + seconds:
+        if time_budget.left <= base.batch_seconds + seconds:
             break
-        trial = partial(_time_with_workers, visit.loader, workers, seconds)
-        timing = visit.attempt(trial, visit.left + 1)
+        trial = partial(_time_with_workers, time_budget.loader, workers, seconds)
+        timing = time_budget.attempt(trial, time_budget.left + 1)
         if isinstance(timing, Timing) and timing.rate and not timing.repeats:
             rates[workers] = timing.rate
     return rates
 
 
 def better_workers(loader: Any, workers: WorkerSetting, rate: float, base: Timing) -> Finding:
+    """Returns the finding that another setting of the workers is quicker."""
     return Finding(
         code="too-few-workers" if workers.number > loader.num_workers else "too-many-workers",
         file=None,
@@ -87,19 +92,19 @@ def _time_with_workers(loader: Any, workers: WorkerSetting, seconds: float) -> T
     return timed(copy_of(loader, workers.number, workers.threads), seconds)
 
 
-def _try_remedy(visit: Visit, found: Finding, seconds: float) -> Timing | None:
-    """None if there is no time left, or the remedy is only advice, or it fails."""
-    if not visit.left:
+def _try_remedy(time_budget: TimeBudget, found: Finding, seconds: float) -> Timing | None:
+    """Times a remedy. Returns None if no time is left, or it is only advice, or it fails."""
+    if not time_budget.left:
         return None
     if found.code == "tensor-from-list":
-        trial = partial(_time_with_stacking, visit.loader, seconds)
+        trial = partial(_time_with_stacking, time_budget.loader, seconds)
     elif "\nloader = " in f"\n{found.remedy}":
-        trial = partial(_time_with_code, visit.loader, found.remedy, seconds)
+        trial = partial(_time_with_code, time_budget.loader, found.remedy, seconds)
     else:
         return None
     if "stoker." in found.remedy:
         import_module("stoker.kernels.copy")  # once here, and not again in each fork
-    timing = visit.attempt(trial, visit.left + 1)
+    timing = time_budget.attempt(trial, time_budget.left + 1)
     return timing if isinstance(timing, Timing) else None
 
 

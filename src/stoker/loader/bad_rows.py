@@ -1,4 +1,4 @@
-"""`on_error="replace"`: finds the bad rows of a batch, and puts others in their places."""
+"""Implements `on_error="replace"`: finds the bad rows of a batch and reads others instead."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,52 +13,57 @@ from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.runtime.notices import log
 from stoker.steps import plan
 
-_PATIENCE = 60  # replacements that are tried before nine in ten being bad ends it
+_MIN_TRIES = 60  # after so many replacements for a batch, it gives up if over 90% were bad too
 
-Spares = Callable[[Any], Ints | None]
+PickReplacements = Callable[[Any], Ints | None]
 
 
 @dataclass(frozen=True)
 class BadRowReplacer:
-    """`spares` gives rows of the epoch for uniform numbers, or None to draw on the batch itself."""
+    """Replaces the rows that cannot be read with random others, and logs each error once.
 
-    spares: Spares
+    `pick_replacements` maps numbers in [0, 1) to rows of the epoch. If it returns None,
+    replacements come from the batch itself.
+    """
+
+    pick_replacements: PickReplacements
     warned: set[Any]
 
     def rows(
         self, rows: Ints, key: np.uint64, check: Callable[[int, int], Exception | None]
     ) -> Ints | None:
-        """The rows with each bad one replaced, or None if no row is bad by itself.
+        """Returns the rows with each bad one replaced, or None if no row fails by itself.
 
-        `check` takes a place in the batch and a row, and gives the error of reading it, if any.
+        `check` takes a slot in the batch and a row, and returns the error of reading it, if any.
+        `key` decides the replacements.
         """
-        errors = {place: check(place, row) for place, row in enumerate(rows.tolist())}
-        bad = {place: error for place, error in errors.items() if error is not None}
+        errors = {slot: check(slot, row) for slot, row in enumerate(rows.tolist())}
+        bad = {slot: error for slot, error in errors.items() if error is not None}
         replaced = rows.copy()
         tries = failures = 0
-        for place, first in bad.items():
+        for slot, first in bad.items():
             error: Exception | None = first
             while error is not None:
-                self._log(error, int(replaced[place]))
-                if tries >= _PATIENCE and failures > 0.9 * tries:
+                self._log(error, int(replaced[slot]))
+                if tries >= _MIN_TRIES and failures > 0.9 * tries:
                     raise _too_many(failures, tries, first) from first
                 draw = keys.uniform(key, np.array([tries]))
-                spare = self.spares(draw)
-                replaced[place] = rows[int(draw[0] * len(rows))] if spare is None else spare[0]
-                error = check(place, int(replaced[place]))
+                picked = self.pick_replacements(draw)
+                replaced[slot] = rows[int(draw[0] * len(rows))] if picked is None else picked[0]
+                error = check(slot, int(replaced[slot]))
                 tries += 1
                 if error is not None:
                     failures += 1
         return replaced if bad else None
 
     def batch(self, recipe: Recipe, job: Job, failure: Failure) -> Any:
-        """The result of a table's failed job with its bad rows replaced, or a `Failure`."""
+        """Runs a table's failed job again with its bad rows replaced. It may return a `Failure`."""
         assert job.keys is not None
         request = recipe.request(job)
 
-        def check(place: int, row: int) -> Exception | None:
+        def check(slot: int, row: int) -> Exception | None:
             try:
-                plan.read(recipe.step, request.part(np.array([place])).at(np.array([row])))
+                plan.read(recipe.step, request.part(np.array([slot])).at(np.array([row])))
             except DataError as error:
                 return error
             return None

@@ -15,7 +15,10 @@ from stoker.table.stream import Stream
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderConfig:
-    """All but the last five are the `DataLoader` attributes of the same names."""
+    """A snapshot of a loader's options.
+
+    All but the last five are the `DataLoader` attributes of the same names.
+    """
 
     dataset: Any
     batch_size: int | None
@@ -63,7 +66,7 @@ class LoaderConfig:
 
     @property
     def row_sampler(self) -> Any:
-        """The sampler of single rows, also if a batch sampler was given."""
+        """The sampler of single rows, even if a batch sampler was given."""
         if self.batch_sampler is None or self.batch_size is not None:
             return self.sampler
         return getattr(self.batch_sampler, "sampler", self.batch_sampler)
@@ -101,7 +104,7 @@ def _check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
 
 
 def _conflict(config: LoaderConfig) -> str | None:
-    """Why the arguments do not go together, if they do not."""
+    """Returns why the arguments do not go together, or None if they do."""
     shard, num_batches, sampler = config.shard, config.num_batches, config.row_sampler
     weighted = config.weights is not None
     replaces = config.on_error == "replace"

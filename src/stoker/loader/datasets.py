@@ -1,4 +1,4 @@
-"""One epoch over a dataset that Stoker does not know, on PyTorch's own machinery or on threads."""
+"""Runs an epoch over an ordinary Dataset, sample by sample, with PyTorch's loader or threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -21,12 +21,16 @@ from stoker.loader.jobs import Failure
 from stoker.loader.workers import IndexFeed, Workers, attempt
 from stoker.order.schedules import ComputedSchedule, Schedule, stateful
 
-_AHEAD = 4096  # rows whose order is computed at a time
+_ROWS_AT_ONCE = 4096  # rows whose order is computed at a time
 
 
 @dataclass(frozen=True)
 class DatasetEpoch:
-    """Starts the batches. With a `key`, the global generators are seeded anew for each batch."""
+    """Produces one epoch's batches from a map-style or an iterable dataset.
+
+    With a `key`, the global generators are seeded for each batch of a map-style dataset, except on
+    worker threads.
+    """
 
     config: LoaderConfig
     workers: Workers
@@ -35,32 +39,32 @@ class DatasetEpoch:
     key: np.uint64 | None = None
 
     def mapped(self, schedule: Schedule, replacer: BadRowReplacer | None) -> Iterator[Any]:
-        """The batches of a dataset that takes indices."""
+        """Returns the batches of a map-style dataset."""
         workers, batched = self.workers, self.config.batched
         key = self.key  # persistent workers keep `indices`, which must not keep the loader alive
-        seeds = key is not None and not workers.threads  # threads share their generators
-        in_flight: deque[_Seeded] = deque()
+        seeds_batches = key is not None and not workers.threads  # threads share their generators
+        in_flight: deque[_SeededIndex] = deque()
 
         def indices() -> Iterator[Any]:
             for index, position in _indices(schedule, batched):
                 seed = position if key is None else _seed_at(key, position)
                 if replacer:
-                    in_flight.append(_Seeded(seed, index))
+                    in_flight.append(_SeededIndex(seed, index))
                 if workers.processes and not isinstance(schedule, ComputedSchedule):
                     sending.check_index(index)
-                yield _Seeded(seed, index) if seeds else index
+                yield _SeededIndex(seed, index) if seeds_batches else index
 
-        if workers.processes or not (workers.threads or seeds):
+        if workers.processes or not (workers.threads or seeds_batches):
             in_order = self.config.in_order or replacer is not None  # `in_flight` relies on it
-            results = self._fetched_by_torch(schedule, indices, in_order)
+            results = self._fetch_with_torch(schedule, indices, in_order)
         else:
-            results = self._fetched_here(schedule, indices())
+            results = self._fetch_in_process(schedule, indices())
         if replacer is None:
             return results
-        return (self._replaced(result, in_flight, replacer) for result in results)
+        return (self._replace_bad_rows(result, in_flight, replacer) for result in results)
 
     def iterable(self, warned: set[Any]) -> Iterator[Any]:
-        """The batches of an `IterableDataset`."""
+        """Returns the batches of an `IterableDataset`."""
         config, workers = self.config, self.workers
         inner = self._torch_loader(
             batch_size=config.batch_size, drop_last=config.drop_last, in_order=config.in_order
@@ -78,9 +82,11 @@ class DatasetEpoch:
         reader = replace(workers, count=1, prefetch=workers.depth, pinner=None)
         return _until_end(reader.map(partial(_next_in, results), repeat(0), self.stack))
 
-    def _fetched_by_torch(
+    def _fetch_with_torch(
         self, schedule: Schedule, indices: Callable[[], Iterator[Any]], in_order: bool
     ) -> Iterator[Any]:
+        """Fetches the batches with a PyTorch loader, whose sampler is fed from the schedule."""
+
         def restarted() -> Iterator[Any]:
             schedule.restart()
             return indices()
@@ -93,8 +99,11 @@ class DatasetEpoch:
         feed.source = restarted
         return self.workers.results(inner)
 
-    def _fetched_here(self, schedule: Schedule, indices: Iterator[Any]) -> Iterator[Any]:
-        """On worker threads, or seeded on this one. It starts the sampler as PyTorch would."""
+    def _fetch_in_process(self, schedule: Schedule, indices: Iterator[Any]) -> Iterator[Any]:
+        """Fetches the batches in this process: on worker threads, or with seeding on this thread.
+
+        It starts the sampler and draws a base seed in the same sequence as PyTorch's loader.
+        """
         schedule.restart()
         if self.key is None:
             generators.draw_seed(self.generator)
@@ -104,18 +113,21 @@ class DatasetEpoch:
         return self.workers.map(fetch, indices, self.stack)
 
     def _torch_loader(self, **options: Any) -> DataLoader[Any]:
-        how = self.config.collate_fn
-        if how in (collate, default_collate) and self.config.batched:
-            how = collate_to_send if self.workers.processes else collate
+        collate_fn = self.config.collate_fn
+        if collate_fn in (collate, default_collate) and self.config.batched:
+            collate_fn = collate_to_send if self.workers.processes else collate
         if self.workers.pinner is not None and not self.workers.processes:
-            how = partial(self.workers.pinner.call, how)
-        options |= {"collate_fn": how, "generator": self.generator}
+            collate_fn = partial(self.workers.pinner.call, collate_fn)
+        options |= {"collate_fn": collate_fn, "generator": self.generator}
         return self.workers.loader("dataset", self.config.dataset, **options)
 
-    def _pinned(self, batch: Any) -> Any:
+    def _pin(self, batch: Any) -> Any:
         return batch if self.workers.pinner is None else self.workers.pinner.pin(batch)
 
-    def _replaced(self, result: Any, in_flight: deque["_Seeded"], replacer: BadRowReplacer) -> Any:
+    def _replace_bad_rows(
+        self, result: Any, in_flight: deque["_SeededIndex"], replacer: BadRowReplacer
+    ) -> Any:
+        """Returns the result, or if it is a failure, its batch fetched with bad rows replaced."""
         if not in_flight:  # the sampler itself has failed
             return result
         seeded = in_flight.popleft()
@@ -123,32 +135,33 @@ class DatasetEpoch:
             return result
         batched = self.config.batched
 
-        def check(place: int, row: int) -> Exception | None:
+        def check(slot: int, row: int) -> Exception | None:
             try:
                 self.config.dataset[row]
             except Exception as error:
                 return error
             return None
 
-        def mend(rows: Any) -> Any:
+        def refetch(rows: Any) -> Any:
             with generators.untouched(seeded.seed):
                 replaced = replacer.rows(np.atleast_1d(rows), np.uint64(seeded.seed), check)
                 if replaced is None:
                     return result
                 return fetch_batch(self.config, replaced.tolist() if batched else int(replaced[0]))
 
-        return self._pinned(attempt(mend, seeded.index))
+        return self._pin(attempt(refetch, seeded.index))
 
 
 def fetch_batch(config: LoaderConfig, index: Any) -> Any:
+    """Fetches and collates one batch of a map-style dataset, as PyTorch's fetcher does."""
     dataset = config.dataset
     if not config.batched:
         return config.collate_fn(dataset[index])
-    many = getattr(dataset, "__getitems__", None)
-    return config.collate_fn(many(index) if many else [dataset[row] for row in index])
+    getitems = getattr(dataset, "__getitems__", None)
+    return config.collate_fn(getitems(index) if getitems else [dataset[row] for row in index])
 
 
-def _fetch_seeded(config: LoaderConfig, seeded: "_Seeded") -> Any:
+def _fetch_seeded(config: LoaderConfig, seeded: "_SeededIndex") -> Any:
     with generators.untouched(seeded.seed):
         return fetch_batch(config, seeded.index)
 
@@ -158,29 +171,31 @@ def _seed_at(key: np.uint64, position: int) -> int:
 
 
 def _indices(schedule: Schedule, batched: bool) -> Iterator[tuple[Any, int]]:
-    """Each batch's index as a sampler would give it, and its position."""
-    count = _AHEAD // schedule.share.size + 1 if isinstance(schedule, ComputedSchedule) else 1
-    while (draw := schedule.take(count)) is not None:
-        if draw.size is None:
-            yield draw.rows[0], int(draw.positions[0])
+    """Yields each batch's index as a sampler would give it, and its position in the epoch."""
+    count = (
+        _ROWS_AT_ONCE // schedule.share.size + 1 if isinstance(schedule, ComputedSchedule) else 1
+    )
+    while (taken := schedule.take(count)) is not None:
+        if taken.size is None:
+            yield taken.rows[0], int(taken.positions[0])
             continue
-        rows, starts = draw.rows.tolist(), range(0, len(draw.rows), draw.size)
-        for start, position in zip(starts, draw.positions[:: draw.size].tolist(), strict=True):
-            yield rows[start : start + draw.size] if batched else rows[start], position
+        rows, starts = taken.rows.tolist(), range(0, len(taken.rows), taken.size)
+        for start, position in zip(starts, taken.positions[:: taken.size].tolist(), strict=True):
+            yield rows[start : start + taken.size] if batched else rows[start], position
 
 
 @dataclass(frozen=True)
-class _Seeded:
+class _SeededIndex:
     """An index and its seed. Unpickling it seeds a worker, so the dataset needs no wrapper."""
 
     seed: int
     index: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_and_give, (self.seed, self.index)
+        return _seed_and_return, (self.seed, self.index)
 
 
-def _seed_and_give(seed: int, index: Any) -> Any:
+def _seed_and_return(seed: int, index: Any) -> Any:
     generators.seed_all(seed)
     return index
 

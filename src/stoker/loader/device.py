@@ -1,4 +1,4 @@
-"""Moves batches to a device. On CUDA, a stream of its own copies one batch ahead."""
+"""Moves batches to a device. On CUDA, a side stream copies one batch ahead."""
 
 import functools
 from collections.abc import Iterator
@@ -16,7 +16,11 @@ from stoker.table.output import arranged
 
 
 def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
-    """A recipe that leaves images as bytes, a quarter of their size, and what is left to do."""
+    """Defers the scaling of images to the device, so that they are copied as uint8.
+
+    That is a quarter of the bytes of float32. Returns the new recipe, and the scalings for `moved`
+    in the structure of a batch, or None if there are none.
+    """
     output, schema = recipe.output, recipe.step.schema
     if output is None or recipe.collate_fn is not None or not recipe.batched:
         return recipe, None
@@ -24,19 +28,22 @@ def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
     scalings = {name: _Scaling(*scaling) for name, scaling in found.items() if scaling is not None}
     wanted = {name: replace(box, unscaled=name in scalings) for name, box in recipe.wanted.items()}
     structure = output.structure or {name: name for name in schema.visible}
-    left_to_do = arranged(structure, scalings.get) if scalings else None
-    return replace(recipe, wanted=wanted), left_to_do
+    deferred = arranged(structure, scalings.get) if scalings else None
+    return replace(recipe, wanted=wanted), deferred
 
 
 def moved(
     batches: Iterator[Any], device: torch.device, scalings: Any = None, *, ahead: bool = True
 ) -> Iterator[Any]:
-    """With `ahead`, a batch is taken and copied while the one before it is being used."""
+    """Yields the batches on the device, with the `scalings` from `deferring` applied.
+
+    With `ahead`, a batch is taken and copied while the one before it is being used.
+    """
 
     def move(batch: Any) -> Any:
         if isinstance(batch, Failure):
             return batch
-        return _scaled(map_leaves(partial(_to, device), batch, "to"), scalings)
+        return _apply_scalings(map_leaves(partial(_to_device, device), batch, "to"), scalings)
 
     if device.type != "cuda":
         yield from map(partial(attempt, move), batches)
@@ -61,11 +68,14 @@ def moved(
 
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
-    """One for good: the allocator caches by stream, so each new one would strand memory."""
+    """Returns the device's one stream for copies.
+
+    The CUDA allocator caches memory by stream, so a new stream for each epoch would strand memory.
+    """
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def _to(device: torch.device, leaf: Any) -> Any:
+def _to_device(device: torch.device, leaf: Any) -> Any:
     if device.type != "cuda":
         return leaf.to(device)
     try:
@@ -75,7 +85,7 @@ def _to(device: torch.device, leaf: Any) -> Any:
 
 
 class _Scaling:
-    """Casts and normalises images of bytes, on their device."""
+    """Casts and normalises uint8 images on their device."""
 
     def __init__(self, *arrays: Any) -> None:
         self._tensors = [torch.from_numpy(array) for array in arrays]
@@ -87,9 +97,9 @@ class _Scaling:
         return torch.addcmul(shift, images, scale)
 
 
-def _scaled(batch: Any, scalings: Any) -> Any:
+def _apply_scalings(batch: Any, scalings: Any) -> Any:
     if isinstance(scalings, dict):
-        return {key: _scaled(batch[key], part) for key, part in scalings.items()}
+        return {key: _apply_scalings(batch[key], part) for key, part in scalings.items()}
     if isinstance(scalings, list | tuple):
-        return type(batch)(map(_scaled, batch, scalings))
+        return type(batch)(map(_apply_scalings, batch, scalings))
     return batch if scalings is None else scalings(batch)

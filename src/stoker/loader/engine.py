@@ -1,4 +1,4 @@
-"""Jobs go to Stoker's threads, the user's code to its workers, and results come in order."""
+"""Runs jobs: reads on the thread pool, runs the user's code on workers, and keeps the order."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
@@ -11,7 +11,7 @@ from stoker.batch import buffers
 from stoker.batch.values import Batch
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.pinning import Pinner, rounded
-from stoker.loader.read_ahead import Staged, Staging, stage
+from stoker.loader.read_ahead import StagedJob, Staging, stage
 from stoker.loader.workers import Workers, attempt
 from stoker.runtime import budget
 from stoker.runtime.threads import Task, ThreadPool
@@ -21,14 +21,14 @@ from stoker.steps.plan import Plan, Route
 from stoker.steps.step import Request, Step, bytes_per_row
 from stoker.steps.stored import without_data
 
-_JOB_BYTES = 32 << 20  # bytes: enough to hide a hand-over, and the Python that plans a read
+_JOB_BYTES = 32 << 20  # bytes: enough to outweigh a thread switch and the planning of a read
 _MOST_BATCHES = 64
-_MOST_PINNED = 1 << 30  # bytes under way. torch keeps pinned blocks, and they cannot be paged out.
+_MOST_PINNED = 1 << 30  # bytes in flight. torch caches pinned blocks, which cannot be paged out.
 _ROW_OVERHEAD = 32  # bytes, for a row's number, key and offsets
 
 
 class BatchResult(NamedTuple):
-    """`value` is a batch or a `Failure`. `job` made it, and is given wherever it may be retried."""
+    """A batch or a `Failure`, with the job that made it if that job may be retried."""
 
     job: Job | None
     value: Any
@@ -36,10 +36,13 @@ class BatchResult(NamedTuple):
 
 @dataclass(frozen=True)
 class _Handover:
-    """A job for a worker, with its paused plan, or with the batches that the plan has so far."""
+    """A job on its way to a worker.
+
+    A thread gets the paused plan. A process gets only the batches that the plan has read so far.
+    """
 
     job: Job
-    begun: Plan | dict[Route, Batch]
+    progress: Plan | dict[Route, Batch]
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Engine:
     warned: set[Any] = field(default_factory=set)
 
     def batches_per_job(self, recipe: Recipe, batch_size: int) -> int:
-        """How many batches make a job."""
+        """Returns the most batches that one job may have."""
         if recipe.step.schema.per_batch or recipe.python or (recipe.output and recipe.output.axes):
             return 1
         # Each thread has a few jobs under way, and together they must take a part of the budget.
@@ -62,7 +65,7 @@ class Engine:
         return max(min(size // batch_cost, _MOST_BATCHES), 1)
 
     def depth(self, recipe: Recipe, batch_size: int) -> int:
-        """How many jobs are under way, beyond the one that is awaited."""
+        """Returns how many jobs to prefetch, as the threads and the memory budget allow."""
         size = self.batches_per_job(recipe, batch_size) * batch_size * _row_size(recipe)
         if self.pinner is None:
             return min(self.pool.size + 1, budget.free() // (4 * size))
@@ -70,10 +73,10 @@ class Engine:
         return min(self.pool.size + 1, budget.free() // (4 * rounded(size)), most)
 
     def job_lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:
-        """The batches in each job. Jobs start short, so that the first batch comes soon.
+        """Yields the number of batches for each job, from 1 up, so the first batch comes soon.
 
-        The batches of a job share a buffer. If buffers pile up, the user is keeping some batches,
-        and from then on each has its own.
+        The batches of a job share a buffer, which one kept batch keeps alive. If buffers pile up,
+        the user is keeping batches, and from then on each job is one batch.
         """
         longest, length = self.batches_per_job(recipe, batch_size), 1
         size = longest * batch_size * _row_size(recipe)
@@ -91,9 +94,10 @@ class Engine:
         staging: Staging | None = None,
         purpose: Any = None,
     ) -> Iterator[BatchResult]:
-        """The result of each batch, in order. Among `jobs`, anything else is a result already.
+        """Runs the jobs, and returns the result of each batch in order.
 
-        `depth` jobs are read ahead on the pool. Persistent workers are kept under `purpose`.
+        An item of `jobs` that is not a `Job` is passed on as a result. `depth` jobs are prefetched
+        on the thread pool. Persistent workers are cached under the key `purpose`.
         """
         if not recipe.python:
             return self._read(recipe, jobs, depth, staging)
@@ -108,7 +112,7 @@ class Engine:
             return self._pin_in_background(self.pinner, finish, handovers())
         workers = replace(self.workers, pinner=self.pinner)
         done = workers.complete(finish, handovers(), self.stack, purpose)
-        return (_completed(waiting, value) for waiting, value in done)
+        return (_combine_result(waiting, value) for waiting, value in done)
 
     def _read(
         self, recipe: Recipe, jobs: Iterator[Any], depth: int, staging: Staging | None
@@ -119,20 +123,20 @@ class Engine:
         return chain.from_iterable(self.pool.prefetch(work, depth))
 
     def _hand_over(self, result: BatchResult) -> tuple[BatchResult, _Handover | None]:
-        """What waits here, and what goes to a worker: nothing, if the result is final."""
+        """Splits a result into what waits here and what goes to a worker, which may be None."""
         job, plan = result
         if job is None or not isinstance(plan, Plan):
             return result, None
         if not self.workers.processes:
             return BatchResult(job, None), _Handover(job, plan)
-        # Of a stream's block, a process needs only what places a row in an error message.
-        places = job.given and {name: job.given[name] for name in job.given.keys() & HIDDEN}
-        return BatchResult(job, None), _Handover(replace(job, given=places), plan.known())
+        # Of a stream's block, a process needs only what locates a row for an error message.
+        locations = job.given and {name: job.given[name] for name in job.given.keys() & HIDDEN}
+        return BatchResult(job, None), _Handover(replace(job, given=locations), plan.known())
 
     def _recipe_for_workers(self, recipe: Recipe) -> Recipe:
         if self.workers.processes:  # all reading is done here, and a spawned worker gets a copy
             return replace(recipe, step=without_data(recipe.step))
-        # Threads share the global generators, which so cannot be seeded for each batch.
+        # Threads share the global generators, so those cannot be seeded for each batch.
         return replace(recipe, reseed=False) if self.workers.threads else recipe
 
     def _pin_in_background(
@@ -149,34 +153,38 @@ class Engine:
         for waiting, handover in handovers:
             before = [] if copying is None else [copying.result()]
             with pinner.filling():
-                result = _completed(waiting, attempt(finish, handover))
+                result = _combine_result(waiting, attempt(finish, handover))
             copying = self.pool.submit(partial(_pin, pinner, result))
             yield from before
         if copying is not None:
             yield copying.result()
 
     def fill_caches(self, step: Step) -> None:
-        """Fill them through this engine, so that the steps before them use the workers too."""
+        """Fills the caches under `step` through this engine, so that filling uses the workers."""
         if isinstance(step, Cache):
-            step.fill(self._answer)
+            step.fill(self._read_for_cache)
             return
         for inner in step.inputs:
             self.fill_caches(inner)
 
-    def _answer(self, step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseException]:
+    def _read_for_cache(
+        self, step: Step, requests: Iterator[Request]
+    ) -> Iterator[Batch | BaseException]:
+        """Yields the batch or the error for each request of a cache that is being filled."""
         self.fill_caches(step)
         if (first := next(requests, None)) is None:
             return
         jobs = (Job(request.rows, [0, len(request.rows)]) for request in chain([first], requests))
         with ExitStack() as stack:
+            # The warning about repeated decoding recommends a cache, so it is silenced here.
             engine = replace(self, stack=stack, pinner=None, warned={"staging"})
             for _, result in engine.run(Recipe(step, first.wanted), jobs, self.pool.size, "runs"):
                 yield result.error if isinstance(result, Failure) else result
 
     def _prepare(self, recipe: Recipe, item: Any) -> list[BatchResult]:
-        """All that can be done without the user's code. What remains is a `Plan`."""
-        item = Staged(item) if isinstance(item, Job) else item
-        if not isinstance(item, Staged):
+        """Runs a job up to the user's code. If there is such code, the result is a `Plan`."""
+        item = StagedJob(item) if isinstance(item, Job) else item
+        if not isinstance(item, StagedJob):
             return [BatchResult(None, item)]
         job = item.job
         try:
@@ -205,16 +213,18 @@ def _pin(pinner: Pinner, result: BatchResult) -> BatchResult:
     return BatchResult(result.job, attempt(pinner.pin, result.value))
 
 
-def _completed(waiting: BatchResult, from_worker: Any) -> BatchResult:
+def _combine_result(waiting: BatchResult, from_worker: Any) -> BatchResult:
     return BatchResult(waiting.job, from_worker) if waiting.value is None else waiting
 
 
 def _finish(recipe: Recipe, handover: _Handover | None) -> Any:
-    """Runs the rest of a plan, with the user's code. A process first unfolds the plan again."""
+    """Runs the rest of a plan, with the user's code. A worker process first rebuilds the plan."""
     if handover is None:
         return None
-    job, begun = handover.job, handover.begun
-    plan = begun if isinstance(begun, Plan) else Plan(recipe.step, recipe.request(job), begun)
+    job, progress = handover.job, handover.progress
+    plan = (
+        progress if isinstance(progress, Plan) else Plan(recipe.step, recipe.request(job), progress)
+    )
     return recipe.finish(job, plan)
 
 

@@ -14,7 +14,7 @@ from stoker.order.sampler import OrderSampler, ResumePoint
 from stoker.order.sampler_epochs import epoch_of
 from stoker.order.schedules import ComputedSchedule, SamplerSchedule, Schedule, stateful
 from stoker.order.seeds import SamplerSeeds
-from stoker.order.torch_samplers import foresee, is_torchs, schedule_for
+from stoker.order.torch_samplers import is_torch_sampler, predict_seeds, schedule_for
 from stoker.table.table import Table
 
 State = dict[str, Any]  # what `state_dict` returns
@@ -22,7 +22,10 @@ State = dict[str, Any]  # what `state_dict` returns
 
 @dataclass
 class EpochState:
-    """It refers to no thread and no worker, so a loader may keep it after the epoch."""
+    """Tracks one epoch, and builds its `state_dict`.
+
+    It refers to no thread and no worker, so a loader may keep it after the epoch.
+    """
 
     config: LoaderConfig
     describe_data: Callable[[], State]
@@ -30,40 +33,43 @@ class EpochState:
     seeds: SamplerSeeds
     start: ResumePoint = field(default_factory=ResumePoint)
     seeds_sampler: bool = True  # whether an int seed covers samplers of the user's too
-    schedule: Schedule | None = None  # None before it begins, and for what has no rows to pick
+    schedule: Schedule | None = None  # None before it begins, and for an iterable dataset
     length: int | None = None  # the batches to come on the rank with the most, if that is known
     delivered: int = 0  # the batches that the user has had since `start`
     ended: bool = False
     _order_start: int | None = None  # with `num_batches`, if not where the sampler would say
-    _constant: State | None = None  # a saved state, if nothing but its place can change
+    _cached_state: State | None = None  # a saved state, if nothing but the progress can change
 
     @property
     def over(self) -> bool:
-        """Lightning stops after the last batch, and never asks for one more."""
+        """Whether the epoch has ended or delivered its last batch.
+
+        Lightning stops after the last batch, and so never reaches the `StopIteration`.
+        """
         return self.ended or self.delivered == self.length
 
     def begin(self) -> None:
-        """Decides how its rows are found. Nothing is drawn yet."""
+        """Chooses the epoch's schedule and finds its length. Nothing is drawn yet."""
         config, sampler = self.config, self.config.row_sampler
         if config.iterable:
             if config.num_batches is not None:
                 self.length = config.num_batches - self.start.batch
             return
-        if config.seed is not None and (self.seeds_sampler or is_torchs(sampler)):
+        if config.seed is not None and (self.seeds_sampler or is_torch_sampler(sampler)):
             self.seeds.seed = int(key_of("sampler", config.seed, self.number))
         self.schedule = schedule = schedule_for(
             config.samplers, self.number, self.seeds, self.start
         )
         self.length = schedule.length
-        runs_on = isinstance(sampler, OrderSampler) and sampler.num_batches
-        if runs_on and self.start.batch and isinstance(schedule, ComputedSchedule):
+        endless = isinstance(sampler, OrderSampler) and sampler.num_batches
+        if endless and self.start.batch and isinstance(schedule, ComputedSchedule):
             # With other ranks this epoch has another length, and the next starts after it.
             self._order_start = sampler.start(self.number)
             schedule.order = sampler.order(self.number, self.start)
             sampler.shift += schedule.share.stop - (sampler.start(1) - sampler.start(0))
 
     def rows_key(self) -> np.uint64:
-        """The key from which each row gets its own, by its position."""
+        """Returns the epoch's random key, from which each row's key is derived by its position."""
         config = self.config
         # The positions of a sampler that is iterated over are not global, but this rank's.
         rank = config.ranks[0] if isinstance(self.schedule, SamplerSchedule) else 0
@@ -78,31 +84,31 @@ class EpochState:
         return self.schedule.rows(self.delivered)
 
     def state_dict(self) -> State:
-        """The place after the batches delivered so far, and all that is needed to go on there."""
-        if self._constant is not None:  # many loops save at every step
-            return self._constant | self._place()
+        """Returns the state from which to resume after the batches delivered so far."""
+        if self._cached_state is not None:  # many loops save at every step
+            return self._cached_state | self._progress()
         config = self.config
         state = (
             {"version": identity.VERSION} | self.describe_data() | identity.describe_order(config)
         )
-        state |= self._place() | self._sampler_state() | self._draws()
+        state |= self._progress() | self._sampler_state() | self._draws()
         if (holder := stateful(config.dataset)) is not None:
             state["dataset"] = copy.deepcopy(holder.state_dict())
         ours = isinstance(config.dataset, Table) and isinstance(config.row_sampler, OrderSampler)
         flat = "lanes" not in state and "dataset" not in state  # so that copies share nothing
         if ours and flat and isinstance(self.schedule, ComputedSchedule):
-            self._constant = dict(state)
+            self._cached_state = dict(state)
         return state
 
-    def _place(self) -> State:
+    def _progress(self) -> State:
         if self.schedule is not None:
-            return {"epoch": self.number, **self.schedule.place(self.delivered)}
+            return {"epoch": self.number, **self.schedule.progress(self.delivered)}
         batch = self.start.batch + self.delivered
         position = batch * (self.config.batch_size or 1)
-        place: State = {"epoch": self.number, "batch": batch, "position": position}
+        progress: State = {"epoch": self.number, "batch": batch, "position": position}
         if (holder := self.config.samplers.stateful) is not None:
-            place["sampler"] = copy.deepcopy(holder.state_dict())
-        return place
+            progress["sampler"] = copy.deepcopy(holder.state_dict())
+        return progress
 
     def _sampler_state(self) -> State:
         sampler = self.config.row_sampler
@@ -119,23 +125,24 @@ class EpochState:
         return state
 
     def _draws(self) -> State:
-        """What it has drawn from generators that no seed sets, or else what it is about to."""
+        """Returns the epoch's draws from unseeded generators, predicted if not yet made."""
         config, seeds = self.config, self.seeds
         if not saves_draws(config):
             return {}
         if not self.delivered and seeds.order is None:
-            seeds = foresee(config.samplers, config.generator, seeds.base or 0)
+            seeds = predict_seeds(config.samplers, config.generator, seeds.base or 0)
         return {
             "draws": {"base": seeds.base if config.seed is None else None, "order": seeds.order}
         }
 
 
 def saves_draws(config: LoaderConfig) -> bool:
+    """Whether a saved state must hold random draws, since `seed` does not decide them all."""
     return config.seed is None or config.samplers.generator is not None
 
 
 def given_samplers(config: LoaderConfig) -> dict[str, Any]:
-    """The samplers that may have an epoch of their own, each under its key in a state."""
+    """Returns the samplers that may keep their own epoch, by their keys in a saved state."""
     rows, outer = config.samplers.rows, config.samplers.outer
     if isinstance(rows, OrderSampler):
         return {}

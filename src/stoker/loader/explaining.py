@@ -1,4 +1,4 @@
-"""`explain()`: which path each field takes and why, in words."""
+"""Writes the text of `DataLoader.explain()`: how each field is read, and why."""
 
 import numpy as np
 
@@ -33,12 +33,13 @@ def explain(config: LoaderConfig) -> str:
     budget = settings.size_text(settings.memory())
     lines = [f"{what}, read on {threads} threads within a budget of {budget}."]
 
-    places = np.arange(0 if stream else min(config.batch_size or 1, schema.length))
-    rows = keys.permute(keys.key_of(), schema.length, places)
-    row_keys = keys.derive(keys.key_of(), places)
+    # One shuffled batch is planned as an example.
+    indices = np.arange(0 if stream else min(config.batch_size or 1, schema.length))
+    rows = keys.permute(keys.key_of(), schema.length, indices)
+    row_keys = keys.derive(keys.key_of(), indices)
     for field in recipe.wanted:
         request = Request(rows, {field: WHOLE}, row_keys, probe=True)
-        lines.append(f"  {field}: {schema.fields[field]}: {_way(recipe.step, request)}")
+        lines.append(f"  {field}: {schema.fields[field]}: {_describe_field(recipe.step, request)}")
     if recipe.python:
         lines.append(f"Python code runs on {workers}.")
     return "\n".join(map(printable, lines))
@@ -51,21 +52,21 @@ def _workers_text(config: LoaderConfig) -> str:
     return f"{config.num_workers} worker {kind}"
 
 
-def _way(step: Step, request: Request) -> str:
-    """The steps that the one field of a request goes through, and what they decode for it."""
+def _describe_field(step: Step, request: Request) -> str:
+    """Describes the steps that a request's one field goes through, and how much they decode."""
     parts = list(Plan(step, request).walk())
     words = [part.step.describe(part.request.wanted) for part in parts]
-    way = ", then ".join(dict.fromkeys(filter(None, words))) or "computed"
+    description = ", then ".join(dict.fromkeys(filter(None, words))) or "computed"
 
     [name] = request.wanted
     field = step.schema.fields[name]
     decoded = sum(map(_decoded_size, parts))
     cached = any(isinstance(part.step, Cache) for part in parts)
     if not decoded or cached or field.ragged or field.dtype.hasobject:
-        return way
+        return description
     delivered = field.size * len(request.rows)
     return (
-        f"{way}. A shuffled batch by itself: {settings.size_text(decoded)} decoded for "
+        f"{description}. A shuffled batch by itself: {settings.size_text(decoded)} decoded for "
         f"{settings.size_text(delivered)} delivered ({decoded / max(delivered, 1):,.1f}x)"
     )
 

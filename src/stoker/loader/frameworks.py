@@ -1,4 +1,7 @@
-"""All that touches the private names of Lightning and Accelerate. Tests pin each of them."""
+"""Integrates the loader with Lightning and Accelerate, which takes some of their private names.
+
+Tests pin each of those names.
+"""
 
 import sys
 import traceback
@@ -23,12 +26,17 @@ def _wrapped_sampler(sampler: Any) -> OrderSampler | None:
     return inner if isinstance(inner, OrderSampler) else None
 
 
-def adopt(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
-    """The sampler to use in a loader that Lightning has rebuilt. It may change `batch_sampler`."""
+def unwrap_lightning_sampler(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
+    """Returns the sampler for a loader that Lightning may have rebuilt.
+
+    If Lightning has wrapped an `OrderSampler` to distribute it, a `ShardSampler` replaces the
+    wrapper. For prediction, the sampler inside `batch_sampler` is replaced in place.
+    """
     predicting = type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
     given: Any = getattr(batch_sampler, "sampler", None) if predicting else sampler
     ours = given if isinstance(given, OrderSampler) else None
-    if inner := _wrapped_sampler(given):  # it would list and shuffle the whole order on every rank
+    # Lightning's wrapper would list and shuffle the whole order on every rank.
+    if inner := _wrapped_sampler(given):
         ranks = given.rank, given.num_replicas
         split = replace(inner, shard="equal", given_rank=ranks, seed=seed or 0)
         ours = ShardSampler(**vars(split))
@@ -40,7 +48,7 @@ def adopt(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
 
 @dataclass(frozen=True)
 class Preparation:
-    """What `accelerator.prepare` would have its own loader do."""
+    """The options that `accelerator.prepare` would give to a loader of Accelerate's own."""
 
     rank: int
     world_size: int
@@ -51,10 +59,13 @@ class Preparation:
 
 
 def preparation(loader: Any) -> Preparation:
-    """`prepare` tells nothing to a loader that it keeps, so its options are read from its frame."""
+    """Returns the options of the `accelerator.prepare` call that is preparing this loader.
+
+    `prepare` passes nothing to a loader that it keeps, so they are read from its stack frame.
+    """
     accelerate = sys.modules["accelerate"]
     state = accelerate.PartialState()
-    place = state.process_index, state.num_processes
+    ranks = state.process_index, state.num_processes
     device = None if state.device.type == "cpu" else state.device
     frames = (
         frame
@@ -63,28 +74,29 @@ def preparation(loader: Any) -> Preparation:
     )
     variables = next((frame.f_locals for frame in frames), {})
     if not isinstance(accelerator := variables.get("self"), accelerate.Accelerator):
-        return Preparation(*place, device)
+        return Preparation(*ranks, device)
     choices = zip(variables.get("args", ()), variables.get("device_placement") or (), strict=False)
-    places = next((choice for item, choice in choices if item is loader), None)
+    placement = next((choice for item, choice in choices if item is loader), None)
     return Preparation(
-        *place,
-        device if (accelerator.device_placement if places is None else places) else None,
+        *ranks,
+        device if (accelerator.device_placement if placement is None else placement) else None,
         accelerator.split_batches,
         accelerator.even_batches,
         getattr(accelerator.dataloader_config, "data_seed", None),
     )
 
 
-def rank_zeros(seed: int) -> int:
-    """The seed of rank 0, on every rank. It is the one collective call that a loader makes."""
+def broadcast_seed(seed: int) -> int:
+    """Returns rank 0's seed on every rank. It is the only collective call that a loader makes."""
     [seed] = sys.modules["accelerate.utils"].broadcast_object_list([seed])
     return int(seed)
 
 
 def prepare_for_skipping(loader: Any, config: LoaderConfig, counter: EpochCounter) -> type:
-    """Gives the type that `skip_first_batches` must take the loader for, to keep its device.
+    """Readies the loader for `skip_first_batches`, and returns the class that it must pose as.
 
-    That function builds a loader of Accelerate's from our sampler and from the attributes set here.
+    That function keeps the device only for a `DataLoaderShard`. It builds a new one from this
+    loader's sampler and from the attributes set here.
     """
     if isinstance(config.dataset, Stream):
         split = (config.world_size or 1) > 1 or config.num_workers > 1
@@ -93,7 +105,9 @@ def prepare_for_skipping(loader: Any, config: LoaderConfig, counter: EpochCounte
                 "skip_first_batches would read this stream unsplit or in another order. Resume it "
                 "with accelerator.load_state or loader.load_state_dict, which skip by themselves."
             )
-    counter.lent = True  # so that this loader goes on with the epoch after the skipped one
+    counter.advance_on_iter = (
+        True  # so that this loader goes on with the epoch after the skipped one
+    )
     vars(loader).update(rng_types=None, synchronized_generator=None, torch_device_mesh=None)
     vars(loader).update(_drop_last=loader.drop_last, _non_blocking=False, iteration=counter.epoch)
     return cast(type, sys.modules["accelerate.data_loader"].DataLoaderShard)
@@ -102,7 +116,7 @@ def prepare_for_skipping(loader: Any, config: LoaderConfig, counter: EpochCounte
 def for_accelerate(
     batches: Iterator[Any], loader: Any, schedule: Schedule | None
 ) -> Generator[Any, None, None]:
-    """Tells Accelerate which batch is the last, and how many of its rows are not padding."""
+    """Yields the batches, and tells Accelerate which is last and how many of its rows are real."""
     share = schedule.share if isinstance(schedule, ComputedSchedule) else None
     if share is None:
         marked = ((batch, after is _END) for batch, after in pairwise(chain(batches, [_END])))
@@ -110,11 +124,13 @@ def for_accelerate(
         marked = ((batch, number == len(share)) for number, batch in enumerate(batches, 1))
     state = sys.modules["accelerate.state"].GradientState()
     loader.end_of_dataloader = False
+    # `gather_for_metrics` cuts the last batch to `remainder` rows, or not at all if it is -1.
     loader.remainder = share.rest if share is not None and share.tail == "equal" else -1
     state._add_dataloader(loader)
     try:
         for batch, loader.end_of_dataloader in marked:
             yield batch
     finally:
+        # Resetting Accelerate's state empties it, and then there is nothing to remove.
         if "_dataloader_references_ref" in vars(state):
             state._remove_dataloader(loader)

@@ -1,4 +1,4 @@
-"""What a `state_dict` says of its loader, and whether a saved one belongs to this loader."""
+"""Describes a loader's data and order for `state_dict`, and checks a saved state against them."""
 
 import dis
 import os
@@ -26,31 +26,35 @@ from stoker.table.chain import Chain, last_step
 from stoker.table.stream import Stream, plan_of
 
 VERSION = 1
-_SAMPLE = 1024
+_SAMPLE = 1024  # items of an array, or bytes each side of a file's middle, that go into a checksum
 _SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
-    """Enough to tell other data from this, and nothing that changes when it is moved."""
+    """Returns a fingerprint of the dataset, which stays the same when its files are moved."""
     sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
     contents = None
     if isinstance(dataset, Stream):
         paths = plan_of(dataset).paths
-        contents = _checksum([len(paths), _file_mark(paths[0]), _file_mark(paths[len(paths) - 1])])
+        contents = _checksum(
+            [len(paths), _file_fingerprint(paths[0]), _file_fingerprint(paths[len(paths) - 1])]
+        )
         return {"rows": None, "contents": contents, "steps": _steps_of(dataset)}
     if isinstance(dataset, Chain):
-        contents = _checksum([mark for step in last_step(dataset).walk() for mark in _marks(step)])
+        contents = _checksum(
+            [mark for step in last_step(dataset).walk() for mark in _step_fingerprints(step)]
+        )
     return {"rows": len(dataset) if sized else None, "contents": contents}
 
 
 def describe_order(config: LoaderConfig) -> dict[str, Any]:
-    """All that must stay the same for a saved place to mean the same rows."""
+    """Returns the options that must not change if a saved position is to mean the same rows."""
     found: dict[str, Any] = {"seed": config.seed, "num_batches": config.num_batches}
     if isinstance(sampler := config.row_sampler, OrderSampler):
         return found | {"order": _order_name(sampler)}
     if order := name_of_order(sampler):
         return found | {"order": order}
-    # Its place is a number of batches, which holds only while they are made alike.
+    # Any other order resumes by counting batches, so they must be cut in the same way.
     stream = isinstance(config.dataset, Stream)
     found["batch_size"] = config.batch_size
     found["world_size"] = config.ranks[1] if config.shard or not stream else 1
@@ -60,14 +64,17 @@ def describe_order(config: LoaderConfig) -> dict[str, Any]:
 
 
 def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
-    """Raises unless `saved` is a sound state that agrees with the description `current`."""
+    """Raises unless `saved` is a valid state that agrees with the description `current`.
+
+    With `any_seed`, the saved seed may differ, as the loader is going to adopt it.
+    """
     _check_format(saved)
     ignored = set()
     if any_seed and saved.get("seed") is not None:
         ignored.add("seed")
     if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
         ignored |= {"batch_size", "world_size", "num_workers", "steps"}
-    if "steps" not in saved:  # the first release did not save them
+    if "steps" not in saved:  # the key is optional in this version of the format
         ignored.add("steps")
     differences = "".join(
         f"  {name}: saved {saved.get(name)!r}, current {value!r}\n"
@@ -95,19 +102,19 @@ def _check_format(saved: Any) -> None:
 
 
 def _steps_of(stream: Stream) -> str:
-    """All that decides which rows of its files a stream gives, and in what order."""
+    """Describes all that decides which rows of its files a stream gives, and in what order."""
     reader, *options = plan_of(stream).source.recipe
-    words = [f"reader({_function_mark(reader)})"] if reader else []
+    words = [f"reader({_function_fingerprint(reader)})"] if reader else []
     words += [f"options({_checksum(options)})"] if options else []
     for stage in plan_of(stream).stages:
         if isinstance(stage, flow.Filter):
-            words.append(f"filter({_function_mark(stage.step.test)})")
+            words.append(f"filter({_function_fingerprint(stage.step.test)})")
         else:
             words.append(f"{type(stage).__name__.lower()}({astuple(stage)[0]})")
     return ".".join(words)
 
 
-def _function_mark(function: Any) -> str:
+def _function_fingerprint(function: Any) -> str:
     """A checksum of the numbers, text and comparisons that are written in a function.
 
     Its bytecode would differ between versions of Python, and the values that it refers to may
@@ -129,12 +136,13 @@ def _function_mark(function: Any) -> str:
 def _order_name(sampler: OrderSampler) -> str:
     if (sums := sampler.sums) is None:
         return _SHUFFLES[sampler.shuffle]
+    # Up to 64 of the running sums stand for the weights.
     mark = sums[:: len(sums) // 64 + 1].sum() / sums[-1]
     return f"weights {mark:.12g}"
 
 
-def _marks(step: Step) -> list[Any]:
-    """Small samples of what a step stores or picks, to go into a checksum."""
+def _step_fingerprints(step: Step) -> list[Any]:
+    """Returns small samples of what a step stores or selects, to go into a checksum."""
     if isinstance(step, Subset):
         rows = step.parameters()
         return [repr(rows) if isinstance(rows, range) else rows]
@@ -142,16 +150,17 @@ def _marks(step: Step) -> list[Any]:
         return []
     segments = step.source.segments
     ends = [segments.paths[number] for number in (0, len(segments.paths) - 1)]
+    # Data in memory has no path.
     if not ends[0]:
         arrays = [x for x in step.source.contents() or () if isinstance(x, np.ndarray) and x.ndim]
         return [segments.offsets, *(x[:: len(x) // 4 + 1].flat[:_SAMPLE] for x in arrays)]
     if len(segments.paths) == segments.length > 1:  # a file a row, so names tell rows apart
         return [os.path.basename(path) for path in ends]
-    return [segments.offsets, *map(_file_mark, ends)]
+    return [segments.offsets, *map(_file_fingerprint, ends)]
 
 
-def _file_mark(path: str) -> str:
-    """Its size, and some bytes from its middle."""
+def _file_fingerprint(path: str) -> str:
+    """Returns a file's size and a checksum of its middle, or "" if it cannot be read."""
     with suppress(DataError):
         file = File(path)
         start = max(file.size // 2 - _SAMPLE, 0)

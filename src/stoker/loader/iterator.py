@@ -16,7 +16,11 @@ StartEpoch = Callable[[ExitStack], tuple[EpochState, Iterator[Any]]]
 
 
 class LoaderIterator(Iterator[Any]):
-    """One epoch. Nothing that works for it refers back to it, so dropping it stops that work."""
+    """Iterates over the batches of one epoch.
+
+    Its threads and workers hold no reference to it, so dropping it runs the finalizer that stops
+    them.
+    """
 
     def __init__(
         self, loader: Sized, start: StartEpoch, checkpointer: Checkpointer, meter: Meter
@@ -27,7 +31,7 @@ class LoaderIterator(Iterator[Any]):
         self._stop = weakref.finalize(self, self._stack.close)
         self._batches: Iterator[Any] | None = None
         self._interrupted = False
-        self._returned = perf_counter()  # when the user's loop last had control back
+        self._returned_at = perf_counter()  # when the user's loop last had control back
         self._rows = 0
         self.successor: LoaderIterator | None = None  # the one that took over persistent workers
 
@@ -67,16 +71,17 @@ class LoaderIterator(Iterator[Any]):
         """Begins the epoch at `iter()`, as PyTorch does, and not at the first batch."""
         self._start()
         now = perf_counter()
-        self._meter.waiting += now - self._returned
-        self._returned = now
+        self._meter.waiting += now - self._returned_at
+        self._returned_at = now
 
     def close(self) -> None:
+        """Stops the epoch's threads and workers. The iterator then yields nothing more."""
         self._batches = iter(())
         self._stop()
 
     def _start(self) -> Iterator[Any]:
         self._epoch, self._batches = self._start_epoch(self._stack)
-        self._ahead = self._epoch.config.batches_ahead
+        self._batches_ahead = self._epoch.config.batches_ahead
         return self._batches
 
     def _count_batch(self, began: float) -> None:
@@ -85,17 +90,18 @@ class LoaderIterator(Iterator[Any]):
         if self._checkpointer.counter.running is not epoch:
             self._checkpointer.make_current(epoch)
         if epoch.schedule is not None:
-            epoch.schedule.pulled(epoch.delivered + self._ahead)
+            epoch.schedule.note_requested(epoch.delivered + self._batches_ahead)
         rows, now = epoch.rows_delivered(), perf_counter()
         meter.batches += 1
         meter.rows += rows - self._rows
-        meter.working += began - self._returned
+        meter.working += began - self._returned_at
         meter.waiting += now - began
-        self._rows, self._returned = rows, now
+        self._rows, self._returned_at = rows, now
 
     def _end(self) -> None:
         epoch = self._epoch
         if not epoch.ended and epoch.schedule is not None:
-            epoch.schedule.pulled(epoch.delivered + 1 + self._ahead)
+            # PyTorch asks the sampler once more, to find that it has run out.
+            epoch.schedule.note_requested(epoch.delivered + 1 + self._batches_ahead)
         epoch.ended = True
         self.close()

@@ -1,4 +1,4 @@
-"""A job is a run of consecutive batches. A recipe turns one into what the user gets."""
+"""Jobs, which are runs of consecutive batches, and the recipe that turns them into batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,21 +20,23 @@ from stoker.table.output import Output, Rows
 
 @dataclass(frozen=True)
 class Failure:
-    """An error in its place among the batches, so that the iterator can go on after it."""
+    """An error that is passed on instead of a batch, so that iteration can go on after it."""
 
     error: BaseException
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """The rows of one or more consecutive batches, which are read together."""
+
     rows: Ints
     cuts: list[int]  # where each batch starts, and the end
-    keys: Keys | None = None
+    keys: Keys | None = None  # each row's random key, if anything needs one
     single: bool = False  # each batch is one row, without a batch axis
-    given: Batch | None = None
+    given: Batch | None = None  # for a stream, the values that `rows` index
 
     def batches(self) -> list["Job"]:
-        """A job for each batch."""
+        """Splits the job into one job for each batch."""
         jobs = []
         for start, stop in pairwise(self.cuts):
             rows = self.rows[start:stop]
@@ -45,7 +47,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What to read, and how to hand it over. Without an `output`, the batch stays as it is."""
+    """Says which fields to read from a step, and how to turn them into the user's batches.
+
+    Without an `output`, the fields are returned as they were read.
+    """
 
     step: Step
     wanted: Wanted
@@ -56,6 +61,7 @@ class Recipe:
 
     @property
     def python(self) -> bool:
+        """Whether making a batch runs any of the user's code."""
         return self.step.schema.python or self.collate_fn is not None
 
     def request(self, job: Job) -> Request:
@@ -68,18 +74,19 @@ class Recipe:
         return Plan(self.step, self.request(job))
 
     def finish(self, job: Job, plan: Plan) -> Any:
-        """One batch, with the user's code."""
+        """Runs the rest of a one-batch job's plan, with the user's code, and returns the batch."""
         if self.reseed and job.keys is not None and len(job.keys):
             with generators.untouched(int(job.keys[0])):
                 return self.results(job, plan.finish())[0]
         return self.results(job, plan.finish())[0]
 
     def results(self, job: Job, batch: Batch) -> list[Any]:
+        """Cuts what a job has read into its batches, each converted or collated for the user."""
         output, schema = self.output, self.step.schema
         if output is None:
             return [batch]
         if job.single:
-            convert: Callable[[Any], Any] = self.collate_fn or _converted
+            convert: Callable[[Any], Any] = self.collate_fn or _convert_row
             return [convert(row) for row in output.rows(schema, batch, len(job.rows))]
         if self.collate_fn is None:
             return output.tensors(schema, batch, job.cuts)
@@ -89,11 +96,11 @@ class Recipe:
         return [self.collate_fn(rows if output.axes else list(rows))]  # `collate` places the axes
 
 
-def _converted(row: Any) -> Any:
+def _convert_row(row: Any) -> Any:
     """`default_convert`, but a tuple stays one, and each tensor has memory of its own."""
     if isinstance(row, dict):
-        return {name: _converted(value) for name, value in row.items()}
+        return {name: _convert_row(value) for name, value in row.items()}
     if type(row) is tuple:
-        return tuple(map(_converted, row))
+        return tuple(map(_convert_row, row))
     numeric = isinstance(row, np.ndarray | np.generic)
     return to_torch(np.array(row)) if numeric else default_convert(row)  # type: ignore[no-untyped-call]

@@ -44,7 +44,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         rank: This process's data-parallel rank; by default that of `torch.distributed`.
         world_size: The number of those ranks.
         weights: One for each row, to draw rows with replacement.
-        num_batches: A fixed length for an epoch. The order runs on from one to the next.
+        num_batches: A fixed length for an epoch. Each continues the order of the one before.
         on_error: `"replace"` logs a bad row, and puts another in its place.
     """
 
@@ -86,7 +86,7 @@ class DataLoader(data.DataLoader[Sample_co]):
                 "a stream has no index to shuffle. Use stoker.open for a true shuffle, or "
                 "stream.shuffle(buffer) for one within a buffer."
             )
-        sampler = frameworks.adopt(sampler, batch_sampler, seed)
+        sampler = frameworks.unwrap_lightning_sampler(sampler, batch_sampler, seed)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -160,34 +160,34 @@ class DataLoader(data.DataLoader[Sample_co]):
         return super().__len__()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts at the next epoch, with no workers."""
+        """Leaves out the workers, so that a copy starts at the next epoch without any."""
         return vars(self) | {"_kept": {}}
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. Without it, each pass is the next one."""
+        """Set the number of the next epoch. Without this, each iteration advances it by one."""
         self._checkpointer.counter.set_epoch(epoch)
         for part in (self.sampler, self.batch_sampler, config_of(self).row_sampler, self.dataset):
             if callable(method := getattr(part, "set_epoch", None)):
                 method(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batches handed out so far, as plain JSON values."""
+        """Return the state after the batches delivered so far, as plain JSON values."""
         if (epoch := self._checkpointer.running) is not None:
             return epoch.state_dict()
         return self._checkpointer.between_epochs(config_of(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Have the next pass go on from a saved place."""
+        """Make the next iteration resume from a saved state."""
         self._checkpointer.load(config_of(self), state_dict)
         if self._seed_is_drawn:
             self._seed = state_dict["seed"]
 
     def stats(self) -> Stats:
-        """Rows a second so far, and the share of the loop that was spent waiting for data."""
+        """Return the rows per second so far, and the share of the loop spent waiting for data."""
         return self._meter.read()
 
     def explain(self) -> str:
-        """Which path each field takes, and why."""
+        """Return a description of how each field is read, and why."""
         return explaining.explain(config_of(self))
 
     def _start_epoch(self, stack: ExitStack) -> tuple[EpochState, Iterator[Any]]:
@@ -215,6 +215,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         return None
 
     def _use_own_order(self) -> None:
+        """Replaces PyTorch's default sampler with an `OrderSampler`."""
         dataset: Any = self.dataset
         if isinstance(dataset, data.IterableDataset):
             return
@@ -228,7 +229,9 @@ class DataLoader(data.DataLoader[Sample_co]):
             drop_last=self.drop_last,
             shard=self.shard,
             given_rank=(self.rank, self.world_size),
-            sums=None if self.weights is None else orders.cumulative(self.weights, len(dataset)),
+            sums=None
+            if self.weights is None
+            else orders.cumulative_weights(self.weights, len(dataset)),
             num_batches=self.num_batches,
             edges=partial(last_step(dataset).edges, "chunks")
             if isinstance(dataset, Table)
@@ -255,7 +258,10 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Accelerate keeps a loader that says yes. It splits any other in its own way."""
+        """Whether the loader can shard itself.
+
+        Accelerate keeps such a loader as it is, and shards any other in its own way.
+        """
         if isinstance(self.dataset, data.IterableDataset):
             return isinstance(self.dataset, Stream)
         can_split = isinstance(config_of(self).row_sampler, OrderSampler | data.DistributedSampler)
@@ -263,7 +269,7 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
-        """`prepare` assigns this, and then the loader must do what Accelerate's own would."""
+        """Takes on Accelerate's device, sharding and seed when `prepare` assigns this."""
         asked = frameworks.preparation(self)
         self._accelerated = True
         if self.device is None:
@@ -282,7 +288,7 @@ class DataLoader(data.DataLoader[Sample_co]):
             self._split_batches(self.world_size)
         if self.seed is None:
             drawn = generators.draw_seed(self.generator) if self._seed is None else self._seed
-            self._seed = frameworks.rank_zeros(drawn) if asked.seed is None else asked.seed
+            self._seed = frameworks.broadcast_seed(drawn) if asked.seed is None else asked.seed
             self._seed_is_drawn = True
         self._use_own_order()
 
@@ -298,7 +304,10 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     @property
     def __class__(self) -> type:
-        """Accelerate's `skip_first_batches` keeps the device only for a loader of its own type."""
+        """The loader's class, except that it poses as Accelerate's to `skip_first_batches`.
+
+        That function keeps the device only for a loader of Accelerate's own type.
+        """
         if sys._getframe(1).f_code.co_name == "skip_first_batches" and self._accelerated:
             return frameworks.prepare_for_skipping(
                 self, config_of(self), self._checkpointer.counter
@@ -311,7 +320,7 @@ class DataLoader(data.DataLoader[Sample_co]):
 
 
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
-    """Its options as they are now. Users and frameworks assign to them between epochs."""
+    """Returns the loader's current options, which users and frameworks change between epochs."""
     private: dict[str, Any] = {
         "shuffle": loader._shuffle,
         "seed": loader._seed,

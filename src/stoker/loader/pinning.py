@@ -31,7 +31,10 @@ _blocks: "weakref.WeakValueDictionary[int, _PinnedBlock]" = weakref.WeakValueDic
 
 
 def can_pin() -> bool:
-    """Asking makes CUDA unusable in every later fork, so ask only if the user wants pinning."""
+    """Whether there is an accelerator for which memory can be pinned.
+
+    Asking makes CUDA unusable in every later fork, so ask only if the user wants pinning.
+    """
     accelerator = torch.accelerator
     return accelerator.is_available() and str(accelerator.current_accelerator()) != "mps"
 
@@ -52,25 +55,29 @@ class _PinnedBlock:
 
 @dataclass(frozen=True)
 class Pinner:
-    """Pins for the device with this index. A thread that set none would start CUDA on GPU 0.
+    """Pins batches for the device with this `index`.
 
-    Buffers are pinned beforehand only if `pin` is sure to find all tensors that are made of them.
-    One that is hidden in an object of the user's could be overwritten in the middle of its copy.
+    It selects that device each time, since a thread that had set none would start CUDA on GPU 0.
+
+    Buffers are pinned before they are filled only with `finds_all`, which says that `pin` will find
+    every tensor made of them. One that is hidden in an object of the user's could be overwritten in
+    the middle of its copy.
     """
 
     index: int
     finds_all: bool
 
     def filling(self) -> AbstractContextManager[None]:
-        """The large buffers that this thread takes in the block are pinned."""
+        """Returns a context in which the large buffers that this thread allocates are pinned."""
         return buffers.taken_from(self._array) if self.finds_all else nullcontext()
 
     def call(self, make: Callable[[Any], Any], argument: Any) -> Any:
-        """The batch that `make` gives, pinned."""
+        """Returns the batch `make(argument)`, pinned."""
         with self.filling():
             return self.pin(make(argument))
 
     def pin(self, batch: Any) -> Any:
+        """Returns the batch with its tensors pinned. Those in pinned buffers are not copied."""
         with torch.get_device_module().device(self.index):
             return map_leaves(self._pin_leaf, batch, "pin_memory")
 
@@ -115,12 +122,16 @@ class Unpinned:
 
 
 def _view_in_block(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns the tensor as a view of the pinned block that it lies in, or None if there is none.
+
+    A tensor that is not aligned in its block cannot be such a view, and is copied.
+    """
     for reference in _blocks.valuerefs():  # a copy, since other threads add blocks
         if (block := reference()) is not None:
             start = tensor.data_ptr() - block.tensor.data_ptr()
             if 0 <= start < len(block.tensor):
                 items = block.tensor[: len(block.tensor) // tensor.itemsize * tensor.itemsize]
-                place = tensor.shape, tensor.stride(), start // tensor.itemsize
+                layout = tensor.shape, tensor.stride(), start // tensor.itemsize
                 aligned = start % tensor.itemsize == 0
-                return items.view(tensor.dtype).as_strided(*place) if aligned else tensor.clone()
+                return items.view(tensor.dtype).as_strided(*layout) if aligned else tensor.clone()
     return None

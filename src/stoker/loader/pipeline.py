@@ -30,7 +30,10 @@ from stoker.table.chain import Chain
 
 @dataclass(frozen=True)
 class Pipeline:
-    """`stack` takes what must stop with the epoch. `kept` and `warned` outlive it."""
+    """Connects the stages of one epoch: reading, the user's code, pinning and the device copy.
+
+    `stack` takes what must stop with the epoch. `kept` and `warned` outlive it.
+    """
 
     epoch: EpochState
     stack: ExitStack
@@ -48,7 +51,7 @@ class Pipeline:
             self._from_dataset(pinner) if recipe is None else self._from_engine(recipe, pinner)
         )
         if self.epoch.schedule is not None and config.num_workers:
-            self.epoch.schedule.pulled(config.batches_ahead)
+            self.epoch.schedule.note_requested(config.batches_ahead)
         if target is None:
             return batches
         # A dataset's own state would count a batch that was taken ahead as handed out.
@@ -74,12 +77,12 @@ class Pipeline:
         workers = replace(self._workers(), seed=int(key))
         if schedule is None:
             start_engine = partial(
-                _engine, config, replace(workers, kept=None), pinner, self.warned
+                _start_engine, config, replace(workers, kept=None), pinner, self.warned
             )
             return stream_batches(epoch, recipe, start_engine, self.stack, self.kept)
         size = getattr(config.batch_sampler, "batch_size", None)
         table_epoch = TableEpoch(
-            _engine(config, workers, pinner, self.warned, self.stack),
+            _start_engine(config, workers, pinner, self.warned, self.stack),
             recipe,
             schedule,
             key,
@@ -91,7 +94,10 @@ class Pipeline:
         return table_epoch.batches() if workers.count else _lazily(table_epoch)
 
     def _draw_as_pytorch_does(self) -> None:
-        """Its `iter()` starts the sampler, draws a base seed, and with workers starts it again."""
+        """Starts the sampler and draws the base seed in the same sequence as PyTorch's `iter()`.
+
+        That starts the sampler, draws the seed, and with workers starts the sampler again.
+        """
         config, schedule, seeds = self.epoch.config, self.epoch.schedule, self.epoch.seeds
         if schedule is not None:
             schedule.restart()
@@ -114,7 +120,8 @@ class Pipeline:
         if schedule is not None:
             replaces = config.on_error == "replace"
             return reading.mapped(
-                schedule, BadRowReplacer(schedule.spares, self.warned) if replaces else None
+                schedule,
+                BadRowReplacer(schedule.pick_replacements, self.warned) if replaces else None,
             )
         resumes_itself = stateful(config.dataset) is not None and not workers.processes
         return islice(
@@ -122,7 +129,7 @@ class Pipeline:
         )
 
 
-def _engine(
+def _start_engine(
     config: LoaderConfig,
     workers: Workers,
     pinner: Pinner | None,
@@ -133,13 +140,14 @@ def _engine(
 
 
 def _lazily(table_epoch: TableEpoch) -> Iterator[Any]:
-    """Without workers, PyTorch first calls the sampler at the first batch."""
+    """Delays all work until the first batch, as PyTorch without workers delays its sampler."""
     yield from table_epoch.batches()
 
 
 def _pinner(
     config: LoaderConfig, target: torch.device | None, recipe: Recipe | None
 ) -> Pinner | None:
+    """Returns a `Pinner` if `pin_memory` or a CUDA device calls for one, and torch can pin."""
     to_gpu = target is not None and target.type == "cuda"
     if (config.pin_memory or to_gpu) and pinning.can_pin():
         index = target.index if target is not None and to_gpu else None

@@ -1,4 +1,8 @@
-"""Reads for many jobs at once, where chunks hold many rows and do not all fit in memory."""
+"""Reads the rows of many jobs at once, when the data's decoded chunks do not all fit in memory.
+
+A shuffled batch takes a few rows from each of many chunks. Reading for many batches together
+decodes each chunk once for all of them.
+"""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
@@ -15,7 +19,7 @@ from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array, merge, private, size_of, take
 from stoker.errors import DataError
 from stoker.loader.jobs import Job, Recipe
-from stoker.order.orders import window_of
+from stoker.order.orders import chunks_per_window
 from stoker.runtime import budget, settings
 from stoker.runtime.notices import log
 from stoker.runtime.threads import ThreadPool
@@ -23,9 +27,9 @@ from stoker.steps.plan import Plan, read
 from stoker.steps.step import Request
 from stoker.steps.stored import Stored
 
-_SHARE = 0.8  # of the free budget. The rest is for the batches in flight.
-_OVERHEAD = 64  # bytes of bookkeeping for each row
-_PLAN = 2000  # bytes of Python objects for a job, and for each step of its plan
+_BUDGET_SHARE = 0.8  # of the free budget. The rest is for the batches in flight.
+_ROW_OVERHEAD = 64  # bytes of bookkeeping for each row
+_PLAN_BYTES = 2000  # bytes of Python objects for a job, and for each step of its plan
 
 # "runs" reads the rows of many jobs at once. "blocks" keeps the chunks that a block shuffle is in.
 Staging = Literal["runs", "blocks"]
@@ -33,22 +37,25 @@ Fill = tuple[Plan, Callable[[], Batch]]
 
 
 @dataclass
-class Staged:
-    """A job, with its plan if that is made, and with leaves that need no reading any more."""
+class StagedJob:
+    """A job with its plan, if one was made, and the data that was read ahead for it.
+
+    Each of `fills` is a leaf of the plan and a function that returns that leaf's batch.
+    """
 
     job: Job
     plan: Plan | None = None
     fills: list[Fill] = field(default_factory=list)
 
 
-def _leaves(item: Any) -> list[Plan]:
+def _wasteful_leaves(item: Any) -> list[Plan]:
     """The reads that would decode whole chunks for a few of their rows."""
-    if not isinstance(item, Staged) or item.plan is None:
+    if not isinstance(item, StagedJob) or item.plan is None:
         return []
-    return [leaf for leaf in item.plan.walk() if _waste(leaf)]
+    return [leaf for leaf in item.plan.walk() if _wasted_bytes(leaf)]
 
 
-def _waste(leaf: Plan) -> int:
+def _wasted_bytes(leaf: Plan) -> int:
     if not isinstance(leaf.step, Stored):
         return 0
     return sum(map(leaf.step.source.wasted, leaf.step.stored(leaf.request.wanted)))
@@ -56,52 +63,54 @@ def _waste(leaf: Plan) -> int:
 
 def stage(
     jobs: Iterator[Any], recipe: Recipe, pool: ThreadPool, how: Staging, warned: set[Any]
-) -> Iterator[Staged]:
-    """The jobs, with their wasteful reads done ahead. `told` is what the user has been told."""
-    limit = int(budget.free() * _SHARE)
-    planned = map(partial(_planned, recipe), jobs)
+) -> Iterator[StagedJob]:
+    """Yields the jobs, with their wasteful reads done ahead. `warned` holds past warnings."""
+    limit = int(budget.free() * _BUDGET_SHARE)
+    planned = map(partial(_plan_job, recipe), jobs)
     blocks = _ChunkWindow(limit)
     for first in planned:
-        leaves = _leaves(first)
+        leaves = _wasteful_leaves(first)
         if how == "blocks" and leaves and all(map(blocks.can_hold, leaves)):
             with suppress(DataError):  # the job that needs the bad chunk will say so
                 first.fills = [(leaf, pool.run(partial(blocks.serve, leaf))) for leaf in leaves]
         if not leaves or first.fills:
             yield first
             continue
-        run, size = list[Staged](), 0
+        run, size = list[StagedJob](), 0
         for item in chain([first], planned):
             run.append(item)
             own = _size(item)
             size += own
             if size + own > limit:  # another like it would not fit
-                _tell(sum(map(_waste, leaves)), limit, warned)
+                _warn_of_repeated_decoding(sum(map(_wasted_bytes, leaves)), limit, warned)
                 break
         with suppress(DataError):
             pool.run(partial(_read_together, run))
         del first, item
+        # Each job is dropped as it is yielded, so that the run's memory can be freed after the
+        # last.
         run.reverse()
         while run:
             yield run.pop()
 
 
-def _planned(recipe: Recipe, job: Any) -> Any:
+def _plan_job(recipe: Recipe, job: Any) -> Any:
     if not isinstance(job, Job):
         return job
     try:
-        return Staged(job, recipe.plan(job))
+        return StagedJob(job, recipe.plan(job))
     except Exception:  # it will fail again where errors are dealt with
-        return Staged(job)
+        return StagedJob(job)
 
 
 def _size(item: Any) -> int:
     """The bytes that it takes to hold a job's plan, and what its wasteful leaves read."""
-    if not isinstance(item, Staged) or item.plan is None:
-        return _PLAN
-    size = _PLAN * (1 + sum(1 for _ in item.plan.walk()))
-    for leaf in _leaves(item):
+    if not isinstance(item, StagedJob) or item.plan is None:
+        return _PLAN_BYTES
+    size = _PLAN_BYTES * (1 + sum(1 for _ in item.plan.walk()))
+    for leaf in _wasteful_leaves(item):
         assert isinstance(leaf.step, Stored)
-        row = _OVERHEAD
+        row = _ROW_OVERHEAD
         for name, box in leaf.request.wanted.items():
             whole = leaf.step.schema.fields[name]
             row += replace(whole, shape=box.shape(whole.shape)).size * (box.span or 1)
@@ -117,15 +126,15 @@ class _HeldRows:
         budget.hold(self, self.size)
 
     def take(self, rows: Ints) -> Batch:
-        """A copy, so that holding a batch does not keep the whole run alive."""
+        """Copies some rows, so that holding a batch does not keep the whole run alive."""
         return {name: take(values, rows) for name, values in self.batch.items()}
 
 
-def _read_together(run: list[Staged]) -> None:
+def _read_together(run: list[StagedJob]) -> None:
     """Makes one read for all leaves that differ only in rows and origins, and fills them."""
-    alike: dict[Any, list[tuple[Staged, Plan]]] = defaultdict(list)
+    alike: dict[Any, list[tuple[StagedJob, Plan]]] = defaultdict(list)
     for item in run:
-        for leaf in _leaves(item):
+        for leaf in _wasteful_leaves(item):
             boxes = tuple(
                 (name, box.axes, box.span, box.form, box.origins is None)
                 for name, box in leaf.request.wanted.items()
@@ -134,15 +143,15 @@ def _read_together(run: list[Staged]) -> None:
     for (step, _), pairs in alike.items():
         requests = [leaf.request for _, leaf in pairs]
         # In stored order, the parts that a source decodes need only be joined, and not sorted too.
-        order = np.argsort((joined := _joined(requests)).rows, kind="stable")
-        held, places = _HeldRows(read(step, joined.part(order))), np.empty_like(order)
-        places[order] = np.arange(len(order))
+        order = np.argsort((joined := _join_requests(requests)).rows, kind="stable")
+        held, slots = _HeldRows(read(step, joined.part(order))), np.empty_like(order)
+        slots[order] = np.arange(len(order))
         bounds = offsets_of([len(request.rows) for request in requests]).tolist()
         for (item, leaf), (start, stop) in zip(pairs, pairwise(bounds), strict=True):
-            item.fills.append((leaf, partial(held.take, places[start:stop])))
+            item.fills.append((leaf, partial(held.take, slots[start:stop])))
 
 
-def _joined(requests: list[Request]) -> Request:
+def _join_requests(requests: list[Request]) -> Request:
     wanted = {}
     for name, box in requests[0].wanted.items():
         origins = None
@@ -152,7 +161,7 @@ def _joined(requests: list[Request]) -> Request:
     return Request(np.concatenate([request.rows for request in requests]), wanted)
 
 
-def _tell(size: int, limit: int, warned: set[Any]) -> None:
+def _warn_of_repeated_decoding(size: int, limit: int, warned: set[Any]) -> None:
     if "staging" not in warned:
         warned.add("staging")
         log.warning(
@@ -166,40 +175,41 @@ def _tell(size: int, limit: int, warned: set[Any]) -> None:
 
 
 class _ChunkWindow:
-    """For a block shuffle: whole chunks of rows, kept while they are being drawn from."""
+    """An LRU cache of the decoded chunks that a block shuffle is drawing from."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._size = limit, 0
         self._edges: dict[Any, Ints] = {}
-        self._held: OrderedDict[Any, _HeldRows] = OrderedDict()
+        self._cache: OrderedDict[Any, _HeldRows] = OrderedDict()
 
     def can_hold(self, leaf: Plan) -> bool:
+        """Whether the leaf can be served from here, with a whole window of its chunks in memory."""
         if leaf.step not in self._edges:
             self._edges[leaf.step] = np.unique(leaf.step.edges("chunks"))
         edges, fields = self._edges[leaf.step], leaf.step.schema.fields
         size = sum(fields[name].size for name in leaf.request.wanted) * edges[-1] / (len(edges) - 1)
         fixed = all(not fields[n].ragged or box.whole for n, box in leaf.request.wanted.items())
-        return fixed and size * window_of(len(edges) - 1) <= self._limit
+        return fixed and size * chunks_per_window(len(edges) - 1) <= self._limit
 
     def serve(self, leaf: Plan) -> Callable[[], Batch]:
-        """Loads the chunks that a leaf needs. The result gathers its batch from them."""
+        """Loads the chunks that a leaf needs, and returns a function that gathers its batch."""
         edges, request = self._edges[leaf.step], leaf.request
         found = {}
         for name, box in request.wanted.items():
             rows = (request.rows[:, None] + np.arange(box.span or 1)).ravel()
             shares = list(groups(np.searchsorted(edges, rows, "right") - 1))
-            # Those that are there first, so that loading the others does not push them out.
-            shares.sort(key=lambda share: (leaf.step, name, share[0]) not in self._held)
+            # Cached chunks come first, so that loading the others does not evict them.
+            shares.sort(key=lambda share: (leaf.step, name, share[0]) not in self._cache)
             found[name] = [
-                (self._block(leaf, name, block), rows[places] - edges[block], places)
-                for block, places in shares
+                (self._load_chunk(leaf, name, block), rows[slots] - edges[block], slots)
+                for block, slots in shares
             ]
 
         def gather() -> Batch:
             batch = {}
             for name, box in request.wanted.items():
                 parts = [take(held.batch[name], rows) for held, rows, _ in found[name]]
-                values = merge(parts, [places for _, _, places in found[name]])
+                values = merge(parts, [slots for _, _, slots in found[name]])
                 values = private(values, leaf.step.schema.fields[name])
                 if box.span is not None:
                     values = as_array(values)
@@ -209,14 +219,14 @@ class _ChunkWindow:
 
         return gather
 
-    def _block(self, leaf: Plan, name: str, number: int) -> _HeldRows:
+    def _load_chunk(self, leaf: Plan, name: str, number: int) -> _HeldRows:
         key = leaf.step, name, number
-        if key not in self._held:
+        if key not in self._cache:
             rows = np.arange(*self._edges[leaf.step][number : number + 2])
-            self._held[key] = _HeldRows(read(leaf.step, Request(rows, {name: LOOSE})))
-            self._size += self._held[key].size
-        self._held.move_to_end(key)
-        held = self._held[key]
-        while self._size > self._limit and len(self._held) > 1:
-            self._size -= self._held.popitem(last=False)[1].size
+            self._cache[key] = _HeldRows(read(leaf.step, Request(rows, {name: LOOSE})))
+            self._size += self._cache[key].size
+        self._cache.move_to_end(key)
+        held = self._cache[key]
+        while self._size > self._limit and len(self._cache) > 1:
+            self._size -= self._cache.popitem(last=False)[1].size
         return held

@@ -18,7 +18,8 @@ from stoker.loader.jobs import Failure
 def may_repeat(config: LoaderConfig) -> bool:
     """Whether several workers run code that never asks which worker it is in.
 
-    Equal batches alone prove nothing: dealt in turn, sorted data gives each worker the same values.
+    It searches the code that the dataset can reach for `get_worker_info` and `id`. Equal batches
+    alone prove nothing: workers that take turns over sorted data can yield the same values.
     """
     if config.num_workers < 2 or not config.iterable:
         return False
@@ -49,10 +50,10 @@ def _is_new(part: Any, reached: list[Any]) -> bool:
 
 
 def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[Any]:
-    """Warns if the first two rounds of batches show that each worker gives the same ones."""
+    """Yields the batches, and warns if the first two from each worker show that all are alike."""
     digests: list[bytes] = []
 
-    def judge() -> None:
+    def warn_if_repeated() -> None:
         whole_rounds = len(digests) % workers == 0
         if whole_rounds and are_repeats(digests, workers) and "repeats" not in warned:
             warned.add("repeats")
@@ -71,13 +72,16 @@ def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[
         ):
             digests.append(digest(batch))
             if len(digests) == 2 * workers:
-                judge()
+                warn_if_repeated()
         yield batch
-    judge()
+    warn_if_repeated()
 
 
 def are_repeats(digests: list[bytes], workers: int) -> bool:
-    """Whether the workers all gave one batch, and then, if any, all another."""
+    """Whether the workers all gave the same first batch, and then, if any, the same second one.
+
+    The two must differ, or the dataset might just be constant.
+    """
     if workers < 2 or len(digests) < workers:
         return False
     first, second = set(digests[:workers]), set(digests[workers:])

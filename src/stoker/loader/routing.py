@@ -20,6 +20,7 @@ class Routing(NamedTuple):
 
 
 def route(config: LoaderConfig) -> Routing:
+    """Returns the engine's recipe for the loader's data, or the reason why there is none."""
     dataset: Any = config.dataset
     usual = (collate, default_collate) if config.batched else (default_convert,)
     own_collate = None if config.collate_fn in usual else config.collate_fn

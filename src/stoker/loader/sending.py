@@ -23,8 +23,11 @@ _REMEDY = "Turn it into arrays, numbers or text, or pass worker_method='thread'.
 
 
 @dataclass(frozen=True)
-class Sealed:
-    """Arrives as its value, or else as a `Failure`. `on_arrival` is applied to the value."""
+class PickleGuard:
+    """Wraps a value for another process, where it unpickles as that value or as a `Failure`.
+
+    `on_arrival` is applied to the value there.
+    """
 
     value: Any
     on_arrival: Callable[[Any], Any] | None = None
@@ -33,30 +36,39 @@ class Sealed:
         try:
             data = bytes(ForkingPickler.dumps(self.value))
         except Exception as error:
-            return Failure, (_unsendable(self.value, error),)
-        return _unsealed, (data, self.on_arrival)
+            return Failure, (_unsendable_error(self.value, error),)
+        return _unpickle, (data, self.on_arrival)
 
 
 def check_index(index: Any) -> None:
-    """For what a sampler gives, which the user's Dataset must get as it is."""
-    if type(index) is not int and (error := _fault(index)):
+    """Raises if a sampler's index cannot be pickled for a worker.
+
+    It cannot travel as a `Failure`, since PyTorch hands it straight to the user's Dataset.
+    """
+    if type(index) is not int and (error := _pickling_error(index)):
         message = f"the sampler's {type(index).__name__} cannot be sent to a worker ({error})."
         raise DataError(f"{message} Have it yield ints or lists.")
 
 
 def start_worker(init: Callable[[int], None] | None, number: int) -> None:
-    """A `worker_init_fn`. PyTorch sends an exception's class, which fails for a local class."""
+    """Sets up a worker process, and then calls the user's `worker_init_fn`.
+
+    PyTorch sends an exception's class to the parent, which fails for a local class. Such an
+    exception is sent as a `RuntimeError` instead.
+    """
     ForkingPickler.register(ExceptionWrapper, _reduce_exception)
     if init is not None:
         init(number)
 
 
 def _reduce_exception(wrapper: Any) -> tuple[Any, ...]:
-    kind = RuntimeError if _fault(wrapper.exc_type) else wrapper.exc_type  # its text has the name
+    kind = (
+        RuntimeError if _pickling_error(wrapper.exc_type) else wrapper.exc_type
+    )  # its text has the name
     return object.__new__, (ExceptionWrapper,), vars(wrapper) | {"exc_type": kind}
 
 
-def _unsealed(data: bytes, on_arrival: Callable[[Any], Any] | None) -> Any:
+def _unpickle(data: bytes, on_arrival: Callable[[Any], Any] | None) -> Any:
     try:
         value = pickle.loads(data)
     except (ConnectionError, EOFError, FileNotFoundError):
@@ -67,8 +79,11 @@ def _unsealed(data: bytes, on_arrival: Callable[[Any], Any] | None) -> Any:
     return value if on_arrival is None else on_arrival(value)
 
 
-def _fault(value: Any) -> Exception | None:
-    """Why it cannot be pickled. Trying a tensor would move it to shared memory."""
+def _pickling_error(value: Any) -> Exception | None:
+    """Returns the error of pickling a value, if any.
+
+    A tensor is not tried, since sending one moves it to shared memory.
+    """
     if isinstance(value, torch.Tensor):
         return None if value.is_leaf else ValueError("it requires a gradient")
     try:
@@ -78,18 +93,19 @@ def _fault(value: Any) -> Exception | None:
     return None
 
 
-def _unsendable(value: Any, error: Exception) -> DataError:
+def _unsendable_error(value: Any, error: Exception) -> DataError:
     """The error that names the innermost part at fault, by the keys that lead to it."""
     keys, culprit = list[Any](), value
     with suppress(Exception):  # looking into it can fail too, as with a closed h5py group
-        keys, culprit = _culprit(value, {}) or (keys, culprit)
+        keys, culprit = _find_unpicklable(value, {}) or (keys, culprit)
     field = "/".join(key for key in keys if isinstance(key, str))
-    place = "" if field or not keys else f" at {keys}"
-    message = f"a {type(culprit).__name__}{place} cannot be sent between processes ({error})."
+    location = "" if field or not keys else f" at {keys}"
+    message = f"a {type(culprit).__name__}{location} cannot be sent between processes ({error})."
     return DataError(f"{message} {_REMEDY}", field=field or None)
 
 
-def _culprit(value: Any, seen: dict[int, Any]) -> tuple[list[Any], Any] | None:
+def _find_unpicklable(value: Any, seen: dict[int, Any]) -> tuple[list[Any], Any] | None:
+    """Finds the innermost part that cannot be pickled, and returns the keys to it and the part."""
     if id(value) in seen:
         return None
     seen[id(value)] = value
@@ -104,6 +120,6 @@ def _culprit(value: Any, seen: dict[int, Any]) -> tuple[list[Any], Any] | None:
         ours = type(value).__module__.startswith("stoker.")
         parts = ((None if ours else name, part) for name, part in vars(value).items())
     for key, part in parts:
-        if found := _culprit(part, seen):
+        if found := _find_unpicklable(part, seen):
             return [key, *found[0]], found[1]
-    return None if parts or not _fault(value) else ([], value)
+    return None if parts or not _pickling_error(value) else ([], value)

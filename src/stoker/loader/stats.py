@@ -4,7 +4,11 @@ from dataclasses import dataclass
 
 
 class Stats(dict[str, float]):
-    """`rows`, `batches`, `seconds`, `rows_per_second` and `waiting`, a share of the loop."""
+    """A loader's throughput so far, as a dict that prints as a sentence.
+
+    Its keys are `rows`, `batches`, `seconds`, `rows_per_second` and `waiting`, which is the share
+    of the loop's time that was spent waiting for data.
+    """
 
     def __str__(self) -> str:
         return (
@@ -16,7 +20,10 @@ class Stats(dict[str, float]):
 
 @dataclass
 class Meter:
-    """The time between passes, as for validation, is not counted."""
+    """Adds up rows, batches, and the seconds that the loop spends waiting and working.
+
+    The time between epochs, as for validation, is not counted.
+    """
 
     rows: int = 0
     batches: int = 0

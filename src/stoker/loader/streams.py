@@ -1,4 +1,4 @@
-"""One epoch over a stream: its flow, with the user's code on the workers, through the engine."""
+"""Runs an epoch over a stream: cuts its rows into jobs, and runs them through the engine."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ _END = object()
 
 @dataclass
 class _EndlessBatches:
-    """With `num_batches`, the batches that go on from epoch to epoch, and how many have gone."""
+    """The iterator that epochs of `num_batches` share, and how many batches it has delivered."""
 
     batches: Iterator[Any] = field(default_factory=lambda: iter(()))
     delivered: int = 0
@@ -45,7 +45,10 @@ def stream_batches(
     stack: ExitStack,
     kept: dict[Any, Any],
 ) -> Iterator[Any]:
-    """A stream cannot seek, so a resumed epoch reads forward to its place."""
+    """Yields one epoch of a stream.
+
+    A stream cannot seek, so a resumed epoch reads and discards the rows before its position.
+    """
     config, plan = epoch.config, plan_of(epoch.config.dataset)
     ranks = config.ranks if config.shard else (0, 1)
     batching = _Batching(plan, recipe, ranks, config.batch_size or 1, config.drop_last)
@@ -81,9 +84,9 @@ class _Batching:
     drop_last: bool
 
     def batches(self, engine: Engine, key: np.uint64, skipped: int) -> Iterator[Any]:
-        """All but the first `skipped`."""
+        """Yields the stream's batches, except the first `skipped`."""
         source = self.plan.flow(engine.pool, *self.ranks)
-        source.apply = partial(_applied, engine, self.recipe.reseed)
+        source.apply = partial(_apply_step, engine, self.recipe.reseed)
         if self.plan.source.python:
             source.seeds_reader = self.recipe.reseed and not engine.workers.threads
             source.read = partial(_read_on_workers, engine) if engine.workers.count else None
@@ -91,7 +94,7 @@ class _Batching:
             engine, partial(source.chunks, self.plan.stages, key), skipped * self.size
         )
         for _, result in engine.run(self.recipe, jobs, engine.pool.size):
-            if isinstance(result, _Fatal):
+            if isinstance(result, _FatalFailure):
                 raise result.error  # rows are lost, so the epoch must not end as if it were whole
             yield result
 
@@ -108,17 +111,17 @@ class _Batching:
                 cuts = [*range(0, len(chunk), size), len(chunk)]
                 yield Job(np.arange(len(chunk)), cuts, chunk.keys, single, chunk.batch)
         except Exception as error:
-            yield _Fatal(error)
+            yield _FatalFailure(error)
 
 
-class _Fatal(Failure):
+class _FatalFailure(Failure):
     """An error of the flow itself, kept until the batches before it have been handed out."""
 
 
-def _applied(
+def _apply_step(
     engine: Engine, reseed: bool, step: Step, chunks: Iterator[flow.StreamRows]
 ) -> Iterator[tuple[Keys, Batch]]:
-    """Each chunk's keys, and what a step makes of the chunk."""
+    """Runs a step on each chunk through the engine, and yields the chunk's keys and the result."""
     recipe = Recipe(step, dict.fromkeys(step.schema.fields, LOOSE), reseed=reseed)
     jobs = (
         Job(np.arange(len(chunk)), [0, len(chunk)], chunk.keys, given=chunk.batch)
@@ -134,7 +137,7 @@ def _applied(
 
 @dataclass
 class _ReaderDataset(IterableDataset[Any]):
-    """The blocks of some files, with None after each file."""
+    """Yields the parsed blocks of some files, with None after each file."""
 
     files: list[flow.FileToRead]
 
@@ -149,32 +152,36 @@ class _ReaderDataset(IterableDataset[Any]):
 
 
 def _read_on_workers(engine: Engine, files: list[flow.FileToRead]) -> Iterator[Iterator[Block]]:
-    """Each worker takes every nth file, and files are used in order whatever the workers."""
-    workers = engine.workers
-    lanes = []
+    """Reads the files on workers, and yields an iterator over each file's blocks.
 
-    def file(lane: Iterator[Any]) -> Iterator[Block]:
-        while (found := next(lane)) is not None:
+    Each of n workers takes every nth file. The files come in order, however many workers there are.
+    """
+    workers = engine.workers
+    readers = []
+
+    def file(reader: Iterator[Any]) -> Iterator[Block]:
+        while (found := next(reader)) is not None:
             if isinstance(found, Failure):
                 raise found.error
             yield Block.ready(*found)
 
     with ExitStack() as stack:
         for number in range(min(workers.count, len(files))):
-            init = workers.init and partial(_as_worker, workers.init, number)
-            one = replace(workers, count=1, prefetch=_READ_AHEAD, init=init)
+            init = workers.init and partial(_init_worker, workers.init, number)
+            one_worker = replace(workers, count=1, prefetch=_READ_AHEAD, init=init)
             reading = _ReaderDataset(files[number :: workers.count])
             if workers.processes:
                 generator = torch.Generator().manual_seed(workers.seed ^ number)
-                loader = one.loader(
+                loader = one_worker.loader(
                     None, reading, batch_size=None, collate_fn=same, generator=generator
                 )
-                lanes.append(one.results(loader))
+                readers.append(one_worker.results(loader))
             else:
-                lanes.append(one.map(partial(next, iter(reading)), repeat(None), stack))
+                readers.append(one_worker.map(partial(next, iter(reading)), repeat(None), stack))
         for number in range(len(files)):
-            yield file(lanes[number % len(lanes)])
+            yield file(readers[number % len(readers)])
 
 
-def _as_worker(init: Callable[[int], None], number: int, _: int) -> None:
+def _init_worker(init: Callable[[int], None], number: int, _: int) -> None:
+    """Calls `init` with the worker's real number, since each is worker 0 of its own loader."""
     init(number)

@@ -1,4 +1,4 @@
-"""One epoch over a table: from a schedule to jobs, and through the engine."""
+"""Runs an epoch over a table: turns a schedule into jobs, and runs them through the engine."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ from stoker.steps.stored import Stored
 
 @dataclass(frozen=True)
 class TableEpoch:
-    """`fallback` fetches a batch whose index only the user's own dataset understands."""
+    """Produces one epoch's batches from a table.
+
+    `fallback` fetches a batch whose index only the user's own dataset understands.
+    """
 
     engine: Engine
     recipe: Recipe
@@ -47,7 +50,7 @@ class TableEpoch:
                 repeat(1) if staging == "runs" else engine.job_lengths(recipe, self.batch_size)
             )
             depth = engine.depth(recipe, self.batch_size)
-        else:  # it may depend on the training, so it gets PyTorch's depth, workers included
+        else:  # the sampler may depend on the training, so it runs no further ahead than in PyTorch
             staging, lengths = None, repeat(1)
             depth = 0 if recipe.python else engine.workers.depth
         results = engine.run(recipe, self._jobs(lengths), depth, staging, "table")
@@ -58,34 +61,34 @@ class TableEpoch:
         if not self.replaces_bad_rows or job is None:
             return result
         if isinstance(result, Failure) and isinstance(result.error, DataError):
-            replacer = BadRowReplacer(self.schedule.spares, self.engine.warned)
+            replacer = BadRowReplacer(self.schedule.pick_replacements, self.engine.warned)
             result = self.engine.pool.run(lambda: replacer.batch(self.recipe, job, result))
             return result if self.engine.pinner is None else self.engine.pinner.pin(result)
         return result
 
     def _jobs(self, lengths: Iterator[int]) -> Iterator[Any]:
         for count in lengths:
-            draw = attempt(self.schedule.take, count)
-            if draw is None:
+            taken = attempt(self.schedule.take, count)
+            if taken is None:
                 return
-            if isinstance(draw, Failure):
-                yield draw
+            if isinstance(taken, Failure):
+                yield taken
                 return
-            if draw.size is None:
-                yield from self._sampled_jobs(draw)
+            if taken.size is None:
+                yield from self._sampled_jobs(taken)
             else:
-                cuts = [*range(0, len(draw.rows), draw.size), len(draw.rows)]
-                yield self._job(draw.rows, cuts, draw.positions, single=not self.recipe.batched)
+                cuts = [*range(0, len(taken.rows), taken.size), len(taken.rows)]
+                yield self._job(taken.rows, cuts, taken.positions, single=not self.recipe.batched)
 
-    def _sampled_jobs(self, draw: IndexBatches) -> Iterator[Any]:
-        """What a sampler gave, as one job if all is well and else as one for each batch."""
-        position = int(draw.positions[0])
-        found = [attempt(self._rows, index) for index in draw.rows]
+    def _sampled_jobs(self, taken: IndexBatches) -> Iterator[Any]:
+        """Yields a sampler's batches as one job, or a job each if any is invalid or irregular."""
+        position = int(taken.positions[0])
+        found = [attempt(self._rows, index) for index in taken.rows]
         regular = all(isinstance(rows, np.ndarray) and rows.ndim == found[0].ndim for rows in found)
         groups = [found] if regular else [[rows] for rows in found]
         for number, group in enumerate(groups):
             if isinstance(first := group[0], Failure):
-                yield attempt(self.fallback, draw.rows[number]) if self.fallback else first
+                yield attempt(self.fallback, taken.rows[number]) if self.fallback else first
                 continue
             cuts = offsets_of([batch.size for batch in group]).tolist()
             rows = np.concatenate([batch.reshape(-1) for batch in group])
@@ -100,9 +103,11 @@ class TableEpoch:
             raise IndexError(f"expected ints from the sampler, found {index!r:.80}")
         return rows
 
-    def _job(self, rows: Any, cuts: list[int], places: Any, single: bool) -> Job:
+    def _job(self, rows: Any, cuts: list[int], epoch_positions: Any, single: bool) -> Job:
         recipe = self.recipe
-        keyed = (
+        needs_keys = (
             recipe.step.schema.random or (recipe.reseed and recipe.python) or self.replaces_bad_rows
         )
-        return Job(rows, cuts, keys.derive(self.key, places) if keyed else None, single)
+        return Job(
+            rows, cuts, keys.derive(self.key, epoch_positions) if needs_keys else None, single
+        )

@@ -19,7 +19,7 @@ from stoker.batch.collation import map_tensors
 from stoker.errors import DataError
 from stoker.loader.jobs import Failure
 from stoker.loader.pinning import Pinner, Unpinned
-from stoker.loader.sending import Sealed, start_worker
+from stoker.loader.sending import PickleGuard, start_worker
 from stoker.runtime.threads import look_ahead
 
 _ADVICE = (
@@ -30,7 +30,7 @@ _ADVICE = (
 
 @dataclass
 class IndexFeed:
-    """A sampler whose indices come from whatever `source` is at the time."""
+    """A sampler that yields from `source`, which can be replaced while workers persist."""
 
     source: Callable[[], Iterator[Any]] = lambda: iter(())
 
@@ -40,7 +40,10 @@ class IndexFeed:
 
 @dataclass(frozen=True)
 class Workers:
-    """How the user's code is run. Persistent workers stay in `kept`, as loaders by purpose."""
+    """Runs the user's code on worker processes, on worker threads, or with none on this thread.
+
+    With persistent workers, `kept` caches their PyTorch loaders by purpose.
+    """
 
     count: int = 0
     method: str = "process"
@@ -54,6 +57,7 @@ class Workers:
 
     @property
     def depth(self) -> int:
+        """How many items all workers together have in flight."""
         return self.count * self.prefetch
 
     @property
@@ -65,12 +69,12 @@ class Workers:
         return self.count > 0 and self.method != "process"
 
     def loader(self, purpose: Any, dataset: Any, **options: Any) -> DataLoader[Any]:
-        """A PyTorch loader with these workers. It can persist only if it has a `purpose`."""
+        """Returns a PyTorch loader with these workers. It can persist only with a `purpose`."""
         if self.kept is not None and purpose in self.kept:
             return self.kept[purpose]
         if self.processes:
             options.update(
-                collate_fn=partial(_collate_and_seal, options["collate_fn"], self.pinner),
+                collate_fn=partial(_collate_and_guard, options["collate_fn"], self.pinner),
                 pin_memory=self.pinner is not None,
                 num_workers=self.count,
                 prefetch_factor=self.prefetch,
@@ -85,16 +89,16 @@ class Workers:
         return loader
 
     def results(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """Starts the loader. Its errors come as `Failure`s."""
+        """Starts the loader and returns its batches, with a `Failure` for each that raises."""
         try:
             iterator = iter(loader)
         except Exception as error:
             if raised_on_starting(error):
-                _advise(error)
+                _add_advice(error)
             raise
-        return self._guarded(iterator)
+        return self._catch_errors(iterator)
 
-    def _guarded(self, iterator: Iterator[Any]) -> Iterator[Any]:
+    def _catch_errors(self, iterator: Iterator[Any]) -> Iterator[Any]:
         context = self.context or multiprocessing
         spawned = self.processes and context.get_start_method(allow_none=True) not in ("fork", None)
         for number in count():
@@ -106,7 +110,7 @@ class Workers:
                 return
             except Exception as error:
                 if spawned and not number and "exited unexpectedly" in str(error):
-                    _advise(error)
+                    _add_advice(error)
                 result = Failure(error)
             if self.processes and transport.descriptors_are_scarce():
                 result = map_tensors(transport.unshared, result)
@@ -120,16 +124,19 @@ class Workers:
         stack: ExitStack,
         purpose: Any = None,
     ) -> Iterator[Any]:
-        """`function` of each item, or its `Failure`, in order. Work begins at once."""
+        """Applies `function` to each item, and returns the results or `Failure`s in order.
+
+        If there are workers, they begin at once.
+        """
         if self.pinner is not None and not self.processes:
             function = partial(self.pinner.call, function)
         if not self.count:
             return (attempt(function, item) for item in items)
         if self.threads:
-            pool = ThreadPoolExecutor(self.count, "stoker-worker", self._begin, (count(),))
+            pool = ThreadPoolExecutor(self.count, "stoker-worker", self._init_thread, (count(),))
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             futures = (pool.submit(attempt, function, item) for item in items)
-            return map(self._awaited, look_ahead(futures, self.depth))
+            return map(self._wait_for, look_ahead(futures, self.depth))
         generator = torch.Generator().manual_seed(self.seed)
         loader = self.loader(
             purpose,
@@ -140,16 +147,17 @@ class Workers:
             generator=generator,
         )
         feed: Any = loader.sampler
-        source = map(Sealed, items)
+        source = map(PickleGuard, items)
         feed.source = lambda: source
+        # A persistent loader outlives the epoch, and must not keep its items alive.
         stack.callback(setattr, feed, "source", IndexFeed.source)
         return self.results(loader)
 
-    def _begin(self, numbers: Iterator[int]) -> None:
+    def _init_thread(self, numbers: Iterator[int]) -> None:
         if self.init is not None:
             self.init(next(numbers))
 
-    def _awaited(self, future: Future[Any]) -> Any:
+    def _wait_for(self, future: Future[Any]) -> Any:
         try:
             return future.result(self.timeout or None)
         except TimeoutError:
@@ -162,7 +170,10 @@ class Workers:
         stack: ExitStack,
         purpose: Any = None,
     ) -> Iterator[tuple[Any, Any]]:
-        """For each pair of a note and an argument, the note and the result. Notes stay here."""
+        """Maps `function` over pairs of a note and an argument, and pairs each note with a result.
+
+        Only the arguments are sent to the workers.
+        """
         notes: deque[Any] = deque()
 
         def arguments() -> Iterator[Any]:
@@ -179,7 +190,7 @@ class Workers:
 
 
 def attempt(function: Callable[[Any], Any], item: Any) -> Any:
-    """The result, or the error as a `Failure`."""
+    """Returns `function(item)`, or its error as a `Failure`."""
     try:
         return function(item)
     except Exception as error:
@@ -201,15 +212,19 @@ class _FunctionDataset(Dataset[Any]):
             return Failure(error)
 
 
-def _collate_and_seal(collate: Callable[[Any], Any], pinner: Pinner | None, batch: Any) -> Sealed:
-    return Sealed(collate(batch), None if pinner is None else partial(Unpinned, pinner))
+def _collate_and_guard(
+    collate: Callable[[Any], Any], pinner: Pinner | None, batch: Any
+) -> PickleGuard:
+    return PickleGuard(collate(batch), None if pinner is None else partial(Unpinned, pinner))
 
 
 def same(result: Any) -> Any:
+    """Returns its argument. It is a `collate_fn` that, unlike a lambda, can be pickled."""
     return result
 
 
 def _is_fatal(error: BaseException) -> bool:
+    """Whether a worker died or timed out. PyTorch raises a plain `RuntimeError` for both."""
     return str(error).startswith(("DataLoader worker (pid", "DataLoader timed out"))
 
 
@@ -219,7 +234,9 @@ def raised_on_starting(error: BaseException) -> bool:
     return any(frame.f_code.co_qualname == "BaseProcess.start" for frame, _ in frames)
 
 
-def _advise(error: Exception) -> None:
+def _add_advice(error: Exception) -> None:
+    """Adds advice on starting workers to the error's message."""
+    # Such an error prints its `strerror` and ignores its `args`.
     if isinstance(error, OSError) and error.strerror:
         error.strerror = f"{error.strerror}. {_ADVICE}"
     else:

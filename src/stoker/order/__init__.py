@@ -1,1 +1,1 @@
-"""Pure functions: which rows, for which rank, at which position."""
+"""Decides which rows an epoch reads, in what order and on which rank."""

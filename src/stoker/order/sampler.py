@@ -16,19 +16,21 @@ from stoker.batch.keys import key_of
 from stoker.order import orders
 from stoker.order.share import RankShare
 
-_BLOCK = 256  # rows that stand for a chunk, in a dataset that has none
+_DEFAULT_CHUNK_ROWS = 256  # rows that stand for a chunk, in a dataset that has none
 
 
 @dataclass
 class EpochCounter:
-    """The epoch that the next `iter()` begins, and the state of the one under way, if any.
+    """Holds the number of the next epoch, and the state of the running one, if any.
 
-    The loader and its sampler share it, since Lightning sets the epoch on the sampler alone.
+    The loader and its sampler share one, since Lightning sets the epoch on the sampler alone.
     """
 
     epoch: int = 0
     running: Any = None
-    lent: bool = False  # whether another loader is about to finish this epoch over the sampler
+    # Set when another loader is about to finish this epoch by iterating over the sampler. The
+    # sampler then moves on to the next epoch, which is otherwise the loader's task.
+    advance_on_iter: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EpochCounter, (self.epoch,)
@@ -40,17 +42,23 @@ class EpochCounter:
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where in an epoch to go on from."""
+    """The point in an epoch at which to resume. The default is its start.
+
+    `batch` counts the batches already delivered, and `position` is an index into the epoch's order.
+    """
 
     batch: int = 0
     position: int = 0
-    lanes: list[int] | None = None  # the ranks and batch size that a block shuffle was dealt for
+    lanes: list[int] | None = None  # the world size and batch size that a block shuffle began with
 
 
 def find_rank(rank: int | None, world: int | None) -> tuple[int, int]:
-    """The rank and world size: as given, or else torch.distributed's, or else the launcher's."""
+    """Returns the rank and the world size.
+
+    One that is None is taken from `torch.distributed`, or else from `RANK` or `WORLD_SIZE`.
+    """
     if rank is None or world is None:
-        found = _own_rank()
+        found = _detect_rank()
         rank = found[0] if rank is None else rank
         world = found[1] if world is None else world
     if not 0 <= rank < world:
@@ -58,7 +66,7 @@ def find_rank(rank: int | None, world: int | None) -> tuple[int, int]:
     return rank, world
 
 
-def _own_rank() -> tuple[int, int]:
+def _detect_rank() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -66,7 +74,10 @@ def _own_rank() -> tuple[int, int]:
 
 @dataclass(eq=False, repr=False)
 class OrderSampler(Sampler[int]):
-    """Gives this rank's rows of the counter's epoch. Iterating does not move the counter."""
+    """Yields this rank's rows for the current epoch, in an order computed from the seed.
+
+    As with `DistributedSampler`, iterating does not advance the epoch. The loader does that.
+    """
 
     dataset: Sized
     shuffle: bool | str
@@ -77,12 +88,13 @@ class OrderSampler(Sampler[int]):
     given_rank: tuple[int | None, int | None] = (None, None)
     sums: NDArray[np.float64] | None = None  # the running sum of the weights
     num_batches: int | None = None
-    edges: Callable[[], Ints] | None = None  # of the dataset's chunks
+    edges: Callable[[], Ints] | None = None  # returns the boundaries of the dataset's chunks
     counter: EpochCounter = field(default_factory=EpochCounter)
-    shift: int = 0  # of `start`, after resuming on another number of ranks
+    shift: int = 0  # added to `start()` after resuming on another number of ranks
 
     @property
     def ranks(self) -> tuple[int, int]:
+        """This process's rank and the world size, or (0, 1) if the rows are not sharded."""
         return find_rank(*self.given_rank) if self.shard else (0, 1)
 
     @property
@@ -97,55 +109,62 @@ class OrderSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         share, order = self.share(self.epoch, ResumePoint()), self.order(self.epoch, ResumePoint())
-        if self.counter.lent:
-            self.counter.lent = False
+        if self.counter.advance_on_iter:
+            self.counter.advance_on_iter = False
             self.counter.set_epoch(self.epoch + 1)
+        # The order is computed for about 4096 rows at a time, to spread the cost of each call.
         count = 4096 // self.batch_size + 1
         for first in range(0, len(share), count):
             yield from order(share.positions(first, count)).tolist()
 
-    def share(self, epoch: int, place: ResumePoint) -> RankShare:
+    def share(self, epoch: int, resume: ResumePoint) -> RankShare:
+        """Returns the positions that this rank reads, from `resume` to the end of the epoch."""
         rank, world = self.ranks
         stop = len(self.dataset)
         if self.num_batches is not None and stop:
-            stop = place.position + max(self.num_batches - place.batch, 0) * self.batch_size * world
+            stop = (
+                resume.position + max(self.num_batches - resume.batch, 0) * self.batch_size * world
+            )
         tail: Any = "drop" if self.drop_last else self.shard or "exact"
-        return RankShare(place.position, stop, self.batch_size, rank, world, tail)
+        return RankShare(resume.position, stop, self.batch_size, rank, world, tail)
 
     def start(self, epoch: int) -> int:
-        """With `num_batches`, how far the order has run on before an epoch."""
+        """Returns the position in the endless order at which an epoch of `num_batches` starts."""
         return epoch * (self.num_batches or 0) * self.batch_size * self.ranks[1] + self.shift
 
-    def order(self, epoch: int, place: ResumePoint) -> orders.Order:
+    def order(self, epoch: int, resume: ResumePoint) -> orders.Order:
+        """Returns the function that maps the epoch's positions to rows."""
         length = len(self.dataset)
 
-        def one_pass(number: int) -> orders.Order:
-            key = key_of("order", self.seed, number)
+        def order_of_cycle(cycle: int) -> orders.Order:
+            key = key_of("order", self.seed, cycle)
             if self.sums is not None:
                 return orders.weighted(key, self.sums)
             if self.shuffle == "block" and length:
-                lanes, batch_size = place.lanes or self.lanes
+                lanes, batch_size = resume.lanes or self.lanes
                 return orders.blocked(key, self._chunk_edges(length), lanes, batch_size)
             return orders.shuffled(key, length) if self.shuffle else orders.sequential
 
         if self.num_batches is None:
-            order = one_pass(epoch)
+            order = order_of_cycle(epoch)
+            # With shard="equal", positions past the end wrap round to pad the last batch.
             return lambda positions: order(positions % length)
-        passes, start = orders.endless(one_pass, length), self.start(epoch)
-        return lambda positions: passes(positions + start)
+        endless_order, start = orders.endless(order_of_cycle, length), self.start(epoch)
+        return lambda positions: endless_order(positions + start)
 
     @property
     def lanes(self) -> list[int]:
+        """The world size and batch size that a block shuffle is laid out for."""
         return [self.ranks[1], self.batch_size]
 
     def _chunk_edges(self, length: int) -> Ints:
         if self.edges is None:
-            return np.append(np.arange(0, length, _BLOCK), length)
+            return np.append(np.arange(0, length, _DEFAULT_CHUNK_ROWS), length)
         return np.unique(self.edges())
 
 
 class ShardSampler(OrderSampler, DistributedSampler[int]):  # type: ignore[misc, override]
-    """By its type, it tells frameworks that the rows are split already."""
+    """An `OrderSampler` that is a `DistributedSampler` too, so that no framework reshards it."""
 
     @property
     def rank(self) -> int:  # type: ignore[override]

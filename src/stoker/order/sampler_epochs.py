@@ -1,4 +1,4 @@
-"""Finds out which epoch a sampler of the user's has been set to, whatever it does with it."""
+"""Finds the epoch that a user's sampler was set to, so that a checkpoint can restore it."""
 
 import dis
 import functools
@@ -8,11 +8,12 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-_EPOCH = re.compile(r"_*(\w+__)?((cur|curr|current)_)?epoch(_(id|idx|index|num))?")
+# Matches names such as `epoch`, `_current_epoch`, `epoch_idx` and the mangled `_Sampler__epoch`.
+_EPOCH_NAME = re.compile(r"_*(\w+__)?((cur|curr|current)_)?epoch(_(id|idx|index|num))?")
 
 
-class _Recorder:
-    """Stands in for a sampler's `set_epoch`, and notes the epoch."""
+class _EpochRecorder:
+    """Wraps a sampler's `set_epoch`, and records the epoch that it is called with."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
@@ -25,30 +26,42 @@ class _Recorder:
 
 
 def watch(sampler: Any) -> None:
-    """Users call `set_epoch` on the sampler itself, which may only seed a generator with it."""
-    hidden = hasattr(type(sampler), "set_epoch") and epoch_of(sampler) is None
+    """Records calls of the sampler's `set_epoch`, if its epoch cannot be read from an attribute.
+
+    Users call `set_epoch` on the sampler directly, and it may do no more than seed a generator.
+    """
+    epoch_is_hidden = hasattr(type(sampler), "set_epoch") and epoch_of(sampler) is None
     # One that saves its own state is trusted with its epoch, and may save its whole `__dict__`.
-    if hidden and not hasattr(sampler, "state_dict") and hasattr(sampler, "__dict__"):
-        vars(sampler)["set_epoch"] = _Recorder(sampler)
+    if epoch_is_hidden and not hasattr(sampler, "state_dict") and hasattr(sampler, "__dict__"):
+        vars(sampler)["set_epoch"] = _EpochRecorder(sampler)
 
 
 def epoch_of(sampler: Any) -> int | None:
-    """From `epoch`, or the attribute in which `set_epoch` keeps it, or else from its calls."""
+    """Returns the sampler's epoch, or None if it is unknown.
+
+    It tries the attribute `epoch`, then the one that `set_epoch` writes, and then the last call
+    that `watch` recorded.
+    """
     code = getattr(getattr(type(sampler), "set_epoch", None), "__code__", None)
     for name in ["epoch", *(_epoch_attributes(code) if code else ())]:
         if type(epoch := getattr(sampler, name, None)) is int:
             return epoch
     recorder = getattr(sampler, "set_epoch", None)
-    return recorder.epoch if isinstance(recorder, _Recorder) else None
+    return recorder.epoch if isinstance(recorder, _EpochRecorder) else None
 
 
 @functools.cache
 def _epoch_attributes(code: CodeType) -> list[str]:
-    """Those that `set_epoch` assigns its bare argument to, or that have a name like `_epoch`."""
-    names, loaded = list(filter(_EPOCH.fullmatch, code.co_names)), list[Any]()
+    """Returns the attributes in which the bytecode of `set_epoch` may store the epoch.
+
+    They are those with a name like `_epoch`, and those that are assigned its argument unchanged.
+    """
+    names, loaded = list(filter(_EPOCH_NAME.fullmatch, code.co_names)), list[Any]()
     for op in dis.get_instructions(code):
+        # `self.x = epoch` loads `epoch` and then `self`: the first two arguments, reversed.
         if op.opname == "STORE_ATTR" and loaded[-2:] == list(code.co_varnames[1::-1]):
             names.append(op.argval)
-        fast = op.argval if isinstance(op.argval, tuple) else [op.argval]  # two at once, from 3.13
-        loaded += fast if op.opname.startswith("LOAD_FAST") else [None]
+        # From Python 3.13, one instruction may load two variables.
+        variables = op.argval if isinstance(op.argval, tuple) else [op.argval]
+        loaded += variables if op.opname.startswith("LOAD_FAST") else [None]
     return names

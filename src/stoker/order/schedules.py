@@ -1,8 +1,8 @@
-"""The rows of one epoch: computed where the order is known, else pulled from a sampler.
+"""Schedules, which supply the batches of indices of one epoch and track how far it has got.
 
-Both kinds of schedule have one interface. `take` gives the next batches of indices. `restart` and
-`pulled` tell it when PyTorch's loader would have called the sampler, so that generators are drawn
-from at the same moments. `place` gives the part of a saved state that says how far the user is.
+`ComputedSchedule` computes them from a known order, and `SamplerSchedule` iterates over a sampler.
+They share one interface. `restart` and `note_requested` tell a schedule when PyTorch's loader would
+have called the sampler, so that random generators are used at the same moments as there.
 """
 
 import copy
@@ -26,7 +26,12 @@ from stoker.order.share import RankShare
 
 @dataclass(frozen=True)
 class IndexBatches:
-    """Batches of `size` rows end to end; or with no size, a list of what a sampler gave."""
+    """The indices of some consecutive batches.
+
+    With a `size`, `rows` is one array of batches of that size, and `positions` has each row's
+    position in the epoch. Without, `rows` is a list of whatever a sampler yielded, and `positions`
+    has only the position of the first row.
+    """
 
     rows: Any
     positions: Ints
@@ -35,24 +40,29 @@ class IndexBatches:
 
 @dataclass(frozen=True)
 class Samplers:
-    """`outer` is what the loader iterates over, and `rows` gives single rows. They may be one."""
+    """The two samplers of a loader, which may be the same object.
+
+    `outer` is the one that the loader iterates over, usually a batch sampler. `rows` is the one
+    that yields single rows.
+    """
 
     outer: Any
     rows: Any
 
     @property
     def generator(self) -> torch.Generator | None:
-        """The sampler's own, if it has one."""
+        """The row sampler's own generator, if it has one."""
         generator = getattr(self.rows, "generator", None)
         return generator if isinstance(generator, torch.Generator) else None
 
     @property
     def stateful(self) -> Any:
+        """The sampler that can save and load its state, or None."""
         return stateful(self.outer, self.rows)
 
 
-class _Mark(NamedTuple):
-    """Where a sampler stood after so many batches."""
+class _Snapshot(NamedTuple):
+    """A sampler's position and state after it has yielded `batches` batches."""
 
     batches: int
     position: int
@@ -60,92 +70,98 @@ class _Mark(NamedTuple):
 
 
 class ComputedSchedule:
-    """A schedule whose order is known. As with a sampler, it is drawn at the first batch."""
+    """Computes batches from a known order, without iterating over a sampler.
+
+    The order is made when the first batch is taken, which is when a sampler would shuffle.
+    """
 
     known_ahead = True  # whether it may be read further ahead than PyTorch would
 
     def __init__(
-        self, share: RankShare, make_order: Callable[[], orders.Order], place: ResumePoint
+        self, share: RankShare, make_order: Callable[[], orders.Order], resume: ResumePoint
     ) -> None:
-        self.share, self._make_order, self._place = share, make_order, place
+        self.share, self._make_order, self._resume = share, make_order, resume
         self.length: int | None = share.steps
         self._next = 0
-        # What the sampler would draw on running out, from a given generator or else its own.
-        self.last_draw: Callable[[torch.Generator | None], object] | None = None
+        # Makes the draw that the sampler would on running out, from this generator or its own.
+        self.final_shuffle: Callable[[torch.Generator | None], object] | None = None
 
     @cached_property
     def order(self) -> orders.Order:
         return self._make_order()
 
     def restart(self) -> None:
-        pass
+        """Does nothing, since the samplers that it replaces use no shared generator in `iter`."""
 
     def take(self, count: int) -> IndexBatches | None:
+        """Returns the next `count` batches, or those that are left, or None at the end."""
         order, positions = self.order, self.share.positions(self._next, count)
         self._next += count
         return (
             IndexBatches(order(positions), positions, self.share.size) if len(positions) else None
         )
 
-    def pulled(self, count: int) -> None:
-        """PyTorch's loader would by now have asked its sampler for so many batches."""
-        if self.last_draw and count > (self.share.stop - self.share.start) // self.share.size:
-            draw, self.last_draw = self.last_draw, None
+    def note_requested(self, count: int) -> None:
+        """Notes that PyTorch's loader would by now have asked its sampler for `count` batches."""
+        if self.final_shuffle and count > (self.share.stop - self.share.start) // self.share.size:
+            draw, self.final_shuffle = self.final_shuffle, None
             draw(None)
 
-    def place(self, delivered: int) -> dict[str, Any]:
-        return {"batch": self._place.batch + delivered, "position": self.share.after(delivered)}
+    def progress(self, delivered: int) -> dict[str, Any]:
+        """Returns the entries of a saved state that locate the end of `delivered` batches."""
+        return {"batch": self._resume.batch + delivered, "position": self.share.after(delivered)}
 
     def rows(self, delivered: int) -> int:
+        """Returns the number of rows in the first `delivered` batches."""
         return min(delivered * self.share.size, self.share.rows)
 
-    def spares(self, draws: Any) -> Ints | None:
-        """Rows of this epoch, one for each uniform number."""
+    def pick_replacements(self, draws: Any) -> Ints | None:
+        """Returns a row of this epoch for each number in [0, 1), to stand in for a bad row."""
         return self.order((draws * self.share.stop).astype(np.int64))
 
 
 class SamplerSchedule:
-    """A schedule that iterates over a sampler, at the moments when PyTorch would."""
+    """Takes batches from a sampler, and calls it at the moments when PyTorch would.
 
-    last_draw = None
+    To resume, it skips the batches already delivered, unless the sampler restores its own state.
+    """
+
+    final_shuffle = None
 
     def __init__(
-        self, samplers: Samplers, seeds: SamplerSeeds, place: ResumePoint, *, known_ahead: bool
+        self, samplers: Samplers, seeds: SamplerSeeds, resume: ResumePoint, *, known_ahead: bool
     ) -> None:
-        self._indices, self._seeds, self._place, self.known_ahead = (
-            samplers.outer,
-            seeds,
-            place,
-            known_ahead,
-        )
+        self._indices, self._seeds, self._resume = samplers.outer, seeds, resume
+        self.known_ahead = known_ahead
         self._generator, self.stateful = samplers.generator, samplers.stateful
-        self._skip = place.batch if self.stateful is None else 0
+        self._skip = resume.batch if self.stateful is None else 0
         self._iterator: Iterator[Any] | None = None
         self._begun = False  # whether the sampler's first draws have been made
         self._replays = seeds.order is not None  # whether those draws come from a saved state
-        self._private = seeds.private_generator()
-        self._drawn: dict[int, torch.Tensor] = {}  # its state after each batch in flight
+        self._private_generator = seeds.private_generator()
+        self._generator_states: dict[int, torch.Tensor] = {}  # for each batch in flight
         self._draws_as_it_goes = seeds.private_state is not None
-        self._position = place.position
-        # The sampler runs ahead of the user, so a mark is kept for each batch in flight.
-        self._marks = deque([_Mark(0, place.position, self._snapshot())])
+        self._position = resume.position
+        # The sampler runs ahead of the user, so a snapshot is kept for each batch in flight.
+        self._snapshots = deque([_Snapshot(0, resume.position, self._copy_state())])
         try:
-            self.length: int | None = len(samplers.outer) - place.batch
+            self.length: int | None = len(samplers.outer) - resume.batch
         except (TypeError, NotImplementedError, OverflowError):
             self.length = None
 
     def restart(self) -> None:
-        """PyTorch calls `iter` on the sampler once, or twice with workers."""
+        """Calls `iter` on the sampler, which PyTorch does once, or twice with workers."""
         if self._replays:
             return
-        self._private, self._seeds.order = self._seeds.private_generator(), None
-        with self._private, self._seeds.first_draws(self._generator):
+        self._private_generator, self._seeds.order = self._seeds.private_generator(), None
+        with self._private_generator, self._seeds.first_draws(self._generator):
             self._iterator = self._begin()
-        self._begun = self._seeds.order is not None  # it draws in `__iter__`, and that is noted
+        self._begun = self._seeds.order is not None  # true if it drew in `__iter__`
 
     def take(self, count: int) -> IndexBatches | None:
+        """Returns the sampler's next `count` items, or those that are left, or None at the end."""
         with (
-            self._private,
+            self._private_generator,
             nullcontext() if self._begun else self._seeds.first_draws(self._generator),
         ):
             self._begun = True
@@ -153,65 +169,75 @@ class SamplerSchedule:
                 self._iterator = self._begin()
             deque(islice(self._iterator, self._skip), 0)
             self._skip = 0
-            found, start = [], self._position
+            indices, start = [], self._position
             for index in islice(self._iterator, count):
-                found.append(index)
+                indices.append(index)
                 sized = isinstance(index, list | tuple) or bool(getattr(index, "ndim", 0))
                 self._position += len(index) if sized else 1
-                number = self._marks[-1].batches + 1
-                self._marks.append(_Mark(number, self._position, self._snapshot()))
+                number = self._snapshots[-1].batches + 1
+                self._snapshots.append(_Snapshot(number, self._position, self._copy_state()))
                 self._note_draws(number)
-        return IndexBatches(found, np.array([start])) if found else None
+        return IndexBatches(indices, np.array([start])) if indices else None
 
-    def pulled(self, count: int) -> None:
-        pass
+    def note_requested(self, count: int) -> None:
+        """Does nothing, since the sampler makes its own draws."""
 
     def finish(self) -> None:
-        """Let a sampler that has state run to its end, where it gets ready for the next epoch."""
+        """Runs a stateful sampler to its end, where it gets ready for the next epoch."""
         if self.stateful is not None and self._iterator is not None:
-            with self._private:
+            with self._private_generator:
+                # The limit is for a sampler that never ends.
                 self._iterator = iter([*islice(self._iterator, 1 << 16)])
 
-    def place(self, delivered: int) -> dict[str, Any]:
-        _, position, state = self._mark(delivered)
-        place: dict[str, Any] = {"batch": self._place.batch + delivered, "position": position}
+    def progress(self, delivered: int) -> dict[str, Any]:
+        """Returns the entries of a saved state that locate the end of `delivered` batches."""
+        _, position, state = self._snapshot_after(delivered)
+        entries: dict[str, Any] = {"batch": self._resume.batch + delivered, "position": position}
         if self._draws_as_it_goes:
             drawn = (
-                to_text(self._drawn[delivered])
-                if delivered in self._drawn
+                to_text(self._generator_states[delivered])
+                if delivered in self._generator_states
                 else self._seeds.private_state
             )
-            place["sampler_draws"] = drawn
-        return place if self.stateful is None else place | {"sampler": state}
+            entries["sampler_draws"] = drawn
+        return entries if self.stateful is None else entries | {"sampler": state}
 
     def rows(self, delivered: int) -> int:
-        return self._mark(delivered).position - self._place.position
+        """Returns the number of rows in the first `delivered` batches."""
+        return self._snapshot_after(delivered).position - self._resume.position
 
-    def spares(self, draws: Any) -> Ints | None:
+    def pick_replacements(self, draws: Any) -> Ints | None:
+        """Returns None, since the rows that a sampler will yield are unknown."""
         return None
 
     def _begin(self) -> Iterator[Any]:
-        """Only `next` may be called on it: `iter` restarts a sampler that is its own iterator."""
+        """Starts the sampler, and wraps its iterator so that only `next` is ever called on it.
+
+        `islice` calls `iter`, which would restart a sampler that is its own iterator.
+        """
         iterator, end = iter(self._indices), object()
         return takewhile(lambda index: index is not end, map(next, repeat(iterator), repeat(end)))
 
-    def _mark(self, delivered: int) -> _Mark:
-        """The mark after so many batches. Earlier ones are forgotten."""
-        while len(self._marks) > 1 and self._marks[0].batches < delivered:
-            self._drawn.pop(self._marks.popleft().batches, None)
-        return self._marks[0]
+    def _snapshot_after(self, delivered: int) -> _Snapshot:
+        """Returns the snapshot after `delivered` batches, and discards the earlier ones."""
+        while len(self._snapshots) > 1 and self._snapshots[0].batches < delivered:
+            self._generator_states.pop(self._snapshots.popleft().batches, None)
+        return self._snapshots[0]
 
     def _note_draws(self, number: int) -> None:
-        """A sampler with a state does not replay its batches, and so not their draws either.
+        """Records the state of the seeded generator after a batch of a stateful sampler.
 
-        One that shuffles at its start needs the seeded generator again. One that draws for later
-        batches too needs the generator as it was.
+        Such a sampler resumes without replaying its batches, and so without repeating their draws.
+        If it shuffles only at its start, it needs the generator freshly seeded. If it draws for
+        later batches too, it needs the generator as it was.
         """
         if self.stateful is not None and self._seeds.seed is not None:
-            self._drawn[number] = state = torch.get_rng_state()
-            self._draws_as_it_goes |= not torch.equal(state, self._drawn.get(number - 1, state))
+            self._generator_states[number] = state = torch.get_rng_state()
+            self._draws_as_it_goes |= not torch.equal(
+                state, self._generator_states.get(number - 1, state)
+            )
 
-    def _snapshot(self) -> Any:
+    def _copy_state(self) -> Any:
         return None if self.stateful is None else copy.deepcopy(self.stateful.state_dict())
 
 
@@ -219,7 +245,7 @@ Schedule = ComputedSchedule | SamplerSchedule
 
 
 def stateful(*things: Any) -> Any:
-    """The first that can save and load a state, or None."""
+    """Returns the first argument that has `state_dict` and `load_state_dict`, or None."""
     for thing in things:
         if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
             return thing

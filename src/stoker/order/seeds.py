@@ -1,4 +1,4 @@
-"""What one epoch draws from torch's generators, noted so that a resumed epoch can replay it.
+"""Records what an epoch draws from torch's generators, so that a resumed epoch can replay it.
 
 PyTorch draws twice: a base seed at `iter()`, and whatever the sampler needs at the first batch.
 """
@@ -16,7 +16,10 @@ from stoker.batch import generators
 
 @dataclass
 class SamplerSeeds:
-    """`base` and `order` are None until they are drawn, unless a saved state has brought them."""
+    """The random inputs of one epoch: the workers' base seed and what decides the sampler's order.
+
+    `base` and `order` are None until they are drawn, unless a saved state has brought them.
+    """
 
     base: int | None = None
     # The seed that a plain `RandomSampler` draws. For any other sampler, as text, the state of its
@@ -26,7 +29,10 @@ class SamplerSeeds:
     private_state: str | None = None  # that generator's state, where a sampler with a state resumes
 
     def private_generator(self) -> AbstractContextManager[None]:
-        """With a seed, the sampler's draws must not depend on those of the training loop."""
+        """Returns a context in which a seeded generator stands in for torch's global one.
+
+        It keeps the sampler's draws apart from the training loop's. Without a seed it does nothing.
+        """
         if self.seed is None:
             return nullcontext()
         if self.private_state is not None:
@@ -36,7 +42,7 @@ class SamplerSeeds:
         )
 
     def first_draws(self, generator: torch.Generator | None) -> AbstractContextManager[None]:
-        """Surrounds a sampler's first draws, to replay them if `order` is known or else note it."""
+        """Returns a context that records a sampler's first draws in `order`, or replays them."""
         return self._recording(generator) if self.order is None else self._replaying(generator)
 
     @contextmanager
@@ -60,11 +66,14 @@ class SamplerSeeds:
         try:
             yield
         finally:
-            if generator is None:  # the global one is the user's, and a sampler's own goes on
+            # The training loop shares the global generator, so it is put back. A sampler's own must
+            # go on from the replayed draws.
+            if generator is None:
                 source.set_state(before)
 
 
 def to_text(state: torch.Tensor) -> str:
+    """Encodes a generator's state as text, so that a saved state can be written as JSON."""
     return base64.b64encode(zlib.compress(state.numpy().tobytes(), 1)).decode()
 
 

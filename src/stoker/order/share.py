@@ -1,4 +1,4 @@
-"""Which positions of the global order a rank takes, batch by batch."""
+"""Splits the positions of an epoch's order between ranks, batch by batch."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,11 +13,13 @@ Tail = Literal["equal", "exact", "drop"]
 
 @dataclass(frozen=True)
 class RankShare:
-    """The positions from `start` to `stop` go out in global batches of `size` for each rank.
+    """One rank's share of the positions from `start` to `stop`.
 
-    Of the last, short one: "equal" gives all ranks as much, by running past `stop`; "exact" gives
-    each position once; "drop" gives nothing. `strided` deals single positions in turn, as
-    `DistributedSampler` does.
+    They are cut into global batches, of which each rank takes `size` consecutive positions. With
+    `strided`, ranks take single positions in turn instead, as in `DistributedSampler`.
+
+    `tail` says what becomes of a last, short global batch. "equal" pads it with positions past
+    `stop`, so that all ranks get as many. "exact" gives each position once. "drop" leaves it out.
     """
 
     start: int
@@ -29,7 +31,7 @@ class RankShare:
     strided: bool = False
 
     @cached_property
-    def _full(self) -> int:
+    def _full_batches(self) -> int:
         """How many global batches are full."""
         return (self.stop - self.start) // (self.size * self.world)
 
@@ -39,39 +41,42 @@ class RankShare:
         return (self.stop - self.start) % (self.size * self.world)
 
     @cached_property
-    def _last(self) -> range:
+    def _last_batch(self) -> range:
         """This rank's part of the last, short global batch, counted from its start."""
         if self.tail == "drop":
             return range(0)
-        each, extra = divmod(self.rest, self.world)
+        per_rank, extra = divmod(self.rest, self.world)
         if self.tail == "equal" and extra:
-            each, extra = each + 1, 0
-        first = self.rank * each + min(self.rank, extra)
-        return range(first, first + each + (self.rank < extra))
+            per_rank, extra = per_rank + 1, 0
+        first = self.rank * per_rank + min(self.rank, extra)
+        return range(first, first + per_rank + (self.rank < extra))
 
     @cached_property
     def rows(self) -> int:
-        return self._full * self.size + len(self._last)
+        """How many positions this rank takes."""
+        return self._full_batches * self.size + len(self._last_batch)
 
     def __len__(self) -> int:
-        return self._full + bool(self._last)
+        return self._full_batches + bool(self._last_batch)
 
     @property
     def steps(self) -> int:
         """How many batches the rank with the most has."""
-        return self._full + (self.rest > 0 and self.tail != "drop")
+        return self._full_batches + (self.rest > 0 and self.tail != "drop")
 
     def positions(self, first: int, count: int) -> Ints:
-        """The positions of `count` batches from batch `first` on, end to end."""
+        """Returns the positions of `count` batches from batch `first` on, as one array."""
         low, high = first * self.size, min((first + count) * self.size, self.rows)
         if self.strided or self.world == 1:
             origin = self.start + self.rank
             return np.arange(origin + low * self.world, origin + high * self.world, self.world)
         batches = np.arange(first, -(-high // self.size))
-        shifts = np.where(batches < self._full, self.rank * self.size, self._last.start)
+        shifts = np.where(
+            batches < self._full_batches, self.rank * self.size, self._last_batch.start
+        )
         starts = self.start + batches * (self.size * self.world) + shifts
         return np.add.outer(starts, np.arange(min(self.size, high))).ravel()[: high - low]
 
     def after(self, batches: int) -> int:
-        """The global position once every rank has had so many batches."""
+        """Returns the global position once every rank has had `batches` batches."""
         return min(self.start + batches * self.size * self.world, self.stop)

@@ -1,6 +1,6 @@
-"""All mimicry of PyTorch's samplers: the same rows and the same draws, without Python per row.
+"""Reproduces the rows and the random draws of PyTorch's samplers, without Python for each row.
 
-Only exact types are mimicked, since a subclass may do anything. Tests compare each with torch.
+Only exact types are reproduced, since a subclass may do anything. Tests compare each with torch.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ _TORCH_SAMPLERS = (
 )
 
 
-def is_torchs(sampler: Any) -> bool:
+def is_torch_sampler(sampler: Any) -> bool:
     return type(sampler) in _TORCH_SAMPLERS
 
 
@@ -45,7 +45,10 @@ def is_permutation(sampler: Any) -> bool:
 
 
 def name_of_order(sampler: Any) -> str | None:
-    """For a saved state, if a position in its order holds for any batch size and ranks."""
+    """Returns the name of the sampler's order, for a saved state.
+
+    It is None unless a position in that order means the same for any batch size and world size.
+    """
     if type(sampler) is DistributedSampler:
         return f"DistributedSampler {sampler.seed if sampler.shuffle else 'sequential'}"
     if type(sampler) is SequentialSampler or is_permutation(sampler):
@@ -56,49 +59,50 @@ def name_of_order(sampler: Any) -> str | None:
 def schedule_for(
     samplers: Samplers, epoch: int, seeds: SamplerSeeds, start: ResumePoint
 ) -> Schedule:
-    """Computes the order where that is sure to give what the samplers would."""
+    """Returns an epoch's schedule: a computed one if that is sure to match the samplers."""
     outer, sampler = samplers.outer, samplers.rows
     if outer is not sampler and type(outer) is not BatchSampler:
         return SamplerSchedule(samplers, seeds, start, known_ahead=False)
     size, drop = (1, False) if outer is sampler else (outer.batch_size, outer.drop_last)
-    if isinstance(sampler, OrderSampler) and (sampler.batch_size, sampler.drop_last) == (
-        size,
-        drop,
-    ):
+    batching = size, drop
+    if isinstance(sampler, OrderSampler) and (sampler.batch_size, sampler.drop_last) == batching:
         share = sampler.share(epoch, start)
         return ComputedSchedule(share, lambda: sampler.order(epoch, start), start)
     if type(sampler) is DistributedSampler:
-        return _distributed(sampler, size, drop, start)
+        return _distributed_schedule(sampler, size, drop, start)
     if type(sampler) is SequentialSampler or (is_permutation(sampler) and len(sampler)):
         share = RankShare(start.position, len(sampler), size, tail="drop" if drop else "exact")
         if type(sampler) is SequentialSampler:
             return ComputedSchedule(share, lambda: orders.sequential, start)
-        return _random(share, samplers.generator, seeds, start)
-    # Torch's samplers draw all at their start, except this one, which draws as it goes.
+        return _random_schedule(share, samplers.generator, seeds, start)
+    # A `RandomSampler` draws from a given generator as it goes, so reading further ahead would
+    # change that generator's state. Torch's other samplers draw everything at their start.
     lazy = type(sampler) is RandomSampler and samplers.generator is not None
-    return SamplerSchedule(samplers, seeds, start, known_ahead=is_torchs(sampler) and not lazy)
+    return SamplerSchedule(
+        samplers, seeds, start, known_ahead=is_torch_sampler(sampler) and not lazy
+    )
 
 
-def foresee(
+def predict_seeds(
     samplers: Samplers,
     generator: torch.Generator | None,
     base: int | None,
     after: Schedule | None = None,
 ) -> SamplerSeeds:
-    """What an epoch will draw, found on copies of the generators.
+    """Predicts what an epoch will draw, by drawing from copies of the generators.
 
-    `generator` is the loader's. `base` is the epoch's base seed if it needs to draw none, and
-    `after` the schedule of the epoch before it.
+    `generator` is the loader's. `base` is the epoch's base seed, or None if it will draw one.
+    `after` is the schedule of the epoch before it, which may have a draw still to make.
     """
-    own, for_base = samplers.generator, _clone(generator)
-    for_order = for_base if own is generator else _clone(own)
-    if after is not None and after.last_draw:
-        after.last_draw(for_order)
+    sampler_generator, for_base = samplers.generator, _clone(generator)
+    for_order = for_base if sampler_generator is generator else _clone(sampler_generator)
+    if after is not None and after.final_shuffle:
+        after.final_shuffle(for_order)
     if base is None:
         base = generators.draw_seed(for_base)
     if samplers.rows is None or type(samplers.rows) in (SequentialSampler, DistributedSampler):
         return SamplerSeeds(base)
-    if is_permutation(samplers.rows) and own is None:
+    if is_permutation(samplers.rows) and sampler_generator is None:
         return SamplerSeeds(base, generators.draw_seed(for_order))
     return SamplerSeeds(base, to_text(for_order.get_state()))
 
@@ -108,10 +112,13 @@ def _clone(generator: torch.Generator | None) -> torch.Generator:
     return torch.Generator(source.device).set_state(source.get_state())
 
 
-def _random(
+def _random_schedule(
     share: RankShare, generator: torch.Generator | None, seeds: SamplerSeeds, start: ResumePoint
 ) -> ComputedSchedule:
-    """`RandomSampler` shuffles with its own generator, or else seeds one from the global."""
+    """Returns the schedule of a `RandomSampler` that gives each row once.
+
+    That sampler shuffles with its own generator, or else with one seeded from the global generator.
+    """
 
     def make_order() -> orders.Order:
         if generator is not None:
@@ -123,19 +130,27 @@ def _random(
         return torch.randperm(share.stop, generator=seeded).numpy().take
 
     schedule = ComputedSchedule(share, make_order, start)
-    if generator is not None:  # it shuffles once more when it runs out
-        schedule.last_draw = lambda copy: torch.randperm(share.stop, generator=copy or generator)
+    # `RandomSampler` calls `randperm` once more when it runs out, for a remainder that is empty.
+    if generator is not None:
+        schedule.final_shuffle = lambda copy: torch.randperm(
+            share.stop, generator=copy or generator
+        )
     return schedule
 
 
-def _distributed(sampler: Any, size: int, drop: bool, place: ResumePoint) -> ComputedSchedule:
-    """Its order is the same for any number of ranks, so a position carries over to another."""
+def _distributed_schedule(
+    sampler: Any, size: int, drop: bool, start: ResumePoint
+) -> ComputedSchedule:
+    """Returns the schedule of a `DistributedSampler`.
+
+    Its order is the same for any world size, so a saved position carries over to another.
+    """
     length, rank, world = len(sampler.dataset), sampler.rank, sampler.num_replicas
-    rest = max(length - place.position, 0)
-    each = rest // world if sampler.drop_last else -(-rest // world)
-    stop = place.position + each * world
+    rest = max(length - start.position, 0)
+    per_rank = rest // world if sampler.drop_last else -(-rest // world)
+    stop = start.position + per_rank * world
     tail: Tail = "drop" if drop else "equal"
-    share = RankShare(place.position, stop, size, rank, world, tail, strided=True)
+    share = RankShare(start.position, stop, size, rank, world, tail, strided=True)
 
     def make_order() -> orders.Order:
         if not sampler.shuffle:
@@ -144,4 +159,4 @@ def _distributed(sampler: Any, size: int, drop: bool, place: ResumePoint) -> Com
         rows = torch.randperm(length, generator=generator).numpy()
         return lambda positions: rows[positions % length]
 
-    return ComputedSchedule(share, make_order, place)
+    return ComputedSchedule(share, make_order, start)

@@ -1,4 +1,4 @@
-"""The time that the doctor has for a loader, which each experiment uses up some of."""
+"""Keeps the doctor's experiments within the time that it has for a loader."""
 
 import time
 from collections.abc import Callable
@@ -7,12 +7,15 @@ from typing import Any
 
 from stoker.diagnosis.isolation import Result, Trouble, isolated
 
-GRACE = 3.0  # seconds for workers to start
+WORKER_START_SECONDS = 3.0  # allowed on top of the time for an experiment
 
 
 @dataclass
-class Visit:
-    """`advance` moves a progress bar on by so many percent."""
+class TimeBudget:
+    """Runs the experiments on one loader, and tracks how many of its `seconds` are left.
+
+    `advance` moves a progress bar on by so many percent.
+    """
 
     loader: Any
     seconds: float
@@ -24,11 +27,9 @@ class Visit:
     def left(self) -> float:
         return max(self.began + self.seconds - time.perf_counter(), 0)
 
-    def attempt(
-        self, work: Callable[[], Result], patience: float | None = None
-    ) -> Result | Trouble:
+    def attempt(self, work: Callable[[], Result], timeout: float | None = None) -> Result | Trouble:
         """Runs an experiment in isolation. By default it may take all the time that is left."""
-        outcome = isolated(work, self.left + GRACE if patience is None else patience)
+        outcome = isolated(work, self.left + WORKER_START_SECONDS if timeout is None else timeout)
         percent = int(100 * (1 - self.left / self.seconds))
         self.advance(percent - self.percent)
         self.percent = percent
