@@ -7,6 +7,7 @@ import json
 import pickle
 import tarfile
 import tracemalloc
+import zipfile
 import zlib
 
 import h5py
@@ -19,7 +20,7 @@ import torch
 from support import counting, ids, same
 
 import stoker
-from stoker.formats import limits
+from stoker.codecs import limits
 from stoker.runtime import budget
 from stoker.runtime.block_cache import BlockCache
 
@@ -100,7 +101,8 @@ def test_a_column_that_outgrows_its_estimate_is_dropped_and_gives_the_room_back(
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "num_fds"), reason="counts POSIX descriptors")
 @pytest.mark.parametrize("kind", ["npy files", "npz members", "cached fields", "gzip files"])
-def test_descriptors_stay_few(tmp_path, kind):
+def test_descriptors_stay_few(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("stoker.storage.files._most_maps", lambda: 5)  # an eighth of the limit
     stoker.configure(memory=0)
     before = psutil.Process().num_fds()
     if kind == "npy files":
@@ -151,7 +153,9 @@ def test_input_that_inflates_beyond_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "_ALWAYS_FINE", 10**6)
     monkeypatch.setattr(limits, "_RATIO", 100)
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n" + b"1,2\n" * 10**6))
-    np.savez_compressed(tmp_path / "a.npz", x=np.zeros(10**6))
+    np.save(member := io.BytesIO(), np.zeros(10**6))
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("x.npy", member.getvalue())
     for name in ("a.csv.gz", "a.npz"):
         with pytest.raises(stoker.DataError, match=f"{name}.*limit.*100 times"):
             stoker.open(tmp_path / name)[0]
@@ -192,7 +196,7 @@ def test_control_codes_from_files_are_escaped(tmp_path, caplog):
     loader = stoker.DataLoader(table, 2)
     list(loader)
     shown = [repr(table), repr(table["a\x1b[2J"]), repr(table.fields), repr(stoker.stream(path))]
-    shown += [loader.explain(), loader.stats(), str(raised.value), *caplog.messages]
+    shown += [loader.explain(), str(loader.stats()), str(raised.value), *caplog.messages]
     assert caplog.messages and not {"\x1b", "\x9b"} & set("".join(shown))
 
 

@@ -12,7 +12,7 @@ from vision_files import photo
 
 import stoker
 from stoker.cli.main import main
-from stoker.diagnosis.isolation import Trouble
+from stoker.diagnosis.isolation import ExperimentFailure
 from stoker.diagnosis.timing import Timing
 from stoker.runtime import settings
 
@@ -69,7 +69,7 @@ def test_bench(tmp_path, capsys, kind):
 
 def test_a_long_bench_is_not_taken_for_a_hang(tmp_path, capsys, monkeypatch):
     def at_once(work, patience):
-        return second if patience > 100 else Trouble("hangs", "")
+        return second if patience > 100 else ExperimentFailure("hangs", "")
 
     second = Timing(batches=1, rows=2, seconds=1)
     monkeypatch.setattr("stoker.cli.bench.timed", lambda loader, seconds: second)

@@ -48,7 +48,7 @@ class FakeCuda:
             (copy := tensor.clone()).untyped_storage().pinned = True
             return copy
 
-        def moved(tensor, *arguments, **options):
+        def move_batches(tensor, *arguments, **options):
             target = (*arguments, options.get("device"))[0]
             if not isinstance(target, torch.device) or target.type != "cuda":
                 return to(tensor, *arguments, **options)
@@ -207,7 +207,7 @@ def test_pinning_is_no_second_copy(cuda, monkeypatch, name):
 
 def test_pinned_read_ahead_is_bounded_on_many_cores(cuda, monkeypatch):
     monkeypatch.setattr(machine, "cpus", lambda: 64)
-    monkeypatch.setattr(engine, "_MOST_PINNED", 1 << 20)
+    monkeypatch.setattr(engine, "_MAX_PINNED_BYTES", 1 << 20)
     table = stoker.open({"x": X}).subset(np.arange(6400) % 64).batch_axis("x", 1)
     started = []
     monkeypatch.setattr(engine.Engine, "_prepare", lambda *_: started.append(1) or [(None, 0)])
@@ -277,7 +277,7 @@ def normalised():
 
 def test_bytes_go_to_the_device_and_are_normalised_there(normalised, monkeypatch):
     expected = list(stoker.DataLoader(normalised, 16, seed=0))
-    recipe, scalings = device.deferring(
+    recipe, scalings = device.defer_scaling(
         routing.route(config_of(stoker.DataLoader(normalised, 16, seed=0))).recipe
     )
     assert [
@@ -286,7 +286,7 @@ def test_bytes_go_to_the_device_and_are_normalised_there(normalised, monkeypatch
     monkeypatch.setattr(routing, "route", lambda config: routing.Routing(recipe))
     sent = list(stoker.DataLoader(normalised, 16, seed=0))
     assert sent[0][1].dtype == torch.uint8
-    same(list(device.moved(iter(sent), torch.device("cpu"), scalings)), expected, atol=1e-5)
+    same(list(device.move_batches(iter(sent), torch.device("cpu"), scalings)), expected, atol=1e-5)
 
 
 @needs_gpu

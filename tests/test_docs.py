@@ -16,6 +16,7 @@ from support import ids, numbers, same, write_h5
 from test_per_file import write_tar
 
 import stoker
+from stoker.images.canvas import Canvas
 
 ROOT = Path(__file__).parent.parent
 TOKENS = 3_000_000_000
@@ -233,3 +234,12 @@ def test_the_tokenizer_example(tmp_path):
         sorted(batch["input_ids"].tolist()) == [[2, 3, 0], [3, 1, 1]]
         and batch["attention_mask"].sum() == 4
     )
+
+
+def test_the_new_step_and_operation_of_the_architecture_page():
+    names = run(ROOT / "docs/architecture.md")
+    images = numbers(40, 3, 4, 5)
+    table = stoker.open({"x": images})
+    same(table._then(names["Negate"](table._inner(), "x"))["x"][:], -images)
+    turned = names["HalfTurn"]().run(Canvas(images[:2].copy()), np.array([[0.1], [0.9]])).render()
+    same(turned, np.stack([images[0, :, ::-1, ::-1], images[1]]))

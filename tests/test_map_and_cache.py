@@ -165,7 +165,9 @@ def test_a_disk_cache_is_kept_until_its_source_or_its_function_changes(tmp_path)
     source = "K = 2\ndef g(x): return np.add(x, K)\nf = lambda row: {'data': g(row['data']) * 1}"
     assert cached_sum(path, source) == 14
     [first] = cache_folder.entries()
-    assert cached_sum(path, source) == 14 and cache_folder.entries() == [first]
+    assert cached_sum(path, source) == 14 and [entry.path for entry in cache_folder.entries()] == [
+        first.path
+    ]
     for old, new, total in [("K = 2", "K = 3", 18), ("add", "multiply", 12), ("* 1", "* 2", 28)]:
         assert cached_sum(path, source.replace(old, new)) == total
     times = path.stat()

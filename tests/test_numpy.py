@@ -50,7 +50,7 @@ def test_a_compressed_member_beyond_the_budget_goes_to_disk(tmp_path, caplog):
     stoker.configure(memory="1MB")
     np.savez_compressed(tmp_path / "a.npz", x=(x := numbers(1000, 1000)))
     same(stoker.open(tmp_path / "a.npz")["x"][[999, 5]], x[[999, 5]])
-    assert "4 MB" in caplog.text
+    assert "more than the memory budget" in caplog.text
 
 
 def test_bad_files(tmp_path):

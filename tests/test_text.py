@@ -20,6 +20,7 @@ import stoker
 from stoker.codecs import compression
 from stoker.formats.text import records
 from stoker.storage import cache_folder
+from stoker.storage.files import File
 
 CODECS = {
     "": bytes,
@@ -88,7 +89,7 @@ def test_a_large_bz2_file_is_decoded_block_by_block(tmp_path, monkeypatch):
         bz2.compress(data, 1) + bz2.compress(b"") + bz2.compress(b"end")
     )
     monkeypatch.setattr(compression, "_in_order", None)
-    assert b"".join(compression.chunks(str(path))) == data + b"end"
+    assert b"".join(compression.chunks(File(str(path)))) == data + b"end"
 
 
 @pytest.mark.parametrize(
@@ -401,3 +402,19 @@ def test_lookup_names_an_unknown_word(tmp_path):
         stoker.open(path).lookup("w", ["a"])[:]
     with pytest.raises(stoker.DataError, match="lookup"):
         stoker.open(path).pad("w")
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+@pytest.mark.parametrize("ascii_rows", [0, 300_000])
+def test_the_encoding_is_found_however_late_it_shows(tmp_path, encoding, ascii_rows):
+    text = "name,n\n" + "Ann,1\n" * ascii_rows + "Zoë €,2\nÅsa,3\n"
+    (path := tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert stoker.open(path)["name"][-2:].tolist() == ["Zoë €", "Åsa"]
+
+
+def test_a_damaged_byte_in_utf8_is_an_error_and_not_another_encoding(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("name,n\nZoë,1\nAnn,2\n".encode() + b"B\xffb,3\n")
+    with pytest.raises(stoker.DataError, match="line 4.*not UTF-8"):
+        stoker.open(path)

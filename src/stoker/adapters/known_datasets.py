@@ -18,7 +18,7 @@ from stoker.batch.box import positions
 from stoker.formats import memory
 from stoker.formats.images import Images
 from stoker.formats.options import Options
-from stoker.images.recognition import NotKnown, compile_program
+from stoker.images.recognition import NoFastPath, compile_program
 from stoker.steps.concat import Concat
 from stoker.steps.join import Join
 from stoker.steps.select import Select
@@ -39,14 +39,14 @@ Converted = tuple[Step, Any]  # a step, and its fields as `default_collate` woul
 
 
 def as_table(dataset: Any) -> Table:
-    """Returns a table that gives the same batches as the dataset, or raises `NotKnown`."""
+    """Returns a table that gives the same batches as the dataset, or raises `NoFastPath`."""
     try:
         step, structure = _convert(dataset, _field_names())
-    except NotKnown:
+    except NoFastPath:
         raise
     except Exception as error:  # the loader falls back to indexing the dataset, as PyTorch does
         reason = f"it could not be read as a table ({type(error).__name__}: {error})"
-        raise NotKnown(reason) from error
+        raise NoFastPath(reason) from error
     return Table(step, Output(structure))
 
 
@@ -72,12 +72,12 @@ def _convert(dataset: Any, names: Iterator[str]) -> Converted:
     vision = sys.modules.get("torchvision.datasets")
     if kind.__name__ in _VISION and kind is getattr(vision, kind.__name__, None):
         return _convert_vision(dataset, image=next(names), label=next(names))
-    raise NotKnown(f"{kind.__name__} is not a known dataset")
+    raise NoFastPath(f"{kind.__name__} is not a known dataset")
 
 
 def _convert_tensors(dataset: Any, names: Iterator[str]) -> Converted:
     if not dataset.tensors or not all(map(transport.is_plain, dataset.tensors)):
-        raise NotKnown("its tensors are not plain ones on the CPU")
+        raise NoFastPath("its tensors are not plain ones on the CPU")
     arrays = {next(names): tensor for tensor in dataset.tensors}
     return _step_from_arrays(arrays), list(arrays)
 
@@ -86,7 +86,7 @@ def _convert_subset(dataset: Any, names: Iterator[str]) -> Converted:
     step, structure = _convert(dataset.dataset, names)
     indices = np.asarray(dataset.indices)
     if indices.dtype.kind not in "iu" or indices.ndim != 1:
-        raise NotKnown("the indices of its Subset are not ints")
+        raise NoFastPath("the indices of its Subset are not ints")
     return Subset(step, positions(indices, step.schema.length)), structure
 
 
@@ -97,7 +97,7 @@ def _convert_concat(dataset: Any, names: Iterator[str]) -> Converted:
     alike = all(structure == structures[0] for structure in structures)
     sizes = np.cumsum([step.schema.length for step in steps]).tolist()
     if not alike or sizes != dataset.cumulative_sizes:
-        raise NotKnown("the parts of its ConcatDataset differ")
+        raise NoFastPath("the parts of its ConcatDataset differ")
     renamed = {old: next(names) for old in steps[0].schema.visible}
     step = Select(Concat(steps), {new: old for old, new in renamed.items()})
     return step, arranged(structures[0], renamed.__getitem__)
@@ -118,9 +118,9 @@ def _convert_stack(dataset: Any, names: Iterator[str]) -> Converted:
 def _convert_vision(dataset: Any, image: str, label: str) -> Converted:
     """Converts a torchvision dataset of images and labels, together with its transform."""
     if dataset.target_transform is not None:
-        raise NotKnown("it has a target_transform")
+        raise NoFastPath("it has a target_transform")
     if dataset.transform is None or compile_program(dataset.transform, pil=True).ends_as_pil:
-        raise NotKnown("its transform makes no tensor")
+        raise NoFastPath("its transform makes no tensor")
     if type(dataset).__name__ == "ImageFolder":
         step: Step = Select(_image_folder(dataset), {image: "image", label: "label"})
         channels_last = False
@@ -128,7 +128,7 @@ def _convert_vision(dataset: Any, image: str, label: str) -> Converted:
         labels = _targets(dataset)
         pixels, channels_last = _pixels(dataset)
         if labels.ndim != 1:
-            raise NotKnown(_ALTERED_DATA)
+            raise NoFastPath(_ALTERED_DATA)
         step = _step_from_arrays({image: pixels, label: labels})
     return Transform(step, image, dataset.transform, channels_last, pil=True), [image, label]
 
@@ -137,7 +137,7 @@ def _image_folder(dataset: Any) -> Step:
     folder = sys.modules["torchvision.datasets.folder"]
     usual = dataset.loader in (folder.default_loader, folder.pil_loader)
     if not usual or sys.modules["torchvision"].get_image_backend() != "PIL":
-        raise NotKnown("it has a loader of its own")
+        raise NoFastPath("it has a loader of its own")
     paths = Paths(path for path, _ in dataset.samples)
     labels = _labels([label for _, label in dataset.samples])
     return Stored(Images(paths, labels, ["image", "label"]))
@@ -152,7 +152,7 @@ def _targets(dataset: Any) -> Any:
     if name == "QMNIST":
         # A QMNIST target is a row of numbers, of which `compat` keeps the first: the class.
         if not dataset.compat:
-            raise NotKnown("it has compat=False")
+            raise NoFastPath("it has compat=False")
         labels = labels[:, 0]
     return ints(np.asarray(labels))
 
@@ -165,7 +165,7 @@ def _pixels(dataset: Any) -> tuple[Any, bool]:
     else:
         usual = pixels.ndim == 4 and pixels.shape[1 if name == "SVHN" else -1] == 3
     if not usual or pixels.dtype != np.uint8:
-        raise NotKnown(_ALTERED_DATA)
+        raise NoFastPath(_ALTERED_DATA)
     if name not in _CIFAR:
         return pixels, False
     # CIFAR's array is a view with its channels last, of memory that has them first.
@@ -178,9 +178,9 @@ def _step_from_arrays(arrays: dict[str, Any]) -> Step:
 
 
 def _labels(labels: Any) -> Any:
-    """Returns labels as an array, or raises `NotKnown` if they might collate in another way."""
+    """Returns labels as an array, or raises `NoFastPath` if they might collate in another way."""
     if isinstance(labels, torch.Tensor | np.ndarray) and np.asarray(labels).dtype.kind in "biuf":
         return np.asarray(labels)
     if not isinstance(labels, list | tuple) or not set(map(type, labels)) <= {int, np.int64}:
-        raise NotKnown("its targets are not ints")
+        raise NoFastPath("its targets are not ints")
     return np.fromiter(labels, np.int64, len(labels))

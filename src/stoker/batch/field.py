@@ -35,7 +35,7 @@ class Field:
     def ragged(self) -> bool:
         return None in self.shape
 
-    def sized(self, size: float, rows: int = 1) -> "Field":
+    def with_measured_size(self, size: float, rows: int = 1) -> "Field":
         """Return a copy that records that `rows` of its rows take `size` bytes in total."""
         return replace(self, measured=math.ceil(size / max(rows, 1)))
 

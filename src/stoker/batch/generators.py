@@ -21,7 +21,7 @@ def seed_all(seed: int) -> None:
 
 
 @contextmanager
-def untouched(seed: int | None = None) -> Iterator[None]:
+def preserve_rng_state(seed: int | None = None) -> Iterator[None]:
     """Restore the global generators after the block. A `seed` seeds them inside it."""
     states = _get_states()
     try:
@@ -39,7 +39,7 @@ def seeded(items: Iterator[Item], seed: int) -> Iterator[Item]:
     """
     states = None
     while True:
-        with untouched(seed if states is None else None):
+        with preserve_rng_state(seed if states is None else None):
             if states is not None:
                 _set_states(states)
             found, states = list(islice(items, 1)), _get_states()

@@ -94,7 +94,7 @@ def field_of(values: Values) -> Field:
     """Infer a field from some of its rows, with their mean size if rows can differ."""
     field = type_of(values)
     varies = field.ragged or field.dtype.hasobject
-    return field.sized(size_of(values), len(values)) if varies else field
+    return field.with_measured_size(size_of(values), len(values)) if varies else field
 
 
 def type_of(values: Values) -> Field:

@@ -56,7 +56,7 @@ def descriptors_are_scarce() -> bool:
     return lowest > os.sysconf("SC_OPEN_MAX") // 2 > 0
 
 
-def unshared(tensor: torch.Tensor) -> torch.Tensor:
+def copy_out_of_shared(tensor: torch.Tensor) -> torch.Tensor:
     """Copy a tensor out of shared memory, so that its descriptor can be closed."""
     return tensor.clone() if is_plain(tensor) and tensor.untyped_storage().is_shared() else tensor
 

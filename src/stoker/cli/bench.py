@@ -13,7 +13,7 @@ from torch.utils import data
 from stoker.cli.info import opened
 from stoker.cli.outcome import Outcome, UsageError
 from stoker.codecs import compression
-from stoker.diagnosis.isolation import Trouble, isolated
+from stoker.diagnosis.isolation import ExperimentFailure, isolated
 from stoker.diagnosis.timing import Timing, timed
 from stoker.formats import registry
 from stoker.loader.loader import DataLoader
@@ -72,7 +72,7 @@ def _time_pytorch(
             dataset, size, True, num_workers=workers, collate_fn=_collate_if_possible
         )
         outcome = isolated(partial(timed, loader, seconds), _FIRST_BATCH_TIMEOUT + seconds)
-        if not isinstance(outcome, Trouble):
+        if not isinstance(outcome, ExperimentFailure):
             timings[f"PyTorch, {workers} workers"] = outcome
             continue
         trouble = outcome.text

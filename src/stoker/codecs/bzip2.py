@@ -21,12 +21,12 @@ _BLOCK_MARKER, _END_MARKER = 0x314159265359, 0x177245385090
 _READ_BYTES = 1 << 20
 
 
-class Irregular(Exception):
+class ParallelDecodeFailed(Exception):
     """Parallel decoding failed. A sequential decode will tell whether the file is damaged."""
 
 
 def chunks(file: IO[bytes]) -> Iterator[bytes]:
-    """Yield the decoded blocks in order, and decode ahead in parallel. May raise `Irregular`."""
+    """Yield the blocks in order, decoded ahead in parallel, or raise `ParallelDecodeFailed`."""
     with current_pool() as pool:
         jobs = (partial(_decode, *block) for block in _blocks(file))
         yield from pool.prefetch(jobs, pool.size)
@@ -45,7 +45,7 @@ def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
         markers = found[:count].tolist()
         # A block holds at most about 900 kB, so the next marker is never several reads away.
         if markers[:1] != [first] or len(data) > 4 * _READ_BYTES:
-            raise Irregular
+            raise ParallelDecodeFailed
         for start, stop in pairwise(markers):
             marker, checksum = divmod(_bits(data, start, start + 80), 1 << 32)
             if marker == _BLOCK_MARKER:
@@ -56,14 +56,14 @@ def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
             after = (start + 87) // 8
             has_header = re.match(rb"BZh[1-9]", data[after : after + 4])
             if checksum != combined or stop != 8 * after + 32 or not has_header:
-                raise Irregular
+                raise ParallelDecodeFailed
             combined = 0
         data, first = data[markers[-1] // 8 :], markers[-1] % 8
     if (
         len(data) != (first + 87) // 8
         or _bits(data, first, first + 80) != _END_MARKER << 32 | combined
     ):
-        raise Irregular
+        raise ParallelDecodeFailed
 
 
 def _bits(data: bytes, start: int, stop: int) -> int:
@@ -80,7 +80,7 @@ def _decode(bits: int, count: int) -> bytes:
         stream = ((bits << 80 | ending) << -count % 8).to_bytes((count + 87) // 8)
         data = decoder.decompress(b"BZh9" + stream)
     except (OSError, ValueError) as error:
-        raise Irregular from error
+        raise ParallelDecodeFailed from error
     if not decoder.eof or decoder.unused_data:
-        raise Irregular
+        raise ParallelDecodeFailed
     return data

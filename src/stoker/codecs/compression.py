@@ -5,11 +5,11 @@ import io
 import lzma
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
 
-from stoker.codecs import bzip2
+from stoker.codecs import bzip2, limits
 from stoker.errors import DataError
 from stoker.runtime.threads import check_stopped
 from stoker.storage.files import File
@@ -35,30 +35,44 @@ def codec_of(source: File) -> str | None:
     return codec
 
 
-def chunks(source: File) -> Iterator[bytes]:
-    """Yield a file's decompressed bytes, in pieces whose sizes do not depend on timing."""
-    codec, done = codec_of(source), 0
+def chunks(source: File, limited: bool = False) -> Generator[bytes, None, None]:
+    """Yield a file's decompressed bytes, in pieces whose sizes do not depend on timing.
+
+    A caller that keeps them all passes `limited`. The limit goes by the bytes read so far, and not
+    by the file's size, so that absurd input is refused before it has filled the disk.
+    """
+    codec, decoded = codec_of(source), 0
     with source.open() as file:
-        if codec is None:
-            yield from iter(lambda: file.read(CHUNK), b"")
+        for chunk in _decompressed(file, codec, source.path):
+            decoded += len(chunk)
+            if limited and codec:
+                limits.check_inflation(decoded, file.tell(), source.path)
+            yield chunk
+
+
+def _decompressed(file: IO[bytes], codec: str | None, path: str) -> Iterator[bytes]:
+    done = 0
+    if codec is None:
+        yield from iter(lambda: file.read(CHUNK), b"")
+        return
+    if codec == "bz2":
+        with suppress(bzip2.ParallelDecodeFailed):
+            for chunk in bzip2.chunks(file):
+                done += len(chunk)
+                yield chunk
             return
-        if codec == "bz2":
-            with suppress(bzip2.Irregular):
-                for chunk in bzip2.chunks(file):
-                    done += len(chunk)
-                    yield chunk
-                return
-            # Start again sequentially, and skip the bytes that have been yielded already.
-            file.seek(0)
-        for chunk in _in_order(file, codec, source.path):
-            yield chunk[done:]
-            done = max(done - len(chunk), 0)
+        # Start again sequentially, and skip the bytes that have been yielded already.
+        file.seek(0)
+    for chunk in _in_order(file, codec, path):
+        yield chunk[done:]
+        done = max(done - len(chunk), 0)
 
 
 @contextmanager
-def opened(source: File) -> Iterator[IO[bytes]]:
+def open_decompressed(source: File) -> Iterator[IO[bytes]]:
     """Open a file for reading its decompressed bytes from start to end."""
-    yield io.BufferedReader(_ChunkReader(chunks(source)), CHUNK)
+    with closing(chunks(source)) as pieces:
+        yield io.BufferedReader(_ChunkReader(pieces), CHUNK)
 
 
 class _ChunkReader(io.RawIOBase):

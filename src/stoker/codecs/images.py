@@ -15,14 +15,16 @@ MOST_PIXELS = 178_956_970  # where Pillow, too, calls an image a decompression b
 _FRAME_HEADER = struct.Struct(">BBHBHHB")
 _CONTEXT_ROWS = 32  # rows below a pixel that are enough for its colour to be interpolated
 
-Reach = Callable[[int, int], int]  # from an image's height and width, how many top rows are needed
+RowsNeeded = Callable[
+    [int, int], int
+]  # from an image's height and width, how many top rows are needed
 
 
 class BadImage(Exception):
     """An image cannot be decoded. The message says why and what to do, but not which file it is."""
 
 
-def decode_image(data: Array, reach: Reach | None = None) -> Array:
+def decode_image(data: Array, reach: RowsNeeded | None = None) -> Array:
     """Decode the bytes of an image file to RGB, or raise `BadImage`.
 
     If `reach` is given, the rows below those that it asks for may be left undefined.
@@ -86,7 +88,7 @@ def _jpeg_height_offset(data: Array) -> int | None:
     return None
 
 
-def _decode_jpeg(data: Array, offset: int, reach: Reach | None) -> Array:
+def _decode_jpeg(data: Array, offset: int, reach: RowsNeeded | None) -> Array:
     """Decode a JPEG with libjpeg, down to the last row that `reach` needs.
 
     The height at `offset` is lowered in a copy of the file, so that libjpeg stops early.

@@ -17,7 +17,7 @@ from stoker.diagnosis.timing import Timing, bytes_read, timed
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class LoaderMeasurements:
     """What a loader does in one process: its timing, its profile and its costly calls."""
 
     timing: Timing
@@ -25,7 +25,7 @@ class Anatomy:
     calls: Calls
 
 
-def inspect_loader(loader: Any, seconds: float) -> Anatomy:
+def inspect_loader(loader: Any, seconds: float) -> LoaderMeasurements:
     """Profiles a copy without workers, and then watches the calls behind a few of its batches."""
     from pyinstrument import Profiler
 
@@ -40,7 +40,7 @@ def inspect_loader(loader: Any, seconds: float) -> Anatomy:
         profile = summary(records, getattr(clone.collate_fn, "__name__", "__call__"))
         with watching() as calls:
             calls.rows = _load(clone, seconds * 0.2, most_batches=8)
-    return Anatomy(timing, profile, calls)
+    return LoaderMeasurements(timing, profile, calls)
 
 
 def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:

@@ -16,9 +16,9 @@ from torch.utils import data
 from stoker.batch import generators
 from stoker.batch.collation import map_tensors
 from stoker.diagnosis import findings, places, remedies, trials
-from stoker.diagnosis.anatomy import Anatomy, bytes_for_a_row, inspect_loader
+from stoker.diagnosis.anatomy import LoaderMeasurements, bytes_for_a_row, inspect_loader
 from stoker.diagnosis.findings import Finding, finding
-from stoker.diagnosis.isolation import Trouble
+from stoker.diagnosis.isolation import ExperimentFailure
 from stoker.diagnosis.loaders import copy_of, has_length, is_iterable, is_ours, spawns
 from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
@@ -65,7 +65,7 @@ def _run(time_budget: TimeBudget, step: TrainingStep | float | None) -> Report:
     loader = time_budget.loader
     baseline = partial(_baseline, loader, time_budget.seconds * 0.2, keep_first=callable(step))
     base = time_budget.attempt(baseline, time_budget.seconds + _seconds_to_start(loader))
-    if isinstance(base, Trouble):
+    if isinstance(base, ExperimentFailure):
         return _report_of_trouble(time_budget, base)
     if not base.total_batches:
         return Report("empty", ["The loader is empty: it ended without a batch."])
@@ -112,7 +112,7 @@ def _baseline(loader: Any, seconds: float, keep_first: bool) -> Timing:
     return timing
 
 
-def _report_of_trouble(time_budget: TimeBudget, trouble: Trouble) -> Report:
+def _report_of_trouble(time_budget: TimeBudget, trouble: ExperimentFailure) -> Report:
     where = f" at {trouble.line.file}:{trouble.line.number}" if trouble.line else ""
     report = Report(trouble.kind, [f"The loader {trouble.kind}{where}: {trouble.text}"])
     loader = time_budget.loader
@@ -155,7 +155,7 @@ def _time_step(
         batch = map_tensors(lambda tensor: tensor.to(device), batch)
     times: list[float] = []
     deadline = time.perf_counter() + time_budget.seconds * 0.1
-    with generators.untouched():
+    with generators.preserve_rng_state():
         while len(times) < 2 or (time.perf_counter() < deadline and len(times) < 100):
             began = time.perf_counter()
             step(batch)
@@ -165,16 +165,16 @@ def _time_step(
     return statistics.median(times[1:])
 
 
-def _anatomy(time_budget: TimeBudget) -> Anatomy | None:
+def _anatomy(time_budget: TimeBudget) -> LoaderMeasurements | None:
     if not time_budget.left:
         return None
     outcome = time_budget.attempt(
         partial(inspect_loader, time_budget.loader, time_budget.seconds * 0.2)
     )
-    return outcome if isinstance(outcome, Anatomy) else None
+    return outcome if isinstance(outcome, LoaderMeasurements) else None
 
 
-def _stages(loader: Any, base: Timing, anatomy: Anatomy) -> dict[str, float]:
+def _stages(loader: Any, base: Timing, anatomy: LoaderMeasurements) -> dict[str, float]:
     """The seconds that a batch spends in each stage."""
     batch_seconds = anatomy.timing.batch_seconds
     stages = {name: share * batch_seconds for name, share in anatomy.profile.stages.items()}
@@ -190,7 +190,9 @@ def _ceiling(loader: Any, batch_seconds: float, step_seconds: float) -> float:
     return max(ratio, 1) if loads_during_step else 1 + ratio
 
 
-def _redundant_decode(time_budget: TimeBudget, anatomy: Anatomy | None) -> Finding | None:
+def _redundant_decode(
+    time_budget: TimeBudget, anatomy: LoaderMeasurements | None
+) -> Finding | None:
     """Tests whether each worker reads the whole stream only to keep its own share."""
     loader, workers = time_budget.loader, time_budget.loader.num_workers
     if workers < 2 or not is_iterable(loader) or is_ours(loader) or not time_budget.left:
@@ -199,7 +201,7 @@ def _redundant_decode(time_budget: TimeBudget, anatomy: Anatomy | None) -> Findi
     shared = time_budget.attempt(
         partial(bytes_for_a_row, loader, workers, time_budget.seconds * 0.05)
     )
-    if isinstance(alone, Trouble) or isinstance(shared, Trouble):
+    if isinstance(alone, ExperimentFailure) or isinstance(shared, ExperimentFailure):
         return None
     # If each of n workers reads everything, it reads n times as much for a row. 0.75 is a margin.
     if 1 < alone < shared / (0.75 * workers):

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from stoker.diagnosis import remedies
-from stoker.diagnosis.anatomy import Anatomy
+from stoker.diagnosis.anatomy import LoaderMeasurements
 from stoker.diagnosis.loaders import has_worker_processes, is_ours, is_sequential
 from stoker.diagnosis.places import Line, definition
 from stoker.diagnosis.timing import Timing
@@ -43,7 +43,9 @@ def finding(code: str, line: Line | None, evidence: str, remedy: str) -> Finding
     return Finding(code, None, None, evidence, remedy).at(line)
 
 
-def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterator[Finding]:
+def from_timing(
+    loader: Any, timing: Timing, anatomy: LoaderMeasurements | None
+) -> Iterator[Finding]:
     """Yields the findings that show when the loader runs unchanged."""
     if timing.repeats:
         yield _repeated_stream(loader, anatomy)
@@ -54,7 +56,7 @@ def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterato
         yield _worker_memory(dataset, name, timing)
 
 
-def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+def from_anatomy(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
     """Yields the findings that show in the loader's profile and calls."""
     yield from _tensor_from_list(anatomy)
     if not is_ours(loader):
@@ -63,7 +65,9 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
         yield from _per_sample_transform(loader, anatomy)
 
 
-def redundant_decode(loader: Any, alone: float, shared: float, anatomy: Anatomy | None) -> Finding:
+def redundant_decode(
+    loader: Any, alone: float, shared: float, anatomy: LoaderMeasurements | None
+) -> Finding:
     """Returns the finding that each worker reads the whole stream to keep only its share.
 
     `alone` and `shared` are the bytes read for a row by a lone worker and by one of all.
@@ -81,7 +85,7 @@ def not_input_bound(step_seconds: float, batch_seconds: float) -> Finding:
     return finding("not-input-bound", None, evidence, remedy)
 
 
-def _repeated_stream(loader: Any, anatomy: Anatomy | None) -> Finding:
+def _repeated_stream(loader: Any, anatomy: LoaderMeasurements | None) -> Finding:
     workers = loader.num_workers
     evidence = (
         f"all {workers} workers gave the same batches, "
@@ -90,12 +94,14 @@ def _repeated_stream(loader: Any, anatomy: Anatomy | None) -> Finding:
     return _unsplit_stream("repeated-stream", evidence, loader, anatomy)
 
 
-def _unsplit_stream(code: str, evidence: str, loader: Any, anatomy: Anatomy | None) -> Finding:
+def _unsplit_stream(
+    code: str, evidence: str, loader: Any, anatomy: LoaderMeasurements | None
+) -> Finding:
     remedy = remedies.split_stream(loader, list(anatomy.calls.opened) if anatomy else [])
     return finding(code, definition(loader.dataset, "__iter__"), evidence, remedy)
 
 
-def _disk_bound(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Finding:
+def _disk_bound(loader: Any, timing: Timing, anatomy: LoaderMeasurements | None) -> Finding:
     evidence = (
         f"{size_text(timing.disk_bytes)} came from the disk, "
         f"and loading was running {timing.cpu_share:.0%} of the time"
@@ -130,7 +136,7 @@ def _worker_memory(dataset: Any, name: str, timing: Timing) -> Finding:
     return finding("worker-memory", definition(dataset, "__init__"), evidence, remedy)
 
 
-def _tensor_from_list(anatomy: Anatomy) -> Iterator[Finding]:
+def _tensor_from_list(anatomy: LoaderMeasurements) -> Iterator[Finding]:
     line, share = anatomy.calls.listed, anatomy.profile.kinds["tensor"]
     if line and share > _MIN_SHARE / 2:
         evidence = f"a tensor is made of a list of arrays, value by value: {share:.0%} of the time"
@@ -138,7 +144,7 @@ def _tensor_from_list(anatomy: Anatomy) -> Iterator[Finding]:
         yield finding("tensor-from-list", line, evidence, remedy)
 
 
-def _per_sample_load(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+def _per_sample_load(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
     calls, share = anatomy.calls, anatomy.profile.kinds["load"]
     per_row = calls.opened.total() / max(calls.rows, 1)
     if per_row > 0.5 and share > _MIN_SHARE:
@@ -151,7 +157,7 @@ def _per_sample_load(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
         yield finding("per-sample-load", anatomy.profile.lines.get("load"), evidence, remedy)
 
 
-def _h5py_row_reads(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+def _h5py_row_reads(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
     """Yields findings for h5py reads of single rows, and for chunks that they decode in vain."""
     calls, share = anatomy.calls, anatomy.profile.kinds["h5py"]
     per_row = sum(read.calls for read in calls.reads.values()) / max(calls.rows, 1)
@@ -174,7 +180,7 @@ def _h5py_row_reads(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
         yield finding("chunk-waste", worst.line, evidence, remedy)
 
 
-def _per_sample_transform(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
+def _per_sample_transform(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
     line, share = anatomy.profile.lines.get("transform"), anatomy.profile.kinds["transform"]
     if share > _MIN_SHARE:
         evidence = f"transforms run on one sample at a time: {share:.0%} of the time"

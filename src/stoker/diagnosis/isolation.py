@@ -33,7 +33,7 @@ CAN_FORK = sys.platform == "linux"
 
 
 @dataclass(frozen=True)
-class Trouble:
+class ExperimentFailure:
     """Describes how an experiment failed.
 
     `kind` is "raises" or "hangs". `starting` says that workers could not be started.
@@ -45,16 +45,16 @@ class Trouble:
     starting: bool = False
 
 
-def isolated(work: Callable[[], Result], timeout: float) -> Result | Trouble:
-    """Returns the result of `work`, or a `Trouble` if it raises or takes over `timeout` seconds."""
+def isolated(work: Callable[[], Result], timeout: float) -> Result | ExperimentFailure:
+    """Returns the result of `work`, or an `ExperimentFailure` if it raises or times out."""
     return _in_fork(work, timeout) if CAN_FORK else _on_thread(work, timeout)
 
 
-def _on_thread(work: Callable[[], Result], timeout: float) -> Result | Trouble:
+def _on_thread(work: Callable[[], Result], timeout: float) -> Result | ExperimentFailure:
     """Runs `work` on a daemon thread, which is abandoned if it hangs."""
-    outcomes: SimpleQueue[Result | Trouble] = SimpleQueue()
+    outcomes: SimpleQueue[Result | ExperimentFailure] = SimpleQueue()
     thread = threading.Thread(target=lambda: outcomes.put(_attempt(work)), daemon=True)
-    with generators.untouched():
+    with generators.preserve_rng_state():
         thread.start()
         try:
             return outcomes.get(timeout=timeout)
@@ -62,7 +62,7 @@ def _on_thread(work: Callable[[], Result], timeout: float) -> Result | Trouble:
             return _describe_hang(thread, timeout)
 
 
-def _in_fork(work: Callable[[], Result], timeout: float) -> Result | Trouble:
+def _in_fork(work: Callable[[], Result], timeout: float) -> Result | ExperimentFailure:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_run_in_child, args=(work, sender, timeout))
@@ -73,7 +73,7 @@ def _in_fork(work: Callable[[], Result], timeout: float) -> Result | Trouble:
             # The extra half second lets the child report the line at which it hangs.
             if multiprocessing.connection.wait([receiver, child.sentinel], timeout + 0.5):
                 return receiver.recv() if receiver.poll() else _describe_death(child)
-            return Trouble("hangs", f"nothing came in {timeout:.1f} s")
+            return ExperimentFailure("hangs", f"nothing came in {timeout:.1f} s")
         except EOFError:
             return _describe_death(child)
         finally:
@@ -84,9 +84,11 @@ def _in_fork(work: Callable[[], Result], timeout: float) -> Result | Trouble:
             child.join()
 
 
-def _describe_death(child: Any) -> Trouble:
+def _describe_death(child: Any) -> ExperimentFailure:
     child.join(1)
-    return Trouble("raises", f"the process that ran it died with exit code {child.exitcode}")
+    return ExperimentFailure(
+        "raises", f"the process that ran it died with exit code {child.exitcode}"
+    )
 
 
 def _run_in_child(work: Callable[[], Any], sender: Any, timeout: float) -> None:
@@ -111,12 +113,12 @@ def _run_in_child(work: Callable[[], Any], sender: Any, timeout: float) -> None:
     send(_attempt(work))
 
 
-def _attempt(work: Callable[[], Result]) -> Result | Trouble:
+def _attempt(work: Callable[[], Result]) -> Result | ExperimentFailure:
     try:
         return work()
     except BaseException as error:
         starting = raised_on_starting(error) or "could not start" in str(error)
-        return Trouble("raises", _last_line(error), places.raised_at(error), starting)
+        return ExperimentFailure("raises", _last_line(error), places.raised_at(error), starting)
 
 
 def _last_line(error: BaseException) -> str:
@@ -127,9 +129,9 @@ def _last_line(error: BaseException) -> str:
     return last if last.startswith(prefix) else f"{prefix} {last}"
 
 
-def _describe_hang(thread: threading.Thread, timeout: float) -> Trouble:
+def _describe_hang(thread: threading.Thread, timeout: float) -> ExperimentFailure:
     frame = sys._current_frames().get(thread.ident or 0)
-    return Trouble("hangs", f"no batch came in {timeout:.1f} s", places.leading_to(frame))
+    return ExperimentFailure("hangs", f"no batch came in {timeout:.1f} s", places.leading_to(frame))
 
 
 @contextmanager

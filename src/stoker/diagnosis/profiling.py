@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from stoker.diagnosis import places
 from stoker.diagnosis.places import Line
+from stoker.runtime import threads
 
 _STAGES = ("fetching", "transforms", "collate", "hand-over")
 _MOST_LINES = 6
@@ -119,7 +120,7 @@ def _stage(frames: list[_Frame], kind: str | None, collate: str) -> str:
         return "collate"
     if kind == "transform":
         return "transforms"
-    if _matches(_FETCH, frames) or _matches(r"pool\.py", frames):
+    if _matches(_FETCH, frames) or _matches(re.escape(threads.__file__), frames):
         return "fetching"
     return "hand-over"
 

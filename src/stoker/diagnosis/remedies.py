@@ -11,7 +11,7 @@ from stoker.diagnosis.calls import Calls
 from stoker.diagnosis.loaders import is_iterable, is_sequential
 from stoker.errors import DataError
 from stoker.formats import registry
-from stoker.images.recognition import NotKnown
+from stoker.images.recognition import NoFastPath
 from stoker.loader.loader import DataLoader
 from stoker.storage.files import File
 
@@ -35,7 +35,7 @@ def as_known_dataset(loader: Any) -> str | None:
     """Returns code for Stoker's loader over the same dataset, if Stoker can convert it."""
     try:
         as_table(loader.dataset)
-    except NotKnown:
+    except NoFastPath:
         return None
     return _new_loader(_same_arguments(loader))
 

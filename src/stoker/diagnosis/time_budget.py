@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.diagnosis.isolation import Result, Trouble, isolated
+from stoker.diagnosis.isolation import ExperimentFailure, Result, isolated
 
 WORKER_START_SECONDS = 3.0  # allowed on top of the time for an experiment
 
@@ -27,7 +27,9 @@ class TimeBudget:
     def left(self) -> float:
         return max(self.began + self.seconds - time.perf_counter(), 0)
 
-    def attempt(self, work: Callable[[], Result], timeout: float | None = None) -> Result | Trouble:
+    def attempt(
+        self, work: Callable[[], Result], timeout: float | None = None
+    ) -> Result | ExperimentFailure:
         """Runs an experiment in isolation. By default it may take all the time that is left."""
         outcome = isolated(work, self.left + WORKER_START_SECONDS if timeout is None else timeout)
         percent = int(100 * (1 - self.left / self.seconds))

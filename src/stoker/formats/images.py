@@ -56,7 +56,7 @@ class Images(Source):
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         image = Field(IMAGE.dtype, IMAGE.shape, "image") if ragged else IMAGE
         with suppress(DataError, IndexError):  # a bad file fails when it is read
-            image = image.sized(3 * math.prod(self._decoded(0, image_size)))
+            image = image.with_measured_size(3 * math.prod(self._decoded(0, image_size)))
         self.fields = {name: image if name == "image" else INDEX for name in names}
 
     def explain(self, name: str) -> str:

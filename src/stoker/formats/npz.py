@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from stoker.arrays import slices
-from stoker.formats import limits, zips
+from stoker.codecs import limits
+from stoker.formats import zips
 from stoker.formats.npy import Header, read_header
 from stoker.formats.options import Options, open_arrays
 from stoker.runtime.threads import check_stopped

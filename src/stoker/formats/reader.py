@@ -24,7 +24,7 @@ _Record = Mapping[str, Any]
 
 
 def open_stream(paths: Paths, options: Options, reader: RecordReader) -> StreamSource:
-    with generators.untouched():
+    with generators.preserve_rng_state():
         for path in paths:
             if rows := next(_groups(reader, path), None):
                 break

@@ -59,7 +59,7 @@ class Shards(Source):
         for name, places in self._places.items():
             triples = ints(found[name]).reshape(-1, 3)
             places[triples[:, 0]] = triples[:, 1:]
-            self.fields[name] = _BYTES.sized(triples[:, 2].sum(), len(triples))
+            self.fields[name] = _BYTES.with_measured_size(triples[:, 2].sum(), len(triples))
         self.fields["_stem"] = TEXT
 
     def explain(self, name: str) -> str:
@@ -128,7 +128,7 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
     names = list(
         options.fields or options.pick([name for name in first if name != "_stem"], paths[0])
     )
-    fields = {name: _BYTES.sized(len(first.get(name, b""))) for name in names}
+    fields = {name: _BYTES.with_measured_size(len(first.get(name, b""))) for name in names}
     return StreamSource(fields, partial(_blocks, names, bool(options.fields)))
 
 
@@ -136,7 +136,7 @@ def _rows(path: str) -> Iterator[_TarSample]:
     """In a stream, the members of a row must lie together."""
     key = None
     row: _TarSample = {}
-    with compression.opened(File(path)) as stream:
+    with compression.open_decompressed(File(path)) as stream:
         for member in members(stream, path):
             if member.key != key:
                 if row:

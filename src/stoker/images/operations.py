@@ -22,7 +22,7 @@ class Operation:
     draws: ClassVar[int] = 0
 
     @property
-    def sizing(self) -> bool:
+    def has_fixed_size(self) -> bool:
         """Whether its results have one size, whatever the size of the images."""
         return getattr(self, "size", None) is not None
 

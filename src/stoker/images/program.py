@@ -9,7 +9,7 @@ import numpy as np
 from stoker.arrays import Array, Keys, slices
 from stoker.batch import keys
 from stoker.batch.values import Values, concatenate
-from stoker.codecs.images import Reach
+from stoker.codecs.images import RowsNeeded
 from stoker.images import operations as ops
 from stoker.images.canvas import Canvas
 from stoker.runtime.threads import parallel_map
@@ -17,7 +17,7 @@ from stoker.runtime.threads import parallel_map
 _GROUP_SIZE = 8  # images that are finished in one call, once they have a size in common
 
 # Loads the image at an index of the batch, as [1, channels, height, width].
-Load = Callable[[int, Reach | None], Array]
+Load = Callable[[int, RowsNeeded | None], Array]
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Program:
     ends_as_pil: bool = False
 
     @property
-    def sizing(self) -> bool:
+    def has_fixed_size(self) -> bool:
         """Whether its results have one size, whatever the size of the images."""
-        return any(operation.sizing for operation in self.operations)
+        return any(operation.has_fixed_size for operation in self.operations)
 
     def unscaled(self) -> "Program":
         """Return the program without the pointwise operations at its end."""
@@ -76,7 +76,7 @@ class Program:
             draws = draws[:, operation.draws :]
         return canvas
 
-    def run_apart(self, load: Load, draws: Array) -> Values:
+    def run_each(self, load: Load, draws: Array) -> Values:
         """Load and transform each image by itself, in parallel. The results may differ in size."""
 
         def run(image_index: int) -> Array:
@@ -90,7 +90,7 @@ class Program:
         Images go one by one up to the first operation that fixes their size, which must exist, and
         in small groups after it.
         """
-        cut = 1 + [operation.sizing for operation in self.operations].index(True)
+        cut = 1 + [operation.has_fixed_size for operation in self.operations].index(True)
         head, tail = Program(self.operations[:cut]), Program(self.operations[cut:])
 
         def run(rows: slice) -> None:

@@ -23,7 +23,7 @@ _RANDOM_PREFIXES = (
 )
 
 
-class NotKnown(Exception):
+class NoFastPath(Exception):
     """There is no fast path for a transform, dataset or option. The message says which."""
 
 
@@ -36,14 +36,14 @@ def flattened(transform: Any) -> Iterator[Any]:
         yield transform
 
 
-def random_one(transform: Any) -> str | None:
+def first_random_name(transform: Any) -> str | None:
     """Return the name of the first torchvision transform in it that is random, or None."""
     names = map(_name, flattened(transform))
     return next((name for name in names if name.startswith(_RANDOM_PREFIXES)), None)
 
 
 def compile_program(transform: Any, pil: bool) -> Program:
-    """Translate a torchvision transform into a `Program`, or raise `NotKnown`.
+    """Translate a torchvision transform into a `Program`, or raise `NoFastPath`.
 
     `pil` says whether the transform would be given a PIL image and not a tensor.
     """
@@ -51,14 +51,14 @@ def compile_program(transform: Any, pil: bool) -> Program:
     for part in flattened(transform):
         name = _name(part)
         if getattr(part, "_forward_hooks", None) or getattr(part, "_forward_pre_hooks", None):
-            raise NotKnown(f"{name} has hooks")
+            raise NoFastPath(f"{name} has hooks")
         if name in ("ToTensor", "PILToTensor", "ToImage"):
             if pil and name == "ToTensor":
                 operations.append(ops.Pointwise(_DivideBy255(torch.get_default_dtype())))
             pil = False
         elif name in ("Normalize", "ToDtype", "ConvertImageDtype"):
             if pil or isinstance(getattr(part, "dtype", None), dict):
-                raise NotKnown(f"{name} is given a PIL image or a dict of types")
+                raise NoFastPath(f"{name} is given a PIL image or a dict of types")
             operations.append(ops.Pointwise(part))
         elif name not in ("Identity", "ToPureTensor"):
             operations += _spatial_operations(part, name, pil)
@@ -93,7 +93,7 @@ def _spatial_operations(part: Any, name: str, pil: bool) -> list[ops.Operation]:
                 padding = [padding[0], padding[2], padding[1], padding[3]]
             if part.pad_if_needed and part.padding_mode != "constant":
                 mode = part.padding_mode
-                raise NotKnown(f"RandomCrop has pad_if_needed with padding_mode={mode!r}")
+                raise NoFastPath(f"RandomCrop has pad_if_needed with padding_mode={mode!r}")
             crop = ops.RandomCrop(_size(part), _fill(part) if part.pad_if_needed else None)
             return [crop] if padding is None else [_pad(part, padding, pil), crop]
         case "RandomErasing" if not pil:
@@ -106,35 +106,35 @@ def _spatial_operations(part: Any, name: str, pil: bool) -> list[ops.Operation]:
             if len(size) == 2:
                 return [ops.Resize(_mode(part, pil), _size(part))]
             return [ops.Resize(_mode(part, pil), None, size[0], part.max_size)]
-    raise NotKnown(f"{getattr(part, '__name__', type(part).__name__)} is not a known transform")
+    raise NoFastPath(f"{getattr(part, '__name__', type(part).__name__)} is not a known transform")
 
 
 def _size(part: Any) -> tuple[int, int]:
     if len(part.size) != 2 or not all(isinstance(n, int) and n > 0 for n in part.size):
-        raise NotKnown(f"{_name(part)} has size={part.size!r}")
+        raise NoFastPath(f"{_name(part)} has size={part.size!r}")
     return part.size[0], part.size[1]
 
 
 def _mode(part: Any, pil: bool) -> str:
     mode = str(getattr(part.interpolation, "value", part.interpolation))
     if mode != "bilinear" and not (pil and mode == "bicubic"):
-        raise NotKnown(f"{_name(part)} has interpolation={mode}")
+        raise NoFastPath(f"{_name(part)} has interpolation={mode}")
     if not pil and part.antialias is not True:
-        raise NotKnown(f"{_name(part)} has antialias={part.antialias}")
+        raise NoFastPath(f"{_name(part)} has antialias={part.antialias}")
     return mode
 
 
 def _fill(part: Any) -> Any:
     values = part.fill if isinstance(part.fill, tuple | list) else [part.fill]
     if not values or not all(isinstance(value, numbers.Real) for value in values):
-        raise NotKnown(f"{_name(part)} has fill={part.fill!r}")
+        raise NoFastPath(f"{_name(part)} has fill={part.fill!r}")
     return values
 
 
 def _pad(part: Any, padding: Any, pil: bool) -> ops.Padding:
     sides = list(padding) if isinstance(padding, tuple | list) else [padding]
     if len(sides) not in (1, 2, 4) or not all(isinstance(n, int) and n >= 0 for n in sides):
-        raise NotKnown(f"{_name(part)} has padding={padding!r}")
+        raise NoFastPath(f"{_name(part)} has padding={padding!r}")
     # torchvision takes one value for all sides, two for (left and right, top and bottom), or four.
     left, top, right, bottom = (sides * 4)[:4]
     return ops.Padding(((top, bottom), (left, right)), part.padding_mode, _fill(part), pil)

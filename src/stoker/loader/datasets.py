@@ -143,7 +143,7 @@ class DatasetEpoch:
             return None
 
         def refetch(rows: Any) -> Any:
-            with generators.untouched(seeded.seed):
+            with generators.preserve_rng_state(seeded.seed):
                 replaced = replacer.rows(np.atleast_1d(rows), np.uint64(seeded.seed), check)
                 if replaced is None:
                     return result
@@ -162,7 +162,7 @@ def fetch_batch(config: LoaderConfig, index: Any) -> Any:
 
 
 def _fetch_seeded(config: LoaderConfig, seeded: "_SeededIndex") -> Any:
-    with generators.untouched(seeded.seed):
+    with generators.preserve_rng_state(seeded.seed):
         return fetch_batch(config, seeded.index)
 
 

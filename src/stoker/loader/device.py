@@ -15,7 +15,7 @@ from stoker.runtime.threads import look_ahead
 from stoker.table.output import arranged
 
 
-def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
+def defer_scaling(recipe: Recipe) -> tuple[Recipe, Any]:
     """Defers the scaling of images to the device, so that they are copied as uint8.
 
     That is a quarter of the bytes of float32. Returns the new recipe, and the scalings for `moved`
@@ -32,7 +32,7 @@ def deferring(recipe: Recipe) -> tuple[Recipe, Any]:
     return replace(recipe, wanted=wanted), deferred
 
 
-def moved(
+def move_batches(
     batches: Iterator[Any], device: torch.device, scalings: Any = None, *, ahead: bool = True
 ) -> Iterator[Any]:
     """Yields the batches on the device, with the `scalings` from `deferring` applied.

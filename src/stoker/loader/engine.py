@@ -23,7 +23,9 @@ from stoker.steps.stored import without_data
 
 _JOB_BYTES = 32 << 20  # bytes: enough to outweigh a thread switch and the planning of a read
 _MOST_BATCHES = 64
-_MOST_PINNED = 1 << 30  # bytes in flight. torch caches pinned blocks, which cannot be paged out.
+_MAX_PINNED_BYTES = (
+    1 << 30
+)  # bytes in flight. torch caches pinned blocks, which cannot be paged out.
 _ROW_OVERHEAD = 32  # bytes, for a row's number, key and offsets
 
 
@@ -69,7 +71,7 @@ class Engine:
         size = self.batches_per_job(recipe, batch_size) * batch_size * _row_size(recipe)
         if self.pinner is None:
             return min(self.pool.size + 1, budget.free() // (4 * size))
-        most = max(_MOST_PINNED // rounded(size), 1)
+        most = max(_MAX_PINNED_BYTES // rounded(size), 1)
         return min(self.pool.size + 1, budget.free() // (4 * rounded(size)), most)
 
     def job_lengths(self, recipe: Recipe, batch_size: int) -> Iterator[int]:

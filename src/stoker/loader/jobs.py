@@ -76,7 +76,7 @@ class Recipe:
     def finish(self, job: Job, plan: Plan) -> Any:
         """Runs the rest of a one-batch job's plan, with the user's code, and returns the batch."""
         if self.reseed and job.keys is not None and len(job.keys):
-            with generators.untouched(int(job.keys[0])):
+            with generators.preserve_rng_state(int(job.keys[0])):
                 return self.results(job, plan.finish())[0]
         return self.results(job, plan.finish())[0]
 

@@ -69,7 +69,7 @@ class Pinner:
 
     def filling(self) -> AbstractContextManager[None]:
         """Returns a context in which the large buffers that this thread allocates are pinned."""
-        return buffers.taken_from(self._array) if self.finds_all else nullcontext()
+        return buffers.use_allocator(self._array) if self.finds_all else nullcontext()
 
     def call(self, make: Callable[[Any], Any], argument: Any) -> Any:
         """Returns the batch `make(argument)`, pinned."""

@@ -45,7 +45,7 @@ class Pipeline:
         target = None if config.device is None else torch.device(config.device)
         recipe, scalings = routing.route(config).recipe, None
         if recipe is not None and target is not None and target.type != "cpu":
-            recipe, scalings = device.deferring(recipe)
+            recipe, scalings = device.defer_scaling(recipe)
         pinner = _pinner(config, target, recipe)
         batches = (
             self._from_dataset(pinner) if recipe is None else self._from_engine(recipe, pinner)
@@ -55,7 +55,9 @@ class Pipeline:
         if target is None:
             return batches
         # A dataset's own state would count a batch that was taken ahead as handed out.
-        return device.moved(batches, target, scalings, ahead=stateful(config.dataset) is None)
+        return device.move_batches(
+            batches, target, scalings, ahead=stateful(config.dataset) is None
+        )
 
     def _workers(self) -> Workers:
         config = self.epoch.config

@@ -6,7 +6,7 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker.adapters.known_datasets import as_table
 from stoker.batch.collation import collate
-from stoker.images.recognition import NotKnown
+from stoker.images.recognition import NoFastPath
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Recipe
 from stoker.table.chain import Chain, last_step, output_of
@@ -34,7 +34,7 @@ def route(config: LoaderConfig) -> Routing:
             return Routing(None, "the loader has a worker_init_fn")
         try:
             dataset = as_table(dataset)
-        except NotKnown as reason:
+        except NoFastPath as reason:
             return Routing(None, str(reason))
     step, output = last_step(dataset), output_of(dataset)
     wanted = output.wanted(step.schema, as_rows=own_collate is not None and config.batched)

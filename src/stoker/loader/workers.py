@@ -113,7 +113,7 @@ class Workers:
                     _add_advice(error)
                 result = Failure(error)
             if self.processes and transport.descriptors_are_scarce():
-                result = map_tensors(transport.unshared, result)
+                result = map_tensors(transport.copy_out_of_shared, result)
             yield result
             del result
 

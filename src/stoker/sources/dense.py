@@ -56,7 +56,7 @@ class Dense:
         dtype = self._item.dtype if self._dtype == object else self._dtype
         self.field = Field(dtype, (*shape, *self._item.shape), self._item.kind)
         item_size = _item_size(layouts, self._dtype)
-        self.field = self.field.sized(item_size * self.shapes.prod(axis=1).mean())
+        self.field = self.field.with_measured_size(item_size * self.shapes.prod(axis=1).mean())
 
         alike: dict[Any, list[int]] = {}
         for number, layout in enumerate(layouts):

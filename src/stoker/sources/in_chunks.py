@@ -17,7 +17,8 @@ from stoker.sources.boxes import Boxes
 from stoker.sources.layouts import InChunks, c_strides, shapes_of
 from stoker.storage.memory_maps import huge_pages
 
-_LEAST, _MOST = 1 << 20, 1 << 22  # decoded bytes that a thread takes at a time
+# Decoded bytes that a thread takes at a time.
+_SMALLEST_SHARE, _LARGEST_SHARE = 1 << 20, 1 << 22
 _TILE = 64  # steps along axis 0 that neighbouring chunks fill together
 
 
@@ -152,7 +153,8 @@ class ChunkReader:
 
     def _shares(self, number: int, chunks: Ints) -> list[Ints]:
         chunks, size = distinct(chunks), self._chunk_size(number)
-        share = min(max(len(chunks) * size // 8, _LEAST), _MOST)
+        share = min(max(len(chunks) * size // 8, _SMALLEST_SHARE), _LARGEST_SHARE)
+        share = min(share, settings.memory() // 32)  # each thread holds one, outside of the budget
         return [chunks[part] for part in slices(len(chunks), share // size)]
 
     def _chunk_size(self, number: int) -> int:

@@ -65,7 +65,7 @@ class PerFile(Source):
             shape = (None, *layout.shape[1:]) if name in ragged and layout.shape else layout.shape
             dtype = item.dtype if item.dtype.isnative else item.dtype.newbyteorder("=")
             own = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
-            self.fields[name] = own.sized(math.prod(layout.shape) * item.size)
+            self.fields[name] = own.with_measured_size(math.prod(layout.shape) * item.size)
         self._learn(first)
         self.effort = _OPENING
 

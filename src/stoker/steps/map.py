@@ -44,7 +44,7 @@ class Map(Step):
         before = inner.schema
         self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
         self.schema = before.next()
-        with generators.untouched():
+        with generators.preserve_rng_state():
             self._made = self._learn(given)
         if before.length:
             self._check_ragged()

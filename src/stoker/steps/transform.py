@@ -13,11 +13,11 @@ from stoker.batch.field import Field
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.tensors import to_torch
 from stoker.batch.values import Batch, Values, as_array, objects
-from stoker.codecs.images import BadImage, Reach, decode_image
+from stoker.codecs.images import BadImage, RowsNeeded, decode_image
 from stoker.errors import DataError
 from stoker.images.canvas import Unsupported
 from stoker.images.program import Program
-from stoker.images.recognition import NotKnown, compile_program, random_one
+from stoker.images.recognition import NoFastPath, compile_program, first_random_name
 from stoker.steps import plan
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
@@ -49,15 +49,15 @@ class Transform(Step):
         if single if self._coded else len(before.shape) in (2, 3):
             try:
                 self.program = compile_program(transform, self._pil)
-            except NotKnown as obstacle:
+            except NoFastPath as obstacle:
                 self.obstacle = str(obstacle)
         self.schema = inner.schema
-        with generators.untouched():
+        with generators.preserve_rng_state():
             field = self._learn(before, given)
         self.schema = inner.schema.changing(
             {name: field},
             effort=max(inner.schema.effort, _DECODING if self._coded else 0),
-            random=inner.schema.random or random_one(transform),
+            random=inner.schema.random or first_random_name(transform),
             python=inner.schema.python or self.program is None,
             per_batch=inner.schema.per_batch or self.program is None or field.ragged,
         )
@@ -102,18 +102,18 @@ class Transform(Step):
         program = self.program.unscaled() if unscaled else self.program
         field, draws = self.schema.fields[self._name], program.draw(request.keys_for(self))
 
-        def load(place: int, reach: Reach | None) -> Array:
+        def load(place: int, reach: RowsNeeded | None) -> Array:
             return self._planes(self._pixels(images[place], request, place, reach)[None])
 
         result: Values
         if images.dtype != object:
             result = program.run(self._planes(images), draws).render()
-        elif program.sizing:
+        elif program.has_fixed_size:
             shape: Any = (len(images), *(1, *field.shape)[-3:])
             result = buffers.empty(shape, np.dtype(np.uint8) if unscaled else field.dtype)
             program.run_into(result, load, draws)
         else:
-            result = program.run_apart(load, draws)
+            result = program.run_each(load, draws)
         if len(field.shape) == 2 and isinstance(result, np.ndarray):  # without a channel axis
             return objects(row[0] for row in result) if result.dtype == object else result[:, 0]
         return result
@@ -124,7 +124,7 @@ class Transform(Step):
             return images[:, None]
         return images.transpose(0, 3, 1, 2) if self._channels_last else images
 
-    def _pixels(self, image: Any, request: Request, place: int, reach: Reach | None) -> Array:
+    def _pixels(self, image: Any, request: Request, place: int, reach: RowsNeeded | None) -> Array:
         """One row as an array. An encoded one is decoded to [channels, height, width]."""
         if not self._coded or np.ndim(image) == 3:
             return np.asarray(image)
@@ -176,7 +176,7 @@ class Transform(Step):
             self._check_program(image[0], request)
             if self.program is None:
                 return replace(field, guessed=True)
-            if self.program.sizing:
+            if self.program.has_fixed_size:
                 return replace(field, guessed=False)
             if self._coded or before.ragged:
                 return replace(field, shape=(*field.shape[:-2], None, None), stacked=True)

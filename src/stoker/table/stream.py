@@ -138,7 +138,7 @@ class Stream(Chain, IterableDataset[Any]):
 
     def _first_rows(self) -> Batch:
         filters = tuple(stage for stage in self._plan.stages if isinstance(stage, flow.Filter))
-        with ThreadPool() as pool, generators.untouched():
+        with ThreadPool() as pool, generators.preserve_rng_state():
             chunk = next(self._plan.flow(pool).chunks(filters, keys.key_of()), None)
         if chunk is None:
             raise DataError(

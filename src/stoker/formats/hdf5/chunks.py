@@ -93,8 +93,8 @@ class ChunkDecoder:
 
     def _damaged(self, origin: list[int], raw: int) -> DataError:
         message = (
-            f"the chunk at {tuple(origin)} is damaged: it does not decode within its limit of "
-            f"{raw:,} bytes. Restore the file from a good copy."
+            f"the chunk at {tuple(origin)} is damaged: it fails its checksum, or does not decode "
+            f"within its limit of {raw:,} bytes. Restore the file from a good copy."
         )
         return DataError(message, self.file.path, self.name.lstrip("/"), origin[0])
 

@@ -92,7 +92,11 @@ def fields_of(footers: list[Footer], options: Options) -> dict[str, Field]:
     fields = {}
     for name in first.types:
         size = sum(footer.sizes[name].total for footer in footers)
-        fields[name] = _across_files(footers, name).field(name in options.ragged).sized(size, rows)
+        fields[name] = (
+            _across_files(footers, name)
+            .field(name in options.ragged)
+            .with_measured_size(size, rows)
+        )
     return fields
 
 

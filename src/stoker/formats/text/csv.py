@@ -62,8 +62,8 @@ class Csv:
             if style.names and name not in style.names:
                 raise no_such_field(name, style.names, path)
 
-    def decoded(self) -> DecodedText:
-        return DecodedText(File(self.path), self._encoding, csv_encoding)
+    def decoded(self, limited: bool = False) -> DecodedText:
+        return DecodedText(File(self.path), self._encoding, csv_encoding, limited)
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

@@ -29,10 +29,17 @@ class DecodedText:
     """Iterate for a file's text as UTF-8. Afterwards, `changed` says if that is not its bytes.
 
     Without an `encoding`, `detect` names it, from the first piece that is not plain ASCII.
+    `limited` is as for `compression.chunks`.
     """
 
-    def __init__(self, file: File, encoding: str | None, detect: Callable[[bytes], str]) -> None:
-        self._file, self._detect = file, detect
+    def __init__(
+        self,
+        file: File,
+        encoding: str | None,
+        detect: Callable[[bytes], str],
+        limited: bool = False,
+    ) -> None:
+        self._file, self._detect, self._limited = file, detect, limited
         try:
             self._given = encoding and codecs.lookup(encoding).name
         except LookupError:
@@ -40,7 +47,7 @@ class DecodedText:
         self.changed = compression.codec_of(file) is not None
 
     def __iter__(self) -> Iterator[bytes]:
-        chunks: Iterator[bytes] = filter(None, compression.chunks(self._file))
+        chunks: Iterator[bytes] = filter(None, compression.chunks(self._file, self._limited))
         line = 1
         for chunk in chunks:
             if self._given or not chunk.isascii() or b"\0" in chunk:

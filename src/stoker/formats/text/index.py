@@ -11,7 +11,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, ints
 from stoker.batch.values import Batch, size_of
 from stoker.errors import DataError
-from stoker.formats import arrow, limits
+from stoker.formats import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks
 from stoker.runtime.threads import current_pool
@@ -56,14 +56,13 @@ def merged(first: Columns, second: Columns, clash: arrow.ColumnType) -> Columns:
 
 
 def scan(
-    file: File,
     dialect: Dialect,
     options: Options,
     store_text: Callable[[Array], None],
     store_values: Callable[[Batch], None],
 ) -> Index:
     """Parses a whole file. The callbacks get each block: its text only if not the file's own."""
-    text = dialect.decoded()
+    text = dialect.decoded(limited=True)
     wanted = dict.fromkeys(options.fields) if options.fields else None
     index = Index(starts=ints([]), counts=[], offsets=[], columns={}, sizes={}, in_place=True)
     starts = [index.starts]
@@ -71,7 +70,6 @@ def scan(
         surveys = (partial(_survey, dialect, wanted, records) for records in blocks(text, dialect))
         for survey in pool.prefetch(surveys, pool.size):
             records, before = survey.records, index.columns if index.counts else survey.columns
-            limits.check_inflation(records.offset + len(records.text), file.size, file.path)
             index.columns = merged(before, survey.columns, dialect.clash)
             index.counts.append(len(records))
             index.offsets.append(records.offset)

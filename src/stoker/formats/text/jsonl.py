@@ -50,8 +50,8 @@ class JsonLines:
     hidden: frozenset[str] = frozenset()
     header: tuple[str, ...] | None = None
 
-    def decoded(self) -> "_Lines":
-        return _Lines(self)
+    def decoded(self, limited: bool = False) -> "_Lines":
+        return _Lines(self, limited)
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None
@@ -67,9 +67,11 @@ class JsonLines:
 class _Lines:
     """The text of a file, with a line for each item if it is one array."""
 
-    def __init__(self, dialect: JsonLines) -> None:
+    def __init__(self, dialect: JsonLines, limited: bool) -> None:
         self._dialect = dialect
-        self._text = DecodedText(File(dialect.path), dialect.encoding, json.detect_encoding)
+        self._text = DecodedText(
+            File(dialect.path), dialect.encoding, json.detect_encoding, limited
+        )
 
     @property
     def changed(self) -> bool:

@@ -78,7 +78,7 @@ class Dialect(Protocol):
     hidden: frozenset[str]  # columns without a name, which are hidden if they are empty
     header: tuple[str, ...] | None  # the fields, if the file declares them
 
-    def decoded(self) -> "TextChunks": ...
+    def decoded(self, limited: bool = False) -> "TextChunks": ...
 
     def columns(self, records: Records, wanted: ColumnRequest | None) -> dict[str, ArrowColumn]:
         """The wanted columns, or all. One without a field gets the type that its values suggest."""

@@ -34,7 +34,8 @@ def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect
         if name not in dialect.hidden or names:
             known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
     fields = {
-        name: seen.field().sized(len(records.text), len(records)) for name, seen in known.items()
+        name: seen.field().with_measured_size(len(records.text), len(records))
+        for name, seen in known.items()
     }
     return StreamSource(fields, partial(_blocks, dialect_of, known, fields, bool(names)))
 

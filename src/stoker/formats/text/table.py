@@ -216,7 +216,7 @@ class TextTable(Source):
 
         def scan(number: int) -> indexing.Index:
             file, stores = files[number], (partial(store.add, number), partial(scanned.add, number))
-            make = partial(indexing.scan, file, self._dialects[number], options, *stores)
+            make = partial(indexing.scan, self._dialects[number], options, *stores)
             # A compressed file has to be decoded in any case.
             found = make() if compression.codec_of(file) else indexing.cached(file, options, make)
             file.check()
@@ -252,7 +252,7 @@ class TextTable(Source):
         self.fields = {}
         for name, seen in columns.items():
             size = sum(index.sizes.get(name, 0) for index in indexes)
-            self.fields[name] = seen.field(name in options.ragged).sized(size, rows)
+            self.fields[name] = seen.field(name in options.ragged).with_measured_size(size, rows)
 
     def _keep(self, scanned: list[list[Batch]]) -> None:
         """Caches the blocks that indexing has parsed, where they serve as they are."""
