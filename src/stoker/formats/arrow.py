@@ -14,7 +14,7 @@ from stoker.batch.field import Field, unify
 from stoker.batch.values import Blobs, Ragged, Text, Values, objects
 
 _OBJECT = np.dtype(object)
-_EXACT = 2**53  # floats hold every int up to this
+_LARGEST_EXACT_INT = 2**53  # floats hold every int up to this
 _MOST_AXES = 60  # NumPy has 64, and a batch and a window add theirs
 _LIST_TESTS = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 _SCALAR_TESTS = (
@@ -30,7 +30,7 @@ ArrowColumn = Any  # an Arrow array, or a list of values that fit none
 
 @dataclass(frozen=True)
 class ColumnType:
-    """What some rows show of a column. `dtype` is None while they hold no value."""
+    """The type of a column, as inferred from some rows. `dtype` is None if they have no value."""
 
     dtype: DType | None = None
     shape: tuple[int | None, ...] = ()
@@ -39,6 +39,7 @@ class ColumnType:
     big: bool = False  # an int that a float would round
 
     def field(self, ragged: bool = False) -> Field:
+        """Return the field that holds such values exactly: Python objects if no array can."""
         dtype, shape = self.dtype, self.shape
         if dtype is None:
             if not shape or self.missing or len(shape) > _MOST_AXES:
@@ -66,9 +67,10 @@ NOTHING = ColumnType(missing=True)
 
 
 def seen(column: ArrowColumn) -> ColumnType:
+    """Infer the type of a column from its Arrow type, its nulls and the lengths of its lists."""
     if isinstance(column, list):
         return ANYTHING
-    column = _decoded(column)
+    column = _to_plain_array(column)
     kind, missing = column.type, column.null_count > 0
     if pa.types.is_null(kind):
         return ColumnType(missing=missing)
@@ -82,7 +84,7 @@ def seen(column: ArrowColumn) -> ColumnType:
         return ColumnType(_OBJECT, (), _text_kind(kind), missing)
     if pa.types.is_integer(kind):
         extremes = pc.min_max(column).as_py()
-        big = max(abs(extremes["min"] or 0), abs(extremes["max"] or 0)) > _EXACT
+        big = max(abs(extremes["min"] or 0), abs(extremes["max"] or 0)) > _LARGEST_EXACT_INT
         return ColumnType(np.dtype(str(kind)), missing=missing, big=big)
     if any(test(kind) for test in _SCALAR_TESTS):
         return ColumnType(column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, missing=missing)
@@ -90,7 +92,7 @@ def seen(column: ArrowColumn) -> ColumnType:
 
 
 def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -> ColumnType:
-    """What holds the values of both. `clash` is the answer if they are of different kinds."""
+    """Return a type that holds the values of both, or `clash` if they are of different kinds."""
     if first.dtype is None and (second.dtype is not None or len(first.shape) < len(second.shape)):
         first, second = second, first
     shallow = second.dtype is None and not second.missing and len(second.shape) < len(first.shape)
@@ -112,10 +114,10 @@ def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -
 
 
 def values_of(column: ArrowColumn, field: Field) -> Values:
-    """A copy of a column. `field` must come from a `ColumnType` that is as wide as the column's."""
+    """Copy a column into a batch's values. `field` must be wide enough for all of them."""
     if field.kind == "object":
         return objects(items_of(column))
-    column = _decoded(column)
+    column = _to_plain_array(column)
     if field.shape and pa.types.is_null(column.type):  # the items of lists that are all empty
         column = pa.array([], pa.list_(pa.null()))
     if field.shape:
@@ -146,11 +148,12 @@ def _strings(column: Any, form: type[Blobs]) -> Blobs:
 
 
 def items_of(column: ArrowColumn) -> Any:
-    return column if isinstance(column, list) else _decoded(column).to_pylist()
+    """Return a column as a list of Python objects."""
+    return column if isinstance(column, list) else _to_plain_array(column).to_pylist()
 
 
 def column_of(items: list[Any]) -> ArrowColumn:
-    """An Arrow array if one holds the items exactly."""
+    """Return an Arrow array if one holds the items exactly, and otherwise the list itself."""
     leaves = items
     while (kinds := set(map(type, leaves)) - {type(None)}) == {list}:
         leaves = [leaf for item in leaves for leaf in item or ()]
@@ -163,23 +166,25 @@ def column_of(items: list[Any]) -> ArrowColumn:
 
 
 def leaves_of(column: Any) -> Any:
+    """Flatten all levels of lists in an Arrow array."""
     while _is_list(column.type):
         column = column.flatten()
     return column
 
 
-def _decoded(column: Any) -> Any:
+def _to_plain_array(column: Any) -> Any:
+    """Return a plain Arrow array, without chunks, an extension type or dictionary encoding."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.FixedShapeTensorArray):
-        return _nested(column)
+        return _tensors_to_lists(column)
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def _nested(tensors: Any) -> Any:
-    """Arrow stores each tensor flat, with its axes in any order. This gives lists of lists."""
+def _tensors_to_lists(tensors: Any) -> Any:
+    """Turn tensors into nested lists. Arrow stores each flat, with its axes in any order."""
     storage, shape, order = tensors.storage, tensors.type.shape, tensors.type.permutation
     count, size = len(storage), math.prod(shape)
     items = storage.values.slice(storage.offset * size, count * size)

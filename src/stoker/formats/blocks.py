@@ -11,13 +11,15 @@ from stoker.batch.values import Batch, take
 
 @dataclass(frozen=True)
 class Block:
-    """`parse` gives some of its rows, and may be called on any thread."""
+    """`count` consecutive rows of a stream. `parse` decodes a slice of them, on any thread."""
 
     count: int
     parse: Callable[[slice], Batch]
 
     @staticmethod
     def ready(batch: Batch, count: int) -> "Block":
+        """Wrap rows that are already decoded."""
+
         def parse(rows: slice) -> Batch:
             whole = rows.stop - rows.start == count
             return {n: v if whole else take(v, np.arange(count)[rows]) for n, v in batch.items()}
@@ -27,7 +29,10 @@ class Block:
 
 @dataclass(frozen=True)
 class StreamSource:
-    """`blocks` takes a path. With `python`, it runs the user's code."""
+    """The fields of a stream, and a function `blocks` that yields the rows of one path.
+
+    `python` says that this function runs the user's code.
+    """
 
     fields: dict[str, Field]
     blocks: Callable[[str], Iterator[Block]]

@@ -16,38 +16,35 @@ from stoker.storage.files import File
 from stoker.storage.listing import Listing, list_files
 from stoker.storage.paths import Paths
 
-_SAMPLES = (
-    "image",
-    "pt",
-    "npy",
-    "npz",
-    "tar",
-)  # formats that may have a table of labels beside them
+# Formats whose files may have a table of labels beside them.
+_SAMPLE_FORMATS = ("image", "pt", "npy", "npz", "tar")
 
 
 @dataclass(frozen=True)
 class FoundFiles:
+    """The files of a source, and their format."""
+
     paths: Paths
     form: Format
     folder: str | None  # if the source was one
 
 
 def find(source: Any, form: Format | None) -> FoundFiles:
-    """The files of `form`, or else of the format that they turn out to have."""
+    """Find a source's files and their format. From a folder, only one format's files are taken."""
     listings = _list_all(source)
     files = (
         _of_one_format(each.files, form, each.root) if each.kind == "folder" else each.files
         for each in listings
     )
-    paths = _joined(listings, files)
+    paths = _concatenate(listings, files)
     folder = listings[0].root if _is_one_path(source) and listings[0].kind == "folder" else None
     return FoundFiles(paths, form or registry.of_file(File(paths[0])), folder)
 
 
 def find_all(source: Any) -> Paths:
-    """The files of any format."""
+    """Find a source's files, whatever their format."""
     listings = _list_all(source)
-    return _joined(listings, (each.files for each in listings))
+    return _concatenate(listings, (each.files for each in listings))
 
 
 def _is_one_path(source: Any) -> bool:
@@ -64,8 +61,8 @@ def _list_all(source: Any) -> list[Listing]:
     return [each if each.kind == "file" else lakes.live_files(each) for each in listings]
 
 
-def _joined(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
-    """All files end to end. A folder or glob that gives none is a mistake."""
+def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
+    """Concatenate the lists of files. Raises if a folder or glob gave none."""
     if not listings:
         raise DataError("the list of files is empty. Name at least one.")
     found = list(files)
@@ -89,12 +86,12 @@ def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[s
         chosen = _main_format(counts, folder) if counts else None
     files = [path for path, name in zip(files, names, strict=True) if name == chosen]
     if chosen in ("jsonl", "csv", "tar"):
-        _refuse_twins(files, folder)
+        _refuse_duplicates(files, folder)
     return files
 
 
 def _format_names(files: list[str]) -> list[str | None]:
-    """By extension. Each distinct one is looked up once, unless it is that of a compression."""
+    """Name each file's format by its extension, with one lookup for each known extension."""
 
     def name_of(path: str) -> str | None:
         form = registry.by_extension(path)
@@ -105,18 +102,19 @@ def _format_names(files: list[str]) -> list[str | None]:
 
 
 def _main_format(counts: Counter[str], folder: str) -> str:
-    """Samples may have tables of labels beside them. Any other mixture is refused."""
+    """Choose a folder's format. The only mixture allowed is samples with tables of labels."""
     name = counts.most_common(1)[0][0]
     if len(counts) > 1:
         summary = listing(f"{count} {name}" for name, count in counts.most_common())
-        if name not in _SAMPLES or counts.keys() - {name, "csv", "jsonl"}:
+        if name not in _SAMPLE_FORMATS or counts.keys() - {name, "csv", "jsonl"}:
             message = f"the folder holds files of several formats ({summary})."
             raise DataError(f"{message} Choose with a glob, or with format=.", folder)
         log.warning("%s holds %s files. Only the %s files are read.", folder, summary, name)
     return name
 
 
-def _refuse_twins(files: list[str], folder: str) -> None:
+def _refuse_duplicates(files: list[str], folder: str) -> None:
+    """Raise if a file is there in several compressions, whose rows would be read twice."""
     plain = (os.path.splitext(p)[0] if p.endswith(registry.COMPRESSED) else p for p in files)
     twin, count = Counter(plain).most_common(1)[0]
     if count > 1:

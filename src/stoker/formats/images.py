@@ -37,6 +37,7 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 
 def is_image(file: File) -> bool:
+    """Whether a file starts like an image."""
     head = np.frombuffer(file.head(1 << 20), np.uint8)
     try:
         return bool(image_size(head))
@@ -45,6 +46,8 @@ def is_image(file: File) -> bool:
 
 
 class Images(Source):
+    """Image files as a table with a row for each file."""
+
     effort = 1 << 20
     per_batch = True
 
@@ -56,7 +59,7 @@ class Images(Source):
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         image = Field(IMAGE.dtype, IMAGE.shape, "image") if ragged else IMAGE
         with suppress(DataError, IndexError):  # a bad file fails when it is read
-            image = image.with_measured_size(3 * math.prod(self._decoded(0, image_size)))
+            image = image.with_measured_size(3 * math.prod(self._decode_file(0, image_size)))
         self.fields = {name: image if name == "image" else INDEX for name in names}
 
     def explain(self, name: str) -> str:
@@ -75,11 +78,13 @@ class Images(Source):
 
     def _read_images(self, rows: list[int], box: Box) -> Values:
         if box.form == "encoded" and box.whole:
-            return self._encoded(rows)
+            return self._read_bytes(rows)
         if box.form == "shape":
-            sizes = parallel_map(lambda row: (3, *self._decoded(row, image_size)), rows)
+            sizes = parallel_map(lambda row: (3, *self._decode_file(row, image_size)), rows)
             return box.cut_shapes(ints(sizes).reshape(-1, 3))
-        images = parallel_map(lambda row: self._decoded(row, decode_image).transpose(2, 0, 1), rows)
+        images = parallel_map(
+            lambda row: self._decode_file(row, decode_image).transpose(2, 0, 1), rows
+        )
         if not box.whole and None not in box.shape(IMAGE.shape):
             return box.cut(objects(images))
         odd = [place for place, image in enumerate(images) if image.shape != images[0].shape]
@@ -95,22 +100,25 @@ class Images(Source):
         out = buffers.empty((len(rows), *images[0].shape), IMAGE.dtype)
         return box.cut(np.stack(images, out=out))
 
-    def _encoded(self, rows: list[int]) -> Blobs:
+    def _read_bytes(self, rows: list[int]) -> Blobs:
         if not rows:
             return Blobs.of([])
         files = Files([File(self._paths[row]) for row in rows], self._cold)
         numbers, sizes = np.arange(len(rows)), ints([file.size for file in files.files])
         return read_blobs(files, numbers, np.zeros_like(numbers), sizes)
 
-    def _decoded(self, row: int, decode: Callable[[Array], Result]) -> Result:
+    def _decode_file(self, row: int, decode: Callable[[Array], Result]) -> Result:
         try:
-            return decode(self._encoded([row]).values)
+            return decode(self._read_bytes([row]).values)
         except BadImage as error:
             raise DataError(str(error), self._paths[row], "image", 0) from error
 
 
 def _labels(paths: Paths, folder: str | None) -> Ints | None:
-    """As `ImageFolder` numbers them: by the sorted names of the first level of folders."""
+    """Number the classes as `ImageFolder` does, by the sorted names of the top-level folders.
+
+    Returns None if any image is outside those folders.
+    """
     root = os.path.join(folder or os.path.commonpath(set(map(os.path.dirname, paths))), "")
     seen: dict[str, int] = {}
     codes = np.empty(len(paths), np.int64)

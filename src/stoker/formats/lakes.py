@@ -19,7 +19,7 @@ from stoker.runtime.notices import notice
 from stoker.storage.files import File
 from stoker.storage.listing import Listing, has_folder, list_folder
 
-_WORK = re.compile(
+_WORK_FOLDER = re.compile(
     r"_(temporary|spark_metadata|delta_log|change_data|impala_insert_staging|SCRATCH.*)|"
     r"_(task_)?tmp\..*|__magic.*"
 )
@@ -29,9 +29,9 @@ _NAME_FILES = "Pass the list of its live files, which its own library gives."
 
 
 def live_files(found: Listing) -> Listing:
-    """The listing with only the files that hold rows of the table.
+    """Remove work files and dead Delta files from a listing.
 
-    Of a glob's matches, only the best-known work folders go, unless it spells them out.
+    A glob loses only the best-known work folders, and not those that it spells out.
     """
     files, root, pattern = found.files, found.root, found.pattern
     prefix = os.path.join(root, "")
@@ -43,7 +43,7 @@ def live_files(found: Listing) -> Listing:
         # Arrow and Spark skip all names with an underscore, but cameras name pictures so.
         if pattern is None and parquet and name.startswith("_") and "=" not in name:
             return True
-        return bool(_WORK.fullmatch(name)) and name not in (pattern or "")
+        return bool(_WORK_FOLDER.fullmatch(name)) and name not in (pattern or "")
 
     table_of, kept = functools.cache(_delta_table), []
     live = functools.cache(_delta_files)
@@ -74,7 +74,7 @@ def _delta_table(folder: str) -> str | None:
 
 
 def _delta_files(table: str) -> set[str]:
-    """The files of the latest version."""
+    """Replay a Delta table's log, and return the files of its latest version."""
     added: dict[str, Any] = {}
     settings: dict[str, str] = {}
     for action in _actions(os.path.join(table, "_delta_log")):
@@ -91,7 +91,7 @@ def _delta_files(table: str) -> set[str]:
 
 
 def _actions(log: str) -> Iterator[dict[str, Any]]:
-    """Those of the last whole checkpoint, and then of each commit after it."""
+    """Yield the log's actions: those of the last complete checkpoint, then of each later commit."""
     import pyarrow.parquet as pq
 
     commits, checkpoints = {}, dict[tuple[int, int], list[File]]()

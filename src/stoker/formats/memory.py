@@ -25,6 +25,7 @@ def open_source(arrays: Mapping[Any, Any], options: Options) -> Source:
 
 
 def is_h5py(value: Any) -> bool:
+    """Whether a value is an h5py object. This does not import h5py."""
     return "h5py" in sys.modules and isinstance(value, sys.modules["h5py"].HLObject)
 
 
@@ -48,10 +49,10 @@ def _layout(name: str, value: Any) -> Layout:
         return InMemory(array, known if array.dtype == object and array.ndim == 1 else None)
     if isinstance(value, np.ndarray):
         return InMemory(np.asarray(value))
-    return _sliced(name, value)
+    return _sliceable_layout(name, value)
 
 
-def _sliced(name: str, value: Any) -> Layout:
+def _sliceable_layout(name: str, value: Any) -> Layout:
     """The layout of another library's array, such as Zarr's."""
     if not all(hasattr(value, attribute) for attribute in ("shape", "dtype", "__getitem__")):
         raise DataError(

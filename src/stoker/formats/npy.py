@@ -22,6 +22,8 @@ _LONGEST_HEADER = 1 << 17
 
 @dataclass(frozen=True)
 class Header:
+    """What a .npy header says. `size` is its own length in bytes, and so where the data starts."""
+
     size: int
     dtype: DType
     shape: tuple[int, ...]
@@ -44,10 +46,12 @@ def parse(path: str, options: Options) -> list[Part]:
 
 
 def read_header(stream: IO[bytes], path: str, field: str) -> Header:
+    """Parse and validate a .npy header. `path` and `field` are for error messages."""
     try:
         magic = stream.read(8)
         if magic[:6] != b"\x93NUMPY" or magic[6] not in (1, 2, 3):
             raise ValueError(f"it starts with {magic!r}")
+        # The header's length takes two bytes in version 1 of the format, and four in later ones.
         width = 2 if magic[6] == 1 else 4
         length = int.from_bytes(stream.read(width), "little")
         if length > _LONGEST_HEADER:

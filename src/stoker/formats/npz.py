@@ -18,7 +18,7 @@ from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
-_BEST_RATIO = 1100  # deflate cannot shrink data more
+_MAX_DEFLATE_RATIO = 1100  # deflate cannot shrink data more
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -54,9 +54,10 @@ def parse(path: str, options: Options) -> list[Part]:
 
 
 def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> None:
+    """Refuse a header that claims more data than its zip member can hold."""
     size, room = header.size + math.prod(header.shape) * header.dtype.itemsize, info.file_size
     if info.compress_type == zipfile.ZIP_DEFLATED:
-        room = min(room, _BEST_RATIO * (info.compress_size + 1))
+        room = min(room, _MAX_DEFLATE_RATIO * (info.compress_size + 1))
     if size > room:
         raise ValueError(f"{info.filename} claims {size:,} bytes, more than it can hold")
     if info.compress_type != zipfile.ZIP_DEFLATED:  # bzip2 and LZMA have no such bound
@@ -64,6 +65,7 @@ def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> 
 
 
 def _inflate(file: File, name: str, header: Header) -> Iterator[bytes]:
+    """Yield the decompressed bytes of one array, in pieces."""
     file.check()
     size = math.prod(header.shape) * header.dtype.itemsize
     with zips.opened(file) as (archive, _), archive.open(name) as member:

@@ -18,7 +18,10 @@ RowsOption = int | Literal["file", "group"]
 
 @dataclass(frozen=True)
 class Options:
-    """Field names are stored ones. `extra` holds the keywords that only some formats take."""
+    """The arguments of `stoker.open` that formats need.
+
+    Fields go by their stored names. `extra` holds the keywords that only some formats take.
+    """
 
     fields: tuple[str, ...] | None = None
     rows: RowsOption | None = None
@@ -29,6 +32,7 @@ class Options:
 
     @property
     def axis(self) -> int | None:
+        """The axis along which rows lie, or None if each file or group is one row."""
         return None if isinstance(self.rows, str) else self.rows or 0
 
     def pick(self, known: Collection[str], path: str | None) -> list[str]:
@@ -41,7 +45,7 @@ class Options:
 
 
 def holder(name: str, known: Collection[str], path: str | None = None) -> str:
-    """`name`, or else the field that it names a member of."""
+    """Return the stored field that holds `name`: itself, or "a" for a member such as "a/b"."""
     for prefix in prefixes(name):
         if prefix in known:
             return prefix
@@ -49,7 +53,7 @@ def holder(name: str, known: Collection[str], path: str | None = None) -> str:
 
 
 def prefixes(name: str) -> Iterable[str]:
-    """For "a/b/c": itself, "a/b" and "a"."""
+    """Yield a path and its parents, longest first: "a/b/c", "a/b" and "a"."""
     parts = str(name).split("/")
     return ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
 

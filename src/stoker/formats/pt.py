@@ -17,7 +17,7 @@ from stoker.batch.tensors import from_tensor, numpy_type
 from stoker.errors import DataError
 from stoker.formats import zips
 from stoker.formats.options import Options, open_arrays
-from stoker.formats.pt_pickle import Number, Tensor, Unusual, describe
+from stoker.formats.pt_pickle import NeedsTorchLoad, Number, Tensor, describe
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import InFile, InMemory, Layout, in_object
 from stoker.sources.source import Source
@@ -30,7 +30,7 @@ _MOST_FIELDS = 100_000
 _DEEPEST = 32
 
 # `torch.load` keeps global state. The lock is by process, since a fork may copy one that is held.
-_loading: dict[int, threading.Lock] = {}
+_load_locks: dict[int, threading.Lock] = {}
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -43,23 +43,24 @@ def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
     try:
         layouts, structure = _in_place(file)
-    except Unusual:
-        layouts, structure = _loaded(file), None
+    except NeedsTorchLoad:
+        layouts, structure = _load_with_torch(file), None
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
     return [Part(path, layouts, constants=scalars, structure=structure)]
 
 
 def _in_place(file: File) -> tuple[dict[str, Layout], FileStructure]:
+    """Locate a file's tensors without loading them. Raises if `torch.load` is needed."""
     if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
-        raise Unusual  # the legacy format
+        raise NeedsTorchLoad  # the legacy format
     with zips.opened(file) as (archive, stream):
         members = _members(archive.infolist(), stream, file)
         pickled, order = members.get("data.pkl"), members.get("byteorder")
         if pickled is None or pickled.size > _LONGEST_PICKLE:
-            raise Unusual
+            raise NeedsTorchLoad
         if "constants.pkl" in members or (order and _head(file, order) != b"little"):
-            raise Unusual
+            raise NeedsTorchLoad
         stream.seek(pickled.start)
         saved = describe(stream.read(pickled.size))
     layouts: dict[str, Layout] = {}
@@ -81,12 +82,12 @@ def _in_place(file: File) -> tuple[dict[str, Layout], FileStructure]:
 
 
 def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, Member]:
-    """By their names within the one folder that holds them all."""
+    """Return the archive's members, by their names within the one folder that holds them all."""
     folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
     if any(info.compress_type or not info.filename.startswith(folder) for info in infos):
-        raise Unusual
+        raise NeedsTorchLoad
     if infos and infos[0].header_offset:  # `zipfile` skips what precedes an archive; torch does not
-        raise Unusual
+        raise NeedsTorchLoad
     members = {}
     for info in infos:
         name = info.filename.removeprefix(folder)
@@ -95,12 +96,12 @@ def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, M
         start = zips.start_of(info, stream, file) if needed else file.size
         members[name] = Member(name, start, info.file_size, checked)
     if len(members) != len(infos):
-        raise Unusual
+        raise NeedsTorchLoad
     return members
 
 
 def _head(file: File, member: Member) -> bytes:
-    """Not through `zipfile`, which would test a checksum that `torch.save` may leave out."""
+    """Read a member's start. `zipfile` would test a checksum that `torch.save` may leave out."""
     return file.read(member.start, min(member.size, 16)).tobytes()
 
 
@@ -122,10 +123,11 @@ def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> La
     return InFile(dtype, tensor.shape, strides, file, start)
 
 
-def _loaded(file: File) -> dict[str, Layout]:
+def _load_with_torch(file: File) -> dict[str, Layout]:
+    """Load a whole file into memory with `torch.load`."""
     path = file.path
     try:
-        with _loading.setdefault(os.getpid(), threading.Lock()):
+        with _load_locks.setdefault(os.getpid(), threading.Lock()):
             saved = torch.load(file.local_path, map_location="cpu", weights_only=True)
         return {name: _in_memory(leaf) for name, leaf in _leaves(saved, path).items()}
     except DataError:
@@ -152,6 +154,7 @@ def _why_not_loaded(error: Exception) -> str:
 
 
 def _leaves(saved: Any, path: str) -> dict[str, Any]:
+    """Flatten nested dicts, lists and tuples into values with names such as "a/0/b"."""
     leaves: dict[str, Any] = {}
     for count, (keys, value) in enumerate(_walk(saved, ())):
         if count > _MOST_FIELDS or len(keys) > _DEEPEST:
@@ -176,5 +179,5 @@ def _children(value: Any) -> Any:
     if type(value) in (list, tuple, torch.Size):
         return enumerate(value)
     if isinstance(value, tuple) and not isinstance(value, Tensor | Number):
-        raise Unusual
+        raise NeedsTorchLoad
     return None

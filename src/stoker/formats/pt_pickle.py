@@ -21,7 +21,7 @@ _NUMBERS = {"BININT1": "u1", "BININT2": "<u2", "BININT": "<i4", "BINFLOAT": ">f8
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
-class Unusual(Exception):
+class NeedsTorchLoad(Exception):
     """The pickle holds something that is left to `torch.load`."""
 
 
@@ -34,7 +34,7 @@ class Number(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """Offset and strides count items of the storage named `key`."""
+    """Where a tensor's data is. `offset` and `strides` count items of the storage named `key`."""
 
     key: str
     dtype: str
@@ -44,6 +44,8 @@ class Tensor(NamedTuple):
 
 
 class _Name(NamedTuple):
+    """A global that the pickle refers to, as "module name". It is never imported."""
+
     text: str
 
 
@@ -52,10 +54,11 @@ def describe(data: bytes) -> Any:
     try:
         return _run(data)
     except (ValueError, TypeError, LookupError, AttributeError, MemoryError) as error:
-        raise Unusual from error
+        raise NeedsTorchLoad from error
 
 
 def _run(data: bytes) -> Any:
+    """Interpret the pickle opcodes that plain data and tensors need."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
@@ -72,6 +75,7 @@ def _run(data: bytes) -> Any:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case "BININT1" | "BININT2" | "BININT" | "BINFLOAT":
+                # The value's bytes follow the one byte of its opcode.
                 stack.append(Number(argument, (at or 0) + 1, _NUMBERS[name]))
             case "BINUNICODE" | "SHORT_BINUNICODE" | "LONG1":
                 stack.append(argument)
@@ -100,7 +104,7 @@ def _run(data: bytes) -> Any:
             case "REDUCE":
                 stack.append(_call(*pop(2)))
             case _:
-                raise Unusual
+                raise NeedsTorchLoad
     [result] = stack
     return result
 
@@ -108,11 +112,12 @@ def _run(data: bytes) -> Any:
 def _plain(item: Any) -> Any:
     item = item.value if isinstance(item, Number) else item
     if not isinstance(item, str | int):
-        raise Unusual
+        raise NeedsTorchLoad
     return item
 
 
 def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
+    """Return what a call in the pickle would build, for the few functions that are known."""
     if function.text == "collections OrderedDict" and not arguments:
         return {}
     if function.text == "torch._utils _rebuild_parameter" and isinstance(arguments[0], Tensor):
@@ -120,7 +125,7 @@ def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
     # A further argument would hold the `conj` and `neg` flags, which change the values.
     if function.text == "torch._utils _rebuild_tensor_v2" and len(arguments) == 6:
         return _tensor(*arguments[:4])
-    raise Unusual
+    raise NeedsTorchLoad
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:
@@ -129,5 +134,5 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:
     offset, shape, strides = _plain(offset), tuple(map(_plain, shape)), tuple(map(_plain, strides))
     in_range = all(0 <= number < 2**48 for number in (offset, *shape, *strides))
     if tag != "storage" or len(shape) != len(strides) or not in_range:
-        raise Unusual
+        raise NeedsTorchLoad
     return Tensor(_plain(key), dtype, offset, shape, strides)

@@ -24,9 +24,10 @@ _Record = Mapping[str, Any]
 
 
 def open_stream(paths: Paths, options: Options, reader: RecordReader) -> StreamSource:
+    """Open a stream of what `reader` yields. Its first records decide the fields."""
     with generators.preserve_rng_state():
         for path in paths:
-            if rows := next(_groups(reader, path), None):
+            if rows := next(_record_blocks(reader, path), None):
                 break
         else:
             raise DataError("the reader yields no record for any file. Check both.", paths[0])
@@ -40,8 +41,8 @@ def open_stream(paths: Paths, options: Options, reader: RecordReader) -> StreamS
     return StreamSource(fields, partial(_blocks, reader, names, chosen), python=True)
 
 
-def _own(record: Any) -> _Record:
-    """A copy, since a reader may fill one dict or array again and again."""
+def _copy_record(record: Any) -> _Record:
+    """Copy a record, since a reader may fill one dict or array again and again."""
     items = record.items() if isinstance(record, Mapping) else [("data", record)]
     return {
         name: value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
@@ -49,9 +50,9 @@ def _own(record: Any) -> _Record:
     }
 
 
-def _groups(reader: RecordReader, path: str) -> Iterator[list[_Record]]:
+def _record_blocks(reader: RecordReader, path: str) -> Iterator[list[_Record]]:
     """The rows of each block. The size of its first row decides how many there are."""
-    records = map(_own, reader(path))
+    records = map(_copy_record, reader(path))
     for first in records:
         # Ranks that share a file split it by blocks, so saved states depend on these sizes.
         size = sum(
@@ -63,13 +64,13 @@ def _groups(reader: RecordReader, path: str) -> Iterator[list[_Record]]:
 
 def _blocks(reader: RecordReader, names: list[str], chosen: bool, path: str) -> Iterator[Block]:
     first = 0
-    for rows in _groups(reader, path):
+    for rows in _record_blocks(reader, path):
         yield Block.ready(_batch(rows, names, chosen, path, first), len(rows))
         first += len(rows)
 
 
 def _batch(rows: list[_Record], names: list[str], chosen: bool, path: str, first: int) -> Batch:
-    """Rows may have further fields only if `names` were `chosen` by the user."""
+    """Collate records. They may have further fields only if the user has `chosen` the `names`."""
     expected = set(names)
     for number, row in enumerate(rows, first):
         if not (row.keys() >= expected if chosen else row.keys() == expected):

@@ -16,7 +16,10 @@ COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")
 
 @dataclass(frozen=True)
 class Format:
-    """`module` has `open_source(paths, options)`, and `open_stream` too if it can be streamed."""
+    """A file format: how to recognize it, which options it takes and which module reads it.
+
+    `module` has `open_source(paths, options)`, and `open_stream` too if it can be streamed.
+    """
 
     name: str
     module: str
@@ -47,19 +50,21 @@ _BY_EXTENSION = {extension: form for form in _ALL for extension in form.extensio
 
 
 def named(name: str) -> Format:
+    """Look up a format by its name or an alias."""
     if (form := FORMATS.get(_ALIASES.get(name, name))) is None:
         raise ValueError(f"unknown format {name!r}. The formats are: {listing(FORMATS)}.")
     return form
 
 
 def by_extension(path: str) -> Format | None:
+    """Look up a format by a path's extension, ignoring that of a compression such as ".gz"."""
     rest, dot, extension = path.rpartition(".")
     extension = dot + extension.lower()
     return by_extension(rest) if extension in COMPRESSED else _BY_EXTENSION.get(extension)
 
 
 def of_file(file: File) -> Format:
-    """By its signature, else by its extension, else by a closer look."""
+    """Detect a file's format by its signature, else by its extension, else by its contents."""
     path, size = file.path, file.size
     with file.open() as stream:
         head = stream.read(512)
@@ -69,6 +74,7 @@ def of_file(file: File) -> Format:
             if stream.read(8) == b"\x89HDF\r\n\x1a\n" and (not at or not _is_container(head, path)):
                 return FORMATS["hdf5"]
     if head.startswith(b"PK\x03\x04"):
+        # A zip member's header has the length of its name at byte 26, and the name at byte 30.
         name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
         if name.endswith((b".npy", b"/data.pkl")):
             return FORMATS["npz" if name.endswith(b".npy") else "pt"]

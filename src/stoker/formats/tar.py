@@ -36,6 +36,8 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 
 class Shards(Source):
+    """Random access to uncompressed tar files, through an index of their members."""
+
     effort = 1 << 16
     hidden = frozenset({"_stem"})
 
@@ -77,7 +79,9 @@ class Shards(Source):
             starts, sizes = ints(self._places[name][rows].T)
             if (sizes < 0).any():
                 row = int(rows[sizes.argmin()])
-                raise self.segments.error_at(_lacks(self._stems[row], name), row, name)
+                raise self.segments.error_at(
+                    _missing_member_message(self._stems[row], name), row, name
+                )
             shards = self.segments.locate(rows)[0]
             batch[name] = box.cut(read_blobs(self._files, shards, starts, sizes))
         return batch
@@ -96,7 +100,7 @@ def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[s
     with file.open() as stream:
         for member in members(stream, file.path, file.size):
             if (name := f"{member.key}.{member.field}") in places:
-                raise DataError(_twice(member.path), file.path, member.field)
+                raise DataError(_duplicate_member_message(member.path), file.path, member.field)
             places[name] = _place(member, places, file.path)
             row = first_row + rows.setdefault(member.key, len(rows))
             found[member.field].extend((row, *places[name]))
@@ -115,11 +119,11 @@ def _place(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) ->
     raise DataError(f"{message} Write the archive with tar -h.", path, member.field)
 
 
-def _lacks(key: str, name: str) -> str:
+def _missing_member_message(key: str, name: str) -> str:
     return f"there is no member {key}.{name}. Choose fields that all rows have with fields=."
 
 
-def _twice(path: str) -> str:
+def _duplicate_member_message(path: str) -> str:
     return f"the member {path} appears twice. Write the archive again without the older one."
 
 
@@ -133,7 +137,7 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
 
 
 def _rows(path: str) -> Iterator[_TarSample]:
-    """In a stream, the members of a row must lie together."""
+    """Yield the rows of an archive in order. The members of each row must lie together."""
     key = None
     row: _TarSample = {}
     with compression.open_decompressed(File(path)) as stream:
@@ -143,7 +147,7 @@ def _rows(path: str) -> Iterator[_TarSample]:
                     yield row
                 key, row = member.key, {"_stem": posixpath.basename(member.key)}
             if member.field in row:
-                raise DataError(_twice(member.path), path, member.field)
+                raise DataError(_duplicate_member_message(member.path), path, member.field)
             if member.target is not None or member.size > _LARGEST_MEMBER:
                 message = f"{member.path} is a link or over 4 GiB, which a stream cannot take."
                 raise DataError(f"{message} Use stoker.open on the uncompressed archive.", path)
@@ -165,7 +169,9 @@ def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:
     for number, row in enumerate(_rows(path)):
         for name in names:
             if name not in row:
-                raise DataError(_lacks(str(row["_stem"]), name), path, name, number)
+                raise DataError(
+                    _missing_member_message(str(row["_stem"]), name), path, name, number
+                )
         if not chosen and (unknown := row.keys() - {*names, "_stem"}):
             message = "the first row lacks this field. Name those that you want in fields=[...]."
             raise DataError(message, path, min(unknown), number)

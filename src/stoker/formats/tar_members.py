@@ -11,7 +11,7 @@ from stoker.runtime.threads import check_stopped
 BLOCK = 512
 _LONGEST_HEADER = 1 << 20
 _ZEROS = bytes(BLOCK)
-_CLUTTER = re.compile(r"__\w*__(/|$)|__MACOSX/")
+_METADATA_PATH = re.compile(r"__\w*__(/|$)|__MACOSX/")
 
 # Kinds of member, by the type flag in the header.
 _EXTENSIONS = b"xXLKg"  # they describe the members that follow
@@ -20,7 +20,7 @@ _SYMBOLIC_LINK, _SPARSE = b"2", b"S"
 
 
 class TarMember(NamedTuple):
-    """`key` names its row and `field` its field. A link has the path of its `target`."""
+    """A file in an archive. `key` names its row, and `target` is the path a link points to."""
 
     path: str
     key: str
@@ -31,7 +31,7 @@ class TarMember(NamedTuple):
 
 
 def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[TarMember]:
-    """The files that belong to rows. The stream stands at a member's data when it is yielded.
+    """Yield the members that belong to rows, each with the stream positioned at its data.
 
     With the archive's `size`, data is skipped by seeking. Without, the caller must read it all.
     """
@@ -88,12 +88,14 @@ def _padded(length: int) -> int:
 
 def _kind_and_length(header: bytes) -> tuple[bytes, int]:
     kind, length, checksum = header[156:157], _number(header[124:136]), header[148:156]
+    # The checksum is the sum of the header's bytes, with its own eight counted as spaces.
     if _number(checksum) != sum(header) - sum(checksum) + 8 * ord(" "):
         raise ValueError
     return kind, length
 
 
 def _extension(kind: bytes, data: bytes) -> dict[str, str]:
+    """Parse an extension header: GNU's long name (L) or long link (K), or pax records."""
     if kind == b"L":
         return {"path": _text(data)}
     if kind == b"K":
@@ -111,14 +113,14 @@ def _data_length(kind: bytes, declared: int, extra: dict[str, str]) -> int:
 def _member(
     header: bytes, kind: bytes, extra: dict[str, str], at: int, size: int
 ) -> TarMember | None:
-    """None for what belongs to no row, such as a folder or a hidden file."""
+    """Describe a member. Returns None if it belongs to no row, as a folder or hidden file."""
     if kind not in _FILES and kind not in _LINKS:
         return None
     prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
     path = posixpath.normpath(extra.get("path") or posixpath.join(prefix, _text(header[:100])))
     name = posixpath.basename(path)
     stem, dot, field = name.partition(".")
-    if not stem or not dot or name == "Thumbs.db" or _CLUTTER.match(path):
+    if not stem or not dot or name == "Thumbs.db" or _METADATA_PATH.match(path):
         return None
     target = None
     if kind in _LINKS:

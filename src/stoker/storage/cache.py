@@ -28,8 +28,10 @@ VERSION = 3
 
 
 class NewSpool(Protocol):
+    """Creates the arrays of an entry. A builder calls it once for each."""
+
     def __call__(self, bulk: bool = False) -> Spool:
-        """The next array of an entry. One that is `bulk` may be read only in `Entry.reading`."""
+        """Start the next array. A `bulk` one may be read only inside `Entry.reading`."""
 
 
 class DamagedEntry(Exception):
@@ -41,45 +43,49 @@ class _MappedPart:
 
     def __init__(self, path: Path, size: int, checksums: list[int]) -> None:
         self.files, self.array = Files([File(str(path))]), map_file(path)
-        self._checksums, self._tested = checksums, np.zeros(len(checksums), bool)
-        self.sound = len(self.array) == size and len(checksums) == -(-size // CHECKED_BLOCK)
-        self.all_tested = not checksums
+        self._checksums, self._verified = checksums, np.zeros(len(checksums), bool)
+        self.intact = len(self.array) == size and len(checksums) == -(-size // CHECKED_BLOCK)
+        self.all_verified = not checksums
 
     def test(self, offsets: Ints, sizes: Ints) -> None:
-        """Tests the blocks under some ranges. Two threads may both test one, which does no harm."""
+        """Verify the blocks under some ranges. Two threads may harmlessly verify the same one."""
         first = offsets // CHECKED_BLOCK
         blocks = ranges(first, -(-(offsets + sizes) // CHECKED_BLOCK) - first)
-        for block in distinct(blocks[~self._tested[blocks]]).tolist():
+        for block in distinct(blocks[~self._verified[blocks]]).tolist():
             check_stopped()
             data = self.array[block * CHECKED_BLOCK : (block + 1) * CHECKED_BLOCK]
-            self._tested[block] = zlib.crc32(data.data) == self._checksums[block]
-            self.sound = self.sound and bool(self._tested[block])
-        self.all_tested = bool(self._tested.all())
+            self._verified[block] = zlib.crc32(data.data) == self._checksums[block]
+            self.intact = self.intact and bool(self._verified[block])
+        self.all_verified = bool(self._verified.all())
 
 
 class Entry:
-    """`notes` is what the builder returned, and `arrays` are its spools in order."""
+    """A finished cache entry: the `notes` that its builder returned, and its `arrays` in order."""
 
     def __init__(self, notes: Any, arrays: list[Array], parts: list[_MappedPart]) -> None:
         self.notes, self.arrays, self._parts = notes, arrays, parts
 
     @contextmanager
     def reading(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> Iterator[None]:
-        """Surrounds a read of a bulk array. `extents` gives the offsets and sizes, if need be."""
+        """Verify part of bulk array `number` before the `with` block reads it.
+
+        `extents` returns the byte offsets and sizes to be read, and is called only if they are
+        needed. Raises `DamagedEntry` if the file is truncated or fails a checksum.
+        """
         if not self._parts:
             yield
             return
         part = self._parts[number]
         file = part.files.files[0]
         with suppress(DataError):  # a map outlives its file's removal, but not its truncation
-            part.sound = part.sound and File(file.path).size >= file.size
+            part.intact = part.intact and File(file.path).size >= file.size
         with part.files.cold.reading() as cold:
-            if part.sound and (cold or not part.all_tested):
+            if part.intact and (cold or not part.all_verified):
                 offsets, sizes = extents()
                 if cold:
                     part.files.hint(np.zeros_like(offsets), offsets, sizes)
                 part.test(offsets, sizes)
-            if not part.sound:
+            if not part.intact:
                 cache_folder.delete(Path(file.path).parent)
                 raise DamagedEntry
             yield
@@ -88,11 +94,15 @@ class Entry:
 def get(
     key: str, about: str, build: Callable[[NewSpool], Any], usable: Callable[[Any], bool] = bool
 ) -> Entry:
-    """The entry for a key of 32 hex digits. Of several processes, one builds it for all."""
+    """Load the entry for a key of 32 hex digits, or build it. One process builds it for all.
+
+    `about` describes it in messages. `build` writes the arrays and returns notes that JSON can
+    store. An existing entry is rebuilt unless `usable` accepts its notes.
+    """
     folder = settings.cache_dir() / f"{key}.stoker"
     if entry := _load(folder, usable):
         return entry
-    with _writing(about), locked(cache_folder.root() / folder.name) as alone:
+    with _reporting_write_errors(about), locked(cache_folder.root() / folder.name) as alone:
         if entry := _load(folder, usable):
             return entry
         if cache_folder.delete(folder):
@@ -105,7 +115,7 @@ def get(
 
 
 def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
-    """An entry for this process alone: in memory, or beyond the budget in files without names."""
+    """Build an entry for this process alone, in memory or, beyond the budget, in unlinked files."""
     spools: list[Spool] = []
     with ExitStack() as stack:
 
@@ -117,11 +127,12 @@ def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
 
 
 class _BuilderFailed(Exception):
-    """Carries an `OSError` of the builder's own past the handler for ours."""
+    """Wraps a builder's own `OSError`, so that it is not blamed on the cache folder."""
 
 
 @contextmanager
-def _writing(about: str) -> Iterator[None]:
+def _reporting_write_errors(about: str) -> Iterator[None]:
+    """Turn an `OSError` in the block into an error about the cache folder."""
     try:
         yield
     except OSError as error:
@@ -131,6 +142,7 @@ def _writing(about: str) -> Iterator[None]:
 
 
 def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], Any]) -> None:
+    """Build an entry in `draft` and rename it to `folder`, so that none is seen half written."""
     spools: list[tuple[Spool, bool]] = []
 
     def new_spool(bulk: bool = False) -> Spool:
@@ -160,6 +172,7 @@ def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], An
 
 
 def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
+    """Open an entry. Returns None if it is missing, out of date or damaged."""
     try:
         saved = json.loads((folder / "entry.json").read_bytes())
         body, parts = saved["body"], []
@@ -168,9 +181,9 @@ def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
             return None
         for number, (size, checksums, bulk) in enumerate(body["parts"]):
             parts.append(part := _MappedPart(folder / f"{number}.bin", size, checksums))
-            if part.sound and (not bulk or size <= CHECKED_BLOCK):
+            if part.intact and (not bulk or size <= CHECKED_BLOCK):
                 part.test(np.array([0]), np.array([size]))
-            if not part.sound:
+            if not part.intact:
                 return None
     except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
         return None

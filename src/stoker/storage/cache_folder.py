@@ -24,15 +24,17 @@ from stoker.runtime.notices import notice
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.stoker((\.[0-9a-f]{32})?\.partial)?")
 _CONTENT = re.compile(r"\d+\.bin|entry\.json|.+\.user")
-_USER = re.compile(r"(.*)-(\d+)-\d+\.user")
+_MARKER = re.compile(r"(.*)-(\d+)-\d+\.user")
 _DEFAULT_SHARE = 0.25  # of the disk
-_LONGEST_USE = 7 * 24 * 3600  # seconds for which a process on another machine is taken to live
+_MARKER_LIFETIME = 7 * 24 * 3600  # seconds for which a process on another machine is taken to live
 
-_marks = itertools.count()
+_marker_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class ListedEntry:
+    """An entry or draft found in the cache folder, with its size in bytes."""
+
     path: Path
     size: int
     last_used: float
@@ -45,28 +47,33 @@ class ListedEntry:
 
 
 def root() -> Path:
-    """The folder, made if need be. A cache holds rows of files that others may not read."""
+    """Return the cache folder. A new one is private, since it holds copies of the user's data."""
     folder = settings.cache_dir()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
 def new_draft(name: str) -> Path:
-    """An empty folder. It is private by itself, since the user may have chosen a public root."""
+    """Create an empty folder for an entry, marked as in use.
+
+    It has private permissions of its own, since the user may have chosen a public cache folder.
+    """
     delete(draft := root() / name)
     draft.mkdir(mode=0o700, exist_ok=True)
-    _mark(draft).touch()
+    _new_marker(draft).touch()
     return draft
 
 
 def mark_used(folder: Path, user: object) -> None:
     """Keeps an entry from being evicted while `user` lives, and makes it the most recent."""
     with suppress(OSError):  # a cache that we cannot write to can still be read
-        (mark := _mark(folder)).touch()
-        weakref.finalize(user, _unmark, mark, os.getpid())
+        # Creating a file also updates the folder's mtime, by which eviction is ordered.
+        (mark := _new_marker(folder)).touch()
+        weakref.finalize(user, _remove_marker, mark, os.getpid())
 
 
 def entries() -> list[ListedEntry]:
+    """List the entries and drafts in the cache folder, ignoring everything else there."""
     found = []
     for folder in sorted(settings.cache_dir().glob("*.stoker*")):
         if _ENTRY.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
@@ -77,12 +84,16 @@ def entries() -> list[ListedEntry]:
 
 
 def is_in_use(folder: Path) -> bool:
+    """Whether a live process has marked an entry as in use.
+
+    A process on another machine cannot be looked up, so its marker counts until it is a week old.
+    """
     for path in folder.glob("*.user"):
         with suppress(OSError):
-            if (user := _USER.fullmatch(path.name)) and user[1] == socket.gethostname():
+            if (user := _MARKER.fullmatch(path.name)) and user[1] == socket.gethostname():
                 if psutil.pid_exists(int(user[2])):
                     return True
-            elif time.time() - path.stat().st_mtime < _LONGEST_USE:
+            elif time.time() - path.stat().st_mtime < _MARKER_LIFETIME:
                 return True
     return False
 
@@ -105,9 +116,9 @@ def make_room() -> None:
 
 
 def delete(folder: Path) -> bool:
-    """Only what an entry is made of. The folder stays if somebody has put more in it.
+    """Delete an entry's own files, and its folder unless somebody has put other files in it.
 
-    False if a file is mapped, on Windows, which refuses to delete it.
+    Returns False if permission is denied, as it is on Windows for a file that is mapped.
     """
     try:
         for path in sorted(_contents(folder)):
@@ -120,7 +131,10 @@ def delete(folder: Path) -> bool:
 
 
 def remove(entry: ListedEntry) -> bool:
-    """For `stoker cache clear`. False if it is being built, or is in use on Windows."""
+    """Delete an entry and its lock file, for `stoker cache clear`.
+
+    Returns False if it is being built, or is in use on Windows.
+    """
     if (entry.path.suffix == ".partial" and is_in_use(entry.path)) or not delete(entry.path):
         return False
     entry.path.with_name(entry.path.name.partition(".")[0] + ".stoker.lock").unlink(missing_ok=True)
@@ -128,11 +142,13 @@ def remove(entry: ListedEntry) -> bool:
 
 
 def unmark_all(folder: Path) -> None:
+    """Remove the in-use markers of all processes from a folder."""
     for path in folder.glob("*.user"):
         path.unlink(missing_ok=True)
 
 
 def cannot_write(what: str, error: OSError) -> DataError:
+    """Make the error for a failed write to the cache folder."""
     return DataError(
         f"{what} cannot be written to the cache folder ({error.strerror or error}). Make room "
         "there, as with `stoker cache clear`; or choose another folder with "
@@ -141,11 +157,12 @@ def cannot_write(what: str, error: OSError) -> DataError:
     )
 
 
-def _mark(folder: Path) -> Path:
-    return folder / f"{socket.gethostname()}-{os.getpid()}-{next(_marks)}.user"
+def _new_marker(folder: Path) -> Path:
+    """Return a new path for a file that marks `folder` as in use by this process."""
+    return folder / f"{socket.gethostname()}-{os.getpid()}-{next(_marker_numbers)}.user"
 
 
-def _unmark(mark: Path, pid: int) -> None:
+def _remove_marker(mark: Path, pid: int) -> None:
     if os.getpid() == pid:  # a forked child has a copy of the finalizer, but the parent goes on
         with suppress(OSError):
             mark.unlink()

@@ -1,4 +1,4 @@
-"""The one door to data files: `File` for one file, and `Files` for batches of byte ranges.
+"""Access to data files: `File` for one file, and `Files` for batches of byte ranges.
 
 A format may rely on a file's `size`, `identity` and reads. `local_path` and `mapped` are shortcuts
 that a file elsewhere, as in a bucket, would not have.
@@ -25,7 +25,7 @@ _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class File:
-    """A file as it was when this was made. Offsets into it hold until `check` says otherwise."""
+    """A data file, with the size and times it had when opened. `check` detects later changes."""
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
@@ -36,28 +36,28 @@ class File:
 
     @property
     def identity(self) -> str:
-        """Stands for its contents when it was opened, in the keys of caches.
+        """A string that identifies this version of the file, for cache keys.
 
-        A copy can keep the time of modification, but nothing can keep `ctime`.
+        It includes `ctime`, because a copy can preserve the modification time but not that.
         """
         return f"{self.path} {self.size} {self.modified} {self._changed}"
 
     @property
     def local_path(self) -> str:
-        """For a library that opens the file by itself, as h5py and Arrow do."""
+        """The path to give a library that opens the file by itself, as h5py and Arrow do."""
         return self.path
 
     def open(self) -> AbstractContextManager[BufferedReader]:
-        """A stream of its bytes. Failures inside the block become `DataError`s."""
+        """Open it as a binary stream. An `OSError` inside the block becomes a `DataError`."""
         return ranges.opened(self.path)
 
     def head(self, size: int) -> bytes:
-        """Its first bytes, or all of a shorter file."""
+        """Read its first `size` bytes, or all of a shorter file."""
         with self.open() as stream:
             return stream.read(size)
 
     def is_open_as(self, descriptor: int) -> bool:
-        """Whether a descriptor still leads to it. Its name may have gone to a new file since."""
+        """Whether `descriptor` is open on the file now at this path, which may be a new one."""
         return os.path.samestat(os.fstat(descriptor), self._status())
 
     def _status(self) -> os.stat_result:
@@ -83,6 +83,7 @@ class File:
             raise ranges.truncated(self.path, end, self.size, field)
 
     def read(self, offset: int, size: int) -> Array:
+        """Read exactly `size` bytes from `offset`, or raise that the file is truncated."""
         self.require(offset + size)
         data = np.empty(size, np.uint8)
         with self.open() as file:
@@ -119,7 +120,7 @@ class Files:
         self._bases: Once[Ints | None] = Once()
 
     def bases(self) -> Ints | None:
-        """Where each file is mapped, or None if they are to be read with system calls."""
+        """Return the address of each file's memory map, or None if system calls must be used."""
         return self._bases.get(self._map_all) if settings.may_map() else None
 
     def check(self, numbers: Ints) -> None:
@@ -128,7 +129,7 @@ class Files:
             self.files[number].check()
 
     def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Has the disk fetch the ranges all at once."""
+        """Ask the OS to prefetch byte ranges, so that the disk can fetch them all at once."""
         ranges.hint(self._paths, numbers, offsets, sizes)
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
@@ -154,6 +155,6 @@ class Files:
 
 
 def _most_maps() -> int:
-    """Each map keeps a descriptor, and most of those belong to the user."""
+    """Return the limit on memory maps. Each holds a file descriptor, which the user needs too."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return min(limit // 8, 512) if limit > 0 else 512

@@ -1,4 +1,4 @@
-"""The one way to find files: by a path, a folder or a glob, in natural order."""
+"""Finds the files that a path, a folder or a glob stands for, in natural order."""
 
 import glob
 import os
@@ -9,14 +9,14 @@ from typing import Any, Literal
 from stoker.errors import DataError
 from stoker.storage import ranges
 
-_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
-_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _DIGITS = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Absolute paths under `root`. For a glob, `pattern` is what follows the root in it."""
+    """The absolute paths found under `root`. For a glob, `pattern` is the part after the root."""
 
     kind: Literal["file", "folder", "glob"]
     files: list[str]
@@ -25,7 +25,7 @@ class Listing:
 
 
 def list_files(source: Any) -> Listing:
-    """The files that a path stands for, less hidden ones and what file managers leave behind."""
+    """List the files of a path, folder or glob, except hidden files and system files."""
     path = os.path.expanduser(os.fsdecode(source))
     if os.path.isfile(path):
         return Listing("file", [os.path.abspath(path)])
@@ -56,7 +56,7 @@ def list_folder(folder: str) -> dict[str, bool]:
 
 
 def has_folder(folder: str, name: str) -> bool:
-    """Without listing `folder`, which may be huge or not ours to read."""
+    """Whether `folder` has this subfolder. It is not listed, as it may be huge or unreadable."""
     return os.path.isdir(os.path.join(folder, name))
 
 
@@ -66,16 +66,18 @@ def natural(name: str) -> tuple[str, str]:
 
 
 def is_data(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _LITTER
+    """Whether a name may be data: it is neither hidden nor a system file such as Thumbs.db."""
+    return not name.startswith(".") and name.lower() not in _SYSTEM_NAMES
 
 
 def _walk(folder: str, above: frozenset[str]) -> list[str]:
+    """List files recursively. `above` has the real paths of the folders that lead here."""
     if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
         return []
     found = list_folder(folder)
     prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
     # Names that differ only in their digits are in natural order when in plain order.
-    patterns = set(os.fsencode("\0".join(names)).translate(_ZEROS).split(b"\0"))
+    patterns = set(os.fsencode("\0".join(names)).translate(_DIGITS_TO_ZERO).split(b"\0"))
     files = []
     for name in sorted(names, key=natural if len(patterns) > 1 else None):
         if found[name]:

@@ -1,4 +1,4 @@
-"""Lets one process build a cache entry while the others wait. It only saves work."""
+"""A file lock that lets one process build a cache entry while the others wait for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,13 +15,14 @@ class _NoLocks(Exception):
 
 @contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """Waits for an entry's lock. Gives whether the file system has locks at all."""
+    """Hold an entry's lock for the block. Yields False if the file system has no locks."""
     import filelock
 
     lock = None
     with suppress(_NoLocks):
         while lock is None:
             check_stopped()
+            # The wait is cut into short ones, so that a request to stop is noticed.
             with suppress(filelock.Timeout):
                 lock = _acquire(Path(f"{folder}.lock"), timeout=0.2)
     try:

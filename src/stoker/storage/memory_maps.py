@@ -1,4 +1,4 @@
-"""Memory that the system maps for us: huge pages, and files of the cache folder."""
+"""Creates memory maps: anonymous ones with huge pages, and those of cache files."""
 
 import mmap
 from contextlib import suppress
@@ -10,7 +10,7 @@ from stoker.arrays import Array
 
 
 def huge_pages(size: int) -> Array:
-    """Untouched memory, from which random rows are gathered with few misses in the page table."""
+    """Allocate `size` bytes, in huge pages if possible, so that random reads miss the TLB less."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8, size)
     block = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
@@ -20,7 +20,7 @@ def huge_pages(size: int) -> Array:
 
 
 def map_file(path: Path) -> Array:
-    """Its bytes, read-only. Arrow's maps keep no descriptor open, as Python's would."""
+    """Map a file read-only. Arrow's maps keep no descriptor open, as Python's would."""
     import pyarrow as pa
 
     with pa.memory_map(str(path)) as file:

@@ -23,17 +23,20 @@ def disk_reads() -> int:
 
 
 class ColdDetector:
-    """Watches the reads of the files that lie beside `path`. `cold` is assumed for the first."""
+    """Predicts that a read will miss the page cache if the previous one did.
+
+    `path` is any file on the file system in question, and `cold` is the guess for the first read.
+    """
 
     def __init__(self, path: str, cold: bool = True) -> None:
         self._path, self._cold = path, cold
-        self._blind: bool | None = None
+        self._uncounted: bool | None = None
 
     @contextmanager
     def reading(self) -> Iterator[bool]:
-        """Gives whether the read in the block should begin with hints."""
-        if self._blind is None:
-            self._blind = any(name in machine.file_system(self._path) for name in _UNCOUNTED)
+        """Watch the read in the block. Yields whether it should prefetch its ranges first."""
+        if self._uncounted is None:
+            self._uncounted = any(name in machine.file_system(self._path) for name in _UNCOUNTED)
         before = disk_reads()
-        yield self._cold or self._blind
+        yield self._cold or self._uncounted
         self._cold = disk_reads() > before

@@ -15,14 +15,14 @@ from stoker.storage.paths import Paths
 
 
 def memory_at(address: int, size: int) -> Array:
-    """The bytes at an address. The caller keeps their owner alive."""
+    """View the bytes at an address as an array. The caller must keep their owner alive."""
     memory = (ctypes.c_char * int(size)).from_address(int(address))
     return np.frombuffer(memoryview(memory), np.uint8)
 
 
 @contextmanager
 def opened(path: str) -> Iterator[BufferedReader]:
-    """A file open for reading, whose failures are `DataError`s."""
+    """Open a file for reading. An `OSError` inside the block becomes a `DataError`."""
     try:
         with open(path, "rb") as file:
             yield file
@@ -31,6 +31,7 @@ def opened(path: str) -> Iterator[BufferedReader]:
 
 
 def unreadable(path: str, error: OSError) -> DataError:
+    """Make the error for a file that cannot be opened or read."""
     reason = error.strerror or error
     return DataError(f"cannot read the file ({reason}). Check the path and its permissions.", path)
 
@@ -57,6 +58,7 @@ def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -
 
 
 def truncated(path: str, expected: int, found: int, field: str | None = None) -> DataError:
+    """Make the error for a file that has `found` bytes where `expected` are needed."""
     return DataError(
         f"the file is truncated: expected at least {expected:,} bytes, found {found:,}. "
         "Copy or write it again.",

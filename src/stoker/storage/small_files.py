@@ -1,4 +1,4 @@
-"""Reads many small files that are laid out alike. A `File` for each would cost as much again."""
+"""Reads many small files of the same layout, without the cost of a `File` for each."""
 
 import numpy as np
 
@@ -12,19 +12,22 @@ _CPU_CACHE = 1 << 20  # bytes that stay in it
 
 
 def are_read_whole() -> bool:
-    """Windows has none of the C functions with which the kernel reads just the pieces."""
+    """Whether whole files are read instead of pieces, as on Windows, which lacks the C calls."""
     return libraries.libc() is None
 
 
 def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
-    """Has the disk fetch the files all at once."""
+    """Ask the OS to prefetch the first `most_bytes` of each file."""
     ranges.hint(paths, files, np.zeros_like(files), np.full(len(files), most_bytes))
 
 
 def read_pieces(
     paths: Paths, files: Ints, most_bytes: int, members: tuple[int, Array, Ints], pieces: Ints
 ) -> Array:
-    """Returns which files had those members, and so were read. See `kernels.members.read`."""
+    """Read the same pieces from each file that has the expected `members`.
+
+    Returns which files had them, and so were read. See `kernels.members.read` for the arguments.
+    """
     if (libc := libraries.libc()) is not None:
         return kernels.members.read(libc, paths.text, paths.starts[files], *members, pieces)
     # Python reads a few files at a time, and the kernel takes them apart while the CPU has them.
@@ -40,7 +43,7 @@ def read_pieces(
 
 
 def _read_whole(path: str, row: Array) -> int:
-    """The file's size, or 0 if it is unreadable or fills the row, and so may be larger."""
+    """Read a file into `row`. Returns its size, or 0 if it is unreadable or may not have fit."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readinto(row.data) % len(row)

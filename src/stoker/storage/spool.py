@@ -1,4 +1,4 @@
-"""Bytes whose total is not known beforehand: in memory while the budget allows, else on disk."""
+"""An append-only buffer that stays in memory while the budget allows, and then spills to disk."""
 
 import uuid
 import weakref
@@ -16,26 +16,27 @@ from stoker.storage import cache_folder
 from stoker.storage.memory_maps import map_file
 
 CHECKED_BLOCK = 1 << 18  # bytes that have a checksum of their own
-_EVICTING = 1 << 26  # bytes after which the cache folder is held to its cap again
+_EVICTION_INTERVAL = 1 << 26  # bytes after which the cache folder is held to its cap again
 
 
 class _ReservedBytes(bytearray):
-    """Holds its share of the budget for as long as an array refers to it."""
+    """A bytearray that holds its share of the memory budget while any array refers to it."""
 
     def __init__(self) -> None:
         self.reservation = budget.Reservation()
 
 
 class Spool:
-    """Append with `write`, then `finish`. With a `path`, the bytes go there and get checksums.
+    """Collects bytes of unknown total size: append with `write`, then call `finish`.
 
-    The file is opened for each write, so that a thousand spools need no thousand descriptors.
+    `what` describes them in messages. With a `path`, they go straight to that file and get
+    checksums. The file is opened for each write, so that many spools do not use up descriptors.
     """
 
     def __init__(self, what: str, path: Path | None = None) -> None:
         self.size = 0
         self.checksums: list[int] = []
-        self._what, self._path, self._lasting = what, path, path is not None
+        self._what, self._path, self._persistent = what, path, path is not None
         self._memory = _ReservedBytes()
         self._remove_file: Callable[[], object] = lambda: None
 
@@ -47,7 +48,7 @@ class Spool:
 
     def write(self, data: bytes | Array) -> None:
         view = memoryview(data) if isinstance(data, bytes) else data.ravel().view(np.uint8).data
-        if self._lasting:
+        if self._persistent:
             self._add_to_checksums(view)
         self.size += len(view)
         if self._path is None and self._memory.reservation.grow(len(view)):
@@ -57,7 +58,10 @@ class Spool:
             with open(self._path or self._spill(), "ab") as file:
                 file.write(self._memory)
                 file.write(view)
-            if len(self._memory) or self.size // _EVICTING > (self.size - len(view)) // _EVICTING:
+            if (
+                len(self._memory)
+                or self.size // _EVICTION_INTERVAL > (self.size - len(view)) // _EVICTION_INTERVAL
+            ):
                 self._memory = _ReservedBytes()
                 cache_folder.make_room()
         except OSError as error:
@@ -65,7 +69,7 @@ class Spool:
             raise cache_folder.cannot_write(self._what, error) from error
 
     def finish(self) -> Array:
-        """All the bytes. A file that they spilled into loses its name, and goes when they do."""
+        """Return all the bytes. If they are in a temporary file, it is mapped and then unlinked."""
         if self._path is None:
             return np.frombuffer(self._memory, np.uint8)
         try:
@@ -77,6 +81,7 @@ class Spool:
             self._remove_file()
 
     def _spill(self) -> Path:
+        """Choose a temporary file in the cache folder, and return its path."""
         folder = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
         self._path = folder / "0.bin"
         self._remove_file = weakref.finalize(self, cache_folder.delete, folder)

@@ -16,7 +16,7 @@ from stoker.storage.files import File
 
 @contextmanager
 def opened(file: File) -> Iterator[Any]:
-    """h5py's failures inside the block become `DataError`s."""
+    """Open a file with h5py. Its failures inside the block become `DataError`s."""
     try:
         with _open(file.local_path) as handle:
             yield handle
@@ -45,7 +45,7 @@ def _remedy(path: str, error: Exception) -> str:
 
 @dataclass(frozen=True)
 class Slices:
-    """A dataset for h5py to slice: one in `file`, or the user's own `handle`."""
+    """Reads slices of a dataset with h5py, by reopening `file` or through the user's `handle`."""
 
     file: File | None
     name: str
@@ -92,6 +92,7 @@ def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...], str]]:
 
 
 def missing_filters(dataset: Any) -> list[str]:
+    """List the filters that a dataset needs and HDF5 lacks, after trying `hdf5plugin`."""
     filters = filters_of(dataset)
     if dataset.is_virtual or not all(h5py.h5z.filter_avail(code) for code, _, _ in filters):
         import hdf5plugin  # noqa: F401  (importing it registers its filters)

@@ -1,4 +1,4 @@
-"""Finds and decodes the chunks of a dataset without h5py's lock. In any doubt, h5py decides."""
+"""Finds and decodes a dataset's chunks without h5py's global lock, with h5py as the fallback."""
 
 import ctypes
 import math
@@ -20,9 +20,11 @@ from stoker.runtime.threads import check_stopped
 from stoker.sources.layouts import SliceDecoder
 from stoker.storage.files import File, Files
 
-_SAMPLES = 8  # chunks that are compared with h5py's on opening
-_FLUSH = 1 << 14
-_MANY = 10_000
+_SAMPLE_CHUNKS = 8  # chunks that are compared with h5py's on opening
+# Python ints that are collected before they are packed into an array.
+_FLUSH_INTS = 1 << 14
+# Chunks above which they are listed by a compiled callback.
+_MANY_CHUNKS = 10_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class _ChunkIndex:
 
 @dataclass(frozen=True)
 class ChunkDecoder:
+    """Reads chunks straight from the file and undoes their filters. `h5py` is the fallback."""
+
     h5py: SliceDecoder
     file: File
     name: str
@@ -51,6 +55,7 @@ class ChunkDecoder:
         return [-(-size // step) for size, step in zip(self.shape, self.h5py.chunk, strict=True)]
 
     def decode(self, origins: Ints) -> tuple[Ints, object]:
+        """Decode the chunks at `origins`. Returns their addresses, and what owns that memory."""
         found = self._index.get(self._make_index)
         if found is None:
             return self.h5py.decode(origins)
@@ -71,7 +76,7 @@ class ChunkDecoder:
     def _decode_stored(
         self, found: _ChunkIndex, places: Ints, origins: Ints
     ) -> tuple[Ints, list[Any]]:
-        """An address is 0 where h5py has to look at the chunk."""
+        """Decode chunks that exist in the file. An address is 0 where h5py must do it."""
         raw = math.prod(self.h5py.chunk) * self.h5py.dtype.itemsize
         sizes, masks = found.sizes[places], found.masks[places]
         starts = offsets_of(sizes)
@@ -82,6 +87,7 @@ class ChunkDecoder:
         if self.filters:  # an edge chunk may be stored unfiltered, and its mask does not say so
             sizes[(sizes == raw) & (origins + self.h5py.chunk > self.shape).any(axis=1)] = -1
         for number, step in reversed(list(enumerate(self.filters))):
+            # A set bit in a chunk's mask means that the writer skipped that filter.
             picks = np.flatnonzero((masks >> number & 1 == 0) & (sizes >= 0))
             undone = step.undo(addresses[picks], sizes[picks], raw + 8)
             addresses[picks], sizes[picks], owner = undone
@@ -99,18 +105,19 @@ class ChunkDecoder:
         return DataError(message, self.file.path, self.name.lstrip("/"), origin[0])
 
     def _make_fill(self, origin: Ints) -> Array:
-        """An unwritten chunk, of whatever h5py reads there."""
+        """Make the contents of an unwritten chunk, from the value that h5py reads there."""
         with opened(self.file) as handle:
             dataset = handle[self.name]
             item = dataset[tuple(origin[: dataset.ndim].tolist())]
         return np.full(self.h5py.chunk, item, self.h5py.dtype)
 
     def _make_index(self) -> _ChunkIndex | None:
+        """Index the chunks. Returns None if HDF5's list is unavailable or unreliable."""
         self.file.check()
         with opened(self.file) as handle:
             dataset = handle[self.name]
             table = _list_chunks(dataset) if hasattr(dataset.id, "chunk_iter") else None
-            if table is None or not self._believable(dataset, table):
+            if table is None or not self._matches_file(dataset, table):
                 return None
         origins = np.zeros((len(table), len(self.shape)), np.int64)
         origins[:, : table.shape[1] - 3] = table[:, 3:]
@@ -123,14 +130,17 @@ class ChunkDecoder:
             Files([self.file]), numbers, *(table[order, column] for column in range(3))
         )
 
-    def _believable(self, dataset: Any, table: Ints) -> bool:
-        """Some versions of HDF5 report wrong coordinates, or offsets without the user block."""
+    def _matches_file(self, dataset: Any, table: Ints) -> bool:
+        """Check the chunk list against the file, and compare a few chunks with h5py's.
+
+        Some versions of HDF5 report wrong coordinates, or offsets without the user block.
+        """
         offsets, sizes, origins = table[:, 1], table[:, 2], table[:, 3:]
         on_grid = (origins >= 0) & (origins < dataset.shape) & (origins % dataset.chunks == 0)
         in_file = (offsets >= 0) & (sizes > 0) & (sizes <= self.file.size - offsets)
         if not (on_grid.all() and in_file.all()):
             return False
-        picks = np.linspace(0, len(table) - 1, min(_SAMPLES, len(table)))
+        picks = np.linspace(0, len(table) - 1, min(_SAMPLE_CHUNKS, len(table)))
         for mask, offset, size, *origin in table[np.unique(picks.astype(int))].tolist():
             try:
                 theirs = dataset.id.read_direct_chunk(origin)
@@ -142,9 +152,10 @@ class ChunkDecoder:
 
 
 def _list_chunks(dataset: Any) -> Ints | None:
-    """A row for each chunk: its filter mask, offset, size and origin."""
+    """Return a row for each chunk: its filter mask, offset, size and origin. None on failure."""
     total = math.prod(-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
-    if _MANY < total < dataset.file.id.get_filesize():
+    # The C path allocates a row for every possible chunk, so a huge sparse grid must not take it.
+    if _MANY_CHUNKS < total < dataset.file.id.get_filesize():
         if (table := _list_in_c(dataset, total)) is not None:
             return table
     blocks: list[Ints] = []
@@ -160,7 +171,7 @@ def _list_chunks(dataset: Any) -> Ints | None:
     def note(chunk: Any) -> None:
         flat.extend(chunk[1:])
         flat.extend(chunk[0])
-        if len(flat) > _FLUSH:
+        if len(flat) > _FLUSH_INTS:
             flush()
 
     try:
@@ -173,7 +184,7 @@ def _list_chunks(dataset: Any) -> Ints | None:
 
 
 def _list_in_c(dataset: Any, most: int) -> Ints | None:
-    """The same without Python for each chunk, if h5py's copy of HDF5 exports the function."""
+    """List the chunks with a compiled callback, if h5py's HDF5 exports `H5Dchunk_iter`."""
     found = libraries.exported("h5py.defs", "H5Dchunk_iter")
     lock = getattr(h5py._objects, "phil", None)
     if found is None or lock is None or h5py.version.hdf5_version_tuple < (1, 14):
@@ -182,6 +193,7 @@ def _list_in_c(dataset: Any, most: int) -> Ints | None:
     notes = ints([address(table), *table.shape, 0])
     iterate = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(int(found[0]))
     note = kernels.listing.note_chunk.address
+    # h5py serializes all calls into HDF5 with this lock, and a direct call must hold it too.
     with lock:
         status = iterate(dataset.id.id, 0, note, address(notes))
     return None if status else table[: notes[3]]

@@ -23,6 +23,7 @@ from stoker.sources.layouts import (
 )
 from stoker.storage.files import File
 
+# Filters are identified by the numbers that HDF5 has registered for them.
 _SHUFFLE = 2
 _FILTERS = {
     1: "deflate",
@@ -37,7 +38,10 @@ _LARGEST_CHUNK = 1 << 32
 
 
 def layout_of(dataset: Any, file: File | None = None) -> Layout:
-    """`file` is the dataset's, or None if that is unknown, as behind an external link."""
+    """Choose how a dataset is read, and return its layout.
+
+    `file` is the file that holds it, or None if that is unknown, as behind an external link.
+    """
     path, name = dataset.file.filename, dataset.name
     if dataset.shape is None:
         raise DataError("this dataset has no shape. Leave it out with fields=.", path, name)
@@ -45,13 +49,13 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
     if not dataset.shape:
         return _scalar(dataset)
     if not dataset.size:
-        return InMemory(np.zeros(shape, dtype), _item(dtype))
+        return InMemory(np.zeros(shape, dtype), _item_field(dtype))
     if file is None and _is_plain_file(dataset.file):
         file = File(path)
     slices = Slices(file, name, None if file else dataset)
     if dtype.hasobject:
         how = "through h5py, since its items vary in length"
-        return InSlices(dtype, shape, slices, how, _item(dtype), file)
+        return InSlices(dtype, shape, slices, how, _item_field(dtype), file)
 
     chunk = (*dataset.chunks, *dataset.dtype.shape) if dataset.chunks else None
     if chunk and math.prod(chunk) * dtype.itemsize > _LARGEST_CHUNK:
@@ -71,7 +75,7 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
     how = f"through h5py, since {reason}"
     if not chunk and file is None:
         return InSlices(dtype, shape, slices, how)
-    chunk = chunk or _slab(shape, dtype.itemsize)
+    chunk = chunk or _default_chunk(shape, dtype.itemsize)
     sole = None if dataset.is_virtual or dataset.external else file
     return InChunks(dtype, shape, chunk, SliceDecoder(slices, dtype, chunk), how, sole, bool(file))
 
@@ -80,7 +84,7 @@ def _scalar(dataset: Any) -> Layout:
     missing_filters(dataset)  # registers the plugins that it may need
     value, dtype = dataset[()], dataset.dtype.base
     if isinstance(value, bytes) and dtype.hasobject:
-        return InMemory(np.array(value, object), _item(dtype))
+        return InMemory(np.array(value, object), _item_field(dtype))
     return in_object(value)
 
 
@@ -120,7 +124,7 @@ def _needs_h5py(dataset: Any) -> str | None:
     return None
 
 
-def _item(dtype: np.dtype[Any]) -> Field | None:
+def _item_field(dtype: np.dtype[Any]) -> Field | None:
     """The field of one item, for strings and arrays of varying length."""
     if dtype != object:
         return None
@@ -130,7 +134,7 @@ def _item(dtype: np.dtype[Any]) -> Field | None:
     return None if inner is None else Field(np.dtype(inner).newbyteorder("="), (None,))
 
 
-def _slab(shape: tuple[int, ...], item: int) -> tuple[int, ...]:
+def _default_chunk(shape: tuple[int, ...], item: int) -> tuple[int, ...]:
     """A shape to use as the chunk of a dataset that has none."""
     sizes: list[int] = []
     for size in reversed(shape):

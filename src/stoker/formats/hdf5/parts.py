@@ -30,7 +30,7 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 
 def open_handle(handle: Any, options: Options) -> Source:
-    """From a file or group that the user has open, and may close afterwards if it is read-only."""
+    """Open a source on the user's h5py file or group. A read-only one may then be closed."""
     if not handle:
         raise DataError("this h5py object is closed. Pass its path, or open it again.")
     parts = _parts(handle, handle.file.filename, None, options)
@@ -38,6 +38,7 @@ def open_handle(handle: Any, options: Options) -> Source:
 
 
 def parse(path: str, options: Options) -> list[Part]:
+    """Describe the wanted datasets of one file, with a part for each matching group."""
     file = File(path)
     with opened(file) as handle:
         return _parts(handle, path, file, options)
@@ -90,7 +91,7 @@ def _part(group: Any, path: str, file: File | None, label: str | None, options: 
 
 
 def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:
-    """`file`, unless the dataset or its group is behind an external link."""
+    """Return `file`, or None if the dataset or its group is behind an external link."""
     together = dataset.id.fileno == group.file.id.fileno == group.id.fileno
     return file if file and together and dataset.file.filename == file.path else None
 
@@ -116,7 +117,7 @@ def _datasets(group: Any, above: set[Any], visits: Counter[Any] | None = None) -
 
 
 def _attribute(group: Any, name: str, path: str, label: str | None) -> Layout:
-    """`"@a"` is looked for on the group and then above it, and `"x@a"` or `"x/@a"` on `x`."""
+    """Read an attribute: "@a" from the group or its ancestors, "x@a" or "x/@a" from `x`."""
     owner, at, key = name.rpartition("@")
     holder = group.get(owner.rstrip("/") or ".") if at else None
     while holder is not None and key not in holder.attrs and not owner and holder.name != "/":

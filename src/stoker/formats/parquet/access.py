@@ -16,7 +16,7 @@ from stoker.storage.files import File
 
 @contextmanager
 def opened(file: File, **options: Any) -> Iterator[Any]:
-    """Arrow's failures inside the block become `DataError`s."""
+    """Open a Parquet file. Arrow's failures inside the block become `DataError`s."""
     # Without a buffer size, Arrow reads all of a column's bytes in a row group before it decodes.
     options |= {"pre_buffer": False, "buffer_size": 1 << 20, "page_checksum_verification": True}
     try:
@@ -30,7 +30,7 @@ def opened(file: File, **options: Any) -> Iterator[Any]:
 
 
 def pieces(handle: Any, group: int, names: list[str], height: int) -> Iterator[dict[str, Any]]:
-    """Arrow arrays of up to `height` rows. A name such as "a/b" is a member of a struct."""
+    """Yield columns of a row group, `height` rows at a time. "a/b" names a struct's member."""
     stored = set(handle.schema_arrow.names)  # Arrow builds the schema anew each time it is asked
     tops = {name: holder(name, stored) for name in names}
     for rows in handle.iter_batches(

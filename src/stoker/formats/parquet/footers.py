@@ -1,4 +1,4 @@
-"""What the columns of Parquet files hold: from each footer, or the data where it does not say."""
+"""Finds the types and sizes of Parquet columns, from the footers or else from the data."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -19,13 +19,13 @@ from stoker.runtime import settings
 from stoker.runtime.threads import parallel_map
 from stoker.storage.files import File
 
-_PIECE = 1 << 24  # decoded bytes that are read at a time. An Arrow array holds at most 2 GiB.
-_SAMPLE = 16  # rows that are decoded to measure them
+_PIECE_BYTES = 1 << 24  # decoded bytes that are read at a time. An Arrow array holds at most 2 GiB.
+_SAMPLE_ROWS = 16  # rows that are decoded to measure them
 
 
 @dataclass(frozen=True)
 class ColumnSize:
-    """Once decoded: the bytes of all its rows, and those to reckon with for one row of a piece."""
+    """A column's estimated decoded size in bytes: in total, and to allow for each row."""
 
     total: int
     row: int
@@ -33,6 +33,8 @@ class ColumnSize:
 
 @dataclass(frozen=True)
 class Footer:
+    """One file's Parquet metadata, with the type and size of each wanted column."""
+
     file: File
     metadata: Any
     types: dict[str, arrow.ColumnType]
@@ -40,11 +42,11 @@ class Footer:
 
     def height(self, names: list[str]) -> int:
         """How many rows of these columns to decode at a time."""
-        piece = min(_PIECE, max(settings.memory() // 32, 1 << 20))
+        piece = min(_PIECE_BYTES, max(settings.memory() // 32, 1 << 20))
         return max(piece // max(sum(self.sizes[name].row for name in names), 1), 1)
 
     def scan(self, names: list[str]) -> dict[str, arrow.ColumnType]:
-        """The types that the values of some columns show."""
+        """Read some columns in full, and return the types that their values show."""
         found: dict[str, arrow.ColumnType] = {}
         with opened(self.file, metadata=self.metadata) as handle:
             for group in range(self.metadata.num_row_groups):
@@ -55,7 +57,10 @@ class Footer:
 
 
 def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
-    """With `lengths_vary`, lists count as ragged, and are not read to see whether they are."""
+    """Read a file's footer, and scan the columns whose type depends on their values.
+
+    With `lengths_vary`, lists count as ragged, and are not read to see whether they are.
+    """
     file, types, sizes, unsure = File(path), {}, {}, []
     with opened(file) as handle:
         metadata, stored = handle.metadata, {each.name: each for each in handle.schema_arrow}
@@ -69,7 +74,9 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
             unsure.append(name)
         sizes[name] = _stored_size(declared, chunks[top], metadata.num_rows)
     footer = Footer(file, metadata, types, sizes)
-    coded = [name for name in types if _hides_lengths(types[name], chunks[holder(name, stored)])]
+    coded = [
+        name for name in types if _may_understate_size(types[name], chunks[holder(name, stored)])
+    ]
     if coded and metadata.num_rows:
         sizes |= _measure_dictionaries(footer, coded)
     for name, seen in footer.scan(unsure).items() if unsure else ():
@@ -93,14 +100,13 @@ def fields_of(footers: list[Footer], options: Options) -> dict[str, Field]:
     for name in first.types:
         size = sum(footer.sizes[name].total for footer in footers)
         fields[name] = (
-            _across_files(footers, name)
-            .field(name in options.ragged)
-            .with_measured_size(size, rows)
+            _common_type(footers, name).field(name in options.ragged).with_measured_size(size, rows)
         )
     return fields
 
 
-def _across_files(footers: list[Footer], name: str) -> arrow.ColumnType:
+def _common_type(footers: list[Footer], name: str) -> arrow.ColumnType:
+    """Return the type that holds a column's values in all files, or raise if they conflict."""
     known = footers[0].types[name]
     for footer in footers:
         found = footer.types[name]
@@ -123,7 +129,10 @@ def _across_files(footers: list[Footer], name: str) -> arrow.ColumnType:
 
 
 def _chunks_by_column(metadata: Any, stored: dict[str, Any]) -> dict[str, list[Any]]:
-    """A nested column has a chunk for each leaf, under a dotted path. A name may have dots too."""
+    """Group the metadata of column chunks by top-level column.
+
+    A nested column has a chunk for each leaf, under a dotted path. A name may have dots too.
+    """
     chunks: dict[str, list[Any]] = defaultdict(list)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
     for number in range(metadata.num_columns if groups else 0):
@@ -154,7 +163,7 @@ def _depends_on_values(
 
 
 def _stored_size(declared: arrow.ColumnType, chunks: list[Any], rows: int) -> ColumnSize:
-    """As far as the footer tells."""
+    """Estimate a column's decoded size from the footer alone."""
     items = sum(chunk.num_values for chunk in chunks)
     if declared.dtype is None or not declared.dtype.hasobject:
         width = 8 if declared.dtype is None else declared.dtype.itemsize
@@ -165,14 +174,14 @@ def _stored_size(declared: arrow.ColumnType, chunks: list[Any], rows: int) -> Co
     return ColumnSize(total, -(-total // max(rows, 1)))
 
 
-def _hides_lengths(declared: arrow.ColumnType, chunks: list[Any]) -> bool:
-    """A dictionary stores each value once, however long it is and however often it comes."""
+def _may_understate_size(declared: arrow.ColumnType, chunks: list[Any]) -> bool:
+    """Whether the footer may understate a column's size: a dictionary stores each value once."""
     textual = declared.dtype is not None and declared.dtype.hasobject
     return textual and any(chunk.has_dictionary_page for chunk in chunks)
 
 
 def _measure_dictionaries(footer: Footer, names: list[str]) -> dict[str, ColumnSize]:
-    """From the first rows and the first dictionary of each column."""
+    """Estimate the sizes of dictionary-encoded columns from the start of the file."""
     metadata, sizes = footer.metadata, {}
     group = next(n for n in range(metadata.num_row_groups) if metadata.row_group(n).num_rows)
     flat = [
@@ -181,7 +190,7 @@ def _measure_dictionaries(footer: Footer, names: list[str]) -> dict[str, ColumnS
         if footer.types[n].kind != "object" and not footer.types[n].shape and "/" not in n
     ]
     with opened(footer.file, metadata=metadata, read_dictionary=flat) as handle:
-        sample = next(pieces(handle, group, names, _SAMPLE))
+        sample = next(pieces(handle, group, names, _SAMPLE_ROWS))
     for name, column in sample.items():
         field = arrow.seen(column).field(ragged=True)
         mean = longest = size_of(arrow.values_of(column, field)) // len(column)

@@ -41,6 +41,8 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
 
 
 class Parquet(Source):
+    """Random access to Parquet files. Decoded columns are cached if they fit the budget."""
+
     effort = 256
     copies = 2  # the rows from each row group, and then all of them joined
 
@@ -103,18 +105,18 @@ class Parquet(Source):
 
     def _read_group(self, group: int, rows: Ints, names: list[str]) -> Batch:
         kept = self._cache.get(
-            filter(self._cache.keeps, names), group, partial(self._decode, group)
+            filter(self._cache.keeps, names), group, partial(self._decode_group, group)
         )
         batch = {name: take(values, rows) for name, values in kept.items()}
         others = [name for name in names if name not in kept]
-        return batch | self._pick(group, rows, others) if others else batch
+        return batch | self._decode_rows(group, rows, others) if others else batch
 
-    def _decode(self, group: int, names: list[str]) -> Batch:
+    def _decode_group(self, group: int, names: list[str]) -> Batch:
         decoded = list(self._pieces(group, names))
         return {name: concatenate([piece.pop(name) for piece in decoded]) for name in names}
 
-    def _pick(self, group: int, rows: Ints, names: list[str]) -> Batch:
-        """Some rows, without ever holding the whole row group."""
+    def _decode_rows(self, group: int, rows: Ints, names: list[str]) -> Batch:
+        """Decode some rows of a row group, without ever holding all of it."""
         parts, places, start = [], [], 0
         for piece in self._pieces(group, names):
             stop = start + len(piece[names[0]])
@@ -137,6 +139,8 @@ class Parquet(Source):
 
 
 def _blocks(fields: dict[str, Field], path: str) -> Iterator[Block]:
+    """Yield the rows of one file in blocks, for a stream."""
+
     def parse(piece: dict[str, Any], rows: slice) -> Batch:
         return {name: arrow.values_of(piece[name][rows], field) for name, field in fields.items()}
 

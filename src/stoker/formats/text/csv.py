@@ -30,7 +30,7 @@ _LOOKS_NUMERIC = (
     r"^\s*[-+(\x{2212}]?\p{Sc}?(\p{Nd}{1,3}([,.\x{a0}]\p{Nd}{3})+|"
     r"\p{Nd}+)([.,\x{ff0e}]\p{Nd}+)?[-)%]?\s*$"
 )
-_TRUTHS = pa.array(["true", "True", "TRUE", "false", "False", "FALSE"])
+_BOOLEANS = pa.array(["true", "True", "TRUE", "false", "False", "FALSE"])
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -42,6 +42,8 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
 
 
 class Csv:
+    """The `Dialect` of one CSV file. `given` has the user's keywords, and the rest is detected."""
+
     numbered = True
     clash = arrow.WORDS
 
@@ -49,15 +51,15 @@ class Csv:
         text = given.get("text") or ()
         self._text = [text] if isinstance(text, str) else list(text)
         self._explained = set(self._text)
-        self._told_of_quotes = False
+        self._warned_of_quotes = False
         self.path, self._encoding = path, given.get("encoding")
         self._style = style = sniff(path, given | {"text": self._text})
         self.marks = style.marks
-        self._watches_quotes = "quote" not in given
+        self._checks_quotes = "quote" not in given
         self.skipped, self.hidden = style.skipped, style.idle
         self.header: tuple[str, ...] | None = style.names or None
         self._late_decimal: Once[str] = Once()
-        self._grouped = bool(given.get("decimal"))
+        self._decimal_given = bool(given.get("decimal"))
         for name in self._text:
             if style.names and name not in style.names:
                 raise no_such_field(name, style.names, path)
@@ -72,14 +74,14 @@ class Csv:
         wanted = dict.fromkeys(names) if wanted is None else wanted
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
-        if records.line and self._watches_quotes:  # only a pass from the start knows the lines
+        if records.line and self._checks_quotes:  # only a pass from the start knows the lines
             if doubt := quoting.doubt(records, self.marks, len(names)):
-                if not self._told_of_quotes:
-                    self._told_of_quotes = True
+                if not self._warned_of_quotes:
+                    self._warned_of_quotes = True
                     notice(doubt)
         cells, columns = self._cells(records, list(wanted)), {}
         for name, field in wanted.items():
-            columns[name] = column = self._typed(cells[name].combine_chunks(), name, field)
+            columns[name] = column = self._convert(cells[name].combine_chunks(), name, field)
             if field is None and column.type == pa.string() and name not in self._explained:
                 self._explain_text(records, name, column)
         return columns
@@ -91,6 +93,7 @@ class Csv:
         if closed < len(records):
             message = "a quote opens here and never closes. Close it, or pass quote=None."
             raise records.error(closed, message)
+        # All the text goes into one Arrow block, whose size must fit an int32.
         source, size = pa.BufferReader(pa.py_buffer(text.data)), min(len(text) + 1, 2**31 - 1)
         reading = ReadOptions(use_threads=False, block_size=size, column_names=self._style.names)
         delimiter, quote = self.marks.delimiter, self.marks.quote or False
@@ -100,9 +103,9 @@ class Csv:
         try:
             table = read_csv(source, reading, parsing, converting)
         except pa.ArrowException as error:
-            raise self._fault(records, error) from error
+            raise self._parse_error(records, error) from error
         if table.num_rows != len(records):
-            raise self._fault(records, "its quotes are out of place")
+            raise self._parse_error(records, "its quotes are out of place")
         return table
 
     def _decimal(self, values: Any) -> str:
@@ -120,7 +123,9 @@ class Csv:
         doubtful = None
         for records in blocks(self.decoded(), self):
             columns = self._cells(records, list(self._style.numeric)).columns
-            numbers = [n for column in columns for n in _numbers_with_marks(_present(column))]
+            numbers = [
+                n for column in columns for n in _numbers_with_marks(_trim_and_nullify(column))
+            ]
             if mark := decimal_mark(numbers, self.path):
                 return mark
             doubtful = doubtful or doubtful_mark(numbers, self.path)
@@ -141,12 +146,13 @@ class Csv:
         )
         notice(str(records.error(place, message, name)))
 
-    def _typed(self, cells: Any, name: str, field: Field | None) -> Any:
+    def _convert(self, cells: Any, name: str, field: Field | None) -> Any:
+        """Convert cells to booleans or numbers if all allow it, and otherwise keep them as text."""
         if name not in self._text and not (field and field.kind == "text"):
-            values = _present(cells)
+            values = _trim_and_nullify(cells)
             if values.null_count == len(values):
                 return pa.nulls(len(values))
-            if _all(pc.is_in(values.drop_null(), _TRUTHS)):
+            if _all(pc.is_in(values.drop_null(), _BOOLEANS)):
                 return pc.starts_with(values, "t", ignore_case=True)
             with suppress(pa.ArrowInvalid):
                 return self._numbers(values, self._decimal(values), field)
@@ -159,7 +165,7 @@ class Csv:
             thousands = rf"^[-+]?\d{{1,3}}(\{other}\d{{3}})+(\{mark}\d*)?$"
             grouped = pc.match_substring_regex(values, thousands)
             both = pc.any(pc.and_(has_other, pc.match_substring(values, mark))).as_py()
-            settled = self._grouped or field is not None or (both and mark == ",")
+            settled = self._decimal_given or field is not None or (both and mark == ",")
             if not settled or not _all(pc.equal(has_other, grouped)):
                 raise pa.ArrowInvalid
             values = pc.replace_substring(values, other, "")
@@ -173,8 +179,8 @@ class Csv:
             raise pa.ArrowInvalid  # an int that a float would round
         return floats
 
-    def _fault(self, records: Records, reason: object) -> DataError:
-        """The error for the first record that Arrow may have stumbled over."""
+    def _parse_error(self, records: Records, reason: object) -> DataError:
+        """Make the error for the first record that may have caused Arrow's failure."""
         expected = len(self._style.names)
         for place, record in enumerate(records.each()):
             try:
@@ -191,8 +197,8 @@ class Csv:
         return records.error(0, f"the text from here on is not CSV ({reason}). Check its quotes.")
 
 
-def _present(cells: Any) -> Any:
-    """Trimmed, with nulls for what spells a missing value."""
+def _trim_and_nullify(cells: Any) -> Any:
+    """Trim cells, and replace those that spell a missing value with nulls."""
     trimmed = pc.utf8_trim_whitespace(cells)
     return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
 

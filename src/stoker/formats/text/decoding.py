@@ -15,7 +15,7 @@ _NON_ASCII_LINE = re.compile(rb"[\x80-\xff].*\n")
 
 
 def csv_encoding(text: bytes) -> str:
-    """Which of the encodings that spreadsheets write this is."""
+    """Detect which of the encodings that spreadsheets write some text is in."""
     import chardet
 
     # chardet calls UTF-8 with one damaged byte cp1252, which would garble all its other letters.
@@ -26,10 +26,11 @@ def csv_encoding(text: bytes) -> str:
 
 
 class DecodedText:
-    """Iterate for a file's text as UTF-8. Afterwards, `changed` says if that is not its bytes.
+    """Yields a file's text in UTF-8 chunks, decompressed and transcoded as needed.
 
-    Without an `encoding`, `detect` names it, from the first piece that is not plain ASCII.
-    `limited` is as for `compression.chunks`.
+    Afterwards, `changed` says whether that differs from the file's bytes. Without an `encoding`,
+    `detect` names it from the first chunk that is not plain ASCII. `limited` is passed to
+    `compression.chunks`.
     """
 
     def __init__(
@@ -62,9 +63,9 @@ class DecodedText:
         if encoding in ("utf-8", "utf-8-sig"):
             yield from chunks  # the parsers check it, and know the line
         else:
-            yield from self._recoded(chunks, encoding, line)
+            yield from self._transcode(chunks, encoding, line)
 
-    def _recoded(self, chunks: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
+    def _transcode(self, chunks: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
         self.changed, path = True, self._file.path
         if encoding == "cp1252" and not self._given:
             notice(f"{path} is not UTF-8, and is read as cp1252. Pass encoding= to settle it.")
@@ -80,5 +81,6 @@ class DecodedText:
 
 
 def not_text(path: str, line: int, encoding: str = "UTF-8") -> DataError:
+    """Make the error for a line that is not valid in `encoding`."""
     remedy = "Mend it, or pass the file's encoding=, such as 'cp1252'."
     return DataError(f"this is not {encoding} text. {remedy}", path, line=line)

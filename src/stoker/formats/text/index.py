@@ -20,14 +20,18 @@ from stoker.storage.files import File
 
 _VERSION = 3
 _SAMPLE = 16  # Python objects of a block that are measured
-_WORTH_CACHING = 1 << 16
+# The index of a file with fewer bytes is not saved.
+_SMALLEST_CACHED = 1 << 16
 
 Columns = dict[str, arrow.ColumnType]
 
 
 @dataclass
 class Index:
-    """`starts` has, for each block, the offset in it of each record, and then the block's size."""
+    """Where the records of one text file are, and the types of its columns.
+
+    `starts` has, for each block, the offset in it of each record, and then the block's size.
+    """
 
     starts: Ints
     counts: list[int]  # of records, by block
@@ -38,8 +42,8 @@ class Index:
 
 
 @dataclass(frozen=True)
-class _Survey:
-    """What parsing one block has shown. Python objects are not among its `values`."""
+class _ScannedBlock:
+    """The types, sizes and values of one block's columns. `values` omits Python objects."""
 
     records: Records
     columns: Columns
@@ -48,7 +52,7 @@ class _Survey:
 
 
 def merged(first: Columns, second: Columns, clash: arrow.ColumnType) -> Columns:
-    """A column that one side lacks is missing there."""
+    """Combine the column types of two sets of rows. A column that one lacks has missing values."""
     return {
         name: arrow.widen(first.get(name, arrow.NOTHING), second.get(name, arrow.NOTHING), clash)
         for name in first | second
@@ -61,44 +65,48 @@ def scan(
     store_text: Callable[[Array], None],
     store_values: Callable[[Batch], None],
 ) -> Index:
-    """Parses a whole file. The callbacks get each block: its text only if not the file's own."""
+    """Parse a whole file and return its index.
+
+    `store_values` gets each block's values. `store_text` gets each block's text, from the point
+    where the decoded text is known to differ from the file's bytes.
+    """
     text = dialect.decoded(limited=True)
     wanted = dict.fromkeys(options.fields) if options.fields else None
     index = Index(starts=ints([]), counts=[], offsets=[], columns={}, sizes={}, in_place=True)
     starts = [index.starts]
     with current_pool() as pool:
-        surveys = (partial(_survey, dialect, wanted, records) for records in blocks(text, dialect))
-        for survey in pool.prefetch(surveys, pool.size):
-            records, before = survey.records, index.columns if index.counts else survey.columns
-            index.columns = merged(before, survey.columns, dialect.clash)
+        jobs = (partial(_scan_block, dialect, wanted, records) for records in blocks(text, dialect))
+        for scanned in pool.prefetch(jobs, pool.size):
+            records, before = scanned.records, index.columns if index.counts else scanned.columns
+            index.columns = merged(before, scanned.columns, dialect.clash)
             index.counts.append(len(records))
             index.offsets.append(records.offset)
             starts += [records.starts, ints([len(records.text)])]
-            for name, size in survey.sizes.items():
+            for name, size in scanned.sizes.items():
                 index.sizes[name] = index.sizes.get(name, 0) + size
-            store_values(survey.values)
+            store_values(scanned.values)
             if text.changed:
                 store_text(records.text)
     index.starts, index.in_place = np.concatenate(starts), not text.changed
     return index
 
 
-def _survey(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> _Survey:
-    survey = _Survey(records, {}, {}, {})
+def _scan_block(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> _ScannedBlock:
+    scanned = _ScannedBlock(records, {}, {}, {})
     for name, column in dialect.columns(records, wanted).items():
-        survey.columns[name] = seen = arrow.seen(column)
+        scanned.columns[name] = seen = arrow.seen(column)
         if (field := seen.field(ragged=True)).kind == "object":
             sample = arrow.values_of(column[:_SAMPLE], field)
-            survey.sizes[name] = size_of(sample) * len(column) // len(sample)
+            scanned.sizes[name] = size_of(sample) * len(column) // len(sample)
         else:
-            survey.values[name] = arrow.values_of(column, field)
-            survey.sizes[name] = size_of(survey.values[name])
-    return survey
+            scanned.values[name] = arrow.values_of(column, field)
+            scanned.sizes[name] = size_of(scanned.values[name])
+    return scanned
 
 
 def cached(file: File, options: Options, make: Callable[[], Index]) -> Index:
-    """The index of a plain file, from the cache folder if it is there."""
-    if file.size < _WORTH_CACHING:
+    """Load an uncompressed file's index from the cache folder, or `make` and save it."""
+    if file.size < _SMALLEST_CACHED:
         return make()
     # The key leaves out the file's version, so that a new index replaces the old one.
     stamp = _VERSION, file.path, options.fields, options.extra
@@ -125,7 +133,7 @@ def cached(file: File, options: Options, make: Callable[[], Index]) -> Index:
         if scanning:  # the fault is the file's
             raise
         entry = None  # without a cache folder, the file is indexed each time
-    return made or (make() if entry is None else _index_in(entry))
+    return made or (make() if entry is None else _index_from_entry(entry))
 
 
 def _notes_of(index: Index) -> dict[str, Any]:
@@ -142,7 +150,7 @@ def _notes_of(index: Index) -> dict[str, Any]:
     }
 
 
-def _index_in(entry: cache.Entry) -> Index:
+def _index_from_entry(entry: cache.Entry) -> Index:
     starts, notes = entry.arrays[0].view(np.int64).copy(), entry.notes
     columns = {
         name: arrow.ColumnType(dtype and np.dtype(dtype), tuple(shape), *rest)

@@ -41,6 +41,8 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
 
 @dataclass
 class JsonLines:
+    """The `Dialect` of one JSON Lines file, or of a file that is one JSON array of records."""
+
     encoding: str | None
     path: str
     marks: Marks = _LINES
@@ -60,8 +62,8 @@ class JsonLines:
         if deep >= 0:
             message = f"it is nested deeper than the limit of {DEEPEST}. Flatten it."
             raise records.error(deep, message)
-        found = _by_arrow(records, wanted)
-        return _by_json(records, wanted) if found is None else found
+        found = _parse_with_arrow(records, wanted)
+        return _parse_with_json(records, wanted) if found is None else found
 
 
 class _Lines:
@@ -78,24 +80,28 @@ class _Lines:
         return self._text.changed or not self._dialect.numbered
 
     def __iter__(self) -> Iterator[bytes | bytearray]:
+        # `state` is the nesting depth, and whether the text so far ends in a string or an escape.
         state, begun = np.zeros(3, np.int64), False
         for chunk in self._text:
             if not begun and (start := chunk.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]):
                 begun, self._dialect.numbered = True, start != b"["
-            yield chunk if self._dialect.numbered else _unwrapped(chunk, state)
+            yield chunk if self._dialect.numbered else _array_to_lines(chunk, state)
         if state.any():
             message = "the array has no end, so the file is truncated. Copy it again."
             raise DataError(message, self._dialect.path)
 
 
-def _unwrapped(chunk: bytes, state: Ints) -> bytearray:
+def _array_to_lines(chunk: bytes, state: Ints) -> bytearray:
     text = bytearray(chunk)
     kernels.lines.unwrap(np.frombuffer(text, np.uint8), state)
     return text
 
 
-def _by_json(records: Records, wanted: ColumnRequest | None) -> dict[str, arrow.ArrowColumn]:
-    rows = [_row(line, records, place) for place, line in enumerate(records.each())]
+def _parse_with_json(
+    records: Records, wanted: ColumnRequest | None
+) -> dict[str, arrow.ArrowColumn]:
+    """Parse records with Python's `json`, which also pinpoints any error."""
+    rows = [_parse_record(line, records, place) for place, line in enumerate(records.each())]
     if wanted is None:
         wanted = dict.fromkeys(name for row in rows for name in row)
         if len(wanted) > MOST_FIELDS and len(wanted) * len(rows) > 100 * sum(map(len, rows)):
@@ -110,7 +116,7 @@ def _by_json(records: Records, wanted: ColumnRequest | None) -> dict[str, arrow.
     return columns
 
 
-def _row(line: bytes, records: Records, place: int) -> dict[str, Any]:
+def _parse_record(line: bytes, records: Records, place: int) -> dict[str, Any]:
     try:
         row = json.loads(line.decode("utf-8", "surrogatepass"))
     except UnicodeError as error:
@@ -133,23 +139,27 @@ def _member(value: Any, name: str) -> Any:
     return value
 
 
-def _by_arrow(
+def _parse_with_arrow(
     records: Records, wanted: ColumnRequest | None
 ) -> dict[str, arrow.ArrowColumn] | None:
-    """None wherever Arrow might differ from `json`."""
+    """Parse records with Arrow. Returns None wherever the result might differ from `json`'s."""
     fields = {name: field for name, field in (wanted or {}).items() if field}
     nested = any("/" in name for name in wanted or ())
-    if nested or any(field.kind == "object" for field in fields.values()) or not _braced(records):
+    if (
+        nested
+        or any(field.kind == "object" for field in fields.values())
+        or not _lines_are_objects(records)
+    ):
         return None
     types = {name: _type_of(field) for name, field in fields.items()}
     infer = wanted is None or len(types) < len(wanted)
-    table = None if infer and _has_sparse_keys(records) else _parsed(records, types, infer)
+    table = None if infer and _has_sparse_keys(records) else _read_table(records, types, infer)
     if table is None:
         return None
     present = table.schema.names
     names = present if wanted is None else [name for name in wanted if name in present]
     if dated := [name for name in names if "timestamp" in str(table[name].type)]:
-        table = _parsed(records, _dates_as_text(table, dated), infer=True)
+        table = _read_table(records, _dates_as_text(table, dated), infer=True)
         if table is None:
             return None
     columns = {name: table[name].chunk(0) for name in names}
@@ -161,13 +171,17 @@ def _by_arrow(
 
 
 def _has_sparse_keys(records: Records) -> bool:
-    """Arrow gives each key a column of all rows, so a dict of counts takes quadratic room."""
+    """Whether the records have many different keys, of which each record uses few.
+
+    Arrow gives each key a column of all rows, so such records take quadratic memory.
+    """
     text = records.text[records.starts[0] : records.ends[-1]]
+    # The array is a hash set of the keys, and 65,521 is the largest prime below 2**16.
     keys, distinct = kernels.lines.count_keys(text, np.zeros(65_521, bool))
     return distinct * len(records) > max(16 * keys, 1 << 16)
 
 
-def _braced(records: Records) -> bool:
+def _lines_are_objects(records: Records) -> bool:
     """Whether each line starts and ends with a brace.
 
     With that and the right count, no record shares a line or spans two, which Arrow would allow.
@@ -192,7 +206,8 @@ def _may_be_rounded(column: Any) -> bool:
     return bool(pa.types.is_float64(leaves.type) and (pc.max(pc.abs(leaves)).as_py() or 0) >= 2**53)
 
 
-def _parsed(records: Records, types: dict[str, Any], infer: bool) -> Any:
+def _read_table(records: Records, types: dict[str, Any], infer: bool) -> Any:
+    """Return Arrow's table, or None if it fails or finds another number of records."""
     text = records.joined()
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=min(len(text) + 1, 2**31 - 1))
     parsing = pyarrow.json.ParseOptions(

@@ -15,7 +15,10 @@ REMEDY = "Pass quote=None if quotation marks are plain text, or quote='\"' if th
 
 
 def doubt(records: Records, marks: Marks, width: int) -> str | None:
-    """A notice if the records also form a table without quoting. Raises if rows are likely lost."""
+    """Check whether records of `width` cells would also form a table without quoting.
+
+    Returns a warning if so, and None otherwise. Raises if quoting has probably merged rows.
+    """
     text = records.joined()
     if not (text == ord(marks.quote)).any():
         return None
@@ -29,23 +32,23 @@ def doubt(records: Records, marks: Marks, width: int) -> str | None:
 
     mark = rf"\x{ord(marks.delimiter):02x}"
     cell = rf'(?:"(?:[^"]|"")*" *|[^"{mark}][^{mark}]*|)'
-    sloppy = ~matching(rf"^{cell}(?:{mark}{cell})*[\r\n]$")
+    malformed = ~matching(rf"^{cell}(?:{mark}{cell})*[\r\n]$")
     merged = matching(r"[\r\n][^\r\n]")
-    if not (sloppy | merged).any():
+    if not (malformed | merged).any():
         return None
     counts = pc.count_substring(lines, marks.delimiter).to_numpy()
-    heights = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
-    whole = counts == heights * (width - 1)  # as many cells as if each line were a row
+    line_counts = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
+    whole = counts == line_counts * (width - 1)  # as many cells as if each line were a row
     # Text has commas, so that lines can be whole by chance. It seldom has tabs, except to indent.
     tabbed = (marks.delimiter == "\t" and width > 1) & ~matching(r"[\r\n]\t")
-    lost = whole & merged & (sloppy | tabbed)
+    lost = whole & merged & (malformed | tabbed)
     if lost.any():
         place = int(lost.argmax())
-        message = f"a quote joins {heights[place]} lines here, each of which looks like a row."
+        message = f"a quote joins {line_counts[place]} lines here, each of which looks like a row."
         raise records.error(place, f"{message} {REMEDY}")
-    suspect = (whole & sloppy) | (merged & whole.all())
+    suspect = (whole & malformed) | (merged & whole.all())
     if not suspect.any():
         return None
     place = int(suspect.argmax())
-    effect = f"joins {heights[place]} lines into one row" if merged[place] else "is dropped"
+    effect = f"joins {line_counts[place]} lines into one row" if merged[place] else "is dropped"
     return str(records.error(place, f"a quotation mark here {effect}. {REMEDY}"))

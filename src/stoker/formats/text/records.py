@@ -20,7 +20,7 @@ ColumnRequest = dict[str, Field | None]  # columns to parse, each with its field
 
 
 class Marks(NamedTuple):
-    """The characters that part and enclose the cells of CSV. "" is none."""
+    """The delimiter and quote character of a CSV file. "" means that there is none."""
 
     delimiter: str = ""
     quote: str = ""
@@ -28,7 +28,11 @@ class Marks(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Records:
-    """`text` starts at byte `offset` and on line `line` of the decoded file, and at row `row`."""
+    """Some records of a file, as byte ranges in a block of text.
+
+    `text` starts at byte `offset` and on line `line` of the decoded file. The first record is row
+    `row`. `line` is None where line numbers are unknown.
+    """
 
     text: Array
     starts: Ints
@@ -61,14 +65,16 @@ class Records:
         return text
 
     def line_of(self, place: int) -> int | None:
+        """Return the line number of the record at index `place`, if it is known."""
         return self.line and self.line + _line_ends(self.text[: self.starts[place]])
 
     def error(self, place: int, message: str, field: str | None = None) -> DataError:
+        """Make an error that points at the record at index `place`."""
         return DataError(message, self.path, field, self.row + place, self.line_of(place))
 
 
 class Dialect(Protocol):
-    """How one file is written."""
+    """Decodes and parses one text file. Each text format implements this."""
 
     path: str
     marks: Marks
@@ -78,13 +84,16 @@ class Dialect(Protocol):
     hidden: frozenset[str]  # columns without a name, which are hidden if they are empty
     header: tuple[str, ...] | None  # the fields, if the file declares them
 
-    def decoded(self, limited: bool = False) -> "TextChunks": ...
+    def decoded(self, limited: bool = False) -> "TextChunks":
+        """Return the file's text as UTF-8. `limited` is passed to `compression.chunks`."""
 
     def columns(self, records: Records, wanted: ColumnRequest | None) -> dict[str, ArrowColumn]:
         """The wanted columns, or all. One without a field gets the type that its values suggest."""
 
 
 class TextChunks(Protocol):
+    """The decoded text of a file, in chunks that may end anywhere."""
+
     @property
     def changed(self) -> bool:
         """Whether the bytes so far differ from those of the file."""
@@ -93,7 +102,10 @@ class TextChunks(Protocol):
 
 
 def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, int]:
-    """Where records start and end, and how many bytes were used."""
+    """Find where records start and end, and how many bytes of `text` they use up.
+
+    Unless `final`, more text may follow, so an unfinished last record is left out.
+    """
     parts, used, room = [], 0, len(text) // 64 + 16
     codes = [ord(mark) if mark else -1 for mark in marks]
     while True:
@@ -108,10 +120,11 @@ def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, in
 
 
 def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
-    """The records of a file's decoded text, without those that stand before the data."""
+    """Yield the records of a file's decoded text in blocks, without title and header rows."""
     pieces, pending = iter(chunks), bytearray()
     offset, line, row = 0, 1, -dialect.skipped  # where `pending` starts
     while True:
+        # The goal doubles while a record is unfinished, so that rescanning it takes linear time.
         goal = min(max(_BLOCK, 2 * len(pending)), LONGEST_LINE + 1)
         while len(pending) < goal and (chunk := next(pieces, None)) is not None:
             pending += chunk
@@ -147,8 +160,10 @@ def _has_empty_rows(records: Records, skip: int, delimiter: str) -> bool:
 
 
 def no_records(path: str) -> DataError:
+    """Make the error for a file without records."""
     return DataError("there is no record in it. Check that this is the right file.", path)
 
 
 def _line_ends(text: Array) -> int:
+    """Count line feeds, or carriage returns if there are none."""
     return int(np.count_nonzero(text == ord("\n")) or np.count_nonzero(text == ord("\r")))

@@ -1,4 +1,4 @@
-"""Works out from its start how a CSV file is written. Where two readings are possible, it asks."""
+"""Detects a CSV file's delimiter, header and decimal mark from its first rows."""
 
 import csv
 import re
@@ -16,7 +16,7 @@ from stoker.runtime.notices import notice
 from stoker.storage.files import File
 
 _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
-_FEW_LINES, _ROWS = 8, 500
+_FEW_LINES, _SAMPLE_ROWS = 8, 500
 _CHOOSE_DECIMAL = "Pass decimal='.' or decimal=','."
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _MISSING = re.compile(r"|na|n/a|nan|null|#n/a|\?|-?inf", re.IGNORECASE)
@@ -26,7 +26,11 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: the mark
 
 @dataclass(frozen=True)
 class CsvStyle:
-    """`decimal` is "" if no number in the sample shows it. `idle` columns have no name or value."""
+    """How a CSV file is written.
+
+    `skipped` counts the rows before the data. `decimal` is "" if no number in the sample shows it.
+    `idle` columns have no name, and no value in the sample.
+    """
 
     marks: Marks
     skipped: int
@@ -38,21 +42,21 @@ class CsvStyle:
 
 
 def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
-    """`given` has the user's keywords, which overrule what the file suggests."""
+    """Detect how a file is written. `given` has the user's keywords, which take precedence."""
     sample, skip = _sample(path, given.get("encoding")), given.get("skip_rows")
     quote = _character("quote", given.get("quote", '"') or "")
     delimiter = _stated_delimiter(sample, given) or _delimiter(sample, quote, path, skip or 0)
     rows = _rows(sample, marks := Marks(delimiter, quote))
     if not rows[skip or 0 :]:
         return CsvStyle(marks, len(rows), (), ".")
-    skip = _titles(rows, path) if skip is None else skip
+    skip = _count_title_rows(rows, path) if skip is None else skip
     first, rest = rows[skip], rows[skip + 1 :]
     header, names = _header_and_names(first, rest, given, path)
     body = [row for row in (rest if header else rows[skip:]) if len(row) == len(names)]
     unnamed = [n for n, cell in enumerate(first) if header and not cell.strip()]
     idle = frozenset(names[n] for n in unnamed if not any(row[n].strip() for row in body))
     text = given.get("text", ())
-    cells = {name: _filled(body, n) for n, name in enumerate(names) if name not in text}
+    cells = {name: _present_cells(body, n) for n, name in enumerate(names) if name not in text}
     numeric = {name: own for name, own in cells.items() if all(map(NUMBER.fullmatch, own))}
     # Between other delimiters "3,10" is as likely to be a list as a number, and stays text.
     decimal = given.get("decimal") or ("" if delimiter == ";" else ".")
@@ -69,6 +73,7 @@ def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
 
 
 def cells_of(record: bytes, marks: Marks) -> list[str]:
+    """Split one record into cells in Python, for detection and for error messages."""
     text = record.decode(errors="replace").replace("\0", " ")
     if not marks.quote:
         return text.split(marks.delimiter)
@@ -98,7 +103,7 @@ def _rows(sample: bytes, marks: Marks) -> list[list[str]]:
     if not len(starts):
         starts, ends, _ = split(text, marks)
     records = Records(text, starts, ends, "").each()
-    return [cells_of(record, marks) for record in islice(records, _ROWS)]
+    return [cells_of(record, marks) for record in islice(records, _SAMPLE_ROWS)]
 
 
 def _character(option: str, value: str) -> str:
@@ -108,15 +113,15 @@ def _character(option: str, value: str) -> str:
 
 
 def _stated_delimiter(sample: bytes, given: dict[str, Any]) -> str:
-    """The user's, or else that of a first line such as "sep=;", which Excel understands."""
+    """Return the user's delimiter, or that of a first line like Excel's "sep=;", or ""."""
     line = re.match(rb'(?:\xef\xbb\xbf)?"?sep=(.)"?\r?\n', sample)
     stated = given.get("delimiter") or (line[1].decode("latin-1") if line else "")
     return _character("delimiter", stated)
 
 
 def _delimiter(sample: bytes, quote: str, path: str, skip: int) -> str:
-    """The one that gives the most rows the same width. A tie goes to the rarer in text."""
-    scores = {mark: _evenness(sample, Marks(mark, quote), skip) for mark in "\t;,|"}
+    """Choose the delimiter that gives the most rows one width. Ties go to the rarer in text."""
+    scores = {mark: _width_consistency(sample, Marks(mark, quote), skip) for mark in "\t;,|"}
     best = max(scores, key=scores.__getitem__)
     if scores[best] == 1 or (scores[best] and (scores["\t"] or ".tsv" not in path.lower())):
         rivals = [mark for mark, score in scores.items() if score == scores[best]]
@@ -132,10 +137,10 @@ def _delimiter(sample: bytes, quote: str, path: str, skip: int) -> str:
     return ";" if re.search(rb"\n[-+]?\d+,\d+\r?\n", sample) else ","
 
 
-def _evenness(sample: bytes, marks: Marks, skip: int) -> float:
+def _width_consistency(sample: bytes, marks: Marks, skip: int) -> float:
     """The share of rows that have the usual width, or 0 if they are one column."""
     widths = [len(row) for row in _rows(sample, marks)[skip:]]
-    if not widths or (width := _usual(widths)) <= 1:
+    if not widths or (width := _usual_width(widths)) <= 1:
         return 0
     if marks.delimiter == "," and widths[:2] == [1, width]:
         if re.match(rb"[^\n]*\n[-+]?\d+,\d+\r?\n", sample):  # one name above decimal commas
@@ -143,14 +148,14 @@ def _evenness(sample: bytes, marks: Marks, skip: int) -> float:
     return widths.count(width) / len(widths)
 
 
-def _usual(widths: list[int]) -> int:
-    """The most common. A tie goes to that of the later rows, since titles come first."""
+def _usual_width(widths: list[int]) -> int:
+    """Return the most common width. A tie goes to the later rows, since titles come first."""
     return Counter(reversed(widths)).most_common(1)[0][0]
 
 
-def _titles(rows: list[list[str]], path: str) -> int:
+def _count_title_rows(rows: list[list[str]], path: str) -> int:
     """How many rows stand above the table."""
-    width = _usual([len(row) for row in rows])
+    width = _usual_width([len(row) for row in rows])
     table = (n for n, row in enumerate(rows) if not _is_title(row, rows[n + 1 : n + 3], width))
     count = next(table, 0)
     if count > rows[0][0].startswith("sep="):
@@ -160,7 +165,10 @@ def _titles(rows: list[list[str]], path: str) -> int:
 
 
 def _is_title(row: list[str], below: list[list[str]], width: int) -> bool:
-    """A header of the wrong width is none, so that the first row of data will report it."""
+    """Whether a row stands above the table.
+
+    A header of the wrong width does not count, so that the first row of data will report it.
+    """
     following = below[0] if below else []
     above_names = len(following) == width and all(map(_is_name, following))
     if len(row) != width and (above_names or row[0].startswith("#") or len(following) < width):
@@ -182,13 +190,14 @@ def _is_spaced(first: list[str], body: list[list[str]]) -> bool:
     return all(any(cell.startswith(" ") for cell in row[1:]) for row in body)
 
 
-def _filled(rows: list[list[str]], column: int) -> list[str]:
+def _present_cells(rows: list[list[str]], column: int) -> list[str]:
+    """Return the trimmed cells of a column, without those that spell a missing value."""
     cells = [row[column].strip() for row in rows if column < len(row)]
     return [cell for cell in cells if not _MISSING.fullmatch(cell)]
 
 
 def _is_numeric(rows: list[list[str]], column: int) -> bool:
-    return bool(cells := _filled(rows, column)) and all(map(NUMBER.fullmatch, cells))
+    return bool(cells := _present_cells(rows, column)) and all(map(NUMBER.fullmatch, cells))
 
 
 def _header_and_names(
@@ -211,11 +220,11 @@ def _header_and_names(
 
 
 def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
-    """It has one, unless the columns of numbers start with numbers too."""
+    """Whether the first row is a header. It is, unless it has numbers above numeric columns."""
     heads = {n: cell.strip() for n, cell in enumerate(first) if _is_numeric(rest or [first], n)}
     numbers = [n for n, cell in heads.items() if NUMBER.fullmatch(cell)]
     worded = any(_is_name(cell) and not _MISSING.fullmatch(cell) for cell in heads.values())
-    if not worded and not numbers and rest and not _stands_out(first, rest):
+    if not worded and not numbers and rest and not _looks_like_header(first, rest):
         message = f"{path}: the first row, {first[:5]!r:.200}, is taken for a header."
         notice(f"{message} Pass header=False if it is data, or header=True to settle it.")
     if worded or not numbers:
@@ -228,24 +237,26 @@ def _has_header(first: list[str], rest: list[list[str]], path: str) -> bool:
     return False
 
 
-def _stands_out(first: list[str], rest: list[list[str]]) -> bool:
+def _looks_like_header(first: list[str], rest: list[list[str]]) -> bool:
     """Whether a first row of text has a name that is unlike its column, and no cell that recurs."""
-    columns = [(cell.strip(), _filled(rest, n)) for n, cell in enumerate(first)]
+    columns = [(cell.strip(), _present_cells(rest, n)) for n, cell in enumerate(first)]
     if any(head in cells for head, cells in columns):
         return False
     return any(
-        _NAME.fullmatch(head) and 10 * list(map(_form, cells)).count(_form(head)) < len(cells)
+        _NAME.fullmatch(head)
+        and 10 * list(map(_character_pattern, cells)).count(_character_pattern(head)) < len(cells)
         for head, cells in columns
         if not _MISSING.fullmatch(head)
     )
 
 
-def _form(cell: str) -> str:
+def _character_pattern(cell: str) -> str:
     """The kinds of characters in a cell: "img_07.png" and "cat_1.jpg" both give "a_0.a"."""
     return re.sub(r"[^\W\d_]+", "a", re.sub(r"\d+", "0", cell))
 
 
 def _counts_up(row: list[str], columns: list[int]) -> bool:
+    """Whether cells are consecutive integers, as the default column names of pandas are."""
     cells = [row[n].strip() for n in columns if n < len(row)]
     if len(cells) < 2 or not all(map(str.isdecimal, cells)):
         return False

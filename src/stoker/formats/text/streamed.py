@@ -19,10 +19,11 @@ from stoker.formats.text.index import Columns, merged
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks, no_records
 from stoker.storage.paths import Paths
 
-_SAMPLES = 16  # blocks that are looked at, at most, until each field has shown a value
+_SAMPLE_BLOCKS = 16  # blocks that are looked at, at most, until each field has shown a value
 
 
 def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> StreamSource:
+    """Open text files as a stream, whose fields are inferred from the first blocks."""
     names = dict.fromkeys(options.fields) if options.fields else None
     columns, dialect, records = _sample(paths, dialect_of, names)
     if names and dialect.header is None:
@@ -46,7 +47,7 @@ def _sample(
     """What the first blocks show of each column, and the last of those blocks."""
     columns: Columns | None = None
     samples = ((d, records) for d in map(dialect_of, paths) for records in blocks(d.decoded(), d))
-    for dialect, records in islice(samples, _SAMPLES):
+    for dialect, records in islice(samples, _SAMPLE_BLOCKS):
         parsed = dialect.columns(records, names)
         found = {name: arrow.seen(column) for name, column in parsed.items()}
         columns = found if columns is None else merged(columns, found, dialect.clash)
@@ -58,7 +59,7 @@ def _sample(
 
 
 def _check_spelling(columns: Columns, dialect: Dialect, records: Records) -> None:
-    """A chosen field may first appear in later rows, so only likely mistakes are refused."""
+    """Refuse chosen fields that look like typos. Any other may first appear in later rows."""
     present = dialect.columns(records, None)
     empty = [name for name, seen in columns.items() if seen == arrow.NOTHING]
     for name in empty:
@@ -83,7 +84,7 @@ def _blocks(
         columns = dialect.columns(records, dict.fromkeys(fields) if chosen else None)
         for name in columns.keys() - fields.keys():
             if name not in dialect.hidden or arrow.seen(columns[name]).dtype is not None:
-                raise _unforeseen(records, name, columns[name])
+                raise _new_field_error(records, name, columns[name])
         if dialect.header and (lacking := fields.keys() - columns.keys()):
             raise no_such_field(min(lacking), columns, path)
         if exact:
@@ -94,7 +95,7 @@ def _blocks(
             if wide.dtype.hasobject and wide != field:
                 column = dialect.columns(records, {name: wide})[name]
                 if wide.kind == "object" or not field.dtype.hasobject:
-                    raise _misfit(records, name, field, column)
+                    raise _type_error(records, name, field, column)
             batch[name] = arrow.values_of(column, wide)
         return batch
 
@@ -102,13 +103,15 @@ def _blocks(
         yield Block(len(records), partial(parse, records))
 
 
-def _unforeseen(records: Records, name: str, column: arrow.ArrowColumn) -> DataError:
+def _new_field_error(records: Records, name: str, column: arrow.ArrowColumn) -> DataError:
+    """Make the error for a field that the first rows did not have."""
     place = next((n for n, item in enumerate(arrow.items_of(column)) if item is not None), 0)
     message = "the first rows lack this field, and a stream cannot look ahead."
     return records.error(place, f"{message} Name all that you want in fields=[...].", name)
 
 
-def _misfit(records: Records, name: str, field: Field, column: arrow.ArrowColumn) -> DataError:
+def _type_error(records: Records, name: str, field: Field, column: arrow.ArrowColumn) -> DataError:
+    """Make the error for the first value that does not fit the field of the first rows."""
     items = arrow.items_of(column)
 
     def fits(item: object) -> bool:

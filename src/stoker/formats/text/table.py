@@ -84,6 +84,12 @@ class _ScannedValues:
 
 
 class TextTable(Source):
+    """Random access to text files. Opening parses each file, unless its index is cached.
+
+    Parsed columns are kept if they fit the memory budget. Otherwise the rows of each batch are
+    found through the index and parsed again.
+    """
+
     def __init__(
         self, paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]
     ) -> None:
@@ -91,7 +97,7 @@ class TextTable(Source):
         self._dialects = [dialect_of(path) for path in paths]
         store, scanned = _TextSpooler(paths), _ScannedValues(len(paths))
         indexes = self._index(options, store, scanned)
-        self._learn_fields(indexes, options)
+        self._infer_fields(indexes, options)
         self.segments = Segments.of(paths, [sum(index.counts) for index in indexes])
         self._block_counts = [len(index.counts) for index in indexes]
         self._block_files = np.repeat(np.arange(len(paths)), self._block_counts)
@@ -104,7 +110,7 @@ class TextTable(Source):
         plain = {name: field for name, field in self.fields.items() if field.kind != "object"}
         sizes = {name: field.size * self.segments.length for name, field in plain.items()}
         self._cache = BlockCache[Values](sizes, size_of)
-        self._keep(scanned.release())
+        self._cache_scanned(scanned.release())
         self._decoded: Once[_SpooledText] = Once()  # a pickled copy decodes again if it must
         if len(plain) < len(self.fields) or not budget.fits(sum(map(self._cache.lacking, plain))):
             text_size = int(
@@ -127,12 +133,12 @@ class TextTable(Source):
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         numbers = np.searchsorted(self._block_rows, rows, "right") - 1  # of each row's block
         kept = [name for name in wanted if name in self._cache.sizes and self._cache.keeps(name)]
-        batch = self._read_kept(rows, numbers, kept) if kept and len(rows) else {}
+        batch = self._read_cached(rows, numbers, kept) if kept and len(rows) else {}
         if fields := {name: self.fields[name] for name in wanted if name not in batch}:
             batch |= self._parse_in_slices(rows, numbers, fields)
         return {name: box.cut(batch[name]) for name, box in wanted.items()}
 
-    def _read_kept(self, rows: Ints, numbers: Ints, names: list[str]) -> Batch:
+    def _read_cached(self, rows: Ints, numbers: Ints, names: list[str]) -> Batch:
         shares = list(groups(numbers))
 
         def read_share(share: tuple[int, Ints]) -> Batch:
@@ -167,6 +173,7 @@ class TextTable(Source):
     def _parse(self, rows: Ints, numbers: Ints, fields: dict[str, Field]) -> Batch:
         files = self._block_files[numbers]
         # JSON files are all written alike, so their lines can be parsed in one go.
+        # Rows that are read in place must still be gathered apart from the others.
         kinds = files if self._dialects[0].marks.delimiter else ints(self._in_place[files])
         parts, places = [], []
         for _, picks in groups(kinds):
@@ -199,6 +206,7 @@ class TextTable(Source):
         return np.asarray(read_blobs(decoded.text, files, starts, sizes, b"\n").values)
 
     def _decode_again(self) -> _SpooledText:
+        """Decode the files that are not read in place, if indexing has not kept their text."""
         store = _TextSpooler(self._paths)
 
         def decode(number: int) -> None:
@@ -228,7 +236,7 @@ class TextTable(Source):
             indexes = dict(zip(largest_first, parallel_map(scan, largest_first), strict=True))
         return [indexes[number] for number in range(len(files))]
 
-    def _learn_fields(self, indexes: list[indexing.Index], options: Options) -> None:
+    def _infer_fields(self, indexes: list[indexing.Index], options: Options) -> None:
         filled = [number for number, index in enumerate(indexes) if index.counts]
         if not filled:
             raise no_records(self._paths[0])
@@ -254,7 +262,7 @@ class TextTable(Source):
             size = sum(index.sizes.get(name, 0) for index in indexes)
             self.fields[name] = seen.field(name in options.ragged).with_measured_size(size, rows)
 
-    def _keep(self, scanned: list[list[Batch]]) -> None:
+    def _cache_scanned(self, scanned: list[list[Batch]]) -> None:
         """Caches the blocks that indexing has parsed, where they serve as they are."""
         for first, count, own in zip(
             offsets_of(self._block_counts), self._block_counts, scanned, strict=False
