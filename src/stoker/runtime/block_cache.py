@@ -29,7 +29,10 @@ class _KeptColumn(Generic[Decoded]):
 
 
 class BlockCache(Generic[Decoded]):
-    """For the columns of one source. `sizes` has the estimated bytes of each, once decoded."""
+    """Keeps the decoded blocks of one source's columns, within the memory budget.
+
+    `sizes` has the estimated decoded bytes of each column, and `measure` gives those of a block.
+    """
 
     def __init__(self, sizes: dict[str, int], measure: Callable[[Decoded], int]) -> None:
         self.sizes, self._measure = sizes, measure
@@ -42,16 +45,17 @@ class BlockCache(Generic[Decoded]):
         return BlockCache, (self.sizes, self._measure)
 
     def lacking(self, name: str) -> int:
-        """The bytes that the budget must still grant for a column to be kept."""
+        """Return the bytes that the budget must still grant for a column to be kept."""
         if name in self._kept:
             return 0
         return NEVER if name in self._dropped else self.sizes[name]
 
     def would_keep(self, name: str) -> bool:
+        """Return whether a column is kept or would fit, without reserving anything."""
         return budget.fits(self.lacking(name))
 
     def keeps(self, name: str) -> bool:
-        """Whether a column is kept. If it fits, it is from now on."""
+        """Return whether a column is kept, first reserving its memory if it fits."""
         if name not in self._kept and name not in self._dropped:
             with self._lock("columns"):
                 reservation = budget.Reservation()
@@ -60,18 +64,21 @@ class BlockCache(Generic[Decoded]):
         return name in self._kept
 
     def blocks(self, name: str) -> dict[int, Decoded]:
-        """Those that are there so far, by number."""
+        """Return the cached blocks of a column, by number."""
         column = self._kept.get(name)
         return {} if column is None else column.blocks
 
     def get(
         self, names: Iterable[str], block: int, decode: Callable[[list[str]], dict[str, Decoded]]
     ) -> dict[str, Decoded]:
-        """One block of some columns. `decode` makes the missing ones, once for all threads."""
+        """Return one block of some columns, calling `decode` for those that are not cached.
+
+        Threads that need the same block take turns, so a block that is kept is decoded once.
+        """
         names = list(names)
-        if len(found := self._found(names, block)) < len(names):
+        if len(found := self._cached_blocks(names, block)) < len(names):
             with self._lock(block):
-                found = self._found(names, block)
+                found = self._cached_blocks(names, block)
                 missing = [name for name in names if name not in found]
                 for name, value in decode(missing).items() if missing else ():
                     found[name] = value
@@ -79,11 +86,12 @@ class BlockCache(Generic[Decoded]):
         return found
 
     def put(self, name: str, block: int, value: Decoded) -> None:
+        """Store a block, if its column is kept and still fits."""
         if self.keeps(name) and self.count(name, self._measure(value)):
             self.blocks(name)[block] = value
 
     def count(self, name: str, size: int) -> bool:
-        """Notes that a column holds `size` bytes more. False if it is not kept any longer."""
+        """Charge `size` more bytes to a column. Return False if it is not kept any longer."""
         with self._lock("columns"):
             if (column := self._kept.get(name)) is None:
                 return False
@@ -94,9 +102,9 @@ class BlockCache(Generic[Decoded]):
                 del self._kept[name]
             return name in self._kept
 
-    def _found(self, names: list[str], block: int) -> dict[str, Decoded]:
+    def _cached_blocks(self, names: list[str], block: int) -> dict[str, Decoded]:
         return {name: blocks[block] for name in names if block in (blocks := self.blocks(name))}
 
     def _lock(self, key: Hashable) -> threading.RLock:
-        """Each process has its own, since a fork may copy a lock that another thread holds."""
+        """Return this process's lock for `key`. A fork may copy a lock while it is held."""
         return self._locks.setdefault((os.getpid(), key), threading.RLock())

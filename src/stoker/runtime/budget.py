@@ -46,12 +46,13 @@ class Reservation:
 
 
 def free() -> int:
+    """Return the bytes of the budget that nothing holds."""
     with _lock:
         return max(settings.memory() - _settle(), 0)
 
 
 def fits(size: int) -> bool:
-    """Whether `Reservation.grow` would agree now."""
+    """Return whether `Reservation.grow(size)` would succeed now, without reserving anything."""
     return size <= 0 or size <= free() - settings.memory() * (1 - _CACHE_SHARE)
 
 
@@ -64,7 +65,7 @@ def hold(owner: object, size: int) -> None:
 
 
 def _settle() -> int:
-    """The bytes that are held. The caller has the lock."""
+    """Subtract the released bytes, and return those still held. The caller has the lock."""
     global _held
     while _released:
         _held -= _released.popleft()

@@ -10,7 +10,10 @@ from stoker.arrays import Ints, ints
 
 
 def exported(module: str | None, *names: str) -> Ints | None:
-    """The addresses of functions in an extension module or in what it links, or in the process."""
+    """Return the addresses of C functions, or None if any is missing.
+
+    They are looked up in an extension module and what it links, or with None in the process.
+    """
     if sys.maxsize < 2**32 or os.name != "posix":
         return None
     try:
@@ -22,7 +25,10 @@ def exported(module: str | None, *names: str) -> Ints | None:
 
 @functools.cache
 def libc() -> Ints | None:
-    """The table that `kernels.files` takes. The function for hints is 0 off Linux."""
+    """Return the libc addresses and open flags that `kernels.files` takes, or None.
+
+    The address of `posix_fadvise` is 0 off Linux.
+    """
     reads = exported(None, "open", "close", "pread", "preadv", "lseek")
     if reads is None or not hasattr(os, "pread"):
         return None

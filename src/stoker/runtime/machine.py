@@ -14,6 +14,7 @@ from stoker.runtime.launchers import local_ranks
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
+# The errors by which a file system says that it has no file locks.
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # the last is Linux's own ENOTSUPP
 
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs", "weka")
@@ -29,7 +30,7 @@ def cpus() -> int:
 
 
 def free_memory() -> int:
-    """The bytes that neither the machine nor a cgroup has given away."""
+    """Return the bytes that are available within the limits of the machine and of all cgroups."""
     free = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
         # Above `memory.high` a process is not killed, but is slowed to a crawl.

@@ -1,4 +1,10 @@
-"""Work that is done once, whichever threads need it, in a way that survives forks and pickling."""
+"""Lazy values and one-time work that are safe across threads and forks.
+
+A fork copies every lock in its present state, but only the thread that forked. A lock that another
+thread held would stay locked for ever in the child. So both classes keep their locks in a dict by
+process id: a child keeps the finished results, makes new locks, and redoes any work that was under
+way. `dict.setdefault` is atomic, so threads that race to make a lock get the same.
+"""
 
 import os
 import threading
@@ -13,7 +19,7 @@ Value = TypeVar("Value")
 
 
 class Once(Generic[Value]):
-    """A value that is made on first use. A pickled copy makes its own."""
+    """Holds a value that is made on first use. A pickled copy starts empty."""
 
     def __init__(self) -> None:
         self._made: list[Value] = []
@@ -23,6 +29,12 @@ class Once(Generic[Value]):
         return Once, ()
 
     def get(self, make: Callable[[], Value]) -> Value:
+        """Return the value, calling `make` if there is none yet.
+
+        Other threads wait for that call. If it raises, nothing is stored and the next caller tries.
+        """
+        # Checked twice: without the lock for speed, and with it since another thread may have made
+        # the value while this one waited.
         if not self._made:
             with self._locks.setdefault(os.getpid(), threading.RLock()):
                 if not self._made:
@@ -30,27 +42,40 @@ class Once(Generic[Value]):
         return self._made[0]
 
     def peek(self) -> Value | None:
+        """Return the value if it has been made, and else None, without waiting."""
         return self._made[0] if self._made else None
 
 
 class WorkClaims:
-    """Numbered pieces of work, of which each is done by the first thread that needs it."""
+    """Shares numbered pieces of work between threads, so that each piece is done once.
+
+    A piece is free, claimed or done. A thread claims free pieces under the lock, works on them
+    without it, marks them done and wakes the waiting threads. If the work raises, its pieces become
+    free again. A thread waits only while it holds no claim from this call, so two threads cannot
+    wait for each other.
+
+    `done` is set only after the work has finished, so it can be read without the lock. Claims
+    belong to one process: in a forked child, every piece that is not done is free.
+    """
 
     def __init__(self, count: int) -> None:
         self.done = np.zeros(count, bool)
         self._claims: dict[int, tuple[threading.Condition, Array]] = {}  # by process
 
     def do(self, pieces: Ints, work: Callable[[Ints], object], *, wait: bool) -> None:
-        """Do the pieces that nobody has begun. With `wait`, return only when all are done."""
+        """Call `work` on the pieces that are free. With `wait`, return only when all are done."""
         if (process := os.getpid()) not in self._claims:
             self._claims.setdefault(process, (threading.Condition(), np.zeros_like(self.done)))
         changed, claimed = self._claims[process]
         while len(pieces := pieces[~self.done[pieces]]):
+            # Claiming is inside the `try`, so that a KeyboardInterrupt cannot leave a claim behind.
             mine = pieces[:0]
             try:
                 with changed:
                     mine = distinct(pieces[~claimed[pieces]])
                     claimed[mine] = True
+                    # `done` is checked again under the lock. The owner may have finished and
+                    # notified since the loop's test, and that wake-up would be missed.
                     if wait and not len(mine) and not self.done[pieces].all():
                         changed.wait()
                 if len(mine):

@@ -17,7 +17,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 @contextmanager
 def progress(title: str | None, total: int | None) -> Iterator[Callable[[int], object]]:
-    """Gives the function that advances the bar."""
+    """Yield a function that advances the bar. Without a title, no bar is shown."""
     if title is None or not getattr(sys.stderr, "isatty", bool)():
         yield lambda count: None
         return

@@ -37,6 +37,7 @@ def configure(
 
 
 def memory() -> int:
+    """Return this process's budget in bytes: by default, its share of half the free memory."""
     text = os.environ.get("STOKER_MEMORY")
     if text:
         return _parse_size(text, "STOKER_MEMORY")
@@ -57,6 +58,7 @@ def cache_dir() -> Path:
 
 
 def may_map() -> bool:
+    """Return whether files may be read through memory maps."""
     return os.environ.get("STOKER_MMAP", "1").lower() not in ("0", "false", "no")
 
 

@@ -1,4 +1,14 @@
-"""The threads that share the work of one iterator, or of one direct read."""
+"""A thread pool for one iterator or one direct read, with prefetching and a parallel map.
+
+Nested use cannot starve the pool: a thread that needs the result of a task that has not begun runs
+the task itself, so it only ever waits for a task that is running.
+
+Stopping is cooperative. `ThreadPool.stop` sets a flag, the threads skip what is still queued, and
+running work raises `Stopped` at its next `check_stopped`.
+
+A forked child inherits a pool but not its threads. There the pool queues nothing, and each task
+runs on the thread that asks for its result.
+"""
 
 import atexit
 import os
@@ -23,7 +33,7 @@ _JOIN_TIMEOUT = 0.5  # seconds to wait for stopped threads, which may be stuck i
 
 
 class Stopped(BaseException):
-    """Unwinds work whose result nobody wants any more."""
+    """Unwinds the work of a stopped pool. As a BaseException, it passes `except Exception`."""
 
 
 class _CurrentPool(threading.local):
@@ -35,7 +45,11 @@ _pools: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
 
 
 class Task(Generic[Result]):
-    """A call that is made once, by whichever thread comes to it first."""
+    """A call that runs once, on a pool thread or on the thread that asks for its result.
+
+    Whoever acquires `_claim` runs the call, and never releases that lock. `_done` is held from the
+    start, and is released once `_outcome` holds the result and the error.
+    """
 
     def __init__(self, work: Callable[[], Result]) -> None:
         self._work: Callable[[], Result] | None = work
@@ -45,6 +59,7 @@ class Task(Generic[Result]):
         self._outcome: list[Any] = []
 
     def run(self) -> None:
+        """Make the call and store its outcome, unless another thread has claimed it."""
         if self._claim.acquire(blocking=False):
             assert self._work is not None
             try:
@@ -55,7 +70,10 @@ class Task(Generic[Result]):
             self._done.release()
 
     def result(self) -> Result:
-        """Wait for the call, or make it. The task then lets go of the result."""
+        """Return the call's result or raise its error, running it here if it has not begun.
+
+        Call this only once: the task drops the result, so that it does not keep a batch alive.
+        """
         if self._pid != os.getpid() and self._work is not None:
             return self._work()  # its thread stayed behind in the parent
         self.run()
@@ -67,7 +85,10 @@ class Task(Generic[Result]):
 
 
 class ThreadPool:
-    """Up to `size` threads, started as work arrives. Leaving its `with` block stops them."""
+    """Runs tasks on up to `size` threads, which start as work arrives.
+
+    Leaving its `with` block stops them.
+    """
 
     def __init__(self, size: int | None = None) -> None:
         self.size = machine.cpus() if size is None else min(size, machine.cpus())
@@ -75,6 +96,8 @@ class ThreadPool:
         self._pid = os.getpid()
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
+        # `next` on a range iterator is atomic under the GIL, so threads that submit at the same
+        # time cannot start more than `size` threads.
         self._unstarted = iter(range(self.size))
         _pools.add(self)
 
@@ -85,12 +108,13 @@ class ThreadPool:
         self.stop()
 
     def submit(self, work: Callable[[], Result]) -> Task[Result]:
+        """Queue `work`, and return the task that gives its result."""
         task = Task(partial(self.run, work))
-        self._post(task.run)
+        self._enqueue(task.run)
         return task
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """Call `work` on this thread, with the pool at hand for `parallel_map`."""
+        """Call `work` on this thread, with this pool as the one that `current_pool` gives."""
         outer, _current.pool = _current.pool, self
         try:
             return work()
@@ -98,49 +122,54 @@ class ThreadPool:
             _current.pool = outer
 
     def prefetch(self, jobs: Iterable[Callable[[], Result]], depth: int) -> Iterator[Result]:
-        """The results of `jobs` in order, with `depth` of them under way beyond the one awaited."""
+        """Yield the results of `jobs` in order, with `depth` more jobs submitted in advance."""
         jobs = map(_unless_stopped, jobs)
         if depth == 0:
             return map(self.run, jobs)
         return map(Task.result, look_ahead(map(self.submit, jobs), depth))
 
     def in_background(self, items: Iterator[Item]) -> Iterator[Item]:
-        """The items, each made by the pool while the one before is being used."""
+        """Yield the items, while the pool fetches the next. Only one thread at a time does so."""
         task = self.submit(lambda: list(islice(items, 1)))
         while found := task.result():
             task = self.submit(lambda: list(islice(items, 1)))
             yield found.pop()
 
     def stop(self) -> None:
+        """Tell the threads to end, and wait for them for up to `_JOIN_TIMEOUT`."""
         self.stopped = True
         if self._pid != os.getpid():
             return
         self._queue.put(None)
         deadline = time.monotonic() + _JOIN_TIMEOUT
+        # The garbage collector can stop a pool from one of its own threads, which cannot join
+        # itself.
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
                 thread.join(max(deadline - time.monotonic(), 0))
 
-    def _post(self, call: Callable[[], object]) -> None:
+    def _enqueue(self, call: Callable[[], object]) -> None:
         if self._pid != os.getpid():
             return
         self._queue.put(call)
         if next(self._unstarted, None) is not None:
-            thread = threading.Thread(target=self._serve, name="stoker", daemon=True)
+            thread = threading.Thread(target=self._worker_loop, name="stoker", daemon=True)
             thread.start()
+            # Listed only after it has started, since joining an unstarted thread raises.
             self._threads.append(thread)
 
-    def _serve(self) -> None:
+    def _worker_loop(self) -> None:
         _current.pool = self
         while (call := self._queue.get()) is not None:
             if not self.stopped:
                 call()
+            # Or the last task and its result would stay alive while this thread is idle.
             del call
         self._queue.put(None)  # for the next thread
 
 
 def look_ahead(items: Iterator[Item], depth: int) -> Iterator[Item]:
-    """The items, each drawn `depth` places before its turn. The first are drawn at once."""
+    """Yield the items, keeping `depth` of them fetched in advance, starting with this call."""
     drawn = deque(islice(items, depth))
 
     def rest() -> Iterator[Item]:
@@ -155,7 +184,7 @@ def look_ahead(items: Iterator[Item], depth: int) -> Iterator[Item]:
 
 @contextmanager
 def current_pool() -> Iterator[ThreadPool]:
-    """The pool that this thread works for, or else one for the occasion."""
+    """Give the pool that this thread works for, or else a temporary one."""
     if _current.pool is not None:
         yield _current.pool
     else:
@@ -164,7 +193,7 @@ def current_pool() -> Iterator[ThreadPool]:
 
 
 def check_stopped() -> None:
-    """For long loops to call between steps."""
+    """Raise `Stopped` if this thread's pool has been stopped. Long loops should call this."""
     if _current.pool is not None and _current.pool.stopped:
         raise Stopped
 
@@ -177,10 +206,11 @@ def _unless_stopped(item: Item) -> Item:
 def parallel_map(
     work: Callable[[Item], Result], items: Sequence[Item], title: str | None = None
 ) -> list[Result]:
-    """`work(item)` for all items, on this thread and on any of its pool that are idle.
+    """Return `work(item)` for all items, computed by this thread and its pool's idle threads.
 
     No call is still running when this returns or raises, since calls write to raw addresses. The
-    error raised is that of the earliest item, whatever the timing.
+    error raised is that of the earliest item, whatever the timing: items are taken in order, so all
+    before a failed one have begun, and they run to their end. `title` labels a progress bar.
     """
     if len(items) <= 1:
         return [work(item) for item in items]
@@ -201,6 +231,7 @@ def parallel_map(
             except Exception as error:
                 errors[number] = error
             except BaseException as error:  # such as Ctrl-C, which must not wait for long items
+                # The key -1 puts it before the error of any item.
                 errors.setdefault(-1, error)
                 pool.stopped = True
 
@@ -209,6 +240,7 @@ def parallel_map(
         try:
             pool.run(drain)
         finally:
+            # A helper that has not begun then finds nothing to do, and returns at once.
             pending.clear()
             for helper in helpers:
                 helper.result()

@@ -1,1 +1,1 @@
-"""The few ways in which rows are stored: in place, in chunks, as blobs, a file each."""
+"""Readers that all formats share, for rows stored in place, in chunks, as blobs or a file each."""

@@ -37,7 +37,7 @@ class Part:
 
 
 class Arrays(Source):
-    """`axis` is the axis of rows, or None if each part is one row."""
+    """A source whose fields are arrays. `axis` is the row axis, or None if a part is one row."""
 
     def __init__(self, parts: list[Part], axis: int | None, ragged: Collection[str] = ()) -> None:
         first = parts[0]
@@ -58,7 +58,7 @@ class Arrays(Source):
             # An empty array often has the default type and no other axes, and must not count.
             blank = _without_rows(parts[np.flatnonzero(lengths)[0]], axis)
             parts = [part if rows else blank for part, rows in zip(parts, lengths, strict=True)]
-        self.columns, self._heights = {}, np.zeros(len(parts), np.int64)
+        self.columns, self._chunk_heights = {}, np.zeros(len(parts), np.int64)
         for name in first.layouts:
             layouts = [part.layouts[name] for part in parts]
             own = None if axis is None or name in first.constants else axis % len(layouts[0].shape)
@@ -67,7 +67,7 @@ class Arrays(Source):
             self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged)
             if own is not None:
                 heights = [x.chunk[own] if isinstance(x, InChunks) else 0 for x in layouts]
-                self._heights = np.maximum(self._heights, ints(heights))
+                self._chunk_heights = np.maximum(self._chunk_heights, ints(heights))
         self._constants = first.constants
         self.fields = {name: column.field for name, column in self.columns.items()}
         self.spans = frozenset(() if axis is None else self.fields.keys() - first.constants)
@@ -75,7 +75,7 @@ class Arrays(Source):
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         segments, rows = self.segments.locate(rows)
         return {
-            name: self.columns[name].read(segments, self._inside(name, rows), box)
+            name: self.columns[name].read(segments, self._stored_rows(name, rows), box)
             for name, box in wanted.items()
         }
 
@@ -83,12 +83,18 @@ class Arrays(Source):
         return "; ".join(reader.explain() for reader in self.columns[name].readers)
 
     def wasted(self, name: str) -> int:
-        return sum(reader.size for reader in self._wide_chunks(name) if not reader.keeps())
+        return sum(
+            reader.size for reader in self._multi_row_chunk_readers(name) if not reader.keeps()
+        )
 
     def room_to_keep(self) -> int:
-        return sum(reader.lacking() for name in self.columns for reader in self._wide_chunks(name))
+        return sum(
+            reader.lacking()
+            for name in self.columns
+            for reader in self._multi_row_chunk_readers(name)
+        )
 
-    def _wide_chunks(self, name: str) -> list[ChunkReader]:
+    def _multi_row_chunk_readers(self, name: str) -> list[ChunkReader]:
         """The readers of a field whose chunks hold several rows."""
         axis, readers = self.columns[name].axis, self.columns[name].readers
         chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
@@ -96,21 +102,26 @@ class Arrays(Source):
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
         segments, rows = self.segments.locate(rows)
-        return self.columns[name].cost(segments, self._inside(name, rows), box)
+        return self.columns[name].cost(segments, self._stored_rows(name, rows), box)
 
     def contents(self) -> list[object] | None:
         origins = [origin_of(x) for part in self._parts for x in part.layouts.values()]
         return None if any(origin is None for origin in origins) else origins
 
     def chunk_edges(self) -> Ints:
-        return self.edges_every(self._heights) if self._heights.any() else super().chunk_edges()
+        return (
+            self.edges_every(self._chunk_heights)
+            if self._chunk_heights.any()
+            else super().chunk_edges()
+        )
 
-    def _inside(self, name: str, rows: Ints) -> Ints:
+    def _stored_rows(self, name: str, rows: Ints) -> Ints:
+        """Return the stored rows to read for a field. A constant has only row 0."""
         return np.zeros_like(rows) if name in self._constants else rows
 
 
 def _without_rows(part: Part, axis: int) -> Part:
-    """A part with the same types and shapes of rows."""
+    """Return an empty part with the same dtypes and row shapes."""
     layouts = dict(part.layouts)
     for name in layouts.keys() - part.constants:
         shape = list(layouts[name].shape)
@@ -120,6 +131,7 @@ def _without_rows(part: Part, axis: int) -> Part:
 
 
 def _with_axis(layout: Layout) -> Layout:
+    """Return a scalar's layout as an array of length 1."""
     if isinstance(layout, InFile):
         return replace(layout, shape=(1,), strides=(layout.dtype.itemsize,))
     assert isinstance(layout, InMemory | Compressed)
@@ -127,6 +139,7 @@ def _with_axis(layout: Layout) -> Layout:
 
 
 def _length(part: Part, axis: int | None, segments: Segments, number: int) -> int:
+    """Return a part's number of rows, on which all its fields must agree."""
     shapes = {name: x.shape for name, x in part.layouts.items() if name not in part.constants}
     if axis is None or not shapes:
         return 1
@@ -139,6 +152,7 @@ def _length(part: Part, axis: int | None, segments: Segments, number: int) -> in
 def unequal_lengths(
     shapes: dict[str, tuple[int, ...]], axis: int, segments: Segments, number: int
 ) -> DataError:
+    """Make the error for a segment whose fields differ in their number of rows."""
     found = listing(f"{name} {shape}" for name, shape in shapes.items())
     message = (
         f"expected fields of one length on axis {axis}, found: {found}. Choose those that belong "

@@ -12,7 +12,10 @@ from stoker.storage.files import Files
 def read_blobs(
     store: Files | Array, numbers: Ints, starts: Ints, sizes: Ints, end: bytes = b""
 ) -> Blobs:
-    """`sizes` bytes from `starts` in the files `numbers`, or in memory. `end` follows each blob."""
+    """Read `sizes` bytes from `starts`, in the files `numbers` or in an array in memory.
+
+    `end` is empty, or one byte to put after each blob. Ranges in memory are not bounds-checked.
+    """
     offsets = offsets_of(sizes + len(end))
     data = buffers.empty((int(offsets[-1]),), np.dtype(np.uint8))
     targets = address(data) + offsets[:-1]

@@ -1,4 +1,4 @@
-"""Boxes of stored arrays with the places that they go to, and the copy that all readers end in."""
+"""Rectangular regions (boxes) of stored arrays, and the copy of them into a batch."""
 
 import math
 from dataclasses import dataclass
@@ -10,12 +10,15 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, slices
 from stoker.runtime.threads import parallel_map
 
-_SHARE = 1 << 25  # a copy of more bytes than this is shared between threads
+_BYTES_PER_TASK = 1 << 25  # a copy of more bytes than this is shared between threads
 
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
-    """Boxes of one size, with axes in stored order. Targets and strides are bytes of `out`."""
+    """Equally sized regions of stored arrays, each with its destination in `out`.
+
+    Axes are in stored order. `targets` and `strides` are in bytes of `out`.
+    """
 
     segments: Ints
     starts: Ints  # [boxes, axes]
@@ -37,10 +40,14 @@ class Boxes:
         return int(math.prod(self.extents.tolist()) * self.out.itemsize)
 
     def sorted(self) -> "Boxes":
+        """Return the boxes in the order of their starts on axis 0."""
         return self[np.argsort(self.starts[:, 0])]
 
     def locate(self, bases: Ints, shapes: Ints, strides: Ints) -> Ints:
-        """Where each box starts, given each segment's base. Kernels rely on this check."""
+        """Return each box's address or file offset, given the base of each segment.
+
+        Raises IndexError for a box outside its array. The copy kernels rely on this check.
+        """
         places = np.empty(len(self), np.int64)
         arguments = (self.segments, self.starts, self.extents, places)
         if not kernels.copy.locate(bases, shapes, strides, *arguments):
@@ -55,7 +62,7 @@ class Boxes:
             boxes = (self.segments[part], self.extents, targets[part], self.strides)
             kernels.copy.gather(sources[part], strides, *boxes, item)
 
-        parallel_map(copy, slices(len(self), _SHARE // self.size))
+        parallel_map(copy, slices(len(self), _BYTES_PER_TASK // self.size))
 
     def gather_objects(self, array: Array) -> None:
         """Copy from one array through NumPy, which counts references."""

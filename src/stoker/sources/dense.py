@@ -29,11 +29,14 @@ from stoker.sources.layouts import (
 )
 from stoker.sources.segments import Segments
 
-_MEASURED = 8  # items of a segment that are read to learn how large objects are
+_SAMPLED_ITEMS = 8  # items of a segment that are read to learn how large objects are
 
 
 class Dense:
-    """`axis` is the stored axis along which rows lie, or None if each array is one row."""
+    """Reads one array field from all segments, with a reader for each way in which it is stored.
+
+    `axis` is the stored axis along which rows lie, or None if each array is one row.
+    """
 
     def __init__(
         self,
@@ -62,26 +65,27 @@ class Dense:
         for number, layout in enumerate(layouts):
             key = (type(layout), layout.dtype, getattr(layout, "keep", None))
             alike.setdefault(key, []).append(number)
-        self._kinds, self._numbers = np.zeros((2, len(layouts)), np.int64)
+        self._reader_of_segment, self._numbers = np.zeros((2, len(layouts)), np.int64)
         self.readers: list[BoxReader] = []
         self._stored_types = [dtype for _, dtype, _ in alike]
         for kind, numbers in enumerate(alike.values()):
-            self._kinds[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
+            self._reader_of_segment[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
             self.readers.append(_reader(name, [layouts[number] for number in numbers], item_size))
 
     def read(self, segments: Ints, rows: Ints, box: Box) -> Values:
+        """Read the part `box` of each row. `rows` count from the start of their `segments`."""
         if self._item.shape and (box.axes or box.form == "shape"):  # items are arrays themselves
             return box.cut(self.read(segments, rows, Box(span=box.span)))
         if box.form == "shape":
             return box.cut_shapes(self.shapes[segments])
         shape = box.shape(self.field.shape[: len(self._varies)])
         if None in shape and box.form == "dense" and not self.ragged:
-            raise self._odd_one()
+            raise self._shape_mismatch_error()
         if not len(rows):
             return no_rows(shape, self._dtype)
         if len(self.readers) == 1 and None not in shape:
             return self._read_alike(segments, rows, box)
-        labels = segments if None in shape else self._kinds[segments]
+        labels = segments if None in shape else self._reader_of_segment[segments]
         places = [picks for _, picks in groups(labels)]
         parts = [self._read_alike(segments[p], rows[p], box.for_rows(p)) for p in places]
         return as_ragged(merge(parts, places)) if None in shape else merge(parts, places)
@@ -99,15 +103,16 @@ class Dense:
         """The bytes that `read` decodes if nothing has been kept."""
         total = 0
         for number, picks in groups(segments):
-            reader = self.readers[self._kinds[number]]
+            reader = self.readers[self._reader_of_segment[number]]
             boxes, _, _ = self._boxes(segments[picks], rows[picks], box.for_rows(picks))
             total += reader.cost(boxes) if isinstance(reader, ChunkReader) else boxes.out.nbytes
         return total
 
     def _read_alike(self, segments: Ints, rows: Ints, box: Box) -> Array:
+        """Read rows that share a reader and a result shape."""
         boxes, result, surplus = self._boxes(segments, rows, box)
         if result.size:
-            self.readers[self._kinds[segments[0]]].read(boxes)
+            self.readers[self._reader_of_segment[segments[0]]].read(boxes)
         for axis, picks in surplus:
             result = np.take(result, picks, axis)
         if result.dtype == self._dtype:
@@ -127,10 +132,14 @@ class Dense:
         return boxes, result, geometry.surplus
 
     def _geometry(self, segment: int, box: Box) -> tuple[DType, Geometry]:
-        dtype, sizes = self._stored_types[self._kinds[segment]], self.shapes[segment].tolist()
+        dtype, sizes = (
+            self._stored_types[self._reader_of_segment[segment]],
+            self.shapes[segment].tolist(),
+        )
         return dtype, geometry_of(tuple(sizes), dtype.itemsize, self.axis, box.axes, box.span)
 
-    def _odd_one(self) -> Exception:
+    def _shape_mismatch_error(self) -> Exception:
+        """Make the error that names the first segment whose row shape is not the usual one."""
         distinct, counts = np.unique(self.shapes, axis=0, return_counts=True)
         tied = (counts == counts.max()).sum() > 1
         usual = self.shapes[0] if tied else distinct[counts.argmax()]
@@ -154,6 +163,7 @@ def differing_types(expected: Any, found: Any) -> str:
 
 
 def _shared_type(name: str, layouts: list[Layout], segments: Segments) -> DType:
+    """Return the dtype that holds the field in all segments, or raise if there is none."""
     first = layouts[0]
     shared = item_of(first)
     for number, layout in enumerate(layouts):
@@ -174,7 +184,7 @@ def _item_size(layouts: list[Layout], dtype: DType) -> int:
         count = math.prod(layout.shape)
         if isinstance(layout, InMemory | InSlices) and count:
             with suppress(DataError):  # it fails when it is read
-                for place in range(0, count, count // _MEASURED + 1):
+                for place in range(0, count, count // _SAMPLED_ITEMS + 1):
                     index = tuple(slice(at, at + 1) for at in np.unravel_index(place, layout.shape))
                     sizes.append(size_of(np.asarray(layout.array[index])))
     return sum(sizes) // len(sizes) if sizes else dtype.itemsize

@@ -11,12 +11,16 @@ from stoker.batch import buffers
 from stoker.batch.box import Axis
 from stoker.sources.boxes import Boxes
 
-_PIECE = 256  # bytes: listed positions are read one by one if each stands for as many
+_MIN_SPLIT_BYTES = 256  # bytes: listed positions are read one by one if each stands for as many
 
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """Positions that are not a plain range are read either one by one, or with all between them."""
+    """Maps a part of each row to boxes of the stored array, and to their places in the result.
+
+    Positions that are not a plain range are either read one by one (`split`), or read with all that
+    lies between them and picked out afterwards (`surplus`).
+    """
 
     shape: tuple[int, ...]  # of a row of the result, with what is read in surplus
     row_axis: int | None  # the stored axis along which rows lie
@@ -29,7 +33,7 @@ class Geometry:
     surplus: list[tuple[int, Ints]]  # axes of the result, and the positions to keep of each
 
     def allocate(self, count: int, dtype: DType, batch_axis: int) -> tuple[Array, Array]:
-        """The memory for a result, and a view of it that has the rows on axis 0."""
+        """Allocate a result, and return it with a view that has the rows on axis 0."""
         at = batch_axis if batch_axis <= len(self.shape) else 0
         out = buffers.empty((*self.shape[:at], count, *self.shape[at:]), dtype)
         return out, out.transpose(at, *range(at), *range(at + 1, out.ndim)) if at else out
@@ -43,7 +47,7 @@ class Geometry:
         steps: tuple[int, ...],
         places: Ints,
     ) -> Boxes:
-        """For the rows `places` of a result that lies in `out`, and has the strides `steps`."""
+        """Return the boxes that fill the rows `places` of `out`, viewed with strides `steps`."""
         strides = ints([steps[axis] for axis in self.out_axes])
         starts = np.empty((len(rows), len(self.corner)), np.int64)
         starts[:] = self.corner
@@ -68,7 +72,10 @@ def geometry_of(
     axes: tuple[Axis, ...],
     span: int | None,
 ) -> Geometry:
-    """For the part `axes` of rows of `sizes`, `span` rows at a time."""
+    """Work out how to read the part `axes` of rows of shape `sizes`, `span` rows at a time.
+
+    `item` is the size of an element in bytes.
+    """
     shape = [] if span is None else [span]
     corner, extents, out_axes, lists = [], [], [], []
     for number, size in enumerate(sizes):
@@ -84,7 +91,7 @@ def geometry_of(
 
     columns = [axis for axis in range(len(sizes) + 1) if axis != row_axis][: len(sizes)]
     split = None
-    if lists and math.prod(extents[lists[0][0] + 1 :]) * item >= _PIECE:
+    if lists and math.prod(extents[lists[0][0] + 1 :]) * item >= _MIN_SPLIT_BYTES:
         number, picks = lists.pop(0)
         split = columns[number], picks
         extents[number], shape[out_axes[number] - 1] = 1, len(picks)

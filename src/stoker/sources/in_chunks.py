@@ -33,6 +33,12 @@ class _DecodedArrays:
 
 
 class ChunkReader:
+    """Reads boxes from chunked arrays.
+
+    If the whole field fits in the budget, each chunk is decoded on first use into a full copy in
+    memory. Otherwise every read decodes the chunks that it touches straight into the batch.
+    """
+
     def __init__(self, name: str, layouts: list[InChunks]) -> None:
         self._name, self._layouts = name, layouts
         self._item = layouts[0].dtype.itemsize
@@ -54,6 +60,7 @@ class ChunkReader:
         return f"chunks of {first.chunk}, {first.how}, {kept}"
 
     def keeps(self) -> bool:
+        """Return whether decoded chunks are kept, first reserving their memory if it fits."""
         return self._layouts[0].keep and self._cache.keeps(self._name)
 
     def lacking(self) -> int:
@@ -61,17 +68,19 @@ class ChunkReader:
         return self._cache.lacking(self._name) if self._layouts[0].keep else NEVER
 
     def height(self, axis: int) -> int:
+        """Return the largest chunk length on an axis."""
         return int(self._chunks[:, axis].max())
 
     def cost(self, boxes: Boxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
         return sum(
-            len(distinct(self._touched(number, boxes[picks].sorted()))) * self._chunk_size(number)
+            len(distinct(self._overlapping_chunks(number, boxes[picks].sorted())))
+            * self._chunk_size(number)
             for number, picks in groups(boxes.segments)
         )
 
     def read(self, boxes: Boxes) -> None:
-        decoded = self._room()
+        decoded = self._cached_arrays()
         bases = np.zeros(len(self._layouts), np.int64) if decoded is None else decoded.bases
         sources = boxes.locate(bases, self._shapes, self._strides)
         if decoded is None:
@@ -79,7 +88,9 @@ class ChunkReader:
                 partial(self._decode_into, number, ordered, chunks)
                 for number, picks in groups(boxes.segments)
                 for ordered in [boxes[picks].sorted()]
-                for chunks in self._shares(number, self._touched(number, ordered))
+                for chunks in self._split_into_tasks(
+                    number, self._overlapping_chunks(number, ordered)
+                )
             ]
             parallel_map(lambda job: job(), jobs, f"Decoding {self._name}")
             return
@@ -87,12 +98,13 @@ class ChunkReader:
             self._fill(decoded, boxes)
         boxes.gather(sources, self._strides)
 
-    def _room(self) -> _DecodedArrays | None:
+    def _cached_arrays(self) -> _DecodedArrays | None:
+        """Return the memory for the decoded field, or None if it is not kept."""
         return (
-            self._cache.get([self._name], 0, self._make_room)[self._name] if self.keeps() else None
+            self._cache.get([self._name], 0, self._allocate)[self._name] if self.keeps() else None
         )
 
-    def _make_room(self, _: list[str]) -> dict[str, _DecodedArrays]:
+    def _allocate(self, _: list[str]) -> dict[str, _DecodedArrays]:
         memory = huge_pages(self.size)
         bases = address(memory) + offsets_of(self._sizes)[:-1]
         claims = [WorkClaims(math.prod(grid)) for grid in self._grids.tolist()]
@@ -103,14 +115,16 @@ class ChunkReader:
         shares = []
         boxes = boxes[np.flatnonzero(~decoded.complete[boxes.segments])]
         for number, picks in groups(boxes.segments):
-            chunks = self._touched(number, boxes[picks].sorted())
+            chunks = self._overlapping_chunks(number, boxes[picks].sorted())
             missing = chunks[~decoded.claims[number].done[chunks]]
-            shares += [(number, share) for share in self._shares(number, missing)]
+            shares += [(number, share) for share in self._split_into_tasks(number, missing)]
 
         def fill(share: tuple[int, Ints], wait: bool = False) -> None:
             work = partial(self._keep, decoded, share[0])
             decoded.claims[share[0]].do(share[1], work, wait=wait)
 
+        # The first pass skips chunks that other threads have claimed, so that no pool thread sits
+        # idle. The second waits for those, and takes over any whose thread has failed.
         parallel_map(fill, shares, f"Decoding {self._name}")
         for share in shares:
             fill(share, wait=True)
@@ -118,6 +132,7 @@ class ChunkReader:
             decoded.complete[number] = decoded.claims[number].done.all()
 
     def _keep(self, decoded: _DecodedArrays, number: int, chunks: Ints) -> None:
+        """Decode chunks of segment `number` into their places in the full copy."""
         height = int(self._chunks[number, 0])
         slabs = distinct(chunks // math.prod(self._grids[number, 1:].tolist())) * height
         tile = height if height < 2 * _TILE else _TILE
@@ -134,6 +149,7 @@ class ChunkReader:
         """Decode chunks, and copy them into the sorted boxes that they meet."""
         layout, chunk = self._layouts[number], self._chunks[number]
         origins = ints(np.stack(np.unravel_index(chunks, self._grids[number].tolist()), 1) * chunk)
+        # `sources` are raw addresses, which are valid only while `_owner` is alive.
         sources, _owner = layout.decoder.decode(origins)
         limits = origins[:, :1] + ints([1 - boxes.extents[0], chunk[0]])
         spans = ints(np.searchsorted(boxes.starts[:, 0], limits))
@@ -147,11 +163,13 @@ class ChunkReader:
             self._item,
         )
 
-    def _touched(self, number: int, boxes: Boxes) -> Ints:
+    def _overlapping_chunks(self, number: int, boxes: Boxes) -> Ints:
+        """Return the flat numbers of the chunks that the sorted boxes overlap."""
         chunk, grid = self._chunks[number], self._grids[number]
         return kernels.chunks.touched(boxes.starts, boxes.extents, chunk, grid)
 
-    def _shares(self, number: int, chunks: Ints) -> list[Ints]:
+    def _split_into_tasks(self, number: int, chunks: Ints) -> list[Ints]:
+        """Split chunks into tasks for threads: eight, within the limits on a task's bytes."""
         chunks, size = distinct(chunks), self._chunk_size(number)
         share = min(max(len(chunks) * size // 8, _SMALLEST_SHARE), _LARGEST_SHARE)
         share = min(share, settings.memory() // 32)  # each thread holds one, outside of the budget

@@ -9,10 +9,13 @@ from stoker.sources.layouts import Compressed, InFile, InMemory, shapes_of
 from stoker.storage.files import Files
 
 _GAP = 1 << 15  # reading so many unwanted bytes costs about as much as a few more calls
-_SLICE = 1 << 22
+# Bytes that a thread reads at a time.
+_BYTES_PER_TASK = 1 << 22
 
 
 class MemoryReader:
+    """Copies boxes from arrays in memory."""
+
     def __init__(self, layouts: list[InMemory | Compressed]) -> None:
         self._layouts = layouts
         self._shapes = shapes_of(layouts)
@@ -36,7 +39,7 @@ class MemoryReader:
 
 
 class FileReader:
-    """Gathers from maps of the files where that is safe, and else reads with system calls."""
+    """Copies boxes from files: through memory maps where that is safe, else with system calls."""
 
     def __init__(self, layouts: list[InFile]) -> None:
         files = {layout.file.path: layout.file for layout in layouts}
@@ -55,18 +58,18 @@ class FileReader:
         offsets = boxes.locate(self._offsets, self._shapes, self._strides)
         bases = self._files.bases()
         if bases is None:
-            parts = slices(len(boxes), _SLICE // self._reach(boxes))
+            parts = slices(len(boxes), _BYTES_PER_TASK // self._byte_span(boxes))
             parallel_map(lambda part: self._read(boxes[part], offsets[part]), parts)
             return
         numbers = self._numbers[boxes.segments]
         self._files.check(numbers)
         with self._files.cold.reading() as cold:
-            if cold and (reach := self._reach(boxes)) <= 8 * boxes.size + _GAP:
+            if cold and (reach := self._byte_span(boxes)) <= 8 * boxes.size + _GAP:
                 self._files.hint(numbers, offsets, np.full(len(boxes), reach))
             boxes.gather(bases[numbers] + offsets, self._strides)
         self._files.check(numbers)  # a file cut short meanwhile may have read as zeros
 
-    def _reach(self, boxes: Boxes) -> int:
+    def _byte_span(self, boxes: Boxes) -> int:
         """The most bytes from the first of a box to its last."""
         return int((self._strides @ (boxes.extents - 1)).max()) + boxes.out.itemsize
 
@@ -78,7 +81,11 @@ class FileReader:
                 self._read_alike(boxes[picks], offsets[picks])
 
     def _read_alike(self, boxes: Boxes, offsets: Ints) -> None:
-        """Read pieces that span the axes with small gaps, then gather unless they are in place."""
+        """Read boxes that share their strides, with system calls.
+
+        One call covers the axes whose gaps are at most `_GAP`. It reads straight into the result if
+        the bytes are laid out as there, and otherwise into a buffer from which they are gathered.
+        """
         strides, extents = self._strides[boxes.segments[0]], boxes.extents
         size, inner, in_place = boxes.out.itemsize, [], True
         axes = [axis for axis in np.argsort(strides).tolist() if extents[axis] > 1]
@@ -94,7 +101,7 @@ class FileReader:
         if in_place:
             self._files.read(numbers, offsets, sizes, targets + address(boxes.out))
             return
-        for part in slices(len(offsets), _SLICE // size):
+        for part in slices(len(offsets), _BYTES_PER_TASK // size):
             pieces = np.empty((part.stop - part.start, size), np.uint8)
             sources = address(pieces) + np.arange(len(pieces)) * size
             self._files.read(numbers[part], offsets[part], sizes[part], sources)

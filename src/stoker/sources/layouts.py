@@ -29,7 +29,7 @@ class InFile:
 
 @dataclass(frozen=True, eq=False)
 class InMemory:
-    """An array of ours or of the user's. `item` overrides what its dtype says."""
+    """An array in memory, which may be the user's. `item` overrides what its dtype says."""
 
     array: Array
     item: Field | None = None
@@ -62,12 +62,13 @@ class Compressed:
 
     @property
     def array(self) -> Array:
-        """Inflated once: into memory, or beyond the budget into the cache folder."""
+        """The array, inflated once: into memory, or into the cache folder if it does not fit."""
         if self._spilled.peek() is None and self._cache.keeps("array"):
             return self._cache.get(["array"], 0, lambda _: {"array": self.inflate()})["array"]
         return self._spilled.get(self._spill)
 
     def inflate(self) -> Array:
+        """Decompress into a new array, which is not cached."""
         data, at = np.empty(self._size, np.uint8), 0
         for piece in self._pieces():
             data[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
@@ -135,13 +136,14 @@ class SliceDecoder:
 
 
 def c_strides(shape: tuple[int, ...], item: int) -> tuple[int, ...]:
+    """Return the strides in bytes of a C-ordered array whose elements have `item` bytes."""
     return tuple(item * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def in_file(
     file: File, offset: int, dtype: DType, shape: tuple[int, ...], fortran: bool = False
 ) -> Layout:
-    """A contiguous array, checked against the size of its file."""
+    """Return the layout of a contiguous array, after checking that its file is long enough."""
     size = math.prod(shape) * dtype.itemsize
     file.require(offset + size)
     if not size:
@@ -151,7 +153,7 @@ def in_file(
 
 
 def in_object(value: object) -> InMemory:
-    """A Python or NumPy value, such as an attribute, as an array."""
+    """Return the layout of a Python or NumPy value, such as an attribute."""
     array = np.asarray(value, object) if isinstance(value, str | bytes) else np.asarray(value)
     kinds: dict[Any, str] = {str: "text", bytes: "bytes"}
     kind: Any = kinds.get(type(array.flat[0])) if array.dtype == object and array.size else None
@@ -159,6 +161,7 @@ def in_object(value: object) -> InMemory:
 
 
 def read_whole(layout: InFile) -> Array:
+    """Read a whole array from its file."""
     axes = zip(layout.shape, layout.strides, strict=True)
     reach = layout.dtype.itemsize + sum((size - 1) * stride for size, stride in axes)
     data = layout.file.read(layout.offset, reach)
@@ -177,4 +180,5 @@ def origin_of(layout: Layout) -> object:
 
 
 def shapes_of(layouts: list[Any]) -> Ints:
+    """Return the shapes as an array of [layouts, axes]."""
     return ints([layout.shape for layout in layouts]).reshape(len(layouts), -1)

@@ -30,7 +30,7 @@ from stoker.storage.paths import Paths
 _MOST_TEMPLATES = 6
 _MOST_PARSED = 8192  # files whose metadata is remembered
 _SLICE = 1 << 25  # bytes that a thread reads at a time
-_OPENING = 1 << 14  # bytes that could be copied in the time that a file takes to open
+_OPEN_COST = 1 << 14  # bytes that could be copied in the time that a file takes to open
 _FIRST_TRIES = 16  # files that may be unreadable before one gives the fields
 
 
@@ -42,20 +42,28 @@ class _ParsedFile:
 
 
 @dataclass
-class _Learnt:
+class _LayoutCache:
+    """What has been learnt from the files so far: their layouts, and parsed files by number."""
+
     templates: list[Template] = field(default_factory=list)
     parsed: dict[int, _ParsedFile] = field(default_factory=dict)
 
 
 class PerFile(Source):
+    """A source with one file for each row.
+
+    The first readable file gives the fields. Files that match a `Template` are read in bulk without
+    being parsed, and the others are parsed one by one.
+    """
+
     def __init__(
         self, paths: Paths, parse: Callable[[str], Part], ragged: Collection[str], chosen: bool
     ) -> None:
-        """Unless fields were `chosen`, a file that has more than the first is an error."""
+        """Learn the fields. Unless they were `chosen`, a later file with more is an error."""
         self._chosen = chosen
         self._paths, self._parse, self._ragged = paths, parse, frozenset(ragged)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
-        self._learnt: Once[_Learnt] = Once()
+        self._layout_cache: Once[_LayoutCache] = Once()
         self._cold = ColdDetector(paths[0], cold=False)  # a hint costs as much as a warm read
         first = self._first_readable()
         self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
@@ -67,16 +75,19 @@ class PerFile(Source):
             own = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
             self.fields[name] = own.with_measured_size(math.prod(layout.shape) * item.size)
         self._learn(first)
-        self.effort = _OPENING
+        self.effort = _OPEN_COST
 
     def explain(self, name: str) -> str:
-        if any(each.shape_of(name) is not None for each in self._learnt.get(_Learnt).templates):
+        if any(
+            each.shape_of(name) is not None
+            for each in self._layout_cache.get(_LayoutCache).templates
+        ):
             return "a file a row, each checked against a learnt layout and read in place"
         return "a file a row, each parsed by itself"
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
         for file in rows.tolist():
-            self._checked(self._parsed(file).part, name)
+            self._checked_layout(self._parsed(file).part, name)
         costs = (
             self._arrays(self._parsed(file)).cost(name, np.zeros_like(picks), box.for_rows(picks))
             for file, picks in groups(rows)
@@ -86,8 +97,10 @@ class PerFile(Source):
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         left, parts, places = np.arange(len(rows)), list[Batch](), list[Ints]()
         if all(box.whole and box.form != "shape" for box in wanted.values()):
-            for template in list(self._learnt.get(_Learnt).templates):
-                if len(left) and all(self._serves(template, *pair) for pair in wanted.items()):
+            for template in list(self._layout_cache.get(_LayoutCache).templates):
+                if len(left) and all(
+                    self._template_can_read(template, *pair) for pair in wanted.items()
+                ):
                     batch, alike = self._read_alike(template, rows[left], list(wanted))
                     if alike.any():
                         parts.append({n: v if alike.all() else v[alike] for n, v in batch.items()})
@@ -97,7 +110,7 @@ class PerFile(Source):
         outs = self._allocate(len(rows), wanted)
         parts += parallel_map(lambda picks: self._read_file(rows, wanted, outs, picks), odd)
         return {
-            name: outs[name] if name in outs else self._joined(name, box, parts, places + odd)
+            name: outs[name] if name in outs else self._merge_parts(name, box, parts, places + odd)
             for name, box in wanted.items()
         }
 
@@ -112,14 +125,15 @@ class PerFile(Source):
                 outs[name] = buffers.empty(shape, field.dtype)
         return outs
 
-    def _joined(self, name: str, box: Box, parts: list[Batch], places: list[Ints]) -> Values:
+    def _merge_parts(self, name: str, box: Box, parts: list[Batch], places: list[Ints]) -> Values:
         shape = box.shape(self.fields[name].shape)
         if not parts:
             return no_rows(shape, self.fields[name].dtype)
         values = merge([part[name] for part in parts], places)
         return as_ragged(values) if None in shape and box.form != "shape" else values
 
-    def _serves(self, template: Template, name: str, box: Box) -> bool:
+    def _template_can_read(self, template: Template, name: str, box: Box) -> bool:
+        """Return whether a template can read a field in a shape that the box allows."""
         loose = name in self._ragged or box.form != "dense"
         shape = template.shape_of(name)
         return shape is not None and (loose or shape == self._shapes[name])
@@ -127,6 +141,7 @@ class PerFile(Source):
     def _read_alike(
         self, template: Template, files: Ints, names: list[str]
     ) -> tuple[dict[str, Array], Array]:
+        """Read files through a template. Return the batch, and a mask of the files that matched."""
         shapes = {name: (len(files), *(template.shape_of(name) or ())) for name in names}
         out = {name: buffers.empty(shapes[name], self.fields[name].dtype) for name in names}
         size = sum(array[:1].nbytes for array in out.values()) + 4096
@@ -144,7 +159,7 @@ class PerFile(Source):
         """Fills its rows of `outs`, and returns those of the other fields."""
         parsed, batch = self._parsed(int(rows[picks[0]])), {}
         for name, box in wanted.items():
-            layout = self._checked(parsed.part, name, box)
+            layout = self._checked_layout(parsed.part, name, box)
             if name in outs:
                 self._arrays(parsed).columns[name].read_into(outs[name], picks, box.for_rows(picks))
                 continue
@@ -156,7 +171,7 @@ class PerFile(Source):
                 and box.form != "shape"
                 and isinstance(layout, InFile | InMemory | Compressed)
             ):
-                array = read_whole(layout) if isinstance(layout, InFile) else _whole(layout)
+                array = read_whole(layout) if isinstance(layout, InFile) else _whole_array(layout)
                 values = np.repeat(array[None], len(picks), 0)
             else:
                 request = {name: replace(box.for_rows(picks), batch_axis=0)}
@@ -165,8 +180,8 @@ class PerFile(Source):
             batch[name] = values.astype(self.fields[name].dtype, copy=False) if plain else values
         return dict(batch)
 
-    def _checked(self, part: Part, name: str, box: Box | None = None) -> Layout:
-        """A field's layout, if it is like the first file's in all that the box relies on."""
+    def _checked_layout(self, part: Part, name: str, box: Box | None = None) -> Layout:
+        """Return a field's layout, or raise if it does not fit the first file's."""
         if name not in part.layouts:
             message = f"this field is missing. The file has: {listing(part.layouts)}."
             raise DataError(f"{message} Choose shared fields with fields=.", part.path, name, 0)
@@ -192,12 +207,14 @@ class PerFile(Source):
         return layout
 
     def _parsed(self, number: int) -> _ParsedFile:
-        known = self._learnt.get(_Learnt).parsed
+        """Parse a file, or return the cached result if the file has not changed."""
+        known = self._layout_cache.get(_LayoutCache).parsed
         file = File(self._paths[number])
         if (parsed := known.get(number)) is not None and parsed.file.identity == file.identity:
             return parsed
         parsed = _ParsedFile(file, self._parse(self._paths[number]))
         self._learn(parsed.part)
+        # Parsed files are outside the memory budget, so none that holds data is remembered.
         heavy = any(
             isinstance(x, Compressed) or (isinstance(x, InMemory) and x.array.nbytes > 1024)
             for x in parsed.part.layouts.values()
@@ -210,17 +227,22 @@ class PerFile(Source):
         return parsed.arrays.get(partial(Arrays, [parsed.part], None))
 
     def _learn(self, part: Part) -> None:
-        templates = self._learnt.get(_Learnt).templates
+        """Add a template for a file's layout, if that is new and there is room for it."""
+        templates = self._layout_cache.get(_LayoutCache).templates
         if part.structure is not None and len(templates) < _MOST_TEMPLATES:
             with suppress(DataError):  # the field that is wrong says so if it is read
                 for name in self.fields:
-                    self._checked(part, name)
+                    self._checked_layout(part, name)
                 template = Template.of(part.structure)
                 if template is not None and not any(map(template.equals, templates)):
                     templates.append(template)
 
     def _first_readable(self) -> Part:
-        """A bad file fails when it is read, where `on_error` can see to it, even if it is first."""
+        """Parse the first file that is readable.
+
+        A bad file must fail only when its row is read, where `on_error` applies, even if it is
+        first.
+        """
         errors = []
         for number in range(min(len(self._paths), _FIRST_TRIES)):
             try:
@@ -230,6 +252,6 @@ class PerFile(Source):
         raise errors[0]
 
 
-def _whole(layout: InMemory | Compressed) -> Array:
-    """A row that is inflated now is part of the batch, and no cache need keep it."""
+def _whole_array(layout: InMemory | Compressed) -> Array:
+    """Return the array. One that is inflated here goes into the batch, so it is not cached."""
     return layout.array if isinstance(layout, InMemory) else layout.inflate()

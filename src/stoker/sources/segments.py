@@ -25,7 +25,10 @@ class Names(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """Files, or groups of files. Data in memory has a path of ""."""
+    """Divides a source's rows into segments: files, or groups within files.
+
+    `offsets` has the first row of each segment, and the end. Data in memory has the path "".
+    """
 
     paths: Names
     offsets: Ints
@@ -55,14 +58,17 @@ class Segments:
         return f"{path}:{self.groups[segment]}" if several else self.groups[segment]
 
     def error(self, message: str, segment: int, field: str | None, row: int | None) -> DataError:
+        """Make an error that names a segment, and a row that counts from its start."""
         inside = "" if self.groups is None else f"in group {self.groups[segment]!r}, "
         return DataError(inside + message, self.paths[segment] or None, field, row)
 
     def error_at(self, message: str, row: int, field: str | None) -> DataError:
+        """Make an error that names the segment of a row of the source."""
         segments, rows = self.locate(np.array([row]))
         return self.error(message, int(segments[0]), field, int(rows[0]))
 
     def hidden(self, name: str, rows: Ints) -> Values:
+        """Compute one of the `HIDDEN` fields for some rows."""
         if name == "_index":
             return rows.copy()
         segments, inside = self.locate(rows)

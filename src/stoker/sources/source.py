@@ -14,7 +14,7 @@ _MOST_BLOCKS = 1 << 20
 
 
 class Source:
-    """Subclasses set `fields` and `segments`, and define `read` and `explain`."""
+    """Reads stored rows. Subclasses give `fields`, `segments`, `read` and `explain`."""
 
     fields: dict[str, Field]
     segments: Segments
@@ -25,6 +25,7 @@ class Source:
     per_batch = False  # whether rows read together must be one batch
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        """Read the wanted part of each wanted field, for these rows."""
         raise NotImplementedError
 
     def explain(self, name: str) -> str:
@@ -58,7 +59,7 @@ class Source:
         return self.edges_every(_BLOCK // max(sum(f.size for f in self.fields.values()), 1))
 
     def edges_every(self, height: int | Ints) -> Ints:
-        """Each segment cut into blocks of about `height` rows."""
+        """Return the edges that cut each segment into blocks of about `height` rows."""
         offsets = self.segments.offsets
         height = np.broadcast_to(np.maximum(height, 1), len(offsets) - 1)
         height = height * (1 + self.segments.length // (height * _MOST_BLOCKS))

@@ -22,7 +22,10 @@ _KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in
 
 @dataclass(frozen=True)
 class Member:
-    """A stretch of a file. With `checked`, its bytes outside arrays say what the arrays are."""
+    """A byte range of a file, such as a member of a zip archive.
+
+    With `checked`, its bytes outside arrays describe the arrays, and must match the template's.
+    """
 
     name: str
     start: int
@@ -51,12 +54,19 @@ class ByteRange(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Template:
+    """The layout of one file, with which files like it are read without being parsed.
+
+    `places` says where the arrays are. `checks` has the bytes around them, such as headers, which
+    another file must share.
+    """
+
     structure: FileStructure
     places: dict[str, ByteRange]
     checks: dict[ByteRange, bytes]
 
     @staticmethod
     def of(structure: FileStructure) -> "Template | None":
+        """Make a file's template, or return None if there are no bytes or too many to check."""
         found = {name: _place_of(array, structure) for name, array in structure.arrays.items()}
         places = {name: place for name, place in found.items() if place is not None}
         gaps = _gaps(structure.members, sorted(places.values()))
@@ -72,7 +82,7 @@ class Template:
         return Template(structure, places, checks)
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        """None for a field that it cannot read."""
+        """Return a field's shape, or None if the template cannot read that field."""
         if name in self.places:
             return self.structure.arrays[name].shape
         return () if name in self.structure.constants else None

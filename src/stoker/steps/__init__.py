@@ -1,1 +1,1 @@
-"""One file a step. A step rewrites a request for rows, or turns one batch into another."""
+"""The steps of a table, one in each file. A step rewrites a request or transforms a batch."""

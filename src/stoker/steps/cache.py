@@ -27,7 +27,7 @@ from stoker.steps.stored import Stored
 from stoker.storage import cache
 
 _SLICE = 1 << 24  # bytes that are read at a time while filling
-_HOPELESS = 100  # bad rows before any good one, after which filling gives up
+_MAX_LEADING_BAD_ROWS = 100  # bad rows before any good one, after which filling gives up
 
 # Answers requests in order, each with a batch or with the error that it raised.
 Runner = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
@@ -35,7 +35,7 @@ Runner = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
 
 @dataclass(frozen=True)
 class _CachedRows:
-    """Bad rows are left out, and their errors kept for when they are asked for."""
+    """A filled cache. Bad rows are left out, and their errors are raised when they are read."""
 
     entry: cache.Entry
     columns: dict[str, Unpacked]
@@ -43,6 +43,8 @@ class _CachedRows:
 
 
 class Cache(Step):
+    """Reads all rows of its input on first use, and answers later requests from the copy."""
+
     def __init__(self, inner: Step, disk: bool | str) -> None:
         if inner.schema.random:
             raise ValueError(
@@ -79,10 +81,11 @@ class Cache(Step):
             return batch | self._read_kept(request, ours)
 
     def _read_kept(self, request: Request, wanted: Wanted) -> Batch:
-        kept, rows, batch = self._kept.get(partial(self._make, _run)), request.rows, {}
+        kept, rows, batch = self._kept.get(partial(self._open_or_build, _run)), request.rows, {}
         if kept.errors:
             for row in kept.errors.keys() & rows.tolist():
                 raise DataError(*kept.errors[row])
+            # The errors are in row order, so this subtracts the bad rows before each row.
             rows = rows - np.searchsorted(list(kept.errors), rows)
         for name, box in wanted.items():
             column = kept.columns[name]
@@ -92,7 +95,8 @@ class Cache(Step):
         return batch
 
     def fill(self, runner: Runner) -> None:
-        self._kept.get(partial(self._make, runner))
+        """Fill the cache now, unless it is filled already, with `runner` doing the reads."""
+        self._kept.get(partial(self._open_or_build, runner))
 
     def describe(self, wanted: Wanted) -> str:
         if not wanted.keys() & self._names:
@@ -103,6 +107,7 @@ class Cache(Step):
         return self._label
 
     def _find_key(self) -> str | None:
+        """Return the input's fingerprint, or warn and return None if it has none."""
         try:
             return fingerprint(self.inputs[0], self._label)
         except Unknown as unknown:
@@ -114,7 +119,8 @@ class Cache(Step):
             )
             return None
 
-    def _make(self, runner: Runner) -> _CachedRows:
+    def _open_or_build(self, runner: Runner) -> _CachedRows:
+        """Open the entry for the present key, or build a new one."""
         inner = self.inputs[0]
         leaf = next(step for step in inner.walk() if isinstance(step, Stored))
         origin = leaf.source.segments.paths[0] or "memory"
@@ -122,7 +128,7 @@ class Cache(Step):
         # A function's globals may have changed since, as when a notebook's cell is run again.
         key = self._key and self._find_key()
         trusted = not key
-        build = partial(self._build, _unfilled(inner) if key else inner, runner, trusted)
+        build = partial(self._build, _with_empty_caches(inner) if key else inner, runner, trusted)
         if key:
             entry = cache.get(key, about, build, lambda notes: not notes["errors"])
         else:
@@ -131,6 +137,7 @@ class Cache(Step):
         length = inner.schema.length - len(errors)
         columns = {}
         for number, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True)):
+            # Each field is stored as three arrays.
             arrays = entry.arrays[3 * number : 3 * number + 3]
             columns[name] = unpack(form, inner.schema.fields[name], arrays, length, trusted)
         return _CachedRows(entry, columns, errors)
@@ -138,6 +145,10 @@ class Cache(Step):
     def _build(
         self, inner: Step, runner: Runner, trusted: bool, new_spool: cache.NewSpool
     ) -> dict[str, Any]:
+        """Write all rows of `inner`, and return the entry's notes.
+
+        A batch that fails is read again row by row, so that only its bad rows are left out.
+        """
         schema = inner.schema
         packers = {
             name: Packer(name, schema.fields[name], new_spool, trusted) for name in self._names
@@ -150,7 +161,7 @@ class Cache(Step):
         errors: list[list[Any]] = []
 
         def add(batch: Batch | BaseException, rows: range) -> None:
-            hopeless = len(errors) == rows.start and rows.start >= _HOPELESS
+            hopeless = len(errors) == rows.start and rows.start >= _MAX_LEADING_BAD_ROWS
             if isinstance(batch, DataError) and len(rows) > 1:
                 for row in rows:
                     alone = _attempt(plan.read, inner, Request(np.array([row]), wanted))
@@ -170,14 +181,14 @@ class Cache(Step):
         return {"forms": [packer.form for packer in packers.values()], "errors": errors}
 
 
-def _unfilled(step: Step) -> Step:
+def _with_empty_caches(step: Step) -> Step:
     """The step, or a copy of it if a cache on the way to it is filled already.
 
     Such a cache holds what the files and functions gave earlier, and a key says what they are now.
     """
     if not any(isinstance(part, Cache) and part._kept.peek() for part in step.walk()):
         return step
-    step = step.over(map(_unfilled, step.inputs))
+    step = step.over(map(_with_empty_caches, step.inputs))
     if isinstance(step, Cache):
         step._kept = Once()
     return step

@@ -17,6 +17,8 @@ from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 
 class Concat(Step):
+    """Sends each requested row to the input that holds it, and merges the results in order."""
+
     def __init__(self, steps: Sequence[Step]) -> None:
         # `t = concat([t, more])` in a loop must not nest, or reading would recurse as deep.
         self.inputs = tuple(chain(*(s.inputs if isinstance(s, Concat) else [s] for s in steps)))
@@ -37,13 +39,14 @@ class Concat(Step):
         self._offsets: Ints = offsets_of(np.concatenate(lengths))
         self.schema = reduce(Schema.beside, schemas).next(
             length=int(self._offsets[-1]),
-            fields={name: _common(name, schemas) for name in shared},
+            fields={name: _common_field(name, schemas) for name in shared},
             hidden=first.hidden & set(shared),
             spans=frozenset.intersection(*(schema.spans for schema in schemas)),
         )
 
     def read(self, request: Request) -> Reading:
         labels = np.searchsorted(self._offsets, request.rows, "right") - 1
+        # A request for no rows goes to the longest input, to get arrays of the right type.
         shares = list(groups(labels)) or [(int(np.diff(self._offsets).argmax()), labels)]
         parts = []
         for number, places in shares:
@@ -70,7 +73,7 @@ class Concat(Step):
         return np.concatenate([*(s.edges(kind)[:-1] + at for s, at in pairs), self._offsets[-1:]])
 
 
-def _common(name: str, schemas: list[Schema]) -> Field:
+def _common_field(name: str, schemas: list[Schema]) -> Field:
     """The field that holds the rows of all. A table without rows has no say in it."""
     filled = {n: schema.fields[name] for n, schema in enumerate(schemas) if schema.length}
     first = min(filled, default=0)

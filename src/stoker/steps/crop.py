@@ -18,7 +18,7 @@ from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 
 class Crop(Step):
-    """A row's *extents* are the sizes of the axes that are cropped."""
+    """Turns each row into several crops. A row's *extents* are the sizes of its cropped axes."""
 
     def __init__(
         self,
@@ -42,9 +42,9 @@ class Crop(Step):
         fields = {"_origin": Field(np.dtype(np.int64), (len(size),))}
         fields |= {name: self._cropped(name, field) for name, field in old.items()}
         # What the user's code makes can be measured only when it is read, and is checked then.
-        self._late = inner.schema.python
+        self._crop_after_read = inner.schema.python
         self._varies = any(
-            None in field.shape[-len(size) :] or (field.guessed and not self._late)
+            None in field.shape[-len(size) :] or (field.guessed and not self._crop_after_read)
             for field in old.values()
         )
         self._plan_rows(costly=any(field.guessed or field.stacked for field in old.values()))
@@ -77,7 +77,9 @@ class Crop(Step):
         if length and self._stride is not None:
             self._extents = self._measure(Request(self._bounds[:-1], {}, probe=True))
             self._counts = self._grid(self._extents).prod(axis=1)
-        elif length and not costly and not self._late:  # so that a bad size shows at once
+        elif (
+            length and not costly and not self._crop_after_read
+        ):  # so that a bad size shows at once
             self._measure(Request(np.unique(inner.edges("segments"))[:-1], {}, probe=True))
         self._starts = offsets_of(self._counts * np.diff(self._bounds))
 
@@ -91,10 +93,12 @@ class Crop(Step):
         if not len(rows) or not (cropped or "_origin" in request.wanted):
             others = {name: box for name, box in wanted.items() if name not in cropped}
             [batch] = yield Needs([(inner, asked.of(others))])
-            own = {n: self._nothing(n, box) for n, box in request.wanted.items() if n not in batch}
+            own = {
+                n: self._empty_values(n, box) for n, box in request.wanted.items() if n not in batch
+            }
             return own | batch
 
-        if self._late:
+        if self._crop_after_read:
             [batch] = yield Needs([(inner, asked.of(wanted | dict.fromkeys(self._names, LOOSE)))])
             origins = self._origins(asked, self._measure(asked, batch), stretch, numbers)
             unfitted = {name: self._box(name, origins).cut(batch[name]) for name in cropped}
@@ -118,7 +122,7 @@ class Crop(Step):
         stretch = np.minimum(np.searchsorted(self._bounds, inner, "right"), len(self._counts)) - 1
         return ints(self._starts[stretch] + (inner - self._bounds[stretch]) * self._counts[stretch])
 
-    def _nothing(self, name: str, box: Box) -> Array:
+    def _empty_values(self, name: str, box: Box) -> Array:
         field = self.schema.fields[name]
         return no_rows(box.shape(field.shape), field.dtype)
 
@@ -161,14 +165,14 @@ class Crop(Step):
         return decoded(replace(merged, origins=shifts))
 
     def _measure(self, request: Request, batch: Batch | None = None) -> Ints:
-        """The extents of each row, which all fields must share and the crop must fit."""
+        """Return each row's extents, checking that all fields share them and the crop fits."""
         found = [as_array(each)[:, -len(self._size) :] for each in self._shapes(request, batch)]
         first = found[0]
         for name, extents in zip(self._names, found, strict=True):
             wrong = ((extents != first) | (extents < self._size)).any(axis=1)
             if wrong.any():
                 place = int(wrong.argmax())
-                message = self._misfit(extents[place], first[place])
+                message = self._size_mismatch_message(extents[place], first[place])
                 raise plan.error_at(self.inputs[0], request, place, name, message)
         return ints(first)
 
@@ -185,7 +189,7 @@ class Crop(Step):
         found = plan.read(inner, request.of(dict.fromkeys(self._names, SHAPE)))
         return [found[name] for name in self._names]
 
-    def _misfit(self, extents: Ints, first: Ints) -> str:
+    def _size_mismatch_message(self, extents: Ints, first: Ints) -> str:
         """What is wrong with a row's extents, given those of its first field."""
         found, expected = tuple(extents.tolist()), tuple(first.tolist())
         if found != expected:

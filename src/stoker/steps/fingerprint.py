@@ -38,11 +38,14 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Unknown(Exception):
-    """Says what it is whose changes could not be seen."""
+    """Raised for a value whose changes cannot be detected. The message names it."""
 
 
 def fingerprint(step: Step, label: str | None) -> str:
-    """With a `label`, the user answers for whatever cannot be seen."""
+    """Return a hash of a step's data, code and parameters, and of those of all steps before it.
+
+    Raises `Unknown` for what cannot be hashed, unless the user vouches for it with a `label`.
+    """
     digest = _Digest(vouched=label is not None, pure_objects=pure.pure_objects())
     digest.add((sys.modules["stoker"].__version__, sys.version, torch.get_default_dtype(), label))
     for part in step.walk():
@@ -59,14 +62,16 @@ def fingerprint(step: Step, label: str | None) -> str:
 
 
 class _Digest:
+    """Hashes Python values recursively, including functions and the globals that they use."""
+
     def __init__(self, vouched: bool, pure_objects: dict[int, str]) -> None:
         self.hash = hashlib.blake2b(digest_size=16)
-        self._vouched, self._pure = vouched, pure_objects
+        self._has_label, self._pure = vouched, pure_objects
         # By id, the number of each object so far. Holding it keeps its id from being used again.
         self._seen: dict[int, tuple[int, object]] = {}
 
     def unknown(self, what: str) -> None:
-        if not self._vouched:
+        if not self._has_label:
             raise Unknown(what)
 
     def add(self, value: Any) -> None:
@@ -100,7 +105,7 @@ class _Digest:
             self.add(item)
 
     def _digest_of(self, value: Any) -> bytes:
-        digest = _Digest(self._vouched, self._pure)
+        digest = _Digest(self._has_label, self._pure)
         digest._seen = dict(self._seen) if type(value) not in _PLAIN else {}
         digest.add(value)
         return digest.hash.digest()
@@ -145,12 +150,12 @@ class _Digest:
     def _add_function(self, function: types.FunctionType) -> None:
         self.add((function.__code__, function.__defaults__, function.__kwdefaults__))
         self.add(vars(function))
-        for value, attributes in _loads(function):
+        for value, attributes in _external_values(function):
             # Of a module, only what the code takes from it counts. One that is passed around is
             # unknown. With a label, other people's modules are left alone, or their inner state
             # would change the key from run to run.
             while isinstance(value, types.ModuleType) and attributes:
-                if self._vouched and value.__name__.partition(".")[0] not in pure.LIBRARIES:
+                if self._has_label and value.__name__.partition(".")[0] not in pure.LIBRARIES:
                     break
                 value = getattr(value, attributes.pop(0), None)
             self.add(value)
@@ -165,7 +170,7 @@ class _Digest:
         self.add((code.co_code, code.co_consts, code.co_names, code.co_exceptiontable, arguments))
 
 
-def _loads(function: types.FunctionType) -> Iterator[tuple[Any, list[str]]]:
+def _external_values(function: types.FunctionType) -> Iterator[tuple[Any, list[str]]]:
     """Each value that a function loads from outside, and the attributes that it then takes."""
     outer, enclosed = collections.ChainMap(function.__globals__, vars(builtins)), {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -196,7 +201,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _is_module_or_transform(value: Any) -> bool:
-    """Those whose whole state is their `__dict__`."""
+    """Return whether it is a torch module or a transform, whose state is all in `__dict__`."""
     transform = type(value).__module__.startswith("torchvision.transforms.")
     return transform or isinstance(value, torch.nn.Module)
 

@@ -16,7 +16,7 @@ KEEP = "_keep"
 
 
 class StreamBlock(Step):
-    """Rows of the block that comes with the request."""
+    """The first step of a stream, which reads from the block in `Request.given`."""
 
     def __init__(self, schema: Schema, how: str) -> None:
         self.schema, self._how = schema, how

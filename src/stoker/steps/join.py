@@ -16,7 +16,7 @@ Key = Callable[[Any], Any] | None
 
 
 class Join(Step):
-    """Row `i` of `left` beside row `i` of `right`."""
+    """Puts the fields `names` of row `i` of `right` beside row `i` of `left`."""
 
     def __init__(self, left: Step, right: Step, names: list[str], *, by_key: bool) -> None:
         self.inputs, self._names, self._by_key = (left, right), frozenset(names), by_key
@@ -37,6 +37,7 @@ class Join(Step):
         theirs = {name: box for name, box in request.wanted.items() if name in self._names}
         ours = {name: box for name, box in request.wanted.items() if name not in theirs}
         left, right = self.inputs
+        # The right side gets other keys, or random steps on both sides would draw alike.
         parts = [(left, request.of(ours)), (right, request.of(theirs).keyed(1))]
         first, second = yield Needs(parts)
         return first | second
@@ -48,7 +49,7 @@ class Join(Step):
         return sorted(self._names)
 
     def edges(self, kind: Edges) -> Ints:
-        """Joined by position, a segment ends wherever one of either side does."""
+        """Return the left side's edges. A join by position adds the right side's segments."""
         ours = self.inputs[0].edges(kind)
         if self._by_key or kind == "chunks":
             return ours
@@ -59,6 +60,7 @@ class Join(Step):
 
 
 def keys_of(step: Step, on: str, key: Key) -> list[Any]:
+    """Read the field `on` of all rows as join keys: bytes are decoded, then `key` is applied."""
     if step.schema.field(on).shape:
         raise DataError("a key must be one value a row. Join on another field.", field=on)
     values = as_array(read_field(step, on)).tolist()
@@ -73,7 +75,10 @@ def keys_of(step: Step, on: str, key: Key) -> list[Any]:
 
 
 def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key) -> Ints:
-    """`key` is applied to the right side too if both sides hold the same kind of value."""
+    """Return, for each row of `left`, the row of `right` that has its key.
+
+    `key` is applied to the right side too if both sides are text or neither is.
+    """
     textual = left.schema.field(on[0]).dtype.kind in "OSU"
     alike = textual == (right.schema.field(on[1]).dtype.kind in "OSU")
     rows: dict[Any, int] = {}
@@ -85,7 +90,10 @@ def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key) -> Int
 
 
 def look_up(step: Step, on: str, keys: list[Any], values: Any, what: str) -> list[Any]:
-    """`values` is a mapping, a function, or a sequence that the keys are positions in."""
+    """Return the value for each key, or raise an error that names the row of a missing one.
+
+    `values` is a mapping, a function, or a sequence that the keys are positions in.
+    """
     if hasattr(values, "iloc"):  # a pandas Series
         if not values.index.is_unique:
             raise DataError(f"{what} has repeated keys. Keep one value for each.", field=on)

@@ -18,7 +18,7 @@ from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
 
-class _Miss(Exception):
+class _UnknownWord(Exception):
     """The value at `place` has no id."""
 
     def __init__(self, place: int, message: str) -> None:
@@ -26,6 +26,8 @@ class _Miss(Exception):
 
 
 class Lookup(Step):
+    """Replaces the strings of a field by their ids, through a hash table."""
+
     def __init__(self, inner: Step, name: str, vocab: Any, unknown: int | None) -> None:
         self.inputs, self._name = (inner,), name
         self._unknown = None if unknown is None else operator.index(unknown)
@@ -36,6 +38,7 @@ class Lookup(Step):
         words, ids = _parse(vocab)
         self._words = _encoded(words)
         self._ids = ints([*ids, self._unknown or 0])  # a word that is not found has the place -1
+        # The number of slots is a power of two, and more than twice the number of words.
         self._slots = np.full((2 << len(words).bit_length(), 4), -1, np.int64)
         kernels.words.fill(self._words.values, self._words.offsets, self._slots)
         made = replace(field, dtype=np.dtype(np.int64), kind="array")
@@ -48,7 +51,7 @@ class Lookup(Step):
         if box is not None:
             try:
                 ids = self._ids_of(batch[self._name])
-            except _Miss as miss:
+            except _UnknownWord as miss:
                 raise error_at(self, request, miss.place, self._name, miss.message) from None
             batch[self._name] = fit(ids, box, self, request, self._name)
         return batch
@@ -65,9 +68,9 @@ class Lookup(Step):
         if isinstance(values, Ragged):
             try:
                 return Ragged(self._ids_of(values.values), values.offsets)
-            except _Miss as miss:
+            except _UnknownWord as miss:
                 row = int(np.searchsorted(values.offsets, miss.place, "right")) - 1
-                raise _Miss(row, miss.message) from None
+                raise _UnknownWord(row, miss.message) from None
         items = values.ravel().tolist()
         lists = values.ndim == 1 and self.schema.fields[self._name].shape
         if lists and items and all(isinstance(item, list | tuple | np.ndarray) for item in items):
@@ -75,8 +78,8 @@ class Lookup(Step):
         try:
             _check_text(items)
             return as_array(self._find(_encoded(items))).reshape(values.shape)
-        except _Miss as miss:
-            raise _Miss(miss.place // (values.size // len(values)), miss.message) from None
+        except _UnknownWord as miss:
+            raise _UnknownWord(miss.place // (values.size // len(values)), miss.message) from None
 
     def _find(self, text: Blobs) -> Values:
         known = self._words
@@ -88,7 +91,9 @@ class Lookup(Step):
             place = int(found.argmin())
             word = text[place : place + 1].tolist()[0]
             word = word.decode(errors="replace") if isinstance(word, bytes) else word
-            raise _Miss(place, f"{word!r:.80} is not in the vocabulary. Add it, or pass unknown=.")
+            raise _UnknownWord(
+                place, f"{word!r:.80} is not in the vocabulary. Add it, or pass unknown=."
+            )
         return self._ids[found]
 
 
@@ -110,7 +115,7 @@ def _check_text(items: list[Any]) -> None:
         return
     for place, item in enumerate(items):
         if not isinstance(item, str | bytes):
-            raise _Miss(place, f"expected text, found {item!r:.80}. Mend it in .map first.")
+            raise _UnknownWord(place, f"expected text, found {item!r:.80}. Mend it in .map first.")
 
 
 def _encoded(words: Iterable[str | bytes]) -> Blobs:

@@ -27,7 +27,11 @@ _TRIES = 16  # rows that may be unreadable before one shows the fields
 
 
 class Map(Step):
-    """`given` is a block to learn the fields from, if this is a step of a stream."""
+    """Calls the user's function on each row or batch.
+
+    The function is tried on a few rows at once, to learn its fields. In a stream, those rows come
+    from the block `given`.
+    """
 
     def __init__(
         self,
@@ -66,7 +70,7 @@ class Map(Step):
         if runs:
             made = self._call(given, request) if len(request.rows) else None
             if made is not None and made.keys() != self._made.keys():
-                raise self._odd_keys(request, 0, made, self._made)
+                raise self._different_fields_error(request, 0, made, self._made)
             for name in request.wanted.keys() - others.keys():
                 values = objects([]) if made is None else self._typed(made[name], name, request)
                 batch[name] = fit(values, request.wanted[name], self, request, name)
@@ -80,6 +84,7 @@ class Map(Step):
         return self._function, self._batched
 
     def _call(self, batch: Batch, request: Request) -> Batch:
+        """Run the function on a batch, and return its results as columns."""
         count = len(request.rows)
         own = request.keys_for(self) if self._rng else None
         if own is not None and self._batched:
@@ -100,12 +105,13 @@ class Map(Step):
         ]
         for place, row in enumerate(rows):
             if row.keys() != rows[0].keys():
-                raise self._odd_keys(request, place, row, rows[0])
+                raise self._different_fields_error(request, place, row, rows[0])
         return {name: from_rows([row[name] for row in rows]) for name in rows[0]}
 
     def _apply(
         self, argument: dict[str, Any], rng: Any, request: Request, place: int
     ) -> Mapping[str, Any]:
+        """Call the function once, adding the row's file and number to any error."""
         try:
             result = self._function(argument) if rng is None else self._function(argument, rng)
         except Exception as error:
@@ -113,6 +119,7 @@ class Map(Step):
             where = str(located).removesuffix(": here")
             rest = " and the rest of its batch" if self._batched else ""
             error.add_note(f"Raised by the function in .map, at {where}{rest}")
+            # An iterator further up would take it for the end of the data.
             if isinstance(error, StopIteration):
                 raise RuntimeError("the function in .map raised StopIteration") from error
             raise
@@ -121,7 +128,7 @@ class Map(Step):
         return result
 
     def _column(self, name: str, values: Any, request: Request) -> Values:
-        """What a batched function returned for one field, as memory of our own."""
+        """Check what a batched function returned for one field, and copy it."""
         values = from_tensor(values) if isinstance(values, torch.Tensor) else values
         has_rows = isinstance(values, np.ndarray) and values.ndim > 0
         listed = has_rows or isinstance(values, list | tuple)
@@ -133,7 +140,7 @@ class Map(Step):
             return buffers.copy(values)  # the function may use its array again
         return from_rows(list(values))
 
-    def _odd_keys(
+    def _different_fields_error(
         self, request: Request, place: int, found: Mapping[str, Any], expected: Mapping[str, Any]
     ) -> DataError:
         message = (
@@ -143,7 +150,7 @@ class Map(Step):
         return plan.error_at(self.inputs[0], request, place, None, message)
 
     def _typed(self, values: Values, name: str, request: Request) -> Values:
-        """With the dtype that the field was learnt to have, if that changes no value."""
+        """Cast values to the field's learnt dtype, or raise if that would change them."""
         known = self._made[name]
         flat = values.values if isinstance(values, Ragged) else values
         found = type_of(values)
@@ -153,7 +160,7 @@ class Map(Step):
             if unify(Field(found.dtype), Field(known.dtype)):
                 if found.kind == known.kind or not np.size(flat):
                     return values
-            if isinstance(flat, np.ndarray) and _can_become(flat, known.dtype):
+            if isinstance(flat, np.ndarray) and _can_cast(flat, known.dtype):
                 flat = flat.astype(known.dtype)
                 return Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
         place = next((n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0)
@@ -173,16 +180,17 @@ class Map(Step):
             probes = probing.probes(inner, given)
         for probe in probes:
             with suppress(Exception):
-                return self._try(probe, given)
+                return self._probe_fields(probe, given)
         errors = []
         for row in range(min(inner.schema.length, _TRIES)):
             try:
-                return self._try(probing.one_row(inner, row), given)
+                return self._probe_fields(probing.one_row(inner, row), given)
             except DataError as error:
                 errors.append(error)
         raise errors[0]
 
-    def _try(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
+    def _probe_fields(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
+        """Run the function on a probe's rows, and return the fields of its result."""
         request = Request(probe.rows, self._given_fields, probe=True, given=given)
         made = self._call(plan.read(self.inputs[0], request), request)
         fields = {name: self._field(name, values, probe) for name, values in made.items()}
@@ -190,12 +198,12 @@ class Map(Step):
         untyped = [name for name in made if fields[name].dtype == float and _is_empty(made[name])]
         if untyped and len(probe.rows) < len(more := probing.first_rows(self.inputs[0])):
             with suppress(Exception):
-                wider = self._try(replace(probe, rows=np.union1d(more, probe.rows)), given)
+                wider = self._probe_fields(replace(probe, rows=np.union1d(more, probe.rows)), given)
                 fields |= {name: wider[name] for name in untyped}
         return fields
 
     def _learn_without_rows(self) -> dict[str, Field]:
-        """From a made-up row, if the function takes it."""
+        """Learn the fields from a made-up row. If that fails, assume the input's fields."""
         inner = self.inputs[0]
         fields = {name: inner.schema.fields[name] for name in self._given_fields}
         with suppress(Exception), np.errstate(all="ignore"):
@@ -237,8 +245,11 @@ def _for_function(values: Values) -> Any:
     return values.tolist() if isinstance(values, Ragged) or values.dtype == object else values
 
 
-def _can_become(array: Array, dtype: DType) -> bool:
-    """Floats never become ints, even if these ones could: the next are likely not to."""
+def _can_cast(array: Array, dtype: DType) -> bool:
+    """Return whether an array can be cast to `dtype` without loss.
+
+    Floats never become ints, even if these ones could, since the next are likely not to.
+    """
     if array.dtype == object or not array.size:
         return array.dtype != object
     kinds = array.dtype.kind + dtype.kind

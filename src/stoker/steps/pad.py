@@ -19,6 +19,8 @@ from stoker.steps.step import Needs, Reading, Request, Step
 
 
 class Pad(Step):
+    """Cuts or pads the first axis of a field's rows, and can add a mask of the real items."""
+
     def __init__(
         self, inner: Step, name: str, length: int | None, value: Any, mask: str | None
     ) -> None:
@@ -63,7 +65,7 @@ class Pad(Step):
         lengths = np.minimum(rows.lengths, width)
         for name, box in own.items():
             if name == self._name:
-                batch[name] = box.cut(self._padded(rows, lengths, width))
+                batch[name] = box.cut(self._pad_rows(rows, lengths, width))
             else:
                 batch[name] = box.cut(np.arange(width) < lengths[:, None])
         return batch
@@ -82,13 +84,13 @@ class Pad(Step):
         if not isinstance(rows, Ragged):
             rows = as_ragged(from_rows(rows.tolist()))
         if not isinstance(rows, Ragged):
-            raise self._uneven(values, request)
+            raise self._later_axis_error(values, request)
         if not self._value.dtype.hasobject and as_array(rows.values).dtype.hasobject:
             message = "only the first axis is padded, and that is not the ragged one. Pad earlier."
             raise DataError(message, field=self._name)
         return rows
 
-    def _uneven(self, values: Values, request: Request) -> DataError:
+    def _later_axis_error(self, values: Values, request: Request) -> DataError:
         """The error for rows that differ on a later axis."""
         shapes = as_array(SHAPE.cut(values))
         odd = int((shapes[:, 1:] != shapes[0, 1:]).any(axis=1).argmax())
@@ -98,7 +100,7 @@ class Pad(Step):
         )
         return error_at(self.inputs[0], request, odd, self._name, message)
 
-    def _padded(self, rows: Ragged, lengths: Array, width: int) -> Array:
+    def _pad_rows(self, rows: Ragged, lengths: Array, width: int) -> Array:
         flat = np.ascontiguousarray(as_array(rows.values))
         starts = rows.offsets[:-1]
         out = buffers.empty((len(rows), width, *flat.shape[1:]), flat.dtype)

@@ -1,4 +1,4 @@
-"""A request unfolded through all steps down to the stored data, and then carried out."""
+"""Expands a request through all steps down to the stored data, and then runs it."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,11 @@ Route = tuple[int, ...]  # which part to take at each level, from the root down
 
 
 class Plan:
-    """`known` gives the batches at some routes, whose steps are then not asked."""
+    """The tree of reads that answers one request, with a node for each step that is asked.
+
+    Making a plan runs each step up to its `yield`, and `advance` runs the rest. `known` has batches
+    that are computed already, by route, whose steps are not asked again.
+    """
 
     def __init__(
         self, step: Step, request: Request, known: dict[Route, Batch] | None = None
@@ -36,7 +40,10 @@ class Plan:
                 self.parts.append(Plan(*part, below))
 
     def advance(self, *, python: bool) -> Batch | None:
-        """Do all that can be done, with or without the user's code. Gives the batch once it can."""
+        """Run all steps that are ready, leaving out the user's code unless `python` is set.
+
+        Returns the batch, or None if there are steps left.
+        """
         if self.batch is None:
             batches = [part.advance(python=python) for part in self.parts]
             ready = [batch for batch in batches if batch is not None]
@@ -49,12 +56,13 @@ class Plan:
         return self.batch
 
     def finish(self) -> Batch:
+        """Run all remaining steps, and return the batch."""
         batch = self.advance(python=True)
         assert batch is not None
         return batch
 
     def known(self) -> dict[Route, Batch]:
-        """What has been done, for another process to carry on from."""
+        """Return the finished batches by route, for another process to carry on from."""
         if self.batch is not None:
             return {(): self.batch}
         return {
@@ -72,11 +80,12 @@ class Plan:
 
 
 def read(step: Step, request: Request) -> Batch:
+    """Answer a request at once, including any steps that run the user's code."""
     return Plan(step, request).finish()
 
 
 def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE) -> Values:
-    """One field, by default of all rows, for steps that need it in order to be built."""
+    """Read one field, by default of all rows, for steps that need it in order to be built."""
     rows = np.arange(step.schema.length) if rows is None else rows
     costly = name not in HIDDEN and (step.schema.python or step.schema.effort)
     size = 256 if costly else 1 << 20

@@ -23,7 +23,10 @@ _MOST_ROWS, _MOST_BYTES = 1 << 16, 1 << 24  # of one look for a row that differs
 
 @dataclass(frozen=True)
 class Probe:
-    """`ragged` names the inputs whose results stay ragged even if they agree on these rows."""
+    """Rows on which to try the user's function.
+
+    `ragged` names the inputs whose results stay ragged even if they agree on these rows.
+    """
 
     rows: Ints
     ragged: frozenset[str]
@@ -38,7 +41,10 @@ def one_row(step: Step, row: int) -> Probe:
 
 
 def probes(step: Step, given: Batch | None) -> list[Probe]:
-    """The most telling first. The second leaves out rows that the function may never be given."""
+    """Return the probes to try, the most informative first, or none if no field varies in size.
+
+    The second has fewer rows, in case the function fails on a row that it will never be given.
+    """
     fields = {name: step.schema.fields[name] for name in step.schema.visible if name not in HIDDEN}
     ragged = _ragged(step)
     varying = [name for name, field in fields.items() if name in ragged or _is_sized(field)]

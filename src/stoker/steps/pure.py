@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 # All that these modules export.
-_WHOLE = """
+_PURE_MODULES = """
     base64 bisect cmath collections copy functools hashlib heapq html itertools json math operator
     re statistics string struct textwrap unicodedata zlib
     numpy.char numpy.fft numpy.lib.stride_tricks numpy.linalg numpy.ma numpy.polynomial
@@ -29,7 +29,7 @@ _WHOLE = """
     torchvision.transforms.v2.functional
 """
 # Modules that can also read files, the clock or the interpreter's state.
-_PARTLY = {
+_PARTLY_PURE_MODULES = {
     "builtins": """abs all any ascii bin bool bytearray bytes callable chr complex dict divmod
         enumerate filter float format frozenset hasattr hex int isinstance issubclass iter len list
         map max memoryview min next object oct ord pow print range repr reversed round set slice
@@ -47,11 +47,11 @@ _PARTLY = {
 }
 _RANDOM = re.compile(r"rand.*|bernoulli|multinomial|normal|poisson")
 
-LIBRARIES = {name.partition(".")[0] for name in [*_WHOLE.split(), *_PARTLY]}
+LIBRARIES = {name.partition(".")[0] for name in [*_PURE_MODULES.split(), *_PARTLY_PURE_MODULES]}
 
 
 def pure_objects() -> dict[int, str]:
-    """By `id`, the name that each is exported under, and its version.
+    """Map the `id` of each allowed object to its exported name and its library's version.
 
     Their own names would not do: torch makes many functions that are all called `fn`. Libraries
     that are not imported are left out.
@@ -76,13 +76,13 @@ def package_of(function: types.FunctionType) -> str:
 
 def _candidates() -> Iterator[tuple[str, str, Any]]:
     """Each object, after its module and its name there."""
-    for module in _WHOLE.split():
+    for module in _PURE_MODULES.split():
         # NumPy imports its parts on first use, and what they share must get one name in all runs.
         loaded = import_module(module) if module.startswith("numpy.") else sys.modules.get(module)
         exports = vars(loaded) if loaded else {}
         for name in exports.get("__all__") or [n for n in exports if not n.startswith("_")]:
             yield module, name, exports.get(name)
-    for module, names in _PARTLY.items():
+    for module, names in _PARTLY_PURE_MODULES.items():
         for name in names.split():
             yield module, name, getattr(sys.modules.get(module), name, None)
     for name, value in vars(builtins).items():

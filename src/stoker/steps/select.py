@@ -18,12 +18,16 @@ from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
 
-_PLACING = {*HIDDEN, "_origin"}
+_POSITION_FIELDS = {*HIDDEN, "_origin"}
 
 
 @dataclass(frozen=True)
 class _Pick:
-    """`axes` is the index as a box. If it cannot be one, `index` is applied to each row."""
+    """Says how to get one output field from the input field `name`.
+
+    `members` is the path into a record. `axes` is the index as a box. If it cannot be one, `index`
+    is applied to each row.
+    """
 
     name: str
     members: tuple[str, ...] = ()
@@ -43,16 +47,20 @@ class _Pick:
 
 
 class Select(Step):
+    """Keeps, renames and slices fields, passing slices on to its input where it can."""
+
     def __init__(self, inner: Step, chosen: Any) -> None:
         self.inputs = (inner,)
         schema = inner.schema
         self._picks: dict[str, _Pick] = {}
         fields = {}
-        for new, old in _pairs(chosen, schema):
+        for new, old in _name_pairs(chosen, schema):
             name, index = old if isinstance(old, tuple) else (old, ...)
             self._picks[new], fields[new] = _resolve(schema, name, index)
         # `_index` and its kind stay within reach, whether or not they were shown before.
-        placing = {n for n in schema.fields if n in schema.hidden or n in _PLACING} - fields.keys()
+        placing = {
+            n for n in schema.fields if n in schema.hidden or n in _POSITION_FIELDS
+        } - fields.keys()
         for name in sorted(placing):
             self._picks[name], fields[name] = _Pick(name), schema.fields[name]
         spans = frozenset(
@@ -72,7 +80,7 @@ class Select(Step):
             # The user's code must run once, so a field with several uses is then read whole.
             shared = inner.schema.python and sources.count(pick.name) > 1
             input_box = None if shared else self._input_read(pick, box)
-            number, used_before = _enter(rounds, pick.name, input_box or LOOSE)
+            number, used_before = _add_to_round(rounds, pick.name, input_box or LOOSE)
             routes[name] = number, used_before, input_box
         batches = yield Needs([(inner, request.of(wanted)) for wanted in rounds])
         batch = {}
@@ -126,24 +134,24 @@ class Select(Step):
         return objects(row[member] for row in values)
 
 
-def _enter(rounds: list[Wanted], name: str, box: Box) -> tuple[int, bool]:
+def _add_to_round(rounds: list[Wanted], name: str, box: Box) -> tuple[int, bool]:
     """Add a read to the first round that can take it. Gives which, and whether it was there."""
     for number, wanted in enumerate(rounds):
         there = name in wanted
-        if not there or _same(wanted[name], box):
+        if not there or _same_box(wanted[name], box):
             wanted[name] = box
             return number, there
     rounds.append({name: box})
     return len(rounds) - 1, False
 
 
-def _same(first: Box, second: Box) -> bool:
+def _same_box(first: Box, second: Box) -> bool:
     if first.origins is not second.origins:
         return False
     return vars(first) | {"origins": None} == vars(second) | {"origins": None}
 
 
-def _pairs(chosen: Any, schema: Schema) -> Iterable[tuple[str, Any]]:
+def _name_pairs(chosen: Any, schema: Schema) -> Iterable[tuple[str, Any]]:
     """Each new name, with the old name or the `(name, index)` that it stands for."""
     if isinstance(chosen, Mapping):
         chosen = [... if new is ... else {new: old} for new, old in chosen.items()]
@@ -173,10 +181,12 @@ def _resolve(schema: Schema, name: str, index: Any) -> tuple[_Pick, Field]:
     axes = parse_axes(index, field.shape)
     if axes is not None:
         return _Pick(outer, members, axes), replace(field, shape=Box(axes).shape(field.shape))
-    return _Pick(outer, members, index=index), replace(field, shape=_indexed(field.shape, index))
+    return _Pick(outer, members, index=index), replace(
+        field, shape=_indexed_shape(field.shape, index)
+    )
 
 
-def _indexed(ragged: Shape, index: Any) -> Shape:
+def _indexed_shape(ragged: Shape, index: Any) -> Shape:
     """What `index` leaves of a shape. An axis is ragged if it differs between two made-up rows."""
 
     def left(length: int) -> Shape:

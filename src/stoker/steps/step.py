@@ -19,6 +19,8 @@ Edges = Literal["segments", "chunks"]
 
 @dataclass(frozen=True)
 class Schema:
+    """Describes a step's output: its length and fields, and what is known of the steps so far."""
+
     length: int
     fields: dict[str, Field]  # the hidden ones too
     hidden: frozenset[str] = frozenset()
@@ -41,6 +43,7 @@ class Schema:
         return self.fields[name]
 
     def next(self, **changes: Any) -> "Schema":
+        """Return the schema for the following step, with `changes`."""
         return replace(self, depth=self.depth + 1, **changes)
 
     def changing(self, fields: dict[str, Field], **changes: Any) -> "Schema":
@@ -49,7 +52,7 @@ class Schema:
         return self.next(fields=self.fields | fields, **changes)
 
     def beside(self, other: "Schema") -> "Schema":
-        """This schema for a step that also reads `other`, whose effort and flags then count."""
+        """Return this schema with the effort and flags of `other`, for a step that reads both."""
         return replace(
             self,
             effort=max(self.effort, other.effort),
@@ -64,7 +67,10 @@ class Schema:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Which rows and fields a step is asked for. Made for every batch, so without `replace`."""
+    """The rows and fields that a step is asked for.
+
+    Requests are made for every batch, so the methods avoid the slower `dataclasses.replace`.
+    """
 
     rows: Ints
     wanted: Wanted
@@ -73,24 +79,28 @@ class Request:
     given: Batch | None = None  # in a stream, the block that `rows` refer to
 
     def of(self, wanted: Wanted) -> "Request":
+        """Return a request for other fields of the same rows."""
         return Request(self.rows, wanted, self.keys, self.probe, self.given)
 
     def at(self, rows: Ints) -> "Request":
+        """Return a request for as many other rows, with the same fields and keys."""
         return Request(rows, self.wanted, self.keys, self.probe, self.given)
 
     def part(self, places: Ints) -> "Request":
+        """Return a request for the rows at `places` in this one."""
         wanted = {name: box.for_rows(places) for name, box in self.wanted.items()}
         picked = None if self.keys is None else self.keys[places]
         return Request(self.rows[places], wanted, picked, self.probe, self.given)
 
     def keyed(self, values: Ints | int) -> "Request":
-        """With keys that are independent of the present ones, and differ with `values`."""
+        """Return the request with new random keys, derived from its own and from `values`."""
         if self.keys is None:
             return self
         derived = keys.derive(self.keys, values)
         return Request(self.rows, self.wanted, derived, self.probe, self.given)
 
     def keys_for(self, step: "Step") -> Keys:
+        """Return a random key for each row, which differs between steps of different depths."""
         own = np.zeros(len(self.rows), np.uint64) if self.keys is None else self.keys
         return keys.derive(own, -step.schema.depth)
 
@@ -109,11 +119,13 @@ Reading = Generator[Needs, list[Batch], Batch]
 
 
 class Step:
+    """One operation of a table or stream, which answers requests by reading from its `inputs`."""
+
     schema: Schema
     inputs: tuple["Step", ...] = ()
 
     def read(self, request: Request) -> Reading:
-        """The wanted fields, in memory that belongs to the caller."""
+        """Produce the wanted fields, in memory that belongs to the caller. See `Reading`."""
         raise NotImplementedError
 
     def describe(self, wanted: Wanted) -> str:
@@ -121,7 +133,7 @@ class Step:
         return type(self).__name__.lower()
 
     def parameters(self) -> object:
-        """All that its values depend on, besides its inputs."""
+        """Return all that its values depend on besides its inputs, for the key of a disk cache."""
         raise NotImplementedError
 
     def edges(self, kind: Edges) -> Ints:

@@ -8,15 +8,17 @@ from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 
 class Stored(Step):
-    """`options` are those that the source was opened with."""
+    """Reads from a source. `options` are those it was opened with, for the key of a disk cache."""
 
     def __init__(self, source: Source, options: object = None) -> None:
         self.source, self.options = source, options
-        self._placing = {name: field for name, field in HIDDEN.items() if name not in source.fields}
+        self._position_fields = {
+            name: field for name, field in HIDDEN.items() if name not in source.fields
+        }
         self.schema = Schema(
             source.segments.length,
-            source.fields | self._placing,
-            source.hidden | self._placing.keys(),
+            source.fields | self._position_fields,
+            source.hidden | self._position_fields.keys(),
             source.spans,
             source.effort,
             per_batch=source.per_batch,
@@ -31,7 +33,8 @@ class Stored(Step):
         return batch
 
     def stored(self, wanted: Wanted) -> Wanted:
-        return {name: box for name, box in wanted.items() if name not in self._placing}
+        """Return the wanted fields that the source reads, without the computed hidden ones."""
+        return {name: box for name, box in wanted.items() if name not in self._position_fields}
 
     def describe(self, wanted: Wanted) -> str:
         ways = dict.fromkeys(self.source.explain(name) for name in self.stored(wanted))

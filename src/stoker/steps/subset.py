@@ -21,6 +21,8 @@ from stoker.steps.window import Window
 
 
 class Subset(Step):
+    """Gives the rows `rows` of its input, in that order."""
+
     def __init__(self, inner: Step, rows: Ints | range) -> None:
         self.inputs, self._rows = (inner,), rows
         # It keeps its input's depth, so that where it stands among the steps changes no draw.
@@ -52,7 +54,7 @@ class Subset(Step):
 
 
 def split(step: Step, sizes: Sequence[float], seed: int, by: str | None) -> list[Ints]:
-    """The rows of each part, in the table's order."""
+    """Assign rows to parts at random, and return each part's rows in the table's order."""
     length = step.schema.length
     key = keys.key_of("split", operator.index(seed))
     if by is None and step.schema.overlaps:
@@ -96,13 +98,15 @@ def _labels(step: Step, by: str) -> Ints:
     """Numbers for the values of a field, in order of appearance, so that paths do not matter."""
     if step.schema.field(by).shape not in ((), (1,)):
         raise DataError("a split needs one value a row here. Choose another field.", field=by)
-    if by in ("_segment", "_file", "_stem") and all(_passes_on(part, by) for part in step.walk()):
+    if by in ("_segment", "_file", "_stem") and all(
+        _keeps_hidden_field(part, by) for part in step.walk()
+    ):
         edges = np.unique(step.edges("segments"))
-        return np.repeat(_numbered(read_field(step, by, edges[:-1])), np.diff(edges))
-    return _numbered(read_field(step, by))
+        return np.repeat(_number_values(read_field(step, by, edges[:-1])), np.diff(edges))
+    return _number_values(read_field(step, by))
 
 
-def _passes_on(step: Step, name: str) -> bool:
+def _keeps_hidden_field(step: Step, name: str) -> bool:
     """Whether a hidden field is still the one that names a segment, for which one row then tells.
 
     Tar shards have a `_stem` of their own, and a step can make a field of any name.
@@ -112,7 +116,7 @@ def _passes_on(step: Step, name: str) -> bool:
 
 
 def _check_windows(step: Step, parts: Ints, by: str) -> None:
-    """Windows on both sides of a cut within a segment have rows in common."""
+    """Warn if a split cuts a segment, where windows on both sides have rows in common."""
     if any(isinstance(part, Window) for part in step.walk()):
         if cuts := len(np.setdiff1d(np.flatnonzero(np.diff(parts)) + 1, step.edges("segments"))):
             log.warning(
@@ -123,7 +127,7 @@ def _check_windows(step: Step, parts: Ints, by: str) -> None:
             )
 
 
-def _numbered(values: Values) -> Ints:
+def _number_values(values: Values) -> Ints:
     """Equal values get the same number, and so do all NaNs."""
     seen: dict[object, int] = {}
     items = as_array(values).ravel().tolist()

@@ -23,12 +23,16 @@ from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
 _TRIES = 16  # rows that may be unreadable before one shows the result
-_DECODING = 1 << 20  # bytes that could be copied in the time that an image takes to decode
+_DECODE_COST = 1 << 20  # bytes that could be copied in the time that an image takes to decode
 _ENCODED = Box(form="encoded")
 
 
 class Transform(Step):
-    """With `pil`, the transform gets an array as a PIL image, as in torchvision's datasets."""
+    """Applies a torchvision transform to one field.
+
+    With `pil`, the transform gets an array as a PIL image, as in torchvision's datasets. `program`
+    is the fused form of the transform. If there is none, `obstacle` says why.
+    """
 
     def __init__(
         self,
@@ -41,12 +45,15 @@ class Transform(Step):
     ) -> None:
         self.inputs, self._name, self._transform = (inner,), name, transform
         before = inner.schema.field(name)
-        self._coded = _is_encoded(before)
-        self._pil, self._channels_last = pil or self._coded, channels_last and not self._coded
+        self._is_encoded_input = _is_encoded(before)
+        self._pil, self._channels_last = (
+            pil or self._is_encoded_input,
+            channels_last and not self._is_encoded_input,
+        )
         self.program: Program | None = None
         self.obstacle = f"its rows have {len(before.shape)} axes"
         single = before.kind == "image" or before.shape in ((), (None,))
-        if single if self._coded else len(before.shape) in (2, 3):
+        if single if self._is_encoded_input else len(before.shape) in (2, 3):
             try:
                 self.program = compile_program(transform, self._pil)
             except NoFastPath as obstacle:
@@ -56,7 +63,7 @@ class Transform(Step):
             field = self._learn(before, given)
         self.schema = inner.schema.changing(
             {name: field},
-            effort=max(inner.schema.effort, _DECODING if self._coded else 0),
+            effort=max(inner.schema.effort, _DECODE_COST if self._is_encoded_input else 0),
             random=inner.schema.random or first_random_name(transform),
             python=inner.schema.python or self.program is None,
             per_batch=inner.schema.per_batch or self.program is None or field.ragged,
@@ -71,9 +78,9 @@ class Transform(Step):
         [batch] = yield Needs([(self.inputs[0], asked)], python=self.program is None)
         images = as_array(batch[self._name])
         try:
-            values = self._fused(images, request, box.unscaled) if len(images) else objects([])
+            values = self._run_fused(images, request, box.unscaled) if len(images) else objects([])
         except Unsupported:
-            values = self._plain(images, request)
+            values = self._run_in_python(images, request)
         batch[self._name] = fit(values, box, self, request, self._name)
         return batch
 
@@ -90,13 +97,14 @@ class Transform(Step):
         if name != self._name:
             return self.inputs[0].scaling(name)
         field = self.schema.fields[name]
-        from_bytes = self._coded or self.inputs[0].schema.fields[name].dtype == np.uint8
+        from_bytes = self._is_encoded_input or self.inputs[0].schema.fields[name].dtype == np.uint8
         to_floats = field.dtype == np.float32 and len(field.shape) == 3 and not field.ragged
         if self.program and from_bytes and to_floats:
             return self.program.scaling(field.shape[0] or 1)
         return None
 
-    def _fused(self, images: Array, request: Request, unscaled: bool) -> Values:
+    def _run_fused(self, images: Array, request: Request, unscaled: bool) -> Values:
+        """Run the compiled program on a batch. Raises `Unsupported` if it cannot take it."""
         if self.program is None:
             raise Unsupported
         program = self.program.unscaled() if unscaled else self.program
@@ -119,14 +127,14 @@ class Transform(Step):
         return result
 
     def _planes(self, images: Array) -> Array:
-        """As [images, channels, height, width]."""
+        """Return images as [images, channels, height, width]."""
         if images.ndim == 3:
             return images[:, None]
         return images.transpose(0, 3, 1, 2) if self._channels_last else images
 
     def _pixels(self, image: Any, request: Request, place: int, reach: RowsNeeded | None) -> Array:
         """One row as an array. An encoded one is decoded to [channels, height, width]."""
-        if not self._coded or np.ndim(image) == 3:
+        if not self._is_encoded_input or np.ndim(image) == 3:
             return np.asarray(image)
         try:
             if not isinstance(image, bytes | np.ndarray):
@@ -136,10 +144,13 @@ class Transform(Step):
         except BadImage as error:
             raise plan.error_at(self.inputs[0], request, place, self._name, str(error)) from error
 
-    def _plain(self, images: Array, request: Request) -> Values:
-        return from_rows([self._one(image, request, place) for place, image in enumerate(images)])
+    def _run_in_python(self, images: Array, request: Request) -> Values:
+        """Call the transform itself on each image."""
+        return from_rows(
+            [self._transform_one(image, request, place) for place, image in enumerate(images)]
+        )
 
-    def _one(self, image: Any, request: Request, place: int) -> Any:
+    def _transform_one(self, image: Any, request: Request, place: int) -> Any:
         from PIL import Image
 
         pixels = self._pixels(image, request, place, None)
@@ -163,13 +174,13 @@ class Transform(Step):
         return result
 
     def _learn(self, before: Field, given: Batch | None) -> Field:
-        """From torchvision's own result for one row, which also shows that it accepts the rows."""
+        """Learn the output field by calling the transform on the first readable row."""
         errors: list[DataError] = []
         for row in range(min(self.inputs[0].schema.length, _TRIES)):
             request = Request(np.array([row]), {self._name: LOOSE}, probe=True, given=given)
             try:
                 image = as_array(plan.read(self.inputs[0], request)[self._name])
-                field = field_of(self._plain(image, request))
+                field = field_of(self._run_in_python(image, request))
             except DataError as error:
                 errors.append(error)
                 continue
@@ -178,7 +189,7 @@ class Transform(Step):
                 return replace(field, guessed=True)
             if self.program.has_fixed_size:
                 return replace(field, guessed=False)
-            if self._coded or before.ragged:
+            if self._is_encoded_input or before.ragged:
                 return replace(field, shape=(*field.shape[:-2], None, None), stacked=True)
             return replace(field, guessed=before.guessed)
         if errors:

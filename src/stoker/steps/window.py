@@ -16,7 +16,7 @@ from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
-_HERE = np.array(0)
+_NO_OFFSET = np.array(0)
 
 
 class _Anchors(NamedTuple):
@@ -42,6 +42,8 @@ class _FieldRead(NamedTuple):
 
 
 class Window(Step):
+    """Reads fields at offsets from each row. `edge` says what happens at a segment's ends."""
+
     def __init__(self, inner: Step, offsets: Mapping[str, Any], edge: str) -> None:
         if edge not in ("drop", "repeat", "zero"):
             raise ValueError(f"edge must be 'drop', 'repeat' or 'zero', not {edge!r}")
@@ -127,9 +129,9 @@ class Window(Step):
 
     def _input_read(self, name: str, box: Box) -> _FieldRead:
         if box.form == "shape":
-            return _FieldRead(_HERE, SHAPE)
+            return _FieldRead(_NO_OFFSET, SHAPE)
         if name not in self._offsets:
-            return _FieldRead(_HERE, box)
+            return _FieldRead(_NO_OFFSET, box)
         offsets, box = self._offsets[name], decoded(box)
         if not offsets.ndim:
             return _FieldRead(offsets, box)
@@ -149,6 +151,7 @@ class Window(Step):
         return spread.at(places.ravel()).keyed((places - rows).ravel())
 
     def _can_span(self, wanted: Wanted, offsets: Ints, anchors: _Anchors) -> bool:
+        """Return whether every window is a run of stored rows that can be read as one box."""
         schema = self.inputs[0].schema
         rows, first, last = anchors
         if schema.python:  # fields are then read together, and picked apart row by row
@@ -168,11 +171,11 @@ class Window(Step):
             values = as_array(values)
             values = values.reshape(len(anchors.rows), len(field_reads.offsets), *values.shape[1:])
         if self._edge == "zero" and not (inside := anchors.inside(field_reads.offsets)).all():
-            values = _zeroed(as_array(values), ~inside)
+            values = _zero_outside(as_array(values), ~inside)
         return values if field_reads.rest is None else field_reads.rest.cut(values)
 
     def _shapes(self, name: str, shapes: Array) -> Ints:
-        sizes = self._offsets.get(name, _HERE).shape
+        sizes = self._offsets.get(name, _NO_OFFSET).shape
         return ints(np.hstack([np.tile(ints(sizes), (len(shapes), 1)), shapes]))
 
     def _check_lengths(self, lengths: Ints, needed: int) -> None:
@@ -206,7 +209,7 @@ def _places(offsets: Ints, union: Ints, count: int) -> Ints:
     return np.ravel(starts + np.searchsorted(union, offsets.ravel()))
 
 
-def _zeroed(values: Array, outside: Array) -> Values:
+def _zero_outside(values: Array, outside: Array) -> Values:
     if values.dtype == object:
         for place in np.argwhere(outside).tolist():
             values[*place] = _zero_like(values[*place])

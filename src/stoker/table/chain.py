@@ -17,7 +17,7 @@ from stoker.table.output import Output
 
 
 class Chain:
-    """Each method returns a new object, and leaves this one as it is."""
+    """The methods that `Table` and `Stream` share. Each returns a new object."""
 
     _step: Step
     _output: Output
@@ -102,9 +102,10 @@ class Chain:
 
 
 def last_step(chain: Chain) -> Step:
-    """For the layers above. On a table, a name without an underscore would be public for good."""
+    """Return the last step. This is a function so that tables gain no public attribute."""
     return chain._step
 
 
 def output_of(chain: Chain) -> Output:
+    """Return how a table or stream arranges its batches."""
     return chain._output

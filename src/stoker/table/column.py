@@ -16,19 +16,23 @@ from stoker.steps.step import Request, Schema, Step
 
 
 def fresh_keys(schema: Schema, count: int) -> Keys | None:
-    """Outside Stoker's loader, randomness comes from torch's generator."""
+    """Draw a random key for each row from torch's generator, for reads outside Stoker's loader.
+
+    Returns None if no step is random.
+    """
     if not schema.random:
         return None
     return keys.derive(keys.key_of(generators.draw_seed()), np.arange(count))
 
 
 def fetch(step: Step, rows: Ints, own_keys: Keys | None, wanted: Wanted) -> Batch:
+    """Read rows now, with a thread pool for the steps that can use one."""
     with current_pool() as pool:
         return pool.run(partial(plan.read, step, Request(rows, wanted, own_keys)))
 
 
 class Column:
-    """`table["x"]`. Indexing takes rows in any order, and reads only what it needs."""
+    """One field of a table, as `table["x"]` gives it. Indexing reads only what it needs."""
 
     def __init__(self, step: Step, name: str) -> None:
         self._step, self._name = step, name
@@ -68,7 +72,7 @@ class Column:
     def __getitem__(self, index: Any) -> Any:
         # Read the positions that each axis needs, then let NumPy combine them by its own rules.
         # For that, each part of the index is replaced by one into what has been read.
-        parts = _spelt_out(index, self.ndim)
+        parts = _expand_index(index, self.ndim)
         first, *later = (n for n, part in enumerate(parts) if _takes_axis(part))
         rows = positions(parts[first], len(self))
         if isinstance(parts[first], slice):
@@ -90,7 +94,7 @@ class Column:
         if not whole:
             axes = []
             for number, size in zip(later, self._field.shape, strict=True):
-                axis, parts[number] = _narrowed(parts[number], size or 0)
+                axis, parts[number] = _narrow_axis(parts[number], size or 0)
                 axes.append(axis)
             box = Box(tuple(axes))
         found = self._read(rows.reshape(-1), box)
@@ -108,7 +112,7 @@ def _takes_axis(part: Any) -> bool:
     return part is not None and part is not ...
 
 
-def _narrowed(part: Any, size: int) -> tuple[Axis, Any]:
+def _narrow_axis(part: Any, size: int) -> tuple[Axis, Any]:
     """The positions to read on one axis, and the index that picks `part` out of them."""
     if isinstance(part, slice):
         return (None if part == slice(None) else range(size)[part]), slice(None)
@@ -117,7 +121,7 @@ def _narrowed(part: Any, size: int) -> tuple[Axis, Any]:
     return tuple(distinct.tolist()), places.reshape(picked.shape)[()]
 
 
-def _spelt_out(index: Any, count: int) -> list[Any]:
+def _expand_index(index: Any, count: int) -> list[Any]:
     """The index with a part for each of `count` axes. `...` stays only if it stands for none."""
     parts: list[Any] = []
     for part in index if isinstance(index, tuple) else [index]:

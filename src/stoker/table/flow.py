@@ -1,4 +1,4 @@
-"""How a stream's rows flow: from files to chunks, and through filters, buffers and repeats.
+"""Runs a stream: parses files into chunks of rows, then filters, shuffles and repeats them.
 
 The result depends on the key and on the part that is asked for, never on threads or timing.
 """
@@ -82,12 +82,13 @@ class StreamRows:
 
 
 def joined(chunks: Sequence[StreamRows]) -> StreamRows:
+    """Concatenate chunks of rows."""
     batch = {name: concatenate([chunk.batch[name] for chunk in chunks]) for name in chunks[0].batch}
     return StreamRows(batch, np.concatenate([chunk.keys for chunk in chunks]))
 
 
 def rebatched(chunks: Iterable[StreamRows], size: int, most: int = 1) -> Iterator[StreamRows]:
-    """Chunks of up to `most` whole batches of `size` rows, and at last one of what is left."""
+    """Regroup rows into chunks of up to `most` batches of `size` rows. The remainder comes last."""
     pending: list[StreamRows] = []
     for chunk in chunks:
         missing = -sum(map(len, pending)) % size
@@ -106,7 +107,8 @@ def rebatched(chunks: Iterable[StreamRows], size: int, most: int = 1) -> Iterato
         yield joined(pending)
 
 
-def _in_turn(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
+def _apply_serially(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
+    """Apply a step to each chunk, on this thread."""
     wanted = dict.fromkeys(step.schema.fields, LOOSE)
     return ((chunk.keys, plan.read(step, chunk.request(wanted))) for chunk in chunks)
 
@@ -129,14 +131,17 @@ class StreamPlan:
 
 @dataclass
 class Flow:
-    """One part of a stream. A loader replaces `apply` and `read` to run them on its workers."""
+    """Produces the rows of shard `part` of `parts` of a stream.
+
+    A loader replaces `apply` and `read` to run them on its workers.
+    """
 
     paths: Paths
     streamed: StreamSource
     pool: ThreadPool
     part: int = 0
     parts: int = 1
-    apply: Callable[[Step, Iterator[StreamRows]], Iterator[tuple[Keys, Batch]]] = _in_turn
+    apply: Callable[[Step, Iterator[StreamRows]], Iterator[tuple[Keys, Batch]]] = _apply_serially
     read: Callable[[list[FileToRead]], Iterator[Iterator[Block]]] | None = None
     seeds_reader: bool = False  # whether the user's reader gets global generators for each file
 
@@ -148,17 +153,19 @@ class Flow:
     ) -> Iterator[StreamRows]:
         """The rows after `stages`. With `shuffled`, the files are read in a random order."""
         if not stages:
-            return map(self._widened, self._parsed(key, shuffled))
+            return map(self._widen_dtypes, self._parsed(key, shuffled))
         stage, before = stages[-1], stages[:-1]
         if isinstance(stage, Repeat):
-            return self._repeated(stage.times, partial(self.chunks, before, shuffled=shuffled), key)
+            return self._repeat_passes(
+                stage.times, partial(self.chunks, before, shuffled=shuffled), key
+            )
         if isinstance(stage, Shuffle):
             own = keys.key_of("buffer", int(key), len(stages), self.part)
-            return _shuffled(self.chunks(before, key, shuffled=True), stage.buffer, own)
+            return _buffer_shuffle(self.chunks(before, key, shuffled=True), stage.buffer, own)
         untested = rebatched(self.chunks(before, key, shuffled), 256)
-        return _passing(self.apply(stage.step, untested))
+        return _kept_rows(self.apply(stage.step, untested))
 
-    def _repeated(
+    def _repeat_passes(
         self,
         times: int | None,
         one_pass: Callable[[np.uint64], Iterator[StreamRows]],
@@ -187,7 +194,7 @@ class Flow:
 
     @property
     def _shares_files(self) -> bool:
-        """With fewer files than parts, each part takes some rows of every block."""
+        """Whether there are fewer files than parts, so that each takes some rows of every block."""
         return len(self.paths) < self.parts
 
     def _files(self) -> list[int]:
@@ -195,7 +202,7 @@ class Flow:
         if self.parts == 1 or self._shares_files:
             return list(range(len(self.paths)))
         sizes = list(map(_size_or_zero, self.paths))
-        return _dealt(sizes, self.part, self.parts)
+        return _assign_files(sizes, self.part, self.parts)
 
     def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], StreamRows]]:
         """For each block of these files, a function that parses this part's rows of it."""
@@ -212,6 +219,7 @@ class Flow:
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
             for turn, block in enumerate(blocks, number):
+                # Shares rotate, so that rounding does not always favour the same part.
                 share = (self.part + turn) % shares
                 rows = slice(block.count * share // shares, block.count * (share + 1) // shares)
                 if rows.stop > rows.start:
@@ -229,31 +237,32 @@ class Flow:
         batch |= {"_row": inside, **block.parse(rows)}
         return StreamRows(batch, keys.derive(keys.key_of("rows", int(key), number), inside))
 
-    def _widened(self, chunk: StreamRows) -> StreamRows:
+    def _widen_dtypes(self, chunk: StreamRows) -> StreamRows:
         self._widening.convert(chunk.batch)
         return chunk
 
 
 def _size_or_zero(path: str) -> int:
-    """A missing file fails on the rank that gets it, and not on all."""
+    """Return a file's size, or 0 if it is missing, so that only the rank that gets it fails."""
     with suppress(DataError):
         return File(path).size
     return 0
 
 
-def _dealt(sizes: list[int], part: int, parts: int) -> list[int]:
-    """The files of `part`, if the largest go first, each to the part that has least so far."""
+def _assign_files(sizes: list[int], part: int, parts: int) -> list[int]:
+    """Return the files of `part`. The largest go first, each to the part with the fewest bytes."""
     loads = [(0, each) for each in range(parts)]
     own = []
     for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
         load, lightest = loads[0]
+        # The extra 1 spreads empty files between the parts too.
         heapq.heapreplace(loads, (load + sizes[number] + 1, lightest))
         if lightest == part:
             own.append(number)
     return sorted(own)
 
 
-def _passing(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[StreamRows]:
+def _kept_rows(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[StreamRows]:
     """The rows that a filter has marked to be kept."""
     for row_keys, batch in tested:
         rows = np.flatnonzero(as_array(batch.pop(KEEP)))
@@ -261,8 +270,10 @@ def _passing(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[StreamRows]:
             yield StreamRows(batch, row_keys).take(rows)
 
 
-def _shuffled(chunks: Iterator[StreamRows], buffer: int, key: np.uint64) -> Iterator[StreamRows]:
-    """Each turn adds `buffer` rows to a pool, and gives out all but `buffer` of it at random."""
+def _buffer_shuffle(
+    chunks: Iterator[StreamRows], buffer: int, key: np.uint64
+) -> Iterator[StreamRows]:
+    """Shuffle through a buffer: each turn adds rows, and yields all but `buffer` at random."""
     pool: list[StreamRows] = []
     for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
         if chunk is not None:

@@ -78,7 +78,7 @@ def _open_source(source: Any, format: str | None, asked: Options) -> tuple[Sourc
 
 
 def _is_one_array(source: Any) -> bool:
-    """An array of strings is not one: it is a list of paths."""
+    """Return whether the source is a single array. An array of strings is a list of paths."""
     if isinstance(source, np.ndarray | torch.Tensor):
         return not str(source.dtype).startswith(("<U", "|S"))
     return memory.is_h5py(source) and hasattr(source, "shape")
@@ -98,16 +98,19 @@ def chosen_fields(fields: Fields) -> dict[str, Any] | None:
 
 
 def stored_fields(chosen: dict[str, Any] | None) -> tuple[str, ...] | None:
+    """Return the stored names that the format must open, or None for all."""
     names = (_stored(old) for old in (chosen or {}).values())
     return tuple(dict.fromkeys(name for name in names if name not in HIDDEN)) or None
 
 
 def selected(step: Step, chosen: dict[str, Any] | None) -> Step:
+    """Add a `Select` for the chosen fields, unless it would change nothing."""
     same = chosen is None or list(chosen.items()) == [(name, name) for name in step.schema.visible]
     return step if same else Select(step, chosen)
 
 
 def check_options(form: Format, options: Options) -> None:
+    """Raise if an option does not apply to the format."""
     if unknown := sorted(options.extra.keys() - set(form.keywords)):
         known = f"Its options are: {listing(form.keywords)}."
         raise TypeError(f"the format {form.name} takes no option {unknown[0]!r}. {known}")

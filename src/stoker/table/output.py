@@ -19,7 +19,11 @@ from stoker.steps.step import Schema
 
 @dataclass(frozen=True)
 class Output:
-    """`structure` is field names in nested tuples, lists and dicts. None is a dict of all."""
+    """Arranges a batch for the user.
+
+    `structure` is field names in nested tuples, lists and dicts, or None for a dict of all visible
+    fields. `axes` has the batch axis of the fields for which one was chosen.
+    """
 
     structure: Any = None
     axes: dict[str, int] = field(default_factory=dict)
@@ -45,12 +49,13 @@ class Output:
         return replace(self, structure=tuple(names or schema.visible))
 
     def names(self, schema: Schema) -> list[str]:
+        """Return the fields that the output uses, each once."""
         names: list[str] = []
         self.arrange(schema, names.append)
         return list(dict.fromkeys(names))
 
     def wanted(self, schema: Schema, *, as_rows: bool = False, placed: bool = True) -> Wanted:
-        """With `placed`, readers are asked to put batch axes where they belong."""
+        """Return what to read. With `placed`, readers put the batch axes where they belong."""
         if as_rows:
             return dict.fromkeys(self.names(schema), LOOSE)
         axes = self.axes if placed else {}
@@ -65,7 +70,7 @@ class Output:
         return self.arrange(schema, lambda name: as_array(self._with_batch_axis(name, batch[name])))
 
     def tensors(self, schema: Schema, batch: Batch, cuts: list[int]) -> list[Any]:
-        """A batch between each two cuts."""
+        """Split a batch at `cuts`, and return the pieces as batches of tensors."""
         names = self.names(schema)
         bounds = list(pairwise(cuts))
         columns = []
@@ -94,6 +99,7 @@ class Output:
 
 
 def arranged(structure: Any, value_of: Callable[[str], Any]) -> Any:
+    """Return `structure` with each field name replaced by `value_of(name)`."""
     if isinstance(structure, str):
         return value_of(structure)
     if isinstance(structure, dict):
@@ -119,26 +125,29 @@ class Rows(Sequence[Any]):
     @overload
     def __getitem__(self, index: slice) -> list[Any]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        return self._listed()[index]
+        return self._as_list()[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._listed())
+        return iter(self._as_list())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._listed(),)
+        return list, (self._as_list(),)
 
     def sort(self, **options: Any) -> None:
-        """Collate functions for sequences often begin with this."""
-        self._listed().sort(**options)
+        """Sort in place like a list, as collate functions for sequences often do."""
+        self._as_list().sort(**options)
 
     def collated(self) -> Any:
-        """None once the rows have been looked at, since they may have been changed."""
+        """Read the rows as one batch of tensors.
+
+        Returns None once the rows have been looked at, since they may have been changed.
+        """
         if self._rows is not None:
             return None
         batch = self._read(self._output.wanted(self._schema))
         return self._output.tensors(self._schema, batch, [0, self._count])[0]
 
-    def _listed(self) -> list[Any]:
+    def _as_list(self) -> list[Any]:
         if self._rows is None:
             batch = self._read(self._output.wanted(self._schema, as_rows=True))
             self._rows = self._output.rows(self._schema, batch, self._count)

@@ -74,7 +74,7 @@ def stream(
 
 
 class Stream(Chain, IterableDataset[Any]):
-    """Made by `stoker.stream`. It has no length."""
+    """An iterable dataset that reads files in order. It is made by `stoker.stream`."""
 
     def __init__(self, stream_plan: flow.StreamPlan, step: Step) -> None:
         self._plan = stream_plan
@@ -86,7 +86,7 @@ class Stream(Chain, IterableDataset[Any]):
         return f"Stream({len(self._plan.paths):,} files; {self._describe()})"
 
     def __iter__(self) -> Iterator[Any]:
-        """Row by row. The workers of PyTorch's own loader each take their part."""
+        """Yield rows. Each worker of PyTorch's `DataLoader` reads its own shard."""
         worker = get_worker_info()
         place = (0, 1) if worker is None else (worker.id, worker.num_workers)
         random = self._plan.shuffles or self._step.schema.random
@@ -103,7 +103,7 @@ class Stream(Chain, IterableDataset[Any]):
         keep = Predicate(self._inner(), fn)
         if self._step.schema.pads_to_longest:
             raise ValueError("padding to the longest row depends on the batch: pad after .filter")
-        result = self._staged(flow.Filter(keep))
+        result = self._with_stage(flow.Filter(keep))
         schema = replace(self._step.schema, python=False, per_batch=False, effort=0)
         result._step = StreamBlock(schema, "filter, in Python")
         result._example = Once()
@@ -113,15 +113,15 @@ class Stream(Chain, IterableDataset[Any]):
         """Shuffle the order of the files, and the rows within a buffer of at least so many."""
         if operator.index(buffer) < 1:
             raise ValueError(f"buffer must be a positive number of rows, not {buffer}")
-        return self._staged(flow.Shuffle(buffer))
+        return self._with_stage(flow.Shuffle(buffer))
 
     def repeat(self, times: int | None = None) -> Self:
         """Go through the rows so many times in one epoch, or for ever."""
         if times is not None and operator.index(times) < 0:
             raise ValueError(f"times must be None or at least 0, not {times}")
-        return self._staged(flow.Repeat(times))
+        return self._with_stage(flow.Repeat(times))
 
-    def _staged(self, stage: flow.Stage) -> Self:
+    def _with_stage(self, stage: flow.Stage) -> Self:
         self._check_extensible()
         result = copy.copy(self)
         result._plan = replace(self._plan, stages=(*self._plan.stages, stage))
@@ -148,5 +148,5 @@ class Stream(Chain, IterableDataset[Any]):
 
 
 def plan_of(stream: Stream) -> flow.StreamPlan:
-    """For the loader, which runs the stages on its own threads and workers."""
+    """Return a stream's plan, for the loader to run on its own threads and workers."""
     return stream._plan

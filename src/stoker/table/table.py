@@ -29,7 +29,10 @@ from stoker.table.output import Output, Rows
 
 
 class Table(Chain, Dataset[Any]):
-    """Made by `stoker.open`. Immutable, lazy, picklable, and safe across threads and forks."""
+    """A map-style dataset of rows with named fields, made by `stoker.open`.
+
+    It is immutable, lazy, picklable, and safe across threads and forks.
+    """
 
     def __init__(self, step: Step, output: Output | None = None) -> None:
         self._step, self._output = step, output or Output()
@@ -60,6 +63,7 @@ class Table(Chain, Dataset[Any]):
         return self._output.rows(schema, batch, 1)[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Rows:
+        """Return the rows of a batch, unread as yet. PyTorch's `DataLoader` calls this."""
         rows, schema = positions(indices, len(self)), self._step.schema
         read = partial(fetch, self._step, rows, fresh_keys(schema, len(rows)))
         return Rows(self._output, schema, read, len(rows))
@@ -98,7 +102,7 @@ class Table(Chain, Dataset[Any]):
             raise ValueError("key= converts the values of the field on=, which is missing")
         pair = (on, on) if isinstance(on, str) else on
         if isinstance(other, Mapping) and pair and pair[1] not in other:
-            other = _looked_up(left, pair[0], key, other)
+            other = _look_up_columns(left, pair[0], key, other)
             pair = None
         if isinstance(other, Mapping):
             other = Table(Stored(memory.open_source(other, Options())))
@@ -150,7 +154,7 @@ def concat(tables: Iterable[Table]) -> Table:
     return Table(Concat([table._inner() for table in tables]))
 
 
-def _looked_up(
+def _look_up_columns(
     step: Step, on: str, key: Callable[[Any], Any] | None, sources: Mapping[str, Any]
 ) -> dict[str, Array]:
     """For each new field, what its source gives for the key of each row."""

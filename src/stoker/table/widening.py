@@ -13,7 +13,7 @@ _NUMBERS = "biuf"
 
 
 class Widening:
-    """Once a field of ints has shown a float, it stays floats, and the user is told."""
+    """Widens a stream's numeric fields as wider values appear, and warns when it does."""
 
     def __init__(self, fields: dict[str, Field]) -> None:
         self._fields = fields
