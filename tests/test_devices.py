@@ -48,7 +48,7 @@ class FakeCuda:
             (copy := tensor.clone()).untyped_storage().pinned = True
             return copy
 
-        def move_batches(tensor, *arguments, **options):
+        def to_device(tensor, *arguments, **options):
             target = (*arguments, options.get("device"))[0]
             if not isinstance(target, torch.device) or target.type != "cuda":
                 return to(tensor, *arguments, **options)
@@ -63,7 +63,7 @@ class FakeCuda:
 
         patch(torch, "empty", pinned_empty)
         patch(torch, "get_device_module", lambda: types.SimpleNamespace(device=on_device))
-        patch(torch.Tensor, "to", moved)
+        patch(torch.Tensor, "to", to_device)
         patch(torch.Tensor, "pin_memory", pin_memory)
         patch(torch.Tensor, "is_pinned", lambda t: hasattr(t.untyped_storage(), "pinned"))
         patch(torch.accelerator, "is_available", lambda: True)

@@ -186,3 +186,9 @@ def test_under_pytorchs_own_loader(table, workers):
             ).tolist()
         )
     assert draws[0] == draws[1] != draws[2] and len(set(draws[0])) == 10
+
+
+def test_concat_gives_the_common_string_width_whichever_rows_are_read():
+    short, long = np.array([[b"a"], [b"b"]]), np.array([[b"long"], [b"er"]])
+    table = stoker.concat([stoker.open({"x": short}), stoker.open({"x": long})])
+    assert table.pad("x", 2, value=b"PAD")[:2]["x"].tolist() == [[b"a", b"PAD"], [b"b", b"PAD"]]

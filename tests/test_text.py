@@ -418,3 +418,17 @@ def test_a_damaged_byte_in_utf8_is_an_error_and_not_another_encoding(tmp_path):
     (path := tmp_path / "a.csv").write_bytes("name,n\nZoë,1\nAnn,2\n".encode() + b"B\xffb,3\n")
     with pytest.raises(stoker.DataError, match="line 4.*not UTF-8"):
         stoker.open(path)
+
+
+@pytest.mark.parametrize("missing", ["NA", "#NA", "1.#IND", "NULL"])
+def test_no_spelling_of_missing_hides_the_decimal_mark(tmp_path, missing):
+    (path := tmp_path / "a.csv").write_text(f"a;b\n{missing};{missing}\n1;2,5\n2;3,5\n")
+    assert stoker.open(path)["b"][1:].tolist() == [2.5, 3.5]
+    path.write_text(f"a;b\n1;{missing}\n1;2.500\n2;3.500\n")
+    with pytest.raises(stoker.DataError, match="decimal="):
+        stoker.open(path)
+
+
+def test_a_stream_of_floats_with_missing_ones(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"a": {"b": 1.5}}\n{"a": {"b": null}}\n')
+    same([row["a/b"] for row in stoker.stream(path, ["a/b"])], [1.5, math.nan])

@@ -38,6 +38,11 @@ class ColumnType:
     missing: bool = False
     big: bool = False  # an int that a float would round
 
+    @property
+    def is_nothing(self) -> bool:
+        """Whether all rows were missing. `==` alone cannot tell: NumPy takes None for float64."""
+        return self.dtype is None and self == NOTHING
+
     def field(self, ragged: bool = False) -> Field:
         """Return the field that holds such values exactly: Python objects if no array can."""
         dtype, shape = self.dtype, self.shape

@@ -59,7 +59,8 @@ class BlockCache(Generic[Decoded]):
         if name not in self._kept and name not in self._dropped:
             with self._lock("columns"):
                 reservation = budget.Reservation()
-                if name not in self._kept and reservation.grow(self.sizes[name]):
+                undecided = name not in self._kept and name not in self._dropped
+                if undecided and reservation.grow(self.sizes[name]):
                     self._kept[name] = _KeptColumn(reservation)
         return name in self._kept
 

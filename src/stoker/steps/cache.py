@@ -73,11 +73,15 @@ class Cache(Step):
             return batch
         others = {name: box for name, box in request.wanted.items() if name not in ours}
         [batch] = yield Needs([(self.inputs[0], request.of(others))])
+        kept = self._kept
         try:
             return batch | self._read_kept(request, ours)
         except cache.DamagedEntry:
-            log.warning("A cache in %s was damaged, and is being rebuilt.", settings.cache_dir())
-            self._kept = Once()
+            if self._kept is kept:  # else another thread has begun to rebuild it
+                self._kept = Once()
+                log.warning(
+                    "A cache in %s was damaged, and is being rebuilt.", settings.cache_dir()
+                )
             return batch | self._read_kept(request, ours)
 
     def _read_kept(self, request: Request, wanted: Wanted) -> Batch:

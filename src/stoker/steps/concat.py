@@ -7,10 +7,10 @@ from itertools import chain
 
 import numpy as np
 
-from stoker.arrays import Ints, groups, offsets_of
+from stoker.arrays import DType, Ints, groups, offsets_of
 from stoker.batch.box import Wanted
 from stoker.batch.field import Field, unify
-from stoker.batch.values import merge
+from stoker.batch.values import Ragged, Values, merge
 from stoker.errors import DataError, listing
 from stoker.steps.shapes import fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
@@ -56,7 +56,10 @@ class Concat(Step):
         batch = {}
         for name, box in request.wanted.items():
             batch[name] = merge([each[name] for each in batches], [places for _, places in shares])
-            shape = box.shape(self.schema.fields[name].shape)
+            field = self.schema.fields[name]
+            if field.dtype.kind in "SUV" and box.form not in ("shape", "encoded"):
+                batch[name] = _widened(batch[name], field.dtype)
+            shape = box.shape(field.shape)
             if box.form not in ("shape", "encoded") and box.span is None and None in shape:
                 uncut = replace(box, axes=(), origins=None)
                 batch[name] = fit(batch[name], uncut, self, request, name)
@@ -89,3 +92,12 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
             )
         common = merged
     return common
+
+
+def _widened(values: Values, dtype: DType) -> Values:
+    """Strings and records in the common type, whichever tables they came from."""
+    if isinstance(values, Ragged):
+        return replace(values, values=_widened(values.values, dtype))
+    if isinstance(values, np.ndarray) and values.dtype.kind == dtype.kind:
+        return values.astype(dtype, copy=False)
+    return values

@@ -135,6 +135,7 @@ class Parquet(Source):
         with opened(footer.file, metadata=footer.metadata) as handle:
             for piece in pieces(handle, inside, names, footer.height(names)):
                 check_stopped()
+                footer.file.check()  # again, so that nothing read during a rewrite is kept
                 yield {name: arrow.values_of(piece[name], self.fields[name]) for name in names}
 
 

@@ -120,6 +120,8 @@ class Csv:
 
     def _find_decimal(self) -> str:
         """Reads on from the start of the file, up to the first number that shows the mark."""
+        if not self._style.numeric:  # asked for no columns, Arrow would give them all
+            return "."
         doubtful = None
         for records in blocks(self.decoded(), self):
             columns = self._cells(records, list(self._style.numeric)).columns

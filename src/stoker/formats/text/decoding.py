@@ -1,6 +1,7 @@
 """Any text file as UTF-8, whatever encoding it was saved in."""
 
 import codecs
+import json
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -22,7 +23,9 @@ def csv_encoding(text: bytes) -> str:
     # So it sees one line, and damage further on is an error. Only UTF-16 has zeros, and needs more.
     line = None if b"\0" in text else _NON_ASCII_LINE.search(text)
     end = line.end() if line else len(text)
-    return chardet.detect(text, include_encodings=_ENCODINGS, max_bytes=end)["encoding"] or "utf-8"
+    # It takes text with control codes for binary data. That is UTF-8 or UTF-16, as JSON would be.
+    found = chardet.detect(text, include_encodings=_ENCODINGS, max_bytes=end)
+    return found["encoding"] or json.detect_encoding(text)
 
 
 class DecodedText:

@@ -8,6 +8,7 @@ from itertools import filterfalse, islice, pairwise
 from typing import Any
 
 import numpy as np
+from pyarrow.csv import ConvertOptions
 
 from stoker.errors import DataError
 from stoker.formats.text.decoding import DecodedText, csv_encoding
@@ -19,7 +20,10 @@ _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
 _FEW_LINES, _SAMPLE_ROWS = 8, 500
 _CHOOSE_DECIMAL = "Pass decimal='.' or decimal=','."
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_MISSING = re.compile(r"|na|n/a|nan|null|#n/a|\?|-?inf", re.IGNORECASE)
+# All that the parser takes for missing, or a column of numbers would escape the checks here.
+_MISSING = re.compile(
+    "|".join([*map(re.escape, ConvertOptions().null_values), r"\?", "-?inf"]), re.IGNORECASE
+)
 _NAME = re.compile(r"[^\W\d]\w*( \w+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 or 1.234: the mark may mean either
 

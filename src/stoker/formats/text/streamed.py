@@ -30,7 +30,7 @@ def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect
         _check_spelling(columns, dialect, records)
     known = {}
     for name, seen in columns.items():
-        if seen == arrow.NOTHING and dialect.header is not None:
+        if seen.is_nothing and dialect.header is not None:
             seen = replace(seen, dtype=np.dtype(float))  # empty cells are missing numbers
         if name not in dialect.hidden or names:
             known[name] = replace(seen, shape=(None, *seen.shape[1:])) if seen.shape else seen
@@ -61,7 +61,7 @@ def _sample(
 def _check_spelling(columns: Columns, dialect: Dialect, records: Records) -> None:
     """Refuse chosen fields that look like typos. Any other may first appear in later rows."""
     present = dialect.columns(records, None)
-    empty = [name for name, seen in columns.items() if seen == arrow.NOTHING]
+    empty = [name for name, seen in columns.items() if seen.is_nothing]
     for name in empty:
         if name not in present and (len(empty) == len(columns) or get_close_matches(name, present)):
             raise no_such_field(name, present, dialect.path)
