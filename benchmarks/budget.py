@@ -5,6 +5,7 @@ import io
 import json
 import tarfile
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -22,10 +23,12 @@ from benchmarks.timing import watched
 BUDGET, WIDTH, BATCH, PER_FILE = 100 * 10**6, 10_000, 64, 500
 
 
-def shards(rows):
-    """The first row of each shard, and its rows: letters, which compress a little."""
-    letters = np.random.default_rng(0).integers(97, 101, (PER_FILE, WIDTH), np.uint8)
-    return [(first, letters) for first in range(0, rows, PER_FILE)]
+def write_shards(write, folder, count):
+    """Rows of letters, which compress a little. All shards are links to the first."""
+    write(folder / "0", np.random.default_rng(0).integers(97, 101, (PER_FILE, WIDTH), np.uint8))
+    for path in list(folder.iterdir()):
+        for number in range(1, count):
+            (folder / f"{number}{path.name[1:]}").hardlink_to(path)
 
 
 def texts(block):
@@ -98,28 +101,29 @@ WRITERS += [pt_files, png_files]
 
 def epoch(pattern):
     table = stoker.open(pattern)
-    names = list(table.fields)
-    rows = {"collate_fn": len} if any(table.fields[name].ragged for name in names) else {}
+    rows = {"collate_fn": len} if any(field.ragged for field in table.fields.values()) else {}
     return sum(1 for _ in stoker.DataLoader(table, BATCH, True, seed=0, **rows))
 
 
 def peak(folder):
-    """Megabytes. An epoch over the first shard has loaded the libraries and the kernels."""
+    """Megabytes and seconds. An epoch over one shard has loaded the libraries and kernels."""
     stoker.configure(memory=BUDGET, cache_dir=folder / "cache")
     epoch(folder / "data/0[.-]*")
     with watched() as growth:
+        start = time.perf_counter()
         epoch(folder / "data/*")
-        return growth()
+        return growth(), time.perf_counter() - start
 
 
 def table(root, words=("",)):
     allowed = (1.5 * BUDGET + 2 * BATCH * WIDTH) / 1e6
-    print(f"| 1 GB, budget 100 MB | Peak MB, of {allowed:.0f} allowed |\n|---|--:|")
+    print(f"| 1 GB, budget 100 MB | Peak MB, of {allowed:.0f} allowed | Seconds |\n|---|--:|--:|")
     for write in (each for each in WRITERS if any(word in each.__name__ for word in words)):
         with tempfile.TemporaryDirectory(dir=root) as folder:
             (data := Path(folder) / "data").mkdir()
-            for first, block in shards(10 * BUDGET // WIDTH):
-                write(data / str(first), block)
+            write_shards(write, data, 10 * BUDGET // (WIDTH * PER_FILE))
             with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-                megabytes = fresh.submit(peak, Path(folder)).result()
-        print(f"| {write.__name__.replace('_', ', ')} | {megabytes:.0f} |", flush=True)
+                megabytes, seconds = fresh.submit(peak, Path(folder)).result()
+        print(
+            f"| {write.__name__.replace('_', ', ')} | {megabytes:.0f} | {seconds:.0f} |", flush=True
+        )

@@ -99,7 +99,8 @@ def sizes():
 
 
 def formats():
-    budget.table(ROOT)
+    """FORMATS=csv,npz picks some."""
+    budget.table(ROOT, os.environ.get("FORMATS", "").split(","))
 
 
 def many_epochs():

@@ -4,6 +4,8 @@ import os
 import threading
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from support import Counted, counting, ids, numbers, run_script, same
@@ -222,3 +224,14 @@ def test_after_a_kill_two_processes_build_one_cache(tmp_path):
         list(map(method, threads))
     assert sorted(outputs) == ["159600\n", "built\n159600\n"]
     assert len(list(settings.cache_dir().glob("*/entry.json"))) == 1
+
+
+@pytest.mark.parametrize("disk", [False, "v1"])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("values", [["a"] * 300 + [None, "b"], [[]] * 300 + [["a"], ["b", "c"]]])
+def test_text_whose_last_rows_are_unlike_the_first(tmp_path, values, mapped, disk):
+    stoker.configure(memory="50kB")  # so that the cache fills in slices
+    pq.write_table(pa.table({"s": values}), tmp_path / "a.parquet", row_group_size=50)
+    table = stoker.open(tmp_path / "a.parquet")
+    table = table.map(lambda row: row) if mapped else table
+    assert table["s"][:].tolist() == table.cache(disk)["s"][:].tolist() == values

@@ -72,10 +72,10 @@ def _decompressed(file: IO[bytes], codec: str | None, path: str) -> Iterator[byt
 def open_decompressed(source: File) -> Iterator[IO[bytes]]:
     """Open a file for reading its decompressed bytes from start to end."""
     with closing(chunks(source)) as pieces:
-        yield io.BufferedReader(_ChunkReader(pieces), CHUNK)
+        yield io.BufferedReader(_PieceReader(pieces), CHUNK)
 
 
-class _ChunkReader(io.RawIOBase):
+class _PieceReader(io.RawIOBase):
     """A file object that reads from an iterator of byte strings."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:

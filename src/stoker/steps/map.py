@@ -156,6 +156,10 @@ class Map(Step):
         found = type_of(values)
         if known.kind == "object":
             return values if found.kind == "object" else objects(as_array(values).tolist())
+        if known.optional and known.kind == "text" and not known.shape and _is_text_or_none(values):
+            return values
+        if known.ragged and known.kind == "text" and not np.size(flat) and len(found.shape) == 1:
+            return Ragged(objects([]), np.zeros(len(values) + 1, np.int64))  # not empty floats
         if len(found.shape) == len(known.shape):
             if unify(Field(found.dtype), Field(known.dtype)):
                 if found.kind == known.kind or not np.size(flat):
@@ -225,6 +229,9 @@ class Map(Step):
                 field = replace(field, shape=(None, *field.shape[1:]))
             else:
                 field = replace(field, shape=np.shape(as_array(values)[0]))
+        if field.kind == "text":  # missing text in the input may well be passed on
+            inputs = self.inputs[0].schema.fields.values()
+            field = replace(field, optional=any(each.optional for each in inputs))
         return replace(field, guessed=True)
 
     def _check_ragged(self) -> None:
@@ -238,6 +245,10 @@ class Map(Step):
 
 def _is_empty(values: Values) -> bool:
     return not np.size(values.values if isinstance(values, Ragged) else values)
+
+
+def _is_text_or_none(values: Values) -> bool:
+    return all(item is None or isinstance(item, str) for item in as_array(values))
 
 
 def _for_function(values: Values) -> Any:

@@ -72,6 +72,8 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
         may_have_nulls = bool(nullable) and not all(map(_free_of_nulls, chunks[top]))
         if metadata.num_rows and _depends_on_values(declared, may_have_nulls, lengths_vary):
             unsure.append(name)
+        elif may_have_nulls and declared.kind in ("text", "bytes") and not declared.shape:
+            types[name] = replace(declared, missing=True)  # the field is the same, but has Nones
         sizes[name] = _stored_size(declared, chunks[top], metadata.num_rows)
     footer = Footer(file, metadata, types, sizes)
     coded = [
