@@ -21,6 +21,7 @@ import stoker
 from benchmarks.timing import watched
 
 BUDGET, WIDTH, BATCH, PER_FILE = 100 * 10**6, 10_000, 64, 500
+LONGEST = 45  # seconds of an epoch
 
 
 def write_shards(write, folder, count):
@@ -102,7 +103,10 @@ WRITERS += [pt_files, png_files]
 def epoch(pattern):
     table = stoker.open(pattern)
     rows = {"collate_fn": len} if any(field.ragged for field in table.fields.values()) else {}
-    return sum(1 for _ in stoker.DataLoader(table, BATCH, True, seed=0, **rows))
+    deadline = time.perf_counter() + LONGEST
+    for _ in stoker.DataLoader(table, BATCH, True, seed=0, **rows):
+        if time.perf_counter() > deadline:
+            break
 
 
 def peak(folder):
