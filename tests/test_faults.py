@@ -242,6 +242,7 @@ def test_a_thousand_abandoned_iterators_leave_nothing_behind(tmp_path):
         gc.collect()
         return psutil.Process().num_fds(), threading.active_count(), buffers.in_use(), budget.free()
 
+    gc.collect()  # an earlier test may have left an iterator in a cycle, as with a traceback
     assert usage(10) == usage(1000)
 
 
