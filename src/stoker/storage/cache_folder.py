@@ -12,6 +12,7 @@ import shutil
 import socket
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +70,20 @@ def mark_used(folder: Path, user: object) -> None:
     with suppress(OSError):  # a cache that we cannot write to can still be read
         # Creating a file also updates the folder's mtime, by which eviction is ordered.
         (mark := _new_marker(folder)).touch()
-        weakref.finalize(user, _remove_marker, mark, os.getpid())
+        clean_up_after(user, _remove_marker, mark)
+
+
+def clean_up_after(
+    owner: object, remove: Callable[[Path], object], path: Path
+) -> Callable[[], object]:
+    """Calls `remove(path)` once: when `owner` dies, or when the result is called."""
+    pid = os.getpid()
+
+    def clean_up() -> None:
+        if os.getpid() == pid:  # a forked child has a copy of the finalizer, but the parent goes on
+            remove(path)
+
+    return weakref.finalize(owner, clean_up)
 
 
 def entries() -> list[ListedEntry]:
@@ -162,10 +176,9 @@ def _new_marker(folder: Path) -> Path:
     return folder / f"{socket.gethostname()}-{os.getpid()}-{next(_marker_numbers)}.user"
 
 
-def _remove_marker(mark: Path, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child has a copy of the finalizer, but the parent goes on
-        with suppress(OSError):
-            mark.unlink()
+def _remove_marker(mark: Path) -> None:
+    with suppress(OSError):
+        mark.unlink()
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -1,8 +1,6 @@
 """An append-only buffer that stays in memory while the budget allows, and then spills to disk."""
 
-import os
 import uuid
-import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -85,7 +83,7 @@ class Spool:
         """Choose a temporary file in the cache folder, and return its path."""
         folder = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
         self._path = folder / "0.bin"
-        self._remove_file = weakref.finalize(self, _delete_spill, folder, os.getpid())
+        self._remove_file = cache_folder.clean_up_after(self, cache_folder.delete, folder)
         notice(
             f"{self._what} takes more than the memory budget has room for, so it is kept in "
             f"{settings.cache_dir()}."
@@ -99,8 +97,3 @@ class Spool:
             so_far = self.checksums.pop() if room < CHECKED_BLOCK else 0
             self.checksums.append(zlib.crc32(view[:room], so_far))
             view, at = view[room:], at + room
-
-
-def _delete_spill(folder: Path, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child has a copy of the finalizer, but the parent goes on
-        cache_folder.delete(folder)

@@ -210,11 +210,11 @@ class Flow:
         seeds = [
             int(keys.key_of("reader", int(key), n)) if self.seeds_reader else None for n in numbers
         ]
-        todo = [
+        to_read = [
             FileToRead(self.streamed, self.paths[n], seed)
             for n, seed in zip(numbers, seeds, strict=True)
         ]
-        files = self.read(todo) if self.read else map(FileToRead.blocks, todo)
+        files = self.read(to_read) if self.read else map(FileToRead.blocks, to_read)
         shares = self.parts if self._shares_files else 1
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
