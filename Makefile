@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 
 # They run again with one heap for all threads, and freed memory overwritten, so that a use after free shows.
-KERNEL_TESTS := $(addprefix tests/test_,kernels.py hdf5.py per_file.py text.py transforms.py)
+KERNEL_TESTS := $(addprefix tests/test_,kernels.py hdf5.py per_file.py text.py transforms.py augmentations.py)
 
 .PHONY: demo test lint bench
 

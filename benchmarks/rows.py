@@ -55,6 +55,21 @@ def sentences(suffix, way, key):
     return Run("sentences", "sentences.ours", (suffix, way), key)
 
 
+def pipeline(title, workload, name, first, later, workers=0):
+    """The rows for the first and for later epochs of an image pipeline."""
+    baselines = stock(workload, "pipelines.pytorch", name)
+    return [
+        Row(
+            f"{title}, {key}",
+            Run(workload, "pipelines.ours", (name, workers), key),
+            "stock",
+            baselines,
+            target,
+        )
+        for key, target in (("first", first), ("later", later))
+    ]
+
+
 GATHER = peer("fragments", "fragments.gather")
 COMPRESSED = ("gzip_row", "lzf_64", "gzip_auto")
 PLAIN, BZ2 = (stock("sentences", "sentences.pytorch", suffix) for suffix in (".jsonl", ".bz2"))
@@ -155,7 +170,16 @@ ROWS = [
         stock("batches", "images.whole_batches"),
         1,
     ),
-    Row("photos", PHOTOS, "stock", stock("photos", "images.photos_pytorch"), 2.5),
+    *pipeline("CIFAR-10: crop, flip, rotation, jitter", "cifar", "small jitter", 30, 30),
+    *pipeline("CIFAR-10: crop, flip, AutoAugment", "cifar", "small policy", 30, 30),
+    *pipeline("small JPEGs: crop, flip", "thumbnails", "small", 4, 50),
+    *pipeline("photos: resized crop, flip", "photos", "crop", 3.3, 10),
+    *pipeline("photos: resize, centre crop", "photos", "evaluation", 2.5, 25),
+    *pipeline("photos: resized crop, flip, jitter", "photos", "jitter", 3, 8),
+    *pipeline("photos: resize, flip, rotation, jitter", "photos", "rotation", 3, 10),
+    *pipeline("photos: torchvision's recipe", "photos", "recipe", 2.2, 4),
+    *pipeline("photos: timm's RandAugment", "photos", "timm", 2, 4),
+    *pipeline("photos: a Lambda, 2 workers", "photos", "lambda", 1.8, 4, workers=2),
     Row("photos", PHOTOS, "mlx-data, uint8", peer("photos", "images.photos_mlx")),
     Row("photos", PHOTOS, "SPDL, uint8", peer("photos", "images.photos_spdl")),
     Row("sentences, plain, first epoch", sentences(".jsonl", "table", "first"), "stock", PLAIN, 3),

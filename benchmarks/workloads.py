@@ -93,6 +93,13 @@ def batches(out, scale, rng):
         torch.save(torch.from_numpy(batch), out / f"{i:06d}.pt")
 
 
+def thumbnails(out, scale, rng):
+    """JPEGs of 32 x 32 in class folders."""
+    for i, pixels in enumerate(smooth_images(rng, int(50_000 * scale), 32)):
+        (folder := out / f"class{i % 10}").mkdir(exist_ok=True)
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(folder / f"{i:05d}.jpg", quality=92)
+
+
 def cifar(out, scale, rng):
     """In the format of CIFAR-10."""
     (folder := out / "cifar-10-batches-py").mkdir()

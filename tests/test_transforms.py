@@ -10,21 +10,15 @@ import vision_files
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import numbers, same
+from support import same
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.transforms import v2
-from vision_files import photo, pictures
+from vision_files import encoded, photo, pictures
 
 import stoker
-from stoker.images import resizing
 
 MODES = ["constant", "edge", "reflect", "symmetric"]
-
-
-def encoded(image):
-    image.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue()
 
 
 def to_float(tv):
@@ -90,11 +84,11 @@ def test_deterministic_pipelines_equal_torchvisions(draws, tv, source):
         {"size": 30, "interpolation": v1.InterpolationMode.BICUBIC},
     ],
 )
-def test_resize_is_within_two_levels(tv, options):
+def test_resize_gives_pillows_bytes(tv, options):
     images = [photo(61, 47), photo(33, 90, 1)]
     transform = tv.Compose([tv.Resize(**options), tv.CenterCrop(16), tv.PILToTensor()])
     table = fused(stoker.open({"x": list(map(encoded, images))}), transform)
-    same(torch.from_numpy(table["x"][:]), torch.stack(list(map(transform, images))), atol=2)
+    same(torch.from_numpy(table["x"][:]), torch.stack(list(map(transform, images))))
 
 
 @given(st.integers(14, 70), st.integers(0, 5), st.booleans(), st.booleans())
@@ -187,19 +181,6 @@ def test_a_row_drawn_twice_is_augmented_twice_and_a_seed_replays_it():
         table.cache()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_one_unknown_transform_sends_all_down_the_plain_path(workers):
-    transform = v1.Compose([v1.CenterCrop(8), v1.Grayscale(), v1.ToTensor()])
-    images = [photo(20, 12), photo(9, 30)]
-    loader = stoker.DataLoader(
-        stoker.open({"x": list(map(encoded, images))}).transform("x", transform),
-        2,
-        num_workers=workers,
-    )
-    assert "Grayscale is not a known transform" in loader.explain()
-    same(next(iter(loader))["x"], torch.stack(list(map(transform, images))))
-
-
 @pytest.mark.parametrize(
     "name", ["MNIST", "FashionMNIST", "KMNIST", "CIFAR10", "CIFAR100", "SVHN", "ImageFolder"]
 )
@@ -224,7 +205,7 @@ def test_known_datasets_give_pytorchs_batches(tmp_path, monkeypatch, name, tv):
     whole.targets = [3] * len(whole)
     compare("fused")
     whole.target_transform = float
-    compare("target_transform")
+    compare("float in Python")
 
 
 def test_a_subclass_is_not_a_known_dataset():
@@ -233,15 +214,3 @@ def test_a_subclass_is_not_a_known_dataset():
             return -self.tensors[0][index]
 
     assert next(iter(stoker.DataLoader(Mine(torch.arange(3)), 3))).tolist() == [0, -1, -2]
-
-
-@pytest.mark.parametrize("ours", [True, False])
-@given(st.lists(st.integers(2, 90), min_size=4, max_size=4))
-def test_bicubic_is_within_two_levels_at_sharp_edges(monkeypatch, ours, sizes):
-    if not ours:
-        monkeypatch.setattr(resizing, "_follows_pillow", lambda: False)
-    image = Image.fromarray(numbers(*sizes[:2], 3, dtype="u1") % 2 * 255)
-    image.save(file := io.BytesIO(), "PNG")
-    resize = v2.Resize(sizes[2:], v1.InterpolationMode.BICUBIC)
-    found = stoker.open({"x": [file.getvalue()]}).transform("x", resize)[0]["x"]
-    assert np.abs(found.transpose(1, 2, 0) - np.array(resize(image), int)).max() <= 2

@@ -1,5 +1,6 @@
 """Writes small datasets in the formats that torchvision's classes load."""
 
+import io
 import pickle
 import struct
 
@@ -60,3 +61,17 @@ def make(name, root, transform):
             (folder := root / f"class{number % 3 * 5}").mkdir(exist_ok=True)
             photo(32, 32, number).save(folder / f"{number}.png")
     return kind(str(root), transform=transform)
+
+
+def encoded(image, kind="PNG", **options):
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def textured(width, height, seed=0):
+    """A photo with noise on it, and neither black nor white, so that every operation shows."""
+    smooth = np.asarray(photo(width, height, seed), float)
+    return Image.fromarray(
+        (20 + 0.6 * smooth + 0.2 * pictures(height, width, 3, seed=seed)).astype("u1")
+    )

@@ -83,7 +83,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 @contextmanager
-def use_allocator(allocate: Callable[[int], Array]) -> Iterator[None]:
+def use_allocator(allocate: Callable[[int], Array] | None) -> Iterator[None]:
     """Make `empty` on this thread get its large buffers from `allocate(size)`, inside the block."""
     before, _this_thread.allocate = _this_thread.allocate, allocate
     try:

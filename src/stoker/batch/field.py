@@ -26,6 +26,9 @@ class Field:
     stacked: bool = field(default=False, compare=False)  # a batch has one size, even on a None axis
     measured: int = field(default=0, compare=False)  # the mean bytes of a row, where rows differ
 
+    names: list[str] | None = field(default=None, compare=False)  # of a categorical field's codes
+    mode: str | None = field(default=None, compare=False)  # how its images were decoded
+
     def __repr__(self) -> str:
         name = self.kind if self.dtype.hasobject and self.kind != "array" else str(self.dtype)
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
@@ -64,14 +67,18 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
         return None
     if len(kinds) > 1 and kinds != {"image", "array"}:
         return None
+    # Images can stay encoded for a later step only if that step can decode them all in one way.
+    alike = len(kinds) == 1 and (first.kind != "image" or first.mode == second.mode)
     return Field(
         dtype,
         shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)),
-        kind=first.kind if len(kinds) == 1 else "array",
+        kind=first.kind if alike else "array",
         guessed=first.guessed or second.guessed,
         optional=first.optional or second.optional,
         stacked=first.stacked or second.stacked,
         measured=max(first.size, second.size),
+        names=first.names if first.names == second.names else None,
+        mode=first.mode if first.mode == second.mode else None,
     )
 
 

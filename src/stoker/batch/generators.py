@@ -49,6 +49,16 @@ def seeded(items: Iterator[Item], seed: int) -> Iterator[Item]:
         yield found.pop()
 
 
+class Replay:
+    """Notes the state of the global generators, so that the same draws can be made again."""
+
+    def __init__(self) -> None:
+        self._states = _get_states()
+
+    def rewind(self) -> None:
+        _set_states(self._states)
+
+
 def _get_states() -> tuple[Any, Any, torch.Tensor]:
     return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
 

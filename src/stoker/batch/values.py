@@ -1,6 +1,7 @@
 """A batch, and the forms that the values of one field take in it. Rows are on axis 0 of each."""
 
 import copy
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -69,6 +70,17 @@ class Text(Blobs):
 
     def tolist(self) -> list[Any]:
         return [item.decode("utf-8", "surrogatepass") for item in super().tolist()]
+
+
+class FilePath(str):
+    """The path of a file that holds a row's bytes, which are read only if they are needed."""
+
+
+class FilePaths(Blobs):
+    """`FilePath`s stored end to end, each with a NUL after it."""
+
+    def tolist(self) -> list[Any]:
+        return [FilePath(os.fsdecode(item[:-1])) for item in super().tolist()]
 
 
 # An array of objects holds what fits no other form, such as images of differing sizes.

@@ -7,11 +7,11 @@ from typing import Any
 from torch.utils import data
 
 from stoker.adapters.known_datasets import as_table
+from stoker.adapters.vision import NoFastPath
 from stoker.diagnosis.calls import Calls
 from stoker.diagnosis.loaders import is_iterable, is_sequential
 from stoker.errors import DataError
 from stoker.formats import registry
-from stoker.images.recognition import NoFastPath
 from stoker.loader.loader import DataLoader
 from stoker.storage.files import File
 

@@ -1,69 +1,60 @@
-"""A file for each image, with labels from class folders."""
+"""Image files, a row each, labelled by their folders. `steps/decode.py` turns them into pixels."""
 
-import math
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, ints
-from stoker.batch import buffers
-from stoker.batch.box import Box, Wanted
-from stoker.batch.field import INDEX, Field
-from stoker.batch.values import Batch, Blobs, Values, objects
-from stoker.codecs.images import BadImage, decode_image, image_size
-from stoker.errors import DataError
+from stoker.arrays import Ints, ints
+from stoker.batch.box import Wanted
+from stoker.batch.field import INDEX, TEXT
+from stoker.batch.values import Batch, FilePaths, take
+from stoker.codecs.images import is_image_data
+from stoker.errors import DataError, listing
 from stoker.formats.options import Options
-from stoker.runtime.threads import parallel_map
-from stoker.sources.blobs import read_blobs
+from stoker.runtime.notices import notice
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
-from stoker.storage.files import File, Files
+from stoker.storage.files import File
 from stoker.storage.listing import is_data, list_folder
-from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
-Result = TypeVar("Result")
-
-IMAGE = Field(np.dtype(np.uint8), (3, None, None), "image", stacked=True)
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def open_source(paths: Paths, options: Options) -> Source:
-    labels = _labels(paths, options.folder)
-    names = options.pick(["image"] if labels is None else ["image", "label"], options.folder)
-    return Images(paths, labels, names, "image" in options.ragged)
+    if (classes := options.extra.get("classes")) is not None:
+        names = _class_names(classes)
+        labels: Ints | None = _labels_among(paths, names, options.folder)
+    else:
+        labels, names = _labels_by_top_folder(paths, options.folder)
+    fields = options.pick(["image"] if labels is None else ["image", "label"], options.folder)
+    return Images(paths, labels, fields, names)
 
 
 def is_image(file: File) -> bool:
     """Whether a file starts like an image."""
-    head = np.frombuffer(file.head(1 << 20), np.uint8)
-    try:
-        return bool(image_size(head))
-    except BadImage:
-        return head[8:12].tobytes() == b"WEBP"
+    return is_image_data(np.frombuffer(file.head(1 << 20), np.uint8))
 
 
 class Images(Source):
-    """Image files as a table with a row for each file."""
-
-    effort = 1 << 20
-    per_batch = True
+    """A table with a row for each image file. Its field "image" holds the files' paths."""
 
     def __init__(
-        self, paths: Paths, labels: Ints | None, names: Sequence[str], ragged: bool = False
+        self,
+        paths: Paths,
+        labels: Ints | None,
+        fields: Sequence[str],
+        classes: list[str] | None = None,
     ) -> None:
-        self._paths, self._labels, self._ragged = paths, labels, ragged
-        self._cold = ColdDetector(paths[0] if len(paths) else "", cold=False)
+        self._paths, self._labels = paths, labels
         self.segments = Segments(paths, np.arange(len(paths) + 1))
-        image = Field(IMAGE.dtype, IMAGE.shape, "image") if ragged else IMAGE
-        with suppress(DataError, IndexError):  # a bad file fails when it is read
-            image = image.with_measured_size(3 * math.prod(self._decode_file(0, image_size)))
-        self.fields = {name: image if name == "image" else INDEX for name in names}
+        label = replace(INDEX, names=classes)
+        self.fields = {name: TEXT if name == "image" else label for name in fields}
 
     def explain(self, name: str) -> str:
-        return "a file a row, decoded on all cores" if name == "image" else "numbered class folders"
+        return "a file a row" if name == "image" else "numbered class folders"
 
     def contents(self) -> list[object]:
         return [self._labels, *map(File, self._paths)]
@@ -73,65 +64,74 @@ class Images(Source):
         if "label" in wanted and self._labels is not None:
             batch["label"] = wanted["label"].cut(self._labels[rows])
         if "image" in wanted:
-            batch["image"] = self._read_images(rows.tolist(), wanted["image"])
+            batch["image"] = take(FilePaths(self._paths.text, self._paths.starts), rows)
         return batch
 
-    def _read_images(self, rows: list[int], box: Box) -> Values:
-        if box.form == "encoded" and box.whole:
-            return self._read_bytes(rows)
-        if box.form == "shape":
-            sizes = parallel_map(lambda row: (3, *self._decode_file(row, image_size)), rows)
-            return box.cut_shapes(ints(sizes).reshape(-1, 3))
-        images = parallel_map(
-            lambda row: self._decode_file(row, decode_image).transpose(2, 0, 1), rows
-        )
-        if not box.whole and None not in box.shape(IMAGE.shape):
-            return box.cut(objects(images))
-        odd = [place for place, image in enumerate(images) if image.shape != images[0].shape]
-        if self._ragged or not rows or (odd and box.form != "dense"):
-            return box.cut(objects(map(np.ascontiguousarray, images)))
-        if odd:
+
+def _class_names(classes: Iterable[str] | Mapping[str, int]) -> list[str]:
+    """Return the names in the order of their numbers. A dict is like `ImageFolder.class_to_idx`."""
+    names = list(classes)
+    if isinstance(classes, Mapping):
+        names.sort(key=classes.__getitem__)
+        if [classes[name] for name in names] != list(range(len(names))):
+            raise ValueError("the numbers in classes= must run from 0, with no gap and no repeat")
+    if isinstance(classes, str) or len(set(map(str, names))) < len(names):
+        raise ValueError(f"classes= takes a list of distinct folder names, not {classes!r:.80}")
+    return list(map(str, names))
+
+
+def _labels_among(paths: Paths, names: list[str], folder: str | None) -> Ints:
+    """Label each image by the outermost of its folders that is named like a class."""
+    numbers = {name: number for number, name in enumerate(names)}
+    homes = list(map(os.path.dirname, paths))
+    root = folder or os.path.commonpath(set(homes))
+    by_home = {}
+    for home in dict.fromkeys(homes):
+        # The root itself comes last: it is the class only if one class folder was opened.
+        parts = [*home[len(root) :].split(os.sep), os.path.basename(os.path.normpath(root))]
+        if not (found := [numbers[part] for part in parts if part in numbers]):
             message = (
-                f"this image is {images[odd[0]].shape[1:]}, but {self._paths[rows[0]]} in the same "
-                f"batch is {images[0].shape[1:]}. Give them one size: .transform('image', "
-                "Resize((h, w)))."
+                f"this image is in no folder of classes= ({listing(names, 10)}). Add its class, or "
+                "open a list of the class folders alone."
             )
-            raise DataError(message, self._paths[rows[odd[0]]], "image", 0)
-        out = buffers.empty((len(rows), *images[0].shape), IMAGE.dtype)
-        return box.cut(np.stack(images, out=out))
-
-    def _read_bytes(self, rows: list[int]) -> Blobs:
-        if not rows:
-            return Blobs.of([])
-        files = Files([File(self._paths[row]) for row in rows], self._cold)
-        numbers, sizes = np.arange(len(rows)), ints([file.size for file in files.files])
-        return read_blobs(files, numbers, np.zeros_like(numbers), sizes)
-
-    def _decode_file(self, row: int, decode: Callable[[Array], Result]) -> Result:
-        try:
-            return decode(self._read_bytes([row]).values)
-        except BadImage as error:
-            raise DataError(str(error), self._paths[row], "image", 0) from error
+            raise DataError(message, paths[homes.index(home)], "label")
+        by_home[home] = found[0]
+    return ints([by_home[home] for home in homes])
 
 
-def _labels(paths: Paths, folder: str | None) -> Ints | None:
+def _labels_by_top_folder(paths: Paths, folder: str | None) -> tuple[Ints | None, list[str]]:
     """Number the classes as `ImageFolder` does, by the sorted names of the top-level folders.
 
-    Returns None if any image is outside those folders.
+    There are no labels if any image is outside those folders.
     """
-    root = os.path.join(folder or os.path.commonpath(set(map(os.path.dirname, paths))), "")
-    seen: dict[str, int] = {}
-    codes = np.empty(len(paths), np.int64)
-    for number, path in enumerate(paths):
-        name, inside, _ = path[len(root) :].partition(os.sep)
-        if not inside:
-            return None
-        codes[number] = seen.setdefault(name, len(seen))
-    # A folder without images keeps its number, so that training and validation folders agree.
-    names = set(seen)
-    if folder:
+    homes = list(map(os.path.dirname, paths))
+    root = os.path.join(folder or os.path.commonpath(set(homes)), "")
+    below = {home: home[len(root) :].split(os.sep) for home in dict.fromkeys(homes)}
+    names = {parts[0] for parts in below.values()}
+    if "" in names:
+        if len(names) > 1:
+            stray = next(path for path in paths if os.sep not in path[len(root) :])
+            notice(
+                f"{stray} lies beside folders of images, so they are not taken for classes and "
+                f"there is no 'label'. To get labels, open {os.path.join(root, '*', '*')!r}."
+            )
+        return None, []
+    _tell_of_splits(root, list(below.values()))
+    if folder:  # a folder without images keeps its number, so that training and validation agree
         names |= {
             name for name, is_folder in list_folder(root).items() if is_folder and is_data(name)
         }
     numbers = {name: number for number, name in enumerate(sorted(names))}
-    return ints([numbers[name] for name in seen])[codes]
+    return ints([numbers[below[home][0]] for home in homes]), list(numbers)
+
+
+def _tell_of_splits(root: str, folders: list[list[str]]) -> None:
+    """Give a notice if the top-level folders look like the splits of a dataset and not classes."""
+    tops = sorted({parts[0] for parts in folders})
+    inner = [{tuple(parts[1:2]) for parts in folders if parts[0] == top} for top in tops[:8]]
+    repeat_classes = 1 < len(tops) <= 8 and len(set.intersection(*inner) - {()}) > 1
+    if repeat_classes or {top.lower() for top in tops} & _SPLITS:
+        notice(
+            f"'label' numbers the top folders of {root} ({listing(tops, 5)}), which look like "
+            "splits and not classes. Open one split's folder, or name the classes with classes=."
+        )

@@ -1,1 +1,1 @@
-"""The operations of torchvision's transforms, fused into one pass over a batch."""
+"""Decodes batches of images, and runs the operations of their transforms as kernels."""

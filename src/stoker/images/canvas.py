@@ -1,152 +1,264 @@
-"""Records pads, crops, flips and lookups on a batch of images, and applies them in one pass."""
+"""Records what operations do to a batch of images as passes, and renders them all at once."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, ints
+from stoker.arrays import Array, DType, Ints, address, offsets_of
 from stoker.batch import buffers
+from stoker.batch.values import objects
+from stoker.images import resizing
+from stoker.images.lookup_tables import LookupTable, all_bytes
+from stoker.images.pixels import Form, ImageSource, Pixels
+from stoker.images.rendering import PassList
+from stoker.images.surface import Fill, Resampling, Surface, Unsupported, Warp
 
-_TOLERANCE = 2e-6  # the error up to which a scale and a shift may replace a lookup table
+if TYPE_CHECKING:
+    from stoker.kernels.passes import Pass
+
+_BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 
 
-class Unsupported(Exception):
-    """The fused path cannot handle these images, so torchvision must transform them."""
+class Canvas(Surface):
+    """Images or masks with pending passes. Nothing is decoded or computed before `render`.
 
-
-@dataclass(frozen=True, eq=False)
-class LookupTable:
-    """The result of a pointwise transform for each channel and each of the 256 byte values.
-
-    `table` is [channels, 256]. `lines` is [channels, 2], a scale and a shift, if the table is
-    float32 and affine. Otherwise it has no columns.
+    A function of single bytes only changes `lookup`. It stays pending over crops and flips, so that
+    those move bytes and not floats. `frames` numbers the images of a clip, which share their draws.
     """
 
-    table: Array
-    lines: Array
+    def __init__(self, source: ImageSource, frames: Ints | int = 0) -> None:
+        super().__init__(source.form, source.sizes)
+        if source.form.dtype.kind in "OSU" or source.form.dtype.itemsize not in (1, 2, 4, 8):
+            raise Unsupported(f"it is given {source.form.dtype}")
+        self.frames = np.broadcast_to(frames, len(self._sizes))
+        self.keeps_info = True  # whether Pillow would have passed the images' `info` on
+        self._start_from(source)
 
     @staticmethod
-    def of(table: Array) -> "LookupTable":
-        """Wrap a table, and find its scale and shift if it has them."""
-        if table.dtype != np.float32:
-            return LookupTable(table, np.empty((len(table), 0)))
-        exact = table.astype(np.float64)
-        scale, shift = (exact[:, 255:] - exact[:, :1]) / 255, exact[:, :1]
-        is_affine = np.allclose(scale * np.arange(256) + shift, exact, rtol=0, atol=_TOLERANCE)
-        return LookupTable(table, np.hstack([scale, shift])[:, : 2 * is_affine].copy())
+    def trial(form: Form) -> "Canvas":
+        """Return a canvas without images, to see what operations make of a form."""
+        return Canvas(Pixels(np.empty((0, form.channels, 1, 1), form.dtype), form))
 
-
-class Canvas:
-    """A batch of images with pending operations, which `render` applies in one pass.
-
-    `pixels` is [images, channels, height, width], with any strides. An `axis` is 0 for the height
-    and 1 for the width.
-
-    A pad only changes `_index_maps`: for each axis, the source of each position, or -1 for `_fill`.
-    A crop or flip only changes `_walks`: where each image starts in a map, and in which direction
-    it goes. On uint8, a pointwise function only changes `lookup`.
-    """
-
-    def __init__(self, pixels: Array) -> None:
-        self._reset(pixels)
-
-    def _reset(self, pixels: Array) -> None:
-        self.pixels, self.size = pixels, (pixels.shape[2], pixels.shape[3])
+    def _start_from(self, source: ImageSource) -> None:
+        self._source, self._passes, self._rendered = source, PassList(), False
+        self._rows_needed = source.sizes[:, 0]
         self.lookup: LookupTable | None = None
-        self._index_maps: list[Ints] | None = None
-        self._walks: Ints | None = None
-        self._fill: Array | None = None
 
-    def pad(self, sides: tuple[tuple[int, int], ...], mode: str, value: Any) -> None:
-        """Pad each axis by its `(before, after)` in `sides`. `mode` is one of `np.pad`'s."""
-        # The kernel pads once, before it crops and flips, and passes the fill through the lookup
-        # table. Any other order needs a pass of its own.
-        if self._index_maps or self._walks is not None or (self.lookup and mode == "constant"):
-            self.render()
-        if mode == "constant":
-            wanted = np.resize(value, self.pixels.shape[1])
-            self._fill = fill = wanted.astype(self.pixels.dtype)
-            altered = fill.dtype.kind in "biu" and (fill != wanted).any()
-            if altered or np.size(value) not in (1, len(fill)):
-                raise Unsupported
-        self._index_maps = []
-        for size, (before, after) in zip(self.size, sides, strict=True):
-            if mode == "constant":
-                self._index_maps.append(ints([-1] * before + list(range(size)) + [-1] * after))
-            else:
-                self._index_maps.append(np.pad(np.arange(size), (before, after), mode))  # type: ignore[call-overload]
-        self.size = len(self._index_maps[0]), len(self._index_maps[1])
+    def run(
+        self,
+        kernel: "Pass",
+        *numbers: Any,
+        sizes: Ints | None = None,
+        constants: Array | None = None,
+        scratch: int = 0,
+        only_moves: bool = False,
+        **changes: Any,
+    ) -> None:
+        """Add a pass for the chosen images. It gives them new `sizes`, and `changes` their form.
 
-    def crop(self, axis: int, starts: Ints | int, size: int) -> None:
-        """Keep `size` positions of an axis, from one start for all images or one for each."""
-        walks = self._ensure_walks()[:, axis]
-        walks[:, 0] += starts * walks[:, 1]
-        self.size = (size, self.size[1]) if axis == 0 else (self.size[0], size)
-
-    def flip(self, axis: int, chosen: Array) -> None:
-        """Reverse an axis of the images where the mask `chosen` is true."""
-        walks = self._ensure_walks()[:, axis]
-        walks[:, 0] += chosen * (self.size[axis] - 1) * walks[:, 1]
-        walks[:, 1] *= 1 - 2 * chosen
-
-    def apply(self, function: Callable[[Array], Array], cache: dict[Any, LookupTable]) -> None:
-        """Apply a pointwise function: through a lookup table on uint8, and otherwise at once.
-
-        `cache` is where the caller keeps this function's tables from batch to batch.
+        Each of `numbers` is a scalar, or has a value for each image.
         """
-        if self.pixels.dtype != np.uint8:
-            self._reset(function(self.render()))
+        if not only_moves:
+            self._apply_lookup()
+        if changes:
+            self.form = replace(self.form, **changes)
+        if sizes is not None:
+            self._sizes[self._chosen] = sizes
+        if len(chosen := self.chosen):
+            records = np.empty((len(chosen), 3 + len(numbers)))
+            records[:, 0], records[:, 1:3] = chosen, self.sizes
+            for column, number in enumerate(numbers, 3):
+                records[:, column] = number
+            item = 1 if self.lookup else self.form.dtype.itemsize
+            self._passes.add(kernel, records, constants, self.form.channels, item)
+            self._passes.scratch = max(self._passes.scratch, scratch)
+
+    def crop(self, starts: Ints, sizes: Ints) -> None:
+        if not self._passes.rows and isinstance(self._chosen, slice):
+            self._rows_needed = np.broadcast_to((starts + sizes)[..., 0], len(self._sizes))
+        self.run(kernels.pixels.crop, starts[..., 0], starts[..., 1], sizes=sizes, only_moves=True)
+
+    def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
+        constant, self.keeps_info = mode == "constant", False
+        numbers = starts[..., 0], starts[..., 1], kernels.pixels.PADDING_MODES.index(mode)
+        values = self.fill_values(fill, self.form.dtype) if constant else None
+        self.run(
+            kernels.pixels.window, *numbers, sizes=sizes, constants=values, only_moves=not constant
+        )
+
+    def flip(self, axis: int) -> None:
+        self.run(kernels.pixels.flip, axis, only_moves=True)
+
+    def resize(self, sizes: Ints, how: Resampling) -> None:
+        old, kind, dtype = self.sizes.copy(), self.form.kind, self.form.dtype
+        sizes = np.broadcast_to(sizes, old.shape)
+        if sizes.min(initial=1) < 1:
+            raise Unsupported("a side would be shorter than one pixel")
+        if (rule := resizing.nearest_rule(how, kind)) is not None:
+            scratch = 16 * int(sizes.max(initial=0))
+            self.run(
+                kernels.pixels.resize_nearest, rule, sizes=sizes, scratch=scratch, only_moves=True
+            )
             return
-        key = self.lookup or self.pixels.shape[1]
-        if key not in cache:
-            identity = np.tile(np.arange(256, dtype=np.uint8), (self.pixels.shape[1], 1))
-            given = (self.lookup.table if self.lookup else identity)[None, :, None].copy()
-            cache[key] = LookupTable.of(np.ascontiguousarray(function(given)[0, :, 0]))
-        if len(cache[key].table) != self.pixels.shape[1]:  # one channel, broadcast to several
-            raise Unsupported
-        self.lookup = cache[key]
+        numbers = resizing.filter_numbers(how, kind)
+        scratch = kernels.resampling.scratch_size(old, sizes, self.form.channels, 4)
+        # Between the two axes, bicubic overshoots. Only torchvision's v1 does not clip that.
+        if dtype == _BYTES and (kind == "pil" or how.v2 or how.filter == "bilinear"):
+            height_first = resizing.height_goes_first(old, sizes) if kind == "pil" else False
+            self.run(
+                kernels.resampling.resize_bytes,
+                *numbers,
+                height_first,
+                sizes=sizes,
+                scratch=scratch,
+            )
+        elif dtype in (_BYTES, _FLOATS):
+            with self.as_floats(rounded=True):
+                self.run(kernels.resampling.resize_floats, *numbers, sizes=sizes, scratch=scratch)
+        else:
+            images = objects(self.images())
+            for place, size in zip(self.chosen.tolist(), sizes.tolist(), strict=True):
+                images[place] = resizing.with_torch(images[place], size, how)
+            self._sizes[self._chosen] = sizes
+            self._start_from(Pixels(images, self.form))
 
-    def view(self) -> Array:
-        """Return the images in any strides, rendering them only if operations are pending."""
-        pending = self.lookup or self._index_maps or self._walks is not None
-        return self.render() if pending else self.pixels
+    def warp(self, matrices: Array, sizes: Ints, how: Warp) -> None:
+        warps, kind = kernels.warps, self.form.kind
+        if kind == "pil":
+            way = "perspective" if how.perspective else "affine"
+        else:
+            way = (
+                "tensor"
+                if how.fill.get(kind, how.fill["others"]) is not None
+                else "tensor without fill"
+            )
+        numbers = *matrices.T, warps.KINDS.index(way)
+        run = functools.partial(self.run, sizes=sizes, scratch=24 * int(sizes.max(initial=0)))
+        if how.filter == "nearest" or kind == "mask":
+            run(warps.nearest, *numbers, constants=self.fill_values(how.fill, self.form.dtype))
+        elif kind == "pil" and how.filter in ("bilinear", "bicubic"):
+            kernel = warps.bilinear if how.filter == "bilinear" else warps.bicubic
+            run(kernel, *numbers, constants=self.fill_values(how.fill, _BYTES))
+        elif how.filter == "bilinear":
+            with self.as_floats(rounded=True):
+                run(warps.bilinear_floats, *numbers, constants=self.fill_values(how.fill, _FLOATS))
+        else:
+            raise Unsupported(f"it has interpolation={how.filter}")
 
-    def render(self, out: Array | None = None) -> Array:
-        """Apply the pending operations, and return the images in `out` or a new C-ordered array."""
-        pixels, shape = self.pixels, (*self.pixels.shape[:2], *self.size)
-        lookup = self.lookup or LookupTable.of(
-            np.empty((shape[1], 0), f"u{min(pixels.itemsize, 8)}")
-        )
-        dtype = (self.lookup.table if self.lookup else pixels).dtype
-        out = buffers.empty(shape, dtype) if out is None else out
-        if out.shape != shape or out.dtype != dtype or dtype.itemsize > 8 or not pixels.size:
-            raise Unsupported
-        if min(pixels.strides) < 0 or not pixels.flags.aligned:
-            pixels = np.ascontiguousarray(pixels)
-        # Values are only moved or looked up, so one kernel for each width serves all types.
-        source_type, target_type = f"u{pixels.itemsize}", f"u{dtype.itemsize}"
-        item_strides = ints(pixels.strides) // pixels.itemsize
-        span = int(item_strides @ (ints(pixels.shape) - 1)) + 1
-        flat = np.lib.stride_tricks.as_strided(
-            pixels.view(source_type), (span,), (pixels.itemsize,)
-        )
-        ys, xs = self._index_maps or map(np.arange, pixels.shape[2:])
-        fill = (
-            np.zeros(shape[1], source_type) if self._fill is None else self._fill.view(source_type)
-        )
-        tables = lookup.table.view(target_type), lookup.lines
-        kernels.pixels.remap(
-            flat, item_strides, ys, xs, self._ensure_walks(), fill, *tables, out.view(target_type)
-        )
-        self._reset(out)
-        return out
+    def fill_values(self, fill: Fill, dtype: DType) -> Array:
+        """Return a value for each channel."""
+        given = fill.get(self.form.kind, fill["others"])
+        wanted = np.resize(0 if given is None else given, self.form.channels)
+        wanted = np.trunc(wanted) if self.form.kind == "pil" else wanted
+        with np.errstate(invalid="ignore"):
+            values: Array = wanted.astype(dtype)
+        if np.size(given) not in (1, len(values)) or (
+            dtype.kind in "biu" and (values != wanted).any()
+        ):
+            raise Unsupported(f"it has fill={given!r}")
+        return values
 
-    def _ensure_walks(self) -> Ints:
-        """Return [images, axis, (start, direction)], which starts out as no crop and no flip."""
-        if self._walks is None:
-            self._walks = np.zeros((len(self.pixels), 2, 2), np.int64)
-            self._walks[..., 1] = 1
-        return self._walks
+    def map_bytes(self, lookup: LookupTable) -> None:
+        """Replace `lookup`. The new table must have taken the old one into account."""
+        if not isinstance(self._chosen, slice):
+            raise Unsupported("it would change the type of only some images")
+        self.lookup, self.form = lookup, replace(self.form, dtype=lookup.table.dtype)
+
+    @contextmanager
+    def as_floats(self, rounded: bool = False) -> Iterator[int]:
+        """Make bytes float32 inside the block, as torchvision does. Gives the value of white."""
+        if self.form.dtype not in (_BYTES, _FLOATS):
+            raise Unsupported(f"it is given {self.form.dtype}")
+        if self.form.dtype == _FLOATS:
+            yield 1
+            return
+        self.to_floats(1.0)
+        yield 255
+        self.run(kernels.float_colors.to_bytes, 1, rounded, dtype=_BYTES)
+
+    def to_floats(self, scale: float) -> None:
+        lines = np.tile([scale, 0.0], (self.form.channels, 1))
+        self.run(kernels.pixels.scale, constants=lines, dtype=_FLOATS)
+
+    def _apply_lookup(self) -> None:
+        if (lookup := self.lookup) is None:
+            return
+        chosen, self._chosen, self.lookup = self._chosen, slice(None), None
+        if lookup.lines is not None:
+            self.run(kernels.pixels.scale, constants=lookup.lines)
+        else:
+            self.run(kernels.pixels.look_up, lookup.table.itemsize, constants=lookup.table)
+        self._chosen = chosen
+
+    def byte_values(self) -> Array | None:
+        """Return what each byte of each channel stands for now, or None if they are not bytes."""
+        if self.lookup:
+            return self.lookup.table
+        return all_bytes(self.form.channels) if self.form.dtype == _BYTES else None
+
+    def drop_lookup(self) -> None:
+        """Leave the pending function of bytes to someone else, such as a GPU."""
+        self.lookup, self.form = None, replace(self.form, dtype=_BYTES)
+
+    def look_up_exactly(self) -> None:
+        """Have the pending function of bytes use its table, though a scale and shift are quicker."""
+        self.lookup = self.lookup and LookupTable(self.lookup.table, None)
+
+    def map_arrays(self, function: Callable[[Array], Array], dtype: DType) -> None:
+        """Render now, and apply a function of batches that keeps their shape."""
+        if not isinstance(self._chosen, slice):
+            raise Unsupported("it would change the type of only some images")
+        images = self.images()
+        if images.dtype == object:
+            images = objects(function(image[None])[0] for image in images)
+        else:
+            images = np.ascontiguousarray(function(images)) if len(images) else images.astype(dtype)
+        self.form = replace(self.form, dtype=dtype)
+        self._start_from(Pixels(images, self.form))
+        self._rendered = True
+
+    def images(self) -> Array:
+        """Render now, and return all images for changes in place. Later passes start from them."""
+        return self.render().values
+
+    def contiguous_views(self) -> Ints:
+        """Return the views, without addresses, that the images will have once rendered."""
+        views, item = np.zeros((len(self._sizes), 7), np.int64), self.form.dtype.itemsize
+        views[:, 1], views[:, 2:4], views[:, 6] = self.form.channels, self._sizes, item
+        views[:, 5] = item * views[:, 3]
+        views[:, 4] = views[:, 5] * views[:, 2]
+        return views
+
+    def render(self) -> Pixels:
+        """Run the pending passes into new memory: one array if the images have one size."""
+        self._apply_lookup()
+        if self._rendered and not self._passes.rows and isinstance(self._source, Pixels):
+            self._source.form = self.form
+            return self._source
+        channels, dtype, sizes = self.form.channels, self.form.dtype, self._sizes
+        offsets = offsets_of(sizes[:, 0] * sizes[:, 1] * channels)
+        flat = buffers.empty((int(offsets[-1]),), dtype)
+        if len(sizes):
+            self.render_to(address(flat) + offsets[:-1] * dtype.itemsize)
+        if (sizes == sizes[:1]).all():
+            values = flat.reshape(len(sizes), channels, *(sizes[0] if len(sizes) else (0, 0)))
+        else:
+            parts = zip(np.split(flat, offsets[1:-1]), sizes.tolist(), strict=True)
+            values = objects(part.reshape(channels, *size) for part, size in parts)
+        self._start_from(result := Pixels(values, self.form))
+        self._rendered = True
+        return result
+
+    def render_to(self, targets: Ints) -> None:
+        """Run the pending passes, and write each image to its address."""
+        self._apply_lookup()
+        if self._source.sizes.min() < 1:
+            raise Unsupported("an image is empty")
+        pixel = self.form.channels * self.form.dtype.itemsize
+        costs = self._sizes[:, 0] * self._sizes[:, 1] * pixel
+        self._passes.run(self._source, self._rows_needed, targets, costs)

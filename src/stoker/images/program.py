@@ -1,115 +1,215 @@
-"""Runs a sequence of image operations on a batch."""
+"""Runs a transform on a batch: its known parts as kernels, and the others as the Python they are.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+What a Python part returns is known only once it has run, so the parts after it are fitted to the
+form of each sample then. A sample's way depends on its own form alone, never on its batch.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
 
 import numpy as np
+import torch
 
-from stoker.arrays import Array, Keys, slices
-from stoker.batch import keys
-from stoker.batch.values import Values, concatenate
-from stoker.codecs.images import RowsNeeded
-from stoker.images import operations as ops
-from stoker.images.canvas import Canvas
-from stoker.runtime.threads import parallel_map
+from stoker.batch import generators
+from stoker.images.operations.casts import Convert, Pointwise
+from stoker.images.operations.operation import Size, is_v2
+from stoker.images.operations.registry import Composed, is_random, name_of
+from stoker.images.parts import TransformPart, split, transforms_in
+from stoker.images.pixels import Form, as_kind, form_of
+from stoker.images.stretches import (
+    Forms,
+    Input,
+    Result,
+    RowContext,
+    Stretch,
+    draw,
+    fit_stretch,
+    items_of,
+)
 
-_GROUP_SIZE = 8  # images that are finished in one call, once they have a size in common
-
-# Loads the image at an index of the batch, as [1, channels, height, width].
-Load = Callable[[int, RowsNeeded | None], Array]
+Sample = tuple[Any, ...]  # a Python object for each field
+_MOST_GROWTH = 2  # by which the pixels that are kept may outgrow the decoded ones
 
 
-@dataclass(frozen=True)
 class Program:
-    """The operations that a torchvision transform was compiled to.
+    """The parts of a transform, and the stretches of them that have been fitted to forms so far."""
 
-    `ends_as_pil` says whether the transform would return a PIL image and not a tensor.
-    """
+    def __init__(self, parts: list[TransformPart]) -> None:
+        self.parts = parts
+        self._stretches: dict[tuple[int, Forms], Stretch] = {}
+        self._views = {
+            number: [Program(split([transform])) for transform, _ in part.views.calls]
+            for number, part in enumerate(parts)
+            if part.views is not None
+        }
 
-    operations: list[ops.Operation]
-    ends_as_pil: bool = False
+    def stretch(self, start: int, forms: Forms, stop: int | None = None) -> Stretch:
+        """Return the longest stretch from the part `start` on, or only up to `stop`."""
+        if stop is not None:
+            return fit_stretch(self.parts[:stop], start, forms)
+        if (start, forms) not in self._stretches:
+            self._stretches[start, forms] = fit_stretch(self.parts, start, forms)
+        return self._stretches[start, forms]
 
-    @property
-    def has_fixed_size(self) -> bool:
-        """Whether its results have one size, whatever the size of the images."""
-        return any(operation.has_fixed_size for operation in self.operations)
+    def head_to_keep(self, form: Form, size: Size) -> Stretch:
+        """Return the deterministic parts at the start whose bytes are worth keeping."""
+        best = self.stretch(0, (form,), 0)
+        for stop in range(1, self.stretch(0, (form,)).stop + 1):
+            head = self.stretch(0, (form,), stop)
+            last = head.operation.operations[-1]
+            if (
+                last.draws
+                or isinstance(last, Pointwise | Convert)
+                or head.forms[0].dtype != np.uint8
+            ):
+                break
+            if math.prod(head.operation.size_after(size) or size) <= _MOST_GROWTH * math.prod(size):
+                best = head
+        return best
 
-    def unscaled(self) -> "Program":
-        """Return the program without the pointwise operations at its end."""
-        head = list(self.operations)
-        while head and isinstance(head[-1], ops.Pointwise):
-            head.pop()
-        return replace(self, operations=head)
+    def first_random(self) -> str | None:
+        """Return the name of the first part that is known to be random, or None."""
+        drawing = [part.name for part in self.parts if part.operation and part.operation.draws]
+        named = [name_of(each) for each in transforms_in(self.parts) if is_random(each)]
+        inner = [each.first_random() for programs in self._views.values() for each in programs]
+        return next(filter(None, [*named, *drawing, *inner]), None)
 
-    def scaling(self, channels: int) -> tuple[Array, Array] | None:
-        """Return the scale and shift that turn the bytes from `unscaled` into the full result.
+    def signature(self, with_ids: bool = True) -> str:
+        """Describe the options of the known parts, and `with_ids` which objects the others are."""
+        words = [
+            repr(part.operation or [*map(id, part.transforms * with_ids)]) for part in self.parts
+        ]
+        inner = [each.signature(with_ids) for programs in self._views.values() for each in programs]
+        return " ".join(words + inner)
 
-        Returns None if no scale and shift can do that.
-        """
-        head = self.unscaled().operations
-        if any(isinstance(operation, ops.Pointwise) for operation in head):
-            return None
-        pixel = np.zeros((1, channels, 1, 1), np.uint8)
-        lookup = Program(self.operations[len(head) :]).run(pixel, np.empty((1, 0))).lookup
-        if lookup is None or not lookup.lines.size:
-            return None
-        scale, shift = lookup.lines.T.astype(np.float32)[..., None, None]
-        return scale, shift
+    def runs_python(self, forms: Forms | None) -> bool:
+        """Whether any part runs as Python, for inputs of these forms."""
+        if forms is None:
+            return bool(self.parts)
+        stretch = self.stretch(0, forms)
+        if stretch.stop != len(self.parts) - 1 or stretch.stop not in self._views:
+            return stretch.stop < len(self.parts)
+        results = [stretch.forms]
+        for program, source in self._calls(stretch.stop):
+            if program._views or program.runs_python(results[source]):
+                return True
+            results.append(program.stretch(0, results[source]).forms)
+        return False
 
-    @property
-    def draws(self) -> int:
-        return sum(operation.draws for operation in self.operations)
+    def describe(self, forms: Forms | None) -> str:
+        """List the parts, and where each runs. After Python, it takes the known ones to be fused."""
+        first = None if forms is None else self.stretch(0, forms)
+        ways = []
+        for number, part in enumerate(self.parts):
+            at_first = first is not None and number == first.stop
+            if number in self._views:
+                given = first.forms if first and at_first else None
+                inner = [
+                    each.describe(None if source else given) for each, source in self._calls(number)
+                ]
+                ways.append(f"as views: [{'], ['.join(inner)}]")
+            elif part.operation is None or at_first:
+                ways.append(
+                    f"in Python, since {first.obstacle if first and at_first else part.obstacle}"
+                )
+            else:
+                ways.append("fused")
+        runs = groupby(zip(ways, self.parts, strict=True), lambda pair: pair[0])
+        return "; ".join(f"{', '.join(part.name for _, part in run)} {way}" for way, run in runs)
 
-    def draw(self, row_keys: Keys) -> Array:
-        """Draw the uniform random numbers that the operations need, a row for each key."""
-        numbers = np.tile(np.arange(self.draws), len(row_keys))
-        return keys.uniform(np.repeat(row_keys, self.draws), numbers).reshape(
-            len(row_keys), self.draws
-        )
+    def run(self, inputs: Sequence[Input], rows: RowContext, start: int = 0) -> list[Result]:
+        """Run the parts from `start` on, with one draw for all fields of a row."""
+        stretch = self.stretch(start, tuple(each.form for each in inputs))
+        draws = draw(rows.keyed(start).keys if start else rows.keys, stretch.operation.draws)
+        results: list[Result] = [each.through(stretch, draws, rows) for each in inputs]
+        if stretch.stop == len(self.parts):
+            return results
+        if stretch.stop in self._views:
+            samples = self._run_views(stretch.stop, results[0], rows)
+        else:
+            samples = self._call(
+                stretch.stop, list(zip(*map(items_of, results), strict=True)), rows
+            )
+        return self.resume(samples, rows, stretch.stop + 1)
 
-    def run(self, images: Array, draws: Array) -> Canvas:
-        """Run the operations on images of one size. The result may still need rendering."""
-        canvas = Canvas(images)
-        for operation in self.operations:
-            canvas = operation.run(canvas, draws[:, : operation.draws])
-            draws = draws[:, operation.draws :]
-        return canvas
+    def resume(self, samples: list[Sample], rows: RowContext, start: int = 0) -> list[Result]:
+        """Like `run`, for samples that are Python objects. There must be at least one."""
+        if start == len(self.parts):
+            return [list(column) for column in zip(*samples, strict=True)]
+        by_forms: dict[tuple[Form | None, ...], list[int]] = {}
+        is_known = self.parts[start].operation is not None or start in self._views
+        for place, sample in enumerate(samples):
+            by_forms.setdefault(tuple(map(form_of, sample)) if is_known else (None,), []).append(
+                place
+            )
+        if len(by_forms) > 1:
+            merged: list[Any] = [None] * len(samples)
+            for places in by_forms.values():
+                results = self.resume([samples[p] for p in places], rows[np.array(places)], start)
+                for place, *items in zip(places, *map(items_of, results), strict=True):
+                    merged[place] = items
+            return self.resume(merged, rows, len(self.parts))
+        [found] = by_forms
+        forms = tuple(form for form in found if form is not None)
+        if forms == found and (start in self._views or self.stretch(start, forms).stop > start):
+            return self.run(list(map(Input.of, zip(*samples, strict=True), forms)), rows, start)
+        return self.resume(self._call(start, samples, rows), rows, start + 1)
 
-    def run_each(self, load: Load, draws: Array) -> Values:
-        """Load and transform each image by itself, in parallel. The results may differ in size."""
+    def _calls(self, number: int) -> list[tuple["Program", int]]:
+        """Return the program for each call that a part of views makes, and the result it takes."""
+        views = self.parts[number].views
+        assert views is not None
+        return list(zip(self._views[number], (source for _, source in views.calls), strict=True))
 
-        def run(image_index: int) -> Array:
-            return np.ascontiguousarray(self._run_one(load, image_index, draws))
+    def _run_views(self, number: int, images: Result, rows: RowContext) -> list[Sample]:
+        results, views, rows = [images], self.parts[number].views, rows.keyed(number + 1)
+        assert views is not None
+        for call, (program, source) in enumerate(self._calls(number), 1):
+            given, own = results[source], rows.keyed(call)
+            if isinstance(given, list):
+                results += program.resume([(item,) for item in given], own)
+            else:
+                results += program.run([Input(given)], own)
+        used = views.used()
+        columns = [
+            items_of(r) if n in used else [None] * len(rows.keys) for n, r in enumerate(results)
+        ]
+        return [(views.arranged(row),) for row in zip(*columns, strict=True)]
 
-        return concatenate(parallel_map(run, range(len(draws))))
-
-    def run_into(self, out: Array, load: Load, draws: Array) -> None:
-        """Load and transform images of any size into `out`, in parallel.
-
-        Images go one by one up to the first operation that fixes their size, which must exist, and
-        in small groups after it.
-        """
-        cut = 1 + [operation.has_fixed_size for operation in self.operations].index(True)
-        head, tail = Program(self.operations[:cut]), Program(self.operations[cut:])
-
-        def run(rows: slice) -> None:
-            sized = [
-                head._run_one(load, image_index, draws)
-                for image_index in range(rows.start, rows.stop)
-            ]
-            tail.run(_stack(sized), draws[rows, head.draws :]).render(out[rows])
-
-        parallel_map(run, slices(len(draws), _GROUP_SIZE))
-
-    def _run_one(self, load: Load, image_index: int, draws: Array) -> Array:
-        reach = partial(self.operations[0].reach, draws[image_index]) if self.operations else None
-        return self.run(load(image_index, reach), draws[image_index : image_index + 1]).view()
+    def _call(self, number: int, samples: list[Sample], rows: RowContext) -> list[Sample]:
+        """Call a part as Python, on each sample."""
+        transforms, results = self.parts[number].transforms, []
+        replay = None
+        for index, sample in enumerate(samples):
+            try:
+                if rows.frames is not None:
+                    replay = replay if replay and rows.frames[index] else generators.Replay()
+                    replay.rewind()
+                if len(sample) == 1:
+                    results.append((Composed(transforms)(sample[0]),))
+                else:
+                    results.append(_call_with_one_draw(transforms, sample))
+            except Exception as error:
+                rows.on_error(error, int(rows.places[index]), sample[0])
+                raise
+        return results
 
 
-def _stack(images: list[Array]) -> Array:
-    """Concatenate images, keeping a channels-last memory layout if they have one."""
-    if images[0].strides[1] != images[0].itemsize:
-        return np.concatenate(images)
-    stacked = np.concatenate([image.transpose(0, 2, 3, 1) for image in images])
-    return stacked.transpose(0, 3, 1, 2)
+def _call_with_one_draw(transforms: tuple[Any, ...], sample: Sample) -> Sample:
+    """Call transforms on several fields: on all at once if they can take that, or else on each."""
+    kinds = [form and form.kind for form in map(form_of, sample)]
+    if all(map(is_v2, transforms)) or {"mask", "boxes"} & set(kinds):
+        # Of several plain tensors, v2 would transform only the first.
+        results = tuple(as_kind(x, "image") if type(x) is torch.Tensor else x for x in sample)
+        for transform in transforms:
+            results = transform(*results)
+            if not isinstance(results, tuple | list) or len(results) != len(sample):
+                raise TypeError(f"a transform of {len(sample)} fields must return as many values")
+        return tuple(results)
+    replay, found = generators.Replay(), []
+    for item in sample:
+        replay.rewind()
+        found.append(Composed(transforms)(item))
+    return tuple(found)

@@ -12,13 +12,21 @@ from stoker.importing import few_collections
 __all__ = [
     "chunks",
     "codecs",
+    "colors",
     "copy",
     "files",
+    "filters",
+    "float_colors",
+    "headers",
     "lines",
     "listing",
     "members",
+    "passes",
+    "pixel_index",
     "pixels",
+    "resampling",
     "shuffle",
+    "warps",
     "words",
 ]
 
@@ -26,13 +34,21 @@ if TYPE_CHECKING:
     from stoker.kernels import (
         chunks,
         codecs,
+        colors,
         copy,
         files,
+        filters,
+        float_colors,
+        headers,
         lines,
         listing,
         members,
+        passes,
+        pixel_index,
         pixels,
+        resampling,
         shuffle,
+        warps,
         words,
     )
 else:

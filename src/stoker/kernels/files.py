@@ -14,6 +14,7 @@ OPEN, CLOSE, PREAD, PREADV, LSEEK, FADVISE, FLAGS = range(7)
 _WILLNEED = 3  # POSIX_FADV_WILLNEED on Linux; hints are given nowhere else
 # Linux cuts a hint down to the device's read-ahead, which is at least this.
 _MAX_HINT_BYTES = 128 * 1024
+_AT_FDCWD, _SIZE_AND_TIMES = -100, 0x2C0  # arguments of `statx`
 
 
 @inline
@@ -71,3 +72,20 @@ def hint(libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, siz
         for piece in range(start, stop, _MAX_HINT_BYTES):
             call(libc[FADVISE], (descriptor, piece, min(_MAX_HINT_BYTES, stop - piece), _WILLNEED))
     reopen(libc, descriptor, 0)
+
+
+@kernel
+def status(statx: int, paths: Array, starts: Ints, scratch: Ints, out: Ints) -> int:
+    """Write each file's size, `mtime` and `ctime` to `out`. Return how many came before a failure.
+
+    It calls Linux's `statx`, whose result of 32 words, unlike that of `stat`, has one layout on
+    every CPU. A time is a word of seconds and half a word of nanoseconds.
+    """
+    for i in range(len(out)):
+        arguments = (_AT_FDCWD, start_of(paths) + starts[i], 0, _SIZE_AND_TIMES, start_of(scratch))
+        if np.int32(call(statx, arguments)) or scratch[0] & _SIZE_AND_TIMES != _SIZE_AND_TIMES:
+            return i
+        out[i, 0] = scratch[5]
+        out[i, 1] = scratch[14] * 10**9 + (scratch[15] & 0xFFFFFFFF)
+        out[i, 2] = scratch[12] * 10**9 + (scratch[13] & 0xFFFFFFFF)
+    return len(out)

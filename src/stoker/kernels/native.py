@@ -69,6 +69,11 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
+def macro(function: Function) -> Function:
+    """Like `inline`, for a function that returns an array, which Numba allows only if pasted in."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 @inline
 def start_of(array: Any) -> Any:
     """Return an array's address as int64. Numba would add uint64 and int64 as floats."""
@@ -81,21 +86,26 @@ def primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @primitive
-def array_at(_: Any, address: Any, count: Any, item: Any) -> Any:
-    """View the memory at an address as `count` items of the NumPy type `item`.
+def array_at(_: Any, address: Any, shape: Any, item: Any) -> Any:
+    """View the memory at an address as an array of the NumPy type `item`, in C order.
 
-    `numba.carray` would need the allocator.
+    `shape` is a count or a tuple. `numba.carray` would need the allocator.
     """
-    kind = types.Array(item.dtype, 1, "C")
+    several = isinstance(shape, types.BaseTuple)
+    kind = types.Array(item.dtype, len(shape) if several else 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array = context.make_array(kind)(context, builder)
-        size = _WORD(item.dtype.bitwidth // 8)
+        sizes = cgutils.unpack_tuple(builder, args[1]) if several else [args[1]]
+        strides = [_WORD(item.dtype.bitwidth // 8)]
+        for size in sizes[:0:-1]:
+            strides.insert(0, builder.mul(size, strides[0]))
         data = builder.inttoptr(args[0], array.data.type)
-        populate_array(array, data, [args[1]], [size], size, meminfo=None)
+        populate_array(array, data, sizes, strides, strides[-1], meminfo=None)
         return array._getvalue()
 
-    return kind(types.int64, types.int64, item), emit
+    sizes = types.UniTuple(types.int64, len(shape)) if several else types.int64
+    return kind(types.int64, sizes, item), emit
 
 
 @primitive
@@ -117,6 +127,17 @@ def load_word(_: Any, address: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
 
     return types.int64(types.int64), emit
+
+
+@primitive
+def exchange_if(_: Any, address: Any, expected: Any, new: Any) -> Any:
+    """Atomically replace the int64 at an address if it is `expected`. Return what was there."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], _WORD.as_pointer())
+        return builder.extract_value(builder.cmpxchg(pointer, args[1], args[2], "seq_cst"), 0)
+
+    return types.int64(types.int64, types.int64, types.int64), emit
 
 
 @primitive

@@ -56,15 +56,15 @@ class BadRowReplacer:
                     failures += 1
         return replaced if bad else None
 
-    def batch(self, recipe: Recipe, job: Job, failure: Failure) -> Any:
-        """Runs a table's failed job again with its bad rows replaced. It may return a `Failure`."""
+    def batch(self, recipe: Recipe, job: Job, failure: Failure, bad: type[Exception]) -> Any:
+        """Runs a table's failed job again with the rows replaced that raise `bad`. It may fail."""
         assert job.keys is not None
         request = recipe.request(job)
 
         def check(slot: int, row: int) -> Exception | None:
             try:
                 plan.read(recipe.step, request.part(np.array([slot])).at(np.array([row])))
-            except DataError as error:
+            except bad as error:
                 return error
             return None
 

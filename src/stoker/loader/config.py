@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from stoker.order.sampler import OrderSampler, find_rank
 from stoker.order.schedules import Samplers
+from stoker.runtime import settings
 from stoker.table.stream import Stream
 
 
@@ -44,6 +45,7 @@ class LoaderConfig:
     weights: Any
     num_batches: int | None
     on_error: str
+    optimize: bool
 
     shuffle: bool | str
     seed: int | None  # the one in effect. None if order and randomness are drawn as in PyTorch.
@@ -54,6 +56,10 @@ class LoaderConfig:
     @property
     def batched(self) -> bool:
         return self.batch_sampler is not None
+
+    @property
+    def optimizes(self) -> bool:
+        return self.optimize and settings.may_optimize()
 
     @property
     def iterable(self) -> bool:

@@ -116,6 +116,7 @@ class DatasetEpoch:
         collate_fn = self.config.collate_fn
         if collate_fn in (collate, default_collate) and self.config.batched:
             collate_fn = collate_to_send if self.workers.processes else collate
+            collate_fn = collate_fn if self.config.optimizes else default_collate
         if self.workers.pinner is not None and not self.workers.processes:
             collate_fn = partial(self.workers.pinner.call, collate_fn)
         options |= {"collate_fn": collate_fn, "generator": self.generator}

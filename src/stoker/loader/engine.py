@@ -56,10 +56,21 @@ class Engine:
     stack: ExitStack
     pinner: Pinner | None = None
     warned: set[Any] = field(default_factory=set)
+    whole_jobs: Callable[[Job | None], Any] | None = None  # for workers that do their own reading
 
     def batches_per_job(self, recipe: Recipe, batch_size: int) -> int:
         """Returns the most batches that one job may have."""
-        if recipe.step.schema.per_batch or recipe.python or (recipe.output and recipe.output.axes):
+        schema = recipe.step.schema
+        # Images that must have one size within a batch may have another in the next.
+        sizes_vary = any(
+            schema.fields[n].stacked and schema.fields[n].ragged for n in recipe.wanted
+        )
+        if (
+            schema.per_batch
+            or sizes_vary
+            or recipe.python
+            or (recipe.output and recipe.output.axes)
+        ):
             return 1
         # Each thread has a few jobs under way, and together they must take a part of the budget.
         size = min(_JOB_BYTES, budget.free() // (16 * self.pool.size))
@@ -101,6 +112,12 @@ class Engine:
         An item of `jobs` that is not a `Job` is passed on as a result. `depth` jobs are prefetched
         on the thread pool. Persistent workers are cached under the key `purpose`.
         """
+        if self.whole_jobs is not None:
+            pairs = (
+                (BatchResult(j, None), j) if isinstance(j, Job) else (BatchResult(None, j), None)
+                for j in jobs
+            )
+            return self._on_workers(self.whole_jobs, pairs, "dataset jobs")
         if not recipe.python:
             return self._read(recipe, jobs, depth, staging)
 
@@ -112,8 +129,14 @@ class Engine:
         finish = partial(_finish, self._recipe_for_workers(recipe))
         if self.pinner is not None and not self.workers.count and depth:
             return self._pin_in_background(self.pinner, finish, handovers())
-        workers = replace(self.workers, pinner=self.pinner)
-        done = workers.complete(finish, handovers(), self.stack, purpose)
+        return self._on_workers(finish, handovers(), purpose)
+
+    def _on_workers(
+        self, finish: Callable[[Any], Any], items: Iterator[tuple[BatchResult, Any]], purpose: Any
+    ) -> Iterator[BatchResult]:
+        done = replace(self.workers, pinner=self.pinner).complete(
+            finish, items, self.stack, purpose
+        )
         return (_combine_result(waiting, value) for waiting, value in done)
 
     def _read(
@@ -197,7 +220,9 @@ class Engine:
                 while item.fills:
                     leaf, fill = item.fills.pop()
                     leaf.batch = fill()
-                batch = plan.advance(python=False)
+                batch = plan.advance(
+                    python=False, bulky=not (recipe.python and self.workers.processes)
+                )
                 if recipe.python:
                     return [BatchResult(job, plan)]
                 results = recipe.results(job, plan.finish() if batch is None else batch)

@@ -5,6 +5,7 @@ import numpy as np
 from stoker.batch import keys
 from stoker.batch.box import WHOLE
 from stoker.errors import printable
+from stoker.images.operations.registry import name_of
 from stoker.loader.config import LoaderConfig
 from stoker.loader.routing import route
 from stoker.runtime import machine, settings
@@ -40,6 +41,8 @@ def explain(config: LoaderConfig) -> str:
     for field in recipe.wanted:
         request = Request(rows, {field: WHOLE}, row_keys, probe=True)
         lines.append(f"  {field}: {schema.fields[field]}: {_describe_field(recipe.step, request)}")
+    if recipe.collate_fn is not None:
+        lines.append(f"  collate_fn: {name_of(recipe.collate_fn)} in Python")
     if recipe.python:
         lines.append(f"Python code runs on {workers}.")
     return "\n".join(map(printable, lines))

@@ -58,11 +58,12 @@ class Recipe:
     collate_fn: Callable[[Any], Any] | None = None
     batched: bool = True  # False for `batch_size=None`, where a sampler may still give many rows
     reseed: bool = False  # whether the user's code gets global generators seeded for its batch
+    needs_workers: bool = False  # whether a dataset's `worker_init_fn` must run before its batches
 
     @property
     def python(self) -> bool:
         """Whether making a batch runs any of the user's code."""
-        return self.step.schema.python or self.collate_fn is not None
+        return self.step.schema.python or self.collate_fn is not None or self.needs_workers
 
     def request(self, job: Job) -> Request:
         return Request(job.rows, self.wanted, job.keys, given=job.given)

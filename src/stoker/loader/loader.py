@@ -46,9 +46,11 @@ class DataLoader(data.DataLoader[Sample_co]):
         weights: One for each row, to draw rows with replacement.
         num_batches: A fixed length for an epoch. Each continues the order of the one before.
         on_error: `"replace"` logs a bad row, and puts another in its place.
+        optimize: `False` runs datasets and transforms just as they are, with PyTorch's draws.
     """
 
     use_stateful_dataloader = True  # has Accelerate save and load the state
+    optimize = True  # for a loader that was pickled before it had this attribute
 
     def __init__(
         self,
@@ -80,6 +82,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         weights: Any = None,
         num_batches: int | None = None,
         on_error: Literal["raise", "replace"] = "raise",
+        optimize: bool = True,
     ) -> None:
         if isinstance(dataset, Stream) and shuffle:
             raise ValueError(
@@ -120,6 +123,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         self.weights = weights
         self.num_batches = num_batches
         self.on_error = on_error
+        self.optimize = optimize
         self._shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self._sampler_given = sampler is not None or batch_sampler is not None
         self._seed: int | None = None  # the one in effect

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 
+from stoker.adapters.known_datasets import skips_bad_rows
 from stoker.batch import generators
 from stoker.batch.collation import collate
 from stoker.loader import device, pinning, routing
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.config import LoaderConfig
+from stoker.loader.dataset_workers import DatasetWorker
 from stoker.loader.datasets import DatasetEpoch, fetch_batch
 from stoker.loader.engine import Engine
 from stoker.loader.epoch import EpochState
@@ -74,39 +76,53 @@ class Pipeline:
     def _from_engine(self, recipe: Recipe, pinner: Pinner | None) -> Iterator[Any]:
         """The batches of a table, a stream or a known dataset."""
         epoch, config, schedule = self.epoch, self.epoch.config, self.epoch.schedule
-        self._draw_as_pytorch_does()
-        key = epoch.rows_key()
-        workers = replace(self._workers(), seed=int(key))
+        as_in_pytorch = self._draw_as_pytorch_does()
+        key, is_foreign = epoch.rows_key(), not isinstance(config.dataset, Chain)
+        generator = (
+            as_in_pytorch
+            if is_foreign and as_in_pytorch
+            else torch.Generator().manual_seed(int(key))
+        )
+        workers = replace(self._workers(), generator=generator)
         if schedule is None:
             start_engine = partial(
                 _start_engine, config, replace(workers, kept=None), pinner, self.warned
             )
             return stream_batches(epoch, recipe, start_engine, self.stack, self.kept)
         size = getattr(config.batch_sampler, "batch_size", None)
+        engine = _start_engine(config, workers, pinner, self.warned, self.stack)
+        if is_foreign and recipe.python and workers.processes:
+            engine.whole_jobs = worker = DatasetWorker(config, recipe)
+            engine.workers = replace(workers, init=worker.start)
         table_epoch = TableEpoch(
-            _start_engine(config, workers, pinner, self.warned, self.stack),
+            engine,
             recipe,
             schedule,
             key,
             batch_size=size if isinstance(size, int) and size > 0 else 1,
             by_block=getattr(config.row_sampler, "shuffle", None) == "block",
             replaces_bad_rows=config.on_error == "replace",
-            fallback=None if isinstance(config.dataset, Chain) else partial(fetch_batch, config),
+            fallback=partial(fetch_batch, config) if is_foreign else None,
+            falls_back_on_bad_rows=is_foreign and skips_bad_rows(config.dataset),
         )
         return table_epoch.batches() if workers.count else _lazily(table_epoch)
 
-    def _draw_as_pytorch_does(self) -> None:
+    def _draw_as_pytorch_does(self) -> torch.Generator | None:
         """Starts the sampler and draws the base seed in the same sequence as PyTorch's `iter()`.
 
-        That starts the sampler, draws the seed, and with workers starts the sampler again.
+        That starts the sampler, draws the seed, and with workers starts the sampler again. If the
+        seed is drawn now, it returns a generator that will give it once more.
         """
         config, schedule, seeds = self.epoch.config, self.epoch.schedule, self.epoch.seeds
         if schedule is not None:
             schedule.restart()
-        if config.seed is None and seeds.base is None:
-            seeds.base = generators.draw_seed(config.generator)
-            if schedule is not None and config.num_workers:
-                schedule.restart()
+        if config.seed is not None or seeds.base is not None:
+            return None
+        before = (config.generator or torch.default_generator).clone_state()
+        seeds.base = generators.draw_seed(config.generator)
+        if schedule is not None and config.num_workers:
+            schedule.restart()
+        return before
 
     def _from_dataset(self, pinner: Pinner | None) -> Iterator[Any]:
         """The batches of a dataset that must be read sample by sample."""

@@ -171,7 +171,7 @@ def _read_on_workers(engine: Engine, files: list[flow.FileToRead]) -> Iterator[I
             one_worker = replace(workers, count=1, prefetch=_READ_AHEAD, init=init)
             reading = _ReaderDataset(files[number :: workers.count])
             if workers.processes:
-                generator = torch.Generator().manual_seed(workers.seed ^ number)
+                generator = torch.Generator().manual_seed(workers.generator.initial_seed() ^ number)
                 loader = one_worker.loader(
                     None, reading, batch_size=None, collate_fn=same, generator=generator
                 )

@@ -25,7 +25,8 @@ from stoker.steps.stored import Stored
 class TableEpoch:
     """Produces one epoch's batches from a table.
 
-    `fallback` fetches a batch whose index only the user's own dataset understands.
+    `fallback` fetches a batch whose index only the user's own dataset understands, and with
+    `falls_back_on_bad_rows` one with a bad row, which that dataset has its own way with.
     """
 
     engine: Engine
@@ -36,6 +37,7 @@ class TableEpoch:
     by_block: bool = False
     replaces_bad_rows: bool = False
     fallback: Callable[[Any], Any] | None = None
+    falls_back_on_bad_rows: bool = False
 
     def batches(self) -> Iterator[Any]:
         engine, recipe = self.engine, self.recipe
@@ -58,13 +60,16 @@ class TableEpoch:
 
     def _replace_bad_rows(self, batch: BatchResult) -> Any:
         job, result = batch
-        if not self.replaces_bad_rows or job is None:
+        if job is None or not isinstance(result, Failure):
             return result
-        if isinstance(result, Failure) and isinstance(result.error, DataError):
+        # In a dataset any error marks a bad row, since its code does not raise `DataError`.
+        bad = Exception if self.fallback else DataError
+        if self.fallback and self.falls_back_on_bad_rows and isinstance(result.error, DataError):
+            result = attempt(self.fallback, job.rows.tolist())
+        elif self.replaces_bad_rows and isinstance(result.error, bad):
             replacer = BadRowReplacer(self.schedule.pick_replacements, self.engine.warned)
-            result = self.engine.pool.run(lambda: replacer.batch(self.recipe, job, result))
-            return result if self.engine.pinner is None else self.engine.pinner.pin(result)
-        return result
+            result = self.engine.pool.run(lambda: replacer.batch(self.recipe, job, result, bad))
+        return result if self.engine.pinner is None else self.engine.pinner.pin(result)
 
     def _jobs(self, lengths: Iterator[int]) -> Iterator[Any]:
         for count in lengths:

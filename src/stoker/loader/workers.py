@@ -52,7 +52,7 @@ class Workers:
     context: Any = None
     timeout: float = 0
     kept: dict[Any, DataLoader[Any]] | None = None
-    seed: int = field(default=0, compare=False)
+    generator: torch.Generator = field(default_factory=torch.Generator)  # seeds worker processes
     pinner: Pinner | None = None  # pins results: on a worker thread, or on PyTorch's pinning thread
 
     @property
@@ -137,14 +137,13 @@ class Workers:
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             futures = (pool.submit(attempt, function, item) for item in items)
             return map(self._wait_for, look_ahead(futures, self.depth))
-        generator = torch.Generator().manual_seed(self.seed)
         loader = self.loader(
             purpose,
             _FunctionDataset(function),
             sampler=IndexFeed(),
             batch_size=None,
             collate_fn=same,
-            generator=generator,
+            generator=self.generator.clone_state(),
         )
         feed: Any = loader.sampler
         source = map(PickleGuard, items)

@@ -4,11 +4,21 @@ import os
 import threading
 import weakref
 from collections import deque
+from typing import Protocol
 
 from stoker.runtime import settings
 
 _CACHE_SHARE = 0.875  # the rest is always there for read-ahead
 
+
+class SharedUse(Protocol):
+    """Memory that forked workers fill too, so that only the memory itself knows its size."""
+
+    @property
+    def used(self) -> int: ...
+
+
+_shared: "weakref.WeakSet[SharedUse]" = weakref.WeakSet()
 _lock = threading.Lock()
 _held = 0
 # Bytes that have been given back. A finalizer can run while its own thread holds the lock, so it
@@ -53,7 +63,18 @@ def free() -> int:
 
 def fits(size: int) -> bool:
     """Return whether `Reservation.grow(size)` would succeed now, without reserving anything."""
-    return size <= 0 or size <= free() - settings.memory() * (1 - _CACHE_SHARE)
+    return size <= room()
+
+
+def room() -> int:
+    """Return the bytes that caches may still take."""
+    return max(int(free() - settings.memory() * (1 - _CACHE_SHARE)), 0)
+
+
+def watch(memory: SharedUse) -> None:
+    """Counts what is in use of some shared memory, for as long as it lives."""
+    with _lock:
+        _shared.add(memory)
 
 
 def hold(owner: object, size: int) -> None:
@@ -69,4 +90,4 @@ def _settle() -> int:
     global _held
     while _released:
         _held -= _released.popleft()
-    return _held
+    return _held + sum(memory.used for memory in _shared)

@@ -35,3 +35,10 @@ def libc() -> Ints | None:
     hints = sys.platform == "linux" and hasattr(os, "posix_fadvise")
     fadvise = exported(None, "posix_fadvise") if hints else None
     return ints([*reads, 0 if fadvise is None else fadvise[0], os.O_RDONLY | os.O_CLOEXEC])
+
+
+@functools.cache
+def statx() -> int | None:
+    """Return the address of Linux's `statx`, or None."""
+    found = exported(None, "statx") if sys.platform == "linux" and libc() is not None else None
+    return None if found is None else int(found[0])

@@ -59,7 +59,16 @@ def cache_dir() -> Path:
 
 def may_map() -> bool:
     """Return whether files may be read through memory maps."""
-    return os.environ.get("STOKER_MMAP", "1").lower() not in ("0", "false", "no")
+    return _is_on("STOKER_MMAP")
+
+
+def may_optimize() -> bool:
+    """Return whether datasets and transforms may be run in other ways than as they are written."""
+    return _is_on("STOKER_OPTIMIZE")
+
+
+def _is_on(name: str) -> bool:
+    return os.environ.get(name, "1").lower() not in ("0", "false", "no")
 
 
 def size_text(size: float) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.fingerprint import Unknown, fingerprint
 from stoker.steps.shapes import decoded, fit
-from stoker.steps.step import Needs, Reading, Request, Step, bytes_per_row
+from stoker.steps.step import Needs, Reading, Request, Step, bytes_per_row, rewritten
 from stoker.steps.stored import Stored
 from stoker.storage import cache
 
@@ -45,6 +46,8 @@ class _CachedRows:
 class Cache(Step):
     """Reads all rows of its input on first use, and answers later requests from the copy."""
 
+    is_sealed = True
+
     def __init__(self, inner: Step, disk: bool | str) -> None:
         if inner.schema.random:
             raise ValueError(
@@ -53,15 +56,14 @@ class Cache(Step):
             )
         if inner.schema.pads_to_longest:
             raise ValueError("padding to the longest row depends on the batch: pad after .cache()")
-        self.inputs = (inner,)
+        self.inputs = (rewritten(inner, methodcaller("for_one_pass")),)
         self._label = disk if isinstance(disk, str) else None
         schema = inner.schema
         self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
         self._numbers = {name: number for number, name in enumerate(self._names)}
         self._kept: Once[_CachedRows] = Once()
         self._key = self._find_key() if disk else None
-        per_batch = any(field.stacked and field.ragged for field in schema.fields.values())
-        self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=per_batch)
+        self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=False)
 
     def read(self, request: Request) -> Reading:
         ours = {name: box for name, box in request.wanted.items() if name in self._numbers}

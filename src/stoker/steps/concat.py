@@ -12,6 +12,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Ragged, Values, merge
 from stoker.errors import DataError, listing
+from stoker.runtime.notices import notice
 from stoker.steps.shapes import fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
@@ -89,6 +90,12 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
                 f"table {number} has {field} here, but table {first} has {expected}. Make them "
                 "alike first, with .map, .pad or .crop.",
                 field=name,
+            )
+        if field.names and expected.names and field.names != expected.names:
+            notice(
+                f"The numbers in {name!r} stand for {listing(field.names, 5)} in table {number}, "
+                f"but for {listing(expected.names, 5)} in table {first}. Open both with the same "
+                "classes=[...]."
             )
         common = merged
     return common

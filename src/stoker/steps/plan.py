@@ -28,26 +28,27 @@ class Plan:
         self.step, self.request = step, request
         self.batch: Batch | None = known.get(()) if known else None
         self.parts: list[Plan] = []
-        self._python = False
+        self._python = self._bulky = False
         if not request.wanted:
             self.batch = {}
         if self.batch is None:
             self._reading = step.read(request)
             needs = next(self._reading)
-            self._python = needs.python
+            self._python, self._bulky = needs.python, needs.bulky
             for number, part in enumerate(needs.parts):
                 below = {r[1:]: batch for r, batch in (known or {}).items() if r[0] == number}
                 self.parts.append(Plan(*part, below))
 
-    def advance(self, *, python: bool) -> Batch | None:
-        """Run all steps that are ready, leaving out the user's code unless `python` is set.
+    def advance(self, *, python: bool, bulky: bool = True) -> Batch | None:
+        """Run all steps that are ready, but those with the user's code or a bulky result only if told.
 
         Returns the batch, or None if there are steps left.
         """
         if self.batch is None:
-            batches = [part.advance(python=python) for part in self.parts]
+            batches = [part.advance(python=python, bulky=bulky) for part in self.parts]
             ready = [batch for batch in batches if batch is not None]
-            if len(ready) == len(batches) and (python or not self._python):
+            waits = (self._python and not python) or (self._bulky and not bulky)
+            if len(ready) == len(batches) and not waits:
                 self.parts = []
                 try:
                     self._reading.send(ready)

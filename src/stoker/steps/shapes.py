@@ -31,7 +31,7 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
     if box.form != "dense":
         return values if isinstance(values, Ragged) else rows
     odd = next(place for place, shape in enumerate(shapes) if shape != shapes[0])
-    if len(field.shape) == 3:
+    if len(field.shape) == 3 or field.stacked:
         remedy = "Give them one size with Resize or RandomResizedCrop in .transform"
     else:
         remedy = f"Use .pad({name!r})"

@@ -1,8 +1,9 @@
 """What every step is: a schema, and a way to answer requests by asking its inputs."""
 
 import copy
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -107,10 +108,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a step asks of its inputs. With `python`, it will then run the user's code."""
+    """What a step asks of its inputs. With `python`, it will then run the user's code.
+
+    A `bulky` step makes far more bytes than it is given, as decoding images does, so if its result is
+    bound for a worker process it had better run there.
+    """
 
     parts: list[tuple["Step", Request]]
     python: bool = False
+    bulky: bool = False
 
 
 # A reading yields once, is sent a batch for each part, and returns its own batch. Pausing there
@@ -123,6 +129,7 @@ class Step:
 
     schema: Schema
     inputs: tuple["Step", ...] = ()
+    is_sealed = False  # whether it holds its rows, so that no change before it matters
 
     def read(self, request: Request) -> Reading:
         """Produce the wanted fields, in memory that belongs to the caller. See `Reading`."""
@@ -144,6 +151,14 @@ class Step:
         """The scale and shift that a field ends in, if it can be read with `Box.unscaled`."""
         return None
 
+    def for_epoch(self, optimize: bool) -> "Step":
+        """This step, or one like it that has taken note of changes to the user's objects."""
+        return self
+
+    def for_one_pass(self) -> "Step":
+        """This step, or one like it that keeps nothing, as its rows will be read only once."""
+        return self
+
     def over(self, inputs: Iterable["Step"]) -> Self:
         """A copy of this step that reads from other inputs, which have the same schemas."""
         step = copy.copy(self)
@@ -155,6 +170,17 @@ class Step:
         yield self
         for step in self.inputs:
             yield from step.walk()
+
+
+def rewritten(step: Step, change: Callable[[Step], Step]) -> Step:
+    """Return the step with `change` applied to it and to all before it, first to last."""
+    if step.is_sealed:
+        return step
+    inputs = [rewritten(inner, change) for inner in step.inputs]
+    if any(new is not old for new, old in zip(inputs, step.inputs, strict=True)):
+        step = step.over(inputs)
+        step.schema = reduce(Schema.beside, [inner.schema for inner in inputs], step.schema)
+    return change(step)
 
 
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:

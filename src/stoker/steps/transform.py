@@ -1,216 +1,265 @@
-"""The step that runs a transform: fused if it is known, and else image by image in Python."""
+"""`transform`: runs a torchvision transform on images, and on the masks and boxes that go with them."""
 
-from dataclasses import replace
+import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from stoker.arrays import Array
-from stoker.batch import buffers, generators
+from stoker.batch import generators
 from stoker.batch.box import LOOSE, Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.rows import field_of, from_rows
-from stoker.batch.tensors import to_torch
-from stoker.batch.values import Batch, Values, as_array, objects
-from stoker.codecs.images import BadImage, RowsNeeded, decode_image
+from stoker.batch.rows import field_of
+from stoker.batch.values import Batch, take
 from stoker.errors import DataError
-from stoker.images.canvas import Unsupported
+from stoker.images import parts
+from stoker.images.decoding import ImageDecoder
+from stoker.images.operations import registry
+from stoker.images.pixel_cache import PixelCache
+from stoker.images.pixels import Kind
 from stoker.images.program import Program
-from stoker.images.recognition import NoFastPath, compile_program, first_random_name
+from stoker.images.stretches import Forms, Result, Stretch
 from stoker.steps import plan
+from stoker.steps.decode import TRIES, Decode, holds_encoded_images
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.transform_batches import BatchTransform, Keeping
+from stoker.steps.transform_fields import TransformField, as_rows
 
-_TRIES = 16  # rows that may be unreadable before one shows the result
-_DECODE_COST = 1 << 20  # bytes that could be copied in the time that an image takes to decode
 _ENCODED = Box(form="encoded")
+_UNMEASURED = 4 << 20  # bytes that are assumed for an image that Python has yet to load
+
+PixelCaches = dict[str, PixelCache]  # by a description of what they keep
+
+
+@dataclass(frozen=True)
+class TransformOptions:
+    """The arguments of `Table.transform`. With `pil`, arrays are PIL images to the transform."""
+
+    transform: Any
+    images: tuple[str, ...]
+    masks: tuple[str, ...] = ()
+    boxes: tuple[str, ...] = ()
+    channels_last: bool = False
+    pil: bool = False
+    optimize: bool = True
 
 
 class Transform(Step):
-    """Applies a torchvision transform to one field.
+    """Applies a transform with one draw for all of a row's fields and frames.
 
-    With `pil`, the transform gets an array as a PIL image, as in torchvision's datasets. `program`
-    is the fused form of the transform. If there is none, `obstacle` says why.
+    `caches` are those of an earlier step for the same data, of which this one keeps what it uses.
     """
 
     def __init__(
         self,
         inner: Step,
-        name: str,
-        transform: Any,
-        channels_last: bool,
+        options: TransformOptions,
         given: Batch | None = None,
-        pil: bool = False,
+        caches: PixelCaches | None = None,
     ) -> None:
-        self.inputs, self._name, self._transform = (inner,), name, transform
-        before = inner.schema.field(name)
-        self._is_encoded_input = _is_encoded(before)
-        self._pil, self._channels_last = (
-            pil or self._is_encoded_input,
-            channels_last and not self._is_encoded_input,
-        )
-        self.program: Program | None = None
-        self.obstacle = f"its rows have {len(before.shape)} axes"
-        single = before.kind == "image" or before.shape in ((), (None,))
-        if single if self._is_encoded_input else len(before.shape) in (2, 3):
-            try:
-                self.program = compile_program(transform, self._pil)
-            except NoFastPath as obstacle:
-                self.obstacle = str(obstacle)
-        self.schema = inner.schema
-        with generators.preserve_rng_state():
-            field = self._learn(before, given)
+        names = [*options.images, *options.masks, *options.boxes]
+        if not options.images or len(set(names)) < len(names):
+            raise ValueError(f"a transform needs an image field, and takes no field twice: {names}")
+        self._options, self._given = options, given and _first_rows(given)
+        for name in (*options.images, *options.masks):
+            if self._decodes(inner, name):
+                inner = Decode(
+                    inner,
+                    ImageDecoder(name, "stored" if name in options.masks else "RGB"),
+                    given=given,
+                )
+        self.inputs, self.program = (inner,), Program(_parts_of(options))
+        self._fields = self._describe_fields(names)
+        found = tuple(each.form for each in self._fields)
+        self._forms: Forms | None = None if None in found else found  # type: ignore[assignment]
+        self._python = self.program.runs_python(self._forms)
+        if self._python and self._fields[0].kind == "tensor" and self._fields[0].clip_axes:
+            # Python parts may want a clip as one tensor, as torchvision would be given it.
+            self._fields, self._forms = [replace(each, clip_axes=0) for each in self._fields], None
+        self._heads, self.caches = self._plan_keeping(caches or {})
+        self._unoptimized: Transform | None = None
         self.schema = inner.schema.changing(
-            {name: field},
-            effort=max(inner.schema.effort, _DECODE_COST if self._is_encoded_input else 0),
-            random=inner.schema.random or first_random_name(transform),
-            python=inner.schema.python or self.program is None,
-            per_batch=inner.schema.per_batch or self.program is None or field.ragged,
+            {}, random=inner.schema.random or self.program.first_random()
+        )
+        self.schema = inner.schema.changing(
+            self._learn(),
+            random=self.schema.random,
+            python=inner.schema.python or self._python,
+            per_batch=inner.schema.per_batch or self._python,
         )
 
     def read(self, request: Request) -> Reading:
-        box = request.wanted.get(self._name)
-        if box is None:
+        wanted = [each.name for each in self._fields if each.name in request.wanted]
+        if not wanted:
             [batch] = yield Needs([(self.inputs[0], request)])
             return batch
-        asked = request.of(request.wanted | {self._name: _ENCODED if self.program else LOOSE})
-        [batch] = yield Needs([(self.inputs[0], asked)], python=self.program is None)
-        images = as_array(batch[self._name])
-        try:
-            values = self._run_fused(images, request, box.unscaled) if len(images) else objects([])
-        except Unsupported:
-            values = self._run_in_python(images, request)
-        batch[self._name] = fit(values, box, self, request, self._name)
-        return batch
+        asked = request.of(request.wanted | self._asked())
+        [batch] = yield Needs([(self.inputs[0], asked)], python=self._python, bulky=True)
+        made = self._transformed(batch, request)
+        batch = {name: batch[name] for name in request.wanted}
+        return batch | {
+            name: fit(made[name], request.wanted[name], self, request, name) for name in wanted
+        }
 
     def describe(self, wanted: Wanted) -> str:
-        if self._name not in wanted:
+        if not any(each.name in wanted for each in self._fields):
             return ""
-        return "transform, fused" if self.program else f"transform, in Python since {self.obstacle}"
+        return f"transform: {self.program.describe(self._forms) or 'nothing'}"
 
     def parameters(self) -> object:
         # The program has the transform's options as they were, even if they were changed since.
-        return self._name, self._transform, self._channels_last, repr(self.program)
+        return *vars(self._options).values(), self.program.signature(with_ids=False)
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
-        if name != self._name:
+        names = [each.name for each in self._fields]
+        if name not in names:
             return self.inputs[0].scaling(name)
-        field = self.schema.fields[name]
-        from_bytes = self._is_encoded_input or self.inputs[0].schema.fields[name].dtype == np.uint8
-        to_floats = field.dtype == np.float32 and len(field.shape) == 3 and not field.ragged
-        if self.program and from_bytes and to_floats:
-            return self.program.scaling(field.shape[0] or 1)
-        return None
+        field, stretch = self.schema.fields[name], self._whole_stretch()
+        lookup = stretch and stretch.lookups[names.index(name)]
+        if (
+            not lookup
+            or lookup.lines is None
+            or len(field.shape) != 3
+            or field.ragged
+            or len(names) > 1
+        ):
+            return None
+        scale, shift = lookup.lines.T.astype(np.float32)[..., None, None]
+        return scale, shift
 
-    def _run_fused(self, images: Array, request: Request, unscaled: bool) -> Values:
-        """Run the compiled program on a batch. Raises `Unsupported` if it cannot take it."""
-        if self.program is None:
-            raise Unsupported
-        program = self.program.unscaled() if unscaled else self.program
-        field, draws = self.schema.fields[self._name], program.draw(request.keys_for(self))
+    def for_epoch(self, optimize: bool) -> Step:
+        if not optimize and self._unoptimized is None:
+            options = replace(self._options, optimize=False)
+            self._unoptimized = Transform(self.inputs[0], options, self._given)
+        if not optimize and self._unoptimized is not None:
+            return self._unoptimized
+        if Program(_parts_of(self._options)).signature() == self.program.signature():
+            return self
+        return Transform(self.inputs[0], self._options, self._given, self.caches)
 
-        def load(place: int, reach: RowsNeeded | None) -> Array:
-            return self._planes(self._pixels(images[place], request, place, reach)[None])
+    def for_one_pass(self) -> Step:
+        step = copy.copy(self)
+        step.caches = {}
+        return step
 
-        result: Values
-        if images.dtype != object:
-            result = program.run(self._planes(images), draws).render()
-        elif program.has_fixed_size:
-            shape: Any = (len(images), *(1, *field.shape)[-3:])
-            result = buffers.empty(shape, np.dtype(np.uint8) if unscaled else field.dtype)
-            program.run_into(result, load, draws)
-        else:
-            result = program.run_each(load, draws)
-        if len(field.shape) == 2 and isinstance(result, np.ndarray):  # without a channel axis
-            return objects(row[0] for row in result) if result.dtype == object else result[:, 0]
-        return result
+    def _decodes(self, inner: Step, name: str) -> bool:
+        return holds_encoded_images(inner, name, self._given)
 
-    def _planes(self, images: Array) -> Array:
-        """Return images as [images, channels, height, width]."""
-        if images.ndim == 3:
-            return images[:, None]
-        return images.transpose(0, 3, 1, 2) if self._channels_last else images
-
-    def _pixels(self, image: Any, request: Request, place: int, reach: RowsNeeded | None) -> Array:
-        """One row as an array. An encoded one is decoded to [channels, height, width]."""
-        if not self._is_encoded_input or np.ndim(image) == 3:
-            return np.asarray(image)
-        try:
-            if not isinstance(image, bytes | np.ndarray):
-                message = f"expected an encoded image, found {image!r:.60}. Open paths in .map."
-                raise BadImage(message)
-            return decode_image(np.frombuffer(image, np.uint8), reach).transpose(2, 0, 1)
-        except BadImage as error:
-            raise plan.error_at(self.inputs[0], request, place, self._name, str(error)) from error
-
-    def _run_in_python(self, images: Array, request: Request) -> Values:
-        """Call the transform itself on each image."""
-        return from_rows(
-            [self._transform_one(image, request, place) for place, image in enumerate(images)]
+    def _describe_fields(self, names: list[str]) -> list[TransformField]:
+        inner, options = self.inputs[0], self._options
+        # Frames in a window are a tensor, unless the transform shows that it expects PIL images.
+        converts = any(
+            registry.name_of(t).endswith("ToTensor")
+            for t in parts.transforms_in(self.program.parts)
         )
+        found: list[TransformField] = []
+        for name in names:
+            field = inner.schema.field(name)
+            is_picture = field.mode in ("RGB", "L") and name in options.images
+            decoder = (
+                _decoder_for(inner, name, field) if is_picture and field.kind == "image" else None
+            )
+            kind: Kind = (
+                "pil"
+                if decoder or options.pil or (is_picture and converts and field.dtype == np.uint8)
+                else "tensor"
+            )
+            kind = "mask" if name in options.masks else "boxes" if name in options.boxes else kind
+            # Beside masks and boxes, `fill=` and `ToDtype` tell images by torchvision's type for them.
+            kind = "image" if kind == "tensor" and (options.masks or options.boxes) else kind
+            clip_axes = found[0].clip_axes if found else max(len(field.shape) - 3, 0)
+            last = options.channels_last and field.mode is None and name in options.images
+            found.append(TransformField(name, field, kind, clip_axes, last, decoder))
+        return found
 
-    def _transform_one(self, image: Any, request: Request, place: int) -> Any:
-        from PIL import Image
+    def _plan_keeping(
+        self, earlier: PixelCaches
+    ) -> tuple[dict[str, tuple[str, Stretch]], PixelCaches]:
+        """For each encoded field, choose the parts whose result is kept, and make a cache for it."""
+        heads, caches, schema = {}, {}, self.inputs[0].schema
+        for each in self._fields:
+            if each.decoder is not None:
+                head = self.program.head_to_keep(each.decoder.form, each.typical_size)
+                if len(self._fields) > 1:  # masks and boxes need the size that an image starts with
+                    head = self.program.stretch(0, (each.decoder.form,), 0)
+                key = f"{each.name} {each.decoder.mode} {head.operation}"
+                heads[each.name] = key, head
+                if self._given is None and not schema.random:
+                    frames = int(np.prod([size or 1 for size in each.field.shape[:-3]]))
+                    caches[key] = earlier.get(key) or PixelCache(
+                        schema.length * frames, each.field.size // frames
+                    )
+        return heads, caches
 
-        pixels = self._pixels(image, request, place, None)
-        pixels = np.moveaxis(pixels, -1, -3) if self._channels_last and pixels.ndim > 2 else pixels
-        if self._pil:
-            given = Image.fromarray(pixels.transpose(1, 2, 0) if pixels.ndim == 3 else pixels)
-        else:
-            given = to_torch(np.array(pixels, order="C"))
-        try:
-            result = self._transform(given)
-        except Exception as error:
-            where = str(plan.error_at(self.inputs[0], request, place, self._name, "here"))
-            kind = "a PIL image" if self._pil else "a tensor"
-            error.add_note(f"Raised by .transform, given {kind}, at {where.removesuffix(': here')}")
-            raise
-        if isinstance(result, Image.Image):
-            return np.moveaxis(np.atleast_3d(np.array(result)), -1, 0)
-        if not isinstance(result, torch.Tensor | np.ndarray):
-            message = f"the transform returned a {type(result).__name__}, not one image. Use .map."
-            raise TypeError(message)
-        return result
+    def _asked(self) -> Wanted:
+        return {each.name: _ENCODED if each.decoder else LOOSE for each in self._fields}
 
-    def _learn(self, before: Field, given: Batch | None) -> Field:
-        """Learn the output field by calling the transform on the first readable row."""
+    def _whole_stretch(self) -> Stretch | None:
+        """Return the stretch of all parts, if kernels run them all."""
+        stretch = self._forms and self.program.stretch(0, self._forms)
+        return stretch if stretch and stretch.stop == len(self.program.parts) else None
+
+    def _learn(self) -> dict[str, Field]:
+        """Work out the new fields, or if Python has a say in them, see what one row gives."""
+        if stretch := self._whole_stretch():
+            size = stretch.operation.size_after
+            pairs = zip(self._fields, stretch.forms, strict=True)
+            return {
+                f.name: f.after(form, size(f.size), size(None) is not None) for f, form in pairs
+            }
         errors: list[DataError] = []
-        for row in range(min(self.inputs[0].schema.length, _TRIES)):
-            request = Request(np.array([row]), {self._name: LOOSE}, probe=True, given=given)
+        for row in range(min(self.inputs[0].schema.length, TRIES)):
+            request = Request(np.array([row]), self._asked(), probe=True, given=self._given)
             try:
-                image = as_array(plan.read(self.inputs[0], request)[self._name])
-                field = field_of(self._run_in_python(image, request))
+                with generators.preserve_rng_state():
+                    made = self._transformed(plan.read(self.inputs[0], request), request)
             except DataError as error:
                 errors.append(error)
                 continue
-            self._check_program(image[0], request)
-            if self.program is None:
-                return replace(field, guessed=True)
-            if self.program.has_fixed_size:
-                return replace(field, guessed=False)
-            if self._is_encoded_input or before.ragged:
-                return replace(field, shape=(*field.shape[:-2], None, None), stacked=True)
-            return replace(field, guessed=before.guessed)
+            return {each.name: each.like(field_of(made[each.name])) for each in self._fields}
         if errors:
             raise errors[0]
-        return before
+        return {}
 
-    def _check_program(self, image: Any, request: Request) -> None:
-        """Give up a random program that cannot take such images.
+    def _transformed(self, batch: Batch, request: Request) -> Batch:
+        keeping = {
+            name: Keeping(head, self.caches.get(key)) for name, (key, head) in self._heads.items()
+        }
+        work = BatchTransform(
+            self,
+            request,
+            self.program,
+            self._options.transform,
+            self._fields,
+            keeping,
+            self._as_rows,
+        )
+        if not self._python:
+            return work.run(batch)
+        field = self._fields[0].field
+        return work.run_in_shares(batch, field.measured or _UNMEASURED * field.dtype.hasobject)
 
-        torchvision would stand in for it on Stoker's threads, whose draws from the global
-        generator no seed can replay. As the user's own Python, it is seeded for each batch.
-        """
-        if self.program is not None and self.program.draws:
-            planes = self._planes(self._pixels(image, request, 0, None)[None])
-            try:
-                self.program.run(planes, self.program.draw(request.keys_for(self))).render()
-            except Unsupported:
-                self.program = None
-                self.obstacle = f"its options are not known for images of {planes.dtype}"
+    def _as_rows(self, result: Result) -> Array:
+        return as_rows(result)
 
 
-def _is_encoded(field: Field) -> bool:
-    run_of_bytes = field.dtype == np.uint8 and field.shape == (None,)
-    return run_of_bytes or field.kind in ("image", "bytes", "text")
+def _parts_of(options: TransformOptions) -> list[parts.TransformPart]:
+    if not options.optimize:
+        return parts.as_one_part(options.transform, "the loader has optimize=False")
+    return parts.split(
+        [options.transform], takes_views=len(options.images + options.masks + options.boxes) == 1
+    )
+
+
+def _decoder_for(step: Step, name: str, field: Field) -> ImageDecoder:
+    """Return the decoder of the step that made a field of images, so that it tells of a loss once."""
+    decoders = (each.decoder for each in step.walk() if isinstance(each, Decode))
+    return next(each for each in decoders if each.mode == field.mode)
+
+
+def _first_rows(batch: Batch) -> Batch:
+    return {
+        name: take(values, np.arange(min(len(values), TRIES))) for name, values in batch.items()
+    }

@@ -1,4 +1,4 @@
-"""Creates memory maps: anonymous ones with huge pages, and those of cache files."""
+"""Creates memory maps: anonymous ones, and those of cache files."""
 
 import mmap
 from contextlib import suppress
@@ -17,6 +17,11 @@ def huge_pages(size: int) -> Array:
     with suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(block, np.uint8, size)
+
+
+def shared_with_forks(size: int) -> Array:
+    """Allocate zeros that forked processes can write to as well. Untouched pages take no memory."""
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
 
 def map_file(path: Path) -> Array:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from stoker.arrays import offsets_of
+from stoker.arrays import Array, Ints, offsets_of
 
 _PATHS_PER_CALL = 4096  # paths that are encoded or decoded in one call
 
@@ -20,6 +20,13 @@ class Paths:
             text += os.fsencode("\0".join(map(os.fspath, some)) + "\0")
         self.text = np.frombuffer(text, np.uint8)
         self.starts = offsets_of(np.diff(np.flatnonzero(self.text == 0), prepend=-1))
+
+    @classmethod
+    def over(cls, text: Array, starts: Ints) -> "Paths":
+        """Wrap paths that are encoded already."""
+        paths = cls(())
+        paths.text, paths.starts = text, starts
+        return paths
 
     def __len__(self) -> int:
         return len(self.starts) - 1

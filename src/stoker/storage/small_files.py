@@ -1,4 +1,7 @@
-"""Reads many small files of the same layout, without the cost of a `File` for each."""
+"""Reads many small files, without the cost of a `File` for each."""
+
+import os
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,6 +22,18 @@ def are_read_whole() -> bool:
 def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
     """Ask the OS to prefetch the first `most_bytes` of each file."""
     ranges.hint(paths, files, np.zeros_like(files), np.full(len(files), most_bytes))
+
+
+def versions(paths: Paths) -> Ints:
+    """Return each file's size, `mtime` and `ctime`. The size is -1 if the file cannot be found."""
+    found, done = np.full((len(paths), 3), -1), 0
+    if (statx := libraries.statx()) is not None:
+        done = kernels.files.status(statx, paths.text, paths.starts, np.empty(32, np.int64), found)
+    for number in range(done, len(paths)):
+        with suppress(OSError):
+            status = os.stat(paths[number])
+            found[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return found
 
 
 def read_pieces(

@@ -1,19 +1,24 @@
 """The steps that tables and streams share."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import EllipsisType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import printable
+from stoker.images.decoding import ImageDecoder
+from stoker.steps.decode import Decode
 from stoker.steps.lookup import Lookup
 from stoker.steps.map import Map
 from stoker.steps.pad import Pad
 from stoker.steps.select import Select
 from stoker.steps.step import Step
-from stoker.steps.transform import Transform
+from stoker.steps.transform import Transform, TransformOptions
 from stoker.table.output import Output
+
+Names = str | Iterable[str]  # one field or several
 
 
 class Chain:
@@ -83,11 +88,37 @@ class Chain:
         """Cut or pad to `length`, or to the batch's longest. `mask` is True for real data."""
         return self._then(Pad(self._inner(), field, length, value, mask))
 
-    def transform(
-        self, field: str, transform: Callable[..., Any], channels_last: bool = False
+    def decode(
+        self,
+        field: Names,
+        mode: Literal["RGB", "L", "stored"] = "RGB",
+        root: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor."""
-        return self._then(Transform(self._inner(), field, transform, channels_last, self._sample()))
+        """Read a field of paths (under `root`), bytes or `{bytes, path}` records as images.
+
+        `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages.
+        """
+        step, folder = self._inner(), os.path.abspath(os.path.expanduser(root or "."))
+        for name in _names(field):
+            step = Decode(step, ImageDecoder(name, mode), folder, self._sample())
+        return self._then(step)
+
+    def transform(
+        self,
+        field: Names,
+        transform: Callable[..., Any],
+        channels_last: bool = False,
+        masks: Names = (),
+        boxes: Names = (),
+    ) -> Self:
+        """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor.
+
+        All fields get one draw. `masks` and XYXY `boxes` follow the geometry of the first.
+        """
+        options = TransformOptions(
+            transform, _names(field), _names(masks), _names(boxes), channels_last
+        )
+        return self._then(Transform(self._inner(), options, self._sample()))
 
     def batch_axis(self, field: str, axis: int) -> Self:
         """Put a field's batch axis at `axis`. The result is contiguous."""
@@ -99,6 +130,10 @@ class Chain:
 
     def _describe(self) -> str:
         return printable(", ".join(f"{name}: {field}" for name, field in self.fields.items()))
+
+
+def _names(fields: Names) -> tuple[str, ...]:
+    return (fields,) if isinstance(fields, str) else tuple(fields)
 
 
 def last_step(chain: Chain) -> Step:

@@ -12,8 +12,10 @@ from stoker.errors import listing
 from stoker.formats import finding, memory, registry
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
+from stoker.images.decoding import ImageDecoder
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
+from stoker.steps.decode import Decode
 from stoker.steps.select import Select
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -42,7 +44,7 @@ def open(
         group: A path or glob inside each HDF5 file.
         format: The format's name, where it cannot be told from the file.
         ragged: Fields whose rows may differ in shape.
-        **options: Those of the format, such as `dtype` for headerless binary data.
+        **options: Those of the format, such as `mode` and `classes` for images.
     """
     chosen = chosen_fields(fields)
     rows = rows if rows is None or isinstance(rows, str) else operator.index(rows)
@@ -51,7 +53,10 @@ def open(
     stored_ragged = tuple(stored.get(name, name) for name in names)
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
     opened, form = _open_source(source, format, asked)
-    step = Stored(opened, (form, *vars(asked).values()))
+    step: Step = Stored(opened, (form, *vars(asked).values()))
+    if form == "image" and "image" in opened.fields:
+        decoder = ImageDecoder("image", options.get("mode", "RGB"))
+        step = Decode(step, decoder, ragged="image" in asked.ragged)
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))

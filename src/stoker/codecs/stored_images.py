@@ -1,0 +1,74 @@
+"""Decodes an image to what its file holds: palette indices, 16 bits, floats, bands and pages."""
+
+import io
+import math
+
+import numpy as np
+
+from stoker.arrays import Array
+from stoker.codecs.images import MOST_PIXELS, TIFF_SIGNATURES, BadImage, bad_image, open_image
+
+_MOST_VALUES = 16 * MOST_PIXELS  # in all pages and bands, against decompression bombs
+_PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by the colour type in the header
+
+
+def decode_stored(data: Array) -> Array:
+    """Return [pages, channels, height, width] in any strides, or raise `BadImage`."""
+    if data[:4].tobytes() in TIFF_SIGNATURES:
+        try:
+            return _decode_tiff(data)
+        except Exception as error:  # tifffile and its codecs raise all kinds
+            raise bad_image(data, error) from error
+    from PIL import ImageSequence
+
+    with open_image(data) as image:
+        if image.format == "PNG" and data[24] == 16:  # Pillow would cut colours to 8 bits
+            import imagecodecs
+
+            # libpng turns a transparent colour into a channel that the file does not have.
+            pages = [np.atleast_3d(imagecodecs.png_decode(data))[..., : _PNG_CHANNELS[data[25]]]]
+        elif image.format == "MPO":  # a JPEG whose further images are previews
+            pages = [np.atleast_3d(image)]
+        else:
+            count = getattr(image, "n_frames", 1)
+            _check_size(count * len(image.getbands()) * math.prod(image.size))
+            # Each frame of a GIF may have its own palette, so only colours can be stacked.
+            as_colours = image.format == "GIF" and count > 1
+            frames = ImageSequence.Iterator(image)
+            pages = [
+                np.atleast_3d(np.asarray(each.convert("RGBA") if as_colours else each))
+                for each in frames
+            ]
+        return _stacked(pages).transpose(0, 3, 1, 2)
+
+
+def _decode_tiff(data: Array) -> Array:
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data.data)) as file:
+        _check_size(sum(series.size for series in file.series))
+        pages: list[Array] = []
+        for series in file.series:
+            if not series.keyframe.is_reduced:  # else a thumbnail, or a level of a pyramid
+                array, axes = series.asarray(maxworkers=1), series.axes
+                bands = (
+                    np.moveaxis(array, axes.index("S"), -3)
+                    if "S" in axes
+                    else array[..., None, :, :]
+                )
+                pages.extend(bands.reshape(-1, *bands.shape[-3:]))
+        return _stacked(pages)
+
+
+def _stacked(pages: list[Array]) -> Array:
+    if len({(page.shape, page.dtype) for page in pages}) != 1:
+        raise BadImage("its pages differ in size or type. Save each as a file of its own.")
+    array = pages[0][None] if len(pages) == 1 else np.stack(pages)
+    if array.dtype == bool:  # Pillow stores True as 255, which torch does not take for a bool
+        return array.view(np.uint8).astype(bool)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _check_size(values: int) -> None:
+    if values > _MOST_VALUES:
+        raise BadImage(f"it is too large, with {values:,} values. Cut it into tiles.")

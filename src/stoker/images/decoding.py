@@ -1,0 +1,232 @@
+"""Decodes a batch of images just before their passes run, unless they have been kept."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, DType, Ints, address, offsets_of
+from stoker.batch import buffers
+from stoker.batch.values import Blobs, Values
+from stoker.codecs.images import BadImage, decode_into, open_image, read_headers
+from stoker.codecs.stored_images import decode_stored
+from stoker.images.canvas import Canvas
+from stoker.images.encoded import EncodedImages
+from stoker.images.pixel_cache import PixelCache
+from stoker.images.pixels import Form, Infos
+from stoker.runtime.notices import notice
+from stoker.runtime.threads import parallel_map
+from stoker.storage.page_cache import ColdDetector
+
+MODES = ("RGB", "L", "stored")
+BYTES = np.dtype(np.uint8)
+_DECODE_COST = 8  # bytes that could be copied in the time that one takes to decode
+_CALL_COST = 1 << 16  # and in the time that opening a file and calling a decoder take
+
+
+def decoding_cost(size: Ints | int) -> Ints | int:
+    """Return the bytes that could be copied in the time that `size` bytes of pixels take."""
+    return _DECODE_COST * size + _CALL_COST
+
+
+@dataclass
+class ImageDecoder:
+    """Decodes the images of the field `name`. With `quiet`, it does not tell what a mode loses."""
+
+    name: str
+    mode: str
+    quiet: bool = False
+    _told: set[str] = field(default_factory=set)
+    _cold: ColdDetector | None = None
+
+    @property
+    def form(self) -> Form:
+        return Form("pil", BYTES, len(self.mode))
+
+    def read(self, images: EncodedImages, versions: Ints) -> Blobs:
+        if self._cold is None:
+            self._cold = ColdDetector(images.path(0) or "", cold=False)
+        return images.read(versions, self._cold)
+
+    def tell(self, loss: str, path: str | None) -> None:
+        if not self.quiet and loss not in self._told:
+            self._told.add(loss)
+            subject = path or f"An image in {self.name!r}"
+            remedy = "Pass mode='stored' to stoker.open or .decode to get what the file holds."
+            notice(f"{subject} has {loss}. {remedy}")
+
+    def stored(self, values: Values, cache: PixelCache | None, dtype: DType | None) -> list[Array]:
+        """Return each image as its file holds it, as [pages, channels, height, width].
+
+        The arrays may be the cache's own memory. Only those of `dtype` are kept, with their shape
+        and size in place of a view.
+        """
+        images = EncodedImages.of(values)
+        versions = images.versions()
+        keys = images.keys(versions)
+        views = cache.find(keys) if cache else np.zeros((len(images), 7), np.int64)
+        missing = np.flatnonzero(views[:, 0] == 0)
+        with _places_among(missing):
+            files = self.read(images.take(missing), versions[missing]) if len(missing) else None
+
+        def load(place: int) -> Array:
+            start, *shape, size = views[place, :6].tolist()
+            if cache and start and dtype is not None:
+                return cache.at(start, size).view(dtype).reshape(shape)
+            assert files is not None
+            with _places_among(np.array([place])):
+                array = decode_stored(_blob(files, int(np.searchsorted(missing, place))))
+            if (
+                cache
+                and array.dtype == dtype
+                and (start := cache.claim(np.array([array.nbytes]))[0])
+            ):
+                cache.at(start, array.nbytes).view(dtype).reshape(array.shape)[...] = array
+                cache.publish(keys[[place]], np.array([[start, *array.shape, array.nbytes, 0]]))
+            return array
+
+        return parallel_map(load, range(len(images)))
+
+
+@contextmanager
+def _places_among(places: Ints) -> Iterator[None]:
+    """Make a `BadImage` about one of some images count from the start of their whole batch."""
+    try:
+        yield
+    except BadImage as error:
+        error.place = int(places[error.place])
+        raise
+
+
+def _blob(blobs: Blobs, number: int) -> Array:
+    return blobs.values[blobs.offsets[number] : blobs.offsets[number + 1]]  # type: ignore[no-any-return]
+
+
+def _interleaved(sizes: Ints, channels: int) -> Ints:
+    views = np.empty((len(sizes), 7), np.int64)
+    views[:, 0], views[:, 1], views[:, 2:4] = 0, channels, sizes
+    views[:, 4], views[:, 5], views[:, 6] = 1, sizes[:, 1] * channels, channels
+    return views
+
+
+def _make_room(views: Ints, cache: PixelCache | None) -> tuple[Array, Array]:
+    """Give views of bytes their addresses. Return which are in the cache, and the others' memory."""
+    sizes = views[:, 1:4].prod(axis=1)
+    claimed = cache.claim(sizes) if cache else np.zeros_like(sizes)
+    offsets = offsets_of(sizes * (claimed == 0))
+    with buffers.use_allocator(None):  # they are not the batch, and need no pinned memory
+        scratch = buffers.empty((int(offsets[-1]),), BYTES)
+    views[:, 0] = np.where(claimed, claimed, address(scratch) + offsets[:-1])
+    return claimed != 0, scratch
+
+
+class _Undecoded:
+    """An `ImageSource` of the images at `places` in a batch. Making it reads files and headers.
+
+    An image is decoded straight into `cache`, under its key, if that has room. Otherwise it is
+    decoded only down to the last row that is needed.
+    """
+
+    infos: Infos | None = None
+
+    def __init__(self, batch: "LazyImages", places: Ints, cache: PixelCache | None) -> None:
+        self._images, self._decoder = batch.images.take(places), batch.decoder
+        self._places, self._keys, self._cache = places, batch.keys[places], cache
+        with _places_among(places):
+            self._files = self._decoder.read(self._images, batch.versions[places])
+            self._headers = read_headers(
+                self._files.values, self._files.offsets, self._decoder.mode
+            )
+        self.form = self._decoder.form
+        self.sizes = self._headers[:, kernels.headers.HEIGHT : kernels.headers.WIDTH + 1]
+
+    def cost(self) -> Ints | int:
+        return decoding_cost(self.sizes.prod(axis=1) * self.form.channels)
+
+    def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
+        channels, cache, data = self.form.channels, self._cache, self._files.values
+        views = _interleaved(self.sizes[part], channels)
+        kept, scratch = _make_room(views, cache)
+        rows = np.where(kept, views[:, 2], rows_needed).tolist()
+        offsets = self._files.offsets[part.start : part.stop + 1].tolist()
+        memories = scratch, cache.memory if cache else scratch
+        starts = (views[:, 0] - np.where(kept, address(memories[1]), address(scratch))).tolist()
+        for number, (header, is_kept) in enumerate(
+            zip(self._headers[part].tolist(), kept.tolist(), strict=True)
+        ):
+            shape = (*header[1:3], 3) if channels == 3 else header[1:3]
+            out: Array = np.ndarray(shape, BYTES, memories[is_kept], starts[number])
+            try:
+                loss = decode_into(
+                    out, data[offsets[number] : offsets[number + 1]], header, rows[number]
+                )
+            except BadImage as error:
+                error.place = int(self._places[part.start + number])
+                raise
+            if loss:
+                self._decoder.tell(loss, self._images.path(part.start + number))
+        if cache:
+            cache.publish(self._keys[part][kept], views[kept])
+        return views, scratch
+
+
+class LazyImages:
+    """An `ImageSource` of encoded images, of which only those that are not kept get decoded.
+
+    With a `head`, which are deterministic operations that end in `form`, it is what they make of
+    the images that is given and kept.
+    """
+
+    def __init__(
+        self,
+        images: EncodedImages,
+        decoder: ImageDecoder,
+        cache: PixelCache | None,
+        head: Callable[[Canvas], None] | None = None,
+        form: Form | None = None,
+    ) -> None:
+        self.images, self.decoder, self._cache = images, decoder, cache
+        self.form = form or decoder.form
+        self.infos: Infos | None = self._read_infos
+        self.versions = images.versions()
+        self.keys = images.keys(self.versions) if cache else self.versions
+        self._views = cache.find(self.keys) if cache else np.zeros((len(images), 7), np.int64)
+        self.sizes = self._views[:, 2:4]
+        self._missing = missing = np.flatnonzero(self._views[:, 0] == 0)
+        if len(missing) and head:
+            head(canvas := Canvas(_Undecoded(self, missing, None)))
+            fresh = canvas.contiguous_views()
+            kept, self._scratch = _make_room(fresh, cache)
+            canvas.render_to(fresh[:, 0].copy())
+            if cache:
+                cache.publish(self.keys[missing[kept]], fresh[kept])
+            self._views[missing], self._missing = fresh, missing[:0]
+        elif len(missing):
+            self._undecoded = _Undecoded(self, missing, cache)
+            self.sizes[missing] = self._undecoded.sizes
+
+    def cost(self) -> Ints:
+        cost = np.zeros(len(self.sizes), np.int64)
+        if len(self._missing):
+            cost[self._missing] = self._undecoded.cost()
+        return cost
+
+    def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
+        first, stop = np.searchsorted(self._missing, [part.start, part.stop]).tolist()
+        if first == stop:
+            return self._views[part], None
+        views, places = self._views[part].copy(), self._missing[first:stop] - part.start
+        views[places], owner = self._undecoded.load(slice(first, stop), rows_needed[places])
+        return views, owner
+
+    def _read_infos(self) -> list[dict[Any, Any]]:
+        files, infos = self.decoder.read(self.images, self.versions), []
+        for place in range(len(files)):
+            with _places_among(np.array([place])), open_image(_blob(files, place)) as image:
+                if image.mode != self.decoder.mode:
+                    image.info.pop("transparency", None)  # it is of the mode that the file has
+                infos.append(image.info)
+        return infos

@@ -1,0 +1,272 @@
+"""`decode`: a field of paths or of encoded bytes becomes a field of images."""
+
+import copy
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, slices
+from stoker.batch import buffers, generators
+from stoker.batch.box import LOOSE, Box, Wanted
+from stoker.batch.field import Field
+from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, objects
+from stoker.codecs.images import BadImage, has_signature, is_image_data
+from stoker.errors import DataError
+from stoker.images.canvas import Canvas
+from stoker.images.decoding import BYTES, MODES, ImageDecoder, LazyImages, decoding_cost
+from stoker.images.encoded import EncodedImages
+from stoker.images.pixel_cache import PixelCache
+from stoker.steps import plan
+from stoker.steps.clips import Clips
+from stoker.steps.shapes import fit
+from stoker.steps.step import Needs, Reading, Request, Step
+
+TRIES = 16  # rows that may be unreadable before one shows what a field holds
+
+
+class Decode(Step):
+    """Decodes a field, or passes it on encoded to a step that would rather decode it itself.
+
+    Text is a path under `root`. Without a `root` it is an error, unless the input gives `FilePaths`.
+    With `ragged`, a batch may hold images of several sizes.
+    """
+
+    def __init__(
+        self,
+        inner: Step,
+        decoder: ImageDecoder,
+        root: str | None = None,
+        given: Batch | None = None,
+        ragged: bool = False,
+    ) -> None:
+        if decoder.mode not in MODES:
+            raise ValueError(f"mode must be one of {MODES}, not {decoder.mode!r}")
+        self.inputs, self._decoder, self._name, self._root = (inner,), decoder, decoder.name, root
+        before = inner.schema.field(self._name)
+        if not can_hold_images(before):
+            message = (
+                f"expected paths, bytes or records of them, found {before}. It needs no .decode."
+            )
+            raise DataError(message, field=self._name)
+        lead = before.shape[:-1] if before.dtype == np.uint8 else before.shape
+        self._axes, self._bytes_are_paths = len(lead), False
+        with generators.preserve_rng_state():
+            first = self._first_image(given)
+        pages, channels = first.shape[:2]
+        self._has_pages = pages > 1
+        shape = (*lead, *[None] * self._has_pages, channels, None, None)
+        frames = int(np.prod([size or 1 for size in lead]))
+        field = Field(first.dtype, shape, "image", stacked=not ragged, mode=decoder.mode)
+        schema = inner.schema.changing(
+            {self._name: field.with_measured_size(first.nbytes * frames)},
+            effort=inner.schema.effort + int(decoding_cost(first.nbytes)) * frames,
+        )
+        # It keeps its input's depth, which keys the draws of later steps, as released.
+        self.schema = replace(schema, depth=inner.schema.depth)
+        keeps = given is None and not inner.schema.random
+        self._cache = PixelCache(schema.length * frames, first.nbytes) if keeps else None
+
+    @property
+    def decoder(self) -> ImageDecoder:
+        return self._decoder
+
+    def read(self, request: Request) -> Reading:
+        box = request.wanted.get(self._name)
+        if box is None:
+            [batch] = yield Needs([(self.inputs[0], request)])
+            return batch
+        passes_on = box.form == "encoded" and box.whole
+        asked = request.of(request.wanted | {self._name: LOOSE})
+        [batch] = yield Needs([(self.inputs[0], asked)], bulky=not passes_on)
+        values = self._with_paths(batch[self._name])
+        batch[self._name] = values if passes_on else self._decoded(values, box, request)
+        return batch
+
+    def describe(self, wanted: Wanted) -> str:
+        if self._name not in wanted:
+            return ""
+        return "decoded on all cores" + ", and kept as far as the budget allows" * bool(self._cache)
+
+    def parameters(self) -> object:
+        return self._name, self._decoder.mode, self._root and self._files_now()
+
+    def for_one_pass(self) -> Step:
+        step = copy.copy(self)
+        step._cache = None
+        return step
+
+    def _files_now(self) -> str:
+        """Return a hash of the files that the rows name, which no source knows of."""
+        digest, rows = hashlib.blake2b(), np.arange(self.schema.length)
+        for part in slices(len(rows), 1024):
+            values = as_array(
+                self._with_paths(plan.read_field(self.inputs[0], self._name, rows[part], LOOSE))
+            )
+            frames = Clips.apart(values, self._axes)[0]
+            images = EncodedImages.of(objects(x for x in frames if isinstance(x, FilePath)))
+            digest.update(images.keys(images.versions()).tobytes())
+        return digest.hexdigest()
+
+    def _with_paths(self, values: Values) -> Values:
+        """Turn whatever names a file into a `FilePath`."""
+        if self._root is None or isinstance(values, FilePaths):
+            return values
+        if not self._bytes_are_paths and self.inputs[0].schema.fields[self._name].kind in (
+            "bytes",
+            "array",
+        ):
+            return values
+        array = as_array(values)
+        return objects(map(self._as_path, array.ravel().tolist())).reshape(array.shape)
+
+    def _as_path(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return list(map(self._as_path, item))
+        if isinstance(item, dict) and item.get("bytes") is None:
+            item = item.get("path", item)
+        if isinstance(item, str | os.PathLike) or (
+            self._bytes_are_paths and isinstance(item, bytes)
+        ):
+            path = os.path.expanduser(os.fsdecode(item))
+            return FilePath(os.path.join(self._root or "", path)) if "\0" not in path else item
+        return item
+
+    def _decoded(self, values: Values, box: Box, request: Request) -> Values:
+        frames, clips = Clips.apart(values, self._axes) if self._axes else (values, None)
+        if not len(frames):
+            return fit(objects([]), box, self, request, self._name)
+        cache = None if request.probe else self._cache
+        with locating(self.inputs[0], self._name, request, frames, clips.rows if clips else None):
+            if self._decoder.mode == "stored":
+                images = self._stored(frames, cache)
+            else:
+                source = LazyImages(EncodedImages.of(frames), self._decoder, cache)
+                if box.form == "shape" and clips is None:
+                    return box.cut_shapes(np.insert(source.sizes, 0, source.form.channels, axis=1))
+                images = Canvas(source).render().values
+        if clips is not None:
+            images = joined_clips(clips, images, self, request, self._name)
+        return fit(images, box, self, request, self._name)
+
+    def _stored(self, frames: Values, cache: PixelCache | None) -> Array:
+        field = self.schema.fields[self._name]
+        images = self._decoder.stored(frames, cache, field.dtype)
+        for place, image in enumerate(images):
+            (pages, channels), expected = image.shape[:2], field.shape[-3]
+            if (image.dtype, channels) != (field.dtype, expected) or pages > 1 > self._has_pages:
+                error = BadImage(
+                    f"it has {pages} page(s) of {channels} channel(s) of {image.dtype}, but the first "
+                    f"image has {'several pages' if self._has_pages else 'one page'} of {expected} "
+                    f"of {field.dtype}. Open the two kinds apart, or use mode='RGB'."
+                )
+                error.place = place
+                raise error
+        images = [image if self._has_pages else image[0] for image in images]
+        if len({image.shape for image in images}) > 1:
+            return objects(np.array(image, order="C") for image in images)
+        return np.stack(images, out=buffers.empty((len(images), *images[0].shape), field.dtype))
+
+    def _first_image(self, given: Batch | None) -> Array:
+        """Return the first readable image as [pages, channels, height, width], or a stand-in.
+
+        A bad file must fail only when its row is read, where `on_error` applies, even if it is first.
+        """
+        inner, mode = self.inputs[0], self._decoder.mode
+        errors: list[DataError] = []
+        values: Values | None = None
+        for row in range(min(inner.schema.length, TRIES)):
+            request = Request(np.array([row]), {self._name: LOOSE}, probe=True, given=given)
+            try:
+                values = plan.read(inner, request)[self._name]
+                self._bytes_are_paths = self._root is not None and _is_path_as_bytes(values)
+                frames = self._with_paths(values)
+                frames = Clips.apart(frames, self._axes)[0][:1] if self._axes else frames
+                with locating(inner, self._name, request, frames):
+                    if len(frames) and mode == "stored":
+                        return self._decoder.stored(frames, None, None)[0]
+                    if len(frames):
+                        size = LazyImages(EncodedImages.of(frames), self._decoder, None).sizes[0]
+                        return np.broadcast_to(np.uint8(0), (1, len(mode), *size))
+            except DataError as error:
+                errors.append(error)
+        if errors and (mode == "stored" or not isinstance(values, FilePaths)):
+            raise errors[0]
+        return np.zeros((1, 1 if mode == "L" else 3, 256, 256), BYTES)
+
+
+def can_hold_images(field: Field) -> bool:
+    """Whether a field's type is one that paths or encoded images are stored as."""
+    run_of_bytes = field.dtype == np.uint8 and bool(field.shape) and field.kind != "image"
+    return run_of_bytes or (
+        field.dtype.kind in "OSUV" and not field.dtype.names and field.dtype.isbuiltin != 2
+    )
+
+
+def holds_encoded_images(step: Step, name: str, given: Batch | None) -> bool:
+    """Whether a field that is to be transformed must be decoded first.
+
+    Runs of bytes with one length look like any array, so the first rows decide.
+    """
+    field = step.schema.field(name)
+    if not can_hold_images(field) or (field.kind == "array" and field.dtype.hasobject):
+        return False
+    if (
+        field.kind in ("bytes", "text")
+        or field.dtype.kind in "SV"
+        or (field.dtype, field.shape) == (BYTES, (None,))
+    ):
+        return True
+    for row in range(min(step.schema.length, TRIES) if len(field.shape) < 3 else 0):
+        try:
+            with generators.preserve_rng_state():
+                request = Request(np.array([row]), {name: LOOSE}, probe=True, given=given)
+                values = plan.read(step, request)[name]
+        except DataError:
+            continue
+        axes = len(field.shape) - (field.dtype == np.uint8)
+        for item in Clips.apart(values, axes)[0][:1]:
+            if field.dtype != np.uint8:
+                return isinstance(item, bytes | str) or (isinstance(item, dict) and "bytes" in item)
+            if has_signature(data := np.ascontiguousarray(item)) and is_image_data(data):
+                return True
+        if step.schema.python or len(field.shape) > 1:  # not worth more calls, or likely pixels
+            break
+    return False
+
+
+def _is_path_as_bytes(values: Values) -> bool:
+    """Whether the first value is a path in bytes, as HDF5 holds text, and not an image."""
+    item = next(iter(as_array(values).flat), None)
+    item = item[0] if isinstance(item, list) and item else item
+    if not isinstance(item, bytes):
+        return False
+    return item.decode("utf-8", "replace").isprintable() and 0 < len(item) < 4096
+
+
+@contextmanager
+def locating(
+    step: Step, name: str, request: Request, frames: Values, rows: Ints | None = None
+) -> Iterator[None]:
+    """Turn a `BadImage` into a `DataError` with its file and row. `rows` has each frame's row."""
+    try:
+        yield
+    except BadImage as bad:
+        place = bad.place if rows is None else int(rows[bad.place])
+        error = plan.error_at(step, request, place, name, str(bad))
+        [item] = as_array(frames[bad.place : bad.place + 1])
+        if isinstance(item, FilePath) and item != error.path:
+            listed = f" (It is listed in {error.path}.)" if error.path else ""
+            error = DataError(f"{bad}{listed}", str(item), name, error.row)
+        raise error from bad
+
+
+def joined_clips(clips: Clips, frames: Array, step: Step, request: Request, name: str) -> Array:
+    if (odd := clips.odd_row(frames)) is not None:
+        message = "its frames differ in size. Give them one with Resize in .transform."
+        raise plan.error_at(step, request, odd, name, message)
+    return clips.together(frames)

@@ -1,0 +1,157 @@
+"""Takes one batch through a transform: from a table's values to a program's inputs, and back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, slices
+from stoker.batch.values import Batch, Values, concatenate, objects
+from stoker.images import parts
+from stoker.images.canvas import Canvas
+from stoker.images.decoding import LazyImages
+from stoker.images.encoded import EncodedImages
+from stoker.images.operations.resizes import Resize
+from stoker.images.pixel_cache import PixelCache
+from stoker.images.program import Program
+from stoker.images.stretches import Input, Result, RowContext, Stretch
+from stoker.images.surface import Unsupported
+from stoker.steps import plan
+from stoker.steps.clips import Clips
+from stoker.steps.decode import joined_clips, locating
+from stoker.steps.step import Request, Step
+from stoker.steps.transform_fields import TransformField
+
+_MOST_FOR_PYTHON = 256 << 20  # bytes of whole images that wait for a Python part at a time
+
+Images = Input | list[Any]  # Python objects if they have no form in common
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """The parts whose result is kept for an encoded field, and where, if there is a cache."""
+
+    head: Stretch
+    cache: PixelCache | None
+
+
+@dataclass(frozen=True)
+class BatchTransform:
+    """The run of `program` on the `fields` of one `request`, which `step` has been asked for.
+
+    `transform` is the user's own, and `as_rows` turns what the program makes into values.
+    """
+
+    step: Step
+    request: Request
+    program: Program
+    transform: Any
+    fields: list[TransformField]
+    keeping: dict[str, Keeping]
+    as_rows: Callable[[Result], Array]
+
+    def run_in_shares(self, batch: Batch, row_size: int) -> Batch:
+        """Like `run`, but never with more than so many rows of `row_size` bytes in memory."""
+        count = len(self.request.rows)
+        if len(shares := slices(count, _MOST_FOR_PYTHON // max(row_size, 1))) < 2:
+            return self.run(batch)
+        made = []
+        for share in shares:
+            some = replace(self, request=self.request.part(np.arange(count)[share]))
+            made.append(some.run({each.name: batch[each.name][share] for each in self.fields}))
+        return {name: concatenate([each[name] for each in made]) for name in made[0]}
+
+    def run(self, batch: Batch) -> Batch:
+        """Return the transformed fields."""
+        names, request = [each.name for each in self.fields], self.request
+        if not (axes := self.fields[0].clip_axes):
+            made = self._run_images(
+                [batch[name] for name in names], np.arange(len(request.rows)), None
+            )
+            return dict(zip(names, made, strict=True))
+        frames, (clips, *others) = zip(*(Clips.apart(batch[n], axes) for n in names), strict=True)
+        for name, other in zip(names[1:], others, strict=True):
+            for place in (n for n, shape in enumerate(other.shapes) if shape != clips.shapes[n]):
+                message = f"it has the frames {other.shapes[place]}, but {names[0]!r} has {clips.shapes[place]}."
+                raise plan.error_at(
+                    self.step, request, place, name, f"{message} Give both one window."
+                )
+        pairs = zip(names, self._run_images(frames, clips.rows, clips.frames), strict=True)
+        return {name: joined_clips(clips, made, self.step, request, name) for name, made in pairs}
+
+    def _run_images(
+        self, values: Sequence[Values], places: Ints, frames: Ints | None
+    ) -> list[Array]:
+        """Transform single images. `places` has the row of each, and `frames` its number in that."""
+        if not len(places):
+            return [objects([]) for _ in values]
+        rows = RowContext(self.request.keys_for(self.step)[places], places, frames, self._add_note)
+        try:
+            results = self._run_program(values, rows)
+        except Unsupported:  # such as a crop that is too large, which torchvision can explain
+            plain = replace(
+                self, program=Program(parts.as_one_part(self.transform, "")), keeping={}
+            )
+            results = plain._run_program(values, rows)
+        return list(map(self.as_rows, results))
+
+    def _run_program(self, values: Sequence[Values], rows: RowContext) -> list[Result]:
+        inputs: list[Images] = []
+        for each, given in zip(self.fields, values, strict=True):
+            with locating(self.step, each.name, self.request, given, rows.places):
+                if each.is_encoded(given):
+                    inputs.append(self._decoded(each, given))
+                else:
+                    inputs.append(
+                        each.as_input(given, _sizes(inputs[0]) if each.kind == "boxes" else None)
+                    )
+        self._check_masks(inputs, rows.places)
+        with locating(self.step, self.fields[0].name, self.request, values[0], rows.places):
+            if len(ready := [each for each in inputs if isinstance(each, Input)]) < len(inputs):
+                columns = [each if isinstance(each, list) else each.items() for each in inputs]
+                return self.program.resume(list(zip(*columns, strict=True)), rows)
+            box = self.request.wanted.get(self.fields[0].name)
+            if box and box.unscaled:
+                ready[0] = replace(ready[0], unscaled=True)
+            return self.program.run(ready, rows)
+
+    def _decoded(self, field: TransformField, values: Values) -> Input:
+        assert field.decoder is not None
+        images, keeping = EncodedImages.of(values), self.keeping.get(field.name)
+        cache = None if keeping is None or self.request.probe else keeping.cache
+        if keeping is not None and (head := keeping.head).stop:
+            source = LazyImages(images, field.decoder, cache, head.run_on, head.forms[0])
+            return Input(source, skip=head.stop, original=field.decoder.form)
+        source = LazyImages(images, field.decoder, cache)
+        # A bad image may show only when it is decoded, and the error must name the right field.
+        return Input(source if field is self.fields[0] else Canvas(source).render())
+
+    def _check_masks(self, inputs: list[Images], places: Ints) -> None:
+        first = self.program.parts[0].operation if self.program.parts else None
+        if isinstance(first, Resize) and first.size:
+            return
+        for each, found in zip(self.fields, inputs, strict=True):
+            if each.kind == "mask":
+                sizes, expected = _sizes(found), _sizes(inputs[0])
+                for odd in np.flatnonzero((sizes != expected).any(axis=1)):
+                    message = (
+                        f"this mask is {tuple(sizes[odd].tolist())}, but its image is "
+                        f"{tuple(expected[odd].tolist())}. Check that they belong together, or "
+                        "start the transform with Resize((height, width))."
+                    )
+                    raise plan.error_at(
+                        self.step, self.request, int(places[odd]), each.name, message
+                    )
+
+    def _add_note(self, error: Exception, place: int, given: Any) -> None:
+        where = str(plan.error_at(self.step, self.request, place, self.fields[0].name, "here"))
+        is_pil = type(given).__module__.startswith("PIL.")
+        kind = "PIL image" if is_pil else type(given).__name__.lower()
+        error.add_note(f"Raised by .transform, given a {kind}, at {where.removesuffix(': here')}")
+
+
+def _sizes(images: Images) -> Ints:
+    if isinstance(images, Input):
+        return images.source.sizes
+    return np.array([image.shape[-2:] for image in images], np.int64)
