@@ -13,9 +13,13 @@ import imagecodecs
 import numpy as np
 import torch
 
-from benchmarks.images import MEAN, STD, cifar_dataset
+from benchmarks.images import cifar_dataset
 from stoker import kernels
 from stoker.arrays import address, ints
+from stoker.images.canvas import Canvas
+from stoker.images.operations.containers import InTurn
+from stoker.images.operations.registry import operation_for
+from stoker.images.pixels import Form, Pixels
 from stoker.runtime import libraries, machine
 from stoker.storage.paths import Paths
 
@@ -88,19 +92,18 @@ def tensors(folder):
 def cifar(folder):
     """With the crops and flips drawn beforehand."""
     planes = np.ascontiguousarray(cifar_dataset(folder).data.transpose(0, 3, 1, 2))
-    steps, fill = ints(planes.strides), np.zeros(3, np.uint8)
-    padded = ints([-1] * 4 + list(range(32)) + [-1] * 4)
-    flips = np.random.randint(2, size=(256, 2)) * [0, 1]
-    crops = ints(np.stack([np.random.randint(9, size=(256, 2)) + 31 * flips, 1 - 2 * flips], -1))
-    lines = np.column_stack([1 / 255 / np.array(STD), -np.divide(MEAN, STD)])
-    work = (steps, padded, padded, crops, fill, np.empty((3, 0), np.uint32), lines)
+    parts = [operation_for(each) for each in cifar_dataset(folder).transform.transforms]
+    operation = InTurn(tuple(parts))
+    draws, form = np.random.random((256, operation.draws)), Form("pil", planes.dtype, 3)
 
     def make_reader():
-        batch, out = np.empty_like(planes[:256]), np.empty((256, 3, 32, 32), np.uint32)
+        batch, out = np.empty_like(planes[:256]), np.empty((256, 3, 32, 32), np.float32)
+        targets = address(out) + np.arange(256) * out[0].nbytes
+        operation.run(canvas := Canvas(Pixels(batch, form)), draws)
 
         def read(rows):
             np.take(planes, rows, 0, batch, "wrap")
-            kernels.pixels.remap(batch.reshape(-1), *work, out)
+            canvas.render_to(targets)
 
         return read
 

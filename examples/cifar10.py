@@ -14,10 +14,11 @@ from stoker import DataLoader
 def loaders(name, root, batch_size, kind=DataLoader):
     source, side = (datasets.MNIST, 28) if name == "mnist" else (datasets.CIFAR10, 32)
     plain = [transforms.ToTensor(), transforms.Normalize([0.5], [0.25])]
-    augment = [transforms.RandomCrop(side, padding=2)]
+    augment = [transforms.RandomCrop(side, padding=2), transforms.TrivialAugmentWide()]
     if name == "cifar10":
         augment.append(transforms.RandomHorizontalFlip())
-    train = source(root, transform=transforms.Compose(augment + plain), download=True)
+    erase = transforms.RandomErasing(0.25)
+    train = source(root, transform=transforms.Compose([*augment, *plain, erase]), download=True)
     val = source(root, transform=transforms.Compose(plain))
     test = source(root, train=False, transform=transforms.Compose(plain))
     order = torch.randperm(len(train)).tolist()

@@ -6,9 +6,12 @@ import json
 import re
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import vision_files
@@ -17,6 +20,7 @@ from test_per_file import write_tar
 
 import stoker
 from stoker.images.canvas import Canvas
+from stoker.images.pixels import Form, Pixels
 
 ROOT = Path(__file__).parent.parent
 TOKENS = 3_000_000_000
@@ -29,6 +33,28 @@ def code_of(page):
 def run(page):
     exec(compile(code_of(page), str(page), "exec"), names := {"__name__": "docs"})
     return names
+
+
+def write_images(jpeg):
+    for path in (
+        "photos/train/cat/0.png",
+        "photos/train/dog/0.png",
+        "photos/val/dog/0.png",
+        "images/a.png",
+    ):
+        Path(path).parent.mkdir(parents=True)
+        vision_files.photo(40, 30).save(path)
+    for folder in ("masks", "hub"):
+        Path(folder).mkdir()
+    vision_files.photo(40, 30).quantize(5).save("masks/a.png")
+    Path("labels.csv").write_text("path,label\ntrain/cat/0.png,0\nval/dog/0.png,1\n")
+    rows = [
+        {"file": "a.png", "boxes": boxes}
+        for boxes in ([[0, 0, 20, 15.0]], [], [[0, 0, 40, 30]] * 2)
+    ]
+    Path("boxes.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pq.write_table(pa.table({"image": [{"bytes": jpeg, "path": None}] * 2}), "hub/0.parquet")
+    write_h5("camera.h5", {"camera": np.array([jpeg] * 4)})
 
 
 @pytest.fixture
@@ -241,5 +267,21 @@ def test_the_new_step_and_operation_of_the_architecture_page():
     images = numbers(40, 3, 4, 5)
     table = stoker.open({"x": images})
     same(table._then(names["Negate"](table._inner(), "x"))["x"][:], -images)
-    turned = names["HalfTurn"]().run(Canvas(images[:2].copy()), np.array([[0.1], [0.9]])).render()
+    canvas = Canvas(Pixels(images[:2], Form("tensor", images.dtype, 3)))
+    names["HalfTurn"].of(SimpleNamespace(p=0.5)).run(canvas, np.array([[0.1], [0.9]]))
+    turned = canvas.render().values
     same(turned, np.stack([images[0, :, ::-1, ::-1], images[1]]))
+
+
+def test_the_recipes_for_images(files):
+    names = run(ROOT / "docs" / "images.md")
+
+    def batch(name):
+        return next(iter(stoker.DataLoader(names[name], 3)))
+
+    assert batch("val")["label"].tolist() == [1]
+    assert batch("listed")["path"].shape == batch("hub")["image"].shape == (2, 3, 224, 224)
+    assert batch("segmentation")["mask"].unique().tolist() == [0, 1, 2, 3, 4, 255]
+    boxes = batch("detection")["boxes"]
+    assert [len(each) for each in boxes] == [1, 0, 2] and boxes[2][0].tolist() == [0, 0, 64, 64]
+    assert batch("clips")["camera"].shape == (3, 3, 3, 224, 224)

@@ -116,10 +116,10 @@ class DatasetOutput(Output):
         return [_as_sample(self.structure, dict(zip(names, row, strict=True))) for row in rows]
 
 
-def _alike(items: list[Any]) -> list[Any]:
+def _alike(items: list[Any]) -> tuple[Any, ...]:
     """Parts of a batch that were read apart can be arrays here and tensors there."""
     is_mixed = {np.ndarray, torch.Tensor} <= set(map(type, items))
-    return list(map(torch.as_tensor, items)) if is_mixed else items
+    return tuple(map(torch.as_tensor, items) if is_mixed else items)
 
 
 def _as_sample(structure: Any, row: dict[str, Any]) -> Any:

@@ -138,7 +138,9 @@ class Canvas(Surface):
                 else "tensor without fill"
             )
         numbers = *matrices.T, warps.KINDS.index(way)
-        run = functools.partial(self.run, sizes=sizes, scratch=24 * int(sizes.max(initial=0)))
+        run = functools.partial(
+            self.run, sizes=sizes, scratch=warps.scratch_size(self.sizes, sizes, self.form.channels)
+        )
         if how.filter == "nearest" or kind == "mask":
             run(warps.nearest, *numbers, constants=self.fill_values(how.fill, self.form.dtype))
         elif kind == "pil" and how.filter in ("bilinear", "bicubic"):

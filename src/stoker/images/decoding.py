@@ -27,11 +27,6 @@ _DECODE_COST = 8  # bytes that could be copied in the time that one takes to dec
 _CALL_COST = 1 << 16  # and in the time that opening a file and calling a decoder take
 
 
-def decoding_cost(size: Ints | int) -> Ints | int:
-    """Return the bytes that could be copied in the time that `size` bytes of pixels take."""
-    return _DECODE_COST * size + _CALL_COST
-
-
 @dataclass
 class ImageDecoder:
     """Decodes the images of the field `name`. With `quiet`, it does not tell what a mode loses."""
@@ -144,7 +139,7 @@ class _Undecoded:
         self.sizes = self._headers[:, kernels.headers.HEIGHT : kernels.headers.WIDTH + 1]
 
     def cost(self) -> Ints | int:
-        return decoding_cost(self.sizes.prod(axis=1) * self.form.channels)
+        return _DECODE_COST * self.form.channels * self.sizes[:, 0] * self.sizes[:, 1] + _CALL_COST
 
     def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
         channels, cache, data = self.form.channels, self._cache, self._files.values

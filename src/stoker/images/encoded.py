@@ -9,7 +9,7 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
-from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Values, merge, take
+from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
 from stoker.codecs.images import BadImage
 from stoker.errors import DataError
 from stoker.storage import ranges, small_files
@@ -42,9 +42,9 @@ class EncodedImages:
     @staticmethod
     def of(values: Values) -> "EncodedImages":
         """Wrap the values of a field, one image after another if a row has several."""
-        if isinstance(values, Blobs):
+        if isinstance(values, Blobs) and not isinstance(values, Text):
             return EncodedImages(values, np.full(len(values), isinstance(values, FilePaths)))
-        if isinstance(values, Ragged) and getattr(values.values, "dtype", None) == np.uint8:
+        if type(values) is Ragged and getattr(values.values, "dtype", None) == np.uint8:
             blobs = Blobs(np.ascontiguousarray(values.values), ints(values.offsets))
         elif isinstance(values, np.ndarray) and values.dtype.kind in "uSV":
             # NumPy would strip the zeros at the end of a string, which may be part of the file.

@@ -33,6 +33,7 @@ class Warp:
 
     filter: str
     fill: Fill
+    v2: bool = False
     perspective: bool = False
     expand: bool = False
 

@@ -2,7 +2,7 @@
 
 Numbers: the eight coefficients that map the centre of a new pixel to a place in the source, in
 Pillow's order, and then the index of a kind in `KINDS`. Constants: each channel's fill value.
-Scratch: 24 bytes for each new column.
+Scratch: `scratch_size` bytes.
 """
 
 import math
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import array_at, inline
+from stoker.kernels.native import array_at, inline, move, start_of
 from stoker.kernels.passes import (
     ADDRESS,
     CHANNELS,
@@ -35,6 +35,14 @@ from stoker.kernels.pixels import move_item
 KINDS = ("affine", "perspective", "tensor", "tensor without fill")
 _AFFINE, _PERSPECTIVE, _TENSOR, _UNFILLED = range(4)
 _FIXED_RANGE = 32768  # the coordinates that Pillow's fixed point of 16.16 bits can hold
+_MARGIN = 2  # pixels that bicubic reaches beyond an edge
+_COLUMN_BYTES = 36  # of scratch: a place, an offset and up to four words of neighbours
+
+
+def scratch_size(old: Ints, new: Ints, channels: int) -> int:
+    """Return the bytes that a warp needs, for images with these heights and widths."""
+    padded = (old + 2 * _MARGIN).prod(axis=1) * channels + 4
+    return int((padded + _COLUMN_BYTES * new[:, 1]).max(initial=0))
 
 
 @inline
@@ -90,20 +98,24 @@ def nearest(address: int) -> int:
     parallel = kind == _AFFINE and m[1] == 0 and m[3] == 0
     fixed = kind == _AFFINE and not parallel and _fits_fixed(m, new_width, new_height)
     offsets = array_at(job[SCRATCH] + 16 * new_width, new_width, np.int32)
-    y_sum = m[5] + m[4] * 0.5
+    columns, y_sum = array_at(job[SCRATCH], new_width, np.int32), m[5] + m[4] * 0.5
     for y in range(new_height):
         if fixed:
             _offsets_in_fixed_point(m, y, height, width, offsets)
+        elif parallel:
+            x_sum, start = m[2] + m[0] * 0.5, int(y_sum) * width if 0 <= y_sum < height else -1
+            for x in range(new_width if y == 0 else 0):
+                columns[x], x_sum = int(x_sum) if 0 <= x_sum < width else -1, x_sum + m[0]
+            for x in range(new_width):
+                offsets[x] = -1 if (start | columns[x]) < 0 else start + columns[x]
+            y_sum += m[4]
         else:
             xs, ys = _places(job, y)
-            x_sum = m[2] + m[0] * 0.5
             for x in range(new_width):
-                column, row = (x_sum, y_sum) if parallel else (xs[x], ys[x])
-                if kind >= _TENSOR:
-                    column, row = np.rint(column - 0.5), np.rint(row - 0.5)
-                inside = 0 <= column < width and 0 <= row < height
-                offsets[x], x_sum = int(row) * width + int(column) if inside else -1, x_sum + m[0]
-            y_sum += m[4]
+                column = np.rint(xs[x] - 0.5) if kind >= _TENSOR else np.floor(xs[x])
+                row = np.rint(ys[x] - 0.5) if kind >= _TENSOR else np.floor(ys[x])
+                inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
+                offsets[x] = np.int32(row * width + column if inside else -1.0)
         for c in range(job[CHANNELS]):
             plane, fill = job[ADDRESS] + c * height * width * item, job[CONSTANTS] + c * item
             out = job[TARGET] + (c * new_height + y) * new_width * item
@@ -115,36 +127,73 @@ def nearest(address: int) -> int:
 
 
 @inline
-def _clamped(position: int, size: int) -> Any:
-    return np.uint64(min(max(position, 0), size - 1))
+def _with_margin(job: Ints) -> Any:
+    """Copy the source to scratch with its edges repeated, so that no neighbour needs a check."""
+    source = images(job, np.uint8)[0]
+    channels, height, width = source.shape
+    shape = (channels, height + 2 * _MARGIN, width + 2 * _MARGIN)
+    padded = array_at(job[SCRATCH] + _COLUMN_BYTES * job[NEW_WIDTH], shape, np.uint8)
+    for c in range(channels):
+        for y in range(shape[1]):
+            row, out = source[c, min(max(y - _MARGIN, 0), height - 1)], padded[c, y]
+            move(start_of(out) + _MARGIN, start_of(row), width)
+            out[:_MARGIN], out[-_MARGIN:] = row[0], row[-1]
+    return start_of(padded), shape[1] * shape[2], shape[2]
 
 
 @inline
-def _line(a: Any, b: Any, d: float) -> Any:
-    return np.float64(a) + (np.float64(b) - np.float64(a)) * d
+def _cells(job: Ints, y: int) -> Any:
+    """Return where each pixel of a new row lies in the padded source.
+
+    That is the offset of the pixel above and to the left, or -1 if it is outside, and how far right
+    of and below that it is.
+    """
+    (xs, ys), height, width = _places(job, y), job[HEIGHT], job[WIDTH]
+    offsets = array_at(job[SCRATCH] + 16 * len(xs), len(xs), np.int32)
+    for x in range(len(xs)):
+        inside = (xs[x] >= 0) & (xs[x] < width) & (ys[x] >= 0) & (ys[x] < height)
+        left, top = np.floor(xs[x] - 0.5), np.floor(ys[x] - 0.5)
+        offset = (top + _MARGIN) * (width + 2 * _MARGIN) + left + _MARGIN
+        offsets[x] = np.int32(offset if inside else -1.0)
+        xs[x], ys[x] = xs[x] - 0.5 - left, ys[x] - 0.5 - top
+    return offsets, xs, ys
+
+
+@inline
+def _fetch(start: int, pitch: int, offsets: Array, rows: int, out: Array) -> None:
+    """Copy four bytes of some rows from each offset, so that the arithmetic can be vectorised."""
+    for x in range(len(offsets)):
+        first = start + max(offsets[x], pitch + 1)  # any harmless place for a pixel that is outside
+        for row in range(rows):
+            move(start_of(out) + 4 * (row * len(offsets) + x), first + row * pitch, 4)
+
+
+@inline
+def _byte_of(word: Any, index: int) -> Any:
+    return np.float64(np.int32(word >> 8 * index & 255))
+
+
+@inline
+def _line(a: Any, b: Any, t: float) -> Any:
+    return a + (b - a) * t
 
 
 @image_pass()
 def bilinear(address: int) -> int:
     job = job_at(address)
-    source, target = images(job, np.uint8)
-    channels, height, width = source.shape
-    fill = array_at(job[CONSTANTS], channels, np.uint8)
+    target, (start, plane_size, pitch) = images(job, np.uint8)[1], _with_margin(job)
+    fills = array_at(job[CONSTANTS], len(target), np.uint8)
+    words = array_at(job[SCRATCH] + 20 * job[NEW_WIDTH], (2, job[NEW_WIDTH]), np.uint32)
     for y in range(job[NEW_HEIGHT]):
-        xs, ys = _places(job, y)
-        for x in range(len(xs)):
-            if not (0 <= xs[x] < width and 0 <= ys[x] < height):
-                for c in range(channels):
-                    target[c, y, x] = fill[c]
-                continue
-            left, top = math.floor(xs[x] - 0.5), math.floor(ys[x] - 0.5)
-            dx, dy = xs[x] - 0.5 - left, ys[x] - 0.5 - top
-            x0, x1 = _clamped(left, width), _clamped(left + 1, width)
-            y0, y1 = _clamped(top, height), _clamped(top + 1, height)
-            for c in range(channels):
-                upper = _line(source[c, y0, x0], source[c, y0, x1], dx)
-                lower = _line(source[c, y1, x0], source[c, y1, x1], dx)
-                target[c, y, x] = np.int32(_line(upper, lower, dy))
+        offsets, dx, dy = _cells(job, y)
+        for c in range(len(target)):
+            _fetch(start + c * plane_size, pitch, offsets, 2, words)
+            out, fill = target[c, y], fills[c]
+            for x in range(len(out)):
+                upper = _line(_byte_of(words[0, x], 0), _byte_of(words[0, x], 1), dx[x])
+                lower = _line(_byte_of(words[1, x], 0), _byte_of(words[1, x], 1), dx[x])
+                value = np.uint8(np.int32(_line(upper, lower, dy[x])))
+                out[x] = fill if offsets[x] < 0 else value
     return WRITTEN
 
 
@@ -154,43 +203,32 @@ def _cubic(a: Any, b: Any, c: Any, d: Any, t: float) -> Any:
 
 
 @inline
-def _cubic_in_row(source: Array, c: int, y: Any, xs: Any, t: float) -> Any:
-    first, second = np.int64(source[c, y, xs[0]]), np.int64(source[c, y, xs[1]])
-    return _cubic(first, second, np.int64(source[c, y, xs[2]]), np.int64(source[c, y, xs[3]]), t)
-
-
-@inline
-def _around(position: int, size: int) -> Any:
-    before, at = _clamped(position - 1, size), _clamped(position, size)
-    return before, at, _clamped(position + 1, size), _clamped(position + 2, size)
+def _cubic_in_word(word: Any, t: float) -> Any:
+    return _cubic(_byte_of(word, 0), _byte_of(word, 1), _byte_of(word, 2), _byte_of(word, 3), t)
 
 
 @image_pass()
 def bicubic(address: int) -> int:
     job = job_at(address)
-    source, target = images(job, np.uint8)
-    channels, height, width = source.shape
-    fill = array_at(job[CONSTANTS], channels, np.uint8)
+    target, (start, plane_size, pitch) = images(job, np.uint8)[1], _with_margin(job)
+    fills = array_at(job[CONSTANTS], len(target), np.uint8)
+    words = array_at(job[SCRATCH] + 20 * job[NEW_WIDTH], (4, job[NEW_WIDTH]), np.uint32)
     for y in range(job[NEW_HEIGHT]):
-        xs, ys = _places(job, y)
-        for x in range(len(xs)):
-            if not (0 <= xs[x] < width and 0 <= ys[x] < height):
-                for c in range(channels):
-                    target[c, y, x] = fill[c]
-                continue
-            left, top = math.floor(xs[x] - 0.5), math.floor(ys[x] - 0.5)
-            dx, dy = xs[x] - 0.5 - left, ys[x] - 0.5 - top
-            columns, rows = _around(left, width), _around(top, height)
-            for c in range(channels):
-                value = _cubic(
-                    _cubic_in_row(source, c, rows[0], columns, dx),
-                    _cubic_in_row(source, c, rows[1], columns, dx),
-                    _cubic_in_row(source, c, rows[2], columns, dx),
-                    _cubic_in_row(source, c, rows[3], columns, dx),
-                    dy,
-                )
-                target[c, y, x] = min(max(np.int32(value), 0), 255)
+        offsets, dx, dy = _cells(job, y)
+        for c in range(len(target)):
+            _fetch(start + c * plane_size - pitch - 1, pitch, offsets, 4, words)
+            out, fill = target[c, y], fills[c]
+            for x in range(len(out)):
+                a, b = _cubic_in_word(words[0, x], dx[x]), _cubic_in_word(words[1, x], dx[x])
+                d, e = _cubic_in_word(words[2, x], dx[x]), _cubic_in_word(words[3, x], dx[x])
+                value = np.uint8(np.int32(min(max(_cubic(a, b, d, e, dy[x]), 0.0), 255.0)))
+                out[x] = fill if offsets[x] < 0 else value
     return WRITTEN
+
+
+@inline
+def _clamped(position: int, size: int) -> Any:
+    return np.uint64(min(max(position, 0), size - 1))
 
 
 @inline

@@ -12,16 +12,18 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from stoker.batch import transport
 from stoker.batch.collation import map_tensors
+from stoker.batch.shared_slots import SharedSlots
 from stoker.errors import DataError
 from stoker.loader.jobs import Failure
 from stoker.loader.pinning import Pinner, Unpinned
 from stoker.loader.sending import PickleGuard, start_worker
 from stoker.runtime.threads import look_ahead
 
+_SPARE_SLOTS = 4  # for the batches that the user holds, and for those of several tensors
 _ADVICE = (
     "The worker processes could not start. They need `if __name__ == '__main__':` round the main "
     "code, and a dataset and functions that can be pickled. worker_method='thread' needs neither."
@@ -139,7 +141,7 @@ class Workers:
             return map(self._wait_for, look_ahead(futures, self.depth))
         loader = self.loader(
             purpose,
-            _FunctionDataset(function),
+            _FunctionDataset(function, SharedSlots(self.count, self.prefetch + _SPARE_SLOTS)),
             sampler=IndexFeed(),
             batch_size=None,
             collate_fn=same,
@@ -201,12 +203,15 @@ class _FunctionDataset(Dataset[Any]):
     """A function as a dataset, so that PyTorch's workers can run it."""
 
     function: Callable[[Any], Any]
+    slots: SharedSlots
 
     def __getitem__(self, item: Any) -> Any:
         if isinstance(item, Failure):  # it could not be sent
             return item
         try:
-            return map_tensors(transport.for_sending, self.function(item))
+            info = get_worker_info()
+            send = partial(self.slots.for_sending, info.id if info else 0)
+            return map_tensors(send, self.function(item))
         except DataError as error:  # PyTorch would rebuild it from its text alone
             return Failure(error)
 

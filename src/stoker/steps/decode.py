@@ -18,7 +18,7 @@ from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, ob
 from stoker.codecs.images import BadImage, has_signature, is_image_data
 from stoker.errors import DataError
 from stoker.images.canvas import Canvas
-from stoker.images.decoding import BYTES, MODES, ImageDecoder, LazyImages, decoding_cost
+from stoker.images.decoding import BYTES, MODES, ImageDecoder, LazyImages
 from stoker.images.encoded import EncodedImages
 from stoker.images.pixel_cache import PixelCache
 from stoker.steps import plan
@@ -27,6 +27,7 @@ from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
+_EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels kept.
 
 
 class Decode(Step):
@@ -64,7 +65,7 @@ class Decode(Step):
         field = Field(first.dtype, shape, "image", stacked=not ragged, mode=decoder.mode)
         schema = inner.schema.changing(
             {self._name: field.with_measured_size(first.nbytes * frames)},
-            effort=inner.schema.effort + int(decoding_cost(first.nbytes)) * frames,
+            effort=inner.schema.effort + _EFFORT * first.nbytes * frames,
         )
         # It keeps its input's depth, which keys the draws of later steps, as released.
         self.schema = replace(schema, depth=inner.schema.depth)

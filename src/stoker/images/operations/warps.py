@@ -19,6 +19,7 @@ from stoker.images.operations.operation import (
     between,
     fill_of,
     filter_of,
+    is_v2,
     limits_of,
 )
 from stoker.images.surface import Surface, Unsupported, Warp
@@ -27,7 +28,7 @@ Point = tuple[float, float]  # x and y
 
 
 def warp_of(transform: Any) -> Warp:
-    return Warp(filter_of(transform.interpolation), fill_of(transform.fill))
+    return Warp(filter_of(transform.interpolation), fill_of(transform.fill), is_v2(transform))
 
 
 def _center_of(transform: Any) -> Point | None:
@@ -83,11 +84,19 @@ def affine(
     angle, across, down = np.radians(degrees), np.radians(shear[0]), np.radians(shear[1])
     x, y = center or (surface.sizes[:, 1] * 0.5, surface.sizes[:, 0] * 0.5)
     cos, sin = np.cos(angle - down), np.sin(angle - down)
-    a, b = cos / np.cos(down), -cos * np.tan(across) / np.cos(down) - np.sin(angle)
-    c, d = sin / np.cos(down), -sin * np.tan(across) / np.cos(down) + np.cos(angle)
+    a, c, slope = cos / np.cos(down), sin / np.cos(down), np.tan(across)
+    leans = (
+        (a * slope, c * slope)
+        if how.v2
+        else (cos * slope / np.cos(down), sin * slope / np.cos(down))
+    )
+    b, d = -leans[0] - np.sin(angle), np.cos(angle) - leans[1]
     a, b, c, d = d / scale, -b / scale, -c / scale, a / scale  # the inverse: its determinant is 1
-    from_x, from_y = -x - shift[0], -y - shift[1]
-    warp_by(surface, how, a, b, a * from_x + b * from_y + x, c, d, c * from_x + d * from_y + y)
+    u, v = x + shift[0], y + shift[1]
+    if how.v2:
+        warp_by(surface, how, a, b, x - a * u - b * v, c, d, y - c * u - d * v)
+    else:
+        warp_by(surface, how, a, b, x - (a * u + b * v), c, d, y - (c * u + d * v))
 
 
 @dataclass(frozen=True)
