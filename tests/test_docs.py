@@ -75,6 +75,7 @@ def files(tmp_path, monkeypatch):
     for number in range(20):
         torch.save(torch.ones(2), f"tensors/{number}.pt")
     vision_files.photo(9, 9).save(buffer := io.BytesIO(), "JPEG")
+    write_images(buffer.getvalue())
     write_tar("shards/0.tar", [("a.jpg", buffer.getvalue()), ("a.cls", b"7")])
     with h5py.File("demos.h5", "w") as file:
         for number, length in enumerate([20, 3, 31, 17, 25]):

@@ -124,7 +124,9 @@ class CenterCrop(Operation):
 
     def run(self, surface: Surface, draws: Array) -> None:
         slack = surface.sizes - self.size
-        starts = np.where(slack < 0, -(-slack // 2), ints(np.rint(slack / 2)))
+        starts = ints(np.rint(slack / 2))
+        if surface.form.kind != "boxes":  # torchvision rounds padding down, except for boxes
+            starts = np.where(slack < 0, -(-slack // 2), starts)
         self.padding.check(surface)
         self.padding.cut(surface, starts, ints(self.size), np.maximum((1 - slack) // 2, 0))
 
