@@ -1,4 +1,4 @@
-"""Image pipelines as people write them, on `ImageFolder` and `CIFAR10`, with only the import changed."""
+"""Common image pipelines on `ImageFolder` and `CIFAR10`, with only the import changed."""
 
 import torch
 from torch.utils import data
@@ -88,7 +88,7 @@ def pytorch(folder, name, workers):
 
 
 def ours(folder, name, workers):
-    """The tests compare bytes and draws. This checks that a batch has PyTorch's shape and moments."""
+    """Check only that a batch has PyTorch's shape and moments. The tests compare the bytes."""
     plain = loader(data.DataLoader, folder, name, 0)
     expected = torch.cat([batch[0] for batch, _ in zip(plain, range(2), strict=False)])
 

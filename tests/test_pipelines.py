@@ -118,8 +118,9 @@ def test_explain_lists_the_parts(folder):
 
 @pytest.mark.parametrize(
     "before",
-    [[], SIZED, [v1.Grayscale()], [v1.ToTensor()], [v2.ToImage()], [v2.ToImage(), v2.ToDtype(torch.half, True)],
-     [v2.ToImage(), v2.ToPureTensor()], FLOATS, [v2.ToImage(), *[v2.ToDtype(torch.float, True)], FLOATS[1]],
+    [[], SIZED, [v1.Grayscale()], [v1.ToTensor()], [v2.ToImage()],
+     [v2.ToImage(), v2.ToDtype(torch.half, True)], [v2.ToImage(), v2.ToPureTensor()], FLOATS,
+     [v2.ToImage(), *[v2.ToDtype(torch.float, True)], FLOATS[1]],
      [v1.ToTensor(), v1.ToPILImage()]],
 )  # fmt: skip
 def test_an_unknown_part_gets_what_it_would_have_got_once_for_each_row(folder, before):

@@ -60,9 +60,10 @@ class Items(Step):
 
 
 class DatasetTransform(Transform):
-    """A dataset's `transform`, which may return anything, and is never called just to see what.
+    """Runs a dataset's `transform`, which may return anything. It is never called as a probe.
 
-    With `one_by_one` it gives an object for each sample. Otherwise tensors of one size stay one array.
+    With `one_by_one` it gives a Python object for each sample. Otherwise, tensors of the same size
+    stay together in one array.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class DatasetOutput(Output):
 
 
 def _alike(items: list[Any]) -> tuple[Any, ...]:
-    """Parts of a batch that were read apart can be arrays here and tensors there."""
+    """Turn a mix of arrays and tensors into tensors. A batch read in parts can have both."""
     is_mixed = {np.ndarray, torch.Tensor} <= set(map(type, items))
     return tuple(map(torch.as_tensor, items) if is_mixed else items)
 

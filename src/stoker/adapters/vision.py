@@ -38,7 +38,8 @@ _CLASSES = {
 }
 _ALTERED_DATA = "its data is not what the class loads"
 
-# A dataset is converted anew for each epoch, since users change it. Its decoded pixels live on here.
+# A dataset is converted again for each epoch, since users may change it. This keeps its decoded
+# pixels from one epoch to the next.
 _caches: "weakref.WeakKeyDictionary[Any, PixelCaches]" = weakref.WeakKeyDictionary()
 
 
@@ -48,7 +49,10 @@ class NoFastPath(Exception):
 
 @dataclass(frozen=True)
 class _Data:
-    """A step with the fields "image" and "label", which holds `targets`, or else row numbers."""
+    """A step with an image field and a label field.
+
+    If `targets` is None, the label field holds the labels. Otherwise it holds indices of `targets`.
+    """
 
     step: Step
     targets: Sequence[Any] | None

@@ -1,8 +1,8 @@
 """Reusable shared memory, in which forked workers hand over large tensors.
 
-torch makes a new shared file for each tensor, and faulting its pages in and freeing them again takes
-several times longer than filling them. A slot's pages stay, until the workers and all batches in
-their slots are gone.
+torch makes a new shared file for each tensor, and faulting its pages in and freeing them again
+takes several times longer than filling them. A slot keeps its pages until the workers have ended
+and no batch uses it.
 """
 
 import itertools

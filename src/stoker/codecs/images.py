@@ -99,7 +99,8 @@ def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
 def decode_into(out: Array, data: Array, header: list[int], rows: int) -> str | None:
     """Decode a file to `out`, [height, width, 3] or [height, width], or raise `BadImage`.
 
-    Only the first `rows` rows need be defined. Returns what the file loses by it, if anything.
+    Only the first `rows` rows are sure to be written. Returns a description of any data that the
+    conversion discards, or None.
     """
     import imagecodecs
 

@@ -86,7 +86,7 @@ class BoundingBoxes(Surface):
         return self._boxes[self._places()].reshape(-1, 2, 2).astype(np.float64)
 
     def _for_corners(self, pairs: Array) -> Array:
-        """Turn a (y, x) for each chosen image into an (x, y) for the corners of each of its boxes."""
+        """Repeat each chosen image's (y, x) as an (x, y) for each of its boxes."""
         counts = self._counts[self._chosen]
         return np.repeat(np.broadcast_to(pairs, (len(counts), 2)), counts, axis=0)[:, None, ::-1]
 

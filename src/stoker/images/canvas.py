@@ -27,8 +27,9 @@ _BYTES, _FLOATS = np.dtype(np.uint8), np.dtype(np.float32)
 class Canvas(Surface):
     """Images or masks with pending passes. Nothing is decoded or computed before `render`.
 
-    A function of single bytes only changes `lookup`. It stays pending over crops and flips, so that
-    those move bytes and not floats. `frames` numbers the images of a clip, which share their draws.
+    An operation that maps each byte to a new value, such as `ToTensor` or `Normalize`, adds no pass
+    but updates the table `lookup`. The table is applied as late as possible, so that crops and
+    flips move bytes and not floats. `frames` has each image's index in its clip.
     """
 
     def __init__(self, source: ImageSource, frames: Ints | int = 0) -> None:
@@ -41,7 +42,7 @@ class Canvas(Surface):
 
     @staticmethod
     def trial(form: Form) -> "Canvas":
-        """Return a canvas without images, to see what operations make of a form."""
+        """Return a canvas without images, to test whether operations support this form."""
         return Canvas(Pixels(np.empty((0, form.channels, 1, 1), form.dtype), form))
 
     def _start_from(self, source: ImageSource) -> None:
@@ -59,9 +60,11 @@ class Canvas(Surface):
         only_moves: bool = False,
         **changes: Any,
     ) -> None:
-        """Add a pass for the chosen images. It gives them new `sizes`, and `changes` their form.
+        """Add a pass for the chosen images. It does not run until `render`.
 
-        Each of `numbers` is a scalar, or has a value for each image.
+        Each of `numbers` is a scalar, or has a value for each image. `sizes` are the new sizes, and
+        `changes` are new attributes of the form. `scratch` is the working memory that the kernel
+        needs, in bytes. A pass that `only_moves` pixels can run before the pending lookup table.
         """
         if not only_moves:
             self._apply_lookup()
@@ -173,7 +176,7 @@ class Canvas(Surface):
 
     @contextmanager
     def as_floats(self, rounded: bool = False) -> Iterator[int]:
-        """Make bytes float32 inside the block, as torchvision does. Gives the value of white."""
+        """Convert bytes to float32 for the block, as torchvision does. Yield white: 1 or 255."""
         if self.form.dtype not in (_BYTES, _FLOATS):
             raise Unsupported(f"it is given {self.form.dtype}")
         if self.form.dtype == _FLOATS:
@@ -198,17 +201,17 @@ class Canvas(Surface):
         self._chosen = chosen
 
     def byte_values(self) -> Array | None:
-        """Return what each byte of each channel stands for now, or None if they are not bytes."""
+        """Return the current value of each byte in each channel, or None for other pixel types."""
         if self.lookup:
             return self.lookup.table
         return all_bytes(self.form.channels) if self.form.dtype == _BYTES else None
 
     def drop_lookup(self) -> None:
-        """Leave the pending function of bytes to someone else, such as a GPU."""
+        """Discard the pending lookup table, for a caller that applies it later, as on a GPU."""
         self.lookup, self.form = None, replace(self.form, dtype=_BYTES)
 
     def look_up_exactly(self) -> None:
-        """Have the pending function of bytes use its table, though a scale and shift are quicker."""
+        """Apply the pending lookup table exactly, and not as a quicker scale and shift."""
         self.lookup = self.lookup and LookupTable(self.lookup.table, None)
 
     def map_arrays(self, function: Callable[[Array], Array], dtype: DType) -> None:

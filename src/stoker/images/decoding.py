@@ -1,4 +1,4 @@
-"""Decodes a batch of images just before their passes run, unless they have been kept."""
+"""Decodes a batch of images just before their passes run, unless they are in the cache."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,13 +23,17 @@ from stoker.storage.page_cache import ColdDetector
 
 MODES = ("RGB", "L", "stored")
 BYTES = np.dtype(np.uint8)
-_DECODE_COST = 8  # bytes that could be copied in the time that one takes to decode
-_CALL_COST = 1 << 16  # and in the time that opening a file and calling a decoder take
+# Costs are given as the number of bytes that could be copied in the same time.
+_DECODE_COST = 8  # of decoding one byte
+_CALL_COST = 1 << 16  # of opening a file and calling a decoder
 
 
 @dataclass
 class ImageDecoder:
-    """Decodes the images of the field `name`. With `quiet`, it does not tell what a mode loses."""
+    """Decodes the images of the field `name`.
+
+    Unless it is `quiet`, it gives a notice when `mode` discards data, such as an alpha channel.
+    """
 
     name: str
     mode: str
@@ -56,8 +60,8 @@ class ImageDecoder:
     def stored(self, values: Values, cache: PixelCache | None, dtype: DType | None) -> list[Array]:
         """Return each image as its file holds it, as [pages, channels, height, width].
 
-        The arrays may be the cache's own memory. Only those of `dtype` are kept, with their shape
-        and size in place of a view.
+        The arrays may be the cache's own memory. Only images of `dtype` are cached, and their
+        entries hold a shape and a size in bytes where other entries hold a view.
         """
         images = EncodedImages.of(values)
         versions = images.versions()
@@ -88,7 +92,7 @@ class ImageDecoder:
 
 @contextmanager
 def _places_among(places: Ints) -> Iterator[None]:
-    """Make a `BadImage` about one of some images count from the start of their whole batch."""
+    """Change the `place` of a `BadImage` from an index of `places` to an index in the batch."""
     try:
         yield
     except BadImage as error:
@@ -108,7 +112,10 @@ def _interleaved(sizes: Ints, channels: int) -> Ints:
 
 
 def _make_room(views: Ints, cache: PixelCache | None) -> tuple[Array, Array]:
-    """Give views of bytes their addresses. Return which are in the cache, and the others' memory."""
+    """Allocate memory for images of bytes, and write each address into its view.
+
+    Returns a mask of the images that got room in the cache, and the buffer that holds the others.
+    """
     sizes = views[:, 1:4].prod(axis=1)
     claimed = cache.claim(sizes) if cache else np.zeros_like(sizes)
     offsets = offsets_of(sizes * (claimed == 0))
@@ -169,10 +176,10 @@ class _Undecoded:
 
 
 class LazyImages:
-    """An `ImageSource` of encoded images, of which only those that are not kept get decoded.
+    """An `ImageSource` that decodes only the images that are not in the cache.
 
-    With a `head`, which are deterministic operations that end in `form`, it is what they make of
-    the images that is given and kept.
+    `head` runs the deterministic operations at the start of a transform. If it is given, its
+    results, which have the form `form`, are cached and returned in place of the decoded images.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from stoker.images.views import Views, views_of
 
 @dataclass(frozen=True)
 class TransformPart:
-    """Some transforms that run in turn. Without an `operation` or `views`, `obstacle` says why."""
+    """Transforms that run in turn. If they must run as Python, `obstacle` says why."""
 
     transforms: tuple[Any, ...]
     operation: Operation | None = None

@@ -1,7 +1,7 @@
 """Keeps decoded images for later epochs, as many as the budget has room for.
 
-Unlike a chunk of many rows, an image costs the same whichever others are kept, so a part is worth
-keeping. Nothing is evicted, since under a true shuffle no image is likelier to come next.
+Each cached image saves its own decoding, so the cache helps even if it holds only part of a
+dataset. Nothing is evicted, since under a true shuffle no image is likelier to come next.
 
 An image's key is a hash of its file's path, size and times, or of its bytes, so one that has
 changed is simply not found. The memory is shared with forked workers: what they decode outlives
@@ -30,7 +30,7 @@ class PixelCache:
     def __init__(self, count: int, size: int) -> None:
         self._arguments, self._pid = (count, size), os.getpid()
         capacity = min(settings.memory(), max(_UNDERESTIMATE * count * size, _LEAST_CAPACITY))
-        # Half of the slots stay free, and each image may change once.
+        # Four slots an image: half stay free, and a file that changes needs a second entry.
         self._slots = max(min(4 * count, 2 * capacity // _SMALLEST_ENTRY), 2)
         self._index_size = (8 * (self._slots + 2) + 63) // 64 * 64
         try:

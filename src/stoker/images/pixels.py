@@ -13,15 +13,15 @@ from stoker.batch import transport
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.values import objects
 
-# What torchvision would have in hand. "image", "mask" and "boxes" are its `tv_tensors`, and "array"
-# is NumPy's, with the channels last.
+# The Python type that torchvision would be given. "image", "mask" and "boxes" are its `tv_tensors`,
+# and "array" is a NumPy array with the channels last.
 Kind = Literal["pil", "tensor", "image", "mask", "boxes", "array"]
 Infos = Callable[[], list[dict[Any, Any]]]  # gives Pillow's `info` for each image
 
 
 @dataclass(frozen=True)
 class Form:
-    """All that the images of a batch have in common. `flat` ones have no axis for their channel."""
+    """The type that the images of a batch share. `flat` images have no channel axis."""
 
     kind: Kind
     dtype: DType
@@ -76,7 +76,7 @@ class Pixels:
         return Pixels(objects(arrays), form, infos.copy if any(infos) else None)
 
     def arrays(self) -> Array:
-        """Return the images as they are rows of a table."""
+        """Return the images as the rows of a table."""
         if not self.form.flat:
             return self.values
         return (

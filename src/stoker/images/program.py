@@ -1,7 +1,7 @@
-"""Runs a transform on a batch: its known parts as kernels, and the others as the Python they are.
+"""Runs a transform on a batch: its known parts as kernels, and the others as Python.
 
-What a Python part returns is known only once it has run, so the parts after it are fitted to the
-form of each sample then. A sample's way depends on its own form alone, never on its batch.
+What a Python part returns is known only once it has run, so only then is it decided which of the
+later parts can run as kernels. That depends on the sample's own form, never on its batch.
 """
 
 import math
@@ -30,7 +30,7 @@ from stoker.images.stretches import (
 )
 
 Sample = tuple[Any, ...]  # a Python object for each field
-_MOST_GROWTH = 2  # by which the pixels that are kept may outgrow the decoded ones
+_MOST_GROWTH = 2  # a cached image may have this many times the pixels of the decoded one
 
 
 class Program:
@@ -54,7 +54,7 @@ class Program:
         return self._stretches[start, forms]
 
     def head_to_keep(self, form: Form, size: Size) -> Stretch:
-        """Return the deterministic parts at the start whose bytes are worth keeping."""
+        """Return the deterministic parts at the start whose result is worth caching."""
         best = self.stretch(0, (form,), 0)
         for stop in range(1, self.stretch(0, (form,)).stop + 1):
             head = self.stretch(0, (form,), stop)
@@ -77,7 +77,7 @@ class Program:
         return next(filter(None, [*named, *drawing, *inner]), None)
 
     def signature(self, with_ids: bool = True) -> str:
-        """Describe the options of the known parts, and `with_ids` which objects the others are."""
+        """Describe the known parts by their options and, if `with_ids`, the others by `id`."""
         words = [
             repr(part.operation or [*map(id, part.transforms * with_ids)]) for part in self.parts
         ]
@@ -99,7 +99,7 @@ class Program:
         return False
 
     def describe(self, forms: Forms | None) -> str:
-        """List the parts, and where each runs. After Python, it takes the known ones to be fused."""
+        """List the parts and how each runs. Known parts after Python are assumed to be fused."""
         first = None if forms is None else self.stretch(0, forms)
         ways = []
         for number, part in enumerate(self.parts):
@@ -158,7 +158,7 @@ class Program:
         return self.resume(self._call(start, samples, rows), rows, start + 1)
 
     def _calls(self, number: int) -> list[tuple["Program", int]]:
-        """Return the program for each call that a part of views makes, and the result it takes."""
+        """Return each call in a multi-view part: its program, and the number of its input."""
         views = self.parts[number].views
         assert views is not None
         return list(zip(self._views[number], (source for _, source in views.calls), strict=True))

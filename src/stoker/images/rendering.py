@@ -15,7 +15,8 @@ from stoker.runtime.threads import parallel_map
 if TYPE_CHECKING:
     from stoker.kernels.passes import Pass
 
-_TASK_BYTES = 32 << 20  # that could be copied in the time of one task: enough to outweigh Python
+# A task takes about as long as copying this many bytes, so Python's overhead is small beside it.
+_TASK_BYTES = 32 << 20
 _LEAST_SCRATCH = 1 << 13
 
 
@@ -23,7 +24,8 @@ _LEAST_SCRATCH = 1 << 13
 class PassList:
     """The passes that a batch is still to go through, as the table that `kernels.passes` takes.
 
-    `room` is the size of the largest image on the way, and `scratch` what any pass needs besides.
+    `room` is the size of the largest image that a pass makes, and `scratch` is the most working
+    memory that a pass needs. Both are in bytes.
     """
 
     rows: list[list[int]] = field(default_factory=list)

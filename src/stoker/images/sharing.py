@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-_MOST_OBJECTS = 2000  # to look at, after which a part is taken to write anywhere
+_MOST_OBJECTS = 2000  # the search stops after this many, and assumes that the part writes
 _CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, types.CodeType)
 _STORES = (
     "STORE_ATTR",

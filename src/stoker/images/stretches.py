@@ -1,4 +1,4 @@
-"""Stretches of a transform's parts that run as kernels: how far one goes, and how it is run."""
+"""Finds and runs stretches: consecutive parts of a transform that can all run as kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,10 +24,10 @@ Result = Pixels | BoundingBoxes | list[Any]
 
 @dataclass(frozen=True)
 class Stretch:
-    """The parts up to `stop` that kernels can run on some forms, and what comes of that.
+    """Consecutive parts, ending before the index `stop`, that run as kernels.
 
-    `obstacle` says why the part at `stop` is not among them, if there is one. `lookups` has the
-    function of bytes that each field ends in, if it ends in one.
+    `obstacle` says why the part at `stop` cannot, if there is such a part. `forms` has each field's
+    form afterwards, and `lookups` has the lookup table that is then still pending for it, if any.
     """
 
     operation: InTurn
@@ -38,7 +38,7 @@ class Stretch:
     keeps_info: bool
 
     def run_on(self, canvas: Canvas) -> None:
-        """Run a stretch that draws nothing."""
+        """Run a stretch that needs no random numbers."""
         self.operation.run(canvas, np.empty((len(canvas.sizes), 0)))
 
 
@@ -65,10 +65,10 @@ class RowContext:
 
 @dataclass(frozen=True)
 class Input:
-    """One field of a batch, as it goes into a program, which it has in `form`.
+    """One field of a batch, as it goes into a program.
 
-    The first `skip` operations have been applied already. With `unscaled`, the function of bytes
-    that the program ends in is left out.
+    The first `skip` operations have been applied already, and `original` is the form before them.
+    With `unscaled`, the program's final lookup table is left out, so the result stays bytes.
     """
 
     source: ImageSource | BoundingBoxes

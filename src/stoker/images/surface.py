@@ -1,4 +1,4 @@
-"""What operations act on: the images, masks or boxes of a batch, and the geometry that they share."""
+"""The interface through which operations act on the images, masks or boxes of a batch."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class Resampling:
 
 @dataclass(frozen=True)
 class Warp:
-    """How to rotate, shear or distort. With `expand`, the result is just large enough for all."""
+    """How to rotate, shear or distort. With `expand`, the result grows to fit the image."""
 
     filter: str
     fill: Fill
@@ -79,7 +79,7 @@ class Surface:
         raise NotImplementedError
 
     def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
-        """Keep a rectangle that may reach outside, where it is padded in one of `np.pad`'s modes."""
+        """Keep a rectangle, and pad what lies outside the image in one of `np.pad`'s modes."""
         raise NotImplementedError
 
     def flip(self, axis: int) -> None:

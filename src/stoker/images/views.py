@@ -37,7 +37,10 @@ class _Result:
 
 @dataclass(frozen=True)
 class Views:
-    """The calls that a function makes, each of a transform on an earlier result, and what it returns."""
+    """The calls that a function makes, and the structure that it returns their results in.
+
+    Each call is a transform and the number of the earlier result that it is given.
+    """
 
     calls: list[tuple[Any, int]]
     structure: Any

@@ -126,7 +126,7 @@ def hue(address: int) -> int:
 
 @image_pass()
 def solarize(address: int) -> int:
-    """Invert the bytes from a threshold up. With a threshold of 0, that is all."""
+    """Invert the bytes from a threshold up. A threshold of 0 inverts the whole image."""
     job = job_at(address)
     (source, target), threshold = planes(job, np.uint8), np.int16(min(np.ceil(number(job, 0)), 256))
     for c in range(len(source)):
@@ -175,7 +175,7 @@ def autocontrast(address: int) -> int:
 
 @inline
 def _histogram(plane: Array, counts: Array) -> None:
-    """Count into `counts[0]`. Four rows take turns, so that equal neighbours need not wait."""
+    """Count into `counts[0]`. Using four rows in turn keeps equal pixels from stalling the CPU."""
     counts[:] = 0
     for at in range(len(plane)):
         counts[at & 3, plane[at]] += 1

@@ -16,7 +16,7 @@ from stoker.kernels.passes import CONSTANTS, KEPT, WRITTEN, image_pass, job_at, 
 
 @inline
 def clipped(value: Any, white: Any) -> Any:
-    """Clip to `[0, white]`. A NaN stays one, as in torch."""
+    """Clip to `[0, white]`. A NaN stays NaN, as in torch."""
     return np.float32(0) if value < 0 else white if value > white else value
 
 

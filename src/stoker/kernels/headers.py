@@ -41,7 +41,7 @@ def _read_jpeg(data: Array, header: Ints) -> None:
 
 @inline
 def _read_png(data: Array, header: Ints) -> None:
-    """Accept 8 bits of grey or RGB, not interlaced, with no chunk that libpng acts on or warns of."""
+    """Accept plain 8-bit grey or RGB: no interlacing, and no chunk libpng acts on or warns of."""
     if len(data) < 33 or data[24] != 8 or (data[25] != 0 and data[25] != 2) or data[28]:
         return
     at = 8
@@ -58,7 +58,7 @@ def _read_png(data: Array, header: Ints) -> None:
 
 @kernel
 def read(data: Array, offsets: Ints, most_pixels: int, out: Ints) -> None:
-    """Fill a row of `out`, which starts as zeros, for each file `data[offsets[i]:offsets[i + 1]]`."""
+    """Read each file's header into a row of `out`, which must start as zeros."""
     for i in range(len(out)):
         file = data[offsets[i] : offsets[i + 1]]
         if len(file) >= 8 and _number(file, 0, 3) == 0xFFD8FF:

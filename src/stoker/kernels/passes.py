@@ -7,6 +7,9 @@ release of the GIL.
 A pass is given the address of a `job`: int64s, of which the names below are the indices. The first
 seven are a *view*, which says where an image lies, with steps in bytes. The pass either writes a
 new image to `TARGET`, or only changes the view, as a crop does.
+
+The docstring of a pass lists its inputs. *Numbers* are float64 parameters for each image,
+*constants* are an array that all images share, and *scratch* is the working memory that it needs.
 """
 
 import functools
@@ -23,7 +26,8 @@ ADDRESS, CHANNELS, HEIGHT, WIDTH, CHANNEL_STEP, ROW_STEP, COLUMN_STEP = range(7)
 ITEM, TARGET, NEW_CHANNELS, NEW_HEIGHT, NEW_WIDTH = range(7, 12)
 NUMBERS, CONSTANTS, SCRATCH, IS_LAST, JOB_SIZE = range(12, 17)
 
-# What a pass can read: channels first and contiguous, that or interleaved rows, or any view.
+# The layouts that a pass can read. `PLANES` is contiguous with the channels first. `ROWS` has
+# contiguous rows, of one channel or of all channels interleaved. `VIEW` allows any steps.
 PLANES, ROWS, VIEW = range(3)
 KEPT, WRITTEN = range(2)  # what a pass returns: whether the pixels stay where they were
 

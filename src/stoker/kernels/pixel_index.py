@@ -1,9 +1,11 @@
 """A hash table of decoded images, in memory that threads and forked processes share.
 
 `words` is that memory as int64s: the bytes in use, the number of entries, the slots, and then the
-images. A slot is 0, or the index of an entry's header: its key, and then a view whose address counts
-from the start of `words`. Nothing is locked or removed. An entry is written whole before one atomic
-exchange puts it in a slot, so a worker that is killed leaves only unused space behind.
+images. A slot is 0, or the index of an entry's header. The header holds the key, and then a view
+whose address counts from the start of `words`.
+
+Nothing is locked or removed. An entry is written whole before one atomic exchange puts it in a
+slot, so a worker that is killed leaves only unused space behind.
 """
 
 from typing import Any

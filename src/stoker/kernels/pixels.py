@@ -248,7 +248,8 @@ def scale(address: int) -> int:
         wide = np.float32(factor) * np.float32(257)
         coarse = wide - (wide - np.float32(factor))
         coefficients = (coarse, np.float32(factor - coarse), np.float32(lines[c, 1]))
-        # Whole cache lines of the batch bypass the caches. What another pass will read must not.
+        # The last pass writes whole cache lines with stores that bypass the CPU's caches. An
+        # earlier pass does not, since the next one is about to read its result.
         head = min(-start_of(out) % 64 // 4, len(out)) if job[IS_LAST] else len(out)
         tail = head + (len(out) - head) // 16 * 16
         for at in range(head, tail, 16):

@@ -39,7 +39,8 @@ def scratch_size(old: Ints, new: Ints, channels: int, item: int) -> int:
     """Return the bytes that resizing needs, for images with these heights and widths."""
     sides = np.maximum(old, new)
     halfway = np.maximum(old[:, 0] * new[:, 1], new[:, 0] * old[:, 1]) * channels * item
-    # An axis has up to 7 weights of 8 bytes for each pixel of its longer form, and a start.
+    # An axis needs up to 7 weights and a start, of 8 bytes each, for each pixel of its old or new
+    # length, whichever is greater.
     return int((halfway + (sides + 8).sum(axis=1) * (96 + 2 * LANES * channels)).max(initial=0))
 
 
@@ -97,7 +98,7 @@ def _axis(job: Ints, axis: int, address: int, item: Any, unit: float) -> Any:
     """
     new, taps = job[NEW_HEIGHT + axis], _weights(job, axis, address)
     exact = array_at(address + 8 * new, new * taps, np.float64)
-    narrow = array_at(start_of(exact), new * taps, item)  # in place: it lags behind `exact`
+    narrow = array_at(start_of(exact), new * taps, item)  # overwrites only what has been read
     for at in range(len(exact)):
         narrow[at] = exact[at] * unit + (0.0 if unit == 1 else math.copysign(0.5, exact[at]))
     end = (start_of(exact) + exact.nbytes + 63) // 64 * 64

@@ -27,14 +27,14 @@ from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
-_EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels kept.
+_EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.
 
 
 class Decode(Step):
     """Decodes a field, or passes it on encoded to a step that would rather decode it itself.
 
-    Text is a path under `root`. Without a `root` it is an error, unless the input gives `FilePaths`.
-    With `ragged`, a batch may hold images of several sizes.
+    Text is taken as a path under `root`. Without a `root`, text is an error unless the input gives
+    `FilePaths`. With `ragged`, a batch may hold images of several sizes.
     """
 
     def __init__(
@@ -67,7 +67,8 @@ class Decode(Step):
             {self._name: field.with_measured_size(first.nbytes * frames)},
             effort=inner.schema.effort + _EFFORT * first.nbytes * frames,
         )
-        # It keeps its input's depth, which keys the draws of later steps, as released.
+        # The depth seeds the draws of later steps. Decoding leaves it alone, so that a seed gives
+        # the same results in every release.
         self.schema = replace(schema, depth=inner.schema.depth)
         keeps = given is None and not inner.schema.random
         self._cache = PixelCache(schema.length * frames, first.nbytes) if keeps else None
@@ -161,9 +162,9 @@ class Decode(Step):
             (pages, channels), expected = image.shape[:2], field.shape[-3]
             if (image.dtype, channels) != (field.dtype, expected) or pages > 1 > self._has_pages:
                 error = BadImage(
-                    f"it has {pages} page(s) of {channels} channel(s) of {image.dtype}, but the first "
-                    f"image has {'several pages' if self._has_pages else 'one page'} of {expected} "
-                    f"of {field.dtype}. Open the two kinds apart, or use mode='RGB'."
+                    f"it has {pages} page(s) of {channels} channel(s) of {image.dtype}, but the "
+                    f"first image has {'several pages' if self._has_pages else 'one page'} of "
+                    f"{expected} of {field.dtype}. Open the two kinds apart, or use mode='RGB'."
                 )
                 error.place = place
                 raise error
@@ -175,7 +176,8 @@ class Decode(Step):
     def _first_image(self, given: Batch | None) -> Array:
         """Return the first readable image as [pages, channels, height, width], or a stand-in.
 
-        A bad file must fail only when its row is read, where `on_error` applies, even if it is first.
+        Bad files are skipped here, so that they fail when their rows are read and `on_error`
+        applies.
         """
         inner, mode = self.inputs[0], self._decoder.mode
         errors: list[DataError] = []

@@ -40,8 +40,9 @@ class Plan:
                 self.parts.append(Plan(*part, below))
 
     def advance(self, *, python: bool, bulky: bool = True) -> Batch | None:
-        """Run all steps that are ready, but those with the user's code or a bulky result only if told.
+        """Run the steps that are ready.
 
+        Steps that call the user's code run only if `python`, and bulky ones only if `bulky`.
         Returns the batch, or None if there are steps left.
         """
         if self.batch is None:

@@ -110,8 +110,8 @@ class Request:
 class Needs:
     """What a step asks of its inputs. With `python`, it will then run the user's code.
 
-    A `bulky` step makes far more bytes than it is given, as decoding images does, so if its result is
-    bound for a worker process it had better run there.
+    A `bulky` step makes far more bytes than it is given, as decoding images does, so if a worker
+    process needs its result, the step should run in that worker.
     """
 
     parts: list[tuple["Step", Request]]

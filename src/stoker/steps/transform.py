@@ -1,4 +1,4 @@
-"""`transform`: runs a torchvision transform on images, and on the masks and boxes that go with them."""
+"""`transform`: runs a torchvision transform on images, and on their masks and boxes."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -49,7 +49,7 @@ class TransformOptions:
 class Transform(Step):
     """Applies a transform with one draw for all of a row's fields and frames.
 
-    `caches` are those of an earlier step for the same data, of which this one keeps what it uses.
+    `caches` are the pixel caches of an earlier step over the same data. Those that fit are reused.
     """
 
     def __init__(
@@ -167,7 +167,7 @@ class Transform(Step):
                 else "tensor"
             )
             kind = "mask" if name in options.masks else "boxes" if name in options.boxes else kind
-            # Beside masks and boxes, `fill=` and `ToDtype` tell images by torchvision's type for them.
+            # Beside masks or boxes, `fill=` and `ToDtype` recognise an image as `tv_tensors.Image`.
             kind = "image" if kind == "tensor" and (options.masks or options.boxes) else kind
             clip_axes = found[0].clip_axes if found else max(len(field.shape) - 3, 0)
             last = options.channels_last and field.mode is None and name in options.images
@@ -177,7 +177,7 @@ class Transform(Step):
     def _plan_keeping(
         self, earlier: PixelCaches
     ) -> tuple[dict[str, tuple[str, Stretch]], PixelCaches]:
-        """For each encoded field, choose the parts whose result is kept, and make a cache for it."""
+        """For each encoded field, choose the parts whose result is cached, and make the cache."""
         heads, caches, schema = {}, {}, self.inputs[0].schema
         for each in self._fields:
             if each.decoder is not None:
@@ -202,7 +202,7 @@ class Transform(Step):
         return stretch if stretch and stretch.stop == len(self.program.parts) else None
 
     def _learn(self) -> dict[str, Field]:
-        """Work out the new fields, or if Python has a say in them, see what one row gives."""
+        """Work out the new fields. If any part runs as Python, transform one row to find them."""
         if stretch := self._whole_stretch():
             size = stretch.operation.size_after
             pairs = zip(self._fields, stretch.forms, strict=True)
@@ -254,7 +254,7 @@ def _parts_of(options: TransformOptions) -> list[parts.TransformPart]:
 
 
 def _decoder_for(step: Step, name: str, field: Field) -> ImageDecoder:
-    """Return the decoder of the step that made a field of images, so that it tells of a loss once."""
+    """Return an earlier step's decoder for this mode, so that its notices are not repeated."""
     decoders = (each.decoder for each in step.walk() if isinstance(each, Decode))
     return next(each for each in decoders if each.mode == field.mode)
 

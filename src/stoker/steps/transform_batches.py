@@ -30,7 +30,7 @@ Images = Input | list[Any]  # Python objects if they have no form in common
 
 @dataclass(frozen=True)
 class Keeping:
-    """The parts whose result is kept for an encoded field, and where, if there is a cache."""
+    """The first parts of a transform for an encoded field, and the cache for their result."""
 
     head: Stretch
     cache: PixelCache | None
@@ -38,7 +38,7 @@ class Keeping:
 
 @dataclass(frozen=True)
 class BatchTransform:
-    """The run of `program` on the `fields` of one `request`, which `step` has been asked for.
+    """Runs `program` on the `fields` of the batch that `request` asks of `step`.
 
     `transform` is the user's own, and `as_rows` turns what the program makes into values.
     """
@@ -52,7 +52,7 @@ class BatchTransform:
     as_rows: Callable[[Result], Array]
 
     def run_in_shares(self, batch: Batch, row_size: int) -> Batch:
-        """Like `run`, but never with more than so many rows of `row_size` bytes in memory."""
+        """Like `run`, but a few rows of `row_size` bytes at a time, to limit the memory in use."""
         count = len(self.request.rows)
         if len(shares := slices(count, _MOST_FOR_PYTHON // max(row_size, 1))) < 2:
             return self.run(batch)
@@ -73,7 +73,10 @@ class BatchTransform:
         frames, (clips, *others) = zip(*(Clips.apart(batch[n], axes) for n in names), strict=True)
         for name, other in zip(names[1:], others, strict=True):
             for place in (n for n, shape in enumerate(other.shapes) if shape != clips.shapes[n]):
-                message = f"it has the frames {other.shapes[place]}, but {names[0]!r} has {clips.shapes[place]}."
+                message = (
+                    f"it has the frames {other.shapes[place]}, but {names[0]!r} has "
+                    f"{clips.shapes[place]}."
+                )
                 raise plan.error_at(
                     self.step, request, place, name, f"{message} Give both one window."
                 )
@@ -83,7 +86,7 @@ class BatchTransform:
     def _run_images(
         self, values: Sequence[Values], places: Ints, frames: Ints | None
     ) -> list[Array]:
-        """Transform single images. `places` has the row of each, and `frames` its number in that."""
+        """Transform single images, given the row of each and its frame number in that row."""
         if not len(places):
             return [objects([]) for _ in values]
         rows = RowContext(self.request.keys_for(self.step)[places], places, frames, self._add_note)

@@ -96,7 +96,7 @@ class TransformField:
         return replace(seen, guessed=True)
 
     def is_encoded(self, values: Values) -> bool:
-        """Whether all values are still encoded. Those from a cache, for one, are not."""
+        """Whether all values are still encoded. Values from `.cache`, for example, are not."""
         if self.decoder is None or not isinstance(values, np.ndarray):
             return self.decoder is not None and not _has_pixels(values)
         return not any(map(_is_decoded, values if values.dtype == object else values[:1]))

@@ -21,7 +21,7 @@ from stoker.images.surface import Surface, Unsupported
 
 @dataclass(frozen=True)
 class Pointwise(Operation):
-    """Calls a transform that treats each value by itself: on bytes only once, to make a table."""
+    """A transform that maps each value by itself. For bytes, it runs once to fill a table."""
 
     transform: Any
     _tables: dict[Any, LookupTable] = field(default_factory=dict, repr=False, compare=False)
@@ -90,7 +90,7 @@ class _DivideBy255:
 
 @dataclass(frozen=True)
 class Convert(Operation):
-    """Turns images of the kinds that it `takes` into another `kind`, and leaves those it `skips`."""
+    """Converts images of the kinds in `takes` to `kind`. Those in `skips` are left as they are."""
 
     kind: Kind
     takes: tuple[Kind, ...]

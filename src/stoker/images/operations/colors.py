@@ -22,7 +22,7 @@ def has_colors(surface: Surface) -> TypeGuard[Canvas]:
 
 
 def adjust(surface: Surface, name: str, amounts: Any = 0, **changes: Any) -> None:
-    """Run the pass `name`, in Pillow's arithmetic or in torch's, whichever torchvision would use."""
+    """Add the pass `name`, with Pillow's or torch's arithmetic, as torchvision would choose."""
     if not has_colors(surface):
         return
     form, surface.keeps_info = surface.form, False

@@ -24,7 +24,7 @@ def _common(sizes: set[Size | None]) -> Size | None:
 
 @dataclass(frozen=True)
 class InTurn(Operation):
-    """`Compose`. Released draws depend on the operations taking their columns in this order."""
+    """`Compose`. The order of the draws' columns is fixed, so that a seed keeps its results."""
 
     operations: tuple[Operation, ...] = ()
 
@@ -95,7 +95,7 @@ class InRandomOrder(Operation):
         return sum(1 + operation.draws for operation in self.operations)
 
     def run(self, surface: Surface, draws: Array) -> None:
-        # Each waits for an exponential time, at the rate of its weight, and the first goes first.
+        # Sorting exponential times, with the weights as rates, samples without replacement.
         with np.errstate(divide="ignore"):
             waits = -np.log1p(-draws[:, : len(self.operations)]) / (self.weights or 1)
         shares = _shares(self.operations, draws[:, len(self.operations) :])

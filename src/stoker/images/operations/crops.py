@@ -64,7 +64,7 @@ class Padding(Operation):
             surface.crop(starts, sizes)
 
     def check(self, surface: Surface) -> None:
-        """On trial, see that images could be padded, though only those that are too small are."""
+        """In a trial run, check that padding is supported, in case an image is too small."""
         if surface.is_trial and self.fill["others"] != (0,):
             surface.window(surface.sizes, surface.sizes, self.mode, self.fill)
 
@@ -136,7 +136,7 @@ class CenterCrop(Operation):
 
 @dataclass(frozen=True)
 class RandomCropOrPad(Operation):
-    """timm's: an image that is too small lies anywhere inside the result."""
+    """timm's transform. An image that is too small is placed at random inside the result."""
 
     size: Size
     padding: Padding

@@ -136,7 +136,7 @@ class Erase(Operation):
             )
 
     def _write_noise(self, canvas: Canvas, rectangles: Ints, seeds: Ints) -> None:
-        """Released draws come from NumPy's generator, so this is no kernel. NumPy frees the GIL."""
+        """Use NumPy's generator, so that a seed keeps its results. It releases the GIL."""
         if canvas.form.dtype.kind != "f":
             raise Unsupported(f"it would write noise as {canvas.form.dtype}")
         images = canvas.images()

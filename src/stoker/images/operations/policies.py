@@ -96,7 +96,7 @@ class _Space:
 
 @dataclass(frozen=True)
 class AnyAugmentation(Operation):
-    """One of all augmentations, at the magnitude in `bin`, or in a random one."""
+    """Applies a random augmentation, with the magnitude of `bin`, or of a random bin if None."""
 
     space: _Space
     bin: int | None

@@ -151,7 +151,7 @@ def flattened(transform: Any) -> Iterator[Any]:
 
 
 def operation_for(transform: Any) -> Operation:
-    """Return the operation for a transform, with its options as they are now, or raise `Unsupported`."""
+    """Return the operation for a transform with its current options, or raise `Unsupported`."""
     kind = type(transform)
     known = next((t for start, t in _LIBRARIES.items() if kind.__module__.startswith(start)), {})
     build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)

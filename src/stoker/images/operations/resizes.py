@@ -117,7 +117,7 @@ class RandomResizedCrop(Operation):
 
 @dataclass(frozen=True)
 class ResizeKeepRatio(Operation):
-    """timm's. `longest` goes from 0, to cover `size`, to 1, to fit inside it."""
+    """timm's transform. The result covers `size` if `longest` is 0, and fits inside it if 1."""
 
     how: Resampling
     size: Size

@@ -23,7 +23,7 @@ from stoker.images.surface import Surface, Unsupported, Warp
 _MODULE = "timm.data.auto_augment"
 _TOP_LEVEL = 10.0
 
-# From the level as a share of the top one, a random sign, and the op's options.
+# Each takes the level as a fraction of the top level, a random sign, and the op's options.
 _ARGUMENTS: dict[str, Callable[[Array, Array, dict[str, Any]], Array]] = {
     "": lambda x, sign, _: x,
     "rotate": lambda x, sign, _: sign * x * 30.0,
@@ -84,7 +84,10 @@ def _name_among(function: Any, known: Any) -> str:
 
 @dataclass(frozen=True)
 class TimmAugmentation(Operation):
-    """One `AugmentOp`. Its level is normal, or uniform up to `magnitude` if `spread` is infinite."""
+    """One `AugmentOp`.
+
+    Its level is normally distributed, or uniform up to `magnitude` if `spread` is infinite.
+    """
 
     name: str
     argument: str
@@ -95,7 +98,7 @@ class TimmAugmentation(Operation):
     options: dict[str, Any]
     warps: tuple[Warp, ...]
 
-    draws = 5  # whether, two for the level, its sign, and the filter or a blur's radius
+    draws = 5  # whether to apply it, two for the level, the sign, and the filter or blur radius
 
     @staticmethod
     def of(op: Any) -> Operation:
