@@ -77,17 +77,13 @@ def photo_dataset(folder):
     return datasets.ImageFolder(folder, tv.Compose(steps))
 
 
-def photos_pytorch(folder, workers):
-    return stock(data.DataLoader(photo_dataset(folder), 64, True, num_workers=workers))
-
-
 def photos(folder):
     dataset = photo_dataset(folder)
     rates = epochs(lambda: stoker.DataLoader(dataset, 64, True), None, later=1)
     dataset.transform = tv.Compose([tv.Resize((224, 224)), tv.ToTensor()])
     ours, _ = next(iter(stoker.DataLoader(dataset, 8)))
     theirs, _ = next(iter(data.DataLoader(dataset, 8)))
-    assert (ours - theirs).abs().max() < 2.5 / 255
+    assert (ours - theirs).abs().max() == 0
     return rates
 
 

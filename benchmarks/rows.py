@@ -76,7 +76,7 @@ PLAIN, BZ2 = (stock("sentences", "sentences.pytorch", suffix) for suffix in (".j
 EMBEDDINGS = Run("embeddings", "fragments.embeddings", key="later")
 CIFAR = Run("cifar", "images.cifar", key="later")
 TENSORS = Run("tensors", "images.tensors", key="later")
-PHOTOS = Run("photos", "images.photos", key="later")
+FIRST_PHOTOS = Run("photos", "images.photos", key="first")
 
 ROWS = [
     Row("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "gather", GATHER, 1),
@@ -180,8 +180,10 @@ ROWS = [
     *pipeline("photos: torchvision's recipe", "photos", "recipe", 2.2, 4),
     *pipeline("photos: timm's RandAugment", "photos", "timm", 2, 4),
     *pipeline("photos: a Lambda, 2 workers", "photos", "lambda", 1.8, 4, workers=2),
-    Row("photos", PHOTOS, "mlx-data, uint8", peer("photos", "images.photos_mlx")),
-    Row("photos", PHOTOS, "SPDL, uint8", peer("photos", "images.photos_spdl")),
+    Row(
+        "photos, first epoch", FIRST_PHOTOS, "mlx-data, uint8", peer("photos", "images.photos_mlx")
+    ),
+    Row("photos, first epoch", FIRST_PHOTOS, "SPDL, uint8", peer("photos", "images.photos_spdl")),
     Row("sentences, plain, first epoch", sentences(".jsonl", "table", "first"), "stock", PLAIN, 3),
     Row("sentences, bz2, first epoch", sentences(".bz2", "table", "first"), "stock", BZ2, 3),
     Row("sentences, later epochs", sentences(".jsonl", "table", "later"), "stock", PLAIN, 30),
@@ -256,5 +258,5 @@ ROWS = [
     limit("embeddings", EMBEDDINGS, "embeddings"),
     limit("CIFAR-10, augmented", CIFAR, "cifar"),
     limit("tensors, later epochs", TENSORS, "tensors"),
-    limit("photos", PHOTOS, "photos"),
+    limit("photos, first epoch", FIRST_PHOTOS, "photos"),
 ]

@@ -121,7 +121,9 @@ def gil():
         "photos": lambda: photos(ROOT / "photos"),
         "sentences": lambda: streamed(ROOT / "sentences/*.gz"),
     }
+    loaders["photos, with none kept"] = loaders["photos"]
     for name, make in loaders.items():
+        stoker.configure(memory="400MB" if "none kept" in name else None)
         rate(loader := make())
         print(f"{name}: {gil_share(loader):.0%} of the CPU time holds the GIL")
 

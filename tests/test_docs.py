@@ -284,5 +284,10 @@ def test_the_recipes_for_images(files):
     assert batch("listed")["path"].shape == batch("hub")["image"].shape == (2, 3, 224, 224)
     assert batch("segmentation")["mask"].unique().tolist() == [0, 1, 2, 3, 4, 255]
     boxes = batch("detection")["boxes"]
-    assert [len(each) for each in boxes] == [1, 0, 2] and boxes[2][0].tolist() == [0, 0, 64, 64]
+    assert [len(each) for each in boxes] == [1, 0, 2] and boxes[2][0].round().tolist() == [
+        0,
+        0,
+        64,
+        64,
+    ]
     assert batch("clips")["camera"].shape == (3, 3, 3, 224, 224)

@@ -296,3 +296,25 @@ def test_random_geometry_keeps_images_masks_and_boxes_together():
         # The box of a box is loose after a second warp, but never cuts the object.
         outside = (row["b"][0] - [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]) * [-1, -1, 1, 1]
         assert (outside > -1.5).all() and (outside < 5).all()
+
+
+def test_fields_share_one_draw_on_worker_threads_too():
+    x, crop = pictures(64, 3, 20, 20), v1.RandomCrop(8)
+    table = stoker.open({"a": x, "b": x}).transform(["a", "b"], lambda image: crop(image) + 0)
+    for batch in stoker.DataLoader(table, 4, num_workers=2, worker_method="thread"):
+        same(batch["a"], batch["b"])
+
+
+@pytest.mark.parametrize(
+    ("stored", "channels"), [((20, 24, 1), 1), ((20, 24, 5), 5), ((5, 20, 24), 5)]
+)
+def test_masks_beside_images_with_channels_last(stored, channels):
+    table = stoker.open({"x": pictures(2, 20, 24, 3), "m": pictures(2, *stored)})
+    found = table.transform("x", v2.Resize((8, 9)), channels_last=True, masks="m")["m"][:]
+    assert found.shape == (2, channels, 8, 9)
+
+
+def test_boxes_must_have_four_numbers():
+    table = stoker.open({"x": pictures(2, 3, 9, 9), "b": np.ones((2, 3, 8))})
+    with pytest.raises(stoker.DataError, match="row 0, field 'b'.*x1, y1"):
+        table.transform("x", v2.RandomCrop(4), boxes="b")[:]

@@ -336,3 +336,19 @@ def test_large_batches_from_workers_belong_to_their_holder(folder):
     loader = stoker.DataLoader(data.ConcatDataset([dataset] * 4), 1, num_workers=1)
     kept = {n: batch[0][0, 1:] for n, batch in enumerate(loader) if n % 5 == 0}
     same(kept, {n: dataset[n % 12][0][1:] for n in kept}, atol=1e-5)
+
+
+def test_a_function_that_tests_a_result_is_not_taken_for_views(folder):
+    view, width = v1.Compose([*SIZED, *FLOATS]), lambda image: image.width
+    small = v1.Compose([v1.Resize(16), *view.transforms])
+    as_pytorch(datasets.ImageFolder(folder, lambda x: [(small if width(x) == 41 else view)(x)]))
+
+
+def test_views_that_change_a_shared_image_run_as_written(folder):
+    view, in_place = v1.Compose([*SIZED, v1.ToTensor()]), v1.Normalize([0.5], [0.1], inplace=True)
+
+    def both(image):
+        tensor = view(image)
+        return tensor, in_place(tensor)
+
+    as_pytorch(datasets.ImageFolder(folder, both))

@@ -214,3 +214,23 @@ def test_a_subclass_is_not_a_known_dataset():
             return -self.tensors[0][index]
 
     assert next(iter(stoker.DataLoader(Mine(torch.arange(3)), 3))).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize(
+    "middle", [v1.CenterCrop(12), v1.RandomCrop(12, pad_if_needed=True), v1.RandomErasing(0.3)]
+)
+def test_a_row_does_not_depend_on_what_befalls_the_others(middle):
+    images = [encoded(photo(20, 9 + 11 * (n % 8 > 0), n)) for n in range(16)]
+    transform = v1.Compose([v1.ToTensor(), middle, v1.Normalize([0.41], [0.23]), v1.CenterCrop(8)])
+    table = stoker.open({"x": images}).transform("x", transform).as_tuple()
+    alone, together = (
+        [x for [x] in stoker.DataLoader(table, size, seed=0, threads=1)] for size in (1, 16)
+    )
+    same(torch.cat(alone), together[0])
+    assert next(iter(stoker.DataLoader(table, 16, device="meta")))[0].dtype == torch.float32
+
+
+def test_an_image_smaller_than_the_crop_is_an_error_that_names_it():
+    table = stoker.open({"x": [encoded(photo(side, side)) for side in (20, 20, 5)]})
+    with pytest.raises(ValueError, match="(?s)larger than.*row 2"):
+        table.transform("x", v1.RandomCrop(9))[:]

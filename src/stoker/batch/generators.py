@@ -1,6 +1,8 @@
 """Seeds, saves and restores the global random generators of Python, NumPy and torch."""
 
+import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -10,6 +12,8 @@ import numpy as np
 import torch
 
 Item = TypeVar("Item")
+
+_replay_locks: dict[int, threading.RLock] = {}  # by process, as a fork may copy one that is held
 
 
 def seed_all(seed: int) -> None:
@@ -54,6 +58,11 @@ class Replay:
 
     def __init__(self) -> None:
         self._states = _get_states()
+
+    @staticmethod
+    def lock() -> threading.RLock:
+        """Return the lock by which worker threads take turns, since they share the generators."""
+        return _replay_locks.setdefault(os.getpid(), threading.RLock())
 
     def rewind(self) -> None:
         _set_states(self._states)

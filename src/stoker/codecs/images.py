@@ -104,22 +104,22 @@ def decode_into(out: Array, data: Array, header: list[int], rows: int) -> str | 
     """
     import imagecodecs
 
-    form, height, _, _, place = header
+    file_format, height, _, _, height_at = header
     try:
-        if form == kernels.headers.PNG:
+        if file_format == kernels.headers.PNG:
             imagecodecs.png_decode(data, out=out)
             return None
-        if form == kernels.headers.JPEG:
+        if file_format == kernels.headers.JPEG:
             part = out
             if rows + _CONTEXT_ROWS < height:  # with a lower height, libjpeg stops early
                 data, part = data.copy(), out[: rows + _CONTEXT_ROWS]
-                struct.pack_into(">H", data.data, place, len(part))
+                struct.pack_into(">H", data.data, height_at, len(part))
             space = "RGB" if out.ndim == 3 else "GRAYSCALE"
             imagecodecs.jpeg8_decode(data, outcolorspace=space, out=part)
             return None
     except (RuntimeError, ValueError):  # Pillow either gets further, or can say what is wrong
-        if form == kernels.headers.JPEG and rows + _CONTEXT_ROWS < height:
-            struct.pack_into(">H", data.data, place, height)
+        if file_format == kernels.headers.JPEG and rows + _CONTEXT_ROWS < height:
+            struct.pack_into(">H", data.data, height_at, height)
     with open_image(data) as image:
         out[...] = np.asarray(image.convert("RGB" if out.ndim == 3 else "L"))
         return _loss(image, data)

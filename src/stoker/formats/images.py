@@ -70,7 +70,8 @@ class Images(Source):
 
 def _class_names(classes: Iterable[str] | Mapping[str, int]) -> list[str]:
     """Return the names in the order of their numbers. A dict is like `ImageFolder.class_to_idx`."""
-    names = list(classes)
+    # A set's own order would differ from process to process.
+    names = sorted(classes) if isinstance(classes, set | frozenset) else list(classes)
     if isinstance(classes, Mapping):
         names.sort(key=classes.__getitem__)
         if [classes[name] for name in names] != list(range(len(names))):

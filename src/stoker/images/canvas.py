@@ -37,7 +37,6 @@ class Canvas(Surface):
         if source.form.dtype.kind in "OSU" or source.form.dtype.itemsize not in (1, 2, 4, 8):
             raise Unsupported(f"it is given {source.form.dtype}")
         self.frames = np.broadcast_to(frames, len(self._sizes))
-        self.keeps_info = True  # whether Pillow would have passed the images' `info` on
         self._start_from(source)
 
     @staticmethod
@@ -50,7 +49,7 @@ class Canvas(Surface):
         self._rows_needed = source.sizes[:, 0]
         self.lookup: LookupTable | None = None
 
-    def run(
+    def add_pass(
         self,
         kernel: "Pass",
         *numbers: Any,
@@ -67,7 +66,7 @@ class Canvas(Surface):
         needs, in bytes. A pass that `only_moves` pixels can run before the pending lookup table.
         """
         if not only_moves:
-            self._apply_lookup()
+            self.apply_lookup()
         if changes:
             self.form = replace(self.form, **changes)
         if sizes is not None:
@@ -84,18 +83,20 @@ class Canvas(Surface):
     def crop(self, starts: Ints, sizes: Ints) -> None:
         if not self._passes.rows and isinstance(self._chosen, slice):
             self._rows_needed = np.broadcast_to((starts + sizes)[..., 0], len(self._sizes))
-        self.run(kernels.pixels.crop, starts[..., 0], starts[..., 1], sizes=sizes, only_moves=True)
+        self.add_pass(
+            kernels.pixels.crop, starts[..., 0], starts[..., 1], sizes=sizes, only_moves=True
+        )
 
     def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
         constant, self.keeps_info = mode == "constant", False
         numbers = starts[..., 0], starts[..., 1], kernels.pixels.PADDING_MODES.index(mode)
         values = self.fill_values(fill, self.form.dtype) if constant else None
-        self.run(
+        self.add_pass(
             kernels.pixels.window, *numbers, sizes=sizes, constants=values, only_moves=not constant
         )
 
     def flip(self, axis: int) -> None:
-        self.run(kernels.pixels.flip, axis, only_moves=True)
+        self.add_pass(kernels.pixels.flip, axis, only_moves=True)
 
     def resize(self, sizes: Ints, how: Resampling) -> None:
         old, kind, dtype = self.sizes.copy(), self.form.kind, self.form.dtype
@@ -104,7 +105,7 @@ class Canvas(Surface):
             raise Unsupported("a side would be shorter than one pixel")
         if (rule := resizing.nearest_rule(how, kind)) is not None:
             scratch = 16 * int(sizes.max(initial=0))
-            self.run(
+            self.add_pass(
                 kernels.pixels.resize_nearest, rule, sizes=sizes, scratch=scratch, only_moves=True
             )
             return
@@ -113,7 +114,7 @@ class Canvas(Surface):
         # Between the two axes, bicubic overshoots. Only torchvision's v1 does not clip that.
         if dtype == _BYTES and (kind == "pil" or how.v2 or how.filter == "bilinear"):
             height_first = resizing.height_goes_first(old, sizes) if kind == "pil" else False
-            self.run(
+            self.add_pass(
                 kernels.resampling.resize_bytes,
                 *numbers,
                 height_first,
@@ -122,9 +123,11 @@ class Canvas(Surface):
             )
         elif dtype in (_BYTES, _FLOATS):
             with self.as_floats(rounded=True):
-                self.run(kernels.resampling.resize_floats, *numbers, sizes=sizes, scratch=scratch)
+                self.add_pass(
+                    kernels.resampling.resize_floats, *numbers, sizes=sizes, scratch=scratch
+                )
         else:
-            images = objects(self.images())
+            images = objects(self.render().values)
             for place, size in zip(self.chosen.tolist(), sizes.tolist(), strict=True):
                 images[place] = resizing.with_torch(images[place], size, how)
             self._sizes[self._chosen] = sizes
@@ -142,7 +145,9 @@ class Canvas(Surface):
             )
         numbers = *matrices.T, warps.KINDS.index(way)
         run = functools.partial(
-            self.run, sizes=sizes, scratch=warps.scratch_size(self.sizes, sizes, self.form.channels)
+            self.add_pass,
+            sizes=sizes,
+            scratch=warps.scratch_size(self.sizes, sizes, self.form.channels),
         )
         if how.filter == "nearest" or kind == "mask":
             run(warps.nearest, *numbers, constants=self.fill_values(how.fill, self.form.dtype))
@@ -184,20 +189,20 @@ class Canvas(Surface):
             return
         self.to_floats(1.0)
         yield 255
-        self.run(kernels.float_colors.to_bytes, 1, rounded, dtype=_BYTES)
+        self.add_pass(kernels.float_colors.to_bytes, 1, rounded, dtype=_BYTES)
 
     def to_floats(self, scale: float) -> None:
-        lines = np.tile([scale, 0.0], (self.form.channels, 1))
-        self.run(kernels.pixels.scale, constants=lines, dtype=_FLOATS)
+        affine = np.tile([scale, 0.0], (self.form.channels, 1))
+        self.add_pass(kernels.pixels.scale, constants=affine, dtype=_FLOATS)
 
-    def _apply_lookup(self) -> None:
+    def apply_lookup(self) -> None:
         if (lookup := self.lookup) is None:
             return
         chosen, self._chosen, self.lookup = self._chosen, slice(None), None
-        if lookup.lines is not None:
-            self.run(kernels.pixels.scale, constants=lookup.lines)
+        if lookup.affine is not None:
+            self.add_pass(kernels.pixels.scale, constants=lookup.affine)
         else:
-            self.run(kernels.pixels.look_up, lookup.table.itemsize, constants=lookup.table)
+            self.add_pass(kernels.pixels.look_up, lookup.table.itemsize, constants=lookup.table)
         self._chosen = chosen
 
     def byte_values(self) -> Array | None:
@@ -208,6 +213,7 @@ class Canvas(Surface):
 
     def drop_lookup(self) -> None:
         """Discard the pending lookup table, for a caller that applies it later, as on a GPU."""
+        assert self.lookup is not None  # or the last pass would write more than bytes
         self.lookup, self.form = None, replace(self.form, dtype=_BYTES)
 
     def look_up_exactly(self) -> None:
@@ -218,7 +224,7 @@ class Canvas(Surface):
         """Render now, and apply a function of batches that keeps their shape."""
         if not isinstance(self._chosen, slice):
             raise Unsupported("it would change the type of only some images")
-        images = self.images()
+        images = self.render().values
         if images.dtype == object:
             images = objects(function(image[None])[0] for image in images)
         else:
@@ -226,10 +232,6 @@ class Canvas(Surface):
         self.form = replace(self.form, dtype=dtype)
         self._start_from(Pixels(images, self.form))
         self._rendered = True
-
-    def images(self) -> Array:
-        """Render now, and return all images for changes in place. Later passes start from them."""
-        return self.render().values
 
     def contiguous_views(self) -> Ints:
         """Return the views, without addresses, that the images will have once rendered."""
@@ -241,7 +243,7 @@ class Canvas(Surface):
 
     def render(self) -> Pixels:
         """Run the pending passes into new memory: one array if the images have one size."""
-        self._apply_lookup()
+        self.apply_lookup()
         if self._rendered and not self._passes.rows and isinstance(self._source, Pixels):
             self._source.form = self.form
             return self._source
@@ -261,7 +263,7 @@ class Canvas(Surface):
 
     def render_to(self, targets: Ints) -> None:
         """Run the pending passes, and write each image to its address."""
-        self._apply_lookup()
+        self.apply_lookup()
         if self._source.sizes.min() < 1:
             raise Unsupported("an image is empty")
         pixel = self.form.channels * self.form.dtype.itemsize

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class ImageDecoder:
     name: str
     mode: str
     quiet: bool = False
+    failed: set[int] = field(default_factory=set)  # the first words of bad images' keys
     _told: set[str] = field(default_factory=set)
     _cold: ColdDetector | None = None
 
@@ -151,6 +153,9 @@ class _Undecoded:
     def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
         channels, cache, data = self.form.channels, self._cache, self._files.values
         views = _interleaved(self.sizes[part], channels)
+        # Room that is claimed for a bad image is lost, so each gets only one try.
+        if cache and not self._decoder.failed.isdisjoint(self._keys[part, 0].tolist()):
+            cache = None
         kept, scratch = _make_room(views, cache)
         rows = np.where(kept, views[:, 2], rows_needed).tolist()
         offsets = self._files.offsets[part.start : part.stop + 1].tolist()
@@ -167,6 +172,7 @@ class _Undecoded:
                 )
             except BadImage as error:
                 error.place = int(self._places[part.start + number])
+                self._decoder.failed.add(int(self._keys[part.start + number, 0]))
                 raise
             if loss:
                 self._decoder.tell(loss, self._images.path(part.start + number))
@@ -192,14 +198,15 @@ class LazyImages:
     ) -> None:
         self.images, self.decoder, self._cache = images, decoder, cache
         self.form = form or decoder.form
-        self.infos: Infos | None = self._read_infos
         self.versions = images.versions()
+        self.infos: Infos | None = partial(_read_infos, images, decoder, self.versions)
         self.keys = images.keys(self.versions) if cache else self.versions
         self._views = cache.find(self.keys) if cache else np.zeros((len(images), 7), np.int64)
         self.sizes = self._views[:, 2:4]
         self._missing = missing = np.flatnonzero(self._views[:, 0] == 0)
         if len(missing) and head:
             head(canvas := Canvas(_Undecoded(self, missing, None)))
+            canvas.render()  # first, since room that is claimed for a bad image would be lost
             fresh = canvas.contiguous_views()
             kept, self._scratch = _make_room(fresh, cache)
             canvas.render_to(fresh[:, 0].copy())
@@ -224,11 +231,14 @@ class LazyImages:
         views[places], owner = self._undecoded.load(slice(first, stop), rows_needed[places])
         return views, owner
 
-    def _read_infos(self) -> list[dict[Any, Any]]:
-        files, infos = self.decoder.read(self.images, self.versions), []
-        for place in range(len(files)):
-            with _places_among(np.array([place])), open_image(_blob(files, place)) as image:
-                if image.mode != self.decoder.mode:
-                    image.info.pop("transparency", None)  # it is of the mode that the file has
-                infos.append(image.info)
-        return infos
+
+def _read_infos(
+    images: EncodedImages, decoder: ImageDecoder, versions: Ints
+) -> list[dict[Any, Any]]:
+    files, infos = decoder.read(images, versions), []
+    for place in range(len(files)):
+        with _places_among(np.array([place])), open_image(_blob(files, place)) as image:
+            if image.mode != decoder.mode:
+                image.info.pop("transparency", None)  # it is of the mode that the file has
+            infos.append(image.info)
+    return infos

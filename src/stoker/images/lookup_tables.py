@@ -13,11 +13,11 @@ _TOLERANCE = 2e-6  # the error up to which a scale and a shift may replace a tab
 class LookupTable:
     """A new value for each channel and each of the 256 bytes.
 
-    `lines` is [channels, 2], a scale and a shift, if the table is float32 and affine.
+    `affine` is [channels, 2], a scale and a shift, if the table is float32 and affine.
     """
 
     table: Array
-    lines: Array | None
+    affine: Array | None
 
     @staticmethod
     def of(table: Array) -> "LookupTable":

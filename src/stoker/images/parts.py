@@ -1,5 +1,6 @@
 """Splits a transform into parts: those with an operation, and those that must run as Python."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations
@@ -58,9 +59,20 @@ def _part(transform: Any, takes_views: bool) -> TransformPart:
         return TransformPart((transform,), registry.operation_for(transform))
     except Unsupported as obstacle:
         views = views_of(transform) if takes_views else None
-        if views is not None and _are_tied([split([each]) for each, _ in views.calls]):
-            views = None
+        if views is not None:
+            pipelines = [split([each]) for each, _ in views.calls]
+            views = None if _are_tied(pipelines) or _may_alter_shared(views, pipelines) else views
         return TransformPart((transform,), views=views, obstacle=str(obstacle))
+
+
+def _may_alter_shared(views: Views, pipelines: list[list[TransformPart]]) -> bool:
+    """Whether a view may change, in place, an image that another view is or is made from."""
+    uses = Counter([*(source for _, source in views.calls), *views.used()])
+    return any(
+        uses[source] > 1 and (not first.operation or getattr(first.transforms[0], "inplace", False))
+        for (_, source), parts in zip(views.calls, pipelines, strict=True)
+        for first in parts[:1]
+    )
 
 
 def _are_tied(pipelines: list[list[TransformPart]]) -> bool:

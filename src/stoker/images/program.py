@@ -6,6 +6,7 @@ later parts can run as kernels. That depends on the sample's own form, never on 
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 
 from stoker.batch import generators
 from stoker.images.operations.casts import Convert, Pointwise
-from stoker.images.operations.operation import Size, is_v2
+from stoker.images.operations.operation import Size
 from stoker.images.operations.registry import Composed, is_random, name_of
 from stoker.images.parts import TransformPart, split, transforms_in
 from stoker.images.pixels import Form, as_kind, form_of
@@ -82,7 +83,8 @@ class Program:
             repr(part.operation or [*map(id, part.transforms * with_ids)]) for part in self.parts
         ]
         inner = [each.signature(with_ids) for programs in self._views.values() for each in programs]
-        return " ".join(words + inner)
+        views = [(p.views.structure, [n for _, n in p.views.calls]) for p in self.parts if p.views]
+        return " ".join([*words, *inner, repr(views)])
 
     def runs_python(self, forms: Forms | None) -> bool:
         """Whether any part runs as Python, for inputs of these forms."""
@@ -182,25 +184,27 @@ class Program:
         """Call a part as Python, on each sample."""
         transforms, results = self.parts[number].transforms, []
         replay = None
-        for index, sample in enumerate(samples):
-            try:
-                if rows.frames is not None:
-                    replay = replay if replay and rows.frames[index] else generators.Replay()
-                    replay.rewind()
-                if len(sample) == 1:
-                    results.append((Composed(transforms)(sample[0]),))
-                else:
-                    results.append(_call_with_one_draw(transforms, sample))
-            except Exception as error:
-                rows.on_error(error, int(rows.places[index]), sample[0])
-                raise
+        replays = rows.frames is not None or len(samples[0]) > 1
+        with generators.Replay.lock() if replays else nullcontext():
+            for index, sample in enumerate(samples):
+                try:
+                    if rows.frames is not None:
+                        replay = replay if replay and rows.frames[index] else generators.Replay()
+                        replay.rewind()
+                    if len(sample) == 1:
+                        results.append((Composed(transforms)(sample[0]),))
+                    else:
+                        results.append(_call_with_one_draw(transforms, sample))
+                except Exception as error:
+                    rows.on_error(error, int(rows.places[index]), sample[0])
+                    raise
         return results
 
 
 def _call_with_one_draw(transforms: tuple[Any, ...], sample: Sample) -> Sample:
     """Call transforms on several fields: on all at once if they can take that, or else on each."""
     kinds = [form and form.kind for form in map(form_of, sample)]
-    if all(map(is_v2, transforms)) or {"mask", "boxes"} & set(kinds):
+    if {"mask", "boxes"} & set(kinds):
         # Of several plain tensors, v2 would transform only the first.
         results = tuple(as_kind(x, "image") if type(x) is torch.Tensor else x for x in sample)
         for transform in transforms:

@@ -6,6 +6,7 @@ say, an angle for a later part to use, so such parts must run together, a sample
 
 import dis
 import functools
+import os
 import sys
 import sysconfig
 import types
@@ -113,6 +114,7 @@ def _look_at_function(function: types.FunctionType, found: Footprint) -> list[An
     free = function.__code__.co_freevars
     for code in codes_in(function.__code__):
         found.writes |= not _MUTATORS.isdisjoint(code.co_names)
+        reached += [os.environ] * ("environ" in code.co_names)
         found.seeds |= not _SEEDERS.isdisjoint(code.co_names)
         for step in dis.get_instructions(code):
             found.writes |= step.opname in _STORES or (

@@ -11,7 +11,7 @@ from stoker.batch import keys
 from stoker.images.boxes import BoundingBoxes
 from stoker.images.canvas import Canvas
 from stoker.images.lookup_tables import LookupTable
-from stoker.images.operations.casts import Convert
+from stoker.images.operations.casts import ApplyLookup, Convert
 from stoker.images.operations.containers import InTurn
 from stoker.images.operations.operation import Operation
 from stoker.images.parts import TransformPart
@@ -126,11 +126,17 @@ def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch
             if part.operation is None:
                 obstacle = part.obstacle
                 break
+            pending = [each for each in surfaces if isinstance(each, Canvas) and each.lookup]
             for surface in surfaces:
                 if surface.form.kind == "array" and not isinstance(part.operation, Convert):
                     raise Unsupported("it is given a NumPy array")
                 part.operation.run(surface, np.empty((0, part.operation.draws)))
-            operations.append(part.operation)
+            # In a real batch the operation may pass over all images. The table is applied even so,
+            # or the rounding of what follows would depend on the other images of the batch.
+            needs_values = any(canvas.lookup is None for canvas in pending)
+            operations.append(
+                InTurn((ApplyLookup(), part.operation)) if needs_values else part.operation
+            )
     except Exception as error:  # if it is torchvision's own, the part raises it again as Python
         # The operation may have got halfway, so the trial starts anew without it.
         fewer = fit_stretch(parts[: start + len(operations)], start, forms) if operations else None

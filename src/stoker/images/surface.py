@@ -47,6 +47,7 @@ class Surface:
     def __init__(self, form: Form, sizes: Ints) -> None:
         self.form, self._sizes = form, sizes.copy()
         self._chosen: Ints | slice = slice(None)
+        self.keeps_info = True  # whether Pillow would have passed the images' `info` on
 
     @property
     def sizes(self) -> Ints:

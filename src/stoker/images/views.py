@@ -34,6 +34,9 @@ class _Result:
     def __bool__(self) -> bool:
         raise _Refused
 
+    def __eq__(self, other: object) -> bool:
+        raise _Refused
+
 
 @dataclass(frozen=True)
 class Views:
@@ -77,7 +80,10 @@ def views_of(transform: Any) -> Views | None:
     except Exception:
         return None
     is_worthwhile = any(is_from_library(part) for each, _ in calls for part in flattened(each))
-    return Views(calls, structure) if is_worthwhile else None
+    views = Views(calls, structure)
+    # A result that goes nowhere was made for a side effect, or to be tested.
+    needed = views.used() | {0, *(source for _, source in calls)}
+    return views if is_worthwhile and len(needed) > len(calls) else None
 
 
 def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Result], Any]:

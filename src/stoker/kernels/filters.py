@@ -94,7 +94,7 @@ def _add_weighted(source: Array, weight: Any, out: Array) -> None:
 def gaussian_blur(address: int) -> int:
     """Blur float32, mirrored at the edges, which the kernel must not reach beyond.
 
-    Numbers: sigma, and the kernel's height and width. Scratch: 8 bytes a row and 16 a column.
+    Numbers: sigma, and the kernel's height and width. Scratch: 8 bytes a row and 24 a column.
     """
     job = job_at(address)
     (source, target), height, width = images(job, np.float32), job[HEIGHT], job[WIDTH]

@@ -6,8 +6,8 @@ from stoker.arrays import Array, Ints
 from stoker.kernels.native import inline, kernel
 
 OTHER, JPEG, PNG = range(3)
-# The columns of a header. `PLACE` is the offset of a JPEG's height in its file.
-FORMAT, HEIGHT, WIDTH, CHANNELS, PLACE = range(5)
+# The columns of a header. `HEIGHT_AT` is the offset of a JPEG's height in its file.
+FORMAT, HEIGHT, WIDTH, CHANNELS, HEIGHT_AT = range(5)
 
 
 @inline
@@ -33,7 +33,7 @@ def _read_jpeg(data: Array, header: Ints) -> None:
     while at + 10 <= end and data[at] == 0xFF and data[at + 1] != 0xDA and data[at + 1] != 0xFF:
         if 0xC0 <= data[at + 1] <= 0xC2:  # baseline, extended and progressive frames
             if data[at + 4] == 8 and (data[at + 9] == 1 or data[at + 9] == 3):
-                header[FORMAT], header[CHANNELS], header[PLACE] = JPEG, data[at + 9], at + 5
+                header[FORMAT], header[CHANNELS], header[HEIGHT_AT] = JPEG, data[at + 9], at + 5
                 header[HEIGHT], header[WIDTH] = _number(data, at + 5, 2), _number(data, at + 7, 2)
             return
         at += 2 + _number(data, at + 2, 2)

@@ -1,7 +1,7 @@
 """What every step is: a schema, and a way to answer requests by asking its inputs."""
 
 import copy
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal, Self
@@ -178,9 +178,15 @@ def rewritten(step: Step, change: Callable[[Step], Step]) -> Step:
         return step
     inputs = [rewritten(inner, change) for inner in step.inputs]
     if any(new is not old for new, old in zip(inputs, step.inputs, strict=True)):
-        step = step.over(inputs)
-        step.schema = reduce(Schema.beside, [inner.schema for inner in inputs], step.schema)
+        step = with_inputs(step, inputs)
     return change(step)
+
+
+def with_inputs(step: Step, inputs: Sequence[Step]) -> Step:
+    """Like `step.over`, for inputs that may run Python or be random where the old ones did not."""
+    step = step.over(inputs)
+    step.schema = reduce(Schema.beside, [inner.schema for inner in inputs], step.schema)
+    return step
 
 
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:

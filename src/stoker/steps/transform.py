@@ -23,7 +23,7 @@ from stoker.images.stretches import Forms, Result, Stretch
 from stoker.steps import plan
 from stoker.steps.decode import TRIES, Decode, holds_encoded_images
 from stoker.steps.shapes import fit
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.transform_batches import BatchTransform, Keeping
 from stoker.steps.transform_fields import TransformField, as_rows
 
@@ -79,7 +79,7 @@ class Transform(Step):
             # Python parts may want a clip as one tensor, as torchvision would be given it.
             self._fields, self._forms = [replace(each, clip_axes=0) for each in self._fields], None
         self._heads, self.caches = self._plan_keeping(caches or {})
-        self._unoptimized: Transform | None = None
+        self._current: dict[bool, Transform] = {}  # by `optimize`, if they differ from this one
         self.schema = inner.schema.changing(
             {}, random=inner.schema.random or self.program.first_random()
         )
@@ -120,24 +120,22 @@ class Transform(Step):
         lookup = stretch and stretch.lookups[names.index(name)]
         if (
             not lookup
-            or lookup.lines is None
+            or lookup.affine is None
             or len(field.shape) != 3
             or field.ragged
             or len(names) > 1
         ):
             return None
-        scale, shift = lookup.lines.T.astype(np.float32)[..., None, None]
+        scale, shift = lookup.affine.T.astype(np.float32)[..., None, None]
         return scale, shift
 
     def for_epoch(self, optimize: bool) -> Step:
-        if not optimize and self._unoptimized is None:
-            options = replace(self._options, optimize=False)
-            self._unoptimized = Transform(self.inputs[0], options, self._given)
-        if not optimize and self._unoptimized is not None:
-            return self._unoptimized
-        if Program(_parts_of(self._options)).signature() == self.program.signature():
-            return self
-        return Transform(self.inputs[0], self._options, self._given, self.caches)
+        options = replace(self._options, optimize=optimize)
+        step = self._current.get(optimize, self if optimize else None)
+        if step is None or step.program.signature() != Program(_parts_of(options)).signature():
+            caches = {} if step is None else step.caches
+            step = self._current[optimize] = Transform(self.inputs[0], options, self._given, caches)
+        return step if step.inputs == self.inputs else with_inputs(step, self.inputs)
 
     def for_one_pass(self) -> Step:
         step = copy.copy(self)
@@ -171,6 +169,10 @@ class Transform(Step):
             kind = "image" if kind == "tensor" and (options.masks or options.boxes) else kind
             clip_axes = found[0].clip_axes if found else max(len(field.shape) - 3, 0)
             last = options.channels_last and field.mode is None and name in options.images
+            if kind == "mask" and found[0].channels_last and len(field.shape) - clip_axes == 3:
+                # Beside such images, masks are as often [objects, height, width].
+                fits_first = field.shape[-3:-1] == found[0].size != field.shape[-2:]
+                last = fits_first or field.shape[-1] == 1
             found.append(TransformField(name, field, kind, clip_axes, last, decoder))
         return found
 
@@ -255,8 +257,9 @@ def _parts_of(options: TransformOptions) -> list[parts.TransformPart]:
 
 def _decoder_for(step: Step, name: str, field: Field) -> ImageDecoder:
     """Return an earlier step's decoder for this mode, so that its notices are not repeated."""
-    decoders = (each.decoder for each in step.walk() if isinstance(each, Decode))
-    return next(each for each in decoders if each.mode == field.mode)
+    decoders = [each.decoder for each in step.walk() if isinstance(each, Decode)]
+    # The field may have been renamed since.
+    return max(decoders, key=lambda each: (each.mode == field.mode, each.name == name))
 
 
 def _first_rows(batch: Batch) -> Batch:

@@ -1,13 +1,17 @@
 """Takes one batch through a transform: from a table's values to a program's inputs, and back."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, slices
-from stoker.batch.values import Batch, Values, concatenate, objects
+from stoker.batch import generators
+from stoker.batch.values import Batch, Values, as_array, concatenate, objects
+from stoker.codecs.images import BadImage
+from stoker.errors import DataError
 from stoker.images import parts
 from stoker.images.canvas import Canvas
 from stoker.images.decoding import LazyImages
@@ -92,17 +96,36 @@ class BatchTransform:
         rows = RowContext(self.request.keys_for(self.step)[places], places, frames, self._add_note)
         try:
             results = self._run_program(values, rows)
-        except Unsupported:  # such as a crop that is too large, which torchvision can explain
-            plain = replace(
-                self, program=Program(parts.as_one_part(self.transform, "")), keeping={}
-            )
-            results = plain._run_program(values, rows)
+        except Unsupported as reason:  # such as a crop that is larger than an image
+            if len(places) > 1:  # one by one, the image in question raises its error
+                for place in range(len(places)):
+                    part = slice(place, place + 1)
+                    self._run_images(
+                        [v[part] for v in values],
+                        places[part],
+                        None if frames is None else frames[part],
+                    )
+            raise self._refusal(values, rows, reason) from None
         return list(map(self.as_rows, results))
+
+    def _refusal(
+        self, values: Sequence[Values], rows: RowContext, reason: Unsupported
+    ) -> DataError:
+        """Return the error for an image that kernels cannot take, or raise torchvision's own."""
+        plain = replace(self, program=Program(parts.as_one_part(self.transform, "")), keeping={})
+        with generators.preserve_rng_state():
+            plain._run_program(values, rows)
+        message = f"the transform cannot take this image: {reason}. Resize or pad it first."
+        return plan.error_at(
+            self.step, self.request, int(rows.places[0]), self.fields[0].name, message
+        )
 
     def _run_program(self, values: Sequence[Values], rows: RowContext) -> list[Result]:
         inputs: list[Images] = []
         for each, given in zip(self.fields, values, strict=True):
             with locating(self.step, each.name, self.request, given, rows.places):
+                if each.kind == "boxes":
+                    _check_boxes(given)
                 if each.is_encoded(given):
                     inputs.append(self._decoded(each, given))
                 else:
@@ -152,6 +175,16 @@ class BatchTransform:
         is_pil = type(given).__module__.startswith("PIL.")
         kind = "PIL image" if is_pil else type(given).__name__.lower()
         error.add_note(f"Raised by .transform, given a {kind}, at {where.removesuffix(': here')}")
+
+
+def _check_boxes(values: Values) -> None:
+    for place, row in enumerate(as_array(values)):
+        with suppress(TypeError, ValueError):
+            if not len(row) or np.asarray(row, float).shape[-1] == 4:
+                continue
+        error = BadImage(f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first.")
+        error.place = place
+        raise error
 
 
 def _sizes(images: Images) -> Ints:

@@ -77,7 +77,7 @@ class Normalize(Pointwise):
             np.ravel(self.transform.mean),
             np.ravel(self.transform.std),
         )
-        canvas.run(kernels.float_colors.normalize, constants=constants)
+        canvas.add_pass(kernels.float_colors.normalize, constants=constants)
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,18 @@ class Convert(Operation):
         if form.kind not in self.takes:
             raise Unsupported(f"it is given a {form.kind}")
         if self.kind == "pil" and form.dtype == np.float32:
-            surface.run(kernels.float_colors.to_bytes, 255, False, dtype=np.dtype(np.uint8))
+            surface.add_pass(kernels.float_colors.to_bytes, 255, False, dtype=np.dtype(np.uint8))
         if self.kind == "pil" and (surface.form.dtype != np.uint8 or form.channels not in (1, 3)):
             raise Unsupported(f"it is given {form.channels} channels of {form.dtype}")
         surface.form, surface.keeps_info = replace(surface.form, kind=self.kind, flat=False), False
         if self.then is not None:
             self.then.run(surface, draws)
+
+
+@dataclass(frozen=True)
+class ApplyLookup(Operation):
+    """Computes the casts that are still pending as a table."""
+
+    def run(self, surface: Surface, draws: Array) -> None:
+        if isinstance(surface, Canvas):
+            surface.apply_lookup()

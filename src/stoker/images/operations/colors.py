@@ -26,21 +26,25 @@ def adjust(surface: Surface, name: str, amounts: Any = 0, **changes: Any) -> Non
     if not has_colors(surface):
         return
     form, surface.keeps_info = surface.form, False
+    if changes.get("channels", 1) > 1:
+        changes["flat"] = False
     if form.channels not in (1, 3):
         raise Unsupported(f"it is given {form.channels} channels")
     if form.kind == "pil" or (form.dtype == np.uint8 and name in _SAME_FOR_TENSORS):
         kernel = kernels.filters.sharpness if name == "sharpness" else getattr(kernels.colors, name)
-        surface.run(kernel, amounts, **changes)
+        surface.add_pass(kernel, amounts, **changes)
         return
     with surface.as_floats() as white:
         if name == "equalize":
-            surface.run(kernels.float_colors.to_bytes, _TO_BYTES, False, dtype=np.dtype(np.uint8))
-            surface.run(kernels.colors.equalize)
+            surface.add_pass(
+                kernels.float_colors.to_bytes, _TO_BYTES, False, dtype=np.dtype(np.uint8)
+            )
+            surface.add_pass(kernels.colors.equalize)
             surface.to_floats(1 / 255)
         elif name == "sharpness":
-            surface.run(kernels.filters.sharpness_floats, amounts, white)
+            surface.add_pass(kernels.filters.sharpness_floats, amounts, white)
         else:
-            surface.run(getattr(kernels.float_colors, name), amounts, white, **changes)
+            surface.add_pass(getattr(kernels.float_colors, name), amounts, white, **changes)
 
 
 def invert(surface: Surface) -> None:

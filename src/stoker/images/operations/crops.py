@@ -65,8 +65,10 @@ class Padding(Operation):
 
     def check(self, surface: Surface) -> None:
         """In a trial run, check that padding is supported, in case an image is too small."""
-        if surface.is_trial and self.fill["others"] != (0,):
+        if surface.is_trial:
+            keeps_info = surface.keeps_info  # most images are large enough
             surface.window(surface.sizes, surface.sizes, self.mode, self.fill)
+            surface.keeps_info = keeps_info
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ class RandomCrop(Operation):
                 raise Unsupported("an image is smaller than the crop")
             shortfalls = np.maximum(-slack, 0)
             before, after, slack = before + shortfalls, after + shortfalls, np.abs(slack)
-        self.padding.check(surface)
+        if self.pad_if_needed:
+            self.padding.check(surface)
         starts = below(slack + 1, draws[:, :2]) - before
         self.padding.cut(surface, starts, ints(self.size), np.maximum(before, after))
 

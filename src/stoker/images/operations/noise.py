@@ -46,9 +46,11 @@ class GaussianBlur(Operation):
         if (surface.sizes <= ints(self.kernel_size) // 2).any():
             raise Unsupported("an image is too small to be mirrored under the kernel")
         sigmas = between(self.sigma, draws[:, 0] if self.draws else 0)
-        scratch, surface.keeps_info = 24 * int(surface.sizes.max(initial=0)), False
+        scratch, surface.keeps_info = 32 * int(surface.sizes.max(initial=0)), False
         with surface.as_floats(rounded=True):
-            surface.run(kernels.filters.gaussian_blur, sigmas, *self.kernel_size, scratch=scratch)
+            surface.add_pass(
+                kernels.filters.gaussian_blur, sigmas, *self.kernel_size, scratch=scratch
+            )
 
 
 @functools.cache
@@ -79,7 +81,7 @@ class GaussianNoise(Operation):
         seeds = below(_SEEDS, draws[:, 0]) ^ surface.frames[surface.chosen]
         with surface.as_floats() as white:
             numbers = seeds, self.mean, self.sigma, self.clip, white
-            surface.run(kernels.filters.add_noise, *numbers, constants=_normal_quantiles())
+            surface.add_pass(kernels.filters.add_noise, *numbers, constants=_normal_quantiles())
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class Erase(Operation):
             self._write_noise(surface, rectangles, below(_SEEDS, draws[:, 2]))
         elif len(self.value) in (1, surface.form.channels):
             values = np.resize(np.array(self.value, np.float32), surface.form.channels)
-            surface.run(
+            surface.add_pass(
                 kernels.pixels.erase, *rectangles.T, constants=values.astype(surface.form.dtype)
             )
         else:
@@ -139,7 +141,7 @@ class Erase(Operation):
         """Use NumPy's generator, so that a seed keeps its results. It releases the GIL."""
         if canvas.form.dtype.kind != "f":
             raise Unsupported(f"it would write noise as {canvas.form.dtype}")
-        images = canvas.images()
+        images = canvas.render().values  # later passes start from these
         for place, rectangle, seed in zip(
             canvas.chosen, rectangles.tolist(), seeds.tolist(), strict=True
         ):

@@ -13,7 +13,6 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array
-from stoker.images.canvas import Canvas
 from stoker.images.operations.colors import adjust, has_colors, invert
 from stoker.images.operations.containers import InRandomOrder, InTurn, OneOf
 from stoker.images.operations.operation import Operation, below, between, fill_of, filter_of
@@ -46,7 +45,7 @@ _DEFAULTS = {"translate_const": 250, "translate_pct": 0.45, "min_val": 0.0, "max
 def _blur(surface: Surface, sigmas: Array) -> None:
     if has_colors(surface):
         scratch = 8 * int(surface.sizes.max(initial=0) + 2 * sigmas.max(initial=0) + 8)
-        surface.run(kernels.filters.pillow_blur, sigmas, scratch=scratch)
+        surface.add_pass(kernels.filters.pillow_blur, sigmas, scratch=scratch)
 
 
 _WARPS: dict[str, Callable[[Surface, Warp, Array], None]] = {
@@ -123,8 +122,7 @@ class TimmAugmentation(Operation):
     def run(self, surface: Surface, draws: Array) -> None:
         if surface.form.kind not in ("pil", "mask", "boxes"):
             raise Unsupported("it is given a tensor")
-        if isinstance(surface, Canvas):
-            surface.keeps_info = False
+        surface.keeps_info = False
         is_warp = self.name in _WARPS
         picks = below(len(self.warps) if is_warp else 1, draws[:, 4])
         for number, how in enumerate(self.warps if is_warp else self.warps[:1]):
