@@ -98,12 +98,12 @@ def cifar(folder):
 
     def make_reader():
         batch, out = np.empty_like(planes[:256]), np.empty((256, 3, 32, 32), np.float32)
-        targets = address(out) + np.arange(256) * out[0].nbytes
+        offsets = np.arange(256) * out[0].nbytes
         operation.run(canvas := Canvas(Pixels(batch, form)), draws)
 
         def read(rows):
             np.take(planes, rows, 0, batch, "wrap")
-            canvas.render_to(targets)
+            canvas.render_to(address(out) + offsets)
 
         return read
 

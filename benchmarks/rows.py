@@ -177,7 +177,7 @@ ROWS = [
     *pipeline("photos: resize, centre crop", "photos", "evaluation", 2.5, 25),
     *pipeline("photos: resized crop, flip, jitter", "photos", "jitter", 3, 8),
     *pipeline("photos: resize, flip, rotation, jitter", "photos", "rotation", 3, 10),
-    *pipeline("photos: torchvision's recipe", "photos", "recipe", 2.2, 4),
+    *pipeline("photos: torchvision's recipe, 2 workers", "photos", "recipe", 2.2, 4, workers=2),
     *pipeline("photos: timm's RandAugment", "photos", "timm", 2, 4),
     *pipeline("photos: a Lambda, 2 workers", "photos", "lambda", 1.8, 4, workers=2),
     Row(

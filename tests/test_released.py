@@ -5,7 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
+import vision_files
 from released import DRAWS, FIXTURES, STATES, after_state, two_epochs, write_sources
+from torchvision import transforms as v1
+
+import stoker
 
 PINNED = json.loads((FIXTURES / "released-42be0f5.json").read_text())
 
@@ -33,3 +37,16 @@ def test_states(folder, name):
     loader = STATES[name](folder)
     loader.load_state_dict(pinned["state"])
     assert pinned["following"] and after_state(loader, loader) == pinned["following"]
+
+
+@pytest.mark.parametrize(
+    "pinned", json.loads((FIXTURES / "unfused-states-42be0f5.json").read_text())
+)
+def test_a_state_from_before_a_transform_was_known_resumes_on_the_same_rows(tmp_path, pinned):
+    dataset = vision_files.make(
+        "ImageFolder", tmp_path, v1.Compose([v1.ColorJitter(0.4), v1.ToTensor()])
+    )
+    dataset.samples = [(path, row) for row, (path, _) in enumerate(dataset.samples)]
+    loader = stoker.DataLoader(dataset, 3, True, num_workers=pinned["workers"], seed=pinned["seed"])
+    loader.load_state_dict(pinned["state"])
+    assert "fused" in loader.explain() and [rows.tolist() for _, rows in loader] == pinned["rows"]

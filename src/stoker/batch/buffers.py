@@ -82,6 +82,15 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     return np.asarray(lease).view(dtype).reshape(shape)
 
 
+def scratch(size: int) -> Array:
+    """Return bytes for work on the way to a batch, which need no pinned memory.
+
+    Such sizes vary widely, so they are rounded up to a power of two, for the pool to have a match.
+    """
+    with use_allocator(None):
+        return empty((1 << max(size - 1, 0).bit_length(),), np.dtype(np.uint8))[:size]
+
+
 @contextmanager
 def use_allocator(allocate: Callable[[int], Array] | None) -> Iterator[None]:
     """Make `empty` on this thread get its large buffers from `allocate(size)`, inside the block."""

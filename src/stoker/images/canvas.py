@@ -46,7 +46,7 @@ class Canvas(Surface):
 
     def _start_from(self, source: ImageSource) -> None:
         self._source, self._passes, self._rendered = source, PassList(), False
-        self._rows_needed = source.sizes[:, 0]
+        self._rows_needed = self._sizes[:, 0].copy()
         self.lookup: LookupTable | None = None
 
     def add_pass(
@@ -252,7 +252,7 @@ class Canvas(Surface):
         flat = buffers.empty((int(offsets[-1]),), dtype)
         if len(sizes):
             self.render_to(address(flat) + offsets[:-1] * dtype.itemsize)
-        if (sizes == sizes[:1]).all():
+        if (sizes[1:] == sizes[:-1]).all():
             values = flat.reshape(len(sizes), channels, *(sizes[0] if len(sizes) else (0, 0)))
         else:
             parts = zip(np.split(flat, offsets[1:-1]), sizes.tolist(), strict=True)

@@ -25,7 +25,7 @@ from stoker.storage.page_cache import ColdDetector
 MODES = ("RGB", "L", "stored")
 BYTES = np.dtype(np.uint8)
 # Costs are given as the number of bytes that could be copied in the same time.
-_DECODE_COST = 8  # of decoding one byte
+_DECODE_COST = 4  # of decoding one byte
 _CALL_COST = 1 << 16  # of opening a file and calling a decoder
 
 
@@ -121,8 +121,7 @@ def _make_room(views: Ints, cache: PixelCache | None) -> tuple[Array, Array]:
     sizes = views[:, 1:4].prod(axis=1)
     claimed = cache.claim(sizes) if cache else np.zeros_like(sizes)
     offsets = offsets_of(sizes * (claimed == 0))
-    with buffers.use_allocator(None):  # they are not the batch, and need no pinned memory
-        scratch = buffers.empty((int(offsets[-1]),), BYTES)
+    scratch = buffers.scratch(int(offsets[-1]))
     views[:, 0] = np.where(claimed, claimed, address(scratch) + offsets[:-1])
     return claimed != 0, scratch
 

@@ -119,8 +119,7 @@ def _of_objects(items: list[Any]) -> EncodedImages:
 
 def _read_files(paths: Paths, sizes: Ints, cold: ColdDetector) -> Blobs:
     numbers, offsets = np.arange(len(sizes)), offsets_of(sizes)
-    with buffers.use_allocator(None):  # they are not the batch, and need no pinned memory
-        data = buffers.empty((int(offsets[-1]),), np.dtype(np.uint8))
+    data = buffers.scratch(int(offsets[-1]))
     with cold.reading() as is_cold:
         if is_cold:
             ranges.hint(paths, numbers, np.zeros_like(numbers), sizes)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -33,8 +34,10 @@ class ImageSource(Protocol):
     """Images that a `Canvas` can start from. `sizes` has the height and width of each."""
 
     form: Form
-    sizes: Ints
     infos: Infos | None
+
+    @property
+    def sizes(self) -> Ints: ...
 
     def cost(self) -> Ints | int:
         """Return the bytes that could be copied in the time that each image takes to load."""
@@ -51,13 +54,21 @@ class Pixels:
 
     def __init__(self, values: Array, form: Form, infos: Infos | None = None) -> None:
         self.values, self.form, self.infos = values, form, infos
+
+    @cached_property
+    def _views(self) -> Ints:
+        values = self.values
         if values.dtype == object:
-            self._views = ints([(address(x), *x.shape, *x.strides) for x in values]).reshape(-1, 7)
-        else:
-            self._views = np.empty((len(values), 7), np.int64)
-            self._views[:] = 0, *values.shape[1:], *values.strides[1:]
-            self._views[:, 0] = address(values) + np.arange(len(values)) * values.strides[0]
-        self.sizes = self._views[:, 2:4]
+            return ints([(address(x), *x.shape, *x.strides) for x in values]).reshape(-1, 7)
+        views = np.tile(ints([0, *values.shape[1:], *values.strides[1:]]), (len(values), 1))
+        views[:, 0] = address(values) + np.arange(len(values)) * values.strides[0]
+        return views
+
+    @property
+    def sizes(self) -> Ints:
+        if self.values.dtype == object:
+            return self._views[:, 2:4]
+        return np.tile(ints(self.values.shape[2:]), (len(self.values), 1))
 
     def cost(self) -> int:
         return 0

@@ -47,14 +47,13 @@ class PassList:
     def run(self, source: ImageSource, rows_needed: Ints, targets: Ints, costs: Ints) -> None:
         """Write each image to its address in `targets`. `costs` are their sizes in bytes."""
         table, item = ints(self.rows).reshape(-1, 8), source.form.dtype.itemsize
-        largest = int((source.sizes[:, 0] * source.sizes[:, 1]).max()) * source.form.channels * item
+        largest = int(np.multiply(*source.sizes.T).max()) * source.form.channels * item
         room = (max(self.room, largest) + 63) // 64 * 64
         gather = kernels.pixels.gather.address
 
         def run(part: slice) -> None:
             views, _owner = source.load(part, rows_needed[part])
-            with buffers.use_allocator(None):  # it is not the batch, and needs no pinned memory
-                memory = buffers.empty((2 * room + self.scratch + 64,), np.dtype(np.uint8))
+            memory = buffers.scratch(2 * room + self.scratch + 64)
             scratch, job = (
                 memory[-address(memory) % 64 :],
                 np.empty(kernels.passes.JOB_SIZE, np.int64),

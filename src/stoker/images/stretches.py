@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker import kernels
 from stoker.arrays import Array, Ints, Keys
 from stoker.batch import keys
 from stoker.images.boxes import BoundingBoxes
@@ -112,8 +113,9 @@ def items_of(result: Result) -> list[Any]:
 
 def draw(row_keys: Keys, count: int) -> Array:
     """Draw `count` uniform numbers for each key."""
-    numbers = np.tile(np.arange(count), len(row_keys))
-    return keys.uniform(np.repeat(row_keys, count), numbers).reshape(len(row_keys), count)
+    draws = np.empty((len(row_keys), count))
+    kernels.shuffle.uniform(np.ascontiguousarray(row_keys), draws)
+    return draws
 
 
 def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch:

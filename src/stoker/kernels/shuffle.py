@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Ints, Keys
+from stoker.arrays import Array, Ints, Keys
 from stoker.kernels.native import inline, kernel
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment
@@ -29,6 +29,14 @@ def derive(keys: Keys, values: Ints, out: Keys) -> None:
     """Hash each key and value to a new key in `out`."""
     for i in range(len(out)):
         out[i] = mix(keys[i], values[i])
+
+
+@kernel
+def uniform(keys: Keys, out: Array) -> None:
+    """Fill a row of `out` with numbers in [0, 1) for each key, as `keys.uniform` does."""
+    for i in range(len(out)):
+        for draw in range(out.shape[1]):
+            out[i, draw] = np.int64(mix(keys[i], draw) >> np.uint64(11)) * 2.0**-53
 
 
 @kernel

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Job, Recipe
 from stoker.loader.routing import route_dataset
+from stoker.runtime import libraries
 
 
 class DatasetWorker:
@@ -27,6 +28,7 @@ class DatasetWorker:
         return vars(self) | {"_recipe": None, "_is_outdated": True}
 
     def start(self, worker_id: int) -> None:
+        libraries.keep_freed_memory()
         if (info := get_worker_info()) is not None:
             object.__setattr__(info, "dataset", self._dataset)
         if self._init is not None:
