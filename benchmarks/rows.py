@@ -70,6 +70,21 @@ def pipeline(title, workload, name, first, later, workers=0):
     ]
 
 
+def own(title, workload, name, first, later, workers=0):
+    """The rows for a Dataset class of the user's own, against PyTorch's loader with the same arguments."""
+    baseline = peer(workload, "own_datasets.pytorch", name, workers)
+    return [
+        Row(
+            f"own class: {title}, {key}",
+            Run(workload, "own_datasets.ours", (name, workers), key),
+            "same arguments",
+            baseline,
+            target,
+        )
+        for key, target in (("first", first), ("later", later))
+    ]
+
+
 GATHER = peer("fragments", "fragments.gather")
 COMPRESSED = ("gzip_row", "lzf_64", "gzip_auto")
 PLAIN, BZ2 = (stock("sentences", "sentences.pytorch", suffix) for suffix in (".jsonl", ".bz2"))
@@ -170,6 +185,20 @@ ROWS = [
         stock("batches", "images.whole_batches"),
         1,
     ),
+    *own("torch.load", "tensors", "SavedTensors", 7, 8),
+    *own("contiguous HDF5", "fragments", "contiguous", 20, 20),
+    *own("LZF HDF5", "fragments", "lzf_64", 40, 100),
+    *own("HDF5 opened each time", "fragments", "Hdf5OpenedEachTime", 25, 25),
+    *own("embeddings with a collate_fn", "embeddings", "Embeddings", 25, 25),
+    *own("images in an array", "fragments", "ArrayImages", 40, 40),
+    *own("listed photos", "photos", "ListedPhotos", 2, 15),
+    *own("listed photos with rotation and jitter", "photos", "augmented", 2, 8),
+    *own("the same on 2 workers", "photos", "augmented", 1.5, 5, workers=2),
+    *own("rows of a frame", "arrays", "FrameRows", 50, 100),
+    *own("pairs of tensors", "arrays", "Pairs", 5, 5),
+    *own("windows of a series", "arrays", "Windows", 5, 5),
+    *own("np.load", "arrays", "SavedArrays", 3, 3),
+    *own("words", "arrays", "Words", 0.95, 0.95),
     *pipeline("CIFAR-10: crop, flip, rotation, jitter", "cifar", "small jitter", 30, 30),
     *pipeline("CIFAR-10: crop, flip, AutoAugment", "cifar", "small policy", 30, 30),
     *pipeline("small JPEGs: crop, flip", "thumbnails", "small", 4, 50),

@@ -93,6 +93,12 @@ def batches(out, scale, rng):
         torch.save(torch.from_numpy(batch), out / f"{i:06d}.pt")
 
 
+def arrays(out, scale, rng):
+    """A .npy file for each image."""
+    for i in range(int(20_000 * scale)):
+        np.save(out / f"{i:06d}.npy", rng.integers(0, 256, (64, 64, 3), np.uint8))
+
+
 def thumbnails(out, scale, rng):
     """JPEGs of 32 x 32 in class folders."""
     for i, pixels in enumerate(smooth_images(rng, int(50_000 * scale), 32)):

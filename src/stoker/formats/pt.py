@@ -42,7 +42,7 @@ def open_source(paths: Paths, options: Options) -> Source:
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
     try:
-        layouts, structure = _in_place(file)
+        layouts, structure = in_place(file)
     except NeedsTorchLoad:
         layouts, structure = _load_with_torch(file), None
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
@@ -50,7 +50,7 @@ def parse(path: str, options: Options) -> list[Part]:
     return [Part(path, layouts, constants=scalars, structure=structure)]
 
 
-def _in_place(file: File) -> tuple[dict[str, Layout], FileStructure]:
+def in_place(file: File) -> tuple[dict[str, Layout], FileStructure]:
     """Locate a file's tensors without loading them. Raises if `torch.load` is needed."""
     if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
         raise NeedsTorchLoad  # the legacy format

@@ -32,11 +32,12 @@ class Canvas(Surface):
     flips move bytes and not floats. `frames` has each image's index in its clip.
     """
 
-    def __init__(self, source: ImageSource, frames: Ints | int = 0) -> None:
+    def __init__(self, source: ImageSource, frames: Ints | int = 0, exact: bool = False) -> None:
         super().__init__(source.form, source.sizes)
         if source.form.dtype.kind in "OSU" or source.form.dtype.itemsize not in (1, 2, 4, 8):
             raise Unsupported(f"it is given {source.form.dtype}")
         self.frames = np.broadcast_to(frames, len(self._sizes))
+        self._exact = exact  # whether tables are always looked up, never replaced by a formula
         self._start_from(source)
 
     @staticmethod
@@ -199,7 +200,7 @@ class Canvas(Surface):
         if (lookup := self.lookup) is None:
             return
         chosen, self._chosen, self.lookup = self._chosen, slice(None), None
-        if lookup.affine is not None:
+        if lookup.affine is not None and not self._exact:
             self.add_pass(kernels.pixels.scale, constants=lookup.affine)
         else:
             self.add_pass(kernels.pixels.look_up, lookup.table.itemsize, constants=lookup.table)

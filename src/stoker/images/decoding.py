@@ -39,6 +39,8 @@ class ImageDecoder:
     name: str
     mode: str
     quiet: bool = False
+    salt: int = 0  # keeps apart the keys of pipelines that share a cache
+    as_stored: bool = False  # whether only files that already have the mode are accepted
     failed: set[int] = field(default_factory=set)  # the first words of bad images' keys
     _told: set[str] = field(default_factory=set)
     _cold: ColdDetector | None = None
@@ -144,6 +146,10 @@ class _Undecoded:
                 self._files.values, self._files.offsets, self._decoder.mode
             )
         self.form = self._decoder.form
+        is_plain = self._headers[:, kernels.headers.FORMAT] != kernels.headers.OTHER
+        is_plain &= self._headers[:, kernels.headers.CHANNELS] == self.form.channels
+        if self._decoder.as_stored and not is_plain.all():
+            raise BadImage(f"it is not a plain JPEG or PNG in {self._decoder.mode}")
         self.sizes = self._headers[:, kernels.headers.HEIGHT : kernels.headers.WIDTH + 1]
 
     def cost(self) -> Ints | int:
@@ -199,7 +205,7 @@ class LazyImages:
         self.form = form or decoder.form
         self.versions = images.versions()
         self.infos: Infos | None = partial(_read_infos, images, decoder, self.versions)
-        self.keys = images.keys(self.versions) if cache else self.versions
+        self.keys = images.keys(self.versions) ^ decoder.salt if cache else self.versions
         self._views = cache.find(self.keys) if cache else np.zeros((len(images), 7), np.int64)
         self.sizes = self._views[:, 2:4]
         self._missing = missing = np.flatnonzero(self._views[:, 0] == 0)

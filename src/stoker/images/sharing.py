@@ -84,7 +84,7 @@ def footprint(part: Any) -> Footprint:
 def _look_at(item: Any, found: Footprint) -> list[Any]:
     """Note one object in `found`, and return those that it leads to."""
     if isinstance(item, types.FunctionType):
-        return [] if _is_library(item.__module__) else _look_at_function(item, found)
+        return [] if is_library(item.__module__) else _look_at_function(item, found)
     if isinstance(item, types.MethodType | types.BuiltinMethodType):
         return [getattr(item, "__func__", None), item.__self__]
     if isinstance(item, staticmethod | classmethod):
@@ -96,7 +96,7 @@ def _look_at(item: Any, found: Footprint) -> list[Any]:
     if isinstance(item, tuple | frozenset):
         return list(item)
     if isinstance(item, type | types.ModuleType):
-        if _is_library(item.__module__ if isinstance(item, type) else item.__name__):
+        if is_library(item.__module__ if isinstance(item, type) else item.__name__):
             return []
         found.objects.add(id(item))
         members = [value for name, value in vars(item).items() if name != "__init__"]
@@ -141,6 +141,7 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from codes_in(constant)
 
 
-def _is_library(module: str | None) -> bool:
+def is_library(module: str | None) -> bool:
+    """Whether a module is installed or part of Python, and so not the user's own."""
     path = getattr(sys.modules.get(module or ""), "__file__", None)
     return module in sys.builtin_module_names or (path or "").startswith(_LIBRARY_FOLDERS)

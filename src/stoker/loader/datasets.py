@@ -12,14 +12,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from stoker.adapters.own.fetcher import Fetcher
 from stoker.batch import generators, keys
 from stoker.batch.collation import collate, collate_to_send
 from stoker.loader import repeats, sending
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.config import LoaderConfig
+from stoker.loader.fetching import FetchedDataset
 from stoker.loader.jobs import Failure
 from stoker.loader.workers import IndexFeed, Workers, attempt
 from stoker.order.schedules import ComputedSchedule, Schedule, stateful
+from stoker.runtime.threads import ThreadPool
 
 _ROWS_AT_ONCE = 4096  # rows whose order is computed at a time
 
@@ -37,6 +40,7 @@ class DatasetEpoch:
     stack: ExitStack
     generator: torch.Generator | None
     key: np.uint64 | None = None
+    fetcher: Fetcher | None = None
 
     def mapped(self, schedule: Schedule, replacer: BadRowReplacer | None) -> Iterator[Any]:
         """Returns the batches of a map-style dataset."""
@@ -109,18 +113,37 @@ class DatasetEpoch:
             generators.draw_seed(self.generator)
         if self.workers.threads:
             schedule.restart()
-        fetch = partial(fetch_batch if self.workers.threads else _fetch_seeded, self.config)
+        fetch = partial(
+            fetch_batch if self.workers.threads else _fetch_seeded, self._with_fetcher()
+        )
         return self.workers.map(fetch, indices, self.stack)
 
     def _torch_loader(self, **options: Any) -> DataLoader[Any]:
-        collate_fn = self.config.collate_fn
+        config = self._with_fetcher()
+        collate_fn = config.collate_fn
         if collate_fn in (collate, default_collate) and self.config.batched:
             collate_fn = collate_to_send if self.workers.processes else collate
             collate_fn = collate_fn if self.config.optimizes else default_collate
         if self.workers.pinner is not None and not self.workers.processes:
             collate_fn = partial(self.workers.pinner.call, collate_fn)
         options |= {"collate_fn": collate_fn, "generator": self.generator}
-        return self.workers.loader("dataset", self.config.dataset, **options)
+        workers = replace(self.workers, init=config.worker_init_fn)
+        return workers.loader("dataset", config.dataset, **options)
+
+    def _with_fetcher(self) -> LoaderConfig:
+        """Returns the config, with the fetcher in place of the dataset if there is one."""
+        config, workers = self.config, self.workers
+        if self.fetcher is None:
+            return config
+        self.fetcher.begin_epoch()
+        pool = None if workers.count else self.stack.enter_context(ThreadPool(config.threads))
+        slots = workers.new_slots() if workers.count else None
+        fetched = FetchedDataset(
+            self.fetcher, config.collate_fn, config.worker_init_fn, pool, slots
+        )
+        return replace(
+            config, dataset=fetched, collate_fn=fetched.collate, worker_init_fn=fetched.start
+        )
 
     def _pin(self, batch: Any) -> Any:
         return batch if self.workers.pinner is None else self.workers.pinner.pin(batch)

@@ -1,5 +1,7 @@
 """Writes the text of `DataLoader.explain()`: how each field is read, and why."""
 
+from typing import Any
+
 import numpy as np
 
 from stoker.batch import keys
@@ -7,6 +9,7 @@ from stoker.batch.box import WHOLE
 from stoker.errors import printable
 from stoker.images.operations.registry import name_of
 from stoker.loader.config import LoaderConfig
+from stoker.loader.fetching import fetcher_for
 from stoker.loader.routing import route
 from stoker.runtime import machine, settings
 from stoker.steps.cache import Cache
@@ -17,9 +20,11 @@ from stoker.table.chain import Chain
 from stoker.table.stream import Stream
 
 
-def explain(config: LoaderConfig) -> str:
+def explain(config: LoaderConfig, kept: dict[Any, Any]) -> str:
     recipe, reason = route(config)
     name, workers = type(config.dataset).__name__, _workers_text(config)
+    if recipe is None and (fetcher := fetcher_for(config, kept)) is not None:
+        return f"{name} is read on {workers}. It is not made a table, since {reason}.\n{printable(fetcher.describe())}"
     if recipe is None:
         return (
             f"{name} takes the plain path, since {reason}.\n"

@@ -20,6 +20,7 @@ from stoker.loader.dataset_workers import DatasetWorker
 from stoker.loader.datasets import DatasetEpoch, fetch_batch
 from stoker.loader.engine import Engine
 from stoker.loader.epoch import EpochState
+from stoker.loader.fetching import fetcher_for
 from stoker.loader.jobs import Recipe
 from stoker.loader.pinning import Pinner
 from stoker.loader.streams import stream_batches
@@ -134,7 +135,9 @@ class Pipeline:
         else:  # PyTorch's loader draws the base seed, and a resumed epoch need only know not to
             epoch.seeds.base = 0
         workers = replace(self._workers(), pinner=pinner)
-        reading = DatasetEpoch(config, workers, self.stack, generator, key)
+        reading = DatasetEpoch(
+            config, workers, self.stack, generator, key, fetcher_for(config, self.kept)
+        )
         if schedule is not None:
             replaces = config.on_error == "replace"
             return reading.mapped(

@@ -70,6 +70,10 @@ class Workers:
     def threads(self) -> bool:
         return self.count > 0 and self.method != "process"
 
+    def new_slots(self) -> SharedSlots:
+        """Returns memory in which workers that are yet to be forked can hand over their batches."""
+        return SharedSlots(self.count, self.prefetch + _SPARE_SLOTS)
+
     def loader(self, purpose: Any, dataset: Any, **options: Any) -> DataLoader[Any]:
         """Returns a PyTorch loader with these workers. It can persist only with a `purpose`."""
         if self.kept is not None and purpose in self.kept:
@@ -141,7 +145,7 @@ class Workers:
             return map(self._wait_for, look_ahead(futures, self.depth))
         loader = self.loader(
             purpose,
-            _FunctionDataset(function, SharedSlots(self.count, self.prefetch + _SPARE_SLOTS)),
+            _FunctionDataset(function, self.new_slots()),
             sampler=IndexFeed(),
             batch_size=None,
             collate_fn=same,

@@ -95,7 +95,7 @@ class RandomResizedCrop(Operation):
         parts = ints(tried[np.arange(len(tried)), fits.argmax(axis=1)])
         starts = below(sizes - parts + 1, draws[:, :2])
         if len(failed := np.flatnonzero(~fits.any(axis=1))):
-            parts[failed] = self._central(sizes[failed])
+            parts[failed] = self.central(sizes[failed])
             starts[failed] = (sizes[failed] - parts[failed]) // 2
         if parts.min(initial=1) < 1:
             raise Unsupported("an image is too thin for these ratios")
@@ -107,7 +107,7 @@ class RandomResizedCrop(Operation):
     def size_after(self, size: Size | None) -> Size:
         return self.size
 
-    def _central(self, sizes: Ints) -> Ints:
+    def central(self, sizes: Ints) -> Ints:
         """Return the largest crops with an allowed ratio, which are taken if no attempt fits."""
         heights, widths = sizes.T
         rows = np.where(widths / heights < min(self.ratio), widths / min(self.ratio), heights)

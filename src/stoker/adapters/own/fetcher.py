@@ -1,0 +1,185 @@
+"""Fetches the batches of a user's own Dataset: lifted if it can be, else hooked, else as written."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from stoker.adapters.own import columns
+from stoker.adapters.own.columns import Refused, Stack, Varying
+from stoker.adapters.own.equality import identical, is_due, with_end_state
+from stoker.adapters.own.hooks import Hooks
+from stoker.adapters.own.interpreter import Lifter
+from stoker.adapters.own.semantics import Readers
+from stoker.adapters.own.source_code import source_of
+from stoker.arrays import ints
+from stoker.batch import generators
+from stoker.images.pixel_cache import PixelCache
+from stoker.runtime.notices import notice
+
+_CHECKED_ROWS = 3
+_PATIENCE = 3  # batches in a row that lifting may be refused, or lose time on
+_RETRY = 64  # batches after which it gets another try
+_IMAGE_BYTES = 1 << 20  # a guess, which only bounds the address space of the kept pixels
+_COLLATE_SECONDS = 1e-6  # that collating takes for each sample, at the least
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic)
+
+
+@dataclass(frozen=True)
+class Collated:
+    """A batch that needs no collating."""
+
+    batch: Any
+
+
+def can_fetch(dataset: Any) -> bool:
+    """Whether a map-style dataset is read by a `__getitem__` whose source is at hand."""
+    dataset = _without_subsets(dataset, [])[0]
+    if getattr(dataset, "__getitems__", None) or isinstance(
+        dataset, data.IterableDataset | data.MapDataPipe
+    ):
+        return False
+    return source_of(getattr(type(dataset), "__getitem__", None)) is not None
+
+
+def _without_subsets(dataset: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+    while type(dataset) is data.Subset:
+        dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
+    return dataset, rows
+
+
+class Fetcher:
+    """Fetches from one `dataset`, over all of a loader's epochs.
+
+    With `collates`, the loader has the default collate, and a lifted batch comes as `Collated`.
+    """
+
+    def __init__(self, dataset: Any, collates: bool) -> None:
+        self.dataset, self.collates = dataset, collates
+        length = len(dataset) if hasattr(dataset, "__len__") else 1 << 20
+        self._readers = Readers(PixelCache(length, _IMAGE_BYTES))  # before any worker is forked
+        self.hooks = Hooks(self._readers)
+        self._has_differed = False
+        self.begin_epoch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fetcher, (self.dataset, self.collates)
+
+    def begin_epoch(self) -> None:
+        self._batches = self._lifted = self._misses = 0
+        self._row_seconds = 0.0  # of the user's own function, when it was last checked against
+        self.hooks.begin_epoch()
+
+    def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
+        dataset, rows = _without_subsets(self.dataset, list(indices))
+        self._batches += 1
+        if not self._has_differed and (self._misses < _PATIENCE or self._batches % _RETRY == 0):
+            state = torch.get_rng_state()
+            try:
+                return self._lift_and_check(dataset, rows, state)
+            except Exception:  # the user's own code gets further, or raises what the user expects
+                self._misses += 1
+                torch.set_rng_state(state)
+        # Hooks that no row has needed for a while cost a little, so they too are only tried.
+        if self.hooks.used or self._batches <= _PATIENCE or self._batches % _RETRY == 0:
+            get = self.hooks.copy_of(type(dataset).__getitem__)
+            return [get(dataset, row) for row in rows]
+        return [dataset[row] for row in rows]
+
+    def _lift_and_check(
+        self, dataset: Any, rows: list[Any], state: torch.Tensor
+    ) -> Collated | list[Any]:
+        start = time.perf_counter()
+        batch = self._lift(dataset, rows)[0]
+        seconds = time.perf_counter() - start
+        if is_due(self._lifted):
+            # Only now is the function known to be pure, so that calling it leaves no trace.
+            with generators.preserve_rng_state():
+                torch.set_rng_state(state)
+                self._check(dataset, rows[:_CHECKED_ROWS])
+        self._lifted += 1
+        # Images take longer in the epoch that keeps them, and pay from the next on.
+        is_slower = seconds > self._row_seconds * len(rows) * (
+            4 if self._readers.pixels and self._readers.pixels.used else 1
+        )
+        self._misses = self._misses + 1 if is_slower and self._lifted > 1 else 0
+        return Collated(batch) if self.collates else batch
+
+    def _lift(self, dataset: Any, rows: list[Any]) -> tuple[Any, set[str]]:
+        """Return the batch or its samples, and what was done in bulk. Any error leaves no trace but draws."""
+        kinds = set(map(type, rows))
+        if kinds != {int} and kinds != {np.int64}:
+            raise Refused("its indices are not ints")
+        lifter = Lifter(len(rows), self._readers)
+        steps = lifter.semantics
+        try:
+            index = Stack(ints(rows), "int" if kinds == {int} else "numpy")
+            sample = lifter.follow(type(dataset).__getitem__, [dataset, index], {})
+            if not steps.gains:
+                raise Refused("nothing in it can be done in bulk")
+            batch = (
+                columns.collated(sample, len(rows), [])
+                if self.collates
+                else _samples(sample, len(rows))
+            )
+            steps.images.finish()
+        finally:
+            steps.close()
+        return batch, steps.gains
+
+    def _check(self, dataset: Any, rows: list[Any]) -> None:
+        times: list[float] = []
+
+        def real() -> Any:
+            samples = []
+            for row in rows:
+                start = time.perf_counter()
+                samples.append(dataset[row])
+                times.append(time.perf_counter() - start)
+            return data.default_collate(samples) if self.collates else samples
+
+        ours = with_end_state(lambda: self._lift(dataset, rows)[0])
+        if not identical(ours, with_end_state(real)):
+            self._has_differed = True
+            notice(
+                f"Reading {type(dataset).__name__} in bulk gave other values than its __getitem__ "
+                "does, so it runs as it is written."
+            )
+            raise Refused
+        self._row_seconds = min(times) + _COLLATE_SECONDS * self.collates
+
+    def describe(self) -> str:
+        """Say how the first rows would be fetched. This calls none of the user's code but `__len__`."""
+        count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
+        dataset, rows = _without_subsets(self.dataset, list(range(count)))
+        try:
+            if self._has_differed:
+                raise Refused("a check has found other values than its own")
+            with generators.preserve_rng_state():
+                gains = ", ".join(sorted(self._lift(dataset, rows)[1]))
+            way = f"is lifted to whole batches, with these in bulk: {gains}"
+        except Refused as refusal:
+            way = (
+                f"takes the plain path, a row at a time. {refusal.where or 'The reason'}: {refusal}"
+            )
+        except Exception as error:
+            way = f"takes the plain path, a row at a time, after {type(error).__name__}: {error}"
+        hooked = f" Hooked so far: {', '.join(sorted(self.hooks.used))}." * bool(self.hooks.used)
+        return f"Its __getitem__ {way}.{hooked}"
+
+
+def _samples(sample: Any, count: int) -> list[Any]:
+    """Return the samples for a `collate_fn`, which may change them, and through them the dataset."""
+    for leaf in columns.leaves_of(sample):
+        if getattr(leaf, "is_copy", False) or not isinstance(leaf, (Varying, *_IMMUTABLE)):
+            raise Refused(
+                "its samples share memory with the dataset or each other, and go to a collate_fn"
+            )
+    arrays = [leaf.array for leaf in columns.leaves_of(sample) if isinstance(leaf, Stack)]
+    if any(np.may_share_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n]):
+        raise Refused("the parts of a sample share memory, and go to a collate_fn")
+    return list(columns.rows_of(sample, count))

@@ -1,0 +1,152 @@
+"""Rows and cells of pandas frames, for all rows of a batch at once.
+
+What type a cell has depends on the way to it: in a row of ints and floats an int becomes a float.
+So each rule asks pandas for the first row, and gives the others that row's types.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.adapters.own.columns import Each, Refused, Stack, Varying, as_indices, varies
+from stoker.adapters.own.purity import is_inert
+from stoker.arrays import Ints
+from stoker.batch.box import positions
+from stoker.batch.tensors import is_numeric
+
+_INDEXERS = ("iloc", "iat", "loc", "at")
+_ATTRIBUTES = ("values", "shape")
+
+
+def is_frame(value: Any) -> bool:
+    """Whether a value is exactly a `DataFrame` or a `Series`. This does not import pandas."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and type(value) in (pandas.DataFrame, pandas.Series)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """`frame.iloc` and its kind. `name` is None for `series[label]`."""
+
+    frame: Any
+    name: str | None
+
+    def real(self, key: Any) -> Any:
+        return (getattr(self.frame, self.name) if self.name else self.frame)[key]
+
+    def __getitem__(self, key: Any) -> Any:
+        first, *rest = key if type(key) is tuple else [key]
+        if varies(rest) or not is_inert(rest):
+            raise Refused("it picks a frame's columns by something that varies")
+        if not varies(first):
+            return self.real(key) if is_inert(first) else _refuse()
+        if (numbers := as_indices(first)) is None:
+            raise Refused("it picks a frame's rows by something other than ints")
+        index, by_position = self.frame.index, self.name in ("iloc", "iat")
+        if not by_position and not (index.dtype.kind == "i" and index.is_unique):
+            raise Refused("it picks rows by label, from an index that is not of distinct ints")
+        rows = positions(numbers, len(index)) if by_position else index.get_indexer(numbers)
+        if rows.min() < 0:
+            raise Refused("a label is missing")
+        example = self.real((int(numbers[0]), *rest) if rest else int(numbers[0]))
+        if self.frame.ndim == 1:
+            return _cells(self.frame, rows, example)
+        columns = self.frame.columns
+        if not columns.is_unique or columns.nlevels > 1:
+            raise Refused("the frame's columns repeat or have levels")
+        if is_frame(example):
+            return FrameRows(self.frame, rows, example)
+        return _cells(self.frame[columns[rest[0]] if by_position else rest[0]], rows, example)
+
+
+@dataclass(eq=False)
+class FrameRows(Varying):
+    """The `Series` of some or all of a frame's columns, in each row. `example` is the first."""
+
+    frame: Any
+    positions: Ints
+    example: Any
+
+    what = "a frame's row"
+
+    def item(self, key: Any, by_position: bool = False) -> Varying:
+        """`row[key]` or `row.iloc[key]`."""
+        if varies(key) or not is_inert(key):
+            raise Refused("it picks from a frame's row by something that varies")
+        example = (self.example.iloc if by_position else self.example)[key]
+        if is_frame(example):
+            return FrameRows(self.frame, self.positions, example)
+        return _cells(
+            self.frame[self.example.index[key] if by_position else key], self.positions, example
+        )
+
+    def values(self, convert: Callable[[Any], Any]) -> Stack:
+        """`row.values` or `row.to_numpy(...)`, which `convert` makes of a `Series`."""
+        example, columns = convert(self.example), self.frame.columns.get_indexer(self.example.index)
+        if (
+            not isinstance(self.example.dtype, np.dtype)
+            or type(example) is not np.ndarray
+            or not is_numeric(example)
+        ):
+            raise Refused("a frame's row is not all numbers")
+        block = self.frame.take(self.positions).take(columns, axis=1).to_numpy()
+        if not is_numeric(block):
+            raise Refused("a frame's row is not all numbers")
+        # A cell takes the type of the whole row first, if that has one.
+        block = (
+            block if self.example.dtype == object else block.astype(self.example.dtype, copy=False)
+        )
+        return Stack(np.array(block, example.dtype, order="C"), "numpy", is_copy=True)
+
+
+@dataclass(frozen=True)
+class RowIndexer:
+    """`row.iloc`."""
+
+    row: FrameRows
+
+
+def attribute_of(owner: Any, name: str) -> Any:
+    """Return an attribute of a frame, of a series, or of `FrameRows`."""
+    if isinstance(owner, FrameRows):
+        if name == "values":
+            return owner.values(lambda row: row.values)
+        if name == "iloc":
+            return RowIndexer(owner)
+        return owner.item(name) if not hasattr(type(owner.example), name) else _refuse()
+    if name in _INDEXERS:
+        return Indexer(owner, name)
+    is_column = owner.ndim == 2 and not hasattr(type(owner), name) and name in owner.columns
+    return getattr(owner, name) if is_column or name in _ATTRIBUTES else _refuse()
+
+
+def item_of(owner: Any, key: Any) -> Any:
+    """Return `owner[key]` for any of the things that `attribute_of` takes or gives."""
+    if isinstance(owner, FrameRows | RowIndexer):
+        return owner.item(key) if isinstance(owner, FrameRows) else owner.row.item(key, True)
+    if isinstance(owner, Indexer) or owner.ndim == 1:
+        return (owner if isinstance(owner, Indexer) else Indexer(owner, None))[key]
+    return owner[key] if is_inert(key) else _refuse()
+
+
+def _cells(column: Any, rows: Ints, example: Any) -> Varying:
+    """Return the cells of a column, with the type that pandas has given the first."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        cells = column.to_numpy()[rows]
+        if isinstance(example, np.generic):
+            return Stack(cells.astype(example.dtype, copy=False), "numpy")
+        items = cells.tolist()
+    else:
+        items = column.take(rows).tolist()
+    if set(map(type, items)) != {type(example)} or (
+        column.dtype != object and type(example) not in (str, int, float, bool)
+    ):
+        raise Refused("a frame's column has cells of mixed or unusual types")
+    return Each(items)
+
+
+def _refuse() -> Any:
+    raise Refused("it uses a frame in a way that is not known")

@@ -1,0 +1,385 @@
+"""Runs the source of `__getitem__` once for all rows of a batch.
+
+It works on the real `self` and globals, anew for each batch, so it sees every change that the user
+makes. It can only read: a statement that would change anything refuses the batch, as does any error,
+and the user's own function then runs as if nothing had happened.
+"""
+
+import ast
+import builtins
+import inspect
+import operator
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.adapters.own.columns import MOST_ITEMS, Each, Refused, Stack, Varying, varies
+from stoker.adapters.own.files import is_h5py
+from stoker.adapters.own.image_calls import OpenFiles
+from stoker.adapters.own.pictures import Pictures
+from stoker.adapters.own.semantics import Readers, Semantics
+from stoker.adapters.own.source_code import source_of
+from stoker.images.operations.registry import name_of
+
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.USub: operator.neg, ast.Invert: operator.invert,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge,
+}  # fmt: skip
+_CONVERSIONS = {-1: lambda value: value, ord("s"): str, ord("r"): repr, ord("a"): ascii}
+_DEEPEST = 16  # calls inside calls
+
+
+@dataclass(frozen=True)
+class _Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
+class _Super:
+    """What `super()` gives."""
+
+    proxy: Any
+
+
+class Lifter:
+    """Lifts the calls of one batch. `semantics` has what they have done so far."""
+
+    def __init__(self, count: int, readers: Readers) -> None:
+        self.semantics, self._depth = Semantics(count, readers, self.follow), 0
+
+    def follow(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        """Return what a function or method of the user's gives."""
+        if isinstance(function, types.MethodType):
+            function, args = function.__func__, [function.__self__, *args]
+        if (source := source_of(function)) is None or self._depth >= _DEEPEST:
+            raise Refused(
+                f"it calls {name_of(function)}, whose source is a library's or not at hand"
+            )
+        code = function.__code__
+        if (
+            keywords
+            or len(args) != code.co_argcount
+            or code.co_kwonlyargcount
+            or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        ):
+            bound = inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
+            bound.apply_defaults()
+            variables = dict(bound.arguments)
+        else:
+            variables = dict(zip(code.co_varnames, args, strict=False))
+        if code.co_flags & inspect.CO_GENERATOR:
+            raise Refused(f"{name_of(function)} is a generator")
+        self._depth += 1
+        try:
+            return _Frame(self.semantics, function, variables).run(source.definition)
+        finally:
+            self._depth -= 1
+
+
+class _Frame:
+    """One call of a function: its variables, and the meaning of its statements and expressions."""
+
+    def __init__(
+        self, semantics: Semantics, function: types.FunctionType, variables: dict[str, Any]
+    ) -> None:
+        self._steps, self._function, self._variables = semantics, function, variables
+
+    def run(self, definition: ast.FunctionDef | ast.Lambda) -> Any:
+        body = definition.body
+        returned = self._block(
+            body if isinstance(body, list) else [ast.Return(body, lineno=body.lineno)]
+        )
+        return returned and returned.value
+
+    def _block(self, statements: list[ast.stmt]) -> _Returned | None:
+        for statement in statements:
+            try:
+                if returned := self._statement(statement):
+                    return returned
+            except Refused as refusal:
+                refusal.where = (
+                    refusal.where or f"{self._function.__code__.co_filename}:{statement.lineno}"
+                )
+                raise
+        return None
+
+    def _statement(self, node: ast.stmt) -> _Returned | None:
+        match node:
+            case ast.Return(value):
+                return _Returned(value and self._value(value))
+            case ast.Assign(targets, value):
+                found = self._value(value)
+                for target in targets:
+                    self._assign(target, found)
+            case ast.AnnAssign(target, _, value) if value is not None:
+                self._assign(target, self._value(value))
+            case ast.AugAssign(ast.Name(name) as target, op, value) if type(op) in _OPERATORS:
+                if not _is_immutable(before := self._name(name)):
+                    raise Refused(f"it changes {name} in place")
+                self._assign(
+                    target, self._steps.binary(_OPERATORS[type(op)], before, self._value(value))
+                )
+            case ast.Expr(value):
+                self._value(value)
+            case ast.If(test, body, orelse):
+                return self._block(body if self._is_true(test) else orelse)
+            case ast.Assert(test):
+                if not self._is_true(test):
+                    raise Refused("an assertion fails")
+            case ast.For(target, items, body, []):
+                for item in self._items(self._value(items)):
+                    self._assign(target, item)
+                    if returned := self._block(body):
+                        return returned
+            case ast.With(items, body):
+                return self._with(items, body)
+            case ast.Try(
+                body, _, orelse, []
+            ):  # an error refuses the batch, so no handler is needed
+                return self._block(body) or self._block(orelse)
+            case ast.Pass():
+                pass
+            case _:
+                raise Refused(f"it has a statement of the kind {type(node).__name__}")
+        return None
+
+    def _with(self, items: list[ast.withitem], body: list[ast.stmt]) -> _Returned | None:
+        managers = []
+        for item in items:
+            managers.append(manager := self._value(item.context_expr))
+            is_own_file = is_h5py(manager, "File") and any(manager is f for f in self._steps.opened)
+            if not is_own_file and not isinstance(manager, Pictures | OpenFiles):
+                raise Refused("it has a `with` of something other than a file that it opens")
+            if item.optional_vars is not None:
+                self._assign(item.optional_vars, manager)
+        returned = self._block(body)
+        for manager in managers:
+            if not isinstance(manager, Varying):
+                manager.close()
+        return returned
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name) if self._is_local(name):
+                self._variables[name] = value
+            case ast.Tuple(parts) | ast.List(parts):
+                for part, item in zip(parts, self._items(value), strict=True):
+                    self._assign(part, item)
+            case ast.Subscript(owner, key):
+                container, place = self._value(owner), self._value(key)
+                if id(container) not in self._steps.own_containers or type(place) not in (str, int):
+                    raise Refused("it changes something that it has not built itself")
+                container[place] = value
+                self._checked(container)
+            case _:
+                raise Refused(f"it assigns to {ast.unparse(target)}")
+
+    def _is_local(self, name: str) -> bool:
+        code = self._function.__code__
+        return name in code.co_varnames or name in code.co_cellvars or name in self._variables
+
+    def _items(self, value: Any) -> list[Any]:
+        """Return what iterating gives, which must be as many items in every row."""
+        if type(value) in (tuple, list, dict, range, type({}.keys())) and len(value) <= MOST_ITEMS:
+            return list(value)
+        if isinstance(value, Stack) and value.row_shape and value.kind != "image":
+            length = value.row_shape[0]
+        elif isinstance(value, Each) and set(map(type, value.items)) <= {tuple, list, np.ndarray}:
+            length = len(value.items[0]) if len(set(map(len, value.items))) == 1 else MOST_ITEMS + 1
+        else:
+            raise Refused("it loops over something that is long, or differs between rows")
+        return [self._steps.item(value, at) for at in self._items(range(length))]
+
+    def _is_true(self, node: ast.expr) -> bool:
+        return self._steps.truth(self._value(node))
+
+    def _name(self, name: str) -> Any:
+        function = self._function
+        if self._is_local(name):
+            return self._variables[name]
+        if name in (free := function.__code__.co_freevars):
+            return (function.__closure__ or ())[free.index(name)].cell_contents
+        if name.startswith("__") and not name.endswith("__"):
+            raise Refused("it uses a private name")
+        return (
+            function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
+        )
+
+    def _value(self, node: ast.expr) -> Any:
+        steps = self._steps
+        match node:
+            case ast.Name(name):
+                return self._name(name)
+            case ast.Attribute(owner, name):
+                found = self._value(owner)
+                return (
+                    _inherited(found, name)
+                    if isinstance(found, _Super)
+                    else steps.attribute(found, name)
+                )
+            case ast.Constant(value):
+                return value
+            case ast.Subscript(owner, key):
+                return steps.item(self._value(owner), self._value(key))
+            case ast.Call():
+                return self._call(node)
+            case ast.Tuple(parts):
+                return self._checked(tuple(self._values(parts)))
+            case ast.List(parts):
+                return steps.built(self._checked(self._values(parts)))
+            case ast.Dict(keys, values):
+                return self._dict(
+                    [
+                        (key and self._value(key), self._value(v))
+                        if key
+                        else _refuse("it unpacks a dict")
+                        for key, v in zip(keys, values, strict=True)
+                    ]
+                )
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and self._value(part) for part in (lower, upper, step)))
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return steps.binary(_OPERATORS[type(op)], self._value(left), self._value(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                return not self._is_true(operand)
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return steps.row_by_row(_OPERATORS[type(op)], self._value(operand))
+            case ast.BoolOp(op, parts):
+                for part in parts[:-1]:
+                    if steps.truth(found := self._value(part)) == isinstance(op, ast.Or):
+                        return found
+                return self._value(parts[-1])
+            case ast.Compare(left, [op], [right]):
+                return self._compare(op, self._value(left), self._value(right))
+            case ast.IfExp(test, body, orelse):
+                return self._value(body if self._is_true(test) else orelse)
+            case ast.JoinedStr(parts):
+                return steps.row_by_row(lambda *texts: "".join(texts), *self._values(parts))
+            case ast.FormattedValue(value, conversion, spec):
+                convert = _CONVERSIONS[conversion]
+                return steps.row_by_row(
+                    lambda x, how: format(convert(x), how),
+                    self._value(value),
+                    self._value(spec) if spec else "",
+                )
+            case ast.ListComp(element, [loop]):
+                return steps.built(
+                    self._checked([each._value(element) for each in self._loop(loop)])
+                )
+            case ast.DictComp(key, value, [loop]):
+                return self._dict(
+                    [(each._value(key), each._value(value)) for each in self._loop(loop)]
+                )
+        raise Refused(f"it has an expression of the kind {type(node).__name__}")
+
+    def _values(self, nodes: list[ast.expr]) -> list[Any]:
+        found = []
+        for node in nodes:
+            found += (
+                self._items(self._value(node.value))
+                if isinstance(node, ast.Starred)
+                else [self._value(node)]
+            )
+        return found
+
+    def _dict(self, pairs: list[tuple[Any, Any]]) -> Any:
+        if not all(type(key) in (str, int) for key, _ in pairs):
+            raise Refused("it builds a dict with keys other than fixed text or ints")
+        return self._steps.built(self._checked(dict(pairs)))
+
+    def _checked(self, container: Any) -> Any:
+        if len(container) > MOST_ITEMS:
+            raise Refused("it builds a long container")
+        return container
+
+    def _loop(self, loop: ast.comprehension) -> list["_Frame"]:
+        """Return a frame for each turn of a comprehension, which has variables of its own."""
+        frames, names = (
+            [],
+            [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)],
+        )
+        for item in self._items(self._value(loop.iter)):
+            frame = _Frame(self._steps, self._function, self._variables | dict.fromkeys(names))
+            frame._assign(loop.target, item)
+            if all(map(frame._is_true, loop.ifs)):
+                frames.append(frame)
+        return frames
+
+    def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        steps = self._steps
+        if isinstance(op, ast.Is | ast.IsNot):
+            if right is not None and (varies(left) or varies(right)):
+                raise Refused("it compares identities")
+            test = operator.is_ if isinstance(op, ast.Is) else operator.is_not
+            return (
+                steps.row_by_row(test, left, None, unchecked=1)
+                if isinstance(left, Each)
+                else test(left, right)
+            )
+        if isinstance(op, ast.In | ast.NotIn):
+            is_wanted = isinstance(op, ast.In)
+            return steps.row_by_row(
+                lambda owner, key: (key in owner) == is_wanted,
+                right,
+                left,
+                unchecked=int(type(right) in (dict, set)),
+            )
+        return steps.row_by_row(_OPERATORS[type(op)], left, right)
+
+    def _call(self, node: ast.Call) -> Any:
+        function = self._value(node.func)
+        if function is super:
+            first = self._variables[self._function.__code__.co_varnames[0]]
+            return _Super(super(*(self._values(node.args) or (self._name("__class__"), first))))
+        # A generator is made a list, which is the same to a call that takes all of it at once.
+        takes_all = any(function is each for each in (tuple, list))
+        args = self._values(
+            [
+                ast.ListComp(a.elt, a.generators)
+                if takes_all and isinstance(a, ast.GeneratorExp)
+                else a
+                for a in node.args
+            ]
+        )
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self._value(keyword.value)
+            keywords |= (
+                {keyword.arg: value}
+                if keyword.arg
+                else value
+                if type(value) is dict
+                else _refuse("it unpacks a mapping")
+            )
+        return self._steps.call(function, args, keywords)
+
+
+def _inherited(parent: _Super, name: str) -> Any:
+    kinds = type(parent.proxy.__self__).__mro__
+    later = kinds[kinds.index(parent.proxy.__thisclass__) + 1 :]
+    found = next((vars(kind)[name] for kind in later if name in vars(kind)), None)
+    return (
+        getattr(parent.proxy, name)
+        if isinstance(found, types.FunctionType)
+        else _refuse(f"it uses super().{name}")
+    )
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, Stack):
+        return value.kind == "int" or (value.kind == "numpy" and not value.row_shape)
+    return set(map(type, value.items if isinstance(value, Each) else [value])) <= {
+        int,
+        float,
+        str,
+        tuple,
+    }
+
+
+def _refuse(reason: str) -> Any:
+    raise Refused(reason)
