@@ -123,6 +123,7 @@ class Transformed(corpus.Data):
             tv.RandomVerticalFlip(0.3),
             tv.RandomCrop(30),
         ],
+        lambda tv: [tv.CenterCrop(24), tv.RandomCrop(22, 2), tv.RandomHorizontalFlip()],
         lambda tv: [tv.Resize(20), tv.RandomCrop(24, 1, pad_if_needed=True, fill=9)],
         lambda tv: [tv.RandomResizedCrop(24, (0.7, 1), (0.3, 1.1), v1.InterpolationMode.BICUBIC)],
         lambda tv: [

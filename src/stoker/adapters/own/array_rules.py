@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker import kernels
 from stoker.adapters.own.columns import Stack, as_indices, numbers_in, varies
 from stoker.adapters.own.purity import NUMBER_TYPES
-from stoker.arrays import Array
+from stoker.arrays import Array, address
+from stoker.batch import buffers
 from stoker.batch.box import positions
 from stoker.batch.values import as_array, take
 
@@ -88,10 +90,7 @@ def gathered(owner: Any, key: Any) -> tuple[Stack, bool] | None:
     if (rows := as_indices(parts[0])) is not None:
         found = as_array(take(array, positions(rows, len(array))))
     elif window := window_of(parts[0], len(array)):
-        shape = (len(array) - window[1] + 1, window[1], *array.shape[1:])
-        found = np.lib.stride_tricks.as_strided(array, shape, (array.strides[0], *array.strides))[
-            window[0]
-        ]
+        found = _windows(array, *window)
         is_contiguous = array.flags.c_contiguous
     else:
         return None
@@ -102,6 +101,17 @@ def gathered(owner: Any, key: Any) -> tuple[Stack, bool] | None:
     return Stack(
         found, "tensor" if is_tensor else "numpy", is_tensor or found.ndim > 1
     ), is_contiguous
+
+
+def _windows(array: Array, starts: Array, size: int) -> Array:
+    if not array.flags.c_contiguous:
+        return array[starts[:, None] + np.arange(size)]  # type: ignore[no-any-return]
+    out, row = buffers.empty((len(starts), size, *array.shape[1:]), array.dtype), array[:1].nbytes
+    targets = address(out) + np.arange(len(starts)) * (size * row)
+    kernels.copy.copy_ranges(
+        address(array) + starts * row, np.full(len(starts), size * row), targets
+    )
+    return out
 
 
 def sliced(stack: Stack, key: Any) -> Stack | None:

@@ -142,6 +142,8 @@ def collated(value: Any, count: int, taken: list[Array], sequence: type = list) 
     `taken` collects the arrays in the result, since no two of its tensors may share memory.
     """
     value = value.resolved() if isinstance(value, Varying) else value
+    if isinstance(value, Each) and set(map(type, value.items)) == {int}:
+        value = Stack(ints(value.items), "int")
     if isinstance(value, Stack):
         array = value.array
         if not array.flags.c_contiguous or any(np.may_share_memory(array, each) for each in taken):

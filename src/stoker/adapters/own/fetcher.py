@@ -18,14 +18,15 @@ from stoker.adapters.own.semantics import Readers
 from stoker.adapters.own.source_code import source_of
 from stoker.arrays import ints
 from stoker.batch import generators
+from stoker.batch.collation import collate
 from stoker.images.pixel_cache import PixelCache
 from stoker.runtime.notices import notice
 
 _CHECKED_ROWS = 3
-_PATIENCE = 3  # batches in a row that lifting may be refused, or lose time on
-_RETRY = 64  # batches after which it gets another try
+_PATIENCE = 2  # batches in a row that lifting may be refused
 _IMAGE_BYTES = 1 << 20  # a guess, which only bounds the address space of the kept pixels
-_COLLATE_SECONDS = 1e-6  # that collating takes for each sample, at the least
+_QUICK = 5e-5  # seconds for a row, below which collating counts as well
+_COLLATED_COPIES = 16
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic)
 
 
@@ -70,14 +71,15 @@ class Fetcher:
         return Fetcher, (self.dataset, self.collates)
 
     def begin_epoch(self) -> None:
-        self._batches = self._lifted = self._misses = 0
+        self._batches = self._lifted = 0
+        self._misses = 0.0
         self._row_seconds = 0.0  # of the user's own function, when it was last checked against
         self.hooks.begin_epoch()
 
     def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
         dataset, rows = _without_subsets(self.dataset, list(indices))
         self._batches += 1
-        if not self._has_differed and (self._misses < _PATIENCE or self._batches % _RETRY == 0):
+        if not self._has_differed and (self._misses < _PATIENCE or _is_retry(self._batches)):
             state = torch.get_rng_state()
             try:
                 return self._lift_and_check(dataset, rows, state)
@@ -85,7 +87,7 @@ class Fetcher:
                 self._misses += 1
                 torch.set_rng_state(state)
         # Hooks that no row has needed for a while cost a little, so they too are only tried.
-        if self.hooks.used or self._batches <= _PATIENCE or self._batches % _RETRY == 0:
+        if self.hooks.used or self._batches <= _PATIENCE or _is_retry(self._batches):
             get = self.hooks.copy_of(type(dataset).__getitem__)
             return [get(dataset, row) for row in rows]
         return [dataset[row] for row in rows]
@@ -102,11 +104,11 @@ class Fetcher:
                 torch.set_rng_state(state)
                 self._check(dataset, rows[:_CHECKED_ROWS])
         self._lifted += 1
-        # Images take longer in the epoch that keeps them, and pay from the next on.
-        is_slower = seconds > self._row_seconds * len(rows) * (
-            4 if self._readers.pixels and self._readers.pixels.used else 1
-        )
-        self._misses = self._misses + 1 if is_slower and self._lifted > 1 else 0
+        # Images take longer in the epoch that keeps them, and any first batch loads kernels.
+        slack = 4 if self._readers.pixels and self._readers.pixels.used else 1
+        is_slower = seconds > self._row_seconds * len(rows) * slack and self._lifted > 1
+        # One slow batch may be the machine's doing, so it counts for less than a refusal.
+        self._misses = self._misses + 0.25 if is_slower else 0
         return Collated(batch) if self.collates else batch
 
     def _lift(self, dataset: Any, rows: list[Any]) -> tuple[Any, set[str]]:
@@ -133,9 +135,9 @@ class Fetcher:
 
     def _check(self, dataset: Any, rows: list[Any]) -> None:
         times: list[float] = []
+        samples: list[Any] = []
 
         def real() -> Any:
-            samples = []
             for row in rows:
                 start = time.perf_counter()
                 samples.append(dataset[row])
@@ -150,7 +152,11 @@ class Fetcher:
                 "does, so it runs as it is written."
             )
             raise Refused
-        self._row_seconds = min(times) + _COLLATE_SECONDS * self.collates
+        self._row_seconds = min(times)
+        if self.collates and self._row_seconds < _QUICK:
+            many, start = samples * _COLLATED_COPIES, time.perf_counter()
+            collate(many)
+            self._row_seconds += (time.perf_counter() - start) / len(many)
 
     def describe(self) -> str:
         """Say how the first rows would be fetched. This calls none of the user's code but `__len__`."""
@@ -170,6 +176,11 @@ class Fetcher:
             way = f"takes the plain path, a row at a time, after {type(error).__name__}: {error}"
         hooked = f" Hooked so far: {', '.join(sorted(self.hooks.used))}." * bool(self.hooks.used)
         return f"Its __getitem__ {way}.{hooked}"
+
+
+def _is_retry(batches: int) -> bool:
+    """Whether what has been given up gets another try in this batch, since things change."""
+    return batches in (32, 256) or batches % 2048 == 0
 
 
 def _samples(sample: Any, count: int) -> list[Any]:

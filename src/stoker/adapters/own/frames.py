@@ -92,7 +92,11 @@ class FrameRows(Varying):
             or not is_numeric(example)
         ):
             raise Refused("a frame's row is not all numbers")
-        block = self.frame.take(self.positions).take(columns, axis=1).to_numpy()
+        rows = self.frame.take(self.positions)
+        block = rows.to_numpy()
+        # pandas gives a row the type that all of its columns share, before it picks some of them.
+        has_own_type = block.dtype != self.example.dtype
+        block = rows.take(columns, axis=1).to_numpy() if has_own_type else block[:, columns]
         if not is_numeric(block):
             raise Refused("a frame's row is not all numbers")
         # A cell takes the type of the whole row first, if that has one.

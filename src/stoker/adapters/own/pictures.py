@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from stoker.adapters.own.columns import Each, Refused, Stack, Varying, numbers_in
-from stoker.adapters.own.torch_draws import ExactStep, Words, exact_step, in_turn
+from stoker.adapters.own.generator_words import Words
+from stoker.adapters.own.torch_draws import ExactStep, exact_step, in_turn
 from stoker.arrays import Array
 from stoker.batch.keys import key_of
 from stoker.batch.values import FilePaths
@@ -265,14 +266,18 @@ class PictureBatch:
         """Take the draws of all random transforms so far."""
         waiting = [each for each in self.pictures if each.is_random]
         sources, steps = zip(*(each.source() for each in waiting), strict=True)
-        words = Words(len(sources[0].sizes) * sum(step.words for step in steps))
-        found: list[list[float]] = [[] for _ in waiting]
-        calls = [(out, step.draw) for out, step in zip(found, steps, strict=True)]
-        for sizes in zip(*(map(tuple, each.sizes.tolist()) for each in sources), strict=True):
-            for (out, draw), size in zip(calls, sizes):  # noqa: B905 (the check would cost a third)
-                out += draw(words, size)
-        for pictures, source, draws in zip(waiting, sources, found, strict=True):
-            pictures.draws = np.array(draws, float).reshape(len(source.sizes), -1)
+        sizes = [source.sizes for source in sources]
+        words = Words(len(sizes[0]) * sum(step.words for step in steps))
+        is_simple = len(waiting) == 1 and (sizes[0] == sizes[0][0]).all()
+        if is_simple and (draw_all := steps[0].in_bulk(tuple(sizes[0][0].tolist()))):
+            waiting[0].draws = draw_all(words.table(len(sizes[0]), steps[0].words))
+        else:
+            found: list[list[float]] = [[] for _ in waiting]
+            for row in zip(*(each.tolist() for each in sizes), strict=True):
+                for out, step, size in zip(found, steps, row, strict=True):
+                    out += step.draw(words, tuple(size))
+            for pictures, draws in zip(waiting, found, strict=True):
+                pictures.draws = np.array(draws, float).reshape(len(sizes[0]), -1)
         words.commit()
         self._has_drawn = True
 

@@ -1,8 +1,4 @@
-"""Makes the draws that torchvision's transforms would, from torch's generator and in their order.
-
-Each of their calls takes one 32-bit word from the generator for each number. So the words for a
-whole batch are made at once on a copy of it, and the real one is then moved on by as many as were used.
-"""
+"""Makes the draws that torchvision's transforms would, from torch's generator and in their order."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +10,7 @@ import torch
 
 from stoker import kernels
 from stoker.adapters.own.columns import Refused
+from stoker.adapters.own.generator_words import TOO_CLOSE, Words
 from stoker.arrays import Array, ints
 from stoker.images.canvas import Canvas
 from stoker.images.operations import colors, crops, noise, policies, registry, resizes, warps
@@ -26,47 +23,6 @@ _YES, _NO = -1.0, 2.0  # draws that are below, and above, any chance
 _PLAIN = ("Identity", "AutoContrast", "Equalize", "Invert")  # augmentations without a magnitude
 
 
-class Words:
-    """The next `count` words of torch's global generator. `used` counts those taken."""
-
-    def __init__(self, count: int) -> None:
-        self._start, self._count, self.used = torch.default_generator.clone_state(), count, 0
-        pairs = torch.empty(count // 2 + 1, dtype=torch.int64)
-        pairs.random_(-(2**63), None, generator=self._start.clone_state())
-        self._words = pairs.numpy().view(np.uint32).reshape(-1, 2)[:, ::-1].ravel().tolist()
-        self._floats: dict[Any, list[float]] = {}
-
-    def below(self, limit: int) -> int:
-        """`torch.randint(limit, ())`."""
-        self.used += 1
-        return self._words[self.used - 1] % limit
-
-    def pick(self, limit: int) -> float:
-        """Like `below`, but as the draw from which an operation gets that integer."""
-        self.used += 1
-        return (self._words[self.used - 1] % limit + 0.5) / limit
-
-    def is_below(self, chance: float) -> bool:
-        """`torch.rand(1) < chance`."""
-        self.used += 1
-        value = (self._words[self.used - 1] & 0xFFFFFF) * 2.0**-24
-        if -1e-7 < value - chance < 1e-7:  # transforms differ in `<` or `<=`, and in precision
-            raise Refused("a draw is too close to a transform's p to be sure")
-        return value < chance
-
-    def uniform(self, low: float, high: float, then_exp: bool = False) -> float:
-        """`torch.empty(1).uniform_(low, high)`. torch computes it, since builds round it differently."""
-        if (key := (low, high, then_exp)) not in self._floats:
-            values = torch.empty(self._count, dtype=torch.float32)
-            values.uniform_(low, high, generator=self._start.clone_state())
-            self._floats[key] = (values.exp() if then_exp else values).tolist()
-        self.used += 1
-        return self._floats[key][self.used - 1]
-
-    def commit(self) -> None:
-        torch.empty(self.used, dtype=torch.int32).random_()
-
-
 @dataclass(frozen=True)
 class ExactStep:
     """An operation, and the function that gives its draws for one image, from up to `words` words."""
@@ -74,6 +30,8 @@ class ExactStep:
     operation: Operation
     draw: Callable[[Words, Size], list[float]] | None = None
     words: int = 0
+    # Does as `draw` for many images of one size at once, or returns None if that varies their words.
+    in_bulk: Callable[[Size], Callable[[Array], Array] | None] = lambda size: None
 
 
 def exact_step(transform: Any) -> ExactStep:
@@ -93,7 +51,14 @@ def exact_step(transform: Any) -> ExactStep:
             return skipped
         return [_YES, *inner.draw(words, size)] if inner.draw else [_YES]
 
-    return ExactStep(ByChance(chance, inner.operation), draw, 1 + inner.words)
+    def draw_all(words: Array) -> Array:
+        distances = (words & 0xFFFFFF) * 2.0**-24 - chance
+        if np.abs(distances).min() < TOO_CLOSE:
+            raise Refused("a draw is too close to a transform's p to be sure")
+        return np.where(distances < 0, _YES, _NO)
+
+    operation = ByChance(chance, inner.operation)
+    return ExactStep(operation, draw, 1 + inner.words, lambda _: None if inner.words else draw_all)
 
 
 def in_turn(steps: list[ExactStep]) -> ExactStep:
@@ -118,10 +83,19 @@ def in_turn(steps: list[ExactStep]) -> ExactStep:
             found += one(words, given)
         return found
 
-    words = sum(step.words for step in steps)
-    return ExactStep(
-        InTurn(tuple(step.operation for step in steps)), draw if words else None, words
-    )
+    def in_bulk(size: Size) -> Callable[[Array], Array] | None:
+        drawing = [step for step in steps if step.draw]
+        found = [step.in_bulk(given) for step, (_, given) in zip(drawing, plan(size), strict=True)]
+        parts = [each for each in found if each is not None]
+        if len(parts) < len(found):
+            return None
+        cuts = np.cumsum([step.words for step in drawing])[:-1]
+        return lambda words: np.hstack(
+            [f(w) for f, w in zip(parts, np.split(words, cuts, 1), strict=True)]
+        )
+
+    words, operation = sum(step.words for step in steps), InTurn(tuple(s.operation for s in steps))
+    return ExactStep(operation, draw if words else None, words, in_bulk)
 
 
 def _random_apply(transform: Any, _: Operation) -> ExactStep:
@@ -145,7 +119,11 @@ def _random_crop(transform: Any, crop: Any) -> ExactStep:
             return [words.pick(rows + 1), words.pick(columns + 1)]
         return [words.pick(rows + 1) if rows else 0.0, words.pick(columns + 1) if columns else 0.0]
 
-    return ExactStep(crop, draw, 2)
+    def in_bulk(size: Size) -> Callable[[Array], Array] | None:
+        limits = np.abs(np.add(size, (down, across))) + 1
+        return (lambda words: (words % limits + 0.5) / limits) if limits.min() > 1 else None
+
+    return ExactStep(crop, draw, 2, in_bulk)
 
 
 def _log_limits(ratio: Any) -> list[float]:
