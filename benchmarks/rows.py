@@ -71,7 +71,7 @@ def pipeline(title, workload, name, first, later, workers=0):
 
 
 def own(title, workload, name, first, later, workers=0):
-    """The rows for a Dataset class of the user's own, against PyTorch's loader with the same arguments."""
+    """Return rows that compare Stoker and PyTorch on a user's Dataset, with equal arguments."""
     baseline = peer(workload, "own_datasets.pytorch", name, workers)
     return [
         Row(

@@ -24,7 +24,10 @@ def explain(config: LoaderConfig, kept: dict[Any, Any]) -> str:
     recipe, reason = route(config)
     name, workers = type(config.dataset).__name__, _workers_text(config)
     if recipe is None and (fetcher := fetcher_for(config, kept)) is not None:
-        return f"{name} is read on {workers}. It is not made a table, since {reason}.\n{printable(fetcher.describe())}"
+        return (
+            f"{name} is read on {workers}. It is not made a table, since {reason}.\n"
+            f"{printable(fetcher.describe())}"
+        )
     if recipe is None:
         return (
             f"{name} takes the plain path, since {reason}.\n"

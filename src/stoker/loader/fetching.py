@@ -17,7 +17,8 @@ from stoker.runtime.threads import ThreadPool
 def fetcher_for(config: LoaderConfig, kept: dict[Any, Any]) -> Fetcher | None:
     """Returns the loader's fetcher, or None if its dataset must be read as it is.
 
-    Worker threads share the global generators, whose draws a lifted batch takes all at once.
+    Worker threads get no fetcher: they share the global random generators, and a lifted batch
+    takes all of its draws from those at once.
     """
     on_threads = config.num_workers and config.worker_method != "process"
     if not config.optimizes or not config.batched or on_threads or not can_fetch(config.dataset):
@@ -30,9 +31,10 @@ def fetcher_for(config: LoaderConfig, kept: dict[Any, Any]) -> Fetcher | None:
 
 @dataclass
 class FetchedDataset(Dataset[Any]):
-    """The dataset, `collate_fn` and `worker_init_fn` that PyTorch's loader gets in place of the user's.
+    """Stands in for the user's dataset, `collate_fn` and `worker_init_fn` in PyTorch's loader.
 
-    `pool` is for the main process, and `slots` for workers.
+    `pool` has the threads for fetching in the main process. `slots` is the shared memory through
+    which worker processes send their batches.
     """
 
     fetcher: Fetcher

@@ -23,7 +23,7 @@ _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 _FOR_INTS = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
 _SMALL = 1 << 31  # ints below this cannot overflow an int64 in one step
 
-# By the names of functions and methods alike.
+# Calls are recognised by name, whether they are functions or methods.
 _COPIES = {"tensor", "array", "clone", "copy", "flatten"}
 _CASTS = {
     *[
@@ -81,7 +81,10 @@ def window_of(key: Any, length: int) -> tuple[Array, int] | None:
 
 
 def gathered(owner: Any, key: Any) -> tuple[Stack, bool] | None:
-    """`array[index]` and `array[start:stop]`. Also says if the rows were contiguous, as these are."""
+    """Return `array[index]` or `array[start:stop]` for all rows, as one contiguous copy.
+
+    The second result says whether the user's own rows would have been contiguous too.
+    """
     array, parts = numbers_in(owner), split_key(key)
     if array is None or parts is None or not array.ndim:
         return None
@@ -95,7 +98,7 @@ def gathered(owner: Any, key: Any) -> tuple[Stack, bool] | None:
     else:
         return None
     is_tensor = isinstance(owner, torch.Tensor)
-    # Only a NumPy scalar is no view, and `...` makes even that an array.
+    # With `...` in the index, NumPy gives 0-d arrays, but the rows of a `Stack` would be scalars.
     if not is_tensor and found.ndim == 1 and ... in parts[1]:
         return None
     return Stack(
@@ -120,13 +123,13 @@ def sliced(stack: Stack, key: Any) -> Stack | None:
     if stack.kind not in ("numpy", "tensor") or not stack.row_shape or not _is_basic(parts):
         return None
     first, found = stack.first()[key], stack.array[(slice(None), *parts)]
-    # torch cannot take an array that runs backwards.
+    # torch does not accept negative strides.
     is_usual = min(found.strides) >= 0 and not (type(first) is np.ndarray and not first.ndim)
     return Stack(found, stack.kind, stack.is_copy) if is_usual else None
 
 
 def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Stack | None:
-    """The four operations that IEEE rounds alike in any loop, and those of Python's ints."""
+    """Do int arithmetic, or `+ - * /` on arrays, which IEEE rounds alike for one row or many."""
     stacks = [each for each in (left, right) if isinstance(each, Stack)]
     other: Any = next((each for each in (left, right) if not isinstance(each, Stack)), 1)
     if not stacks or varies(other) or len({(each.kind, each.array.ndim) for each in stacks}) > 1:
@@ -154,11 +157,11 @@ def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> St
             if kind == "tensor"
             else type(other) is np.ndarray or type(other) in NUMBER_TYPES
         )
-        # In torch, a tensor without axes has less say in the type of a result than a batch of them.
+        # torch promotes types differently for a 0-d tensor than for a 1-d batch of them.
         if not is_same_library or other.ndim > axes or (kind == "tensor" and not axes):
             return None
     if kind == "numpy":
-        with np.errstate(all="raise"):  # the user's own code is to give any warning
+        with np.errstate(all="raise"):  # fall back, so that the user's code gives the warning
             return _stack_of(function(*operands), kind)
     tensors = (torch.from_numpy(x.array) if isinstance(x, Stack) else x for x in (left, right))
     return _stack_of(function(*tensors), kind)
@@ -172,7 +175,7 @@ def _stack_of(result: Any, kind: Any) -> Stack | None:
 def converted(
     name: str, call: Callable[[Any], Any], stack: Stack, others: list[Any]
 ) -> Stack | None:
-    """Casts, reshapes and transpositions. `call` makes the step `name` on one row."""
+    """Cast, reshape or transpose all rows. `call` applies the operation `name` to one row."""
     if stack.kind == "image" or any(type(each) is str and each in "FAK" for each in others):
         return None
     if name in _TRANSPOSITIONS and 0 < len(stack.row_shape) <= len(_DISTINCT_SIZES):
@@ -211,6 +214,7 @@ def _casts_alike(array: Array, dtype: np.dtype[Any]) -> bool:
     """Whether a cast gives the same for one value and for many, by whatever way it is made."""
     if not array.size or np.can_cast(array.dtype, dtype) or array.dtype.kind == dtype.kind == "f":
         return array.size > 0 and not (array.dtype == np.float64 and dtype == np.float16)
-    # Outside the new type, one call raises and another wraps. Large ints may be rounded twice.
+    # For a value outside the new type's range, some calls raise and others wrap around. A large
+    # int may be rounded twice on its way to a float.
     limits = np.iinfo(dtype) if dtype.kind in "iu" else np.iinfo(np.int32)
     return array.dtype.kind != "c" and bool(limits.min <= array.min() and array.max() < limits.max)

@@ -1,4 +1,4 @@
-"""What a variable of `__getitem__` is while that runs for all rows of a batch at once.
+"""The values that variables hold while `__getitem__` runs for all rows of a batch at once.
 
 A value that is the same for every row is just that value. One that differs is a `Varying`, and
 tuples, lists and dicts may hold both.
@@ -31,7 +31,7 @@ class Varying:
         raise Refused(f"it uses {self.what} in a way that is not known")
 
     def resolved(self) -> "Varying":
-        """Return the value itself, if this only stands for work that is still to be done."""
+        """Return the computed value if this one is lazy, and otherwise this one."""
         return self
 
     what = "a value"
@@ -73,7 +73,7 @@ class Stack(Varying):
 
 
 def numbers_in(value: Any) -> Array | None:
-    """Return an array or tensor of plain numbers as an array that shares its memory, or else None."""
+    """Return a NumPy view of an array or tensor of plain numbers, or None for anything else."""
     if isinstance(value, torch.Tensor):
         return value.numpy() if transport.is_plain(value) and value.dtype in _TENSOR_TYPES else None
     if type(value) not in (np.ndarray, np.memmap) or value.dtype.char not in "?bBhHiIlLqQefd":
@@ -137,7 +137,7 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def collated(value: Any, count: int, taken: list[Array], sequence: type = list) -> Any:
-    """Return what `default_collate` makes of the rows. It sees them as a list, or a `sequence`.
+    """Return what `default_collate` makes of the rows, when it is given them as a `sequence`.
 
     `taken` collects the arrays in the result, since no two of its tensors may share memory.
     """

@@ -36,11 +36,11 @@ def identical(ours: Any, theirs: Any) -> bool:
 
 
 def with_end_state(make: Callable[[], Any]) -> tuple[Any, ...]:
-    """Return a result and where it leaves the global generators, and put those back."""
+    """Return the result of `make` and the global random states after it, then restore those."""
     with generators.preserve_rng_state():
         return make(), torch.get_rng_state(), hash(random.getstate()), np.random.get_state()
 
 
 def is_due(count: int) -> bool:
-    """Whether the use with this number, from 0, is checked: the first, and then ever more rarely."""
+    """Whether to check a result after `count` earlier uses: at first, then ever more rarely."""
     return count in (0, 16, 256) or count % 4096 == 0

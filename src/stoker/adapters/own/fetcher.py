@@ -1,4 +1,8 @@
-"""Fetches the batches of a user's own Dataset: lifted if it can be, else hooked, else as written."""
+"""Fetches the batches of a user's own Dataset in the quickest way that gives the same values.
+
+It tries to lift `__getitem__` (run it once for the whole batch), then a copy of it with hooks, and
+otherwise calls it as it is written.
+"""
 
 import time
 from collections.abc import Sequence
@@ -23,9 +27,9 @@ from stoker.images.pixel_cache import PixelCache
 from stoker.runtime.notices import notice
 
 _CHECKED_ROWS = 3
-_PATIENCE = 2  # batches in a row that lifting may be refused
-_IMAGE_BYTES = 1 << 20  # a guess, which only bounds the address space of the kept pixels
-_QUICK = 5e-5  # seconds for a row, below which collating counts as well
+_PATIENCE = 2  # lifting is given up after this many refused batches in a row
+_IMAGE_BYTES = 1 << 20  # a guess per image, which only bounds the pixel cache's address space
+_QUICK = 5e-5  # seconds per row, below which the time to collate is measured as well
 _COLLATED_COPIES = 16
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic)
 
@@ -73,7 +77,7 @@ class Fetcher:
     def begin_epoch(self) -> None:
         self._batches = self._lifted = 0
         self._misses = 0.0
-        self._row_seconds = 0.0  # of the user's own function, when it was last checked against
+        self._row_seconds = 0.0  # what the user's own function took per row at the last check
         self.hooks.begin_epoch()
 
     def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
@@ -86,7 +90,7 @@ class Fetcher:
             except Exception:  # the user's own code gets further, or raises what the user expects
                 self._misses += 1
                 torch.set_rng_state(state)
-        # Hooks that no row has needed for a while cost a little, so they too are only tried.
+        # Hooks cost a little time, so until one has been of use they are only tried now and then.
         if self.hooks.used or self._batches <= _PATIENCE or _is_retry(self._batches):
             get = self.hooks.copy_of(type(dataset).__getitem__)
             return [get(dataset, row) for row in rows]
@@ -104,7 +108,7 @@ class Fetcher:
                 torch.set_rng_state(state)
                 self._check(dataset, rows[:_CHECKED_ROWS])
         self._lifted += 1
-        # Images take longer in the epoch that keeps them, and any first batch loads kernels.
+        # Images take longer in the epoch that fills the cache, and the first batch loads kernels.
         slack = 4 if self._readers.pixels and self._readers.pixels.used else 1
         is_slower = seconds > self._row_seconds * len(rows) * slack and self._lifted > 1
         # One slow batch may be the machine's doing, so it counts for less than a refusal.
@@ -112,7 +116,10 @@ class Fetcher:
         return Collated(batch) if self.collates else batch
 
     def _lift(self, dataset: Any, rows: list[Any]) -> tuple[Any, set[str]]:
-        """Return the batch or its samples, and what was done in bulk. Any error leaves no trace but draws."""
+        """Return the batch or its samples, and the names of what was done in bulk.
+
+        After an error, the caller only has to restore torch's random generator.
+        """
         kinds = set(map(type, rows))
         if kinds != {int} and kinds != {np.int64}:
             raise Refused("its indices are not ints")
@@ -159,7 +166,7 @@ class Fetcher:
             self._row_seconds += (time.perf_counter() - start) / len(many)
 
     def describe(self) -> str:
-        """Say how the first rows would be fetched. This calls none of the user's code but `__len__`."""
+        """Say how the first rows would be fetched. Of the user's code, only `__len__` is called."""
         count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
         dataset, rows = _without_subsets(self.dataset, list(range(count)))
         try:
@@ -184,7 +191,10 @@ def _is_retry(batches: int) -> bool:
 
 
 def _samples(sample: Any, count: int) -> list[Any]:
-    """Return the samples for a `collate_fn`, which may change them, and through them the dataset."""
+    """Return the separate samples for a user's `collate_fn`.
+
+    It may change them in place, so samples that would share memory are refused.
+    """
     for leaf in columns.leaves_of(sample):
         if getattr(leaf, "is_copy", False) or not isinstance(leaf, (Varying, *_IMMUTABLE)):
             raise Refused(

@@ -27,7 +27,7 @@ from stoker.storage.paths import Paths
 
 _MOST_DATASETS = 256
 _MOST_TEMPLATES = 4
-_LEAST_SHARE = 8  # if less of a row than one part in this is wanted, h5py reads it
+_LEAST_SHARE = 8  # h5py does the read if less than 1/8 of each row is wanted
 
 
 def is_h5py(value: Any, *names: str) -> bool:
@@ -40,7 +40,7 @@ def is_h5py(value: Any, *names: str) -> bool:
 class Hdf5Sources:
     """A source for each HDF5 dataset that has been read, by the version of its file.
 
-    They outlive the user's handles, which must not be kept open from here.
+    The sources outlive the user's h5py handles, and must not keep those handles open.
     """
 
     _by_file: dict[tuple[str, str], tuple[File, Source]] = field(default_factory=dict)
@@ -137,7 +137,7 @@ class SavedFiles:
 
 
 def _template_of(load: Callable[..., Any], path: str) -> Template:
-    """Parse a file without running it. Only one of plain arrays and numbers has a structure."""
+    """Find a file's layout without unpickling it. It may hold only plain arrays and numbers."""
     structure: FileStructure | None
     try:
         if load is torch.load:

@@ -29,7 +29,7 @@ def is_frame(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Indexer:
-    """`frame.iloc` and its kind. `name` is None for `series[label]`."""
+    """Stands for `frame.iloc`, `.iat`, `.loc` or `.at`. `name` is None for `series[label]`."""
 
     frame: Any
     name: str | None

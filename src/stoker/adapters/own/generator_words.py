@@ -13,7 +13,9 @@ import torch
 from stoker.adapters.own.columns import Refused
 from stoker.arrays import Array
 
-TOO_CLOSE = 1e-7  # to a chance: transforms differ in `<` or `<=`, and in their precision
+# A draw this close to a probability is refused, since transforms differ in whether they compare
+# with `<` or `<=`, and in what precision.
+TOO_CLOSE = 1e-7
 
 
 class Words:
@@ -41,7 +43,7 @@ class Words:
         return self._words[self.used - 1] % limit
 
     def pick(self, limit: int) -> float:
-        """Like `below`, but as the draw from which an operation gets that integer."""
+        """Like `below`, but as a float in [0, 1) that an operation scales back to the integer."""
         self.used += 1
         return (self._words[self.used - 1] % limit + 0.5) / limit
 
@@ -54,7 +56,10 @@ class Words:
         return value < chance
 
     def uniform(self, low: float, high: float, then_exp: bool = False) -> float:
-        """`torch.empty(1).uniform_(low, high)`. torch computes it, since builds round it differently."""
+        """Return what `torch.empty(1).uniform_(low, high)` would.
+
+        torch itself computes the value, since its builds round it differently.
+        """
         if (key := (low, high, then_exp)) not in self._floats:
             values = torch.empty(self._count, dtype=torch.float32)
             values.uniform_(low, high, generator=self._start.clone_state())

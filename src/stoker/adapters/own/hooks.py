@@ -1,4 +1,4 @@
-"""Compiles a private copy of a function, in which a few costly calls go through quicker equals.
+"""Compiles a private copy of a function, with quicker stand-ins for a few costly calls.
 
 The copy runs eagerly, with the real `self`, globals and closure, and has the user's file name and
 line numbers. Each hook returns a real object of the real type, or leaves the call to the library.
@@ -32,9 +32,9 @@ from stoker.runtime.notices import notice
 
 _PLACEHOLDER = "<the hooks>"  # a constant in the copy's code, which is then replaced by them
 _HOOKED_NAMES = ("load", "tensor", "as_tensor", "transform", "transforms")
-_LEAST_PIXELS = 128 * 128  # below which torchvision is as quick as planning for one image
+_LEAST_PIXELS = 128 * 128  # for a smaller image, torchvision itself is as quick
 _LEAST_BYTES = 1 << 12
-_PATIENCE = 8  # calls in a row that a hook may fail, or lose time on
+_PATIENCE = 8  # a hook is turned off after this many failed or slower calls in a row
 
 
 @dataclass
@@ -81,7 +81,7 @@ def _is_hook(node: ast.expr) -> bool:
 
 
 class Hooks:
-    """The hooked copies of one dataset's functions. `used` names the hooks that have done a call."""
+    """The hooked copies of one dataset's functions. `used` names the hooks that have been used."""
 
     def __init__(self, readers: Readers) -> None:
         self._readers, self.used = readers, set[str]()
@@ -168,7 +168,8 @@ class Hooks:
             or rows[0].nbytes * len(rows) < _LEAST_BYTES
         ):
             return real(*args, **keywords)
-        # The real call is so slow that even a check would cost more than an epoch, so it gets a corner.
+        # The real call is too slow to check in full, so only the first element of the first two
+        # arrays is compared.
         corner = [row[(slice(1),) * row.ndim] for row in rows[:2] if type(row) is np.ndarray]
         try:
             if identical(_stacked(corner), real(corner)):
@@ -232,7 +233,8 @@ class Hooks:
         if not identical(ours, theirs):
             record.misses = _PATIENCE
             notice(
-                f"Stoker's stand-in for {name} gave another result than the call itself, and is off."
+                f"Stoker's stand-in for {name} gave another result than the call itself, "
+                "and is off."
             )
             raise Refused
 
@@ -258,7 +260,8 @@ class Hooks:
         return pixels.items()[0].clone()
 
 
-# Decoding an image for keeps takes longer than just decoding it, and pays from the next epoch on.
+# How many times slower than the real call a hook may be. Decoding an image into the cache takes
+# longer than just decoding it, and pays off from the next epoch on.
 _SLACK = {"Image.open": 4}
 
 

@@ -35,7 +35,7 @@ def _library_function(module: str, name: str) -> Any:
 
 
 class ImageCalls:
-    """Makes the `Pictures` of one batch. Each method returns None for a call that is not its own."""
+    """Makes the `Pictures` of one batch. `function` returns None for a call it does not know."""
 
     def __init__(self, plans: ExactPlans, cache: PixelCache | None) -> None:
         self._plans, self._cache, self.batch = plans, cache, PictureBatch()
@@ -90,7 +90,7 @@ class ImageCalls:
         raise Refused(f"it calls an image's {name}")
 
     def mode_of(self, images: Pictures) -> str:
-        """`image.mode`. Files that were not converted are taken to be RGB, which decoding checks."""
+        """Return `image.mode`. Unconverted files are assumed to be RGB, which decoding checks."""
         self.batch.assumes_rgb = True
         return "RGB" if images.form.channels == 3 else "L"
 

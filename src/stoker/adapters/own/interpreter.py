@@ -1,8 +1,8 @@
 """Runs the source of `__getitem__` once for all rows of a batch.
 
 It works on the real `self` and globals, anew for each batch, so it sees every change that the user
-makes. It can only read: a statement that would change anything refuses the batch, as does any error,
-and the user's own function then runs as if nothing had happened.
+makes. It can only read: a statement that would change anything refuses the batch, as does any
+error, and the user's own function then runs as if nothing had happened.
 """
 
 import ast
@@ -26,7 +26,8 @@ from stoker.images.operations.registry import name_of
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
-    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.USub: operator.neg, ast.Invert: operator.invert,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    ast.USub: operator.neg, ast.Invert: operator.invert,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
@@ -138,9 +139,8 @@ class _Frame:
                         return returned
             case ast.With(items, body):
                 return self._with(items, body)
-            case ast.Try(
-                body, _, orelse, []
-            ):  # an error refuses the batch, so no handler is needed
+            case ast.Try(body, _, orelse, []):
+                # An error refuses the batch, so the handlers are never needed.
                 return self._block(body) or self._block(orelse)
             case ast.Pass():
                 pass

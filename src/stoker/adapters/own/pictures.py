@@ -1,4 +1,4 @@
-"""Images that a lifted function opens and transforms, with the kernels that give torchvision's bytes.
+"""Images that a lifted function opens and transforms, with exactly torchvision's results.
 
 Nothing is computed until a result is needed. By then all random transforms of a sample are known,
 and can take their draws in the order that they would have: row by row.
@@ -129,7 +129,7 @@ def _plan(parts: list[Any], form: Form) -> ExactPlan:
 
 @dataclass(frozen=True)
 class ImageFiles:
-    """Files that were opened. Without a `mode` they were not converted, and must be RGB as they are."""
+    """Opened image files. Without a `mode` they were not converted, and must be stored as RGB."""
 
     paths: list[Any]
     mode: str | None
@@ -138,7 +138,10 @@ class ImageFiles:
 
 @dataclass(eq=False)
 class Pictures(Varying):
-    """The images of `origin` after `steps`, which end in `form`. `batch` has the others of this batch."""
+    """One image for each row, computed lazily by applying `steps` to `origin`.
+
+    `form` describes the result, and `batch` holds all `Pictures` of the same batch.
+    """
 
     origin: ImageFiles | Pixels
     form: Form
@@ -224,7 +227,7 @@ class Pictures(Varying):
 
 
 def _decoded(files: ImageFiles, steps: list[ExactStep]) -> LazyImages:
-    """Return a source for image files, and remove from `steps` those whose result it keeps."""
+    """Return a source for image files, and remove from `steps` those whose result it caches."""
     head = list(
         takewhile(lambda s: not s.words and not isinstance(s.operation, Pointwise | Convert), steps)
     )

@@ -1,4 +1,8 @@
-"""The allow-list: calls that change nothing and draw nothing, on values that run no code of the user's."""
+"""The allow-list of calls that a lifted function may make.
+
+These calls change nothing and draw no random numbers. Their arguments must be *inert*: values whose
+use runs none of the user's code.
+"""
 
 import math
 import os
@@ -19,7 +23,7 @@ _ATOMS = {
 NUMBER_TYPES = (np.float16, np.float32, np.float64, np.uint8, np.int8, np.int16, np.int32, np.int64)
 _ATOMS |= {*NUMBER_TYPES, np.bool_, np.uint16, np.uint32, np.uint64}
 
-# Each with the most positional arguments that it may be given. One more could be its `out`.
+# Each function's limit on positional arguments, since one more could be its `out` argument.
 _FUNCTIONS: dict[Any, int] = {
     **dict.fromkeys((int, float, str, bool, len, abs, round, min, max, divmod, range, slice), 9),
     **dict.fromkeys((tuple, list, zip, enumerate, isinstance, math.floor, math.ceil), 9),
@@ -103,7 +107,8 @@ _TENSOR_METHODS = [
 ]
 _PATH_METHODS = ("joinpath", "with_suffix", "with_name", "as_posix")
 ATTRIBUTES = {"shape", "ndim", "dtype", "T", "name", "stem", "suffix", "parent"}
-# Their last bits depend on how the values lie in memory, through the order of a sum or the loop used.
+# The last bits of these results depend on the memory layout, which decides the order of a sum and
+# whether a vectorised loop is used.
 DEPEND_ON_LAYOUT = {"mean", "std", "sum", "log", "log1p", "exp", "pow"}
 
 

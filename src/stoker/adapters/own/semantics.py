@@ -57,9 +57,9 @@ class Method:
 
 
 class Semantics:
-    """The steps of one batch of `count` rows. `follow` runs a function of the user's in the same way.
+    """Carries out the steps of one batch of `count` rows.
 
-    `gains` names what was done in bulk.
+    `follow` interprets a call of one of the user's functions. `gains` names what was done in bulk.
     """
 
     def __init__(self, count: int, readers: Readers, follow: Callable[..., Any]) -> None:
@@ -68,7 +68,7 @@ class Semantics:
         self.gains: set[str] = set()
         self.opened: list[Any] = []  # HDF5 files, to be closed with the batch
         self.own_containers: dict[int, Any] = {}  # by `id`: those that the function has built
-        self._is_relaid = False  # whether some rows lie in memory otherwise than the user's would
+        self._is_relaid = False  # whether some rows have another memory layout than the user's
 
     def close(self) -> None:
         """Close the files that the function has opened, and let go of the batch's memory."""
@@ -90,7 +90,7 @@ class Semantics:
                 )
         if not any(map(varies, values)):
             return function(*values)
-        for value in values:  # its copies for the rows would miss a later change
+        for value in values:  # each row gets a copy of a container, which must not change later
             self.own_containers.pop(id(value), None)
         is_copy = any(
             getattr(leaf, "is_copy", False) for value in values for leaf in leaves_of(value)
@@ -177,7 +177,7 @@ class Semantics:
         return self._attribute_of_object(owner, name)
 
     def _attribute_of_object(self, owner: Any, name: str) -> Any:
-        """Look an attribute up as Python does, if that takes none of the user's code but properties."""
+        """Look up an attribute as Python does. Properties are interpreted, other code refused."""
         if isinstance(owner, types.ModuleType):
             return (
                 vars(owner)[name]

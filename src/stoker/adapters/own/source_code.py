@@ -56,7 +56,7 @@ def parsed(text: str) -> ast.Module:
 
 
 def compiled(tree: ast.Module, like: types.CodeType) -> types.CodeType:
-    """Compile the whole file, so that closures, `super()` and private names come out as they were."""
+    """Compile the whole file, so that closures, `super()` and private names keep their meaning."""
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):
         code: types.CodeType = compile(tree, like.co_filename, "exec", flags, dont_inherit=True)

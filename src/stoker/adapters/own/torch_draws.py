@@ -1,4 +1,4 @@
-"""Makes the draws that torchvision's transforms would, from torch's generator and in their order."""
+"""Draws the same random numbers as torchvision's transforms would, in the same order."""
 
 import math
 from collections.abc import Callable
@@ -18,19 +18,23 @@ from stoker.images.operations.containers import ByChance, InRandomOrder, InTurn
 from stoker.images.operations.operation import ATTEMPTS, Operation, Size, is_v2
 from stoker.images.surface import Surface
 
-_AS_GIVEN = (0.0, 1.0)  # limits between which a draw is the parameter itself
+_AS_GIVEN = (0.0, 1.0)  # with this range, an operation uses a draw unchanged as its parameter
 _YES, _NO = -1.0, 2.0  # draws that are below, and above, any chance
 _PLAIN = ("Identity", "AutoContrast", "Equalize", "Invert")  # augmentations without a magnitude
 
 
 @dataclass(frozen=True)
 class ExactStep:
-    """An operation, and the function that gives its draws for one image, from up to `words` words."""
+    """An operation, and the function that draws its random parameters for one image.
+
+    `words` is the most 32-bit words that `draw` takes from torch's generator.
+    """
 
     operation: Operation
     draw: Callable[[Words, Size], list[float]] | None = None
     words: int = 0
-    # Does as `draw` for many images of one size at once, or returns None if that varies their words.
+    # Given an image size, returns a version of `draw` for many images at once, or None if the
+    # images may take different numbers of words.
     in_bulk: Callable[[Size], Callable[[Array], Array] | None] = lambda size: None
 
 
@@ -298,7 +302,7 @@ def _auto_augment(transform: Any, auto: Any) -> ExactStep:
     return ExactStep(auto, draw, 5)
 
 
-# Each is given the transform, and its operation without the `ByChance` that may be round it.
+# Each is given the transform, and its operation without the `ByChance` that may wrap it.
 _STEPS: dict[str, Callable[[Any, Any], ExactStep]] = {
     "AutoAugment": _auto_augment,
     "ColorJitter": _color_jitter,
