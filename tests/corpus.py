@@ -48,6 +48,7 @@ def write_files(root):
         torch.save({"x": x, "rest": [x[0].long(), n]}, root / f"dict{n}.pt")
         torch.save({"data": x} if n == 9 else x.double() if n == 4 else x, root / f"odd{n}.pt")
         np.save(root / f"{n}.npy", pictures(4, 5, 3, seed=n))
+    torch.save({"x": x, "rest": [x]}, root / "shared.pt")
     with h5py.File(root / "a.h5", "w") as file:
         file["x"], file["y"] = rng.random((ROWS + 4, 3, 16), "f4"), np.arange(ROWS)
         file.create_dataset(
@@ -652,3 +653,69 @@ class Strided(Data):
 
     def __getitem__(self, i):
         return self.t[i].sum(), self.t[i].flatten()
+
+
+Record = collections.namedtuple("Record", "flip weight")
+
+
+@lifted
+class Records(Data):
+    def __init__(self, root):
+        super().__init__(root)
+        self.records = [Record(n == 5, n / 2) for n in range(ROWS)]
+
+    def __getitem__(self, i):
+        if not 0 <= i < len(self):
+            raise IndexError(i)
+        return (
+            self.t[i].permute(1, 2, 0).contiguous().view(-1),
+            self.records[i].weight,
+            self.records[i][0],
+        )
+
+
+@trap
+class RareFlag(Records):
+    def __getitem__(self, i):
+        return self.x[i] if self.records[i].flip else -self.x[i], 1 if self.x[
+            i, : i % 9
+        ].size else 0
+
+
+@trap
+class MissingCategory(Data):
+    def __init__(self, root):
+        super().__init__(root)
+        self.frame = pd.DataFrame({"c": pd.Categorical([1] * 13 + [None]), "a": range(ROWS)})
+
+    def __getitem__(self, i):
+        return torch.tensor(self.frame.iloc[i].values, dtype=torch.float32)
+
+
+@trap
+class ModeAfterConverting(Data):
+    def __getitem__(self, i):
+        image = Image.open(self.root / f"{[0, 1][i == 5]}.png")
+        return FLOATS[0](image.convert("RGB")), image.mode
+
+
+@trap
+class SharedInFile(Data):
+    def __getitem__(self, i):
+        saved = torch.load(self.root / ("shared.pt" if i == 5 else f"dict{i}.pt"))
+        saved["x"] += 1
+        return saved["rest"][0].float().sum()
+
+
+@trap
+class MeanOfChannelsLast(Data):
+    def __getitem__(self, i):
+        return (T.PILToTensor()(Image.open(self.paths[i]).convert("RGB")) / 255).mean()
+
+
+@lifted
+class CroppedViews(Data):
+    def __getitem__(self, i):
+        return (self.crop(self.t[i]),)
+
+    crop = T.CenterCrop(4)

@@ -105,8 +105,9 @@ def _collate_tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
     first = batch[0]
     if get_worker_info() is None or not transport.is_plain(first):
         return stock.collate_tensor_fn(batch, **options)
-    alike = all(getattr(tensor, "dtype", None) is first.dtype for tensor in batch)
-    out = transport.shared((len(batch), *first.shape), first.dtype) if alike else None
+    if not all(getattr(tensor, "dtype", None) is first.dtype for tensor in batch):
+        return stock.collate_tensor_fn(batch, **options)  # which casts all to the first one's type
+    out = transport.shared((len(batch), *first.shape), first.dtype)
     return torch.stack(list(batch), out=out)
 
 

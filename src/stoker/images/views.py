@@ -21,7 +21,7 @@ _FORBIDDEN = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "PUSH_EXC_INFO")
 _MOST_CALLS = 256
 
 
-class _Refused(Exception):
+class _NotOnlyViews(Exception):
     """The function does something other than call transforms and arrange their results."""
 
 
@@ -32,10 +32,10 @@ class _Result:
     number: int
 
     def __bool__(self) -> bool:
-        raise _Refused
+        raise _NotOnlyViews
 
     def __eq__(self, other: object) -> bool:
-        raise _Refused
+        raise _NotOnlyViews
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _arranged(structure: Any, result: Callable[[int], Any]) -> Any:
         return {key: _arranged(part, result) for key, part in structure.items()}
     if type(structure) in (list, tuple):
         return type(structure)(_arranged(part, result) for part in structure)
-    raise _Refused
+    raise _NotOnlyViews
 
 
 def views_of(transform: Any) -> Views | None:
@@ -95,11 +95,11 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
         if type(value) in (list, tuple, torch.nn.ModuleList):
             return tuple(map(stand_in, value))  # so that appending, which would be lost, fails
         if not callable(value) or isinstance(value, type):
-            raise _Refused
+            raise _NotOnlyViews
 
         def record(given: _Result, /) -> _Result:
             if type(given) is not _Result or len(calls) >= _MOST_CALLS:
-                raise _Refused
+                raise _NotOnlyViews
             calls.append((value, given.number))
             return _Result(len(calls))
 
@@ -108,7 +108,7 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
     class Attributes:
         def __getattribute__(self, name: str) -> Any:
             if not _is_plain_attribute(transform, name):
-                raise _Refused
+                raise _NotOnlyViews
             return stand_in(getattr(transform, name))
 
     is_function = isinstance(transform, types.FunctionType)
@@ -118,7 +118,7 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
         if step.opname in _FORBIDDEN or (
             step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         ):
-            raise _Refused
+            raise _NotOnlyViews
         if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
             names[step.argval] = stand_in(function.__globals__[step.argval])
     cells = [types.CellType(stand_in(cell.cell_contents)) for cell in function.__closure__ or ()]
@@ -134,7 +134,7 @@ def _method_of(transform: Any) -> Any:
     if kind.__call__ is not torch.nn.Module.__call__:
         return kind.__call__
     if transform._forward_hooks or transform._forward_pre_hooks or "forward" in vars(transform):
-        raise _Refused
+        raise _NotOnlyViews
     return kind.forward
 
 

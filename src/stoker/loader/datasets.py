@@ -133,9 +133,11 @@ class DatasetEpoch:
     def _with_fetcher(self) -> LoaderConfig:
         """Returns the config, with the fetcher in place of the dataset if there is one."""
         config, workers = self.config, self.workers
-        if self.fetcher is None:
+        if self.fetcher is None or self.fetcher.is_of_no_use:
             return config
         self.fetcher.begin_epoch()
+        if workers.count:
+            self.fetcher.warm_up()
         pool = None if workers.count else self.stack.enter_context(ThreadPool(config.threads))
         slots = workers.new_slots() if workers.count else None
         fetched = FetchedDataset(

@@ -108,7 +108,7 @@ def gathered(owner: Any, key: Any) -> tuple[Stack, bool] | None:
 
 def _windows(array: Array, starts: Array, size: int) -> Array:
     if not array.flags.c_contiguous:
-        return array[starts[:, None] + np.arange(size)]  # type: ignore[no-any-return]
+        return array[starts[:, None] + np.arange(size)]
     out, row = buffers.empty((len(starts), size, *array.shape[1:]), array.dtype), array[:1].nbytes
     targets = address(out) + np.arange(len(starts)) * (size * row)
     kernels.copy.copy_ranges(
@@ -176,7 +176,7 @@ def converted(
     name: str, call: Callable[[Any], Any], stack: Stack, others: list[Any]
 ) -> Stack | None:
     """Cast, reshape or transpose all rows. `call` applies the operation `name` to one row."""
-    if stack.kind == "image" or any(type(each) is str and each in "FAK" for each in others):
+    if stack.kind == "image" or any(type(each) is str and each.upper() in "FAK" for each in others):
         return None
     if name in _TRANSPOSITIONS and 0 < len(stack.row_shape) <= len(_DISTINCT_SIZES):
         sizes = _DISTINCT_SIZES[: len(stack.row_shape)]
@@ -202,6 +202,12 @@ def converted(
         return Stack(stack.array.reshape(-1, *example.shape), kind, stack.is_copy)
     if example.shape != stack.row_shape or not _casts_alike(stack.array, example.dtype):
         return None
+    if (
+        example.dtype == stack.array.dtype
+        and example.flags.c_contiguous
+        and not stack.array[:1].flags.c_contiguous
+    ):
+        return Stack(buffers.copy(stack.array), kind)  # the real call has copied the row as well
     if example.dtype == stack.array.dtype:
         return Stack(stack.array, kind, stack.is_copy and name not in _COPIES)
     if kind == "tensor":

@@ -68,7 +68,7 @@ class Fetcher:
         length = len(dataset) if hasattr(dataset, "__len__") else 1 << 20
         self._readers = Readers(PixelCache(length, _IMAGE_BYTES))  # before any worker is forked
         self.hooks = Hooks(self._readers)
-        self._has_differed = False
+        self._has_differed = self._is_warm = False
         self.begin_epoch()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,6 +79,18 @@ class Fetcher:
         self._misses = 0.0
         self._row_seconds = 0.0  # what the user's own function took per row at the last check
         self.hooks.begin_epoch()
+
+    @property
+    def is_of_no_use(self) -> bool:
+        """Whether the last epoch has run in this process, and gained nothing."""
+        return self._batches > _PATIENCE and not self._lifted and not self.hooks.used
+
+    def warm_up(self) -> None:
+        """Load and compile here, once, what each forked worker would in every epoch."""
+        if not self._is_warm:
+            self._is_warm = True
+            self.describe()
+            self.hooks.copy_of(type(_without_subsets(self.dataset, [])[0]).__getitem__)
 
     def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
         dataset, rows = _without_subsets(self.dataset, list(indices))
@@ -167,9 +179,9 @@ class Fetcher:
 
     def describe(self) -> str:
         """Say how the first rows would be fetched. Of the user's code, only `__len__` is called."""
-        count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
-        dataset, rows = _without_subsets(self.dataset, list(range(count)))
         try:
+            count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
+            dataset, rows = _without_subsets(self.dataset, list(range(count)))
             if self._has_differed:
                 raise Refused("a check has found other values than its own")
             with generators.preserve_rng_state():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.adapters.own.array_rules import sliced, split_key, window_of
-from stoker.adapters.own.columns import Refused, Stack, as_indices, numbers_in
+from stoker.adapters.own.columns import MOST_ITEMS, Refused, Stack, as_indices, numbers_in
 from stoker.arrays import Array
 from stoker.batch import buffers
 from stoker.batch.box import WHOLE, positions
@@ -155,7 +155,15 @@ def _read_alike(template: Template, example: Any, paths: Paths) -> Any:
     """Return the files' values in the structure of `example`, or None if a file is not like it."""
     out: dict[str, Array] = {}
 
+    storages: set[int] = set()
+
     def column(value: Any, keys: tuple[str, ...]) -> Any:
+        if type(value) in (dict, list, tuple) and (len(value) > MOST_ITEMS or len(keys) > 1):
+            raise Refused("its files hold long or deeply nested containers")
+        if isinstance(value, torch.Tensor):
+            if (start := value.untyped_storage().data_ptr()) in storages:
+                raise Refused("the tensors in its files share memory")
+            storages.add(start)
         if type(value) is dict:
             return {key: column(part, (*keys, str(key))) for key, part in value.items()}
         if type(value) in (list, tuple):

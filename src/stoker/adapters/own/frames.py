@@ -58,6 +58,9 @@ class Indexer:
         if not columns.is_unique or columns.nlevels > 1:
             raise Refused("the frame's columns repeat or have levels")
         if is_frame(example):
+            # With categories or pandas' own missing values, a row's type depends on its values.
+            if example.dtype != object and not _has_only_fixed_types(self.frame):
+                raise Refused("the frame's rows are numbers with categories or missing values")
             return FrameRows(self.frame, rows, example)
         return _cells(self.frame[columns[rest[0]] if by_position else rest[0]], rows, example)
 
@@ -134,6 +137,11 @@ def item_of(owner: Any, key: Any) -> Any:
     if isinstance(owner, Indexer) or owner.ndim == 1:
         return (owner if isinstance(owner, Indexer) else Indexer(owner, None))[key]
     return owner[key] if is_inert(key) else _refuse()
+
+
+def _has_only_fixed_types(frame: Any) -> bool:
+    kinds = set(map(type, frame.dtypes.to_numpy()))
+    return all(issubclass(kind, np.dtype) or kind.__name__ == "StringDtype" for kind in kinds)
 
 
 def _cells(column: Any, rows: Ints, example: Any) -> Varying:

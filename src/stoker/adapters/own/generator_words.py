@@ -30,7 +30,7 @@ class Words:
 
     @cached_property
     def _words(self) -> list[int]:
-        return self._array.tolist()
+        return list(self._array.tolist())
 
     def table(self, rows: int, each: int) -> Array:
         """Take `each` words for each of `rows` rows."""

@@ -10,6 +10,7 @@ import os
 import time
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ _PATIENCE = 8  # a hook is turned off after this many failed or slower calls in 
 class _HookRecord:
     uses: int = 0
     misses: int = 0
+    differs: bool = False
     real_seconds: float = 0.0
 
 
@@ -89,7 +91,7 @@ class Hooks:
         self._records: dict[str, _HookRecord] = {}
 
     def begin_epoch(self) -> None:
-        self._records.clear()
+        self._records = {name: record for name, record in self._records.items() if record.differs}
 
     def copy_of(self, function: Any) -> Any:
         """Return a function or method with hooks, or itself if its source is not at hand."""
@@ -101,7 +103,9 @@ class Hooks:
         if type(function) is not types.FunctionType:
             return function
         if (key := (function.__code__, function.__code__.co_filename)) not in self._codes:
-            self._codes[key] = self._compile(function)
+            self._codes[key] = None
+            with suppress(Exception):  # Python 3.11's parser can fail while other threads run
+                self._codes[key] = self._compile(function)
         if (code := self._codes[key]) is None:
             return function
         copy = types.FunctionType(
@@ -231,7 +235,7 @@ class Hooks:
         theirs = real(), torch.get_rng_state()
         record.real_seconds = time.perf_counter() - start
         if not identical(ours, theirs):
-            record.misses = _PATIENCE
+            record.misses, record.differs = _PATIENCE, True
             notice(
                 f"Stoker's stand-in for {name} gave another result than the call itself, "
                 "and is off."
@@ -253,6 +257,10 @@ class Hooks:
         if (form := form_of(image)) is None or (
             plan := self._readers.plans.get(transform, form)
         ).form.kind == "pil":
+            raise Refused
+        # Other ways to a tensor leave its channels last in memory, where sums round differently.
+        names = [type(part).__name__ for part in registry.flattened(transform)]
+        if "ToTensor" not in names or {*names[names.index("ToTensor") + 1 :]} - {"Normalize"}:
             raise Refused
         batch = PictureBatch()
         pixels = Pictures(Pixels.of([image], form), form, batch).then(plan).pixels()

@@ -10,7 +10,7 @@ from PIL import Image
 
 from stoker.adapters.own.columns import Refused, Stack, Varying, varies
 from stoker.adapters.own.pictures import ExactPlan, ExactPlans, ImageFiles, PictureBatch, Pictures
-from stoker.adapters.own.purity import are_inert
+from stoker.adapters.own.purity import are_inert, is_any
 from stoker.adapters.own.torch_draws import ExactStep
 from stoker.images.decoding import BYTES
 from stoker.images.operations.operation import filter_of
@@ -55,7 +55,7 @@ class ImageCalls:
         ):
             return self._from_arrays(first.resolved(), options)
         if (
-            function in (np.array, np.asarray)
+            is_any(function, np.array, np.asarray)
             and isinstance(first, Pictures)
             and first.form.kind == "pil"
         ):
@@ -91,6 +91,11 @@ class ImageCalls:
 
     def mode_of(self, images: Pictures) -> str:
         """Return `image.mode`. Unconverted files are assumed to be RGB, which decoding checks."""
+        if any(
+            each.parent is images and each.origin is not images.origin
+            for each in self.batch.pictures
+        ):
+            raise Refused("it asks for an image's mode after converting it")
         self.batch.assumes_rgb = True
         return "RGB" if images.form.channels == 3 else "L"
 
@@ -138,7 +143,15 @@ class ImageCalls:
         )
         form = Form(kind, array.dtype, planes.shape[1])
         pixels = Pixels(planes, replace(form, flat=kind == "array" and array.ndim == 3))
-        return self.batch.add(Pictures(pixels, pixels.form, self.batch, is_read=True))
+        return self.batch.add(
+            Pictures(
+                pixels,
+                pixels.form,
+                self.batch,
+                is_read=True,
+                is_copy=stack.is_copy and kind != "pil",
+            )
+        )
 
 
 def _paths(given: Varying) -> list[Any]:

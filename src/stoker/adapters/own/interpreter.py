@@ -19,7 +19,7 @@ from stoker.adapters.own.columns import MOST_ITEMS, Each, Refused, Stack, Varyin
 from stoker.adapters.own.files import is_h5py
 from stoker.adapters.own.image_calls import OpenFiles
 from stoker.adapters.own.pictures import Pictures
-from stoker.adapters.own.semantics import Readers, Semantics
+from stoker.adapters.own.semantics import Method, Readers, Semantics
 from stoker.adapters.own.source_code import source_of
 from stoker.images.operations.registry import name_of
 
@@ -77,12 +77,12 @@ class Lifter:
             raise Refused(f"{name_of(function)} is a generator")
         self._depth += 1
         try:
-            return _Frame(self.semantics, function, variables).run(source.definition)
+            return _CallFrame(self.semantics, function, variables).run(source.definition)
         finally:
             self._depth -= 1
 
 
-class _Frame:
+class _CallFrame:
     """One call of a function: its variables, and the meaning of its statements and expressions."""
 
     def __init__(
@@ -133,7 +133,10 @@ class _Frame:
                 if not self._is_true(test):
                     raise Refused("an assertion fails")
             case ast.For(target, items, body, []):
-                for item in self._items(self._value(items)):
+                turns = self._items(looped := self._value(items))
+                if id(looped) in self._steps.own_containers:  # a change would alter the loop
+                    del self._steps.own_containers[id(looped)]
+                for item in turns:
                     self._assign(target, item)
                     if returned := self._block(body):
                         return returned
@@ -215,13 +218,10 @@ class _Frame:
         match node:
             case ast.Name(name):
                 return self._name(name)
-            case ast.Attribute(owner, name):
-                found = self._value(owner)
-                return (
-                    _inherited(found, name)
-                    if isinstance(found, _Super)
-                    else steps.attribute(found, name)
-                )
+            case ast.Attribute():
+                # A method stands only for a call. As a value it would pass for true, and not None.
+                found = self._attribute(node)
+                return steps.attribute_of_each(found) if isinstance(found, Method) else found
             case ast.Constant(value):
                 return value
             case ast.Subscript(owner, key):
@@ -256,6 +256,9 @@ class _Frame:
                 return self._value(parts[-1])
             case ast.Compare(left, [op], [right]):
                 return self._compare(op, self._value(left), self._value(right))
+            case ast.Compare(left, [op, *ops], [right, *rights]):
+                first = self._compare(op, self._value(left), self._value(right))
+                return self._value(ast.Compare(right, ops, rights)) if steps.truth(first) else first
             case ast.IfExp(test, body, orelse):
                 return self._value(body if self._is_true(test) else orelse)
             case ast.JoinedStr(parts):
@@ -277,6 +280,12 @@ class _Frame:
                 )
         raise Refused(f"it has an expression of the kind {type(node).__name__}")
 
+    def _attribute(self, node: Any) -> Any:
+        owner = self._value(node.value)
+        if isinstance(owner, _Super):
+            return _inherited(owner, node.attr)
+        return self._steps.attribute(owner, node.attr)
+
     def _values(self, nodes: list[ast.expr]) -> list[Any]:
         found = []
         for node in nodes:
@@ -297,14 +306,14 @@ class _Frame:
             raise Refused("it builds a long container")
         return container
 
-    def _loop(self, loop: ast.comprehension) -> list["_Frame"]:
+    def _loop(self, loop: ast.comprehension) -> list["_CallFrame"]:
         """Return a frame for each turn of a comprehension, which has variables of its own."""
         frames, names = (
             [],
             [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)],
         )
         for item in self._items(self._value(loop.iter)):
-            frame = _Frame(self._steps, self._function, self._variables | dict.fromkeys(names))
+            frame = _CallFrame(self._steps, self._function, self._variables | dict.fromkeys(names))
             frame._assign(loop.target, item)
             if all(map(frame._is_true, loop.ifs)):
                 frames.append(frame)
@@ -332,7 +341,8 @@ class _Frame:
         return steps.row_by_row(_OPERATORS[type(op)], left, right)
 
     def _call(self, node: ast.Call) -> Any:
-        function = self._value(node.func)
+        is_method = isinstance(node.func, ast.Attribute)
+        function = self._attribute(node.func) if is_method else self._value(node.func)
         if function is super:
             first = self._variables[self._function.__code__.co_varnames[0]]
             return _Super(super(*(self._values(node.args) or (self._name("__class__"), first))))

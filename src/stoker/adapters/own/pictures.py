@@ -149,6 +149,7 @@ class Pictures(Varying):
     steps: tuple[ExactStep, ...] = ()
     parent: "Pictures | None" = None
     is_read: bool = False
+    is_copy: bool = False  # as for a `Stack`: a crop or a flip may return a view of its input
     _pixels: Pixels | None = None
     _source: tuple[ImageSource, ExactStep] | None = None
     draws: Array | None = None
@@ -162,7 +163,16 @@ class Pictures(Varying):
     def then(self, plan: ExactPlan) -> "Pictures":
         """Return these images after some more steps."""
         origin, steps = (self.pixels(), ()) if self.is_random else (self.origin, self.steps)
-        return self.batch.add(Pictures(origin, plan.form, self.batch, steps + plan.steps, self))
+        return self.batch.add(
+            Pictures(
+                origin,
+                plan.form,
+                self.batch,
+                steps + plan.steps,
+                self,
+                is_copy=self.is_copy and plan.form.dtype == self.form.dtype,
+            )
+        )
 
     def converted(self, mode: str) -> "Pictures":
         """`image.convert(mode)`."""
@@ -186,8 +196,8 @@ class Pictures(Varying):
             return self
         pixels = self.pixels()
         if pixels.values.dtype == object or numbers_in(pixels.values) is None:
-            return Each(pixels.items())
-        return Stack(pixels.arrays(), self.form.kind)
+            return Each(pixels.items(), self.is_copy)
+        return Stack(pixels.arrays(), self.form.kind, self.is_copy)
 
     def as_array(self) -> Varying:
         """`np.array(image)`."""

@@ -35,16 +35,40 @@ _FUNCTIONS: dict[Any, int] = {
         (*NUMBER_TYPES, np.abs, np.log, np.log1p, np.sqrt, np.exp, np.hstack, np.vstack), 1
     ),
     **dict.fromkeys(
-        (np.array, np.asarray, np.ascontiguousarray, np.zeros, np.ones, np.mean, np.std), 2
+        (
+            np.array,
+            np.asarray,
+            np.ascontiguousarray,
+            np.zeros,
+            np.ones,
+            np.mean,
+            np.std,
+            np.argmax,
+            np.zeros_like,
+            np.ones_like,
+        ),
+        2,
     ),
     **dict.fromkeys(
         (np.stack, np.concatenate, np.expand_dims, np.squeeze, np.transpose, np.reshape), 2
     ),
-    **dict.fromkeys((np.moveaxis, np.swapaxes, np.clip), 3),
+    **dict.fromkeys(
+        (np.moveaxis, np.swapaxes, np.clip, np.where, torch.where, torch.nn.functional.pad), 3
+    ),
     **dict.fromkeys(
         (torch.tensor, torch.as_tensor, torch.from_numpy, torch.is_tensor, torch.stack), 2
     ),
-    **dict.fromkeys((torch.Tensor, torch.FloatTensor, torch.LongTensor, torch.DoubleTensor), 1),
+    **dict.fromkeys(
+        (
+            torch.Tensor,
+            torch.FloatTensor,
+            torch.LongTensor,
+            torch.DoubleTensor,
+            torch.zeros_like,
+            torch.ones_like,
+        ),
+        1,
+    ),
     **dict.fromkeys((torch.cat, torch.clamp, torch.permute, torch.squeeze, torch.unsqueeze), 3),
     **dict.fromkeys((torch.zeros, torch.ones, torch.nn.functional.one_hot), 9),
 }
@@ -111,6 +135,13 @@ ATTRIBUTES = {"shape", "ndim", "dtype", "T", "name", "stem", "suffix", "parent"}
 # whether a vectorised loop is used.
 DEPEND_ON_LAYOUT = {"mean", "std", "sum", "log", "log1p", "exp", "pow"}
 
+_LONGEST = 256  # a list to look through. A longer one would take more time than lifting saves.
+
+
+def is_any(function: Any, *known: Any) -> bool:
+    """Like `in`, but without calling a callable's `__eq__`."""
+    return any(function is each for each in known)
+
 
 def is_inert(value: Any, depth: int = 3) -> bool:
     """Whether using a value in any way runs only the code of Python, NumPy or torch."""
@@ -126,7 +157,11 @@ def is_inert(value: Any, depth: int = 3) -> bool:
     if kind in (np.ndarray, np.memmap):
         return not value.dtype.hasobject
     if kind in (tuple, list):
-        return depth > 0 and all(is_inert(part, depth - 1) for part in value)
+        return (
+            depth > 0
+            and len(value) <= _LONGEST
+            and all(is_inert(part, depth - 1) for part in value)
+        )
     if kind is slice:
         return is_inert((value.start, value.stop, value.step))
     return isinstance(value, np.dtype) or (kind is torch.Tensor and transport.is_plain(value))
@@ -139,7 +174,8 @@ def are_inert(values: list[Any]) -> bool:
 
 def can_be_indexed(value: Any) -> bool:
     """Whether getting an item is pure, whatever the items are."""
-    return type(value) in (list, tuple, dict, np.ndarray) or is_inert(value)
+    is_named_tuple = isinstance(value, tuple) and type(value).__getitem__ is tuple.__getitem__
+    return type(value) in (list, dict, np.ndarray) or is_named_tuple or is_inert(value)
 
 
 def is_pure_call(function: Any, count: int, keywords: Any) -> bool:

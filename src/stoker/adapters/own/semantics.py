@@ -4,6 +4,7 @@ A step is made in bulk if there is a rule for it, row by row on real objects if 
 allow-list, and otherwise the batch is refused. No step changes anything that outlives the batch.
 """
 
+import collections
 import inspect
 import operator
 import os
@@ -30,11 +31,14 @@ from stoker.adapters.own.columns import (
 from stoker.adapters.own.files import Hdf5Sources, SavedFiles, is_h5py
 from stoker.adapters.own.image_calls import ImageCalls
 from stoker.adapters.own.pictures import ExactPlans, Pictures
+from stoker.adapters.own.purity import is_any
 from stoker.images.operations import registry
 from stoker.images.pixel_cache import PixelCache
+from stoker.images.sharing import is_library
 
 _MISSING = object()
 _FRAME_PARTS = (frames.Indexer, frames.FrameRows, frames.RowIndexer)
+_TUPLE_FIELD = type(vars(collections.namedtuple("Pair", "first"))["first"])
 _INDEXABLE = {list, tuple, dict, str}
 
 
@@ -95,7 +99,11 @@ class Semantics:
         is_copy = any(
             getattr(leaf, "is_copy", False) for value in values for leaf in leaves_of(value)
         )
-        return Each(list(map(function, *columns)), is_copy)
+        items = list(map(function, *columns))
+        # A view of a stack's row may share memory with what the user takes for a copy of that row.
+        if any(isinstance(value, Stack) and value.row_shape for value in values):
+            is_copy |= isinstance(items[0], np.ndarray | torch.Tensor) and _is_view(items[0])
+        return Each(items, is_copy)
 
     def truth(self, value: Any) -> bool:
         """Return a condition's value, which must be the same for all rows."""
@@ -103,7 +111,7 @@ class Semantics:
             return bool(value)
         if not isinstance(value, Varying) and not purity.is_inert(value):
             if hasattr(type(value), "__bool__") or (
-                hasattr(type(value), "__len__") and not isinstance(value, torch.nn.Sequential)
+                hasattr(type(value), "__len__") and type(value) is not torch.nn.Sequential
             ):
                 raise Refused(f"it tests a {type(value).__name__}")
             return bool(value)
@@ -171,10 +179,17 @@ class Semantics:
             or is_h5py(owner, "File")
             or (type(owner) is not type and purity.is_inert(owner))
         ):
-            if name in purity.ATTRIBUTES:
+            is_record = isinstance(owner, Each) and not purity.is_inert(owner.items[0])
+            if name in purity.ATTRIBUTES and not is_record:
                 return self.row_by_row(operator.attrgetter(name), owner)
             return Method(owner, name)
         return self._attribute_of_object(owner, name)
+
+    def attribute_of_each(self, method: Method) -> Each:
+        """Return a plain attribute of records, such as dataclasses or named tuples."""
+        if not isinstance(method.owner, Each):
+            raise Refused(f"it uses the attribute {method.name}")
+        return Each([self._attribute_of_object(item, method.name) for item in method.owner.items])
 
     def _attribute_of_object(self, owner: Any, name: str) -> Any:
         """Look up an attribute as Python does. Properties are interpreted, other code refused."""
@@ -196,11 +211,12 @@ class Semantics:
         found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
         if type(found) is property:
             return self._follow(types.MethodType(found.fget, owner), [], {})  # type: ignore[arg-type]
-        if not hasattr(type(found), "__set__") and name in getattr(owner, "__dict__", ()):
+        if not hasattr(type(found), "__set__") and kind.__dictoffset__ and name in vars(owner):
             return vars(owner)[name]
         is_plain = isinstance(
             found, types.FunctionType | staticmethod | classmethod | types.MemberDescriptorType
         )
+        is_plain |= type(found) is _TUPLE_FIELD
         if found is _MISSING or not (is_plain or not hasattr(type(found), "__get__")):
             raise Refused(f"{kind.__name__}.{name} is missing, or computed")
         return getattr(owner, name)
@@ -214,13 +230,19 @@ class Semantics:
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, Method):
             return self._method(function, args, keywords)
+        if (
+            is_any(function, np.array, np.asarray)
+            and args
+            and isinstance(args[0], frames.FrameRows)
+        ):
+            args = [self.attribute(args[0], "values"), *args[1:]]
         if isinstance(function, Varying):
             raise Refused("it calls something that differs between rows")
         if (images := self.images.function(function, args, keywords)) is not None:
-            self._gain("images")
+            self._gain("images", relaid=True)
             return images
         if registry.is_from_library(function) and len(args) == 1 and not keywords:
-            self._gain("transforms")
+            self._gain("transforms", relaid=True)
             return self.images.transformed(function, args[0])
         if (
             (function is torch.load or function is np.load)
@@ -238,7 +260,7 @@ class Semantics:
             return self._pure(function.__name__, function, args, keywords)
         if isinstance(function, types.FunctionType | types.MethodType):
             return self._follow(function, args, keywords)
-        if isinstance(function, type | types.BuiltinFunctionType | torch.nn.Module):
+        if isinstance(function, type | torch.nn.Module) or is_library(type(function).__module__):
             raise Refused(f"it calls {registry.name_of(function)}")
         return self._follow(self._special_method(function, "__call__"), args, keywords)
 
@@ -271,7 +293,7 @@ class Semantics:
         if function is len and not isinstance(first, Varying) and not purity.is_inert(first):
             return self._follow(self._special_method(first, "__len__"), [], {})
         if (
-            function in (list, tuple, dict)
+            is_any(function, list, tuple, dict)
             and is_container
             and len(args) == 1
             and (function is not dict or type(first) is dict)
@@ -334,21 +356,18 @@ class Semantics:
             if found := array_rules.converted(
                 name, lambda row: function(row, *args[1:], **keywords), args[0], others
             ):
-                self._is_relaid |= (
-                    name in ("contiguous", "ascontiguousarray", "copy")
-                    and not found.array.flags.c_contiguous
-                )
+                self._is_relaid |= not args[0].array.flags.c_contiguous
                 return found
 
         def call(*values: Any) -> Any:
             found = function(
                 *values[: len(args)], **dict(zip(names, values[len(args) :], strict=True))
             )
-            return list(found) if function in (zip, enumerate) else found
+            return list(found) if is_any(function, zip, enumerate) else found
 
         call.__name__ = name
         return self.row_by_row(
-            call if names or function in (zip, enumerate) else function,
+            call if names or is_any(function, zip, enumerate) else function,
             *args,
             *keywords.values(),
             unchecked=unchecked,
@@ -361,6 +380,10 @@ class Semantics:
 
 def _resolved(value: Any) -> Any:
     return value.resolved() if isinstance(value, Varying) else value
+
+
+def _is_view(row: Any) -> bool:
+    return bool(row._is_view() if isinstance(row, torch.Tensor) else row.base is not None)
 
 
 def _refuse(reason: str) -> Any:

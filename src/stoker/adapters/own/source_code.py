@@ -44,7 +44,12 @@ def _source(code: types.CodeType, filename: str) -> SourceCode | None:
         tree = parsed(text)
         if code not in codes_in(compiled(tree, code)):
             return None
-    except (SyntaxError, ValueError):
+    except (
+        SyntaxError,
+        ValueError,
+        SystemError,
+        RecursionError,
+    ):  # SystemError: 3.11, with threads
         return None
     found = definitions_of(code, tree)
     return SourceCode(text, found[0]) if len(found) == 1 else None
