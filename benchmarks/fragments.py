@@ -141,12 +141,6 @@ def tensor_dataset(folder):
     return epochs(lambda: stoker.DataLoader(dataset, 256, True), check, later=5)
 
 
-def foreign(folder, workers, kind):
-    """The same Dataset under either loader."""
-    make = stoker.DataLoader if kind == "stoker" else data.DataLoader
-    return stock(make(Rows(folder / "contiguous.h5"), 256, True, num_workers=workers))
-
-
 def training(folder):
     """Steps of small torch calls, fed in turns by the loader and by a batch that is ready."""
     torch.set_num_threads(1)

@@ -161,16 +161,6 @@ ROWS = [
         stock("cifar", "images.cifar_pytorch"),
         60,
     ),
-    *(
-        Row(
-            f"any other Dataset, {n} workers",
-            Run("fragments", "fragments.foreign", (n, "stoker")),
-            "stock",
-            peer("fragments", "fragments.foreign", n, "torch"),
-            0.95,
-        )
-        for n in (0, 2)
-    ),
     Row(
         "tensors, first epoch",
         Run("tensors", "images.tensors", key="first"),
@@ -199,6 +189,7 @@ ROWS = [
     *own("windows of a series", "arrays", "Windows", 5, 5),
     *own("np.load", "arrays", "SavedArrays", 3, 3),
     *own("words", "arrays", "Words", 0.95, 0.95),
+    *own("words on 2 workers", "arrays", "Words", 0.95, 0.95, workers=2),
     *pipeline("CIFAR-10: crop, flip, rotation, jitter", "cifar", "small jitter", 30, 30),
     *pipeline("CIFAR-10: crop, flip, AutoAugment", "cifar", "small policy", 30, 30),
     *pipeline("small JPEGs: crop, flip", "thumbnails", "small", 4, 50),

@@ -20,6 +20,7 @@ _MAX_IDLE_BYTES = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
 _idle: deque["_Allocation"] = deque()
+_max_idle = 0  # bytes
 _leased: dict[int, int] = {}  # the size of each block in use, by its address or owner
 
 
@@ -78,7 +79,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
         return _this_thread.allocate(size).view(dtype).reshape(shape)
     granularity = 1 << (size.bit_length() - 4)  # sizes within an eighth share blocks
     block = _take_block(-(-size // granularity) * granularity)
-    lease = _Lease(block, size, min(_MAX_IDLE_BYTES, settings.memory() // 8))
+    lease = _Lease(block, size, _max_idle)
     return np.asarray(lease).view(dtype).reshape(shape)
 
 
@@ -120,9 +121,12 @@ def copy(array: Array) -> Array:
 
 
 def _take_block(size: int) -> _Allocation:
+    global _max_idle
     for block in reversed(_idle.copy()):
         if block.size == size:
             with suppress(ValueError):  # another thread was quicker
                 _idle.remove(block)
                 return block
+    # Only a new block makes the pool grow, and looking the budget up is too slow for every batch.
+    _max_idle = min(_MAX_IDLE_BYTES, settings.memory() // 8)
     return _Allocation(size)

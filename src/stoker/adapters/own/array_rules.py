@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stoker import kernels
-from stoker.adapters.own.columns import Stack, as_indices, numbers_in, varies
+from stoker.adapters.own.columns import Stack, as_indices, copied, numbers_in, varies
 from stoker.adapters.own.purity import NUMBER_TYPES
 from stoker.arrays import Array, address
 from stoker.batch import buffers
@@ -207,11 +207,13 @@ def converted(
         and example.flags.c_contiguous
         and not stack.array[:1].flags.c_contiguous
     ):
-        return Stack(buffers.copy(stack.array), kind)  # the real call has copied the row as well
+        return Stack(
+            copied(stack.array, example.dtype), kind
+        )  # the real call has copied the row as well
     if example.dtype == stack.array.dtype:
         return Stack(stack.array, kind, stack.is_copy and name not in _COPIES)
     if kind == "tensor":
-        return Stack(torch.from_numpy(stack.array).to(first.dtype).numpy(), kind)
+        return Stack(copied(stack.array, example.dtype), kind)
     with np.errstate(all="raise"):
         return Stack(stack.array.astype(example.dtype), kind)
 

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from stoker.arrays import Array, Ints, ints
-from stoker.batch import transport
+from stoker.arrays import Array, DType, Ints, ints
+from stoker.batch import buffers, transport
 from stoker.batch.collation import collate
 from stoker.images.pixels import as_kind
 
@@ -89,6 +89,13 @@ _TENSOR_TYPES = {
 }
 
 
+def copied(array: Array, dtype: DType) -> Array:
+    """Return a contiguous copy, cast as torch does it, which also transposes quicker than NumPy."""
+    out = buffers.empty(array.shape, dtype)
+    torch.from_numpy(out).copy_(torch.from_numpy(array))
+    return out
+
+
 def as_indices(value: Any) -> Ints | None:
     """Return one integer for each row, if that is what the value is."""
     if isinstance(value, Stack):
@@ -147,7 +154,7 @@ def collated(value: Any, count: int, taken: list[Array], sequence: type = list) 
     if isinstance(value, Stack):
         array = value.array
         if not array.flags.c_contiguous or any(np.may_share_memory(array, each) for each in taken):
-            array = torch.from_numpy(array).clone(memory_format=torch.contiguous_format).numpy()
+            array = copied(array, array.dtype)
         taken.append(array)
         return torch.from_numpy(array)
     if type(value) is dict and varies(value):
