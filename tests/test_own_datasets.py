@@ -1,9 +1,11 @@
 """Users' own Dataset classes give PyTorch's batches bit for bit. The classes are in corpus.py."""
 
+import gc
 import linecache
 import random
 import traceback
 import warnings
+import weakref
 
 import corpus
 import h5py
@@ -199,6 +201,16 @@ def test_persistent_and_spawned_workers(root, context):
 def test_kept_pixels_outlive_workers(root):
     list(loader := stoker.DataLoader(corpus.Photos(root), 7, num_workers=2))
     assert loader._kept["fetcher"]._readers.pixels.used > corpus.ROWS * 150 * 127 * 3
+
+
+@pytest.mark.parametrize("kind", [corpus.Photos, corpus.DrawsBetweenTransforms])
+def test_kept_pixels_go_with_their_loader(root, kind):
+    list(loader := stoker.DataLoader(kind(root), 7))
+    pixels = weakref.ref(loader._kept["fetcher"]._readers.pixels)
+    assert pixels().used
+    del loader
+    gc.collect()
+    assert pixels() is None
 
 
 def test_subsets_seeds_and_resuming(root):

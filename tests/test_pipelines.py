@@ -131,7 +131,7 @@ def test_an_unknown_part_gets_what_it_would_have_got_once_for_each_row(folder, b
             (
                 type(x),
                 getattr(x, "mode", None) if isinstance(x, Image.Image) else x.dtype,
-                np.array(x),
+                np.array(x if isinstance(x, Image.Image) else x.numpy()),
             )
         )
         return 0
@@ -293,14 +293,17 @@ AUGMENTED = v1.Compose([v1.Resize(30), v1.RandomResizedCrop(16), v1.RandAugment(
 @pytest.mark.parametrize("parts", [[AUGMENTED], AUGMENTED.transforms[1:], [shaky, AUGMENTED]])
 def test_kept_and_fresh_pixels_give_equal_batches(folder, decodes, parts):
     found, counts = [], []
+    gc.collect()
+    stoker.configure(memory=10**9)
+    taken = 10**9 - budget.free()  # by what other tests have left alive
     for memory, workers in [(0, 0), (25_000, 0), (10**8, 0), (10**8, 2)]:
-        stoker.configure(memory=memory)
+        stoker.configure(memory=(total := int((taken + memory) / 0.875)))
         dataset = datasets.ImageFolder(folder, v1.Compose(parts))
         found.append(epochs(stoker.DataLoader(dataset, 5, True, seed=0, num_workers=workers), 3))
         decodes.clear()
         list(stoker.DataLoader(dataset, 5))
         counts.append(len(decodes))
-        assert memory - budget.free() <= memory * 0.875
+        assert total - budget.free() <= taken + memory
         del dataset
         gc.collect()
     for other in found[1:]:

@@ -105,8 +105,12 @@ def _collate_tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
     first = batch[0]
     if get_worker_info() is None or not transport.is_plain(first):
         return stock.collate_tensor_fn(batch, **options)
-    if not all(getattr(tensor, "dtype", None) is first.dtype for tensor in batch):
-        return stock.collate_tensor_fn(batch, **options)  # which casts all to the first one's type
+    dtypes = {tensor.dtype if isinstance(tensor, torch.Tensor) else None for tensor in batch}
+    if dtypes != {first.dtype}:
+        # In a worker, PyTorch casts all to the first one's type, or fails if it may not.
+        if None in dtypes or all(torch.can_cast(each.dtype, first.dtype) for each in batch):
+            return stock.collate_tensor_fn(batch, **options)
+        return torch.stack(list(batch))
     out = transport.shared((len(batch), *first.shape), first.dtype)
     return torch.stack(list(batch), out=out)
 

@@ -9,6 +9,7 @@ import builtins
 import os
 import time
 import types
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -82,6 +83,16 @@ def _is_hook(node: ast.expr) -> bool:
     return ast.unparse(node).startswith(repr(_PLACEHOLDER))
 
 
+@dataclass(frozen=True, eq=False)
+class _WeakHooks:
+    """Like `weakref.proxy`, but hashable, as the constants of code must be."""
+
+    hooks: "weakref.ref[Hooks]"
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.hooks(), name)
+
+
 class Hooks:
     """The hooked copies of one dataset's functions. `used` names the hooks that have been used."""
 
@@ -135,14 +146,14 @@ class Hooks:
         return None if code is None else self._bound(code)
 
     def _bound(self, code: types.CodeType) -> types.CodeType:
-        constants = (
-            self._bound(each)
-            if isinstance(each, types.CodeType)
-            else self
-            if type(each) is str and each == _PLACEHOLDER
-            else each
-            for each in code.co_consts
-        )
+        """Put these hooks in the place of the placeholder, also in comprehensions."""
+        constants = list(code.co_consts)
+        for number, constant in enumerate(constants):
+            if isinstance(constant, types.CodeType):
+                constants[number] = self._bound(constant)
+            elif type(constant) is str and constant == _PLACEHOLDER:
+                # The collector does not look inside code, so it would never free such a cycle.
+                constants[number] = _WeakHooks(weakref.ref(self))
         return code.replace(co_consts=tuple(constants))
 
     def pick(self, function: Any) -> Any:
