@@ -1,9 +1,11 @@
 """NumPy's .npy: a Python literal for a header, then the bytes of one array."""
 
 import ast
+import os
 import re
+import threading
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,6 +20,9 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _LONGEST_HEADER = 1 << 17
+# Python 3.11 counts the depth of all threads' syntax trees together, and raises `SystemError` if
+# two are built at once. The lock is by process, since a fork may copy one that is held.
+_parse_locks: dict[int, threading.Lock] = {}
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ def read_header(stream: IO[bytes], path: str, field: str) -> Header:
         if length > _LONGEST_HEADER:
             raise ValueError(f"it claims {length:,} bytes, and the limit is {_LONGEST_HEADER:,}")
         text = stream.read(length).decode("utf-8" if magic[6] == 3 else "latin-1")
-        entries = ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
+        entries = _parse_literal(text)
         dtype = np.lib.format.descr_to_dtype(entries["descr"])
         shape, fortran = (*entries["shape"], *dtype.shape), entries["fortran_order"]
         if not all(type(n) is int and 0 <= n < 2**48 for n in shape) or type(fortran) is not bool:
@@ -74,3 +79,8 @@ def read_header(stream: IO[bytes], path: str, field: str) -> Header:
             field,
         )
     return Header(8 + width + length, dtype.base, shape, fortran)
+
+
+def _parse_literal(text: str) -> Any:
+    with _parse_locks.setdefault(os.getpid(), threading.Lock()):
+        return ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L
