@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Field:
     stacked: bool = field(default=False, compare=False)  # a batch has one size, even on a None axis
     measured: int = field(default=0, compare=False)  # the mean bytes of a row, where rows differ
 
-    names: list[str] | None = field(default=None, compare=False)  # of a categorical field's codes
+    names: list[Any] | None = field(default=None, compare=False)  # of a categorical field's codes
     mode: str | None = field(default=None, compare=False)  # how its images were decoded
 
     def __repr__(self) -> str:
@@ -37,6 +37,15 @@ class Field:
     @property
     def ragged(self) -> bool:
         return None in self.shape
+
+    def is_keyed_by_names(self, keys_are_text: bool) -> bool:
+        """Whether the keys of a join or lookup refer to this field's `names`, and not its codes.
+
+        Numbers refer to the codes only if the names are text.
+        """
+        if self.names is None:
+            return False
+        return keys_are_text or not all(isinstance(name, str) for name in self.names)
 
     def with_measured_size(self, size: float, rows: int = 1) -> "Field":
         """Return a copy that records that `rows` of its rows take `size` bytes in total."""

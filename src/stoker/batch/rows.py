@@ -23,6 +23,11 @@ def to_rows(batch: Batch, count: int) -> list[dict[str, Any]]:
     return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
+def for_batched_function(values: Values) -> Any:
+    """Return a column as a batched function gets it: an array if the rows form one, else a list."""
+    return values.tolist() if isinstance(values, Ragged) or values.dtype == object else values
+
+
 def from_rows(items: Sequence[Any]) -> Values:
     """Combine one item for each row into the most compact form that changes none of them."""
     kinds = set(map(type, items))

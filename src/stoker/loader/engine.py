@@ -18,7 +18,7 @@ from stoker.runtime.threads import Task, ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps.cache import Cache
 from stoker.steps.plan import Plan, Route
-from stoker.steps.step import Request, Step, bytes_per_row
+from stoker.steps.step import Request, Step, bytes_per_row, can_read_batches_together
 from stoker.steps.stored import without_data
 
 _JOB_BYTES = 32 << 20  # bytes: enough to outweigh a thread switch and the planning of a read
@@ -65,12 +65,11 @@ class Engine:
         sizes_vary = any(
             schema.fields[n].stacked and schema.fields[n].ragged for n in recipe.wanted
         )
-        if (
-            schema.per_batch
-            or sizes_vary
-            or recipe.python
-            or (recipe.output and recipe.output.axes)
-        ):
+        if recipe.python:
+            joins = self.whole_jobs is None and can_read_batches_together(recipe.step)
+        else:
+            joins = not (schema.per_batch or sizes_vary or (recipe.output and recipe.output.axes))
+        if not joins:
             return 1
         # Each thread has a few jobs under way, and together they must take a part of the budget.
         size = min(_JOB_BYTES, budget.free() // (16 * self.pool.size))
@@ -224,7 +223,7 @@ class Engine:
                     python=False, bulky=not (recipe.python and self.workers.processes)
                 )
                 if recipe.python:
-                    return [BatchResult(job, plan)]
+                    return [BatchResult(*piece) for piece in recipe.split(job, plan)]
                 results = recipe.results(job, plan.finish() if batch is None else batch)
             return [
                 BatchResult(None, result) for result in (pinner.pin(results) if pinner else results)

@@ -74,6 +74,19 @@ class Recipe:
             raise IndexError(f"index {job.rows.max()} is out of range for length {length}")
         return Plan(self.step, self.request(job))
 
+    def split(self, job: Job, plan: Plan) -> list[tuple[Job, Plan]]:
+        """Splits a job whose plan has paused before the user's code into one for each batch."""
+        if len(job.cuts) == 2:
+            return [(job, plan)]
+        known, pieces = plan.known(), []
+        for single, (start, stop) in zip(job.batches(), pairwise(job.cuts), strict=True):
+            own = {
+                route: {name: values[start:stop] for name, values in batch.items()}
+                for route, batch in known.items()
+            }
+            pieces.append((single, Plan(self.step, self.request(single), own)))
+        return pieces
+
     def finish(self, job: Job, plan: Plan) -> Any:
         """Runs the rest of a one-batch job's plan, with the user's code, and returns the batch."""
         if self.reseed and job.keys is not None and len(job.keys):

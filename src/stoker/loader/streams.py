@@ -102,8 +102,10 @@ class _Batching:
         self, engine: Engine, chunks: Callable[[], Iterator[flow.StreamRows]], skip: int
     ) -> Iterator[Any]:
         size, single = self.size, not self.recipe.batched
+        # Each batch that goes to a worker would take the places of its whole job's rows along.
+        most = 1 if self.recipe.python else engine.batches_per_job(self.recipe, size)
         try:
-            for chunk in flow.rebatched(chunks(), size, engine.batches_per_job(self.recipe, size)):
+            for chunk in flow.rebatched(chunks(), size, most):
                 if len(chunk) <= skip or (len(chunk) < size and self.drop_last):
                     skip = max(skip - len(chunk), 0)
                     continue

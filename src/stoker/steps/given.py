@@ -1,18 +1,8 @@
-"""The steps that only streams have: the block that they start from, and `filter`."""
+"""The first step of every stream: the block of rows that it is given."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
-
-from stoker.batch.box import LOOSE
-from stoker.batch.field import Field
-from stoker.batch.rows import to_rows
 from stoker.batch.values import private, take
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
-
-KEEP = "_keep"
 
 
 class StreamBlock(Step):
@@ -34,21 +24,3 @@ class StreamBlock(Step):
 
     def describe(self, wanted: object) -> str:
         return self._how
-
-
-class Predicate(Step):
-    """Adds the field `KEEP`, which says whether a row passes the user's test."""
-
-    def __init__(self, inner: Step, test: Callable[[dict[str, Any]], Any]) -> None:
-        self.inputs, self.test = (inner,), test
-        fields = {KEEP: Field(np.dtype(bool))}
-        self.schema = inner.schema.changing(fields, python=True, per_batch=True)
-
-    def read(self, request: Request) -> Reading:
-        inner = self.inputs[0]
-        wanted = dict.fromkeys(inner.schema.fields, LOOSE)
-        [batch] = yield Needs([(inner, request.of(wanted))], python=True)
-        places = np.arange(len(request.rows))
-        copies = {name: take(batch[name], places) for name in inner.schema.visible}
-        rows = to_rows(copies, len(places))
-        return batch | {KEEP: np.array([bool(self.test(row)) for row in rows], bool)}

@@ -1,22 +1,31 @@
 """`join`: the fields of two tables side by side, matched by position or by key."""
 
+import functools
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
 
-from stoker.arrays import Array, Ints, ints
+from stoker.arrays import Array, DType, Ints
 from stoker.batch.box import Wanted
-from stoker.batch.values import as_array
+from stoker.batch.field import Field
+from stoker.batch.values import as_array, objects
 from stoker.errors import DataError, listing
 from stoker.steps.plan import error_at, read_field
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
+from stoker.steps.subset import Subset
 
 Key = Callable[[Any], Any] | None
+NO_PARTNER = object()
 
 
 class Join(Step):
     """Puts the fields `names` of row `i` of `right` beside row `i` of `left`."""
+
+    is_rowwise = True
 
     def __init__(self, left: Step, right: Step, names: list[str], *, by_key: bool) -> None:
         self.inputs, self._names, self._by_key = (left, right), frozenset(names), by_key
@@ -59,11 +68,19 @@ class Join(Step):
         return self.inputs[name in self._names].scaling(name)
 
 
-def keys_of(step: Step, on: str, key: Key) -> list[Any]:
-    """Read the field `on` of all rows as join keys: bytes are decoded, then `key` is applied."""
-    if step.schema.field(on).shape:
+def keys_of(step: Step, on: str, key: Key, by_names: bool, unit: DType | None = None) -> list[Any]:
+    """Read the field `on` of all rows as join keys: bytes are decoded, then `key` is applied.
+
+    With `by_names`, the codes of a categorical field are replaced by what they stand for. Dates are
+    converted to `unit`, if there is one.
+    """
+    field = step.schema.field(on)
+    if field.shape:
         raise DataError("a key must be one value a row. Join on another field.", field=on)
-    values = as_array(read_field(step, on)).tolist()
+    array = as_array(read_field(step, on))
+    if by_names:
+        array = objects([*(field.names or ()), None])[array]
+    values = (array if unit is None else array.astype(unit)).tolist()
     for row, value in enumerate(values):
         value = value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
         try:
@@ -74,30 +91,52 @@ def keys_of(step: Step, on: str, key: Key) -> list[Any]:
     return values  # type: ignore[no-any-return]
 
 
-def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key) -> Ints:
-    """Return, for each row of `left`, the row of `right` that has its key.
+def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key, drops: bool) -> list[Any]:
+    """Return, for each row of `left`, the row of `right` that has its key, as `look_up` does.
 
     `key` is applied to the right side too if both sides are text or neither is.
     """
-    textual = left.schema.field(on[0]).dtype.kind in "OSU"
-    alike = textual == (right.schema.field(on[1]).dtype.kind in "OSU")
+    ours, theirs = left.schema.field(on[0]), right.schema.field(on[1])
+    # Two categorical fields may number the same names differently.
+    ours_by_names = ours.is_keyed_by_names(_is_text(theirs, True))
+    theirs_by_names = theirs.is_keyed_by_names(_is_text(ours, True))
+    alike = _is_text(ours, ours_by_names) == _is_text(theirs, theirs_by_names)
+    # As Python objects, the same date would differ from one unit to another.
+    dated = ours.dtype.kind == theirs.dtype.kind and ours.dtype.kind in "Mm"
+    unit = np.result_type(ours.dtype, theirs.dtype) if dated else None
     rows: dict[Any, int] = {}
-    for row, value in enumerate(keys_of(right, on[1], key if alike else None)):
+    for row, value in enumerate(
+        keys_of(right, on[1], key if alike else None, theirs_by_names, unit)
+    ):
         if rows.setdefault(value, row) != row:
             message = f"the key {value!r} is repeated. Keep one row for each."
             raise _error(right, row, on[1], message)
-    return ints(look_up(left, on[0], keys_of(left, on[0], key), rows, "the other table"))
+    keys = keys_of(left, on[0], key, ours_by_names, unit)
+    return look_up(left, on[0], keys, rows, "the other table", drops)
 
 
-def look_up(step: Step, on: str, keys: list[Any], values: Any, what: str) -> list[Any]:
-    """Return the value for each key, or raise an error that names the row of a missing one.
+def look_up_columns(
+    step: Step, on: str, key: Key, sources: Mapping[str, Any], drops: bool
+) -> dict[str, list[Any]]:
+    """Return, for each new field, what its source gives for the key of each row."""
+    columns, keys = {}, functools.cache(partial(keys_of, step, on, key))
+    for name, source in sources.items():
+        if hasattr(source, "iloc"):  # a pandas Series
+            if not source.index.is_unique:
+                raise DataError(f"{name!r} has repeated keys. Keep one value for each.", field=on)
+            source = source.to_dict()
+        source = source.numpy() if isinstance(source, torch.Tensor) else source
+        has_text_keys = isinstance(source, Mapping) and isinstance(next(iter(source), 0), str)
+        by_names = step.schema.field(on).is_keyed_by_names(has_text_keys and key is None)
+        columns[name] = look_up(step, on, keys(by_names), source, repr(name), drops)
+    return columns
+
+
+def look_up(step: Step, on: str, keys: list[Any], values: Any, what: str, drops: bool) -> list[Any]:
+    """Return the value for each key. With `drops` a missing one gives `NO_PARTNER`, else an error.
 
     `values` is a mapping, a function, or a sequence that the keys are positions in.
     """
-    if hasattr(values, "iloc"):  # a pandas Series
-        if not values.index.is_unique:
-            raise DataError(f"{what} has repeated keys. Keep one value for each.", field=on)
-        values = values.to_dict()
     by_position = not isinstance(values, Mapping) and not callable(values)
     find, found = values if callable(values) else values.__getitem__, []
     for row, key in enumerate(keys):
@@ -106,12 +145,36 @@ def look_up(step: Step, on: str, keys: list[Any], values: Any, what: str) -> lis
                 raise KeyError(key)
             found.append(find(key))
         except LookupError as error:
-            message = f"{what} has no key {key!r}."
+            found.append(NO_PARTNER)
+            # If no row at all has a partner, the keys are of different kinds.
+            if drops and (row + 1 < len(keys) or any(x is not NO_PARTNER for x in found)):
+                continue
+            message = f"{what} has no key {key!r}" + (", nor any other of them." if drops else ".")
             if isinstance(values, Mapping) and values:
                 message += f" Its keys are like {next(iter(values))!r}."
-            remedy = "Add it, convert keys with key=, or leave this row out with .subset."
+            remedy = "Add it, convert keys with key=, or pass missing='drop'."
+            remedy = "Convert keys with key=." if drops else remedy
             raise _error(step, row, on, f"{message} {remedy}") from error
     return found
+
+
+def without_unmatched(
+    step: Step, columns: dict[str, list[Any]]
+) -> tuple[Step, dict[str, list[Any]]]:
+    """Leave the rows that have `NO_PARTNER` in any column out of both the step and the columns."""
+    matched = np.ones(step.schema.length, bool)
+    for column in columns.values():
+        matched &= np.array([value is not NO_PARTNER for value in column], bool)
+    if matched.all():
+        return step, columns
+    kept = {name: list(compress(column, matched)) for name, column in columns.items()}
+    return Subset(step, np.flatnonzero(matched)), kept
+
+
+def _is_text(field: Field, by_names: bool) -> bool:
+    if by_names and field.names:
+        return isinstance(field.names[0], str)
+    return field.dtype.kind in "OSU"
 
 
 def _error(step: Step, row: int, field: str, message: str) -> DataError:

@@ -1,24 +1,22 @@
-"""`lookup`: strings, or lists of them, to ids."""
+"""`lookup`: strings or numbers, or lists of them, to ids."""
 
 import operator
-from collections import Counter
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from stoker import kernels
-from stoker.arrays import ints
+from stoker.arrays import Ints
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.values import Blobs, Ragged, Values, as_array
+from stoker.batch.field import Field
+from stoker.batch.values import Blobs, Ragged, Values
 from stoker.errors import DataError
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.vocabulary import NOT_FOUND, Vocabulary
 
 
-class _UnknownWord(Exception):
+class _UnknownValue(Exception):
     """The value at `place` has no id."""
 
     def __init__(self, place: int, message: str) -> None:
@@ -26,22 +24,22 @@ class _UnknownWord(Exception):
 
 
 class Lookup(Step):
-    """Replaces the strings of a field by their ids, through a hash table."""
+    """Replaces the values of a field by their ids."""
 
-    def __init__(self, inner: Step, name: str, vocab: Any, unknown: int | None) -> None:
-        self.inputs, self._name = (inner,), name
+    is_rowwise = True
+
+    def __init__(self, inner: Step, name: str, vocab: Vocabulary, unknown: int | None) -> None:
+        self.inputs, self._name, self._vocab = (inner,), name, vocab
         self._unknown = None if unknown is None else operator.index(unknown)
+        self._ids = np.append(vocab.ids, self._unknown or 0)  # `NOT_FOUND` picks the last
         field = inner.schema.field(name)
-        if field.dtype.kind not in "OSU":
-            message = f"expected text to look up, found {field}. Name a text field."
-            raise DataError(message, field=name)
-        words, ids = _parse(vocab)
-        self._words = _encoded(words)
-        self._ids = ints([*ids, self._unknown or 0])  # a word that is not found has the place -1
-        # The number of slots is a power of two, and more than twice the number of words.
-        self._slots = np.full((2 << len(words).bit_length(), 4), -1, np.int64)
-        kernels.words.fill(self._words.values, self._words.offsets, self._slots)
-        made = replace(field, dtype=np.dtype(np.int64), kind="array")
+        # Codes are looked up by what they stand for. Their last place is for the missing code, -1.
+        self._categories = field.names if field.is_keyed_by_names(vocab.has_words) else None
+        if self._categories is None:
+            _check_kinds(name, field, vocab)
+        else:
+            self._places_of_codes = vocab.find_objects([*self._categories, None])
+        made = replace(field, dtype=np.dtype(np.int64), kind="array", names=None, optional=False)
         self.schema = inner.schema.changing({name: made})
 
     def read(self, request: Request) -> Reading:
@@ -51,7 +49,7 @@ class Lookup(Step):
         if box is not None:
             try:
                 ids = self._ids_of(batch[self._name])
-            except _UnknownWord as miss:
+            except _UnknownValue as miss:
                 raise error_at(self, request, miss.place, self._name, miss.message) from None
             batch[self._name] = fit(ids, box, self, request, self._name)
         return batch
@@ -60,65 +58,62 @@ class Lookup(Step):
         return "lookup" if self._name in wanted else ""
 
     def parameters(self) -> object:
-        return self._name, self._words.values, self._words.offsets, self._ids, self._unknown
+        return self._name, self._vocab.entries, self._ids, self._unknown, self._categories
 
     def _ids_of(self, values: Values) -> Values:
         if isinstance(values, Blobs):
-            return self._find(values)
+            return self._checked(self._vocab.find_words(values), values, 1)
         if isinstance(values, Ragged):
             try:
                 return Ragged(self._ids_of(values.values), values.offsets)
-            except _UnknownWord as miss:
+            except _UnknownValue as miss:
                 row = int(np.searchsorted(values.offsets, miss.place, "right")) - 1
-                raise _UnknownWord(row, miss.message) from None
-        items = values.ravel().tolist()
-        lists = values.ndim == 1 and self.schema.fields[self._name].shape
-        if lists and items and all(isinstance(item, list | tuple | np.ndarray) for item in items):
-            return self._ids_of(Ragged.of_lists(items))
-        try:
-            _check_text(items)
-            return as_array(self._find(_encoded(items))).reshape(values.shape)
-        except _UnknownWord as miss:
-            raise _UnknownWord(miss.place // (values.size // len(values)), miss.message) from None
+                raise _UnknownValue(row, miss.message) from None
+        flat = values.ravel()
+        if self._categories is not None and flat.dtype.kind in "iu":
+            places = self._places_of_codes[flat]
+        elif flat.dtype.kind in "biuf":
+            places = self._vocab.find_numbers(flat)
+        else:
+            items = flat.tolist()
+            lists = values.ndim == 1 and self.schema.fields[self._name].shape
+            if lists and items and all(isinstance(x, list | tuple | np.ndarray) for x in items):
+                return self._ids_of(Ragged.of_lists(items))
+            places = self._vocab.find_objects(items)
+        return self._checked(places, flat, values[:1].size).reshape(values.shape)
 
-    def _find(self, text: Blobs) -> Values:
-        known = self._words
-        found = np.empty(len(text), np.int64)
-        kernels.words.find(
-            known.values, known.offsets, self._slots, text.values, text.offsets, found
-        )
-        if self._unknown is None and len(found) and found.min() < 0:
-            place = int(found.argmin())
-            word = text[place : place + 1].tolist()[0]
-            word = word.decode(errors="replace") if isinstance(word, bytes) else word
-            raise _UnknownWord(
-                place, f"{word!r:.80} is not in the vocabulary. Add it, or pass unknown=."
-            )
-        return self._ids[found]
-
-
-def _parse(vocab: Any) -> tuple[list[str | bytes], Iterable[int]]:
-    """The words, and their ids."""
-    words = list(vocab)
-    all_text = all(isinstance(word, str | bytes) for word in words)
-    if isinstance(vocab, str | set | frozenset) or not all_text:
-        raise TypeError("vocab must be a dict from strings to ids, or a list of strings")
-    if len(set(words)) < len(words):
-        raise ValueError(f"vocab holds {Counter(words).most_common(1)[0][0]!r} more than once")
-    if isinstance(vocab, Mapping):
-        return words, map(operator.index, vocab.values())
-    return words, range(len(words))
+    def _checked(self, places: Ints, values: Values, row_size: int) -> Ints:
+        """Return the ids at these places, or raise for a value that has none and may not."""
+        if self._unknown is not None and (isinstance(values, Ragged) or values.dtype != object):
+            return self._ids[places]
+        missed = np.flatnonzero(places == NOT_FOUND).tolist()
+        if self._unknown is not None and isinstance(values, np.ndarray):
+            # `unknown` stands for a value, and not for a list or a record in its place.
+            missed = [n for n in missed if isinstance(values[n], list | dict)]
+        if not missed:
+            return self._ids[places]
+        [value] = values[missed[0] : missed[0] + 1].tolist()
+        if self._categories is not None:
+            value = [*self._categories, None][value]
+        raise _UnknownValue(missed[0] // row_size, _why_unknown(value))
 
 
-def _check_text(items: list[Any]) -> None:
-    if set(map(type, items)) <= {str, bytes}:  # much quicker than the loop
-        return
-    for place, item in enumerate(items):
-        if not isinstance(item, str | bytes):
-            raise _UnknownWord(place, f"expected text, found {item!r:.80}. Mend it in .map first.")
+def _why_unknown(value: object) -> str:
+    if isinstance(value, list | dict):
+        return f"expected text or a number, found {value!r:.80}. Mend it in .map first."
+    if value is None or value != value:
+        return f"the value is missing ({value}). Add None to the vocabulary, or pass unknown=."
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return f"{value!r:.80} is not in the vocabulary. Add it, or pass unknown=."
 
 
-def _encoded(words: Iterable[str | bytes]) -> Blobs:
-    return Blobs.of(
-        [w if isinstance(w, bytes) else w.encode("utf-8", "surrogatepass") for w in words]
-    )
+def _check_kinds(name: str, field: Field, vocab: Vocabulary) -> None:
+    """Refuse a vocabulary that could match nothing, so that all would become `unknown`."""
+    if field.dtype.kind not in "OSUbiuf":
+        raise DataError(f"expected text or numbers to look up, found {field}.", field=name)
+    if field.dtype.kind in "biuf" and vocab.has_words and not vocab.has_numbers:
+        message = f"expected text to look up, found {field}."
+        raise DataError(f"{message} Name a text field, or give numbers in vocab.", field=name)
+    is_text = field.kind in ("text", "bytes") or field.dtype.kind in "SU"
+    if is_text and vocab.has_numbers and not vocab.has_words:
+        raise TypeError(f"vocab must hold strings, since the field {name!r} is text")

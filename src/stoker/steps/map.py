@@ -13,7 +13,7 @@ from stoker.arrays import Array, DType, casts_exactly, ints
 from stoker.batch import buffers, generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field, unify
-from stoker.batch.rows import field_of, from_rows, to_rows, type_of
+from stoker.batch.rows import field_of, for_batched_function, from_rows, to_rows, type_of
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
 from stoker.errors import DataError, listing, no_such_field
@@ -32,6 +32,8 @@ class Map(Step):
     The function is tried on a few rows at once, to learn its fields. In a stream, those rows come
     from the block `given`.
     """
+
+    is_rowwise = True
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class Map(Step):
         ).python:  # which may have returned objects that it keeps
             batch = {name: private(values, before.fields[name]) for name, values in batch.items()}
         if self._batched:
-            lists = {name: _for_function(values) for name, values in batch.items()}
+            lists = {name: for_batched_function(values) for name, values in batch.items()}
             result = self._apply(lists, next(rngs), request, 0)
             return {name: self._column(name, values, request) for name, values in result.items()}
         rows = [
@@ -115,10 +117,7 @@ class Map(Step):
         try:
             result = self._function(argument) if rng is None else self._function(argument, rng)
         except Exception as error:
-            located = plan.error_at(self.inputs[0], request, place, None, "here")
-            where = str(located).removesuffix(": here")
-            rest = " and the rest of its batch" if self._batched else ""
-            error.add_note(f"Raised by the function in .map, at {where}{rest}")
+            error.add_note(plan.note_at(self.inputs[0], request, place, ".map", self._batched))
             # An iterator further up would take it for the end of the data.
             if isinstance(error, StopIteration):
                 raise RuntimeError("the function in .map raised StopIteration") from error
@@ -249,11 +248,6 @@ def _is_empty(values: Values) -> bool:
 
 def _is_text_or_none(values: Values) -> bool:
     return all(item is None or isinstance(item, str) for item in as_array(values))
-
-
-def _for_function(values: Values) -> Any:
-    """An array if the rows form one, else a list."""
-    return values.tolist() if isinstance(values, Ragged) or values.dtype == object else values
 
 
 def _can_cast(array: Array, dtype: DType) -> bool:

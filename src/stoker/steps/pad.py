@@ -1,96 +1,136 @@
 """`pad`: rows of differing length, cut or filled to one."""
 
 import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, address, ranges
+from stoker.arrays import Array, Ints, address, ranges
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, SHAPE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
 from stoker.batch.values import Ragged, Values, as_array, as_ragged, no_dense_rows
-from stoker.errors import DataError
+from stoker.errors import DataError, listing
 from stoker.steps.plan import error_at
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.step import Needs, Reading, Request, Schema, Step
 
 
-class Pad(Step):
-    """Cuts or pads the first axis of a field's rows, and can add a mask of the real items."""
-
-    def __init__(
-        self, inner: Step, name: str, length: int | None, value: Any, mask: str | None
-    ) -> None:
-        self.inputs = (inner,)
-        self._name, self._mask = name, mask
-        self.length = None if length is None else operator.index(length)
-        field = inner.schema.field(name)
-        if self.length is not None and self.length < 1:
-            raise ValueError(f"length must be positive or None, not {length}")
-        if mask in inner.schema.visible:
-            raise ValueError(f"the mask would replace the field {mask!r}: give it another name")
-        if not field.shape or (field.dtype.hasobject and not isinstance(value, str)):
+def fill_values(schema: Schema, names: Sequence[str], value: Any) -> dict[str, Array]:
+    """Return each field's fill value in its dtype. `value` is one for all, or a dict by field."""
+    if not names:
+        raise ValueError("expected the name of at least one field")
+    if isinstance(value, Mapping) and (stray := value.keys() - set(names)):
+        raise ValueError(f"value= names {listing(sorted(stray))}, which is not among the fields")
+    values = {}
+    for name in names:
+        field, own = schema.field(name), value.get(name, 0) if isinstance(value, Mapping) else value
+        if not field.shape or (field.dtype.hasobject and not isinstance(own, str)):
             remedy = "Turn text into ids first, with .lookup or .map."
             message = f"expected lists of numbers to pad, found {field}. {remedy}"
             raise DataError(message, field=name)
         with np.errstate(invalid="ignore"):
-            self._value = np.array(value).astype(field.dtype)
-        if field.dtype.kind in "biu" and self._value != value:
-            raise ValueError(f"the field {name!r} is {field.dtype}, which cannot hold {value!r}")
-        shape = (self.length, *field.shape[1:])
-        kind = field.kind if field.dtype.hasobject else "array"
-        fields = {name: replace(field, shape=shape, kind=kind, stacked=True)}
+            values[name] = np.array(own).astype(field.dtype)
+        if field.dtype.kind in "biu" and values[name] != own:
+            raise ValueError(
+                f"the field {name!r} is {field.dtype}, which cannot hold {own!r}: .cast it first"
+            )
+    return values
+
+
+class Pad(Step):
+    """Cuts or pads the first axis of some fields' rows, and can add a mask of the real items."""
+
+    is_rowwise = True
+
+    def __init__(
+        self,
+        inner: Step,
+        values: dict[str, Array],
+        length: int | None,
+        mask: str | None,
+        side: str = "right",
+        multiple: int | None = None,
+    ) -> None:
+        self.inputs, self._values, self._mask, self._side = (inner,), values, mask, side
+        self.length = None if length is None else operator.index(length)
+        self._multiple = 1 if multiple is None else operator.index(multiple)
+        self._check_arguments()
+        fields = {}
+        for name in values:
+            field = inner.schema.field(name)
+            kind = field.kind if field.dtype.hasobject else "array"
+            shape = (self.length, *field.shape[1:])
+            fields[name] = replace(field, shape=shape, kind=kind, stacked=True)
         if mask is not None:
             fields[mask] = Field(np.dtype(bool), (self.length,), stacked=True)
-        per_batch = inner.schema.per_batch or length is None
         self.schema = inner.schema.changing(
             fields,
-            per_batch=per_batch,
+            per_batch=inner.schema.per_batch or length is None,
             pads_to_longest=inner.schema.pads_to_longest or length is None,
         )
 
     def read(self, request: Request) -> Reading:
-        own = {n: box for n, box in request.wanted.items() if n in (self._name, self._mask)}
-        wanted = {name: box for name, box in request.wanted.items() if name not in own}
-        if own:
-            wanted[self._name] = LOOSE
-        [batch] = yield Needs([(self.inputs[0], request.of(wanted))])
-        if not own:
-            return batch
-        rows = self._ragged(batch.pop(self._name), request)
-        width = int(rows.lengths.max(initial=0)) if self.length is None else self.length
-        lengths = np.minimum(rows.lengths, width)
-        for name, box in own.items():
-            if name == self._name:
-                batch[name] = box.cut(self._pad_rows(rows, lengths, width))
-            else:
-                batch[name] = box.cut(np.arange(width) < lengths[:, None])
+        wanted = {name: box for name, box in request.wanted.items() if name != self._mask}
+        has_mask = len(wanted) < len(request.wanted)
+        names = [name for name in self._values if has_mask or name in wanted]
+        [batch] = yield Needs([(self.inputs[0], request.of(wanted | dict.fromkeys(names, LOOSE)))])
+        first_lengths = None
+        for name in names:
+            rows = self._ragged(batch.pop(name), name, request)
+            longest = int(rows.lengths.max(initial=0))
+            width = self.length or -(-longest // self._multiple) * self._multiple
+            lengths = np.minimum(rows.lengths, width)
+            if name in wanted:
+                batch[name] = wanted[name].cut(self._pad_rows(rows, lengths, width, name))
+            if self._mask is not None and has_mask and first_lengths is None:
+                first_lengths = lengths
+                batch[self._mask] = request.wanted[self._mask].cut(self._real(lengths, width))
+            elif has_mask and (odd := lengths != first_lengths).any():
+                message = (
+                    f"its length is not that of {names[0]!r}, so one mask cannot serve both. Pad "
+                    "each with a mask of its own."
+                )
+                raise error_at(self.inputs[0], request, int(odd.argmax()), name, message)
         return batch
 
     def describe(self, wanted: Wanted) -> str:
-        return "pad" if wanted.keys() & {self._name, self._mask} else ""
+        return "pad" if wanted.keys() & {*self._values, self._mask} else ""
 
     def parameters(self) -> object:
-        return self._name, self.length, self._value, self._mask
+        return self._values, self.length, self._mask, self._side, self._multiple
 
-    def _ragged(self, values: Any, request: Request) -> Ragged:
+    def _check_arguments(self) -> None:
+        for name, number in (("length", self.length), ("multiple", self._multiple)):
+            if number is not None and number < 1:
+                raise ValueError(f"{name} must be positive or None, not {number}")
+        if self.length and self.length % self._multiple:
+            raise ValueError(f"length={self.length} is not a multiple of {self._multiple}")
+        if self._side not in ("left", "right"):
+            raise ValueError(f"side must be 'left' or 'right', not {self._side!r}")
+        if self._mask in self.inputs[0].schema.visible:
+            raise ValueError(
+                f"the mask would replace the field {self._mask!r}: give it another name"
+            )
+
+    def _ragged(self, values: Any, name: str, request: Request) -> Ragged:
+        field = self.schema.fields[name]
         if not len(values):
-            field = self.schema.fields[self._name]
             return Ragged(no_dense_rows(field.shape[1:], field.dtype), np.zeros(1, np.int64))
         rows = as_ragged(values)
         if not isinstance(rows, Ragged):
             rows = as_ragged(from_rows(rows.tolist()))
         if not isinstance(rows, Ragged):
-            raise self._later_axis_error(values, request)
-        if not self._value.dtype.hasobject and as_array(rows.values).dtype.hasobject:
+            raise self._later_axis_error(values, name, request)
+        if not field.dtype.hasobject and as_array(rows.values).dtype.hasobject:
             message = "only the first axis is padded, and that is not the ragged one. Pad earlier."
-            raise DataError(message, field=self._name)
+            raise DataError(message, field=name)
         return rows
 
-    def _later_axis_error(self, values: Values, request: Request) -> DataError:
+    def _later_axis_error(self, values: Values, name: str, request: Request) -> DataError:
         """The error for rows that differ on a later axis."""
         shapes = as_array(SHAPE.cut(values))
         odd = int((shapes[:, 1:] != shapes[0, 1:]).any(axis=1).argmax())
@@ -98,17 +138,24 @@ class Pad(Step):
             f"only the first axis is padded, but its shape is {tuple(shapes[odd].tolist())} and "
             f"another row's is {tuple(shapes[0].tolist())}. Transpose or pad it in .map."
         )
-        return error_at(self.inputs[0], request, odd, self._name, message)
+        return error_at(self.inputs[0], request, odd, name, message)
 
-    def _pad_rows(self, rows: Ragged, lengths: Array, width: int) -> Array:
+    def _real(self, lengths: Ints, width: int) -> Array:
+        """Return the mask of the items that are no padding."""
+        places = np.arange(width)
+        return (places if self._side == "right" else places[::-1]) < lengths[:, None]
+
+    def _pad_rows(self, rows: Ragged, lengths: Ints, width: int, name: str) -> Array:
         flat = np.ascontiguousarray(as_array(rows.values))
         starts = rows.offsets[:-1]
         out = buffers.empty((len(rows), width, *flat.shape[1:]), flat.dtype)
-        out[...] = self._value
+        out[...] = self._values[name]
         if flat.dtype.hasobject:
-            out[np.arange(width) < lengths[:, None]] = flat[ranges(starts, lengths)]
+            out[self._real(lengths, width)] = flat[ranges(starts, lengths)]
         else:
             item = flat[:1].nbytes
             targets = address(out) + np.arange(len(rows)) * out[:1].nbytes
+            if self._side == "left":
+                targets += (width - lengths) * item
             kernels.copy.copy_ranges(address(flat) + starts * item, lengths * item, targets)
         return out

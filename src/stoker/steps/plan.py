@@ -110,3 +110,11 @@ def error_at(
     path, segment, row = (as_array(found[name])[0] for name in wanted)
     inside = "" if segment == path else f"in group {str(segment).removeprefix(f'{path}:')!r}, "
     return DataError(inside + message, path or None, field, int(row))
+
+
+def note_at(step: Step, request: Request, place: int, method: str, batched: bool) -> str:
+    """Return a note for an error in the user's function, which says where its row came from."""
+    where = str(error_at(step, request, place, None, "here")).removesuffix(": here")
+    return (
+        f"Raised by the function in {method}, at {where}" + " and the rest of its batch" * batched
+    )

@@ -49,6 +49,8 @@ class _Pick:
 class Select(Step):
     """Keeps, renames and slices fields, passing slices on to its input where it can."""
 
+    is_rowwise = True
+
     def __init__(self, inner: Step, chosen: Any) -> None:
         self.inputs = (inner,)
         schema = inner.schema

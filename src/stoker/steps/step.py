@@ -129,6 +129,7 @@ class Step:
 
     schema: Schema
     inputs: tuple["Step", ...] = ()
+    is_rowwise = False  # whether row `i` of each request that it makes is for its own row `i`
     is_sealed = False  # whether it holds its rows, so that no change before it matters
 
     def read(self, request: Request) -> Reading:
@@ -187,6 +188,15 @@ def with_inputs(step: Step, inputs: Sequence[Step]) -> Step:
     step = step.over(inputs)
     step.schema = reduce(Schema.beside, [inner.schema for inner in inputs], step.schema)
     return step
+
+
+def can_read_batches_together(step: Step) -> bool:
+    """Whether all that precedes the user's code can be read for many batches, and then cut up."""
+    if step.schema.python:
+        return step.is_rowwise and all(map(can_read_batches_together, step.inputs))
+    # Images are decoded where the user's code runs, and their size may depend on the batch.
+    has_images = any(field.kind == "image" for field in step.schema.fields.values())
+    return not step.schema.per_batch and not has_images
 
 
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:

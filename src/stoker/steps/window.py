@@ -1,7 +1,7 @@
 """`window`: each row becomes the rows at some offsets from it, never across a segment."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from stoker.batch.box import SHAPE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, private, take
 from stoker.runtime.notices import log
+from stoker.steps.grouping import group_numbers
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
@@ -20,7 +21,7 @@ _NO_OFFSET = np.array(0)
 
 
 class _Anchors(NamedTuple):
-    """The input's rows that offsets count from, and the ends of their segments, as columns."""
+    """The positions that offsets count from, and the ends of their segments, as columns."""
 
     rows: Ints
     first: Ints
@@ -42,22 +43,36 @@ class _FieldRead(NamedTuple):
 
 
 class Window(Step):
-    """Reads fields at offsets from each row. `edge` says what happens at a segment's ends."""
+    """Reads fields at offsets from every `stride`th row. `edge` is the rule at a segment's ends.
 
-    def __init__(self, inner: Step, offsets: Mapping[str, Any], edge: str) -> None:
+    With `by`, the segments are the groups of rows that agree in those fields. Offsets then count
+    positions in `_order`, which lists the input's rows group by group. Else a position is a row.
+    """
+
+    def __init__(
+        self, inner: Step, offsets: Mapping[str, Any], edge: str, by: Sequence[str], stride: int
+    ) -> None:
+        if operator.index(stride) < 1:
+            raise ValueError(f"stride must be positive, not {stride}")
         if edge not in ("drop", "repeat", "zero"):
             raise ValueError(f"edge must be 'drop', 'repeat' or 'zero', not {edge!r}")
-        self.inputs, self._edge = (inner,), edge
+        self.inputs, self._edge, self.by, self._stride = (inner,), edge, by, int(stride)
         self._offsets = {name: _parse(name, given) for name, given in offsets.items()}
         self._masks = {} if edge == "drop" else {f"{name}_mask": name for name in offsets}
         fields = self._fields()
 
         reach = np.concatenate([[0], *(each.ravel() for each in self._offsets.values())])
         self._before, after = (int(-reach.min()), int(reach.max())) if edge == "drop" else (0, 0)
-        # A segment begins at `_bounds` among the input's rows, and at `_starts` among the windows.
-        self._bounds = np.unique(inner.edges("segments"))
+        # A segment begins at `_bounds` among the positions, and at `_starts` among the windows.
+        self._bounds = self._input_bounds = np.unique(inner.edges("segments"))
+        self._order: Ints | None = None
+        if by:
+            numbers = group_numbers(inner, by)
+            self._bounds = offsets_of(np.bincount(numbers))
+            if (np.diff(numbers) < 0).any():
+                self._order = np.argsort(numbers, kind="stable")
         lengths = np.diff(self._bounds)
-        self._starts = offsets_of(np.maximum(lengths - self._before - after, 0))
+        self._starts = offsets_of(-(-np.maximum(lengths - self._before - after, 0) // self._stride))
         self._check_lengths(lengths, self._before + after + 1)
         self.schema = inner.schema.changing(fields, length=int(self._starts[-1]), overlaps=True)
 
@@ -94,15 +109,18 @@ class Window(Step):
         return batch
 
     def parameters(self) -> object:
-        return self._offsets, self._edge
+        return self._offsets, self._edge, self.by, self._stride
 
     def edges(self, kind: Edges) -> Ints:
         if kind == "segments":
             return self._starts
         chunks = self.inputs[0].edges(kind)[:-1]
+        if self._order is not None:
+            chunk_numbers = np.searchsorted(chunks, self._order, "right")
+            chunks = np.flatnonzero(np.diff(chunk_numbers, prepend=-1))
         following = np.searchsorted(self._bounds, chunks, "right")
         segments = np.minimum(following, len(self._bounds) - 1) - 1
-        inside = np.maximum(chunks - self._bounds[segments] - self._before, 0)
+        inside = -(-np.maximum(chunks - self._bounds[segments] - self._before, 0) // self._stride)
         starts = np.minimum(self._starts[segments] + inside, self._starts[segments + 1])
         return np.union1d(starts, [0, self.schema.length])
 
@@ -124,8 +142,11 @@ class Window(Step):
     def _anchors(self, windows: Ints) -> _Anchors:
         segments = np.searchsorted(self._starts, windows, "right") - 1
         first, last = self._bounds[segments], self._bounds[segments + 1] - 1
-        rows = windows - self._starts[segments] + first + self._before
+        rows = (windows - self._starts[segments]) * self._stride + first + self._before
         return _Anchors(rows[:, None], first[:, None], last[:, None])
+
+    def _rows_at(self, positions: Ints) -> Ints:
+        return positions if self._order is None else self._order[positions]
 
     def _input_read(self, name: str, box: Box) -> _FieldRead:
         if box.form == "shape":
@@ -145,10 +166,12 @@ class Window(Step):
         rows, first, last = anchors
         if self._can_span(request.wanted, offsets, anchors):
             spans = {name: replace(box, span=len(offsets)) for name, box in request.wanted.items()}
-            return request.of(spans).at(rows[:, 0] + offsets[0])
+            return request.of(spans).at(self._rows_at(rows[:, 0] + offsets[0]))
+        if len(offsets) == 1 and not offsets[0] and request.keys is None:
+            return request.at(self._rows_at(rows[:, 0]))
         spread = request.part(np.repeat(np.arange(len(rows)), len(offsets)))
         places = np.clip(rows + offsets, first, last)
-        return spread.at(places.ravel()).keyed((places - rows).ravel())
+        return spread.at(self._rows_at(places.ravel())).keyed((places - rows).ravel())
 
     def _can_span(self, wanted: Wanted, offsets: Ints, anchors: _Anchors) -> bool:
         """Return whether every window is a run of stored rows that can be read as one box."""
@@ -161,7 +184,14 @@ class Window(Step):
         if any(None in box.shape(schema.fields[name].shape) for name, box in wanted.items()):
             return False
         inside = (first <= rows + offsets[0]) & (rows + offsets[-1] <= last)
-        return bool(inside.all() and (np.diff(offsets) == 1).all())
+        if not inside.all() or (np.diff(offsets) != 1).any():
+            return False
+        if not self.by:
+            return True
+        # A group may skip rows, or go on in another file.
+        ends = self._rows_at(rows + offsets[[0, -1]])
+        segments = np.searchsorted(self._input_bounds, ends, "right")
+        return bool((np.diff(ends) == len(offsets) - 1).all() and not np.diff(segments).any())
 
     def _windows(
         self, values: Values, field_reads: _FieldRead, anchors: _Anchors, span: int | None
@@ -181,7 +211,7 @@ class Window(Step):
     def _check_lengths(self, lengths: Ints, needed: int) -> None:
         short = int((lengths < needed).sum())
         if short and short == len(lengths):
-            longest = Request(self._bounds[[lengths.argmax()]], {}, probe=True)
+            longest = Request(self._rows_at(self._bounds[[lengths.argmax()]]), {}, probe=True)
             message = (
                 f"the window spans {needed:,} rows, but this segment, the longest, has "
                 f"{lengths.max():,}. Use fewer offsets, or edge='repeat' or edge='zero'."

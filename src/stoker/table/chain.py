@@ -5,17 +5,22 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Literal, Self
 
+from torch.utils.data import IterableDataset
+
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import printable
 from stoker.images.decoding import ImageDecoder
+from stoker.steps.cast import Cast
 from stoker.steps.decode import Decode
 from stoker.steps.lookup import Lookup
 from stoker.steps.map import Map
-from stoker.steps.pad import Pad
+from stoker.steps.pad import Pad, fill_values
 from stoker.steps.select import Select
+from stoker.steps.stack import StackFields
 from stoker.steps.step import Step
 from stoker.steps.transform import Transform, TransformOptions
+from stoker.steps.vocabulary import Vocabulary
 from stoker.table.output import Output
 
 Names = str | Iterable[str]  # one field or several
@@ -77,16 +82,44 @@ class Chain:
         return self._then(Map(self._inner(), fn, batched, rng, ragged, self._sample()))
 
     def lookup(
-        self, field: str, vocab: Mapping[str, int] | Iterable[str], unknown: int | None = None
+        self, field: Names, vocab: Mapping[Any, int] | Iterable[Any], unknown: int | None = None
     ) -> Self:
-        """Turn strings, or lists of them, into int64 ids. Others become `unknown`, or raise."""
-        return self._then(Lookup(self._inner(), field, vocab, unknown))
+        """Turn strings or numbers, or lists of them, into int64 ids.
+
+        `None` in `vocab` stands for missing values. What it lacks becomes `unknown`, or raises.
+        """
+        step, vocabulary = self._inner(), Vocabulary(vocab)
+        for name in names_of(field):
+            step = Lookup(step, name, vocabulary, unknown)
+        return self._then(step)
+
+    def cast(self, dtypes: Mapping[Any, Any]) -> Self:
+        """Convert fields to NumPy's or torch's dtypes. A value out of range is an error."""
+        return self._then(Cast(self._inner(), by_field(dtypes)))
+
+    def stack(self, name: str, fields: Names, dtype: Any = None) -> Self:
+        """Replace `fields` by the field `name`, which has them along a new first axis of the row.
+
+        By default its dtype is their common one.
+        """
+        is_stream = isinstance(self, IterableDataset)
+        return self._then(StackFields(self._inner(), name, names_of(fields), dtype, is_stream))
 
     def pad(
-        self, field: str, length: int | None = None, value: Any = 0, mask: str | None = None
+        self,
+        field: Names,
+        length: int | None = None,
+        value: Any = 0,
+        mask: str | None = None,
+        side: Literal["right", "left"] = "right",
+        multiple: int | None = None,
     ) -> Self:
-        """Cut or pad to `length`, or to the batch's longest. `mask` is True for real data."""
-        return self._then(Pad(self._inner(), field, length, value, mask))
+        """Cut or pad to `length`, or to the batch's longest rounded up to a `multiple`.
+
+        `value` may be a dict by field. `mask` names a new field that is True for real data.
+        """
+        values = fill_values(self._inner().schema, names_of(field), value)
+        return self._then(Pad(self._inner(), values, length, mask, side, multiple))
 
     def decode(
         self,
@@ -99,7 +132,7 @@ class Chain:
         `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages.
         """
         step, folder = self._inner(), os.path.abspath(os.path.expanduser(root or "."))
-        for name in _names(field):
+        for name in names_of(field):
             step = Decode(step, ImageDecoder(name, mode), folder, self._sample())
         return self._then(step)
 
@@ -116,24 +149,34 @@ class Chain:
         All fields get one draw. `masks` and XYXY `boxes` follow the geometry of the first.
         """
         options = TransformOptions(
-            transform, _names(field), _names(masks), _names(boxes), channels_last
+            transform, names_of(field), names_of(masks), names_of(boxes), channels_last
         )
         return self._then(Transform(self._inner(), options, self._sample()))
 
-    def batch_axis(self, field: str, axis: int) -> Self:
+    def batch_axis(self, field: Names, axis: int) -> Self:
         """Put a field's batch axis at `axis`. The result is contiguous."""
-        return self._with(self._step, self._output.with_axis(self._step.schema, field, axis))
+        output = self._output
+        for name in names_of(field):
+            output = output.with_axis(self._step.schema, name, axis)
+        return self._with(self._step, output)
 
-    def as_tuple(self, *fields: str) -> Self:
+    def as_tuple(self, *fields: Names) -> Self:
         """Give tuples of these fields, or of all, in place of dicts."""
-        return self._with(self._step, self._output.with_tuple(self._step.schema, fields))
+        names = [name for each in fields for name in names_of(each)]
+        return self._with(self._step, self._output.with_tuple(self._step.schema, names))
 
     def _describe(self) -> str:
         return printable(", ".join(f"{name}: {field}" for name, field in self.fields.items()))
 
 
-def _names(fields: Names) -> tuple[str, ...]:
-    return (fields,) if isinstance(fields, str) else tuple(fields)
+def names_of(fields: Names | None) -> tuple[str, ...]:
+    """Return one name, several or none as a tuple."""
+    return () if fields is None else (fields,) if isinstance(fields, str) else tuple(fields)
+
+
+def by_field(options: Mapping[Any, Any]) -> dict[str, Any]:
+    """Expand a dict whose keys are names, or tuples of names, to one with a key for each name."""
+    return {name: option for fields, option in options.items() for name in names_of(fields)}
 
 
 def last_step(chain: Chain) -> Step:

@@ -21,7 +21,7 @@ from stoker.formats.blocks import Block, StreamSource
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import stem
 from stoker.steps import plan
-from stoker.steps.given import KEEP, Predicate
+from stoker.steps.filter import KEEP, Predicate
 from stoker.steps.step import Request, Step
 from stoker.storage.files import File
 from stoker.storage.paths import Paths

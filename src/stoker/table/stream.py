@@ -20,7 +20,8 @@ from stoker.runtime.once import Once
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
-from stoker.steps.given import Predicate, StreamBlock
+from stoker.steps.filter import Predicate
+from stoker.steps.given import StreamBlock
 from stoker.steps.step import Schema, Step
 from stoker.table import flow
 from stoker.table.chain import Chain
@@ -98,9 +99,9 @@ class Stream(Chain, IterableDataset[Any]):
                 batch = pool.run(partial(plan.read, self._step, chunk.request(wanted)))
                 yield from self._output.rows(self._step.schema, batch, len(chunk))
 
-    def filter(self, fn: Callable[[dict[str, Any]], Any]) -> Self:
-        """Keep the rows for which `fn` is true."""
-        keep = Predicate(self._inner(), fn)
+    def filter(self, fn: Callable[[dict[str, Any]], Any], batched: bool = False) -> Self:
+        """Keep the rows for which `fn` is true, or with `batched` those in the mask it returns."""
+        keep = Predicate(self._inner(), fn, batched)
         if self._step.schema.pads_to_longest:
             raise ValueError("padding to the longest row depends on the batch: pad after .filter")
         result = self._with_stage(flow.Filter(keep))

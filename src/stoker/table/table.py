@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset
 
-from stoker.arrays import Array, slices
+from stoker.arrays import ints, slices
 from stoker.batch.box import positions
 from stoker.batch.rows import from_rows
 from stoker.batch.values import as_array
@@ -19,11 +18,13 @@ from stoker.steps import join
 from stoker.steps.cache import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop import Crop
+from stoker.steps.filter import passing_rows
+from stoker.steps.split import split
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
-from stoker.steps.subset import Subset, split
+from stoker.steps.subset import Subset
 from stoker.steps.window import Window
-from stoker.table.chain import Chain
+from stoker.table.chain import Chain, Names, by_field, names_of
 from stoker.table.column import Column, fetch, fresh_keys
 from stoker.table.output import Output, Rows
 
@@ -81,9 +82,25 @@ class Table(Chain, Dataset[Any]):
             raise IndexError(f"expected a slice, ints or a mask, found {rows!r:.80}")
         return self._then(Subset(self._step, picked))
 
-    def split(self, sizes: Sequence[float], seed: int = 0, by: str | None = None) -> list[Self]:
-        """Random parts, with `sizes` as fractions or counts. `by` keeps equal values together."""
-        parts = split(self._step, list(sizes), seed, by)
+    def filter(self, fn: Callable[[Mapping[str, Any]], Any], batched: bool = False) -> Self:
+        """Keep the rows for which `fn` is true, or with `batched` those in the mask it returns.
+
+        All rows are tested now. Only the fields that `fn` looks at are read.
+        """
+        return self._then(Subset(self._step, passing_rows(self._inner(), fn, batched)))
+
+    def split(
+        self,
+        sizes: Sequence[float],
+        seed: int = 0,
+        by: Names | None = None,
+        stratify: Names | None = None,
+    ) -> list[Self]:
+        """Split into random parts, with `sizes` as fractions or counts.
+
+        `by` keeps equal values together, and `stratify` keeps a field's shares in each part.
+        """
+        parts = split(self._step, list(sizes), seed, names_of(by), names_of(stratify))
         return [self._then(Subset(self._step, rows)) for rows in parts]
 
     def join(
@@ -91,36 +108,52 @@ class Table(Chain, Dataset[Any]):
         other: "Table | Mapping[str, Any]",
         on: str | tuple[str, str] | None = None,
         key: Callable[[Any], Any] | None = None,
+        missing: Literal["raise", "drop"] = "raise",
     ) -> Self:
         """Add the fields of a table or a dict: by position, or by `key(value)` of the field `on`.
 
         With `on`, the other side is a table that has that field too (or `on` names one for each
         side), or a dict from each new field to a mapping, a function or a sequence for the keys.
+        `missing="drop"` leaves out the rows that have no partner.
         """
-        left = self._inner()
-        if on is None and key is not None:
-            raise ValueError("key= converts the values of the field on=, which is missing")
+        left, drops = self._inner(), missing == "drop"
+        if missing not in ("raise", "drop"):
+            raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}")
+        if on is None and (key is not None or drops):
+            raise ValueError("key= and missing= are about the values of the field on=: pass that")
         pair = (on, on) if isinstance(on, str) else on
         if isinstance(other, Mapping) and pair and pair[1] not in other:
-            other = _look_up_columns(left, pair[0], key, other)
-            pair = None
+            found = join.look_up_columns(left, pair[0], key, other, drops)
+            left, found = join.without_unmatched(left, found)
+            other, pair = {name: as_array(from_rows(rows)) for name, rows in found.items()}, None
         if isinstance(other, Mapping):
             other = Table(Stored(memory.open_source(other, Options())))
         if not isinstance(other, Table):
-            raise TypeError(f"can join a Table or a dict, not a {type(other).__name__}")
+            raise TypeError(
+                f"can join a Table or a dict, not a {type(other).__name__}: use stoker.open on it"
+            )
         right = other._inner()
         names = [name for name in right.schema.visible if not pair or name != pair[1]]
         if pair:
-            right = Subset(right, join.matching_rows(left, right, pair, key))
+            partners = {"rows": join.matching_rows(left, right, pair, key, drops)}
+            left, partners = join.without_unmatched(left, partners)
+            right = Subset(right, ints(partners["rows"]))
         return self._then(join.Join(left, right, names, by_key=on is not None))
 
-    def window(self, offsets: Mapping[str, int | Iterable[int]], edge: str = "drop") -> Self:
-        """Give fields at offsets from each row, never across a segment.
+    def window(
+        self,
+        offsets: Mapping[Any, int | Iterable[int]],
+        edge: str = "drop",
+        by: Names | None = None,
+        stride: int = 1,
+    ) -> Self:
+        """Give fields at offsets from every `stride`th row, never across a segment.
 
         A list of offsets adds an axis. `edge="drop"` leaves out rows whose window does not fit;
-        `"repeat"` and `"zero"` fill it, and add `<field>_mask`.
+        `"repeat"` and `"zero"` fill it, and add `<field>_mask`. With `by`, windows run over the
+        rows that share that field's value, in their order and across files.
         """
-        return self._then(Window(self._inner(), offsets, edge))
+        return self._then(Window(self._inner(), by_field(offsets), edge, names_of(by), stride))
 
     def crop(
         self,
@@ -152,15 +185,3 @@ def concat(tables: Iterable[Table]) -> Table:
     if not all(isinstance(table, Table) for table in tables):
         raise TypeError("concat takes a list of tables, such as stoker.open returns")
     return Table(Concat([table._inner() for table in tables]))
-
-
-def _look_up_columns(
-    step: Step, on: str, key: Callable[[Any], Any] | None, sources: Mapping[str, Any]
-) -> dict[str, Array]:
-    """For each new field, what its source gives for the key of each row."""
-    keys = join.keys_of(step, on, key)
-    columns = {}
-    for name, source in sources.items():
-        source = source.numpy() if isinstance(source, torch.Tensor) else source
-        columns[name] = as_array(from_rows(join.look_up(step, on, keys, source, repr(name))))
-    return columns

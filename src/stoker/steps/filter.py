@@ -1,0 +1,136 @@
+"""`filter`: the rows that pass the user's test, in one pass over a table or as a stream flows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, slices
+from stoker.batch.box import LOOSE, WHOLE
+from stoker.batch.field import Field
+from stoker.batch.rows import for_batched_function, to_rows
+from stoker.batch.values import Ragged, take
+from stoker.errors import DataError
+from stoker.runtime.progress import progress
+from stoker.runtime.threads import current_pool
+from stoker.steps import plan
+from stoker.steps.step import Needs, Reading, Request, Step, bytes_per_row
+
+KEEP = "_keep"
+_BLOCK, _MOST_ROWS = 1 << 26, 1 << 16  # the most bytes and rows that are tested at a time
+
+Test = Callable[[Any], Any]
+
+
+class Predicate(Step):
+    """Adds the field `KEEP` to a stream, which says whether a row passes the test."""
+
+    def __init__(self, inner: Step, test: Test, batched: bool) -> None:
+        self.inputs, self.test, self._batched = (inner,), test, batched
+        fields = {KEEP: Field(np.dtype(bool))}
+        self.schema = inner.schema.changing(fields, python=True, per_batch=True)
+
+    def read(self, request: Request) -> Reading:
+        inner = self.inputs[0]
+        wanted = dict.fromkeys(inner.schema.fields, LOOSE)
+        [batch] = yield Needs([(inner, request.of(wanted))], python=True)
+        places = np.arange(len(request.rows))
+        copies = {name: take(batch[name], places) for name in inner.schema.visible}
+        if self._batched:
+            columns = {name: for_batched_function(values) for name, values in copies.items()}
+            return batch | {KEEP: _as_mask(self.test(columns), len(places))}
+        rows = to_rows(copies, len(places))
+        return batch | {KEEP: np.array([bool(self.test(row)) for row in rows], bool)}
+
+
+def passing_rows(step: Step, test: Test, batched: bool) -> Ints:
+    """Test all rows of a table now, and return those that pass."""
+    schema = step.schema
+    if schema.random:
+        raise ValueError(
+            f"filter would judge each row by one draw of {schema.random}. Filter before that step."
+        )
+    if schema.pads_to_longest:
+        raise ValueError("padding to the longest row depends on the batch: pad after .filter")
+    height = _BLOCK // max(bytes_per_row(step, schema.visible), 1)
+    masks = [np.zeros(0, bool)]
+    with current_pool() as pool, progress("Filtering", schema.length) as advance:
+        for part in slices(schema.length, min(height, 256 if schema.python else _MOST_ROWS)):
+            block = _LazyBatch(step, np.arange(part.start, part.stop), batched)
+            masks.append(pool.run(partial(_test_block, block, test, batched)))
+            advance(part.stop - part.start)
+    return np.flatnonzero(np.concatenate(masks))
+
+
+class _LazyBatch(dict[str, Any]):
+    """Reads a field of some rows when it is first looked up.
+
+    A test mostly looks at a label or two, and must not pay for decoding the images beside them.
+    """
+
+    def __init__(self, step: Step, rows: Ints, batched: bool) -> None:
+        self.step, self.request, self._batched = step, Request(rows, {}), batched
+        self.visible = step.schema.visible
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self.step.schema.fields:
+            raise KeyError(name)
+        # The user's code makes all fields of a row at once, and must not run again for each.
+        together = self.step.schema.python and name in self.visible
+        wanted = dict.fromkeys(
+            self.visible if together else [name], WHOLE if self._batched else LOOSE
+        )
+        for each, values in plan.read(self.step, self.request.of(wanted)).items():
+            if self._batched:
+                self[each] = for_batched_function(values)
+            else:
+                self[each] = values.tolist() if isinstance(values, Ragged) else values
+        return self[name]
+
+
+class _LazyView(Mapping[str, Any]):
+    """What the test is given: the row at `place` of a `_LazyBatch`, or with None all of it."""
+
+    __slots__ = ("_batch", "_place")
+
+    def __init__(self, batch: _LazyBatch, place: int | None) -> None:
+        self._batch, self._place = batch, place
+
+    def __getitem__(self, name: str) -> Any:
+        column = self._batch[name]
+        return column if self._place is None else column[self._place]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._batch.visible)
+
+    def __len__(self) -> int:
+        return len(self._batch.visible)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def _test_block(block: _LazyBatch, test: Test, batched: bool) -> Array:
+    count, place = len(block.request.rows), 0
+    try:
+        if batched:
+            return _as_mask(test(_LazyView(block, None)), count)
+        mask = np.empty(count, bool)
+        for place in range(count):
+            mask[place] = bool(test(_LazyView(block, place)))
+        return mask
+    except Exception as error:
+        if not isinstance(error, DataError):
+            error.add_note(plan.note_at(block.step, block.request, place, ".filter", batched))
+        raise
+
+
+def _as_mask(result: Any, count: int) -> Array:
+    mask = np.asarray(result)
+    if mask.shape != (count,) or mask.dtype != bool:
+        raise ValueError(
+            f"with batched=True, the function in .filter must return a boolean for each of the "
+            f"{count} rows, not {mask.dtype} of shape {mask.shape}"
+        )
+    return mask

@@ -1,0 +1,210 @@
+"""`stack`: several fields become one. Plain columns are laid out as a matrix once."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, casts_exactly, slices
+from stoker.batch import buffers
+from stoker.batch.box import WHOLE, Box, Wanted
+from stoker.batch.field import Field
+from stoker.batch.values import Batch, Values, as_array
+from stoker.errors import DataError
+from stoker.runtime.block_cache import BlockCache
+from stoker.runtime.once import WorkClaims
+from stoker.runtime.threads import parallel_map
+from stoker.sources.arrays import Arrays, Part
+from stoker.sources.layouts import InMemory
+from stoker.steps import plan
+from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
+from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.storage.memory_maps import huge_pages
+
+_WIDEST_COLUMN = 256  # bytes of a row, above which a field is gathered quickly enough by itself
+_LEAST_BLOCK = 1 << 23  # bytes of the matrix that are filled together
+_MOST_READ = 1 << 26  # bytes that are read at a time to fill it
+_TILE = 1 << 19  # bytes that are transposed at a time, so that they stay in the CPU's cache
+
+
+@dataclass
+class _Matrix:
+    """The stacked field for all rows, which is filled block by block as rows are asked for."""
+
+    array: Array
+    source: Arrays  # reads from `array`
+    edges: Ints  # of the blocks
+    blocks: WorkClaims
+    has_failed: bool = False
+
+
+class StackFields(Step):
+    """Replaces the fields `names` by one field, which has them along a new first axis.
+
+    Gathering a shuffled batch from narrow columns misses the CPU's cache for every value. So if the
+    input gives the same values each time and the matrix fits the budget, it is kept.
+    """
+
+    is_rowwise = True
+
+    def __init__(
+        self, inner: Step, name: str, names: Sequence[str], dtype: Any, is_stream: bool
+    ) -> None:
+        self.inputs, self._name, self._names = (inner,), name, tuple(names)
+        before = inner.schema
+        if name in before.visible and name not in names:
+            raise ValueError(f"the stack would replace the field {name!r}: give it another name")
+        self._exact = dtype is None
+        self._field = _stacked_field({n: before.field(n) for n in names}, len(names), dtype)
+        repeatable = not (before.python or before.random or before.overlaps or before.per_batch)
+        narrow = not self._field.ragged and 0 < self._field.size <= _WIDEST_COLUMN * len(names)
+        self._cache: BlockCache[_Matrix] | None = None
+        if repeatable and narrow and not is_stream:
+            size = self._field.size * before.length
+            self._cache = BlockCache({name: size}, operator.attrgetter("array.nbytes"))
+        # Hidden fields, such as `_row`, stay within reach.
+        gone = set(names) - before.hidden
+        self.schema = before.next(
+            fields={n: f for n, f in before.fields.items() if n not in gone} | {name: self._field},
+            hidden=before.hidden - {name},
+            spans=before.spans - gone - {name} | ({name} if self._cache else set()),
+        )
+
+    def read(self, request: Request) -> Reading:
+        inner, box = self.inputs[0], request.wanted.get(self._name)
+        others = {name: each for name, each in request.wanted.items() if name != self._name}
+        if box is None or self._uses_matrix(request):
+            [batch] = yield Needs([(inner, request.of(others))])
+            return batch if box is None else batch | {self._name: self._from_matrix(request, box)}
+        columns = self._columns_request(request, box)
+        if box.span is None and not others.keys() & columns.wanted.keys():
+            # One request, so that the user's code runs once.
+            [batch] = yield Needs([(inner, request.of(others | columns.wanted))])
+            found = {name: batch.pop(name) for name in columns.wanted}
+        else:
+            batch, found = yield Needs([(inner, request.of(others)), (inner, columns)])
+        return batch | {self._name: self._from_columns(found, columns, box)}
+
+    def describe(self, wanted: Wanted) -> str:
+        if self._name not in wanted:
+            return ""
+        kept = self._cache is not None and self._cache.would_keep(self._name)
+        return f"stack of {len(self._names)} fields" + ", laid out once and kept" * kept
+
+    def parameters(self) -> object:
+        return self._name, self._names, self._exact
+
+    def for_one_pass(self) -> Step:
+        step = self.over(self.inputs)
+        step._cache = None
+        return step
+
+    def _uses_matrix(self, request: Request) -> bool:
+        if self._cache is None or request.probe or not len(request.rows):
+            return False
+        return self._cache.keeps(self._name) and not self._matrix().has_failed
+
+    def _columns_request(self, request: Request, box: Box) -> Request:
+        """Return the request for all columns of these rows, or of the spans that start at them."""
+        wanted = dict.fromkeys(self._names, WHOLE)
+        if box.span is None:
+            return request.of(wanted)
+        rows = (request.rows[:, None] + np.arange(box.span)).ravel()
+        return Request(rows, wanted, probe=request.probe)
+
+    def _from_columns(self, columns: Batch, request: Request, box: Box) -> Values:
+        shape = as_array(columns[self._names[0]]).shape[1:]
+        out = buffers.empty((len(request.rows), len(self._names), *shape), self._field.dtype)
+        self._stack_into(out, self._names, columns, request)
+        return box.cut(out if box.span is None else out.reshape(-1, box.span, *out.shape[1:]))
+
+    def _stack_into(self, out: Array, names: Sequence[str], batch: Batch, request: Request) -> None:
+        """Convert the columns `names` of a batch, and write them along axis 1 of `out`."""
+        columns = [as_array(batch[name]) for name in names]
+        for name, column in zip(names, columns, strict=True):
+            self._check(name, column, out, request)
+        for part in slices(len(out), max(_TILE // max(out[:1].nbytes, 1), 1024)):
+            tile = np.empty((len(names), *out[part, 0].shape), out.dtype)
+            for name, column, target in zip(names, columns, tile, strict=True):
+                try:
+                    convert_into(target, column[part])
+                except DoesNotFit as error:
+                    place = part.start + error.place
+                    raise plan.error_at(self.inputs[0], request, place, name, str(error)) from None
+            out[part] = tile.swapaxes(0, 1)
+
+    def _check(self, name: str, column: Array, out: Array, request: Request) -> None:
+        if column.shape[1:] != out.shape[2:]:
+            message = (
+                f"its shape is {column.shape[1:]}, but {self._names[0]!r} has {out.shape[2:]}."
+            )
+            raise plan.error_at(self.inputs[0], request, 0, name, f"{message} Pad them alike.")
+        # NumPy's common type of int64 and a float is float64, which rounds large ints.
+        may_round = self._exact and column.dtype.kind in "iu" and out.dtype.kind in "fc"
+        if may_round and column.itemsize == 8 and not casts_exactly(column, np.dtype(float)):
+            place = next(n for n, row in enumerate(column) if not casts_exactly(row, out.dtype))
+            message = f"{out.dtype} would round {column[place]}. Pass dtype= if that is all right."
+            raise plan.error_at(self.inputs[0], request, place, name, message)
+
+    def _matrix(self) -> _Matrix:
+        assert self._cache is not None
+        return self._cache.get([self._name], 0, self._allocate)[self._name]
+
+    def _allocate(self, _: list[str]) -> dict[str, _Matrix]:
+        length, field = self.schema.length, self._field
+        shape: Any = (length, *field.shape)
+        array = huge_pages(length * field.size).view(field.dtype).reshape(shape)
+        # Blocks are whole chunks of the input, so that none is decoded twice.
+        chunks = self.inputs[0].edges("chunks")
+        firsts = np.unique(chunks // max(_LEAST_BLOCK // field.size, 1), return_index=True)[1]
+        edges = np.union1d(chunks[firsts], [length])
+        source = Arrays([Part("", {self._name: InMemory(array)})], 0)
+        return {self._name: _Matrix(array, source, edges, WorkClaims(len(edges) - 1))}
+
+    def _from_matrix(self, request: Request, box: Box) -> Values:
+        matrix = self._matrix()
+        if not matrix.blocks.done.all():
+            rows = self._columns_request(request, box).rows
+            needed = np.unique(np.searchsorted(matrix.edges, rows, "right") - 1)
+            try:
+                # First the blocks that no other thread has begun, so that none sits idle.
+                fill = partial(matrix.blocks.do, work=partial(self._fill, matrix), wait=False)
+                parallel_map(fill, list(needed[:, None]), f"Stacking {self._name}")
+                matrix.blocks.do(needed, partial(self._fill, matrix), wait=True)
+            except DataError:  # a bad row must fail only the batches that hold it
+                matrix.has_failed = True
+                columns = self._columns_request(request, box)
+                return self._from_columns(plan.read(self.inputs[0], columns), columns, box)
+        return matrix.source.read(request.rows, {self._name: box})[self._name]
+
+    def _fill(self, matrix: _Matrix, blocks: Ints) -> None:
+        for block in blocks.tolist():
+            start, stop = matrix.edges[block : block + 2].tolist()
+            rows, out = np.arange(start, stop), matrix.array[start:stop]
+            for part in slices(len(self._names), _MOST_READ // out[:, 0].nbytes):
+                names = self._names[part]
+                request = Request(rows, dict.fromkeys(names, WHOLE))
+                self._stack_into(out[:, part], names, plan.read(self.inputs[0], request), request)
+
+
+def _stacked_field(fields: dict[str, Field], count: int, dtype: Any) -> Field:
+    if not fields:
+        raise ValueError("there are no fields to stack: name at least one")
+    [(first_name, first), *_] = fields.items()
+    for name, field in fields.items():
+        # Booleans with gaps are Python objects, which a given dtype can still convert.
+        convertible = dtype is not None and (field.kind == "object" or field.dtype.kind in "Mm")
+        if field.dtype.kind not in "biufc" and field.dtype.isbuiltin != 2 and not convertible:
+            remedy = "Convert it first, with .lookup or .cast."
+            raise DataError(f"expected numbers to stack, found {field}. {remedy}", field=name)
+        if field.shape != first.shape or (field.ragged and not field.stacked):
+            message = (
+                f"expected rows of one fixed shape, found {field}, and {first} in {first_name!r}."
+            )
+            raise DataError(f"{message} Pad, crop or select them to one.", field=name)
+    dtypes = {field.dtype for field in fields.values()}
+    common = np.result_type(*dtypes) if dtype is None else parse_dtype(dtype)
+    return Field(common, (count, *first.shape), stacked=first.stacked)
