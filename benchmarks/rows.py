@@ -92,6 +92,7 @@ EMBEDDINGS = Run("embeddings", "fragments.embeddings", key="later")
 CIFAR = Run("cifar", "images.cifar", key="later")
 TENSORS = Run("tensors", "images.tensors", key="later")
 FIRST_PHOTOS = Run("photos", "images.photos", key="first")
+DOCUMENTS = stock("documents", "tables.documents_pytorch")
 
 ROWS = [
     Row("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "gather", GATHER, 1),
@@ -273,6 +274,53 @@ ROWS = [
         Run("fragments", "fragments.two_ranks"),
         "one rank",
         (fragments("contiguous.h5", "later"),),
+    ),
+    *(
+        Row(
+            f"tables: 200 columns of {title}, stacked",
+            Run("columns", "tables.columns", (kind,), "later"),
+            "gather",
+            peer("columns", "tables.columns_gather"),
+            0.9,
+        )
+        for title, kind in (("Parquet", "parquet"), ("a pandas frame", "frame"))
+    ),
+    Row(
+        "tables: Hugging Face token ids, padded",
+        Run("documents", "tables.documents", key="later"),
+        "stock",
+        DOCUMENTS,
+        10,
+    ),
+    Row(
+        "tables: the same, with only the import changed",
+        Run("documents", "tables.documents_unchanged", key="later"),
+        "stock",
+        DOCUMENTS,
+    ),
+    Row(
+        "tables: Zarr, first epoch",
+        Run("stores", "tables.store", key="first"),
+        "zarr's `[:]`",
+        peer("stores", "tables.store_whole"),
+        1 / 0.7,
+    ),
+    Row(
+        "tables: Zarr, later epochs",
+        Run("stores", "tables.store", key="later"),
+        "gather",
+        peer("stores", "tables.store_gather"),
+        0.9,
+    ),
+    *(
+        Row(
+            f"tables: sparse h5ad, {key}",
+            Run("cells", "tables.cells", key=key),
+            "anndata, backed",
+            stock("cells", "tables.cells_anndata"),
+            8,
+        )
+        for key in ("first", "later")
     ),
     limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),
     limit("embeddings", EMBEDDINGS, "embeddings"),

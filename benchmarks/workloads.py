@@ -142,6 +142,51 @@ def tokens(out, scale, rng):
             rng.integers(0, 50_000, 10_000_000, dtype=np.uint16).tofile(file)
 
 
+def columns(out, scale, rng):
+    """A table of 200 float columns."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    matrix = rng.random((200, int(1_000_000 * scale)), dtype=np.float32)
+    table = pa.table({f"c{i}": column for i, column in enumerate(matrix)})
+    pq.write_table(table, out / "columns.parquet", row_group_size=100_000, use_dictionary=False)
+
+
+def documents(out, scale, rng):
+    """Token ids in a saved Hugging Face dataset. Lengths are log-normal, with a median of 200."""
+    import datasets
+    import pyarrow as pa
+
+    n = int(200_000 * scale)
+    offsets = np.cumsum([0, *rng.lognormal(5.3, 0.8, n).clip(4, 2048).astype(int)])
+    ids = pa.ListArray.from_arrays(offsets, rng.integers(1, 50_000, offsets[-1], dtype=np.int32))
+    table = pa.table({"input_ids": ids, "label": rng.integers(0, 5, n)})
+    datasets.Dataset(table).save_to_disk(out / "dataset")
+
+
+def stores(out, scale, rng):
+    """The fragments again, in Zarr with its default codec."""
+    import zarr
+
+    images = smooth_images(rng, int(250_000 * scale), 32)
+    zarr.create_array(out / "images.zarr", data=images, chunks=(64, 3, 32, 32))
+
+
+def cells(out, scale, rng):
+    """Counts of 20,000 genes, of which each cell has about 1,500."""
+    import anndata
+    import pandas as pd
+    from scipy import sparse
+
+    n = int(50_000 * scale)
+    genes = [np.flatnonzero(rng.random(20_000) < 0.075).astype(np.int32) for _ in range(n)]
+    offsets = np.cumsum([0, *map(len, genes)])
+    counts = rng.geometric(0.5, offsets[-1]).astype(np.float32)
+    matrix = sparse.csr_matrix((counts, np.concatenate(genes), offsets), (n, 20_000))
+    obs = pd.DataFrame({"kind": pd.Categorical(rng.choice(list("abcdefgh"), n))}).rename(index=str)
+    anndata.AnnData(matrix, obs).write_h5ad(out / "cells.h5ad")
+
+
 def ensure(root, name, scale):
     """The folder of a workload, which is written if it is not there."""
     if not (root / name).exists():

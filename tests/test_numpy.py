@@ -1,5 +1,7 @@
 """NumPy's formats against `np.load`, dicts of arrays, and finding files."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -114,3 +116,8 @@ def test_finding_files(tmp_path):
     assert len(stoker.open(folder, format="npy")) == 3
     with pytest.raises(TypeError, match="no option 'delimiter'"):
         stoker.open(folder / "other.npz", delimiter=";")
+
+
+def test_a_big_endian_array_survives_pickling():
+    table = pickle.loads(pickle.dumps(stoker.open({"x": np.arange(3, dtype=">i4")})))
+    assert table["x"][:].tolist() == [0, 1, 2]

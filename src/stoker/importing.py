@@ -1,8 +1,10 @@
-"""Makes large imports quicker once torch is loaded."""
+"""Imports large and optional libraries when they are first needed."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
 
 
 @contextmanager
@@ -15,3 +17,13 @@ def few_collections() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def import_extra(module: str, extra: str, subject: str) -> ModuleType:
+    """Import an optional library, or raise an error that says which extra `subject` needs."""
+    try:
+        with few_collections():
+            return import_module(module)
+    except ImportError as error:
+        message = f"{subject} needs {module}. Install it with: pip install 'stoker[{extra}]'"
+        raise ModuleNotFoundError(message, name=module) from error

@@ -1,4 +1,4 @@
-"""Converts the well-known datasets of PyTorch and torchvision to tables.
+"""Converts the well-known datasets of PyTorch, torchvision and Hugging Face to tables.
 
 Only exact types are converted, since a subclass may have its own `__getitem__`.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from stoker.adapters import vision
+from stoker.adapters import hugging_face, vision
 from stoker.adapters.samples import DatasetOutput
 from stoker.adapters.vision import NoFastPath
 from stoker.batch import transport
@@ -72,6 +72,8 @@ def _convert(dataset: Any, names: Iterator[str], one_by_one: bool) -> Converted:
     if vision.is_vision_dataset(dataset):
         image, label = next(names), next(names)
         return vision.convert(dataset, image, label, one_by_one), [image, label]
+    if hugging_face.is_dataset(dataset):
+        return hugging_face.convert(dataset, names, one_by_one)
     raise NoFastPath(f"{kind.__name__} is not a known dataset")
 
 

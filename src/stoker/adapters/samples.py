@@ -1,6 +1,6 @@
 """Steps and an output that give a known dataset's samples as the Python objects it would give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -102,12 +102,13 @@ class DatasetOutput(Output):
             return super().tensors(schema, batch, cuts)
         names = [name for name in self.names(schema) if name not in loose]
         others = Output(names).tensors(schema, batch, cuts) if names else [[]] * (len(cuts) - 1)
-        batches = []
+        batches, in_dicts = [], set(_values_of_dicts(self.structure))
         for tensors, (start, stop) in zip(others, pairwise(cuts), strict=True):
             found = dict(zip(names, tensors, strict=True))
-            found |= {
-                name: collate(_alike(values[start:stop].tolist())) for name, values in loose.items()
-            }
+            for name, values in loose.items():
+                items = _alike(values[start:stop].tolist())
+                # Text is passed on as it comes: in a list from dicts, and from tuples in a tuple.
+                found[name] = collate(list(items) if name in in_dicts else items)
             batches.append(arranged(self.structure, found.__getitem__))
         return batches
 
@@ -115,6 +116,13 @@ class DatasetOutput(Output):
         names = self.names(schema)
         rows = zip(*(batch[name].tolist() for name in names), strict=True)
         return [_as_sample(self.structure, dict(zip(names, row, strict=True))) for row in rows]
+
+
+def _values_of_dicts(structure: Any) -> Iterator[str]:
+    """Yield the fields that stand directly in a dict."""
+    is_dict = isinstance(structure, dict)
+    for part in structure.values() if is_dict else structure:
+        yield from _values_of_dicts(part) if not isinstance(part, str) else [part] * is_dict
 
 
 def _alike(items: list[Any]) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from stoker.arrays import Array
 from stoker.batch.values import Ragged, Values
@@ -61,6 +62,24 @@ def to_torch(values: Values, text: bool = False) -> Any:
     if dtype.kind in "OSU":
         return _convert_item(values.tolist(), text or dtype.kind == "S")
     return values
+
+
+class NarrowFloats(np.ndarray):
+    """An array of bfloat16 or float8. PyTorch's collate refuses a plain array of those."""
+
+
+def collatable(array: Array) -> Array:
+    """Return the array in a form whose rows PyTorch's `default_collate` can stack."""
+    if array.dtype.isbuiltin != 2 or array.dtype.name not in _ML_DTYPES:
+        return array
+    # This table is PyTorch's documented way to teach its collate another type.
+    for kind in (NarrowFloats, array.dtype.type):
+        default_collate_fn_map.setdefault(kind, _stack_narrow_floats)
+    return array.view(NarrowFloats)
+
+
+def _stack_narrow_floats(batch: Any, **_: Any) -> Any:
+    return to_torch(np.stack(list(map(np.asarray, batch))))
 
 
 def tensor_of_buffer(buffer: Array) -> torch.Tensor:

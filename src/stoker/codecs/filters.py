@@ -12,17 +12,14 @@ from stoker.arrays import Array, Ints, address, ints
 from stoker.runtime import libraries
 from stoker.storage.ranges import memory_at
 
+_LIBDEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
 # In the order of the constants in `kernels.codecs`. No wheel promises to export these.
 _SYMBOLS = {
-    "deflate": (
-        "deflate._deflate",
-        "libdeflate_zlib_decompress",
-        "libdeflate_alloc_decompressor",
-        "libdeflate_free_decompressor",
-    ),
+    "deflate": ("deflate._deflate", "libdeflate_zlib_decompress", *_LIBDEFLATE_STATE),
     "lzf": ("imagecodecs._lzf", "lzf_decompress"),
     "zstd": ("imagecodecs._zstd", "ZSTD_decompress"),
     "blosc": ("imagecodecs._blosc", "blosc_decompress_ctx"),
+    "gzip": ("deflate._deflate", "libdeflate_gzip_decompress", *_LIBDEFLATE_STATE),
 }
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, Ints
+from stoker.codecs import foreign
 
 MOST_PIXELS = 178_956_970  # where Pillow, too, calls an image a decompression bomb
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -49,6 +50,8 @@ def bad_image(data: Array, error: Exception) -> BadImage:
         return error
     if not len(data):
         return BadImage(f"it is empty. {_REMEDY}")
+    if message := foreign.what_it_is(data[: foreign.HEAD].tobytes()):
+        return BadImage(message)
     if type(error).__name__ != "UnidentifiedImageError":
         return BadImage(f"it is truncated, damaged or too large ({error}). {_REMEDY}")
     if data[:4].tobytes() in TIFF_SIGNATURES:

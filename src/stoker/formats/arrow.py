@@ -1,6 +1,8 @@
 """From Arrow's arrays to fields and values, with no value rounded, cut or invented."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -12,6 +14,7 @@ import pyarrow.compute as pc
 from stoker.arrays import DType, ints
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Blobs, Ragged, Text, Values, objects
+from stoker.errors import DataError
 
 _OBJECT = np.dtype(object)
 _LARGEST_EXACT_INT = 2**53  # floats hold every int up to this
@@ -24,6 +27,9 @@ _SCALAR_TESTS = (
     pa.types.is_date,
     pa.types.is_duration,
 )
+
+_OFFSET_TYPES = dict.fromkeys([pa.string(), pa.binary()], np.dtype(np.int32))
+_OFFSET_TYPES |= dict.fromkeys([pa.large_string(), pa.large_binary()], np.dtype(np.int64))
 
 ArrowColumn = Any  # an Arrow array, or a list of values that fit none
 
@@ -71,11 +77,14 @@ WORDS = ColumnType(_OBJECT, (), "text")
 NOTHING = ColumnType(missing=True)
 
 
-def seen(column: ArrowColumn) -> ColumnType:
-    """Infer the type of a column from its Arrow type, its nulls and the lengths of its lists."""
+def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
+    """Infer the type of a column from its Arrow type, its nulls and the lengths of its lists.
+
+    If it `is_whole`, no other rows can make floats of its ints, so those are not read for `big`.
+    """
     if isinstance(column, list):
         return ANYTHING
-    column = _to_plain_array(column)
+    column = _decoded(column)
     kind, missing = column.type, column.null_count > 0
     if pa.types.is_null(kind):
         return ColumnType(missing=missing)
@@ -83,16 +92,18 @@ def seen(column: ArrowColumn) -> ColumnType:
         extremes = pc.min_max(pc.list_value_length(column)).as_py()
         common = extremes["min"] if extremes["min"] == extremes["max"] else None
         size = getattr(kind, "list_size", common)
-        inner = seen(column.flatten())
+        inner = seen(pc.list_flatten(column), is_whole)
         return ANYTHING if missing else replace(inner, shape=(size, *inner.shape))
     if _text_kind(kind):
         return ColumnType(_OBJECT, (), _text_kind(kind), missing)
+    if pa.types.is_integer(kind) and (kind.bit_width < 64 or (is_whole and not missing)):
+        return ColumnType(np.dtype(str(kind)), missing=missing)
     if pa.types.is_integer(kind):
         extremes = pc.min_max(column).as_py()
         big = max(abs(extremes["min"] or 0), abs(extremes["max"] or 0)) > _LARGEST_EXACT_INT
         return ColumnType(np.dtype(str(kind)), missing=missing, big=big)
     if any(test(kind) for test in _SCALAR_TESTS):
-        return ColumnType(column.slice(0, 0).to_numpy(zero_copy_only=False).dtype, missing=missing)
+        return ColumnType(pa.array([], kind).to_numpy(zero_copy_only=False).dtype, missing=missing)
     return ANYTHING
 
 
@@ -116,6 +127,49 @@ def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -
     sizes = zip_longest(first.shape, second.shape, fillvalue=-1)
     shape = tuple(a if b in (a, -1) else None for a, b in sizes)
     return ColumnType(dtype, shape, first.kind, first.missing or second.missing, big)
+
+
+def common_type(types: Sequence[ColumnType], paths: Sequence[str], name: str) -> ColumnType:
+    """Return the type that holds a column's values in all files, or raise if they conflict."""
+    known = types[0]
+    for found, path in zip(types, paths, strict=True):
+        # float64 goes with any other type, since pandas turns a column with a gap into that.
+        lenient = any(
+            t.dtype is None or t.dtype == float or t.kind == "object" for t in (known, found)
+        )
+        wider = widen(known, found)
+        if wider is ANYTHING and not lenient:
+            message = f"expected {known.field()} like the first file, found {found.field()}."
+            raise DataError(f"{message} Write it with the same schema.", path, name)
+        known = wider
+    return known
+
+
+def view_of(array: Any, field: Field) -> Values | None:
+    """Return an array's values in Arrow's own memory, or None if they must be converted.
+
+    The result is for `ChunkedValues`, since its offsets keep Arrow's type.
+    """
+    permuted = isinstance(array, pa.FixedShapeTensorArray) and array.type.permutation
+    if field.kind == "object" or array.null_count or permuted or pa.types.is_dictionary(array.type):
+        return None
+    array = _decoded(array)
+    if field.shape:
+        inner = None
+        if _is_list(array.type):
+            inner = view_of(array.flatten(), replace(field, shape=field.shape[1:]))
+        if field.shape[0] is not None and isinstance(inner, np.ndarray):
+            return inner.reshape(len(array), field.shape[0], *inner.shape[1:])
+        if inner is None or pa.types.is_fixed_size_list(array.type):
+            return None
+        offsets = array.offsets.to_numpy()
+        return Ragged(inner, offsets - offsets[0] if offsets[0] else offsets)
+    if field.kind != "array":
+        return _string_view(array, Text if field.kind == "text" else Blobs)
+    with suppress(pa.ArrowInvalid):  # for booleans, which are bits, and for dates
+        if (values := array.to_numpy()).dtype == field.dtype:
+            return values  # type: ignore[no-any-return]
+    return None
 
 
 def values_of(column: ArrowColumn, field: Field) -> Values:
@@ -142,14 +196,20 @@ def values_of(column: ArrowColumn, field: Field) -> Values:
 
 
 def _strings(column: Any, form: type[Blobs]) -> Blobs:
-    small = pa.types.is_string(column.type) or pa.types.is_binary(column.type)
-    if not small:
-        column = column.cast(pa.large_binary())
+    view = _string_view(column, form)
+    view = _string_view(column.cast(pa.large_binary()), form) if view is None else view
+    assert view is not None
+    start, stop = view.offsets[[0, -1]]
+    return form(view.values[start:stop].copy(), ints(view.offsets) - start)
+
+
+def _string_view(column: Any, form: type[Blobs]) -> Blobs | None:
+    """Return strings where they lie, or None if they are not stored end to end."""
+    if (dtype := _OFFSET_TYPES.get(column.type)) is None:
+        return None
     _, offsets, data = column.buffers()
-    offsets = np.frombuffer(offsets, np.int32 if small else np.int64)
-    offsets = offsets[column.offset : column.offset + len(column) + 1]
-    data = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]].copy()
-    return form(data, ints(offsets) - offsets[0])
+    offsets = np.frombuffer(offsets, dtype, len(column) + 1, column.offset * dtype.itemsize)
+    return form(np.frombuffer(data or b"", np.uint8), offsets)
 
 
 def items_of(column: ArrowColumn) -> Any:
@@ -181,6 +241,17 @@ def _to_plain_array(column: Any) -> Any:
     """Return a plain Arrow array, without chunks, an extension type or dictionary encoding."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return _decoded(column)
+
+
+def _decoded(column: Any) -> Any:
+    """Return a column without an extension type or dictionary encoding. Its chunks stay apart."""
+    if isinstance(column, pa.ChunkedArray):
+        is_coded = pa.types.is_dictionary(column.type) or isinstance(
+            column.type, pa.BaseExtensionType
+        )
+        chunks = column.chunks or [pa.nulls(0, column.type)] if is_coded else ()
+        return pa.chunked_array(list(map(_decoded, chunks))) if is_coded else column
     if isinstance(column, pa.FixedShapeTensorArray):
         return _tensors_to_lists(column)
     if isinstance(column, pa.ExtensionArray):

@@ -37,4 +37,5 @@ class StreamSource:
     fields: dict[str, Field]
     blocks: Callable[[str], Iterator[Block]]
     python: bool = False
+    hidden: frozenset[str] = frozenset()  # those of `fields` that are not shown until selected
     recipe: tuple[object, ...] = ()  # the options or the function that decide what the rows are

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from stoker.codecs import compression
 from stoker.errors import DataError, listing
-from stoker.formats import lakes, registry
+from stoker.formats import lakes, registry, saved_datasets
 from stoker.formats.registry import Format
 from stoker.runtime.notices import log
 from stoker.storage.files import File
-from stoker.storage.listing import Listing, list_files
+from stoker.storage.listing import Listing, expand_braces, list_files
 from stoker.storage.paths import Paths
 
 # Formats whose files may have a table of labels beside them.
@@ -37,8 +38,13 @@ def find(source: Any, form: Format | None) -> FoundFiles:
         for each in listings
     )
     paths = _concatenate(listings, files)
-    folder = listings[0].root if _is_one_path(source) and listings[0].kind == "folder" else None
-    return FoundFiles(paths, form or registry.of_file(File(paths[0])), folder)
+    is_one_folder = _is_one_path(source) and len(listings) == 1 and listings[0].kind == "folder"
+    form = form or registry.of_file(File(paths[0]))
+    if not form.decompresses and paths[0].endswith(registry.COMPRESSED) and form.name != "raw":
+        if codec := compression.codec_of(File(paths[0])):
+            message = f"the file is compressed with {codec}, but {form.name} is read in place."
+            raise DataError(f"{message} Decompress it first.", paths[0])
+    return FoundFiles(paths, form, listings[0].root if is_one_folder else None)
 
 
 def find_all(source: Any) -> Paths:
@@ -55,10 +61,13 @@ def _list_all(source: Any) -> list[Listing]:
     if not _is_one_path(source) and not isinstance(source, Iterable):
         raise TypeError(
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
-            f"or a dict of arrays, not {type(source).__name__}"
+            f"a frame or a dict of arrays, not {type(source).__name__}"
         )
-    listings = map(list_files, [source] if _is_one_path(source) else source)
-    return [each if each.kind == "file" else lakes.live_files(each) for each in listings]
+    patterns = chain.from_iterable(map(expand_braces, [source] if _is_one_path(source) else source))
+    return [
+        each if each.kind == "file" else saved_datasets.data_files(lakes.live_files(each))
+        for each in map(list_files, patterns)
+    ]
 
 
 def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
@@ -78,16 +87,32 @@ def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
 
 
 def _of_one_format(files: list[str], form: Format | None, folder: str) -> list[str]:
+    """Choose among a folder's files. If no extension tells, those of unknown ones are taken."""
     names = _format_names(files)
-    counts = Counter(filter(None, names))
+    counts = Counter(name for name in names if name and not registry.FORMATS[name].minor)
     if form is not None:
-        chosen = form.name if form.name in counts else None
+        wanted = form.name
+    elif counts:
+        wanted = _main_format(counts, folder)
     else:
-        chosen = _main_format(counts, folder) if counts else None
-    files = [path for path, name in zip(files, names, strict=True) if name == chosen]
-    if chosen in ("jsonl", "csv", "tar"):
+        wanted = _minor_format(files, names, folder)
+    if wanted not in names:
+        others = [path for path, name in zip(files, names, strict=True) if name not in counts]
+        if others or wanted != "raw":
+            return others
+        wanted = "npy"  # what `np.memmap` and `tofile` write is often named so
+    files = [path for path, name in zip(files, names, strict=True) if name == wanted]
+    if wanted in ("jsonl", "csv", "tar", "text"):
         _refuse_duplicates(files, folder)
     return files
+
+
+def _minor_format(files: list[str], names: list[str | None], folder: str) -> str:
+    """Choose among minor formats. Text gives way, and what its first file holds decides."""
+    counts = Counter(name for name in names if name and name != "text")
+    if counts:
+        return _main_format(counts, folder)
+    return registry.of_file(File(files[names.index("text")])).name if "text" in names else ""
 
 
 def _format_names(files: list[str]) -> list[str | None]:

@@ -1,19 +1,23 @@
 """NumPy's .npy: a Python literal for a header, then the bytes of one array."""
 
 import ast
+import math
 import os
 import re
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
-from stoker.arrays import DType
+from stoker.arrays import DType, slices
+from stoker.codecs import compression, limits
 from stoker.errors import DataError
 from stoker.formats.options import Options, open_arrays
 from stoker.sources.arrays import Part
-from stoker.sources.layouts import InFile, in_file
+from stoker.sources.layouts import Compressed, InFile, in_file
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
@@ -41,6 +45,9 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
+    if compression.codec_of(file):
+        options.pick(["data"], path)
+        return [Part(path, {"data": _compressed(file)})]
     with file.open() as stream:
         header = read_header(stream, path, "data")
     layout = in_file(file, header.size, header.dtype, header.shape, header.fortran)
@@ -50,10 +57,30 @@ def parse(path: str, options: Options) -> list[Part]:
     return [Part(path, {"data": layout}, structure=structure)]
 
 
+def _compressed(file: File) -> Compressed:
+    with compression.open_decompressed(file) as stream:
+        header = read_header(stream, file.path, "data")
+    size = math.prod(header.shape) * header.dtype.itemsize
+    limits.check_inflation(size, file.size, file.path, "data")
+    pieces = partial(_decompressed, file, header.size, size)
+    return Compressed(header.dtype, header.shape, header.fortran, pieces, file)
+
+
+def _decompressed(file: File, start: int, size: int) -> Iterator[bytes]:
+    file.check()
+    with compression.open_decompressed(file) as stream:
+        stream.read(start)
+        for part in slices(size, compression.CHUNK):
+            if len(piece := stream.read(part.stop - part.start)) < part.stop - part.start:
+                raise DataError("the array ends early. Write the file again.", file.path, "data")
+            yield piece
+        stream.read(1)  # the checksum is tested at the end
+
+
 def read_header(stream: IO[bytes], path: str, field: str) -> Header:
     """Parse and validate a .npy header. `path` and `field` are for error messages."""
+    magic = stream.read(8)
     try:
-        magic = stream.read(8)
         if magic[:6] != b"\x93NUMPY" or magic[6] not in (1, 2, 3):
             raise ValueError(f"it starts with {magic!r}")
         # The header's length takes two bytes in version 1 of the format, and four in later ones.
@@ -69,7 +96,9 @@ def read_header(stream: IO[bytes], path: str, field: str) -> Header:
             raise ValueError(f"it says {text.strip():.200}")
         np.broadcast_to(np.empty((), dtype.base), shape)  # refuses sizes that overflow
     except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError) as error:
-        message = f"the .npy header is damaged or missing ({error}). Write the file again."
+        remedy = "If it is raw data, as `tofile` and `np.memmap` write, pass dtype=."
+        remedy = "Write the file again." if magic[:6] == b"\x93NUMPY" else remedy
+        message = f"the .npy header is damaged or missing ({error}). {remedy}"
         raise DataError(message, path, field) from error
     if dtype.hasobject:
         raise DataError(

@@ -1,11 +1,14 @@
 """What the user has asked of `stoker.open`, and the rules that several formats apply to it."""
 
+import posixpath
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Literal
 
-from stoker.errors import DataError, no_such_field
+from stoker.codecs.foreign import naming_foreign_files
+from stoker.errors import DataError, listing, no_such_field
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import check_stopped
 from stoker.sources.arrays import Arrays, Part
@@ -58,6 +61,26 @@ def prefixes(name: str) -> Iterable[str]:
     return ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
 
 
+def matching_groups(
+    options: Options, subgroups: Callable[[str], list[str]], path: str
+) -> list[str] | None:
+    """Return the groups of a file that `group=` matches, or None if it is not read by groups.
+
+    `subgroups` gives the paths of the groups in a group, of which the root has the path "".
+    """
+    pattern = "*" if options.group is None and options.rows == "group" else options.group
+    if pattern is None:
+        return None
+    names = [""]
+    for step in filter(None, pattern.split("/")):
+        near = {each: posixpath.basename(each) for name in names for each in subgroups(name)}
+        names = [name for name, last in near.items() if last == step or fnmatchcase(last, step)]
+        if not names:
+            message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
+            raise DataError(f"{message} Correct group=.", path)
+    return names
+
+
 Parse = Callable[[str, Options], list[Part]]
 
 
@@ -76,7 +99,8 @@ def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
 
 
 def _only_part(parse: Parse, options: Options, path: str) -> Part:
-    parts = parse(path, options)
+    with naming_foreign_files():
+        parts = parse(path, options)
     if len(parts) > 1:
         message = f"{len(parts)} groups match {options.group!r}, but a file is to be one row."
         raise DataError(f"{message} Pass rows='group'.", path)

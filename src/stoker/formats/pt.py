@@ -1,12 +1,14 @@
 """Files from `torch.save`: a zip archive with a pickle that describes tensors, and their bytes."""
 
+import io
 import math
 import os
 import pickle
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import IO, Any
 from zipfile import ZipInfo
 
@@ -14,10 +16,13 @@ import numpy as np
 import torch
 
 from stoker.batch.tensors import from_tensor, numpy_type
+from stoker.codecs import compression
 from stoker.errors import DataError
-from stoker.formats import zips
+from stoker.formats import pt_samples, zips
 from stoker.formats.options import Options, open_arrays
+from stoker.formats.pt_numpy import PickledArray
 from stoker.formats.pt_pickle import NeedsTorchLoad, Number, Tensor, describe
+from stoker.runtime.notices import notice
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import InFile, InMemory, Layout, in_object
 from stoker.sources.source import Source
@@ -25,7 +30,7 @@ from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
-_LONGEST_PICKLE = 1 << 24
+_POSITION = re.compile(r"\d+(/|$)")
 _MOST_FIELDS = 100_000
 _DEEPEST = 32
 
@@ -42,43 +47,84 @@ def open_source(paths: Paths, options: Options) -> Source:
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
     try:
-        layouts, structure = in_place(file)
+        contents = _describe(file)
     except NeedsTorchLoad:
-        layouts, structure = _load_with_torch(file), None
+        contents = _Contents(file, _load_with_torch(file))
+    if _is_list_of_samples(contents.saved, options):
+        if options.axis == 0:
+            samples = [contents.layouts(sample)[0] for sample in contents.saved]
+            return [Part(path, pt_samples.columns(samples, options, file))]
+        notice("A .pt file holds a list of samples, and is one row. rows=0 makes each sample one.")
+    layouts, structure = contents.layouts(contents.saved)
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
     return [Part(path, layouts, constants=scalars, structure=structure)]
 
 
-def in_place(file: File) -> tuple[dict[str, Layout], FileStructure]:
-    """Locate a file's tensors without loading them. Raises if `torch.load` is needed."""
-    if file.size < 2 or file.read(0, 2).tobytes() != b"PK":
-        raise NeedsTorchLoad  # the legacy format
+def structure_of(file: File) -> FileStructure | None:
+    """Locate a file's tensors without loading them. Returns None if it holds anything unusual."""
+    with suppress(NeedsTorchLoad):
+        return (contents := _describe(file)).layouts(contents.saved)[1]
+    return None
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What a file holds. With `members`, its tensors are only described, and lie in those."""
+
+    file: File
+    saved: Any
+    members: dict[str, Member] | None = None
+
+    def layouts(self, value: Any) -> tuple[dict[str, Layout], FileStructure | None]:
+        """Return the layout of each leaf of `saved`, or of a part of it, and the structure."""
+        file, members, leaves = self.file, self.members, _leaves(value, self.file.path)
+        if members is None:
+            return {name: _in_memory(leaf) for name, leaf in leaves.items()}, None
+        layouts: dict[str, Layout] = {}
+        arrays, constants = {}, {}
+        for name, leaf in leaves.items():
+            if isinstance(leaf, Tensor):
+                layouts[name] = layout = _tensor(file, name, leaf, members.get(f"data/{leaf.key}"))
+                if isinstance(layout, InFile):
+                    arrays[name] = layout
+            elif isinstance(leaf, Number):
+                layouts[name], at = in_object(leaf.value), members["data.pkl"].start + leaf.offset
+                arrays[name] = InFile(np.dtype(leaf.dtype), (), (), file, at)
+            else:
+                layouts[name] = constant = _in_memory(leaf)
+                constants[name] = constant.array
+        # A template compares the pickle byte for byte, so no other file would match one with
+        # arrays.
+        if value is not self.saved or any(constant.ndim for constant in constants.values()):
+            return layouts, None
+        kept = list(members.values())
+        return layouts, FileStructure(file, "zip with folder", kept, arrays, constants)
+
+
+def _describe(file: File) -> _Contents:
+    """Read a file's pickle as plain data. Raises if `torch.load` is needed."""
+    if file.head(2) != b"PK":
+        raise NeedsTorchLoad  # the legacy format, or a compressed file
     with zips.opened(file) as (archive, stream):
         members = _members(archive.infolist(), stream, file)
         pickled, order = members.get("data.pkl"), members.get("byteorder")
-        if pickled is None or pickled.size > _LONGEST_PICKLE:
-            raise NeedsTorchLoad
-        if "constants.pkl" in members or (order and _head(file, order) != b"little"):
+        if (
+            pickled is None
+            or "constants.pkl" in members
+            or (order and _head(file, order) != b"little")
+        ):
             raise NeedsTorchLoad
         stream.seek(pickled.start)
-        saved = describe(stream.read(pickled.size))
-    layouts: dict[str, Layout] = {}
-    arrays, constants = {}, {}
-    for name, leaf in _leaves(saved, file.path).items():
-        if isinstance(leaf, Tensor):
-            layouts[name] = layout = _tensor(file, name, leaf, members.get(f"data/{leaf.key}"))
-            if isinstance(layout, InFile):
-                arrays[name] = layout
-        elif isinstance(leaf, Number):
-            layouts[name] = in_object(leaf.value)
-            arrays[name] = InFile(np.dtype(leaf.dtype), (), (), file, pickled.start + leaf.offset)
-        else:
-            layouts[name] = constant = in_object(leaf)
-            constants[name] = constant.array
-    return layouts, FileStructure(
-        file, "zip with folder", list(members.values()), arrays, constants
-    )
+        return _Contents(file, describe(stream.read(pickled.size)), members)
+
+
+def _is_list_of_samples(saved: Any, options: Options) -> bool:
+    """Whether it is a list of dicts or tuples with the same keys, and no field names a position."""
+    if type(saved) is not list or not saved or any(map(_POSITION.match, options.fields or ())):
+        return False
+    keys = [{key for key, _ in _children(sample) or ()} for sample in saved]
+    return bool(keys[0]) and not isinstance(saved[0], list) and keys.count(keys[0]) == len(keys)
 
 
 def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, Member]:
@@ -123,23 +169,20 @@ def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> La
     return InFile(dtype, tensor.shape, strides, file, start)
 
 
-def _load_with_torch(file: File) -> dict[str, Layout]:
+def _load_with_torch(file: File) -> Any:
     """Load a whole file into memory with `torch.load`."""
-    path = file.path
+    data = io.BytesIO(b"".join(compression.chunks(file, limited=True)))
     try:
         with _load_locks.setdefault(os.getpid(), threading.Lock()):
-            saved = torch.load(file.local_path, map_location="cpu", weights_only=True)
-        return {name: _in_memory(leaf) for name, leaf in _leaves(saved, path).items()}
-    except DataError:
-        raise
+            return torch.load(data, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise DataError(_why_not_loaded(error), path) from error
+        raise DataError(_why_not_loaded(error), file.path) from error
 
 
-def _in_memory(leaf: Any) -> Layout:
+def _in_memory(leaf: Any) -> InMemory:
     if isinstance(leaf, torch.Tensor):
         return InMemory(from_tensor(leaf.to_dense()))
-    return in_object(leaf)
+    return in_object(leaf.array if isinstance(leaf, PickledArray) else leaf)
 
 
 def _why_not_loaded(error: Exception) -> str:
@@ -147,7 +190,7 @@ def _why_not_loaded(error: Exception) -> str:
     if isinstance(error, pickle.UnpicklingError) and culprit:
         return (
             f"loading this file would run code ({culprit[1]}), which Stoker never does. Save "
-            "only tensors, numbers and text, in dicts, lists or tuples."
+            "only tensors, NumPy arrays, numbers and text, in dicts, lists or tuples."
         )
     reason = f"{type(error).__name__}: {str(error).strip():.200}"
     return f"the file is truncated, damaged or not from torch.save ({reason}). Write it again."

@@ -3,6 +3,8 @@
 import pickletools
 from typing import Any, NamedTuple
 
+from stoker.formats import pt_numpy
+
 _STORAGES = {
     "Float": "float32",
     "Double": "float64",
@@ -53,7 +55,14 @@ def describe(data: bytes) -> Any:
     """The saved object, with a `Tensor` for each tensor and a `Number` for most numbers."""
     try:
         return _run(data)
-    except (ValueError, TypeError, LookupError, AttributeError, MemoryError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        MemoryError,
+        RecursionError,
+    ) as error:
         raise NeedsTorchLoad from error
 
 
@@ -77,7 +86,14 @@ def _run(data: bytes) -> Any:
             case "BININT1" | "BININT2" | "BININT" | "BINFLOAT":
                 # The value's bytes follow the one byte of its opcode.
                 stack.append(Number(argument, (at or 0) + 1, _NUMBERS[name]))
-            case "BINUNICODE" | "SHORT_BINUNICODE" | "LONG1":
+            case (
+                "BINUNICODE"
+                | "SHORT_BINUNICODE"
+                | "LONG1"
+                | "BINBYTES"
+                | "SHORT_BINBYTES"
+                | "BYTEARRAY8"
+            ):
                 stack.append(argument)
             case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
                 stack.append(_CONSTANTS[name])
@@ -103,6 +119,11 @@ def _run(data: bytes) -> Any:
                 stack[-1] = list(stack[-1])  # "storage", its class, its key, its device, its length
             case "REDUCE":
                 stack.append(_call(*pop(2)))
+            case "BUILD":
+                [state] = pop(1)
+                pt_numpy.set_state(stack[-1], _without_places(state))
+            case "READONLY_BUFFER":
+                pass
             case _:
                 raise NeedsTorchLoad
     [result] = stack
@@ -116,6 +137,13 @@ def _plain(item: Any) -> Any:
     return item
 
 
+def _without_places(item: Any) -> Any:
+    """Replace each `Number` in nested tuples by its value."""
+    if isinstance(item, Number):
+        return item.value
+    return tuple(map(_without_places, item)) if type(item) is tuple else item
+
+
 def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
     """Return what a call in the pickle would build, for the few functions that are known."""
     if function.text == "collections OrderedDict" and not arguments:
@@ -125,7 +153,7 @@ def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
     # A further argument would hold the `conj` and `neg` flags, which change the values.
     if function.text == "torch._utils _rebuild_tensor_v2" and len(arguments) == 6:
         return _tensor(*arguments[:4])
-    raise NeedsTorchLoad
+    return pt_numpy.call(function.text, _without_places(arguments))
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:

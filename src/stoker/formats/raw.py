@@ -6,6 +6,7 @@ import operator
 import numpy as np
 
 from stoker.arrays import DType
+from stoker.codecs.foreign import refuse_placeholder
 from stoker.errors import DataError
 from stoker.formats import npy
 from stoker.formats.options import Options, open_arrays
@@ -37,6 +38,7 @@ def parse(path: str, options: Options) -> list[Part]:
     dtype, given = np.dtype(options.extra["dtype"]), options.extra.get("shape")
     shape = [operator.index(n) for n in np.atleast_1d(() if given is None else given).tolist()]
     file = File(path)
+    refuse_placeholder(file)
     offset = operator.index(options.extra.get("offset") or 0)
     if options.extra.get("offset") is None and (header := _npy_header(file, dtype.base)):
         if given is None and not dtype.shape:

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
+from stoker.codecs.foreign import refuse_zip
 from stoker.errors import DataError, listing
 from stoker.storage.files import File
+from stoker.storage.listing import is_store
 
 _TEXT = ("encoding",)
 _CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "quote", "skip_rows", "text")
 _HDF5 = ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat"
 _IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
+_ANY_ROWS = (int, "file", "group")
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")
 
 
@@ -18,7 +21,9 @@ COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")
 class Format:
     """A file format: how to recognize it, which options it takes and which module reads it.
 
-    `module` has `open_source(paths, options)`, and `open_stream` too if it can be streamed.
+    `module` has `open_source(paths, options)`, and `open_stream` too if it can be streamed. A
+    `minor` format is taken from a folder only if that holds no other, since captions or weights
+    often lie beside the data. With `decompresses`, its files may be compressed as a whole.
     """
 
     name: str
@@ -27,16 +32,28 @@ class Format:
     signatures: tuple[bytes, ...] = ()
     keywords: tuple[str, ...] = ()
     rows: tuple[object, ...] = ()  # what `rows=` may be; `int` stands for any axis
+    has_groups: bool = False
+    minor: bool = False
+    decompresses: bool = False
 
     def load(self) -> ModuleType:
         return import_module(f"stoker.formats.{self.module}")
 
 
 _ALL = [
-    Format("hdf5", "hdf5.parts", _HDF5, rows=(int, "file", "group")),
-    Format("npy", "npy", ".npy", (b"\x93NUMPY",), rows=(int, "file")),
+    Format("hdf5", "hdf5.parts", _HDF5, keywords=("unpack",), rows=_ANY_ROWS, has_groups=True),
+    Format("zarr", "zarr.stores", ".zarr", rows=_ANY_ROWS, has_groups=True, minor=True),
+    Format("npy", "npy", ".npy", (b"\x93NUMPY",), rows=(int, "file"), decompresses=True),
     Format("npz", "npz", ".npz", rows=(int, "file")),
-    Format("pt", "pt", ".pt .pth", (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9",), rows=(int, "file")),
+    Format(
+        "pt",
+        "pt",
+        ".pt .pth",
+        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9",),
+        rows=(int, "file"),
+        decompresses=True,
+    ),
+    Format("safetensors", "safetensors", ".safetensors", rows=(int, "file"), minor=True),
     Format("raw", "raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
     Format(
         "image",
@@ -46,13 +63,25 @@ _ALL = [
         rows=("file",),
         keywords=("mode", "classes"),
     ),
-    Format("tar", "tar", ".tar .tgz"),
-    Format("jsonl", "text.jsonl", ".jsonl .ndjson .json", keywords=_TEXT),
-    Format("csv", "text.csv", ".csv .tsv", keywords=_CSV),
+    Format("tar", "tar", ".tar .tgz", decompresses=True),
+    Format(
+        "jsonl",
+        "text.jsonl",
+        ".jsonl .ndjson .json",
+        keywords=_TEXT,
+        has_groups=True,
+        decompresses=True,
+    ),
+    Format("text", "text.lines", ".txt .text", keywords=_TEXT, minor=True, decompresses=True),
+    Format("csv", "text.csv", ".csv .tsv", keywords=_CSV, decompresses=True),
     Format("parquet", "parquet.table", ".parquet .pq", (b"PAR1",)),
+    Format(
+        "arrow", "frames.ipc", ".arrow .arrows .feather .ipc", (b"ARROW1",), ("mode",), minor=True
+    ),
 ]
 FORMATS = {form.name: form for form in _ALL}
 _ALIASES = {"h5": "hdf5", "json": "jsonl", "tsv": "csv", "pth": "pt", "images": "image"}
+_ALIASES |= {"h5ad": "hdf5", "feather": "arrow", "txt": "text"}
 _BY_EXTENSION = {extension: form for form in _ALL for extension in form.extensions.split()}
 
 
@@ -73,6 +102,8 @@ def by_extension(path: str) -> Format | None:
 def of_file(file: File) -> Format:
     """Detect a file's format by its signature, else by its extension, else by its contents."""
     path, size = file.path, file.size
+    if is_store(path):
+        return FORMATS["zarr"]
     with file.open() as stream:
         head = stream.read(512)
         # HDF5's signature follows a user block of 0 bytes, or of 512 times a power of two.
@@ -86,14 +117,19 @@ def of_file(file: File) -> Format:
         if name.endswith((b".npy", b"/data.pkl")):
             return FORMATS["npz" if name.endswith(b".npy") else "pt"]
     signed = (form for form in _ALL if form.signatures and head.startswith(form.signatures))
-    if form := next(signed, None) or by_extension(path):
+    if (form := next(signed, None) or by_extension(path)) and form.name != "text":
         return form
     if head[257:262] == b"ustar":
         return FORMATS["tar"]
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b'{"'):
         return FORMATS["jsonl"]
+    if form:  # text, which may hold anything above
+        return form
+    if head[4:10] == b'\0\0\0\0{"':  # the length of a header, and its start
+        return FORMATS["safetensors"]
     if FORMATS["image"].load().is_image(file):
         return FORMATS["image"]
+    refuse_zip(file)
     raise DataError(
         f"cannot tell the format of this file. Pass format= (one of: {listing(FORMATS)}), or "
         "dtype= if it is headerless binary data.",

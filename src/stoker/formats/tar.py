@@ -3,17 +3,17 @@
 import posixpath
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 import numpy as np
 
-from stoker.arrays import Ints, ints
+from stoker.arrays import Ints, ints, slices
 from stoker.batch.box import Wanted
 from stoker.batch.field import TEXT, Field
 from stoker.batch.values import Batch, objects
 from stoker.codecs import compression
-from stoker.errors import DataError
+from stoker.errors import DataError, no_such_field
 from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
 from stoker.formats.tar_members import TarMember, members
@@ -56,12 +56,14 @@ class Shards(Source):
 
         self._stems, self._files = Paths(stems()), Files(files)
         self.segments = Segments.of(paths, lengths)
-        self.fields = dict.fromkeys(options.pick(found, paths[0]), _BYTES)
+        self.fields = dict.fromkeys(_pick(options, found, paths[0]), _BYTES)
         self._places = {name: np.full((self.segments.length, 2), -1) for name in self.fields}
         for name, places in self._places.items():
-            triples = ints(found[name]).reshape(-1, 3)
-            places[triples[:, 0]] = triples[:, 1:]
-            self.fields[name] = _BYTES.with_measured_size(triples[:, 2].sum(), len(triples))
+            for extension in reversed(_extensions(name)):
+                triples = ints(found[extension]).reshape(-1, 3)
+                places[triples[:, 0]] = triples[:, 1:]
+            sizes = places[places[:, 1] >= 0, 1]
+            self.fields[name] = _BYTES.with_measured_size(sizes.sum(), len(sizes))
         self.fields["_stem"] = TEXT
 
     def explain(self, name: str) -> str:
@@ -85,6 +87,18 @@ class Shards(Source):
             shards = self.segments.locate(rows)[0]
             batch[name] = box.cut(read_blobs(self._files, shards, starts, sizes))
         return batch
+
+
+def _extensions(name: str) -> list[str]:
+    """Return the members that a field may be, best first. "jpg;png" is either, in any case."""
+    return name.lower().split(";")
+
+
+def _pick(options: Options, known: Collection[str], path: str) -> list[str]:
+    for name in options.fields or ():
+        if not any(extension in known for extension in _extensions(name)):
+            raise no_such_field(name, known, path)
+    return list(options.fields or options.pick(known, path))
 
 
 def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[str]:
@@ -120,7 +134,10 @@ def _place(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) ->
 
 
 def _missing_member_message(key: str, name: str) -> str:
-    return f"there is no member {key}.{name}. Choose fields that all rows have with fields=."
+    return (
+        f"there is no member {key}.{name}. Choose fields that all rows have with fields=, or allow "
+        "for several extensions, as in fields={'image': 'jpg;png'}."
+    )
 
 
 def _duplicate_member_message(path: str) -> str:
@@ -132,7 +149,7 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
     names = list(
         options.fields or options.pick([name for name in first if name != "_stem"], paths[0])
     )
-    fields = {name: _BYTES.with_measured_size(len(first.get(name, b""))) for name in names}
+    fields = {name: _BYTES.with_measured_size(len(_member(first, name) or b"")) for name in names}
     return StreamSource(fields, partial(_blocks, names, bool(options.fields)))
 
 
@@ -158,21 +175,44 @@ def _rows(path: str) -> Iterator[_TarSample]:
         yield row
 
 
+def _member(row: _TarSample, name: str) -> bytes | str | None:
+    return next((row[extension] for extension in _extensions(name) if extension in row), None)
+
+
+def _refuse_scattered_rows(path: str) -> None:
+    """Read the archive again, to see whether a member that seems to be absent only lies apart."""
+    key, earlier = None, set()
+    with compression.open_decompressed(File(path)) as stream:
+        for member in members(stream, path):
+            if member.key != key and member.key in earlier:
+                raise DataError(
+                    f"the members of {member.key} do not lie together, as a stream needs. Write "
+                    "the archive with tar --sort=name, or use stoker.open on the uncompressed one.",
+                    path,
+                    member.field,
+                )
+            earlier.add(key := member.key)
+            for part in slices(member.size, compression.CHUNK):
+                stream.read(part.stop - part.start)
+
+
 def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:
     rows: list[_TarSample] = []
     size = 0
 
     def block() -> Block:
-        batch: Batch = {name: objects(row[name] for row in rows) for name in (*names, "_stem")}
+        batch: Batch = {n: objects(_member(row, n) for row in rows) for n in (*names, "_stem")}
         return Block.ready(batch, len(rows))
 
     for number, row in enumerate(_rows(path)):
         for name in names:
-            if name not in row:
+            if _member(row, name) is None:
+                _refuse_scattered_rows(path)
                 raise DataError(
                     _missing_member_message(str(row["_stem"]), name), path, name, number
                 )
         if not chosen and (unknown := row.keys() - {*names, "_stem"}):
+            _refuse_scattered_rows(path)
             message = "the first row lacks this field. Name those that you want in fields=[...]."
             raise DataError(message, path, min(unknown), number)
         rows.append(row)

@@ -26,6 +26,7 @@ __all__ = [
     "pixels",
     "resampling",
     "shuffle",
+    "sparse",
     "warps",
     "words",
 ]
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
         pixels,
         resampling,
         shuffle,
+        sparse,
         warps,
         words,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.arrays import Array, Ints
 from stoker.kernels.native import array_at, call, inline, kernel, move
 
-DEFLATE, LZF, ZSTD, BLOSC = range(4)
+DEFLATE, LZF, ZSTD, BLOSC, GZIP = range(5)
 
 
 def decompress(
@@ -18,8 +18,8 @@ def decompress(
 ) -> None:
     """Decompress each block by calling the codec's C library.
 
-    `functions` holds the address of the decode function. For deflate, it is followed by those that
-    allocate and free a decompressor.
+    `functions` holds the address of the decode function. For deflate and gzip, it is followed by
+    those that allocate and free a decompressor.
     """
     _decompress(codec, functions, sources, sizes, targets, room, np.zeros(1, np.int64))
 
@@ -36,11 +36,11 @@ def _decompress(
 ) -> None:
     """Run `decompress`. `size_out` is one zeroed integer of scratch space, for C to write to."""
     decode = functions[0]
-    state = call(functions[1], ()) if codec == DEFLATE else 0
+    state = call(functions[1], ()) if codec in (DEFLATE, GZIP) else 0
     for i in range(len(sources)):
         source, size, target = sources[i], sizes[i], targets[i]
         result = -1
-        if codec == DEFLATE and state:
+        if state:
             arguments = (state, source, size, target, room, size_out.ctypes.data)
             if np.int32(call(decode, arguments)) == 0:
                 result = size_out[0]

@@ -40,14 +40,20 @@ def _csv_record_end(text: Array, at: int, delimiter: int, quote: int) -> int:
 
 @kernel
 def split(
-    text: Array, delimiter: int, quote: int, final: bool, starts: Ints, ends: Ints
+    text: Array,
+    delimiter: int,
+    quote: int,
+    keeps_blank: bool,
+    final: bool,
+    starts: Ints,
+    ends: Ints,
 ) -> tuple[int, int]:
     """Split text into lines or CSV records, and write their bounds to `starts` and `ends`.
 
     A `delimiter` or `quote` of -1 means that there is none. Records of only white space and
-    delimiters are skipped. Returns the number of records and the number of bytes consumed. Unless
-    `final` is set, a last record without a line end is not consumed. Stops early if `starts` is
-    full.
+    delimiters are skipped, unless it `keeps_blank`. Returns the number of records and the number of
+    bytes consumed. Unless `final` is set, a last record without a line end is not consumed. Stops
+    early if `starts` is full.
     """
     count = at = 0
     while at < len(text) and count < len(starts):
@@ -65,7 +71,7 @@ def split(
         first = start
         while first < end and (text[first] in (_SPACE, _TAB, _CR) or text[first] == delimiter):
             first += 1
-        if first < end:
+        if first < end or keeps_blank:
             starts[count], ends[count] = start, end
             count += 1
         at = min(end + 1, len(text))
@@ -137,6 +143,38 @@ def unwrap(text: Array, state: Ints) -> None:
         if byte | 32 == _CLOSE:
             depth -= 1
     state[0], state[1], state[2] = depth, inside, escaped
+
+
+@kernel
+def join_lines(text: Array, state: Ints) -> None:
+    """Rewrite indented JSON in place so that each value is on one line. `state` is as above."""
+    depth, inside, escaped = state[0], state[1] != 0, state[2] != 0
+    for i in range(len(text)):
+        byte = text[i]
+        if inside:
+            inside, escaped = _in_string(byte, escaped)
+        else:
+            inside = byte == _QUOTE
+            depth += (byte | 32 == _OPEN) - (byte | 32 == _CLOSE)
+            if byte == _LF and depth > 0:
+                text[i] = _SPACE
+    state[0], state[1], state[2] = depth, inside, escaped
+
+
+@kernel
+def value_end(text: Array, start: int) -> int:
+    """Return the place of the comma or brace after the JSON value at `start`, or the text's end."""
+    depth, inside, escaped = 0, False, False
+    for i in range(start, len(text)):
+        byte = text[i]
+        if inside:
+            inside, escaped = _in_string(byte, escaped)
+        elif depth == 0 and (byte == _COMMA or byte | 32 == _CLOSE):
+            return i
+        else:
+            inside = byte == _QUOTE
+            depth += (byte | 32 == _OPEN) - (byte | 32 == _CLOSE)
+    return len(text)
 
 
 def find_bits(data: Array, first: int, second: int, out: Ints) -> int:

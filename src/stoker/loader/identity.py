@@ -26,7 +26,7 @@ from stoker.table.chain import Chain, last_step
 from stoker.table.stream import Stream, plan_of
 
 VERSION = 1
-_SAMPLE = 1024  # items of an array, or bytes each side of a file's middle, that go into a checksum
+_SAMPLE = 1024  # bytes each side of a file's middle that go into a checksum
 _SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
 
 
@@ -152,8 +152,7 @@ def _step_fingerprints(step: Step) -> list[Any]:
     ends = [segments.paths[number] for number in (0, len(segments.paths) - 1)]
     # Data in memory has no path.
     if not ends[0]:
-        arrays = [x for x in step.source.contents() or () if isinstance(x, np.ndarray) and x.ndim]
-        return [segments.offsets, *(x[:: len(x) // 4 + 1].flat[:_SAMPLE] for x in arrays)]
+        return [segments.offsets, *step.source.sample()]
     if len(segments.paths) == segments.length > 1:  # a file a row, so names tell rows apart
         return [os.path.basename(path) for path in ends]
     return [segments.offsets, *map(_file_fingerprint, ends)]

@@ -1,7 +1,7 @@
 """The source for formats that hold arrays: a dense column for each field, over all segments."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from stoker.sources.dense import Dense
 from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.layouts import (
     Compressed,
-    InChunks,
     InFile,
     InMemory,
     Layout,
+    chunk_of,
     item_of,
     origin_of,
 )
@@ -27,13 +27,17 @@ from stoker.sources.template import FileStructure
 
 @dataclass(frozen=True)
 class Part:
-    """The arrays of one segment. `constants` hold for all its rows, as attributes do."""
+    """The arrays of one segment. `constants` hold for all its rows, as attributes do.
+
+    `labels` has a checksum of the names along a field's last axis, on which all parts must agree.
+    """
 
     path: str
     layouts: dict[str, Layout]
     group: str | None = None
     constants: frozenset[str] = frozenset()
     structure: FileStructure | None = None
+    labels: dict[str, int] = field(default_factory=dict)
 
 
 class Arrays(Source):
@@ -51,6 +55,10 @@ class Arrays(Source):
                     f"here are: {listing(lacks.layouts)}. Choose shared ones with fields=."
                 )
                 raise unplaced.error(message, number if lacks is part else 0, name, None)
+            for name in first.labels.keys() & part.labels.keys():
+                if part.labels[name] != first.labels[name]:
+                    message = f"its columns are not those of {first.path}, or in another order."
+                    raise unplaced.error(f"{message} Give all files the same.", number, name, None)
         lengths = [_length(part, axis, unplaced, number) for number, part in enumerate(parts)]
         self.segments = Segments.of(unplaced.paths, lengths, names)
         self._parts = parts
@@ -66,7 +74,7 @@ class Arrays(Source):
                 layouts, own = [_with_axis(layout) for layout in layouts], 0
             self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged)
             if own is not None:
-                heights = [x.chunk[own] if isinstance(x, InChunks) else 0 for x in layouts]
+                heights = [chunk[own] if (chunk := chunk_of(x)) else 0 for x in layouts]
                 self._chunk_heights = np.maximum(self._chunk_heights, ints(heights))
         self._constants = first.constants
         self.fields = {name: column.field for name, column in self.columns.items()}
@@ -97,6 +105,7 @@ class Arrays(Source):
     def _multi_row_chunk_readers(self, name: str) -> list[ChunkReader]:
         """The readers of a field whose chunks hold several rows."""
         axis, readers = self.columns[name].axis, self.columns[name].readers
+        readers = [inner for reader in readers for inner in getattr(reader, "inner", [reader])]
         chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
         return [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
 

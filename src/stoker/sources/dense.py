@@ -2,14 +2,15 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, DType, Ints, groups
+from stoker.arrays import Array, DType, Ints, groups, ints
 from stoker.batch import buffers
 from stoker.batch.box import Box
-from stoker.batch.field import Field, unify
+from stoker.batch.field import INDEX, Field, unify
 from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private, size_of
 from stoker.errors import DataError
 from stoker.sources.boxes import Boxes, BoxReader
@@ -24,10 +25,15 @@ from stoker.sources.layouts import (
     InMemory,
     InSlices,
     Layout,
+    Scaled,
+    SparseRows,
     item_of,
+    reading_key,
     shapes_of,
 )
+from stoker.sources.scaled import ScaledReader
 from stoker.sources.segments import Segments
+from stoker.sources.sparse_rows import SparseReader
 
 _SAMPLED_ITEMS = 8  # items of a segment that are read to learn how large objects are
 
@@ -47,6 +53,7 @@ class Dense:
         ragged: bool = False,
     ) -> None:
         self.name, self.axis, self.ragged, self._segments = name, axis, ragged, segments
+        layouts = _with_shared_categories(layouts)
         self._dtype = _shared_type(name, layouts, segments)
         shapes = shapes_of(layouts)
         self.shapes = shapes if axis is None else np.delete(shapes, axis, 1)
@@ -57,17 +64,18 @@ class Dense:
             shape[0] = None
         self._item = item_of(layouts[0])
         dtype = self._item.dtype if self._dtype == object else self._dtype
-        self.field = Field(dtype, (*shape, *self._item.shape), self._item.kind)
+        self.field = Field(
+            dtype, (*shape, *self._item.shape), self._item.kind, names=self._item.names
+        )
         item_size = _item_size(layouts, self._dtype)
         self.field = self.field.with_measured_size(item_size * self.shapes.prod(axis=1).mean())
 
         alike: dict[Any, list[int]] = {}
         for number, layout in enumerate(layouts):
-            key = (type(layout), layout.dtype, getattr(layout, "keep", None))
-            alike.setdefault(key, []).append(number)
+            alike.setdefault(reading_key(layout), []).append(number)
         self._reader_of_segment, self._numbers = np.zeros((2, len(layouts)), np.int64)
         self.readers: list[BoxReader] = []
-        self._stored_types = [dtype for _, dtype, _ in alike]
+        self._stored_types = [layouts[numbers[0]].dtype for numbers in alike.values()]
         for kind, numbers in enumerate(alike.values()):
             self._reader_of_segment[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
             self.readers.append(_reader(name, [layouts[number] for number in numbers], item_size))
@@ -168,11 +176,24 @@ def _shared_type(name: str, layouts: list[Layout], segments: Segments) -> DType:
     shared = item_of(first)
     for number, layout in enumerate(layouts):
         common = unify(shared, item_of(layout))
-        if common is None or len(layout.shape) != len(first.shape):
+        is_categorical = [item_of(each).names is not None for each in (first, layout)]
+        if common is None or len(layout.shape) != len(first.shape) or len(set(is_categorical)) > 1:
             texts = [f"{item_of(each)} of shape {each.shape}" for each in (first, layout)]
             raise segments.error(differing_types(*texts), number, name, None)
         shared = common
     return first.dtype if first.dtype == object else shared.dtype
+
+
+def _with_shared_categories(layouts: list[Layout]) -> list[Layout]:
+    """Renumber categorical codes, so that each name has one code in all segments. -1 is missing."""
+    coded = [x for x in layouts if isinstance(x, InMemory) and item_of(x).names is not None]
+    if len(coded) < len(layouts):
+        return layouts
+    numbers: dict[Any, int] = {}
+    tables = [[numbers.setdefault(n, len(numbers)) for n in item_of(x).names or ()] for x in coded]
+    item = replace(INDEX, names=list(numbers))
+    pairs = zip(tables, coded, strict=True)
+    return [InMemory(ints([*table, -1])[layout.array], item) for table, layout in pairs]
 
 
 def _item_size(layouts: list[Layout], dtype: DType) -> int:
@@ -191,6 +212,12 @@ def _item_size(layouts: list[Layout], dtype: DType) -> int:
 
 
 def _reader(name: str, layouts: list[Any], item_size: int) -> BoxReader:
+    if isinstance(layouts[0], SparseRows):
+        values = _reader(name, [layout.values for layout in layouts], item_size)
+        columns = _reader(name, [layout.columns for layout in layouts], 8)
+        return SparseReader(name, layouts, values, columns)
+    if isinstance(layouts[0], Scaled):
+        return ScaledReader(layouts, _reader(name, [x.packed for x in layouts], item_size))
     if isinstance(layouts[0], InFile):
         return FileReader(layouts)
     if isinstance(layouts[0], InMemory | Compressed):

@@ -69,7 +69,7 @@ class ChunkReader:
 
     def height(self, axis: int) -> int:
         """Return the largest chunk length on an axis."""
-        return int(self._chunks[:, axis].max())
+        return int(self._chunks[:, min(axis, self._chunks.shape[1] - 1)].max())
 
     def cost(self, boxes: Boxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
@@ -135,7 +135,8 @@ class ChunkReader:
         """Decode chunks of segment `number` into their places in the full copy."""
         height = int(self._chunks[number, 0])
         slabs = distinct(chunks // math.prod(self._grids[number, 1:].tolist())) * height
-        tile = height if height < 2 * _TILE else _TILE
+        has_neighbours = self._grids[number, 1:].prod() > 1
+        tile = _TILE if has_neighbours and height >= 2 * _TILE else height
         # The last tile of a slab may overlap the next slab, which copies a few bytes twice.
         tops = distinct((slabs[:, None] + np.arange(0, height, tile)).ravel())
         starts = np.zeros((len(tops), self._shapes.shape[1]), np.int64)

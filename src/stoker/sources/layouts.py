@@ -12,7 +12,7 @@ from stoker.arrays import Array, DType, Ints, address, ints
 from stoker.batch.field import Field
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import Once
-from stoker.storage.files import File
+from stoker.storage.files import File, Folder
 from stoker.storage.spool import Spool
 
 
@@ -34,6 +34,10 @@ class InMemory:
     array: Array
     item: Field | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled array comes back in native byte order, and readers have noted its dtype.
+        return _restored, (self.array, self.dtype, self.item)
+
     @property
     def dtype(self) -> DType:
         return self.array.dtype
@@ -41,6 +45,10 @@ class InMemory:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
+
+
+def _restored(array: Array, dtype: DType, item: Field | None) -> InMemory:
+    return InMemory(array.astype(dtype, copy=False), item)
 
 
 class Compressed:
@@ -99,7 +107,7 @@ class InChunks:
     chunk: tuple[int, ...]
     decoder: Decoder
     how: str
-    file: File | None = None  # if its values depend on nothing else
+    file: File | Folder | None = None  # if its values depend on nothing else
     keep: bool = True  # False for a source that may change unnoticed
 
 
@@ -112,10 +120,41 @@ class InSlices:
     array: Any
     how: str
     item: Field | None = None
-    file: File | None = None  # if its values depend on nothing else
+    file: File | Folder | None = None  # if its values depend on nothing else
 
 
-Layout = InFile | InMemory | Compressed | InChunks | InSlices
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """A CSR matrix. Row `i` has the values and columns from `offsets[i]` to `offsets[i + 1]`."""
+
+    shape: tuple[int, int]
+    offsets: Ints
+    values: "Layout"
+    columns: "Layout"
+    path: str
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype.newbyteorder("=")
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """Floats that are each `packed * scale + offset`, or NaN if `packed` is in `missing`."""
+
+    dtype: DType
+    packed: "Layout"
+    scale: Any
+    offset: Any
+    missing: Array
+    is_unsigned: bool  # whatever the stored type says
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.packed.shape
+
+
+Layout = InFile | InMemory | Compressed | InChunks | InSlices | SparseRows | Scaled
 
 
 @dataclass(frozen=True)
@@ -176,7 +215,28 @@ def item_of(layout: Layout) -> Field:
 
 def origin_of(layout: Layout) -> object:
     """What the values depend on: an array or a file. None if that is not known."""
+    if isinstance(layout, SparseRows | Scaled):
+        return origin_of(layout.packed if isinstance(layout, Scaled) else layout.values)
     return layout.array if isinstance(layout, InMemory) else layout.file
+
+
+def chunk_of(layout: Layout) -> tuple[int, ...] | None:
+    """Return the shape of the parts that are decoded together, or None if there are none."""
+    if isinstance(layout, Scaled):
+        return chunk_of(layout.packed)
+    if isinstance(layout, SparseRows) and (chunk := chunk_of(layout.values)):
+        rows, width = layout.shape
+        return max(chunk[0] * rows // max(layout.values.shape[0], 1), 1), width
+    return layout.chunk if isinstance(layout, InChunks) else None
+
+
+def reading_key(layout: Layout) -> tuple[object, ...]:
+    """Return a key that layouts share if one reader can read them all."""
+    if isinstance(layout, SparseRows):
+        return SparseRows, reading_key(layout.values), reading_key(layout.columns)
+    if isinstance(layout, Scaled):
+        return Scaled, layout.dtype, reading_key(layout.packed)
+    return type(layout), layout.dtype, getattr(layout, "keep", None)
 
 
 def shapes_of(layouts: list[Any]) -> Ints:

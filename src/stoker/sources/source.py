@@ -11,6 +11,7 @@ from stoker.storage.files import File
 
 _BLOCK = 1 << 18  # bytes that count as a chunk where data has none
 _MOST_BLOCKS = 1 << 20
+_SAMPLED_ITEMS = 1024
 
 
 class Source:
@@ -53,6 +54,11 @@ class Source:
         A source that reads anything before it is asked to must give its files as they were then.
         """
         return [File(path) for path in self.segments.paths]
+
+    def sample(self) -> list[object]:
+        """A few values of data that is in no file, by which a saved state knows it again."""
+        arrays = [x for x in self.contents() or () if isinstance(x, np.ndarray) and x.ndim]
+        return [x[:: len(x) // 4 + 1].flat[:_SAMPLED_ITEMS] for x in arrays]
 
     def chunk_edges(self) -> Ints:
         """The rows at which chunks start, and the end."""

@@ -34,6 +34,8 @@ class Concat(Step):
         if any(schema.pads_to_longest for schema in schemas):
             raise ValueError("padding to the longest row needs the whole batch: pad after concat")
         shared = [name for name in first.fields if all(name in s.fields for s in schemas)]
+        # A hidden field, such as a partition key, must not keep tables from being chained.
+        shared = [name for name in shared if name not in first.hidden or _agree(name, schemas)]
         lengths = [
             np.diff(s._offsets) if isinstance(s, Concat) else [s.schema.length] for s in steps
         ]
@@ -77,6 +79,10 @@ class Concat(Step):
         return np.concatenate([*(s.edges(kind)[:-1] + at for s, at in pairs), self._offsets[-1:]])
 
 
+def _agree(name: str, schemas: list[Schema]) -> bool:
+    return all(schema.fields[name] == schemas[0].fields[name] for schema in schemas)
+
+
 def _common_field(name: str, schemas: list[Schema]) -> Field:
     """The field that holds the rows of all. A table without rows has no say in it."""
     filled = {n: schema.fields[name] for n, schema in enumerate(schemas) if schema.length}
@@ -94,8 +100,8 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
         if field.names and expected.names and field.names != expected.names:
             notice(
                 f"The numbers in {name!r} stand for {listing(field.names, 5)} in table {number}, "
-                f"but for {listing(expected.names, 5)} in table {first}. Open both with the same "
-                "classes=[...]."
+                f"but for {listing(expected.names, 5)} in table {first}. Give both the same "
+                "classes= or categories, or one numbering with .lookup."
             )
         common = merged
     return common

@@ -21,6 +21,7 @@ from stoker.images.canvas import Canvas
 from stoker.images.decoding import BYTES, MODES, ImageDecoder, LazyImages
 from stoker.images.encoded import EncodedImages
 from stoker.images.pixel_cache import PixelCache
+from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.clips import Clips
 from stoker.steps.shapes import fit
@@ -65,6 +66,7 @@ class Decode(Step):
         field = Field(first.dtype, shape, "image", stacked=not ragged, mode=decoder.mode)
         schema = inner.schema.changing(
             {self._name: field.with_measured_size(first.nbytes * frames)},
+            hidden=inner.schema.hidden - ({self._name} if self._name in HIDDEN else set()),
             effort=inner.schema.effort + _EFFORT * first.nbytes * frames,
         )
         # The depth seeds the draws of later steps. Decoding leaves it alone, so that a seed gives

@@ -26,7 +26,7 @@ from stoker.batch.tensors import from_tensor
 from stoker.steps import pure
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
-from stoker.storage.files import File
+from stoker.storage.files import File, Folder
 
 # Their `repr` is all there is to them.
 _PLAIN = {bool, bytearray, bytes, complex, float, int, range, str, torch.dtype, torch.device}
@@ -87,7 +87,7 @@ class _Digest:
             self._add_all((value.start, value.stop, value.step))
         elif kind is types.CodeType:
             self._add_code(value)
-        elif kind is File:
+        elif kind in (File, Folder):
             self.add(value.identity)
         elif isinstance(value, np.generic) and id(kind) in self._pure:
             self._add_array(np.asarray(value))

@@ -18,6 +18,7 @@ from stoker.errors import DataError
 from stoker.runtime import machine, settings
 from stoker.runtime.once import Once
 from stoker.storage import ranges
+from stoker.storage.listing import files_under
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
@@ -158,3 +159,24 @@ def _most_maps() -> int:
     """Return the limit on memory maps. Each holds a file descriptor, which the user needs too."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return min(limit // 8, 512) if limit > 0 else 512
+
+
+class Folder:
+    """A folder whose files hold one array, each as it was when the folder was first looked into."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._files: Once[dict[str, File]] = Once()
+
+    @property
+    def files(self) -> dict[str, File]:
+        """The files at any depth, by their relative paths with "/" between the parts."""
+        return self._files.get(self._list)
+
+    @property
+    def identity(self) -> str:
+        return " ".join(sorted(file.identity for file in self.files.values()))
+
+    def _list(self) -> dict[str, File]:
+        start = len(os.path.join(self.path, ""))
+        return {path[start:].replace(os.sep, "/"): File(path) for path in files_under(self.path)}

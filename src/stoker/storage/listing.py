@@ -10,6 +10,7 @@ from stoker.errors import DataError
 from stoker.storage import ranges
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_STORE_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _DIGITS = re.compile(r"\d+")
 
@@ -27,7 +28,7 @@ class Listing:
 def list_files(source: Any) -> Listing:
     """List the files of a path, folder or glob, except hidden files and system files."""
     path = os.path.expanduser(os.fsdecode(source))
-    if os.path.isfile(path):
+    if os.path.isfile(path) or is_store(path):
         return Listing("file", [os.path.abspath(path)])
     if os.path.isdir(path):
         root = os.path.abspath(path)
@@ -37,13 +38,41 @@ def list_files(source: Any) -> Listing:
     if not re.search(r"[*?[]", path):
         problem = "this is not a regular file" if os.path.exists(path) else "no such file or folder"
         raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
-    root = os.path.dirname(path)  # brackets in folders that exist are not patterns
-    while root and not os.path.isdir(root) and root != os.path.dirname(root):
-        root = os.path.dirname(root)
+    root = _existing_folder(path)  # brackets in folders that exist are not patterns
     matches = glob.glob(glob.escape(root) + (pattern := path[len(root) :]), recursive=True)
     matches = [match for match in matches if is_data(os.path.basename(match))]
-    files = [os.path.abspath(match) for match in matches if os.path.isfile(match)]
+    files = [
+        os.path.abspath(match) for match in matches if os.path.isfile(match) or is_store(match)
+    ]
     return Listing("glob", sorted(files, key=natural), os.path.abspath(root), pattern)
+
+
+def expand_braces(source: Any) -> list[Any]:
+    """Expand a pattern such as "shard-{000..127}.tar". A name that exists is no pattern."""
+    path = os.path.expanduser(os.fsdecode(source))
+    if "{" not in path or os.path.exists(path):
+        return [source]
+    import braceexpand
+
+    root = _existing_folder(path)
+    try:
+        return [root + rest for rest in braceexpand.braceexpand(path[len(root) :], escape=False)]
+    except ValueError:  # the braces are unbalanced
+        return [source]
+
+
+def is_store(path: str) -> bool:
+    """Whether a path is a Zarr store: a folder that counts as one file, and is not searched."""
+    return any(os.path.isfile(os.path.join(path, name)) for name in _STORE_MARKERS)
+
+
+def files_under(folder: str) -> list[str]:
+    """List all files of a folder at any depth, in no order, with the hidden ones."""
+    files = []
+    for name, is_folder in list_folder(folder).items():
+        path = os.path.join(folder, name)
+        files += files_under(path) if is_folder else [path]
+    return files
 
 
 def list_folder(folder: str) -> dict[str, bool]:
@@ -70,11 +99,21 @@ def is_data(name: str) -> bool:
     return not name.startswith(".") and name.lower() not in _SYSTEM_NAMES
 
 
+def _existing_folder(path: str) -> str:
+    """Return the longest start of a path that names a folder."""
+    root = os.path.dirname(path)
+    while root and not os.path.isdir(root) and root != os.path.dirname(root):
+        root = os.path.dirname(root)
+    return root
+
+
 def _walk(folder: str, above: frozenset[str]) -> list[str]:
     """List files recursively. `above` has the real paths of the folders that lead here."""
     if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
         return []
     found = list_folder(folder)
+    if not found.keys().isdisjoint(_STORE_MARKERS):
+        return [folder]
     prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
     # Names that differ only in their digits are in natural order when in plain order.
     patterns = set(os.fsencode("\0".join(names)).translate(_DIGITS_TO_ZERO).split(b"\0"))

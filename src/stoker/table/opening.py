@@ -1,6 +1,7 @@
 """`stoker.open`: from what the user has to a table."""
 
 import operator
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import listing
 from stoker.formats import finding, memory, registry
+from stoker.formats.frames.libraries import opener_of
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
 from stoker.images.decoding import ImageDecoder
@@ -37,11 +40,12 @@ def open(
     """Open data where it lies.
 
     Args:
-        source: A path, glob or folder, a list of them, an open h5py object, or a dict of arrays.
+        source: A path, glob or folder, a list of them, an open h5py object, a dict of arrays,
+            a frame of pandas or polars, an Arrow table or a Hugging Face `Dataset`.
         fields: Stored names, or a dict from new names to stored ones. `"a/b"` reaches into a
             group, a compound type or a record, and `"@a"` is an attribute.
         rows: What one row is: an axis, `"file"` or `"group"`.
-        group: A path or glob inside each HDF5 file.
+        group: A path or glob inside each HDF5 file or Zarr store, or the key of records in JSON.
         format: The format's name, where it cannot be told from the file.
         ragged: Fields whose rows may differ in shape.
         **options: Those of the format, such as `mode` and `classes` for images.
@@ -52,11 +56,16 @@ def open(
     stored = {new: _stored(old) for new, old in (chosen or {}).items()}
     stored_ragged = tuple(stored.get(name, name) for name in names)
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
-    opened, form = _open_source(source, format, asked)
+    with naming_foreign_files():
+        opened, form = _open_source(source, format, asked)
     step: Step = Stored(opened, (form, *vars(asked).values()))
     if form == "image" and "image" in opened.fields:
         decoder = ImageDecoder("image", options.get("mode", "RGB"))
         step = Decode(step, decoder, ragged="image" in asked.ragged)
+    for name, field in opened.fields.items():
+        if field.mode is not None:  # encoded images that their dataset declares as such
+            decoder = ImageDecoder(name, options.get("mode", field.mode))
+            step = Decode(step, decoder, os.getcwd(), ragged=name in asked.ragged)
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))
@@ -71,6 +80,9 @@ def _open_source(source: Any, format: str | None, asked: Options) -> tuple[Sourc
 
         check_options(registry.named("hdf5"), asked)
         return open_handle(source, asked), "hdf5"
+    if open_frame := opener_of(source):
+        check_options(Format("a frame", "frames", "", keywords=("mode",)), asked)
+        return open_frame(source, asked), "frame"
     if isinstance(source, Mapping):
         check_options(Format("a dict", "memory", "", rows=(int,)), asked)
         return memory.open_source(source, asked), "dict"
@@ -126,8 +138,8 @@ def check_options(form: Format, options: Options) -> None:
         raise ValueError(
             f"rows={options.rows!r} does not apply to {form.name}. Choices: {choices}."
         )
-    if options.group is not None and "group" not in form.rows:
-        raise ValueError(f"group= applies to HDF5, not to {form.name}")
+    if options.group is not None and not form.has_groups:
+        raise ValueError(f"group= applies to HDF5, Zarr and JSON, not to {form.name}")
 
 
 def _stored(old: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.rows import to_rows
-from stoker.batch.tensors import is_numeric, to_torch
+from stoker.batch.tensors import collatable, is_numeric, to_torch
 from stoker.batch.values import Batch, Ragged, Values, as_array
 from stoker.errors import DataError
 from stoker.steps.step import Schema
@@ -89,6 +89,7 @@ class Output:
         return [arranged(self.structure, each.__getitem__) for each in batches]
 
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
+        batch = {n: v if isinstance(v, Ragged) else collatable(v) for n, v in batch.items()}
         return [self.arrange(schema, row.__getitem__) for row in to_rows(batch, count)]
 
     def _with_batch_axis(self, name: str, values: Values) -> Values:

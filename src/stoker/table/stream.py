@@ -49,7 +49,8 @@ def stream(
         **options: Those of the format, such as `delimiter` for CSV.
     """
     chosen = chosen_fields(fields)
-    asked = Options(stored_fields(chosen), extra=options)
+    extra = {name: option for name, option in options.items() if name != "group"}
+    asked = Options(stored_fields(chosen), group=options.get("group"), extra=extra)
     if reader is not None:
         if format or options:
             raise TypeError(
@@ -70,7 +71,7 @@ def stream(
         how = f"{found.form.name}, parsed a block at a time"
     streamed = replace(streamed, recipe=(reader, *sorted(options.items())))
     placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
-    schema = Schema(_SAMPLE, streamed.fields | placing, frozenset(placing))
+    schema = Schema(_SAMPLE, streamed.fields | placing, streamed.hidden.union(placing))
     return Stream(flow.StreamPlan(paths, streamed), selected(StreamBlock(schema, how), chosen))
 
 

@@ -19,7 +19,6 @@ from stoker.batch.values import as_array
 from stoker.errors import DataError
 from stoker.formats import memory, npy, pt
 from stoker.formats.options import Options
-from stoker.formats.pt_pickle import NeedsTorchLoad
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Template
 from stoker.storage.files import File
@@ -141,10 +140,10 @@ def _template_of(load: Callable[..., Any], path: str) -> Template:
     structure: FileStructure | None
     try:
         if load is torch.load:
-            structure = pt.in_place(File(path))[1]
+            structure = pt.structure_of(File(path))
         else:
             structure = npy.parse(path, Options())[0].structure
-    except (DataError, NeedsTorchLoad):
+    except DataError:
         structure = None
     if structure is None or (template := Template.of(structure)) is None:
         raise Refused("its files hold more than plain arrays and numbers")

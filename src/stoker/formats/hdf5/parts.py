@@ -4,15 +4,17 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import h5py
 
-from stoker.errors import DataError, listing, no_such_field
+from stoker.errors import DataError, no_such_field
+from stoker.formats.hdf5 import anndata, packing
 from stoker.formats.hdf5.access import opened
 from stoker.formats.hdf5.datasets import layout_of
-from stoker.formats.options import Options, open_arrays, prefixes
+from stoker.formats.options import Options, matching_groups, open_arrays, prefixes
+from stoker.runtime.notices import notice
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InFile, Layout, in_object
 from stoker.sources.source import Source
@@ -45,22 +47,10 @@ def parse(path: str, options: Options) -> list[Part]:
 
 
 def _parts(root: Any, path: str, file: File | None, options: Options) -> list[Part]:
-    pattern = "*" if options.group is None and options.rows == "group" else options.group
-    if pattern is None:
+    names = matching_groups(options, partial(_subgroups, root), path)
+    if names is None:
         return [_part(root, path, file, None, options)]
-    names = [""]
-    for step in filter(None, pattern.split("/")):
-        near = [subgroup for name in names for subgroup in _subgroups(root, name)]
-        found = [name for name in near if _matches(posixpath.basename(name), step)]
-        if not found:
-            message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
-            raise DataError(f"{message} Correct group=.", path)
-        names = found
     return [_part(root[name or "."], path, file, name or "/", options) for name in names]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
 
 
 def _subgroups(root: Any, name: str) -> list[str]:
@@ -70,24 +60,66 @@ def _subgroups(root: Any, name: str) -> list[str]:
 
 
 def _part(group: Any, path: str, file: File | None, label: str | None, options: Options) -> Part:
+    def layout(dataset: Any) -> Layout:
+        stored = layout_of(dataset, _own_file(dataset, group, file))
+        return packing.as_asked(stored, dataset, options.extra.get("unpack"))
+
     layouts: dict[str, Layout] = {}
-    constants = set()
-    for name in options.fields or options.pick(list(_datasets(group, set())), path):
-        for prefix in filter(None, prefixes(name)):
-            if isinstance(dataset := group.get(prefix), h5py.Dataset):
-                if prefix not in layouts:
-                    layouts[prefix] = layout_of(dataset, _own_file(dataset, group, file))
-                if options.fields and not dataset.shape:
-                    constants.add(prefix)
-                break
+    constants, labels, is_anndata = set(), {}, anndata.is_anndata(group)
+    for name in options.fields or _default_fields(group, path, options):
+        # In AnnData, a column of `obs` may go by its own name.
+        stored = (
+            f"obs/{name}" if is_anndata and name not in group and name in group["obs"] else name
+        )
+        element = anndata.element(group.get(stored), layout)
+        if element is not None or stored != name:
+            layouts[name] = layout(group[stored]) if element is None else element
+        elif prefix := _dataset_holding(group, name):
+            layouts[prefix] = layouts.get(prefix) or layout(group[prefix])
+            constants |= {prefix} if options.fields and not group[prefix].shape else set()
         else:
             layouts[name] = _attribute(group, name, path, label)
             constants.add(name)
+        # Whoever names a dense matrix gets it as any other dataset, whatever its genes are called.
+        if is_anndata and (element is not None or not options.fields):
+            if (checksum := anndata.labels(group, name)) is not None:
+                labels[name] = checksum
     arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
     structure = None
     if file and len(arrays) == len(layouts):
         structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
-    return Part(path, layouts, label, frozenset(constants), structure)
+    return Part(path, layouts, label, frozenset(constants), structure, labels)
+
+
+def _default_fields(group: Any, path: str, options: Options) -> list[str]:
+    """Return all datasets, unless those are the inner parts of what a library has written."""
+    names = options.pick(list(_datasets(group, set())), path)
+    writers = [group, *(group[top] for top in {name.partition("/")[0] for name in names})]
+    by_pandas = options.axis is not None and any("pandas_type" in each.attrs for each in writers)
+    if not by_pandas and not anndata.is_anndata(group):
+        return names
+    lengths = {(group[name].shape or ())[options.axis :][:1] for name in names}
+    has_rows = options.axis is None or (len(lengths) == 1 and () not in lengths)
+    if not by_pandas:
+        return names if has_rows else anndata.default_fields(group)
+    message = (
+        "this is a store of pandas, which keeps columns in blocks and text in pickles. If you "
+        "trust it, use stoker.open(pandas.read_hdf(path)), or save it with .to_parquet."
+    )
+    if not has_rows:
+        raise DataError(message, path)
+    notice(f"{path}: {message}")
+    return names
+
+
+def _dataset_holding(group: Any, name: str) -> str | None:
+    """Return the dataset that is `name`, or that has it as a member."""
+    found = (
+        prefix
+        for prefix in prefixes(name)
+        if prefix and isinstance(group.get(prefix), h5py.Dataset)
+    )
+    return next(found, None)
 
 
 def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:

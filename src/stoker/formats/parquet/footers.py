@@ -14,6 +14,7 @@ from stoker.batch.values import size_of
 from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.options import Options, holder
+from stoker.formats.parquet import partitions
 from stoker.formats.parquet.access import member, opened, pieces
 from stoker.runtime import settings
 from stoker.runtime.threads import parallel_map
@@ -37,6 +38,7 @@ class Footer:
 
     file: File
     metadata: Any
+    columns: frozenset[str]  # all that are stored
     types: dict[str, arrow.ColumnType]
     sizes: dict[str, ColumnSize]
 
@@ -65,7 +67,9 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
     with opened(file) as handle:
         metadata, stored = handle.metadata, {each.name: each for each in handle.schema_arrow}
     chunks = _chunks_by_column(metadata, stored)
-    for name in options.fields or options.pick(stored, path):
+    keys = partitions.keys_in(path).keys() - stored.keys()
+    named = [name for name in options.fields or () if name not in keys]
+    for name in named if options.fields else options.pick(stored, path):
         top = holder(name, stored, path)
         types[name] = declared = arrow.seen(member(pa.nulls(0, stored[top].type), name[len(top) :]))
         nullable = declared.shape or stored[top].nullable or name != top
@@ -75,7 +79,7 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
         elif may_have_nulls and declared.kind in ("text", "bytes") and not declared.shape:
             types[name] = replace(declared, missing=True)  # the field is the same, but has Nones
         sizes[name] = _stored_size(declared, chunks[top], metadata.num_rows)
-    footer = Footer(file, metadata, types, sizes)
+    footer = Footer(file, metadata, frozenset(stored), types, sizes)
     coded = [
         name for name in types if _may_understate_size(types[name], chunks[holder(name, stored)])
     ]
@@ -109,18 +113,8 @@ def fields_of(footers: list[Footer], options: Options) -> dict[str, Field]:
 
 def _common_type(footers: list[Footer], name: str) -> arrow.ColumnType:
     """Return the type that holds a column's values in all files, or raise if they conflict."""
-    known = footers[0].types[name]
-    for footer in footers:
-        found = footer.types[name]
-        # float64 goes with any other type, since pandas turns a column with a gap into that.
-        lenient = any(
-            t.dtype is None or t.dtype == float or t.kind == "object" for t in (known, found)
-        )
-        wider = arrow.widen(known, found)
-        if wider is arrow.ANYTHING and not lenient:
-            message = f"expected {known.field()} like the first file, found {found.field()}."
-            raise DataError(f"{message} Write it with the same schema.", footer.file.path, name)
-        known = wider
+    paths = [footer.file.path for footer in footers]
+    known = arrow.common_type([footer.types[name] for footer in footers], paths, name)
     if known.field().dtype.kind == "f":
         # Nulls or floats in one file make floats of the ints in all, unless that would round any.
         wide = [footer for footer in footers if footer.types[name].dtype in (np.int64, np.uint64)]

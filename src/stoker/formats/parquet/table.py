@@ -1,6 +1,5 @@
 """Parquet files as a table, whose row groups are kept if they fit, and as a stream."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,14 +11,16 @@ from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, concatenate, merge, private, size_of, take
+from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
+from stoker.formats.parquet import partitions
 from stoker.formats.parquet.access import opened, pieces
 from stoker.formats.parquet.footers import fields_of, read_footer
 from stoker.runtime.block_cache import BlockCache
-from stoker.runtime.notices import notice
 from stoker.runtime.threads import check_stopped, parallel_map
+from stoker.sources.chunked_values import KeptColumns
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.storage.files import File
@@ -36,8 +37,15 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 
 def open_stream(paths: Paths, options: Options) -> StreamSource:
-    fields = Parquet(paths, options, lengths_vary=True).fields
-    return StreamSource(fields, partial(_blocks, fields))
+    source = Parquet(paths, options, lengths_vary=True)
+    stored = {name: field for name, field in source.fields.items() if name not in source.hidden}
+    if not stored:
+        raise DataError("a stream needs a stored column beside its partition keys.", paths[0])
+    keys = {
+        path: {name: values[n : n + 1] for name, (_, values) in source.partitions.items()}
+        for n, path in enumerate(paths)
+    }
+    return StreamSource(source.fields, partial(_blocks, stored, keys), hidden=source.hidden)
 
 
 class Parquet(Source):
@@ -48,28 +56,29 @@ class Parquet(Source):
 
     def __init__(self, paths: Paths, options: Options, lengths_vary: bool = False) -> None:
         footers = parallel_map(partial(read_footer, options, lengths_vary), list(paths), "Opening")
-        if options.folder and "=" in os.path.dirname(paths[0][len(options.folder) :]):
-            notice(
-                f"{options.folder}: partition keys in folder names are not fields. The "
-                "hidden field _file has them."
-            )
-        self.fields = fields_of(footers, options)
+        stored = fields_of(footers, options)
+        self.partitions = partitions.columns_of(paths, footers[0].columns)
+        self.fields = stored | {name: field for name, (field, _) in self.partitions.items()}
+        self.hidden = frozenset(self.partitions)
         self.segments = Segments.of(paths, [footer.metadata.num_rows for footer in footers])
         self._files = [footer.file for footer in footers]
         self._groups = [(f, n) for f in footers for n in range(f.metadata.num_row_groups)]
         self._edges = offsets_of([f.metadata.row_group(n).num_rows for f, n in self._groups])
-        sizes = {name: field.size * self.segments.length for name, field in self.fields.items()}
+        sizes = {name: field.size * self.segments.length for name, field in stored.items()}
         self._cache = BlockCache[Values](sizes, size_of)
+        self._kept = KeptColumns(self._cache, len(self._groups))
 
     def explain(self, name: str) -> str:
+        if name in self.partitions:
+            return "from the names of folders"
         kept = "decoded once and kept" if self._cache.would_keep(name) else "not kept"
         return f"{len(self._groups):,} row groups through Arrow, {kept}"
 
     def wasted(self, name: str) -> int:
-        return 0 if self._cache.keeps(name) else self._cache.sizes[name]
+        return 0 if name in self.partitions or self._cache.keeps(name) else self._cache.sizes[name]
 
     def room_to_keep(self) -> int:
-        return sum(map(self._cache.lacking, self.fields))
+        return sum(map(self._cache.lacking, self._cache.sizes))
 
     def cost(self, name: str, rows: Ints, box: Box) -> int:
         touched = np.unique(np.searchsorted(self._edges, rows, "right") - 1)
@@ -82,25 +91,30 @@ class Parquet(Source):
         return self._edges
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        batch = self._kept.take(rows, wanted)
+        for name in wanted.keys() & self.partitions.keys():
+            batch[name] = take(self.partitions[name][1], self.segments.locate(rows)[0])
+        if names := [name for name in wanted if name not in batch]:
+            batch |= self._read_groups(rows, names)
+        return {name: box.cut(batch[name]) for name, box in wanted.items()}
+
+    def _read_groups(self, rows: Ints, names: list[str]) -> Batch:
         if not len(rows):
-            return {
-                n: box.cut(arrow.values_of(pa.nulls(0), self.fields[n]))
-                for n, box in wanted.items()
-            }
+            return {name: arrow.values_of(pa.nulls(0), self.fields[name]) for name in names}
         shares = list(groups(np.searchsorted(self._edges, rows, "right") - 1))
 
         def read_share(share: tuple[int, Ints]) -> Batch:
             group, places = share
-            return self._read_group(group, rows[places] - self._edges[group], list(wanted))
+            return self._read_group(group, rows[places] - self._edges[group], names)
 
-        if all(len(self._cache.blocks(name)) == len(self._groups) for name in wanted):
+        if all(len(self._cache.blocks(name)) == len(self._groups) for name in names):
             parts = list(map(read_share, shares))
         else:
             parts = parallel_map(read_share, shares, "Decoding row groups")
         batch, places = {}, [own for _, own in shares]
-        for name, box in wanted.items():
+        for name in names:
             values = merge([part.pop(name) for part in parts], places)
-            batch[name] = box.cut(private(values, self.fields[name]))
+            batch[name] = private(values, self.fields[name])
         return batch
 
     def _read_group(self, group: int, rows: Ints, names: list[str]) -> Batch:
@@ -139,11 +153,13 @@ class Parquet(Source):
                 yield {name: arrow.values_of(piece[name], self.fields[name]) for name in names}
 
 
-def _blocks(fields: dict[str, Field], path: str) -> Iterator[Block]:
-    """Yield the rows of one file in blocks, for a stream."""
+def _blocks(fields: dict[str, Field], keys: dict[str, Batch], path: str) -> Iterator[Block]:
+    """Yield the rows of one file in blocks, for a stream. `keys` has each file's partition keys."""
 
     def parse(piece: dict[str, Any], rows: slice) -> Batch:
-        return {name: arrow.values_of(piece[name][rows], field) for name, field in fields.items()}
+        zeros = np.zeros(rows.stop - rows.start, np.int64)
+        batch = {name: arrow.values_of(piece[name][rows], field) for name, field in fields.items()}
+        return batch | {name: take(value, zeros) for name, value in keys[path].items()}
 
     most = _LARGEST_BLOCK // max(sum(field.size for field in fields.values()), 1)
     with opened(File(path)) as handle:

@@ -14,8 +14,9 @@ from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
 from stoker.formats.text import quoting
+from stoker.formats.text.aligned import Tabulated
 from stoker.formats.text.decoding import DecodedText, csv_encoding, not_text
-from stoker.formats.text.records import ColumnRequest, Records, blocks, split
+from stoker.formats.text.records import ColumnRequest, Records, TextChunks, blocks, split
 from stoker.formats.text.sniffing import NUMBER, cells_of, decimal_mark, doubtful_mark, sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
@@ -64,8 +65,9 @@ class Csv:
             if style.names and name not in style.names:
                 raise no_such_field(name, style.names, path)
 
-    def decoded(self, limited: bool = False) -> DecodedText:
-        return DecodedText(File(self.path), self._encoding, csv_encoding, limited)
+    def decoded(self, limited: bool = False) -> TextChunks:
+        text = DecodedText(File(self.path), self._encoding, csv_encoding, limited)
+        return Tabulated(text) if self._style.is_aligned else text
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

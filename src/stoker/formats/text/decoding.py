@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 
 from stoker.codecs import compression
+from stoker.codecs.foreign import refuse_placeholder, refuse_zip
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
 from stoker.storage.files import File
@@ -48,6 +49,8 @@ class DecodedText:
             self._given = encoding and codecs.lookup(encoding).name
         except LookupError:
             raise ValueError(f"encoding={encoding!r} is not one that Python knows") from None
+        refuse_placeholder(file)
+        refuse_zip(file)
         self.changed = compression.codec_of(file) is not None
 
     def __iter__(self) -> Iterator[bytes]:

@@ -18,7 +18,7 @@ from stoker.runtime.threads import current_pool
 from stoker.storage import cache
 from stoker.storage.files import File
 
-_VERSION = 3
+_VERSION = 4
 _SAMPLE = 16  # Python objects of a block that are measured
 # The index of a file with fewer bytes is not saved.
 _SMALLEST_CACHED = 1 << 16
@@ -104,12 +104,19 @@ def _scan_block(dialect: Dialect, wanted: ColumnRequest | None, records: Records
     return scanned
 
 
-def cached(file: File, options: Options, make: Callable[[], Index]) -> Index:
+def cached(file: File, dialect: Dialect, options: Options, make: Callable[[], Index]) -> Index:
     """Load an uncompressed file's index from the cache folder, or `make` and save it."""
     if file.size < _SMALLEST_CACHED:
         return make()
     # The key leaves out the file's version, so that a new index replaces the old one.
-    stamp = _VERSION, file.path, options.fields, options.extra
+    stamp = (
+        _VERSION,
+        type(dialect).__name__,
+        file.path,
+        options.fields,
+        options.group,
+        options.extra,
+    )
     key = hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
     made: Index | None = None
     scanning = False

@@ -1,9 +1,10 @@
-"""JSON Lines, and JSON arrays of records. Arrow parses what it can exactly, and `json` the rest."""
+"""JSON Lines, and JSON documents of records. Arrow parses what it can, and `json` the rest."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,17 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from stoker import kernels
-from stoker.arrays import Ints
 from stoker.batch.field import Field
-from stoker.errors import DataError
+from stoker.errors import listing
 from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
+from stoker.formats.text import documents
 from stoker.formats.text.decoding import DecodedText, not_text
 from stoker.formats.text.records import ColumnRequest, Marks, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
+from stoker.runtime.notices import notice
 from stoker.sources.source import Source
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
@@ -32,18 +34,30 @@ _LINES = Marks()
 
 
 def open_source(paths: Paths, options: Options) -> Source:
-    return TextTable(paths, options, partial(JsonLines, options.extra.get("encoding")))
+    table = TextTable(
+        paths, options, partial(JsonLines, options.extra.get("encoding"), options.group)
+    )
+    nested = [name for name, field in table.fields.items() if field.kind == "object"]
+    if table.segments.length == 1 and nested and options.group is None:
+        notice(
+            f"{paths[0]} holds one object, and so one row. If the records are in a list under one "
+            f"of its keys ({listing(map(repr, nested), 5)}), name that with group=."
+        )
+    return table
 
 
 def open_stream(paths: Paths, options: Options) -> StreamSource:
-    return streamed(paths, options, partial(JsonLines, options.extra.get("encoding")))
+    return streamed(
+        paths, options, partial(JsonLines, options.extra.get("encoding"), options.group)
+    )
 
 
 @dataclass
 class JsonLines:
-    """The `Dialect` of one JSON Lines file, or of a file that is one JSON array of records."""
+    """The `Dialect` of one JSON file. `group` is the key under which it has its records, if any."""
 
     encoding: str | None
+    group: str | None
     path: str
     marks: Marks = _LINES
     skipped: int = 0
@@ -67,7 +81,7 @@ class JsonLines:
 
 
 class _Lines:
-    """The text of a file, with a line for each item if it is one array."""
+    """The text of a file, with a line for each record."""
 
     def __init__(self, dialect: JsonLines, limited: bool) -> None:
         self._dialect = dialect
@@ -80,21 +94,20 @@ class _Lines:
         return self._text.changed or not self._dialect.numbered
 
     def __iter__(self) -> Iterator[bytes | bytearray]:
-        # `state` is the nesting depth, and whether the text so far ends in a string or an escape.
-        state, begun = np.zeros(3, np.int64), False
-        for chunk in self._text:
-            if not begun and (start := chunk.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]):
-                begun, self._dialect.numbered = True, start != b"["
-            yield chunk if self._dialect.numbered else _array_to_lines(chunk, state)
-        if state.any():
-            message = "the array has no end, so the file is truncated. Copy it again."
-            raise DataError(message, self._dialect.path)
-
-
-def _array_to_lines(chunk: bytes, state: Ints) -> bytearray:
-    text = bytearray(chunk)
-    kernels.lines.unwrap(np.frombuffer(text, np.uint8), state)
-    return text
+        dialect, chunks = self._dialect, iter(self._text)
+        if dialect.group is not None:
+            dialect.numbered = False
+            yield from documents.under_key(chunks, dialect.group, dialect.path)
+            return
+        for chunk in chunks:
+            if not documents.is_blank(chunk):
+                dialect.numbered, chunks = (
+                    not documents.has_other_lines(chunk),
+                    chain([chunk], chunks),
+                )
+                break
+            yield chunk
+        yield from chunks if dialect.numbered else documents.as_lines(chunks, dialect.path)
 
 
 def _parse_with_json(

@@ -24,6 +24,7 @@ class Marks(NamedTuple):
 
     delimiter: str = ""
     quote: str = ""
+    keeps_blank: bool = False  # whether a blank line is a record
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +108,12 @@ def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, in
     Unless `final`, more text may follow, so an unfinished last record is left out.
     """
     parts, used, room = [], 0, len(text) // 64 + 16
-    codes = [ord(mark) if mark else -1 for mark in marks]
+    codes = [ord(mark) if mark else -1 for mark in (marks.delimiter, marks.quote)]
     while True:
         starts, ends = np.empty((2, room), np.int64)
-        count, taken = kernels.lines.split(text[used:], codes[0], codes[1], final, starts, ends)
+        count, taken = kernels.lines.split(
+            text[used:], codes[0], codes[1], marks.keeps_blank, final, starts, ends
+        )
         parts.append(np.stack([starts[:count], ends[:count]]) + used)
         used += taken
         if count < room:
@@ -148,7 +151,7 @@ def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Re
         row += len(found)
         if len(pending) > LONGEST_LINE:
             problem = f"this record is longer than the limit of {LONGEST_LINE >> 20} MiB."
-            remedy = "Check its line ends and quotes."
+            remedy = "Check its line ends and quotes, or for one JSON document pass group=."
             raise DataError(f"{problem} {remedy}", dialect.path, row=max(row, 0), line=line)
 
 

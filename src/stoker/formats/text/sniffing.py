@@ -11,6 +11,7 @@ import numpy as np
 from pyarrow.csv import ConvertOptions
 
 from stoker.errors import DataError
+from stoker.formats.text import aligned
 from stoker.formats.text.decoding import DecodedText, csv_encoding
 from stoker.formats.text.records import Marks, Records, split
 from stoker.runtime.notices import notice
@@ -43,12 +44,21 @@ class CsvStyle:
     idle: frozenset[str] = frozenset()
     spaced: bool = False  # a space follows each delimiter
     numeric: tuple[str, ...] = ()  # the columns that hold nothing but numbers so far
+    is_aligned: bool = False  # runs of white space stand for the delimiter, which is then a tab
 
 
 def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
     """Detect how a file is written. `given` has the user's keywords, which take precedence."""
     sample, skip = _sample(path, given.get("encoding")), given.get("skip_rows")
     quote = _character("quote", given.get("quote", '"') or "")
+    stated = given.get("delimiter")
+    if is_aligned := stated == aligned.DELIMITER or (
+        not stated and aligned.looks_aligned(sample, skip or 0)
+    ):
+        sample, given = (
+            b"".join(aligned.Tabulated([sample[: sample.rfind(b"\n")]])),
+            given | {"delimiter": "\t"},
+        )
     delimiter = _stated_delimiter(sample, given) or _delimiter(sample, quote, path, skip or 0)
     rows = _rows(sample, marks := Marks(delimiter, quote))
     if not rows[skip or 0 :]:
@@ -72,7 +82,7 @@ def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
     if decimal not in ("", ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     return CsvStyle(
-        marks, skip + header, names, decimal, idle, _is_spaced(first, body), (*numeric,)
+        marks, skip + header, names, decimal, idle, _is_spaced(first, body), (*numeric,), is_aligned
     )
 
 

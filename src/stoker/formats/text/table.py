@@ -11,7 +11,7 @@ import pyarrow as pa
 from stoker.arrays import Array, Ints, groups, ints, offsets_of, slices
 from stoker.batch.box import Wanted
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, Ragged, Values, concatenate, merge, size_of, take
+from stoker.batch.values import Batch, Blobs, Ragged, Values, concatenate, merge, size_of, take
 from stoker.codecs import compression
 from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
@@ -24,6 +24,7 @@ from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import parallel_map
 from stoker.sources.blobs import read_blobs
+from stoker.sources.chunked_values import KeptColumns
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.storage.files import File, Files
@@ -111,6 +112,7 @@ class TextTable(Source):
         sizes = {name: field.size * self.segments.length for name, field in plain.items()}
         self._cache = BlockCache[Values](sizes, size_of)
         self._cache_scanned(scanned.release())
+        self._kept = KeptColumns(self._cache, len(self._block_files))
         self._decoded: Once[_SpooledText] = Once()  # a pickled copy decodes again if it must
         if len(plain) < len(self.fields) or not budget.fits(sum(map(self._cache.lacking, plain))):
             text_size = int(
@@ -132,8 +134,12 @@ class TextTable(Source):
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         numbers = np.searchsorted(self._block_rows, rows, "right") - 1  # of each row's block
-        kept = [name for name in wanted if name in self._cache.sizes and self._cache.keeps(name)]
-        batch = self._read_cached(rows, numbers, kept) if kept and len(rows) else {}
+        batch = self._kept.take(rows, wanted)
+        kept = [
+            n for n in wanted if n not in batch and n in self._cache.sizes and self._cache.keeps(n)
+        ]
+        if kept and len(rows):
+            batch |= self._read_cached(rows, numbers, kept)
         if fields := {name: self.fields[name] for name in wanted if name not in batch}:
             batch |= self._parse_in_slices(rows, numbers, fields)
         return {name: box.cut(batch[name]) for name, box in wanted.items()}
@@ -178,8 +184,11 @@ class TextTable(Source):
         parts, places = [], []
         for _, picks in groups(kinds):
             dialect = self._dialects[files[picks[0]]]
-            text = self._gather(rows[picks], numbers[picks])
-            starts, ends, _ = split(text, dialect.marks)
+            gathered = self._gather(rows[picks], numbers[picks])
+            starts, ends, _ = split(text := gathered.values, dialect.marks)
+            if dialect.marks.keeps_blank:  # so the line end after each row has made another
+                firsts = np.searchsorted(starts, gathered.offsets[:-1])
+                starts, ends = starts[firsts], ends[firsts]
             if len(starts) != len(picks):
                 message = "the file has changed since it was indexed. Open it again."
                 raise DataError(message, dialect.path)
@@ -194,16 +203,16 @@ class TextTable(Source):
         starts = self._starts[entries]
         return starts, self._starts[entries + 1] - starts
 
-    def _gather(self, rows: Ints, numbers: Ints) -> Array:
+    def _gather(self, rows: Ints, numbers: Ints) -> Blobs:
         """The text of some rows, with a line end after each. All are in place, or none is."""
         starts, sizes = self._spans(rows, numbers)
         files = self._block_files[numbers]
         if self._in_place[files[0]]:
             starts += self._block_offsets[numbers]
-            return np.asarray(read_blobs(self._files, files, starts, sizes, b"\n").values)
+            return read_blobs(self._files, files, starts, sizes, b"\n")
         decoded = self._decoded.get(self._decode_again)
         starts += decoded.offsets[numbers]
-        return np.asarray(read_blobs(decoded.text, files, starts, sizes, b"\n").values)
+        return read_blobs(decoded.text, files, starts, sizes, b"\n")
 
     def _decode_again(self) -> _SpooledText:
         """Decode the files that are not read in place, if indexing has not kept their text."""
@@ -226,7 +235,11 @@ class TextTable(Source):
             file, stores = files[number], (partial(store.add, number), partial(scanned.add, number))
             make = partial(indexing.scan, self._dialects[number], options, *stores)
             # A compressed file has to be decoded in any case.
-            found = make() if compression.codec_of(file) else indexing.cached(file, options, make)
+            found = (
+                make()
+                if compression.codec_of(file)
+                else indexing.cached(file, self._dialects[number], options, make)
+            )
             file.check()
             advance(file.size)
             return found

@@ -1,0 +1,168 @@
+"""What the JSON documents of a Zarr store say of its groups and arrays."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, DType
+from stoker.codecs.filters import ChunkFilter
+from stoker.errors import DataError
+from stoker.storage.files import File
+from stoker.storage.listing import list_folder, natural
+
+_CODECS = {"blosc": "blosc", "zstd": "zstd", "gzip": "gzip", "zlib": "deflate"}
+_NUMBERS = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
+_NUMBERS |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+
+
+class NeedsZarrPython(Exception):
+    """An array is left to zarr-python. The message says why."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A group or an array. `document` is its metadata, in the form of its version."""
+
+    folder: str
+    document: dict[str, Any]
+    attributes: dict[str, Any]
+
+    @staticmethod
+    def at(folder: str) -> "Node | None":
+        """Return the node in a folder, or None if it has none."""
+        if (document := _document(folder, "zarr.json")) is not None:
+            return Node(folder, document, document.get("attributes") or {})
+        document = _document(folder, ".zarray") or _document(folder, ".zgroup")
+        return Node(folder, document, _document(folder, ".zattrs") or {}) if document else None
+
+    @property
+    def is_array(self) -> bool:
+        return "shape" in self.document
+
+    def children(self) -> dict[str, "Node"]:
+        names = [name for name, is_folder in list_folder(self.folder).items() if is_folder]
+        nodes = {
+            name: Node.at(os.path.join(self.folder, name)) for name in sorted(names, key=natural)
+        }
+        return {name: node for name, node in nodes.items() if node is not None}
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Each file holds the chunks of a box of `shape`, and an index of them."""
+
+    shape: tuple[int, ...]
+    index_first: bool
+    has_checksum: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """How an array's chunks are stored. A file's name is `prefix` and its place in the grid."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    chunk: tuple[int, ...]
+    fill: Array
+    filters: list[ChunkFilter]
+    prefix: str
+    separator: str
+    sharding: Sharding | None = None
+
+
+def encoding_of(node: Node) -> Encoding:
+    """Return an array's encoding, or raise `NeedsZarrPython` if anything in it is unusual."""
+    try:
+        found = (_version_2 if node.document["zarr_format"] == 2 else _version_3)(node.document)
+        outer = found.sharding.shape if found.sharding else found.chunk
+        sizes = [*found.shape, *found.chunk, *outer]
+        in_range = all(type(size) is int and 0 <= size < 2**48 for size in sizes)
+        triples = zip(found.shape, found.chunk, outer, strict=True)
+        if not in_range or not all(inner and not size % inner for _, inner, size in triples):
+            raise ValueError(f"its shape is {found.shape} and its chunks are {found.chunk}")
+    except (ValueError, LookupError, TypeError, OverflowError, AttributeError) as error:
+        raise NeedsZarrPython(f"its metadata is unusual ({error!r})") from error
+    return found
+
+
+def _version_2(document: dict[str, Any]) -> Encoding:
+    is_number = isinstance(document["dtype"], str) and document["dtype"][1] in "biuf"
+    if not is_number:
+        raise NeedsZarrPython(f"its type is {document['dtype']}")
+    if document.get("filters") or (document["order"] != "C" and len(document["shape"]) > 1):
+        raise NeedsZarrPython("it has filters, or is in Fortran order")
+    dtype, compressor = np.dtype(document["dtype"]), document.get("compressor")
+    return Encoding(
+        dtype,
+        tuple(document["shape"]),
+        tuple(document["chunks"]),
+        _fill(document.get("fill_value"), dtype),
+        [_filter(compressor["id"])] if compressor else [],
+        "",
+        document.get("dimension_separator") or ".",
+    )
+
+
+def _version_3(document: dict[str, Any]) -> Encoding:
+    kind, grid, keys = document["data_type"], document["chunk_grid"], document["chunk_key_encoding"]
+    if not isinstance(kind, str) or kind not in _NUMBERS:
+        raise NeedsZarrPython(f"its type is {kind}")
+    if grid["name"] != "regular" or keys["name"] not in ("default", "v2"):
+        raise NeedsZarrPython("its chunks are irregular, or named in another way")
+    if document.get("storage_transformers"):
+        raise NeedsZarrPython("it has storage transformers")
+    chunk, codecs, sharding = tuple(grid["configuration"]["chunk_shape"]), document["codecs"], None
+    if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+        shards = codecs[0]["configuration"]
+        first, *checks = shards["index_codecs"]
+        if first != _LITTLE_ENDIAN or [codec["name"] for codec in checks] not in ([], ["crc32c"]):
+            raise NeedsZarrPython("the index of its shards is encoded unusually")
+        sharding = Sharding(chunk, shards.get("index_location") == "start", bool(checks))
+        chunk, codecs = tuple(shards["chunk_shape"]), shards["codecs"]
+    if codecs[0]["name"] != "bytes" or len(codecs) > 2:
+        raise NeedsZarrPython(f"its codecs are {', '.join(codec['name'] for codec in codecs)}")
+    is_big = codecs[0].get("configuration", {}).get("endian") == "big"
+    dtype = np.dtype(kind).newbyteorder(">") if is_big else np.dtype(kind)
+    is_default = keys["name"] == "default"
+    separator = keys.get("configuration", {}).get("separator", "/" if is_default else ".")
+    return Encoding(
+        dtype,
+        tuple(document["shape"]),
+        chunk,
+        _fill(document["fill_value"], dtype),
+        [_filter(codec["name"]) for codec in codecs[1:]],
+        f"c{separator}" if is_default else "",
+        separator,
+        sharding,
+    )
+
+
+def _filter(codec: str) -> ChunkFilter:
+    if codec not in _CODECS:
+        raise NeedsZarrPython(f"it has the codec {codec}")
+    return ChunkFilter(_CODECS[codec])
+
+
+def _fill(value: Any, dtype: DType) -> Array:
+    """Return the value of unwritten chunks. JSON has it as text if it is not finite."""
+    if isinstance(value, list):
+        return np.array(complex(*map(float, value)), dtype)
+    return np.array(
+        float(value) if isinstance(value, str) else 0 if value is None else value, dtype
+    )
+
+
+def _document(folder: str, name: str) -> dict[str, Any] | None:
+    try:
+        file = File(os.path.join(folder, name))
+    except DataError:
+        return None
+    try:
+        return dict(json.loads(file.head(file.size)))
+    except (ValueError, TypeError, RecursionError) as error:
+        message = f"Zarr's metadata is damaged ({error}). Copy or write the store again."
+        raise DataError(message, file.path) from error

@@ -1,0 +1,102 @@
+"""Gathers rows from a column that lies in memory in many chunks, with no Python for each chunk."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, ints, offsets_of
+from stoker.batch import buffers
+from stoker.batch.values import Batch, Ragged, Values, take
+from stoker.runtime.block_cache import BlockCache
+from stoker.runtime.once import Once
+
+
+class BadOffsets(Exception):
+    """The offsets of a ragged column go backwards, or beyond its values."""
+
+
+class ChunkedValues:
+    """The chunks of one column, end to end. It holds their addresses, and so cannot be pickled.
+
+    The offsets of a `Ragged` chunk may be of any integer type, so that Arrow's need no copy.
+    """
+
+    def __init__(self, chunks: Sequence[Values]) -> None:
+        first = chunks[0]
+        self._sizes = ints([len(chunk) for chunk in chunks])
+        self._edges = offsets_of(self._sizes)
+        self._form = type(first) if isinstance(first, Ragged) else None
+        self._arrays = [_outer_array(chunk) for chunk in chunks]
+        self._bases = ints([address(array) for array in self._arrays])
+        inner = [chunk.values for chunk in chunks if isinstance(chunk, Ragged)]
+        self._inner = ChunkedValues(inner) if inner else None
+
+    @staticmethod
+    def of(chunks: Sequence[Values]) -> "ChunkedValues | None":
+        """Return None unless all chunks have one form, and hold no Python objects."""
+        forms = set(map(_form_of, chunks))
+        return ChunkedValues(chunks) if len(forms) == 1 and None not in forms else None
+
+    def take(self, rows: Ints) -> Values:
+        """Return a copy of the given rows, which must be in range."""
+        if self._inner is None and len(self._arrays) == 1:
+            return take(self._arrays[0], rows)
+        numbers = np.searchsorted(self._edges, rows, "right") - 1
+        return self._take_ranges(numbers, rows - self._edges[numbers], np.ones_like(rows))
+
+    def _take_ranges(self, numbers: Ints, starts: Ints, lengths: Ints) -> Values:
+        """Concatenate `lengths` rows from `starts` in each of the chunks `numbers`."""
+        if self._inner is None or self._form is None:
+            return self._gather(numbers, starts, lengths)
+        # A range of n rows has n + 1 offsets. The step from one range to the next is no length.
+        offsets, ends = ints(self._gather(numbers, starts, lengths + 1)), offsets_of(lengths + 1)
+        lows, highs = offsets[ends[:-1]], offsets[ends[1:] - 1]
+        row_lengths = np.delete(np.diff(offsets), ends[1:-1] - 1)
+        # The offsets may be straight from a file, and the copy checks no bounds.
+        if (row_lengths < 0).any() or ((lows < 0) | (highs > self._inner._sizes[numbers])).any():
+            raise BadOffsets
+        items = self._inner._take_ranges(numbers, lows, highs - lows)
+        return self._form(items, offsets_of(row_lengths))
+
+    def _gather(self, numbers: Ints, starts: Ints, lengths: Ints) -> Array:
+        first, offsets = self._arrays[0], offsets_of(lengths)
+        out = buffers.empty((int(offsets[-1]), *first.shape[1:]), first.dtype)
+        size = out[:1].nbytes
+        sources, targets = self._bases[numbers] + starts * size, address(out) + offsets[:-1] * size
+        kernels.copy.copy_ranges(sources, lengths * size, targets)
+        return out
+
+
+class KeptColumns:
+    """Gives the columns of a `BlockCache` as `ChunkedValues`, once it has all `count` blocks."""
+
+    def __init__(self, cache: BlockCache[Values], count: int) -> None:
+        self._cache, self._count = cache, count
+        self._columns = {name: Once[ChunkedValues | None]() for name in cache.sizes}
+
+    def take(self, rows: Ints, names: Iterable[str]) -> Batch:
+        """Return these rows of those columns that are ready."""
+        batch = {}
+        for name in names:
+            if self._count and len(blocks := self._cache.blocks(name)) == self._count:
+                if column := self._columns[name].get(partial(_in_order, blocks)):
+                    batch[name] = column.take(rows)
+        return batch
+
+
+def _in_order(blocks: dict[int, Values]) -> ChunkedValues | None:
+    return ChunkedValues.of([blocks[number] for number in range(len(blocks))])
+
+
+def _outer_array(chunk: Values) -> Array:
+    return chunk.offsets if isinstance(chunk, Ragged) else chunk
+
+
+def _form_of(chunk: Values) -> tuple[object, ...] | None:
+    array = _outer_array(chunk)
+    inner = _form_of(chunk.values) if isinstance(chunk, Ragged) else ()
+    if inner is None or array.dtype.hasobject or not array.flags.c_contiguous:
+        return None
+    return type(chunk), array.dtype, array.shape[1:], inner
