@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -57,6 +58,33 @@ def write_images(jpeg):
     write_h5("camera.h5", {"camera": np.array([jpeg] * 4)})
 
 
+def write_tables():
+    import zarr
+    from test_anndata_and_netcdf import cells
+
+    rows = np.arange(50)
+    columns = {
+        "age": rows,
+        "income": np.where(rows % 9, rows * 1e3, np.nan),
+        "churned": rows % 5 == 0,
+    }
+    columns |= {"city": ["Oslo", None, "Lima", "Pune", "Lima"] * 10, "plan": rows % 2 * 10}
+    pd.DataFrame(columns).to_parquet("customers.parquet")
+    dates = pd.date_range("2024-01-01", periods=90).repeat(2)
+    sales = pd.DataFrame(
+        {"date": dates, "shop": list("ab") * 90, "sales": range(180), "price": 0.5}
+    )
+    Path("sales").mkdir()
+    for month, own in sales.groupby(dates.month):
+        own.to_parquet(f"sales/{month}.parquet", index=False)
+    Path("atlas").mkdir()
+    for number in range(4):
+        data = cells(6, kinds=("B", f"T{number}"))
+        data.obs = data.obs.rename(columns={"kind": "cell_type"}).assign(donor=f"d{number}")
+        data.write_h5ad(f"atlas/{number}.h5ad")
+    zarr.open_group("weather.zarr").create_array("t2m", data=numbers(4, 3))
+
+
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -76,6 +104,7 @@ def files(tmp_path, monkeypatch):
         torch.save(torch.ones(2), f"tensors/{number}.pt")
     vision_files.photo(9, 9).save(buffer := io.BytesIO(), "JPEG")
     write_images(buffer.getvalue())
+    write_tables()
     write_tar("shards/0.tar", [("a.jpg", buffer.getvalue()), ("a.cls", b"7")])
     with h5py.File("demos.h5", "w") as file:
         for number, length in enumerate([20, 3, 31, 17, 25]):
@@ -163,6 +192,20 @@ def shuffled_rows(table, *hidden):
             }
 
 
+def test_the_recipes_for_tables(recipes):
+    [(values, categories, churned)] = recipes["tabular"]
+    frame = recipes["customers"].iloc[values[:, 0].int()]
+    same(values.numpy(), frame[["age", "income"]].to_numpy("f4"))
+    assert categories[:, 0].tolist() == [[1, 0, 2, 3, 2][row % 5] for row in frame.index]
+    assert (len(churned), churned.sum()) == (40, 8)
+    windows = recipes["forecasts"][:]
+    days = np.concatenate([windows["past"][:, :, 0], windows["future"]], 1)
+    assert days.shape == (26, 35) and (np.diff(days) == 2).all() and days.max() < 120
+    [(counts, _)] = recipes["single_cells"]
+    assert counts.shape == (18, 400) and recipes["kinds"] == ["B", "T0", "T1", "T2", "T3"]
+    assert not set(recipes["train_cells"]["donor"]) & set(recipes["val_cells"]["donor"])
+
+
 def test_episodes(recipes):
     parts = recipes["train_windows"], recipes["val_windows"]
     assert sum(map(len, parts)) == 96 and not set(parts[0]["_segment"]) & set(parts[1]["_segment"])
@@ -204,9 +247,9 @@ def test_slices(recipes):
 
 
 def test_particles(recipes):
-    assert 0.45 < np.mean(ids(recipes["balanced"], "y")) < 0.55
+    assert 0.45 < np.mean(ids(recipes["balanced"], "flavour")) < 0.55
     with h5py.File("jets.h5") as file:
-        expected = np.stack([file["tracks"][name][[9, 3], :40] for name in ("pt", "eta")], -1)
+        expected = np.stack([file["tracks"][name][[9, 3], :40] for name in ("pt", "eta")], 1)
     same(recipes["balanced"].dataset[[9, 3]]["x"], expected.astype("f4"))
 
 

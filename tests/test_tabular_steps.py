@@ -235,6 +235,19 @@ def test_pad_of_several_fields():
         table.pad(["ids", "other"], mask="m")[:]
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_batches_that_are_read_together_are_each_padded_to_their_own_longest(monkeypatch, side):
+    rows = [list(range(1, n % 37 + 2)) for n in range(999)]
+    table = stoker.open({"i": np.arange(999), "r": rows}).pad("r", mask="m", side=side)
+    reads = count_reads(monkeypatch)
+    batches = list(stoker.DataLoader(table, 5, True))
+    assert len(reads) < 20
+    for batch in batches:
+        own = [torch.tensor(rows[i]) for i in batch["i"]]
+        same(batch["r"], torch.nn.utils.rnn.pad_sequence(own, True, padding_side=side))
+        same(batch["m"], batch["r"] > 0)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_rows_for_a_map_are_read_many_batches_at_a_time(monkeypatch, workers):
     def centred(batch):

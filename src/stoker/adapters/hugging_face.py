@@ -6,7 +6,7 @@ other columns, a batch at a time.
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -117,14 +117,13 @@ class Formatted(Step):
         if field.kind == "array":
             return flat.astype(field.dtype, copy=False)
         items: Any = flat.tolist() if self._style is None else flat.astype(self._dtype(flat.dtype))
-        wrap: Callable[[Any], Any] = torch.as_tensor if self._style == "torch" else _same
+        if self._style == "torch":
+            tensor = torch.from_numpy(items)
+            lengths = values.lengths.tolist() if isinstance(values, Ragged) else None
+            return objects(tensor.unbind() if lengths is None else tensor.split_with_sizes(lengths))
         if isinstance(values, Ragged):
-            return objects(wrap(items[a:b]) for a, b in pairwise(values.offsets.tolist()))
-        return objects(iter(wrap(items)))
-
-
-def _same(items: Any) -> Any:
-    return items
+            return objects(items[a:b] for a, b in pairwise(values.offsets.tolist()))
+        return objects(iter(items))
 
 
 def _is_plain(dataset: Any, name: str) -> bool:

@@ -115,6 +115,8 @@ class DatasetOutput(Output):
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
         names = self.names(schema)
         rows = zip(*(batch[name].tolist() for name in names), strict=True)
+        if isinstance(self.structure, dict) and list(self.structure.values()) == names:
+            return [dict(zip(self.structure, row, strict=True)) for row in rows]
         return [_as_sample(self.structure, dict(zip(names, row, strict=True))) for row in rows]
 
 

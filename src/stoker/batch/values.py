@@ -88,6 +88,19 @@ Values = Array | Ragged
 Batch = dict[str, Values]
 
 
+@dataclass(frozen=True, eq=False)
+class ByBatch:
+    """The rows of several batches, where each batch has a shape of its own.
+
+    It stands in for `Values` only until it is cut, which must be where the batches start.
+    """
+
+    arrays: dict[int, Array]  # by their first row
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.arrays[rows.start]
+
+
 def objects(items: Iterable[Any]) -> Array:
     """Make a 1-D array of objects, even of sequences that `np.array` would turn into axes."""
     return np.fromiter(items, object)

@@ -38,7 +38,7 @@ class Profile:
     hottest: list[tuple[Line, float]]
 
 
-class _Frame(NamedTuple):
+class _StackFrame(NamedTuple):
     file: str
     function: str
     number: int
@@ -87,7 +87,7 @@ def _ranked_lines(samples: list[_Sample]) -> list[tuple[Line | None, float]]:
     return sorted(seconds.items(), key=lambda pair: pair[1], reverse=True)
 
 
-def _loaders_frames(stack: list[str]) -> list[_Frame]:
+def _loaders_frames(stack: list[str]) -> list[_StackFrame]:
     """The frames below `timed`, and none if the time went into measuring or importing."""
     frames = [_parse(text) for text in stack]
     ours = [n for n, frame in enumerate(frames) if frame.file.endswith("timing.py")]
@@ -95,7 +95,7 @@ def _loaders_frames(stack: list[str]) -> list[_Frame]:
     return [] if _matches("psutil|importlib", below) else below
 
 
-def _parse(text: str) -> _Frame:
+def _parse(text: str) -> _StackFrame:
     """Parses one frame of a pyinstrument record.
 
     pyinstrument writes a function, its file and first line, then attributes, such as a line.
@@ -103,18 +103,18 @@ def _parse(text: str) -> _Frame:
     identity, *attributes = text.split("\x01")
     function, file, first = [*identity.split("\x00"), "", "0"][:3]
     number = next((each[1:] for each in attributes if each.startswith("l")), first)
-    return _Frame(file, function, int(number) if number.isdigit() else 0)
+    return _StackFrame(file, function, int(number) if number.isdigit() else 0)
 
 
-def _matches(pattern: str, frames: list[_Frame]) -> bool:
+def _matches(pattern: str, frames: list[_StackFrame]) -> bool:
     return any(re.search(pattern, frame.label) for frame in frames)
 
 
-def _kind(frames: list[_Frame]) -> str | None:
+def _kind(frames: list[_StackFrame]) -> str | None:
     return next((kind for kind, pattern in _KINDS.items() if _matches(pattern, frames)), None)
 
 
-def _stage(frames: list[_Frame], kind: str | None, collate: str) -> str:
+def _stage(frames: list[_StackFrame], kind: str | None, collate: str) -> str:
     called = _called_by_fetch(frames)
     if called in (collate, "collate", "default_collate") and called != "__getitem__":
         return "collate"
@@ -125,7 +125,7 @@ def _stage(frames: list[_Frame], kind: str | None, collate: str) -> str:
     return "hand-over"
 
 
-def _called_by_fetch(frames: list[_Frame]) -> str:
+def _called_by_fetch(frames: list[_StackFrame]) -> str:
     """The function that the outermost fetch of a batch is in the middle of calling."""
     for outer, inner in pairwise(frames):
         if re.search(_FETCH, outer.label):

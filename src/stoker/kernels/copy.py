@@ -13,7 +13,7 @@ _PREFETCH_AHEAD = 3  # boxes between a prefetch and its copy
 _PAGE_PREFETCH_AHEAD = 8  # the same for looking up its pages, which takes longer
 _PAGE = 4096
 # A copy bypasses the CPU's caches if each contiguous piece, and the total, has so many bytes.
-_STREAM_PIECE, _STREAM_TOTAL = 1024, 1 << 20
+_STREAM_PIECE, _STREAM_TOTAL = 512, 1 << 20
 
 
 @inline

@@ -65,10 +65,10 @@ class Engine:
         sizes_vary = any(
             schema.fields[n].stacked and schema.fields[n].ragged for n in recipe.wanted
         )
-        if recipe.python:
+        if recipe.needs_single_batches:
             joins = self.whole_jobs is None and can_read_batches_together(recipe.step)
         else:
-            joins = not (schema.per_batch or sizes_vary or (recipe.output and recipe.output.axes))
+            joins = not sizes_vary and not (recipe.output and recipe.output.axes)
         if not joins:
             return 1
         # Each thread has a few jobs under way, and together they must take a part of the budget.
@@ -219,12 +219,12 @@ class Engine:
                 while item.fills:
                     leaf, fill = item.fills.pop()
                     leaf.batch = fill()
-                batch = plan.advance(
-                    python=False, bulky=not (recipe.python and self.workers.processes)
-                )
+                pieces = recipe.split(job, plan)
                 if recipe.python:
-                    return [BatchResult(*piece) for piece in recipe.split(job, plan)]
-                results = recipe.results(job, plan.finish() if batch is None else batch)
+                    for _, paused in pieces:
+                        paused.advance(python=False, bulky=not self.workers.processes)
+                    return [BatchResult(*piece) for piece in pieces]
+                results = [r for part, own in pieces for r in recipe.results(part, own.finish())]
             return [
                 BatchResult(None, result) for result in (pinner.pin(results) if pinner else results)
             ]

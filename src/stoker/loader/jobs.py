@@ -65,8 +65,13 @@ class Recipe:
         """Whether making a batch runs any of the user's code."""
         return self.step.schema.python or self.collate_fn is not None or self.needs_workers
 
+    @property
+    def needs_single_batches(self) -> bool:
+        return self.python or self.step.schema.per_batch
+
     def request(self, job: Job) -> Request:
-        return Request(job.rows, self.wanted, job.keys, given=job.given)
+        cuts = job.cuts if len(job.cuts) > 2 else None
+        return Request(job.rows, self.wanted, job.keys, given=job.given, cuts=cuts)
 
     def plan(self, job: Job) -> Plan:
         length = self.step.schema.length
@@ -75,8 +80,10 @@ class Recipe:
         return Plan(self.step, self.request(job))
 
     def split(self, job: Job, plan: Plan) -> list[tuple[Job, Plan]]:
-        """Splits a job whose plan has paused before the user's code into one for each batch."""
-        if len(job.cuts) == 2:
+        """Splits a job of several batches where its steps begin to need one batch at a time."""
+        if len(job.cuts) == 2 or not self.needs_single_batches:
+            return [(job, plan)]
+        if plan.advance_shared() is not None and not self.python and not job.single:
             return [(job, plan)]
         known, pieces = plan.known(), []
         for single, (start, stop) in zip(job.batches(), pairwise(job.cuts), strict=True):

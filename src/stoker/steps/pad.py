@@ -3,20 +3,23 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, ranges
+from stoker.arrays import Array, Ints, address, offsets_of, ranges
 from stoker.batch import buffers
-from stoker.batch.box import LOOSE, SHAPE, Wanted
+from stoker.batch.box import LOOSE, SHAPE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
-from stoker.batch.values import Ragged, Values, as_array, as_ragged, no_dense_rows
+from stoker.batch.values import ByBatch, Ragged, Values, as_array, as_ragged, no_dense_rows
 from stoker.errors import DataError, listing
 from stoker.steps.plan import error_at
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
+
+_LONGEST_TO_MEAN = 4  # a usual ratio in a batch of text, by which its size is estimated
 
 
 def fill_values(schema: Schema, names: Sequence[str], value: Any) -> dict[str, Array]:
@@ -65,6 +68,7 @@ class Pad(Step):
             kind = field.kind if field.dtype.hasobject else "array"
             shape = (self.length, *field.shape[1:])
             fields[name] = replace(field, shape=shape, kind=kind, stacked=True)
+            fields[name] = fields[name].with_measured_size(field.size * _LONGEST_TO_MEAN)
         if mask is not None:
             fields[mask] = Field(np.dtype(bool), (self.length,), stacked=True)
         self.schema = inner.schema.changing(
@@ -78,24 +82,25 @@ class Pad(Step):
         has_mask = len(wanted) < len(request.wanted)
         names = [name for name in self._values if has_mask or name in wanted]
         [batch] = yield Needs([(self.inputs[0], request.of(wanted | dict.fromkeys(names, LOOSE)))])
-        first_lengths = None
-        for name in names:
-            rows = self._ragged(batch.pop(name), name, request)
-            longest = int(rows.lengths.max(initial=0))
-            width = self.length or -(-longest // self._multiple) * self._multiple
-            lengths = np.minimum(rows.lengths, width)
-            if name in wanted:
-                batch[name] = wanted[name].cut(self._pad_rows(rows, lengths, width, name))
-            if self._mask is not None and has_mask and first_lengths is None:
-                first_lengths = lengths
-                batch[self._mask] = request.wanted[self._mask].cut(self._real(lengths, width))
-            elif has_mask and (odd := lengths != first_lengths).any():
-                message = (
-                    f"its length is not that of {names[0]!r}, so one mask cannot serve both. Pad "
-                    "each with a mask of its own."
-                )
-                raise error_at(self.inputs[0], request, int(odd.argmax()), name, message)
+        # Only the longest row makes one batch differ from another.
+        cuts = request.cuts if self.length is None and request.cuts else [0, len(request.rows)]
+        columns = {name: self._ragged(batch.pop(name), name, request) for name in names}
+        if self._mask is not None and has_mask:
+            self._check_aligned(columns, request)
+            lengths = columns[names[0]].lengths
+            ones = np.ones(lengths.max(initial=0), bool)
+            arrays = self._pad_rows(ones, np.zeros_like(lengths), lengths, cuts, np.array(False))
+            batch[self._mask] = _joined(arrays, cuts, request.wanted[self._mask])
+        for name in columns.keys() & wanted.keys():
+            rows, value = columns[name], self._values[name]
+            flat = np.ascontiguousarray(as_array(rows.values))
+            arrays = self._pad_rows(flat, rows.offsets[:-1], rows.lengths, cuts, value)
+            batch[name] = _joined(arrays, cuts, wanted[name])
         return batch
+
+    def takes_many_batches(self) -> bool:
+        fields = self.inputs[0].schema.fields
+        return not any(fields[name].stacked and fields[name].ragged for name in self._values)
 
     def describe(self, wanted: Wanted) -> str:
         return "pad" if wanted.keys() & {*self._values, self._mask} else ""
@@ -140,22 +145,65 @@ class Pad(Step):
         )
         return error_at(self.inputs[0], request, odd, name, message)
 
-    def _real(self, lengths: Ints, width: int) -> Array:
-        """Return the mask of the items that are no padding."""
-        places = np.arange(width)
-        return (places if self._side == "right" else places[::-1]) < lengths[:, None]
+    def _check_aligned(self, columns: dict[str, Ragged], request: Request) -> None:
+        first, *others = columns
+        for name in others:
+            ours, theirs = (
+                np.minimum(columns[n].lengths, self.length or 2**62) for n in (first, name)
+            )
+            if len(odd := np.flatnonzero(ours != theirs)):
+                message = (
+                    f"its length is not that of {first!r}, so one mask cannot serve both. Pad each "
+                    "with a mask of its own."
+                )
+                raise error_at(self.inputs[0], request, int(odd[0]), name, message)
 
-    def _pad_rows(self, rows: Ragged, lengths: Ints, width: int, name: str) -> Array:
-        flat = np.ascontiguousarray(as_array(rows.values))
-        starts = rows.offsets[:-1]
-        out = buffers.empty((len(rows), width, *flat.shape[1:]), flat.dtype)
-        out[...] = self._values[name]
-        if flat.dtype.hasobject:
-            out[self._real(lengths, width)] = flat[ranges(starts, lengths)]
+    def _pad_rows(
+        self, flat: Array, starts: Ints, lengths: Ints, cuts: list[int], value: Array
+    ) -> list[Array]:
+        """Return an array for each batch, with the items of `flat` that its rows have.
+
+        The batches share one buffer and one call of a kernel. A call for each batch would spend
+        more time handing the GIL from thread to thread than copying.
+        """
+        counts = np.diff(cuts)
+        if self.length is not None or not len(lengths):
+            widths = np.full(len(counts), self.length or 0)
         else:
-            item = flat[:1].nbytes
-            targets = address(out) + np.arange(len(rows)) * out[:1].nbytes
-            if self._side == "left":
-                targets += (width - lengths) * item
-            kernels.copy.copy_ranges(address(flat) + starts * item, lengths * item, targets)
-        return out
+            longest = np.maximum.reduceat(lengths, cuts[:-1])
+            widths = -(-longest // self._multiple) * self._multiple
+        row_widths = np.repeat(widths, counts)
+        lengths, offsets = np.minimum(lengths, row_widths), offsets_of(row_widths)
+        gaps, is_left = row_widths - lengths, self._side == "left"
+        places = offsets[:-1] + gaps if is_left else offsets[:-1]
+        out = buffers.empty((int(offsets[-1]), *flat.shape[1:]), flat.dtype)
+        if flat.dtype.hasobject:
+            out[...] = value
+            out[ranges(places, lengths)] = flat[ranges(starts, lengths)]
+        else:
+            filler, item = (
+                np.full((widths.max(), *flat.shape[1:]), value, flat.dtype),
+                out[:1].nbytes,
+            )
+            gap_places = offsets[:-1] if is_left else offsets[:-1] + lengths
+            sources = np.stack(
+                [address(flat) + starts * item, np.full_like(gaps, address(filler))], 1
+            )
+            sizes, targets = np.stack([lengths, gaps], 1), np.stack([places, gap_places], 1)
+            kernels.copy.copy_ranges(
+                sources.ravel(), sizes.ravel() * item, address(out) + targets.ravel() * item
+            )
+        batches = zip(
+            pairwise(offsets[cuts].tolist()), counts.tolist(), widths.tolist(), strict=True
+        )
+        return [out[a:b].reshape(count, width, *flat.shape[1:]) for (a, b), count, width in batches]
+
+
+def _joined(arrays: list[Array], cuts: list[int], box: Box) -> Any:
+    if len(arrays) == 1:
+        return box.cut(arrays[0])
+    parts = (
+        box.for_rows(slice(*rows)).cut(array)
+        for array, rows in zip(arrays, pairwise(cuts), strict=True)
+    )
+    return ByBatch(dict(zip(cuts, map(as_array, parts), strict=False)))

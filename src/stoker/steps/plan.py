@@ -57,6 +57,11 @@ class Plan:
                     self.batch = stop.value
         return self.batch
 
+    def advance_shared(self) -> Batch | None:
+        """Run the steps that can take several batches at once. Returns the batch if that is all."""
+        ready = [part.advance_shared() is not None for part in self.parts]
+        return self.finish() if all(ready) and self.step.takes_many_batches() else self.batch
+
     def finish(self) -> Batch:
         """Run all remaining steps, and return the batch."""
         batch = self.advance(python=True)

@@ -107,6 +107,13 @@ class Select(Step):
     def parameters(self) -> object:
         return [(new, *vars(pick).values()) for new, pick in self._picks.items()]
 
+    def takes_many_batches(self) -> bool:
+        picks = self._picks.values()
+        only_renames = all(pick.plain for pick in picks) and len({p.name for p in picks}) == len(
+            picks
+        )
+        return only_renames or super().takes_many_batches()
+
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         pick = self._picks[name]
         alone = sum(other.name == pick.name for other in self._picks.values()) == 1

@@ -78,14 +78,15 @@ class Request:
     keys: Keys | None = None  # one a row, to seed its randomness
     probe: bool = False  # a look at a few rows, for which no cache should be filled
     given: Batch | None = None  # in a stream, the block that `rows` refer to
+    cuts: list[int] | None = None  # if `rows` are several batches, where each starts, and the end
 
     def of(self, wanted: Wanted) -> "Request":
         """Return a request for other fields of the same rows."""
-        return Request(self.rows, wanted, self.keys, self.probe, self.given)
+        return Request(self.rows, wanted, self.keys, self.probe, self.given, self.cuts)
 
     def at(self, rows: Ints) -> "Request":
         """Return a request for as many other rows, with the same fields and keys."""
-        return Request(rows, self.wanted, self.keys, self.probe, self.given)
+        return Request(rows, self.wanted, self.keys, self.probe, self.given, self.cuts)
 
     def part(self, places: Ints) -> "Request":
         """Return a request for the rows at `places` in this one."""
@@ -98,7 +99,7 @@ class Request:
         if self.keys is None:
             return self
         derived = keys.derive(self.keys, values)
-        return Request(self.rows, self.wanted, derived, self.probe, self.given)
+        return Request(self.rows, self.wanted, derived, self.probe, self.given, self.cuts)
 
     def keys_for(self, step: "Step") -> Keys:
         """Return a random key for each row, which differs between steps of different depths."""
@@ -152,6 +153,10 @@ class Step:
         """The scale and shift that a field ends in, if it can be read with `Box.unscaled`."""
         return None
 
+    def takes_many_batches(self) -> bool:
+        """Whether it can answer a request for several batches, if its inputs have."""
+        return not self.schema.per_batch and not self.schema.python
+
     def for_epoch(self, optimize: bool) -> "Step":
         """This step, or one like it that has taken note of changes to the user's objects."""
         return self
@@ -191,12 +196,18 @@ def with_inputs(step: Step, inputs: Sequence[Step]) -> Step:
 
 
 def can_read_batches_together(step: Step) -> bool:
-    """Whether all that precedes the user's code can be read for many batches, and then cut up."""
-    if step.schema.python:
-        return step.is_rowwise and all(map(can_read_batches_together, step.inputs))
+    """Whether what precedes the steps that need one batch can be read for many, and then cut up.
+
+    Those steps are the user's code, and padding to the longest row.
+    """
+    if step.schema.python or step.schema.per_batch:
+        return (
+            bool(step.inputs)
+            and step.is_rowwise
+            and all(map(can_read_batches_together, step.inputs))
+        )
     # Images are decoded where the user's code runs, and their size may depend on the batch.
-    has_images = any(field.kind == "image" for field in step.schema.fields.values())
-    return not step.schema.per_batch and not has_images
+    return not any(field.kind == "image" for field in step.schema.fields.values())
 
 
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:

@@ -31,6 +31,9 @@ class Subset(Step):
     def parameters(self) -> object:
         return self._rows
 
+    def takes_many_batches(self) -> bool:
+        return True
+
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         return self.inputs[0].scaling(name)
 
