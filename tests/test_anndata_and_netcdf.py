@@ -105,3 +105,20 @@ def test_each_netcdf_file_is_unpacked_by_its_own_scale(tmp_path, caplog, options
     same(stoker.open(tmp_path, "t2m", rows="file", unpack=True)["t2m"][:], np.stack(expected))
     stoker.runtime.notices.notice.cache_clear()
     assert stoker.open(tmp_path, "t2m")["t2m"].dtype == "i2" and "unpack=True" in caplog.text
+
+
+def test_unsigned_bytes_without_a_scale(tmp_path):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", 2)
+        variable = file.createVariable("v", "i1", ("t",))
+        variable._Unsigned = "true"
+        variable[:] = np.array([200, 3], "u1")
+    assert stoker.open(path, "v", unpack=True)["v"][:].tolist() == [200, 3]
+
+
+def test_a_file_with_layers_alone_names_them(tmp_path):
+    anndata.AnnData(layers={"counts": sparse.csr_matrix(numbers(5, 3))}).write_h5ad(
+        path := tmp_path / "a.h5ad"
+    )
+    with pytest.raises(stoker.DataError, match="no X.*layers/counts"):
+        stoker.open(path)

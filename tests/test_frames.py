@@ -296,3 +296,9 @@ def test_a_datasets_transform_and_errors_stay_its_own():
         with pytest.raises(RuntimeError, match="stack"):
             list(kind(reviews().select_columns("ids").with_format("torch"), 16))
     assert identical(*runs)
+
+
+def test_datasets_in_different_formats_are_chained_as_pytorch_does():
+    plain = datasets.Dataset.from_dict({"x": [0.1, 0.2, 0.3]})
+    chained = torch.utils.data.ConcatDataset([plain, plain.with_format("numpy")])
+    same(list(stoker.DataLoader(chained, 2)), list(torch.utils.data.DataLoader(chained, 2)))

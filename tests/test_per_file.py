@@ -104,8 +104,8 @@ def test_nested_fields_and_scalars_are_read_without_parsing_each_file(tmp_path, 
         {"x": tensor(n), "meta": {"y": y, "w": n / 7}, "pair": (tensor(n, 2), True)}
         for n, y in enumerate(labels)
     ]
-    parsed, parse = [], pt.structure_of
-    monkeypatch.setattr(pt, "structure_of", lambda file: parsed.append(file) or parse(file))
+    parsed, parse = [], pt._describe
+    monkeypatch.setattr(pt, "_describe", lambda file: parsed.append(file) or parse(file))
     table = stoker.open(save_all(tmp_path, items))
     batches = [table[n] for n in range(20)]
     assert len(parsed) == 3

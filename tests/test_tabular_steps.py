@@ -260,3 +260,30 @@ def test_rows_for_a_map_are_read_many_batches_at_a_time(monkeypatch, workers):
     for batch in batches:
         same(batch["d"], batch["i"] - batch["i"].min())
         same(batch["r"][:, 0], batch["i"])
+
+
+def test_codes_stand_for_their_names_in_keys_maps_and_chains(caplog):
+    text = stoker.open(pd.DataFrame({"id": pd.Categorical(["1", "0", "1"], ["1", "0"])}))
+    assert text.join({"y": [10, 11]}, on="id", key=int)["y"][:].tolist() == [11, 10, 11]
+    other = stoker.open({"id": np.array([0, 1]), "y": np.array([10, 11])})
+    assert text.join(other, on="id", key=int)["y"][:].tolist() == [11, 10, 11]
+    table = stoker.open(pd.DataFrame({"c": pd.Categorical([30, 10, 20])}))
+    for batched in (False, True):
+        assert table.map(dict, batched).lookup("c", [30, 20, 10])["c"][:].tolist() == [0, 2, 1]
+        assert table.map(lambda x: {"c": x["c"] + 1}, batched).fields["c"].names is None
+    stoker.concat([table, stoker.open({"c": np.array([10])})])
+    assert "for themselves in table 1" in caplog.text
+
+
+def test_python_floats_find_narrower_ones():
+    table = stoker.open({"x": np.array([0.1, 0.3, np.inf], "f4")})
+    vocab = [0.1, 0.3, float(np.float32(0.3)), 1e300]
+    assert table.lookup("x", vocab, unknown=9)["x"][:].tolist() == [0, 2, 9]
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_dates_join_a_series_or_a_dict_in_any_unit(unit):
+    days = pd.date_range("2020-01-01", periods=3)
+    table = stoker.open(pd.DataFrame({"day": days[::-1].as_unit(unit)}))
+    for other in (pd.Series([1, 2, 3], days), dict(zip(days.date, [1, 2, 3], strict=True))):
+        assert table.join({"y": other}, on="day")["y"][:].tolist() == [3, 2, 1]

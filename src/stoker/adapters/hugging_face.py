@@ -6,7 +6,7 @@ other columns, a batch at a time.
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -51,6 +51,11 @@ def convert(dataset: Any, names: Iterator[str], one_by_one: bool) -> tuple[Step,
     step = Formatted(stored, dataset, fields, one_by_one)
     _check(Formatted(stored, dataset.select_columns(list(step.plain.values())), fields, True))
     return step, fields
+
+
+def have_different_formats(steps: Iterable[Step]) -> bool:
+    parts = (part for step in steps for part in step.walk() if isinstance(part, Formatted))
+    return len({part.dataset.format["type"] for part in parts}) > 1
 
 
 class Formatted(Step):

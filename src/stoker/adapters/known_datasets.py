@@ -98,6 +98,8 @@ def _convert_concat(dataset: Any, names: Iterator[str], one_by_one: bool) -> Con
     # Each part counts its fields from 0, so that matching fields get the same name.
     parts = [_convert(part, _field_names(), one_by_one) for part in dataset.datasets]
     steps, structures = zip(*parts, strict=True)
+    if hugging_face.have_different_formats(steps):  # a batch's first sample then decides its type
+        raise NoFastPath("the parts of its ConcatDataset are in different formats")
     kinds = {tuple(field.kind for field in step.schema.fields.values()) for step in steps}
     if len(kinds) > 1 and not one_by_one:  # some give arrays, and some Python objects
         return _convert_concat(dataset, names, True)

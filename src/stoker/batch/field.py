@@ -27,6 +27,7 @@ class Field:
     measured: int = field(default=0, compare=False)  # the mean bytes of a row, where rows differ
 
     names: list[Any] | None = field(default=None, compare=False)  # of a categorical field's codes
+    is_label: bool = field(default=False, compare=False)  # to its own library, a code is the value
     mode: str | None = field(default=None, compare=False)  # how its images were decoded
 
     def __repr__(self) -> str:
@@ -87,6 +88,7 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
         stacked=first.stacked or second.stacked,
         measured=max(first.size, second.size),
         names=first.names if first.names == second.names else None,
+        is_label=first.is_label and second.is_label,
         mode=first.mode if first.mode == second.mode else None,
     )
 

@@ -50,7 +50,7 @@ class Images(Source):
     ) -> None:
         self._paths, self._labels = paths, labels
         self.segments = Segments(paths, np.arange(len(paths) + 1))
-        label = replace(INDEX, names=classes)
+        label = replace(INDEX, names=classes, is_label=True)
         self.fields = {name: TEXT if name == "image" else label for name in fields}
 
     def explain(self, name: str) -> str:

@@ -97,14 +97,19 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
                 "alike first, with .map, .pad or .crop.",
                 field=name,
             )
-        if field.names and expected.names and field.names != expected.names:
+        both_named = field.names and expected.names
+        if field.names != expected.names and (both_named or not field.is_label | expected.is_label):
             notice(
-                f"The numbers in {name!r} stand for {listing(field.names, 5)} in table {number}, "
-                f"but for {listing(expected.names, 5)} in table {first}. Give both the same "
-                "classes= or categories, or one numbering with .lookup."
+                f"The numbers in {name!r} stand for {_meaning(field)} in table {number}, but for "
+                f"{_meaning(expected)} in table {first}. Give both the same classes= or "
+                "categories, or one numbering with .lookup on each before they are chained."
             )
         common = merged
     return common
+
+
+def _meaning(field: Field) -> str:
+    return listing(field.names, 5) if field.names else "themselves"
 
 
 def _widened(values: Values, dtype: DType) -> Values:

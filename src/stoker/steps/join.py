@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from datetime import date
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -98,7 +99,7 @@ def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key, drops:
     """
     ours, theirs = left.schema.field(on[0]), right.schema.field(on[1])
     # Two categorical fields may number the same names differently.
-    ours_by_names = ours.is_keyed_by_names(_is_text(theirs, True))
+    ours_by_names = _by_names(ours, key, _is_text(theirs, True))
     theirs_by_names = theirs.is_keyed_by_names(_is_text(ours, True))
     alike = _is_text(ours, ours_by_names) == _is_text(theirs, theirs_by_names)
     # As Python objects, the same date would differ from one unit to another.
@@ -127,8 +128,11 @@ def look_up_columns(
             source = source.to_dict()
         source = source.numpy() if isinstance(source, torch.Tensor) else source
         has_text_keys = isinstance(source, Mapping) and isinstance(next(iter(source), 0), str)
-        by_names = step.schema.field(on).is_keyed_by_names(has_text_keys and key is None)
-        columns[name] = look_up(step, on, keys(by_names), source, repr(name), drops)
+        field, unit = step.schema.field(on), None
+        by_names = _by_names(field, key, has_text_keys and key is None)
+        if field.dtype.kind == "M" and key is None and isinstance(source, Mapping):
+            source, unit = _in_common_unit(source, field.dtype)
+        columns[name] = look_up(step, on, keys(by_names, unit), source, repr(name), drops)
     return columns
 
 
@@ -169,6 +173,20 @@ def without_unmatched(
         return step, columns
     kept = {name: list(compress(column, matched)) for name, column in columns.items()}
     return Subset(step, np.flatnonzero(matched)), kept
+
+
+def _by_names(field: Field, key: Key, other_is_text: bool) -> bool:
+    """Whether a categorical field is matched by its names. `key` gets what its library shows."""
+    return field.is_keyed_by_names(other_is_text or (key is not None and not field.is_label))
+
+
+def _in_common_unit(source: Mapping[Any, Any], dtype: DType) -> tuple[Any, DType | None]:
+    """Convert keys that are dates as `keys_of` would, and return the unit that it must use."""
+    if not all(isinstance(key, date | np.datetime64) for key in source):
+        return source, None
+    stamps = np.array([getattr(key, "asm8", key) for key in source], "M8")  # pandas' nanoseconds
+    unit = np.result_type(stamps.dtype, dtype)
+    return dict(zip(stamps.astype(unit).tolist(), source.values(), strict=True)), unit
 
 
 def _is_text(field: Field, by_names: bool) -> bool:

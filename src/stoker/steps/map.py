@@ -195,8 +195,16 @@ class Map(Step):
     def _probe_fields(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
         """Run the function on a probe's rows, and return the fields of its result."""
         request = Request(probe.rows, self._given_fields, probe=True, given=given)
-        made = self._call(plan.read(self.inputs[0], request), request)
+        before, batch = self.inputs[0].schema.fields, plan.read(self.inputs[0], request)
+        # Codes that come through unchanged keep their names. The function may write to its input.
+        codes = {
+            n: np.array(v) for n, v in batch.items() if before[n].names and not before[n].shape
+        }
+        made = self._call(batch, request)
         fields = {name: self._field(name, values, probe) for name, values in made.items()}
+        for name in codes.keys() & made.keys():
+            if fields[name] == before[name] and np.array_equal(codes[name], as_array(made[name])):
+                fields[name] = replace(before[name], guessed=True)
         # Empty lists show no type, and would be taken for floats.
         untyped = [name for name in made if fields[name].dtype == float and _is_empty(made[name])]
         if untyped and len(probe.rows) < len(more := probing.first_rows(self.inputs[0])):

@@ -64,17 +64,20 @@ class Vocabulary:
         return found
 
     def _sorted_numbers(self, dtype: DType) -> tuple[Array, Ints]:
-        """Return the entries that `dtype` holds exactly, sorted, and their places.
+        """Return the entries that `dtype` can hold, sorted, and their places.
 
-        Comparing in a common type would make large ints equal to their neighbours.
+        Comparing in a common type would make large ints equal to their neighbours. A Python float
+        stands for the nearest value of a narrower type, as in NumPy, unless an entry is that value.
         """
         held = []
         for place, entry in enumerate(self.entries):
-            with suppress(OverflowError), np.errstate(over="ignore"):
-                if isinstance(entry, int | float) and dtype.type(entry).item() == entry:
-                    held.append((entry, place))
+            with suppress(ArithmeticError), np.errstate(over="raise"):
+                if isinstance(entry, int | float):
+                    value = dtype.type(entry).item()
+                    if value == entry or (isinstance(entry, float) and dtype.kind == "f"):
+                        held.append((value, value != entry, place))
         held.sort()
-        return np.array([entry for entry, _ in held], dtype), ints([place for _, place in held])
+        return np.array([each[0] for each in held], dtype), ints([each[2] for each in held])
 
 
 _UNUSABLE = object()

@@ -50,7 +50,7 @@ def apply(
 
 def _with_feature(name: str, column: ColumnReader, feature: Any, length: int) -> ColumnReader:
     if (names := _class_names(feature)) is not None:
-        return _Described(column, replace(column.field, names=names))
+        return _Described(column, replace(column.field, names=names, is_label=True))
     if not isinstance(feature, dict) or not feature.get("decode", True):
         return column
     if (kind := feature.get("_type")) == "Image":

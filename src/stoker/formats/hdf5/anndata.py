@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.arrays import Array, ints
 from stoker.batch.field import INDEX
-from stoker.errors import DataError
+from stoker.errors import DataError, listing
 from stoker.sources.layouts import InMemory, Layout, SparseRows
 
 
@@ -21,6 +21,9 @@ def is_anndata(group: Any) -> bool:
 def default_fields(root: Any) -> list[str]:
     """Return `X`, if the file has one, and the columns of `obs`."""
     columns = [f"obs/{_text(name)}" for name in root["obs"].attrs["column-order"]]
+    if not columns and "X" not in root:
+        layers = listing(f"layers/{name}" for name in root.get("layers", ()))
+        raise _error(root, f"it has no X, and obs has no columns. Name fields, such as: {layers}.")
     return ["X", *columns] if "X" in root else columns
 
 

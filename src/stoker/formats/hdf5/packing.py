@@ -26,13 +26,13 @@ def as_asked(layout: Layout, dataset: Any, unpack: bool | None) -> Layout:
     marks = [
         np.ravel(attributes[key]) for key in ("_FillValue", "missing_value") if key in attributes
     ]
-    if not is_packed and not marks:
+    is_unsigned = attributes.get("_Unsigned") in ("true", b"true")
+    if not is_packed and not marks and not is_unsigned:
         return layout
     scale, offset = _number(dataset, "scale_factor"), _number(dataset, "add_offset")
     # As in xarray, floats are as wide as the attributes, and wide enough for the packed values.
     given = [number.dtype for number in (scale, offset) if number is not None]
     dtype = np.result_type(layout.dtype, np.float32, *given)
-    is_unsigned = attributes.get("_Unsigned") in ("true", b"true")
     with np.errstate(invalid="ignore", over="ignore"):
         # A mark of a wider float type stands for the nearest stored one.
         kept = [

@@ -101,7 +101,8 @@ def _default_fields(group: Any, path: str, options: Options) -> list[str]:
     lengths = {(group[name].shape or ())[options.axis :][:1] for name in names}
     has_rows = options.axis is None or (len(lengths) == 1 and () not in lengths)
     if not by_pandas:
-        return names if has_rows else anndata.default_fields(group)
+        has_data = any(not name.startswith(("obs/_index", "var/_index")) for name in names)
+        return names if has_rows and has_data else anndata.default_fields(group)
     message = (
         "this is a store of pandas, which keeps columns in blocks and text in pickles. If you "
         "trust it, use stoker.open(pandas.read_hdf(path)), or save it with .to_parquet."
