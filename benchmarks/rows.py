@@ -322,6 +322,20 @@ ROWS = [
         )
         for key in ("first", "later")
     ),
+    Row(
+        "language: documents packed whole to 2,048",
+        Run("documents", "language.packed", key="later"),
+        "stock",
+        stock("documents", "language.packed_pytorch"),
+        10,
+    ),
+    Row(
+        "language: a mixture of three token files",
+        Run("tokens", "language.mixture", key="mixed"),
+        "one file alone",
+        (Run("tokens", "language.mixture", key="alone"),),
+        0.8,
+    ),
     limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),
     limit("embeddings", EMBEDDINGS, "embeddings"),
     limit("CIFAR-10, augmented", CIFAR, "cifar"),

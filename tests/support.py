@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import torch
 
 import stoker
@@ -48,6 +49,13 @@ def numbers(*shape, dtype="f4", seed=0):
 
 def counting(length):
     return stoker.open({"i": np.arange(length)})
+
+
+def documents(lengths, first=1):
+    """A table whose tokens are numbered from `first` on."""
+    offsets = np.cumsum([0, *map(int, lengths)])
+    tokens = pa.ListArray.from_arrays(offsets, np.arange(first, first + offsets[-1]))
+    return stoker.open(pa.table({"ids": tokens}), ragged="ids")
 
 
 def ids(batches, field="i"):

@@ -85,6 +85,16 @@ def write_tables():
     zarr.open_group("weather.zarr").create_array("t2m", data=numbers(4, 3))
 
 
+def write_corpus():
+    from test_trainer import make_tokenizer
+
+    (tokenizer := make_tokenizer()).eos_token = "g"
+    tokenizer.save_pretrained("my-tokenizer")
+    Path("articles.jsonl").write_text("\n".join(json.dumps({"text": "a b " * n}) for n in range(30)))
+    for name in ("web.bin", "code.bin"):
+        numbers(5000, dtype="u2").tofile(name)
+
+
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -105,6 +115,7 @@ def files(tmp_path, monkeypatch):
     vision_files.photo(9, 9).save(buffer := io.BytesIO(), "JPEG")
     write_images(buffer.getvalue())
     write_tables()
+    write_corpus()
     write_tar("shards/0.tar", [("a.jpg", buffer.getvalue()), ("a.cls", b"7")])
     with h5py.File("demos.h5", "w") as file:
         for number, length in enumerate([20, 3, 31, 17, 25]):
@@ -161,7 +172,7 @@ def test_each_page_runs_and_its_links_lead_somewhere(files, page):
 
 def test_the_public_names_are_the_documented_ones():
     documented = re.findall(r"(?m)^(?:\| `|## )(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
-    assert set(stoker.__all__) <= set(documented) and len(stoker.__all__) == 11
+    assert set(stoker.__all__) <= set(documented) and len(stoker.__all__) == 13
     assert all(callable(getattr(stoker, name)) for name in dir(stoker))
 
 

@@ -7,7 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 HERE = Path(__file__).parent
 
@@ -30,6 +32,21 @@ def test_the_torchrun_example(tmp_path):
     assert torchrun(job, cut, "--die-at", 21).returncode != 0
     expected, found = (torchrun(job, folder).stdout.splitlines()[-1] for folder in (whole, cut))
     assert found == expected and found.startswith("48 steps")
+
+
+def test_the_pretraining_example_resumes_to_the_same_losses(tmp_path):
+    files = [tmp_path / f"{number}.bin" for number in range(3)]
+    for number, file in enumerate(files):
+        (np.arange(3000 >> number) * (number + 1) % 50).astype(np.uint16).tofile(file)
+    job, whole, cut = HERE.parent / "examples/pretraining.py", tmp_path / "whole", tmp_path / "cut"
+    whole.mkdir(), cut.mkdir()
+    assert torchrun(job, cut, *files, "--vocabulary", 50, "--die-at", 19).returncode != 0
+    assert len(torch.load(cut / "checkpoint.pt")["losses"]) == 19
+    expected, found = (
+        json.loads(torchrun(job, folder, *files, "--vocabulary", 50).stdout.splitlines()[-1])
+        for folder in (whole, cut)
+    )
+    assert found == expected and len(found) > 20 and found[-1] < 0.8 * found[0]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +80,10 @@ def test_frameworks_split_once_and_resume_exactly(tmp_path, name):
             assert rows(f"predicted-{kind}") == list(range(41)) and rows(f"fabric-{kind}") == list(
                 range(42)
             )
+        assert rows("predicted-grouped") == rows("fabric-grouped") == list(range(41))
+        assert len(noted("fabric-grouped")[0]) == len(noted("fabric-grouped")[1])
+    if name == "trainer":
+        assert noted("predicted")[0] == [list(range(37))]
     if name == "accelerate":
         batches, synced = zip(*noted("gathered")[0], strict=True)
         assert [row for batch in batches for row in batch] == list(range(35)) and synced[-1]

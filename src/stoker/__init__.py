@@ -10,10 +10,12 @@ __all__ = [
     "DataLoader",
     "Stream",
     "Table",
+    "TrainerMixin",
     "collate",
     "concat",
     "configure",
     "doctor",
+    "mix",
     "open",
     "stream",
 ]
@@ -23,8 +25,10 @@ if _TYPE_CHECKING:
     from stoker.diagnosis.doctor import doctor
     from stoker.errors import DataError
     from stoker.loader.loader import DataLoader
+    from stoker.loader.trainer import TrainerMixin
     from stoker.runtime.settings import configure
     from stoker.table.column import Column
+    from stoker.table.mixing import mix
     from stoker.table.opening import open
     from stoker.table.stream import Stream, stream
     from stoker.table.table import Table, concat
@@ -41,6 +45,8 @@ else:
         "Table": "table.table",
         "concat": "table.table",
         "configure": "runtime.settings",
+        "mix": "table.mixing",
+        "TrainerMixin": "loader.trainer",
         "open": "table.opening",
     }
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -36,7 +35,8 @@ class Net(torch.nn.Module):
     def forward(self, x, i=None):
         note(self.run, x.flatten().tolist())
         note(f"{self.run}-rows", [] if i is None else i.tolist())
-        return {"loss": ((x * self.weight - 1) ** 2).mean()}
+        loss = {"loss": ((x * self.weight - 1) ** 2).mean()}
+        return loss if self.training else {"i": i}
 
 
 def die_if_due(run, step):
@@ -90,11 +90,20 @@ def lightning(run):
         for name, given in options.items():
             module.predicting = f"predicted-{name}"
             trainer.predict(module, stoker.DataLoader(odd, SIZE, **given))
+        lists = stoker.open({"i": np.arange(41)}).map(
+            lambda r: {**r, "t": [0] * (r["i"] % 9 + 1)}, ragged="t"
+        )
+        grouped = {"dataset": lists.pad("t"), "shuffle": True, "by_length": "t", "max_tokens": 30}
+        module.predicting = "predicted-grouped"
+        trainer.predict(module, stoker.DataLoader(**grouped))
         fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2)
         fabric.launch()
         for name, given in options.items():
             for batch in fabric.setup_dataloaders(stoker.DataLoader(TABLE, SIZE, True, **given)):
                 note(f"fabric-{name}", batch["i"].tolist())
+        for batch in fabric.setup_dataloaders(stoker.DataLoader(**grouped)):
+            assert batch["t"].numel() <= 30
+            note("fabric-grouped", batch["i"].tolist())
     return module.net
 
 
@@ -134,8 +143,8 @@ def accelerate(run):
 def trainer(run):
     import transformers
 
-    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text("utf-8")
-    exec(re.findall(r"(?s)```python\n(.*?)```", page)[-1], recipe := {"stoker": stoker})
+    class Trainer(stoker.TrainerMixin, transformers.Trainer):
+        pass
 
     class Dying(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -152,9 +161,11 @@ def trainer(run):
         per_device_train_batch_size=SIZE,
         learning_rate=0.1,
     )
-    recipe["Trainer"](net := Net(run), arguments, train_dataset=TABLE, callbacks=[Dying()]).train(
-        resume_from_checkpoint=RESUMING
-    )
+    trainer = Trainer(net := Net(run), arguments, train_dataset=TABLE, callbacks=[Dying()])
+    trainer.train(resume_from_checkpoint=RESUMING)
+    if RESUMING:
+        net.run = "unused"
+        note("predicted", trainer.predict(TABLE.subset(slice(37))).predictions.tolist())
     return net
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
-from stoker.batch.values import Values, as_array, no_dense_rows, objects
+from stoker.batch.values import Ragged, Values, as_array, no_dense_rows, objects
 
 # Positions on one axis of a row, none negative. An int drops the axis, and None is all of it.
 Axis = int | range | tuple[int, ...] | None
@@ -76,6 +76,8 @@ class Box:
     def cut(self, values: Values) -> Values:
         """Cut the box out of whole rows. A reader that reads less must give the same result."""
         if self.form == "shape":
+            if type(values) is Ragged and isinstance(values.values, np.ndarray):
+                return self.cut_shapes(ragged_shapes(values.lengths, values.values.shape[1:]))
             array = as_array(values)
             if array.dtype == object and array.ndim == 1:
                 return self.cut_shapes(ints([np.shape(row) for row in array]))
@@ -112,6 +114,13 @@ Wanted = dict[str, Box]
 WHOLE = Box()
 LOOSE = Box(form="loose")
 SHAPE = Box(form="shape")
+
+
+def ragged_shapes(lengths: Ints, rest: Shape) -> Ints:
+    """Return the shapes of rows that differ in their first axis only."""
+    shapes = np.tile(ints([0, *rest]), (len(lengths), 1))  # type: ignore[arg-type]
+    shapes[:, 0] = lengths
+    return shapes
 
 
 def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:

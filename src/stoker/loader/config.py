@@ -46,6 +46,8 @@ class LoaderConfig:
     num_batches: int | None
     on_error: str
     optimize: bool
+    by_length: Any
+    max_tokens: int | None
 
     shuffle: bool | str
     seed: int | None  # the one in effect. None if order and randomness are drawn as in PyTorch.
@@ -95,7 +97,7 @@ def check(config: LoaderConfig) -> None:
     _check_choice("shard", config.shard, (None, "equal", "exact"))
     _check_choice("on_error", config.on_error, ("raise", "replace"))
     _check_choice("shuffle", config.shuffle, (True, False, "block"))
-    for name in ("threads", "num_batches", "world_size"):
+    for name in ("threads", "num_batches", "world_size", "max_tokens"):
         if (value := getattr(config, name)) is not None and operator.index(value) < 1:
             raise ValueError(f"{name} must be positive, not {value}")
     if config.rank is not None and config.world_size is not None:
@@ -118,6 +120,16 @@ def _conflict(config: LoaderConfig) -> str | None:
     iterable = isinstance(config.dataset, IterableDataset)
     foreign_sampler = config.sampler_given and not isinstance(sampler, OrderSampler)
 
+    if config.max_tokens and config.by_length is None:
+        return "max_tokens counts the tokens of a field: name it in by_length"
+    if config.by_length is not None:
+        if iterable:
+            return "by_length needs the lengths of all rows: use stoker.open, or .pack the stream"
+        if weighted or num_batches or foreign_sampler or config.shuffle == "block":
+            others = "weights, num_batches, shuffle='block', sampler and batch_sampler"
+            return f"by_length chooses the order, so it excludes {others}"
+        if not config.batched:
+            return "by_length makes batches, so it needs a batch_size or max_tokens"
     if replaces and shard == "exact":
         return "on_error='replace' would give some rows twice, but shard='exact' promises each once"
     if weighted and config.shuffle == "block":

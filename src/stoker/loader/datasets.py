@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, repeat, takewhile
+from itertools import islice, pairwise, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -202,12 +202,12 @@ def _indices(schedule: Schedule, batched: bool) -> Iterator[tuple[Any, int]]:
         _ROWS_AT_ONCE // schedule.share.size + 1 if isinstance(schedule, ComputedSchedule) else 1
     )
     while (taken := schedule.take(count)) is not None:
-        if taken.size is None:
+        if taken.cuts is None:
             yield taken.rows[0], int(taken.positions[0])
             continue
-        rows, starts = taken.rows.tolist(), range(0, len(taken.rows), taken.size)
-        for start, position in zip(starts, taken.positions[:: taken.size].tolist(), strict=True):
-            yield rows[start : start + taken.size] if batched else rows[start], position
+        rows, positions = taken.rows.tolist(), taken.positions[taken.cuts[:-1]].tolist()
+        for (start, stop), position in zip(pairwise(taken.cuts), positions, strict=True):
+            yield rows[start:stop] if batched else rows[start], position
 
 
 @dataclass(frozen=True)

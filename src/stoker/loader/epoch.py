@@ -115,7 +115,7 @@ class EpochState:
         epochs = {key: epoch_of(part) for key, part in given_samplers(self.config).items()}
         state: State = {key: epoch for key, epoch in epochs.items() if epoch is not None}
         if isinstance(sampler, OrderSampler):
-            if sampler.shuffle == "block" and self.schedule is not None:
+            if (sampler.shuffle == "block" or sampler.grouping) and self.schedule is not None:
                 state["lanes"] = self.start.lanes or sampler.lanes
             if sampler.num_batches is not None:
                 own = self._order_start

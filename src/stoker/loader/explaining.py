@@ -13,6 +13,7 @@ from stoker.loader.fetching import fetcher_for
 from stoker.loader.routing import route
 from stoker.runtime import machine, settings
 from stoker.steps.cache import Cache
+from stoker.steps.mix import Mix
 from stoker.steps.plan import Plan
 from stoker.steps.step import Request, Step
 from stoker.steps.stored import Stored
@@ -49,6 +50,8 @@ def explain(config: LoaderConfig, kept: dict[Any, Any]) -> str:
     for field in recipe.wanted:
         request = Request(rows, {field: WHOLE}, row_keys, probe=True)
         lines.append(f"  {field}: {schema.fields[field]}: {_describe_field(recipe.step, request)}")
+    for step in recipe.step.walk():
+        lines += [f"  {line}" for line in step.describe_passes()] if isinstance(step, Mix) else []
     if recipe.collate_fn is not None:
         lines.append(f"  collate_fn: {name_of(recipe.collate_fn)} in Python")
     if recipe.python:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 
 from stoker.loader.config import LoaderConfig
-from stoker.order.sampler import EpochCounter, OrderSampler, ShardSampler
+from stoker.order.sampler import EpochCounter, GroupedBatchSampler, OrderSampler, ShardSampler
 from stoker.order.schedules import ComputedSchedule, Schedule
 from stoker.table.stream import Stream, plan_of
 
@@ -30,10 +30,11 @@ def unwrap_lightning_sampler(sampler: Any, batch_sampler: Any, seed: int | None)
     """Returns the sampler for a loader that Lightning may have rebuilt.
 
     If Lightning has wrapped an `OrderSampler` to distribute it, a `ShardSampler` replaces the
-    wrapper. For prediction, the sampler inside `batch_sampler` is replaced in place.
+    wrapper. If it has rebuilt the `batch_sampler`, the sampler inside that is replaced in place.
     """
     predicting = type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
-    given: Any = getattr(batch_sampler, "sampler", None) if predicting else sampler
+    rebuilt = predicting or isinstance(batch_sampler, GroupedBatchSampler)
+    given: Any = getattr(batch_sampler, "sampler", None) if rebuilt else sampler
     ours = given if isinstance(given, OrderSampler) else None
     # Lightning's wrapper would list and shuffle the whole order on every rank.
     if inner := _wrapped_sampler(given):
@@ -42,8 +43,10 @@ def unwrap_lightning_sampler(sampler: Any, batch_sampler: Any, seed: int | None)
         ours = ShardSampler(**vars(split))
     if predicting and ours:  # each row once: no padding, and nothing dropped
         ours = replace(ours, shard=ours.shard and "exact", drop_last=False)
-        batch_sampler.sampler = batch_sampler._batch_sampler.sampler = ours
-    return ours if ours and not predicting else sampler
+        batch_sampler._batch_sampler.sampler = ours
+    if rebuilt and ours:
+        batch_sampler.sampler = ours
+    return ours if ours and not rebuilt else sampler
 
 
 @dataclass(frozen=True)

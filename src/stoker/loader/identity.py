@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import astuple
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -17,6 +16,8 @@ from stoker.errors import DataError
 from stoker.loader.config import LoaderConfig
 from stoker.order.sampler import OrderSampler
 from stoker.order.torch_samplers import name_of_order
+from stoker.steps.mix import Mix
+from stoker.steps.pack import Pack
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
@@ -35,11 +36,8 @@ def describe_data(dataset: Any) -> dict[str, Any]:
     sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
     contents = None
     if isinstance(dataset, Stream):
-        paths = plan_of(dataset).paths
-        contents = _checksum(
-            [len(paths), _file_fingerprint(paths[0]), _file_fingerprint(paths[len(paths) - 1])]
-        )
-        return {"rows": None, "contents": contents, "steps": _steps_of(dataset)}
+        plan = plan_of(dataset)
+        return {"rows": None, "contents": _files_of(plan), "steps": _steps_of(plan)}
     if isinstance(dataset, Chain):
         contents = _checksum(
             [mark for step in last_step(dataset).walk() for mark in _step_fingerprints(step)]
@@ -51,6 +49,9 @@ def describe_order(config: LoaderConfig) -> dict[str, Any]:
     """Returns the options that must not change if a saved position is to mean the same rows."""
     found: dict[str, Any] = {"seed": config.seed, "num_batches": config.num_batches}
     if isinstance(sampler := config.row_sampler, OrderSampler):
+        if grouping := sampler.grouping:  # the limits on a batch decide the whole order
+            found |= {"batch_size": grouping.batch_size, "max_tokens": grouping.max_tokens}
+            found["lengths"] = f"{grouping.checksum:08x}, drop_last={bool(sampler.drop_last)}"
         return found | {"order": _order_name(sampler)}
     if order := name_of_order(sampler):
         return found | {"order": order}
@@ -73,7 +74,7 @@ def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
     if any_seed and saved.get("seed") is not None:
         ignored.add("seed")
     if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
-        ignored |= {"batch_size", "world_size", "num_workers", "steps"}
+        ignored |= {"batch_size", "world_size", "num_workers", "steps", "max_tokens", "lengths"}
     if "steps" not in saved:  # the key is optional in this version of the format
         ignored.add("steps")
     differences = "".join(
@@ -101,16 +102,27 @@ def _check_format(saved: Any) -> None:
             raise ValueError(f"the state is damaged: its {name!r} is {saved.get(name)!r}")
 
 
-def _steps_of(stream: Stream) -> str:
+def _files_of(plan: flow.StreamPlan) -> str:
+    ends = plan.paths[0], plan.paths[len(plan.paths) - 1]
+    return _checksum([len(plan.paths), *map(_file_fingerprint, ends)])
+
+
+def _steps_of(plan: flow.StreamPlan) -> str:
     """Describes all that decides which rows of its files a stream gives, and in what order."""
-    reader, *options = plan_of(stream).source.recipe
+    reader, *options = plan.source.recipe
     words = [f"reader({_function_fingerprint(reader)})"] if reader else []
     words += [f"options({_checksum(options)})"] if options else []
-    for stage in plan_of(stream).stages:
-        if isinstance(stage, flow.Filter):
-            words.append(f"filter({_function_fingerprint(stage.step.test)})")
-        else:
-            words.append(f"{type(stage).__name__.lower()}({astuple(stage)[0]})")
+    for stage in plan.stages:
+        match stage:
+            case flow.Filter(step):
+                words.append(f"filter({_function_fingerprint(step.test)})")
+            case flow.Shuffle(number) | flow.Repeat(number):
+                words.append(f"{type(stage).__name__.lower()}({number})")
+            case flow.PackRows(_, packing):
+                words.append(f"pack({packing.length}, {bool(packing.split)})")
+            case flow.Mixture(plans, shares, rows, seed):
+                sources = _checksum([(_files_of(inner), _steps_of(inner)) for inner in plans])
+                words.append(f"mix({sources}, {_checksum([shares.weights])}, {rows}, {seed})")
     return ".".join(words)
 
 
@@ -135,7 +147,7 @@ def _function_fingerprint(function: Any) -> str:
 
 def _order_name(sampler: OrderSampler) -> str:
     if (sums := sampler.sums) is None:
-        return _SHUFFLES[sampler.shuffle]
+        return _SHUFFLES[sampler.shuffle] + " by length" * bool(sampler.grouping)
     # Up to 64 of the running sums stand for the weights.
     mark = sums[:: len(sums) // 64 + 1].sum() / sums[-1]
     return f"weights {mark:.12g}"
@@ -146,6 +158,10 @@ def _step_fingerprints(step: Step) -> list[Any]:
     if isinstance(step, Subset):
         rows = step.parameters()
         return [repr(rows) if isinstance(rows, range) else rows]
+    if isinstance(step, Mix):
+        return [step.parameters()]
+    if isinstance(step, Pack):
+        return [step.options.length, bool(step.options.split), step.placement.lengths]
     if not isinstance(step, Stored):
         return []
     segments = step.source.segments

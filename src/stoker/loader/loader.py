@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -19,11 +19,20 @@ from stoker.loader import explaining, frameworks
 from stoker.loader.checkpoints import Checkpointer
 from stoker.loader.config import LoaderConfig, check
 from stoker.loader.epoch import EpochState, given_samplers
+from stoker.loader.grouping import grouping_for
 from stoker.loader.iterator import LoaderIterator
 from stoker.loader.pipeline import Pipeline
 from stoker.loader.stats import Meter, Stats
 from stoker.order import orders, sampler_epochs
-from stoker.order.sampler import EpochCounter, OrderSampler, ShardSampler, find_rank
+from stoker.order.by_length import LengthGrouping
+from stoker.order.sampler import (
+    EpochCounter,
+    GroupedBatchSampler,
+    OrderSampler,
+    ShardSampler,
+    find_rank,
+)
+from stoker.steps.mix import Mix
 from stoker.table.chain import last_step
 from stoker.table.stream import Stream
 from stoker.table.table import Table
@@ -47,10 +56,16 @@ class DataLoader(data.DataLoader[Sample_co]):
         num_batches: A fixed length for an epoch. Each continues the order of the one before.
         on_error: `"replace"` logs a bad row, and puts another in its place.
         optimize: `False` runs datasets and transforms just as they are, with PyTorch's draws.
+        by_length: A ragged field. Each batch then holds rows of like length.
+        max_tokens: A limit on a batch's rows times its longest. `batch_size` counts only above 1.
     """
 
     use_stateful_dataloader = True  # has Accelerate save and load the state
-    optimize = True  # for a loader that was pickled before it had this attribute
+    # For a loader that was pickled before it had these attributes.
+    optimize = True
+    by_length: str | int | None = None
+    max_tokens: int | None = None
+    _grouping: LengthGrouping | None = None
 
     def __init__(
         self,
@@ -83,6 +98,8 @@ class DataLoader(data.DataLoader[Sample_co]):
         num_batches: int | None = None,
         on_error: Literal["raise", "replace"] = "raise",
         optimize: bool = True,
+        by_length: str | int | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         if isinstance(dataset, Stream) and shuffle:
             raise ValueError(
@@ -92,7 +109,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         sampler = frameworks.unwrap_lightning_sampler(sampler, batch_sampler, seed)
         super().__init__(
             dataset,
-            batch_size=batch_size,
+            batch_size=1 if max_tokens and batch_size is None else batch_size,
             shuffle=shuffle,  # type: ignore[arg-type]
             sampler=sampler,
             batch_sampler=batch_sampler,
@@ -124,12 +141,16 @@ class DataLoader(data.DataLoader[Sample_co]):
         self.num_batches = num_batches
         self.on_error = on_error
         self.optimize = optimize
+        self.by_length = by_length
+        self.max_tokens = max_tokens
         self._shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self._sampler_given = sampler is not None or batch_sampler is not None
         self._seed: int | None = None  # the one in effect
         self._seed_is_drawn = False
         check(config := config_of(self))
 
+        if by_length is not None and not self._sampler_given:
+            self._grouping = grouping_for(config)
         self._accelerated = False
         self._meter = Meter()
         self._warned: set[Any] = set()  # what the user has been warned of
@@ -214,7 +235,8 @@ class DataLoader(data.DataLoader[Sample_co]):
             return seed
         if self.shard:
             return 0
-        if self.weights is not None or self.num_batches or self._shuffle == "block":
+        special = self.weights is not None or self.num_batches or self._shuffle == "block"
+        if special or self._grouping or (self._shuffle and _is_vast_mixture(self.dataset)):
             return generators.draw_seed(self.generator)
         return None
 
@@ -241,9 +263,13 @@ class DataLoader(data.DataLoader[Sample_co]):
             if isinstance(dataset, Table)
             else None,
             counter=self._checkpointer.counter,
+            grouping=self._grouping,
         )
         vars(self)["sampler"] = sampler  # PyTorch forbids assigning it
-        if self.batch_sampler is not None:
+        if self._grouping:
+            batches = GroupedBatchSampler(sampler, sampler.batch_size, self.drop_last)
+            vars(self)["batch_sampler"] = batches
+        elif self.batch_sampler is not None:
             # The Hugging Face Trainer sets the epoch of a resumed run on the batch sampler.
             vars(self.batch_sampler).update(sampler=sampler, set_epoch=sampler.set_epoch)
 
@@ -304,6 +330,7 @@ class DataLoader(data.DataLoader[Sample_co]):
                 f"not {self.batch_size}"
             )
         size = self.batch_size // ranks
+        self._grouping = self._grouping and replace(self._grouping, batch_size=size)
         vars(self)["batch_size"] = vars(self.batch_sampler)["batch_size"] = size
 
     @property
@@ -321,6 +348,12 @@ class DataLoader(data.DataLoader[Sample_co]):
     @__class__.setter
     def __class__(self, kind: type) -> None:
         vars(object)["__class__"].__set__(self, kind)
+
+
+def _is_vast_mixture(dataset: Any) -> bool:
+    """Whether it is a mixture so long that PyTorch's stored permutation would fill the memory."""
+    is_long = isinstance(dataset, Table) and len(dataset) > 1 << 24
+    return is_long and any(isinstance(step, Mix) for step in last_step(dataset).walk())
 
 
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:

@@ -26,7 +26,7 @@ from stoker.loader.pinning import Pinner
 from stoker.loader.streams import stream_batches
 from stoker.loader.tables import TableEpoch
 from stoker.loader.workers import Workers
-from stoker.order.schedules import stateful
+from stoker.order.schedules import ComputedSchedule, stateful
 from stoker.runtime.threads import ThreadPool
 from stoker.table.chain import Chain
 
@@ -91,6 +91,7 @@ class Pipeline:
             )
             return stream_batches(epoch, recipe, start_engine, self.stack, self.kept)
         size = getattr(config.batch_sampler, "batch_size", None)
+        size = schedule.share.size if isinstance(schedule, ComputedSchedule) else size
         engine = _start_engine(config, workers, pinner, self.warned, self.stack)
         if is_foreign and recipe.python and workers.processes:
             engine.whole_jobs = worker = DatasetWorker(config, recipe)

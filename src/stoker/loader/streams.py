@@ -25,6 +25,7 @@ from stoker.loader.workers import same
 from stoker.steps.step import Step
 from stoker.table import flow
 from stoker.table.stream import plan_of
+from stoker.table.stream_rows import StreamRows, rebatched
 
 _READ_AHEAD = 32  # blocks that a worker may read beyond the file that is being used
 _END = object()
@@ -87,9 +88,8 @@ class _Batching:
         """Yields the stream's batches, except the first `skipped`."""
         source = self.plan.flow(engine.pool, *self.ranks)
         source.apply = partial(_apply_step, engine, self.recipe.reseed)
-        if self.plan.source.python:
-            source.seeds_reader = self.recipe.reseed and not engine.workers.threads
-            source.read = partial(_read_on_workers, engine) if engine.workers.count else None
+        source.seeds_reader = self.recipe.reseed and not engine.workers.threads
+        source.read = partial(_read_on_workers, engine) if engine.workers.count else None
         jobs = self._jobs(
             engine, partial(source.chunks, self.plan.stages, key), skipped * self.size
         )
@@ -99,13 +99,13 @@ class _Batching:
             yield result
 
     def _jobs(
-        self, engine: Engine, chunks: Callable[[], Iterator[flow.StreamRows]], skip: int
+        self, engine: Engine, chunks: Callable[[], Iterator[StreamRows]], skip: int
     ) -> Iterator[Any]:
         size, single = self.size, not self.recipe.batched
         # Each batch that goes to a worker would take the places of its whole job's rows along.
         most = 1 if self.recipe.python else engine.batches_per_job(self.recipe, size)
         try:
-            for chunk in flow.rebatched(chunks(), size, most):
+            for chunk in rebatched(chunks(), size, most):
                 if len(chunk) <= skip or (len(chunk) < size and self.drop_last):
                     skip = max(skip - len(chunk), 0)
                     continue
@@ -121,7 +121,7 @@ class _FatalFailure(Failure):
 
 
 def _apply_step(
-    engine: Engine, reseed: bool, step: Step, chunks: Iterator[flow.StreamRows]
+    engine: Engine, reseed: bool, step: Step, chunks: Iterator[StreamRows]
 ) -> Iterator[tuple[Keys, Batch]]:
     """Runs a step on each chunk through the engine, and yields the chunk's keys and the result."""
     recipe = Recipe(step, dict.fromkeys(step.schema.fields, LOOSE), reseed=reseed)

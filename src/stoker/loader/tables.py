@@ -79,11 +79,10 @@ class TableEpoch:
             if isinstance(taken, Failure):
                 yield taken
                 return
-            if taken.size is None:
+            if taken.cuts is None:
                 yield from self._sampled_jobs(taken)
             else:
-                cuts = [*range(0, len(taken.rows), taken.size), len(taken.rows)]
-                yield self._job(taken.rows, cuts, taken.positions, single=not self.recipe.batched)
+                yield self._job(taken.rows, taken.cuts, taken.positions, not self.recipe.batched)
 
     def _sampled_jobs(self, taken: IndexBatches) -> Iterator[Any]:
         """Yields a sampler's batches as one job, or a job each if any is invalid or irregular."""

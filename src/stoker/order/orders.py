@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch import keys
+from stoker.steps.shares import scaled_weights
 
 Order = Callable[[Ints], Ints]
 
@@ -28,20 +29,7 @@ def shuffled(key: np.uint64, length: int) -> Order:
 
 def cumulative_weights(weights: Any, length: int) -> NDArray[np.float64]:
     """Checks the weights, scales them so that the largest is 1, and returns their running sum."""
-    if hasattr(weights, "detach"):
-        weights = weights.detach().cpu().double()
-    array = np.asarray(weights, np.float64)
-    if array.shape != (length,):
-        raise ValueError(
-            f"weights must have the shape ({length},), one for each row, not {array.shape}"
-        )
-    if len(bad := np.flatnonzero(~np.isfinite(array) | (array < 0))):
-        raise ValueError(
-            f"weights must be finite and not negative, but weight {bad[0]} is {array[bad[0]]}"
-        )
-    if not array.any():
-        raise ValueError("weights must not all be zero")
-    return np.cumsum(array / array.max())
+    return np.cumsum(scaled_weights(weights, length, "row"))
 
 
 def weighted(key: np.uint64, sums: NDArray[np.float64]) -> Order:

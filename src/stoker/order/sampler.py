@@ -1,20 +1,22 @@
-"""The sampler behind `seed`, `shard`, `weights`, `num_batches` and `shuffle="block"`."""
+"""The sampler behind `seed`, `shard`, `weights`, `num_batches`, `by_length` and block shuffles."""
 
 import operator
 import os
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch.distributed
 from numpy.typing import NDArray
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import BatchSampler, DistributedSampler, Sampler
 
 from stoker.arrays import Ints
 from stoker.batch.keys import key_of
 from stoker.order import orders
-from stoker.order.share import RankShare
+from stoker.order.by_length import EpochLayout, LengthGrouping
+from stoker.order.share import BatchShare, RankShare, Share
 
 _DEFAULT_CHUNK_ROWS = 256  # rows that stand for a chunk, in a dataset that has none
 
@@ -49,7 +51,7 @@ class ResumePoint:
 
     batch: int = 0
     position: int = 0
-    lanes: list[int] | None = None  # the world size and batch size that a block shuffle began with
+    lanes: list[int] | None = None  # the world size and batch size that a laid-out epoch began with
 
 
 def find_rank(rank: int | None, world: int | None) -> tuple[int, int]:
@@ -91,6 +93,7 @@ class OrderSampler(Sampler[int]):
     edges: Callable[[], Ints] | None = None  # returns the boundaries of the dataset's chunks
     counter: EpochCounter = field(default_factory=EpochCounter)
     shift: int = 0  # added to `start()` after resuming on another number of ranks
+    grouping: LengthGrouping | None = None
 
     @property
     def ranks(self) -> tuple[int, int]:
@@ -108,24 +111,32 @@ class OrderSampler(Sampler[int]):
         return self.share(self.epoch, ResumePoint()).rows
 
     def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[int]]:
         share, order = self.share(self.epoch, ResumePoint()), self.order(self.epoch, ResumePoint())
         if self.counter.advance_on_iter:
             self.counter.advance_on_iter = False
             self.counter.set_epoch(self.epoch + 1)
         # The order is computed for about 4096 rows at a time, to spread the cost of each call.
-        count = 4096 // self.batch_size + 1
+        count = 4096 // share.size + 1
         for first in range(0, len(share), count):
-            yield from order(share.positions(first, count)).tolist()
+            rows = order(share.positions(first, count)).tolist()
+            yield from (rows[start:stop] for start, stop in pairwise(share.cuts(first, count)))
 
-    def share(self, epoch: int, resume: ResumePoint) -> RankShare:
+    def share(self, epoch: int, resume: ResumePoint) -> Share:
         """Returns the positions that this rank reads, from `resume` to the end of the epoch."""
         rank, world = self.ranks
+        # Under `max_tokens` no batch is shorter than it should be, so none is dropped.
+        drops = self.drop_last and not (self.grouping and self.grouping.max_tokens)
+        tail: Any = "drop" if drops else self.shard or "exact"
+        if self.grouping:
+            return BatchShare(self._layout(epoch, resume).cuts, resume.position, rank, world, tail)
         stop = len(self.dataset)
         if self.num_batches is not None and stop:
             stop = (
                 resume.position + max(self.num_batches - resume.batch, 0) * self.batch_size * world
             )
-        tail: Any = "drop" if self.drop_last else self.shard or "exact"
         return RankShare(resume.position, stop, self.batch_size, rank, world, tail)
 
     def start(self, epoch: int) -> int:
@@ -134,6 +145,9 @@ class OrderSampler(Sampler[int]):
 
     def order(self, epoch: int, resume: ResumePoint) -> orders.Order:
         """Returns the function that maps the epoch's positions to rows."""
+        if self.grouping:
+            rows = self._layout(epoch, resume).rows
+            return lambda positions: rows[positions % len(rows)]
         length = len(self.dataset)
 
         def order_of_cycle(cycle: int) -> orders.Order:
@@ -154,8 +168,13 @@ class OrderSampler(Sampler[int]):
 
     @property
     def lanes(self) -> list[int]:
-        """The world size and batch size that a block shuffle is laid out for."""
+        """The world size and batch size that block shuffles and groups are laid out for."""
         return [self.ranks[1], self.batch_size]
+
+    def _layout(self, epoch: int, resume: ResumePoint) -> EpochLayout:
+        assert self.grouping is not None
+        key = key_of("order", self.seed, epoch) if self.shuffle else None
+        return self.grouping.layout(key, (resume.lanes or self.lanes)[0], self.drop_last)
 
     def _chunk_edges(self, length: int) -> Ints:
         if self.edges is None:
@@ -173,3 +192,18 @@ class ShardSampler(OrderSampler, DistributedSampler[int]):  # type: ignore[misc,
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
         return self.ranks[1]
+
+
+class GroupedBatchSampler(BatchSampler):
+    """Yields the batches of an `OrderSampler` that groups rows by length."""
+
+    sampler: OrderSampler
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.sampler.batches()
+
+    def __len__(self) -> int:
+        return len(self.sampler.share(self.sampler.epoch, ResumePoint()))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)

@@ -21,21 +21,21 @@ from stoker.arrays import Ints
 from stoker.order import orders
 from stoker.order.sampler import ResumePoint
 from stoker.order.seeds import SamplerSeeds, to_text
-from stoker.order.share import RankShare
+from stoker.order.share import BatchShare, Share
 
 
 @dataclass(frozen=True)
 class IndexBatches:
     """The indices of some consecutive batches.
 
-    With a `size`, `rows` is one array of batches of that size, and `positions` has each row's
-    position in the epoch. Without, `rows` is a list of whatever a sampler yielded, and `positions`
-    has only the position of the first row.
+    With `cuts`, where each batch starts and the last ends, `rows` is one array, and `positions` has
+    each row's position in the epoch. Without, `rows` is a list of whatever a sampler yielded, and
+    `positions` has only the position of the first row.
     """
 
     rows: Any
     positions: Ints
-    size: int | None = None
+    cuts: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class ComputedSchedule:
     known_ahead = True  # whether it may be read further ahead than PyTorch would
 
     def __init__(
-        self, share: RankShare, make_order: Callable[[], orders.Order], resume: ResumePoint
+        self, share: Share, make_order: Callable[[], orders.Order], resume: ResumePoint
     ) -> None:
         self.share, self._make_order, self._resume = share, make_order, resume
         self.length: int | None = share.steps
@@ -95,11 +95,11 @@ class ComputedSchedule:
 
     def take(self, count: int) -> IndexBatches | None:
         """Returns the next `count` batches, or those that are left, or None at the end."""
-        order, positions = self.order, self.share.positions(self._next, count)
+        order, first = self.order, self._next
         self._next += count
-        return (
-            IndexBatches(order(positions), positions, self.share.size) if len(positions) else None
-        )
+        if not len(positions := self.share.positions(first, count)):
+            return None
+        return IndexBatches(order(positions), positions, self.share.cuts(first, count))
 
     def note_requested(self, count: int) -> None:
         """Notes that PyTorch's loader would by now have asked its sampler for `count` batches."""
@@ -113,10 +113,12 @@ class ComputedSchedule:
 
     def rows(self, delivered: int) -> int:
         """Returns the number of rows in the first `delivered` batches."""
-        return min(delivered * self.share.size, self.share.rows)
+        return self.share.rows_in(delivered)
 
     def pick_replacements(self, draws: Any) -> Ints | None:
         """Returns a row of this epoch for each number in [0, 1), to stand in for a bad row."""
+        if isinstance(self.share, BatchShare):  # a row of another batch may be too long
+            return None
         return self.order((draws * self.share.stop).astype(np.int64))
 
 

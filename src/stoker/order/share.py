@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from stoker.arrays import Ints
+from stoker.arrays import Ints, offsets_of, ranges
 
 Tail = Literal["equal", "exact", "drop"]
 
@@ -77,6 +77,68 @@ class RankShare:
         starts = self.start + batches * (self.size * self.world) + shifts
         return np.add.outer(starts, np.arange(min(self.size, high))).ravel()[: high - low]
 
+    def cuts(self, first: int, count: int) -> list[int]:
+        """Returns where each of those batches starts in that array, and where the last ends."""
+        rows = self.rows_in(first + count) - self.rows_in(first)
+        return [*range(0, rows, self.size), rows]
+
+    def rows_in(self, batches: int) -> int:
+        """Returns how many positions this rank's first `batches` batches have."""
+        return min(batches * self.size, self.rows)
+
     def after(self, batches: int) -> int:
         """Returns the global position once every rank has had `batches` batches."""
         return min(self.start + batches * self.size * self.world, self.stop)
+
+
+class BatchShare:
+    """One rank's share of batches that differ in size. Ranks take whole batches in turn.
+
+    It has the interface of `RankShare`. `edges` are the positions at which the epoch's batches
+    start, and its end. If they cannot be split to make the last step whole, "equal" fills it with
+    positions past the end.
+    """
+
+    rest = -1  # no rank gets padding that Accelerate could cut off by a count
+
+    def __init__(self, edges: Ints, start: int, rank: int, world: int, tail: Tail) -> None:
+        self.start, self.stop, self.tail, self._world = start, int(edges[-1]), tail, world
+        edges = np.append(start, edges[edges > start])
+        if tail == "drop":
+            edges = edges[: len(edges) - (len(edges) - 1) % world]
+        edges = with_whole_steps(edges, world)
+        if tail == "equal":
+            edges = np.append(edges, edges[-1] + 1 + np.arange(-(len(edges) - 1) % world))
+        self._edges, self._starts = edges, edges[:-1][rank::world]
+        self._offsets = offsets_of(np.diff(edges)[rank::world])
+        self.steps, self.rows = -(-(len(edges) - 1) // world), int(self._offsets[-1])
+        self.size = max(self.rows // max(len(self), 1), 1)  # the mean
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def positions(self, first: int, count: int) -> Ints:
+        sizes = np.diff(self._offsets[first : first + count + 1])
+        return ranges(self._starts[first : first + count], sizes)
+
+    def cuts(self, first: int, count: int) -> list[int]:
+        return list(map(int, self._offsets[first : first + count + 1] - self.rows_in(first)))
+
+    def rows_in(self, batches: int) -> int:
+        return int(self._offsets[min(batches, len(self))])
+
+    def after(self, batches: int) -> int:
+        return min(int(self._edges[min(batches * self._world, len(self._edges) - 1)]), self.stop)
+
+
+Share = RankShare | BatchShare
+
+
+def with_whole_steps(edges: Ints, world: int) -> Ints:
+    """Halves the last batches until their number is a multiple of `world`, as far as they allow."""
+    while missing := -(len(edges) - 1) % world:
+        halved = np.flatnonzero(np.diff(edges) > 1)[-missing:]
+        if not len(halved):
+            break
+        edges = np.insert(edges, halved + 1, (edges[halved] + edges[halved + 1] + 1) // 2)
+    return edges

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from stoker.batch import generators
 from stoker.order import orders
-from stoker.order.sampler import OrderSampler, ResumePoint
+from stoker.order.sampler import GroupedBatchSampler, OrderSampler, ResumePoint
 from stoker.order.schedules import ComputedSchedule, Samplers, SamplerSchedule, Schedule
 from stoker.order.seeds import SamplerSeeds, to_text
 from stoker.order.share import RankShare, Tail
@@ -61,7 +61,7 @@ def schedule_for(
 ) -> Schedule:
     """Returns an epoch's schedule: a computed one if that is sure to match the samplers."""
     outer, sampler = samplers.outer, samplers.rows
-    if outer is not sampler and type(outer) is not BatchSampler:
+    if outer is not sampler and type(outer) not in (BatchSampler, GroupedBatchSampler):
         return SamplerSchedule(samplers, seeds, start, known_ahead=False)
     size, drop = (1, False) if outer is sampler else (outer.batch_size, outer.drop_last)
     batching = size, drop

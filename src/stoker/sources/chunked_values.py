@@ -33,6 +33,10 @@ class ChunkedValues:
         inner = [chunk.values for chunk in chunks if isinstance(chunk, Ragged)]
         self._inner = ChunkedValues(inner) if inner else None
 
+    @property
+    def is_ragged(self) -> bool:
+        return self._form is Ragged
+
     @staticmethod
     def of(chunks: Sequence[Values]) -> "ChunkedValues | None":
         """Return None unless all chunks have one form, and hold no Python objects."""
@@ -45,6 +49,14 @@ class ChunkedValues:
             return take(self._arrays[0], rows)
         numbers = np.searchsorted(self._edges, rows, "right") - 1
         return self._take_ranges(numbers, rows - self._edges[numbers], np.ones_like(rows))
+
+    def lengths(self, rows: Ints) -> Ints:
+        """Return the lengths of some rows of ragged chunks, from the offsets alone."""
+        numbers = np.searchsorted(self._edges, rows, "right") - 1
+        bounds = ints(self._gather(numbers, rows - self._edges[numbers], np.full_like(rows, 2)))
+        if ((lengths := bounds[1::2] - bounds[::2]) < 0).any():
+            raise BadOffsets
+        return lengths
 
     def _take_ranges(self, numbers: Ints, starts: Ints, lengths: Ints) -> Values:
         """Concatenate `lengths` rows from `starts` in each of the chunks `numbers`."""

@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from stoker.arrays import slices
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.packing import Packer, Unpacked, unpack
+from stoker.batch.serializing import SerializedField, Serializer, deserialize
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.runtime import settings
@@ -39,7 +39,7 @@ class _CachedRows:
     """A filled cache. Bad rows are left out, and their errors are raised when they are read."""
 
     entry: cache.Entry
-    columns: dict[str, Unpacked]
+    columns: dict[str, SerializedField]
     errors: dict[int, list[Any]]
 
 
@@ -87,7 +87,11 @@ class Cache(Step):
             return batch | self._read_kept(request, ours)
 
     def _read_kept(self, request: Request, wanted: Wanted) -> Batch:
-        kept, rows, batch = self._kept.get(partial(self._open_or_build, _run)), request.rows, {}
+        kept, rows, batch = (
+            self._kept.get(partial(self._open_or_build, _run)),
+            request.rows,
+            Batch(),
+        )
         if kept.errors:
             for row in kept.errors.keys() & rows.tolist():
                 raise DataError(*kept.errors[row])
@@ -95,6 +99,9 @@ class Cache(Step):
             rows = rows - np.searchsorted(list(kept.errors), rows)
         for name, box in wanted.items():
             column = kept.columns[name]
+            if box.form == "shape" and (shapes := column.shapes_of(rows)) is not None:
+                batch[name] = box.cut_shapes(shapes)
+                continue
             with kept.entry.reading(3 * self._numbers[name], partial(column.extents, rows)):
                 values = column.take(rows)
             batch[name] = fit(values, box, self, request, name)
@@ -145,7 +152,7 @@ class Cache(Step):
         for number, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True)):
             # Each field is stored as three arrays.
             arrays = entry.arrays[3 * number : 3 * number + 3]
-            columns[name] = unpack(form, inner.schema.fields[name], arrays, length, trusted)
+            columns[name] = deserialize(form, inner.schema.fields[name], arrays, length, trusted)
         return _CachedRows(entry, columns, errors)
 
     def _build(
@@ -156,8 +163,8 @@ class Cache(Step):
         A batch that fails is read again row by row, so that only its bad rows are left out.
         """
         schema = inner.schema
-        packers = {
-            name: Packer(name, schema.fields[name], new_spool, trusted) for name in self._names
+        writers = {
+            name: Serializer(name, schema.fields[name], new_spool, trusted) for name in self._names
         }
         size = max(bytes_per_row(inner, self._names), schema.effort, 1)
         height = min(_SLICE, settings.memory() // 32) // size
@@ -177,14 +184,14 @@ class Cache(Step):
             elif isinstance(batch, BaseException):
                 raise batch
             else:
-                for name, packer in packers.items():
-                    packer.add(batch[name])
+                for name, writer in writers.items():
+                    writer.add(batch[name])
 
         with progress("Filling the cache", len(parts)) as advance:
             for batch, part in zip(runner(inner, requests), parts, strict=True):
                 add(batch, range(part.start, part.stop))
                 advance(1)
-        return {"forms": [packer.form for packer in packers.values()], "errors": errors}
+        return {"forms": [writer.form for writer in writers.values()], "errors": errors}
 
 
 def _with_empty_caches(step: Step) -> Step:

@@ -94,7 +94,7 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
         if merged is None or any(a != b and None not in (a, b) for a, b in sizes):
             raise DataError(
                 f"table {number} has {field} here, but table {first} has {expected}. Make them "
-                "alike first, with .map, .pad or .crop.",
+                "alike first, with .cast, .map, .pad or .crop.",
                 field=name,
             )
         both_named = field.names and expected.names

@@ -26,6 +26,7 @@ from stoker.batch.tensors import from_tensor
 from stoker.steps import pure
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
+from stoker.steps.tokenizer_state import BACKEND_NAMES, tokenizer_state
 from stoker.storage.files import File, Folder
 
 # Their `repr` is all there is to them.
@@ -143,6 +144,10 @@ class _Digest:
             self.add((kind, value.name))
         elif id(kind) in self._pure and _is_module_or_transform(value):
             self.add((kind, vars(value)))
+        elif kind is types.MethodType and (state := tokenizer_state(value.__self__)):
+            self.add((value.__name__, state))
+        elif state := tokenizer_state(value):
+            self.add(state)
         else:
             self.unknown(getattr(value, "__name__", None) or f"a {kind.__name__}")
             self.add(_visible_part(value))
@@ -162,7 +167,7 @@ class _Digest:
 
     def _add_code(self, code: types.CodeType) -> None:
         for name in code.co_names:
-            if name.startswith("__") and name.endswith("__"):
+            if (name.startswith("__") and name.endswith("__")) or name in BACKEND_NAMES:
                 self.unknown(f"{name}, which {code.co_name} uses")
         if any(op.opname in ("IMPORT_NAME", "STORE_GLOBAL") for op in dis.get_instructions(code)):
             self.unknown(f"what {code.co_name} imports or assigns")

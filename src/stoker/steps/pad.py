@@ -33,7 +33,7 @@ def fill_values(schema: Schema, names: Sequence[str], value: Any) -> dict[str, A
         field, own = schema.field(name), value.get(name, 0) if isinstance(value, Mapping) else value
         if not field.shape or (field.dtype.hasobject and not isinstance(own, str)):
             remedy = "Turn text into ids first, with .lookup or .map."
-            message = f"expected lists of numbers to pad, found {field}. {remedy}"
+            message = f"expected lists of numbers, found {field}. {remedy}"
             raise DataError(message, field=name)
         with np.errstate(invalid="ignore"):
             values[name] = np.array(own).astype(field.dtype)
@@ -60,7 +60,7 @@ class Pad(Step):
     ) -> None:
         self.inputs, self._values, self._mask, self._side = (inner,), values, mask, side
         self.length = None if length is None else operator.index(length)
-        self._multiple = 1 if multiple is None else operator.index(multiple)
+        self.multiple = 1 if multiple is None else operator.index(multiple)
         self._check_arguments()
         fields = {}
         for name in values:
@@ -98,6 +98,12 @@ class Pad(Step):
             batch[name] = _joined(arrays, cuts, wanted[name])
         return batch
 
+    def padded_field(self, name: str) -> str | None:
+        """Return the input field whose lengths a padded field or the mask shows."""
+        if name == self._mask:
+            return next(iter(self._values))
+        return name if name in self._values else None
+
     def takes_many_batches(self) -> bool:
         fields = self.inputs[0].schema.fields
         return not any(fields[name].stacked and fields[name].ragged for name in self._values)
@@ -106,14 +112,14 @@ class Pad(Step):
         return "pad" if wanted.keys() & {*self._values, self._mask} else ""
 
     def parameters(self) -> object:
-        return self._values, self.length, self._mask, self._side, self._multiple
+        return self._values, self.length, self._mask, self._side, self.multiple
 
     def _check_arguments(self) -> None:
-        for name, number in (("length", self.length), ("multiple", self._multiple)):
+        for name, number in (("length", self.length), ("multiple", self.multiple)):
             if number is not None and number < 1:
                 raise ValueError(f"{name} must be positive or None, not {number}")
-        if self.length and self.length % self._multiple:
-            raise ValueError(f"length={self.length} is not a multiple of {self._multiple}")
+        if self.length and self.length % self.multiple:
+            raise ValueError(f"length={self.length} is not a multiple of {self.multiple}")
         if self._side not in ("left", "right"):
             raise ValueError(f"side must be 'left' or 'right', not {self._side!r}")
         if self._mask in self.inputs[0].schema.visible:
@@ -171,7 +177,7 @@ class Pad(Step):
             widths = np.full(len(counts), self.length or 0)
         else:
             longest = np.maximum.reduceat(lengths, cuts[:-1])
-            widths = -(-longest // self._multiple) * self._multiple
+            widths = -(-longest // self.multiple) * self.multiple
         row_widths = np.repeat(widths, counts)
         lengths, offsets = np.minimum(lengths, row_widths), offsets_of(row_widths)
         gaps, is_left = row_widths - lengths, self._side == "left"

@@ -107,6 +107,11 @@ class Select(Step):
     def parameters(self) -> object:
         return [(new, *vars(pick).values()) for new, pick in self._picks.items()]
 
+    def source_of(self, name: str) -> str | None:
+        """Return the input field that `name` is, or None if it is only a part of one."""
+        pick = self._picks.get(name, _Pick(name))
+        return pick.name if pick.plain else None
+
     def takes_many_batches(self) -> bool:
         picks = self._picks.values()
         only_renames = all(pick.plain for pick in picks) and len({p.name for p in picks}) == len(

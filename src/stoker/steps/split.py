@@ -11,6 +11,7 @@ from stoker.batch import keys
 from stoker.errors import DataError, listing
 from stoker.runtime.notices import log
 from stoker.steps.grouping import group_numbers, number_values
+from stoker.steps.mix import Mix
 from stoker.steps.plan import read_field
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -31,6 +32,11 @@ def split(
         raise ValueError(
             "windows and crops share data, so this split would leak from one part to another. "
             "Split before .window or .crop, or pass by=, such as by='_segment'."
+        )
+    if not by and any(isinstance(part, Mix) and part.repeats_rows for part in step.walk()):
+        raise ValueError(
+            "this mixture repeats rows, so the split would leak from one part to another. Split "
+            "each source before mixing."
         )
     # A row's place is that of its group in a random order. Without `by`, each row is a group.
     numbers = _groups(step, by) if by else np.arange(length)

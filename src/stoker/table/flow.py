@@ -1,30 +1,35 @@
-"""Runs a stream: parses files into chunks of rows, then filters, shuffles and repeats them.
+"""Runs a stream: parses files into chunks of rows, then runs them through its stages.
 
 The result depends on the key and on the part that is asked for, never on threads or timing.
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count, islice
 
 import numpy as np
 
-from stoker.arrays import Ints, Keys
+from stoker.arrays import Keys
 from stoker.batch import generators, keys
-from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.values import Batch, as_array, concatenate, objects, take
+from stoker.batch.box import LOOSE
+from stoker.batch.values import Batch, as_array, objects
 from stoker.errors import DataError
 from stoker.formats.blocks import Block, StreamSource
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import stem
 from stoker.steps import plan
 from stoker.steps.filter import KEEP, Predicate
-from stoker.steps.step import Request, Step
+from stoker.steps.pack import PackOptions
+from stoker.steps.shares import Shares
+from stoker.steps.step import Step
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
+from stoker.table.stream_mixing import interleaved
+from stoker.table.stream_packing import packed
+from stoker.table.stream_rows import StreamRows, buffer_shuffle, rebatched
 from stoker.table.widening import Widening
 
 
@@ -43,7 +48,33 @@ class Repeat:
     times: int | None
 
 
-Stage = Filter | Shuffle | Repeat
+@dataclass(frozen=True)
+class Apply:
+    """Runs the steps that were waiting, for a stage that needs their results."""
+
+    step: Step
+
+
+@dataclass(frozen=True)
+class PackRows:
+    """Packs documents, which `documents` reads from a chunk."""
+
+    documents: Step
+    options: PackOptions
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A first stage, which takes its rows from other streams and not from files."""
+
+    plans: tuple["StreamPlan", ...]
+    shares: Shares
+    rows: int | None
+    seed: int
+    fields: tuple[str, ...]  # those that all have
+
+
+Stage = Filter | Shuffle | Repeat | Apply | PackRows | Mixture
 
 
 @dataclass(frozen=True)
@@ -55,56 +86,6 @@ class FileToRead:
     def blocks(self) -> Iterator[Block]:
         blocks = self.streamed.blocks(self.path)
         return blocks if self.seed is None else generators.seeded(blocks, self.seed)
-
-
-@dataclass(frozen=True, eq=False)
-class StreamRows:
-    """Some rows of a stream, with a key for the randomness of each."""
-
-    batch: Batch
-    keys: Keys
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, rows: slice) -> "StreamRows":
-        rows = slice(*rows.indices(len(self))[:2])
-        return StreamRows(
-            {name: values[rows] for name, values in self.batch.items()}, self.keys[rows]
-        )
-
-    def take(self, rows: Ints) -> "StreamRows":
-        batch = {name: take(values, rows) for name, values in self.batch.items()}
-        return StreamRows(batch, self.keys[rows])
-
-    def request(self, wanted: Wanted) -> Request:
-        return Request(np.arange(len(self)), wanted, self.keys, given=self.batch)
-
-
-def joined(chunks: Sequence[StreamRows]) -> StreamRows:
-    """Concatenate chunks of rows."""
-    batch = {name: concatenate([chunk.batch[name] for chunk in chunks]) for name in chunks[0].batch}
-    return StreamRows(batch, np.concatenate([chunk.keys for chunk in chunks]))
-
-
-def rebatched(chunks: Iterable[StreamRows], size: int, most: int = 1) -> Iterator[StreamRows]:
-    """Regroup rows into chunks of up to `most` batches of `size` rows. The remainder comes last."""
-    pending: list[StreamRows] = []
-    for chunk in chunks:
-        missing = -sum(map(len, pending)) % size
-        start = min(missing, len(chunk))
-        if start:
-            pending.append(chunk[:start])
-        if sum(map(len, pending)) == size:
-            yield joined(pending)
-            pending = []
-        stop = len(chunk) - (len(chunk) - start) % size
-        for at in range(start, stop, size * most):
-            yield chunk[at : min(at + size * most, stop)]
-        if stop < len(chunk):
-            pending.append(chunk[stop:])
-    if pending:
-        yield joined(pending)
 
 
 def _apply_serially(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
@@ -123,7 +104,14 @@ class StreamPlan:
 
     @property
     def shuffles(self) -> bool:
-        return any(isinstance(stage, Shuffle) for stage in self.stages)
+        return any(isinstance(stage, Shuffle) for stage in self.all_stages())
+
+    def all_stages(self) -> Iterator[Stage]:
+        """Its own stages, and those of the streams that it mixes."""
+        for stage in self.stages:
+            for inner in stage.plans if isinstance(stage, Mixture) else ():
+                yield from inner.all_stages()
+            yield stage
 
     def flow(self, pool: ThreadPool, part: int = 0, parts: int = 1) -> "Flow":
         return Flow(self.paths, self.source, pool, part, parts)
@@ -161,9 +149,37 @@ class Flow:
             )
         if isinstance(stage, Shuffle):
             own = keys.key_of("buffer", int(key), len(stages), self.part)
-            return _buffer_shuffle(self.chunks(before, key, shuffled=True), stage.buffer, own)
-        untested = rebatched(self.chunks(before, key, shuffled), 256)
-        return _kept_rows(self.apply(stage.step, untested))
+            return buffer_shuffle(self.chunks(before, key, shuffled=True), stage.buffer, own)
+        if isinstance(stage, Mixture):
+            return self._mixed(stage, key, shuffled)
+        chunks = rebatched(self.chunks(before, key, shuffled), 256)
+        if isinstance(stage, PackRows):
+            return packed(chunks, stage.documents, stage.options)
+        results = (StreamRows(batch, own) for own, batch in self.apply(stage.step, chunks))
+        return _kept_rows(results) if isinstance(stage, Filter) else results
+
+    def _mixed(self, mixture: Mixture, key: np.uint64, shuffled: bool) -> Iterator[StreamRows]:
+        """Each part mixes its own shards of the sources, and gives its share of `rows`."""
+
+        def one_pass(source: int, number: int) -> Iterator[StreamRows]:
+            inner = mixture.plans[source]
+            flow = replace(self, paths=inner.paths, streamed=inner.source)
+            own_key = keys.key_of("mix", int(key), mixture.seed, source, number)
+            chunks = flow.chunks(inner.stages, own_key, shuffled)
+            if (first := next(chunks, None)) is None:
+                raise flow._no_rows_error("be mixed")
+            for chunk in chain([first], chunks):
+                yield StreamRows({name: chunk.batch[name] for name in mixture.fields}, chunk.keys)
+
+        rows = mixture.rows and len(range(self.part, mixture.rows, self.parts))
+        return interleaved(one_pass, mixture.shares, rows)
+
+    def _no_rows_error(self, purpose: str) -> DataError:
+        return DataError(
+            f"part {self.part} of {self.parts} of this stream has no rows, so it cannot "
+            f"{purpose}. Use fewer ranks or workers, more data, or a wider filter.",
+            self.paths[0],
+        )
 
     def _repeat_passes(
         self,
@@ -177,11 +193,7 @@ class Flow:
                 empty = False
                 yield chunk
             if empty and times is None:
-                raise DataError(
-                    f"part {self.part} of {self.parts} of this stream has no rows, so it cannot go "
-                    "on for ever. Use fewer ranks or workers, more data, or a wider filter.",
-                    self.paths[0],
-                )
+                raise self._no_rows_error("go on for ever")
 
     def _parsed(self, key: np.uint64, shuffled: bool) -> Iterator[StreamRows]:
         numbers = self._files()
@@ -207,14 +219,14 @@ class Flow:
     def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], StreamRows]]:
         """For each block of these files, a function that parses this part's rows of it."""
         # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
-        seeds = [
-            int(keys.key_of("reader", int(key), n)) if self.seeds_reader else None for n in numbers
-        ]
+        seeded = self.seeds_reader and self.streamed.python
+        seeds = [int(keys.key_of("reader", int(key), n)) if seeded else None for n in numbers]
         to_read = [
             FileToRead(self.streamed, self.paths[n], seed)
             for n, seed in zip(numbers, seeds, strict=True)
         ]
-        files = self.read(to_read) if self.read else map(FileToRead.blocks, to_read)
+        read = self.read if self.streamed.python else None
+        files = read(to_read) if read else map(FileToRead.blocks, to_read)
         shares = self.parts if self._shares_files else 1
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
@@ -262,28 +274,8 @@ def _assign_files(sizes: list[int], part: int, parts: int) -> list[int]:
     return sorted(own)
 
 
-def _kept_rows(tested: Iterator[tuple[Keys, Batch]]) -> Iterator[StreamRows]:
+def _kept_rows(tested: Iterator[StreamRows]) -> Iterator[StreamRows]:
     """The rows that a filter has marked to be kept."""
-    for row_keys, batch in tested:
-        rows = np.flatnonzero(as_array(batch.pop(KEEP)))
-        if len(rows):
-            yield StreamRows(batch, row_keys).take(rows)
-
-
-def _buffer_shuffle(
-    chunks: Iterator[StreamRows], buffer: int, key: np.uint64
-) -> Iterator[StreamRows]:
-    """Shuffle through a buffer: each turn adds rows, and yields all but `buffer` at random."""
-    pool: list[StreamRows] = []
-    for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
-        if chunk is not None:
-            pool.append(chunk)
-        staying = 0 if chunk is None else buffer
-        size = sum(map(len, pool))
-        if size > staying:
-            whole = joined(pool)
-            order = keys.permute(keys.key_of(int(key), turn), size, np.arange(size))
-            pool = [whole.take(order[:staying])] if staying else []
-            for start in range(staying, size, 4096):
-                yield whole.take(order[start : start + 4096])
-            del whole
+    for chunk in tested:
+        if len(rows := np.flatnonzero(as_array(chunk.batch.pop(KEEP)))):
+            yield chunk.take(rows)

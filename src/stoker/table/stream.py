@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from stoker.arrays import ints
 from stoker.batch import generators, keys
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
@@ -20,13 +21,20 @@ from stoker.runtime.once import Once
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
+from stoker.steps.concat import Concat
 from stoker.steps.filter import Predicate
 from stoker.steps.given import StreamBlock
+from stoker.steps.mix import mixed_schema
+from stoker.steps.pack import Pack, PackOptions
+from stoker.steps.pad import fill_values
+from stoker.steps.placement import CutDocuments
+from stoker.steps.shares import Shares
 from stoker.steps.step import Schema, Step
 from stoker.table import flow
-from stoker.table.chain import Chain
+from stoker.table.chain import Chain, Names, names_of
 from stoker.table.opening import Fields, check_options, chosen_fields, selected, stored_fields
 from stoker.table.output import Output
+from stoker.table.stream_rows import rebatched
 
 _SAMPLE = 64  # rows from which steps learn their fields
 
@@ -85,7 +93,10 @@ class Stream(Chain, IterableDataset[Any]):
         self._example: Once[Batch] = Once()
 
     def __repr__(self) -> str:
-        return f"Stream({len(self._plan.paths):,} files; {self._describe()})"
+        first = next(iter(self._plan.stages), None)
+        is_mixed = isinstance(first, flow.Mixture)
+        origin = "a mixture" if is_mixed else f"{len(self._plan.paths):,} files"
+        return f"Stream({origin}; {self._describe()})"
 
     def __iter__(self) -> Iterator[Any]:
         """Yield rows. Each worker of PyTorch's `DataLoader` reads its own shard."""
@@ -96,7 +107,7 @@ class Stream(Chain, IterableDataset[Any]):
         wanted = self._output.wanted(self._step.schema, as_rows=True)
         with ThreadPool() as pool:
             chunks = self._plan.flow(pool, *place).chunks(self._plan.stages, key)
-            for chunk in flow.rebatched(chunks, 64):
+            for chunk in rebatched(chunks, 64):
                 batch = pool.run(partial(plan.read, self._step, chunk.request(wanted)))
                 yield from self._output.rows(self._step.schema, batch, len(chunk))
 
@@ -105,11 +116,17 @@ class Stream(Chain, IterableDataset[Any]):
         keep = Predicate(self._inner(), fn, batched)
         if self._step.schema.pads_to_longest:
             raise ValueError("padding to the longest row depends on the batch: pad after .filter")
-        result = self._with_stage(flow.Filter(keep))
-        schema = replace(self._step.schema, python=False, per_batch=False, effort=0)
-        result._step = StreamBlock(schema, "filter, in Python")
-        result._example = Once()
-        return result
+        return self._after(flow.Filter(keep), self._step.schema, "filter, in Python")
+
+    def pack(self, field: Names, length: int, split: bool = False, value: Any = 0) -> Self:
+        """As `Table.pack`, within a buffer of a few hundred rows."""
+        schema = self._inner().schema
+        options = PackOptions(fill_values(schema, names_of(field), value), length, split)
+        options.check(schema)
+        ready = self._applied()
+        nothing = CutDocuments(ints([]), length)
+        schema = replace(Pack(ready._step, options, nothing).schema, length=_SAMPLE)
+        return ready._after(flow.PackRows(ready._step, options), schema, "packed in a buffer")
 
     def shuffle(self, buffer: int) -> Self:
         """Shuffle the order of the files, and the rows within a buffer of at least so many."""
@@ -122,6 +139,18 @@ class Stream(Chain, IterableDataset[Any]):
         if times is not None and operator.index(times) < 0:
             raise ValueError(f"times must be None or at least 0, not {times}")
         return self._with_stage(flow.Repeat(times))
+
+    def _applied(self) -> Self:
+        """The same stream, with a stage for the steps that are waiting."""
+        if isinstance(self._inner(), StreamBlock):
+            return self
+        return self._after(flow.Apply(self._step), self._step.schema, "computed")
+
+    def _after(self, stage: flow.Stage, schema: Schema, how: str) -> Self:
+        """Add a stage that runs the waiting steps, and whose rows have this schema."""
+        result = self._with_stage(stage)
+        result._step, result._example = _first_step(schema, how), Once()
+        return result
 
     def _with_stage(self, stage: flow.Stage) -> Self:
         self._check_extensible()
@@ -139,14 +168,29 @@ class Stream(Chain, IterableDataset[Any]):
         return self._example.get(self._first_rows)
 
     def _first_rows(self) -> Batch:
-        filters = tuple(stage for stage in self._plan.stages if isinstance(stage, flow.Filter))
+        stages = self._plan.stages
+        shaping = tuple(each for each in stages if not isinstance(each, flow.Shuffle | flow.Repeat))
         with ThreadPool() as pool, generators.preserve_rng_state():
-            chunk = next(self._plan.flow(pool).chunks(filters, keys.key_of()), None)
+            chunk = next(self._plan.flow(pool).chunks(shaping, keys.key_of()), None)
         if chunk is None:
             raise DataError(
                 "no row passes the filter, so later steps cannot learn their fields. Check it."
             )
         return chunk.take(np.arange(_SAMPLE) % len(chunk)).batch
+
+
+def mix_streams(
+    streams: list[Stream], shares: Shares, rows: int | None, seed: int, names: list[Any] | None
+) -> Stream:
+    chained = Concat([each._inner() for each in streams]).schema
+    plans = tuple(each._applied()._plan for each in streams)
+    mixture = flow.Mixture(plans, shares, rows, seed, tuple(chained.fields))
+    first = _first_step(replace(mixed_schema(chained, names), length=_SAMPLE), "mixed")
+    return Stream(replace(plans[0], stages=(mixture,)), first)
+
+
+def _first_step(schema: Schema, how: str) -> StreamBlock:
+    return StreamBlock(replace(schema, python=False, per_batch=False, effort=0), how)
 
 
 def plan_of(stream: Stream) -> flow.StreamPlan:

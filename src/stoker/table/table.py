@@ -19,6 +19,9 @@ from stoker.steps.cache import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop import Crop
 from stoker.steps.filter import passing_rows
+from stoker.steps.lengths import read_lengths
+from stoker.steps.pack import Pack, PackOptions
+from stoker.steps.pad import fill_values
 from stoker.steps.split import split
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -168,6 +171,23 @@ class Table(Chain, Dataset[Any]):
         """
         names = [fields] if isinstance(fields, str) else fields
         return self._then(Crop(self._inner(), names, np.atleast_1d(size).tolist(), count, stride))
+
+    def pack(self, field: Names, length: int, split: bool = False, value: Any = 0) -> Self:
+        """Put documents together in rows of `length`, with `position_ids` and `segment_ids`.
+
+        Documents stay whole, unless `split` has them joined in order and cut. The rest of a row is
+        filled with `value`, which may be a dict by field.
+        """
+        inner = self._inner()
+        options = PackOptions(fill_values(inner.schema, names_of(field), value), length, split)
+        options.check(inner.schema)
+        if split and inner.schema.random:
+            raise ValueError(
+                f"the pieces of a document would get different draws of {inner.schema.random}. "
+                "Put that step after .pack."
+            )
+        placement = options.place(inner, read_lengths(inner, list(options.values)))
+        return self._then(Pack(inner, options, placement))
 
     def cache(self, disk: bool | str = False) -> Self:
         """Keep the rows as they are here, for later epochs or, with `disk`, later runs.

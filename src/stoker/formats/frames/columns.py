@@ -70,6 +70,10 @@ class ArrowChunks:
             return take(self._cache.get(["all"], 0, self._convert_all)["all"], rows)
         return self._convert(self._slices(rows))
 
+    def lengths(self, rows: Ints) -> Ints | None:
+        views = self._views
+        return views.lengths(rows) if views is not None and views.is_ragged else None
+
     def _convert_all(self, _: list[str]) -> dict[str, Values]:
         return {"all": concatenate([self._convert([chunk]) for chunk in self._chunks])}
 

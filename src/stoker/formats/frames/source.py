@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.arrays import Ints, slices
-from stoker.batch.box import WHOLE, Wanted
+from stoker.batch.box import WHOLE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Ragged, Values
 from stoker.errors import DataError
@@ -27,6 +27,14 @@ class ColumnReader(Protocol):
     @property
     def how(self) -> str: ...
     def take(self, rows: Ints) -> Values: ...
+
+
+def _read_column(column: ColumnReader, rows: Ints, box: Box) -> Values:
+    """A reader may have a method `lengths`, which gives those of lists from their offsets."""
+    if box.form == "shape" and column.field.shape == (None,) and hasattr(column, "lengths"):
+        if (lengths := column.lengths(rows)) is not None:
+            return box.cut_shapes(lengths[:, None])
+    return box.cut(column.take(rows))
 
 
 @dataclass(eq=False)
@@ -60,7 +68,7 @@ class Frame(Source):
         batch = {}
         for name, box in wanted.items():
             try:
-                batch[name] = box.cut(self.columns[name].take(stored))
+                batch[name] = _read_column(self.columns[name], stored, box)
             except BadOffsets:
                 message = "the offsets of this column are damaged. Copy or write the file again."
                 raise DataError(message, self.files[0].path if self.files else None, name) from None

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, ints, offsets_of
-from stoker.batch.box import SHAPE
+from stoker.arrays import Array, Ints, offsets_of
+from stoker.batch.box import SHAPE, ragged_shapes
 from stoker.batch.field import Field
 from stoker.batch.values import Blobs, Ragged, Text, Values, as_array, objects, take
 from stoker.errors import DataError
@@ -23,7 +23,7 @@ _ALLOWED_GLOBALS = {
 }
 
 
-class Packer:
+class Serializer:
     """Writes a field's values to three spools: their bytes, their sizes, and the sizes of lists.
 
     The first batch sets `form`: "array", "text", "lists of text", "objects" or "arrays of objects".
@@ -64,9 +64,7 @@ class Packer:
 
     def _add_ragged(self, rows: Ragged) -> None:
         if _shape_varies(self._field):
-            shapes = np.tile(ints(rows.values.shape), (len(rows), 1))
-            shapes[:, 0] = rows.lengths
-            self._sizes.write(shapes)
+            self._sizes.write(as_array(SHAPE.cut(rows)))
         flat = rows.values[rows.offsets[0] : rows.offsets[-1]]
         self._data.write(np.asarray(flat, self._field.dtype))
 
@@ -85,8 +83,8 @@ class Packer:
 
 
 @dataclass(frozen=True)
-class Unpacked:
-    """A packed field, from which rows can be taken."""
+class SerializedField:
+    """The bytes of a field, from which rows can be taken."""
 
     values: Values
     shapes: Ints | None = None  # of the rows, if `values` holds them flattened
@@ -101,6 +99,16 @@ class Unpacked:
         item_size = values[:1].nbytes
         return starts * item_size, (stops - starts) * item_size
 
+    def shapes_of(self, rows: Ints) -> Ints | None:
+        """Return the shapes of ragged rows of numbers, which takes no look at their values."""
+        values = self.values
+        if type(values) is not Ragged or isinstance(values.values, Ragged):
+            return None
+        if self.shapes is not None:
+            return self.shapes[rows]
+        lengths = values.offsets[rows + 1] - values.offsets[rows]
+        return ragged_shapes(lengths, values.values.shape[1:])
+
     def take(self, rows: Ints) -> Values:
         """Return a copy of the given rows, reshaped or unpickled as needed."""
         values = take(self.values, rows)
@@ -114,31 +122,35 @@ class Unpacked:
         return np.stack(items) if self.stacks and items else objects(items)
 
 
-def unpack(form: str, field: Field, parts: list[Array], length: int, trusted: bool) -> Unpacked:
-    """Open the `length` rows that a `Packer` of this `form` wrote as `parts`.
+def deserialize(
+    form: str, field: Field, parts: list[Array], length: int, trusted: bool
+) -> SerializedField:
+    """Open the `length` rows that a `Serializer` of this `form` wrote as `parts`.
 
     Unless `trusted` is set, pickled rows may hold only plain data and NumPy arrays.
     """
     data, sizes, inner_sizes = parts[0], parts[1].view(np.int64), parts[2].view(np.int64)
     if form.endswith("objects") or not length:
-        return Unpacked(Blobs(data, offsets_of(sizes)), trusted=trusted, stacks=form != "objects")
+        return SerializedField(
+            Blobs(data, offsets_of(sizes)), trusted=trusted, stacks=form != "objects"
+        )
     if form == "array":
-        return _unpack_arrays(data.view(field.dtype), sizes, field, length)
+        return _view_arrays(data.view(field.dtype), sizes, field, length)
     text = Text(data, offsets_of(sizes))
-    return Unpacked(text if form == "text" else Ragged(text, offsets_of(inner_sizes)))
+    return SerializedField(text if form == "text" else Ragged(text, offsets_of(inner_sizes)))
 
 
-def _unpack_arrays(flat: Array, sizes: Ints, field: Field, length: int) -> Unpacked:
+def _view_arrays(flat: Array, sizes: Ints, field: Field, length: int) -> SerializedField:
     """View flat data as rows, in the simplest form that their shapes allow."""
     if not _shape_varies(field):
-        return Unpacked(flat.reshape(length, *field.shape))
+        return SerializedField(flat.reshape(length, *field.shape))
     shapes = sizes.reshape(length, len(field.shape))
     same = (shapes == shapes[0]).all(axis=0)
     if same.all():
-        return Unpacked(flat.reshape(length, *shapes[0]))
+        return SerializedField(flat.reshape(length, *shapes[0]))
     if same[1:].all() and math.prod(shapes[0, 1:]):
-        return Unpacked(Ragged(flat.reshape(-1, *shapes[0, 1:]), offsets_of(shapes[:, 0])))
-    return Unpacked(Ragged(flat, offsets_of(shapes.prod(axis=1))), shapes)
+        return SerializedField(Ragged(flat.reshape(-1, *shapes[0, 1:]), offsets_of(shapes[:, 0])))
+    return SerializedField(Ragged(flat, offsets_of(shapes.prod(axis=1))), shapes)
 
 
 class _RestrictedUnpickler(pickle.Unpickler):
@@ -173,7 +185,7 @@ def _items(values: Values) -> list[Any]:
 
 
 def _form_of(values: Values, field: Field) -> str:
-    """Choose the `Packer.form` in which to store these values."""
+    """Choose the `Serializer.form` in which to store these values."""
     if isinstance(values, Ragged):
         if isinstance(values, Text) and not field.optional:
             return "text"

@@ -1,0 +1,65 @@
+"""Places documents in rows of a fixed length, and numbers their tokens."""
+
+from stoker.arrays import Ints
+from stoker.kernels.native import inline, kernel
+
+
+@inline
+def _mark(tree: Ints, room: int, is_there: bool) -> None:
+    node = len(tree) // 2 + room
+    tree[node] = room if is_there else 0
+    while node > 1:
+        node //= 2
+        tree[node] = max(tree[2 * node], tree[2 * node + 1])
+
+
+@kernel
+def best_fit(sizes: Ints, length: int, tree: Ints, first: Ints, after: Ints, out: Ints) -> int:
+    """Put each document in the fullest row that has room for it, or else in a new row.
+
+    Writes the rows' numbers to `out`, and returns their count. The rows that have `room` left form
+    a linked list: `first[room]`, which starts as -1, and then `after[row]`. `tree` is a zeroed heap
+    with a leaf for each amount of room, in which a node holds the most room below it.
+    """
+    count, leaves = 0, len(tree) // 2
+    for document in range(len(sizes)):
+        size = sizes[document]
+        if tree[1] < size:
+            row, room = count, length
+            count += 1
+        else:
+            node = 1
+            while node < leaves:
+                node = 2 * node if tree[2 * node] >= size else 2 * node + 1
+            room = node - leaves
+            row = first[room]
+            first[room] = after[row]
+            if first[room] < 0:
+                _mark(tree, room, False)
+        out[document], room = row, room - size
+        if room:
+            after[row], first[room] = first[room], row
+            _mark(tree, room, True)
+    return count
+
+
+@kernel
+def number_tokens(counts: Ints, sizes: Ints, by_segment: bool, out: Ints) -> None:
+    """Fill each row of `out` with position ids, or segment ids. Its padding gets 0.
+
+    A row holds `counts[row]` pieces, whose `sizes` lie end to end.
+    """
+    piece = 0
+    for row in range(len(counts)):
+        at = 0
+        for segment in range(counts[row]):
+            tokens = out[row, at : at + sizes[piece]]
+            if by_segment:
+                for token in range(len(tokens)):
+                    tokens[token] = segment + 1
+            else:
+                for token in range(len(tokens)):
+                    tokens[token] = token
+            at += sizes[piece]
+            piece += 1
+        out[row, at:] = 0

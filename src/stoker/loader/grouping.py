@@ -1,0 +1,89 @@
+"""Finds the lengths of a dataset's rows, for `by_length` and `max_tokens`."""
+
+from typing import Any
+
+import numpy as np
+
+from stoker.adapters import hugging_face
+from stoker.arrays import Ints, ints
+from stoker.batch import generators
+from stoker.errors import DataError
+from stoker.loader.config import LoaderConfig
+from stoker.order.by_length import LengthGrouping
+from stoker.runtime.progress import progress
+from stoker.steps.lengths import read_lengths
+from stoker.steps.mix import Mix
+from stoker.steps.pad import Pad
+from stoker.steps.plan import error_at
+from stoker.steps.select import Select
+from stoker.steps.step import Request, Step
+from stoker.steps.subset import Subset
+from stoker.table import opening
+from stoker.table.chain import last_step
+from stoker.table.table import Table
+
+
+def grouping_for(config: LoaderConfig) -> LengthGrouping:
+    """Reads the lengths, and checks that each row fits in a batch."""
+    dataset, name, limit = config.dataset, config.by_length, config.max_tokens
+    if hugging_face.is_dataset(dataset) and dataset.format["type"] != "custom":
+        dataset = opening.open(dataset, name, ragged=name)
+    step = last_step(dataset) if isinstance(dataset, Table) else None
+    if step is None:
+        lengths, multiple = _of_samples(dataset, name), 1
+    else:
+        lengths, multiple = _before_padding(step, name, must_hold=bool(limit))
+    size = None if limit and config.batch_size == 1 else config.batch_size
+    grouping = LengthGrouping(lengths, multiple, size, limit)
+    if limit and len(lengths) and (width := grouping.width(int(lengths.max()))) > limit:
+        longest = ints([lengths.argmax()])
+        message = (
+            f"its length{' with padding' * (multiple > 1)} is {width:,}, more than max_tokens="
+            f"{limit:,}. Raise that, leave out long rows with .filter, or truncate them in .map."
+        )
+        if step is None:
+            raise DataError(message, field=str(name), row=int(longest[0]))
+        raise error_at(step, Request(longest, {}), 0, name, message)
+    return grouping
+
+
+def _before_padding(step: Step, name: str, must_hold: bool) -> tuple[Ints, int]:
+    """Returns a field's lengths before it is padded, and the multiple that padding rounds up to.
+
+    With `must_hold`, lengths that may change from one epoch to the next are refused.
+    """
+    if isinstance(step, Pad) and (padded := step.padded_field(name)):
+        lengths, _ = _before_padding(step.inputs[0], padded, must_hold and not step.length)
+        return np.minimum(lengths, step.length or lengths), step.length or step.multiple
+    padding = [inner for inner in step.inputs if any(isinstance(s, Pad) for s in inner.walk())]
+    if padding and isinstance(step, Subset):
+        lengths, multiple = _before_padding(padding[0], name, must_hold)
+        return lengths[step.parameters()], multiple  # type: ignore[call-overload]
+    earlier = step.source_of(name) if isinstance(step, Select) else name
+    for inner in padding if step.is_rowwise and not isinstance(step, Mix) else ():
+        if earlier in inner.schema.fields:
+            return _before_padding(inner, earlier, must_hold)
+    field = step.schema.field(name)
+    if field.stacked and field.ragged:
+        raise ValueError(f"by_length cannot see the lengths of {name!r}: make .pad the last step")
+    if must_hold and step.schema.random and step.schema.python:
+        raise ValueError(
+            f"{step.schema.random} may change the lengths of {name!r}, and break max_tokens. Put "
+            "it after .pad."
+        )
+    return read_lengths(step, [name])[name], 1
+
+
+def _of_samples(dataset: Any, key: Any) -> Ints:
+    """Reads every sample of a Dataset of the user's own, and leaves the generators as they were."""
+    lengths = np.empty(len(dataset), np.int64)
+    with generators.preserve_rng_state(), progress("Reading lengths", len(lengths)) as advance:
+        for index in range(len(lengths)):
+            sample = dataset[index]
+            try:
+                lengths[index] = len(sample[key])
+            except (LookupError, TypeError) as error:
+                message = f"len(sample[{key!r}]) fails ({error!r}). Give by_length another key."
+                raise DataError(message, row=index) from error
+            advance(1)
+    return lengths

@@ -1,0 +1,54 @@
+"""Reads the length of every row of some fields, for packing and for batches by length."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.arrays import Ints, ints, slices
+from stoker.batch.box import LOOSE, SHAPE, Box
+from stoker.batch.field import Field
+from stoker.batch.values import Ragged, Values, as_array
+from stoker.errors import DataError
+from stoker.runtime import settings
+from stoker.runtime.notices import notice
+from stoker.runtime.progress import progress
+from stoker.runtime.threads import current_pool
+from stoker.steps.plan import Plan
+from stoker.steps.step import Request, Step, bytes_per_row
+
+_SLICE = 1 << 25  # bytes of values in one read, should the format have no offsets
+
+
+def read_lengths(step: Step, names: Sequence[str]) -> dict[str, Ints]:
+    """Return the size of each row's first axis. Sources with offsets read nothing else."""
+    schema = step.schema
+    wanted = {name: _box_for(name, schema.field(name)) for name in names}
+    height = min(_SLICE, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
+    parts = slices(schema.length, min(height, 256 if schema.python else 1 << 18))
+    if schema.python:
+        notice(
+            f"To learn the lengths of {names[0]!r}, your function is run on all rows now, and "
+            "again in every epoch. Put .cache() after the .map to run it once."
+        )
+    lengths = {name: np.empty(schema.length, np.int64) for name in names}
+    with current_pool() as pool, progress("Reading lengths", len(parts)) as advance:
+        for part in parts:
+            plan = Plan(step, Request(np.arange(part.start, part.stop), wanted))
+            for name, values in pool.run(plan.finish).items():
+                is_shapes = wanted[name] is SHAPE
+                lengths[name][part] = as_array(values)[:, 0] if is_shapes else lengths_of(values)
+            advance(1)
+    return lengths
+
+
+def lengths_of(values: Values) -> Ints:
+    """Return the size of each row's first axis."""
+    return values.lengths if isinstance(values, Ragged) else ints(list(map(len, values)))
+
+
+def _box_for(name: str, field: Field) -> Box:
+    if not field.shape:
+        remedy = "Name a field of lists, such as the token ids that a tokenizer in .map returns."
+        raise DataError(f"expected rows that have a length, found {field}. {remedy}", field=name)
+    # A list of lists that differ in length has no shape.
+    return LOOSE if field.dtype.hasobject or field.shape[1:].count(None) else SHAPE

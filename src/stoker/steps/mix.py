@@ -1,0 +1,105 @@
+"""`mix`: the rows of several tables, interleaved in given shares."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Ints, ints, offsets_of
+from stoker.batch import keys
+from stoker.batch.box import Wanted
+from stoker.batch.field import INDEX, Field
+from stoker.errors import DataError
+from stoker.runtime.notices import notice
+from stoker.steps.concat import Concat
+from stoker.steps.shares import Shares
+from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
+
+SOURCE = "_source"
+
+
+class Mix(Step):
+    """Computes which row of which table stands at each position. It stores nothing for a row.
+
+    `names` are the keys of the sources, if they came as a dict.
+    """
+
+    is_rowwise = True
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        shares: Shares,
+        rows: int | None,
+        seed: int,
+        names: list[Any] | None,
+    ) -> None:
+        self.inputs, self._shares, self._seed = (Concat(steps),), shares, seed
+        self._sizes = ints([step.schema.length for step in steps])
+        self._starts = offsets_of(self._sizes)
+        self._labels = names or list(range(len(steps)))
+        self._keys = keys.derive(keys.key_of("mix", seed), np.arange(len(steps)))
+        for number in np.flatnonzero((self._sizes == 0) & (shares.weights > 0)):
+            raise DataError(f"source {self._labels[number]!r} has no rows. Give it the weight 0.")
+        length = shares.length_to_cover(self._sizes) if rows is None else rows
+        self._counts = shares.counts(length)
+        self.schema = replace(mixed_schema(self.inputs[0].schema, names), length=length)
+        left_out = [
+            f"{size - count:,} of the {size:,} rows of source {label!r} ({1 - count / size:.0%})"
+            for label, size, count, weight in self._by_source()
+            if count < size and weight
+        ]
+        if left_out:
+            notice(
+                f"With rows={length:,}, the mixture leaves out {', '.join(left_out)}. They are "
+                "the same in every epoch. Pass more rows, or another seed for other ones."
+            )
+
+    @property
+    def repeats_rows(self) -> bool:
+        return bool((self._counts > self._sizes).any())
+
+    def read(self, request: Request) -> Reading:
+        sources, before = self._shares.locate(request.rows)
+        sizes = self._sizes[sources]
+        passes, places = np.divmod(before, sizes)
+        rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, places)
+        wanted = {name: box for name, box in request.wanted.items() if name != SOURCE}
+        [batch] = yield Needs(
+            [(self.inputs[0], request.at(self._starts[sources] + rows).of(wanted))]
+        )
+        if SOURCE in request.wanted:
+            batch[SOURCE] = request.wanted[SOURCE].cut(sources)
+        return batch
+
+    def describe(self, wanted: Wanted) -> str:
+        return "mix"
+
+    def describe_passes(self) -> list[str]:
+        return [
+            f"source {label!r}: {weight:.1%} of the mixture, {count / max(size, 1):.2f} passes "
+            f"over its {size:,} rows"
+            for label, size, count, weight in self._by_source()
+        ]
+
+    def parameters(self) -> object:
+        return self._shares.weights.tolist(), self.schema.length, self._seed
+
+    def edges(self, kind: Edges) -> Ints:
+        if kind == "segments":
+            raise ValueError("a mixture's rows are in no order: use .window on each of its sources")
+        return np.array([0, self.schema.length])
+
+    def _by_source(self) -> list[tuple[Any, int, int, float]]:
+        columns = (self._sizes, self._counts, self._shares.weights)
+        return list(zip(self._labels, *(column.tolist() for column in columns), strict=True))
+
+
+def mixed_schema(chained: Schema, names: list[Any] | None) -> Schema:
+    """Return the schema of the chained sources, with the hidden field that tells them apart."""
+    if SOURCE in chained.visible:
+        raise DataError("the mixture makes this field itself. Rename yours.", field=SOURCE)
+    source: Field = replace(INDEX, names=names, is_label=True)
+    fields, hidden = chained.fields | {SOURCE: source}, chained.hidden | {SOURCE}
+    return chained.next(fields=fields, hidden=hidden, spans=frozenset())
