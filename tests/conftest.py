@@ -2,6 +2,8 @@
 
 import os
 
+# Before netCDF4, whose import points HDF5 at plugins that do not work with h5py.
+import hdf5plugin  # noqa: F401
 import pytest
 from hypothesis import HealthCheck, settings
 

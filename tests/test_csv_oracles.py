@@ -74,7 +74,7 @@ def test_frames_equal_read_csv(tmp_path_factory, data, marks, memory):
     frame = pandas.DataFrame(data.draw(st.fixed_dictionaries(lists)) | {"half": 0.5})
     dialect = {"sep": marks[0], "decimal": marks[1]}
     frame.to_csv(path, index=False, **dialect)
-    expected = pandas.read_csv(path, **dialect)
+    expected = pandas.read_csv(path, float_precision="round_trip", **dialect)
     same(stoker.open(path)[:], {name: column.to_numpy() for name, column in expected.items()})
 
 

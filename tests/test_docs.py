@@ -90,7 +90,9 @@ def write_corpus():
 
     (tokenizer := make_tokenizer()).eos_token = "g"
     tokenizer.save_pretrained("my-tokenizer")
-    Path("articles.jsonl").write_text("\n".join(json.dumps({"text": "a b " * n}) for n in range(30)))
+    Path("articles.jsonl").write_text(
+        "\n".join(json.dumps({"text": "a b " * n}) for n in range(30))
+    )
     for name in ("web.bin", "code.bin"):
         numbers(5000, dtype="u2").tofile(name)
 

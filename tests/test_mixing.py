@@ -64,6 +64,21 @@ def test_each_pass_and_seed_has_its_own_order_and_that_is_pinned():
     ]
 
 
+@pytest.mark.parametrize("strides", [(4, 4, 4), (4, 4, 5)])
+def test_token_files_are_read_as_one_table_if_their_steps_agree(tmp_path, strides):
+    parts = []
+    for number, stride in enumerate(strides):
+        (np.arange(50 + 9 * number, dtype="u2") + 1000 * number).tofile(tmp_path / f"{number}.bin")
+        table = stoker.open(tmp_path / f"{number}.bin", dtype="u2").select({"x": "data"})
+        parts.append(table.window({"x": range(5)}, stride=stride).cast({"x": "i8"}))
+    mixed = stoker.mix([*parts, parts[0]], [3, 2, 1, 1])
+    assert (mixed._step._fused is None) == (strides[2] == 5)
+    found, apart = (mixed.select([..., "_source", name])[:] for name in ("_row", "_index"))
+    assert found["_row"].tolist() == apart["_index"].tolist()
+    expected = 1000 * (found["_source"][:, None] % 3) + found["_row"][:, None] + np.arange(5)
+    assert found["x"].tolist() == apart["x"].tolist() == expected.tolist()
+
+
 def test_ten_billion_rows_take_no_memory():
     mixed = pickle.loads(pickle.dumps(stoker.mix(tables([100, 7]), [3, 1], rows=10**10)))
     next(iter(stoker.DataLoader(mixed, 8)))

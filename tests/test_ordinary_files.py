@@ -8,6 +8,7 @@ import pickle
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -18,7 +19,7 @@ import vision_files
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.io import netcdf_file, savemat
-from support import numbers, run_script, same
+from support import numbers, same
 from test_per_file import write_tar
 
 import stoker
@@ -256,13 +257,9 @@ def test_other_formats_are_named(tmp_path):
     (tmp_path / "a.pt").write_bytes(pickle.dumps({"x": np.ones(2)}))
     with zipfile.ZipFile(tmp_path / "a.csv", "w") as archive:
         archive.writestr("a.csv", "x\n1\n")
-    # In a process of its own, since PyTables replaces the Blosc filter that other tests write with.
-    code = """
-        import pandas as pd
-        for form in ("fixed", "table"):
-            pd.DataFrame({"a": [1.0, 2], "n": [4, 5]}).to_hdf(f"{form}.h5", key="df", format=form)
-    """
-    run_script(tmp_path, code)
+    for form in ("fixed", "table"):
+        frame = pd.DataFrame({"a": [1.0, 2], "n": [4, 5]})
+        frame.to_hdf(tmp_path / f"{form}.h5", key="df", format=form)
     expected = {
         "a.hdf": "HDF4",
         "a.mat": "v7.3",

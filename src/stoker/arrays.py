@@ -45,7 +45,9 @@ def distinct(values: Ints) -> Ints:
 def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct label, with the ascending positions at which it stands."""
     if len(labels):
-        order = np.argsort(labels, kind="stable")
+        # NumPy sorts 16-bit ints by radix, which is several times faster.
+        is_narrow = len(labels) > 512 and labels.min() >= 0 and labels.max() < 1 << 16
+        order = np.argsort(labels.astype(np.uint16) if is_narrow else labels, kind="stable")
         cuts = np.flatnonzero(np.diff(labels[order])) + 1
         for start, stop in pairwise([0, *cuts.tolist(), len(order)]):
             yield int(labels[order[start]]), order[start:stop]

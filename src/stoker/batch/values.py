@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, DType, Ints, address, offsets_of, ranges
+from stoker.arrays import Array, DType, Ints, address, ints, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.field import Field
 
@@ -226,7 +226,12 @@ def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
     if len(dense) == len(parts) and len({(part.shape[1:], part.dtype) for part in dense}) == 1:
         out = buffers.empty((sum(map(len, dense)), *dense[0].shape[1:]), dense[0].dtype)
         for part, place in zip(dense, places, strict=True):
-            out[place] = part
+            if part.flags.c_contiguous and not part.dtype.hasobject:
+                size, rows = out[:1].nbytes, np.arange(len(part))
+                sources, targets = address(part) + rows * size, address(out) + ints(place) * size
+                kernels.copy.copy_ranges(sources, np.full_like(rows, size), targets)
+            else:
+                out[place] = part
         return out
     order, values = np.concatenate(places), concatenate(parts)
     return values if (np.diff(order) == 1).all() else take(values, np.argsort(order))

@@ -47,9 +47,13 @@ def open_source(paths: Paths, options: Options) -> Source:
 def parse(path: str, options: Options) -> list[Part]:
     file = File(path)
     try:
-        contents = _describe(file)
+        return _parts(_describe(file), options)
     except NeedsTorchLoad:
-        contents = _Contents(file, _load_with_torch(file))
+        return _parts(_Contents(file, _load_with_torch(file)), options)
+
+
+def _parts(contents: "_Contents", options: Options) -> list[Part]:
+    file, path = contents.file, contents.file.path
     if _is_list_of_samples(contents.saved, options):
         if options.axis == 0:
             samples = [contents.layouts(sample)[0] for sample in contents.saved]

@@ -22,7 +22,7 @@ from stoker.steps.step import Request, Step, bytes_per_row, can_read_batches_tog
 from stoker.steps.stored import without_data
 
 _JOB_BYTES = 32 << 20  # bytes: enough to outweigh a thread switch and the planning of a read
-_MOST_BATCHES = 64
+_MOST_BATCHES = 256
 _MAX_PINNED_BYTES = (
     1 << 30
 )  # bytes in flight. torch caches pinned blocks, which cannot be paged out.

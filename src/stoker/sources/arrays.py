@@ -95,6 +95,21 @@ class Arrays(Source):
             reader.size for reader in self._multi_row_chunk_readers(name) if not reader.keeps()
         )
 
+    @staticmethod
+    def chained(sources: list[Source]) -> "Arrays | None":
+        """Return one source over the parts of all, if all are read in place and keep nothing."""
+        plain = [source for source in sources if isinstance(source, Arrays)]
+        parts = [part for source in plain for part in source._parts]
+        axes = {column.axis for source in plain for column in source.columns.values()}
+        kinds = {(part.group is None, part.constants) for part in parts}
+        if len(plain) < len(sources) or len(axes) > 1 or len(kinds) > 1:
+            return None
+        layouts = (layout for part in parts for layout in part.layouts.values())
+        is_dense = not any(field.ragged for field in plain[0].fields.values())
+        if not is_dense or not all(isinstance(layout, InFile) for layout in layouts):
+            return None
+        return Arrays([replace(part, labels={}) for part in parts], axes.pop())
+
     def room_to_keep(self) -> int:
         return sum(
             reader.lacking()

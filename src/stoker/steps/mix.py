@@ -13,6 +13,7 @@ from stoker.batch.field import INDEX, Field
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
 from stoker.steps.concat import Concat
+from stoker.steps.fusing import NOT_FUSED, fused
 from stoker.steps.shares import Shares
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
@@ -36,6 +37,7 @@ class Mix(Step):
         names: list[Any] | None,
     ) -> None:
         self.inputs, self._shares, self._seed = (Concat(steps),), shares, seed
+        self._fused = fused(steps)
         self._sizes = ints([step.schema.length for step in steps])
         self._starts = offsets_of(self._sizes)
         self._labels = names or list(range(len(steps)))
@@ -66,9 +68,10 @@ class Mix(Step):
         passes, places = np.divmod(before, sizes)
         rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, places)
         wanted = {name: box for name, box in request.wanted.items() if name != SOURCE}
-        [batch] = yield Needs(
-            [(self.inputs[0], request.at(self._starts[sources] + rows).of(wanted))]
+        inner = (
+            self._fused if self._fused and wanted.keys().isdisjoint(NOT_FUSED) else self.inputs[0]
         )
+        [batch] = yield Needs([(inner, request.at(self._starts[sources] + rows).of(wanted))])
         if SOURCE in request.wanted:
             batch[SOURCE] = request.wanted[SOURCE].cut(sources)
         return batch

@@ -107,6 +107,10 @@ class Select(Step):
     def parameters(self) -> object:
         return [(new, *vars(pick).values()) for new, pick in self._picks.items()]
 
+    def renames(self, name: str) -> bool:
+        """Whether it gives an input field under another name."""
+        return any(pick.name == name != new for new, pick in self._picks.items())
+
     def source_of(self, name: str) -> str | None:
         """Return the input field that `name` is, or None if it is only a part of one."""
         pick = self._picks.get(name, _Pick(name))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker import kernels
 from stoker.arrays import Ints, ints
 
 _MOST_ROWS = 1 << 50  # a float64 counts exactly well beyond this
@@ -38,20 +39,16 @@ class Shares:
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """Return each position's source, and how many rows that source has given before it."""
-        nodes, before = np.ones_like(positions), positions
-        for _ in range(self._depth):
-            dealt = self._dealt(nodes, before)
-            is_lighter = self._dealt(nodes, before + 1) > dealt
-            before = np.where(is_lighter, dealt, before - dealt)
-            nodes = 2 * nodes + (is_lighter == self._right_is_lighter[nodes])
-        return nodes - (1 << self._depth), before
+        out = np.empty((2, len(positions)), np.int64)
+        kernels.mixing.locate(self._share, self._right_is_lighter, ints(positions), out)
+        return out[0], out[1]
 
     def counts(self, length: int) -> Ints:
         """Return how many of the first `length` positions each source has."""
         counts = ints([length])
         for _ in range(self._depth):
             nodes = np.arange(len(counts), 2 * len(counts))
-            dealt = self._dealt(nodes, counts)
+            dealt = (counts * self._share[nodes] + 0.5).astype(np.int64)
             right = np.where(self._right_is_lighter[nodes], dealt, counts - dealt)
             counts = np.stack([counts - right, right], 1).ravel()
         return counts[: len(self.weights)]
@@ -67,9 +64,6 @@ class Shares:
         if length == _MOST_ROWS:
             raise ValueError("a weight is so small that its rows would never all come: pass rows=")
         return length
-
-    def _dealt(self, nodes: Ints, positions: Ints) -> Ints:
-        return (positions * self._share[nodes] + 0.5).astype(np.int64)
 
 
 def scaled_weights(weights: Any, count: int, each: str) -> NDArray[np.float64]:

@@ -108,6 +108,11 @@ class Window(Step):
             batch[mask] = request.wanted[mask].cut(anchors.inside(self._offsets[self._masks[mask]]))
         return batch
 
+    def on(self, inner: Step) -> "Window":
+        """Return the same windows over other rows."""
+        offsets = {name: each.tolist() for name, each in self._offsets.items()}
+        return Window(inner, offsets, self._edge, self.by, self._stride)
+
     def parameters(self) -> object:
         return self._offsets, self._edge, self.by, self._stride
 
