@@ -145,3 +145,28 @@ def test_a_state_knows_the_packing():
     state = stoker.DataLoader(table.pack("ids", 8)).state_dict()
     with pytest.raises(ValueError, match="contents"):
         stoker.DataLoader(table.pack("ids", 9)).load_state_dict(state)
+
+
+def test_a_stream_packs_and_mixes_after_steps_that_run_no_python(tmp_path):
+    stream = stoker.stream(write_lines(tmp_path / "a.jsonl", table := documents([3, 2] * 300)))
+    packed = stream.select(["ids"]).cast({"ids": "i4"}).pack("ids", 5)
+    check([p for batch in stoker.DataLoader(packed, 64) for p in pieces_of(batch)], table, False)
+    [batch] = stoker.DataLoader(stoker.mix([stream.pad("ids", 4)] * 2, [1, 1], rows=2), 2)
+    assert batch["ids"].tolist() == [[1, 2, 3, 0]] * 2
+
+
+def test_late_floats_in_a_stream_are_not_cut_to_ints(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"ids": [1, 2, 3]}\n' * 300_000 + '{"ids": [1.5]}')
+    with pytest.raises(stoker.DataError, match="expected tokens of int64"):
+        list(stoker.DataLoader(stoker.stream(path).pack("ids", 4096, split=True), 64))
+
+
+def test_fills_and_masks_that_would_spoil_a_loss(caplog):
+    stoker.runtime.notices.notice.cache_clear()
+    table = documents([2, 3]).select({"labels": "ids", "attention_mask": "ids"})
+    table.pack("labels", 8, value=-100)
+    assert not caplog.text
+    table.pack(["labels", "attention_mask"], 8)
+    assert "the label 0" in caplog.text and "does not keep documents apart" in caplog.text
+    with pytest.raises(ValueError, match="no pad token"):
+        table.pack("labels", 8, value=None)

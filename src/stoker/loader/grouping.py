@@ -54,11 +54,13 @@ def _before_padding(step: Step, name: str, must_hold: bool) -> tuple[Ints, int]:
     """
     if isinstance(step, Pad) and (padded := step.padded_field(name)):
         lengths, _ = _before_padding(step.inputs[0], padded, must_hold and not step.length)
-        return np.minimum(lengths, step.length or lengths), step.length or step.multiple
+        if step.length:  # which is the one multiple of itself that any row is rounded up to
+            return np.minimum(lengths, step.length), step.length
+        return lengths, step.multiple
     padding = [inner for inner in step.inputs if any(isinstance(s, Pad) for s in inner.walk())]
     if padding and isinstance(step, Subset):
         lengths, multiple = _before_padding(padding[0], name, must_hold)
-        return lengths[step.parameters()], multiple  # type: ignore[call-overload]
+        return lengths[ints(step.rows)], multiple
     earlier = step.source_of(name) if isinstance(step, Select) else name
     for inner in padding if step.is_rowwise and not isinstance(step, Mix) else ():
         if earlier in inner.schema.fields:

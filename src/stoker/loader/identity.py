@@ -156,7 +156,7 @@ def _order_name(sampler: OrderSampler) -> str:
 def _step_fingerprints(step: Step) -> list[Any]:
     """Returns small samples of what a step stores or selects, to go into a checksum."""
     if isinstance(step, Subset):
-        rows = step.parameters()
+        rows = step.rows
         return [repr(rows) if isinstance(rows, range) else rows]
     if isinstance(step, Mix):
         return [step.parameters()]

@@ -22,6 +22,7 @@ from stoker.loader.engine import Engine
 from stoker.loader.epoch import EpochState
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.workers import same
+from stoker.steps.plan import read
 from stoker.steps.step import Step
 from stoker.table import flow
 from stoker.table.stream import plan_of
@@ -125,6 +126,13 @@ def _apply_step(
 ) -> Iterator[tuple[Keys, Batch]]:
     """Runs a step on each chunk through the engine, and yields the chunk's keys and the result."""
     recipe = Recipe(step, dict.fromkeys(step.schema.fields, LOOSE), reseed=reseed)
+    if not recipe.python:  # the engine's results would not say which job they are of
+
+        def apply(chunk: StreamRows) -> tuple[Keys, Batch]:
+            return chunk.keys, read(step, chunk.request(recipe.wanted))
+
+        yield from engine.pool.prefetch((partial(apply, chunk) for chunk in chunks), 1)
+        return
     jobs = (
         Job(np.arange(len(chunk)), [0, len(chunk)], chunk.keys, given=chunk.batch)
         for chunk in chunks

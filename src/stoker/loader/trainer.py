@@ -7,16 +7,17 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from stoker.adapters import hugging_face
 from stoker.errors import listing
 from stoker.loader.loader import DataLoader
 from stoker.order.sampler import OrderSampler, ResumePoint
+from stoker.runtime.notices import notice
 from stoker.steps.pack import Pack
 from stoker.table.chain import Chain, last_step, output_of
-from stoker.table.flow import PackRows
-from stoker.table.stream import Stream, plan_of
+from stoker.table.stream import Stream
+from stoker.table.table import Table
 
 
 class TrainerMixin:
@@ -28,6 +29,8 @@ class TrainerMixin:
     def get_train_dataloader(self: Any) -> Any:
         args, dataset, strategy = self.args, self.train_dataset, _sampling_strategy(self.args)
         known = strategy in ("random", "sequential", "group_by_length")
+        if strategy == "group_by_length" and hugging_face.is_dataset(dataset):
+            known = _input_name(self) in dataset.column_names  # else a column has the lengths
         if not known or not _can_load(self, dataset, "_get_train_sampler"):
             return super().get_train_dataloader()  # type: ignore[misc]
         options: dict[str, Any] = {}
@@ -109,11 +112,14 @@ def _can_evaluate(trainer: Any, dataset: Any) -> bool:
 
 def _loader(trainer: Any, dataset: Any, size: int, purpose: str, **options: Any) -> Any:
     args, collator = trainer.args, trainer.data_collator
+    if type(dataset) is Subset and isinstance(dataset.dataset, Table):
+        dataset = dataset.dataset.subset(dataset.indices)
+    is_packed = _is_packed(dataset)
+    if is_packed:
+        options.pop("by_length", None)  # all rows have one length
+        collator = _for_packed_rows(collator)
     if isinstance(dataset, Chain) and output_of(dataset).plain:
-        dataset, collator = _for_model(trainer, dataset)
-        # Packed rows all have one length.
-        if "by_length" in options and _is_packed(dataset):
-            del options["by_length"]
+        dataset, collator = _for_model(trainer, dataset, collator)
     elif hugging_face.is_dataset(dataset):
         dataset = trainer._remove_unused_columns(dataset, description=purpose)
     else:
@@ -135,9 +141,10 @@ def _loader(trainer: Any, dataset: Any, size: int, purpose: str, **options: Any)
     return trainer.accelerator.prepare(loader)
 
 
-def _for_model(trainer: Any, table: Chain) -> tuple[Chain, Callable[[Any], Any] | None]:
+def _for_model(
+    trainer: Any, table: Chain, collator: Any
+) -> tuple[Chain, Callable[[Any], Any] | None]:
     """Return a table or stream with the fields that the model takes, and its collator if any."""
-    transformers, collator = sys.modules["transformers"], trainer.data_collator
     if trainer.args.remove_unused_columns:
         trainer._set_signature_columns_if_needed()
         if not (used := [name for name in table.fields if name in trainer._signature_columns]):
@@ -146,10 +153,7 @@ def _for_model(trainer: Any, table: Chain) -> tuple[Chain, Callable[[Any], Any] 
                 "them with .select, or set remove_unused_columns=False."
             )
         table = table.select(used)
-    # On packed rows the Trainer's padding collator would only add a mask of ones, and that lets
-    # each document attend to the one before it.
-    only_pads = type(collator) is transformers.DataCollatorWithPadding and _is_packed(table)
-    if collator is transformers.default_data_collator or only_pads:
+    if collator is sys.modules["transformers"].default_data_collator:
         table = _as_default_collator_would(table)
         if all(field.stacked or not field.ragged for field in table.fields.values()):
             return table, None
@@ -157,9 +161,26 @@ def _for_model(trainer: Any, table: Chain) -> tuple[Chain, Callable[[Any], Any] 
     return table, _OnLists(collator) if module in ("transformers", "trl") else collator
 
 
-def _is_packed(table: Any) -> bool:
-    stages = plan_of(table).all_stages() if isinstance(table, Stream) else ()
-    return any(isinstance(part, Pack | PackRows) for part in (*last_step(table).walk(), *stages))
+def _is_packed(dataset: Any) -> bool:
+    names = dataset.column_names if hugging_face.is_dataset(dataset) else ()
+    names = dataset.fields if isinstance(dataset, Chain) else names
+    is_made_here = isinstance(dataset, Table) and any(
+        isinstance(step, Pack) for step in last_step(dataset).walk()
+    )
+    return "position_ids" in names and ("segment_ids" in names or is_made_here)
+
+
+def _for_packed_rows(collator: Any) -> Any:
+    """A collator that pads adds a mask of ones, which lets each document attend to the others."""
+    transformers = sys.modules["transformers"]
+    if type(collator) is transformers.DataCollatorWithPadding:  # which would do nothing else
+        return transformers.default_data_collator
+    if hasattr(collator, "tokenizer"):
+        notice(
+            f"{type(collator).__name__} may add an attention_mask, with which packed documents "
+            "attend to each other. Packed rows need no data_collator."
+        )
+    return collator
 
 
 def _as_default_collator_would(table: Chain) -> Chain:

@@ -41,7 +41,7 @@ class LengthGrouping:
 
     @cached_property
     def checksum(self) -> int:
-        return zlib.crc32(self.lengths.data, self.multiple)
+        return zlib.crc32(np.append(self.lengths, self.multiple).data)
 
     def width(self, length: int) -> int:
         return max(-(-length // self.multiple), 1) * self.multiple

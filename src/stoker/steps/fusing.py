@@ -30,12 +30,13 @@ def fused(steps: Sequence[Step]) -> Step | None:
     is_known = isinstance(first, Cast) or (isinstance(first, Window) and not first.by)
     if isinstance(first, Select):
         is_known = not any(first.renames(name) for name in NOT_FUSED)
+    # Parameters hold arrays, which `==` cannot compare. Equal pickles mean equal parameters.
     if not is_known or len({pickle.dumps(step.parameters()) for step in steps}) > 1:
         return None
     if (inner := fused([step.inputs[0] for step in steps])) is None:
         return None
     if isinstance(first, Window):
         return first.on(inner)
-    step = first.over([inner])
+    step = first.over([inner])  # a copy, which works row by row on any number of rows
     step.schema = replace(first.schema, length=inner.schema.length)
     return step

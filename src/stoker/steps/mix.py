@@ -42,8 +42,8 @@ class Mix(Step):
         self._starts = offsets_of(self._sizes)
         self._labels = names or list(range(len(steps)))
         self._keys = keys.derive(keys.key_of("mix", seed), np.arange(len(steps)))
-        for number in np.flatnonzero((self._sizes == 0) & (shares.weights > 0)):
-            raise DataError(f"source {self._labels[number]!r} has no rows. Give it the weight 0.")
+        if len(empty := np.flatnonzero((self._sizes == 0) & (shares.weights > 0))):
+            raise DataError(f"source {self._labels[empty[0]]!r} has no rows. Give it the weight 0.")
         length = shares.length_to_cover(self._sizes) if rows is None else rows
         self._counts = shares.counts(length)
         self.schema = replace(mixed_schema(self.inputs[0].schema, names), length=length)

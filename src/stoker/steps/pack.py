@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, offsets_of
+from stoker.arrays import Array, Ints, address, casts_exactly, offsets_of
 from stoker.batch import buffers, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import INDEX, Field
@@ -42,7 +42,14 @@ class PackOptions:
             if field.dtype.hasobject or None in field.shape[1:]:
                 message = f"expected lists of numbers to pack, found {field}."
                 raise DataError(f"{message} Make ids first, with .lookup or .map.", field=name)
-        if others := [name for name in schema.visible if name not in self.values]:
+        if "attention_mask" in self.values:
+            notice(
+                "A packed attention_mask does not keep documents apart, and Hugging Face's models "
+                "ignore the boundaries in position_ids once they get one. For those, leave it out."
+            )
+        if self.values.get("labels", -1) == 0:
+            notice("Padding gets the label 0, which a loss counts. Pass value={'labels': -100}.")
+        if others := [n for n in schema.visible if n not in (*self.values, "attention_mask")]:
             notice(
                 f"A packed row holds several documents, so it has no {listing(others, 5)}. Pack "
                 "those too if they have a value for each token, or .select the others first."
@@ -144,8 +151,14 @@ class Pack(Step):
             )
             raise error_at(self.inputs[0], request, int(odd[0]), name, message)
         rows, item = as_ragged(batch[name]), self.schema.fields[name].shape[1:]
-        if not isinstance(rows, Ragged) or rows.values.shape[1:] != item:
-            message = f"expected tokens of the shape {item} in every document. Mend them in .map."
+        dtype = self.options.values[name].dtype  # in a stream, ints may have turned to floats
+        if (
+            not isinstance(rows, Ragged)
+            or rows.values.shape[1:] != item
+            or not (rows.values.dtype == dtype or casts_exactly(rows.values, dtype))
+        ):
+            token = Field(dtype, item)
+            message = f"expected tokens of {token} in all documents. Give them one type first."
             raise error_at(self.inputs[0], request, 0, name, message)
         return rows
 

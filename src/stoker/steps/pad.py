@@ -19,6 +19,10 @@ from stoker.errors import DataError, listing
 from stoker.steps.plan import error_at
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
 
+_REMEDIES = {
+    "text": "Turn text into ids first, with .lookup or .map.",
+    "object": "Some rows may be null or of mixed types. Make them all lists in .map.",
+}
 _LONGEST_TO_MEAN = 4  # a usual ratio in a batch of text, by which its size is estimated
 
 
@@ -32,9 +36,11 @@ def fill_values(schema: Schema, names: Sequence[str], value: Any) -> dict[str, A
     for name in names:
         field, own = schema.field(name), value.get(name, 0) if isinstance(value, Mapping) else value
         if not field.shape or (field.dtype.hasobject and not isinstance(own, str)):
-            remedy = "Turn text into ids first, with .lookup or .map."
+            remedy = _REMEDIES.get(field.kind, "To cut a sequence into rows, use .window.")
             message = f"expected lists of numbers, found {field}. {remedy}"
             raise DataError(message, field=name)
+        if own is None and field.dtype.kind in "biu":
+            raise ValueError("value is None. If the tokenizer has no pad token, use its EOS token.")
         with np.errstate(invalid="ignore"):
             values[name] = np.array(own).astype(field.dtype)
         if field.dtype.kind in "biu" and values[name] != own:

@@ -15,12 +15,12 @@ class Subset(Step):
     is_rowwise = True
 
     def __init__(self, inner: Step, rows: Ints | range) -> None:
-        self.inputs, self._rows = (inner,), rows
+        self.inputs, self.rows = (inner,), rows
         # It keeps its input's depth, so that where it stands among the steps changes no draw.
         self.schema = replace(inner.schema, length=len(rows))
 
     def read(self, request: Request) -> Reading:
-        own = self._rows
+        own = self.rows
         rows = own.start + request.rows * own.step if isinstance(own, range) else own[request.rows]
         [batch] = yield Needs([(self.inputs[0], request.at(rows))])
         return batch
@@ -29,7 +29,7 @@ class Subset(Step):
         return ""
 
     def parameters(self) -> object:
-        return self._rows
+        return self.rows
 
     def takes_many_batches(self) -> bool:
         return True
@@ -38,7 +38,7 @@ class Subset(Step):
         return self.inputs[0].scaling(name)
 
     def edges(self, kind: Edges) -> Ints:
-        inner, rows = self.inputs[0].edges(kind), self._rows
+        inner, rows = self.inputs[0].edges(kind), self.rows
         if isinstance(rows, range) and rows.step == 1:
             return np.unique(np.clip(inner - rows.start, 0, len(rows)))
         breaks = np.diff(np.searchsorted(inner, np.asarray(rows), "right")) != 0
