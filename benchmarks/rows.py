@@ -47,6 +47,10 @@ def pair(title, function, key, against, other, target):
     return Row(title, ours, against, (theirs,), target)
 
 
+def remote_photos(kind, key):
+    return Run("photos", "remote.photos", (kind,), key)
+
+
 def limit(title, ours, function):
     return Row(title, ours, "the limit", peer(ours.workload, f"limits.{function}"))
 
@@ -335,6 +339,39 @@ ROWS = [
         "one file alone",
         (Run("tokens", "language.mixture", key="alone"),),
         0.8,
+    ),
+    pair(
+        "bucket: fragments as .npy, first",
+        "remote.fragments",
+        "first",
+        "downloading it",
+        "download",
+        0.6,
+    ),
+    pair("bucket: fragments as .npy, later", "remote.fragments", "later", "local", "local", 0.9),
+    *(
+        Row(
+            f"bucket: {kind}, first",
+            remote_photos(kind, "remote"),
+            "local",
+            (remote_photos(kind, "local"),),
+            0.7,
+        )
+        for kind in ("photos", "shards")
+    ),
+    *(
+        Row(
+            f"bucket: {kind}, first, beside a peer",
+            remote_photos(kind, "remote"),
+            name,
+            tuple(Run("photos", "remote.peer", (name, n), helped=True) for n in workers),
+            1,
+        )
+        for kind, name, workers in (
+            ("photos", "s3torchconnector", (16,)),
+            ("shards", "webdataset", (2,)),
+            ("shards", "LitData", (2,)),
+        )
     ),
     limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),
     limit("embeddings", EMBEDDINGS, "embeddings"),

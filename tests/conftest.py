@@ -6,6 +6,7 @@ import os
 import hdf5plugin  # noqa: F401
 import pytest
 from hypothesis import HealthCheck, settings
+from servers import Server
 
 from stoker.codecs import filters
 from stoker.runtime import libraries
@@ -14,6 +15,7 @@ os.environ.update(
     HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
 )
 for name in (
+    *[name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name],
     "STOKER_MEMORY",
     "STOKER_DISK",
     "STOKER_MMAP",
@@ -37,6 +39,14 @@ def own_settings(tmp_path_factory):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Serves the folder `tmp_path / "bucket"`."""
+    (folder := tmp_path / "bucket").mkdir()
+    with Server(folder) as running:
+        yield running
 
 
 @pytest.fixture(params=["maps", "no maps", "bare system"])

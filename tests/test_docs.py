@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import vision_files
+from servers import Server
 from support import ids, numbers, same, write_h5
 from test_per_file import write_tar
 
@@ -161,8 +162,10 @@ def files(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
-def test_each_page_runs_and_its_links_lead_somewhere(files, page):
-    run(page)
+def test_each_page_runs_and_its_links_lead_somewhere(files, page, monkeypatch):
+    with Server(Path.cwd()) as server:
+        monkeypatch.setenv("S3_ENDPOINT", server.options["endpoint_url"])
+        run(page)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / target if target else page
         assert linked.exists()

@@ -128,7 +128,7 @@ class _BaselineDataset(data.Dataset[Any]):
 def _format_of(path: str, arguments: dict[str, Any]) -> str:
     if arguments.get("format"):
         return str(arguments["format"])
-    return "raw" if "dtype" in arguments else registry.of_file(File(path)).name
+    return "raw" if "dtype" in arguments else registry.of_path(path).name
 
 
 @lru_cache(256)

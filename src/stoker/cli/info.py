@@ -13,6 +13,7 @@ from stoker.errors import DataError
 from stoker.formats import finding, registry
 from stoker.loader.loader import DataLoader
 from stoker.storage.files import File
+from stoker.storage.remote.urls import without_secrets
 from stoker.table.opening import open
 from stoker.table.table import Table
 
@@ -23,7 +24,7 @@ _OPTIONS_OF_OPEN = ("fields", "group", "rows", "format", "dtype")
 def run(options: Namespace) -> Outcome:
     table, arguments, stored = opened(options)
     keywords = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    call = f"stoker.open({options.path!r}{keywords})"
+    call = f"stoker.open({without_secrets(options.path)[0]!r}{keywords})"
     explanation = DataLoader(table, 64).explain().split("\n")
     fields = {
         name: {"dtype": str(field.dtype), "shape": field.shape}

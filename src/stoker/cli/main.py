@@ -82,7 +82,7 @@ def _add_seconds(parser: argparse.ArgumentParser, default: int, purpose: str) ->
 
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a file, a folder or a quoted glob")
+    parser.add_argument("path", help="a file, a folder, a URL or a quoted glob")
     parser.add_argument("--fields", nargs="+", metavar="NAME", help="the fields to read")
     parser.add_argument("--group", help="a path or glob inside each HDF5 file")
     parser.add_argument("--rows", type=_axis_or_word, help="an axis, file or group")

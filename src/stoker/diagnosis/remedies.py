@@ -109,7 +109,7 @@ def _call_of_open(paths: list[str], calls: Calls) -> str:
     paths = [path for path in paths if path.endswith(extension)]
     source = paths[0] if len(paths) == 1 else _glob(paths)
     try:
-        form = registry.of_file(File(paths[0])).name
+        form = registry.of_path(paths[0]).name
     except DataError:
         return f"stoker.open({source!r}, dtype='uint8', rows='file')"
     arguments = [repr(source)]

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,11 +14,13 @@ from stoker.formats import lakes, registry, saved_datasets
 from stoker.formats.registry import Format
 from stoker.runtime.notices import log
 from stoker.storage.files import File
-from stoker.storage.listing import Listing, expand_braces, list_files
+from stoker.storage.listing import Listing, expand_braces, list_files, prepare
 from stoker.storage.paths import Paths
 
 # Formats whose files may have a table of labels beside them.
 _SAMPLE_FORMATS = ("image", "pt", "npy", "npz", "tar")
+
+StorageOptions = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,16 @@ class FoundFiles:
     folder: str | None  # if the source was one
 
 
-def find(source: Any, form: Format | None) -> FoundFiles:
+def find(source: Any, form: Format | None, storage_options: StorageOptions = None) -> FoundFiles:
     """Find a source's files and their format. From a folder, only one format's files are taken."""
-    listings = _list_all(source)
+    listings = _list_all(source, storage_options)
     files = (
         _of_one_format(each.files, form, each.root) if each.kind == "folder" else each.files
         for each in listings
     )
     paths = _concatenate(listings, files)
     is_one_folder = _is_one_path(source) and len(listings) == 1 and listings[0].kind == "folder"
-    form = form or registry.of_file(File(paths[0]))
+    form = form or registry.of_path(paths[0])
     if not form.decompresses and paths[0].endswith(registry.COMPRESSED) and form.name != "raw":
         if codec := compression.codec_of(File(paths[0])):
             message = f"the file is compressed with {codec}, but {form.name} is read in place."
@@ -47,9 +49,9 @@ def find(source: Any, form: Format | None) -> FoundFiles:
     return FoundFiles(paths, form, listings[0].root if is_one_folder else None)
 
 
-def find_all(source: Any) -> Paths:
+def find_all(source: Any, storage_options: StorageOptions = None) -> Paths:
     """Find a source's files, whatever their format."""
-    listings = _list_all(source)
+    listings = _list_all(source, storage_options)
     return _concatenate(listings, (each.files for each in listings))
 
 
@@ -57,13 +59,15 @@ def _is_one_path(source: Any) -> bool:
     return isinstance(source, str | bytes | os.PathLike)
 
 
-def _list_all(source: Any) -> list[Listing]:
+def _list_all(source: Any, storage_options: StorageOptions) -> list[Listing]:
     if not _is_one_path(source) and not isinstance(source, Iterable):
         raise TypeError(
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
             f"a frame or a dict of arrays, not {type(source).__name__}"
         )
-    patterns = chain.from_iterable(map(expand_braces, [source] if _is_one_path(source) else source))
+    given = [source] if _is_one_path(source) else source
+    patterns = list(chain.from_iterable(map(expand_braces, given)))
+    prepare(patterns, storage_options)
     return [
         each if each.kind == "file" else saved_datasets.data_files(lakes.live_files(each))
         for each in map(list_files, patterns)
@@ -112,7 +116,7 @@ def _minor_format(files: list[str], names: list[str | None], folder: str) -> str
     counts = Counter(name for name in names if name and name != "text")
     if counts:
         return _main_format(counts, folder)
-    return registry.of_file(File(files[names.index("text")])).name if "text" in names else ""
+    return registry.of_path(files[names.index("text")]).name if "text" in names else ""
 
 
 def _format_names(files: list[str]) -> list[str | None]:

@@ -17,7 +17,7 @@ from stoker.runtime.notices import notice
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.storage.files import File
-from stoker.storage.listing import is_data, list_folder
+from stoker.storage.listing import common_folder, is_data, list_folder
 from stoker.storage.paths import Paths
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
@@ -85,7 +85,7 @@ def _labels_among(paths: Paths, names: list[str], folder: str | None) -> Ints:
     """Label each image by the outermost of its folders that is named like a class."""
     numbers = {name: number for number, name in enumerate(names)}
     homes = list(map(os.path.dirname, paths))
-    root = folder or os.path.commonpath(set(homes))
+    root = folder or common_folder(set(homes))
     by_home = {}
     for home in dict.fromkeys(homes):
         # The root itself comes last: it is the class only if one class folder was opened.
@@ -106,7 +106,7 @@ def _labels_by_top_folder(paths: Paths, folder: str | None) -> tuple[Ints | None
     There are no labels if any image is outside those folders.
     """
     homes = list(map(os.path.dirname, paths))
-    root = os.path.join(folder or os.path.commonpath(set(homes)), "")
+    root = os.path.join(folder or common_folder(set(homes)), "")
     below = {home: home[len(root) :].split(os.sep) for home in dict.fromkeys(homes)}
     names = {parts[0] for parts in below.values()}
     if "" in names:

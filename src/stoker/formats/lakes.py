@@ -17,7 +17,7 @@ from urllib.parse import unquote
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
 from stoker.storage.files import File
-from stoker.storage.listing import Listing, has_folder, list_folder
+from stoker.storage.listing import Listing, has_folder, list_folder, parent_of
 
 _WORK_FOLDER = re.compile(
     r"_(temporary|spark_metadata|delta_log|change_data|impala_insert_staging|SCRATCH.*)|"
@@ -63,14 +63,14 @@ def _delta_table(folder: str) -> str | None:
     if has_folder(folder, "_delta_log"):
         return folder
     metadata: dict[str, bool] = {}
-    with suppress(DataError):  # there is none, or it is not ours to read
-        metadata = list_folder(os.path.join(folder, "metadata"))
+    with suppress(DataError):  # it is not ours to read
+        if has_folder(folder, "metadata"):
+            metadata = list_folder(os.path.join(folder, "metadata"))
     iceberg = any(name.endswith(".metadata.json") for name in metadata)
     if iceberg or has_folder(folder, ".hoodie"):
         message = f"this is {'an Iceberg' if iceberg else 'a Hudi'} table, with dead files."
         raise DataError(f"{message} {_NAME_FILES}", folder)
-    parent = os.path.dirname(folder)
-    return None if parent == folder else _delta_table(parent)
+    return None if (parent := parent_of(folder)) is None else _delta_table(parent)
 
 
 def _delta_files(table: str) -> set[str]:
@@ -92,7 +92,7 @@ def _delta_files(table: str) -> set[str]:
 
 def _actions(log: str) -> Iterator[dict[str, Any]]:
     """Yield the log's actions: those of the last complete checkpoint, then of each later commit."""
-    import pyarrow.parquet as pq
+    from stoker.formats.parquet.access import opened as parquet_file
 
     commits, checkpoints = {}, dict[tuple[int, int], list[File]]()
     for entry in list_folder(log):
@@ -106,7 +106,9 @@ def _actions(log: str) -> Iterator[dict[str, Any]]:
     last = max(whole, default=(-1, 0))
     try:
         for part in checkpoints.get(last, ()):
-            yield from pq.read_table(part.local_path, columns=["add", "metaData"]).to_pylist()
+            with parquet_file(part) as handle:
+                rows = handle.read(["add", "metaData"], use_threads=False).to_pylist()
+            yield from rows
         for version in range(last[0] + 1, max([*commits, 0]) + 1):
             with commits[version].open() as file:
                 actions = [json.loads(line) for line in file if line.strip()]

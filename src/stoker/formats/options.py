@@ -5,17 +5,19 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import DataError, listing, no_such_field
-from stoker.runtime.progress import progress
-from stoker.runtime.threads import check_stopped
+from stoker.runtime.threads import ThreadPool, parallel_map
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.per_file import PerFile
 from stoker.sources.source import Source
 from stoker.storage.paths import Paths
 
+_OBJECTS_AT_ONCE = 32
+
+Result = TypeVar("Result")
 RowsOption = int | Literal["file", "group"]
 
 
@@ -89,13 +91,17 @@ def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
     if options.rows == "file":
         parse_row = partial(_only_part, parse, options)
         return PerFile(paths, parse_row, options.ragged, bool(options.fields))
-    parts = []
-    with progress("Opening", len(paths)) as advance:
-        for path in paths:
-            check_stopped()
-            parts += parse(path, options)
-            advance(1)
-    return Arrays(parts, options.axis, options.ragged)
+    found = for_each_file(lambda path: parse(path, options), paths)
+    return Arrays([part for parts in found for part in parts], options.axis, options.ragged)
+
+
+def for_each_file(
+    work: Callable[[str], Result], paths: Paths, parallel: bool = False
+) -> list[Result]:
+    """Parse each file. Objects are parsed many at a time, as each waits for a few round trips."""
+    with ThreadPool(None if parallel else 1) as pool:
+        pool.spare = _OBJECTS_AT_ONCE if paths.has_urls else 0
+        return pool.run(partial(parallel_map, work, list(paths), "Opening"))
 
 
 def _only_part(parse: Parse, options: Options, path: str) -> Part:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,7 +16,9 @@ from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
+from stoker.storage.files import RemoteFile
 from stoker.storage.paths import Paths
+from stoker.storage.remote.urls import is_url
 
 _ROWS, _BYTES = 256, 1 << 22  # the most in a block
 
@@ -50,9 +53,15 @@ def _copy_record(record: Any) -> _Record:
     }
 
 
+def _records_of(reader: RecordReader, path: str) -> Iterator[Any]:
+    """Call the reader on a file, or on a copy of an object, which it could not open itself."""
+    with RemoteFile(path).local_copy() if is_url(path) else nullcontext(path) as local:
+        yield from reader(local)
+
+
 def _record_blocks(reader: RecordReader, path: str) -> Iterator[list[_Record]]:
     """The rows of each block. The size of its first row decides how many there are."""
-    records = map(_copy_record, reader(path))
+    records = map(_copy_record, _records_of(reader, path))
     for first in records:
         # Ranks that share a file split it by blocks, so saved states depend on these sizes.
         size = sum(

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from stoker.codecs.foreign import refuse_zip
 from stoker.errors import DataError, listing
-from stoker.storage.files import File
+from stoker.storage.files import File, RemoteFile
 from stoker.storage.listing import is_store
 
 _TEXT = ("encoding",)
@@ -99,11 +99,13 @@ def by_extension(path: str) -> Format | None:
     return by_extension(rest) if extension in COMPRESSED else _BY_EXTENSION.get(extension)
 
 
-def of_file(file: File) -> Format:
+def of_path(path: str) -> Format:
     """Detect a file's format by its signature, else by its extension, else by its contents."""
-    path, size = file.path, file.size
     if is_store(path):
         return FORMATS["zarr"]
+    size = (file := File(path)).size
+    if isinstance(file, RemoteFile) and by_extension(path):
+        size = min(size, 1 << 14)  # each look further in would take a round trip
     with file.open() as stream:
         head = stream.read(512)
         # HDF5's signature follows a user block of 0 bytes, or of 512 times a power of two.

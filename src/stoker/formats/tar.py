@@ -5,22 +5,23 @@ from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
-from stoker.arrays import Ints, ints, slices
+from stoker.arrays import Array, Ints, ints, offsets_of, slices
 from stoker.batch.box import Wanted
 from stoker.batch.field import TEXT, Field
 from stoker.batch.values import Batch, objects
 from stoker.codecs import compression
 from stoker.errors import DataError, no_such_field
 from stoker.formats.blocks import Block, StreamSource
-from stoker.formats.options import Options
+from stoker.formats.options import Options, for_each_file
 from stoker.formats.tar_members import TarMember, members
-from stoker.runtime.progress import progress
 from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
+from stoker.storage import cache
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths
 
@@ -43,24 +44,20 @@ class Shards(Source):
 
     def __init__(self, paths: Paths, options: Options) -> None:
         files = [File(path) for path in paths]
-        lengths: list[int] = []
-        found: dict[str, array[int]] = defaultdict(partial(array, "q"))  # row, offset, size
-
-        def stems() -> Iterator[str]:
-            with progress("Indexing", len(files)) as advance:
-                for file in files:
-                    keys = _index(file, sum(lengths), found)
-                    lengths.append(len(keys))
-                    yield from map(posixpath.basename, keys)
-                    advance(1)
-
-        self._stems, self._files = Paths(stems()), Files(files)
+        indexes = for_each_file(_index, paths)
+        lengths = [len(stems) for stems, _ in indexes]
+        found: dict[str, list[Ints]] = defaultdict(list)  # the row, offset and size of each member
+        for (_, own), first_row in zip(indexes, offsets_of(lengths).tolist(), strict=False):
+            for name, triples in own.items():
+                found[name].append(triples + ints([first_row, 0, 0]))
+        self._stems = Paths(chain.from_iterable(stems for stems, _ in indexes))
+        self._files = Files(files)
         self.segments = Segments.of(paths, lengths)
         self.fields = dict.fromkeys(_pick(options, found, paths[0]), _BYTES)
         self._places = {name: np.full((self.segments.length, 2), -1) for name in self.fields}
         for name, places in self._places.items():
             for extension in reversed(_extensions(name)):
-                triples = ints(found[extension]).reshape(-1, 3)
+                triples = np.concatenate([np.zeros((0, 3), np.int64), *found[extension]])
                 places[triples[:, 0]] = triples[:, 1:]
             sizes = places[places[:, 1] >= 0, 1]
             self.fields[name] = _BYTES.with_measured_size(sizes.sum(), len(sizes))
@@ -68,6 +65,10 @@ class Shards(Source):
 
     def explain(self, name: str) -> str:
         return "members of tar shards, read in place"
+
+    @property
+    def is_downloaded_again(self) -> bool:
+        return self._files.are_downloaded_again
 
     def contents(self) -> list[object]:
         return [*self._files.files]
@@ -101,24 +102,33 @@ def _pick(options: Options, known: Collection[str], path: str) -> list[str]:
     return list(options.fields or options.pick(known, path))
 
 
-def _index(file: File, first_row: int, found: "dict[str, array[int]]") -> list[str]:
-    """Adds the row, offset and size of each member to `found`, and returns the rows' keys."""
+def _index(path: str) -> tuple[Paths, dict[str, Ints]]:
+    """Return the rows' stems, and for each field the row, offset and size of its members."""
+    file = File(path)
+    *names, triples = cache.kept_if_remote(file, "The members", partial(_scan, file))
+    stems, fields = Paths.over(*names[:2]), Paths.over(*names[2:])
+    return stems, {name: triples[triples[:, 0] == n, 1:] for n, name in enumerate(fields)}
+
+
+def _scan(file: File) -> list[Array]:
+    """Return the stems and the fields as `Paths`, and each member's field, row, offset and size."""
     if codec := compression.codec_of(file):
         raise DataError(
             f"this archive is compressed with {codec}, so its members cannot be read out of order. "
             "Decompress it, or use stoker.stream.",
             file.path,
         )
-    rows: dict[str, int] = {}
+    rows, fields, found = dict[str, int](), dict[str, int](), array("q")
     places: dict[str, tuple[int, int]] = {}
     with file.open() as stream:
         for member in members(stream, file.path, file.size):
             if (name := f"{member.key}.{member.field}") in places:
                 raise DataError(_duplicate_member_message(member.path), file.path, member.field)
             places[name] = _place(member, places, file.path)
-            row = first_row + rows.setdefault(member.key, len(rows))
-            found[member.field].extend((row, *places[name]))
-    return list(rows)
+            row = rows.setdefault(member.key, len(rows))
+            found.extend((fields.setdefault(member.field, len(fields)), row, *places[name]))
+    stems, names = Paths(map(posixpath.basename, rows)), Paths(fields)
+    return [stems.text, stems.starts, names.text, names.starts, ints(found).reshape(-1, 4)]
 
 
 def _place(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) -> tuple[int, int]:

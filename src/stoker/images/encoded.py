@@ -12,8 +12,9 @@ from stoker.batch import buffers
 from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
 from stoker.codecs.images import BadImage
 from stoker.errors import DataError
-from stoker.storage import ranges, small_files
+from stoker.storage import small_files
 from stoker.storage.files import File
+from stoker.storage.listing import absolute
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
@@ -118,14 +119,12 @@ def _of_objects(items: list[Any]) -> EncodedImages:
 
 
 def _read_files(paths: Paths, sizes: Ints, cold: ColdDetector) -> Blobs:
-    numbers, offsets = np.arange(len(sizes)), offsets_of(sizes)
+    offsets = offsets_of(sizes)
     data = buffers.scratch(int(offsets[-1]))
-    with cold.reading() as is_cold:
-        if is_cold:
-            ranges.hint(paths, numbers, np.zeros_like(numbers), sizes)
-        ranges.read(paths, numbers, np.zeros_like(numbers), sizes, address(data) + offsets[:-1])
+    small_files.read_all(paths, sizes, address(data) + offsets[:-1], cold)
     return Blobs(data, offsets)
 
 
 def _number_of(path: str | None, paths: Paths) -> int:
-    return list(map(os.path.abspath, paths)).index(os.path.abspath(path or ""))
+    found, own = list(map(absolute, paths)), absolute(path or "")
+    return found.index(own) if own in found else 0  # a failure of the store names no file

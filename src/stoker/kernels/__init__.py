@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from stoker.importing import few_collections
 
 __all__ = [
+    "checksums",
     "chunks",
     "codecs",
     "colors",
@@ -35,6 +36,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from stoker.kernels import (
+        checksums,
         chunks,
         codecs,
         colors,

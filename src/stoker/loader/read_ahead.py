@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.arrays import Ints, groups, offsets_of
+from stoker.arrays import Ints, groups, ints, offsets_of, ranges
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array, merge, private, size_of, take
 from stoker.errors import DataError
@@ -55,6 +55,18 @@ def _wasteful_leaves(item: Any) -> list[Plan]:
     return [leaf for leaf in item.plan.walk() if _wasted_bytes(leaf)]
 
 
+def _far_leaves(item: Any) -> list[Plan]:
+    """The reads that would take a request for each row."""
+    leaves = item.plan.walk() if isinstance(item, StagedJob) and item.plan else ()
+    return [
+        leaf
+        for leaf in leaves
+        if isinstance(leaf.step, Stored)
+        and leaf.step.stored(leaf.request.wanted)
+        and leaf.step.source.is_downloaded_again
+    ]
+
+
 def _wasted_bytes(leaf: Plan) -> int:
     if not isinstance(leaf.step, Stored):
         return 0
@@ -70,9 +82,10 @@ def stage(
     blocks = _ChunkWindow(limit)
     for first in planned:
         leaves = _wasteful_leaves(first)
-        if how == "blocks" and leaves and all(map(blocks.can_hold, leaves)):
+        in_blocks = dict.fromkeys(leaves + _far_leaves(first)) if how == "blocks" else {}
+        if in_blocks and all(map(blocks.can_hold, in_blocks)):
             with suppress(DataError):  # the job that needs the bad chunk will say so
-                first.fills = [(leaf, pool.run(partial(blocks.serve, leaf))) for leaf in leaves]
+                first.fills = [(leaf, pool.run(partial(blocks.serve, leaf))) for leaf in in_blocks]
         if not leaves or first.fills:
             yield first
             continue
@@ -200,6 +213,8 @@ class _ChunkWindow:
             shares = list(groups(np.searchsorted(edges, rows, "right") - 1))
             # Cached chunks come first, so that loading the others does not evict them.
             shares.sort(key=lambda share: (leaf.step, name, share[0]) not in self._cache)
+            if isinstance(leaf.step, Stored) and leaf.step.source.is_downloaded_again:
+                self._load_together(leaf, name, [block for block, _ in shares])
             found[name] = [
                 (self._load_chunk(leaf, name, block), rows[slots] - edges[block], slots)
                 for block, slots in shares
@@ -218,6 +233,18 @@ class _ChunkWindow:
             return batch
 
         return gather
+
+    def _load_together(self, leaf: Plan, name: str, numbers: list[int]) -> None:
+        """Loads the missing chunks in one read, so that their requests are in flight together."""
+        edges = self._edges[leaf.step]
+        missing = ints([n for n in numbers if (leaf.step, name, n) not in self._cache])
+        if len(missing) > 1:
+            lengths = edges[missing + 1] - edges[missing]
+            values = read(leaf.step, Request(ranges(edges[missing], lengths), {name: LOOSE}))[name]
+            for number, rows in zip(missing.tolist(), pairwise(offsets_of(lengths)), strict=True):
+                held = _HeldRows({name: take(values, np.arange(*rows))})
+                self._cache[leaf.step, name, number] = held
+                self._size += held.size
 
     def _load_chunk(self, leaf: Plan, name: str, number: int) -> _HeldRows:
         key = leaf.step, name, number

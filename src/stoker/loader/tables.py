@@ -48,6 +48,8 @@ class TableEpoch:
             staging: Staging | None = None
             if beyond_budget:  # then chunks would be decoded again for each batch
                 staging = "blocks" if self.by_block else "runs"
+            elif self.by_block and any(source.is_downloaded_again for source in sources):
+                staging = "blocks"
             lengths = (
                 repeat(1) if staging == "runs" else engine.job_lengths(recipe, self.batch_size)
             )

@@ -29,6 +29,7 @@ from stoker.runtime.progress import progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MOST_SPARE = 8
 _JOIN_TIMEOUT = 0.5  # seconds to wait for stopped threads, which may be stuck in a read
 
 
@@ -93,12 +94,11 @@ class ThreadPool:
     def __init__(self, size: int | None = None) -> None:
         self.size = machine.cpus() if size is None else min(size, machine.cpus())
         self.stopped = False
+        self.spare = 0  # threads beyond `size`, in place of those that wait for the network
         self._pid = os.getpid()
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        # `next` on a range iterator is atomic under the GIL, so threads that submit at the same
-        # time cannot start more than `size` threads.
-        self._unstarted = iter(range(self.size))
+        self._starting = threading.Lock()
         _pools.add(self)
 
     def __enter__(self) -> "ThreadPool":
@@ -126,7 +126,11 @@ class ThreadPool:
         jobs = map(_unless_stopped, jobs)
         if depth == 0:
             return map(self.run, jobs)
-        return map(Task.result, look_ahead(map(self.submit, jobs), depth))
+        return map(Task.result, look_ahead(map(self.submit, jobs), partial(self._depth, depth)))
+
+    def _depth(self, usual: int) -> int:
+        """Spare threads need jobs too. Callers leave room in the budget for four times `usual`."""
+        return min(usual + self.spare, 4 * usual)
 
     def in_background(self, items: Iterator[Item]) -> Iterator[Item]:
         """Yield the items, while the pool fetches the next. Only one thread at a time does so."""
@@ -152,11 +156,16 @@ class ThreadPool:
         if self._pid != os.getpid():
             return
         self._queue.put(call)
-        if next(self._unstarted, None) is not None:
-            thread = threading.Thread(target=self._worker_loop, name="stoker", daemon=True)
-            thread.start()
-            # Listed only after it has started, since joining an unstarted thread raises.
-            self._threads.append(thread)
+        self._add_thread()
+
+    def _add_thread(self) -> None:
+        if len(self._threads) < self.size + self.spare:
+            with self._starting:
+                if len(self._threads) < self.size + self.spare and not self.stopped:
+                    thread = threading.Thread(target=self._worker_loop, name="stoker", daemon=True)
+                    thread.start()
+                    # Listed only after it has started, since joining an unstarted thread raises.
+                    self._threads.append(thread)
 
     def _worker_loop(self) -> None:
         _current.pool = self
@@ -168,13 +177,14 @@ class ThreadPool:
         self._queue.put(None)  # for the next thread
 
 
-def look_ahead(items: Iterator[Item], depth: int) -> Iterator[Item]:
+def look_ahead(items: Iterator[Item], depth: int | Callable[[], int]) -> Iterator[Item]:
     """Yield the items, keeping `depth` of them fetched in advance, starting with this call."""
-    drawn = deque(islice(items, depth))
+    depth_now = depth if callable(depth) else lambda: depth
+    drawn = deque(islice(items, depth_now()))
 
     def rest() -> Iterator[Item]:
         while True:
-            drawn.extend(islice(items, 1))
+            drawn.extend(islice(items, depth_now() + 1 - len(drawn)))
             if not drawn:
                 return
             yield drawn.popleft()
@@ -196,6 +206,13 @@ def check_stopped() -> None:
     """Raise `Stopped` if this thread's pool has been stopped. Long loops should call this."""
     if _current.pool is not None and _current.pool.stopped:
         raise Stopped
+
+
+def note_waiting() -> None:
+    """Tell this thread's pool that it is about to wait for the network, so another may start."""
+    if (pool := _current.pool) is not None and pool._pid == os.getpid():
+        pool.spare += pool.spare < _MOST_SPARE
+        pool._add_thread()
 
 
 def _unless_stopped(item: Item) -> Item:
@@ -236,7 +253,7 @@ def parallel_map(
                 pool.stopped = True
 
     with current_pool() as pool, progress(title, len(items)) as advance:
-        helpers = [pool.submit(drain) for _ in range(min(pool.size, len(items)) - 1)]
+        helpers = [pool.submit(drain) for _ in range(min(pool.size + pool.spare, len(items)) - 1)]
         try:
             pool.run(drain)
         finally:

@@ -11,6 +11,7 @@ from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.sources.dense import Dense
 from stoker.sources.in_chunks import ChunkReader
+from stoker.sources.in_place import FileReader
 from stoker.sources.layouts import (
     Compressed,
     InFile,
@@ -94,6 +95,11 @@ class Arrays(Source):
         return sum(
             reader.size for reader in self._multi_row_chunk_readers(name) if not reader.keeps()
         )
+
+    @property
+    def is_downloaded_again(self) -> bool:
+        readers = (reader for column in self.columns.values() for reader in column.readers)
+        return any(isinstance(r, FileReader) and r.files.are_downloaded_again for r in readers)
 
     @staticmethod
     def chained(sources: list[Source]) -> "Arrays | None":

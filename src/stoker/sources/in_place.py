@@ -44,30 +44,27 @@ class FileReader:
     def __init__(self, layouts: list[InFile]) -> None:
         files = {layout.file.path: layout.file for layout in layouts}
         numbers = {path: number for number, path in enumerate(files)}
-        self._files = Files(list(files.values()))
+        self.files = Files(list(files.values()))
         self._numbers = ints([numbers[layout.file.path] for layout in layouts])
         self._offsets = ints([layout.offset for layout in layouts])
         self._shapes = shapes_of(layouts)
         self._strides = ints([layout.strides for layout in layouts])
 
     def explain(self) -> str:
-        mapped = self._files.bases() is not None
-        return "read in place, " + ("through a memory map" if mapped else "with system calls")
+        return f"read in place, {self.files.explain()}"
 
     def read(self, boxes: Boxes) -> None:
         offsets = boxes.locate(self._offsets, self._shapes, self._strides)
-        bases = self._files.bases()
+        bases = self.files.bases()
         if bases is None:
-            parts = slices(len(boxes), _BYTES_PER_TASK // self._byte_span(boxes))
+            size = _BYTES_PER_TASK * (16 if self.files.are_downloaded_again else 1)
+            parts = slices(len(boxes), size // self._byte_span(boxes))
             parallel_map(lambda part: self._read(boxes[part], offsets[part]), parts)
             return
         numbers = self._numbers[boxes.segments]
-        self._files.check(numbers)
-        with self._files.cold.reading() as cold:
-            if cold and (reach := self._byte_span(boxes)) <= 8 * boxes.size + _GAP:
-                self._files.hint(numbers, offsets, np.full(len(boxes), reach))
+        reach = self._byte_span(boxes)
+        with self.files.reading_maps(numbers, offsets, reach, reach <= 8 * boxes.size + _GAP):
             boxes.gather(bases[numbers] + offsets, self._strides)
-        self._files.check(numbers)  # a file cut short meanwhile may have read as zeros
 
     def _byte_span(self, boxes: Boxes) -> int:
         """The most bytes from the first of a box to its last."""
@@ -99,12 +96,12 @@ class FileReader:
         numbers = np.repeat(self._numbers[boxes.segments], grid.shape[1])
         sizes = np.full(len(offsets), size)
         if in_place:
-            self._files.read(numbers, offsets, sizes, targets + address(boxes.out))
+            self.files.read(numbers, offsets, sizes, targets + address(boxes.out))
             return
         for part in slices(len(offsets), _BYTES_PER_TASK // size):
             pieces = np.empty((part.stop - part.start, size), np.uint8)
             sources = address(pieces) + np.arange(len(pieces)) * size
-            self._files.read(numbers[part], offsets[part], sizes[part], sources)
+            self.files.read(numbers[part], offsets[part], sizes[part], sources)
             zeros = np.zeros(len(pieces), np.int64)
             shape = (extents[inner], boxes.out, targets[part], boxes.strides[inner])
             Boxes(zeros, zeros, *shape).gather(sources, strides[None, inner].copy())

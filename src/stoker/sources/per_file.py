@@ -23,6 +23,7 @@ from stoker.sources.layouts import Compressed, InFile, InMemory, Layout, item_of
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.sources.template import Template
+from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
@@ -96,6 +97,7 @@ class PerFile(Source):
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         left, parts, places = np.arange(len(rows)), list[Batch](), list[Ints]()
+        small_files.download(self._paths, rows)
         if all(box.whole and box.form != "shape" for box in wanted.values()):
             for template in list(self._layout_cache.get(_LayoutCache).templates):
                 if len(left) and all(

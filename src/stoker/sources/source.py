@@ -33,6 +33,11 @@ class Source:
         """How a field is read, for people."""
         raise NotImplementedError
 
+    @property
+    def is_downloaded_again(self) -> bool:
+        """Whether each read takes a request for each row, from objects that have no mirror."""
+        return False
+
     def wasted(self, name: str) -> int:
         """The decoded size of a field, if each read decodes chunks of many rows anew; else 0.
 

@@ -98,7 +98,7 @@ class Template:
 
     def read(self, paths: Paths, files: Ints, out: dict[str, Array]) -> Array:
         """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""
-        if small_files.are_read_whole() and not self._is_mostly(out):
+        if small_files.are_read_whole(paths) and not self._is_mostly(out):
             return np.zeros(len(files), bool)
         found = {place: np.empty(len(files), f"V{place.size}") for place in self.checks}
         pieces = [(*place, address(array)) for place, array in found.items()]

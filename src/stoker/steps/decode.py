@@ -26,6 +26,9 @@ from stoker.steps import plan
 from stoker.steps.clips import Clips
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.storage.listing import absolute
+from stoker.storage.remote.catalog import Credentials
+from stoker.storage.remote.urls import is_url
 
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.
@@ -49,6 +52,7 @@ class Decode(Step):
         if decoder.mode not in MODES:
             raise ValueError(f"mode must be one of {MODES}, not {decoder.mode!r}")
         self.inputs, self._decoder, self._name, self._root = (inner,), decoder, decoder.name, root
+        self._credentials = None if root is None else Credentials()
         before = inner.schema.field(self._name)
         if not can_hold_images(before):
             message = (
@@ -120,9 +124,11 @@ class Decode(Step):
         """Turn whatever names a file into a `FilePath`."""
         if self._root is None or isinstance(values, FilePaths):
             return values
-        if not self._bytes_are_paths and self.inputs[0].schema.fields[self._name].kind in (
-            "bytes",
-            "array",
+        field = self.inputs[0].schema.fields[self._name]
+        if (
+            field.kind in ("bytes", "array")
+            and field.dtype.kind != "U"
+            and not self._bytes_are_paths
         ):
             return values
         array = as_array(values)
@@ -137,7 +143,11 @@ class Decode(Step):
             self._bytes_are_paths and isinstance(item, bytes)
         ):
             path = os.path.expanduser(os.fsdecode(item))
-            return FilePath(os.path.join(self._root or "", path)) if "\0" not in path else item
+            if "\0" in path:
+                return item
+            return FilePath(
+                absolute(path) if is_url(path) else os.path.join(self._root or "", path)
+            )
         return item
 
     def _decoded(self, values: Values, box: Box, request: Request) -> Values:

@@ -27,7 +27,7 @@ from stoker.steps import pure
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.tokenizer_state import BACKEND_NAMES, tokenizer_state
-from stoker.storage.files import File, Folder
+from stoker.storage.files import File, Folder, RemoteFile
 
 # Their `repr` is all there is to them.
 _PLAIN = {bool, bytearray, bytes, complex, float, int, range, str, torch.dtype, torch.device}
@@ -88,7 +88,7 @@ class _Digest:
             self._add_all((value.start, value.stop, value.step))
         elif kind is types.CodeType:
             self._add_code(value)
-        elif kind in (File, Folder):
+        elif kind in (File, RemoteFile, Folder):
             self.add(value.identity)
         elif isinstance(value, np.generic) and id(kind) in self._pure:
             self._add_array(np.asarray(value))

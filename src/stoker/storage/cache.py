@@ -4,6 +4,7 @@
 data is tested block by block as it is first read, so that opening a large entry reads little.
 """
 
+import hashlib
 import json
 import uuid
 import zlib
@@ -19,7 +20,7 @@ from stoker.errors import DataError
 from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
 from stoker.storage import cache_folder
-from stoker.storage.files import File, Files
+from stoker.storage.files import File, Files, RemoteFile
 from stoker.storage.locks import locked
 from stoker.storage.memory_maps import map_file
 from stoker.storage.spool import CHECKED_BLOCK, Spool
@@ -112,6 +113,33 @@ def get(
             entry = _load(folder, lambda notes: True)
             cache_folder.make_room()
     return entry or unnamed(about, build)
+
+
+def kept_if_remote(file: File, what: str, make: Callable[[], list[Array]]) -> list[Array]:
+    """Return the arrays that `make` finds in a file. An object's are kept by its version."""
+    if not isinstance(file, RemoteFile):
+        return make()
+    made: list[Array] = []
+    making = False
+
+    def build(new_spool: NewSpool) -> Any:
+        nonlocal making
+        making = True
+        made.extend(make())
+        making = False
+        for array in made:
+            new_spool().write(array)
+        return [(array.dtype.str, array.shape) for array in made]
+
+    key = hashlib.blake2b(ascii((what, file.identity)).encode(), digest_size=16).hexdigest()
+    try:
+        entry = get(key, f"{what} in {file.path}", build)
+    except DataError:
+        if making:  # the fault is the file's, and not the cache folder's
+            raise
+        return made or make()
+    pairs = zip(entry.arrays, entry.notes, strict=True)
+    return made or [data.view(dtype).reshape(shape).copy() for data, (dtype, shape) in pairs]
 
 
 def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:

@@ -112,20 +112,28 @@ def is_in_use(folder: Path) -> bool:
     return False
 
 
-def make_room() -> None:
-    """Evicts the least recently used entries that nobody uses, until the rest fit the cap."""
-    cap = settings.disk()
-    cap = int(shutil.disk_usage(root()).total * _DEFAULT_SHARE) if cap is None else cap
+def cap() -> int:
+    chosen = settings.disk()
+    return int(shutil.disk_usage(root()).total * _DEFAULT_SHARE) if chosen is None else chosen
+
+
+def evict_down_to(size: int) -> int:
+    """Evicts the least recently used entries that nobody uses, and returns the bytes left."""
     listed = sorted(entries(), key=lambda entry: entry.last_used)
     total = sum(entry.size for entry in listed)
     for entry in listed:
-        if total > cap and not is_in_use(entry.path) and delete(entry.path):
+        if total > size and not is_in_use(entry.path) and delete(entry.path):
             total -= entry.size
             entry.path.with_name(f"{entry.path.name}.lock").unlink(missing_ok=True)
-    if total > cap:
+    return total
+
+
+def make_room() -> None:
+    """Holds the cache folder to its cap, or gives a notice if running jobs need more."""
+    if evict_down_to(limit := cap()) > limit:
         notice(
             f"What running jobs keep in {settings.cache_dir()} is more than its cap of "
-            f"{settings.size_text(cap)}. To allow for that, raise stoker.configure(disk=...)."
+            f"{settings.size_text(limit)}. To allow for that, raise stoker.configure(disk=...)."
         )
 
 

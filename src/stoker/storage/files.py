@@ -1,15 +1,17 @@
 """Access to data files: `File` for one file, and `Files` for batches of byte ranges.
 
-A format may rely on a file's `size`, `identity` and reads. `local_path` and `mapped` are shortcuts
-that a file elsewhere, as in a bucket, would not have.
+A file is on a local or mounted disk, or an object in a bucket. Formats need not know which.
 """
 
 import mmap
 import os
+import shutil
+import uuid
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from io import BufferedReader
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +19,23 @@ from stoker.arrays import Array, Ints, address, distinct, ints
 from stoker.errors import DataError
 from stoker.runtime import machine, settings
 from stoker.runtime.once import Once
-from stoker.storage import ranges
+from stoker.storage import cache_folder, ranges
 from stoker.storage.listing import files_under
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
+from stoker.storage.remote import catalog, urls
+from stoker.storage.remote.object_set import ObjectSet
+from stoker.storage.remote.reading import Follow, ObjectStream, StoredObject
+from stoker.storage.remote.urls import is_url
 
 _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
 class File:
     """A data file, with the size and times it had when opened. `check` detects later changes."""
+
+    def __new__(cls, path: str = "") -> "File":
+        return object.__new__(RemoteFile if is_url(path) else cls)
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
@@ -43,10 +52,12 @@ class File:
         """
         return f"{self.path} {self.size} {self.modified} {self._changed}"
 
-    @property
-    def local_path(self) -> str:
-        """The path to give a library that opens the file by itself, as h5py and Arrow do."""
-        return self.path
+    def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Any:
+        """Return a context with the path or file object to give a library such as h5py or Arrow.
+
+        If the file is far away, `follow` is shown what is read, and returns offsets to prefetch.
+        """
+        return nullcontext(self.path)
 
     def open(self) -> AbstractContextManager[BufferedReader]:
         """Open it as a binary stream. An `OSError` inside the block becomes a `DataError`."""
@@ -111,6 +122,57 @@ class File:
         return None
 
 
+class RemoteFile(File):
+    """An object, at the version that it had when it was opened. Every request checks that."""
+
+    def __init__(self, path: str) -> None:
+        bucket, key = catalog.locate(path)
+        self.stored = StoredObject(bucket.group_of(key), key)
+        self.path, self.size = urls.join(bucket.store.connection.root, key), self.stored.info.size
+
+    @property
+    def identity(self) -> str:
+        return (
+            f"{self.path} {self.stored.group.store.endpoint} {self.size} {self.stored.info.version}"
+        )
+
+    def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Any:
+        return ObjectStream(self.stored, self.path, follow, reads_ahead)
+
+    @contextmanager
+    def local_copy(self) -> Iterator[str]:
+        """Yield the path of a temporary copy that has the object's name."""
+        draft = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
+        path = draft / os.path.basename(self.path)
+        try:
+            with self.open() as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy, 1 << 22)
+            yield str(path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def open(self) -> AbstractContextManager[BufferedReader]:
+        return BufferedReader(ObjectStream(self.stored, self.path))
+
+    def head(self, size: int) -> bytes:
+        with self.open() as stream:
+            return stream.read(min(size, self.size))
+
+    def check(self) -> None:
+        """Do nothing: bytes of another version are refused as they arrive."""
+
+    def read(self, offset: int, size: int) -> Array:
+        self.require(offset + size)
+        data = self.stored.start_reading(offset, offset + size).result()
+        return np.frombuffer(data, np.uint8).copy()
+
+    def mapped(self) -> Array | None:
+        """Download all of it into its mirror, if it has one."""
+        if self.stored.group.mirror is None:
+            return None
+        return np.frombuffer(self.stored.start_reading(0, self.size).result(), np.uint8)
+
+
 class Files:
     """The files of one column, which batches of byte ranges refer to by number."""
 
@@ -119,10 +181,48 @@ class Files:
         self._paths = Paths(file.path for file in files)
         self.cold = cold or ColdDetector(self.files[0].path)
         self._bases: Once[Ints | None] = Once()
+        self._sizes = ints([file.size for file in files])
+        remote = [isinstance(file, RemoteFile) for file in files]
+        self._is_remote = np.array(remote) if any(remote) else None
+        self._objects: Once[ObjectSet] = Once()
+
+    @property
+    def are_downloaded_again(self) -> bool:
+        """Whether some are objects without a mirror, so that each read of them takes a request."""
+        return self._is_remote is not None and not self._remote().all_mirrored
+
+    def explain(self) -> str:
+        if self._is_remote is not None:
+            return "from the store for each read" if self.are_downloaded_again else "from a mirror"
+        return "with system calls" if self.bases() is None else "through a memory map"
 
     def bases(self) -> Ints | None:
-        """Return the address of each file's memory map, or None if system calls must be used."""
-        return self._bases.get(self._map_all) if settings.may_map() else None
+        """Return the address of each file's memory map, or None if `read` must be used.
+
+        A read at those addresses belongs inside `reading_maps`.
+        """
+        if self._is_remote is None:
+            return self._bases.get(self._map_all) if settings.may_map() else None
+        is_mapped = self._is_remote.all() and self._remote().all_mirrored
+        return self._remote().addresses if is_mapped else None
+
+    @contextmanager
+    def reading_maps(self, numbers: Ints, offsets: Ints, reach: int, dense: bool) -> Iterator[None]:
+        """Prepare for a block that reads up to `reach` bytes from each offset.
+
+        Only `dense` reads, which skip few of those bytes, are worth a hint to the disk.
+        """
+        if self._is_remote is not None:
+            sizes = np.minimum(reach, self._sizes[numbers] - offsets)
+            self._remote().need(numbers, offsets, sizes)
+            yield
+            return
+        self.check(numbers)
+        with self.cold.reading() as cold:
+            if cold and dense:
+                self.hint(numbers, offsets, np.full(len(numbers), reach))
+            yield
+        self.check(numbers)  # a file cut short meanwhile may have read as zeros
 
     def check(self, numbers: Ints) -> None:
         """Raises if one of these files has changed."""
@@ -135,6 +235,16 @@ class Files:
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
         """Copies each range to the address in `targets`."""
+        if self._is_remote is not None:
+            far, wanted = self._is_remote[numbers], (offsets, sizes, targets)
+            # A mirror is read through a map, with no check of the bounds.
+            for place in np.flatnonzero(far & (offsets + sizes > self._sizes[numbers]))[:1]:
+                self.files[numbers[place]].require(offsets[place] + sizes[place])
+            among_remote = (np.cumsum(self._is_remote) - 1)[numbers[far]]
+            self._remote().read(among_remote, *(each[far] for each in wanted))
+            if far.all():
+                return
+            numbers, offsets, sizes, targets = (each[~far] for each in (numbers, *wanted))
         if len(self.files) > 1:
             order = np.argsort(numbers, kind="stable")
             numbers, offsets = numbers[order], offsets[order]
@@ -146,6 +256,10 @@ class Files:
                 ranges.read(self._paths, numbers, offsets, sizes, targets)
         finally:
             self.check(numbers)  # afterwards, so that a change during the read is seen too
+
+    def _remote(self) -> ObjectSet:
+        files = (file for file in self.files if isinstance(file, RemoteFile))
+        return self._objects.get(lambda: ObjectSet([file.stored for file in files]))
 
     def _map_all(self) -> Ints | None:
         unmapped = sum(file._map.peek() is None for file in self.files)

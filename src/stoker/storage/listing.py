@@ -3,11 +3,17 @@
 import glob
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 from stoker.errors import DataError
 from stoker.storage import ranges
+from stoker.storage.remote import browsing, catalog
+from stoker.storage.remote.messages import StoreFailure
+from stoker.storage.remote.store import error_for
+from stoker.storage.remote.urls import is_url, is_web
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
 _STORE_MARKERS = ("zarr.json", ".zgroup", ".zarray")
@@ -28,13 +34,13 @@ class Listing:
 def list_files(source: Any) -> Listing:
     """List the files of a path, folder or glob, except hidden files and system files."""
     path = os.path.expanduser(os.fsdecode(source))
+    if is_url(path):
+        return _list_objects(path)
     if os.path.isfile(path) or is_store(path):
         return Listing("file", [os.path.abspath(path)])
     if os.path.isdir(path):
         root = os.path.abspath(path)
         return Listing("folder", _walk(root, frozenset()), root)
-    if "://" in path:
-        raise DataError("only local and mounted files can be read. Download or mount it.", path)
     if not re.search(r"[*?[]", path):
         problem = "this is not a regular file" if os.path.exists(path) else "no such file or folder"
         raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
@@ -47,6 +53,47 @@ def list_files(source: Any) -> Listing:
     return Listing("glob", sorted(files, key=natural), os.path.abspath(root), pattern)
 
 
+def _list_objects(url: str) -> Listing:
+    root, pattern = browsing.split_pattern(url)
+    if pattern:
+        matches = (m for m in browsing.matches(root, pattern) if is_data(m.rpartition("/")[2]))
+        files = [match for match in matches if browsing.is_object(match) or is_store(match)]
+        return Listing("glob", sorted(files, key=natural), root, f"/{pattern}")
+    if not url.endswith("/") and browsing.is_object(root):
+        return Listing("file", [root])
+    if (is_web(url) and not url.endswith("/")) or not browsing.entries(root, whole_tree=True):
+        raise error_for(StoreFailure("missing"), root)
+    if is_store(root):
+        return Listing("file", [root])
+    return Listing("folder", _walk(root, frozenset()), root)
+
+
+def prepare(sources: list[Any], storage_options: Mapping[str, Any] | None) -> None:
+    """Give the URLs among some paths their options, and forget what they held before."""
+    paths = list(map(os.fsdecode, sources))
+    catalog.use_options(paths, storage_options)
+    browsing.refresh(filter(is_url, paths))
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Return the full form of a path or a URL."""
+    text = os.path.expanduser(path)
+    return browsing.public(text) if is_url(text) else os.path.abspath(text)
+
+
+def common_folder(folders: set[str]) -> str:
+    """As `os.path.commonpath`, which would spoil the two slashes of a URL."""
+    if not all(map(is_url, folders)):
+        return os.path.commonpath(folders) if not any(map(is_url, folders)) else ""
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def parent_of(folder: str) -> str | None:
+    parent = os.path.dirname(folder)
+    return None if parent == folder or is_url(parent) != is_url(folder) else parent
+
+
 def expand_braces(source: Any) -> list[Any]:
     """Expand a pattern such as "shard-{000..127}.tar". A name that exists is no pattern."""
     path = os.path.expanduser(os.fsdecode(source))
@@ -54,7 +101,7 @@ def expand_braces(source: Any) -> list[Any]:
         return [source]
     import braceexpand
 
-    root = _existing_folder(path)
+    root = "" if is_url(path) else _existing_folder(path)
     try:
         return [root + rest for rest in braceexpand.braceexpand(path[len(root) :], escape=False)]
     except ValueError:  # the braces are unbalanced
@@ -63,13 +110,17 @@ def expand_braces(source: Any) -> list[Any]:
 
 def is_store(path: str) -> bool:
     """Whether a path is a Zarr store: a folder that counts as one file, and is not searched."""
+    if is_url(path):
+        is_folder = not browsing.is_object(path) and browsing.is_folder(path)
+        return is_folder and not browsing.entries(path).keys().isdisjoint(_STORE_MARKERS)
     return any(os.path.isfile(os.path.join(path, name)) for name in _STORE_MARKERS)
 
 
 def files_under(folder: str) -> list[str]:
     """List all files of a folder at any depth, in no order, with the hidden ones."""
     files = []
-    for name, is_folder in list_folder(folder).items():
+    entries = browsing.entries(folder, whole_tree=True) if is_url(folder) else list_folder(folder)
+    for name, is_folder in entries.items():
         path = os.path.join(folder, name)
         files += files_under(path) if is_folder else [path]
     return files
@@ -77,6 +128,8 @@ def files_under(folder: str) -> list[str]:
 
 def list_folder(folder: str) -> dict[str, bool]:
     """Each name in one folder, and whether it is a folder itself."""
+    if is_url(folder):
+        return browsing.entries(folder)
     try:
         with os.scandir(folder) as entries:
             return {entry.name: entry.is_dir() for entry in entries}
@@ -86,7 +139,7 @@ def list_folder(folder: str) -> dict[str, bool]:
 
 def has_folder(folder: str, name: str) -> bool:
     """Whether `folder` has this subfolder. It is not listed, as it may be huge or unreadable."""
-    return os.path.isdir(os.path.join(folder, name))
+    return (browsing.is_folder if is_url(folder) else os.path.isdir)(os.path.join(folder, name))
 
 
 def natural(name: str) -> tuple[str, str]:
@@ -109,7 +162,9 @@ def _existing_folder(path: str) -> str:
 
 def _walk(folder: str, above: frozenset[str]) -> list[str]:
     """List files recursively. `above` has the real paths of the folders that lead here."""
-    if (real := os.path.realpath(folder)) in above:  # a link that leads in a circle
+    if (
+        real := folder if is_url(folder) else os.path.realpath(folder)
+    ) in above:  # a circle of links
         return []
     found = list_folder(folder)
     if not found.keys().isdisjoint(_STORE_MARKERS):

@@ -1,22 +1,60 @@
 """Reads many small files, without the cost of a `File` for each."""
 
 import os
+import zlib
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, slices
+from stoker.arrays import Array, Ints, address, ints, slices
+from stoker.errors import DataError
 from stoker.runtime import libraries
 from stoker.storage import ranges
+from stoker.storage.files import File, Files, RemoteFile
+from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
+from stoker.storage.remote import browsing, catalog
+from stoker.storage.remote.mirror import BLOCK
+from stoker.storage.remote.object_set import ObjectSet
+from stoker.storage.remote.store import MissingObject
+from stoker.storage.remote.urls import is_url
 
 _CPU_CACHE = 1 << 20  # bytes that stay in it
 
 
-def are_read_whole() -> bool:
-    """Whether whole files are read instead of pieces, as on Windows, which lacks the C calls."""
-    return libraries.libc() is None
+def are_read_whole(paths: Paths) -> bool:
+    """Whether whole files are read instead of pieces: objects, and all on Windows."""
+    return libraries.libc() is None or paths.has_urls
+
+
+def download(paths: Paths, files: Ints) -> None:
+    """Have the mirrors fetch the small objects among some files, all at once."""
+    if paths.has_urls:
+        found = filter(None, (_object_or_none(paths[number]) for number in files.tolist()))
+        if small := [file.stored for file in found if file.size <= BLOCK]:
+            sizes = ints([each.info.size for each in small])
+            with suppress(DataError):  # the row that needs the bad one will say so
+                ObjectSet(small).need(np.arange(len(small)), np.zeros_like(sizes), sizes)
+
+
+def _object_or_none(path: str) -> RemoteFile | None:
+    with suppress(MissingObject):
+        return RemoteFile(path) if is_url(path) else None
+    return None
+
+
+def read_all(paths: Paths, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
+    """Copy each file, which has one of these sizes, to its target."""
+    numbers, zeros = np.arange(len(sizes)), np.zeros_like(sizes)
+    if paths.has_urls:
+        Files([File(path) for path in paths], cold).read(numbers, zeros, sizes, targets)
+        return
+    with cold.reading() as is_cold:
+        if is_cold:
+            ranges.hint(paths, numbers, zeros, sizes)
+        ranges.read(paths, numbers, zeros, sizes, targets)
 
 
 def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
@@ -25,13 +63,20 @@ def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
 
 
 def versions(paths: Paths) -> Ints:
-    """Return each file's size, `mtime` and `ctime`. The size is -1 if the file cannot be found."""
+    """Return each file's size and two words for its version. The size is -1 if it is missing."""
     found, done = np.full((len(paths), 3), -1), 0
-    if (statx := libraries.statx()) is not None:
+    if paths.has_urls:
+        browsing.look_up(filter(is_url, paths))
+    elif (statx := libraries.statx()) is not None:
         done = kernels.files.status(statx, paths.text, paths.starts, np.empty(32, np.int64), found)
-    for number in range(done, len(paths)):
+    for number, path in enumerate(islice(paths, done, None) if done < len(paths) else (), done):
+        if is_url(path):
+            bucket, key = catalog.locate(path)
+            if info := bucket.info(key):
+                found[number] = info.size, zlib.crc32(info.version.encode()), 0
+            continue
         with suppress(OSError):
-            status = os.stat(paths[number])
+            status = os.stat(path)
             found[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return found
 
@@ -43,7 +88,7 @@ def read_pieces(
 
     Returns which files had them, and so were read. See `kernels.members.read` for the arguments.
     """
-    if (libc := libraries.libc()) is not None:
+    if (libc := libraries.libc()) is not None and not paths.has_urls:
         return kernels.members.read(libc, paths.text, paths.starts[files], *members, pieces)
     # Python reads a few files at a time, and the kernel takes them apart while the CPU has them.
     parts = slices(len(files), _CPU_CACHE // most_bytes)
@@ -60,7 +105,11 @@ def read_pieces(
 def _read_whole(path: str, row: Array) -> int:
     """Read a file into `row`. Returns its size, or 0 if it is unreadable or may not have fit."""
     try:
+        if is_url(path):
+            size = remote.size if (remote := File(path)).size < len(row) else 0
+            row[:size] = remote.read(0, size)
+            return size
         with open(path, "rb", buffering=0) as file:
             return file.readinto(row.data) % len(row)
-    except OSError:  # the caller reads it again by itself, and can then name the fault
+    except (OSError, DataError):  # the caller reads it again by itself, and can then name the fault
         return 0

@@ -21,6 +21,7 @@ from stoker.steps.stack import StackFields
 from stoker.steps.step import Step
 from stoker.steps.transform import Transform, TransformOptions
 from stoker.steps.vocabulary import Vocabulary
+from stoker.storage import listing
 from stoker.table.output import Output
 
 Names = str | Iterable[str]  # one field or several
@@ -126,12 +127,16 @@ class Chain:
         field: Names,
         mode: Literal["RGB", "L", "stored"] = "RGB",
         root: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> Self:
         """Read a field of paths (under `root`), bytes or `{bytes, path}` records as images.
 
         `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages.
+        Paths may be URLs. Without `storage_options`, their bucket is read as it was last opened.
         """
-        step, folder = self._inner(), os.path.abspath(os.path.expanduser(root or "."))
+        if storage_options is not None:
+            listing.prepare([root or "."], storage_options)
+        step, folder = self._inner(), listing.absolute(root or ".")
         for name in names_of(field):
             step = Decode(step, ImageDecoder(name, mode), folder, self._sample())
         return self._then(step)

@@ -35,12 +35,13 @@ def open(
     group: str | None = None,
     format: str | None = None,
     ragged: str | Collection[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Table:
     """Open data where it lies.
 
     Args:
-        source: A path, glob or folder, a list of them, an open h5py object, a dict of arrays,
+        source: A path, URL, glob or folder, a list of them, an open h5py object, a dict of arrays,
             a frame of pandas or polars, an Arrow table or a Hugging Face `Dataset`.
         fields: Stored names, or a dict from new names to stored ones. `"a/b"` reaches into a
             group, a compound type or a record, and `"@a"` is an attribute.
@@ -48,6 +49,7 @@ def open(
         group: A path or glob inside each HDF5 file or Zarr store, or the key of records in JSON.
         format: The format's name, where it cannot be told from the file.
         ragged: Fields whose rows may differ in shape.
+        storage_options: Credentials and settings for URLs, as pandas or obstore spell them.
         **options: Those of the format, such as `mode` and `classes` for images.
     """
     chosen = chosen_fields(fields)
@@ -57,7 +59,7 @@ def open(
     stored_ragged = tuple(stored.get(name, name) for name in names)
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
     with naming_foreign_files():
-        opened, form = _open_source(source, format, asked)
+        opened, form = _open_source(source, format, asked, storage_options)
     step: Step = Stored(opened, (form, *vars(asked).values()))
     if form == "image" and "image" in opened.fields:
         decoder = ImageDecoder("image", options.get("mode", "RGB"))
@@ -71,7 +73,9 @@ def open(
     return Table(selected(step, chosen))
 
 
-def _open_source(source: Any, format: str | None, asked: Options) -> tuple[Source, str]:
+def _open_source(
+    source: Any, format: str | None, asked: Options, storage_options: finding.StorageOptions
+) -> tuple[Source, str]:
     """The opened source, and the name of its format."""
     if _is_one_array(source):
         source = {"data": source}
@@ -88,7 +92,7 @@ def _open_source(source: Any, format: str | None, asked: Options) -> tuple[Sourc
         return memory.open_source(source, asked), "dict"
     if not format and "dtype" in asked.extra:
         format = "raw"
-    found = finding.find(source, registry.named(format) if format else None)
+    found = finding.find(source, registry.named(format) if format else None, storage_options)
     check_options(found.form, asked)
     opened = found.form.load().open_source(found.paths, replace(asked, folder=found.folder))
     return opened, found.form.name

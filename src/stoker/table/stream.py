@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -45,6 +45,7 @@ def stream(
     *,
     reader: Callable[[str], Iterable[Any]] | None = None,
     format: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> "Stream":
     """Read files from start to end, each record once an epoch.
@@ -54,6 +55,7 @@ def stream(
         fields: As in `stoker.open`.
         reader: For any other format: a function that yields the records of a path, as dicts.
         format: The format's name, where it cannot be told from the file.
+        storage_options: As in `stoker.open`.
         **options: Those of the format, such as `delimiter` for CSV.
     """
     chosen = chosen_fields(fields)
@@ -64,11 +66,11 @@ def stream(
             raise TypeError(
                 f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
             )
-        paths = finding.find_all(source)
+        paths = finding.find_all(source, storage_options)
         streamed = readers.open_stream(paths, asked, reader)
         how = "from the reader, in Python"
     else:
-        found = finding.find(source, registry.named(format) if format else None)
+        found = finding.find(source, registry.named(format) if format else None, storage_options)
         check_options(found.form, asked)
         paths = found.paths
         module = found.form.load()

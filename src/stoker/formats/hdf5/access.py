@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.errors import DataError
+from stoker.formats.hdf5.pointers import addresses_in
 from stoker.runtime import machine
 from stoker.storage.files import File
 
@@ -18,14 +19,14 @@ from stoker.storage.files import File
 def opened(file: File) -> Iterator[Any]:
     """Open a file with h5py. Its failures inside the block become `DataError`s."""
     try:
-        with _open(file.local_path) as handle:
+        with file.for_library(addresses_in) as source, _open(source) as handle:
             yield handle
     except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
         message = f"h5py cannot read the file ({error}). {_remedy(file.path, error)}"
         raise DataError(message, file.path) from error
 
 
-def _open(path: str) -> Any:
+def _open(path: Any) -> Any:
     try:
         return h5py.File(path, "r")
     except OSError as error:

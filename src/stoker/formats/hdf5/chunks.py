@@ -18,6 +18,7 @@ from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import check_stopped
 from stoker.sources.layouts import SliceDecoder
+from stoker.storage import cache
 from stoker.storage.files import File, Files
 
 _SAMPLE_CHUNKS = 8  # chunks that are compared with h5py's on opening
@@ -114,11 +115,9 @@ class ChunkDecoder:
     def _make_index(self) -> _ChunkIndex | None:
         """Index the chunks. Returns None if HDF5's list is unavailable or unreliable."""
         self.file.check()
-        with opened(self.file) as handle:
-            dataset = handle[self.name]
-            table = _list_chunks(dataset) if hasattr(dataset.id, "chunk_iter") else None
-            if table is None or not self._matches_file(dataset, table):
-                return None
+        [table] = cache.kept_if_remote(self.file, f"The chunk map of {self.name}", self._list)
+        if table.ndim == 1:
+            return None
         origins = np.zeros((len(table), len(self.shape)), np.int64)
         origins[:, : table.shape[1] - 3] = table[:, 3:]
         numbers = np.ravel_multi_index(tuple((origins // self.h5py.chunk).T), self._grid)
@@ -129,6 +128,13 @@ class ChunkDecoder:
         return _ChunkIndex(
             Files([self.file]), numbers, *(table[order, column] for column in range(3))
         )
+
+    def _list(self) -> list[Array]:
+        """Return a row for each chunk, or a flat array if HDF5's list cannot be used."""
+        with opened(self.file) as handle:
+            dataset = handle[self.name]
+            table = _list_chunks(dataset) if hasattr(dataset.id, "chunk_iter") else None
+            return [table if table is not None and self._matches_file(dataset, table) else ints([])]
 
     def _matches_file(self, dataset: Any, table: Ints) -> bool:
         """Check the chunk list against the file, and compare a few chunks with h5py's.
@@ -155,7 +161,8 @@ def _list_chunks(dataset: Any) -> Ints | None:
     """Return a row for each chunk: its filter mask, offset, size and origin. None on failure."""
     total = math.prod(-(-n // step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
     # The C path allocates a row for every possible chunk, so a huge sparse grid must not take it.
-    if _MANY_CHUNKS < total < dataset.file.id.get_filesize():
+    # Nor can it pass on the errors of a Python file object.
+    if dataset.file.driver != "fileobj" and _MANY_CHUNKS < total < dataset.file.id.get_filesize():
         if (table := _list_in_c(dataset, total)) is not None:
             return table
     blocks: list[Ints] = []

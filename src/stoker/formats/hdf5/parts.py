@@ -19,7 +19,7 @@ from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InFile, Layout, in_object
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
-from stoker.storage.files import File
+from stoker.storage.files import File, RemoteFile
 from stoker.storage.listing import natural
 from stoker.storage.paths import Paths
 
@@ -42,6 +42,7 @@ def open_handle(handle: Any, options: Options) -> Source:
 def parse(path: str, options: Options) -> list[Part]:
     """Describe the wanted datasets of one file, with a part for each matching group."""
     file = File(path)
+    file.head(1)  # now, since h5py lets only one thread at a time wait for a bucket
     with opened(file) as handle:
         return _parts(handle, path, file, options)
 
@@ -126,6 +127,14 @@ def _dataset_holding(group: Any, name: str) -> str | None:
 def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:
     """Return `file`, or None if the dataset or its group is behind an external link."""
     together = dataset.id.fileno == group.file.id.fileno == group.id.fileno
+    if isinstance(file, RemoteFile):
+        # Given a file object, HDF5 would look for the other file's data in this one.
+        if not together or dataset.is_virtual or dataset.external:
+            message = "its data lies in other files, which HDF5 cannot reach in a bucket."
+            raise DataError(
+                f"{message} Open those files, or download all.", file.path, dataset.name
+            )
+        return file
     return file if file and together and dataset.file.filename == file.path else None
 
 

@@ -11,16 +11,21 @@ import pyarrow.parquet as pq
 
 from stoker.errors import DataError
 from stoker.formats.options import holder
-from stoker.storage.files import File
+from stoker.storage.files import File, RemoteFile
 
 
 @contextmanager
 def opened(file: File, **options: Any) -> Iterator[Any]:
     """Open a Parquet file. Arrow's failures inside the block become `DataError`s."""
     # Without a buffer size, Arrow reads all of a column's bytes in a row group before it decodes.
-    options |= {"pre_buffer": False, "buffer_size": 1 << 20, "page_checksum_verification": True}
+    # From a bucket, it had better ask for all columns together than wait for one after another.
+    buffering = {"pre_buffer": isinstance(file, RemoteFile), "buffer_size": 1 << 20}
+    options |= buffering | {"page_checksum_verification": True}
     try:
-        with pq.ParquetFile(file.local_path, **options) as handle:
+        with (
+            file.for_library(reads_ahead=False) as source,
+            pq.ParquetFile(source, **options) as handle,
+        ):
             yield handle
     except (pa.ArrowException, OSError, UnicodeError) as error:
         message = (

@@ -14,7 +14,7 @@ from stoker.batch.values import Batch, Values, concatenate, merge, private, size
 from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.blocks import Block, StreamSource
-from stoker.formats.options import Options
+from stoker.formats.options import Options, for_each_file
 from stoker.formats.parquet import partitions
 from stoker.formats.parquet.access import opened, pieces
 from stoker.formats.parquet.footers import fields_of, read_footer
@@ -55,7 +55,7 @@ class Parquet(Source):
     copies = 2  # the rows from each row group, and then all of them joined
 
     def __init__(self, paths: Paths, options: Options, lengths_vary: bool = False) -> None:
-        footers = parallel_map(partial(read_footer, options, lengths_vary), list(paths), "Opening")
+        footers = for_each_file(partial(read_footer, options, lengths_vary), paths, parallel=True)
         stored = fields_of(footers, options)
         self.partitions = partitions.columns_of(paths, footers[0].columns)
         self.fields = stored | {name: field for name, (field, _) in self.partitions.items()}

@@ -129,6 +129,11 @@ class TextTable(Source):
         parser = "as Python objects" if self.fields[name].kind == "object" else "by Arrow"
         return f"found by a line index, and parsed {parser} a batch at a time"
 
+    @property
+    def is_downloaded_again(self) -> bool:
+        is_parsed_again = not all(map(self._is_parsed, self.fields)) and self._in_place.any()
+        return bool(is_parsed_again) and self._files.are_downloaded_again
+
     def contents(self) -> list[object]:
         return [*self._files.files]
 
