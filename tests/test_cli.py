@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -125,3 +126,70 @@ def test_a_users_mistake_gets_one_line_and_an_exit_code(tmp_path, capsys):
         assert name in error and error.count("\n") == 1
     with pytest.raises(SystemExit, match="2"):
         main(["bench"])
+
+
+def doctor_of(folder, code, seconds):
+    (folder / "train.py").write_text(textwrap.dedent(code))
+    command = [sys.executable, "-m", "stoker", "doctor", "--json", "--seconds", seconds, "train.py"]
+    done = subprocess.run(command, cwd=folder, capture_output=True)
+    [report] = json.loads(done.stdout)["loaders"]
+    return report
+
+
+def test_doctor_advises_a_script_without_a_loader(tmp_path):
+    write_h5(tmp_path / "a.h5", {"x": numbers(500, 3)}, compression="gzip")
+    code = """
+        import h5py, random
+        x = h5py.File("a.h5")["x"]
+        while True:
+            x[random.randrange(500)]
+    """
+    [finding] = doctor_of(tmp_path, code, "1")["findings"]
+    exec(finding["remedy"], names := {})
+    assert (finding["line"], finding["verdict"]) == (5, "identical")
+    assert names["column"][[7, 2]].tolist() == numbers(500, 3)[[7, 2]].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("item", ["abs", "lambda n: n"])
+def test_doctor_starts_workers_as_the_script_does(tmp_path, method, item):
+    code = f"""
+        import multiprocessing, torch
+        class Rows(torch.utils.data.Dataset):
+            def __init__(self): self.item = {item}
+            def __len__(self): return 64
+            def __getitem__(self, n): return self.item(n)
+        if __name__ == "__main__":
+            multiprocessing.set_start_method("{method}")
+            list(torch.utils.data.DataLoader(Rows(), 8, num_workers=1))
+    """
+    report = doctor_of(tmp_path, code, "2")
+    found = [finding["code"] for finding in report["findings"]]
+    assert (report["status"] == "ok") == ("workers-cannot-start" not in found) == (item == "abs")
+    assert item != "abs" or (report["start_up"] > 0.2 and "disk-bound" not in found)
+
+
+def test_info_counts_classes_and_the_sizes_and_modes_of_images(tmp_path, capsys):
+    for name, size, mode in [("cat/0", 9, "RGB"), ("cat/1", 9, "L"), ("dog/0", 5, "RGB")]:
+        (path := tmp_path / f"{name}.png").parent.mkdir(exist_ok=True)
+        photo(size, 4).convert(mode).save(path)
+    assert as_json(capsys, "info", tmp_path)["counts"] == {
+        "image": {"sizes": {"9x4": 2, "5x4": 1}, "modes": {"RGB": 2, "L": 1}},
+        "label": {"classes": {"cat": 2, "dog": 1}},
+    }
+    assert main(["info", str(tmp_path)]) == 0
+    assert "label: 2 classes: cat (2), dog (1)" in capsys.readouterr().out
+
+
+def test_bench_gives_no_ratio_without_a_dataset_that_a_user_would_write(tmp_path, capsys):
+    numbers(9, 2).tofile(path := tmp_path / "a.bin")
+    result = as_json(capsys, "bench", path, "--dtype", "f4", "--seconds", 0.1)
+    assert list(result["loaders"]) == ["Stoker"] and result["ratio"] is None
+
+
+def test_explain_and_stats_read_well_at_a_prompt():
+    loader = stoker.DataLoader(counting(9), 3)
+    list(loader)
+    assert isinstance(text := loader.explain(), str) and repr(text) == text and "\n" in text
+    assert repr(loader.stats()).startswith("9 rows in 3 batches") and loader.stats()["rows"] == 9

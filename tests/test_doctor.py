@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import random
+import runpy
 import threading
 import time
 
@@ -13,12 +14,13 @@ import numpy as np
 import pytest
 import torch
 import vision_files
-from support import counting, numbers, same, write_h5
+from support import counting, ids, numbers, same, write_h5
 from torch.utils import data
 from torchvision import transforms as tv
 
 import stoker
 from stoker.diagnosis import findings, isolation, remedies
+from stoker.diagnosis.comparing import first_batches, verdict_on
 from stoker.diagnosis.timing import Timing
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -100,14 +102,16 @@ def test_each_slow_job_gets_its_finding_and_the_remedy_runs(tmp_path, job, expec
     for code in expected:
         finding = codes(report)[code]
         assert finding.file == __file__ and code in str(report)
-        assert (finding.gain is None) == (finding.measured is None)
-        names = {"stoker": stoker, "torch": torch, "np": np}
-        names |= {"loader": loader, "arrays": [np.ones(2)] * 3}
-        exec(finding.remedy, names)
-        if job is embeddings:
-            assert names["tensor"].shape == (3, 2)
-        else:
-            assert len(list(names["loader"])) > 20
+        assert finding.verdict != "sketch" and finding.gain > 0 and "Checked: " in str(report)
+        exec(finding.remedy, names := {"loader": loader})
+        if isinstance(loader.dataset, Lines):
+            assert sorted(torch.cat(list(names["loader"])).tolist()) == list(range(8000))
+            continue
+        theirs, ours = (first_batches(each, 0) for each in (loader, names["loader"]))
+        assert finding.verdict == ("same rows" if job is tutorial else "identical")
+        same(
+            *([batch[1] for batch in each] if job is tutorial else each for each in (ours, theirs))
+        )
     if job is fragments:
         assert "factor of 500" in codes(report)["chunk-waste"].evidence
     if job is embeddings:
@@ -207,3 +211,74 @@ def test_names_stay_text():
     report = stoker.doctor(data.DataLoader(Rows(3, read)), seconds=1)
     assert "&lt;script&gt;" in report._repr_html_()
     assert "\\x1b[2J" in str(report) and "\x1b" not in str(report)
+
+
+class Corpus(data.IterableDataset):
+    """Shuffles each row's tokens, and gives every row on each worker unless it is `split`."""
+
+    def __init__(self, folder, split):
+        self.files, self.split = [folder / f"{n}.jsonl.bz2" for n in range(4)], split
+        for n, path in enumerate(self.files):
+            rows = ({"id": 500 * n + k, "text": os.urandom(300).hex()} for k in range(500))
+            path.write_bytes(bz2.compress("\n".join(map(json.dumps, rows)).encode(), 1))
+
+    def __iter__(self):
+        worker = data.get_worker_info()
+        start, step = (worker.id, worker.num_workers) if self.split and worker else (0, 1)
+        for path in self.files:
+            with bz2.open(path, "rt") as file:
+                for row in map(json.loads, itertools.islice(file, start, None, step)):
+                    tokens = random.sample(list(row["text"].encode()), 8)
+                    yield {"id": row["id"], "tokens": torch.tensor(tokens)}
+
+
+@pytest.mark.parametrize(
+    ("workers", "split", "code", "way"),
+    [
+        (0, False, "per-row-parsing", "own_files"),
+        (2, False, "repeated-stream", "own_files"),
+        (2, True, "redundant-decode", "reader=read"),
+    ],
+)
+def test_a_stream_over_files_gets_a_remedy_with_each_row_once(
+    tmp_path, monkeypatch, workers, split, code, way
+):
+    monkeypatch.setattr(stoker.runtime.machine, "cpus", lambda: 2)
+    loader = data.DataLoader(Corpus(tmp_path, split), 50, num_workers=workers)
+    finding = codes(stoker.doctor(loader, seconds=4))[code]
+    exec(finding.remedy, names := {"loader": loader})
+    assert sorted(ids(names["loader"], "id")) == list(range(2000))
+    assert finding.verdict == "same rows" and way in finding.remedy
+
+
+def test_made_up_rows_are_no_repeats():
+    class Noise(data.IterableDataset):
+        def __iter__(self):
+            return (torch.rand(4) for _ in range(400))
+
+    assert "repeated-stream" not in codes(
+        stoker.doctor(data.DataLoader(Noise(), 8, num_workers=2), seconds=1)
+    )
+
+
+def test_a_remedy_that_changes_the_data_is_only_a_sketch():
+    def noisy(label):
+        return data.DataLoader(Rows(40, lambda n: (torch.rand(2), label(n))), 4, True)
+
+    loader = noisy(int)
+    others = {
+        "identical": [noisy(int)],
+        "same rows": [data.DataLoader(loader.dataset, 4, True, num_workers=1)],
+        "sketch": [noisy(float), noisy(lambda n: n // 2), data.DataLoader(loader.dataset, 4)],
+    }
+    others["sketch"].append(data.DataLoader(data.Subset(loader.dataset, range(30)), 4, True))
+    for verdict, loaders in others.items():
+        assert {verdict_on(loader, lambda x=x: x, 1, False) for x in loaders} == {verdict}
+
+
+def test_a_function_is_known_by_itself_and_not_by_its_name(tmp_path):
+    (path := tmp_path / "h5py_albumentations.py").write_text(
+        "def __getitem__(n): return sum(range(9999))"
+    )
+    loader = data.DataLoader(Rows(999, runpy.run_path(path)["__getitem__"]), 8)
+    assert all("workers" in code for code in codes(stoker.doctor(loader, seconds=1)))

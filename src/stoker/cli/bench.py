@@ -4,6 +4,8 @@ import json
 import os
 from argparse import Namespace
 from functools import lru_cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from stoker.formats import registry
 from stoker.loader.loader import DataLoader
 from stoker.runtime import machine
 from stoker.storage.files import File
+from stoker.storage.remote.urls import is_url
 from stoker.table import opening
 from stoker.table.table import Table
 
@@ -30,7 +33,8 @@ _READS = {
     "pt": "with torch.load",
     "image": "with Pillow",
     "jsonl": "with json.loads, from lines in memory",
-    "table": "from the table, one at a time",
+    "csv": "with iloc, from a frame that pandas has read",
+    "parquet": "with iloc, from a frame that pandas has read",
 }
 
 
@@ -45,18 +49,21 @@ def run(options: Namespace) -> Outcome:
     seconds = options.seconds / 3
     ours = timed(DataLoader(table, size, shuffle=True), seconds)
     dataset = _BaselineDataset(table, arguments)
-    theirs, trouble = _time_pytorch(dataset, size, seconds)
+    theirs, trouble = dict[str, Timing](), "no Dataset is known that a user would write for this"
+    if dataset.way is not None:
+        theirs, trouble = _time_pytorch(dataset, size, seconds)
     best = max((timing.rate for timing in theirs.values()), default=0)
     ratio = ours.rate / best if best else None
 
-    lines = [f"Shuffled batches of {size}. PyTorch's Dataset reads each row {_READS[dataset.way]}."]
+    way = f" PyTorch's Dataset reads each row {_READS[dataset.way]}." if dataset.way else ""
+    lines = [f"Shuffled batches of {size}.{way}"]
     loaders = {}
     for name, timing in {"Stoker": ours, **theirs}.items():
         rate, wait = timing.rate, timing.start_up
         lines.append(f"  {name:<20}{rate:>14,.0f} rows/s, after {wait:.2f} s for the first batch")
         loaders[name] = {"rows_per_second": rate, "first_batch_seconds": wait}
     if ratio is None:
-        lines.append(f"PyTorch's loader gave no batch: {trouble}.")
+        lines.append(f"There is no ratio, since PyTorch's loader gave no batch: {trouble}.")
     else:
         lines.append(f"Stoker: {ratio:,.1f}x.")
     return Outcome({"batch_size": size, "loaders": loaders, "ratio": ratio}, lines)
@@ -85,7 +92,6 @@ class _BaselineDataset(data.Dataset[Any]):
     """Reads each row through the format's own library, with files kept open."""
 
     def __init__(self, table: Table, arguments: dict[str, Any]) -> None:
-        self._table = table
         self._names = tuple(table.fields)
         self._edges = np.unique(table._step.edges("segments"))
         starts = table.select(["_file", "_segment"])[self._edges[:-1]]
@@ -98,30 +104,31 @@ class _BaselineDataset(data.Dataset[Any]):
             rows not in (0, "file", "group")
             or any("@" in name for name in self._names)
             or (form == "jsonl" and self._files[0].endswith(".json"))
+            or (form == "pt" and not self._segment_is_row)
+            or (form in ("csv", "parquet") and find_spec("pandas") is None)
+            or is_url(self._files[0])
         )
-        self.way = "table" if unusual or form not in _READS else form
+        self.way = None if unusual or form not in _READS else form
 
     def __len__(self) -> int:
-        return len(self._table)
+        return int(self._edges[-1])
 
     def __getitem__(self, index: int) -> Any:
         segment = int(np.searchsorted(self._edges, index, "right")) - 1
         path = self._files[segment]
-        if self.way == "table":
-            return self._table[index]
         if self.way == "image":
             from PIL import Image
 
             return np.array(Image.open(path).convert("RGB"))
         if self.way == "pt":
-            if self._segment_is_row:
-                return torch.load(path, map_location="cpu")
-            return self._table[index]
+            return torch.load(path, map_location="cpu")
         group = self._segments[segment].removeprefix(f"{path}:") if self._grouped else ""
         contents = _contents(self.way, path, group, self._names, os.getpid())
         row = () if self._segment_is_row else index - int(self._edges[segment])
         if self.way == "jsonl":
             return json.loads(contents[row])
+        if self.way in ("csv", "parquet"):
+            return contents.iloc[row].to_dict()
         return [np.array(array[row]) for array in contents]
 
 
@@ -142,6 +149,11 @@ def _contents(form: str, path: str, group: str, names: tuple[str, ...], process:
             line for line in b"".join(compression.chunks(File(path))).split(b"\n") if line.strip()
         ]
     # The baseline reads as a user would, not through Stoker.
+    if form in ("csv", "parquet"):
+        pandas = import_module("pandas")
+        if form == "parquet":
+            return pandas.read_parquet(path, columns=list(names))
+        return pandas.read_csv(path, sep="\t" if ".tsv" in path else ",")
     if form == "npy":
         return [np.load(path, mmap_mode="r")]  # noqa: TID251
     if form == "npz":

@@ -1,21 +1,22 @@
 """`stoker doctor`: runs a script until its loop has run for a while, then examines its loaders."""
 
+import io
 import os
-import runpy
 import statistics
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
 from torch.utils import data
 
 from stoker.cli.outcome import Outcome, UsageError, capitalized
-from stoker.diagnosis import places
+from stoker.diagnosis import bare_reads, places
 from stoker.diagnosis.doctor import examine
 from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
@@ -44,16 +45,16 @@ class _LoopWatcher:
     uses: dict[int, _LoaderUse] = field(default_factory=dict)  # by the loader's id
     reports: list[tuple[_LoaderUse, Report]] = field(default_factory=list)
     spent: float = 0.0
+    process: int = field(default_factory=os.getpid)
 
     def patch(self, kind: Any) -> None:
         """Patches a loader class's `__iter__`, so that the script's loops over it are timed."""
         original = kind.__iter__
-        process = os.getpid()
 
         def watched(loader: Any) -> Any:
             called_by_stoker = sys._getframe(1).f_globals["__name__"].startswith("stoker.")
             # Stoker's inner loaders, and loops in child processes, are not the script's.
-            if called_by_stoker or os.getpid() != process:
+            if called_by_stoker or os.getpid() != self.process:
                 return original(loader)
             use = self.uses.setdefault(id(loader), _LoaderUse(loader, places.caller()))
             return _SizedIterator(self._batches(original(loader), use), loader)
@@ -72,6 +73,11 @@ class _LoopWatcher:
                 del iterator, batch
                 self.examine()  # now, while the script's temporary files are still there
                 raise _StopScript
+
+    def note_row_read(self, reads: bare_reads.RowReads) -> None:
+        """Ends a script that has spent its time on h5py, with no loader in sight."""
+        if not self.uses and reads.seconds > self.seconds / 2 and os.getpid() == self.process:
+            raise _StopScript
 
     def examine(self) -> None:
         """Reports on each loader that was used, unless that has been done."""
@@ -106,22 +112,45 @@ def run(options: Namespace) -> Outcome:
     path = [os.path.dirname(os.path.abspath(script)), *sys.path]
     with (
         mock.patch.multiple(sys, argv=[script, *options.arguments], path=path),
+        _as_main(os.path.abspath(script)) as main,
         redirect_stdout(sys.stderr),
         watch.patches,
     ):
         watch.patch(data.DataLoader)
         watch.patch(DataLoader)
-        failure = _run_script(script)
+        reads = watch.patches.enter_context(bare_reads.watching_rows(watch.note_row_read))
+        failure = _run_script(main)
         watch.examine()
+    if not watch.reports and (report := bare_reads.report_on(reads)):
+        first = report.findings[0]
+        watch.reports.append(
+            (_LoaderUse(None, Line(first.file or script, first.line or 0)), report)
+        )
     if not watch.reports:
         raise UsageError(failure or f"{script} ended without iterating over a DataLoader")
     return _outcome(script, failure, watch.reports)
 
 
-def _run_script(script: str) -> str | None:
-    """Runs the script as `__main__`, and returns how it failed, or None."""
+@contextmanager
+def _as_main(script: str) -> Iterator[ModuleType]:
+    """Makes a module for the script `__main__`, where spawned workers look for its classes.
+
+    `runpy` would take it away again when the script ends, before its loaders are examined.
+    """
+    main, before = ModuleType("__main__"), sys.modules["__main__"]
+    main.__file__, sys.modules["__main__"] = script, main
     try:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+        yield main
+    finally:
+        sys.modules["__main__"] = before
+
+
+def _run_script(main: ModuleType) -> str | None:
+    """Runs the script, and returns how it failed, or None."""
+    try:
+        with io.open_code(str(main.__file__)) as file:
+            code = compile(file.read(), str(main.__file__), "exec", dont_inherit=True)
+        exec(code, vars(main))
     except _StopScript:
         pass
     except SystemExit as end:
@@ -139,7 +168,8 @@ def _outcome(script: str, failure: str | None, reports: list[tuple[_LoaderUse, R
     loaders = []
     for use, report in reports:
         file, number = use.line or (script, 0)
-        lines += [f"The loader at {os.path.relpath(file)}:{number}", *repr(report).split("\n"), ""]
+        subject = "The loop" if use.loader is None else "The loader"
+        lines += [f"{subject} at {os.path.relpath(file)}:{number}", *repr(report).split("\n"), ""]
         loaders.append({"file": file, "line": number, **report.to_dict()})
     failed = failure or any(report.status in ("raises", "hangs") for _, report in reports)
     return Outcome({"error": failure, "loaders": loaders}, lines[:-1], 1 if failed else 0)

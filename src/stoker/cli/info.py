@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from stoker.cli import contents
 from stoker.cli.outcome import Outcome
 from stoker.errors import DataError
 from stoker.formats import finding, registry
@@ -34,10 +35,13 @@ def run(options: Namespace) -> Outcome:
         "rows": len(table),
         "fields": fields,
         "stored": stored,
+        "counts": (counts := contents.counts(table)),
         "explain": explanation,
         "open": call,
     }
-    return Outcome(values, [*_listing(stored), *explanation, "", f"table = {call}"])
+    return Outcome(
+        values, [*_listing(stored), *explanation, *contents.describe(counts), "", f"table = {call}"]
+    )
 
 
 def opened(options: Namespace) -> tuple[Table, dict[str, Any], dict[str, Any]]:

@@ -31,7 +31,7 @@ def inspect_loader(loader: Any, seconds: float) -> LoaderMeasurements:
 
     clone = copy_of(loader, workers=0)
     profiler = Profiler(0.001, async_mode="disabled")
-    with _as_first_worker(loader, 1):
+    with as_worker(loader, 0, 1):
         profiler.start()
         try:
             timing = timed(clone, seconds * 0.7)
@@ -45,7 +45,7 @@ def inspect_loader(loader: Any, seconds: float) -> LoaderMeasurements:
 
 def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:
     """Measures the bytes that the first of `workers` workers reads for each row that it yields."""
-    with _as_first_worker(loader, workers):
+    with as_worker(loader, 0, workers):
         clone = copy_of(loader, workers=0)
         next(iter(clone), None)  # so that its imports are over
         before = bytes_read()
@@ -54,15 +54,15 @@ def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:
 
 
 @contextmanager
-def _as_first_worker(loader: Any, workers: int) -> Iterator[None]:
+def as_worker(loader: Any, worker: int, workers: int) -> Iterator[None]:
     """Makes this process look like a worker to a dataset that expects to run in one."""
     if not has_worker_processes(loader) or hasattr(loader.dataset, "_step"):
         yield
         return
-    info = torch_worker.WorkerInfo(id=0, num_workers=workers, seed=0, dataset=loader.dataset)
+    info = torch_worker.WorkerInfo(id=worker, num_workers=workers, seed=0, dataset=loader.dataset)
     with mock.patch.object(torch_worker, "_worker_info", info):
         if loader.worker_init_fn:
-            loader.worker_init_fn(0)
+            loader.worker_init_fn(worker)
         yield
 
 

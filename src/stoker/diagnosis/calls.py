@@ -56,7 +56,7 @@ class Calls:
 
 
 class Stacking(torch.overrides.TorchFunctionMode):
-    """Notes where a tensor is made of a list of arrays, and stacks them with NumPy first."""
+    """Notes where a tensor is made of a list of arrays, and saves time by stacking them first."""
 
     line: Line | None = None
 

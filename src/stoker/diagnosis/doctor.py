@@ -15,11 +15,11 @@ from torch.utils import data
 
 from stoker.batch import generators
 from stoker.batch.collation import map_tensors
-from stoker.diagnosis import findings, places, remedies, trials
-from stoker.diagnosis.anatomy import LoaderMeasurements, bytes_for_a_row, inspect_loader
+from stoker.diagnosis import findings, places, remedies, streams, trials
+from stoker.diagnosis.anatomy import LoaderMeasurements, inspect_loader
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import ExperimentFailure
-from stoker.diagnosis.loaders import copy_of, has_length, is_iterable, is_ours, spawns
+from stoker.diagnosis.loaders import copy_of, has_length, is_ours, spawns
 from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
 from stoker.diagnosis.time_budget import WORKER_START_SECONDS, TimeBudget
@@ -76,20 +76,24 @@ def _run(time_budget: TimeBudget, step: TrainingStep | float | None) -> Report:
     if anatomy:
         report.stages = _stages(loader, base, anatomy)
         report.hottest = anatomy.profile.hottest
+    base.repeats = base.repeats or streams.workers_repeat_rows(time_budget)
     found = list(findings.from_timing(loader, base, anatomy))
 
     if step_seconds:
         report.step_seconds = step_seconds
         report.ceiling = _ceiling(loader, base.batch_seconds, step_seconds)
         if report.ceiling < _INPUT_BOUND:
-            report.findings = [each for each in found if each.code != "disk-bound"]
+            found = [each for each in found if each.code != "disk-bound"]
+            report.findings = trials.with_gains(time_budget, found, base, time_budget.left / 2)
             report.findings.append(findings.not_input_bound(step_seconds, base.batch_seconds))
             return report
 
-    if anatomy:
+    if not base.repeats and (sizes := streams.bytes_read_in_vain(time_budget)):
+        found.append(findings.redundant_decode(loader, *sizes, anatomy))
+    # A stream that is not split has its remedy already.
+    is_unsplit = any(each.code in ("repeated-stream", "redundant-decode") for each in found)
+    if anatomy and not is_unsplit:
         found += findings.from_anatomy(loader, anatomy)
-    if not base.repeats and (redundant := _redundant_decode(time_budget, anatomy)):
-        found.append(redundant)
     _add_trials(time_budget, found, base, report)
     return report
 
@@ -122,7 +126,8 @@ def _report_of_trouble(time_budget: TimeBudget, trouble: ExperimentFailure) -> R
         seconds = max(time_budget.left, 0.5) / 4
         alone = time_budget.attempt(lambda: timed(copy_of(loader, workers=0), seconds))
         if isinstance(alone, Timing):
-            found = trials.with_gains(time_budget, found, alone, seconds, "no workers")
+            working = replace(time_budget, loader=copy_of(loader, loader.num_workers, threads=True))
+            found = trials.with_gains(working, found, alone, seconds, "with no workers")
         report.findings = found
     return report
 
@@ -190,25 +195,6 @@ def _ceiling(loader: Any, batch_seconds: float, step_seconds: float) -> float:
     return max(ratio, 1) if loads_during_step else 1 + ratio
 
 
-def _redundant_decode(
-    time_budget: TimeBudget, anatomy: LoaderMeasurements | None
-) -> Finding | None:
-    """Tests whether each worker reads the whole stream only to keep its own share."""
-    loader, workers = time_budget.loader, time_budget.loader.num_workers
-    if workers < 2 or not is_iterable(loader) or is_ours(loader) or not time_budget.left:
-        return None
-    alone = time_budget.attempt(partial(bytes_for_a_row, loader, 1, time_budget.seconds * 0.05))
-    shared = time_budget.attempt(
-        partial(bytes_for_a_row, loader, workers, time_budget.seconds * 0.05)
-    )
-    if isinstance(alone, ExperimentFailure) or isinstance(shared, ExperimentFailure):
-        return None
-    # If each of n workers reads everything, it reads n times as much for a row. 0.75 is a margin.
-    if 1 < alone < shared / (0.75 * workers):
-        return findings.redundant_decode(loader, alone, shared, anatomy)
-    return None
-
-
 def _add_trials(
     time_budget: TimeBudget, found: list[Finding], base: Timing, report: Report
 ) -> None:
@@ -224,4 +210,5 @@ def _add_trials(
     best = max(rates, key=lambda workers: rates[workers])
     if rates[best] > _MIN_GAIN * base.rate:
         report.best = str(best)
-        report.findings.append(trials.better_workers(time_budget.loader, best, rates[best], base))
+        better = trials.better_workers(time_budget.loader, best)
+        report.findings += trials.with_gains(time_budget, [better], base, seconds)

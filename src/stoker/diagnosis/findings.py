@@ -8,20 +8,25 @@ from typing import Any
 
 from stoker.diagnosis import remedies
 from stoker.diagnosis.anatomy import LoaderMeasurements
-from stoker.diagnosis.loaders import has_worker_processes, is_ours, is_sequential
+from stoker.diagnosis.comparing import Verdict
+from stoker.diagnosis.loaders import has_worker_processes, is_iterable, is_ours, is_sequential
 from stoker.diagnosis.places import Line, definition
 from stoker.diagnosis.timing import Timing
+from stoker.loader.loader import DataLoader
 from stoker.runtime.settings import size_text
 
 _MIN_SHARE = 0.2  # the share of the time from which a kind of work is named
 _LONG_LIST = 100_000
+_SEE_EXPLAIN = "print(loader.explain())  # says what keeps this Dataset from a faster path"
 
 
 @dataclass(frozen=True)
 class Finding:
     """One cause of slowness, with the evidence for it and code that remedies it.
 
-    `gain` is the measured ratio of rates with and without the remedy, and None if untried.
+    `verdict` says how the remedy's batches compared with the user's: "identical", "same rows" (with
+    other random draws), or "sketch" if that was not shown. Only the first two have a `gain`, the
+    ratio of the whole loaders' rates with and without it.
     """
 
     code: str
@@ -31,6 +36,8 @@ class Finding:
     remedy: str
     gain: float | None = None
     measured: str | None = None  # what was compared for the gain
+    verdict: Verdict = "sketch"
+    alternatives: tuple[str, ...] = ()  # to try in turn, if the remedy does not give the same rows
 
     def at(self, line: Line | None) -> "Finding":
         """Returns the finding located at this line, unless it has a location already."""
@@ -58,11 +65,19 @@ def from_timing(
 
 def from_anatomy(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
     """Yields the findings that show in the loader's profile and calls."""
-    yield from _tensor_from_list(anatomy)
-    if not is_ours(loader):
-        yield from _per_sample_load(loader, anatomy)
-        yield from _h5py_row_reads(loader, anatomy)
-        yield from _per_sample_transform(loader, anatomy)
+    if is_ours(loader):
+        return
+    # Stoker's loader has done what it can for this dataset already, and says why in `explain`.
+    is_stokers = isinstance(loader, DataLoader)
+    remedy = _SEE_EXPLAIN if is_stokers else remedies.changed_import(loader)
+    yield from _tensor_from_list(anatomy, remedy)
+    if is_iterable(loader):
+        yield from _per_row_parsing(loader, anatomy)
+        return
+    yield from _per_sample_load(anatomy, remedy)
+    yield from _h5py_row_reads(loader, anatomy, remedy)
+    yield from _per_sample_transform(anatomy, remedy)
+    yield from _frame_row_reads(anatomy, remedy)
 
 
 def redundant_decode(
@@ -88,8 +103,7 @@ def not_input_bound(step_seconds: float, batch_seconds: float) -> Finding:
 def _repeated_stream(loader: Any, anatomy: LoaderMeasurements | None) -> Finding:
     workers = loader.num_workers
     evidence = (
-        f"all {workers} workers gave the same batches, "
-        f"so each sample comes {workers} times an epoch"
+        f"all {workers} workers give the same rows, so each sample comes {workers} times an epoch"
     )
     return _unsplit_stream("repeated-stream", evidence, loader, anatomy)
 
@@ -97,8 +111,21 @@ def _repeated_stream(loader: Any, anatomy: LoaderMeasurements | None) -> Finding
 def _unsplit_stream(
     code: str, evidence: str, loader: Any, anatomy: LoaderMeasurements | None
 ) -> Finding:
-    remedy = remedies.split_stream(loader, list(anatomy.calls.opened) if anatomy else [])
-    return finding(code, definition(loader.dataset, "__iter__"), evidence, remedy)
+    opened = anatomy.calls.opened if anatomy else ()
+    remedy, *others = remedies.for_stream(loader, opened, is_unsplit=True)
+    found = finding(code, definition(loader.dataset, "__iter__"), evidence, remedy)
+    return replace(found, alternatives=tuple(others))
+
+
+def _per_row_parsing(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
+    if (share := anatomy.profile.kinds["parse"]) > _MIN_SHARE:
+        evidence = f"decompressing and parsing, a line at a time, take {share:.0%} of the time"
+        ways = remedies.for_stream(loader, anatomy.calls.opened, is_unsplit=False)
+        remedy, *others = ways or ["# stoker.stream(files) decodes and parses on all cores."]
+        line = anatomy.profile.lines.get("parse")
+        yield replace(
+            finding("per-row-parsing", line, evidence, remedy), alternatives=tuple(others)
+        )
 
 
 def _disk_bound(loader: Any, timing: Timing, anatomy: LoaderMeasurements | None) -> Finding:
@@ -132,19 +159,21 @@ def _worker_memory(dataset: Any, name: str, timing: Timing) -> Finding:
         "and each worker copies those that it touches. "
         f"Workers held {size_text(timing.worker_bytes)} of their own after this short run"
     )
-    remedy = f"self.{name} = np.array(self.{name})  # one array for each part, if items have parts"
+    remedy = (
+        f"# In __init__, with an array for each part of an item: self.{name} = np.array({name})"
+    )
     return finding("worker-memory", definition(dataset, "__init__"), evidence, remedy)
 
 
-def _tensor_from_list(anatomy: LoaderMeasurements) -> Iterator[Finding]:
+def _tensor_from_list(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
     line, share = anatomy.calls.listed, anatomy.profile.kinds["tensor"]
     if line and share > _MIN_SHARE / 2:
         evidence = f"a tensor is made of a list of arrays, value by value: {share:.0%} of the time"
-        remedy = "tensor = torch.from_numpy(np.stack(arrays))"
+        remedy += "\n# Or, on that line: torch.from_numpy(np.stack(arrays))"
         yield finding("tensor-from-list", line, evidence, remedy)
 
 
-def _per_sample_load(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
+def _per_sample_load(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
     calls, share = anatomy.calls, anatomy.profile.kinds["load"]
     per_row = calls.opened.total() / max(calls.rows, 1)
     if per_row > 0.5 and share > _MIN_SHARE:
@@ -152,19 +181,15 @@ def _per_sample_load(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Findi
             f"{per_row:.2g} files are opened for each sample, "
             f"and loading them takes {share:.0%} of the time"
         )
-        paths = list(calls.opened)
-        remedy = remedies.as_known_dataset(loader) or remedies.from_table(loader, paths, calls)
         yield finding("per-sample-load", anatomy.profile.lines.get("load"), evidence, remedy)
 
 
-def _h5py_row_reads(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
+def _h5py_row_reads(loader: Any, anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
     """Yields findings for h5py reads of single rows, and for chunks that they decode in vain."""
     calls, share = anatomy.calls, anatomy.profile.kinds["h5py"]
     per_row = sum(read.calls for read in calls.reads.values()) / max(calls.rows, 1)
     if per_row <= 0.5 or share <= _MIN_SHARE:
         return
-    paths = list(dict.fromkeys(path for path, _ in calls.reads))
-    remedy = remedies.from_table(loader, paths, calls)
     evidence = f"calls of h5py, {per_row:.2g} for each sample, take {share:.0%} of the time"
     yield finding("h5py-row-reads", anatomy.profile.lines.get("h5py"), evidence, remedy)
 
@@ -180,9 +205,14 @@ def _h5py_row_reads(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Findin
         yield finding("chunk-waste", worst.line, evidence, remedy)
 
 
-def _per_sample_transform(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
+def _per_sample_transform(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
     line, share = anatomy.profile.lines.get("transform"), anatomy.profile.kinds["transform"]
     if share > _MIN_SHARE:
         evidence = f"transforms run on one sample at a time: {share:.0%} of the time"
-        remedy = remedies.as_known_dataset(loader) or remedies.batched_transform(loader)
         yield finding("per-sample-transform", line, evidence, remedy)
+
+
+def _frame_row_reads(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
+    if (share := anatomy.profile.kinds["frame"]) > _MIN_SHARE:
+        evidence = f"a data frame is indexed for each sample: {share:.0%} of the time"
+        yield finding("frame-row-reads", anatomy.profile.lines.get("frame"), evidence, remedy)

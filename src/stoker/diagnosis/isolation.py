@@ -65,7 +65,8 @@ def _on_thread(work: Callable[[], Result], timeout: float) -> Result | Experimen
 def _in_fork(work: Callable[[], Result], timeout: float) -> Result | ExperimentFailure:
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_run_in_child, args=(work, sender, timeout))
+    method = multiprocessing.get_start_method(allow_none=True)
+    child = context.Process(target=_run_in_child, args=(work, sender, timeout, method))
     with _file_positions_kept(), receiver:
         with sender, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             child.start()
@@ -91,9 +92,14 @@ def _describe_death(child: Any) -> ExperimentFailure:
     )
 
 
-def _run_in_child(work: Callable[[], Any], sender: Any, timeout: float) -> None:
+def _run_in_child(work: Callable[[], Any], sender: Any, timeout: float, method: str | None) -> None:
     """Runs `work` in the child with its output silenced, and sends the outcome to the parent."""
     os.setpgid(0, 0)
+    # Forking has made "fork" the default here, but workers must start as they do for the user. A
+    # fork server of the parent's cannot be used, since it is no child of this process.
+    multiprocessing.set_start_method(method, force=True)
+    if server := sys.modules.get("multiprocessing.forkserver"):
+        server._forkserver._forkserver_pid = None
     torch.set_num_threads(1)  # as in PyTorch's workers: OpenMP's threads do not survive a fork
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

@@ -1,6 +1,7 @@
 """Inspects any loader, Stoker's or PyTorch's, and copies it for experiments."""
 
 import copy
+import multiprocessing
 from contextlib import suppress
 from typing import Any
 
@@ -53,8 +54,9 @@ def has_worker_processes(loader: Any) -> bool:
 
 
 def spawns(loader: Any) -> bool:
-    """Whether it was told to start its workers in another way than by a fork."""
-    return getattr(loader.multiprocessing_context, "_name", "fork") != "fork"
+    """Whether its workers start in another way than by a fork."""
+    default = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    return getattr(loader.multiprocessing_context, "_name", default) != "fork"
 
 
 def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> Any:

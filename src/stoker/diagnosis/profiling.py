@@ -1,13 +1,16 @@
 """Reads a profile of a loader: the share of each stage, each kind of work and each line."""
 
 import math
-import re
+import os
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from stoker.diagnosis import places
+import psutil
+
+from stoker.diagnosis import places, timing
+from stoker.diagnosis.known_calls import BUILT_IN, FunctionId, known_functions
 from stoker.diagnosis.places import Line
 from stoker.runtime import threads
 
@@ -15,17 +18,10 @@ _STAGES = ("fetching", "transforms", "collate", "hand-over")
 _MOST_LINES = 6
 _HOT_SHARE = 0.03  # the share of the time from which a line is listed
 
-# These patterns are searched for in a frame's label: its file, a NUL and its function.
-_FETCH = r"(fetch.py\0fetch|jobs.py\0results)$"
-_KINDS = {
-    "transform": r"torchvision.transforms|albumentations|kornia|stoker.steps.(map|transform)",
-    "h5py": r"h5py.*\0__getitem__",
-    "load": (
-        r"serialization.py\0load|npyio.*\0(load|__getitem__)|h5py.*files.py|"
-        r"PIL.Image\w*.py\0(open|load)|>\0(open|.*Reader.read)$"
-    ),
-    "tensor": r">\0.*\b(as_)?tensor$",
-}
+_NOT_LOADING = ("<frozen importlib", os.path.dirname(psutil.__file__))
+_KINDS = ("transform", "h5py", "frame", "parse", "load", "tensor")
+
+Known = dict[str, set[FunctionId]]
 
 
 @dataclass(frozen=True)
@@ -42,10 +38,7 @@ class _StackFrame(NamedTuple):
     file: str
     function: str
     number: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.file}\0{self.function}"
+    identity: FunctionId
 
 
 class _Sample(NamedTuple):
@@ -57,12 +50,12 @@ class _Sample(NamedTuple):
 
 def summary(records: list[tuple[list[str], float]], collate: str) -> Profile:
     """Sums up pyinstrument's records of a call of `timed`. `collate` names the `collate_fn`."""
-    samples = []
+    samples, known = [], known_functions()
     for stack, seconds in records:
         if frames := _loaders_frames(stack):
-            kind = _kind(frames)
+            kind = _kind(frames, known)
             line = places.innermost([(frame.file, frame.number) for frame in frames])
-            samples.append(_Sample(_stage(frames, kind, collate), kind, line, seconds))
+            samples.append(_Sample(_stage(frames, kind, collate, known), kind, line, seconds))
     total = sum(sample.seconds for sample in samples) or math.inf
 
     stages = {name: sum(s.seconds for s in samples if s.stage == name) / total for name in _STAGES}
@@ -90,9 +83,9 @@ def _ranked_lines(samples: list[_Sample]) -> list[tuple[Line | None, float]]:
 def _loaders_frames(stack: list[str]) -> list[_StackFrame]:
     """The frames below `timed`, and none if the time went into measuring or importing."""
     frames = [_parse(text) for text in stack]
-    ours = [n for n, frame in enumerate(frames) if frame.file.endswith("timing.py")]
+    ours = [n for n, frame in enumerate(frames) if frame.file == timing.__file__]
     below = frames[ours[-1] + 1 :] if ours else []
-    return [] if _matches("psutil|importlib", below) else below
+    return [] if any(frame.file.startswith(_NOT_LOADING) for frame in below) else below
 
 
 def _parse(text: str) -> _StackFrame:
@@ -103,31 +96,29 @@ def _parse(text: str) -> _StackFrame:
     identity, *attributes = text.split("\x01")
     function, file, first = [*identity.split("\x00"), "", "0"][:3]
     number = next((each[1:] for each in attributes if each.startswith("l")), first)
-    return _StackFrame(file, function, int(number) if number.isdigit() else 0)
+    own: FunctionId = (file, function.rpartition(".")[2] if file == BUILT_IN else _int(first))
+    return _StackFrame(file, function, _int(number), own)
 
 
-def _matches(pattern: str, frames: list[_StackFrame]) -> bool:
-    return any(re.search(pattern, frame.label) for frame in frames)
+def _int(text: str) -> int:
+    return int(text) if text.isdigit() else 0
 
 
-def _kind(frames: list[_StackFrame]) -> str | None:
-    return next((kind for kind, pattern in _KINDS.items() if _matches(pattern, frames)), None)
+def _kind(frames: list[_StackFrame], known: Known) -> str | None:
+    identities = {frame.identity for frame in frames}
+    return next((kind for kind in _KINDS if identities & known[kind]), None)
 
 
-def _stage(frames: list[_StackFrame], kind: str | None, collate: str) -> str:
-    called = _called_by_fetch(frames)
+def _stage(frames: list[_StackFrame], kind: str | None, collate: str, known: Known) -> str:
+    # The function that the outermost fetch of a batch is in the middle of calling.
+    calls = (
+        inner.function for outer, inner in pairwise(frames) if outer.identity in known["fetch"]
+    )
+    called = next(calls, "")
     if called in (collate, "collate", "default_collate") and called != "__getitem__":
         return "collate"
     if kind == "transform":
         return "transforms"
-    if _matches(_FETCH, frames) or _matches(re.escape(threads.__file__), frames):
+    if any(frame.identity in known["fetch"] or frame.file == threads.__file__ for frame in frames):
         return "fetching"
     return "hand-over"
-
-
-def _called_by_fetch(frames: list[_StackFrame]) -> str:
-    """The function that the outermost fetch of a batch is in the middle of calling."""
-    for outer, inner in pairwise(frames):
-        if re.search(_FETCH, outer.label):
-            return inner.function
-    return ""

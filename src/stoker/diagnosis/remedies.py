@@ -1,142 +1,130 @@
-"""Writes remedies: code that the user can paste, in which `loader` is the slow loader."""
+"""Writes remedies: code that the user can paste, in which `loader` is the slow loader.
+
+Each keeps the user's own dataset, so that none can change which rows are trained on.
+"""
 
 import os
-from contextlib import suppress
+from collections.abc import Collection
 from typing import Any
 
 from torch.utils import data
 
-from stoker.adapters.known_datasets import as_table
-from stoker.adapters.vision import NoFastPath
-from stoker.diagnosis.calls import Calls
-from stoker.diagnosis.loaders import is_iterable, is_sequential
-from stoker.errors import DataError
-from stoker.formats import registry
+from stoker.batch.collation import collate
+from stoker.diagnosis.loaders import has_worker_threads, is_iterable
 from stoker.loader.loader import DataLoader
-from stoker.storage.files import File
+from stoker.order.torch_samplers import is_permutation
+from stoker.runtime import machine
 
-_MORE_STEPS = "  # add what else your Dataset does with .map(...)"
+_DEFAULT_COLLATES = (data.default_collate, data.default_convert, collate)
+# The arguments that are passed on unless they have these values.
+_DEFAULTS = {"drop_last": False, "pin_memory": False, "generator": None, "worker_init_fn": None}
+_WORKER_DEFAULTS = {
+    "persistent_workers": False,
+    "prefetch_factor": 2,
+    "multiprocessing_context": None,
+    "timeout": 0,
+    "in_order": True,
+}
+_STOKER_DEFAULTS = dict.fromkeys(("seed", "threads", "device", "shard", "rank", "world_size"))
+_STOKER_DEFAULTS |= dict.fromkeys(("weights", "num_batches", "by_length", "max_tokens"))
+
 _SPLIT_FILES = """\
-# In __iter__, take only this worker's files:
-info = torch.utils.data.get_worker_info()
-files = files[info.id :: info.num_workers] if info else files"""
+import torch
+def own_files(worker):
+    info = torch.utils.data.get_worker_info()
+    info.dataset.{name} = info.dataset.{name}[worker :: info.num_workers]
+"""
+_READER = """\
+import copy, stoker
+def read(path, dataset=loader.dataset):
+    one_file = copy.copy(dataset)
+    one_file.{name} = [type(dataset.{name}[0])(path)]
+    yield from one_file
+stream = stoker.stream(loader.dataset.{name}, reader=read)
+"""
+
+
+def changed_import(loader: Any) -> str:
+    """Returns code for Stoker's loader with the same arguments."""
+    return _new_loader("stoker", _arguments(loader, loader.num_workers))
 
 
 def with_workers(loader: Any, workers: int, threads: bool) -> str:
     """Returns code for the same loader with other workers."""
-    arguments = [*_same_arguments(loader), f"num_workers={workers}"]
+    arguments = _arguments(loader, workers) | {"num_workers": workers}
+    arguments.pop("worker_method", None)
     if threads:
-        arguments.append("worker_method='thread'")
-    module = "stoker" if threads or isinstance(loader, DataLoader) else "torch.utils.data"
-    return _new_loader(arguments, module)
+        arguments.pop("multiprocessing_context", None)
+        arguments["worker_method"] = "'thread'"
+    return _new_loader(
+        "stoker" if threads or isinstance(loader, DataLoader) else "torch", arguments
+    )
 
 
-def as_known_dataset(loader: Any) -> str | None:
-    """Returns code for Stoker's loader over the same dataset, if Stoker can convert it."""
-    try:
-        as_table(loader.dataset)
-    except NoFastPath:
-        return None
-    return _new_loader(_same_arguments(loader))
+def for_stream(loader: Any, opened: Collection[str], is_unsplit: bool) -> list[str]:
+    """Returns ways to read each part of an `IterableDataset` once, the most promising first.
+
+    With `is_unsplit`, its workers all read everything. The last way then is safe in any case.
+    """
+    remedies, name = [], _attribute_with(loader.dataset, opened)
+    if name is not None and (files := len(getattr(loader.dataset, name))) > 1:
+        workers = min(max(loader.num_workers, machine.cpus()), files)
+        arguments = _arguments(loader, workers)
+        if loader.worker_init_fn is None:
+            split = _new_loader("torch", arguments | {"worker_init_fn": "own_files"})
+            remedies.append(_SPLIT_FILES.format(name=name) + split.partition("\n")[2])
+        streamed = _new_loader("stoker", arguments | {"dataset": "stream"})
+        remedies.append(_READER.format(name=name) + streamed.partition("\n")[2])
+    # A lone worker at least reads while the model trains.
+    return remedies + [with_workers(loader, 1, False)] * (is_unsplit or not loader.num_workers)
 
 
-def from_table(loader: Any, paths: list[str], calls: Calls) -> str:
-    """Returns code that opens these files as a table, and makes a loader over it."""
-    return f"table = {_call_of_open(paths, calls)}{_MORE_STEPS}\n{_loader_over('table', loader)}"
+def _attribute_with(dataset: Any, opened: Collection[str]) -> str | None:
+    """Returns the name of the dataset's list of files, if it has one that it has read from."""
+    for name, value in getattr(dataset, "__dict__", {}).items():
+        if isinstance(value, list | tuple) and all(isinstance(x, str | os.PathLike) for x in value):
+            if any(os.path.abspath(path) in opened for path in value):
+                return str(name)
+    return None
 
 
-def batched_transform(loader: Any) -> str:
-    """Returns example code that transforms whole batches of a table."""
-    table = "table = stoker.open({'x': images, 'y': labels}).transform('x', transform)\n"
-    return table + _loader_over("table.as_tuple('x', 'y')", loader)
+def _new_loader(library: str, arguments: dict[str, Any]) -> str:
+    (_, dataset), *keywords = arguments.items()
+    listed = ", ".join([dataset, *(f"{name}={value}" for name, value in keywords)])
+    module = "torch.utils.data" if library == "torch" else library
+    return f"import {library}\nloader = {module}.DataLoader({listed})"
 
 
-def split_stream(loader: Any, opened: list[str]) -> str:
-    """Returns code with which each worker reads only its own part of the opened files."""
-    paths = [path for path in opened if registry.by_extension(path)]
-    if not paths:
-        return _SPLIT_FILES
-    stream = f"stream = stoker.stream({_glob(paths)!r}){_MORE_STEPS}\n"
-    return stream + _loader_over("stream", loader, can_shuffle=False)
-
-
-def _new_loader(arguments: list[str], module: str = "stoker") -> str:
-    return f"loader = {module}.DataLoader({', '.join(arguments)})"
-
-
-def _loader_over(dataset: str, loader: Any, can_shuffle: bool = True) -> str:
-    """A loader that batches another dataset as this one batches its own."""
-    arguments = [dataset, f"batch_size={loader.batch_size or 1}"]
-    if can_shuffle:
-        arguments.append(f"shuffle={not is_sequential(loader)}")
-    if loader.drop_last:
-        arguments.append("drop_last=True")
-    return _new_loader(arguments)
-
-
-def _same_arguments(loader: Any) -> list[str]:
-    """The arguments that make a loader like this one, but for its workers."""
-    arguments = ["loader.dataset", *_batching(loader)]
-    if loader.drop_last:
-        arguments.append("drop_last=True")
-    if not getattr(loader.collate_fn, "__module__", "").startswith(("torch.", "stoker.")):
-        arguments.append("collate_fn=loader.collate_fn")
-    if loader.worker_init_fn:
-        arguments.append("worker_init_fn=loader.worker_init_fn")
+def _arguments(loader: Any, workers: int) -> dict[str, Any]:
+    """The code for each argument of a loader like this one, with so many workers."""
+    arguments = {"dataset": "loader.dataset", **_batching(loader)}
+    defaults: dict[str, Any] = _DEFAULTS | (
+        _WORKER_DEFAULTS if workers and loader.num_workers else {}
+    )
+    if isinstance(loader, DataLoader):
+        defaults |= _STOKER_DEFAULTS | {"on_error": "raise", "optimize": True}
+    for name, default in defaults.items():
+        value = getattr(loader, name, default)
+        if value is not default and not (isinstance(value, int | str) and value == default):
+            arguments[name] = repr(value) if isinstance(value, int | str) else f"loader.{name}"
+    if loader.collate_fn not in _DEFAULT_COLLATES:
+        arguments["collate_fn"] = "loader.collate_fn"
+    if workers:
+        arguments["num_workers"] = workers
+    if workers and has_worker_threads(loader):
+        arguments["worker_method"] = "'thread'"
     return arguments
 
 
-def _batching(loader: Any) -> list[str]:
-    size = f"batch_size={loader.batch_size}"
-    if _only_shuffles(loader.sampler):
-        return [size, "shuffle=True"]
+def _batching(loader: Any) -> dict[str, Any]:
+    size, sampler = {"batch_size": loader.batch_size}, loader.sampler
+    if isinstance(loader, DataLoader) and not loader._sampler_given:
+        return size | ({"shuffle": repr(loader._shuffle)} if loader._shuffle else {})
     if loader.batch_size is None and loader.batch_sampler is not None:
-        return ["batch_sampler=loader.batch_sampler"]
-    if is_iterable(loader) or type(loader.sampler) is data.SequentialSampler:
-        return [size]
-    return [size, "sampler=loader.sampler"]
-
-
-def _only_shuffles(sampler: Any) -> bool:
-    if type(sampler) is not data.RandomSampler or sampler.replacement:
-        return False
-    return len(sampler) == len(sampler.data_source)
-
-
-def _call_of_open(paths: list[str], calls: Calls) -> str:
-    """The call of `stoker.open` for those files that have the extension of the largest."""
-    extension = os.path.splitext(max(paths, key=_size))[1]
-    paths = [path for path in paths if path.endswith(extension)]
-    source = paths[0] if len(paths) == 1 else _glob(paths)
-    try:
-        form = registry.of_path(paths[0]).name
-    except DataError:
-        return f"stoker.open({source!r}, dtype='uint8', rows='file')"
-    arguments = [repr(source)]
-    # A new file for most rows suggests that each file is one sample.
-    file_is_row = len(paths) > calls.rows / 2
-    if reads := {name: read for (path, name), read in calls.reads.items() if path in paths}:
-        length = max(reads.values(), key=lambda read: read.delivered).length
-        fields = [name for name, read in reads.items() if file_is_row or read.length == length]
-        arguments.append(repr(fields))
-    if file_is_row and form in ("hdf5", "npy", "npz"):
-        arguments.append("rows='file'")
-    if form == "image":
-        arguments.append("ragged=['image']")
-    return f"stoker.open({', '.join(arguments)})"
-
-
-def _size(path: str) -> int:
-    with suppress(DataError):
-        return File(path).size
-    return 0
-
-
-def _glob(paths: list[str]) -> str:
-    """A glob for files like these."""
-    folder = os.path.commonpath([os.path.dirname(path) for path in paths])
-    subfolders = ["*"] * os.path.relpath(paths[0], folder).count(os.sep)
-    stem, extension = os.path.splitext(os.path.basename(paths[0]))
-    if extension in registry.COMPRESSED:
-        extension = os.path.splitext(stem)[1] + extension
-    return os.path.join(folder, *subfolders, f"*{extension}")
+        return {"batch_sampler": "loader.batch_sampler"}
+    is_whole = getattr(sampler, "data_source", None) is loader.dataset
+    if is_iterable(loader) or (is_whole and type(sampler) is data.SequentialSampler):
+        return size
+    if is_whole and is_permutation(sampler) and sampler.generator is loader.generator:
+        return size | {"shuffle": True}
+    return size | {"sampler": "loader.sampler"}

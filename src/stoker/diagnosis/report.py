@@ -14,6 +14,11 @@ from stoker.errors import printable
 
 _BAR_WIDTH = 30  # characters
 _WIDTH = 96
+_VERDICTS = {
+    "identical": "Checked: identical to yours.",
+    "same rows": "Checked: the same rows, with other random draws, order or rounding.",
+    "sketch": "A sketch that was not checked.",
+}
 
 
 @dataclass
@@ -95,9 +100,10 @@ def _describe(finding: Finding) -> list[str]:
     lines += _wrap(f"{finding.evidence[:1].upper()}{finding.evidence[1:]}.")
     lines += [f"      {code}" for code in finding.remedy.split("\n")]
     if finding.gain is not None:
-        lines += _wrap(f"Measured: {finding.gain:,.1f}x ({finding.measured}).")
+        verdict = _VERDICTS[finding.verdict]
+        lines += _wrap(f"{verdict} Measured: {finding.gain:,.1f}x ({finding.measured}).")
     elif finding.code != "not-input-bound":
-        lines += _wrap("Not tried.")
+        lines += _wrap(_VERDICTS[finding.verdict])
     return lines
 
 

@@ -30,6 +30,7 @@ class Timing:
     start_up: float = 0.0
     ended: bool = False
     repeats: bool = False  # whether each worker gave the same batches
+    workers: int = 0
     disk_bytes: int = 0
     cpu_share: float = 1.0  # of the time that the processes which load were running
     worker_bytes: int = 0  # memory that workers do not share
@@ -62,7 +63,7 @@ class _Usage:
 
 def timed(loader: Any, seconds: float, keep_first: bool = False) -> Timing:
     """Runs the loader for `seconds` from its first batch on, through as many epochs as fit."""
-    result, firsts = Timing(), Timing()
+    result, firsts = Timing(workers=loader.num_workers), Timing()
     workers = loader.num_workers
     compared = workers if workers > 1 and is_iterable(loader) else 0
     digests: list[bytes] = []  # of two batches from each worker that is compared
@@ -115,7 +116,7 @@ def bytes_read() -> int:
 def _usage() -> _Usage:
     usage = _Usage()
     this = psutil.Process()
-    for process in (this, *this.children()):
+    for process in (this, *this.children(recursive=True)):  # a fork server has the workers
         with suppress(AttributeError, psutil.Error):
             # The four are user and system time, of the process and of its children that have ended.
             usage.cpu_seconds += sum(process.cpu_times()[:4]) + _seconds_queued(process.pid)

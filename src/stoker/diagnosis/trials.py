@@ -1,17 +1,13 @@
-"""Times a loader with each remedy, and with other workers."""
+"""Checks and times each remedy, and tries other workers."""
 
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-import stoker
 from stoker.diagnosis import remedies
-from stoker.diagnosis.calls import Stacking
-from stoker.diagnosis.findings import Finding
+from stoker.diagnosis.comparing import Verdict, verdict_on
+from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.loaders import (
     copy_of,
     has_worker_threads,
@@ -23,6 +19,9 @@ from stoker.diagnosis.time_budget import TimeBudget
 from stoker.diagnosis.timing import Timing, timed
 from stoker.runtime import machine
 
+_SHORTEST = 0.6  # seconds for checking and timing a remedy
+_PATIENCE = 30.0  # seconds beyond the budget, in which kernels may have to be compiled
+
 
 class WorkerSetting(NamedTuple):
     number: int
@@ -32,6 +31,11 @@ class WorkerSetting(NamedTuple):
         return f"{self.number} {'threads' if self.threads else 'workers'}"
 
 
+class _Trial(NamedTuple):
+    verdict: Verdict
+    timing: Timing
+
+
 def with_gains(
     time_budget: TimeBudget,
     found: list[Finding],
@@ -39,12 +43,19 @@ def with_gains(
     seconds: float,
     base_name: str = "now",
 ) -> list[Finding]:
-    """Tries each remedy, and returns the findings with their gains over `base`, where measured."""
-    timings: dict[str, Timing | None] = {}
+    """Returns the findings with their verdicts, and with gains over `base` where those are good."""
+    outcomes: dict[str, _Trial | None] = {}
+    results = []
     for each in found:
-        if each.remedy not in timings:
-            timings[each.remedy] = _try_remedy(time_budget, each, seconds)
-    return [_with_gain(each, timings[each.remedy], base, base_name) for each in found]
+        # If none can be checked, the last is the one that asks least of the dataset.
+        for remedy in (each.remedy, *each.alternatives):
+            if remedy not in outcomes:
+                outcomes[remedy] = _try_remedy(time_budget, remedy, seconds, base.repeats)
+            if outcomes[remedy] is not None:
+                break
+        chosen = replace(each, remedy=remedy, alternatives=())
+        results.append(_with_gain(chosen, outcomes[remedy], base, base_name))
+    return results
 
 
 def other_workers(loader: Any) -> list[WorkerSetting]:
@@ -75,58 +86,49 @@ def rates_with(
     return rates
 
 
-def better_workers(loader: Any, workers: WorkerSetting, rate: float, base: Timing) -> Finding:
+def better_workers(loader: Any, workers: WorkerSetting) -> Finding:
     """Returns the finding that another setting of the workers is quicker."""
-    return Finding(
-        code="too-few-workers" if workers.number > loader.num_workers else "too-many-workers",
-        file=None,
-        line=None,
-        evidence=f"{workers} were quicker than the {loader.num_workers} that it has",
-        remedy=remedies.with_workers(loader, workers.number, workers.threads),
-        gain=rate / base.rate,
-        measured=f"{rate:,.0f} rows/s, against {base.rate:,.0f} now",
-    )
+    code = "too-few-workers" if workers.number > loader.num_workers else "too-many-workers"
+    evidence = f"{workers} were quicker than the {loader.num_workers} that it has"
+    return finding(code, None, evidence, remedies.with_workers(loader, *workers))
 
 
 def _time_with_workers(loader: Any, workers: WorkerSetting, seconds: float) -> Timing:
     return timed(copy_of(loader, workers.number, workers.threads), seconds)
 
 
-def _try_remedy(time_budget: TimeBudget, found: Finding, seconds: float) -> Timing | None:
-    """Times a remedy. Returns None if no time is left, or it is only advice, or it fails."""
-    if not time_budget.left:
+def _try_remedy(
+    time_budget: TimeBudget, remedy: str, seconds: float, repeats: bool
+) -> _Trial | None:
+    """Returns None if the remedy is only advice, or fails, or gives other rows.
+
+    It is checked even if the time is up, since unchecked advice is worth little.
+    """
+    if "\nloader = " not in remedy:
         return None
-    if found.code == "tensor-from-list":
-        trial = partial(_time_with_stacking, time_budget.loader, seconds)
-    elif "\nloader = " in f"\n{found.remedy}":
-        trial = partial(_time_with_code, time_budget.loader, found.remedy, seconds)
-    else:
-        return None
-    if "stoker." in found.remedy:
-        import_module("stoker.kernels.copy")  # once here, and not again in each fork
-    timing = time_budget.attempt(trial, time_budget.left + 1)
-    return timing if isinstance(timing, Timing) else None
+    import_module("stoker.kernels.copy")  # once here, and not again in each fork
+    trial = partial(_check_and_time, time_budget.loader, remedy, max(seconds, _SHORTEST), repeats)
+    outcome = time_budget.attempt(trial, time_budget.left + _PATIENCE)
+    return outcome if isinstance(outcome, _Trial) else None
 
 
-def _time_with_stacking(loader: Any, seconds: float) -> Timing:
-    with Stacking():
-        return timed(copy_of(loader), seconds)
+def _check_and_time(loader: Any, remedy: str, seconds: float, repeats: bool) -> _Trial | None:
+    def make() -> Any:
+        """Runs the very code that the user is shown, with no other name than `loader`."""
+        exec(remedy, names := {"loader": copy_of(loader), "__name__": "__main__"})
+        return copy_of(names["loader"])
+
+    verdict = verdict_on(loader, make, seconds / 2, repeats)
+    return None if verdict == "sketch" else _Trial(verdict, timed(make(), seconds / 2))
 
 
-def _time_with_code(loader: Any, remedy: str, seconds: float) -> Timing:
-    """Runs the very code that the user is shown."""
-    names = {"loader": copy_of(loader), "stoker": stoker, "torch": torch, "np": np}
-    exec(remedy, names)
-    return timed(names["loader"], seconds)
-
-
-def _with_gain(found: Finding, timing: Timing | None, base: Timing, base_name: str) -> Finding:
-    if timing is None or not timing.rate or not base.rate:
+def _with_gain(found: Finding, trial: _Trial | None, base: Timing, base_name: str) -> Finding:
+    if trial is None or not trial.timing.rate or not base.rate:
         return found
+    verdict, timing = trial
+    rate = base.rate / base.workers if base.repeats else base.rate
     measured = (
         f"{timing.rate:,.0f} rows/s after a start-up of {timing.start_up:.2g} s, "
-        f"against {base.rate:,.0f} {base_name}"
+        f"against {rate:,.0f} {'distinct ones ' * base.repeats}{base_name}"
     )
-    if ".map(...)" in found.remedy:
-        measured += ", for reading alone"
-    return replace(found, gain=timing.rate / base.rate, measured=measured)
+    return replace(found, verdict=verdict, gain=timing.rate / rate, measured=measured)

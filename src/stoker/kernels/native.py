@@ -9,6 +9,8 @@ Numba's cache notices changes to a kernel's own file only. After editing a funct
 file calls, delete this folder's `__pycache__`.
 """
 
+import sys
+from numba.core import event
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -38,6 +40,30 @@ if hasattr(os, "register_at_fork"):
     )
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # NRT is Numba's runtime, and its allocator
+# Numba would compile an entry point for Python and one for C for each function, called or not.
+_FOR_PYTHON = _OPTIONS | {"no_cfunc_wrapper": True}
+_FOR_KERNELS = _FOR_PYTHON | {"no_cpython_wrapper": True}
+
+
+class CompileNotice(event.Listener):  # type: ignore[misc]
+    """Says once why the first batch is late. Loading a kernel from the cache is no such event."""
+
+    is_due = True
+
+    def on_start(self, started: Any) -> None:
+        if CompileNotice.is_due and started.data["dispatcher"].__module__.startswith(__package__):
+            CompileNotice.is_due = False
+            print(
+                "Stoker is compiling kernels, which takes some seconds and happens once on a "
+                "machine. `stoker compile` does it ahead of time.",
+                file=sys.stderr,
+            )
+
+    def on_end(self, ended: Any) -> None:
+        """Numba requires this method."""
+
+
+event.register("numba:compile", CompileNotice())
 
 
 def kernel(function: Function) -> Function:
@@ -47,9 +73,9 @@ def kernel(function: Function) -> Function:
     and the function is compiled in each process instead.
     """
     try:
-        return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
+        return cast(Function, numba.njit(nogil=True, cache=True, **_FOR_PYTHON)(function))
     except RuntimeError:
-        return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
+        return cast(Function, numba.njit(nogil=True, **_FOR_PYTHON)(function))
 
 
 def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
@@ -66,7 +92,7 @@ def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
 
 def inline(function: Function) -> Function:
     """Compile a function that is inlined into the kernels that call it, as in a loop over rows."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, **_FOR_KERNELS)(function))
 
 
 def macro(function: Function) -> Function:

@@ -21,6 +21,13 @@ from stoker.table.chain import Chain
 from stoker.table.stream import Stream
 
 
+class Explanation(str):
+    """Text that a prompt or a notebook shows as it is, without quotes and escapes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def explain(config: LoaderConfig, kept: dict[Any, Any]) -> str:
     recipe, reason = route(config)
     name, workers = type(config.dataset).__name__, _workers_text(config)

@@ -213,7 +213,7 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     def explain(self) -> str:
         """Return a description of how each field is read, and why."""
-        return explaining.explain(config_of(self), self._kept)
+        return explaining.Explanation(explaining.explain(config_of(self), self._kept))
 
     def _start_epoch(self, stack: ExitStack) -> tuple[EpochState, Iterator[Any]]:
         if self.timeout and not self.num_workers:  # PyTorch's own error

@@ -1,6 +1,7 @@
 """How fast a loader has been, measured where its batches are handed out."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 class Stats(dict[str, float]):
@@ -10,12 +11,16 @@ class Stats(dict[str, float]):
     of the loop's time that was spent waiting for data.
     """
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return (
             f"{self['rows']:,} rows in {self['batches']:,} batches and {self['seconds']:.2f} s: "
             f"{self['rows_per_second']:,.0f} rows/s, waiting for data {self['waiting']:.0%} "
             "of the time"
         )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython would show a dict's items, whatever its `repr` is."""
+        printer.text(repr(self))
 
 
 @dataclass
