@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 READY := .venv/.ready
 
-# They run again with one heap for all threads, and freed memory overwritten, so that a use after free shows.
+# They run with one heap for all threads, and freed memory overwritten, so that a use after free shows.
 KERNEL_TESTS := $(addprefix tests/test_,kernels.py hdf5.py per_file.py text.py transforms.py augmentations.py)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -22,8 +23,11 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2
-	MALLOC_ARENA_MAX=1 MALLOC_PERTURB_=165 $(BIN)/python -m pytest --numprocesses 2 $(KERNEL_TESTS)
+	$(PYTEST) -m "not slow" $(addprefix --ignore=,$(KERNEL_TESTS))
+	MALLOC_ARENA_MAX=1 MALLOC_PERTURB_=165 $(PYTEST) $(KERNEL_TESTS)
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

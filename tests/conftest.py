@@ -5,11 +5,15 @@ import os
 # Before netCDF4, whose import points HDF5 at plugins that do not work with h5py.
 import hdf5plugin  # noqa: F401
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from servers import Server
 
 from stoker.codecs import filters
 from stoker.runtime import libraries
+
+# PyTorch waits this long for each worker of an iterator that is collected after an exception.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
 
 os.environ.update(
     HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"

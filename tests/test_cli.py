@@ -1,14 +1,16 @@
 """The `stoker` command."""
 
 import json
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import counting, numbers, write_h5
+from support import counting, numbers, run_script, write_h5
 from vision_files import photo
 
 import stoker
@@ -193,3 +195,21 @@ def test_explain_and_stats_read_well_at_a_prompt():
     list(loader)
     assert isinstance(text := loader.explain(), str) and repr(text) == text and "\n" in text
     assert repr(loader.stats()).startswith("9 rows in 3 batches") and loader.stats()["rows"] == 9
+
+
+@pytest.mark.slow
+def test_compile_leaves_nothing_to_compile_and_compiling_is_announced(tmp_path):
+    env = {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    first = run_script(
+        tmp_path, "import stoker, numpy; stoker.open({'x': numpy.ones(3)})[:]", env=env
+    )
+    assert first.stderr.count("compiling kernels") == 1
+    run_script(tmp_path, "from stoker.cli.main import main; assert main(['compile']) == 0", env=env)
+    kept = " ".join(path.name for path in (tmp_path / "kernels").rglob("*.nbi"))
+    for path in Path(stoker.kernels.__file__).parent.glob("*.py"):
+        for name in re.findall(
+            r"(?m)^@(?:kernel|image_pass.*|callback.*)\ndef (\w+)", path.read_text()
+        ):
+            assert f"{path.stem}.{name}-" in kept
+    demo = Path(__file__).parent.parent / "examples/demo.py"
+    assert "compiling" not in run_script(tmp_path, demo.read_text(), env=env).stderr

@@ -188,6 +188,7 @@ def test_no_difference_under_fork(draws, workers, prefetch, persistent, init):
     compare(draws.draw, options | {"multiprocessing_context": "fork", "worker_init_fn": init})
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.data())
 def test_no_difference_under_spawn(draws):

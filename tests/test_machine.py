@@ -65,6 +65,7 @@ def test_a_cgroups_high_mark_and_cpuset(tmp_path, monkeypatch):
 
 
 @linux
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
 def test_lightnings_ranks_share_the_machine(tmp_path, strategy):
     code = f"""

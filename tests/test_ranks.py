@@ -26,6 +26,7 @@ def torchrun(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=240)
 
 
+@pytest.mark.slow
 def test_the_torchrun_example(tmp_path):
     job, whole, cut = HERE.parent / "examples/resume.py", tmp_path / "whole", tmp_path / "cut"
     whole.mkdir(), cut.mkdir()
@@ -49,6 +50,7 @@ def test_the_pretraining_example_resumes_to_the_same_losses(tmp_path):
     assert found == expected and len(found) > 20 and found[-1] < 0.8 * found[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["lightning-shard", "lightning-seed", "lightning-plain", "accelerate", "trainer"]
 )

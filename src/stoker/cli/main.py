@@ -15,6 +15,7 @@ _COMMANDS = {
     "bench": "time PyTorch's loader and Stoker's on your own data",
     "doctor": "run a script until its loop has run for a while, and report on its loaders",
     "cache": "list the caches on disk with their sizes, or clear them",
+    "compile": "compile all kernels now, as for a container image",
 }
 
 
@@ -64,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_seconds(doctor, 10, "about how long to examine them")
     doctor.add_argument("script", help="a Python file, unchanged")
     doctor.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own")
+
+    command("compile")
 
     cache = command("cache")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")

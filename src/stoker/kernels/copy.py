@@ -3,6 +3,8 @@
 Strides, and `item`, the size of an element, are in bytes.
 """
 
+import math
+
 import numpy as np
 
 from stoker.arrays import Ints
@@ -130,8 +132,31 @@ def gather(
     item: int,
 ) -> None:
     """Copy a box of `extents` from each source, with its segment's strides, to each target."""
+    # Most boxes are one run of bytes on both sides. Their kernel takes far less time to compile.
+    packed, spread = item * np.cumprod(extents[::-1])[::-1] // extents, extents > 1
+    if ((strides == packed) & (target_strides == packed))[:, spread].all():
+        _gather_runs(sources, targets, item * math.prod(extents.tolist()))
+        return
     loops = np.empty((len(extents), 4), np.int64)
     _gather(sources, strides, segments, extents, targets, target_strides, item, loops)
+
+
+@kernel
+def _gather_runs(sources: Ints, targets: Ints, size: int) -> None:
+    last = len(sources) - 1
+    for i in range(len(sources)):
+        upcoming = sources[min(i + _PREFETCH_AHEAD, last)]
+        if size >= _STREAM_PIECE and size * len(sources) >= _STREAM_TOTAL:
+            far = sources[min(i + _PAGE_PREFETCH_AHEAD, last)]
+            prefetch(far)
+            prefetch(far + size - 1)
+            ahead = sources[i] + _PAGE if size > 2 * _PAGE else upcoming
+            _stream_copy(targets[i], sources[i], size, ahead)
+        else:
+            for line in range(0, min(size, 256), 64):
+                prefetch(upcoming + line)
+            move(targets[i], sources[i], size)
+    fence()
 
 
 @kernel

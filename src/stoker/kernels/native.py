@@ -9,16 +9,15 @@ Numba's cache notices changes to a kernel's own file only. After editing a funct
 file calls, delete this folder's `__pycache__`.
 """
 
-import sys
-from numba.core import event
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, event, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
