@@ -291,7 +291,8 @@ dist.destroy_process_group()
         server.requests.clear()
         os.environ["STOKER_CACHE_DIR"] = str(tmp_path / f"cache-{machine}")
         assert (done := torchrun(job)).returncode == 0, done.stderr[-3000:]
-        assert 40e6 <= server.sent < 50e6
+        assert 40e6 <= server.sent < 2 * 40e6  # a late rank may fetch its first rows singly
+        assert len(list((tmp_path / f"cache-{machine}").glob("*.stoker"))) == 1
     for rank in range(2):
         loader = stoker.DataLoader(table, 2000, True, shard="equal", rank=rank, world_size=2)
         expected = torch.cat([batch["data"][:, 0] for batch in loader]).tolist()

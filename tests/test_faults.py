@@ -188,6 +188,7 @@ def test_a_cgroup_limits_memory_and_cpus(tmp_path, monkeypatch, request, members
 
 
 @linux
+@pytest.mark.slow
 def test_ctrl_c_ends_a_long_run_of_decoding(tmp_path):
     """Left alone, it would decode for minutes."""
     write_h5(
@@ -285,6 +286,7 @@ def test_absurd_sizes_and_bombs_are_refused(tmp_path):
 
 
 @linux
+@pytest.mark.slow
 def test_a_quick_slice_of_fuzzing(tmp_path):
     command = [sys.executable, pathlib.Path(__file__).with_name("fuzz.py"), tmp_path, "60", "0"]
     done = subprocess.run(

@@ -210,6 +210,7 @@ BUILD = """
 """
 
 
+@pytest.mark.slow
 def test_after_a_kill_two_processes_build_one_cache(tmp_path):
     assert run_script(tmp_path, BUILD, "die", check=False).stdout == "built\n"
     assert [entry.about for entry in cache_folder.entries()] == ["unfinished or damaged"]

@@ -188,7 +188,7 @@ def test_an_error_has_the_users_own_lines(root):
     assert traceback.extract_tb(raised.tb)[-1].line == "return self.y[i + 1]"
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_persistent_and_spawned_workers(root, context):
     check(
         lambda: corpus.Photos(root),

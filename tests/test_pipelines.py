@@ -223,7 +223,7 @@ def swap_transform(worker):
     dataset.transform = v1.Compose([v1.CenterCrop(8 + worker), *FLOATS])
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_worker_init_fn_gets_the_dataset_and_may_change_it(folder, context):
     dataset = datasets.ImageFolder(folder, v1.Compose([*SIZED, *FLOATS]))
     options = {"worker_init_fn": swap_transform, "multiprocessing_context": context}

@@ -138,6 +138,7 @@ def test_tensor_columns_keep_their_shape(tmp_path, order):
         same(first_batch(source), expected)
 
 
+@pytest.mark.slow
 def test_a_row_group_with_over_2_gib_of_bytes(tmp_path):
     stoker.configure(memory=0)
     blobs = pa.array([bytes([n]) * (1 << 24) for n in range(3)])

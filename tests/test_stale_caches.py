@@ -93,6 +93,7 @@ def test_a_label_vouches_for_what_is_unseen_and_no_more(tmp_path):
     assert [rows_with(tmp_path, helper, k, "v1")[0] for k in (2, 3)] == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_key_is_the_same_in_another_process(tmp_path):
     code = """
         import re, numpy as np, stoker, torch

@@ -125,7 +125,7 @@ def kept_if_remote(file: File, what: str, make: Callable[[], list[Array]]) -> li
     def build(new_spool: NewSpool) -> Any:
         nonlocal making
         making = True
-        made.extend(make())
+        made[:] = made or make()  # if the entry is evicted at once, this is called again
         making = False
         for array in made:
             new_spool().write(array)

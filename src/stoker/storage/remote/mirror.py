@@ -47,7 +47,7 @@ class Mirror:
         self.data = map_file(Path(self.path))
         self._table = map_file(Path(self._table_path)).view(np.uint64)
         self._is_sound = np.zeros(len(self._table), bool)  # pages that this process has verified
-        self.is_whole, self._single_requests = not len(self._table), 0
+        self.is_whole, self._small_requests = not len(self._table), 0
         cache_folder.mark_used(folder, self)
 
     @staticmethod
@@ -96,10 +96,8 @@ class Mirror:
         So the first batch comes soon, and a rank that reads few rows of a vast object gets no more.
         """
         allowed = max(len(self.data) // (10 * _REQUEST_COST), _FREE_REQUESTS)
-        if self._single_requests + count > allowed or len(self.data) <= BLOCK:
-            return True
-        self._single_requests += count
-        return False
+        self._small_requests += count
+        return self._small_requests > allowed or len(self.data) <= BLOCK
 
     def _places(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Return the object that each page is of, and the page's number in it."""
