@@ -297,3 +297,13 @@ dist.destroy_process_group()
         loader = stoker.DataLoader(table, 2000, True, shard="equal", rank=rank, world_size=2)
         expected = torch.cat([batch["data"][:, 0] for batch in loader]).tolist()
         assert list(map(int, (tmp_path / f"rows-{rank}").read_text().split())) == expected
+
+
+def test_a_long_list_of_urls_takes_a_listing_and_shares_a_mirror(server):
+    for number in range(300):
+        np.save(server.folder / f"{number}.npy", np.arange(3) + number)
+    urls = [f"{server.url}/{number}.npy" for number in range(299, -1, -1)]
+    table = stoker.open(urls, rows="file", storage_options=server.options)
+    assert table["data"][:][:, 0].tolist() == list(range(299, -1, -1))
+    assert "HEAD" not in {request.kind for request in server.requests}
+    assert len(list(stoker.runtime.settings.cache_dir().glob("*.stoker"))) == 1

@@ -22,6 +22,8 @@ from stoker.steps.step import Step
 from stoker.steps.transform import Transform, TransformOptions
 from stoker.steps.vocabulary import Vocabulary
 from stoker.storage import listing
+from stoker.storage.remote import browsing
+from stoker.storage.remote.urls import is_url
 from stoker.table.output import Output
 
 Names = str | Iterable[str]  # one field or several
@@ -137,6 +139,7 @@ class Chain:
         if storage_options is not None:
             listing.prepare([root or "."], storage_options)
         step, folder = self._inner(), listing.absolute(root or ".")
+        browsing.refresh([f"{folder}/"] if is_url(folder) else [])
         for name in names_of(field):
             step = Decode(step, ImageDecoder(name, mode), folder, self._sample())
         return self._then(step)

@@ -22,6 +22,7 @@ from stoker.steps.decode import Decode
 from stoker.steps.select import Select
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
+from stoker.storage.listing import prepare
 from stoker.table.table import Table
 
 Fields = str | Sequence[str] | Mapping[str, Any] | None
@@ -77,6 +78,8 @@ def _open_source(
     source: Any, format: str | None, asked: Options, storage_options: finding.StorageOptions
 ) -> tuple[Source, str]:
     """The opened source, and the name of its format."""
+    if opener_of(source) or isinstance(source, Mapping):
+        prepare([], storage_options)  # for URLs in its rows
     if _is_one_array(source):
         source = {"data": source}
     if memory.is_h5py(source):

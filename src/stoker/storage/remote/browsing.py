@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from stoker.errors import DataError
 from stoker.storage.remote import catalog, urls
 from stoker.storage.remote.catalog import Bucket
 
+_WORTH_A_LISTING = 256  # named objects, above which their folders are listed
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -21,14 +23,16 @@ def public(url: str) -> str:
 
 def refresh(patterns: Iterable[str]) -> None:
     """Forget what these URLs held, and ask at once for all that may be single objects."""
-    plain: dict[Bucket, list[str]] = {}
+    roots, plain = defaultdict[Bucket, set[str]](set), defaultdict[Bucket, list[str]](list)
     for pattern in patterns:
-        bucket, key = catalog.locate(pattern)
         root, rest = split_pattern(pattern)
-        bucket.forget(catalog.locate(root)[1])
-        if not rest and not pattern.endswith("/"):
-            plain.setdefault(bucket, []).append(key)
+        bucket, key = catalog.locate(root)
+        roots[bucket].add(key)
+        plain[bucket] += [key] if not rest and not pattern.endswith("/") else []
     for bucket, keys in plain.items():
+        bucket.forget(roots[bucket])
+        if len(keys) > _WORTH_A_LISTING:
+            look_up(urls.join(bucket.store.connection.root, key) for key in keys)
         bucket.look_up(keys)
 
 

@@ -5,7 +5,7 @@ also fixes each object's version, until the folder is opened again.
 """
 
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,15 +73,16 @@ class Bucket:
     def store_for(self, key: str) -> Store:
         return self._signed.get(key, self.store)
 
-    def forget(self, key: str) -> None:
-        """Drop what is known of an object, or of a folder and all below it."""
+    def forget(self, keys: set[str]) -> None:
+        """Drop what is known of some objects, or folders and all below them."""
         known: dict[str, Any]
         for known in (self.folders, self._objects, self._groups):
-            for name in [n for n in known if not key or n == key or n.startswith(f"{key}/")]:
+            for name in [name for name in known if not keys.isdisjoint(_lineage(name))]:
                 known.pop(name, None)
-        # Its parent's listing is out of date as well, and so is that folder's shared mirror.
-        self.folders.pop(parent := posixpath.dirname(key), None)
-        self._groups.pop(f"{parent}/", None)
+        # Their parents' listings are out of date as well, and so are those folders' shared mirrors.
+        for parent in set(map(posixpath.dirname, keys)):
+            self.folders.pop(parent, None)
+            self._groups.pop(f"{parent}/", None)
 
     def list(self, keys: Iterable[str], recursive: bool = False) -> None:
         """List the folders that are not known yet, all at once. One that is missing is empty."""
@@ -138,6 +139,14 @@ class Bucket:
 
     def _is_unknown(self, key: str) -> bool:
         return key not in self._objects and key.rpartition("/")[0] not in self.folders
+
+
+def _lineage(key: str) -> Iterator[str]:
+    """Yield a key and the folders above it, up to the bucket's own, which is ""."""
+    while key:
+        yield key
+        key = key.rpartition("/")[0]
+    yield ""
 
 
 def _enter(folders: dict[str, Entries], path: str, info: ObjectInfo | None, top: str) -> None:
