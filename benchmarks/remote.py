@@ -134,5 +134,5 @@ def litdata_dataset(folder, decode):
         cache.merge()
         for path in filter(os.path.isfile, converted.iterdir()):
             bucket.store(bucket.S3).put(f"chunks/{path.name}", path)
-    cache = os.environ["STOKER_CACHE_DIR"]
+    cache, os.environ["AWS_ALLOW_HTTP"] = os.environ["STOKER_CACHE_DIR"], "true"
     return StreamingDataset("s3://data/chunks", cache_dir=cache, shuffle=True, transform=decode)

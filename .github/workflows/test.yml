@@ -18,4 +18,4 @@ jobs:
       - run: python -m pip install --editable ".[dev]"
       - if: runner.os == 'Linux' && matrix.python == '3.11'
         run: ruff check . && ruff format --check . && mypy && lint-imports
-      - run: python -m pytest --numprocesses 2
+      - run: python -m pytest --numprocesses 2 --dist worksteal
