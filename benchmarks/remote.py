@@ -103,7 +103,7 @@ def peer(folder, name, workers):
             dataset = S3MapDataset.from_prefix(
                 "s3://data/photos/", transform=lambda item: decode(item.read()), **options
             )
-        elif name == "webdataset":
+        else:
             import boto3
             import webdataset
 
@@ -114,25 +114,5 @@ def peer(folder, name, workers):
             ]
             dataset = webdataset.WebDataset(urls, shardshuffle=SHARDS).shuffle(1000)
             dataset = dataset.map(lambda sample: decode(sample["jpg"]))
-        else:
-            dataset = litdata_dataset(folder, decode)
         shuffle = name == "s3torchconnector"
         return {"rate": rate(data.DataLoader(dataset, 64, shuffle, num_workers=workers))}
-
-
-def litdata_dataset(folder, decode):
-    """LitData needs the photographs converted, which is done beforehand and not timed."""
-    from litdata import StreamingDataset
-    from litdata.streaming.cache import Cache
-
-    if not (converted := folder.parent / "photo-chunks").exists():
-        converted.mkdir()
-        cache = Cache(str(converted), chunk_bytes="64MB")
-        for number, path in enumerate(sorted(folder.glob("*/*"))):
-            cache[number] = path.read_bytes()
-        cache.done()
-        cache.merge()
-        for path in filter(os.path.isfile, converted.iterdir()):
-            bucket.store(bucket.S3).put(f"chunks/{path.name}", path)
-    cache, os.environ["AWS_ALLOW_HTTP"] = os.environ["STOKER_CACHE_DIR"], "true"
-    return StreamingDataset("s3://data/chunks", cache_dir=cache, shuffle=True, transform=decode)

@@ -370,7 +370,6 @@ ROWS = [
         for kind, name, workers in (
             ("photos", "s3torchconnector", (16,)),
             ("shards", "webdataset", (2,)),
-            ("shards", "LitData", (0,)),  # its forked workers hang once obstore has been used
         )
     ),
     limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),

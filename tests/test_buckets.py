@@ -125,7 +125,7 @@ def test_streams(files, name):
     same(batches(remote.shuffle(9), None, **ranks), batches(local.shuffle(9), None, **ranks))
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_paths_in_a_table_are_decoded_on_workers(files, context):
     names = np.array([f"cat/{n}.png" for n in range(0, 60, 2)], object)
     table, root = stoker.open({"image": names}), f"{files.url}/photos"

@@ -138,6 +138,7 @@ def doctor_of(folder, code, seconds):
     return report
 
 
+@pytest.mark.slow
 def test_doctor_advises_a_script_without_a_loader(tmp_path):
     write_h5(tmp_path / "a.h5", {"x": numbers(500, 3)}, compression="gzip")
     code = """

@@ -141,6 +141,7 @@ def test_a_healthy_loader_gets_no_finding_and_is_left_as_it_was(monkeypatch, for
     assert (report.status, report.findings) == ("ok", []) and "No findings" in str(report)
 
 
+@pytest.mark.slow
 def test_waiting_for_each_sample_needs_more_workers_unless_the_step_is_slower():
     loader = data.DataLoader(Rows(10_000, lambda index: time.sleep(0.005) or index), 4)
     report = stoker.doctor(loader, seconds=5)

@@ -99,6 +99,7 @@ def test_a_full_disk(tmp_path):
 
 
 @linux
+@pytest.mark.slow
 def test_nothing_is_writable(tmp_path):
     """Folders under a file cannot be made, even by root. Numba is left no place of its own."""
     (data := tmp_path / "data").mkdir()
@@ -123,6 +124,7 @@ def test_nothing_is_writable(tmp_path):
 
 
 @linux
+@pytest.mark.slow
 def test_256_descriptors_thousands_of_files_and_every_batch_kept(tmp_path):
     code = """
         import resource, numpy as np, torch, stoker

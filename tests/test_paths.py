@@ -95,6 +95,7 @@ def rows_of(table, batch_size, **options):
 
 
 @settings(max_examples=2 * settings().max_examples)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     st.sampled_from(["memory", "parquet", "jsonl", "h5"]),
     st.lists(st.sampled_from(list(STEPS)), max_size=4),

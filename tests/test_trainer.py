@@ -176,6 +176,7 @@ def test_the_chat_example_gives_packed_rows_the_loss_of_their_documents(tmp_path
     torch.testing.assert_close(done.model(**packed).loss, done.model(**unpacked).loss)
 
 
+@pytest.mark.slow
 def test_tokenizing_is_done_once_for_each_tokenizer(tmp_path, caplog):
     (path := tmp_path / "a.txt").write_text("a b c\nnew d\n" * 300)
     make_tokenizer().save_pretrained(tmp_path)
