@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from stoker.arrays import Array
+from stoker.arrays import Array, address
 from stoker.batch import transport
 from stoker.storage import memory_maps
 
@@ -33,6 +33,7 @@ class SharedSlots:
 
     def __init__(self, workers: int, count: int) -> None:
         self._count, self._number = count, next(_numbers)
+        self._prefaulted: dict[int, int] = {}  # bytes, by slot
         _by_number[self._number] = self
         try:
             self._slots = [
@@ -52,11 +53,17 @@ class SharedSlots:
             for index in range(worker * self._count, (worker + 1) * self._count):
                 if not (slot := self._slots[index])[0]:
                     slot[0] = 1
+                    self._prefault(index, _PAGE + tensor.nbytes)
                     _tensor_in(slot[_PAGE:][: tensor.nbytes], tensor.dtype, tensor.shape).copy_(
                         tensor
                     )
                     return _InSlot(self._number, index, tensor)
         return transport.for_sending(tensor)
+
+    def _prefault(self, index: int, size: int) -> None:
+        if size > (done := self._prefaulted.get(index, 0)):
+            start, self._prefaulted[index] = address(self._slots[index]), size
+            memory_maps.prefault(start + done, start + size)
 
 
 class _InSlot:

@@ -64,6 +64,9 @@ class PixelCache:
         if get_worker_info() is None or self._pid != os.getpid():
             limit = min(self.used + budget.room(), len(self.memory))
             kernels.pixel_index.claim(self._words, self._slots, ints(sizes), limit, addresses)
+        if len(claimed := np.flatnonzero(addresses)):
+            start, stop = addresses[claimed[0]], addresses[claimed[-1]] + sizes[claimed[-1]]
+            memory_maps.prefault(int(start), int(stop))
         return addresses
 
     def publish(self, keys: Ints, views: Ints) -> None:

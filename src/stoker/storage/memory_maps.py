@@ -1,12 +1,19 @@
 """Creates memory maps: anonymous ones, and those of cache files."""
 
+import ctypes
+import functools
 import mmap
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from stoker.arrays import Array
+from stoker.arrays import Array, address
+from stoker.runtime import libraries
+
+_HUGE_PAGE = 1 << 21
+_READ_WRITE, _MAP_FIXED, _MADV_COLLAPSE = 3, 0x10, 25  # Linux's
 
 
 def huge_pages(size: int) -> Array:
@@ -21,7 +28,38 @@ def huge_pages(size: int) -> Array:
 
 def shared_with_forks(size: int) -> Array:
     """Allocate zeros that forked processes can write to as well. Untouched pages take no memory."""
-    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    memory = np.frombuffer(mmap.mmap(-1, size + _HUGE_PAGE), np.uint8)
+    memory = memory[-address(memory) % _HUGE_PAGE :][:size]
+    # A huge page needs an address that is aligned like its offset in the map, so a new map replaces
+    # the aligned part of this one. Python unmaps both together.
+    if (libc := _linux()) is not None:
+        flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        if libc.mmap(address(memory), size, _READ_WRITE, flags, -1, 0) != address(memory):
+            raise OSError("cannot map shared memory")
+    return memory
+
+
+def prefault(start: int, stop: int) -> None:
+    """Back shared memory that is about to be filled with the huge pages that begin in this range.
+
+    Faulting in small shared pages costs several times as much as filling them, and again in every
+    forked process. Linux gives huge ones only on request, from 6.1 on, and a refusal is harmless.
+    """
+    if (libc := _linux()) is not None:
+        for page in range(start + -start % _HUGE_PAGE, stop, _HUGE_PAGE):
+            ctypes.string_at(page, 1)  # it refuses a range without any page
+            libc.madvise(page, _HUGE_PAGE, _MADV_COLLAPSE)
+
+
+@functools.cache
+def _linux() -> ctypes.CDLL | None:
+    """Return the C library, whose calls release the GIL as those of `mmap.mmap` do not."""
+    if sys.platform != "linux" or libraries.exported(None, "mmap", "madvise") is None:
+        return None
+    libc, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
+    libc.mmap.argtypes, libc.mmap.restype = [pointer, size, *[ctypes.c_int] * 3, size], pointer
+    libc.madvise.argtypes = [pointer, size, ctypes.c_int]
+    return libc
 
 
 def map_file(path: Path) -> Array:
