@@ -122,3 +122,11 @@ def test_a_file_with_layers_alone_names_them(tmp_path):
     )
     with pytest.raises(stoker.DataError, match="no X.*layers/counts"):
         stoker.open(path)
+
+
+@pytest.mark.parametrize("size", [3, None])
+def test_a_dimension_without_a_variable_is_no_field(tmp_path, size):
+    with netCDF4.Dataset(path := tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", size)
+        file.createVariable("v", "i2", ("time",))[:] = [1, 2, 3]
+    same(stoker.open(path)[:], {"v": np.array([1, 2, 3], "i2")})

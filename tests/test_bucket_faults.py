@@ -84,6 +84,30 @@ def test_an_overwritten_file_of_one_row_is_an_error(server, suffix):
     with pytest.raises(stoker.DataError, match=f"2.{suffix}.*has changed"):
         table[:]
     same(opened(server, f"*.{suffix}")[:], stoker.open(server.folder / f"*.{suffix}")[:])
+    with pytest.raises(stoker.DataError, match=f"2.{suffix}.*has changed"):
+        table[:]  # the later `open` has not moved it to the new version
+
+
+def test_a_new_decode_of_whole_urls_takes_new_versions(server):
+    for seed in (1, 2):
+        photo(9, 9, seed).save(server.folder / "a.png")
+        table = stoker.open({"image": [f"{server.url}/a.png"]})
+        table = table.decode("image", storage_options=server.options)
+        same(table[0]["image"], stoker.open(server.folder / "a.png")[0]["image"])
+
+
+@pytest.mark.parametrize("name", ["a[1].npy", "a{1,2}.npy", "run[a]", "run[a]/*.npy", "[a]1.npy"])
+def test_a_name_that_exists_is_no_pattern(server, name):
+    for number, each in enumerate(["a[1]", "a1", "a2", "a{1,2}", "run[a]/x", "runa/x"]):
+        (path := server.folder / f"{each}.npy").parent.mkdir(exist_ok=True)
+        np.save(path, [number])
+    same(opened(server, name)[:], stoker.open(server.folder / name)[:])
+
+
+@pytest.mark.parametrize("name", ["/a.npy", "x//a.npy"])
+def test_a_doubled_slash_is_not_taken_for_another_key(server, name):
+    with pytest.raises(stoker.DataError, match="doubled slash"):
+        opened(server, name)
 
 
 @pytest.mark.parametrize(

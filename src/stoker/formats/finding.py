@@ -14,8 +14,9 @@ from stoker.formats import lakes, registry, saved_datasets
 from stoker.formats.registry import Format
 from stoker.runtime.notices import log
 from stoker.storage.files import File
-from stoker.storage.listing import Listing, expand_braces, list_files, prepare
+from stoker.storage.listing import Listing, list_files, prepare
 from stoker.storage.paths import Paths
+from stoker.storage.remote.urls import is_url
 
 # Formats whose files may have a table of labels beside them.
 _SAMPLE_FORMATS = ("image", "pt", "npy", "npz", "tar")
@@ -65,9 +66,7 @@ def _list_all(source: Any, storage_options: StorageOptions) -> list[Listing]:
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
             f"a frame or a dict of arrays, not {type(source).__name__}"
         )
-    given = [source] if _is_one_path(source) else source
-    patterns = list(chain.from_iterable(map(expand_braces, given)))
-    prepare(patterns, storage_options)
+    patterns = prepare([source] if _is_one_path(source) else source, storage_options)
     return [
         each if each.kind == "file" else saved_datasets.data_files(lakes.live_files(each))
         for each in map(list_files, patterns)
@@ -84,9 +83,8 @@ def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
             raise DataError("the folder holds no data files. Check the path.", each.root)
         if not own:
             pattern = os.path.join(each.root, str(each.pattern).lstrip(os.sep))
-            raise DataError(
-                "no file matches this pattern. Check it and the working folder.", pattern
-            )
+            where = "its spelling" if is_url(pattern) else "it and the working folder"
+            raise DataError(f"no file matches this pattern. Check {where}.", pattern)
     return Paths(chain.from_iterable(found))
 
 

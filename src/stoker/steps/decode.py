@@ -27,6 +27,7 @@ from stoker.steps.clips import Clips
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 from stoker.storage.listing import absolute
+from stoker.storage.remote.browsing import forget_bucket
 from stoker.storage.remote.catalog import Credentials
 from stoker.storage.remote.urls import is_url
 
@@ -201,6 +202,8 @@ class Decode(Step):
                 self._bytes_are_paths = self._root is not None and _is_path_as_bytes(values)
                 frames = self._with_paths(values)
                 frames = Clips.apart(frames, self._axes)[0][:1] if self._axes else frames
+                if self._root is not None and not is_url(self._root):
+                    _take_new_versions(frames)
                 with locating(inner, self._name, request, frames):
                     if len(frames) and mode == "stored":
                         return self._decoder.stored(frames, None, None)[0]
@@ -212,6 +215,13 @@ class Decode(Step):
         if errors and (mode == "stored" or not isinstance(values, FilePaths)):
             raise errors[0]
         return np.zeros((1, 1 if mode == "L" else 3, 256, 256), BYTES)
+
+
+def _take_new_versions(frames: Values) -> None:
+    """Rows with whole URLs may point anywhere in their bucket, so all of it is looked up anew."""
+    for item in as_array(frames).flat:
+        if isinstance(item, FilePath) and is_url(item):
+            forget_bucket(item)
 
 
 def can_hold_images(field: Field) -> bool:

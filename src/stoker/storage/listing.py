@@ -3,9 +3,9 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, Literal
 
 from stoker.errors import DataError
@@ -54,7 +54,7 @@ def list_files(source: Any) -> Listing:
 
 
 def _list_objects(url: str) -> Listing:
-    root, pattern = browsing.split_pattern(url)
+    root, pattern = browsing.past_existing_names(*browsing.split_pattern(url))
     if pattern:
         matches = (m for m in browsing.matches(root, pattern) if is_data(m.rpartition("/")[2]))
         files = [match for match in matches if browsing.is_object(match) or is_store(match)]
@@ -68,11 +68,15 @@ def _list_objects(url: str) -> Listing:
     return Listing("folder", _walk(root, frozenset()), root)
 
 
-def prepare(sources: list[Any], storage_options: Mapping[str, Any] | None) -> None:
-    """Give the URLs among some paths their options, and forget what they held before."""
-    paths = list(map(os.fsdecode, sources))
-    catalog.use_options(paths, storage_options)
+def prepare(sources: Iterable[Any], storage_options: Mapping[str, Any] | None) -> list[Any]:
+    """Expand braces, give the URLs among some paths their options, and forget what they held."""
+    sources = list(sources)
+    # Options come first, to look for a name with braces, and again since braces may name buckets.
+    catalog.use_options(map(os.fsdecode, sources), storage_options)
+    sources = list(chain.from_iterable(map(_expand_braces, sources)))
+    catalog.use_options(paths := list(map(os.fsdecode, sources)), storage_options)
     browsing.refresh(filter(is_url, paths))
+    return sources
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -94,10 +98,10 @@ def parent_of(folder: str) -> str | None:
     return None if parent == folder or is_url(parent) != is_url(folder) else parent
 
 
-def expand_braces(source: Any) -> list[Any]:
+def _expand_braces(source: Any) -> list[Any]:
     """Expand a pattern such as "shard-{000..127}.tar". A name that exists is no pattern."""
     path = os.path.expanduser(os.fsdecode(source))
-    if "{" not in path or os.path.exists(path):
+    if "{" not in path or (browsing.exists if is_url(path) else os.path.exists)(path):
         return [source]
     import braceexpand
 

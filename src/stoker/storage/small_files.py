@@ -16,9 +16,10 @@ from stoker.storage.files import File, Files, RemoteFile
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 from stoker.storage.remote import browsing, catalog
+from stoker.storage.remote.messages import StoreFailure
 from stoker.storage.remote.mirror import BLOCK
 from stoker.storage.remote.object_set import ObjectSet
-from stoker.storage.remote.store import MissingObject
+from stoker.storage.remote.store import MissingObject, error_for
 from stoker.storage.remote.urls import is_url
 
 _CPU_CACHE = 1 << 20  # bytes that stay in it
@@ -79,6 +80,25 @@ def versions(paths: Paths) -> Ints:
             status = os.stat(path)
             found[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return found
+
+
+class OpenedVersions:
+    """The versions that the objects among some paths have now.
+
+    Opening their folder again makes the catalog take newer ones, which must not reach this table.
+    """
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths, self._versions = paths, versions(paths) if paths.has_urls else None
+
+    def check(self, files: Ints) -> None:
+        """Raise if one of these files would be read at another version."""
+        if self._versions is not None:
+            some = Paths(map(self._paths.__getitem__, files.tolist()))
+            changed = (versions(some) != self._versions[files]).any(axis=1)
+            for place in np.flatnonzero(changed).tolist():
+                if is_url(some[place]):
+                    raise error_for(StoreFailure("changed"), some[place])
 
 
 def read_pieces(

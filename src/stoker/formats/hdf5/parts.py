@@ -94,7 +94,8 @@ def _part(group: Any, path: str, file: File | None, label: str | None, options: 
 
 def _default_fields(group: Any, path: str, options: Options) -> list[str]:
     """Return all datasets, unless those are the inner parts of what a library has written."""
-    names = options.pick(list(_datasets(group, set())), path)
+    names = list(_datasets(group, set()))
+    names = options.pick([name for name in names if not _is_bare_dimension(group[name])], path)
     writers = [group, *(group[top] for top in {name.partition("/")[0] for name in names})]
     by_pandas = options.axis is not None and any("pandas_type" in each.attrs for each in writers)
     if not by_pandas and not anndata.is_anndata(group):
@@ -112,6 +113,12 @@ def _default_fields(group: Any, path: str, options: Options) -> list[str]:
         raise DataError(message, path)
     notice(f"{path}: {message}")
     return names
+
+
+def _is_bare_dimension(dataset: Any) -> bool:
+    """Whether netCDF has made this dataset, which holds nothing, only to name a dimension."""
+    name = dataset.attrs.get("NAME")
+    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
 
 
 def _dataset_holding(group: Any, name: str) -> str | None:

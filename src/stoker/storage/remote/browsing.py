@@ -36,6 +36,11 @@ def refresh(patterns: Iterable[str]) -> None:
         bucket.look_up(keys)
 
 
+def forget_bucket(url: str) -> None:
+    """Forget all that this URL's bucket held."""
+    catalog.locate(url)[0].forget({""})
+
+
 def look_up(paths: Iterable[str]) -> None:
     """Learn of many objects: by listing their folders, or where that is refused, one by one."""
     by_bucket: dict[Bucket, list[str]] = {}
@@ -57,6 +62,22 @@ def split_pattern(url: str) -> tuple[str, str]:
         return url, ""
     start = key.rfind("/", 0, wildcard.start()) + 1
     return urls.join(root, key[:start].rstrip("/")), key[start:]
+
+
+def past_existing_names(folder: str, pattern: str) -> tuple[str, str]:
+    """Move a pattern's first steps to its folder while they exist: "scan[1].npy" may be a name."""
+    while pattern and (steps := pattern.partition("/"))[0] in entries(folder):
+        folder, pattern = f"{folder}/{steps[0]}", steps[2]
+    return folder, pattern
+
+
+def exists(url: str) -> bool:
+    """Ask whether a name with braces in it is an object or a folder as it stands."""
+    with suppress(DataError):  # the names that it expands to will meet the same refusal
+        if not urls.is_web(url) and not split_pattern(url)[1]:
+            refresh([url])
+            return is_object(url) or is_folder(url)
+    return False
 
 
 def is_object(url: str) -> bool:

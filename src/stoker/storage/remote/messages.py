@@ -61,6 +61,7 @@ Cause = Literal[
     "ranges",
     "changed",
     "options",
+    "name",
     "disk",
     "other",
 ]

@@ -40,7 +40,8 @@ _CAUSES: dict[Cause, str] = {
     "changed": r"\b416 |Requested .*, got |Wanted range starting at",
     "missing": r"\b404 Not Found|^NotFoundError|^FileNotFoundError",
     "refused": r"\b40[13] [UF]|^PermissionDenied|^Unauthenticated",
-    "other": r"status code: (?!408|429|5)\d{3}|^InvalidPath|^ValueError|builder error",
+    "name": r"^InvalidPath|empty path segment|illegal character sequence",
+    "other": r"status code: (?!408|429|5)\d{3}|^ValueError|builder error",
 }
 
 
@@ -58,6 +59,8 @@ class ObstoreClient:
 
     async def answer(self, query: Query) -> Any:
         key = unquote(query.key) if self._is_web else query.key
+        if key.startswith("/") and not self._is_web:  # obstore would read the key without it
+            raise StoreFailure("name")
         try:
             if isinstance(query, Stat):
                 return await self._stat(key)

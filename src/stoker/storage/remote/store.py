@@ -25,6 +25,8 @@ _MESSAGES: dict[Cause, str] = {
     "changed": "the object has changed since it was opened. Let its writer finish, then call "
     "stoker.open again.",
     "options": "no client can be made for it{}. Check storage_options.",
+    "name": "a key here has an empty part, '.', '..' or a control code, which the client cannot "
+    "address{}. Check the URL for a doubled slash, or rename the object.",
     "disk": "its mirror cannot be written{}. If the cache folder {cache} is full, make room or "
     "lower stoker.configure(disk=...). If it was cleared, call stoker.open again.",
     "other": "the request has failed{}. Check the endpoint and the network, and try again.",
