@@ -20,7 +20,7 @@ from llvmlite import ir
 from numba.core import cgutils, event, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from numba.np.arrayobj import populate_array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -90,8 +90,16 @@ def callback(signature: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def inline(function: Function) -> Function:
-    """Compile a function that is inlined into the kernels that call it, as in a loop over rows."""
-    return cast(Function, numba.njit(forceinline=True, **_FOR_KERNELS)(function))
+    """Compile a function that is inlined into the kernels that call it, as in a loop over rows.
+
+    Under `njit`, it would be compiled again for each constant that it is called with.
+    """
+    return cast(Function, register_jitable(forceinline=True, **_FOR_KERNELS)(function))
+
+
+def subroutine(function: Function) -> Function:
+    """Like `inline`, for a function that is too long to be copied to each of its calls."""
+    return cast(Function, register_jitable(**_FOR_KERNELS)(function))
 
 
 def macro(function: Function) -> Function:

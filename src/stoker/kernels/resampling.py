@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import array_at, inline, kernel, macro, start_of
+from stoker.kernels.native import array_at, inline, macro, start_of, subroutine
 from stoker.kernels.passes import (
     ADDRESS,
     CHANNEL_STEP,
@@ -61,7 +61,7 @@ def _filter(kind: int, x: float) -> float:
     return _sinc(x) * _sinc(x / 3)
 
 
-@kernel
+@subroutine
 def _weights(job: Ints, axis: int, address: int) -> Any:
     """Write at `address` the first source pixel of each new one, and then the weights from there.
 
@@ -110,7 +110,7 @@ def _byte(address: int) -> Any:
     return array_at(address, 1, np.uint8)
 
 
-@kernel
+@subroutine
 def _transpose(target: int, target_step: int, source: int, step: int, rows: int, size: int) -> None:
     """Transpose `rows` rows of `size` bytes. The last tiles overlap the ones before."""
     if rows < 16 or size < 16:
@@ -125,7 +125,7 @@ def _transpose(target: int, target_step: int, source: int, step: int, rows: int,
             transpose_tile(target + x * target_step + y, target_step, source + y * step + x, step)
 
 
-@kernel
+@subroutine
 def _resize_height(
     target: int, source: int, step: int, size: int, starts: Ints, weights: Array
 ) -> None:
@@ -143,7 +143,7 @@ def _resize_height(
             _byte(out + x)[0] = min(max(total >> WEIGHT_BITS, 0), 255)
 
 
-@kernel
+@subroutine
 def _resize_width(
     target: int, source: int, shape: Any, step: int, starts: Ints, weights: Array, scratch: int
 ) -> None:
