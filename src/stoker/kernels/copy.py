@@ -133,12 +133,23 @@ def gather(
 ) -> None:
     """Copy a box of `extents` from each source, with its segment's strides, to each target."""
     # Most boxes are one run of bytes on both sides. Their kernel takes far less time to compile.
-    packed, spread = item * np.cumprod(extents[::-1])[::-1] // extents, extents > 1
-    if ((strides == packed) & (target_strides == packed))[:, spread].all():
-        _gather_runs(sources, targets, item * math.prod(extents.tolist()))
+    sizes = extents.tolist()
+    # Segments mostly have the same strides, and comparing bytes is quicker than any NumPy call.
+    is_alike = len(strides) == 1 or strides.tobytes() == strides[0].tobytes() * len(strides)
+    sides = [target_strides.tolist(), *(strides[:1] if is_alike else strides).tolist()]
+    if all(_is_one_run(sizes, side, item) for side in sides):
+        _gather_runs(sources, targets, item * math.prod(sizes))
         return
     loops = np.empty((len(extents), 4), np.int64)
     _gather(sources, strides, segments, extents, targets, target_strides, item, loops)
+
+
+def _is_one_run(sizes: list[int], strides: list[int], item: int) -> bool:
+    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
+        if size > 1 and stride != item:
+            return False
+        item *= size
+    return True
 
 
 @kernel

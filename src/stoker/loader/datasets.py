@@ -58,7 +58,8 @@ class DatasetEpoch:
                     sending.check_index(index)
                 yield _SeededIndex(seed, index) if seeds_batches else index
 
-        if workers.processes or not (workers.threads or seeds_batches):
+        # PyTorch's iterator takes as long over a batch as a fetcher may.
+        if workers.processes or not (workers.threads or seeds_batches or self.fetcher):
             in_order = self.config.in_order or replacer is not None  # `in_flight` relies on it
             results = self._fetch_with_torch(schedule, indices, in_order)
         else:
@@ -104,7 +105,7 @@ class DatasetEpoch:
         return self.workers.results(inner)
 
     def _fetch_in_process(self, schedule: Schedule, indices: Iterator[Any]) -> Iterator[Any]:
-        """Fetches the batches in this process: on worker threads, or with seeding on this thread.
+        """Fetches the batches in this process: on worker threads, or on this thread.
 
         It starts the sampler and draws a base seed in the same sequence as PyTorch's loader.
         """
@@ -113,9 +114,8 @@ class DatasetEpoch:
             generators.draw_seed(self.generator)
         if self.workers.threads:
             schedule.restart()
-        fetch = partial(
-            fetch_batch if self.workers.threads else _fetch_seeded, self._with_fetcher()
-        )
+        is_seeded = self.key is not None and not self.workers.threads
+        fetch = partial(_fetch_seeded if is_seeded else fetch_batch, self._with_fetcher())
         return self.workers.map(fetch, indices, self.stack)
 
     def _torch_loader(self, **options: Any) -> DataLoader[Any]:

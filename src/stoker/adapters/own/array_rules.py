@@ -140,7 +140,8 @@ def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> St
         if (
             function not in _FOR_INTS
             or type(other) is not int
-            or any(np.abs(x).max() >= _SMALL for x in operands)
+            or abs(other) >= _SMALL
+            or any(np.abs(each.array).max() >= _SMALL for each in stacks)
         ):
             return None
         divides_by_zero = function in _FOR_INTS[3:] and not np.all(operands[1])
