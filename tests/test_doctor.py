@@ -19,9 +19,9 @@ from torch.utils import data
 from torchvision import transforms as tv
 
 import stoker
-from stoker.diagnosis import findings, isolation, remedies
-from stoker.diagnosis.comparing import first_batches, verdict_on
-from stoker.diagnosis.timing import Timing
+from stoker.diagnosis import findings, hazards, isolation, remedies, trials
+from stoker.diagnosis.comparing import compare, first_batches
+from stoker.diagnosis.timing import Timing, timed
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -274,7 +274,7 @@ def test_a_remedy_that_changes_the_data_is_only_a_sketch():
     }
     others["sketch"].append(data.DataLoader(data.Subset(loader.dataset, range(30)), 4, True))
     for verdict, loaders in others.items():
-        assert {verdict_on(loader, lambda x=x: x, 1, False) for x in loaders} == {verdict}
+        assert {compare(loader, lambda x=x: x, 1, False).verdict for x in loaders} == {verdict}
 
 
 def test_a_function_is_known_by_itself_and_not_by_its_name(tmp_path):
@@ -283,3 +283,64 @@ def test_a_function_is_known_by_itself_and_not_by_its_name(tmp_path):
     )
     loader = data.DataLoader(Rows(999, runpy.run_path(path)["__getitem__"]), 8)
     assert all("workers" in code for code in codes(stoker.doctor(loader, seconds=1)))
+
+
+def lines_of(path):
+    return bz2.decompress(path.read_bytes()).splitlines()
+
+
+class Labelled(Corpus):
+    def __iter__(self):
+        for label, path in enumerate(self.files):
+            yield from ((json.loads(line)["id"], label) for line in lines_of(path))
+
+
+class HeldOut(Corpus):
+    def __iter__(self):
+        seen = 0
+        for path in self.files:
+            for line in lines_of(path):
+                if (seen := seen + 1) > 100:
+                    yield json.loads(line)["id"], 0
+
+
+class AllButLast(Corpus):
+    def __iter__(self):
+        for path in self.files[:-1]:
+            yield from ((json.loads(line)["id"], 0) for line in lines_of(path))
+
+
+@pytest.mark.parametrize("kind", [Labelled, HeldOut, AllButLast])
+def test_files_that_depend_on_each_other_are_not_split(tmp_path, kind):
+    assert hazards.reads_each_file_alone(Corpus(tmp_path, split=True))
+    dataset = kind(tmp_path, split=False)
+    assert not hazards.reads_each_file_alone(dataset)
+    loader = data.DataLoader(dataset, 50, num_workers=2)
+    split = remedies.for_stream(loader, [str(dataset.files[0])], is_unsplit=True)[0]
+    assert "own_files" in split and "not shown" in trials._check_and_time(loader, split, 1, True)
+
+
+def test_a_loader_with_its_own_iter_is_not_replaced(tmp_path):
+    class Shifted(data.DataLoader):
+        def __iter__(self):
+            return (batch + 1 for batch in super().__iter__())
+
+    loader = Shifted(tensors(tmp_path).dataset, 16)
+    finding = codes(stoker.doctor(loader, seconds=1))["per-sample-load"]
+    exec(finding.remedy, names := {"loader": loader})
+    assert names["loader"] is loader and "Shifted.__iter__" in finding.remedy
+    assert (finding.verdict, finding.gain) == ("sketch", None)
+
+
+def test_worker_processes_are_not_advised_for_a_dataset_with_its_own_generator():
+    (dataset := Rows(9, int)).rng = np.random.default_rng(0)
+    loader = data.DataLoader(dataset)
+    assert [each.threads for each in trials.other_workers(loader)] == [True]
+    assert "generator" in trials._check_and_time(
+        loader, remedies.with_workers(loader, 2, threads=False), 1, False
+    )
+
+
+def test_batches_that_workers_make_side_by_side_are_not_counted_as_free():
+    dataset = Rows(40, lambda index: time.sleep(0.01) or index)
+    assert 0 < timed(data.DataLoader(dataset, 10, num_workers=4), 0.3).rate <= 4 / 0.01

@@ -14,6 +14,7 @@ from stoker.diagnosis.calls import Calls, watching
 from stoker.diagnosis.loaders import copy_of, has_worker_processes
 from stoker.diagnosis.profiling import Profile, summary
 from stoker.diagnosis.timing import Timing, bytes_read, timed
+from stoker.table.chain import Chain
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:
 @contextmanager
 def as_worker(loader: Any, worker: int, workers: int) -> Iterator[None]:
     """Makes this process look like a worker to a dataset that expects to run in one."""
-    if not has_worker_processes(loader) or hasattr(loader.dataset, "_step"):
+    # Stoker's tables and streams do their own reading, and their workers never iterate over them.
+    if not has_worker_processes(loader) or isinstance(loader.dataset, Chain):
         yield
         return
     info = torch_worker.WorkerInfo(id=worker, num_workers=workers, seed=0, dataset=loader.dataset)

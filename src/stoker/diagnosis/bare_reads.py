@@ -72,7 +72,7 @@ def _advice(path: str, name: str, reads: RowReads) -> Finding:
     )
     remedy = (
         f"import stoker\ncolumn = stoker.open({path!r}, {name!r})[{name!r}]\n"
-        "# column[indices] gives all those rows at once, in any order."
+        "# column[indices] gives all those rows, whole, at once, in any order."
     )
     found = finding("h5py-row-reads", reads.line, evidence, remedy)
     is_right = isolated(

@@ -209,6 +209,8 @@ def _add_trials(
         return
     best = max(rates, key=lambda workers: rates[workers])
     if rates[best] > _MIN_GAIN * base.rate:
-        report.best = str(best)
         better = trials.better_workers(time_budget.loader, best)
-        report.findings += trials.with_gains(time_budget, [better], base, seconds)
+        [better] = trials.with_gains(time_budget, [better], base, seconds)
+        if better.gain is None or better.gain > 1:  # or the first measurement was noise
+            report.best = str(best)
+            report.findings.append(better)

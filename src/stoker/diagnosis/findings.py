@@ -38,6 +38,7 @@ class Finding:
     measured: str | None = None  # what was compared for the gain
     verdict: Verdict = "sketch"
     alternatives: tuple[str, ...] = ()  # to try in turn, if the remedy does not give the same rows
+    compared: str | None = None  # how much of the data the verdict rests on
 
     def at(self, line: Line | None) -> "Finding":
         """Returns the finding located at this line, unless it has a location already."""

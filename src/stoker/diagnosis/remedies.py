@@ -1,6 +1,6 @@
 """Writes remedies: code that the user can paste, in which `loader` is the slow loader.
 
-Each keeps the user's own dataset, so that none can change which rows are trained on.
+Each keeps the user's own dataset. One that makes a loader is tried before it is shown.
 """
 
 import os
@@ -42,6 +42,16 @@ def read(path, dataset=loader.dataset):
     yield from one_file
 stream = stoker.stream(loader.dataset.{name}, reader=read)
 """
+
+
+def makes_a_loader(remedy: str) -> bool:
+    """Whether a remedy is code that can be tried, and not only advice."""
+    return "\nloader = " in remedy
+
+
+def withdrawn(remedy: str, reason: str) -> str:
+    """Returns the remedy as comments, so that pasting it changes nothing."""
+    return "\n".join(f"# {line}" for line in (reason, *remedy.splitlines()))
 
 
 def changed_import(loader: Any) -> str:

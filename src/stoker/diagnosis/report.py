@@ -17,7 +17,7 @@ _WIDTH = 96
 _VERDICTS = {
     "identical": "Checked: identical to yours.",
     "same rows": "Checked: the same rows, with other random draws, order or rounding.",
-    "sketch": "A sketch that was not checked.",
+    "sketch": "A sketch: not shown to give your rows.",
 }
 
 
@@ -76,6 +76,8 @@ class Report:
             yield [
                 f"A step takes {_time_text(self.step_seconds)}. Computed from both times, {limit}."
             ]
+        if any(finding.gain for finding in self.findings):
+            yield ["In the code below, `loader` stands for this loader, whatever you call it."]
         yield from map(_describe, self.findings)
         if not self.findings and self.rows_per_second is not None:
             yield ["No findings."]
@@ -101,7 +103,10 @@ def _describe(finding: Finding) -> list[str]:
     lines += [f"      {code}" for code in finding.remedy.split("\n")]
     if finding.gain is not None:
         verdict = _VERDICTS[finding.verdict]
-        lines += _wrap(f"{verdict} Measured: {finding.gain:,.1f}x ({finding.measured}).")
+        lines += _wrap(f"{verdict} Compared: {finding.compared}.")
+        lines += _wrap(f"Measured: {finding.gain:,.1f}x ({finding.measured}).")
+        if finding.gain < 1 and finding.code not in ("repeated-stream", "workers-cannot-start"):
+            lines += _wrap("That is slower, so it is not worth pasting.")
     elif finding.code != "not-input-bound":
         lines += _wrap(_VERDICTS[finding.verdict])
     return lines

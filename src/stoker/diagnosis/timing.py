@@ -19,8 +19,8 @@ _MOST_FIELDS = 4  # a longer list is taken for a list of rows
 class Timing:
     """The measurements of one timed run of a loader.
 
-    `batches`, `rows`, `seconds` and `consumer` leave out the first batch of each epoch, which
-    includes start-up, unless there was no other.
+    `batches`, `rows`, `seconds` and `consumer` leave out the very first batch of each worker,
+    unless there was no other. They were all made during the start-up. Later epochs count whole.
     """
 
     batches: int = 0
@@ -35,6 +35,7 @@ class Timing:
     cpu_share: float = 1.0  # of the time that the processes which load were running
     worker_bytes: int = 0  # memory that workers do not share
     total_batches: int = 0
+    epochs: int = 0  # that were begun
     first: list[Any] = field(default_factory=list)  # the first batch, if it was kept
 
     @property
@@ -71,11 +72,12 @@ def timed(loader: Any, seconds: float, keep_first: bool = False) -> Timing:
     before = _usage()
     while time.perf_counter() < deadline:
         count = 0
+        result.epochs += 1
         asked, cpu = time.perf_counter(), time.thread_time()
         iterator = iter(loader)
         for batch in iterator:
             now = time.perf_counter()
-            tally = result if count else firsts
+            tally = result if result.ended or count >= max(workers, 1) else firsts
             tally.add_batch(_rows_of(batch, loader), now - asked, time.thread_time() - cpu)
             if not result.total_batches:
                 result.start_up = now - began
@@ -85,7 +87,7 @@ def timed(loader: Any, seconds: float, keep_first: bool = False) -> Timing:
             result.total_batches += 1
             if len(digests) < 2 * compared and not result.ended:
                 digests.append(digest(batch))
-            heard_from_all = len(digests) >= compared and (count > workers or result.ended)
+            heard_from_all = len(digests) >= compared and count > workers
             if now >= deadline and heard_from_all:
                 break
             asked, cpu = time.perf_counter(), time.thread_time()

@@ -1,15 +1,16 @@
 """Checks and times each remedy, and tries other workers."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from stoker.diagnosis import remedies
-from stoker.diagnosis.comparing import Verdict, verdict_on
+from stoker.diagnosis import hazards, remedies
+from stoker.diagnosis.comparing import Comparison, compare
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.loaders import (
     copy_of,
+    has_worker_processes,
     has_worker_threads,
     is_iterable,
     is_ours,
@@ -32,7 +33,7 @@ class WorkerSetting(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    verdict: Verdict
+    comparison: Comparison
     timing: Timing
 
 
@@ -44,18 +45,21 @@ def with_gains(
     base_name: str = "now",
 ) -> list[Finding]:
     """Returns the findings with their verdicts, and with gains over `base` where those are good."""
-    outcomes: dict[str, _Trial | None] = {}
-    results = []
-    for each in found:
-        # If none can be checked, the last is the one that asks least of the dataset.
-        for remedy in (each.remedy, *each.alternatives):
-            if remedy not in outcomes:
-                outcomes[remedy] = _try_remedy(time_budget, remedy, seconds, base.repeats)
-            if outcomes[remedy] is not None:
-                break
-        chosen = replace(each, remedy=remedy, alternatives=())
-        results.append(_with_gain(chosen, outcomes[remedy], base, base_name))
-    return results
+
+    @cache
+    def outcome_of(remedy: str) -> _Trial | str:
+        return _try_remedy(time_budget, remedy, seconds, base.repeats)
+
+    def judged(each: Finding) -> Finding:
+        ways, each = (each.remedy, *each.alternatives), replace(each, alternatives=())
+        if not remedies.makes_a_loader(each.remedy):
+            return each
+        for remedy in ways:
+            if isinstance(trial := outcome_of(remedy), _Trial):
+                return _with_gain(replace(each, remedy=remedy), trial, base, base_name)
+        return replace(each, remedy=remedies.withdrawn(each.remedy, str(outcome_of(each.remedy))))
+
+    return list(map(judged, found))
 
 
 def other_workers(loader: Any) -> list[WorkerSetting]:
@@ -68,6 +72,8 @@ def other_workers(loader: Any) -> list[WorkerSetting]:
         settings.append(WorkerSetting(cpus, threads=True))
     settings += [WorkerSetting(2 * cpus), WorkerSetting(max(cpus // 2, 2))]
     current = WorkerSetting(loader.num_workers, has_worker_threads(loader))
+    if hazards.has_own_generator(loader.dataset) and not has_worker_processes(loader):
+        settings = [each for each in settings if each.threads or not each.number]
     return [each for each in dict.fromkeys(settings) if each != current]
 
 
@@ -99,36 +105,45 @@ def _time_with_workers(loader: Any, workers: WorkerSetting, seconds: float) -> T
 
 def _try_remedy(
     time_budget: TimeBudget, remedy: str, seconds: float, repeats: bool
-) -> _Trial | None:
-    """Returns None if the remedy is only advice, or fails, or gives other rows.
+) -> _Trial | str:
+    """Returns the trial, or why the remedy must not be pasted.
 
     It is checked even if the time is up, since unchecked advice is worth little.
     """
-    if "\nloader = " not in remedy:
-        return None
+    if hazards.has_own_iter(loader := time_budget.loader):
+        return f"This would drop {type(loader).__name__}.__iter__. Make the change in that class."
     import_module("stoker.kernels.copy")  # once here, and not again in each fork
-    trial = partial(_check_and_time, time_budget.loader, remedy, max(seconds, _SHORTEST), repeats)
+    trial = partial(_check_and_time, loader, remedy, max(seconds, _SHORTEST), repeats)
     outcome = time_budget.attempt(trial, time_budget.left + _PATIENCE)
-    return outcome if isinstance(outcome, _Trial) else None
+    return outcome if isinstance(outcome, _Trial | str) else "This was tried, and did not run."
 
 
-def _check_and_time(loader: Any, remedy: str, seconds: float, repeats: bool) -> _Trial | None:
+def _check_and_time(loader: Any, remedy: str, seconds: float, repeats: bool) -> _Trial | str:
     def make() -> Any:
         """Runs the very code that the user is shown, with no other name than `loader`."""
         exec(remedy, names := {"loader": copy_of(loader), "__name__": "__main__"})
         return copy_of(names["loader"])
 
-    verdict = verdict_on(loader, make, seconds / 2, repeats)
-    return None if verdict == "sketch" else _Trial(verdict, timed(make(), seconds / 2))
+    adds_processes = has_worker_processes(make()) and not has_worker_processes(loader)
+    if adds_processes and hazards.has_own_generator(loader.dataset):
+        return "First seed the dataset's own generator in each worker, or its draws will repeat."
+    comparison = compare(loader, make, seconds / 2, repeats)
+    if comparison.verdict == "sketch":
+        return "This was tried, and was not shown to give your rows."
+    return _Trial(comparison, timed(make(), seconds / 2))
 
 
-def _with_gain(found: Finding, trial: _Trial | None, base: Timing, base_name: str) -> Finding:
-    if trial is None or not trial.timing.rate or not base.rate:
+def _with_gain(found: Finding, trial: _Trial, base: Timing, base_name: str) -> Finding:
+    (verdict, extent), timing = trial
+    if not timing.rate or not base.rate:
         return found
-    verdict, timing = trial
     rate = base.rate / base.workers if base.repeats else base.rate
     measured = (
         f"{timing.rate:,.0f} rows/s after a start-up of {timing.start_up:.2g} s, "
         f"against {rate:,.0f} {'distinct ones ' * base.repeats}{base_name}"
     )
-    return replace(found, verdict=verdict, gain=timing.rate / rate, measured=measured)
+    if timing.epochs > 1:
+        measured += f"; that is over {timing.epochs:,} epochs, of which the first may be slower"
+    return replace(
+        found, verdict=verdict, gain=timing.rate / rate, measured=measured, compared=extent
+    )
