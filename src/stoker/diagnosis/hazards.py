@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 
 from stoker.adapters.own.source_code import source_of
+from stoker.diagnosis.loaders import has_worker_processes
 from stoker.loader.loader import DataLoader
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -21,8 +22,14 @@ def has_own_iter(loader: Any) -> bool:
     return type(loader).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__)
 
 
-def has_own_generator(dataset: Any) -> bool:
-    """Whether it keeps a random generator, whose copies in workers all draw the same each epoch."""
+def processes_would_repeat_draws(loader: Any) -> bool:
+    """Whether adding worker processes would copy a random generator that the dataset keeps.
+
+    The copies would all draw the same, in every epoch.
+    """
+    if has_worker_processes(loader):
+        return False
+    dataset = loader.dataset
     while type(dataset) is data.Subset:
         dataset = dataset.dataset
     return any(isinstance(each, _GENERATORS) for each in getattr(dataset, "__dict__", {}).values())

@@ -72,7 +72,7 @@ def other_workers(loader: Any) -> list[WorkerSetting]:
         settings.append(WorkerSetting(cpus, threads=True))
     settings += [WorkerSetting(2 * cpus), WorkerSetting(max(cpus // 2, 2))]
     current = WorkerSetting(loader.num_workers, has_worker_threads(loader))
-    if hazards.has_own_generator(loader.dataset) and not has_worker_processes(loader):
+    if hazards.processes_would_repeat_draws(loader):
         settings = [each for each in settings if each.threads or not each.number]
     return [each for each in dict.fromkeys(settings) if each != current]
 
@@ -124,8 +124,7 @@ def _check_and_time(loader: Any, remedy: str, seconds: float, repeats: bool) -> 
         exec(remedy, names := {"loader": copy_of(loader), "__name__": "__main__"})
         return copy_of(names["loader"])
 
-    adds_processes = has_worker_processes(make()) and not has_worker_processes(loader)
-    if adds_processes and hazards.has_own_generator(loader.dataset):
+    if hazards.processes_would_repeat_draws(loader) and has_worker_processes(make()):
         return "First seed the dataset's own generator in each worker, or its draws will repeat."
     comparison = compare(loader, make, seconds / 2, repeats)
     if comparison.verdict == "sketch":

@@ -134,10 +134,9 @@ def gather(
     """Copy a box of `extents` from each source, with its segment's strides, to each target."""
     # Most boxes are one run of bytes on both sides. Their kernel takes far less time to compile.
     sizes = extents.tolist()
-    # Segments mostly have the same strides, and comparing bytes is quicker than any NumPy call.
-    is_alike = len(strides) == 1 or strides.tobytes() == strides[0].tobytes() * len(strides)
-    sides = [target_strides.tolist(), *(strides[:1] if is_alike else strides).tolist()]
-    if all(_is_one_run(sizes, side, item) for side in sides):
+    is_alike = strides.tobytes() == strides[0].tobytes() * len(strides)  # in all segments
+    sides = strides[0].tolist(), target_strides.tolist()
+    if is_alike and all(_is_one_run(sizes, side, item) for side in sides):
         _gather_runs(sources, targets, item * math.prod(sizes))
         return
     loops = np.empty((len(extents), 4), np.int64)

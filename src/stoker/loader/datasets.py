@@ -42,11 +42,15 @@ class DatasetEpoch:
     key: np.uint64 | None = None
     fetcher: Fetcher | None = None
 
+    @property
+    def _seeds_batches(self) -> bool:
+        return self.key is not None and not self.workers.threads  # threads share their generators
+
     def mapped(self, schedule: Schedule, replacer: BadRowReplacer | None) -> Iterator[Any]:
         """Returns the batches of a map-style dataset."""
         workers, batched = self.workers, self.config.batched
         key = self.key  # persistent workers keep `indices`, which must not keep the loader alive
-        seeds_batches = key is not None and not workers.threads  # threads share their generators
+        seeds_batches = self._seeds_batches
         in_flight: deque[_SeededIndex] = deque()
 
         def indices() -> Iterator[Any]:
@@ -58,7 +62,7 @@ class DatasetEpoch:
                     sending.check_index(index)
                 yield _SeededIndex(seed, index) if seeds_batches else index
 
-        # PyTorch's iterator takes as long over a batch as a fetcher may.
+        # A fetcher's batches are so quick that the overhead of PyTorch's iterator would show.
         if workers.processes or not (workers.threads or seeds_batches or self.fetcher):
             in_order = self.config.in_order or replacer is not None  # `in_flight` relies on it
             results = self._fetch_with_torch(schedule, indices, in_order)
@@ -114,8 +118,7 @@ class DatasetEpoch:
             generators.draw_seed(self.generator)
         if self.workers.threads:
             schedule.restart()
-        is_seeded = self.key is not None and not self.workers.threads
-        fetch = partial(_fetch_seeded if is_seeded else fetch_batch, self._with_fetcher())
+        fetch = partial(_fetch_seeded if self._seeds_batches else fetch_batch, self._with_fetcher())
         return self.workers.map(fetch, indices, self.stack)
 
     def _torch_loader(self, **options: Any) -> DataLoader[Any]:
