@@ -196,6 +196,14 @@ def test_small_rows_come_singly_at_first_then_in_blocks_and_then_from_the_mirror
     assert [request.kind for request in server.requests] == ["HEAD"]
 
 
+@pytest.mark.parametrize("count", [256, 512, 1024])
+def test_little_is_fetched_twice_however_many_rows_the_first_read_takes(server, count):
+    table, first = rows(server, 40_000), np.random.default_rng(0).permutation(40_000)[:count]
+    assert table[first]["data"][:, 0].tolist() == first.tolist()
+    assert table[:]["data"][:, 0].tolist() == list(range(40_000))
+    assert server.sent < 1.26 * 40e6
+
+
 def test_large_rows_are_fetched_singly(server):
     np.save(server.folder / "a.npy", x := numbers(100, 50_000))
     same(stoker.open(f"{server.url}/a.npy", storage_options=server.options)["data"][::9], x[::9])

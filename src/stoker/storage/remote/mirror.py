@@ -47,7 +47,8 @@ class Mirror:
         self.data = map_file(Path(self.path))
         self._table = map_file(Path(self._table_path)).view(np.uint64)
         self._is_sound = np.zeros(len(self._table), bool)  # pages that this process has verified
-        self.is_whole, self._small_requests = not len(self._table), 0
+        self.is_whole = not len(self._table)
+        self._small_requests = self._small_pages = 0
         cache_folder.mark_used(folder, self)
 
     @staticmethod
@@ -85,19 +86,26 @@ class Mirror:
         counts = ((offsets + sizes - 1) // PAGE - offsets // PAGE + 1) * (sizes > 0)
         if not len(missing := self._missing(_covered(first, counts))):
             return []
-        if not exact and sizes.mean() < SINGLE and self._prefers_blocks(len(missing)):
+        if not exact and sizes.mean() < SINGLE and self._prefers_blocks(missing):
             missing = self._missing(self._whole_blocks(missing))
             return store.ask(self._queries(missing, _BLOCK_PAGES))
         return store.ask(self._queries(missing, _GAP_PAGES))
 
-    def _prefers_blocks(self, count: int) -> bool:
+    def _prefers_blocks(self, missing: Ints) -> bool:
         """Small ranges are fetched singly until that has cost a tenth of downloading it all.
 
         So the first batch comes soon, and a rank that reads few rows of a vast object gets no more.
+        Their pages come again with the blocks, so they may also cover no more than a quarter of
+        the mirror, counting the gaps that a request spans.
         """
-        allowed = max(len(self.data) // (10 * _REQUEST_COST), _FREE_REQUESTS)
-        self._small_requests += count
-        return self._small_requests > allowed or len(self.data) <= BLOCK
+        steps = np.diff(missing)
+        self._small_requests += len(missing)
+        self._small_pages += len(missing) + int((steps[steps <= _GAP_PAGES] - 1).sum())
+        return (
+            len(self.data) <= BLOCK
+            or self._small_requests > max(len(self.data) // (10 * _REQUEST_COST), _FREE_REQUESTS)
+            or self._small_pages > len(self._table) // 4
+        )
 
     def _places(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Return the object that each page is of, and the page's number in it."""
