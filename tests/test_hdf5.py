@@ -108,6 +108,44 @@ def test_known_filters_need_no_slice_from_h5py(tmp_path, monkeypatch, options):
     same(table["x"][:], x)
 
 
+@given(st.data())
+def test_uncompressed_chunks_of_whole_rows_are_read_in_place(tmp_path_factory, data):
+    """Files differ in their chunks, and windows cross from one chunk to the next."""
+    folder, arrays = tmp_path_factory.mktemp("h5"), []
+    row = data.draw(npst.array_shapes(min_dims=0, max_dims=2, max_side=4))
+    dtype, span = data.draw(st.sampled_from(["u1", ">i2", "<f8"])), data.draw(st.integers(1, 5))
+    for number in range(data.draw(st.integers(1, 3))):
+        x = (numbers(data.draw(st.integers(5, 30)), *row, dtype=dtype) + number).astype(dtype)
+        height = data.draw(st.integers(1, len(x)))
+        with h5py.File(folder / f"{number}.h5", "w", userblock_size=512 * number) as file:
+            dataset = file.create_dataset("x", x.shape, dtype, chunks=(height, *row))
+            for top in data.draw(st.permutations(range(0, len(x), height))):
+                dataset[top : top + height] = x[top : top + height]
+                file.flush()  # so that the chunks lie in this order
+        arrays.append(x)
+    stoker.configure(memory=data.draw(st.sampled_from([0, "1GB"])))
+    table = stoker.open(folder)
+    assert "read in place" in stoker.DataLoader(table).explain()
+    expected = np.stack([x[at : at + span] for x in arrays for at in range(len(x) - span + 1)])
+    order = np.random.default_rng(0).permutation(len(expected))
+    index = order, slice(None), *[slice(1, None)] * data.draw(st.integers(0, len(row)))
+    same(table.window({"x": range(span)})["x"][index], expected[index])
+
+
+@pytest.mark.parametrize("unfinished", [0, 1])
+def test_a_missing_uncompressed_chunk_reads_as_the_fill_value(tmp_path, unfinished):
+    expected = numbers(2, 40, 3, dtype="f4")
+    expected[unfinished, 36:] = 7
+    for number, x in enumerate(expected):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            dataset = file.create_dataset("x", x.shape, x.dtype, chunks=(4, 3), fillvalue=7)
+            written = 36 if number == unfinished else 40
+            dataset[:written] = x[:written]
+    table = stoker.open(tmp_path)
+    for rows in (np.s_[:40], np.s_[:], np.s_[:40]):
+        same(table["x"][rows], np.concatenate(expected)[rows])
+
+
 @pytest.mark.parametrize("shape", [(4, 6), (6, 6)])
 @pytest.mark.parametrize("libver", [None, "latest"])
 def test_an_unlimited_axis_that_is_not_the_first(tmp_path, shape, libver):

@@ -52,11 +52,13 @@ def _arrays() -> Iterator[Any]:
         file["plain"] = rows
         file.create_dataset("gzip", data=rows, chunks=(1, 2, 2), compression="gzip")
         file.create_dataset("lzf", data=rows, compression="lzf", shuffle=True, fletcher32=True)
+        file.create_dataset("appended", data=rows, chunks=(8, 2, 2))
         sparse = file.create_group("sparse")
         sparse.attrs.update({"encoding-type": "csr_matrix", "shape": (8, 2)})
         sparse.update(data=rows[:8, 0, 0], indices=np.zeros(8, np.int32), indptr=np.arange(9))
     table = stoker.open("a.h5", ["plain", "gzip", "lzf"]).subset(slice(9))
     yield table.select({"column": ("plain", np.s_[:, 0]), "a": "plain", "b": "gzip", "c": "lzf"})
+    yield stoker.open("a.h5", "appended").subset(slice(9))
     yield stoker.open("a.h5", "sparse")
     for number in range(8):
         torch.save(torch.ones(2), f"{number}.pt")

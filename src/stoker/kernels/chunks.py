@@ -1,6 +1,6 @@
 """Finds the chunks of a grid that boxes touch, and copies decoded chunks into those boxes.
 
-Boxes share their extents and are sorted by their start on axis 0.
+Boxes share their extents. Except for `cut`, they are sorted by their start on axis 0.
 """
 
 import numpy as np
@@ -92,3 +92,36 @@ def _scatter(
                     depth, size = fold(overlap, strides, target_strides, item, loops)
                     copy_box(target, source, loops, depth, size)
         first = stop
+
+
+@kernel
+def cut(
+    arrays: tuple[Ints, Ints, Ints],
+    offsets: Ints,
+    boxes: tuple[Ints, Ints, Ints, Ints],
+    height: int,
+    target_step: int,
+    pieces: Ints,
+) -> int:
+    """Cut boxes where they cross from one chunk of whole rows to the next. Count the pieces.
+
+    For each array, `arrays` has the number of its first chunk, and the rows and bytes of a chunk.
+    `offsets` has each chunk's place in its file. For each box, `boxes` has its array, its starts,
+    its offset in that array as if contiguous, and its target. Each column of `pieces` gets an
+    array, the file offsets of the chunk and of the piece, a target and a height.
+    """
+    firsts, heights, sizes = arrays
+    segments, starts, places, targets = boxes
+    count = 0
+    for i in range(len(segments)):
+        segment, done = segments[i], 0
+        while done < height:
+            chunk, top = divmod(starts[i, 0] + done, heights[segment])
+            start = offsets[firsts[segment] + chunk]
+            rows = min(heights[segment] - top, height - done)
+            place = places[i] + done * (sizes[segment] // heights[segment])
+            pieces[0, count], pieces[1, count] = segment, start
+            pieces[2, count] = start + place - chunk * sizes[segment]
+            pieces[3, count], pieces[4, count] = targets[i] + done * target_step, rows
+            count, done = count + 1, done + rows
+    return count

@@ -130,17 +130,23 @@ def gather(
     targets: Ints,
     target_strides: Ints,
     item: int,
+    heights: Ints | None = None,
 ) -> None:
-    """Copy a box of `extents` from each source, with its segment's strides, to each target."""
+    """Copy a box of `extents` from each source, with its segment's strides, to each target.
+
+    With `heights`, each box has an extent of its own on axis 0.
+    """
     # Most boxes are one run of bytes on both sides. Their kernel takes far less time to compile.
     sizes = extents.tolist()
     is_alike = strides.tobytes() == strides[0].tobytes() * len(strides)  # in all segments
     sides = strides[0].tolist(), target_strides.tolist()
-    if is_alike and all(_is_one_run(sizes, side, item) for side in sides):
+    if heights is None and is_alike and all(_is_one_run(sizes, side, item) for side in sides):
         _gather_runs(sources, targets, item * math.prod(sizes))
         return
     loops = np.empty((len(extents), 4), np.int64)
-    _gather(sources, strides, segments, extents, targets, target_strides, item, loops)
+    heights = np.full(len(sources), extents[0]) if heights is None else heights
+    boxes = segments, heights, extents.copy(), targets, target_strides
+    _gather(sources, strides, *boxes, item, loops)
 
 
 def _is_one_run(sizes: list[int], strides: list[int], item: int) -> bool:
@@ -174,6 +180,7 @@ def _gather(
     sources: Ints,
     strides: Ints,
     segments: Ints,
+    heights: Ints,
     extents: Ints,
     targets: Ints,
     target_strides: Ints,
@@ -182,8 +189,8 @@ def _gather(
 ) -> None:
     segment, depth, size = -1, 0, 0
     for i in range(len(sources)):
-        if segments[i] != segment:
-            segment = segments[i]
+        if segments[i] != segment or heights[i] != extents[0]:
+            segment, extents[0] = segments[i], heights[i]
             depth, size = fold(extents, strides[segment], target_strides, item, loops)
         upcoming = sources[min(i + _PREFETCH_AHEAD, len(sources) - 1)]
         if depth <= 1 and size >= _STREAM_PIECE and size * len(sources) >= _STREAM_TOTAL:

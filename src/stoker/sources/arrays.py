@@ -124,11 +124,12 @@ class Arrays(Source):
         )
 
     def _multi_row_chunk_readers(self, name: str) -> list[ChunkReader]:
-        """The readers of a field whose chunks hold several rows."""
+        """The readers of a field that decode several rows to get at one."""
         axis, readers = self.columns[name].axis, self.columns[name].readers
         readers = [inner for reader in readers for inner in getattr(reader, "inner", [reader])]
         chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
-        return [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
+        tall = [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
+        return [reader for reader in tall if axis or not reader.reads_in_place]
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
         segments, rows = self.segments.locate(rows)

@@ -39,6 +39,10 @@ class Boxes:
         """The bytes of one box."""
         return int(math.prod(self.extents.tolist()) * self.out.itemsize)
 
+    def byte_span(self, strides: Ints) -> int:
+        """Return the most bytes from the first of a box to its last, in any segment."""
+        return int((strides @ (self.extents - 1)).max()) + self.out.itemsize
+
     def sorted(self) -> "Boxes":
         """Return the boxes in the order of their starts on axis 0."""
         return self[np.argsort(self.starts[:, 0])]
@@ -54,13 +58,17 @@ class Boxes:
             raise IndexError("the part that was asked for reaches outside the stored array")
         return places
 
-    def gather(self, sources: Ints, strides: Ints) -> None:
-        """Copy the boxes from their addresses, given each segment's strides."""
+    def gather(self, sources: Ints, strides: Ints, heights: Ints | None = None) -> None:
+        """Copy the boxes from their addresses, given each segment's strides.
+
+        With `heights`, only so many steps of each box on axis 0 are copied.
+        """
         targets, item = self.targets + address(self.out), self.out.itemsize
 
         def copy(part: slice) -> None:
             boxes = (self.segments[part], self.extents, targets[part], self.strides)
-            kernels.copy.gather(sources[part], strides, *boxes, item)
+            own = None if heights is None else heights[part]
+            kernels.copy.gather(sources[part], strides, *boxes, item, own)
 
         parallel_map(copy, slices(len(self), _BYTES_PER_TASK // self.size))
 

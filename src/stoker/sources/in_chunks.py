@@ -15,6 +15,7 @@ from stoker.runtime.once import WorkClaims
 from stoker.runtime.threads import parallel_map
 from stoker.sources.boxes import Boxes
 from stoker.sources.layouts import InChunks, c_strides, shapes_of
+from stoker.sources.plain_chunks import PlainChunks
 from stoker.storage.memory_maps import huge_pages
 
 # Decoded bytes that a thread takes at a time.
@@ -37,6 +38,7 @@ class ChunkReader:
 
     If the whole field fits in the budget, each chunk is decoded on first use into a full copy in
     memory. Otherwise every read decodes the chunks that it touches straight into the batch.
+    Chunks that need no decoding are read in place where they can be.
     """
 
     def __init__(self, name: str, layouts: list[InChunks]) -> None:
@@ -52,9 +54,17 @@ class ChunkReader:
         self._cache = BlockCache[_DecodedArrays](
             {name: self.size}, operator.attrgetter("memory.nbytes")
         )
+        self._plain = PlainChunks.of(layouts)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether a row along axis 0 is read by itself, and not with the rest of its chunk."""
+        return self._plain is not None and self._plain.is_usable
 
     def explain(self) -> str:
         first, size = self._layouts[0], settings.size_text(self.size)
+        if self.reads_in_place:
+            return f"chunks of {first.chunk}, {first.how}, read in place through a memory map"
         keeps = budget.fits(self.lacking())
         kept = f"decoded once and kept ({size})" if keeps else f"not kept ({size} decoded)"
         return f"chunks of {first.chunk}, {first.how}, {kept}"
@@ -73,6 +83,8 @@ class ChunkReader:
 
     def cost(self, boxes: Boxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
+        if self._plain and self._plain.can_read(boxes):
+            return boxes.out.nbytes
         return sum(
             len(distinct(self._overlapping_chunks(number, boxes[picks].sorted())))
             * self._chunk_size(number)
@@ -80,6 +92,9 @@ class ChunkReader:
         )
 
     def read(self, boxes: Boxes) -> None:
+        if self._plain and self._plain.can_read(boxes):
+            self._plain.read(boxes)
+            return
         decoded = self._cached_arrays()
         bases = np.zeros(len(self._layouts), np.int64) if decoded is None else decoded.bases
         sources = boxes.locate(bases, self._shapes, self._strides)

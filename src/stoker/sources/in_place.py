@@ -42,10 +42,7 @@ class FileReader:
     """Copies boxes from files: through memory maps where that is safe, else with system calls."""
 
     def __init__(self, layouts: list[InFile]) -> None:
-        files = {layout.file.path: layout.file for layout in layouts}
-        numbers = {path: number for number, path in enumerate(files)}
-        self.files = Files(list(files.values()))
-        self._numbers = ints([numbers[layout.file.path] for layout in layouts])
+        self.files, self._numbers = Files.of_segments([layout.file for layout in layouts])
         self._offsets = ints([layout.offset for layout in layouts])
         self._shapes = shapes_of(layouts)
         self._strides = ints([layout.strides for layout in layouts])
@@ -58,17 +55,13 @@ class FileReader:
         bases = self.files.bases()
         if bases is None:
             size = _BYTES_PER_TASK * (16 if self.files.are_downloaded_again else 1)
-            parts = slices(len(boxes), size // self._byte_span(boxes))
+            parts = slices(len(boxes), size // boxes.byte_span(self._strides))
             parallel_map(lambda part: self._read(boxes[part], offsets[part]), parts)
             return
         numbers = self._numbers[boxes.segments]
-        reach = self._byte_span(boxes)
-        with self.files.reading_maps(numbers, offsets, reach, reach <= 8 * boxes.size + _GAP):
+        reach = boxes.byte_span(self._strides)
+        with self.files.reading_maps(numbers, offsets, reach, is_dense(boxes, reach)):
             boxes.gather(bases[numbers] + offsets, self._strides)
-
-    def _byte_span(self, boxes: Boxes) -> int:
-        """The most bytes from the first of a box to its last."""
-        return int((self._strides @ (boxes.extents - 1)).max()) + boxes.out.itemsize
 
     def _read(self, boxes: Boxes, offsets: Ints) -> None:
         if (self._strides == self._strides[0]).all():
@@ -105,3 +98,8 @@ class FileReader:
             zeros = np.zeros(len(pieces), np.int64)
             shape = (extents[inner], boxes.out, targets[part], boxes.strides[inner])
             Boxes(zeros, zeros, *shape).gather(sources, strides[None, inner].copy())
+
+
+def is_dense(boxes: Boxes, reach: int) -> bool:
+    """Whether a box fills enough of the `reach` bytes that it spans for all to be prefetched."""
+    return reach <= 8 * boxes.size + _GAP

@@ -109,6 +109,8 @@ class InChunks:
     how: str
     file: File | Folder | None = None  # if its values depend on nothing else
     keep: bool = True  # False for a source that may change unnoticed
+    # For uncompressed chunks in `file`: gives each one's offset, or None if any is missing.
+    chunk_offsets: Callable[[], Ints | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from stoker.errors import DataError
 from stoker.sources.boxes import Boxes, BoxReader
 from stoker.sources.layouts import SparseRows, shapes_of
 
-_PIECE = 128  # items of a row that are one box
+_LONGEST_PIECE = 512  # items of a row that are one box
 
 
 class SparseReader:
@@ -57,7 +57,7 @@ class SparseReader:
         """
         layout = self._layouts[number]
         total = layout.values.shape[0]
-        piece = max(min(_PIECE, total), 1)
+        piece = min(total // (2 * layout.shape[0]) + 1, _LONGEST_PIECE)  # half of an average row
         lows = np.minimum(starts, total - piece)
         sizes = np.where(stops > starts, np.maximum(stops - lows, piece), 0)
         places, counts = offsets_of(sizes), -(-sizes // piece)

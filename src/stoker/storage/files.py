@@ -186,6 +186,13 @@ class Files:
         self._is_remote = np.array(remote) if any(remote) else None
         self._objects: Once[ObjectSet] = Once()
 
+    @staticmethod
+    def of_segments(files: Sequence[File]) -> tuple["Files", Ints]:
+        """Return the distinct files among those of some segments, and each segment's number."""
+        by_path = {file.path: file for file in files}
+        numbers = {path: number for number, path in enumerate(by_path)}
+        return Files(list(by_path.values())), ints([numbers[file.path] for file in files])
+
     @property
     def are_downloaded_again(self) -> bool:
         """Whether some are objects without a mirror, so that each read of them takes a request."""

@@ -74,6 +74,14 @@ class ChunkDecoder:
             owners.append(owner)
         return addresses, owners
 
+    def offsets(self) -> Ints | None:
+        """Return where each chunk of a dataset without filters is, or None if any is missing."""
+        found = self._index.get(self._make_index)
+        if found is None or len(found.offsets) < math.prod(self._grid):
+            return None
+        size = math.prod(self.h5py.chunk) * self.h5py.dtype.itemsize
+        return found.offsets if (found.sizes == size).all() else None
+
     def _decode_stored(
         self, found: _ChunkIndex, places: Ints, origins: Ints
     ) -> tuple[Ints, list[Any]]:

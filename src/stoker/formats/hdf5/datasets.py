@@ -71,7 +71,10 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
         ]
         decoder = ChunkDecoder(SliceDecoder(slices, dtype, chunk), file, name, shape, filters)
         how = " + ".join(step.name for step in filters) or "uncompressed"
-        return InChunks(dtype, shape, chunk, decoder, how, file)
+        # A dataset that is larger than its file has chunks that were never written.
+        is_plain = not filters and math.prod(shape) * dtype.itemsize <= file.size
+        offsets = decoder.offsets if is_plain else None
+        return InChunks(dtype, shape, chunk, decoder, how, file, chunk_offsets=offsets)
     how = f"through h5py, since {reason}"
     if not chunk and file is None:
         return InSlices(dtype, shape, slices, how)
