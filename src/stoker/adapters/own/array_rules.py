@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
-from stoker import kernels
 from stoker.adapters.own.columns import Stack, as_indices, copied, numbers_in, varies
 from stoker.adapters.own.purity import NUMBER_TYPES
-from stoker.arrays import Array, address
-from stoker.batch import buffers
+from stoker.arrays import Array
 from stoker.batch.box import positions
 from stoker.batch.values import as_array, take
 
@@ -107,14 +106,10 @@ def gathered(owner: Any, key: Any) -> tuple[Stack, bool] | None:
 
 
 def _windows(array: Array, starts: Array, size: int) -> Array:
-    if not array.flags.c_contiguous:
-        return array[starts[:, None] + np.arange(size)]
-    out, row = buffers.empty((len(starts), size, *array.shape[1:]), array.dtype), array[:1].nbytes
-    targets = address(out) + np.arange(len(starts)) * (size * row)
-    kernels.copy.copy_ranges(
-        address(array) + starts * row, np.full(len(starts), size * row), targets
-    )
-    return out
+    """Pick from a view of all windows, which copies each in one piece and needs no kernel."""
+    shape = (len(array) - size + 1, size, *array.shape[1:])
+    windows = as_strided(array, shape, (array.strides[0], *array.strides), writeable=False)
+    return np.ascontiguousarray(windows[starts])
 
 
 def sliced(stack: Stack, key: Any) -> Stack | None:
@@ -130,25 +125,17 @@ def sliced(stack: Stack, key: Any) -> Stack | None:
 
 def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Stack | None:
     """Do int arithmetic, or `+ - * /` on arrays, which IEEE rounds alike for one row or many."""
+    if _is_int(left) and _is_int(right):
+        return _int_arithmetic(function, left, right)
     stacks = [each for each in (left, right) if isinstance(each, Stack)]
     other: Any = next((each for each in (left, right) if not isinstance(each, Stack)), 1)
     if not stacks or varies(other) or len({(each.kind, each.array.ndim) for each in stacks}) > 1:
         return None
     kind, axes = stacks[0].kind, len(stacks[0].row_shape)
     operands = [each.array if isinstance(each, Stack) else each for each in (left, right)]
-    if kind == "int":
-        if (
-            function not in _FOR_INTS
-            or type(other) is not int
-            or abs(other) >= _SMALL
-            or any(np.abs(each.array).max() >= _SMALL for each in stacks)
-        ):
-            return None
-        divides_by_zero = function in _FOR_INTS[3:] and not np.all(operands[1])
-        return None if divides_by_zero else Stack(function(*operands), "int")
     if (
         function not in _ARITHMETIC
-        or kind == "image"
+        or kind in ("int", "image")
         or any(x.array.dtype == np.float16 for x in stacks)
     ):
         return None
@@ -166,6 +153,22 @@ def arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> St
             return _stack_of(function(*operands), kind)
     tensors = (torch.from_numpy(x.array) if isinstance(x, Stack) else x for x in (left, right))
     return _stack_of(function(*tensors), kind)
+
+
+def _is_int(value: Any) -> bool:
+    return type(value) is int or (type(value) is Stack and value.kind == "int")
+
+
+def _int_arithmetic(function: Callable[[Any, Any], Any], left: Any, right: Any) -> Stack | None:
+    if function not in _FOR_INTS or type(left) is type(right) is int:
+        return None
+    first, second = (each if type(each) is int else each.array for each in (left, right))
+    for each in (first, second):
+        low, high = (each, each) if isinstance(each, int) else (each.min(), each.max())
+        if low <= -_SMALL or high >= _SMALL:
+            return None
+    divides_by_zero = function in _FOR_INTS[3:] and not np.all(second)
+    return None if divides_by_zero else Stack(function(first, second), "int")
 
 
 def _stack_of(result: Any, kind: Any) -> Stack | None:

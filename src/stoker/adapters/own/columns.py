@@ -111,7 +111,7 @@ def varies(value: Any, depth: int = 4) -> bool:
     if isinstance(value, Varying):
         return True
     if type(value) is slice:
-        return varies((value.start, value.stop, value.step))
+        return varies(value.start) or varies(value.stop) or varies(value.step)
     if type(value) not in (tuple, list, dict) or not depth or len(value) > MOST_ITEMS:
         return False
     return any(

@@ -31,8 +31,8 @@ _LEAST_SHARE = 8  # h5py does the read if less than 1/8 of each row is wanted
 
 def is_h5py(value: Any, *names: str) -> bool:
     """Whether a value is exactly one of these classes of h5py. This does not import h5py."""
-    h5py = sys.modules.get("h5py")
-    return h5py is not None and any(type(value) is getattr(h5py, name) for name in names)
+    kind = type(value)
+    return kind.__name__ in names and kind is getattr(sys.modules.get("h5py"), kind.__name__, None)
 
 
 @dataclass
