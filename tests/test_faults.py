@@ -329,3 +329,13 @@ def test_hints_go_on_while_reads_touch_the_disk(tmp_path, monkeypatch, mmap):
         monkeypatch.setattr(ranges, "hint", lambda *_, row=row: hinted.append(row))
         same(column[row], rows[row])
     assert hinted == [0, 1, 3]
+
+
+def test_a_stray_miss_among_many_rows_does_not_make_a_file_cold(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", rows := numbers(4096, 2))
+    column, hinted = stoker.open(tmp_path / "a.npy")["data"], []
+    monkeypatch.setattr(page_cache, "disk_reads", iter([0, 8, 8, 8000, 8000, 8000]).__next__)
+    for turn in range(3):
+        monkeypatch.setattr(ranges, "hint", lambda *_, turn=turn: hinted.append(turn))
+        same(column[np.arange(4096)[::-1]], rows[::-1])
+    assert hinted == [0, 2]

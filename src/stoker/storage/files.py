@@ -225,7 +225,7 @@ class Files:
             yield
             return
         self.check(numbers)
-        with self.cold.reading() as cold:
+        with self.cold.reading(len(numbers)) as cold:
             if cold and dense:
                 self.hint(numbers, offsets, np.full(len(numbers), reach))
             yield
@@ -257,7 +257,7 @@ class Files:
             numbers, offsets = numbers[order], offsets[order]
             sizes, targets = sizes[order], targets[order]
         try:
-            with self.cold.reading() as cold:
+            with self.cold.reading(len(numbers)) as cold:
                 if cold:
                     self.hint(numbers, offsets, sizes)
                 ranges.read(self._paths, numbers, offsets, sizes, targets)

@@ -11,10 +11,12 @@ from contextlib import contextmanager
 from stoker.runtime import machine
 
 _UNCOUNTED = ("fuse", "9p", "virtiofs")  # file systems whose reads Linux charges to no thread
+_BLOCKS_PER_PAGE = 8
+_HINTS_PER_MISS = 512  # this many hints take about as long as waiting for one page from the disk
 
 
 def disk_reads() -> int:
-    """A count that grows when this thread reads, or hints at, what is not cached. 0 off Linux."""
+    """The blocks of 512 bytes that this thread has had the disk read so far. 0 off Linux."""
     if sys.platform != "linux":
         return 0
     import resource
@@ -33,10 +35,13 @@ class ColdDetector:
         self._uncounted: bool | None = None
 
     @contextmanager
-    def reading(self) -> Iterator[bool]:
-        """Watch the read in the block. Yields whether it should prefetch its ranges first."""
+    def reading(self, ranges: int = 1) -> Iterator[bool]:
+        """Watch the read in the block. Yields whether it should prefetch its `ranges` first.
+
+        A few misses among many ranges do not count: a hint for each range would cost more.
+        """
         if self._uncounted is None:
             self._uncounted = any(name in machine.file_system(self._path) for name in _UNCOUNTED)
         before = disk_reads()
         yield self._cold or self._uncounted
-        self._cold = disk_reads() > before
+        self._cold = (disk_reads() - before) / _BLOCKS_PER_PAGE > ranges / _HINTS_PER_MISS
