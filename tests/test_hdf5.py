@@ -109,7 +109,7 @@ def test_known_filters_need_no_slice_from_h5py(tmp_path, monkeypatch, options):
 
 
 @given(st.data())
-def test_uncompressed_chunks_of_whole_rows_are_read_in_place(tmp_path_factory, data):
+def test_uncompressed_chunks_of_whole_rows_are_read_in_place(tmp_path_factory, monkeypatch, data):
     """Files differ in their chunks, and windows cross from one chunk to the next."""
     folder, arrays = tmp_path_factory.mktemp("h5"), []
     row = data.draw(npst.array_shapes(min_dims=0, max_dims=2, max_side=4))
@@ -126,6 +126,7 @@ def test_uncompressed_chunks_of_whole_rows_are_read_in_place(tmp_path_factory, d
     stoker.configure(memory=data.draw(st.sampled_from([0, "1GB"])))
     table = stoker.open(folder)
     assert "read in place" in stoker.DataLoader(table).explain()
+    monkeypatch.setattr("stoker.formats.hdf5.chunks.ChunkDecoder.decode", None)
     expected = np.stack([x[at : at + span] for x in arrays for at in range(len(x) - span + 1)])
     order = np.random.default_rng(0).permutation(len(expected))
     index = order, slice(None), *[slice(1, None)] * data.draw(st.integers(0, len(row)))
@@ -142,7 +143,7 @@ def test_a_missing_uncompressed_chunk_reads_as_the_fill_value(tmp_path, unfinish
             written = 36 if number == unfinished else 40
             dataset[:written] = x[:written]
     table = stoker.open(tmp_path)
-    for rows in (np.s_[:40], np.s_[:], np.s_[:40]):
+    for rows in (np.s_[:40], np.s_[:], np.s_[40:]):
         same(table["x"][rows], np.concatenate(expected)[rows])
 
 

@@ -129,7 +129,7 @@ class Arrays(Source):
         readers = [inner for reader in readers for inner in getattr(reader, "inner", [reader])]
         chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
         tall = [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
-        return [reader for reader in tall if axis or not reader.reads_in_place]
+        return [reader for reader in tall if not reader.reads_in_place()]
 
     def cost(self, name: str, rows: Ints, box: Box) -> int | None:
         segments, rows = self.segments.locate(rows)

@@ -78,7 +78,8 @@ class Dense:
         self._stored_types = [layouts[numbers[0]].dtype for numbers in alike.values()]
         for kind, numbers in enumerate(alike.values()):
             self._reader_of_segment[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
-            self.readers.append(_reader(name, [layouts[number] for number in numbers], item_size))
+            own = [layouts[number] for number in numbers]
+            self.readers.append(_reader(name, own, item_size, rows_first=not axis))
 
     def read(self, segments: Ints, rows: Ints, box: Box) -> Values:
         """Read the part `box` of each row. `rows` count from the start of their `segments`."""
@@ -211,17 +212,18 @@ def _item_size(layouts: list[Layout], dtype: DType) -> int:
     return sum(sizes) // len(sizes) if sizes else dtype.itemsize
 
 
-def _reader(name: str, layouts: list[Any], item_size: int) -> BoxReader:
+def _reader(name: str, layouts: list[Any], item_size: int, rows_first: bool) -> BoxReader:
     if isinstance(layouts[0], SparseRows):
-        values = _reader(name, [layout.values for layout in layouts], item_size)
-        columns = _reader(name, [layout.columns for layout in layouts], 8)
+        values = _reader(name, [layout.values for layout in layouts], item_size, rows_first)
+        columns = _reader(name, [layout.columns for layout in layouts], 8, rows_first)
         return SparseReader(name, layouts, values, columns)
     if isinstance(layouts[0], Scaled):
-        return ScaledReader(layouts, _reader(name, [x.packed for x in layouts], item_size))
+        packed = [layout.packed for layout in layouts]
+        return ScaledReader(layouts, _reader(name, packed, item_size, rows_first))
     if isinstance(layouts[0], InFile):
         return FileReader(layouts)
     if isinstance(layouts[0], InMemory | Compressed):
         return MemoryReader(layouts)
     if isinstance(layouts[0], InChunks):
-        return ChunkReader(name, layouts)
+        return ChunkReader(name, layouts, rows_first)
     return SliceReader(name, layouts, item_size)

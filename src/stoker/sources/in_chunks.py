@@ -38,10 +38,10 @@ class ChunkReader:
 
     If the whole field fits in the budget, each chunk is decoded on first use into a full copy in
     memory. Otherwise every read decodes the chunks that it touches straight into the batch.
-    Chunks that need no decoding are read in place where they can be.
+    With `rows_first`, which says that rows lie along axis 0, plain chunks are read in place.
     """
 
-    def __init__(self, name: str, layouts: list[InChunks]) -> None:
+    def __init__(self, name: str, layouts: list[InChunks], rows_first: bool) -> None:
         self._name, self._layouts = name, layouts
         self._item = layouts[0].dtype.itemsize
         self._shapes = shapes_of(layouts)
@@ -54,16 +54,15 @@ class ChunkReader:
         self._cache = BlockCache[_DecodedArrays](
             {name: self.size}, operator.attrgetter("memory.nbytes")
         )
-        self._plain = PlainChunks.of(layouts)
+        self._plain = PlainChunks.of(layouts) if rows_first else None
 
-    @property
     def reads_in_place(self) -> bool:
-        """Whether a row along axis 0 is read by itself, and not with the rest of its chunk."""
-        return self._plain is not None and self._plain.is_usable
+        """Whether a row is read by itself, and not with the rest of its chunk."""
+        return self._plain is not None and self._plain.is_usable()
 
     def explain(self) -> str:
         first, size = self._layouts[0], settings.size_text(self.size)
-        if self.reads_in_place:
+        if self.reads_in_place():
             return f"chunks of {first.chunk}, {first.how}, read in place through a memory map"
         keeps = budget.fits(self.lacking())
         kept = f"decoded once and kept ({size})" if keeps else f"not kept ({size} decoded)"
@@ -83,7 +82,7 @@ class ChunkReader:
 
     def cost(self, boxes: Boxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
-        if self._plain and self._plain.can_read(boxes):
+        if self.reads_in_place():
             return boxes.out.nbytes
         return sum(
             len(distinct(self._overlapping_chunks(number, boxes[picks].sorted())))
@@ -92,9 +91,11 @@ class ChunkReader:
         )
 
     def read(self, boxes: Boxes) -> None:
-        if self._plain and self._plain.can_read(boxes):
-            self._plain.read(boxes)
-            return
+        left = self._plain.read(boxes) if self._plain and self._plain.is_usable() else boxes
+        if left is not None:
+            self._decode_and_read(left)
+
+    def _decode_and_read(self, boxes: Boxes) -> None:
         decoded = self._cached_arrays()
         bases = np.zeros(len(self._layouts), np.int64) if decoded is None else decoded.bases
         sources = boxes.locate(bases, self._shapes, self._strides)

@@ -6,7 +6,7 @@ Appending to an HDF5 dataset gives such chunks, and so does anndata by default.
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Ints, distinct, ints, offsets_of
+from stoker.arrays import Array, Ints, distinct, ints, offsets_of, slices
 from stoker.runtime import settings
 from stoker.sources.boxes import Boxes
 from stoker.sources.in_place import is_dense
@@ -14,6 +14,7 @@ from stoker.sources.layouts import InChunks, c_strides, shapes_of
 from stoker.storage.files import File, Files, RemoteFile
 
 _LARGEST_HINT = 1 << 20  # bytes
+_MOST_PIECES = 1 << 17  # parts of boxes that are planned at a time
 
 
 class PlainChunks:
@@ -28,12 +29,12 @@ class PlainChunks:
         self._shapes = shapes_of(layouts)
         self._strides = ints([c_strides(layout.shape, self._item) for layout in layouts])
         self._heights = ints([layout.chunk[0] for layout in layouts])
+        self._least_height = int(self._heights.min())
         self._sizes = self._heights * self._strides[:, 0]  # of a chunk, in bytes
         # Chunks are numbered through all segments.
         self._firsts = offsets_of(-(-self._shapes[:, 0] // self._heights))
         self._offsets = np.zeros(self._firsts[-1], np.int64)
-        self._is_located = np.zeros(len(layouts), bool)
-        self._has_gaps = False
+        self._is_listed, self._is_complete = np.zeros((2, len(layouts)), bool)
         # A disk reads whole chunks much faster than their rows one by one, which pays if the other
         # rows can stay in the page cache until their turn.
         fits = self._shapes[:, 0] @ self._strides[:, 0] <= settings.memory()
@@ -50,22 +51,29 @@ class PlainChunks:
         ]
         return PlainChunks(layouts, files) if len(files) == len(layouts) else None
 
-    @property
     def is_usable(self) -> bool:
-        """Whether the files are mapped, and no chunk has been found missing so far."""
-        return self._files.bases() is not None and self._locate(ints([0]))
+        """Whether the files can be mapped, and the first array has all its chunks.
 
-    def can_read(self, boxes: Boxes) -> bool:
-        """Whether `read` takes these boxes. Each may meet two chunks at most."""
-        is_low = boxes.extents[0] <= self._heights.min()
-        return bool(is_low) and self._files.bases() is not None and self._locate(boxes.segments)
+        The first stands for the others, since listing the chunks of all would delay the start.
+        """
+        return self._files.bases() is not None and bool(self._are_complete(ints([0]))[0])
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: Boxes) -> Boxes | None:
+        """Read the boxes. Return those of arrays with unwritten chunks, if there are any."""
+        left = None
+        if not (is_complete := self._are_complete(boxes.segments)).all():
+            boxes, left = boxes[np.flatnonzero(is_complete)], boxes[np.flatnonzero(~is_complete)]
+        most_chunks = int(boxes.extents[0] - 1) // self._least_height + 2  # that one box meets
+        for part in slices(len(boxes), _MOST_PIECES // most_chunks):
+            self._copy(boxes[part], most_chunks)
+        return left
+
+    def _copy(self, boxes: Boxes, most_chunks: int) -> None:
         bases = self._files.bases()
         assert bases is not None
-        # The kernel relies on this check of the bounds.
+        # The kernel relies on this check of the bounds, and on the size of the table.
         places = boxes.locate(np.zeros_like(self._heights), self._shapes, self._strides)
-        table = np.empty((5, 2 * len(boxes)), np.int64)
+        table = np.empty((5, most_chunks * len(boxes)), np.int64)
         count = kernels.chunks.cut(
             (self._firsts, self._heights, self._sizes),
             self._offsets,
@@ -74,26 +82,27 @@ class PlainChunks:
             int(boxes.strides[0]),
             table,
         )
-        segments, chunks, offsets, targets, heights = table[:, :count]
-        numbers, reach = self._numbers[segments], boxes.byte_span(self._strides)
-        hint = offsets, reach, is_dense(boxes, reach)
+        segments, chunk_offsets, offsets, targets, heights = table[:, :count]
+        numbers = self._numbers[segments]
         if self._hints_chunks:
-            hint = chunks, int(self._sizes.max()), True
+            reading = self._files.reading_maps(numbers, chunk_offsets, int(self._sizes.max()), True)
+        else:
+            reach = boxes.byte_span(self._strides)
+            # A piece ends with its chunk at the latest.
+            size = min(reach, int(self._sizes.max()))
+            reading = self._files.reading_maps(numbers, offsets, size, is_dense(boxes, reach))
         no_starts = np.empty((count, 0), np.int64)  # a gather goes by addresses
         pieces = Boxes(segments, no_starts, boxes.extents, boxes.out, targets, boxes.strides)
-        with self._files.reading_maps(numbers, *hint):
+        with reading:
             sources, is_cut = bases[numbers] + offsets, count > len(boxes)
             pieces.gather(sources, self._strides, heights if is_cut else None)
 
-    def _locate(self, segments: Ints) -> bool:
-        """Look up the chunks of these segments, and return whether all are in their files."""
-        if self._is_located.all():
-            return True
-        for number in distinct(segments[~self._is_located[segments]]).tolist():
+    def _are_complete(self, segments: Ints) -> Array:
+        """Return whether each segment has all its chunks, which are looked up on first use."""
+        for number in distinct(segments[~self._is_listed[segments]]).tolist():
             find = self._layouts[number].chunk_offsets
-            if self._has_gaps or find is None or (offsets := find()) is None:
-                self._has_gaps = True
-                break
-            self._offsets[self._firsts[number] : self._firsts[number + 1]] = offsets
-            self._is_located[number] = True  # only now, since other threads go by it
-        return not self._has_gaps
+            if find is not None and (offsets := find()) is not None:
+                self._offsets[self._firsts[number] : self._firsts[number + 1]] = offsets
+                self._is_complete[number] = True
+            self._is_listed[number] = True  # last, since other threads go by it
+        return self._is_complete[segments]
