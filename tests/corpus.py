@@ -719,3 +719,77 @@ class CroppedViews(Data):
         return (self.crop(self.t[i]),)
 
     crop = T.CenterCrop(4)
+
+
+@lifted
+class ChannelsLast(Data):
+    """Each part is dense, but does not lie in memory in the order of its axes."""
+
+    def __getitem__(self, i):
+        tensor = torch.from_numpy(self.pixels[i]).permute(2, 0, 1).float()
+        return tensor, (self.pixels[i].T * 2, self.t[i][None].permute(0, 3, 1, 2) * 2)
+
+
+@lifted
+class ChannelsLastImages(Data):
+    def __getitem__(self, i):
+        return (self.to_floats(Image.open(self.paths[i]).convert("RGB")),)
+
+    to_floats = v2.Compose([v2.Resize((30, 24)), v2.ToImage(), v2.ToDtype(torch.float32)])
+
+
+@lifted
+class NewAxes(Data):
+    def __getitem__(self, i):
+        return self.x[i][None], self.x[i][..., None]
+
+
+@lifted
+class FrameWindows(Data):
+    def __getitem__(self, i):
+        i = i % 10
+        window = self.frame.iloc[i : i + 4]
+        return (
+            window.values,
+            window[["b", "a"]].to_numpy("f4"),
+            window["y"].values,
+            self.frame.iloc[i : i + 3, 1:2].values,
+            self.frame.a.iloc[i + 1 : i + 3].to_numpy(),
+        )
+
+
+@lifted
+class FrameWithText(Data):
+    def __init__(self, root):
+        super().__init__(root)
+        self.frame = self.frame.assign(name=self.names)
+
+    def __getitem__(self, i):
+        row = self.frame.iloc[i]
+        return (
+            row[["a", "y", "b"]].values.astype(np.float32),
+            np.array(row[["b"]].values, dtype=float),
+            self.frame.loc[i, ["y"]].to_numpy(dtype="f4"),
+        )
+
+
+@trap
+class IntsOfAFrameWithText(FrameWithText):
+    def __getitem__(self, i):
+        return self.frame.iloc[i][["a", "y"]].values.astype(np.int64)
+
+
+@trap
+class WindowsOfNullableInts(Data):
+    def __init__(self, root):
+        super().__init__(root)
+        self.series = pd.Series([*range(ROWS), None], dtype="Int64")
+
+    def __getitem__(self, i):
+        return self.series.iloc[i : i + 2].to_numpy().astype(float)
+
+
+@trap
+class WindowsPastTheEnd(Data):
+    def __getitem__(self, i):
+        return self.frame.iloc[i : i + 4].values.sum(0)

@@ -97,6 +97,30 @@ def test_a_collate_fn_gets_the_samples_that_it_would(root, kind, caplog):
     assert "other values" not in caplog.text
 
 
+def strides(value):
+    """Those of each array in a sample or batch. An axis of length 1 may have any."""
+    if isinstance(value, dict | list | tuple):
+        return [strides(part) for part in (value.values() if isinstance(value, dict) else value)]
+    if isinstance(value, np.ndarray | torch.Tensor):
+        steps = value.stride() if isinstance(value, torch.Tensor) else value.strides
+        return [step for step, size in zip(steps, value.shape, strict=True) if size > 1]
+    return None
+
+
+@pytest.mark.parametrize("kind", corpus.LIFTED, ids=lambda kind: kind.__name__)
+def test_samples_lie_in_memory_as_they_would(root, kind):
+    """`randn_like`, sums and `view` in a collate_fn depend on that."""
+    loader = check(lambda: kind(root), collate_fn=strides)
+    assert "ChannelsLast" not in kind.__name__ or "is lifted" in loader.explain()
+
+
+@pytest.mark.parametrize("kind", [corpus.ChannelsLast, corpus.NewAxes])
+def test_batches_lie_in_memory_as_they_would(root, kind):
+    ours, theirs = (next(iter(each.DataLoader(kind(root), 5))) for each in (stoker, data))
+    assert strides(ours) == strides(theirs)
+    assert kind is not corpus.NewAxes or [x.stride() for x in ours] == [x.stride() for x in theirs]
+
+
 def stacking(samples):
     return torch.as_tensor([sample[0] for sample in samples] * 20), torch.tensor(
         [s[1] for s in samples]

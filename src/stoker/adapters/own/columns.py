@@ -156,7 +156,8 @@ def collated(value: Any, count: int, taken: list[Array], sequence: type = list) 
         if not array.flags.c_contiguous or any(np.may_share_memory(array, each) for each in taken):
             array = copied(array, array.dtype)
         taken.append(array)
-        return torch.from_numpy(array)
+        # NumPy gives a new axis the stride 0, by which torch would take it for another layout.
+        return torch.from_numpy(array.ravel().reshape(array.shape) if 0 in array.strides else array)
     if type(value) is dict and varies(value):
         return {key: collated(part, count, taken) for key, part in value.items()}
     if type(value) in (tuple, list) and varies(value):

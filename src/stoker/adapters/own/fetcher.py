@@ -18,6 +18,7 @@ from stoker.adapters.own.columns import Refused, Stack, Varying
 from stoker.adapters.own.equality import identical, is_due, with_end_state
 from stoker.adapters.own.hooks import Hooks
 from stoker.adapters.own.interpreter import Lifter
+from stoker.adapters.own.memory_order import ordered_like, orders_of
 from stoker.adapters.own.semantics import Readers
 from stoker.adapters.own.source_code import source_of
 from stoker.arrays import ints
@@ -68,7 +69,9 @@ class Fetcher:
         length = len(dataset) if hasattr(dataset, "__len__") else 1 << 20
         self._readers = Readers(PixelCache(length, _IMAGE_BYTES))  # before any worker is forked
         self.hooks = Hooks(self._readers)
-        self._has_differed = self._is_warm = False
+        self._obstacle = ""  # what a check has found that rules lifting out for good
+        self._example: Any = None  # the user's own result, if it lies in memory unlike a lifted one
+        self._is_warm = False
         self.begin_epoch()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +98,7 @@ class Fetcher:
     def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
         dataset, rows = _without_subsets(self.dataset, list(indices))
         self._batches += 1
-        if not self._has_differed and (self._misses < _PATIENCE or _is_retry(self._batches)):
+        if not self._obstacle and (self._misses < _PATIENCE or _is_retry(self._batches)):
             state = torch.get_rng_state()
             try:
                 return self._lift_and_check(dataset, rows, state)
@@ -111,7 +114,7 @@ class Fetcher:
     def _lift_and_check(
         self, dataset: Any, rows: list[Any], state: torch.Tensor
     ) -> Collated | list[Any]:
-        start = time.perf_counter()
+        start, kept = time.perf_counter(), self._readers.kept_bytes
         batch = self._lift(dataset, rows)[0]
         seconds = time.perf_counter() - start
         if is_due(self._lifted):
@@ -119,13 +122,20 @@ class Fetcher:
             with generators.preserve_rng_state():
                 torch.set_rng_state(state)
                 self._check(dataset, rows[:_CHECKED_ROWS])
+        batch = self._in_users_order(batch)
         self._lifted += 1
-        # Images take longer in the epoch that fills the cache, and the first batch loads kernels.
-        slack = 4 if self._readers.pixels and self._readers.pixels.used else 1
-        is_slower = seconds > self._row_seconds * len(rows) * slack and self._lifted > 1
+        allowed = self._row_seconds * len(rows) * self._readers.slack_since(kept)
+        is_slower = seconds > allowed and self._lifted > 1  # the first batch loads kernels
         # One slow batch may be the machine's doing, so it counts for less than a refusal.
         self._misses = self._misses + 0.25 if is_slower else 0
         return Collated(batch) if self.collates else batch
+
+    def _in_users_order(self, batch: Any) -> Any:
+        if self._example is None:
+            return batch
+        if self.collates:
+            return ordered_like(batch, self._example)
+        return [ordered_like(sample, self._example[0]) for sample in batch]
 
     def _lift(self, dataset: Any, rows: list[Any]) -> tuple[Any, set[str]]:
         """Return the batch or its samples, and the names of what was done in bulk.
@@ -164,12 +174,16 @@ class Fetcher:
             return data.default_collate(samples) if self.collates else samples
 
         ours = with_end_state(lambda: self._lift(dataset, rows)[0])
-        if not identical(ours, with_end_state(real)):
-            self._has_differed = True
+        if not identical(ours, theirs := with_end_state(real)):
+            self._obstacle = "a check has found other values than its own"
             notice(
                 f"Reading {type(dataset).__name__} in bulk gave other values than its __getitem__ "
                 "does, so it runs as it is written."
             )
+            raise Refused
+        self._example = None if orders_of(ours[0]) == orders_of(theirs[0]) else theirs[0]
+        if orders_of(self._in_users_order(ours[0])) != orders_of(theirs[0]):
+            self._obstacle = "its samples are views with gaps, and go to a collate_fn"
             raise Refused
         self._row_seconds = min(times)
         if self.collates and self._row_seconds < _QUICK:
@@ -182,11 +196,13 @@ class Fetcher:
         try:
             count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
             dataset, rows = _without_subsets(self.dataset, list(range(count)))
-            if self._has_differed:
-                raise Refused("a check has found other values than its own")
+            if self._obstacle:
+                raise Refused(self._obstacle)
             with generators.preserve_rng_state():
                 gains = ", ".join(sorted(self._lift(dataset, rows)[1]))
             way = f"is lifted to whole batches, with these in bulk: {gains}"
+            if self._misses >= _PATIENCE:
+                way += ". Lately batches were refused or took longer that way, and ran as written"
         except Refused as refusal:
             way = (
                 f"takes the plain path, a row at a time. {refusal.where or 'The reason'}: {refusal}"

@@ -146,7 +146,7 @@ def _template_of(load: Callable[..., Any], path: str) -> Template:
     except DataError:
         structure = None
     if structure is None or (template := Template.of(structure)) is None:
-        raise Refused("its files hold more than plain arrays and numbers")
+        raise Refused("its files hold more than C-ordered arrays and numbers")
     return template
 
 
@@ -176,7 +176,7 @@ def _read_alike(template: Template, example: Any, paths: Paths) -> Any:
             or template.shape_of(name) != array.shape
             or (type(value) is np.ndarray and not value.ndim)
         ):
-            raise Refused("its files hold more than plain arrays and ints")
+            raise Refused("its files hold more than C-ordered arrays and ints")
         out[name] = buffers.empty((len(paths), *array.shape), array.dtype)
         return Stack(
             out[name],

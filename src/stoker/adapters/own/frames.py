@@ -1,4 +1,4 @@
-"""Rows and cells of pandas frames, for all rows of a batch at once.
+"""Rows, cells and windows of pandas frames, for all rows of a batch at once.
 
 What type a cell has depends on the way to it: in a row of ints and floats an int becomes a float.
 So each rule asks pandas for the first row, and gives the others that row's types.
@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from stoker.adapters.own.array_rules import window_of
 from stoker.adapters.own.columns import Each, Refused, Stack, Varying, as_indices, varies
-from stoker.adapters.own.purity import is_inert
+from stoker.adapters.own.purity import are_inert, is_inert
 from stoker.arrays import Ints
 from stoker.batch.box import positions
 from stoker.batch.tensors import is_numeric
@@ -43,6 +44,10 @@ class Indexer:
             raise Refused("it picks a frame's columns by something that varies")
         if not varies(first):
             return self.real(key) if is_inert(first) else _refuse()
+        if self.name == "iloc" and (window := window_of(first, len(self.frame))):
+            starts, size = window
+            rows = self.frame.take((starts[:, None] + np.arange(size)).ravel())
+            return FrameWindows(rows.iloc[(slice(None), *rest)] if rest else rows, size)
         if (numbers := as_indices(first)) is None:
             raise Refused("it picks a frame's rows by something other than ints")
         index, by_position = self.frame.index, self.name in ("iloc", "iat")
@@ -96,17 +101,57 @@ class FrameRows(Varying):
         ):
             raise Refused("a frame's row is not all numbers")
         rows = self.frame.take(self.positions)
-        block = rows.to_numpy()
-        # pandas gives a row the type that all of its columns share, before it picks some of them.
-        has_own_type = block.dtype != self.example.dtype
-        block = rows.take(columns, axis=1).to_numpy() if has_own_type else block[:, columns]
-        if not is_numeric(block):
-            raise Refused("a frame's row is not all numbers")
-        # A cell takes the type of the whole row first, if that has one.
-        block = (
-            block if self.example.dtype == object else block.astype(self.example.dtype, copy=False)
-        )
+        if self.example.dtype == object:
+            # Python objects are cast one by one: to a float through float64, but to an int exactly.
+            picked = rows.take(columns, axis=1)
+            if example.dtype.kind != "f" or not _is_all_numbers(picked):
+                raise Refused("it makes ints of a row of mixed types, or casts other than numbers")
+            block = picked.to_numpy(np.float64)
+        else:
+            # pandas gives a row the type that all its columns share, before it picks some of them.
+            block = rows.to_numpy()
+            has_own_type = block.dtype != self.example.dtype
+            block = rows.take(columns, axis=1).to_numpy() if has_own_type else block[:, columns]
+            if not is_numeric(block):
+                raise Refused("a frame's row is not all numbers")
+            block = block.astype(self.example.dtype, copy=False)
         return Stack(np.array(block, example.dtype, order="C"), "numpy", is_copy=True)
+
+
+@dataclass(eq=False)
+class FrameWindows(Varying):
+    """`frame.iloc[start:stop]` in each row. `frame` has all the windows, end to end."""
+
+    frame: Any
+    size: int
+
+    what = "a frame's window"
+
+    def item(self, key: Any) -> "FrameWindows":
+        """`window[key]`, for the name of a column or a list of names."""
+        if not all(type(name) is str for name in (key if type(key) is list else [key])):
+            raise Refused("it picks from a frame's window by something other than names")
+        return FrameWindows(self.frame[key], self.size)
+
+    def values(self, convert: Callable[[Any], Any]) -> Stack:
+        """`window.values` or `window.to_numpy(...)`, which `convert` makes of a frame."""
+        # With any other type, that of the result could depend on the values in a window.
+        if not _is_all_numbers(self.frame):
+            raise Refused("a frame's window is not all numbers")
+        with np.errstate(all="raise"):  # fall back, so that the user's code gives the warning
+            block = np.array(convert(self.frame), order="C")
+        if not is_numeric(block):
+            raise Refused("a frame's window is not made numbers")
+        return Stack(block.reshape(-1, self.size, *block.shape[1:]), "numpy", is_copy=True)
+
+
+@dataclass(eq=False)
+class MixedValues(Varying):
+    """`row.values` of a frame that also has text: Python objects, which are of use once cast."""
+
+    row: FrameRows
+
+    what = "a frame's row of mixed types"
 
 
 @dataclass(frozen=True)
@@ -117,8 +162,12 @@ class RowIndexer:
 
 
 def attribute_of(owner: Any, name: str) -> Any:
-    """Return an attribute of a frame, of a series, or of `FrameRows`."""
+    """Return an attribute of a frame, of a series, or of their rows or windows."""
+    if isinstance(owner, FrameWindows):
+        return owner.values(lambda window: window.values) if name == "values" else _refuse()
     if isinstance(owner, FrameRows):
+        if name == "values" and owner.example.dtype == object:
+            return MixedValues(owner)
         if name == "values":
             return owner.values(lambda row: row.values)
         if name == "iloc":
@@ -132,11 +181,30 @@ def attribute_of(owner: Any, name: str) -> Any:
 
 def item_of(owner: Any, key: Any) -> Any:
     """Return `owner[key]` for any of the things that `attribute_of` takes or gives."""
-    if isinstance(owner, FrameRows | RowIndexer):
-        return owner.item(key) if isinstance(owner, FrameRows) else owner.row.item(key, True)
+    if isinstance(owner, FrameRows | FrameWindows):
+        return owner.item(key)
+    if isinstance(owner, RowIndexer):
+        return owner.row.item(key, by_position=True)
     if isinstance(owner, Indexer) or owner.ndim == 1:
         return (owner if isinstance(owner, Indexer) else Indexer(owner, None))[key]
     return owner[key] if is_inert(key) else _refuse()
+
+
+def as_numbers(owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Stack:
+    """Return `rows.to_numpy(...)`, or `row.values.astype(...)` for `MixedValues`."""
+    options = [*args, *keywords.values()]
+    if len(options) > 1 or keywords.keys() - {"dtype"} or not are_inert(options):
+        raise Refused(f"it calls {name} on a part of a frame, with unusual options")
+    if isinstance(owner, MixedValues) and name == "astype":
+        return owner.row.values(lambda row: row.values.astype(*options))
+    if isinstance(owner, MixedValues) or name != "to_numpy":
+        raise Refused(f"it calls {name} on {owner.what}")
+    return owner.values(lambda part: part.to_numpy(*options))  # type: ignore[no-any-return]
+
+
+def _is_all_numbers(frame: Any) -> bool:
+    dtypes = frame.dtypes.tolist() if frame.ndim == 2 else [frame.dtype]
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "iuf" for dtype in dtypes)
 
 
 def _has_only_fixed_types(frame: Any) -> bool:

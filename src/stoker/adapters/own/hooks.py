@@ -36,6 +36,7 @@ _PLACEHOLDER = "<the hooks>"  # a constant in the copy's code, which is then rep
 _HOOKED_NAMES = ("load", "tensor", "as_tensor", "transform", "transforms")
 _LEAST_PIXELS = 128 * 128  # for a smaller image, torchvision itself is as quick
 _LEAST_BYTES = 1 << 12
+_LEAST_SECONDS_TO_KEEP = 5e-4  # a smaller image is decoded about as quickly as it is looked up
 _PATIENCE = 8  # a hook is turned off after this many failed or slower calls in a row
 
 
@@ -211,12 +212,14 @@ class Hooks:
         """Call `quick` in place of `real`, as long as it gives the same and takes less time."""
         record = self._records.setdefault(name, _HookRecord())
         if record.misses < _PATIENCE:
-            state, start = torch.get_rng_state(), time.perf_counter()
+            state, kept = torch.get_rng_state(), self._readers.kept_bytes
             try:
+                start = time.perf_counter()
                 found = quick(real, *args, **keywords)
-                is_slower = (
-                    time.perf_counter() - start > record.real_seconds * _SLACK.get(name, 1) > 0
-                )
+                seconds, allowed = time.perf_counter() - start, record.real_seconds
+                if allowed > _LEAST_SECONDS_TO_KEEP:
+                    allowed *= self._readers.slack_since(kept)
+                is_slower = seconds > allowed > 0
                 if is_due(record.uses):
                     self._check(
                         name,
@@ -277,11 +280,6 @@ class Hooks:
         pixels = Pictures(Pixels.of([image], form), form, batch).then(plan).pixels()
         batch.finish()
         return pixels.items()[0].clone()
-
-
-# How many times slower than the real call a hook may be. Decoding an image into the cache takes
-# longer than just decoding it, and pays off from the next epoch on.
-_SLACK = {"Image.open": 4}
 
 
 def _open_and_convert(path: Any, mode: str) -> Any:

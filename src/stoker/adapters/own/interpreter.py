@@ -176,7 +176,7 @@ class _CallFrame:
             case ast.Subscript(owner, key):
                 container, place = self._value(owner), self._value(key)
                 if id(container) not in self._steps.own_containers or type(place) not in (str, int):
-                    raise Refused("it changes something that it has not built itself")
+                    raise Refused("it assigns into something other than a list or dict of its own")
                 container[place] = value
                 self._checked(container)
             case _:

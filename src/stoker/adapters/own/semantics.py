@@ -37,7 +37,8 @@ from stoker.images.pixel_cache import PixelCache
 from stoker.images.sharing import is_library
 
 _MISSING = object()
-_FRAME_PARTS = (frames.Indexer, frames.FrameRows, frames.RowIndexer)
+_FRAME_ROWS = (frames.FrameRows, frames.FrameWindows)
+_FRAME_PARTS = (*_FRAME_ROWS, frames.Indexer, frames.RowIndexer)
 _TUPLE_FIELD = type(vars(collections.namedtuple("Pair", "first"))["first"])
 _INDEXABLE = {list, tuple, dict, str}
 
@@ -50,6 +51,17 @@ class Readers:
     plans: ExactPlans = field(default_factory=ExactPlans)
     hdf5: Hdf5Sources = field(default_factory=Hdf5Sources)
     saved: SavedFiles = field(default_factory=SavedFiles)
+
+    @property
+    def kept_bytes(self) -> int:
+        return self.pixels.used if self.pixels else 0
+
+    def slack_since(self, kept_bytes: int) -> int:
+        """Return how many times slower than the user's code a step may have been.
+
+        Decoding into the cache takes longer than just decoding, and pays from the next epoch on.
+        """
+        return 4 if self.kept_bytes > kept_bytes else 1
 
 
 @dataclass(frozen=True)
@@ -163,9 +175,9 @@ class Semantics:
         owner = _resolved(owner)
         if name.startswith("__") and not name.endswith("__"):
             raise Refused("it uses a private name")
-        if isinstance(owner, frames.FrameRows) and name == "to_numpy":
+        if isinstance(owner, _FRAME_ROWS) and name == "to_numpy":
             return Method(owner, name)
-        if isinstance(owner, frames.FrameRows) or frames.is_frame(owner):
+        if isinstance(owner, _FRAME_ROWS) or frames.is_frame(owner):
             return frames.attribute_of(owner, name)
         if isinstance(owner, Pictures):
             return self.images.mode_of(owner) if name == "mode" else Method(owner, name)
@@ -236,6 +248,8 @@ class Semantics:
             and isinstance(args[0], frames.FrameRows)
         ):
             args = [self.attribute(args[0], "values"), *args[1:]]
+        if is_any(function, np.array, np.asarray) and args and type(args[0]) is frames.MixedValues:
+            return frames.as_numbers(args[0], "astype", args[1:], keywords)
         if isinstance(function, Varying):
             raise Refused("it calls something that differs between rows")
         if (images := self.images.function(function, args, keywords)) is not None:
@@ -314,12 +328,8 @@ class Semantics:
         owner, name = method.owner, method.name
         if isinstance(owner, Pictures):
             return self.images.method(owner, name, args, keywords)
-        if (
-            isinstance(owner, frames.FrameRows)
-            and purity.are_inert([*args, *keywords.values()])
-            and keywords.keys() <= {"dtype"}
-        ):
-            return owner.values(lambda row: row.to_numpy(*args[:1], **keywords))
+        if isinstance(owner, (*_FRAME_ROWS, frames.MixedValues)):
+            return frames.as_numbers(owner, name, args, keywords)
         if name == "append" and id(owner) in self.own_containers:
             return owner.append(*args)
         if name == "close" and any(owner is file for file in self.opened):
