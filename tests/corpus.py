@@ -18,6 +18,7 @@ from PIL.Image import open as open_image
 from torch.utils.data import Dataset, get_worker_info
 from torchvision import datasets
 from torchvision import transforms as T
+from torchvision.transforms import functional as TF
 from torchvision.transforms import v2
 from vision_files import pictures, textured
 
@@ -793,3 +794,41 @@ class WindowsOfNullableInts(Data):
 class WindowsPastTheEnd(Data):
     def __getitem__(self, i):
         return self.frame.iloc[i : i + 4].values.sum(0)
+
+
+@lifted
+class Functional(Data):
+    def __getitem__(self, i):
+        image = TF.resize(Image.open(self.paths[i]), 40, T.InterpolationMode.BICUBIC)
+        image = TF.center_crop(image, (32, 30))
+        return TF.normalize(TF.to_tensor(image), [0.5] * 3, std=(1, 2, 3)), TF.pil_to_tensor(image)
+
+
+@trap
+class FunctionalByRow(Data):
+    def __getitem__(self, i):
+        return TF.normalize(self.t[i], [i, 1, 2], [1, 2, 3])
+
+
+@trap
+class FunctionalInPlace(Data):
+    def __getitem__(self, i):
+        return TF.normalize(self.t[i], [0, 1, 2], [1, 2, 3], True)
+
+
+@lifted
+class ConvertedIfNeeded(Data):
+    def __getitem__(self, i):
+        image = Image.open(self.root / f"{i}.png")
+        if image.mode != "RGB":
+            image = image.convert("RGB")
+        return (TF.to_tensor(image),)
+
+
+@trap
+class ConvertedToAnotherMode(Data):
+    def __getitem__(self, i):
+        image = Image.open(self.root / f"{i}.png")
+        if image.mode != "RGB":
+            image = image.convert("L")
+        return TF.to_tensor(image)[0]

@@ -1,5 +1,6 @@
 """The calls of Pillow and torchvision that a lifted function may make."""
 
+import enum
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -18,6 +19,15 @@ from stoker.images.operations.resizes import Resize
 from stoker.images.pixel_cache import PixelCache
 from stoker.images.pixels import Form, Pixels
 from stoker.images.surface import Resampling
+
+# Functions of torchvision's v1, and the transforms that do nothing but call them.
+_FUNCTIONAL = {
+    "center_crop": "CenterCrop",
+    "normalize": "Normalize",
+    "pil_to_tensor": "PILToTensor",
+    "resize": "Resize",
+    "to_tensor": "ToTensor",
+}
 
 
 @dataclass(eq=False)
@@ -66,6 +76,12 @@ class ImageCalls:
         ):
             is_pillow = sys.modules["torchvision"].get_image_backend() == "PIL"
             return self._opened(first, "RGB") if is_pillow and not options else None
+        for name, transform in _FUNCTIONAL.items():
+            if function is _library_function("torchvision.transforms.functional", name):
+                if not are_inert([each for each in options if not isinstance(each, enum.Enum)]):
+                    raise Refused(f"it calls {name} with options that vary, or are unusual")
+                kind = _library_function("torchvision.transforms.transforms", transform)
+                return self.transformed(kind(*args[1:], **keywords), first)
         return None
 
     def method(

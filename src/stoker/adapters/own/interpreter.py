@@ -127,6 +127,8 @@ class _CallFrame:
                 )
             case ast.Expr(value):
                 self._value(value)
+            case ast.If(_, body) if self._only_converts_if_needed(node):
+                return self._block(body)
             case ast.If(test, body, orelse):
                 return self._block(body if self._is_true(test) else orelse)
             case ast.Assert(test):
@@ -150,6 +152,19 @@ class _CallFrame:
             case _:
                 raise Refused(f"it has a statement of the kind {type(node).__name__}")
         return None
+
+    def _only_converts_if_needed(self, node: ast.stmt) -> bool:
+        """Whether this is `if image.mode != m: image = image.convert(m)`.
+
+        Converting every image gives the same pixels, and lets a batch have files of several modes.
+        """
+        match node:
+            case ast.If(
+                ast.Compare(ast.Attribute(ast.Name(name)), _, [ast.Constant(mode)]), _, []
+            ) if isinstance(self._variables.get(name), Pictures):
+                idiom = f"if {name}.mode != {mode!r}:\n    {name} = {name}.convert({mode!r})"
+                return ast.unparse(node) == idiom
+        return False
 
     def _with(self, items: list[ast.withitem], body: list[ast.stmt]) -> _Returned | None:
         managers = []
