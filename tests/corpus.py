@@ -832,3 +832,113 @@ class ConvertedToAnotherMode(Data):
         if image.mode != "RGB":
             image = image.convert("L")
         return TF.to_tensor(image)[0]
+
+
+@lifted
+class ChosenLabels(Data):
+    def __getitem__(self, i):
+        name, weight = self.names[i], 0.5
+        if name.startswith("1"):
+            label = 1
+        elif name == "3":
+            label = i
+        else:
+            label = -1
+        if self.y[i] > 2:
+            weight = 2.0
+        return self.x[i] * 2, label, weight, "odd" if i % 2 else name, 1 if i > 5 else 0.5
+
+
+@trap
+class ChosenArrays(Data):
+    def __getitem__(self, i):
+        zeros, ones = np.zeros(2), np.ones(2)
+        return self.x[i] * 2, ones if i % 3 else zeros
+
+
+@trap
+class DrawsInALaterCondition(Data):
+    def __getitem__(self, i):
+        return self.x[i], 1 if i % 2 else 2 if self.flip(self.t[i])[0, 0, 0] > 0.5 else 3
+
+    flip = T.RandomHorizontalFlip()
+
+
+@lifted
+class ScaledInPlace(Data):
+    def __getitem__(self, i):
+        path = self.root / f"{i}.npy"
+        x = np.load(path).astype("f4")
+        x -= 3
+        x /= np.array([2, 3, 4], "f4")
+        return (x,)
+
+
+@trap
+class InPlaceThroughAnAlias(Data):
+    def __getitem__(self, i):
+        x = self.x[i].copy()
+        part = x[:2]
+        x *= 3
+        return x, part
+
+
+@trap
+class InPlaceInAHelper(Data):
+    def __getitem__(self, i):
+        x = self.x[i] * 2
+        return x, self.halved(x)
+
+    def halved(self, x):
+        x /= 2
+        return x
+
+
+@trap
+class InPlaceWithoutACopy(Data):
+    def __getitem__(self, i):
+        x = np.array(self.x[i], copy=False)
+        x *= 2
+        return x
+
+
+@trap
+class InPlaceOnAContiguousView(Data):
+    def __init__(self, root):
+        super().__init__(root)
+        self.t = self.t.transpose(1, 3)
+
+    def __getitem__(self, i):
+        x = self.t[i].transpose(0, 2).contiguous()
+        x *= 2
+        return x
+
+
+@trap
+class InPlaceByAWiderType(Data):
+    def __getitem__(self, i):
+        x = self.x[i].astype("f4")
+        x *= self.x[0]
+        return x
+
+
+@lifted
+class UnpackedRow(Data):
+    def __getitem__(self, i):
+        path, label = self.listing.iloc[i]
+        image = Image.open(path).resize((9, 8))
+        steps = T.Compose([T.RandomCrop(6), T.ToTensor(), T.Normalize(0.5, 0.5)])
+        return steps(image), np.array(image, dtype=np.float32), np.eye(5)[label], label
+
+
+@lifted
+class DroppedAndCast(FrameWithText):
+    def __getitem__(self, i):
+        row = self.frame.iloc[i].drop("name")
+        return row.astype("f4").values, row.drop(["y"]).astype(float).to_numpy()
+
+
+@lifted
+class LoadedToADevice(Data):
+    def __getitem__(self, i):
+        return (torch.load(self.root / f"{i}.pt", map_location=torch.device("cpu")),)

@@ -121,6 +121,10 @@ def test_batches_lie_in_memory_as_they_would(root, kind):
     assert kind is not corpus.NewAxes or [x.stride() for x in ours] == [x.stride() for x in theirs]
 
 
+def test_rows_that_choose_an_array_do_not_share_it(root):
+    check(lambda: corpus.ChosenArrays(root), collate_fn=changing)
+
+
 def stacking(samples):
     return torch.as_tensor([sample[0] for sample in samples] * 20), torch.tensor(
         [s[1] for s in samples]
@@ -359,6 +363,8 @@ STATEMENTS = st.sampled_from(
         "pass",
         "a = a + a",
         "a += 1",
+        "b = i; a *= 2",
+        "b = 1 if i % 3 else i",
         "b, a = a, b",
         "if i % 4: a = b",
         "self.calls += 1",

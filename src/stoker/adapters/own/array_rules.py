@@ -177,9 +177,12 @@ def _stack_of(result: Any, kind: Any) -> Stack | None:
 
 
 def converted(
-    name: str, call: Callable[[Any], Any], stack: Stack, others: list[Any]
+    name: str, call: Callable[[Any], Any], stack: Stack, others: list[Any], is_relaid: bool
 ) -> Stack | None:
-    """Cast, reshape or transpose all rows. `call` applies the operation `name` to one row."""
+    """Cast, reshape or transpose all rows. `call` applies the operation `name` to one row.
+
+    `is_relaid` says that the user's rows may lie in memory otherwise than the stack's.
+    """
     if stack.kind == "image" or any(type(each) is str and each.upper() in "FAK" for each in others):
         return None
     if name in _TRANSPOSITIONS and 0 < len(stack.row_shape) <= len(_DISTINCT_SIZES):
@@ -206,16 +209,13 @@ def converted(
         return Stack(stack.array.reshape(-1, *example.shape), kind, stack.is_copy)
     if example.shape != stack.row_shape or not _casts_alike(stack.array, example.dtype):
         return None
-    if (
-        example.dtype == stack.array.dtype
-        and example.flags.c_contiguous
-        and not stack.array[:1].flags.c_contiguous
-    ):
-        return Stack(
-            copied(stack.array, example.dtype), kind
-        )  # the real call has copied the row as well
     if example.dtype == stack.array.dtype:
-        return Stack(stack.array, kind, stack.is_copy and name not in _COPIES)
+        always_copies = name in _COPIES and not any(x is False or x is None for x in others)
+        may_be_view = stack.is_copy and not always_copies
+        if example.flags.c_contiguous and not stack.array[:1].flags.c_contiguous:
+            # The call has had to copy this row, and so the user's too, if that is laid out alike.
+            return Stack(copied(stack.array, example.dtype), kind, may_be_view and is_relaid)
+        return Stack(stack.array, kind, may_be_view)
     if kind == "tensor":
         return Stack(copied(stack.array, example.dtype), kind)
     with np.errstate(all="raise"):

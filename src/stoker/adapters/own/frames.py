@@ -19,6 +19,7 @@ from stoker.batch.box import positions
 from stoker.batch.tensors import is_numeric
 
 _INDEXERS = ("iloc", "iat", "loc", "at")
+METHODS = ("to_numpy", "astype", "drop")
 _ATTRIBUTES = ("values", "shape")
 
 
@@ -154,6 +155,15 @@ class MixedValues(Varying):
     what = "a frame's row of mixed types"
 
 
+@dataclass(eq=False)
+class CastRows(Varying):
+    """`row.astype(...)`, which is of use for its `values`."""
+
+    stack: Stack
+
+    what = "a frame's row after a cast"
+
+
 @dataclass(frozen=True)
 class RowIndexer:
     """`row.iloc`."""
@@ -163,6 +173,8 @@ class RowIndexer:
 
 def attribute_of(owner: Any, name: str) -> Any:
     """Return an attribute of a frame, of a series, or of their rows or windows."""
+    if isinstance(owner, CastRows):
+        return owner.stack if name == "values" else _refuse()
     if isinstance(owner, FrameWindows):
         return owner.values(lambda window: window.values) if name == "values" else _refuse()
     if isinstance(owner, FrameRows):
@@ -183,6 +195,8 @@ def item_of(owner: Any, key: Any) -> Any:
     """Return `owner[key]` for any of the things that `attribute_of` takes or gives."""
     if isinstance(owner, FrameRows | FrameWindows):
         return owner.item(key)
+    if isinstance(owner, CastRows):
+        return _refuse()
     if isinstance(owner, RowIndexer):
         return owner.row.item(key, by_position=True)
     if isinstance(owner, Indexer) or owner.ndim == 1:
@@ -190,16 +204,36 @@ def item_of(owner: Any, key: Any) -> Any:
     return owner[key] if is_inert(key) else _refuse()
 
 
-def as_numbers(owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Stack:
-    """Return `rows.to_numpy(...)`, or `row.values.astype(...)` for `MixedValues`."""
+def method_of(owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Varying:
+    """Call one of `METHODS`. Each takes one option at most: a type, or the labels to drop."""
     options = [*args, *keywords.values()]
-    if len(options) > 1 or keywords.keys() - {"dtype"} or not are_inert(options):
+    if len(options) > 1 or keywords.keys() - {"dtype", "labels"} or not are_inert(options):
         raise Refused(f"it calls {name} on a part of a frame, with unusual options")
-    if isinstance(owner, MixedValues) and name == "astype":
-        return owner.row.values(lambda row: row.values.astype(*options))
-    if isinstance(owner, MixedValues) or name != "to_numpy":
-        raise Refused(f"it calls {name} on {owner.what}")
-    return owner.values(lambda part: part.to_numpy(*options))  # type: ignore[no-any-return]
+    match owner, name:
+        case FrameRows() | FrameWindows(), "to_numpy":
+            return owner.values(lambda part: part.to_numpy(*args, **keywords))
+        case FrameRows(frame, rows, example), "drop":
+            return FrameRows(frame, rows, example.drop(*args, **keywords))
+        case FrameRows(), "astype":
+            cast = owner.values(lambda row: row.astype(*args, **keywords).values)
+            if cast.array.dtype.kind == "f":  # to ints, pandas refuses what NumPy would garble
+                return CastRows(cast)
+        case MixedValues(row), "astype":
+            return row.values(lambda each: each.values.astype(*args, **keywords))
+        case CastRows(stack), "to_numpy" if not options:
+            return stack
+    raise Refused(f"it calls {name} on {owner.what}")
+
+
+def unpacked(value: Any) -> list[Varying] | None:
+    """Return the cells of `path, label = row`, or None if the value is no row of mixed types.
+
+    Looping over a row of numbers would give Python's numbers, where indexing gives NumPy's.
+    """
+    row = value.row if isinstance(value, MixedValues) else value
+    if not isinstance(row, FrameRows) or row.example.dtype != object:
+        return None
+    return [row.item(place, by_position=True) for place in range(len(row.example))]
 
 
 def _is_all_numbers(frame: Any) -> bool:

@@ -1,6 +1,5 @@
 """The calls of Pillow and torchvision that a lifted function may make."""
 
-import enum
 import os
 import sys
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from PIL import Image
 
 from stoker.adapters.own.columns import Refused, Stack, Varying, varies
 from stoker.adapters.own.pictures import ExactPlan, ExactPlans, ImageFiles, PictureBatch, Pictures
-from stoker.adapters.own.purity import are_inert, is_any
+from stoker.adapters.own.purity import are_inert, is_inert
 from stoker.adapters.own.torch_draws import ExactStep
 from stoker.images.decoding import BYTES
 from stoker.images.operations.operation import filter_of
@@ -26,6 +25,7 @@ _FUNCTIONAL = {
     "normalize": "Normalize",
     "pil_to_tensor": "PILToTensor",
     "resize": "Resize",
+    "to_pil_image": "ToPILImage",
     "to_tensor": "ToTensor",
 }
 
@@ -42,6 +42,21 @@ class OpenFiles(Varying):
 
 def _library_function(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, None)
+
+
+def made_transform(kind: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+    """Return `kind(...)` if that is one of torchvision's transform classes, and else None."""
+    if not isinstance(kind, type) or not kind.__module__.startswith("torchvision.transforms."):
+        return None
+    if not all(map(_is_option, [*args, *keywords.values()])):
+        raise Refused(f"it has options for {kind.__name__} that vary, or are unusual")
+    return kind(*args, **keywords)
+
+
+def _is_option(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_option, value))
+    return is_inert(value) or type(value).__module__.startswith("torchvision.transforms.")
 
 
 class ImageCalls:
@@ -64,12 +79,6 @@ class ImageCalls:
             "torchvision.utils", "_Image_fromarray"
         ):
             return self._from_arrays(first.resolved(), options)
-        if (
-            is_any(function, np.array, np.asarray)
-            and isinstance(first, Pictures)
-            and first.form.kind == "pil"
-        ):
-            return None if options else first.as_array()
         folder = "torchvision.datasets.folder"
         if any(
             function is _library_function(folder, name) for name in ("default_loader", "pil_loader")
@@ -78,10 +87,8 @@ class ImageCalls:
             return self._opened(first, "RGB") if is_pillow and not options else None
         for name, transform in _FUNCTIONAL.items():
             if function is _library_function("torchvision.transforms.functional", name):
-                if not are_inert([each for each in options if not isinstance(each, enum.Enum)]):
-                    raise Refused(f"it calls {name} with options that vary, or are unusual")
                 kind = _library_function("torchvision.transforms.transforms", transform)
-                return self.transformed(kind(*args[1:], **keywords), first)
+                return self.transformed(made_transform(kind, args[1:], keywords), first)
         return None
 
     def method(

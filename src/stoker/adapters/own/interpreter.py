@@ -15,10 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from stoker.adapters.own import branches, frames
 from stoker.adapters.own.columns import MOST_ITEMS, Each, Refused, Stack, Varying, varies
 from stoker.adapters.own.files import is_h5py
 from stoker.adapters.own.image_calls import OpenFiles
 from stoker.adapters.own.pictures import Pictures
+from stoker.adapters.own.purity import PATHS
 from stoker.adapters.own.semantics import Method, Readers, Semantics
 from stoker.adapters.own.source_code import source_of
 from stoker.images.operations.registry import name_of
@@ -32,6 +34,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
 _CONVERSIONS = {-1: lambda value: value, ord("s"): str, ord("r"): repr, ord("a"): ascii}
+_SCALARS = (type(None), bool, int, float, str, *PATHS)
 _DEEPEST = 16  # calls inside calls
 
 
@@ -77,7 +80,8 @@ class Lifter:
             raise Refused(f"{name_of(function)} is a generator")
         self._depth += 1
         try:
-            return _CallFrame(self.semantics, function, variables).run(source.definition)
+            frame = _CallFrame(self.semantics, function, variables, self._depth == 1)
+            return frame.run(source.definition)
         finally:
             self._depth -= 1
 
@@ -86,9 +90,14 @@ class _CallFrame:
     """One call of a function: its variables, and the meaning of its statements and expressions."""
 
     def __init__(
-        self, semantics: Semantics, function: types.FunctionType, variables: dict[str, Any]
+        self,
+        semantics: Semantics,
+        function: types.FunctionType,
+        variables: dict[str, Any],
+        is_outermost: bool = False,
     ) -> None:
         self._steps, self._function, self._variables = semantics, function, variables
+        self._is_outermost = is_outermost
 
     def run(self, definition: ast.FunctionDef | ast.Lambda) -> Any:
         body = definition.body
@@ -120,17 +129,11 @@ class _CallFrame:
             case ast.AnnAssign(target, _, value) if value is not None:
                 self._assign(target, self._value(value))
             case ast.AugAssign(ast.Name(name) as target, op, value) if type(op) in _OPERATORS:
-                if not _is_immutable(before := self._name(name)):
-                    raise Refused(f"it changes {name} in place")
-                self._assign(
-                    target, self._steps.binary(_OPERATORS[type(op)], before, self._value(value))
-                )
+                self._assign(target, self._update(name, _OPERATORS[type(op)], self._value(value)))
             case ast.Expr(value):
                 self._value(value)
-            case ast.If(_, body) if self._only_converts_if_needed(node):
-                return self._block(body)
-            case ast.If(test, body, orelse):
-                return self._block(body if self._is_true(test) else orelse)
+            case ast.If():
+                return self._if(node)
             case ast.Assert(test):
                 if not self._is_true(test):
                     raise Refused("an assertion fails")
@@ -153,18 +156,46 @@ class _CallFrame:
                 raise Refused(f"it has a statement of the kind {type(node).__name__}")
         return None
 
-    def _only_converts_if_needed(self, node: ast.stmt) -> bool:
-        """Whether this is `if image.mode != m: image = image.convert(m)`.
+    def _if(self, node: ast.If) -> _Returned | None:
+        name = branches.image_converted_if_needed(node)
+        if name and isinstance(self._variables.get(name), Pictures):
+            return self._block(node.body)
+        truth = self._steps.truths(self._value(node.test))
+        if isinstance(truth, Each) and (choice := branches.as_assignment(node)):
+            return self._statement(choice)
+        return self._block(node.body if self._steps.truth(truth) else node.orelse)
 
-        Converting every image gives the same pixels, and lets a batch have files of several modes.
+    def _choice(self, node: ast.IfExp) -> Any:
+        steps = self._steps
+        truth = steps.truths(self._value(node.test))
+        if not isinstance(truth, Each) or not branches.is_choice(node):
+            return self._value(node.body if steps.truth(truth) else node.orelse)
+        pictures = len(steps.images.batch.pictures)
+        options = self._value(node.body), self._value(node.orelse)
+        if len(steps.images.batch.pictures) > pictures:  # they might draw for rows that would not
+            raise Refused("it transforms the images of only some rows")
+        # The rows would share one object, where the user's code makes each its own.
+        if not all(map(_is_scalar, options)):
+            raise Refused("it chooses between things other than numbers or text, by the row")
+        return steps.row_by_row(lambda test, a, b: a if test else b, truth, *options)
+
+    def _update(self, name: str, function: Any, operand: Any) -> Any:
+        """Return what `name += operand` and the like leave in the variable.
+
+        An array is not changed, but replaced. That is the same if nothing else can see its memory.
         """
-        match node:
-            case ast.If(
-                ast.Compare(ast.Attribute(ast.Name(name)), _, [ast.Constant(mode)]), _, []
-            ) if isinstance(self._variables.get(name), Pictures):
-                idiom = f"if {name}.mode != {mode!r}:\n    {name} = {name}.convert({mode!r})"
-                return ast.unparse(node) == idiom
-        return False
+        before = self._name(name)
+        after = self._steps.binary(function, before, operand)
+        if _is_scalar(before) or type(before) is tuple:
+            return after
+        others = [value for other, value in self._variables.items() if other != name]
+        is_alone = self._is_outermost and all(_is_scalar(x) for x in others if varies(x))
+        is_fresh = isinstance(before, Stack) and not before.is_copy
+        if not (is_alone and is_fresh and isinstance(after, Stack)):
+            raise Refused(f"it changes {name} in place")
+        if (after.array.dtype, after.array.shape) != (before.array.dtype, before.array.shape):
+            raise Refused(f"it changes {name} in place, by a value of another type")
+        return after
 
     def _with(self, items: list[ast.withitem], body: list[ast.stmt]) -> _Returned | None:
         managers = []
@@ -205,6 +236,8 @@ class _CallFrame:
         """Return what iterating gives, which must be as many items in every row."""
         if type(value) in (tuple, list, dict, range, type({}.keys())) and len(value) <= MOST_ITEMS:
             return list(value)
+        if (cells := frames.unpacked(value)) is not None:
+            return cells
         if isinstance(value, Stack) and value.row_shape and value.kind != "image":
             length = value.row_shape[0]
         elif isinstance(value, Each) and set(map(type, value.items)) <= {tuple, list, np.ndarray}:
@@ -274,8 +307,8 @@ class _CallFrame:
             case ast.Compare(left, [op, *ops], [right, *rights]):
                 first = self._compare(op, self._value(left), self._value(right))
                 return self._value(ast.Compare(right, ops, rights)) if steps.truth(first) else first
-            case ast.IfExp(test, body, orelse):
-                return self._value(body if self._is_true(test) else orelse)
+            case ast.IfExp():
+                return self._choice(node)
             case ast.JoinedStr(parts):
                 return steps.row_by_row(lambda *texts: "".join(texts), *self._values(parts))
             case ast.FormattedValue(value, conversion, spec):
@@ -395,15 +428,11 @@ def _inherited(parent: _Super, name: str) -> Any:
     )
 
 
-def _is_immutable(value: Any) -> bool:
+def _is_scalar(value: Any) -> bool:
     if isinstance(value, Stack):
         return value.kind == "int" or (value.kind == "numpy" and not value.row_shape)
-    return set(map(type, value.items if isinstance(value, Each) else [value])) <= {
-        int,
-        float,
-        str,
-        tuple,
-    }
+    items = value.items if isinstance(value, Each) else [value]
+    return all(type(item) in _SCALARS or isinstance(item, np.number) for item in items)
 
 
 def _refuse(reason: str) -> Any:

@@ -71,6 +71,7 @@ _FUNCTIONS: dict[Any, int] = {
     ),
     **dict.fromkeys((torch.cat, torch.clamp, torch.permute, torch.squeeze, torch.unsqueeze), 3),
     **dict.fromkeys((torch.zeros, torch.ones, torch.nn.functional.one_hot), 9),
+    **dict.fromkeys((np.eye, np.arange, torch.eye, torch.arange, torch.device), 3),
 }
 _BY_ID = {id(function): most for function, most in _FUNCTIONS.items()}
 _ARRAY_METHODS = {
@@ -108,6 +109,8 @@ _TENSOR_METHODS = [
     "item",
     "tolist",
     "view",
+    "narrow",
+    "select",
     "reshape",
     "flatten",
     "squeeze",

@@ -29,7 +29,7 @@ from stoker.adapters.own.columns import (
     varies,
 )
 from stoker.adapters.own.files import Hdf5Sources, SavedFiles, is_h5py
-from stoker.adapters.own.image_calls import ImageCalls
+from stoker.adapters.own.image_calls import ImageCalls, made_transform
 from stoker.adapters.own.pictures import ExactPlans, Pictures
 from stoker.adapters.own.purity import is_any
 from stoker.images.operations import registry
@@ -37,7 +37,7 @@ from stoker.images.pixel_cache import PixelCache
 from stoker.images.sharing import is_library
 
 _MISSING = object()
-_FRAME_ROWS = (frames.FrameRows, frames.FrameWindows)
+_FRAME_ROWS = (frames.FrameRows, frames.FrameWindows, frames.CastRows)
 _FRAME_PARTS = (*_FRAME_ROWS, frames.Indexer, frames.RowIndexer)
 _TUPLE_FIELD = type(vars(collections.namedtuple("Pair", "first"))["first"])
 _INDEXABLE = {list, tuple, dict, str}
@@ -119,6 +119,12 @@ class Semantics:
 
     def truth(self, value: Any) -> bool:
         """Return a condition's value, which must be the same for all rows."""
+        if isinstance(found := self.truths(value), Each):
+            raise Refused("a condition differs between the rows of a batch")
+        return found
+
+    def truths(self, value: Any) -> bool | Each:
+        """Return a condition's value: one for each row if they differ."""
         if type(value) in (list, tuple, dict) or value is None:
             return bool(value)
         if not isinstance(value, Varying) and not purity.is_inert(value):
@@ -129,7 +135,7 @@ class Semantics:
             return bool(value)
         found = self.row_by_row(bool, value)
         if isinstance(found, Each) and len(set(found.items)) > 1:
-            raise Refused("a condition differs between the rows of a batch")
+            return found
         return bool(found.items[0] if isinstance(found, Each) else found)
 
     def binary(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -175,7 +181,7 @@ class Semantics:
         owner = _resolved(owner)
         if name.startswith("__") and not name.endswith("__"):
             raise Refused("it uses a private name")
-        if isinstance(owner, _FRAME_ROWS) and name == "to_numpy":
+        if isinstance(owner, _FRAME_ROWS) and name in frames.METHODS:
             return Method(owner, name)
         if isinstance(owner, _FRAME_ROWS) or frames.is_frame(owner):
             return frames.attribute_of(owner, name)
@@ -249,9 +255,14 @@ class Semantics:
         ):
             args = [self.attribute(args[0], "values"), *args[1:]]
         if is_any(function, np.array, np.asarray) and args and type(args[0]) is frames.MixedValues:
-            return frames.as_numbers(args[0], "astype", args[1:], keywords)
+            return frames.method_of(args[0], "astype", args[1:], keywords)
         if isinstance(function, Varying):
             raise Refused("it calls something that differs between rows")
+        if is_any(function, np.array, np.asarray) and args and isinstance(args[0], Pictures):
+            if args[0].form.kind == "pil":
+                args = [args[0].as_array(), *args[1:]]
+        if (transform := made_transform(function, args, keywords)) is not None:
+            return transform
         if (images := self.images.function(function, args, keywords)) is not None:
             self._gain("images", relaid=True)
             return images
@@ -329,7 +340,7 @@ class Semantics:
         if isinstance(owner, Pictures):
             return self.images.method(owner, name, args, keywords)
         if isinstance(owner, (*_FRAME_ROWS, frames.MixedValues)):
-            return frames.as_numbers(owner, name, args, keywords)
+            return frames.method_of(owner, name, args, keywords)
         if name == "append" and id(owner) in self.own_containers:
             return owner.append(*args)
         if name == "close" and any(owner is file for file in self.opened):
@@ -364,7 +375,11 @@ class Semantics:
         others = [*args[1:], *keywords.values()]
         if args and isinstance(args[0], Stack) and not varies(others) and purity.are_inert(others):
             if found := array_rules.converted(
-                name, lambda row: function(row, *args[1:], **keywords), args[0], others
+                name,
+                lambda row: function(row, *args[1:], **keywords),
+                args[0],
+                others,
+                self._is_relaid,
             ):
                 self._is_relaid |= not args[0].array.flags.c_contiguous
                 return found
