@@ -865,6 +865,24 @@ class DrawsInALaterCondition(Data):
 
 
 @lifted
+class DrawsInTheFirstCondition(DrawsInALaterCondition):
+    def __getitem__(self, i):
+        label = 0
+        if self.flip(self.t[i])[0, 0, 0] > 1e9 or i % 2:
+            label = 1
+        return self.x[i] * 2, label
+
+
+@lifted
+class AppendsInACondition(Data):
+    def __getitem__(self, i):
+        label, seen = 0, []
+        if seen.append(i) or i % 2:
+            label = 1
+        return self.x[i] * 2, label, len(seen)
+
+
+@lifted
 class ScaledInPlace(Data):
     def __getitem__(self, i):
         path = self.root / f"{i}.npy"

@@ -25,13 +25,13 @@ def is_choice(node: ast.expr) -> bool:
     return False
 
 
-def as_assignment(node: ast.If) -> ast.Assign | None:
-    """Rewrite `if a: x = 1`, with any `elif` and `else` of that form, as one choice for `x`."""
+def as_choice(node: ast.If) -> tuple[ast.Name, ast.IfExp] | None:
+    """Rewrite `if a: x = 1`, with any `elif` and `else` of that form, as `x` and its choice."""
     match node.body:
         case [ast.Assign([ast.Name(name) as target])]:
             value = _assigned([node], name)
-            if value is not None and is_choice(value):
-                return ast.Assign([target], value, lineno=node.lineno)
+            if isinstance(value, ast.IfExp) and is_choice(value):
+                return target, value
     return None
 
 

@@ -21,7 +21,7 @@ from stoker.adapters.own.files import is_h5py
 from stoker.adapters.own.image_calls import OpenFiles
 from stoker.adapters.own.pictures import Pictures
 from stoker.adapters.own.purity import PATHS
-from stoker.adapters.own.semantics import Method, Readers, Semantics
+from stoker.adapters.own.semantics import Method, Readers, Semantics, unanimous
 from stoker.adapters.own.source_code import source_of
 from stoker.images.operations.registry import name_of
 
@@ -161,15 +161,17 @@ class _CallFrame:
         if name and isinstance(self._variables.get(name), Pictures):
             return self._block(node.body)
         truth = self._steps.truths(self._value(node.test))
-        if isinstance(truth, Each) and (choice := branches.as_assignment(node)):
-            return self._statement(choice)
-        return self._block(node.body if self._steps.truth(truth) else node.orelse)
+        if isinstance(truth, Each) and (found := branches.as_choice(node)):
+            target, choice = found
+            self._assign(target, self._choice(choice, truth))
+            return None
+        return self._block(node.body if unanimous(truth) else node.orelse)
 
-    def _choice(self, node: ast.IfExp) -> Any:
+    def _choice(self, node: ast.IfExp, truth: bool | Each) -> Any:
+        """`truth` is the test's value. Evaluating a test again would repeat its random draws."""
         steps = self._steps
-        truth = steps.truths(self._value(node.test))
         if not isinstance(truth, Each) or not branches.is_choice(node):
-            return self._value(node.body if steps.truth(truth) else node.orelse)
+            return self._value(node.body if unanimous(truth) else node.orelse)
         pictures = len(steps.images.batch.pictures)
         options = self._value(node.body), self._value(node.orelse)
         if len(steps.images.batch.pictures) > pictures:  # they might draw for rows that would not
@@ -307,8 +309,8 @@ class _CallFrame:
             case ast.Compare(left, [op, *ops], [right, *rights]):
                 first = self._compare(op, self._value(left), self._value(right))
                 return self._value(ast.Compare(right, ops, rights)) if steps.truth(first) else first
-            case ast.IfExp():
-                return self._choice(node)
+            case ast.IfExp(test):
+                return self._choice(node, steps.truths(self._value(test)))
             case ast.JoinedStr(parts):
                 return steps.row_by_row(lambda *texts: "".join(texts), *self._values(parts))
             case ast.FormattedValue(value, conversion, spec):

@@ -119,9 +119,7 @@ class Semantics:
 
     def truth(self, value: Any) -> bool:
         """Return a condition's value, which must be the same for all rows."""
-        if isinstance(found := self.truths(value), Each):
-            raise Refused("a condition differs between the rows of a batch")
-        return found
+        return unanimous(self.truths(value))
 
     def truths(self, value: Any) -> bool | Each:
         """Return a condition's value: one for each row if they differ."""
@@ -401,6 +399,13 @@ class Semantics:
     def _gain(self, name: str, relaid: bool = False) -> None:
         self.gains.add(name)
         self._is_relaid |= relaid
+
+
+def unanimous(truth: bool | Each) -> bool:
+    """Return what `Semantics.truths` gave, if that is one value for all rows."""
+    if isinstance(truth, Each):
+        raise Refused("a condition differs between the rows of a batch")
+    return truth
 
 
 def _resolved(value: Any) -> Any:
