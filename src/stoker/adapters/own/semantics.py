@@ -246,19 +246,12 @@ class Semantics:
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, Method):
             return self._method(function, args, keywords)
-        if (
-            is_any(function, np.array, np.asarray)
-            and args
-            and isinstance(args[0], frames.FrameRows)
-        ):
-            args = [self.attribute(args[0], "values"), *args[1:]]
-        if is_any(function, np.array, np.asarray) and args and type(args[0]) is frames.MixedValues:
-            return frames.method_of(args[0], "astype", args[1:], keywords)
         if isinstance(function, Varying):
             raise Refused("it calls something that differs between rows")
-        if is_any(function, np.array, np.asarray) and args and isinstance(args[0], Pictures):
-            if args[0].form.kind == "pil":
-                args = [args[0].as_array(), *args[1:]]
+        if args and is_any(function, np.array, np.asarray):
+            args = [self._as_array(args[0]), *args[1:]]
+            if isinstance(args[0], frames.MixedValues):
+                return frames.method_of(args[0], "astype", args[1:], keywords)
         if (transform := made_transform(function, args, keywords)) is not None:
             return transform
         if (images := self.images.function(function, args, keywords)) is not None:
@@ -286,6 +279,13 @@ class Semantics:
         if isinstance(function, type | torch.nn.Module) or is_library(type(function).__module__):
             raise Refused(f"it calls {registry.name_of(function)}")
         return self._follow(self._special_method(function, "__call__"), args, keywords)
+
+    def _as_array(self, value: Any) -> Any:
+        """Return what NumPy takes from a frame's row or a PIL image, and all else as it is."""
+        if isinstance(value, frames.FrameRows):
+            return self.attribute(value, "values")
+        is_pil = isinstance(value, Pictures) and value.form.kind == "pil"
+        return value.as_array() if is_pil else value
 
     def _builtin(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         """The calls that look at a container or an object as a whole, and not at what is in it."""
