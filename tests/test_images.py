@@ -84,11 +84,13 @@ def test_stored_keeps_what_rgb_tells_of_losing(tmp_path, caplog, name):
         same(found := table[0]["image"], expected)
         found[...] = 0
     same(stoker.open({"x": [data]}).decode("x", "stored")["x"][:], expected[None])
-    try:
+    if loss in ("palette", "alpha"):
         same(stoker.open(path)[0]["image"], planes(Image.open(path).convert("RGB")))
         told = caplog.text
-    except stoker.DataError as error:
-        told = str(error)
+    else:
+        with pytest.raises(stoker.DataError, match="'RGB'") as raised:
+            stoker.open(path)[0]
+        told = str(raised.value)
     assert (
         name in told and "mode='stored'" in told and any(word in told for word in loss.split("|"))
     )

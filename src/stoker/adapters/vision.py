@@ -119,7 +119,7 @@ def _folder(dataset: Any, image: str, label: str, as_objects: bool) -> _Data:
             loader=loader,
         )
     source = Images(Paths(paths), numbers if labels is None else labels, ["image", "label"])
-    step = Decode(Stored(source), ImageDecoder("image", mode, quiet=True))
+    step = Decode(Stored(source), ImageDecoder("image", mode))
     return _Data(
         Select(step, {image: "image", label: "label"}), targets if labels is None else None
     )

@@ -1,10 +1,11 @@
 """Decodes images to the bytes that Pillow's `convert("RGB")` or `convert("L")` gives."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,12 @@ from stoker.codecs import foreign
 MOST_PIXELS = 178_956_970  # where Pillow, too, calls an image a decompression bomb
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", *TIFF_SIGNATURES)
+PPM_HEADER = re.compile(rb"P6(?:(?:\s|#.*\n)+(\d+)){3}\s")  # captures the highest value
 _CONTEXT_ROWS = 32  # rows below a pixel that are enough for its colour to be interpolated
-_BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL = 258, 277  # TIFF's tags
+_BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL, _SAMPLE_FORMAT = 258, 277, 339  # TIFF's tags
+# Where further frames are data. In others they are previews, as in a phone's MPO, or layers.
+_PAGED_FORMATS = ("AVIF", "DCX", "FLI", "GIF", "IM", "MIC", "PNG", "SPIDER", "TIFF", "WEBP")
+UNSET_MODE = "unset"  # of a source's field of images, if its dataset asks for no mode
 _REMEDY = "Replace or remove it, or pass on_error='replace' to the loader."
 
 
@@ -27,6 +32,13 @@ class BadImage(Exception):
     """
 
     place = 0
+
+
+class Loss(NamedTuple):
+    """What an image holds that 8-bit RGB or grey cannot. "values" are bits, bands and pages."""
+
+    kind: Literal["values", "palette", "alpha"]
+    description: str
 
 
 @contextmanager
@@ -61,7 +73,7 @@ def bad_image(data: Array, error: Exception) -> BadImage:
             page = file.pages.first
             return BadImage(
                 f"this TIFF has {page.samplesperpixel} bands of {page.dtype}, which Pillow cannot "
-                "turn into RGB or grey. Pass mode='stored' to get them as they are."
+                "turn into 'RGB' or grey. Pass mode='stored' to stoker.open or .decode."
             )
     return BadImage(f"this is no image that Pillow knows. {_REMEDY}")
 
@@ -99,11 +111,10 @@ def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
     return headers
 
 
-def decode_into(out: Array, data: Array, header: list[int], rows: int) -> str | None:
+def decode_into(out: Array, data: Array, header: list[int], rows: int) -> Loss | None:
     """Decode a file to `out`, [height, width, 3] or [height, width], or raise `BadImage`.
 
-    Only the first `rows` rows are sure to be written. Returns a description of any data that the
-    conversion discards, or None.
+    Only the first `rows` rows are sure to be written. Returns what the conversion discards.
     """
     import imagecodecs
 
@@ -128,20 +139,43 @@ def decode_into(out: Array, data: Array, header: list[int], rows: int) -> str | 
         return _loss(image, data)
 
 
-def _loss(image: Any, data: Array) -> str | None:
-    """Say what an image holds that 8-bit RGB or grey cannot."""
+def _loss(image: Any, data: Array) -> Loss | None:
     tags = getattr(image, "tag_v2", {})
-    bits = data[24] if image.format == "PNG" else max(np.ravel(tags.get(_BITS_PER_SAMPLE, 8)))
     if image.mode == "F":
-        return "floats, which are rounded and clipped to bytes"
-    if image.mode.startswith("I") or bits > 8:
-        return f"{max(bits, 16)}-bit values, which are clipped or cut to 8 bits"
-    if getattr(image, "is_animated", False):
-        return "several pages or frames, of which only the first is read"
-    if image.mode in ("P", "PA"):
-        return "palette indices, which become colours"
+        return Loss("values", "floats, which would be rounded and clipped to bytes")
+    if (bits := bits_of(image, data)) > 8 or image.mode.startswith("I"):
+        return Loss("values", f"{max(bits, 16)}-bit values, which would be clipped or cut to bytes")
+    if 2 in np.ravel(tags.get(_SAMPLE_FORMAT, 1)):
+        return Loss("values", "signed values, which would be taken for unsigned ones")
     if tags.get(_SAMPLES_PER_PIXEL, 0) > len(image.getbands()):
-        return "more bands than three, which are left out"
+        return Loss("values", f"{tags[_SAMPLES_PER_PIXEL]} bands, of which some would be left out")
+    if _has_pages(image, data):
+        return Loss("values", "several pages or frames, of which only the first would be read")
+    if image.mode in ("P", "PA"):
+        return Loss("palette", "palette indices, which become colours")
     if image.mode in ("RGBA", "LA") and image.getchannel("A").getextrema()[0] < 255:
-        return "an alpha channel or a fourth band, which is left out"
+        return Loss("alpha", "an alpha channel, which is left out")
     return None
+
+
+def bits_of(image: Any, data: Array) -> int:
+    """Return the bits of a value in the file. Pillow does not tell, and cuts colours to 8."""
+    if image.format == "PNG":
+        return int(data[24])
+    if image.format == "JPEG2000":
+        # The SIZ segment opens the code stream, and has the first component's bits less one.
+        return (int(data[data.tobytes().index(b"\xffO\xffQ") + 42]) & 0x7F) + 1
+    if image.format == "PPM" and (header := PPM_HEADER.match(data[:4096].tobytes())):
+        return int(header[1]).bit_length()
+    return int(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 8)))
+
+
+def _has_pages(image: Any, data: Array) -> bool:
+    if image.format not in _PAGED_FORMATS or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data.data)) as file:
+        return any(not page.aspage().is_reduced for page in file.pages[1:])  # else a thumbnail

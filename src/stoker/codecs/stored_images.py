@@ -2,11 +2,20 @@
 
 import io
 import math
+from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array
-from stoker.codecs.images import MOST_PIXELS, TIFF_SIGNATURES, BadImage, bad_image, open_image
+from stoker.codecs.images import (
+    MOST_PIXELS,
+    PPM_HEADER,
+    TIFF_SIGNATURES,
+    BadImage,
+    bad_image,
+    bits_of,
+    open_image,
+)
 
 _MOST_VALUES = 16 * MOST_PIXELS  # in all pages and bands, against decompression bombs
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by the colour type in the header
@@ -22,11 +31,8 @@ def decode_stored(data: Array) -> Array:
     from PIL import ImageSequence
 
     with open_image(data) as image:
-        if image.format == "PNG" and data[24] == 16:  # Pillow would cut colours to 8 bits
-            import imagecodecs
-
-            # libpng turns a transparent colour into a channel that the file does not have.
-            pages = [np.atleast_3d(imagecodecs.png_decode(data))[..., : _PNG_CHANNELS[data[25]]]]
+        if bits_of(image, data) > 8:
+            pages = [np.atleast_3d(_decode_deep(image, data))]
         elif image.format == "MPO":  # a JPEG whose further images are previews
             pages = [np.atleast_3d(image)]
         else:
@@ -40,6 +46,17 @@ def decode_stored(data: Array) -> Array:
                 for each in frames
             ]
         return _stacked(pages).transpose(0, 3, 1, 2)
+
+
+def _decode_deep(image: Any, data: Array) -> Array:
+    """Decode more than 8 bits a value, which Pillow would cut or scale."""
+    import imagecodecs
+
+    if image.format == "PNG":  # libpng turns a transparent colour into a channel of its own
+        return np.atleast_3d(imagecodecs.png_decode(data))[..., : _PNG_CHANNELS[data[25]]]
+    if header := PPM_HEADER.match(data[:4096].tobytes()):
+        return np.ndarray((image.height, image.width, 3), ">u2", data, header.end())
+    return np.asarray(imagecodecs.jpeg2k_decode(data) if image.format == "JPEG2000" else image)
 
 
 def _decode_tiff(data: Array) -> Array:

@@ -12,7 +12,7 @@ from stoker import kernels
 from stoker.arrays import Array, DType, Ints, address, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import Blobs, Values
-from stoker.codecs.images import BadImage, decode_into, open_image, read_headers
+from stoker.codecs.images import UNSET_MODE, BadImage, Loss, decode_into, open_image, read_headers
 from stoker.codecs.stored_images import decode_stored
 from stoker.images.canvas import Canvas
 from stoker.images.encoded import EncodedImages
@@ -33,17 +33,27 @@ _CALL_COST = 1 << 16  # of opening a file and calling a decoder
 class ImageDecoder:
     """Decodes the images of the field `name`.
 
-    Unless it is `quiet`, it gives a notice when `mode` discards data, such as an alpha channel.
+    It `refuses` images for which `mode` means certain kinds of `Loss`, and `tells` of others.
     """
 
     name: str
     mode: str
-    quiet: bool = False
+    refuses: tuple[str, ...] = ()
+    tells: bool = False
     salt: int = 0  # keeps apart the keys of pipelines that share a cache
     as_stored: bool = False  # whether only files that already have the mode are accepted
     failed: set[int] = field(default_factory=set)  # the first words of bad images' keys
     _told: set[str] = field(default_factory=set)
     _cold: ColdDetector | None = None
+
+    @staticmethod
+    def of(name: str, mode: str | None) -> "ImageDecoder":
+        """Return the decoder for a user's `mode`. Without one, only photos become RGB."""
+        if mode is None or mode == UNSET_MODE:
+            return ImageDecoder(name, "RGB", refuses=("values",), tells=True)
+        if mode not in MODES:
+            raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
+        return ImageDecoder(name, mode)
 
     @property
     def form(self) -> Form:
@@ -54,12 +64,15 @@ class ImageDecoder:
             self._cold = ColdDetector(images.path(0) or "", cold=False)
         return images.read(versions, self._cold)
 
-    def tell(self, loss: str, path: str | None) -> None:
-        if not self.quiet and loss not in self._told:
-            self._told.add(loss)
-            subject = path or f"An image in {self.name!r}"
-            remedy = "Pass mode='stored' to stoker.open or .decode to get what the file holds."
-            notice(f"{subject} has {loss}. {remedy}")
+    def check(self, loss: Loss, path: str | None) -> None:
+        """Raise `BadImage` for a loss that it refuses."""
+        remedy = "Pass mode='stored' to stoker.open or .decode to get what the file holds"
+        if loss.kind in self.refuses:
+            other = ", or mode='RGB' to convert it as Pillow does" * (self.mode == "RGB")
+            raise BadImage(f"it has {loss.description}. {remedy}{other}.")
+        if self.tells and loss.kind not in self._told:
+            self._told.add(loss.kind)
+            notice(f"{path or f'An image in {self.name!r}'} has {loss.description}. {remedy}.")
 
     def stored(self, values: Values, cache: PixelCache | None, dtype: DType | None) -> list[Array]:
         """Return each image as its file holds it, as [pages, channels, height, width].
@@ -175,12 +188,12 @@ class _Undecoded:
                 loss = decode_into(
                     out, data[offsets[number] : offsets[number + 1]], header, rows[number]
                 )
+                if loss:
+                    self._decoder.check(loss, self._images.path(part.start + number))
             except BadImage as error:
                 error.place = int(self._places[part.start + number])
                 self._decoder.failed.add(int(self._keys[part.start + number, 0]))
                 raise
-            if loss:
-                self._decoder.tell(loss, self._images.path(part.start + number))
         if cache:
             cache.publish(self._keys[part][kept], views[kept])
         return views, scratch

@@ -18,19 +18,21 @@ from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, ob
 from stoker.codecs.images import BadImage, has_signature, is_image_data
 from stoker.errors import DataError
 from stoker.images.canvas import Canvas
-from stoker.images.decoding import BYTES, MODES, ImageDecoder, LazyImages
+from stoker.images.decoding import BYTES, ImageDecoder, LazyImages
 from stoker.images.encoded import EncodedImages
 from stoker.images.pixel_cache import PixelCache
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.clips import Clips
+from stoker.steps.select import Select
 from stoker.steps.shapes import fit
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.steps.step import Needs, Reading, Request, Step, rewritten
 from stoker.storage.listing import absolute
 from stoker.storage.remote.browsing import forget_bucket
 from stoker.storage.remote.catalog import Credentials
 from stoker.storage.remote.urls import is_url
 
+ENCODED = Box(form="encoded")
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.
 
@@ -39,7 +41,8 @@ class Decode(Step):
     """Decodes a field, or passes it on encoded to a step that would rather decode it itself.
 
     Text is taken as a path under `root`. Without a `root`, text is an error unless the input gives
-    `FilePaths`. With `ragged`, a batch may hold images of several sizes.
+    `FilePaths`. With `ragged`, a batch may hold images of several sizes. A field that an earlier
+    step decodes is taken from that step still encoded.
     """
 
     def __init__(
@@ -50,17 +53,23 @@ class Decode(Step):
         given: Batch | None = None,
         ragged: bool = False,
     ) -> None:
-        if decoder.mode not in MODES:
-            raise ValueError(f"mode must be one of {MODES}, not {decoder.mode!r}")
         self.inputs, self._decoder, self._name, self._root = (inner,), decoder, decoder.name, root
         self._credentials = None if root is None else Credentials()
         before = inner.schema.field(self._name)
-        if not can_hold_images(before):
+        earlier = decodes_of(inner, self._name) if before.kind == "image" else []
+        self._asked = ENCODED if earlier else LOOSE
+        if not earlier and not can_hold_images(before):
             message = (
                 f"expected paths, bytes or records of them, found {before}. It needs no .decode."
             )
             raise DataError(message, field=self._name)
         lead = before.shape[:-1] if before.dtype == np.uint8 else before.shape
+        if earlier:
+            lead, ragged = before.shape[: earlier[0]._axes], ragged or not before.stacked
+            self._root = None  # the earlier steps make the paths whole
+            if root not in (None, os.getcwd()):
+                moved: dict[Step, Step] = {each: each._under(root) for each in earlier}
+                self.inputs = (rewritten(inner, lambda step: moved.get(step, step)),)
         self._axes, self._bytes_are_paths = len(lead), False
         with generators.preserve_rng_state():
             first = self._first_image(given)
@@ -90,9 +99,9 @@ class Decode(Step):
             [batch] = yield Needs([(self.inputs[0], request)])
             return batch
         passes_on = box.form == "encoded" and box.whole
-        asked = request.of(request.wanted | {self._name: LOOSE})
+        asked = request.of(request.wanted | {self._name: self._asked})
         [batch] = yield Needs([(self.inputs[0], asked)], bulky=not passes_on)
-        values = self._with_paths(batch[self._name])
+        values = self._with_paths(self._still_encoded(batch[self._name]))
         batch[self._name] = values if passes_on else self._decoded(values, box, request)
         return batch
 
@@ -102,12 +111,30 @@ class Decode(Step):
         return "decoded on all cores" + ", and kept as far as the budget allows" * bool(self._cache)
 
     def parameters(self) -> object:
-        return self._name, self._decoder.mode, self._root and self._files_now()
+        decoder = self._decoder
+        return self._name, decoder.mode, decoder.refuses, self._root and self._files_now()
 
     def for_one_pass(self) -> Step:
         step = copy.copy(self)
         step._cache = None
         return step
+
+    def refusing(self, losses: tuple[str, ...]) -> "Decode":
+        """Return a copy that refuses these kinds of loss. It keeps nothing that this one took."""
+        step = copy.copy(self)
+        step._decoder = ImageDecoder(self._name, self._decoder.mode, losses)
+        step._cache = copy.copy(self._cache)  # which starts empty
+        return step
+
+    def _under(self, root: str | None) -> "Decode":
+        step = copy.copy(self)
+        step._root = root
+        return step
+
+    def _still_encoded(self, values: Values) -> Values:
+        if self._asked.form == "encoded" and any(map(is_decoded, as_array(values[:1]))):
+            raise decoded_too_early(self._name)
+        return values
 
     def _files_now(self) -> str:
         """Return a hash of the files that the rows name, which no source knows of."""
@@ -177,7 +204,8 @@ class Decode(Step):
                 error = BadImage(
                     f"it has {pages} page(s) of {channels} channel(s) of {image.dtype}, but the "
                     f"first image has {'several pages' if self._has_pages else 'one page'} of "
-                    f"{expected} of {field.dtype}. Open the two kinds apart, or use mode='RGB'."
+                    f"{expected} of {field.dtype}. Open the two kinds apart, or pass mode='L' or "
+                    "'RGB' to stoker.open or .decode."
                 )
                 error.place = place
                 raise error
@@ -196,9 +224,9 @@ class Decode(Step):
         errors: list[DataError] = []
         values: Values | None = None
         for row in range(min(inner.schema.length, TRIES)):
-            request = Request(np.array([row]), {self._name: LOOSE}, probe=True, given=given)
+            request = Request(np.array([row]), {self._name: self._asked}, probe=True, given=given)
             try:
-                values = plan.read(inner, request)[self._name]
+                values = self._still_encoded(plan.read(inner, request)[self._name])
                 self._bytes_are_paths = self._root is not None and _is_path_as_bytes(values)
                 frames = self._with_paths(values)
                 frames = Clips.apart(frames, self._axes)[0][:1] if self._axes else frames
@@ -212,7 +240,9 @@ class Decode(Step):
                         return np.broadcast_to(np.uint8(0), (1, len(mode), *size))
             except DataError as error:
                 errors.append(error)
-        if errors and (mode == "stored" or not isinstance(values, FilePaths)):
+        field = inner.schema.fields[self._name]
+        is_declared = isinstance(values, FilePaths) or (field.mode and field.kind != "image")
+        if errors and (mode == "stored" or not is_declared):
             raise errors[0]
         return np.zeros((1, 1 if mode == "L" else 3, 256, 256), BYTES)
 
@@ -222,6 +252,27 @@ def _take_new_versions(frames: Values) -> None:
     for item in as_array(frames).flat:
         if isinstance(item, FilePath) and is_url(item):
             forget_bucket(item)
+
+
+def decodes_of(step: Step, name: str) -> list[Decode]:
+    """Return the steps that have last decoded a field, under whatever name."""
+    if isinstance(step, Decode) and step.decoder.name == name:
+        return [step]
+    source = step.source_of(name) if isinstance(step, Select) else name
+    inputs = [inner for inner in step.inputs if source in inner.schema.fields]
+    return [found for inner in inputs for found in decodes_of(inner, source or name)]
+
+
+def is_decoded(row: Any) -> bool:
+    return isinstance(row, np.ndarray) and row.ndim >= 3
+
+
+def decoded_too_early(name: str) -> DataError:
+    message = (
+        "an earlier step, such as .cache, .crop or .map, has taken it as colours. To keep a mask's "
+        "classes, pass mode='stored' to stoker.open, or call .decode(field, 'stored') before that."
+    )
+    return DataError(message, field=name)
 
 
 def can_hold_images(field: Field) -> bool:

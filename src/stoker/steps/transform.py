@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.batch import generators
-from stoker.batch.box import LOOSE, Box, Wanted
+from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import field_of
 from stoker.batch.values import Batch, take
@@ -21,13 +21,13 @@ from stoker.images.pixels import Kind
 from stoker.images.program import Program
 from stoker.images.stretches import Forms, Result, Stretch
 from stoker.steps import plan
-from stoker.steps.decode import TRIES, Decode, holds_encoded_images
+from stoker.steps.decode import ENCODED, TRIES, Decode, decodes_of, holds_encoded_images
+from stoker.steps.masks import with_stored_mask
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.transform_batches import BatchTransform, Keeping
 from stoker.steps.transform_fields import TransformField, as_rows
 
-_ENCODED = Box(form="encoded")
 _UNMEASURED = 4 << 20  # bytes that are assumed for an image that Python has yet to load
 
 PixelCaches = dict[str, PixelCache]  # by a description of what they keep
@@ -41,6 +41,7 @@ class TransformOptions:
     images: tuple[str, ...]
     masks: tuple[str, ...] = ()
     boxes: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
     channels_last: bool = False
     pil: bool = False
     optimize: bool = True
@@ -63,13 +64,11 @@ class Transform(Step):
         if not options.images or len(set(names)) < len(names):
             raise ValueError(f"a transform needs an image field, and takes no field twice: {names}")
         self._options, self._given = options, given and _first_rows(given)
-        for name in (*options.images, *options.masks):
+        for name in options.images:
             if self._decodes(inner, name):
-                inner = Decode(
-                    inner,
-                    ImageDecoder(name, "stored" if name in options.masks else "RGB"),
-                    given=given,
-                )
+                inner = Decode(inner, ImageDecoder.of(name, None), given=given)
+        for name in options.masks:
+            inner = with_stored_mask(inner, name, given)
         self.inputs, self.program = (inner,), Program(_parts_of(options))
         self._fields = self._describe_fields(names)
         found = tuple(each.form for each in self._fields)
@@ -156,14 +155,10 @@ class Transform(Step):
         for name in names:
             field = inner.schema.field(name)
             is_picture = field.mode in ("RGB", "L") and name in options.images
-            decoder = (
-                _decoder_for(inner, name, field) if is_picture and field.kind == "image" else None
-            )
-            kind: Kind = (
-                "pil"
-                if decoder or options.pil or (is_picture and converts and field.dtype == np.uint8)
-                else "tensor"
-            )
+            is_whole = is_picture and field.kind == "image"
+            decoder = _decoder_for(inner, name) if is_whole else None
+            is_pil = is_whole or (is_picture and converts and field.dtype == np.uint8)
+            kind: Kind = "pil" if is_pil or options.pil else "tensor"
             kind = "mask" if name in options.masks else "boxes" if name in options.boxes else kind
             # Beside masks or boxes, `fill=` and `ToDtype` recognise an image as `tv_tensors.Image`.
             kind = "image" if kind == "tensor" and (options.masks or options.boxes) else kind
@@ -196,7 +191,7 @@ class Transform(Step):
         return heads, caches
 
     def _asked(self) -> Wanted:
-        return {each.name: _ENCODED if each.decoder else LOOSE for each in self._fields}
+        return {each.name: ENCODED if each.decoder else LOOSE for each in self._fields}
 
     def _whole_stretch(self) -> Stretch | None:
         """Return the stretch of all parts, if kernels run them all."""
@@ -255,11 +250,10 @@ def _parts_of(options: TransformOptions) -> list[parts.TransformPart]:
     )
 
 
-def _decoder_for(step: Step, name: str, field: Field) -> ImageDecoder:
-    """Return an earlier step's decoder for this mode, so that its notices are not repeated."""
-    decoders = [each.decoder for each in step.walk() if isinstance(each, Decode)]
-    # The field may have been renamed since.
-    return max(decoders, key=lambda each: (each.mode == field.mode, each.name == name))
+def _decoder_for(step: Step, name: str) -> ImageDecoder | None:
+    """Return the decoder of the steps that decode a field, if they all do it in one way."""
+    decoders = [each.decoder for each in decodes_of(step, name)]
+    return decoders[0] if len({(each.mode, each.refuses) for each in decoders}) == 1 else None
 
 
 def _first_rows(batch: Batch) -> Batch:

@@ -19,6 +19,7 @@ from stoker.images.encoded import EncodedImages
 from stoker.images.operations.operation import Size
 from stoker.images.pixels import Form, Kind, Pixels, as_kind
 from stoker.images.stretches import Input, Result
+from stoker.steps.decode import is_decoded
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class TransformField:
         """Whether all values are still encoded. Values from `.cache`, for example, are not."""
         if self.decoder is None or not isinstance(values, np.ndarray):
             return self.decoder is not None and not _has_pixels(values)
-        return not any(map(_is_decoded, values if values.dtype == object else values[:1]))
+        return not any(map(is_decoded, values if values.dtype == object else values[:1]))
 
     def as_input(self, values: Values, sizes: Ints | None) -> Input | list[Any]:
         """Return decoded values as a program's input, or as Python objects if their forms differ.
@@ -136,7 +137,7 @@ class TransformField:
         return Input(Pixels(images, found))
 
     def _decoded(self, row: Any) -> Array:
-        if self.decoder is None or _is_decoded(row):
+        if self.decoder is None or is_decoded(row):
             return np.asarray(row)
         source = LazyImages(EncodedImages.of(objects([row])), self.decoder, None)
         return Canvas(source).render().values[0]  # type: ignore[no-any-return]
@@ -144,10 +145,6 @@ class TransformField:
     def _channels_first(self, array: Array, batch_axes: int) -> Array:
         has_channels = self.channels_last and array.ndim - batch_axes > 2
         return np.moveaxis(array, -1, -3) if has_channels else array
-
-
-def _is_decoded(row: Any) -> bool:
-    return isinstance(row, np.ndarray) and row.ndim == 3
 
 
 def _has_pixels(values: Any) -> bool:

@@ -127,13 +127,15 @@ class Chain:
     def decode(
         self,
         field: Names,
-        mode: Literal["RGB", "L", "stored"] = "RGB",
+        mode: Literal["RGB", "L", "stored"] | None = None,
         root: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        ragged: bool = False,
     ) -> Self:
         """Read a field of paths (under `root`), bytes or `{bytes, path}` records as images.
 
-        `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages.
+        `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages. With
+        no mode, photos become RGB. With `ragged`, a batch is a list of images of any sizes.
         Paths may be URLs. Without `storage_options`, their bucket is read as it was last opened.
         """
         if storage_options is not None:
@@ -141,7 +143,7 @@ class Chain:
         step, folder = self._inner(), listing.absolute(root or ".")
         browsing.refresh([f"{folder}/"] if is_url(folder) else [])
         for name in names_of(field):
-            step = Decode(step, ImageDecoder(name, mode), folder, self._sample())
+            step = Decode(step, ImageDecoder.of(name, mode), folder, self._sample(), ragged)
         return self._then(step)
 
     def transform(
@@ -151,13 +153,20 @@ class Chain:
         channels_last: bool = False,
         masks: Names = (),
         boxes: Names = (),
+        labels: Names = (),
     ) -> Self:
         """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor.
 
         All fields get one draw. `masks` and XYXY `boxes` follow the geometry of the first.
+        `labels` have an entry for each box, which goes when the transform drops that box.
         """
         options = TransformOptions(
-            transform, names_of(field), names_of(masks), names_of(boxes), channels_last
+            transform,
+            names_of(field),
+            names_of(masks),
+            names_of(boxes),
+            names_of(labels),
+            channels_last,
         )
         return self._then(Transform(self._inner(), options, self._sample()))
 

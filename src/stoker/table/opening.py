@@ -63,11 +63,11 @@ def open(
         opened, form = _open_source(source, format, asked, storage_options)
     step: Step = Stored(opened, (form, *vars(asked).values()))
     if form == "image" and "image" in opened.fields:
-        decoder = ImageDecoder("image", options.get("mode", "RGB"))
+        decoder = ImageDecoder.of("image", options.get("mode"))
         step = Decode(step, decoder, ragged="image" in asked.ragged)
     for name, field in opened.fields.items():
         if field.mode is not None:  # encoded images that their dataset declares as such
-            decoder = ImageDecoder(name, options.get("mode", field.mode))
+            decoder = ImageDecoder.of(name, options.get("mode") or field.mode)
             step = Decode(step, decoder, os.getcwd(), ragged=name in asked.ragged)
     for name in asked.ragged:
         step.schema.field(name)

@@ -245,9 +245,7 @@ def _decoded(files: ImageFiles, steps: list[ExactStep]) -> LazyImages:
     operation, paths = InTurn(tuple(step.operation for step in head)), Paths(files.paths)
     # One cache holds the results of all pipelines, so each has keys of its own.
     salt = int(key_of(repr(files.mode), repr(operation)) >> np.uint64(1))
-    decoder = ImageDecoder(
-        "image", files.mode or "RGB", quiet=True, salt=salt, as_stored=files.mode is None
-    )
+    decoder = ImageDecoder("image", files.mode or "RGB", salt=salt, as_stored=files.mode is None)
     images = EncodedImages.of(FilePaths(paths.text, paths.starts))
     if not head:
         return LazyImages(images, decoder, files.cache)
