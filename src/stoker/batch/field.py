@@ -1,34 +1,47 @@
 """What is known of a field before any of its rows is read."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from stoker.arrays import DType
+from stoker.batch.meaning import NO_MEANING, Meaning
 
 # The length of a ragged axis, or the bytes of an object, if no row of the field was measured.
 _ASSUMED_SIZE = 64
+_MEANING = [each.name for each in fields(Meaning)]
 
 
-@dataclass(frozen=True)
-class Field:
-    """The type and shape of one row. A ragged axis is `None`."""
+@dataclass(frozen=True, eq=False)
+class Field(Meaning):
+    """The type, shape and meaning of one row. A ragged axis is `None`.
+
+    Fields are equal if their `dtype`, `shape` and `kind` are.
+    """
 
     dtype: DType
     shape: tuple[int | None, ...] = ()
     kind: Literal["array", "text", "bytes", "image", "object"] = "array"
-    guessed: bool = field(
-        default=False, compare=False
-    )  # the shape was seen in a sample of rows only
-    optional: bool = field(default=False, compare=False)  # text that may be None
-    stacked: bool = field(default=False, compare=False)  # a batch has one size, even on a None axis
-    measured: int = field(default=0, compare=False)  # the mean bytes of a row, where rows differ
+    guessed: bool = False  # the shape was seen in a sample of rows only
+    optional: bool = False  # text that may be None
+    stacked: bool = False  # a batch has one size, even on a None axis
+    measured: int = 0  # the mean bytes of a row, where rows differ
+    mode: str | None = None  # how its images were decoded
 
-    names: list[Any] | None = field(default=None, compare=False)  # of a categorical field's codes
-    is_label: bool = field(default=False, compare=False)  # to its own library, a code is the value
-    mode: str | None = field(default=None, compare=False)  # how its images were decoded
+    def __post_init__(self) -> None:
+        if self.dimensions and len(self.dimensions) != len(self.shape):
+            object.__setattr__(self, "dimensions", ())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Field):
+            return NotImplemented
+        return (self.dtype, self.shape, self.kind) == (other.dtype, other.shape, other.kind)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.shape, self.kind))
 
     def __repr__(self) -> str:
         name = self.kind if self.dtype.hasobject and self.kind != "array" else str(self.dtype)
@@ -38,6 +51,24 @@ class Field:
     @property
     def ragged(self) -> bool:
         return None in self.shape
+
+    @property
+    def meaning(self) -> Meaning:
+        return Meaning(**_parts_of(self))
+
+    def meaning_as(self, other: Meaning) -> "Field":
+        """Return a copy with the meaning of `other`, which may be a field."""
+        return replace(self, **_parts_of(other))
+
+    def cut(self, axes: Sequence[int | Sequence[int] | None]) -> "Field":
+        """Return the field that is left when the axes of a row are indexed, as by a `Box`."""
+        shape, dimensions = [], []
+        for number, size in enumerate(self.shape):
+            picks = axes[number] if number < len(axes) else None
+            if not isinstance(picks, int):
+                shape.append(size if picks is None else len(picks))
+                dimensions += [each.cut(size, picks) for each in self.dimensions[number:][:1]]
+        return replace(self, shape=tuple(shape), dimensions=tuple(dimensions))
 
     def is_keyed_by_names(self, keys_are_text: bool) -> bool:
         """Whether the keys of a join or lookup refer to this field's `names`, and not its codes.
@@ -61,6 +92,10 @@ class Field:
         return item * math.prod(_ASSUMED_SIZE if size is None else size for size in self.shape)
 
 
+def _parts_of(meaning: Meaning) -> dict[str, Any]:
+    return {name: getattr(meaning, name) for name in _MEANING}
+
+
 INDEX = Field(np.dtype(np.int64))
 TEXT = Field(np.dtype(object), (), "text")
 
@@ -70,6 +105,7 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
 
     Types may differ in byte order, padding and width of text. With `widen`, different numbers
     become NumPy's common type. That can round ints above 2**53, which the caller must rule out.
+    The meaning is kept only if both have the same, as they do after `reconcile`.
     """
     dtype = _common_type(first.dtype, second.dtype, widen)
     kinds = {first.kind, second.kind}
@@ -79,6 +115,7 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
         return None
     # Images can stay encoded for a later step only if that step can decode them all in one way.
     alike = len(kinds) == 1 and (first.kind != "image" or first.mode == second.mode)
+    meaning = _parts_of(first)
     return Field(
         dtype,
         shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)),
@@ -87,9 +124,8 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
         optional=first.optional or second.optional,
         stacked=first.stacked or second.stacked,
         measured=max(first.size, second.size),
-        names=first.names if first.names == second.names else None,
-        is_label=first.is_label and second.is_label,
         mode=first.mode if first.mode == second.mode else None,
+        **(meaning if meaning == _parts_of(second) else _parts_of(NO_MEANING)),
     )
 
 

@@ -12,13 +12,15 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Ragged, Values, merge
 from stoker.errors import DataError, listing
-from stoker.runtime.notices import notice
 from stoker.steps.shapes import fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 
 class Concat(Step):
-    """Sends each requested row to the input that holds it, and merges the results in order."""
+    """Sends each requested row to the input that holds it, and merges the results in order.
+
+    It changes no value, as a ConcatDataset does not. Tables go through `aligned` first.
+    """
 
     def __init__(self, steps: Sequence[Step]) -> None:
         # `t = concat([t, more])` in a loop must not nest, or reading would recurse as deep.
@@ -97,19 +99,8 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
                 "alike first, with .cast, .map, .pad or .crop.",
                 field=name,
             )
-        both_named = field.names and expected.names
-        if field.names != expected.names and (both_named or not field.is_label | expected.is_label):
-            notice(
-                f"The numbers in {name!r} stand for {_meaning(field)} in table {number}, but for "
-                f"{_meaning(expected)} in table {first}. Give both the same classes= or "
-                "categories, or one numbering with .lookup on each before they are chained."
-            )
         common = merged
     return common
-
-
-def _meaning(field: Field) -> str:
-    return listing(field.names, 5) if field.names else "themselves"
 
 
 def _widened(values: Values, dtype: DType) -> Values:

@@ -12,6 +12,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import INDEX, Field
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
+from stoker.steps.aligning import aligned
 from stoker.steps.concat import Concat
 from stoker.steps.fusing import NOT_FUSED, fused
 from stoker.steps.shares import Shares
@@ -36,6 +37,7 @@ class Mix(Step):
         seed: int,
         names: list[Any] | None,
     ) -> None:
+        steps = aligned(steps)
         self.inputs, self._shares, self._seed = (Concat(steps),), shares, seed
         self._fused = fused(steps)
         self._sizes = ints([step.schema.length for step in steps])

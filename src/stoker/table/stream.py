@@ -21,6 +21,7 @@ from stoker.runtime.once import Once
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
+from stoker.steps.aligning import aligned
 from stoker.steps.concat import Concat
 from stoker.steps.filter import Predicate
 from stoker.steps.given import StreamBlock
@@ -184,7 +185,9 @@ class Stream(Chain, IterableDataset[Any]):
 def mix_streams(
     streams: list[Stream], shares: Shares, rows: int | None, seed: int, names: list[Any] | None
 ) -> Stream:
-    chained = Concat([each._inner() for each in streams]).schema
+    steps = aligned([each._inner() for each in streams])
+    streams = [each._with(step, each._output) for each, step in zip(streams, steps, strict=True)]
+    chained = Concat(steps).schema
     plans = tuple(each._applied()._plan for each in streams)
     mixture = flow.Mixture(plans, shares, rows, seed, tuple(chained.fields))
     first = _first_step(replace(mixed_schema(chained, names), length=_SAMPLE), "mixed")

@@ -15,6 +15,7 @@ from stoker.errors import DataError
 from stoker.formats import memory
 from stoker.formats.options import Options
 from stoker.steps import join
+from stoker.steps.aligning import aligned
 from stoker.steps.cache import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop import Crop
@@ -204,4 +205,4 @@ def concat(tables: Iterable[Table]) -> Table:
         raise DataError("there are no tables to chain. Pass at least one.")
     if not all(isinstance(table, Table) for table in tables):
         raise TypeError("concat takes a list of tables, such as stoker.open returns")
-    return Table(Concat([table._inner() for table in tables]))
+    return Table(Concat(aligned([table._inner() for table in tables])))

@@ -1,0 +1,147 @@
+"""Brings the values of one file or table into line with those of others."""
+
+import dataclasses
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints, casts_exactly, ints
+from stoker.batch.box import Axis, Box
+from stoker.batch.field import Field
+from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects
+from stoker.errors import DataError
+
+_NOT_A_TIME = np.iinfo(np.int64).min  # as xarray stores a missing time
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    """Turns the values of a field into those of `field`. It is made by `reconcile`.
+
+    Whole rows go through `convert`. A reader of boxes asks for `source_box`, and then `finish`es.
+    """
+
+    field: Field
+    name: str = ""
+    path: str | None = None
+    retypes: bool = False
+    codes: Ints | None = None  # the new code for each old one
+    scale: Fraction = Fraction(1)
+    shift: Fraction = Fraction(0)
+    order: tuple[int, ...] | None = None  # the old axis that each new one is
+    picks: tuple[Axis, ...] = ()  # for each new axis, the old positions in their new order
+    members: dict[str, "Conversion"] = dataclasses.field(default_factory=dict)
+
+    @property
+    def changes(self) -> bool:
+        """Whether it does anything to the values."""
+        return self._changes_items or self.order is not None or bool(self.picks)
+
+    def parameters(self) -> object:
+        members = {name: each.parameters() for name, each in self.members.items()}
+        return self.codes, str(self.scale), str(self.shift), self.order, self.picks, members
+
+    def convert(self, values: Values) -> Values:
+        """Convert whole rows, without writing to them."""
+        return self.finish(values, Box(), is_cut=False)
+
+    def source_box(self, box: Box) -> tuple[Box, bool]:
+        """Return the box to read for `box`, and whether that does all the cutting and ordering."""
+        box = replace(box, unscaled=False, form="loose" if box.form == "encoded" else box.form)
+        if self.order is None and (not self.picks or box.form == "shape"):
+            return box, True
+        if self.order is None and not self.field.ragged:
+            inner = replace(box, origins=None).within(self.picks)
+            if inner is not None and box.origins is None:
+                return inner, True
+            shifted = self.picks[: 0 if box.origins is None else box.origins.shape[1]]
+            if inner and box.origins is not None and not any(type(p) is tuple for p in shifted):
+                signs = ints([1 if picks is None else -1 for picks in shifted])
+                return replace(inner, origins=box.origins * signs), True
+        return Box(span=box.span, form="shape" if box.form == "shape" else "loose"), False
+
+    def finish(self, values: Values, box: Box, is_cut: bool) -> Values:
+        """Turn what was read with `source_box` into what `box` asks for."""
+        if box.form == "shape":
+            return values if is_cut else box.cut_shapes(as_array(values)[:, self.order])
+        if not is_cut and (self.order is not None or self.picks):
+            values = self._rearranged(as_array(values))
+            values = box.cut(as_ragged(values) if self.field.ragged else values)
+        return self.convert_items(values)
+
+    def convert_items(self, values: Any) -> Any:
+        """Convert values that are in their places already."""
+        return self._items(values) if self._changes_items else values
+
+    @property
+    def _changes_items(self) -> bool:
+        rescales = self.scale != 1 or self.shift != 0
+        return self.retypes or rescales or self.codes is not None or bool(self.members)
+
+    def _rearranged(self, array: Array) -> Array:
+        axes = len(self.field.shape)
+        if array.dtype == object and array.ndim == 1 and self.field.ragged:
+            return objects(self._rearranged(np.asarray(row)[None])[0] for row in array)
+        outer = array.ndim - axes
+        array = array.transpose(*range(outer), *(outer + old for old in self.order or range(axes)))
+        for axis, picks in enumerate(self.picks):
+            array = array if picks is None else np.take(array, ints(picks), outer + axis)  # type: ignore[arg-type]
+        return np.ascontiguousarray(array)
+
+    def _items(self, values: Any) -> Any:
+        """Convert numbers, however deep they lie in arrays, lists and records."""
+        if isinstance(values, Ragged):
+            return Ragged(self._items(values.values), values.offsets)
+        if isinstance(values, dict):
+            own = {n: each._items(values[n]) for n, each in self.members.items() if n in values}
+            return values | own
+        if isinstance(values, list):
+            return [self._items(item) for item in values]
+        if not isinstance(values, np.ndarray):
+            return values if values is None else self._numbers(np.array([values])).item()
+        if values.dtype == object:
+            return objects(map(self._items, values.flat)).reshape(values.shape)
+        return self._numbers(values)
+
+    def _numbers(self, values: Array) -> Array:
+        dtype = values.dtype if self.field.dtype.hasobject else self.field.dtype
+        if self.codes is not None:
+            values = self._renumbered(values, self.codes)
+        elif self.scale != 1 or self.shift:
+            values = self._rescaled(values)
+        if not casts_exactly(values, dtype):
+            raise self._error(f"do not fit {dtype}")
+        return values.astype(dtype, copy=False)
+
+    def _renumbered(self, values: Array, codes: Ints) -> Array:
+        """Numbers that are no codes mark what is missing or to be ignored, and stay."""
+        named = (values >= 0) & (values < len(codes))
+        if ((values >= len(codes)) & (values < len(self.field.names or ()))).any():
+            raise self._error("include a code without a name, which would get one")
+        found = np.append(codes, -1)[np.where(named, values, -1).astype(np.int64)]
+        return np.where(named, found, values)
+
+    def _rescaled(self, values: Array) -> Array:
+        rough = values.astype(np.float64) * float(self.scale) + float(self.shift)
+        if values.dtype.kind == "f":
+            return rough
+        missing = values == _NOT_A_TIME
+        parts = self.scale.denominator * self.shift.denominator
+        if (np.abs(rough[~missing]) * parts >= 2**63).any() or abs(self.shift * parts) >= 2**63:
+            raise self._error("do not fit int64")
+        exact = values.astype(np.int64) * int(self.scale * parts) + int(self.shift * parts)
+        if (exact % parts)[~missing].any():
+            raise self._error("are no whole numbers")
+        return np.where(missing, values, exact // parts)
+
+    def _error(self, problem: str) -> DataError:
+        if self.field.names is not None:
+            message = f"its values {problem}. Make them negative in .map, to mark them as missing."
+        else:
+            message = (
+                f"in {self.field.units}, as the others count them, its times {problem}. Leave it "
+                "out with fields=, or pass ignore=['units'] to stoker.open for the stored numbers."
+            )
+        return DataError(message, self.path, self.name)
