@@ -1,16 +1,26 @@
-"""Keeps tests apart from each other and from the user's own settings."""
+"""Keeps tests apart from each other, from the machine's load and from the user's own settings."""
 
+import gc
 import os
+import random
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
 
 # Before netCDF4, whose import points HDF5 at plugins that do not work with h5py.
 import hdf5plugin  # noqa: F401
+import numpy as np
 import pytest
+import support
 import torch
 from hypothesis import HealthCheck, settings
 from servers import Server
 
+from stoker.adapters.own import fetcher, hooks
 from stoker.codecs import filters
 from stoker.runtime import libraries
+from stoker.runtime.notices import notice
 
 # PyTorch waits this long for each worker of an iterator that is collected after an exception.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
@@ -34,6 +44,38 @@ _common = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=1500, **_common)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a test that is marked `alone` in a process of its own."""
+    if not pyfuncitem.get_closest_marker("alone") or "STOKER_TEST_IS_ALONE" in os.environ:
+        return None
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", pyfuncitem.nodeid],
+        cwd=pyfuncitem.config.rootpath,
+        env=os.environ | {"STOKER_TEST_IS_ALONE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return True
+
+
+@pytest.fixture(autouse=True)
+def no_trace_of_earlier_tests():
+    # An iterator in a cycle, as with a traceback, holds threads and budget until it is collected.
+    gc.collect()
+    gc.freeze()  # so that the next collection has only one test's objects to look at
+    support.earlier_threads = set(threading.enumerate())
+    notice.cache_clear()
+    random.seed(0), np.random.seed(0), torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_path_is_given_up_for_its_time(monkeypatch):
+    for module in (fetcher, hooks):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=float))
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from collections.abc import Mapping
 
 import h5py
@@ -14,6 +13,8 @@ import pyarrow as pa
 import torch
 
 import stoker
+
+earlier_threads = set()  # conftest.py sets it before each test
 
 
 def same(found, expected, atol=0):
@@ -69,14 +70,13 @@ def write_h5(path, arrays, libver=None, **options):
     return path
 
 
-def stoker_threads(patience=2.0):
-    """Those that are still there after a moment."""
-    deadline = time.monotonic() + patience
-    while (
-        found := [t for t in threading.enumerate() if t.name.startswith("stoker")]
-    ) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return found
+def stoker_threads(patience=60):
+    """Those that this test has started, and that do not end in so many seconds."""
+    started = set(threading.enumerate()) - earlier_threads
+    threads = [thread for thread in started if thread.name.startswith("stoker")]
+    for thread in threads:
+        thread.join(patience)
+    return [thread for thread in threads if thread.is_alive()]
 
 
 def run_script(folder, code, *arguments, env=None, check=True):

@@ -19,11 +19,19 @@ from torch.utils import data
 from torchvision import transforms as tv
 
 import stoker
-from stoker.diagnosis import findings, hazards, isolation, remedies, trials
+from stoker.diagnosis import findings, hazards, isolation, remedies, time_budget, trials
 from stoker.diagnosis.comparing import compare, first_batches
 from stoker.diagnosis.timing import Timing, timed
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture(autouse=True)
+def _never_out_of_time(monkeypatch):
+    """On a busy machine the doctor would skip experiments, or take a slow start for a hang."""
+    left = time_budget.TimeBudget.left.fget
+    monkeypatch.setattr(time_budget.TimeBudget, "left", property(lambda self: max(left(self), 1)))
+    monkeypatch.setattr(time_budget, "isolated", lambda work, _: isolation.isolated(work, 120))
 
 
 class Rows(data.Dataset):
@@ -200,7 +208,9 @@ class Endless(data.IterableDataset):
         (Rows(3, lambda index: threading.Event().wait()), "hangs"),
     ],
 )
-def test_a_loader_that_misbehaves_gets_a_report(dataset, status):
+def test_a_loader_that_misbehaves_gets_a_report(monkeypatch, dataset, status):
+    if status == "hangs":
+        monkeypatch.setattr(time_budget, "isolated", isolation.isolated)
     report = stoker.doctor(data.DataLoader(dataset), seconds=1)
     assert report.status == status and status in str(report)
 

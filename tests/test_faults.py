@@ -232,6 +232,7 @@ def test_exit_with_iterators_still_running(tmp_path):
 
 
 @linux
+@pytest.mark.alone
 def test_a_thousand_abandoned_iterators_leave_nothing_behind(tmp_path):
     WRITERS["a.h5"](tmp_path / "a.h5", X)
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"a": 1}\n' * 1000))
@@ -245,7 +246,6 @@ def test_a_thousand_abandoned_iterators_leave_nothing_behind(tmp_path):
         gc.collect()
         return psutil.Process().num_fds(), threading.active_count(), buffers.in_use(), budget.free()
 
-    gc.collect()  # an earlier test may have left an iterator in a cycle, as with a traceback
     assert usage(10) == usage(1000)
 
 

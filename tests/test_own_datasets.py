@@ -21,7 +21,6 @@ from torchvision.transforms import v2
 
 import stoker
 from stoker.adapters.own import array_rules, fetcher, hooks
-from stoker.runtime.notices import notice
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
@@ -33,9 +32,8 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _never_retired_for_time(monkeypatch):
+def _lifting_is_tried_on_every_batch(monkeypatch):
     monkeypatch.setattr(fetcher, "_PATIENCE", 10**6)
-    notice.cache_clear()
 
 
 def outcomes(loader):
