@@ -10,7 +10,17 @@ from stoker.storage.files import File, RemoteFile
 from stoker.storage.listing import is_store
 
 _TEXT = ("encoding",)
-_CSV = (*_TEXT, "delimiter", "decimal", "header", "names", "quote", "skip_rows", "text")
+_CSV = (
+    *_TEXT,
+    "delimiter",
+    "decimal",
+    "header",
+    "names",
+    "quote",
+    "skip_rows",
+    "skip_footer",
+    "text",
+)
 _HDF5 = ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat"
 _IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
 _ANY_ROWS = (int, "file", "group")
