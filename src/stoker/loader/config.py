@@ -18,7 +18,7 @@ from stoker.table.stream import Stream
 class LoaderConfig:
     """A snapshot of a loader's options.
 
-    All but the last five are the `DataLoader` attributes of the same names.
+    Those of the first group are the `DataLoader` attributes of the same names.
     """
 
     dataset: Any
@@ -52,6 +52,8 @@ class LoaderConfig:
     shuffle: bool | str
     seed: int | None  # the one in effect. None if order and randomness are drawn as in PyTorch.
     seed_is_drawn: bool  # so that a saved state may bring another
+    draw_seed: int | None  # that of augmentations, where `seed` was not the user's choice for them
+    evens_shards: bool  # see `Flow`
     sampler_given: bool
     reported_length: int | None  # what `len()` has said of an IterableDataset, for torch's warning
 
@@ -104,6 +106,17 @@ def check(config: LoaderConfig) -> None:
         find_rank(config.rank, config.world_size)
     if conflict := _conflict(config):
         raise ValueError(conflict)
+
+
+def check_ranks(config: LoaderConfig) -> None:
+    """Raises if a rank is given that nothing uses. Until an epoch, Accelerate may set `shard`."""
+    is_split = config.shard or isinstance(config.row_sampler, DistributedSampler)
+    if is_split or (config.rank is None and config.world_size is None):
+        return
+    remedy = "Pass shard='equal' for training or shard='exact' for evaluation."
+    if config.sampler_given or (config.iterable and not isinstance(config.dataset, Stream)):
+        remedy = "A sampler or an IterableDataset of your own must split them: leave both out."
+    raise ValueError(f"rank and world_size split no rows without shard. {remedy}")
 
 
 def _check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:

@@ -15,6 +15,7 @@ from stoker.order.sampler_epochs import epoch_of
 from stoker.order.schedules import ComputedSchedule, SamplerSchedule, Schedule, stateful
 from stoker.order.seeds import SamplerSeeds
 from stoker.order.torch_samplers import is_torch_sampler, predict_seeds, schedule_for
+from stoker.table.stream import Stream
 from stoker.table.table import Table
 
 State = dict[str, Any]  # what `state_dict` returns
@@ -70,6 +71,20 @@ class EpochState:
 
     def rows_key(self) -> np.uint64:
         """Returns the epoch's random key, from which each row's key is derived by its position."""
+        return self.order_key() ^ self.salt()
+
+    def workers_seed(self) -> int:
+        """Returns the seed from which the workers' seeds are drawn. Shards get different ones."""
+        rank = self.config.ranks[0] if self.config.shard else 0
+        return int(key_of("workers", int(self.rows_key()), rank) if rank else self.rows_key())
+
+    def salt(self) -> np.uint64:
+        """Returns what sets apart the draws of two runs that have the same order."""
+        seed = self.config.draw_seed
+        return np.uint64(0) if seed is None or seed == self.config.seed else key_of("draws", seed)
+
+    def order_key(self) -> np.uint64:
+        """Returns the key that shuffles a stream. Ranks that share its files must agree on it."""
         config = self.config
         # The positions of a sampler that is iterated over are not global, but this rank's.
         rank = config.ranks[0] if isinstance(self.schedule, SamplerSchedule) else 0
@@ -92,6 +107,10 @@ class EpochState:
             {"version": identity.VERSION} | self.describe_data() | identity.describe_order(config)
         )
         state |= self._progress() | self._sampler_state() | self._draws()
+        if config.draw_seed != config.seed:
+            state["draw_seed"] = config.draw_seed
+        if isinstance(config.dataset, Stream):
+            state["evens_shards"] = config.evens_shards
         if (holder := stateful(config.dataset)) is not None:
             state["dataset"] = copy.deepcopy(holder.state_dict())
         ours = isinstance(config.dataset, Table) and isinstance(config.row_sampler, OrderSampler)

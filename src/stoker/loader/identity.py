@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from stoker.errors import DataError
 from stoker.loader.config import LoaderConfig
+from stoker.loader.file_marks import mark_files
 from stoker.order.sampler import OrderSampler
 from stoker.order.torch_samplers import name_of_order
 from stoker.steps.mix import Mix
@@ -34,15 +35,20 @@ _SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
 def describe_data(dataset: Any) -> dict[str, Any]:
     """Returns a fingerprint of the dataset, which stays the same when its files are moved."""
     sized = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
-    contents = None
+    found: dict[str, Any] = {"rows": len(dataset) if sized else None, "contents": None}
     if isinstance(dataset, Stream):
         plan = plan_of(dataset)
-        return {"rows": None, "contents": _files_of(plan), "steps": _steps_of(plan)}
+        found |= {"contents": _files_of(plan), "steps": _steps_of(plan)}
+        mixtures = [stage for stage in plan.all_stages() if isinstance(stage, flow.Mixture)]
+        plans = [inner for mixture in mixtures for inner in mixture.plans] or [plan]
+        return found | {"files": _checksum([mark_files(list(each.paths)) for each in plans])}
     if isinstance(dataset, Chain):
-        contents = _checksum(
-            [mark for step in last_step(dataset).walk() for mark in _step_fingerprints(step)]
-        )
-    return {"rows": len(dataset) if sized else None, "contents": contents}
+        steps = list(last_step(dataset).walk())
+        found["contents"] = _checksum([mark for step in steps for mark in _step_fingerprints(step)])
+        sources = dict.fromkeys(step.source for step in steps if isinstance(step, Stored))
+        paths = dict.fromkeys(path for each in sources for path in each.segments.paths if path)
+        found["files"] = _checksum(mark_files(list(paths)))
+    return found
 
 
 def describe_order(config: LoaderConfig) -> dict[str, Any]:
@@ -75,8 +81,7 @@ def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
         ignored.add("seed")
     if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
         ignored |= {"batch_size", "world_size", "num_workers", "steps", "max_tokens", "lengths"}
-    if "steps" not in saved:  # the key is optional in this version of the format
-        ignored.add("steps")
+    ignored |= {"steps", "files"} - saved.keys()  # optional in this version of the format
     differences = "".join(
         f"  {name}: saved {saved.get(name)!r}, current {value!r}\n"
         for name, value in current.items()
@@ -85,7 +90,7 @@ def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
     if differences:
         raise ValueError(
             f"the state is from a loader with other data or another order:\n{differences}"
-            "Make the loader as it was, or start the epoch again with set_epoch."
+            "Make the loader and its files as they were, or start the epoch again with set_epoch."
         )
 
 

@@ -17,7 +17,7 @@ from stoker.batch import generators
 from stoker.batch.collation import collate
 from stoker.loader import explaining, frameworks
 from stoker.loader.checkpoints import Checkpointer
-from stoker.loader.config import LoaderConfig, check
+from stoker.loader.config import LoaderConfig, check, check_ranks
 from stoker.loader.epoch import EpochState, given_samplers
 from stoker.loader.grouping import grouping_for
 from stoker.loader.iterator import LoaderIterator
@@ -50,7 +50,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         worker_method: `"thread"` runs `num_workers` as threads, for code that is thread-safe.
         device: Where batches arrive.
         shard: Split the rows over ranks: `"equal"` for training, `"exact"` for evaluation.
-        rank: This process's data-parallel rank; by default that of `torch.distributed`.
+        rank: With `shard`, the data-parallel rank; by default that of `torch.distributed`.
         world_size: The number of those ranks.
         weights: One for each row, to draw rows with replacement.
         num_batches: A fixed length for an epoch. Each continues the order of the one before.
@@ -66,6 +66,9 @@ class DataLoader(data.DataLoader[Sample_co]):
     by_length: str | int | None = None
     max_tokens: int | None = None
     _grouping: LengthGrouping | None = None
+    _draws_follow_torch = False  # whether `_seed` is only there for the ranks to agree on an order
+    _draw_seed: int | None = None  # once it is fixed, as by a loaded state
+    _evens_shards = True
 
     def __init__(
         self,
@@ -157,6 +160,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         self._kept: dict[Any, Any] = {}  # what lives on from epoch to epoch, such as workers
         self._seed = self._choose_seed(given := config.row_sampler)
         self._seed_is_drawn = seed is None and shard is None and self._seed is not None
+        self._draws_follow_torch = seed is None and bool(shard or isinstance(given, OrderSampler))
         for part in given_samplers(config).values():
             sampler_epochs.watch(part)
         counter = given.counter if isinstance(given, OrderSampler) else EpochCounter()
@@ -165,6 +169,7 @@ class DataLoader(data.DataLoader[Sample_co]):
             self._use_own_order()
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        check_ranks(config_of(self))
         self._warn_if_unsplit()
         earlier = self._kept.pop("iterator", lambda: None)()
         if earlier is not None:  # persistent workers serve one iterator, as in PyTorch
@@ -206,6 +211,8 @@ class DataLoader(data.DataLoader[Sample_co]):
         self._checkpointer.load(config_of(self), state_dict)
         if self._seed_is_drawn:
             self._seed = state_dict["seed"]
+        self._draw_seed = state_dict.get("draw_seed", self._seed)
+        self._evens_shards = state_dict.get("evens_shards", False)
 
     def stats(self) -> Stats:
         """Return the rows per second so far, and the share of the loop spent waiting for data."""
@@ -219,6 +226,8 @@ class DataLoader(data.DataLoader[Sample_co]):
         if self.timeout and not self.num_workers:  # PyTorch's own error
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         epoch = self._checkpointer.begin(config_of(self))
+        if isinstance(self.dataset, Stream) and self.num_batches:  # it runs on across epochs
+            self._draw_seed = epoch.config.draw_seed
         batches = Pipeline(epoch, stack, self._kept, self._warned).batches()
         self._checkpointer.base_seed = epoch.seeds.base if self.persistent_workers else None
         if self._accelerated:
@@ -239,6 +248,14 @@ class DataLoader(data.DataLoader[Sample_co]):
         if special or self._grouping or (self._shuffle and _is_vast_mixture(self.dataset)):
             return generators.draw_seed(self.generator)
         return None
+
+    def _choose_draw_seed(self) -> int | None:
+        """Reads torch's seed without drawing, so that ranks that seed alike save the same state."""
+        if self._draw_seed is not None:
+            return self._draw_seed
+        if self._draws_follow_torch:
+            return (self.generator or torch.default_generator).initial_seed()
+        return self._seed
 
     def _use_own_order(self) -> None:
         """Replaces PyTorch's default sampler with an `OrderSampler`."""
@@ -319,7 +336,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         if self.seed is None:
             drawn = generators.draw_seed(self.generator) if self._seed is None else self._seed
             self._seed = frameworks.broadcast_seed(drawn) if asked.seed is None else asked.seed
-            self._seed_is_drawn = True
+            self._seed_is_drawn, self._draws_follow_torch = True, asked.seed is not None
         self._use_own_order()
 
     def _split_batches(self, ranks: int) -> None:
@@ -362,6 +379,8 @@ def config_of(loader: DataLoader[Any]) -> LoaderConfig:
         "shuffle": loader._shuffle,
         "seed": loader._seed,
         "seed_is_drawn": loader._seed_is_drawn,
+        "draw_seed": loader._choose_draw_seed(),
+        "evens_shards": loader._evens_shards,
         "sampler_given": loader._sampler_given,
         "reported_length": loader._IterableDataset_len_called,
     }

@@ -82,7 +82,7 @@ class Pipeline:
         generator = (
             as_in_pytorch
             if is_foreign and as_in_pytorch
-            else torch.Generator().manual_seed(int(key))
+            else torch.Generator().manual_seed(epoch.workers_seed())
         )
         workers = replace(self._workers(), generator=generator)
         if schedule is None:
@@ -132,7 +132,7 @@ class Pipeline:
         key = None if config.seed is None else epoch.rows_key()
         generator = config.generator
         if config.seed is not None or epoch.seeds.base is not None:
-            generator = torch.Generator().manual_seed(int(epoch.rows_key()))
+            generator = torch.Generator().manual_seed(epoch.workers_seed())
         else:  # PyTorch's loader draws the base seed, and a resumed epoch need only know not to
             epoch.seeds.base = 0
         workers = replace(self._workers(), pinner=pinner)

@@ -36,6 +36,7 @@ _END = object()
 class _EndlessBatches:
     """The iterator that epochs of `num_batches` share, and how many batches it has delivered."""
 
+    begun_with: object  # the options that loading a state may change
     batches: Iterator[Any] = field(default_factory=lambda: iter(()))
     delivered: int = 0
 
@@ -53,14 +54,16 @@ def stream_batches(
     """
     config, plan = epoch.config, plan_of(epoch.config.dataset)
     ranks = config.ranks if config.shard else (0, 1)
-    batching = _Batching(plan, recipe, ranks, config.batch_size or 1, config.drop_last)
+    size, salt = config.batch_size or 1, epoch.salt()
+    batching = _Batching(plan, recipe, ranks, size, config.drop_last, salt, config.evens_shards)
     if config.num_batches is None:
-        yield from batching.batches(start_engine(stack), epoch.rows_key(), epoch.start.batch)
+        yield from batching.batches(start_engine(stack), epoch.order_key(), epoch.start.batch)
         return
     first = epoch.number * config.num_batches + epoch.start.batch
     endless = kept.get("stream")
-    if endless is None or endless.delivered != first:
-        endless = kept["stream"] = _EndlessBatches(delivered=first)
+    resumed = salt, config.evens_shards, config.seed
+    if endless is None or (endless.delivered, endless.begun_with) != (first, resumed):
+        endless = kept["stream"] = _EndlessBatches(resumed, delivered=first)
         own_stack = ExitStack()  # its threads outlive the epoch, and stop with the loader
         weakref.finalize(endless, own_stack.close)
         repeated = replace(batching, plan=replace(plan, stages=(*plan.stages, flow.Repeat(None))))
@@ -84,10 +87,13 @@ class _Batching:
     ranks: tuple[int, int]
     size: int
     drop_last: bool
+    salt: np.uint64
+    evens_shards: bool
 
     def batches(self, engine: Engine, key: np.uint64, skipped: int) -> Iterator[Any]:
         """Yields the stream's batches, except the first `skipped`."""
         source = self.plan.flow(engine.pool, *self.ranks)
+        source.salt, source.evens_shards = int(self.salt), self.evens_shards
         source.apply = partial(_apply_step, engine, self.recipe.reseed)
         source.seeds_reader = self.recipe.reseed and not engine.workers.threads
         source.read = partial(_read_on_workers, engine) if engine.workers.count else None

@@ -3,10 +3,8 @@
 The result depends on the key and on the part that is asked for, never on threads or timing.
 """
 
-import heapq
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count, islice
 
@@ -25,11 +23,11 @@ from stoker.steps.filter import KEEP, Predicate
 from stoker.steps.pack import PackOptions
 from stoker.steps.shares import Shares
 from stoker.steps.step import Step
-from stoker.storage.files import File
 from stoker.storage.paths import Paths
 from stoker.table.stream_mixing import interleaved
 from stoker.table.stream_packing import packed
 from stoker.table.stream_rows import StreamRows, buffer_shuffle, rebatched
+from stoker.table.stream_shards import Shard, Sharding
 from stoker.table.widening import Widening
 
 
@@ -114,7 +112,8 @@ class StreamPlan:
             yield stage
 
     def flow(self, pool: ThreadPool, part: int = 0, parts: int = 1) -> "Flow":
-        return Flow(self.paths, self.source, pool, part, parts)
+        kinds = frozenset(map(type, self.all_stages()))
+        return Flow(self.paths, self.source, pool, part, parts, kinds)
 
 
 @dataclass
@@ -129,43 +128,54 @@ class Flow:
     pool: ThreadPool
     part: int = 0
     parts: int = 1
+    kinds: frozenset[type] = frozenset()  # of all the stream's stages
     apply: Callable[[Step, Iterator[StreamRows]], Iterator[tuple[Keys, Batch]]] = _apply_serially
     read: Callable[[list[FileToRead]], Iterator[Iterator[Block]]] | None = None
     seeds_reader: bool = False  # whether the user's reader gets global generators for each file
+    salt: int = 0  # varies the rows' draws, and not their order
+    evens_shards: bool = True  # False for a state that was saved with whole files for each part
+    shardings: dict[Paths, Sharding] = field(default_factory=dict)  # a mixture's flows share it
 
     def __post_init__(self) -> None:
         self._widening = Widening(self.streamed.fields)
 
     def chunks(
-        self, stages: tuple[Stage, ...], key: np.uint64, shuffled: bool = False
+        self,
+        stages: tuple[Stage, ...],
+        key: np.uint64,
+        shuffled: bool = False,
+        turn: int | None = None,
     ) -> Iterator[StreamRows]:
-        """The rows after `stages`. With `shuffled`, the files are read in a random order."""
+        """The rows after `stages`. With `shuffled`, the files are read in a random order.
+
+        `turn` counts the passes so far, if a later stage asks for as many as it needs.
+        """
         if not stages:
-            return map(self._widen_dtypes, self._parsed(key, shuffled))
+            return map(self._widen_dtypes, self._parsed(key, shuffled, self._shard(turn)))
         stage, before = stages[-1], stages[:-1]
         if isinstance(stage, Repeat):
-            return self._repeat_passes(
-                stage.times, partial(self.chunks, before, shuffled=shuffled), key
-            )
+            return self._repeat_passes(stage.times, before, key, shuffled, turn)
         if isinstance(stage, Shuffle):
             own = keys.key_of("buffer", int(key), len(stages), self.part)
-            return buffer_shuffle(self.chunks(before, key, shuffled=True), stage.buffer, own)
+            return buffer_shuffle(self.chunks(before, key, True, turn), stage.buffer, own)
         if isinstance(stage, Mixture):
-            return self._mixed(stage, key, shuffled)
-        chunks = rebatched(self.chunks(before, key, shuffled), 256)
+            return self._mixed(stage, key, shuffled, turn or 0)
+        chunks = rebatched(self.chunks(before, key, shuffled, turn), 256)
         if isinstance(stage, PackRows):
             return packed(chunks, stage.documents, stage.options)
         results = (StreamRows(batch, own) for own, batch in self.apply(stage.step, chunks))
         return _kept_rows(results) if isinstance(stage, Filter) else results
 
-    def _mixed(self, mixture: Mixture, key: np.uint64, shuffled: bool) -> Iterator[StreamRows]:
+    def _mixed(
+        self, mixture: Mixture, key: np.uint64, shuffled: bool, turn: int
+    ) -> Iterator[StreamRows]:
         """Each part mixes its own shards of the sources, and gives its share of `rows`."""
 
         def one_pass(source: int, number: int) -> Iterator[StreamRows]:
             inner = mixture.plans[source]
             flow = replace(self, paths=inner.paths, streamed=inner.source)
             own_key = keys.key_of("mix", int(key), mixture.seed, source, number)
-            chunks = flow.chunks(inner.stages, own_key, shuffled)
+            chunks = flow.chunks(inner.stages, own_key, shuffled, turn + number)
             if (first := next(chunks, None)) is None:
                 raise flow._no_rows_error("be mixed")
             for chunk in chain([first], chunks):
@@ -184,40 +194,43 @@ class Flow:
     def _repeat_passes(
         self,
         times: int | None,
-        one_pass: Callable[[np.uint64], Iterator[StreamRows]],
+        stages: tuple[Stage, ...],
         key: np.uint64,
+        shuffled: bool,
+        turn: int | None,
     ) -> Iterator[StreamRows]:
+        empty_passes = 0  # in a row. The next shard may have rows.
         for number in islice(count(), times):
-            empty = True
-            for chunk in one_pass(keys.key_of("repeat", int(key), number)):
-                empty = False
+            empty_passes += 1
+            own_key = keys.key_of("repeat", int(key), number)
+            own_turn = (turn or 0) + number if times is None else turn
+            for chunk in self.chunks(stages, own_key, shuffled, own_turn):
+                empty_passes = 0
                 yield chunk
-            if empty and times is None:
+            if empty_passes == self.parts and times is None:
                 raise self._no_rows_error("go on for ever")
 
-    def _parsed(self, key: np.uint64, shuffled: bool) -> Iterator[StreamRows]:
-        numbers = self._files()
+    def _shard(self, turn: int | None) -> Shard:
+        later = Filter in self.kinds, PackRows in self.kinds
+        new = Sharding(self.paths, self.streamed, self.parts, *later)
+        sharding = self.shardings.setdefault(self.paths, new)
+        if turn is None or not self.evens_shards:
+            return sharding.once(self.part)
+        return self.pool.run(partial(sharding.in_turn, self.part, turn))
+
+    def _parsed(self, key: np.uint64, shuffled: bool, shard: Shard) -> Iterator[StreamRows]:
+        numbers = list(shard)
         if shuffled:
             numbers = [numbers[n] for n in keys.permute(key, len(numbers), np.arange(len(numbers)))]
-        jobs = self._jobs(numbers, key)
+        jobs = self._jobs(numbers, shard, key)
         if self.streamed.python:
             return (job() for job in jobs)
         return self.pool.prefetch(self.pool.in_background(jobs), self.pool.size + 1)
 
-    @property
-    def _shares_files(self) -> bool:
-        """Whether there are fewer files than parts, so that each takes some rows of every block."""
-        return len(self.paths) < self.parts
-
-    def _files(self) -> list[int]:
-        """The numbers of the files that this part reads."""
-        if self.parts == 1 or self._shares_files:
-            return list(range(len(self.paths)))
-        sizes = list(map(_size_or_zero, self.paths))
-        return _assign_files(sizes, self.part, self.parts)
-
-    def _jobs(self, numbers: list[int], key: np.uint64) -> Iterator[Callable[[], StreamRows]]:
-        """For each block of these files, a function that parses this part's rows of it."""
+    def _jobs(
+        self, numbers: list[int], shard: Shard, key: np.uint64
+    ) -> Iterator[Callable[[], StreamRows]]:
+        """For each block of these files, a function that parses the shard's rows of it."""
         # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
         seeded = self.seeds_reader and self.streamed.python
         seeds = [int(keys.key_of("reader", int(key), n)) if seeded else None for n in numbers]
@@ -227,13 +240,10 @@ class Flow:
         ]
         read = self.read if self.streamed.python else None
         files = read(to_read) if read else map(FileToRead.blocks, to_read)
-        shares = self.parts if self._shares_files else 1
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
-            for turn, block in enumerate(blocks, number):
-                # Shares rotate, so that rounding does not always favour the same part.
-                share = (self.part + turn) % shares
-                rows = slice(block.count * share // shares, block.count * (share + 1) // shares)
+            for place, block in enumerate(blocks):
+                rows = shard[number].rows(place, block.count)
                 if rows.stop > rows.start:
                     yield partial(self._chunk, block, rows, number, first, key)
                 first += block.count
@@ -247,31 +257,12 @@ class Flow:
         names = {"_file": path, "_segment": path, "_stem": stem(path)}
         batch: Batch = {name: objects([text]).repeat(len(inside)) for name, text in names.items()}
         batch |= {"_row": inside, **block.parse(rows)}
-        return StreamRows(batch, keys.derive(keys.key_of("rows", int(key), number), inside))
+        of_file = keys.key_of("rows", int(key), number) ^ np.uint64(self.salt)
+        return StreamRows(batch, keys.derive(of_file, inside))
 
     def _widen_dtypes(self, chunk: StreamRows) -> StreamRows:
         self._widening.convert(chunk.batch)
         return chunk
-
-
-def _size_or_zero(path: str) -> int:
-    """Return a file's size, or 0 if it is missing, so that only the rank that gets it fails."""
-    with suppress(DataError):
-        return File(path).size
-    return 0
-
-
-def _assign_files(sizes: list[int], part: int, parts: int) -> list[int]:
-    """Return the files of `part`. The largest go first, each to the part with the fewest bytes."""
-    loads = [(0, each) for each in range(parts)]
-    own = []
-    for number in sorted(range(len(sizes)), key=lambda number: -sizes[number]):
-        load, lightest = loads[0]
-        # The extra 1 spreads empty files between the parts too.
-        heapq.heapreplace(loads, (load + sizes[number] + 1, lightest))
-        if lightest == part:
-            own.append(number)
-    return sorted(own)
 
 
 def _kept_rows(tested: Iterator[StreamRows]) -> Iterator[StreamRows]:
