@@ -242,11 +242,3 @@ def test_a_split_by_a_field_with_a_hidden_name_reads_every_row(tmp_path):
     for table in (stoker.open(tmp_path), names.select({"_stem": "name"}), remade.select([])):
         train, val = (set(part["_stem"][:]) for part in table.split([0.5, 0.5], by="_stem"))
         assert train and val and not train & val
-
-
-def test_a_split_that_cuts_through_windows_says_so(caplog):
-    table = stoker.open({"i": np.arange(20), "run": np.arange(20) // 5})
-    parts = [stoker.concat([table.subset(slice(n, n + 5)) for n in range(0, 20, 5)]), table]
-    for part, leaks in zip(parts, (False, True), strict=True):
-        part.window({"i": [0, 1]}).split([0.5, 0.5], by="run")
-        assert ("leak" in caplog.text) == leaks

@@ -150,8 +150,10 @@ def test_windows_by_several_fields_run_across_files(tmp_path):
     windows = stoker.open(tmp_path).window({("x", "y"): range(3)}, by=["shop", "item"])
     assert windows["x"][:3].tolist() == [[0, 1, 2], [1, 2, 3], [10, 11, 12]]
     same(windows["y"][:], -windows["x"][:])
-    for part in windows.split([0.5, 0.5], by="_file"):
-        assert len(set(part["_file"])) == 1
+    with pytest.raises(ValueError, match="leak"):
+        windows.split([0.5, 0.5], by="_file")
+    for part in windows.split([0.5, 0.5], by=["shop", "item"]):
+        assert len(set(part["x"][:, 0] // 10)) == 2
     assert counting(9).window({"i": [0, 1]}, stride=3)["i"][:, 0].tolist() == [0, 3, 6]
 
 

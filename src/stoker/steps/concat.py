@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Ragged, Values, merge
 from stoker.errors import DataError, listing
+from stoker.steps.runs import Runs
 from stoker.steps.shapes import fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
@@ -79,6 +80,9 @@ class Concat(Step):
     def edges(self, kind: Edges) -> Ints:
         pairs = zip(self.inputs, self._offsets, strict=False)
         return np.concatenate([*(s.edges(kind)[:-1] + at for s, at in pairs), self._offsets[-1:]])
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        return [rows.within(start, stop) for start, stop in pairwise(self._offsets.tolist())]
 
 
 def _agree(name: str, schemas: list[Schema]) -> bool:

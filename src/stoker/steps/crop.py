@@ -13,6 +13,7 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, no_rows
 from stoker.errors import DataError
 from stoker.steps import plan
+from stoker.steps.runs import Runs
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
@@ -85,9 +86,8 @@ class Crop(Step):
 
     def read(self, request: Request) -> Reading:
         inner = self.inputs[0]
-        stretch = np.searchsorted(self._starts, request.rows, "right") - 1
-        rows, numbers = np.divmod(request.rows - self._starts[stretch], self._counts[stretch])
-        asked = request.at(rows + self._bounds[stretch])
+        rows, stretch, numbers = self._locate(request.rows)
+        asked = request.at(rows)
         wanted = {name: box for name, box in request.wanted.items() if name != "_origin"}
         cropped = wanted.keys() & self._names
         if not len(rows) or not (cropped or "_origin" in request.wanted):
@@ -121,6 +121,25 @@ class Crop(Step):
         inner = self.inputs[0].edges(kind)
         stretch = np.minimum(np.searchsorted(self._bounds, inner, "right"), len(self._counts)) - 1
         return ints(self._starts[stretch] + (inner - self._bounds[stretch]) * self._counts[stretch])
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        firsts, lasts = self._locate(rows.starts)[0], self._locate(rows.stops - 1)[0]
+        return [Runs.covering(firsts, lasts + 1)]
+
+    @property
+    def is_tiling(self) -> bool:
+        """Whether the crops are a grid of boxes that do not overlap."""
+        if self._stride is None:
+            return False
+        counts = self._grid(self._extents)
+        last_step = self._extents - self._size - (counts - 2) * self._stride
+        return bool(((counts == 1) | (last_step >= self._size)).all())
+
+    def _locate(self, crops: Ints) -> tuple[Ints, Ints, Ints]:
+        """Return each crop's row of the input, its stretch, and its number within the row."""
+        stretch = np.searchsorted(self._starts, crops, "right") - 1
+        rows, numbers = np.divmod(crops - self._starts[stretch], self._counts[stretch])
+        return rows + self._bounds[stretch], stretch, numbers
 
     def _empty_values(self, name: str, box: Box) -> Array:
         field = self.schema.fields[name]

@@ -16,6 +16,7 @@ from stoker.batch.field import Field
 from stoker.batch.values import as_array, objects
 from stoker.errors import DataError, listing
 from stoker.steps.plan import error_at, read_field
+from stoker.steps.runs import Runs
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 from stoker.steps.subset import Subset
 
@@ -64,6 +65,10 @@ class Join(Step):
         if self._by_key or kind == "chunks":
             return ours
         return np.union1d(ours, self.inputs[1].edges(kind))
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        """A row that is looked up by key, such as a class's name, is meant to serve many."""
+        return [rows, rows.within(0, 0) if self._by_key else rows]
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         return self.inputs[name in self._names].scaling(name)

@@ -15,6 +15,7 @@ from stoker.runtime.notices import notice
 from stoker.steps.aligning import aligned
 from stoker.steps.concat import Concat
 from stoker.steps.fusing import NOT_FUSED, fused
+from stoker.steps.runs import Runs
 from stoker.steps.shares import Shares
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
@@ -60,20 +61,13 @@ class Mix(Step):
                 "the same in every epoch. Pass more rows, or another seed for other ones."
             )
 
-    @property
-    def repeats_rows(self) -> bool:
-        return bool((self._counts > self._sizes).any())
-
     def read(self, request: Request) -> Reading:
-        sources, before = self._shares.locate(request.rows)
-        sizes = self._sizes[sources]
-        passes, places = np.divmod(before, sizes)
-        rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, places)
+        sources, rows = self._locate(request.rows)
         wanted = {name: box for name, box in request.wanted.items() if name != SOURCE}
         inner = (
             self._fused if self._fused and wanted.keys().isdisjoint(NOT_FUSED) else self.inputs[0]
         )
-        [batch] = yield Needs([(inner, request.at(self._starts[sources] + rows).of(wanted))])
+        [batch] = yield Needs([(inner, request.at(rows).of(wanted))])
         if SOURCE in request.wanted:
             batch[SOURCE] = request.wanted[SOURCE].cut(sources)
         return batch
@@ -95,6 +89,17 @@ class Mix(Step):
         if kind == "segments":
             raise ValueError("a mixture's rows are in no order: use .window on each of its sources")
         return np.array([0, self.schema.length])
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        return [Runs.of(self._locate(rows.rows())[1])]
+
+    def _locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """Return each position's source, and its row among the chained sources."""
+        sources, before = self._shares.locate(positions)
+        sizes = self._sizes[sources]
+        passes, places = np.divmod(before, sizes)
+        rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, places)
+        return sources, self._starts[sources] + rows
 
     def _by_source(self) -> list[tuple[Any, int, int, float]]:
         columns = (self._sizes, self._counts, self._shares.weights)

@@ -17,6 +17,7 @@ from stoker.sources.segments import HIDDEN
 from stoker.steps.lengths import lengths_of
 from stoker.steps.placement import CutDocuments, Pieces, Placement, WholeDocuments
 from stoker.steps.plan import error_at
+from stoker.steps.runs import Runs
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 _IDS = ("position_ids", "segment_ids")
@@ -138,6 +139,9 @@ class Pack(Step):
 
     def edges(self, kind: Edges) -> Ints:
         return np.array([0, self.schema.length])
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        return [Runs.of(self.placement.pieces(rows.rows()).documents)]
 
     def _checked(self, batch: Batch, name: str, request: Request) -> Ragged | None:
         """The copy checks no bounds, so each document must have the length it was placed by."""

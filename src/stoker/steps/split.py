@@ -8,10 +8,9 @@ import numpy as np
 
 from stoker.arrays import Ints, groups, ints, offsets_of
 from stoker.batch import keys
-from stoker.errors import DataError, listing
-from stoker.runtime.notices import log
+from stoker.errors import DataError
 from stoker.steps.grouping import group_numbers, number_values
-from stoker.steps.mix import Mix
+from stoker.steps.leaks import refuse_leaks
 from stoker.steps.plan import read_field
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -28,16 +27,6 @@ def split(
     """
     length = step.schema.length
     key = keys.key_of("split", operator.index(seed))
-    if not by and step.schema.overlaps:
-        raise ValueError(
-            "windows and crops share data, so this split would leak from one part to another. "
-            "Split before .window or .crop, or pass by=, such as by='_segment'."
-        )
-    if not by and any(isinstance(part, Mix) and part.repeats_rows for part in step.walk()):
-        raise ValueError(
-            "this mixture repeats rows, so the split would leak from one part to another. Split "
-            "each source before mixing."
-        )
     # A row's place is that of its group in a random order. Without `by`, each row is a group.
     numbers = _groups(step, by) if by else np.arange(length)
     count = int(numbers.max(initial=-1)) + 1
@@ -50,8 +39,9 @@ def split(
         rows = np.bincount(places, minlength=count)
         bounds = _bounds(sizes, rows, by) if by else offsets_of(_counts(sizes, length))
         parts = np.searchsorted(bounds, places, "right") - 1
-    _check_windows(step, parts, by)
-    return [np.flatnonzero(parts == number) for number in range(len(sizes))]
+    members = [np.flatnonzero(parts == number) for number in range(len(sizes))]
+    refuse_leaks(step, members, grouped=bool(by))
+    return members
 
 
 def _are_counts(sizes: Sequence[float]) -> bool:
@@ -92,18 +82,6 @@ def _keeps_hidden_field(step: Step, name: str) -> bool:
     stored = isinstance(step, Stored) and name in step.source.fields
     regrouped = isinstance(step, Window) and bool(step.by)
     return name in step.schema.hidden and not stored and not regrouped
-
-
-def _check_windows(step: Step, parts: Ints, by: Sequence[str]) -> None:
-    """Warn if a split cuts a segment, where windows on both sides have rows in common."""
-    if any(isinstance(part, Window) for part in step.walk()):
-        if cuts := len(np.setdiff1d(np.flatnonzero(np.diff(parts)) + 1, step.edges("segments"))):
-            log.warning(
-                "%s varies inside segments, so at %d places windows in different parts of the "
-                "split overlap, and leak. Split before .window, or pass by='_segment'.",
-                listing(map(repr, by)),
-                cuts,
-            )
 
 
 def _bounds(sizes: Sequence[float], rows: Ints, by: Sequence[str]) -> Ints:

@@ -14,6 +14,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import no_such_field
+from stoker.steps.runs import Runs
 
 Edges = Literal["segments", "chunks"]
 
@@ -148,6 +149,10 @@ class Step:
     def edges(self, kind: Edges) -> Ints:
         """The rows at which segments or chunks start, and the end."""
         return self.inputs[0].edges(kind)
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        """For each input, the rows that these rows are made from, so that a split can see leaks."""
+        return [rows] * len(self.inputs)
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         """The scale and shift that a field ends in, if it can be read with `Box.unscaled`."""

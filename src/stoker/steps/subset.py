@@ -6,6 +6,7 @@ import numpy as np
 
 from stoker.arrays import Array, Ints
 from stoker.batch.box import Wanted
+from stoker.steps.runs import Runs
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 
@@ -20,9 +21,7 @@ class Subset(Step):
         self.schema = replace(inner.schema, length=len(rows))
 
     def read(self, request: Request) -> Reading:
-        own = self.rows
-        rows = own.start + request.rows * own.step if isinstance(own, range) else own[request.rows]
-        [batch] = yield Needs([(self.inputs[0], request.at(rows))])
+        [batch] = yield Needs([(self.inputs[0], request.at(self._locate(request.rows)))])
         return batch
 
     def describe(self, wanted: Wanted) -> str:
@@ -45,3 +44,12 @@ class Subset(Step):
         if kind == "segments":
             breaks |= np.diff(np.asarray(rows)) != 1
         return np.concatenate([[0], np.flatnonzero(breaks) + 1, [len(rows)]])
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        if isinstance(self.rows, range) and self.rows.step == 1:
+            return [Runs(self._locate(rows.starts), self._locate(rows.stops))]
+        return [Runs.of(self._locate(rows.rows()))]
+
+    def _locate(self, rows: Ints) -> Ints:
+        own = self.rows
+        return own.start + rows * own.step if isinstance(own, range) else own[rows]

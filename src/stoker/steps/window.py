@@ -14,6 +14,7 @@ from stoker.batch.values import Batch, Values, as_array, private, take
 from stoker.runtime.notices import log
 from stoker.steps.grouping import group_numbers
 from stoker.steps.plan import error_at
+from stoker.steps.runs import Runs
 from stoker.steps.shapes import decoded
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
@@ -128,6 +129,15 @@ class Window(Step):
         inside = -(-np.maximum(chunks - self._bounds[segments] - self._before, 0) // self._stride)
         starts = np.minimum(self._starts[segments] + inside, self._starts[segments + 1])
         return np.union1d(starts, [0, self.schema.length])
+
+    def rows_behind(self, rows: Runs) -> list[Runs]:
+        reads = (self._offsets.get(name, _NO_OFFSET) for name in self.schema.visible)
+        offsets = np.concatenate([each.ravel() for each in reads])
+        first, last = self._anchors(rows.starts), self._anchors(rows.stops - 1)
+        starts = np.clip(first.rows + offsets.min(), first.first, first.last)
+        ends = np.clip(last.rows + offsets.max(), last.first, last.last)
+        positions = Runs.covering(starts.ravel(), ends.ravel() + 1)
+        return [positions if self._order is None else Runs.of(self._order[positions.rows()])]
 
     def _fields(self) -> dict[str, Field]:
         schema = self.inputs[0].schema
