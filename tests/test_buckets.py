@@ -132,9 +132,13 @@ def test_paths_in_a_table_are_decoded_on_workers(files, context):
     expected = batches(table.decode("image", root=files.folder / "photos"))
     remote = table.decode("image", root=root, storage_options=files.options).map(dict)
     same(batches(remote, num_workers=2, multiprocessing_context=context), expected)
-    same(batches(stoker.open({"image": root + "/" + names}).decode("image")), expected)
+    listed = stoker.open({"image": root + "/" + names}, storage_options=files.options)
+    same(batches(listed.decode("image")), expected)
+    listed = stoker.open(
+        {"image": np.array([names[0], "cat/1.png"])}, storage_options=files.options
+    )
     with pytest.raises(stoker.DataError, match="no such object"):
-        stoker.open({"image": np.array([names[0], "cat/1.png"])}).decode("image", root=root)[:]
+        listed.decode("image", root=root)[:]
 
 
 def test_web_servers_other_schemes_and_mixed_lists(files):

@@ -1,7 +1,6 @@
 """A cache on disk never gives old rows, and is kept where all that it depends on can be seen."""
 
 import os
-import sys
 import textwrap
 
 import numpy as np
@@ -14,6 +13,7 @@ from support import run_script, write_h5
 
 import stoker
 from stoker.storage import cache_folder
+from stoker.storage.files import File
 
 IMPORTS = """
 import collections, dataclasses, enum, functools, json, linecache, math, operator, pathlib, re
@@ -122,7 +122,6 @@ WRITERS = {
 }
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="ctime is the time of creation there")
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("in_memory_first", [False, True])
 def test_an_old_table_stores_no_rows_under_a_new_file(tmp_path, name, in_memory_first):
@@ -132,8 +131,8 @@ def test_an_old_table_stores_no_rows_under_a_new_file(tmp_path, name, in_memory_
     WRITERS[name](path := tmp_path / name, 1)
     opened = (lambda: stoker.open(path).cache()) if in_memory_first else lambda: stoker.open(path)
     assert value(old := opened()) == 1
-    before = path.stat()
-    while path.stat().st_ctime_ns == before.st_ctime_ns:
+    before, changed = path.stat(), File(str(path)).changed
+    while File(str(path)).changed == changed:
         WRITERS[name](path, 2)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` does
     try:

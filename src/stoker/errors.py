@@ -1,8 +1,12 @@
 """The error for data that is not as it should be, and the parts of its messages."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from itertools import islice
+
+# What `storage.remote.urls` puts before a URL: its catalog, and the mark and number of its query.
+TAG = re.compile(r"stoker-([0-9a-f]{16})(?:-([0-9a-f]{24}(?:\.(\d+))?))?::")
 
 
 class DataError(Exception):
@@ -21,7 +25,8 @@ class DataError(Exception):
         line: int | None = None,
     ) -> None:
         super().__init__(message)
-        self.path, self.field, self.row, self.line = path, field, row, line
+        self.path, self.field, self.row, self.line = path and shown(path), field, row, line
+        self.tagged_path = path  # by which Stoker itself can open the file
 
     def __str__(self) -> str:
         place = [] if self.path is None else [self.path]
@@ -45,8 +50,15 @@ def no_such_field(name: str, known: Iterable[str], path: str | None = None) -> D
     return DataError(message, path, name)
 
 
+def shown(path: str) -> str:
+    """Return a path as users know it. URLs that differ only in their query end in "#2", "#3"..."""
+    if not (tag := TAG.match(str(path))):
+        return path
+    return path[tag.end() :] + (f"#{tag[3]}" if tag[3] else "")
+
+
 def printable(text: str) -> str:
     """One line in which names from files or code cannot send control codes to a terminal."""
-    if text.isprintable():
+    if (text := TAG.sub("", text)).isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -14,6 +14,7 @@ from stoker.errors import DataError
 from stoker.formats import finding, registry
 from stoker.loader.loader import DataLoader
 from stoker.storage.files import File
+from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.urls import without_secrets
 from stoker.table.opening import open
 from stoker.table.table import Table
@@ -51,7 +52,8 @@ def opened(options: Namespace) -> tuple[Table, dict[str, Any], dict[str, Any]]:
     holds several.
     """
     form = "raw" if options.dtype else options.format
-    found = finding.find(options.path, registry.named(form) if form else None)
+    catalog = Catalog()  # which must live while its URLs are read
+    found = finding.find(options.path, registry.named(form) if form else None, catalog)
     stored = _arrays(found.paths[0], found.form.name)
     chosen = {name: getattr(options, name) for name in _OPTIONS_OF_OPEN}
     given = {name: value for name, value in chosen.items() if value is not None}

@@ -68,7 +68,7 @@ def naming_foreign_files() -> Iterator[None]:
         yield
     except DataError as error:
         try:
-            message = error.path and what_it_is(File(error.path).head(HEAD))
+            message = error.tagged_path and what_it_is(File(error.tagged_path).head(HEAD))
         except DataError:
             message = None
         if not message or message == error.args[0]:

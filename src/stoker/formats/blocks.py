@@ -1,12 +1,13 @@
 """What a format hands to a stream: for each file, its rows in blocks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, take
+from stoker.storage.remote.catalog import Catalog
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,4 @@ class StreamSource:
     python: bool = False
     hidden: frozenset[str] = frozenset()  # those of `fields` that are not shown until selected
     recipe: tuple[object, ...] = ()  # the options or the function that decide what the rows are
+    catalog: Catalog = field(default_factory=Catalog)  # that its URLs are tagged with

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -16,12 +16,11 @@ from stoker.runtime.notices import log
 from stoker.storage.files import File
 from stoker.storage.listing import Listing, list_files, prepare
 from stoker.storage.paths import Paths
+from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.urls import is_url
 
 # Formats whose files may have a table of labels beside them.
 _SAMPLE_FORMATS = ("image", "pt", "npy", "npz", "tar")
-
-StorageOptions = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,9 @@ class FoundFiles:
     folder: str | None  # if the source was one
 
 
-def find(source: Any, form: Format | None, storage_options: StorageOptions = None) -> FoundFiles:
+def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
     """Find a source's files and their format. From a folder, only one format's files are taken."""
-    listings = _list_all(source, storage_options)
+    listings = _list_all(source, catalog)
     files = (
         _of_one_format(each.files, form, each.root) if each.kind == "folder" else each.files
         for each in listings
@@ -50,9 +49,9 @@ def find(source: Any, form: Format | None, storage_options: StorageOptions = Non
     return FoundFiles(paths, form, listings[0].root if is_one_folder else None)
 
 
-def find_all(source: Any, storage_options: StorageOptions = None) -> Paths:
+def find_all(source: Any, catalog: Catalog) -> Paths:
     """Find a source's files, whatever their format."""
-    listings = _list_all(source, storage_options)
+    listings = _list_all(source, catalog)
     return _concatenate(listings, (each.files for each in listings))
 
 
@@ -60,13 +59,13 @@ def _is_one_path(source: Any) -> bool:
     return isinstance(source, str | bytes | os.PathLike)
 
 
-def _list_all(source: Any, storage_options: StorageOptions) -> list[Listing]:
+def _list_all(source: Any, catalog: Catalog) -> list[Listing]:
     if not _is_one_path(source) and not isinstance(source, Iterable):
         raise TypeError(
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
             f"a frame or a dict of arrays, not {type(source).__name__}"
         )
-    patterns = prepare([source] if _is_one_path(source) else source, storage_options)
+    patterns = prepare([source] if _is_one_path(source) else source, catalog)
     return [
         each if each.kind == "file" else saved_datasets.data_files(lakes.live_files(each))
         for each in map(list_files, patterns)

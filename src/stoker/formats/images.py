@@ -19,7 +19,6 @@ from stoker.sources.source import Source
 from stoker.storage.files import File
 from stoker.storage.listing import common_folder, is_data, list_folder
 from stoker.storage.paths import Paths
-from stoker.storage.small_files import OpenedVersions
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
@@ -50,7 +49,6 @@ class Images(Source):
         classes: list[str] | None = None,
     ) -> None:
         self._paths, self._labels = paths, labels
-        self._versions = OpenedVersions(paths)
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         label = replace(INDEX, names=classes, is_label=True)
         self.fields = {name: TEXT if name == "image" else label for name in fields}
@@ -66,7 +64,6 @@ class Images(Source):
         if "label" in wanted and self._labels is not None:
             batch["label"] = wanted["label"].cut(self._labels[rows])
         if "image" in wanted:
-            self._versions.check(rows)
             batch["image"] = take(FilePaths(self._paths.text, self._paths.starts), rows)
         return batch
 

@@ -11,7 +11,7 @@ from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
 from stoker.codecs.images import BadImage
-from stoker.errors import DataError
+from stoker.errors import DataError, shown
 from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.listing import absolute
@@ -82,6 +82,13 @@ class EncodedImages:
         kernels.pixel_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
         return keys
 
+    def lasting_keys(self) -> Ints:
+        """Return keys for files that are the same in every process, which a URL's tag is not."""
+        versions, paths = self.versions(), self._paths()
+        if not paths.has_urls:
+            return self.keys(versions)
+        return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)
+
     def read(self, versions: Ints, cold: ColdDetector) -> Blobs:
         """Return the bytes of all images, or raise `BadImage`."""
         files, others = np.flatnonzero(self.is_file), np.flatnonzero(~self.is_file)
@@ -94,7 +101,7 @@ class EncodedImages:
             found: Values = _read_files(paths, sizes, cold)
         except DataError as error:
             bad = BadImage(error.args[0])
-            bad.place = int(files[_number_of(error.path, paths)])
+            bad.place = int(files[_number_of(error.tagged_path, paths)])
             raise bad from error
         if len(others):
             found = merge([found, self.take(others).blobs], [files, others])

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from stoker.arrays import Ints, offsets_of
 from stoker.batch.field import INDEX, TEXT
 from stoker.batch.values import Values, objects
-from stoker.errors import DataError
+from stoker.errors import DataError, shown
+from stoker.storage.paths import Paths
 
 HIDDEN = {"_index": INDEX, "_row": INDEX, "_segment": TEXT, "_file": TEXT, "_stem": TEXT}
 
@@ -51,7 +53,7 @@ class Segments:
 
     def name(self, segment: int) -> str:
         """A file's path, or a group's, which follows its file's if there are several files."""
-        path = self.paths[segment]
+        path = shown(self.paths[segment])
         if self.groups is None:
             return path
         several = self.paths[0] != self.paths[len(self.paths) - 1]
@@ -82,7 +84,13 @@ class Segments:
             names = self.paths  # which are decoded in bulk
         else:
             names = map(self.paths.__getitem__, numbers.tolist())
+        if name == "_file" and self._may_be_tagged:
+            names = map(shown, names)
         return objects(map(stem, names) if name == "_stem" else names)[places]
+
+    @cached_property
+    def _may_be_tagged(self) -> bool:
+        return not isinstance(self.paths, Paths) or self.paths.has_urls
 
 
 def stem(path: str) -> str:

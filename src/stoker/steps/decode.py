@@ -24,13 +24,11 @@ from stoker.images.pixel_cache import PixelCache
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.clips import Clips
+from stoker.steps.root import Root
 from stoker.steps.select import Select
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, rewritten
 from stoker.storage.listing import absolute
-from stoker.storage.remote.browsing import forget_bucket
-from stoker.storage.remote.catalog import Credentials
-from stoker.storage.remote.urls import is_url
 
 ENCODED = Box(form="encoded")
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
@@ -49,12 +47,11 @@ class Decode(Step):
         self,
         inner: Step,
         decoder: ImageDecoder,
-        root: str | None = None,
+        root: Root | None = None,
         given: Batch | None = None,
         ragged: bool = False,
     ) -> None:
         self.inputs, self._decoder, self._name, self._root = (inner,), decoder, decoder.name, root
-        self._credentials = None if root is None else Credentials()
         before = inner.schema.field(self._name)
         earlier = decodes_of(inner, self._name) if before.kind == "image" else []
         self._asked = ENCODED if earlier else LOOSE
@@ -67,10 +64,11 @@ class Decode(Step):
         if earlier:
             lead, ragged = before.shape[: earlier[0]._axes], ragged or not before.stacked
             self._root = None  # the earlier steps make the paths whole
-            if root not in (None, os.getcwd()):
+            if root and (root.folder != os.getcwd() or root.catalog.access.grant.is_given):
                 moved: dict[Step, Step] = {each: each._under(root) for each in earlier}
                 self.inputs = (rewritten(inner, lambda step: moved.get(step, step)),)
-        self._axes, self._bytes_are_paths = len(lead), False
+        self._axes: int = len(lead)
+        self._bytes_are_paths = False
         with generators.preserve_rng_state():
             first = self._first_image(given)
         pages, channels = first.shape[:2]
@@ -126,7 +124,7 @@ class Decode(Step):
         step._cache = copy.copy(self._cache)  # which starts empty
         return step
 
-    def _under(self, root: str | None) -> "Decode":
+    def _under(self, root: Root) -> "Decode":
         step = copy.copy(self)
         step._root = root
         return step
@@ -145,7 +143,7 @@ class Decode(Step):
             )
             frames = Clips.apart(values, self._axes)[0]
             images = EncodedImages.of(objects(x for x in frames if isinstance(x, FilePath)))
-            digest.update(images.keys(images.versions()).tobytes())
+            digest.update(images.lasting_keys().tobytes())
         return digest.hexdigest()
 
     def _with_paths(self, values: Values) -> Values:
@@ -171,11 +169,7 @@ class Decode(Step):
             self._bytes_are_paths and isinstance(item, bytes)
         ):
             path = os.path.expanduser(os.fsdecode(item))
-            if "\0" in path:
-                return item
-            return FilePath(
-                absolute(path) if is_url(path) else os.path.join(self._root or "", path)
-            )
+            return item if "\0" in path or not self._root else FilePath(self._root.join(path))
         return item
 
     def _decoded(self, values: Values, box: Box, request: Request) -> Values:
@@ -230,8 +224,6 @@ class Decode(Step):
                 self._bytes_are_paths = self._root is not None and _is_path_as_bytes(values)
                 frames = self._with_paths(values)
                 frames = Clips.apart(frames, self._axes)[0][:1] if self._axes else frames
-                if self._root is not None and not is_url(self._root):
-                    _take_new_versions(frames)
                 with locating(inner, self._name, request, frames):
                     if len(frames) and mode == "stored":
                         return self._decoder.stored(frames, None, None)[0]
@@ -245,13 +237,6 @@ class Decode(Step):
         if errors and (mode == "stored" or not is_declared):
             raise errors[0]
         return np.zeros((1, 1 if mode == "L" else 3, 256, 256), BYTES)
-
-
-def _take_new_versions(frames: Values) -> None:
-    """Rows with whole URLs may point anywhere in their bucket, so all of it is looked up anew."""
-    for item in as_array(frames).flat:
-        if isinstance(item, FilePath) and is_url(item):
-            forget_bucket(item)
 
 
 def decodes_of(step: Step, name: str) -> list[Decode]:
@@ -335,9 +320,9 @@ def locating(
         place = bad.place if rows is None else int(rows[bad.place])
         error = plan.error_at(step, request, place, name, str(bad))
         [item] = as_array(frames[bad.place : bad.place + 1])
-        if isinstance(item, FilePath) and item != error.path:
+        if isinstance(item, FilePath) and item != error.tagged_path:
             listed = f" (It is listed in {error.path}.)" if error.path else ""
-            error = DataError(f"{bad}{listed}", str(item), name, error.row)
+            error = DataError(f"{bad}{listed}", absolute(item), name, error.row)
         raise error from bad
 
 

@@ -23,6 +23,7 @@ import torch
 
 from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
+from stoker.errors import shown
 from stoker.steps import pure
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -58,7 +59,7 @@ def fingerprint(step: Step, label: str | None) -> str:
             if contents is None:
                 digest.unknown("data that another library reads from elsewhere")
                 contents = [File(path) for path in segments.paths if path]
-            digest.add((list(segments.paths), list(segments.groups or ()), contents))
+            digest.add((list(map(shown, segments.paths)), list(segments.groups or ()), contents))
     return digest.hash.hexdigest()
 
 

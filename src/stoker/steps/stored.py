@@ -5,13 +5,19 @@ from stoker.batch.box import Wanted
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
+from stoker.storage.remote.catalog import Catalog
 
 
 class Stored(Step):
-    """Reads from a source. `options` are those it was opened with, for the key of a disk cache."""
+    """Reads from a source. `options` are those it was opened with, for the key of a disk cache.
 
-    def __init__(self, source: Source, options: object = None) -> None:
-        self.source, self.options = source, options
+    It keeps alive the `catalog` that the source's URLs are tagged with.
+    """
+
+    def __init__(
+        self, source: Source, options: object = None, catalog: Catalog | None = None
+    ) -> None:
+        self.source, self.options, self.catalog = source, options, catalog
         self._position_fields = {
             name: field for name, field in HIDDEN.items() if name not in source.fields
         }

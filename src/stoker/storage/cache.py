@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.arrays import Array, Ints, distinct, ranges
-from stoker.errors import DataError
+from stoker.errors import DataError, shown
 from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
 from stoker.storage import cache_folder
@@ -133,7 +133,7 @@ def kept_if_remote(file: File, what: str, make: Callable[[], list[Array]]) -> li
 
     key = hashlib.blake2b(ascii((what, file.identity)).encode(), digest_size=16).hexdigest()
     try:
-        entry = get(key, f"{what} in {file.path}", build)
+        entry = get(key, f"{what} in {shown(file.path)}", build)
     except DataError:
         if making:  # the fault is the file's, and not the cache folder's
             raise

@@ -6,6 +6,7 @@ A file is on a local or mounted disk, or an object in a bucket. Formats need not
 import mmap
 import os
 import shutil
+import time
 import uuid
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,14 +17,15 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints, address, distinct, ints
-from stoker.errors import DataError
+from stoker.errors import DataError, shown
 from stoker.runtime import machine, settings
 from stoker.runtime.once import Once
 from stoker.storage import cache_folder, ranges
-from stoker.storage.listing import files_under
+from stoker.storage.change_time import version_of
+from stoker.storage.listing import STORE_MARKERS, files_under
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
-from stoker.storage.remote import catalog, urls
+from stoker.storage.remote import browsing, catalog, urls
 from stoker.storage.remote.object_set import ObjectSet
 from stoker.storage.remote.reading import Follow, ObjectStream, StoredObject
 from stoker.storage.remote.urls import is_url
@@ -39,9 +41,10 @@ class File:
 
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
-        status = self._status()
-        self.size, self.modified = status.st_size, status.st_mtime_ns
-        self._changed = status.st_ctime_ns
+        try:
+            self.size, self.modified, self.changed = version_of(self.path)
+        except OSError as error:
+            raise ranges.unreadable(self.path, error) from error
         self._map: Once[Array | None] = Once()
 
     @property
@@ -50,7 +53,7 @@ class File:
 
         It includes `ctime`, because a copy can preserve the modification time but not that.
         """
-        return f"{self.path} {self.size} {self.modified} {self._changed}"
+        return f"{self.path} {self.size} {self.modified} {self.changed}"
 
     def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Any:
         """Return a context with the path or file object to give a library such as h5py or Arrow.
@@ -128,13 +131,12 @@ class RemoteFile(File):
     def __init__(self, path: str) -> None:
         bucket, key = catalog.locate(path)
         self.stored = StoredObject(bucket.group_of(key), key)
-        self.path, self.size = urls.join(bucket.store.connection.root, key), self.stored.info.size
+        self.path, self.size = urls.join(bucket.store.root, key), self.stored.info.size
 
     @property
     def identity(self) -> str:
-        return (
-            f"{self.path} {self.stored.group.store.endpoint} {self.size} {self.stored.info.version}"
-        )
+        store, info = self.stored.group.store, self.stored.info
+        return f"{shown(self.path)} {store.identity} {info.size} {info.version}"
 
     def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Any:
         return ObjectStream(self.stored, self.path, follow, reads_ahead)
@@ -143,7 +145,7 @@ class RemoteFile(File):
     def local_copy(self) -> Iterator[str]:
         """Yield the path of a temporary copy that has the object's name."""
         draft = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
-        path = draft / os.path.basename(self.path)
+        path = draft / (os.path.basename(self.stored.key) or "data")
         try:
             with self.open() as source, path.open("wb") as copy:
                 shutil.copyfileobj(source, copy, 1 << 22)
@@ -283,11 +285,19 @@ def _most_maps() -> int:
 
 
 class Folder:
-    """A folder whose files hold one array, each as it was when the folder was first looked into."""
+    """A folder whose files hold one array, as they were when it was opened, or else an error."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self._opened = path, time.time_ns()
         self._files: Once[dict[str, File]] = Once()
+        self._metadata: list[tuple[File, bytes]] = []
+        if is_url(path):
+            browsing.entries(path, whole_tree=True)  # a listing fixes the objects' versions
+            return
+        for name in STORE_MARKERS:
+            with suppress(DataError):
+                file = File(os.path.join(path, name))
+                self._metadata.append((file, file.head(file.size)))
 
     @property
     def files(self) -> dict[str, File]:
@@ -298,6 +308,29 @@ class Folder:
     def identity(self) -> str:
         return " ".join(sorted(file.identity for file in self.files.values()))
 
+    def check(self) -> None:
+        """Raise if the metadata, by which the other files are decoded, has changed."""
+        for file, contents in self._metadata:
+            if (now := File(file.path)).identity != file.identity:
+                if now.head(now.size) != contents:
+                    raise _changed(file)
+
     def _list(self) -> dict[str, File]:
         start = len(os.path.join(self.path, ""))
-        return {path[start:].replace(os.sep, "/"): File(path) for path in files_under(self.path)}
+        files = {path[start:].replace(os.sep, "/"): File(path) for path in files_under(self.path)}
+        for file, _ in self._metadata:
+            file.check()
+        # The clock of a file server may be ahead of this machine's.
+        if not is_url(self.path) and not machine.is_remote(self.path):
+            for file in files.values():
+                if min(file.modified, file.changed) > self._opened:
+                    raise _changed(file)
+        return files
+
+
+def _changed(file: File) -> DataError:
+    return DataError(
+        "the store has changed since it was opened (this file was rewritten). Let its writer "
+        "finish, then call stoker.open again.",
+        file.path,
+    )

@@ -3,20 +3,21 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import takewhile
 from typing import Any, Literal
 
 from stoker.errors import DataError
 from stoker.storage import ranges
-from stoker.storage.remote import browsing, catalog
+from stoker.storage.remote import browsing
+from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.messages import StoreFailure
 from stoker.storage.remote.store import error_for
 from stoker.storage.remote.urls import is_url, is_web
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
-_STORE_MARKERS = ("zarr.json", ".zgroup", ".zarray")
+STORE_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _DIGITS = re.compile(r"\d+")
 
@@ -59,30 +60,29 @@ def _list_objects(url: str) -> Listing:
         matches = (m for m in browsing.matches(root, pattern) if is_data(m.rpartition("/")[2]))
         files = [match for match in matches if browsing.is_object(match) or is_store(match)]
         return Listing("glob", sorted(files, key=natural), root, f"/{pattern}")
-    if not url.endswith("/") and browsing.is_object(root):
+    if not browsing.is_folder_name(url) and browsing.is_object(root):
         return Listing("file", [root])
-    if (is_web(url) and not url.endswith("/")) or not browsing.entries(root, whole_tree=True):
+    if (is_web(url) and not browsing.is_folder_name(url)) or not browsing.entries(
+        root, whole_tree=True
+    ):
         raise error_for(StoreFailure("missing"), root)
     if is_store(root):
         return Listing("file", [root])
     return Listing("folder", _walk(root, frozenset()), root)
 
 
-def prepare(sources: Iterable[Any], storage_options: Mapping[str, Any] | None) -> list[Any]:
-    """Expand braces, give the URLs among some paths their options, and forget what they held."""
-    sources = list(sources)
-    # Options come first, to look for a name with braces, and again since braces may name buckets.
-    catalog.use_options(map(os.fsdecode, sources), storage_options)
-    sources = list(chain.from_iterable(map(_expand_braces, sources)))
-    catalog.use_options(paths := list(map(os.fsdecode, sources)), storage_options)
-    browsing.refresh(filter(is_url, paths))
-    return sources
+def prepare(sources: Iterable[Any], catalog: Catalog) -> list[str]:
+    """Expand braces, and enter the URLs among some paths in a catalog."""
+    names = (name for source in sources for name in _expand_braces(os.fsdecode(source), catalog))
+    paths = [catalog.claim(name) if is_url(name) else name for name in names]
+    browsing.look_up_named(filter(is_url, paths))
+    return paths
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Return the full form of a path or a URL."""
     text = os.path.expanduser(path)
-    return browsing.public(text) if is_url(text) else os.path.abspath(text)
+    return browsing.normalized(text) if is_url(text) else os.path.abspath(text)
 
 
 def common_folder(folders: set[str]) -> str:
@@ -98,10 +98,12 @@ def parent_of(folder: str) -> str | None:
     return None if parent == folder or is_url(parent) != is_url(folder) else parent
 
 
-def _expand_braces(source: Any) -> list[Any]:
+def _expand_braces(source: str, catalog: Catalog) -> list[str]:
     """Expand a pattern such as "shard-{000..127}.tar". A name that exists is no pattern."""
-    path = os.path.expanduser(os.fsdecode(source))
-    if "{" not in path or (browsing.exists if is_url(path) else os.path.exists)(path):
+    path = os.path.expanduser(source)
+    if "{" not in path or (
+        browsing.exists(catalog.claim(path)) if is_url(path) else os.path.exists(path)
+    ):
         return [source]
     import braceexpand
 
@@ -116,8 +118,8 @@ def is_store(path: str) -> bool:
     """Whether a path is a Zarr store: a folder that counts as one file, and is not searched."""
     if is_url(path):
         is_folder = not browsing.is_object(path) and browsing.is_folder(path)
-        return is_folder and not browsing.entries(path).keys().isdisjoint(_STORE_MARKERS)
-    return any(os.path.isfile(os.path.join(path, name)) for name in _STORE_MARKERS)
+        return is_folder and not browsing.entries(path).keys().isdisjoint(STORE_MARKERS)
+    return any(os.path.isfile(os.path.join(path, name)) for name in STORE_MARKERS)
 
 
 def files_under(folder: str) -> list[str]:
@@ -171,7 +173,7 @@ def _walk(folder: str, above: frozenset[str]) -> list[str]:
     ) in above:  # a circle of links
         return []
     found = list_folder(folder)
-    if not found.keys().isdisjoint(_STORE_MARKERS):
+    if not found.keys().isdisjoint(STORE_MARKERS):
         return [folder]
     prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
     # Names that differ only in their digits are in natural order when in plain order.

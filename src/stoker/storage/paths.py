@@ -4,12 +4,10 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, offsets_of
-from stoker.storage.remote.catalog import Credentials
 
 _PATHS_PER_CALL = 4096  # paths that are encoded or decoded in one call
 
@@ -30,10 +28,6 @@ class Paths:
         paths = cls(())
         paths.text, paths.starts = text, starts
         return paths
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker needs the options of the buckets too."""
-        return vars(self) | ({"_credentials": Credentials()} if self.has_urls else {})
 
     @cached_property
     def has_urls(self) -> bool:

@@ -1,7 +1,6 @@
 """Reads many small files, without the cost of a `File` for each."""
 
-import os
-import zlib
+import hashlib
 from contextlib import suppress
 from itertools import islice
 
@@ -12,14 +11,14 @@ from stoker.arrays import Array, Ints, address, ints, slices
 from stoker.errors import DataError
 from stoker.runtime import libraries
 from stoker.storage import ranges
+from stoker.storage.change_time import version_of
 from stoker.storage.files import File, Files, RemoteFile
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 from stoker.storage.remote import browsing, catalog
-from stoker.storage.remote.messages import StoreFailure
-from stoker.storage.remote.mirror import BLOCK
+from stoker.storage.remote.messages import BLOCK
 from stoker.storage.remote.object_set import ObjectSet
-from stoker.storage.remote.store import MissingObject, error_for
+from stoker.storage.remote.store import MissingObject
 from stoker.storage.remote.urls import is_url
 
 _CPU_CACHE = 1 << 20  # bytes that stay in it
@@ -33,7 +32,8 @@ def are_read_whole(paths: Paths) -> bool:
 def download(paths: Paths, files: Ints) -> None:
     """Have the mirrors fetch the small objects among some files, all at once."""
     if paths.has_urls:
-        found = filter(None, (_object_or_none(paths[number]) for number in files.tolist()))
+        browsing.look_up(named := list(filter(is_url, map(paths.__getitem__, files.tolist()))))
+        found = filter(None, map(_object_or_none, named))
         if small := [file.stored for file in found if file.size <= BLOCK]:
             sizes = ints([each.info.size for each in small])
             with suppress(DataError):  # the row that needs the bad one will say so
@@ -42,7 +42,7 @@ def download(paths: Paths, files: Ints) -> None:
 
 def _object_or_none(path: str) -> RemoteFile | None:
     with suppress(MissingObject):
-        return RemoteFile(path) if is_url(path) else None
+        return RemoteFile(path)
     return None
 
 
@@ -74,31 +74,13 @@ def versions(paths: Paths) -> Ints:
         if is_url(path):
             bucket, key = catalog.locate(path)
             if info := bucket.info(key):
-                found[number] = info.size, zlib.crc32(info.version.encode()), 0
+                version = ascii((bucket.store.identity, key, info.version)).encode()
+                words = np.frombuffer(hashlib.blake2b(version, digest_size=16).digest(), np.int64)
+                found[number] = info.size, *words
             continue
         with suppress(OSError):
-            status = os.stat(path)
-            found[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            found[number] = version_of(path)
     return found
-
-
-class OpenedVersions:
-    """The versions that the objects among some paths have now.
-
-    Opening their folder again makes the catalog take newer ones, which must not reach this table.
-    """
-
-    def __init__(self, paths: Paths) -> None:
-        self._paths, self._versions = paths, versions(paths) if paths.has_urls else None
-
-    def check(self, files: Ints) -> None:
-        """Raise if one of these files would be read at another version."""
-        if self._versions is not None:
-            some = Paths(map(self._paths.__getitem__, files.tolist()))
-            changed = (versions(some) != self._versions[files]).any(axis=1)
-            for place in np.flatnonzero(changed).tolist():
-                if is_url(some[place]):
-                    raise error_for(StoreFailure("changed"), some[place])
 
 
 def read_pieces(
@@ -133,3 +115,11 @@ def _read_whole(path: str, row: Array) -> int:
             return file.readinto(row.data) % len(row)
     except (OSError, DataError):  # the caller reads it again by itself, and can then name the fault
         return 0
+
+
+class OpenedVersions:
+    """Does nothing, since a table's catalog keeps its versions."""
+
+    def __init__(self, paths: Paths) -> None: ...
+
+    def check(self, files: Ints) -> None: ...

@@ -16,14 +16,12 @@ from stoker.steps.decode import Decode
 from stoker.steps.lookup import Lookup
 from stoker.steps.map import Map
 from stoker.steps.pad import Pad, fill_values
+from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.stack import StackFields
 from stoker.steps.step import Step
 from stoker.steps.transform import Transform, TransformOptions
 from stoker.steps.vocabulary import Vocabulary
-from stoker.storage import listing
-from stoker.storage.remote import browsing
-from stoker.storage.remote.urls import is_url
 from stoker.table.output import Output
 
 Names = str | Iterable[str]  # one field or several
@@ -41,6 +39,10 @@ class Chain:
     def _sample(self) -> Batch | None:
         """In a stream, a block from which steps can learn their fields."""
         return None
+
+    def _origins(self, name: str) -> list[Origin]:
+        """The calls whose `storage_options` may be for the URLs in a field."""
+        return origins_of(self._step, name)
 
     def _then(self, step: Step) -> Self:
         return self._with(step, self._output)
@@ -136,14 +138,13 @@ class Chain:
 
         `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages. With
         no mode, photos become RGB. With `ragged`, a batch is a list of images of any sizes.
-        Paths may be URLs. Without `storage_options`, their bucket is read as it was last opened.
+        Paths may be URLs. Without `storage_options`, they are read with those of the table.
         """
-        if storage_options is not None:
-            listing.prepare([root or "."], storage_options)
-        step, folder = self._inner(), listing.absolute(root or ".")
-        browsing.refresh([f"{folder}/"] if is_url(folder) else [])
-        for name in names_of(field):
-            step = Decode(step, ImageDecoder.of(name, mode), folder, self._sample(), ragged)
+        step, names = self._inner(), names_of(field)
+        origins = [origin for name in names for origin in self._origins(name)]
+        under = Root.of(os.fspath(root or "."), storage_options, origins)
+        for name in names:
+            step = Decode(step, ImageDecoder.of(name, mode), under, self._sample(), ragged)
         return self._then(step)
 
     def transform(

@@ -14,7 +14,7 @@ from stoker.arrays import Keys
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array, objects
-from stoker.errors import DataError
+from stoker.errors import DataError, shown
 from stoker.formats.blocks import Block, StreamSource
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import stem
@@ -252,7 +252,7 @@ class Flow:
         self, block: Block, rows: slice, number: int, first: int, key: np.uint64
     ) -> StreamRows:
         """Some rows of the block that starts at row `first` of file `number`."""
-        path = self.paths[number]
+        path = shown(self.paths[number])
         inside = np.arange(first + rows.start, first + rows.stop)
         names = {"_file": path, "_segment": path, "_stem": stem(path)}
         batch: Batch = {name: objects([text]).repeat(len(inside)) for name, text in names.items()}

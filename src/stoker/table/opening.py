@@ -1,7 +1,6 @@
 """`stoker.open`: from what the user has to a table."""
 
 import operator
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,10 +18,11 @@ from stoker.images.decoding import ImageDecoder
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.decode import Decode
+from stoker.steps.root import Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
-from stoker.storage.listing import prepare
+from stoker.storage.remote.catalog import Catalog
 from stoker.table.table import Table
 
 Fields = str | Sequence[str] | Mapping[str, Any] | None
@@ -59,27 +59,27 @@ def open(
     stored = {new: _stored(old) for new, old in (chosen or {}).items()}
     stored_ragged = tuple(stored.get(name, name) for name in names)
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
+    catalog = Catalog(storage_options)
     with naming_foreign_files():
-        opened, form = _open_source(source, format, asked, storage_options)
-    step: Step = Stored(opened, (form, *vars(asked).values()))
+        opened, form = _open_source(source, format, asked, catalog)
+    step: Step = Stored(opened, (form, *vars(asked).values()), catalog)
     if form == "image" and "image" in opened.fields:
         decoder = ImageDecoder.of("image", options.get("mode"))
         step = Decode(step, decoder, ragged="image" in asked.ragged)
     for name, field in opened.fields.items():
         if field.mode is not None:  # encoded images that their dataset declares as such
             decoder = ImageDecoder.of(name, options.get("mode") or field.mode)
-            step = Decode(step, decoder, os.getcwd(), ragged=name in asked.ragged)
+            root = Root.of(".", None, origins_of(step, name))
+            step = Decode(step, decoder, root, ragged=name in asked.ragged)
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))
 
 
 def _open_source(
-    source: Any, format: str | None, asked: Options, storage_options: finding.StorageOptions
+    source: Any, format: str | None, asked: Options, catalog: Catalog
 ) -> tuple[Source, str]:
     """The opened source, and the name of its format."""
-    if opener_of(source) or isinstance(source, Mapping):
-        prepare([], storage_options)  # for URLs in its rows
     if _is_one_array(source):
         source = {"data": source}
     if memory.is_h5py(source):
@@ -95,7 +95,7 @@ def _open_source(
         return memory.open_source(source, asked), "dict"
     if not format and "dtype" in asked.extra:
         format = "raw"
-    found = finding.find(source, registry.named(format) if format else None, storage_options)
+    found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
     opened = found.form.load().open_source(found.paths, replace(asked, folder=found.folder))
     return opened, found.form.name

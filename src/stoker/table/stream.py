@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker.arrays import ints
 from stoker.batch import generators, keys
-from stoker.batch.values import Batch
+from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError, listing
 from stoker.formats import finding, registry
 from stoker.formats import reader as readers
@@ -29,8 +29,10 @@ from stoker.steps.mix import mixed_schema
 from stoker.steps.pack import Pack, PackOptions
 from stoker.steps.pad import fill_values
 from stoker.steps.placement import CutDocuments
+from stoker.steps.root import Origin, sample_text, texts_in
 from stoker.steps.shares import Shares
 from stoker.steps.step import Schema, Step
+from stoker.storage.remote.catalog import Catalog
 from stoker.table import flow
 from stoker.table.chain import Chain, Names, names_of
 from stoker.table.opening import Fields, check_options, chosen_fields, selected, stored_fields
@@ -62,16 +64,17 @@ def stream(
     chosen = chosen_fields(fields)
     extra = {name: option for name, option in options.items() if name != "group"}
     asked = Options(stored_fields(chosen), group=options.get("group"), extra=extra)
+    catalog = Catalog(storage_options)
     if reader is not None:
         if format or options:
             raise TypeError(
                 f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
             )
-        paths = finding.find_all(source, storage_options)
+        paths = finding.find_all(source, catalog)
         streamed = readers.open_stream(paths, asked, reader)
         how = "from the reader, in Python"
     else:
-        found = finding.find(source, registry.named(format) if format else None, storage_options)
+        found = finding.find(source, registry.named(format) if format else None, catalog)
         check_options(found.form, asked)
         paths = found.paths
         module = found.form.load()
@@ -80,7 +83,7 @@ def stream(
             raise DataError(message, paths[0])
         streamed = module.open_stream(paths, asked)
         how = f"{found.form.name}, parsed a block at a time"
-    streamed = replace(streamed, recipe=(reader, *sorted(options.items())))
+    streamed = replace(streamed, recipe=(reader, *sorted(options.items())), catalog=catalog)
     placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
     schema = Schema(_SAMPLE, streamed.fields | placing, streamed.hidden.union(placing))
     return Stream(flow.StreamPlan(paths, streamed), selected(StreamBlock(schema, how), chosen))
@@ -170,6 +173,9 @@ class Stream(Chain, IterableDataset[Any]):
         """`_SAMPLE` rows as they are when the waiting steps get them."""
         return self._example.get(self._first_rows)
 
+    def _origins(self, name: str) -> list[Origin]:
+        return _origins(self._plan, name, lambda: sample_text(self._step, name, self._sample()))
+
     def _first_rows(self) -> Batch:
         stages = self._plan.stages
         shaping = tuple(each for each in stages if not isinstance(each, flow.Shuffle | flow.Repeat))
@@ -192,6 +198,18 @@ def mix_streams(
     mixture = flow.Mixture(plans, shares, rows, seed, tuple(chained.fields))
     first = _first_step(replace(mixed_schema(chained, names), length=_SAMPLE), "mixed")
     return Stream(replace(plans[0], stages=(mixture,)), first)
+
+
+def _origins(source: flow.StreamPlan, name: str, sample: Callable[[], list[str]]) -> list[Origin]:
+    """Each source of a mixture is sampled by itself, so that its options stay with its rows."""
+    if not isinstance(mixture := next(iter(source.stages), None), flow.Mixture):
+        return [Origin(source.source.catalog.access.grant, sample)]
+
+    def sample_of(inner: flow.StreamPlan) -> list[str]:
+        first = Stream(inner, StreamBlock(Schema(_SAMPLE, {}), ""))._sample()
+        return list(texts_in(as_array(first[name]))) if name in mixture.fields else sample()
+
+    return [o for inner in mixture.plans for o in _origins(inner, name, partial(sample_of, inner))]
 
 
 def _first_step(schema: Schema, how: str) -> StreamBlock:

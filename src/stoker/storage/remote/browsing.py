@@ -2,49 +2,42 @@
 
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from stoker.errors import DataError
+from stoker.storage.remote import bucket as buckets
 from stoker.storage.remote import catalog, urls
-from stoker.storage.remote.catalog import Bucket
+from stoker.storage.remote.bucket import Bucket
 
 _WORTH_A_LISTING = 256  # named objects, above which their folders are listed
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def public(url: str) -> str:
-    """Return the one spelling of a URL that is shown and stored, which has no secret."""
+def normalized(url: str) -> str:
+    """Return the one spelling of a URL, which has no secret."""
     bucket, key = catalog.locate(url)
-    return urls.join(bucket.store.connection.root, key)
+    return urls.join(bucket.store.root, key)
 
 
-def refresh(patterns: Iterable[str]) -> None:
-    """Forget what these URLs held, and ask at once for all that may be single objects."""
-    roots, plain = defaultdict[Bucket, set[str]](set), defaultdict[Bucket, list[str]](list)
-    for pattern in patterns:
-        root, rest = split_pattern(pattern)
-        bucket, key = catalog.locate(root)
-        roots[bucket].add(key)
-        plain[bucket] += [key] if not rest and not pattern.endswith("/") else []
-    for bucket, keys in plain.items():
-        bucket.forget(roots[bucket])
-        if len(keys) > _WORTH_A_LISTING:
-            look_up(urls.join(bucket.store.connection.root, key) for key in keys)
-        bucket.look_up(keys)
+def look_up_named(patterns: Iterable[str]) -> None:
+    """Ask at once for all of these URLs that may be single objects."""
+    plain = [url for url in patterns if not split_pattern(url)[1] and not is_folder_name(url)]
+    if len(plain) > _WORTH_A_LISTING:
+        look_up(plain)
+    buckets.look_up(map(catalog.locate, plain))
 
 
-def forget_bucket(url: str) -> None:
-    """Forget all that this URL's bucket held."""
-    catalog.locate(url)[0].forget({""})
+def is_folder_name(url: str) -> bool:
+    """Whether a URL ends in a slash, and not in a query that was taken out."""
+    return url.endswith("/") and not catalog.locate(url)[0].store.connection.secret_part.query
 
 
 def look_up(paths: Iterable[str]) -> None:
     """Learn of many objects: by listing their folders, or where that is refused, one by one."""
-    by_bucket: dict[Bucket, list[str]] = {}
-    for bucket, key in map(catalog.locate, paths):
+    objects, by_bucket = list(map(catalog.locate, paths)), dict[Bucket, list[str]]()
+    for bucket, key in objects:
         by_bucket.setdefault(bucket, []).append(key)
     for bucket, keys in by_bucket.items():
         if bucket.can_list:
@@ -52,12 +45,12 @@ def look_up(paths: Iterable[str]) -> None:
                 bucket.list(key.rpartition("/")[0] for key in keys)
             except DataError:
                 bucket.can_list = False
-        bucket.look_up(keys)
+    buckets.look_up(objects)
 
 
 def split_pattern(url: str) -> tuple[str, str]:
     """Return the folder before the first wildcard and the pattern after it, or the URL and ""."""
-    root, key = urls.split(url := public(url))
+    root, key = urls.split(url := normalized(url))
     if urls.is_web(url) or not (wildcard := _WILDCARD.search(key)):
         return url, ""
     start = key.rfind("/", 0, wildcard.start()) + 1
@@ -75,7 +68,6 @@ def exists(url: str) -> bool:
     """Ask whether a name with braces in it is an object or a folder as it stands."""
     with suppress(DataError):  # the names that it expands to will meet the same refusal
         if not urls.is_web(url) and not split_pattern(url)[1]:
-            refresh([url])
             return is_object(url) or is_folder(url)
     return False
 
@@ -118,7 +110,7 @@ def matches(folder: str, pattern: str) -> list[str]:
         keys = [
             child for key in keys for child in _children(bucket, key, step, number < len(steps))
         ]
-    return [urls.join(bucket.store.connection.root, key) for key in dict.fromkeys(keys)]
+    return [urls.join(bucket.store.root, key) for key in dict.fromkeys(keys)]
 
 
 def _children(bucket: Bucket, key: str, pattern: str, only_folders: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""The program that makes all of obstore's requests for one process, which talks to it by pipes.
+"""The program that makes all requests for one process, which talks to it by pipes.
 
 It is a process of its own because obstore hangs after a fork, and can hang the parent too, while
 PyTorch forks for its workers. It also keeps the work for each request off the loader's GIL. It
@@ -17,10 +17,17 @@ import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from stoker.storage.remote import pages, urls
-from stoker.storage.remote.messages import Connection, GetRange, PagesTarget, Query, StoreFailure
+from stoker.storage.remote.messages import (
+    BLOCK,
+    Connection,
+    GetRange,
+    PagesTarget,
+    Query,
+    StoreFailure,
+)
 from stoker.storage.remote.obstore_client import ObstoreClient
 
 _LARGE = 1 << 20  # bytes
@@ -30,12 +37,16 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 5.0  # seconds
 _STRAGGLER = 1.0  # seconds, or five times what requests take of late, if that is more
 
 
+class Client(Protocol):
+    async def answer(self, query: Query) -> Any: ...
+
+
 class Downloader:
     """Answers queries concurrently, with retries, and fetches each range once for a machine."""
 
     def __init__(self, replies: BinaryIO) -> None:
         self._replies = replies
-        self._clients: dict[bytes, ObstoreClient] = {}
+        self._clients: dict[bytes, Client] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._slots = {large: asyncio.Semaphore(count) for large, count in _IN_FLIGHT.items()}
         self._usual_seconds = dict.fromkeys(_IN_FLIGHT, 0.0)
@@ -118,13 +129,21 @@ class Downloader:
             with suppress(OSError):
                 fcntl.lockf(file, fcntl.LOCK_UN, 1, byte)
 
+    def _client(self, pickled: bytes) -> Client:
+        if pickled in self._clients:
+            return self._clients[pickled]
+        if urls.is_web((connection := pickle.loads(pickled)).root):
+            from stoker.storage.remote.web_client import WebClient
+
+            return WebClient(connection)  # which is cheap, and there may be one for each row
+        return self._clients.setdefault(pickled, ObstoreClient(connection))
+
     async def _with_retries(self, pickled: bytes, query: Query, large: bool) -> Any:
-        if pickled not in self._clients:
-            self._clients[pickled] = ObstoreClient(pickle.loads(pickled))
+        client = self._client(pickled)
         began, tries = time.monotonic(), 0
         while True:
             try:
-                return await self._hedged(self._clients[pickled], query, large)
+                return await self._hedged(client, query, large)
             except StoreFailure:
                 raise
             except Exception as error:
@@ -133,15 +152,16 @@ class Downloader:
                 seconds = time.monotonic() - began
                 patience = limits.get("retry_timeout", _PATIENCE).total_seconds()
                 if tries > limits.get("max_retries", _RETRIES) or seconds > patience:
-                    last = urls.scrubbed(str(error), connection)
+                    last = urls.scrubbed(str(error) or type(error).__name__, connection)
                     detail = f"{tries} tries in {seconds:.0f} s have failed, the last with: {last}"
                     raise StoreFailure("other", detail) from None
             pause = min(_FIRST_BACKOFF * 2 ** (tries - 1), _LONGEST_BACKOFF)
             await asyncio.sleep(pause * random.uniform(0.5, 1.5))
 
-    async def _hedged(self, client: ObstoreClient, query: Query, large: bool) -> Any:
+    async def _hedged(self, client: Client, query: Query, large: bool) -> Any:
         """Ask, and ask a second time if the answer is late. The first to end counts."""
-        if not isinstance(query, GetRange):  # a listing takes as long as it is
+        # A listing takes as long as it is, and so does an object that comes whole.
+        if not isinstance(query, GetRange) or query.stop - query.start > BLOCK:
             return await client.answer(query)
         began, attempts = time.monotonic(), [asyncio.create_task(client.answer(query))]
         try:

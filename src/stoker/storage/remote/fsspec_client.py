@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import datetime
 from typing import Any
 
 from stoker.importing import import_extra
@@ -18,7 +19,8 @@ from stoker.storage.remote.messages import (
 
 _THREADS = 32
 # Each file system has its own name for what changes with the contents.
-_VERSION_KEYS = ("ETag", "etag", "blob_id", "sha", "generation", "mtime", "modified", "created")
+_TAGS = ("ETag", "etag", "blob_id", "sha", "generation")
+_TIMES = ("mtime", "modified", "modify", "created")
 
 
 def submit(connection: Connection, queries: Sequence[Query]) -> list[Future[Any]]:
@@ -30,7 +32,8 @@ def submit(connection: Connection, queries: Sequence[Query]) -> list[Future[Any]
 
 
 def _answer(fsspec: Any, connection: Connection, query: Query) -> Any:
-    url = urls.join(connection.root, query.key)
+    user, after = connection.secret_part
+    url = urls.join(connection.root, query.key).replace("://", f"://{user}", 1) + after
     try:
         system, path = fsspec.core.url_to_fs(url, **connection.options)
     except Exception as error:
@@ -69,7 +72,8 @@ def _list(system: Any, path: str, recursive: bool) -> dict[str, ObjectInfo | Non
 def _get(system: Any, path: str, query: GetRange) -> bytes | None:
     data: bytes = system.cat_file(path, query.start, query.stop)
     # fsspec has no conditional read, so the version is checked afterwards.
-    if _stat(system, path) != query.info:
+    now = _stat(system, path)
+    if now.size != query.info.size or (query.info.has_version and now != query.info):
         raise StoreFailure("changed")
     if len(data) != query.stop - query.start:
         raise StoreFailure("ranges")
@@ -85,5 +89,9 @@ def _get(system: Any, path: str, query: GetRange) -> bytes | None:
 def _info(entry: dict[str, Any]) -> ObjectInfo | None:
     if entry["type"] == "directory":
         return None
-    version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
-    return ObjectInfo(entry["size"], str(getattr(version, "timestamp", lambda: version)()))
+    found = [entry[key] for key in _TAGS if entry.get(key)][:1]
+    found = found or [entry[key] for key in _TIMES if entry.get(key)]
+    version = " ".join(
+        str(each.timestamp() if isinstance(each, datetime) else each) for each in found
+    )
+    return ObjectInfo(entry["size"], version) if found else ObjectInfo.unversioned(entry["size"])

@@ -1,6 +1,18 @@
 """What is asked of a store, and what it answers. These pass between processes."""
 
+import uuid
 from typing import Any, Literal, NamedTuple
+
+BLOCK = 1 << 22  # bytes that one request gets at most
+MOST_WHOLE = 1 << 26  # except for an object that comes only whole
+_NO_VERSION = "unknown:"
+
+
+class SecretPart(NamedTuple):
+    """What is taken out of a URL."""
+
+    user: str = ""  # "user:password@"
+    query: str = ""  # with its "?"
 
 
 class Connection(NamedTuple):
@@ -9,7 +21,11 @@ class Connection(NamedTuple):
     root: str  # the scheme, and the bucket or host
     options: dict[str, Any]
     environment: dict[str, str]
-    secret_part: tuple[str, str] = ("", "")  # a web address's "user:password@" and "?query"
+    secret_part: SecretPart
+
+    @property
+    def scheme(self) -> str:
+        return self.root.partition("://")[0]
 
     def __repr__(self) -> str:
         return f"Connection({self.root!r})"
@@ -17,7 +33,17 @@ class Connection(NamedTuple):
 
 class ObjectInfo(NamedTuple):
     size: int
-    version: str  # the ETag, or else the time of the last change
+    version: str  # the ETag, or else the time of the last change, or a hash of the contents
+    comes_whole: bool = False  # as its server ignores Range, or only all of it can be checked
+
+    @staticmethod
+    def unversioned(size: int) -> "ObjectInfo":
+        """Describe an object whose changes cannot be seen, so that no mirror or cache is reused."""
+        return ObjectInfo(size, _NO_VERSION + uuid.uuid4().hex)
+
+    @property
+    def has_version(self) -> bool:
+        return not self.version.startswith(_NO_VERSION)
 
 
 class PagesTarget(NamedTuple):
@@ -56,6 +82,7 @@ Query = Stat | ListFolder | GetRange
 Cause = Literal[
     "missing",
     "refused",
+    "expired",
     "no credentials",
     "region",
     "ranges",

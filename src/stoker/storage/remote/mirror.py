@@ -17,12 +17,11 @@ from stoker.runtime import settings
 from stoker.storage import cache_folder, sparse_entry
 from stoker.storage.memory_maps import map_file
 from stoker.storage.remote import pages
-from stoker.storage.remote.messages import GetRange, ObjectInfo, PagesTarget
+from stoker.storage.remote.messages import BLOCK, GetRange, ObjectInfo, PagesTarget
 from stoker.storage.remote.pages import ALIGNMENT, PAGE
 from stoker.storage.remote.store import Reply, Store, results
 
-_VERSION = 1
-BLOCK = 1 << 22  # bytes that one request gets at most
+_VERSION = 2
 _BLOCK_PAGES = BLOCK // PAGE
 _GAP_PAGES = 4  # unwanted pages that are cheaper than another request
 SINGLE = 1 << 17  # bytes from which a range is worth a request of its own
@@ -31,7 +30,7 @@ _FREE_REQUESTS = 1024  # enough for the first batches
 
 
 def key_of(store: Store, objects: dict[str, ObjectInfo]) -> str:
-    parts = (_VERSION, store.connection.root, store.endpoint, sorted(objects.items()))
+    parts = (_VERSION, store.identity, sorted(objects.items()))
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
@@ -86,6 +85,10 @@ class Mirror:
         counts = ((offsets + sizes - 1) // PAGE - offsets // PAGE + 1) * (sizes > 0)
         if not len(missing := self._missing(_covered(first, counts))):
             return []
+        key, info = self._objects[0]
+        if info.comes_whole:  # a web server's objects have a mirror each
+            target = PagesTarget(self.path, 0, self._table_path, 0)
+            return store.ask([GetRange(key, info, 0, info.size, target)])
         if not exact and sizes.mean() < SINGLE and self._prefers_blocks(missing):
             missing = self._missing(self._whole_blocks(missing))
             return store.ask(self._queries(missing, _BLOCK_PAGES))

@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Ints, address, groups, ints
-from stoker.storage.remote.catalog import ObjectGroup
+from stoker.storage.remote.bucket import ObjectGroup
 from stoker.storage.remote.mirror import Mirror
 from stoker.storage.remote.reading import StoredObject, read_straight
 from stoker.storage.remote.store import results

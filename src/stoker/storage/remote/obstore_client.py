@@ -1,11 +1,11 @@
-"""Puts one query to S3, Google Cloud Storage, Azure or a web server, through obstore."""
+"""Puts one query to S3, Google Cloud Storage or Azure, through obstore."""
 
 import os
 import re
-from base64 import b64encode
+import time
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any
-from urllib.parse import unquote
 
 from stoker.storage.remote import urls
 from stoker.storage.remote.messages import (
@@ -19,8 +19,9 @@ from stoker.storage.remote.messages import (
     StoreFailure,
 )
 
-SCHEMES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "http", "https")
-ENVIRONMENT = ("AWS_", "GOOGLE_", "AZURE_")
+# Each scheme, with the start of the variables that its service reads.
+ENVIRONMENT = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_", "gcs": "GOOGLE_"}
+ENVIRONMENT |= dict.fromkeys(("az", "abfs", "abfss"), "AZURE_")
 
 # The spellings of pandas, s3fs and boto3, with obstore's.
 _S3_NAMES = {
@@ -32,11 +33,13 @@ _S3_NAMES = {
     "requester_pays": "request_payer",
     "profile_name": "profile",
 }
+_RENEWAL_PAUSE = 1.0  # seconds, so that many refused objects do not each ask for new keys
 _TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "20s", "timeout": "10min"}
 # obstore has one type for most failures, so they are told apart by their text.
 _CAUSES: dict[Cause, str] = {
     "region": r"redirect without LOCATION|\b301\b|AuthorizationHeaderMalformed|IllegalLocation",
-    "ranges": r"non-partial response|Content-Range header",
+    "expired": r"ExpiredToken|TokenRefreshRequired",
+    "ranges": r"(?i)non-partial response|Content-Range header|range request not supported",
     "changed": r"\b416 |Requested .*, got |Wanted range starting at",
     "missing": r"\b404 Not Found|^NotFoundError|^FileNotFoundError",
     "refused": r"\b40[13] [UF]|^PermissionDenied|^Unauthenticated",
@@ -49,24 +52,43 @@ class ObstoreClient:
     """Tries each query once. A failure that is final raises `StoreFailure`."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._is_web = connection, urls.is_web(connection.root)
+        self._connection, self._renewed = connection, -_RENEWAL_PAUSE
+        self._store = self._connect()
+
+    def _connect(self) -> Any:
         try:
-            self._store = _make_store(connection)
+            return _make_store(self._connection)
         except StoreFailure:
             raise
         except Exception as error:
-            raise StoreFailure("options", urls.scrubbed(str(error), connection)) from None
+            raise StoreFailure("options", urls.scrubbed(str(error), self._connection)) from None
 
     async def answer(self, query: Query) -> Any:
-        key = unquote(query.key) if self._is_web else query.key
-        if key.startswith("/") and not self._is_web:  # obstore would read the key without it
+        store = self._store
+        try:
+            return await self._answer(query)
+        except StoreFailure as failure:
+            # The answer to a HEAD has no body, so any refusal may mean that the keys have expired.
+            is_expired = failure.cause == "expired"
+            is_refusal = failure.cause == "refused" or "400 Bad Request" in failure.detail
+            if not (is_expired or is_refusal) or store.credential_provider is None:
+                raise
+            is_due = is_expired or time.monotonic() - self._renewed > _RENEWAL_PAUSE
+            if store is self._store and is_due:
+                self._store, self._renewed = self._connect(), time.monotonic()
+            if store is self._store:
+                raise
+        return await self._answer(query)
+
+    async def _answer(self, query: Query) -> Any:
+        if query.key.startswith("/"):  # obstore would read the key without it
             raise StoreFailure("name")
         try:
             if isinstance(query, Stat):
-                return await self._stat(key)
+                return _info(await self._store.head_async(query.key))
             if isinstance(query, ListFolder):
-                return await self._list(key, query.recursive)
-            return await self._get(key, query)
+                return await self._list(query.key, query.recursive)
+            return await self._get(query.key, query)
         except StoreFailure:
             raise
         except Exception as error:
@@ -75,15 +97,6 @@ class ObstoreClient:
                 if re.search(pattern, text):
                     raise StoreFailure(cause, urls.scrubbed(text, self._connection)) from None
             raise
-
-    async def _stat(self, key: str) -> ObjectInfo:
-        if self._is_web:
-            try:  # A URL that is signed for GET refuses HEAD.
-                return _info((await self._store.get_async(key, options={"range": (0, 1)})).meta)
-            except Exception as error:
-                if not re.search(f"{_CAUSES['changed']}|{_CAUSES['ranges']}", str(error)):
-                    raise  # else the object is empty, or the server gives it only whole
-        return _info(await self._store.head_async(key))
 
     async def _list(self, key: str, recursive: bool) -> dict[str, ObjectInfo | None]:
         start = len(key) + bool(key)
@@ -101,7 +114,8 @@ class ObstoreClient:
         # `get_range` would give the bytes of a newer object without a word. A response says which
         # version it is of, which also holds where If-Match is ignored or the ETag is weak.
         response = await self._store.get_async(key, options=options)
-        if _info(response.meta) != query.info:
+        now = _info(response.meta)
+        if now.size != query.info.size or (query.info.has_version and now != query.info):
             raise StoreFailure("changed")
         data = await response.bytes_async()
         if len(data) != query.stop - query.start:
@@ -111,14 +125,16 @@ class ObstoreClient:
 
 def _info(meta: dict[str, Any]) -> ObjectInfo:
     tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
-    return ObjectInfo(meta["size"], tag or f"{meta['last_modified'].timestamp():.0f}")
+    if version := tag or round(meta["last_modified"].timestamp()):  # which is 0 if none was sent
+        return ObjectInfo(meta["size"], str(version))
+    return ObjectInfo.unversioned(meta["size"])
 
 
 def _make_store(connection: Connection) -> Any:
     from obstore import store
 
     # This process outlives changes to its parent's environment, where obstore and boto3 look.
-    for name in [name for name in os.environ if name.startswith(ENVIRONMENT)]:
+    for name in [name for name in os.environ if name.startswith(tuple(ENVIRONMENT.values()))]:
         del os.environ[name]
     os.environ.update(connection.environment)
     options = dict(connection.options)
@@ -131,13 +147,6 @@ def _make_store(connection: Connection) -> Any:
     if options.pop("anon", False):
         options["skip_signature"] = True
     scheme, _, host = connection.root.partition("://")
-    if urls.is_web(connection.root):
-        user, query = connection.secret_part
-        headers = client.get("default_headers", {}) | options.pop("headers", {})
-        if user:
-            headers["Authorization"] = f"Basic {b64encode(unquote(user[:-1]).encode()).decode()}"
-        client["default_headers"] = headers
-        return store.HTTPStore(f"{scheme}://{host}/{query}", client_options=client, **options)
     if scheme in ("s3", "s3a"):
         return store.S3Store(host, client_options=client, **_for_s3(options))
     if scheme in ("gs", "gcs"):
@@ -157,17 +166,35 @@ def _for_s3(given: dict[str, Any]) -> dict[str, Any]:
         return options
     # obstore reads no profiles, and without keys it would wait for the metadata service.
     import boto3
-    from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = boto3.Session(profile_name=profile)
-    if session.get_credentials() is None:
+    if (credentials := session.get_credentials()) is None:
         raise StoreFailure("no credentials")
     with suppress(KeyError):
         if not any(name.startswith("AWS_ENDPOINT") for name in os.environ):
             options.setdefault("endpoint", session._session.get_scoped_config()["endpoint_url"])
-    provider = Boto3CredentialProvider(session)
-    options, provider.config = {**provider.config, **options}, {}
-    return options | {"credential_provider": provider}
+    if session.region_name:
+        options.setdefault("region", session.region_name)
+    return options | {"credential_provider": _Boto3Keys(credentials)}
+
+
+class _Boto3Keys:
+    """Gives obstore boto3's keys. Its own provider keeps them 30 minutes, whenever they expire."""
+
+    refresh_threshold = timedelta(0)
+
+    def __init__(self, credentials: Any) -> None:
+        self._credentials = credentials
+
+    def __call__(self) -> dict[str, Any]:
+        keys, now = self._credentials.get_frozen_credentials(), datetime.now(UTC)
+        expiry = getattr(self._credentials, "_expiry_time", None) or now + timedelta(hours=1)
+        return {
+            "access_key_id": keys.access_key,
+            "secret_access_key": keys.secret_key,
+            "token": keys.token,
+            "expires_at": now + (expiry - now) / 2,  # boto3 renews them in their last 15 minutes
+        }
 
 
 def _for_google(options: dict[str, Any]) -> dict[str, Any]:

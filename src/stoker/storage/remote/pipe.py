@@ -1,6 +1,7 @@
 """Starts this process's `downloader` on first use, sends it queries and hands out its replies."""
 
 import atexit
+import functools
 import itertools
 import os
 import pickle
@@ -118,12 +119,17 @@ def submit(connection: Connection, queries: Sequence[Query]) -> list[Future[Any]
     except (pickle.PickleError, AttributeError, TypeError):
         detail = "they go to another process, so a credential_provider must be importable"
         raise StoreFailure("options", detail) from None
+    _require("aiohttp" if connection.scheme in ("http", "https") else "obstore", connection.scheme)
     with _starting.setdefault(pid := os.getpid(), threading.Lock()):
         if pid not in _pipes or _pipes[pid].is_broken:
-            if find_spec("obstore") is None:
-                import_extra("obstore", "remote", f"Reading {connection.root}")
             _pipes[pid] = _Pipe()
     return _pipes[pid].submit(pickled, queries)
+
+
+@functools.cache
+def _require(library: str, scheme: str) -> None:
+    if find_spec(library) is None:
+        import_extra(library, "remote", f"Reading {scheme}:// URLs")
 
 
 def _close_inherited() -> None:

@@ -10,9 +10,8 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Ints, address, ints
-from stoker.storage.remote.catalog import ObjectGroup
-from stoker.storage.remote.messages import GetRange, ObjectInfo
-from stoker.storage.remote.mirror import BLOCK
+from stoker.storage.remote.bucket import ObjectGroup
+from stoker.storage.remote.messages import BLOCK, GetRange, ObjectInfo
 from stoker.storage.remote.store import Reply, results
 
 _GAP = 1 << 16  # unwanted bytes that are cheaper than another request

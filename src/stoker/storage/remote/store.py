@@ -1,23 +1,33 @@
 """A bucket or a host with the user's options, and the errors that its failures become."""
 
-import os
+import hashlib
+import re
 from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.errors import DataError
 from stoker.runtime import settings, threads
-from stoker.storage.remote import fsspec_client, obstore_client, pipe, urls
-from stoker.storage.remote.messages import Cause, Connection, Query, StoreFailure
+from stoker.runtime.once import Once
+from stoker.storage.remote import fsspec_client, grants, obstore_client, pipe, urls
+from stoker.storage.remote.grants import Grant
+from stoker.storage.remote.messages import Cause, Connection, Query, SecretPart, StoreFailure
+from stoker.storage.remote.private import Private
 
+_WHOSE = (
+    " Options go only to the store that they were given for, and not into a pickle: pass them to "
+    "the open or decode that names this store."
+)
 _MESSAGES: dict[Cause, str] = {
     "missing": "no such object or bucket. Check the URL, and the endpoint in storage_options.",
     "refused": "the server refuses access{}. Check your credentials and their rights to read and "
-    "list. For public data, pass storage_options={{'anon': True}}.",
+    "list. For public data, pass storage_options={{'anon': True}}." + _WHOSE,
+    "expired": "the keys have expired, and no new ones were found. Renew them and open it again. "
+    "Those of a profile or a credential_provider are renewed during a run.",
     "no credentials": "no credentials were found. Set AWS_PROFILE, or pass key and secret in "
-    "storage_options. For public data, pass storage_options={{'anon': True}}.",
+    "storage_options. For public data, pass storage_options={{'anon': True}}." + _WHOSE,
     "region": "the bucket is in another region{}. Pass storage_options={{'region': ...}}, or set "
     "AWS_REGION.",
     "ranges": "the server ignores Range requests, so parts of the file cannot be read. Download "
@@ -73,30 +83,61 @@ def _result(reply: Reply) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
+class Access:
+    """All that may be secret about one catalog's stores."""
+
+    grant: Grant
+    inherited: tuple[Grant, ...]
+    secret_parts: Private  # by mark
+
+    def secret_part(self, mark: str, url: str) -> SecretPart:
+        if not mark:
+            return SecretPart()
+        found: SecretPart | None = self.secret_parts.values.get(mark.partition(".")[0])
+        if found is None:
+            message = "this URL had a query or a password, which a pickle does not hold."
+            raise DataError(f"{message} Call stoker.open again in this process.", url)
+        return found
+
+
+@dataclass(frozen=True, eq=False)
 class Store:
-    """Sends queries over one connection."""
+    """Sends queries to `root`, which is a tagged URL. Its pickle holds no secret."""
 
-    connection: Connection
-
-    @staticmethod
-    def at(root: str, options: dict[str, Any]) -> "Store":
-        names = [name for name in os.environ if name.startswith(obstore_client.ENVIRONMENT)]
-        return Store(Connection(root, options, {name: os.environ[name] for name in names}))
+    access: Access
+    root: str
+    _connection: Once[Connection] = field(default_factory=Once)
+    _identity: Once[str] = field(default_factory=Once)
 
     @property
-    def endpoint(self) -> str:
-        """The server that the options name, since two may have buckets of one name."""
-        options = self.connection.options
-        settings = self.connection.environment | options | options.get("client_kwargs", {})
-        settings |= options.get("config", {})
-        marks = ("endpoint", "account_name", "base_url", "host")
-        found = (str(v) for name, v in settings.items() if any(m in name.lower() for m in marks))
-        return " ".join(sorted({urls.without_secrets(value)[0] for value in found}))
+    def connection(self) -> Connection:
+        return self._connection.get(self._connect)
+
+    @property
+    def identity(self) -> str:
+        """A hash of all but the key that may decide which object is meant, for cache keys."""
+        return self._identity.get(self._identify)
+
+    def _connect(self) -> Connection:
+        _, mark, root = urls.untagged(self.root)
+        options, grant = grants.choose(self.access.grant, self.access.inherited, root)
+        secret_part = self.access.secret_part(mark, root)
+        return Connection(root, options, grant.environment(root), secret_part)
+
+    def _identify(self) -> str:
+        root, options, environment, (user, query) = self.connection
+        given = options | options.get("client_kwargs", {}) | options.get("config", {})
+        # Two servers may have buckets of one name, and one server may answer each user differently.
+        marks = r"(?i)endpoint|account|url|host|port|user|headers|connection|profile|config_file"
+        given |= environment | options.get("client_options", {})
+        found = [(n, v) for n, v in sorted(given.items()) if re.search(marks, n)]
+        parts = root, found, user.partition(":")[0], urls.unsigned(query)
+        return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
     def ask(self, queries: Sequence[Query]) -> list[Reply]:
-        root = self.connection.root
-        is_obstore = root.partition("://")[0] in obstore_client.SCHEMES
-        submit = pipe.submit if is_obstore else fsspec_client.submit
+        root = self.root
+        is_ours = urls.is_web(root) or self.connection.scheme in obstore_client.ENVIRONMENT
+        submit = pipe.submit if is_ours else fsspec_client.submit
         try:
             pending = submit(self.connection, queries) if queries else []
         except StoreFailure as failure:

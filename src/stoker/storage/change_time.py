@@ -1,0 +1,43 @@
+"""Gives a file's size and times, with the time of its last change, which no copy can preserve."""
+
+import os
+import sys
+
+if sys.platform == "win32":  # where `st_ctime` is the time of creation
+    import _winapi
+    import ctypes
+
+    _READ_ATTRIBUTES, _SHARE_ALL, _ALSO_FOLDERS = 0x80, 7, 0x02000000
+    _BASIC_INFO, _STANDARD_INFO = 0, 1
+    _UNIX_EPOCH = 116_444_736_000_000_000  # in Windows' ticks of 100 ns
+
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _create, _query = _kernel.CreateFileW, _kernel.GetFileInformationByHandleEx
+    _handle, _word = ctypes.c_ssize_t, ctypes.c_uint32
+    _create.argtypes = [ctypes.c_wchar_p, _word, _word, _handle, _word, _word, _handle]
+    _create.restype, _query.argtypes = _handle, [_handle, ctypes.c_int, ctypes.c_void_p, _word]
+
+    def version_of(path: str) -> tuple[int, int, int]:
+        """Return the size, and the times of the last write and the last change in nanoseconds."""
+        file = _create(
+            path, _READ_ATTRIBUTES, _SHARE_ALL, 0, _winapi.OPEN_EXISTING, _ALSO_FOLDERS, 0
+        )
+        if file == -1:
+            raise ctypes.WinError(ctypes.get_last_error())
+        times, sizes = (ctypes.c_int64 * 5)(), (ctypes.c_int64 * 3)()
+        try:
+            if not (
+                _query(file, _BASIC_INFO, times, 40) and _query(file, _STANDARD_INFO, sizes, 24)
+            ):
+                raise ctypes.WinError(ctypes.get_last_error())
+        finally:
+            _winapi.CloseHandle(file)
+        written, changed = times[2], times[3] or times[2]  # FAT keeps no time of change
+        return sizes[1], (written - _UNIX_EPOCH) * 100, (changed - _UNIX_EPOCH) * 100
+
+else:
+
+    def version_of(path: str) -> tuple[int, int, int]:
+        """Return the size, and the times of the last write and the last change in nanoseconds."""
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
