@@ -124,8 +124,7 @@ def test_classes(tmp_path, caplog):
     train, val = stoker.open(root / "train"), stoker.open(root / "val")
     assert train.fields["label"].names == ["cat", "dog"] and train.fields["image"].names is None
     assert not caplog.text
-    stoker.concat([train, val])
-    assert "classes=" in caplog.text
+    assert stoker.concat([train, val])["label"][:].tolist() == [0, 1, 1]
     assert stoker.open(root / "val", classes=train.fields["label"].names)["label"][:].tolist() == [
         1
     ]

@@ -18,6 +18,7 @@ from stoker.formats.images import Images
 from stoker.formats.options import Options
 from stoker.images import parts
 from stoker.images.decoding import ImageDecoder
+from stoker.images.operations.patches import is_patched
 from stoker.images.operations.registry import Composed
 from stoker.images.sharing import footprint
 from stoker.steps.decode import Decode
@@ -75,6 +76,8 @@ def skips_bad_images(dataset: Any) -> bool:
 
 def convert(dataset: Any, image: str, label: str, one_by_one: bool) -> Step:
     """Converts a dataset with its transforms. With `one_by_one`, fields hold Python objects."""
+    if is_patched(dataset) or (skips_bad_images(dataset) and is_patched(dataset.reader)):
+        raise NoFastPath("its class has code that was replaced")
     name, function = type(dataset).__name__, dataset.target_transform
     as_objects = one_by_one or function is not None
     if name in (*_FOLDERS, "ImageDataset"):
@@ -103,6 +106,7 @@ def _folder(dataset: Any, image: str, label: str, as_objects: bool) -> _Data:
     else:
         folder = sys.modules["torchvision.datasets.folder"]
         usual = dataset.loader in (folder.default_loader, folder.pil_loader)
+        usual &= not is_patched(folder.default_loader)
         usual &= sys.modules["torchvision"].get_image_backend() == "PIL"
         samples, mode, loader = dataset.samples, "RGB", None if usual else dataset.loader
     if not isinstance(samples, list | tuple | np.ndarray):

@@ -201,6 +201,20 @@ class Program:
         return results
 
 
+def _call_together(transform: Any, sample: Sample) -> Any:
+    try:
+        return transform(*sample)
+    except TypeError as error:
+        if "positional argument" not in str(error):
+            raise
+        raise TypeError(
+            f"{name_of(transform)} runs as Python here, and takes one image alone, so masks and "
+            "boxes cannot follow it. If it only changes colours, give it a .transform of its own, "
+            "without masks= and boxes=. Otherwise use a transform of torchvision's v2, or a "
+            "function that takes and returns all the fields."
+        ) from error
+
+
 def _call_with_one_draw(transforms: tuple[Any, ...], sample: Sample) -> Sample:
     """Call transforms on several fields: on all at once if they can take that, or else on each."""
     kinds = [form and form.kind for form in map(form_of, sample)]
@@ -208,7 +222,7 @@ def _call_with_one_draw(transforms: tuple[Any, ...], sample: Sample) -> Sample:
         # Of several plain tensors, v2 would transform only the first.
         results = tuple(as_kind(x, "image") if type(x) is torch.Tensor else x for x in sample)
         for transform in transforms:
-            results = transform(*results)
+            results = _call_together(transform, results)
             if not isinstance(results, tuple | list) or len(results) != len(sample):
                 raise TypeError(f"a transform of {len(sample)} fields must return as many values")
         return tuple(results)

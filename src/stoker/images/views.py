@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from stoker.images.operations.patches import has_hooks, is_patched
 from stoker.images.operations.registry import flattened, is_from_library
 from stoker.images.sharing import codes_in
 
@@ -72,6 +73,8 @@ def _arranged(structure: Any, result: Callable[[int], Any]) -> Any:
 def views_of(transform: Any) -> Views | None:
     """Return the calls that `transform` comes down to, or None if it does more than that."""
     if is_from_library(transform) and type(transform).__name__ == "Lambda":
+        if is_patched(transform):
+            return None
         transform = transform.lambd if getattr(transform, "types", (object,)) == (object,) else None
     calls: list[tuple[Any, int]] = []
     try:
@@ -133,7 +136,7 @@ def _method_of(transform: Any) -> Any:
     kind = type(transform)
     if kind.__call__ is not torch.nn.Module.__call__:
         return kind.__call__
-    if transform._forward_hooks or transform._forward_pre_hooks or "forward" in vars(transform):
+    if has_hooks(transform) or "forward" in vars(transform):
         raise _NotOnlyViews
     return kind.forward
 

@@ -232,6 +232,7 @@ class Transform(Step):
             self._fields,
             keeping,
             self._as_rows,
+            self._python,
         )
         if not self._python:
             return work.run(batch)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, slices
 from stoker.batch import generators
+from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, concatenate, objects
 from stoker.codecs.images import BadImage
 from stoker.errors import DataError
@@ -54,6 +55,7 @@ class BatchTransform:
     fields: list[TransformField]
     keeping: dict[str, Keeping]
     as_rows: Callable[[Result], Array]
+    runs_python: bool
 
     def run_in_shares(self, batch: Batch, row_size: int) -> Batch:
         """Like `run`, but a few rows of `row_size` bytes at a time, to limit the memory in use."""
@@ -106,7 +108,29 @@ class BatchTransform:
                         None if frames is None else frames[part],
                     )
             raise self._refusal(values, rows, reason) from None
-        return list(map(self.as_rows, results))
+        made = list(map(self.as_rows, results))
+        for each, before, after in zip(self.fields, values, made, strict=True):
+            if each.kind == "boxes" and self.runs_python:
+                self._check_box_counts(each.name, before, after)
+        return made
+
+    def _check_box_counts(self, name: str, before: Values, after: Array) -> None:
+        """Raise if boxes were dropped beside fields that may have an entry for each of them.
+
+        It is no `DataError`, with which `on_error` would quietly leave such rows out.
+        """
+        schema, own = self.step.schema, {each.name for each in self.fields}
+        for given, kept in zip(as_array(before), after, strict=True):
+            if (count := np.size(given) // 4) == np.size(kept) // 4:
+                continue
+            others = [n for n in schema.visible if n not in own]
+            if labels := [n for n in others if _may_have_entries(schema.fields[n], count)]:
+                raise ValueError(
+                    f"the transform changed the number of boxes in {name!r} from {count} to "
+                    f"{np.size(kept) // 4}, so labels in {labels[0]!r} would no longer match "
+                    "them. Leave out the part that drops boxes, such as SanitizeBoundingBoxes, and "
+                    "drop them with their labels in a .map afterwards."
+                )
 
     def _refusal(
         self, values: Sequence[Values], rows: RowContext, reason: Unsupported
@@ -185,6 +209,13 @@ def _check_boxes(values: Values) -> None:
         error = BadImage(f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first.")
         error.place = place
         raise error
+
+
+def _may_have_entries(field: Field, count: int) -> bool:
+    if field.kind == "image":
+        return False
+    may_vary = field.ragged or (field.guessed and bool(field.shape))
+    return field.kind == "object" or may_vary or count in field.shape
 
 
 def _sizes(images: Images) -> Ints:

@@ -19,6 +19,7 @@ from stoker.adapters.own.equality import identical, is_due, with_end_state
 from stoker.adapters.own.hooks import Hooks
 from stoker.adapters.own.interpreter import Lifter
 from stoker.adapters.own.memory_order import ordered_like, orders_of
+from stoker.adapters.own.pictures import ExactPlans
 from stoker.adapters.own.semantics import Readers
 from stoker.adapters.own.source_code import source_of
 from stoker.arrays import ints
@@ -81,6 +82,7 @@ class Fetcher:
         self._batches = self._lifted = 0
         self._misses = 0.0
         self._row_seconds = 0.0  # what the user's own function took per row at the last check
+        self._readers.plans = ExactPlans()  # a transform's class may have been patched since
         self.hooks.begin_epoch()
 
     @property

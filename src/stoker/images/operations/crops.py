@@ -7,7 +7,15 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, ints
 from stoker.images.operations.containers import ByChance, InTurn
-from stoker.images.operations.operation import Operation, Size, below, fill_of, is_v2, size_of
+from stoker.images.operations.operation import (
+    Operation,
+    Size,
+    below,
+    fill_of,
+    is_v2,
+    own_fill,
+    size_of,
+)
 from stoker.images.surface import Fill, Surface, Unsupported
 
 
@@ -40,9 +48,7 @@ class Padding(Operation):
             raise Unsupported(f"it has padding={padding!r}")
         # torchvision takes one value for all sides, two for (across, down), or four.
         left, top, right, bottom = (sides * 4)[:4]
-        return Padding(
-            (top, left), (bottom, right), transform.padding_mode, fill_of(transform.fill)
-        )
+        return Padding((top, left), (bottom, right), transform.padding_mode, own_fill(transform))
 
     def run(self, surface: Surface, draws: Array) -> None:
         before, after = ints(self.before), ints(self.after)

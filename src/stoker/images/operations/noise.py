@@ -20,6 +20,7 @@ from stoker.images.operations.operation import (
     below,
     between,
     limits_of,
+    ratio_of,
 )
 from stoker.images.surface import Surface, Unsupported
 
@@ -98,9 +99,7 @@ class Erase(Operation):
     def of(transform: Any) -> Operation:
         noisy = transform.value is None or isinstance(transform.value, str)
         value = "pixel" if noisy else tuple(np.ravel(transform.value).tolist())
-        return ByChance(
-            transform.p, Erase(limits_of(transform.scale), limits_of(transform.ratio), value)
-        )
+        return ByChance(transform.p, Erase(limits_of(transform.scale), ratio_of(transform), value))
 
     @staticmethod
     def of_timm(transform: Any) -> Operation:

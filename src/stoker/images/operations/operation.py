@@ -71,10 +71,23 @@ def size_of(transform: Any) -> Size:
     return int(size[0]), int(size[1])
 
 
+def ratio_of(transform: Any) -> Limits:
+    """Read `ratio=`. v2 keeps its logarithm, which does not follow a later assignment."""
+    ratio = limits_of(transform.ratio)
+    if is_v2(transform) and not np.allclose(np.exp(transform._log_ratio.tolist()), ratio):
+        raise Unsupported("its ratio was changed after it was made")
+    return ratio
+
+
 def filter_of(interpolation: Any) -> str:
     """Return the name of an `InterpolationMode`, or of one of Pillow's constants."""
     value = getattr(interpolation, "value", interpolation)
     return _PILLOW_FILTERS.get(value, str(value))
+
+
+def own_fill(transform: Any) -> Fill:
+    """Read the fill that a transform uses. That of v2 does not follow an assignment to `fill`."""
+    return fill_of(transform._fill if is_v2(transform) else transform.fill)
 
 
 def fill_of(fill: Any) -> Fill:

@@ -19,6 +19,7 @@ from stoker.images.operations import (
 )
 from stoker.images.operations.containers import ByChance, InRandomOrder, InTurn, OneOf
 from stoker.images.operations.operation import Operation
+from stoker.images.operations.patches import is_patched
 from stoker.images.surface import Unsupported
 
 Builder = Callable[[Any], Operation]
@@ -131,19 +132,11 @@ def is_random(transform: Any) -> bool:
     return is_from_library(transform) and type(transform).__name__.startswith(_RANDOM)
 
 
-def _is_altered(transform: Any) -> bool:
-    """Whether it has hooks, or methods that were replaced on the object."""
-    attributes = getattr(transform, "__dict__", {})
-    hooked = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
-    return bool(hooked or attributes.keys() & {"forward", "transform", "get_params", "make_params"})
-
-
 def flattened(transform: Any) -> Iterator[Any]:
     """Yield the transforms inside nested `Compose` and `Sequential` containers, in order."""
     is_compose = is_from_library(transform) and type(transform).__name__ == "Compose"
-    if (is_compose or type(transform) in (torch.nn.Sequential, Composed)) and not _is_altered(
-        transform
-    ):
+    is_container = is_compose or type(transform) is torch.nn.Sequential
+    if type(transform) is Composed or (is_container and not is_patched(transform)):
         for part in getattr(transform, "transforms", transform):
             yield from flattened(part)
     else:
@@ -157,8 +150,8 @@ def operation_for(transform: Any) -> Operation:
     build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)
     if build is None:
         raise Unsupported("it is not a known transform")
-    if _is_altered(transform):
-        raise Unsupported("it has hooks or replaced methods")
+    if is_patched(transform):
+        raise Unsupported("it has hooks, or code that was replaced")
     try:
         return build(transform)
     except (AttributeError, LookupError, TypeError, ValueError) as error:

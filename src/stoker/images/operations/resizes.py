@@ -17,6 +17,7 @@ from stoker.images.operations.operation import (
     filter_of,
     is_v2,
     limits_of,
+    ratio_of,
     size_of,
 )
 from stoker.images.surface import Resampling, Surface, Unsupported
@@ -83,7 +84,7 @@ class RandomResizedCrop(Operation):
 
     @staticmethod
     def of(transform: Any) -> Operation:
-        options = size_of(transform), limits_of(transform.scale), limits_of(transform.ratio)
+        options = size_of(transform), limits_of(transform.scale), ratio_of(transform)
         return _any_of([RandomResizedCrop(how, *options) for how in _resamplings(transform)])
 
     def run(self, surface: Surface, draws: Array) -> None:

@@ -16,6 +16,7 @@ from stoker.arrays import Array
 from stoker.images.operations.colors import adjust, has_colors, invert
 from stoker.images.operations.containers import InRandomOrder, InTurn, OneOf
 from stoker.images.operations.operation import Operation, below, between, fill_of, filter_of
+from stoker.images.operations.patches import is_patched
 from stoker.images.operations.warps import rotate, warp_by
 from stoker.images.surface import Surface, Unsupported, Warp
 
@@ -76,7 +77,7 @@ _ADJUSTMENTS: dict[str, Callable[[Surface, Array], None]] = {
 
 def _name_among(function: Any, known: Any) -> str:
     name: str = function.__name__.removeprefix("_").removesuffix("_level_to_arg")
-    if function.__module__ != _MODULE or name not in known:
+    if function.__module__ != _MODULE or name not in known or is_patched(function):
         raise Unsupported(f"it has the augmentation {name}")
     return name
 
@@ -103,11 +104,14 @@ class TimmAugmentation(Operation):
     def of(op: Any) -> Operation:
         if (type(op).__module__, type(op).__name__) != (_MODULE, "AugmentOp"):
             raise Unsupported(f"it has a {type(op).__name__} among its ops")
+        if is_patched(op):
+            raise Unsupported("its ops have code that was replaced")
         function, given = op.level_fn, op.hparams
         if isinstance(function, functools.partial):
             given, function = given | function.keywords, function.func
         filters = op.kwargs["resample"]
         filters = filters if isinstance(filters, tuple | list) else [filters]
+        fill = {**fill_of(op.kwargs["fillcolor"]), "mask": None}  # a colour is no class
         return TimmAugmentation(
             _name_among(op.aug_fn, _WARPS | _ADJUSTMENTS),
             _name_among(function, _ARGUMENTS) if function else "",
@@ -116,7 +120,7 @@ class TimmAugmentation(Operation):
             op.magnitude_std,
             op.magnitude_max or _TOP_LEVEL,
             {name: given.get(name, default) for name, default in _DEFAULTS.items()},
-            tuple(Warp(filter_of(each), fill_of(op.kwargs["fillcolor"])) for each in filters),
+            tuple(Warp(filter_of(each), fill) for each in filters),
         )
 
     def run(self, surface: Surface, draws: Array) -> None:

@@ -17,10 +17,10 @@ from stoker.images.operations.operation import (
     Size,
     below,
     between,
-    fill_of,
     filter_of,
     is_v2,
     limits_of,
+    own_fill,
 )
 from stoker.images.surface import Surface, Unsupported, Warp
 
@@ -28,7 +28,7 @@ Point = tuple[float, float]  # x and y
 
 
 def warp_of(transform: Any) -> Warp:
-    return Warp(filter_of(transform.interpolation), fill_of(transform.fill), is_v2(transform))
+    return Warp(filter_of(transform.interpolation), own_fill(transform), is_v2(transform))
 
 
 def _center_of(transform: Any) -> Point | None:
