@@ -1,4 +1,4 @@
-"""Recognises sound files that Stoker cannot read, so that no error calls them damaged."""
+"""Recognises intact files that Stoker cannot read, so that no error calls them damaged."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from stoker.storage.files import File
 HEAD = 512  # bytes by which a file is recognised
 
 _CONVERT = "Read it with {}, and pass its arrays or frame to stoker.open."
+_LOAD = "Open the paths, as in stoker.open({{'path': paths}}), and read each in .map with {}."
 _DOWNLOAD = "and not the data, as a failed download leaves. Check the URL and your access to it."
 # What stands in the place of data that was never fetched.
 _PLACEHOLDERS = {
@@ -33,6 +34,12 @@ _FORMATS = {
     rb"GRIB...[\x01\x02]": "a GRIB file. Convert it to netCDF-4 or Zarr, as xarray does.",
     rb"SIMPLE  = ": "a FITS file. " + _CONVERT.format("astropy"),
     rb".{128}DICM": "a DICOM file. " + _CONVERT.format("pydicom"),
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC[\0\x80]|OggS\0|ID3[\x02-\x04]\0|FORM....AIF[FC]|caff\0\x01"
+    rb"|\.snd\0|NIST_1A\n": "an audio file. " + _LOAD.format("soundfile"),
+    rb"....ftyp(mp4|iso|qt  |M4[AV]|avc1|3gp)|RIFF....AVI |\x1aE\xdf\xa3": "a video or audio file. "
+    + _LOAD.format("PyAV"),
+    rb".{344}n[+i]1\0|....n[+i]2\0\r\n": "a NIfTI volume. " + _LOAD.format("nibabel"),
+    rb"NRRD000|ObjectType = Image": "an NRRD or MetaImage volume. " + _LOAD.format("SimpleITK"),
     rb"%PDF-": "a PDF document. Extract its text or images first.",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Extract it first.",
     rb"\0\x05\x16\x07": "metadata that macOS keeps beside a file. Leave it out.",
@@ -71,6 +78,6 @@ def naming_foreign_files() -> Iterator[None]:
             message = error.tagged_path and what_it_is(File(error.tagged_path).head(HEAD))
         except DataError:
             message = None
-        if not message or message == error.args[0]:
+        if not message or message in error.args[0]:
             raise
         raise DataError(message, error.path, error.field, error.row) from error

@@ -1,5 +1,6 @@
 """What the user has asked of `stoker.open`, and the rules that several formats apply to it."""
 
+import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import DataError, listing, no_such_field
+from stoker.formats.splits import refuse_mixed_splits
 from stoker.runtime.threads import ThreadPool, parallel_map
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.per_file import PerFile
@@ -80,6 +82,9 @@ def matching_groups(
         if not names:
             message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
             raise DataError(f"{message} Correct group=.", path)
+    refuse_mixed_splits(
+        [os.path.join(path, name) for name in names], path, "Name one of them in group=."
+    )
     return names
 
 

@@ -6,9 +6,10 @@ import os
 import pickle
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO, Any
 from zipfile import ZipInfo
 
@@ -18,11 +19,10 @@ import torch
 from stoker.batch.tensors import from_tensor, numpy_type
 from stoker.codecs import compression
 from stoker.errors import DataError
-from stoker.formats import pt_samples, zips
+from stoker.formats import pt_samples, pt_tree, zips
 from stoker.formats.options import Options, open_arrays
 from stoker.formats.pt_numpy import PickledArray
 from stoker.formats.pt_pickle import NeedsTorchLoad, Number, Tensor, describe
-from stoker.runtime.notices import notice
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import InFile, InMemory, Layout, in_object
 from stoker.sources.source import Source
@@ -31,8 +31,6 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _POSITION = re.compile(r"\d+(/|$)")
-_MOST_FIELDS = 100_000
-_DEEPEST = 32
 
 # `torch.load` keeps global state. The lock is by process, since a fork may copy one that is held.
 _load_locks: dict[int, threading.Lock] = {}
@@ -40,26 +38,33 @@ _load_locks: dict[int, threading.Lock] = {}
 
 def open_source(paths: Paths, options: Options) -> Source:
     if options.rows is None:
-        options = replace(options, rows="file")
-    return open_arrays(parse, paths, options)
+        return open_arrays(partial(_parse, rows_given=False), paths, replace(options, rows="file"))
+    return open_arrays(_parse, paths, options)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def _parse(path: str, options: Options, rows_given: bool = True) -> list[Part]:
     file = File(path)
     try:
-        return _parts(_describe(file), options)
+        return _parts(_describe(file), options, rows_given)
     except NeedsTorchLoad:
-        return _parts(_Contents(file, _load_with_torch(file)), options)
+        return _parts(_Contents(file, _load_with_torch(file)), options, rows_given)
 
 
-def _parts(contents: "_Contents", options: Options) -> list[Part]:
-    file, path = contents.file, contents.file.path
-    if _is_list_of_samples(contents.saved, options):
+def _parts(contents: "_Contents", options: Options, rows_given: bool) -> list[Part]:
+    path, saved, named = contents.file.path, contents.saved, options.fields or ()
+    if pt_tree.is_list_of_samples(saved) and not any(map(_POSITION.match, named)):
         if options.axis == 0:
-            samples = [contents.layouts(sample)[0] for sample in contents.saved]
-            return [Part(path, pt_samples.columns(samples, options, file))]
-        notice("A .pt file holds a list of samples, and is one row. rows=0 makes each sample one.")
-    layouts, structure = contents.layouts(contents.saved)
+            return [Part(path, contents.columns(saved, options))]
+        if not rows_given:
+            message = f"the file holds a list of {len(saved):,} samples."
+            remedy = "Pass rows=0 to make each a row, or rows='file' to make the whole list one."
+            raise DataError(f"{message} {remedy}", path)
+    if options.axis == 0:
+        found = pt_tree.leaves_and_columns(saved, path, named).items()
+        layouts = {name: x for each in found for name, x in contents.fields(*each).items()}
+        structure = None
+    else:
+        layouts, structure = contents.layouts(saved)
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
     return [Part(path, layouts, constants=scalars, structure=structure)]
@@ -82,7 +87,7 @@ class _Contents:
 
     def layouts(self, value: Any) -> tuple[dict[str, Layout], FileStructure | None]:
         """Return the layout of each leaf of `saved`, or of a part of it, and the structure."""
-        file, members, leaves = self.file, self.members, _leaves(value, self.file.path)
+        file, members, leaves = self.file, self.members, pt_tree.leaves(value, self.file.path)
         if members is None:
             return {name: _in_memory(leaf) for name, leaf in leaves.items()}, None
         layouts: dict[str, Layout] = {}
@@ -105,6 +110,18 @@ class _Contents:
         kept = list(members.values())
         return layouts, FileStructure(file, "zip with folder", kept, arrays, constants)
 
+    def columns(self, samples: Sequence[Any], options: Options) -> dict[str, Layout]:
+        """Return a layout for each field of some samples, which lie along its first axis."""
+        return pt_samples.columns([self.layouts(each)[0] for each in samples], options, self.file)
+
+    def fields(self, name: str, value: Any) -> dict[str, Layout]:
+        """Return the layout of a leaf, or those of a list that has an item for each row."""
+        if not pt_tree.is_container(value):
+            return self.layouts({name: value})[0]
+        if column := pt_samples.plain_column(value):
+            return {name: column}
+        return self.columns([{name: item} for item in value], Options())
+
 
 def _describe(file: File) -> _Contents:
     """Read a file's pickle as plain data. Raises if `torch.load` is needed."""
@@ -121,14 +138,6 @@ def _describe(file: File) -> _Contents:
             raise NeedsTorchLoad
         stream.seek(pickled.start)
         return _Contents(file, describe(stream.read(pickled.size)), members)
-
-
-def _is_list_of_samples(saved: Any, options: Options) -> bool:
-    """Whether it is a list of dicts or tuples with the same keys, and no field names a position."""
-    if type(saved) is not list or not saved or any(map(_POSITION.match, options.fields or ())):
-        return False
-    keys = [{key for key, _ in _children(sample) or ()} for sample in saved]
-    return bool(keys[0]) and not isinstance(saved[0], list) and keys.count(keys[0]) == len(keys)
 
 
 def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, Member]:
@@ -157,7 +166,7 @@ def _head(file: File, member: Member) -> bytes:
 
 def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> Layout:
     dtype = numpy_type(getattr(torch, tensor.dtype))
-    if len(tensor.shape) > _DEEPEST or math.prod(filter(None, tensor.shape)) > 2**40:
+    if len(tensor.shape) > pt_tree.DEEPEST or math.prod(filter(None, tensor.shape)) > 2**40:
         raise DataError(
             f"the shape {tensor.shape} is absurd. Write the file again.", file.path, name
         )
@@ -198,33 +207,3 @@ def _why_not_loaded(error: Exception) -> str:
         )
     reason = f"{type(error).__name__}: {str(error).strip():.200}"
     return f"the file is truncated, damaged or not from torch.save ({reason}). Write it again."
-
-
-def _leaves(saved: Any, path: str) -> dict[str, Any]:
-    """Flatten nested dicts, lists and tuples into values with names such as "a/0/b"."""
-    leaves: dict[str, Any] = {}
-    for count, (keys, value) in enumerate(_walk(saved, ())):
-        if count > _MOST_FIELDS or len(keys) > _DEEPEST:
-            message = f"over {_MOST_FIELDS:,} values, or nested over {_DEEPEST} deep."
-            raise DataError(f"the file has {message} Save them as tensors.", path)
-        if _children(value) is None:
-            if (name := "/".join(keys) or "data") in leaves:
-                raise DataError("two values have this name. Save them under others.", path, name)
-            leaves[name] = value
-    return leaves
-
-
-def _walk(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    yield keys, value
-    for key, child in _children(value) or ():
-        yield from _walk(child, (*keys, str(key)))
-
-
-def _children(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value.items()
-    if type(value) in (list, tuple, torch.Size):
-        return enumerate(value)
-    if isinstance(value, tuple) and not isinstance(value, Tensor | Number):
-        raise NeedsTorchLoad
-    return None

@@ -1,7 +1,8 @@
-"""Turns the list of samples that one `.pt` file holds into an array for each field."""
+"""Turns the lists in a `.pt` file that have an item for each row into an array for each field."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from stoker.batch.rows import field_of, from_rows
 from stoker.batch.values import as_array
 from stoker.errors import DataError, listing
 from stoker.formats.options import Options
+from stoker.formats.pt_pickle import Number
 from stoker.runtime.threads import check_stopped
 from stoker.sources.layouts import Compressed, InFile, InMemory, Layout, read_whole
 from stoker.storage.files import File
@@ -25,6 +27,18 @@ def columns(samples: list[dict[str, Layout]], options: Options, file: File) -> d
     return {name: _column([sample[name] for sample in samples], file) for name in names}
 
 
+def plain_column(items: Sequence[Any]) -> Layout | None:
+    """Return the layout of numbers or text, or of flat lists of those. None for other items."""
+
+    def plain(value: Any) -> Any:
+        return value.value if isinstance(value, Number) else value
+
+    rows = [list(map(plain, item)) if type(item) is list else plain(item) for item in items]
+    values = (value for row in rows for value in (row if type(row) is list else [row]))
+    is_plain = all(isinstance(value, int | float | str | bytes | None) for value in values)
+    return _in_memory(rows) if is_plain else None
+
+
 def _column(rows: list[Layout], file: File) -> Layout:
     first = rows[0]
     if all(
@@ -34,7 +48,11 @@ def _column(rows: list[Layout], file: File) -> Layout:
         return Compressed(
             first.dtype, (len(rows), *first.shape), False, partial(_pieces, rows, file), file
         )
-    values = from_rows([_array(row)[()] for row in rows])
+    return _in_memory([_array(row)[()] for row in rows])
+
+
+def _in_memory(rows: list[Any]) -> Layout:
+    values = from_rows(rows)
     array = as_array(values)
     return InMemory(array, field_of(values) if array.dtype == object else None)
 

@@ -2,11 +2,12 @@
 
 import math
 import operator
+import re
 
 import numpy as np
 
 from stoker.arrays import DType
-from stoker.codecs.foreign import refuse_placeholder
+from stoker.codecs.foreign import HEAD, refuse_placeholder, what_it_is
 from stoker.errors import DataError
 from stoker.formats import npy
 from stoker.formats.options import Options, open_arrays
@@ -16,15 +17,24 @@ from stoker.sources.source import Source
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
-_SIGNATURES = {
-    b"\x89HDF\r\n\x1a\n": "HDF5",
-    b"PK\x03\x04": "zip, as .npz and .pt files are",
-    b"\x80\x02\x8a\x0al\xfc\x9cF": "from torch.save",
-    b"PAR1\x15": "Parquet",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\xfd7zXZ\0": "xz",
-    b"\x1f\x8b\x08\0": "gzip",
-    b"\x1f\x8b\x08\x08": "gzip",
+_LEAVE_OUT, _DECOMPRESS = "Leave out dtype=", "Decompress it"
+# What a file's start may show it to be, with the way to its values.
+_HEADERS = {
+    rb"\x89HDF\r\n\x1a\n": ("HDF5", _LEAVE_OUT),
+    rb"PK\x03\x04": ("zip, as .npz and .pt files are", _LEAVE_OUT),
+    rb"\x80\x02\x8a\x0al\xfc\x9cF": ("from torch.save", _LEAVE_OUT),
+    rb'....\0\0\0\0\{"': ("safetensors", _LEAVE_OUT),
+    rb"PAR1\x15": ("Parquet", _LEAVE_OUT),
+    rb"ARROW1": ("Arrow", _LEAVE_OUT),
+    rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0\xe1]|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}"
+    rb"|P[56]\s(#|\d+\s\d+\s)": ("an image", _LEAVE_OUT),
+    rb"\x28\xb5\x2f\xfd": ("zstd", _DECOMPRESS),
+    rb"\xfd7zXZ\0": ("xz", _DECOMPRESS),
+    rb"\x1f\x8b\x08[\0\x08]": ("gzip", _DECOMPRESS),
+    rb"BZh\d1AY&SY": ("bzip2", _DECOMPRESS),
+    rb"\0\0\x08\x01\0": ("IDX, as MNIST's labels are", "Pass offset=8"),
+    rb"\0\0\x08\x03\0...\0\0": ("IDX, as MNIST's images are", "Pass offset=16"),
+    rb"\x88\xd8\x34\x01": ("a shard of llm.c", "Pass offset=1024"),
 }
 
 
@@ -67,18 +77,18 @@ def parse(path: str, options: Options) -> list[Part]:
 
 def _npy_header(file: File, dtype: DType) -> npy.Header | None:
     """The header of a real .npy file that agrees with `dtype`. Any other header is an error."""
-    path = file.path
-    with file.open() as stream:
-        head = stream.peek(10)
-        header = npy.read_header(stream, path, "data") if head.startswith(b"\x93NUMPY") else None
-    if header is None:
-        kind = next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None)
-        kind = "safetensors" if head[4:10] == b'\0\0\0\0{"' else kind
-    elif header.dtype != dtype or header.fortran:
-        kind = f".npy with {header.dtype}{' in Fortran order' * header.fortran}"
+    head, anyway = file.head(HEAD), "To read all of its bytes as they are, pass offset=0."
+    if foreign := what_it_is(head):
+        raise DataError(f"dtype= is for headerless files, but {foreign} {anyway}", file.path)
+    if head.startswith(b"\x93NUMPY"):
+        with file.open() as stream:
+            header = npy.read_header(stream, file.path, "data")
+        if header.dtype == dtype and not header.fortran:
+            return header
+        found = [(f".npy with {header.dtype}{' in Fortran order' * header.fortran}", _LEAVE_OUT)]
     else:
-        return header
-    if kind is None:
-        return None
-    message = f"dtype= is for headerless files, but this one's header says that it is {kind}."
-    raise DataError(f"{message} Leave out dtype=, or pass offset= to read its bytes.", path)
+        found = [each for start, each in _HEADERS.items() if re.match(start, head, re.DOTALL)]
+    for kind, remedy in found:
+        message = f"dtype= is for headerless files, but this one's header says that it is {kind}."
+        raise DataError(f"{message} {remedy}. {anyway}", file.path)
+    return None

@@ -3,7 +3,7 @@
 import posixpath
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
 
@@ -51,7 +51,7 @@ class Shards(Source):
             for name, triples in own.items():
                 found[name].append(triples + ints([first_row, 0, 0]))
         self._stems = Paths(chain.from_iterable(stems for stems, _ in indexes))
-        self._files = Files(files)
+        self._files, self._known = Files(files), list(found)
         self.segments = Segments.of(paths, lengths)
         self.fields = dict.fromkeys(_pick(options, found, paths[0]), _BYTES)
         self._places = {name: np.full((self.segments.length, 2), -1) for name in self.fields}
@@ -83,7 +83,7 @@ class Shards(Source):
             if (sizes < 0).any():
                 row = int(rows[sizes.argmin()])
                 raise self.segments.error_at(
-                    _missing_member_message(self._stems[row], name), row, name
+                    _missing_member_message(self._stems[row], name, self._known), row, name
                 )
             shards = self.segments.locate(rows)[0]
             batch[name] = box.cut(read_blobs(self._files, shards, starts, sizes))
@@ -98,7 +98,8 @@ def _extensions(name: str) -> list[str]:
 def _pick(options: Options, known: Collection[str], path: str) -> list[str]:
     for name in options.fields or ():
         if not any(extension in known for extension in _extensions(name)):
-            raise no_such_field(name, known, path)
+            error = no_such_field(name, known, path)
+            raise DataError(error.args[0] + _dot_hint(name, known), path, name)
     return list(options.fields or options.pick(known, path))
 
 
@@ -143,11 +144,23 @@ def _place(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) ->
     raise DataError(f"{message} Write the archive with tar -h.", path, member.field)
 
 
-def _missing_member_message(key: str, name: str) -> str:
+def _missing_member_message(key: str, name: str, known: Iterable[str]) -> str:
     return (
         f"there is no member {key}.{name}. Choose fields that all rows have with fields=, or allow "
-        "for several extensions, as in fields={'image': 'jpg;png'}."
+        "for several extensions, as in fields={'image': 'jpg;png'}." + _dot_hint(name, known)
     )
+
+
+def _dot_hint(name: str, known: Iterable[str]) -> str:
+    """Point to a dot in a stem, which has made the field "0.mp3" of "Song 2.0.mp3"."""
+    endings = tuple(f".{extension}" for extension in _extensions(name))
+    for field in (name, *known):
+        if "." in field and f".{field}".endswith(endings):
+            return (
+                f" A field is all that follows the first dot of a member's name, as {field!r} is. "
+                "If that dot belongs to the stem, write the archive again with names that lack it."
+            )
+    return ""
 
 
 def _duplicate_member_message(path: str) -> str:
@@ -219,7 +232,7 @@ def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:
             if _member(row, name) is None:
                 _refuse_scattered_rows(path)
                 raise DataError(
-                    _missing_member_message(str(row["_stem"]), name), path, name, number
+                    _missing_member_message(str(row["_stem"]), name, row), path, name, number
                 )
         if not chosen and (unknown := row.keys() - {*names, "_stem"}):
             _refuse_scattered_rows(path)

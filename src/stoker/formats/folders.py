@@ -1,0 +1,135 @@
+"""Chooses the data among all the files of a folder."""
+
+import functools
+import os
+from collections import Counter
+
+from stoker.codecs.foreign import HEAD, what_it_is
+from stoker.errors import DataError, listing
+from stoker.formats import registry
+from stoker.formats.registry import Format
+from stoker.runtime.notices import log
+from stoker.storage.files import File
+
+_SAMPLE_FORMATS = ("image", "pt", "npy", "npz", "tar")  # these may have labels beside them
+_LABEL_FORMATS = ("csv", "jsonl", "text")
+_DOCUMENTS = tuple(
+    f"{os.sep}{name}{extension}"
+    for name in ("readme", "license", "licence", "copying", "citation", "changelog")
+    for extension in ("", ".txt", ".md", ".rst")
+)
+_COMPANIONS = {  # the extensions of what lies beside data
+    *(".md", ".rst", ".pdf", ".html", ".docx", ".bib", ".log"),
+    *(".xml", ".yaml", ".yml", ".toml", ".ini", ".cfg"),
+    *(".py", ".ipynb", ".sh", ".sql"),
+    *(".crc", ".md5", ".sha1", ".sha256", ".idx", ".index"),
+    *(".lock", ".bak", ".tmp", ".zip"),
+}
+
+
+def data_files(files: list[str], form: Format | None, folder: str) -> list[str]:
+    """Return the files of one format. If no extension tells, those of unknown ones are taken."""
+    files, names = _without_documents(files, _format_names(files))
+    counts = Counter(name for name in names if name and not registry.FORMATS[name].minor)
+    if form is not None:
+        wanted = form.name
+    else:
+        wanted = _main_format(counts, folder) if counts else _minor_format(files, names, folder)
+    if wanted not in names:
+        others = [path for path, name in zip(files, names, strict=True) if name not in counts]
+        if wanted != "raw":
+            return others
+        if others := [path for path in others if _extension(path) not in {".txt", *_COMPANIONS}]:
+            return others
+        wanted = "npy"  # what `np.memmap` and `tofile` write is often named so
+    chosen = [path for path, name in zip(files, names, strict=True) if name == wanted]
+    if form is None and len(chosen) < len(files):
+        _refuse_side_files(files, names, wanted, folder)
+    if chosen and wanted in (*_LABEL_FORMATS, "tar"):
+        _refuse_duplicates(chosen, folder)
+    return chosen
+
+
+def _format_names(files: list[str]) -> list[str | None]:
+    """Name each file's format by its extension, with one lookup for each known extension."""
+
+    def name_of(path: str) -> str | None:
+        form = registry.by_extension(path)
+        return form.name if form else None
+
+    of_ending = functools.cache(name_of)
+    return [of_ending(path[path.rfind(".") :]) or name_of(path) for path in files]
+
+
+def _without_documents(
+    files: list[str], names: list[str | None]
+) -> tuple[list[str], list[str | None]]:
+    if not {None, "text"} & set(names):
+        return files, names
+    kept = [n for n, path in enumerate(files) if not path.lower().endswith(_DOCUMENTS)]
+    return [files[n] for n in kept], [names[n] for n in kept]
+
+
+def _main_format(counts: Counter[str], folder: str) -> str:
+    """Choose a folder's format. The only mixture allowed is samples with tables of labels."""
+    name = counts.most_common(1)[0][0]
+    if len(counts) > 1:
+        summary = listing(f"{count} {name}" for name, count in counts.most_common())
+        if name not in _SAMPLE_FORMATS or counts.keys() - {name, *_LABEL_FORMATS}:
+            message = f"the folder holds files of several formats ({summary})."
+            raise DataError(f"{message} Choose with a glob, or with format=.", folder)
+        log.warning("%s holds %s files. Only the %s files are read.", folder, summary, name)
+    return name
+
+
+def _minor_format(files: list[str], names: list[str | None], folder: str) -> str:
+    """Choose among minor formats. Text gives way, and what its first file holds decides."""
+    counts = Counter(name for name in names if name and name != "text")
+    if counts:
+        return _main_format(counts, folder)
+    return registry.of_path(files[names.index("text")]).name if "text" in names else ""
+
+
+def _refuse_side_files(files: list[str], names: list[str | None], wanted: str, folder: str) -> None:
+    """Raise if the chosen files only describe the folder's data, as transcripts do its sounds."""
+    chosen, are_labels = names.count(wanted), wanted in _LABEL_FORMATS
+    others = [
+        path
+        for path, name in zip(files, names, strict=True)
+        if name is None or (are_labels and name != wanted)
+    ]
+    counts = Counter(_extension(path) for path in others)
+    for extension, count in counts.most_common():
+        if not extension or extension in _COMPANIONS:
+            continue
+        # Samples may have an annotation or two each, and a table a tokenizer's two text files.
+        if not are_labels:
+            enough = 2 * chosen + 2
+        elif registry.by_extension(extension):
+            enough = max(chosen, 3)
+        else:
+            enough = max(chosen, 1 if wanted == "text" else 2)
+        if count >= enough:
+            first = next(path for path in others if _extension(path) == extension)
+            kind = what_it_is(File(first).head(HEAD))
+            raise DataError(
+                f"the folder's {count:,} {extension} files would be left out, and only its "
+                f"{chosen:,} of the format {wanted} be read. Choose with a glob, or with format=."
+                + (f" As for {os.path.basename(first)}, {kind}" if kind else ""),
+                folder,
+            )
+
+
+def _extension(path: str) -> str:
+    """The last extension in lower case, with the one before it if it is that of a compression."""
+    rest, extension = os.path.splitext(path.lower())
+    return os.path.splitext(rest)[1] + extension if extension in registry.COMPRESSED else extension
+
+
+def _refuse_duplicates(files: list[str], folder: str) -> None:
+    """Raise if a file is there in several compressions, whose rows would be read twice."""
+    plain = (os.path.splitext(p)[0] if p.endswith(registry.COMPRESSED) else p for p in files)
+    twin, count = Counter(plain).most_common(1)[0]
+    if count > 1:
+        message = f"the folder holds {os.path.basename(twin)} {count} times, compressed or not."
+        raise DataError(f"{message} Choose one kind with a glob.", folder)
