@@ -21,7 +21,7 @@ from stoker.formats import registry
 from stoker.loader.loader import DataLoader
 from stoker.runtime import machine
 from stoker.storage.files import File
-from stoker.storage.remote.urls import is_url
+from stoker.storage.remote.urls import is_url, without_secrets
 from stoker.table import opening
 from stoker.table.table import Table
 
@@ -41,7 +41,7 @@ _READS = {
 def run(options: Namespace) -> Outcome:
     table, arguments, _ = opened(options)
     if not len(table):
-        raise UsageError(f"{options.path} has no rows")
+        raise UsageError(f"{without_secrets(options.path)[0]} has no rows")
     if any(field.kind == "image" for field in table.fields.values()):
         table = opening.open(options.path, **arguments, ragged=["image"])
     size = options.batch_size
@@ -97,7 +97,7 @@ class _BaselineDataset(data.Dataset[Any]):
         starts = table.select(["_file", "_segment"])[self._edges[:-1]]
         self._files, self._segments = starts["_file"], starts["_segment"]
         self._grouped = "group" in arguments
-        form = _format_of(self._files[0], arguments)
+        form = "" if is_url(self._files[0]) else _format_of(self._files[0], arguments)
         rows = arguments.get("rows", "file" if form == "pt" else 0)
         self._segment_is_row = isinstance(rows, str)
         unusual = (
@@ -106,7 +106,6 @@ class _BaselineDataset(data.Dataset[Any]):
             or (form == "jsonl" and self._files[0].endswith(".json"))
             or (form == "pt" and not self._segment_is_row)
             or (form in ("csv", "parquet") and find_spec("pandas") is None)
-            or is_url(self._files[0])
         )
         self.way = None if unusual or form not in _READS else form
 

@@ -11,7 +11,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import INDEX, TEXT
 from stoker.batch.values import Batch, FilePaths, take
 from stoker.codecs.images import is_image_data
-from stoker.errors import DataError, listing
+from stoker.errors import DataError, listing, shown
 from stoker.formats.options import Options
 from stoker.runtime.notices import notice
 from stoker.sources.segments import Segments
@@ -81,10 +81,15 @@ def _class_names(classes: Iterable[str] | Mapping[str, int]) -> list[str]:
     return list(map(str, names))
 
 
+def _homes(paths: Paths, folder: str | None) -> list[str]:
+    """Return each file's folder. Signed URLs of one folder differ in their tags, which must go."""
+    return list(map(os.path.dirname, map(shown, paths) if paths.has_urls and not folder else paths))
+
+
 def _labels_among(paths: Paths, names: list[str], folder: str | None) -> Ints:
     """Label each image by the outermost of its folders that is named like a class."""
     numbers = {name: number for number, name in enumerate(names)}
-    homes = list(map(os.path.dirname, paths))
+    homes = _homes(paths, folder)
     root = folder or common_folder(set(homes))
     by_home = {}
     for home in dict.fromkeys(homes):
@@ -105,13 +110,13 @@ def _labels_by_top_folder(paths: Paths, folder: str | None) -> tuple[Ints | None
 
     There are no labels if any image is outside those folders.
     """
-    homes = list(map(os.path.dirname, paths))
+    homes = _homes(paths, folder)
     root = os.path.join(folder or common_folder(set(homes)), "")
     below = {home: home[len(root) :].split(os.sep) for home in dict.fromkeys(homes)}
     names = {parts[0] for parts in below.values()}
     if "" in names:
         if len(names) > 1:
-            stray = next(path for path in paths if os.sep not in path[len(root) :])
+            stray = paths[next(n for n, home in enumerate(homes) if not below[home][0])]
             notice(
                 f"{stray} lies beside folders of images, so they are not taken for classes and "
                 f"there is no 'label'. To get labels, open {os.path.join(root, '*', '*')!r}."

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.arrays import Array, Ints, distinct, ranges
-from stoker.errors import DataError, shown
+from stoker.errors import DataError, printable
 from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
 from stoker.storage import cache_folder
@@ -133,7 +133,7 @@ def kept_if_remote(file: File, what: str, make: Callable[[], list[Array]]) -> li
 
     key = hashlib.blake2b(ascii((what, file.identity)).encode(), digest_size=16).hexdigest()
     try:
-        entry = get(key, f"{what} in {shown(file.path)}", build)
+        entry = get(key, f"{what} in {file.path}", build)
     except DataError:
         if making:  # the fault is the file's, and not the cache folder's
             raise
@@ -187,7 +187,7 @@ def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], An
         body = {
             "version": VERSION,
             "key": folder.name,
-            "about": about,
+            "about": printable(about),
             "parts": parts,
             "notes": notes,
         }

@@ -285,19 +285,17 @@ def _most_maps() -> int:
 
 
 class Folder:
-    """A folder whose files hold one array, as they were when it was opened, or else an error."""
+    """A folder whose files hold one array, as they were when it was opened, or else an error.
+
+    A local one is listed at the first read, since it may hold millions of chunks.
+    """
 
     def __init__(self, path: str) -> None:
         self.path, self._opened = path, time.time_ns()
         self._files: Once[dict[str, File]] = Once()
-        self._metadata: list[tuple[File, bytes]] = []
         if is_url(path):
             browsing.entries(path, whole_tree=True)  # a listing fixes the objects' versions
-            return
-        for name in STORE_MARKERS:
-            with suppress(DataError):
-                file = File(os.path.join(path, name))
-                self._metadata.append((file, file.head(file.size)))
+        self._metadata = {} if is_url(path) else self._read_metadata()
 
     @property
     def files(self) -> dict[str, File]:
@@ -308,29 +306,26 @@ class Folder:
     def identity(self) -> str:
         return " ".join(sorted(file.identity for file in self.files.values()))
 
-    def check(self) -> None:
-        """Raise if the metadata, by which the other files are decoded, has changed."""
-        for file, contents in self._metadata:
-            if (now := File(file.path)).identity != file.identity:
-                if now.head(now.size) != contents:
-                    raise _changed(file)
+    def _read_metadata(self) -> dict[str, bytes]:
+        """Return the files by which the others are decoded. A copy may keep their times."""
+        found = {}
+        for name in STORE_MARKERS:
+            with suppress(DataError):
+                found[name] = (file := File(os.path.join(self.path, name))).head(file.size)
+        return found
 
     def _list(self) -> dict[str, File]:
         start = len(os.path.join(self.path, ""))
         files = {path[start:].replace(os.sep, "/"): File(path) for path in files_under(self.path)}
-        for file, _ in self._metadata:
-            file.check()
-        # The clock of a file server may be ahead of this machine's.
-        if not is_url(self.path) and not machine.is_remote(self.path):
-            for file in files.values():
-                if min(file.modified, file.changed) > self._opened:
-                    raise _changed(file)
+        if is_url(self.path):
+            return files
+        # A file server's clock may be ahead of this machine's. A chmod alters only `changed`.
+        now = self._opened if machine.is_remote(self.path) else time.time_ns()
+        is_newer = (self._opened < min(f.modified, f.changed) <= now for f in files.values())
+        if self._read_metadata() != self._metadata or any(is_newer):
+            raise DataError(
+                "the store has changed since it was opened. Let its writer finish, then call "
+                "stoker.open again.",
+                self.path,
+            )
         return files
-
-
-def _changed(file: File) -> DataError:
-    return DataError(
-        "the store has changed since it was opened (this file was rewritten). Let its writer "
-        "finish, then call stoker.open again.",
-        file.path,
-    )

@@ -38,12 +38,6 @@ class ZarrDecoder:
     _fill: Once[Array] = field(default_factory=Once)
 
     def decode(self, origins: Ints) -> tuple[Ints, object]:
-        try:
-            return self._decode(origins)
-        finally:
-            self.folder.check()  # afterwards, so that a change during the read is seen too
-
-    def _decode(self, origins: Ints) -> tuple[Ints, object]:
         stored, encoding = self._stored.get(self._list_files), self.encoding
         files, offsets, sizes = self._locate(stored, origins)
         exists, addresses = sizes != _UNWRITTEN, np.zeros(len(origins), np.int64)

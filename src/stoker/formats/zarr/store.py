@@ -23,5 +23,4 @@ class FolderStore(MemoryStore):  # type: ignore[misc]
         start = max(file.size - getattr(byte_range, "suffix", file.size), start)
         data = file.read(start, getattr(byte_range, "end", file.size) - start)
         file.check()
-        self._folder.check()
         return (prototype or default_buffer_prototype()).buffer.from_bytes(data.tobytes())

@@ -161,6 +161,8 @@ def _for_s3(given: dict[str, Any]) -> dict[str, Any]:
     profile = options.pop("profile", None)
     unsigned = options.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE") == "true"
     if unsigned or options.keys() & {"access_key_id", "credential_provider"}:
+        for name in ("AWS_SESSION_TOKEN", "AWS_TOKEN"):  # obstore would send it with these keys
+            os.environ.pop(name, None)
         return options
     if "AWS_ACCESS_KEY_ID" in os.environ and not profile:
         return options

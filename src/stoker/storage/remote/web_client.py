@@ -194,7 +194,7 @@ def _version(response: aiohttp.ClientResponse) -> str:
         modified, sent = response.headers["Last-Modified"], response.headers.get("Date")
         now = parsedate_to_datetime(sent).timestamp() if sent else time.time()
         # Dates count whole seconds, so a fresh one could also be that of the next version.
-        return modified if abs(now - parsedate_to_datetime(modified).timestamp()) >= 2 else ""
+        return modified if now - parsedate_to_datetime(modified).timestamp() >= 2 else ""
     return ""
 
 
