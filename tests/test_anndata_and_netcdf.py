@@ -61,15 +61,14 @@ def test_rows_of_any_length_with_repeated_columns(tmp_path_factory, lengths, dty
     same(stoker.open(path, "m")["m"][::-1], matrix.toarray()[::-1])
 
 
-def test_several_files_share_categories_and_must_share_genes(tmp_path):
+def test_several_files_share_categories_and_genes(tmp_path):
     cells(4).write_h5ad(tmp_path / "0.h5ad")
     (other := cells(4, kinds=("NK", "B"))).write_h5ad(tmp_path / "1.h5ad")
     table = stoker.open(tmp_path)
     assert table.fields["obs/kind"].names == ["B", "T", "NK"]
     assert table["obs/kind"][:].tolist() == [-1, 0, 1, 0, -1, 2, 0, 2]
     other[:, ::-1].copy().write_h5ad(tmp_path / "1.h5ad")
-    with pytest.raises(stoker.DataError, match="1.h5ad.*columns are not those of"):
-        stoker.open(tmp_path)
+    same(stoker.open(tmp_path)["X"][4:], other.X.toarray())
 
 
 def test_dense_csc_and_damaged_matrices(tmp_path):
@@ -103,8 +102,7 @@ def test_each_netcdf_file_is_unpacked_by_its_own_scale(tmp_path, caplog, options
     same(table["t2m"][[9, 0, 5], 1:, 2], whole[[9, 0, 5], 1:, 2])
     same(table.window({"t2m": [0, 1]})["t2m"][4], whole[5:7])
     same(stoker.open(tmp_path, "t2m", rows="file", unpack=True)["t2m"][:], np.stack(expected))
-    stoker.runtime.notices.notice.cache_clear()
-    assert stoker.open(tmp_path, "t2m")["t2m"].dtype == "i2" and "unpack=True" in caplog.text
+    assert stoker.open(tmp_path, "t2m", unpack=False)["t2m"].dtype == "i2"
 
 
 def test_unsigned_bytes_without_a_scale(tmp_path):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints, casts_exactly, ints
-from stoker.batch.box import Axis, Box
+from stoker.batch.box import Box
+from stoker.batch.dimensions import Picks
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects
 from stoker.errors import DataError
@@ -31,7 +32,7 @@ class Conversion:
     scale: Fraction = Fraction(1)
     shift: Fraction = Fraction(0)
     order: tuple[int, ...] | None = None  # the old axis that each new one is
-    picks: tuple[Axis, ...] = ()  # for each new axis, the old positions in their new order
+    picks: tuple[Picks, ...] = ()  # one for each new axis
     members: dict[str, "Conversion"] = dataclasses.field(default_factory=dict)
 
     @property
@@ -69,7 +70,8 @@ class Conversion:
         if not is_cut and (self.order is not None or self.picks):
             values = self._rearranged(as_array(values))
             values = box.cut(as_ragged(values) if self.field.ragged else values)
-        return self.convert_items(values)
+        converted: Values = self.convert_items(values)
+        return converted
 
     def convert_items(self, values: Any) -> Any:
         """Convert values that are in their places already."""
@@ -87,7 +89,7 @@ class Conversion:
         outer = array.ndim - axes
         array = array.transpose(*range(outer), *(outer + old for old in self.order or range(axes)))
         for axis, picks in enumerate(self.picks):
-            array = array if picks is None else np.take(array, ints(picks), outer + axis)  # type: ignore[arg-type]
+            array = array if picks is None else np.take(array, ints(picks), outer + axis)
         return np.ascontiguousarray(array)
 
     def _items(self, values: Any) -> Any:

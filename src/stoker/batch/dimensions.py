@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from stoker.batch.box import Axis
+from stoker.arrays import Array
 from stoker.batch.field import Field
 from stoker.batch.meaning import Dimension
 from stoker.errors import listing
+
+# The old positions on an axis in their new order: reversed, permuted, or None if they stay.
+Picks = range | tuple[int, ...] | None
+
+_LONGITUDES = ("lon", "longitude")
 
 
 @dataclass
@@ -20,7 +25,9 @@ class Mismatch(Exception):
     remedy: str
 
 
-def lined_up(common: Field, field: Field) -> tuple[Field, tuple[int, ...] | None, tuple[Axis, ...]]:
+def lined_up(
+    common: Field, field: Field
+) -> tuple[Field, tuple[int, ...] | None, tuple[Picks, ...]]:
     """Return `common` with what only `field` knows, and the `order` and `picks` that lead there."""
     order = _order(common, field)
     dimensions, picks = [], []
@@ -28,7 +35,7 @@ def lined_up(common: Field, field: Field) -> tuple[Field, tuple[int, ...] | None
         ours, theirs = field.dimensions[old], common.dimensions[new]
         picks.append(_picks(ours, field.shape[old], theirs, common.shape[new]))
         known = ours.coordinates if theirs.coordinates is None else theirs.coordinates
-        dimensions.append(Dimension(theirs.name or ours.name, known))
+        dimensions.append(Dimension(theirs.name or ours.name, known, ours.varies or theirs.varies))
     along = common.row_dimension or field.row_dimension
     return (
         replace(common, dimensions=tuple(dimensions), row_dimension=along),
@@ -45,33 +52,39 @@ def _order(common: Field, field: Field) -> list[int]:
         for f, names in ((field, ours), (common, theirs))
     ]
     if field.row_dimension != common.row_dimension and (
-        field.row_dimension in filter(None, theirs) or common.row_dimension in filter(None, ours)
+        (field.row_dimension or "") in theirs or (common.row_dimension or "") in ours
     ):
         remedy = "Open them apart, each with the rows= of the same axis, and use stoker.concat."
-        raise Mismatch(*shown, remedy)
+        raise Mismatch(shown[0], shown[1], remedy)
     shared = {name for name in ours if name and ours.count(name) == theirs.count(name) == 1}
     others = (axis for axis, name in enumerate(ours) if name not in shared)
     return [ours.index(name) if name in shared else next(others) for name in theirs]
 
 
-def _picks(ours: Dimension, size: int | None, theirs: Dimension, their_size: int | None) -> Axis:
+def _picks(ours: Dimension, size: int | None, theirs: Dimension, their_size: int | None) -> Picks:
     """Return our positions in their order, or None if nothing has to move."""
-    own, other = ours.coordinates, theirs.coordinates
-    if own is None or other is None or own is other or own == other:
+    own, other, name = ours.coordinates, theirs.coordinates, ours.name or theirs.name
+    if own is None or other is None or own is other:
         return None
     found = _positions(own, other)
-    if found == list(range(len(own))):
+    if found is None and name in _LONGITUDES and _is_numeric(own, other):
+        found = _positions(own.astype(float) % 360, other.astype(float) % 360)
+    forwards, backwards = range(len(own)), range(len(own) - 1, -1, -1)
+    if found == list(forwards):
         return None
-    if size == len(own) and their_size == len(other):
-        if found is not None:
-            backwards = range(len(own) - 1, -1, -1)
-            return backwards if found == list(backwards) else tuple(found)
-    # Crops lie anywhere on their grids, which then need only run the same way.
-    elif _direction(own) and _direction(own) == _direction(other):
-        return None
-    name = ours.name or theirs.name
+    is_whole = size == len(own) and their_size == len(other)
+    if is_whole and found is not None:
+        return backwards if found == list(backwards) else tuple(found)
+    # Tiles and crops lie anywhere on their grids, which then need only run the same way.
+    varies = ours.varies or theirs.varies
+    if _is_numeric(own, other) and (varies or not is_whole):
+        agreement = _direction(own) * _direction(other)
+        if agreement > 0 or (varies and not agreement):
+            return None
+        if varies and size == len(own):
+            return backwards
     start = next((n for n, (a, b) in enumerate(zip(own, other, strict=False)) if a != b), 0)
-    kind = "columns" if isinstance(next(iter(own), 0), str) else "coordinates"
+    kind = "coordinates" if _is_numeric(own, other) else "columns"
     shown = [
         f"{len(each):,} {kind} on the axis {name!r} ({'..., ' * bool(start)}"
         f"{listing(each[start:], 4)})"
@@ -82,16 +95,19 @@ def _picks(ours: Dimension, size: int | None, theirs: Dimension, their_size: int
         if found is not None
         else "Open them apart, .select the same ones from each, and use stoker.concat."
     )
-    raise Mismatch(*shown, f"{remedy} If they may differ, pass ignore=[{name!r}] to stoker.open.")
+    remedy += f" If they may differ, pass ignore=[{name!r}] to stoker.open."
+    raise Mismatch(shown[0], shown[1], remedy)
 
 
-def _positions(own: tuple[Any, ...], other: tuple[Any, ...]) -> list[int] | None:
-    """Return where each of the other coordinates is among our own, if they are the same ones."""
-    ours, theirs = np.array(own), np.array(other)
-    numeric = ours.dtype.kind in "iuf" and theirs.dtype.kind in "iuf"
-    if len(own) != len(other):
+def _is_numeric(*arrays: Array) -> bool:
+    return all(array.dtype.kind in "iuf" for array in arrays)
+
+
+def _positions(ours: Array, theirs: Array) -> list[int] | None:
+    """Return where each of their coordinates is among ours, if they are the same ones."""
+    if len(ours) != len(theirs):
         return None
-    if not numeric:
+    if not (numeric := _is_numeric(ours, theirs)):
         ours, theirs = ours.astype(str), theirs.astype(str)
     tolerance = 0.0
     if numeric and "f" in (ours.dtype.kind, theirs.dtype.kind):
@@ -106,16 +122,13 @@ def _positions(own: tuple[Any, ...], other: tuple[Any, ...]) -> list[int] | None
         return bool(np.array_equal(first, second, equal_nan=numeric))
 
     if same(ours, theirs):
-        return list(range(len(own)))
+        return list(range(len(ours)))
     order, their_order = np.argsort(ours), np.argsort(theirs)
     if len(np.unique(ours)) < len(ours) or not same(ours[order], theirs[their_order]):
         return None
     return list(order[np.argsort(their_order)].tolist())
 
 
-def _direction(coordinates: tuple[Any, ...]) -> int:
-    """Return 1 for numbers that rise, -1 for those that fall, and 0 for anything else."""
-    array = np.array(coordinates)
-    if array.dtype.kind not in "iuf":
-        return 0
-    return 1 if (array[1:] > array[:-1]).all() else -int((array[1:] < array[:-1]).all())
+def _direction(numbers: Array) -> int:
+    """Return 1 if they rise, -1 if they fall, and else 0."""
+    return int((numbers[1:] > numbers[:-1]).all()) - int((numbers[1:] < numbers[:-1]).all())

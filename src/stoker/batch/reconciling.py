@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -54,14 +56,33 @@ def reconcile(
     place = place or (paths.__getitem__ if paths else "table {}".format)
     joining = _Joining(name, paths, place, keep_first)
     found = [Conversion(f, name, paths[n] if paths else None) for n, f in enumerate(fields)]
+    _check_packing(fields, joining)
     for part in (_one_numbering, _one_unit, _one_layout, _one_for_each_member):
         found = part(found, joining)
     pairs = zip(found, fields, strict=True)
-    return [replace(each, retypes=each.field.dtype != old.dtype) for each, old in pairs]
+    found = [replace(each, retypes=each.field.dtype != old.dtype) for each, old in pairs]
+    for number, field in enumerate(fields):
+        if field.is_presumed and replace(found[number], retypes=False).changes:
+            raise DataError(
+                f"its categories, units or coordinates in {place(number)} differ from the others', "
+                "and .map may have changed what its numbers mean. Join the tables before .map, or "
+                "make the field alike in all before it, as .lookup does for categories.",
+                field=name,
+            )
+    presumed = {"is_presumed": any(field.is_presumed for field in fields)}
+    return [_with(each, presumed) for each in found]
 
 
 def _with(conversion: Conversion, field: dict[str, Any], **changes: Any) -> Conversion:
     return replace(conversion, field=replace(conversion.field, **field), **changes)
+
+
+def _check_packing(fields: Sequence[Field], joining: _Joining) -> None:
+    for number, field in enumerate(fields):
+        if field.packing != fields[0].packing:
+            ours, theirs = (each.packing or "no scale_factor" for each in (field, fields[0]))
+            remedy = "Pass unpack=True to apply them, or unpack=False for the stored numbers."
+            raise joining.error(number, ours, 0, theirs, remedy)
 
 
 def _one_numbering(found: list[Conversion], joining: _Joining) -> list[Conversion]:
@@ -105,16 +126,22 @@ def _keys(names: list[Any]) -> list[tuple[Any, int]]:
 def _numbering(
     keys: dict[int, list[Any]], ordered: list[int], shown: list[str], joining: _Joining
 ) -> dict[Any, int]:
-    """Number names as they come. If that breaks an order, the longest ordered list comes first."""
-    longest = max(ordered, key=lambda n: len(keys[n]), default=min(keys))
-    for leader in (min(keys), longest):
-        merged = dict.fromkeys(key for own in (keys[leader], *keys.values()) for key in own)
-        numbers = {key: code for code, key in enumerate(merged)}
-        broken = [n for n in ordered if keys[n] != sorted(keys[n], key=numbers.__getitem__)]
-        if not broken:
-            return numbers
-    remedy = "They are ordered, in different ways. Open them apart, and number each with .lookup."
-    raise joining.error(broken[0], shown[broken[0]], longest, shown[longest], remedy)
+    """Number names as they come, or if that breaks an order, in one that all agree with."""
+    merged = dict.fromkeys(key for own in keys.values() for key in own)
+    numbers = {key: code for code, key in enumerate(merged)}
+    broken = [n for n in ordered if keys[n] != sorted(keys[n], key=numbers.__getitem__)]
+    if not broken:
+        return numbers
+    graph = TopologicalSorter[Any](dict.fromkeys(merged, ()))
+    for number in ordered:
+        for lower, higher in pairwise(keys[number]):
+            graph.add(higher, lower)
+    try:
+        return {key: code for code, key in enumerate(graph.static_order())}
+    except CycleError:
+        remedy = "Their orders differ. Open them apart, and number each with .lookup."
+        first = min(keys)
+        raise joining.error(broken[0], shown[broken[0]], first, shown[first], remedy) from None
 
 
 def _one_unit(found: list[Conversion], joining: _Joining) -> list[Conversion]:
@@ -131,7 +158,7 @@ def _one_unit(found: list[Conversion], joining: _Joining) -> list[Conversion]:
         elif replace(clock, since=base.since) == base:
             agree = True
         else:
-            is_numeric = all(field.dtype.kind in "iuf" for field in fields)
+            is_numeric = all(f.dtype.kind in "iuf" and not f.packing for f in fields)
             is_timed = {clock.unit, base.unit} <= SECONDS.keys()
             agree = is_numeric and is_timed and clock.calendar == base.calendar
             other[number] = clock

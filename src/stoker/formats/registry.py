@@ -21,6 +21,7 @@ _CSV = (
     "skip_footer",
     "text",
 )
+_CONVENTIONS = ("unpack", "ignore")
 _HDF5 = ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat"
 _IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
 _ANY_ROWS = (int, "file", "group")
@@ -51,8 +52,16 @@ class Format:
 
 
 _ALL = [
-    Format("hdf5", "hdf5.parts", _HDF5, keywords=("unpack",), rows=_ANY_ROWS, has_groups=True),
-    Format("zarr", "zarr.stores", ".zarr", rows=_ANY_ROWS, has_groups=True, minor=True),
+    Format("hdf5", "hdf5.parts", _HDF5, keywords=_CONVENTIONS, rows=_ANY_ROWS, has_groups=True),
+    Format(
+        "zarr",
+        "zarr.stores",
+        ".zarr",
+        keywords=_CONVENTIONS,
+        rows=_ANY_ROWS,
+        has_groups=True,
+        minor=True,
+    ),
     Format("npy", "npy", ".npy", (b"\x93NUMPY",), rows=(int, "file"), decompresses=True),
     Format("npz", "npz", ".npz", rows=(int, "file")),
     Format(
@@ -84,7 +93,7 @@ _ALL = [
     ),
     Format("text", "text.lines", ".txt .text", keywords=_TEXT, minor=True, decompresses=True),
     Format("csv", "text.csv", ".csv .tsv", keywords=_CSV, decompresses=True),
-    Format("parquet", "parquet.table", ".parquet .pq", (b"PAR1",)),
+    Format("parquet", "parquet.table", ".parquet .pq", (b"PAR1",), ("mode",)),
     Format(
         "arrow", "frames.ipc", ".arrow .arrows .feather .ipc", (b"ARROW1",), ("mode",), minor=True
     ),

@@ -7,8 +7,12 @@ import numpy as np
 
 from stoker.arrays import Ints, ints
 from stoker.batch.box import Box, Wanted
+from stoker.batch.field import Field
+from stoker.batch.meaning import NO_MEANING, Meaning
+from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
+from stoker.sources.converted import in_line
 from stoker.sources.dense import Dense
 from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.in_place import FileReader
@@ -30,7 +34,7 @@ from stoker.sources.template import FileStructure
 class Part:
     """The arrays of one segment. `constants` hold for all its rows, as attributes do.
 
-    `labels` has a checksum of the names along a field's last axis, on which all parts must agree.
+    `meanings` are those of rows, so their dimensions leave out the axis along which rows lie.
     """
 
     path: str
@@ -38,7 +42,14 @@ class Part:
     group: str | None = None
     constants: frozenset[str] = frozenset()
     structure: FileStructure | None = None
-    labels: dict[str, int] = field(default_factory=dict)
+    meanings: dict[str, Meaning] = field(default_factory=dict)
+
+    def row_field(self, name: str, row_axis: int | None) -> Field:
+        """Return the field of an array's rows, for `reconcile`."""
+        layout = self.layouts[name]
+        shape = tuple(size for axis, size in enumerate(layout.shape) if axis != row_axis)
+        field = Field(layout.dtype, shape, item_of(layout).kind)
+        return field.meaning_as(self.meanings.get(name, NO_MEANING))
 
 
 class Arrays(Source):
@@ -56,10 +67,6 @@ class Arrays(Source):
                     f"here are: {listing(lacks.layouts)}. Choose shared ones with fields=."
                 )
                 raise unplaced.error(message, number if lacks is part else 0, name, None)
-            for name in first.labels.keys() & part.labels.keys():
-                if part.labels[name] != first.labels[name]:
-                    message = f"its columns are not those of {first.path}, or in another order."
-                    raise unplaced.error(f"{message} Give all files the same.", number, name, None)
         lengths = [_length(part, axis, unplaced, number) for number, part in enumerate(parts)]
         self.segments = Segments.of(unplaced.paths, lengths, names)
         self._parts = parts
@@ -68,12 +75,15 @@ class Arrays(Source):
             blank = _without_rows(parts[np.flatnonzero(lengths)[0]], axis)
             parts = [part if rows else blank for part, rows in zip(parts, lengths, strict=True)]
         self.columns, self._chunk_heights = {}, np.zeros(len(parts), np.int64)
+        self._layouts: list[Layout] = []
         for name in first.layouts:
-            layouts = [part.layouts[name] for part in parts]
-            own = None if axis is None or name in first.constants else axis % len(layouts[0].shape)
+            axes = len(parts[0].layouts[name].shape)
+            own = None if axis is None or name in first.constants else axis % axes
+            layouts, meaning = _in_line(parts, name, own, self.segments)
+            self._layouts += layouts
             if not any(layout.shape for layout in layouts):  # readers need an axis
                 layouts, own = [_with_axis(layout) for layout in layouts], 0
-            self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged)
+            self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged, meaning)
             if own is not None:
                 heights = [chunk[own] if (chunk := chunk_of(x)) else 0 for x in layouts]
                 self._chunk_heights = np.maximum(self._chunk_heights, ints(heights))
@@ -110,11 +120,11 @@ class Arrays(Source):
         kinds = {(part.group is None, part.constants) for part in parts}
         if len(plain) < len(sources) or len(axes) > 1 or len(kinds) > 1:
             return None
-        layouts = (layout for part in parts for layout in part.layouts.values())
+        layouts = (layout for source in plain for layout in source._layouts)
         is_dense = not any(field.ragged for field in plain[0].fields.values())
         if not is_dense or not all(isinstance(layout, InFile) for layout in layouts):
             return None
-        return Arrays([replace(part, labels={}) for part in parts], axes.pop())
+        return Arrays([replace(part, meanings={}) for part in parts], axes.pop())
 
     def room_to_keep(self) -> int:
         return sum(
@@ -125,8 +135,9 @@ class Arrays(Source):
 
     def _multi_row_chunk_readers(self, name: str) -> list[ChunkReader]:
         """The readers of a field that decode several rows to get at one."""
-        axis, readers = self.columns[name].axis, self.columns[name].readers
-        readers = [inner for reader in readers for inner in getattr(reader, "inner", [reader])]
+        axis, readers = self.columns[name].axis, list(self.columns[name].readers)
+        for reader in readers:
+            readers += getattr(reader, "inner", [])
         chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
         tall = [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
         return [reader for reader in tall if not reader.reads_in_place()]
@@ -136,7 +147,7 @@ class Arrays(Source):
         return self.columns[name].cost(segments, self._stored_rows(name, rows), box)
 
     def contents(self) -> list[object] | None:
-        origins = [origin_of(x) for part in self._parts for x in part.layouts.values()]
+        origins = list(map(origin_of, self._layouts))
         return None if any(origin is None for origin in origins) else origins
 
     def chunk_edges(self) -> Ints:
@@ -149,6 +160,20 @@ class Arrays(Source):
     def _stored_rows(self, name: str, rows: Ints) -> Ints:
         """Return the stored rows to read for a field. A constant has only row 0."""
         return np.zeros_like(rows) if name in self._constants else rows
+
+
+def _in_line(
+    parts: list[Part], name: str, axis: int | None, segments: Segments
+) -> tuple[list[Layout], Meaning]:
+    """Return a field's layouts, converted so that they have one meaning, and that meaning."""
+    layouts = [part.layouts[name] for part in parts]
+    meanings = [part.meanings.get(name, NO_MEANING) for part in parts]
+    if meanings.count(meanings[0]) == len(meanings):
+        return layouts, meanings[0]
+    fields, paths = [part.row_field(name, axis) for part in parts], [part.path for part in parts]
+    conversions = reconcile(name, fields, paths, place=segments.name)
+    pairs = zip(layouts, conversions, strict=True)
+    return [in_line(*pair, axis) for pair in pairs], conversions[0].field.meaning
 
 
 def _without_rows(part: Part, axis: int) -> Part:

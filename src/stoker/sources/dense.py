@@ -2,36 +2,36 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, DType, Ints, groups, ints
+from stoker.arrays import Array, DType, Ints, groups
 from stoker.batch import buffers
 from stoker.batch.box import Box
-from stoker.batch.field import INDEX, Field, unify
+from stoker.batch.field import Field, unify
+from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private, size_of
 from stoker.errors import DataError
 from stoker.sources.boxes import Boxes, BoxReader
+from stoker.sources.converted import ConvertedReader
 from stoker.sources.geometry import Geometry, geometry_of
 from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.in_place import FileReader, MemoryReader
 from stoker.sources.in_slices import SliceReader
 from stoker.sources.layouts import (
     Compressed,
+    Converted,
     InChunks,
     InFile,
     InMemory,
     InSlices,
     Layout,
-    Scaled,
     SparseRows,
     item_of,
     reading_key,
     shapes_of,
 )
-from stoker.sources.scaled import ScaledReader
 from stoker.sources.segments import Segments
 from stoker.sources.sparse_rows import SparseReader
 
@@ -51,9 +51,9 @@ class Dense:
         axis: int | None,
         segments: Segments,
         ragged: bool = False,
+        meaning: Meaning = NO_MEANING,
     ) -> None:
         self.name, self.axis, self.ragged, self._segments = name, axis, ragged, segments
-        layouts = _with_shared_categories(layouts)
         self._dtype = _shared_type(name, layouts, segments)
         shapes = shapes_of(layouts)
         self.shapes = shapes if axis is None else np.delete(shapes, axis, 1)
@@ -64,9 +64,7 @@ class Dense:
             shape[0] = None
         self._item = item_of(layouts[0])
         dtype = self._item.dtype if self._dtype == object else self._dtype
-        self.field = Field(
-            dtype, (*shape, *self._item.shape), self._item.kind, names=self._item.names
-        )
+        self.field = Field(dtype, (*shape, *self._item.shape), self._item.kind).meaning_as(meaning)
         item_size = _item_size(layouts, self._dtype)
         self.field = self.field.with_measured_size(item_size * self.shapes.prod(axis=1).mean())
 
@@ -175,26 +173,15 @@ def _shared_type(name: str, layouts: list[Layout], segments: Segments) -> DType:
     """Return the dtype that holds the field in all segments, or raise if there is none."""
     first = layouts[0]
     shared = item_of(first)
+    # Which float an array is unpacked to depends on how each file has packed it.
+    widen = any(isinstance(layout, Converted) for layout in layouts)
     for number, layout in enumerate(layouts):
-        common = unify(shared, item_of(layout))
-        is_categorical = [item_of(each).names is not None for each in (first, layout)]
-        if common is None or len(layout.shape) != len(first.shape) or len(set(is_categorical)) > 1:
+        common = unify(shared, item_of(layout), widen=widen)
+        if common is None or len(layout.shape) != len(first.shape):
             texts = [f"{item_of(each)} of shape {each.shape}" for each in (first, layout)]
             raise segments.error(differing_types(*texts), number, name, None)
         shared = common
     return first.dtype if first.dtype == object else shared.dtype
-
-
-def _with_shared_categories(layouts: list[Layout]) -> list[Layout]:
-    """Renumber categorical codes, so that each name has one code in all segments. -1 is missing."""
-    coded = [x for x in layouts if isinstance(x, InMemory) and item_of(x).names is not None]
-    if len(coded) < len(layouts):
-        return layouts
-    numbers: dict[Any, int] = {}
-    tables = [[numbers.setdefault(n, len(numbers)) for n in item_of(x).names or ()] for x in coded]
-    item = replace(INDEX, names=list(numbers))
-    pairs = zip(tables, coded, strict=True)
-    return [InMemory(ints([*table, -1])[layout.array], item) for table, layout in pairs]
 
 
 def _item_size(layouts: list[Layout], dtype: DType) -> int:
@@ -217,9 +204,9 @@ def _reader(name: str, layouts: list[Any], item_size: int, rows_first: bool) -> 
         values = _reader(name, [layout.values for layout in layouts], item_size, rows_first)
         columns = _reader(name, [layout.columns for layout in layouts], 8, rows_first)
         return SparseReader(name, layouts, values, columns)
-    if isinstance(layouts[0], Scaled):
-        packed = [layout.packed for layout in layouts]
-        return ScaledReader(layouts, _reader(name, packed, item_size, rows_first))
+    if isinstance(layouts[0], Converted):
+        stored = [layout.stored for layout in layouts]
+        return ConvertedReader(layouts, _reader(name, stored, item_size, rows_first))
     if isinstance(layouts[0], InFile):
         return FileReader(layouts)
     if isinstance(layouts[0], InMemory | Compressed):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.arrays import Array, DType, Ints, address, ints
+from stoker.batch.dimensions import Picks
 from stoker.batch.field import Field
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import Once
@@ -140,23 +141,31 @@ class SparseRows:
         return self.values.dtype.newbyteorder("=")
 
 
-@dataclass(frozen=True, eq=False)
-class Scaled:
-    """Floats that are each `packed * scale + offset`, or NaN if `packed` is in `missing`."""
+class ItemConversion(Protocol):
+    def convert_items(self, values: Array) -> Array:
+        """Convert each item by itself, without writing to `values`."""
 
+    def parameters(self) -> object:
+        """All that the result depends on, for the key of a disk cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Converted:
+    """An array whose items are computed from those of `stored`, and may lie in another order."""
+
+    stored: "Layout"
     dtype: DType
-    packed: "Layout"
-    scale: Any
-    offset: Any
-    missing: Array
-    is_unsigned: bool  # whatever the stored type says
+    items: ItemConversion
+    how: str
+    order: tuple[int, ...] = ()  # the stored axis that each axis is
+    picks: tuple[Picks, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.packed.shape
+        return tuple(self.stored.shape[old] for old in self.order) or self.stored.shape
 
 
-Layout = InFile | InMemory | Compressed | InChunks | InSlices | SparseRows | Scaled
+Layout = InFile | InMemory | Compressed | InChunks | InSlices | SparseRows | Converted
 
 
 @dataclass(frozen=True)
@@ -216,16 +225,21 @@ def item_of(layout: Layout) -> Field:
 
 
 def origin_of(layout: Layout) -> object:
-    """What the values depend on: an array or a file. None if that is not known."""
-    if isinstance(layout, SparseRows | Scaled):
-        return origin_of(layout.packed if isinstance(layout, Scaled) else layout.values)
+    """What the values depend on: an array or a file, and rules. None if that is not known."""
+    if isinstance(layout, Converted):
+        origin = origin_of(layout.stored)
+        return None if origin is None else (origin, layout.items.parameters())
+    if isinstance(layout, SparseRows):
+        values, columns = origin_of(layout.values), origin_of(layout.columns)
+        return None if values is None else (values, columns, layout.offsets)
     return layout.array if isinstance(layout, InMemory) else layout.file
 
 
 def chunk_of(layout: Layout) -> tuple[int, ...] | None:
     """Return the shape of the parts that are decoded together, or None if there are none."""
-    if isinstance(layout, Scaled):
-        return chunk_of(layout.packed)
+    if isinstance(layout, Converted):
+        chunk = chunk_of(layout.stored)
+        return tuple(chunk[old] for old in layout.order) if chunk and layout.order else chunk
     if isinstance(layout, SparseRows) and (chunk := chunk_of(layout.values)):
         rows, width = layout.shape
         return max(chunk[0] * rows // max(layout.values.shape[0], 1), 1), width
@@ -236,8 +250,8 @@ def reading_key(layout: Layout) -> tuple[object, ...]:
     """Return a key that layouts share if one reader can read them all."""
     if isinstance(layout, SparseRows):
         return SparseRows, reading_key(layout.values), reading_key(layout.columns)
-    if isinstance(layout, Scaled):
-        return Scaled, layout.dtype, reading_key(layout.packed)
+    if isinstance(layout, Converted):
+        return Converted, layout.dtype, layout.order, layout.picks, reading_key(layout.stored)
     return type(layout), layout.dtype, getattr(layout, "keep", None)
 
 

@@ -13,13 +13,24 @@ from stoker.arrays import Array, Ints, groups, ints, slices
 from stoker.batch import buffers
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field, unify
+from stoker.batch.meaning import NO_MEANING
+from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Batch, Values, as_array, as_ragged, merge, no_rows
 from stoker.errors import DataError, listing
 from stoker.runtime.once import Once
 from stoker.runtime.threads import parallel_map
 from stoker.sources.arrays import Arrays, Part
+from stoker.sources.converted import in_line
 from stoker.sources.dense import differing_shapes, differing_types
-from stoker.sources.layouts import Compressed, InFile, InMemory, Layout, item_of, read_whole
+from stoker.sources.layouts import (
+    Compressed,
+    Converted,
+    InFile,
+    InMemory,
+    Layout,
+    item_of,
+    read_whole,
+)
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.sources.template import Template
@@ -39,6 +50,7 @@ _FIRST_TRIES = 16  # files that may be unreadable before one gives the fields
 class _ParsedFile:
     file: File
     part: Part
+    refusals: dict[str, str]  # for the fields that cannot be brought into line, why
     arrays: Once[Arrays] = field(default_factory=Once)
 
 
@@ -69,12 +81,15 @@ class PerFile(Source):
         self._versions = small_files.OpenedVersions(paths)
         first = self._first_readable()
         self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
+        self._first_path = first.path
+        self._first_fields = {name: first.row_field(name, None) for name in first.meanings}
         self.fields = {}
         for name, layout in first.layouts.items():
             item = item_of(layout)
             shape = (None, *layout.shape[1:]) if name in ragged and layout.shape else layout.shape
             dtype = item.dtype if item.dtype.isnative else item.dtype.newbyteorder("=")
             own = Field(dtype, (*shape, *item.shape), item.kind, guessed=True)
+            own = own.meaning_as(first.meanings.get(name, NO_MEANING))
             self.fields[name] = own.with_measured_size(math.prod(layout.shape) * item.size)
         self._learn(first)
         self.effort = _OPEN_COST
@@ -164,6 +179,8 @@ class PerFile(Source):
         parsed, batch = self._parsed(int(rows[picks[0]])), {}
         for name, box in wanted.items():
             layout = self._checked_layout(parsed.part, name, box)
+            if name in parsed.refusals:
+                raise DataError(parsed.refusals[name], parsed.part.path, name, 0)
             if name in outs:
                 self._arrays(parsed).columns[name].read_into(outs[name], picks, box.for_rows(picks))
                 continue
@@ -197,7 +214,8 @@ class PerFile(Source):
         layout, known, shape = part.layouts[name], self.fields[name], self._shapes[name]
         item = item_of(layout)
         same = unify(Field(item.dtype, kind=item.kind), Field(known.dtype, kind=known.kind))
-        if same is None or len(layout.shape) != len(shape):
+        is_widened = isinstance(layout, Converted) and np.can_cast(item.dtype, known.dtype)
+        if (same is None and not is_widened) or len(layout.shape) != len(shape):
             message = differing_types(known, Field(item.dtype, layout.shape, item.kind))
             raise DataError(message, part.path, name, 0)
         if box is not None and layout.shape != shape:
@@ -216,7 +234,7 @@ class PerFile(Source):
         file = File(self._paths[number])
         if (parsed := known.get(number)) is not None and parsed.file.identity == file.identity:
             return parsed
-        parsed = _ParsedFile(file, self._parse(self._paths[number]))
+        parsed = _ParsedFile(file, *self._in_line(self._parse(self._paths[number])))
         self._learn(parsed.part)
         # Parsed files are outside the memory budget, so none that holds data is remembered.
         heavy = any(
@@ -226,6 +244,21 @@ class PerFile(Source):
         if not heavy and (len(known) < _MOST_PARSED or number in known):
             known[number] = parsed
         return parsed
+
+    def _in_line(self, part: Part) -> tuple[Part, dict[str, str]]:
+        """Give a file's fields the meaning of the first file's, and say which cannot have it."""
+        layouts, refusals, structure = dict(part.layouts), {}, part.structure
+        paths = [self._first_path, part.path]
+        for name in self._first_fields.keys() & part.meanings.keys():
+            fields = [self._first_fields[name], part.row_field(name, None)]
+            try:
+                _, conversion = reconcile(name, fields, paths, keep_first=True)
+                layouts[name] = in_line(layouts[name], conversion, None)
+            except DataError as error:
+                refusals[name] = error.args[0]
+            if name in refusals or layouts[name] is not part.layouts[name]:
+                structure = None  # a template would read such files as they are stored
+        return replace(part, layouts=layouts, structure=structure, meanings={}), refusals
 
     def _arrays(self, parsed: _ParsedFile) -> Arrays:
         return parsed.arrays.get(partial(Arrays, [parsed.part], None))

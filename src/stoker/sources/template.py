@@ -85,7 +85,7 @@ class Template:
         """Return a field's shape, or None if the template cannot read that field."""
         if name in self.places:
             return self.structure.arrays[name].shape
-        return () if name in self.structure.constants else None
+        return self.structure.constants[name].shape if name in self.structure.constants else None
 
     def equals(self, other: "Template") -> bool:
         sizes = [[member.size for member in each.structure.members] for each in (self, other)]

@@ -4,19 +4,20 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import h5py
 
 from stoker.errors import DataError, no_such_field
-from stoker.formats.hdf5 import anndata, packing
+from stoker.formats.conventions import anndata, fields
 from stoker.formats.hdf5.access import opened
 from stoker.formats.hdf5.datasets import layout_of
-from stoker.formats.options import Options, matching_groups, open_arrays, prefixes
-from stoker.runtime.notices import notice
+from stoker.formats.hdf5.node import Hdf5Node
+from stoker.formats.options import Options, matching_groups, open_arrays
 from stoker.sources.arrays import Arrays, Part
-from stoker.sources.layouts import InFile, Layout, in_object
+from stoker.sources.layouts import InFile, Layout, in_object, read_whole
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File, RemoteFile
@@ -48,10 +49,14 @@ def parse(path: str, options: Options) -> list[Part]:
 
 
 def _parts(root: Any, path: str, file: File | None, options: Options) -> list[Part]:
+    def layout(dataset: Any) -> Layout:
+        return layout_of(dataset, _own_file(dataset, root, file))
+
+    top = Hdf5Node(root, path, layout)
     names = matching_groups(options, partial(_subgroups, root), path)
     if names is None:
-        return [_part(root, path, file, None, options)]
-    return [_part(root[name or "."], path, file, name or "/", options) for name in names]
+        return [_part(top, file, None, options)]
+    return [_part(top.get(name) or top, file, name or "/", options) for name in names]
 
 
 def _subgroups(root: Any, name: str) -> list[str]:
@@ -60,75 +65,49 @@ def _subgroups(root: Any, name: str) -> list[str]:
     return [posixpath.join(name, key) for key in sorted(keys, key=natural)]
 
 
-def _part(group: Any, path: str, file: File | None, label: str | None, options: Options) -> Part:
-    def layout(dataset: Any) -> Layout:
-        stored = layout_of(dataset, _own_file(dataset, group, file))
-        return packing.as_asked(stored, dataset, options.extra.get("unpack"))
-
-    layouts: dict[str, Layout] = {}
-    constants, labels, is_anndata = set(), {}, anndata.is_anndata(group)
-    for name in options.fields or _default_fields(group, path, options):
-        # In AnnData, a column of `obs` may go by its own name.
-        stored = (
-            f"obs/{name}" if is_anndata and name not in group and name in group["obs"] else name
-        )
-        element = anndata.element(group.get(stored), layout)
-        if element is not None or stored != name:
-            layouts[name] = layout(group[stored]) if element is None else element
-        elif prefix := _dataset_holding(group, name):
-            layouts[prefix] = layouts.get(prefix) or layout(group[prefix])
-            constants |= {prefix} if options.fields and not group[prefix].shape else set()
+def _part(group: Hdf5Node, file: File | None, label: str | None, options: Options) -> Part:
+    layouts, meanings, constants = {}, {}, set()
+    for name in options.fields or _default_fields(group, options):
+        if found := fields.find(group, name, options):
+            layouts[found.name], meanings[found.name] = found.layout, found.meaning
+            constants |= {found.name} if options.fields and not found.layout.shape else set()
         else:
-            layouts[name] = _attribute(group, name, path, label)
+            layouts[name] = _attribute(group.item, name, group.path, label)
             constants.add(name)
-        # Whoever names a dense matrix gets it as any other dataset, whatever its genes are called.
-        if is_anndata and (element is not None or not options.fields):
-            if (checksum := anndata.labels(group, name)) is not None:
-                labels[name] = checksum
-    arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
-    structure = None
-    if file and len(arrays) == len(layouts):
-        structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
-    return Part(path, layouts, label, frozenset(constants), structure, labels)
+    part = Part(group.path, layouts, label, frozenset(constants), meanings=meanings)
+    if file and options.rows == "file":
+        return replace(part, structure=_structure(file, part))
+    return part
 
 
-def _default_fields(group: Any, path: str, options: Options) -> list[str]:
+def _structure(file: File, part: Part) -> FileStructure | None:
+    """Coordinates decide how other arrays are read, so a file that is alike must have the same."""
+    arrays = {name: each for name, each in part.layouts.items() if isinstance(each, InFile)}
+    if len(arrays) < len(part.layouts):
+        return None
+    axes = (each for meaning in part.meanings.values() for each in meaning.dimensions)
+    named = {each.name for each in axes if each.coordinates is not None}
+    fixed = [name for name in arrays if posixpath.basename(name) in named]
+    constants = {name: read_whole(arrays.pop(name)) for name in fixed}
+    return FileStructure(file, "plain", [Member("", 0, file.size)], arrays, constants)
+
+
+def _default_fields(group: Hdf5Node, options: Options) -> list[str]:
     """Return all datasets, unless those are the inner parts of what a library has written."""
-    names = list(_datasets(group, set()))
-    names = options.pick([name for name in names if not _is_bare_dimension(group[name])], path)
-    writers = [group, *(group[top] for top in {name.partition("/")[0] for name in names})]
-    by_pandas = options.axis is not None and any("pandas_type" in each.attrs for each in writers)
-    if not by_pandas and not anndata.is_anndata(group):
-        return names
-    lengths = {(group[name].shape or ())[options.axis :][:1] for name in names}
-    has_rows = options.axis is None or (len(lengths) == 1 and () not in lengths)
-    if not by_pandas:
-        has_data = any(not name.startswith(("obs/_index", "var/_index")) for name in names)
-        return names if has_rows and has_data else anndata.default_fields(group)
-    message = (
-        "this is a store of pandas, which keeps columns in blocks and text in pickles. If you "
-        "trust it, use stoker.open(pandas.read_hdf(path)), or save it with .to_parquet."
-    )
-    if not has_rows:
-        raise DataError(message, path)
-    notice(f"{path}: {message}")
-    return names
-
-
-def _is_bare_dimension(dataset: Any) -> bool:
-    """Whether netCDF has made this dataset, which holds nothing, only to name a dimension."""
-    name = dataset.attrs.get("NAME")
-    return isinstance(name, bytes) and name.startswith(b"This is a netCDF dimension but not")
-
-
-def _dataset_holding(group: Any, name: str) -> str | None:
-    """Return the dataset that is `name`, or that has it as a member."""
-    found = (
-        prefix
-        for prefix in prefixes(name)
-        if prefix and isinstance(group.get(prefix), h5py.Dataset)
-    )
-    return next(found, None)
+    if anndata.is_anndata(group):
+        return anndata.default_fields(group)
+    nodes = {name: group.get(name) for name in _datasets(group.item, set())}
+    names = [name for name, node in nodes.items() if node and not node.is_bare_dimension]
+    tops = {name.partition("/")[0] for name in names}
+    writers = [group.item, *(group.item[top] for top in tops)]
+    if options.axis is not None and any("pandas_type" in each.attrs for each in writers):
+        raise DataError(
+            "this is a store of pandas, which keeps columns in blocks and text in pickles. If you "
+            "trust it, use stoker.open(pandas.read_hdf(path)), or save it with .to_parquet. For "
+            "the blocks as they are stored, name them in fields=.",
+            group.path,
+        )
+    return options.pick(names, group.path)
 
 
 def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:

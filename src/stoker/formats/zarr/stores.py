@@ -1,25 +1,18 @@
 """Finds the groups, arrays and attributes that were asked for in a Zarr store."""
 
-import math
 import os
 import posixpath
 from collections.abc import Iterator
 
-import numpy as np
-
 from stoker.errors import DataError, no_such_field
+from stoker.formats.conventions import anndata, fields
 from stoker.formats.options import Options, matching_groups, open_arrays, prefixes
-from stoker.formats.zarr import fallback
-from stoker.formats.zarr.chunks import ZarrDecoder
-from stoker.formats.zarr.metadata import NeedsZarrPython, Node, encoding_of
-from stoker.runtime.notices import notice
+from stoker.formats.zarr.metadata import Node
+from stoker.formats.zarr.node import ZarrNode
 from stoker.sources.arrays import Part
-from stoker.sources.layouts import InChunks, InMemory, Layout, in_object
+from stoker.sources.layouts import Layout, in_object
 from stoker.sources.source import Source
-from stoker.storage.files import Folder
 from stoker.storage.paths import Paths
-
-_LARGEST_CHUNK = 1 << 32
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -31,7 +24,9 @@ def parse(path: str, options: Options) -> list[Part]:
     if (root := Node.at(path)) is None:
         raise DataError("this is no Zarr store. Open the folder with zarr.json or .zgroup.", path)
     if root.is_array:
-        return [Part(path, {name: _layout(root, name) for name in options.pick(["data"], path)})]
+        [name] = options.pick(["data"], path)
+        found = fields.describe(ZarrNode(root, path), name, options)
+        return [Part(path, {name: found.layout}, meanings={name: found.meaning})]
 
     def subgroups(name: str) -> list[str]:
         children = _node(root, name).children()
@@ -48,17 +43,23 @@ def _node(root: Node, name: str) -> Node:
 
 
 def _part(root: Node, label: str | None, options: Options) -> Part:
-    group, layouts, constants = _node(root, label or ""), {}, set()
-    for name in options.fields or options.pick(list(_arrays(group)), root.folder):
-        for prefix in filter(None, prefixes(name)):
-            if (node := Node.at(os.path.join(group.folder, prefix))) and node.is_array:
-                layouts[prefix] = _layout(node, prefix)
-                constants |= set() if layouts[prefix].shape else {prefix}
-                break
+    group = ZarrNode(_node(root, label or ""), root.folder, label or "")
+    layouts, meanings, constants = {}, {}, set()
+    for name in options.fields or _default_fields(group, options):
+        if found := fields.find(group, name, options):
+            layouts[found.name], meanings[found.name] = found.layout, found.meaning
+            constants |= set() if found.layout.shape else {found.name}
         else:
             layouts[name] = _attribute(root, label or "", name)
             constants.add(name)
-    return Part(root.folder, layouts, None if label is None else label or "/", frozenset(constants))
+    label = None if label is None else label or "/"
+    return Part(root.folder, layouts, label, frozenset(constants), meanings=meanings)
+
+
+def _default_fields(group: ZarrNode, options: Options) -> list[str]:
+    if anndata.is_anndata(group):
+        return anndata.default_fields(group)
+    return options.pick(list(_arrays(group.stored)), group.path)
 
 
 def _arrays(group: Node) -> Iterator[str]:
@@ -75,24 +76,3 @@ def _attribute(root: Node, group: str, name: str) -> Layout:
             return in_object(node.attributes[key])
     node = _node(root, group)
     raise no_such_field(name, [*_arrays(node), *(f"@{k}" for k in node.attributes)], node.folder)
-
-
-def _layout(node: Node, name: str) -> Layout:
-    if node.attributes.keys() & {"scale_factor", "add_offset"}:
-        notice(f"{node.folder} has a scale_factor or add_offset, which is not applied. Use .map.")
-    try:
-        encoding = encoding_of(node)
-        if not encoding.shape:
-            raise NeedsZarrPython("it is a scalar")
-    except NeedsZarrPython as reason:
-        return fallback.layout_of(node, name, str(reason))
-    dtype, shape, chunk = encoding.dtype, encoding.shape, encoding.chunk
-    if not all(shape):
-        return InMemory(np.zeros(shape, dtype))
-    if math.prod(chunk) * dtype.itemsize > _LARGEST_CHUNK:
-        message = f"chunks of {chunk} are beyond the limit of 4 GiB. Write smaller ones."
-        raise DataError(message, node.folder, name)
-    how = " + ".join(codec.name for codec in encoding.filters) or "uncompressed"
-    how += ", in shards" if encoding.sharding else ""
-    folder = Folder(node.folder)
-    return InChunks(dtype, shape, chunk, ZarrDecoder(folder, name, encoding), how, folder)

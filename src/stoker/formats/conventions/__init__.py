@@ -1,0 +1,1 @@
+"""What netCDF, xarray and AnnData write into HDF5 files and Zarr stores alike."""

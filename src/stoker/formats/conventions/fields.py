@@ -1,0 +1,88 @@
+"""Finds the array that a field's name stands for, and what its numbers mean."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
+from stoker.formats.conventions import anndata, cf, packing
+from stoker.formats.conventions.node import Node
+from stoker.formats.options import Options, prefixes
+from stoker.sources.layouts import Layout
+
+
+@dataclass(frozen=True)
+class Found:
+    """An array under the `name` of the field that holds it, which may be a record's."""
+
+    name: str
+    layout: Layout
+    meaning: Meaning
+
+
+def find(group: Node, name: str, options: Options) -> Found | None:
+    """Return the array that is `name` or has it as a member, or None if there is none."""
+    stored, item = name, group.get(name)
+    # In AnnData, a column of `obs` may go by its own name.
+    if item is None and "@" not in name and anndata.is_anndata(group):
+        if name in anndata.columns_of(group.get("obs")) or group.get(f"obs/{name}"):
+            stored, item = f"obs/{name}", group.get(f"obs/{name}")
+    if element := anndata.element(group, stored, item):
+        layout, meaning = element
+        if item is not None:
+            meaning = _with_axes(meaning, item, name, len(layout.shape), options)
+        return Found(name, layout, meaning)
+    if item is not None and item.shape is not None:
+        return describe(item, name, options)
+    for prefix in filter(None, list(prefixes(name))[1:]):
+        if (holder := group.get(prefix)) is not None and holder.shape is not None:
+            return describe(holder, prefix, options)
+    return None
+
+
+def describe(array: Node, name: str, options: Options) -> Found:
+    """Return an array, unpacked if that is asked for or usual."""
+    layout, meaning, unpack = array.layout(), NO_MEANING, options.extra.get("unpack")
+    # Whoever asks for the attributes is going to apply them.
+    if unpack is None and _has_asked_for(packing.SCALING, name, options):
+        unpack = False
+    if array.attributes and unpack is not False:
+        if "units" not in _ignored(options) and not _has_asked_for(["units"], name, options):
+            meaning = cf.units_of(array)
+        if not any(key in array.attributes for key in packing.ATTRIBUTES):
+            pass
+        elif unpack or array.is_unpacked_by_default:
+            layout = packing.unpacked(layout, array)
+        else:
+            meaning = replace(meaning, packing=packing.description(array))
+    if unpack is not False and (names := _names_of_codes(array, layout)):
+        meaning = replace(meaning, names=names, is_label=True)
+    return Found(name, layout, _with_axes(meaning, array, name, len(layout.shape), options))
+
+
+def _names_of_codes(array: Node, layout: Layout) -> list[str] | None:
+    notes = layout.dtype.metadata  # where h5py keeps the names of an enumerated type
+    return cf.by_code(notes["enum"]) if notes and "enum" in notes else cf.flag_names(array)
+
+
+def _with_axes(meaning: Meaning, item: Node, name: str, axes: int, options: Options) -> Meaning:
+    if not axes:
+        return meaning
+    row_axis = None if options.axis is None else options.axis % axes
+    found = anndata.dimensions_of(item, axes, row_axis) or cf.dimensions_of(item, row_axis)
+    if len(found) != axes:
+        return meaning
+    if name in options.ragged:
+        found = [replace(each, varies=True) for each in found]
+    found = [Dimension(each.name) if each.name in _ignored(options) else each for each in found]
+    along = None if row_axis is None else found.pop(row_axis).name
+    return replace(meaning, dimensions=tuple(found), row_dimension=along)
+
+
+def _has_asked_for(attributes: Collection[str], name: str, options: Options) -> bool:
+    spellings = (f"{name}{at}{key}" for key in attributes for at in ("@", "/@"))
+    return any(each in (options.fields or ()) for each in spellings)
+
+
+def _ignored(options: Options) -> Collection[str]:
+    names = options.extra.get("ignore") or ()
+    return [names] if isinstance(names, str) else names
