@@ -189,7 +189,7 @@ def test_a_tar_header_that_claims_gigabytes_is_refused(tmp_path):
 
 
 def test_control_codes_from_files_are_escaped(tmp_path, caplog):
-    (path := tmp_path / "a\x1b[1m.csv").write_text("title\x1b[2J\n\na\x1b[2J,b\x9b\n1,2\n3,4\n")
+    (path := tmp_path / "a\x1b[1m.csv").write_text("title\x1b[2J\n\na\x1b[2J,b\x9b\n1,2%\n3,4%\n")
     table = stoker.open(path)
     with pytest.raises(stoker.DataError) as raised:
         stoker.open(path, ["c"])

@@ -1,4 +1,4 @@
-"""CSV against `csv` and pandas. Where two readings are plausible, the user hears of it."""
+"""CSV against `csv` and pandas."""
 
 import csv
 import io
@@ -46,14 +46,13 @@ def test_what_csv_writes_is_read_back(tmp_path_factory, rows, delimiter, quote, 
 
 
 @given(st.lists(st.text('ab" ', max_size=5), min_size=1, max_size=8), st.sampled_from("\t,"))
-def test_unquoted_files_lose_no_row_in_silence(tmp_path_factory, caplog, sentences, delimiter):
+def test_unquoted_files_lose_no_row_in_silence(tmp_path_factory, sentences, delimiter):
     rows = [[f"{n}.mp3", text, "en"] for n, text in enumerate(sentences)]
     path = tmp_path_factory.mktemp("t") / "a.csv"
     path.write_text("".join(delimiter.join(row) + "\n" for row in [["path", "x", "lang"], *rows]))
     assert cells(stoker.open(path, quote=None, text="x")) == rows
-    caplog.clear()
     try:
-        assert len(stoker.open(path, text="x")) == len(rows) or "quote=None" in caplog.text
+        assert len(stoker.open(path, text="x")) == len(rows)
     except stoker.DataError as error:
         assert "quote=None" in str(error)
 
@@ -85,28 +84,6 @@ def test_quotes_that_join_rows_of_a_tsv_are_an_error_however_late(path):
             read(path)
     assert stoker.open(path, quote=None)["x"][-2:].tolist() == ['"Wait', 'for me."']
     assert stoker.open(path, quote='"')["x"][-1] == "Wait\n3\tfor me."
-
-
-@pytest.mark.parametrize(
-    ("content", "option"),
-    [
-        ('n\tx\n1\t"Yes" she said.\n', "quote=None"),
-        ('n,x\n1,"Wait\n2,for me."\n', "quote=None"),
-        ("000.jpg,000.txt\n001.jpg,001.txt\n", "header=False"),
-        ("great movie,pos\nWhat a bore!,neg\nI loved it.,pos\n", "header=False"),
-        ("hello,bonjour\ncat,chat\ndog,chien\n", "header=False"),
-        ("2020-01-01,NA\n2020-01-02,3\n", "header=False"),
-        ("A first sentence.\nAnother one.\n", "header=False"),
-        ("text\nwell, yes\nno, never\n", "delimiter="),
-        ("1,a|b\n2,c|d\n", "delimiter="),
-        ("a,b\n1,2\n,\n", "all empty"),
-        ("a,b\n,\n1,2\n", "all empty"),
-    ],
-)
-def test_a_guess_that_could_lose_data_names_its_option(path, caplog, content, option):
-    path.write_text(content)
-    stoker.open(path)
-    assert option in caplog.text
 
 
 @pytest.mark.parametrize(

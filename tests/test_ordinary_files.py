@@ -152,7 +152,7 @@ def test_json_documents(tmp_path, caplog, indent):
     questions = [record["q"] for record in records]
     assert stoker.open(path, group="data")["q"][:].tolist() == questions
     assert everything(path, "q", group="deep/er") == ["b"] and not caplog.text
-    assert stoker.open(path)[0] == document and "'data'" in caplog.text and "group=" in caplog.text
+    assert stoker.open(path, list(document))[0] == document
     for group, words in (("date", "keys there are: 'about', 'data'"), ("deep", "expected a list")):
         with pytest.raises(stoker.DataError, match=words):
             stoker.open(path, group=group)

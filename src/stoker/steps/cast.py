@@ -18,6 +18,9 @@ from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded
 from stoker.steps.step import Needs, Reading, Request, Step
 
+# What stands for a missing number in a CSV file, whose column may be text for a code such as 007.
+_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
+
 
 class DoesNotFit(Exception):
     """A value in the row at `place` of a batch cannot have the dtype."""
@@ -141,11 +144,19 @@ def _parse_into(out: Array, array: Array) -> None:
         try:
             out[...] = array.astype(out.dtype)
         except failures:
+            gaps = np.vectorize(_is_missing, [bool])(array)
+            if out.dtype.kind not in "biuMm" and gaps.any():
+                _parse_into(out, np.where(gaps, "nan", array))
+                return
             for place in range(len(array)):
                 try:
                     out[place] = array[place : place + 1].astype(out.dtype)[0]
                 except failures:
                     raise DoesNotFit(place, array[place], out.dtype) from None
+
+
+def _is_missing(item: object) -> bool:
+    return isinstance(item, str) and item.strip() in _MISSING
 
 
 def _cast_field(name: str, field: Field, dtype: DType) -> Field:

@@ -195,10 +195,13 @@ def _stacked_field(fields: dict[str, Field], count: int, dtype: Any) -> Field:
         raise ValueError("there are no fields to stack: name at least one")
     [(first_name, first), *_] = fields.items()
     for name, field in fields.items():
-        # Booleans with gaps are Python objects, which a given dtype can still convert.
-        convertible = dtype is not None and (field.kind == "object" or field.dtype.kind in "Mm")
-        if field.dtype.kind not in "biufc" and field.dtype.isbuiltin != 2 and not convertible:
+        # Booleans with gaps are Python objects, and codes such as 007 are text.
+        is_text = field.kind == "text" and (dtype is None or parse_dtype(dtype) != np.bool_)
+        convertible = is_text or field.kind == "object" or field.dtype.kind in "Mm"
+        is_number = field.dtype.kind in "biufc" or field.dtype.isbuiltin == 2
+        if not is_number and (dtype is None or not convertible):
             remedy = "Convert it first, with .lookup or .cast."
+            remedy += " If it spells numbers, pass dtype=." * is_text
             raise DataError(f"expected numbers to stack, found {field}. {remedy}", field=name)
         if field.shape != first.shape or (field.ragged and not field.stacked):
             message = (

@@ -1,7 +1,9 @@
 """CSV and TSV, through Arrow. Cells are read as text, and become numbers only if all can."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import pyarrow as pa
@@ -13,11 +15,12 @@ from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
-from stoker.formats.text import quoting
+from stoker.formats.text import footers, numbers, quoting
 from stoker.formats.text.aligned import Tabulated
-from stoker.formats.text.decoding import DecodedText, csv_encoding, not_text
-from stoker.formats.text.records import ColumnRequest, Records, TextChunks, blocks, split
-from stoker.formats.text.sniffing import NUMBER, cells_of, decimal_mark, doubtful_mark, sniff
+from stoker.formats.text.decoding import DecodedText, not_text
+from stoker.formats.text.records import ColumnRequest, Records, TextChunks, blocks_to_end, split
+from stoker.formats.text.sample import NUMBER, cells_of
+from stoker.formats.text.sniffing import sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.runtime.notices import notice
@@ -26,7 +29,6 @@ from stoker.sources.source import Source
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
-_MISSING = pa.array(ConvertOptions().null_values)
 _LOOKS_NUMERIC = (
     r"^\s*[-+(\x{2212}]?\p{Sc}?(\p{Nd}{1,3}([,.\x{a0}]\p{Nd}{3})+|"
     r"\p{Nd}+)([.,\x{ff0e}]\p{Nd}+)?[-)%]?\s*$"
@@ -35,11 +37,11 @@ _BOOLEANS = pa.array(["true", "True", "TRUE", "false", "False", "FALSE"])
 
 
 def open_source(paths: Paths, options: Options) -> Source:
-    return TextTable(paths, options, partial(Csv, options.extra))
+    return TextTable(paths, options, partial(Csv, options.extra, options.fields))
 
 
 def open_stream(paths: Paths, options: Options) -> StreamSource:
-    return streamed(paths, options, partial(Csv, options.extra))
+    return streamed(paths, options, partial(Csv, options.extra, options.fields))
 
 
 class Csv:
@@ -48,26 +50,34 @@ class Csv:
     numbered = True
     clash = arrow.WORDS
 
-    def __init__(self, given: dict[str, Any], path: str) -> None:
+    def __init__(self, given: dict[str, Any], fields: Sequence[str] | None, path: str) -> None:
         text = given.get("text") or ()
         self._text = [text] if isinstance(text, str) else list(text)
         self._explained = set(self._text)
-        self._warned_of_quotes = False
         self.path, self._encoding = path, given.get("encoding")
-        self._style = style = sniff(path, given | {"text": self._text})
+        self._style = style = sniff(path, given | {"text": self._text, "fields": fields})
         self.marks = style.marks
-        self._checks_quotes = "quote" not in given
+        self._checks_quotes = "quote" not in given and bool(style.marks.quote)
+        self._checks_header = given.get("header") is None and len(style.header) > 1
+        self._footer = given.get("skip_footer")
+        if self._footer is not None and not (isinstance(self._footer, int) and self._footer >= 0):
+            raise ValueError(f"skip_footer must be a number of rows, not {self._footer!r}")
+        self._numeric = [style.names.index(name) for name in style.numeric]
         self.skipped, self.hidden = style.skipped, style.idle
         self.header: tuple[str, ...] | None = style.names or None
         self._late_decimal: Once[str] = Once()
-        self._decimal_given = bool(given.get("decimal"))
         for name in self._text:
             if style.names and name not in style.names:
                 raise no_such_field(name, style.names, path)
 
     def decoded(self, limited: bool = False) -> TextChunks:
-        text = DecodedText(File(self.path), self._encoding, csv_encoding, limited)
+        text = DecodedText(File(self.path), self._encoding, limited)
         return Tabulated(text) if self._style.is_aligned else text
+
+    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
+        if self._footer is None and len(self._style.names) == 1:  # a total needs a label
+            return blocks
+        return footers.without_footer(blocks, self.marks, self._footer, self._sums)
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None
@@ -77,15 +87,15 @@ class Csv:
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
         if records.line and self._checks_quotes:  # only a pass from the start knows the lines
-            if doubt := quoting.doubt(records, self.marks, len(names)):
-                if not self._warned_of_quotes:
-                    self._warned_of_quotes = True
-                    notice(doubt)
+            quoting.check(records, self.marks, len(names), self._numeric, self._style.quotes_freely)
         cells, columns = self._cells(records, list(wanted)), {}
         for name, field in wanted.items():
             columns[name] = column = self._convert(cells[name].combine_chunks(), name, field)
-            if field is None and column.type == pa.string() and name not in self._explained:
-                self._explain_text(records, name, column)
+            if field is None and column.type == pa.string():
+                if self._checks_header:
+                    self._refuse_repeated_header(records, name, column)
+                if name not in self._explained:
+                    self._explain_text(records, name, column)
         return columns
 
     def _cells(self, records: Records, names: list[str]) -> Any:
@@ -111,38 +121,71 @@ class Csv:
         return table
 
     def _decimal(self, values: Any) -> str:
-        """The file's decimal mark, if these cells need one.
-
-        It must be one for the whole file. Chosen by the cells at hand, it would make `1,234` one
-        number when its block is parsed and another when its batch is.
-        """
-        if self._style.decimal or not _numbers_with_marks(values):
-            return self._style.decimal or "."
+        """The file's decimal mark, if these cells need one."""
+        if self._style.notation.decimal or not _numbers_with_marks(values):
+            return self._style.notation.decimal or "."
         return self._late_decimal.get(self._find_decimal)
 
     def _find_decimal(self) -> str:
         """Reads on from the start of the file, up to the first number that shows the mark."""
         if not self._style.numeric:  # asked for no columns, Arrow would give them all
             return "."
-        doubtful = None
-        for records in blocks(self.decoded(), self):
-            columns = self._cells(records, list(self._style.numeric)).columns
-            numbers = [
-                n for column in columns for n in _numbers_with_marks(_trim_and_nullify(column))
-            ]
-            if mark := decimal_mark(numbers, self.path):
-                return mark
-            doubtful = doubtful or doubtful_mark(numbers, self.path)
-        if doubtful:
-            raise doubtful
+        doubt = None
+        for records in self._whole_rows():
+            table = self._cells(records, list(self._style.numeric))
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                marked = _numbers_with_marks(values := numbers.trimmed(column))
+                if len(marks := numbers.marks_that_fit(marked)) == 1:
+                    return marks
+                if marked and marks and not doubt:
+                    place = pc.index(values, marked[0]).as_py()
+                    doubt = records.error(place, numbers.mark_doubt(marked[0], name), name)
+        if doubt:
+            raise doubt
         return "."
+
+    def _whole_rows(self) -> Iterator[Records]:
+        """Another pass over the file, with its totals, but without the notes below them."""
+        for records in blocks_to_end(self.decoded(), self):
+            rows = [cells_of(record, self.marks) for record in records[-footers.TAIL :].each()]
+            short = takewhile(lambda row: len(row) != len(self._style.names), reversed(rows))
+            if count := len(records) - len(list(short)):
+                yield records[:count]
+
+    def _sums(self, rows: range) -> dict[int, footers.Sums]:
+        """Add up the columns of numbers. It costs a pass, which only a likely total calls for."""
+        sums: dict[int, footers.Sums] = {}
+        for block in self._whole_rows() if self._numeric else ():
+            records = block[max(rows.start - block.row, 0) : max(rows.stop - block.row, 0)]
+            if not len(records):
+                continue
+            table = self._cells(records, list(self._style.numeric))
+            for place, column in zip(self._numeric, table.columns, strict=True):
+                values = numbers.trimmed(column.combine_chunks()).drop_null()
+                with suppress(pa.ArrowInvalid):
+                    found = numbers.parse(
+                        values, self._decimal(values), True, numbers.FLOAT
+                    ).to_numpy()
+                    if len(found):
+                        sums[place] = sums.get(place, footers.Sums()).including(found)
+        return sums
+
+    def _refuse_repeated_header(self, records: Records, name: str, cells: Any) -> None:
+        header = self._style.header
+        head = header[self._style.names.index(name)]
+        for place in pc.indices_nonzero(pc.equal(cells, head)).to_pylist() if head else ():
+            row = cells_of(next(records[place : place + 1].each()), self.marks)
+            if tuple(map(str.strip, row)) == header:
+                remedy = "Remove the line, or pass header=True if it is data."
+                raise records.error(place, f"the header occurs again here. {remedy}")
 
     def _explain_text(self, records: Records, name: str, cells: Any) -> None:
         """Says why a column that looks like numbers is text."""
         if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() <= len(cells):
             return
-        plain = rf"^\s*([-+]?\d{{1,15}}([{self._style.decimal or '.,'}]\d*)?)?\s*$"
-        place = max(pc.index(pc.match_substring_regex(cells, plain), False).as_py(), 0)
+        plain = rf"^\s*([-+]?\d{{1,15}}([{self._style.notation.decimal or '.,'}]\d*)?)?\s*$"
+        if (place := pc.index(pc.match_substring_regex(cells, plain), False).as_py()) < 0:
+            return  # codes, such as 007
         self._explained.add(name)
         message = (
             f"{cells[place].as_py()!r:.40} is not a plain number, so this column is text. Mend "
@@ -153,35 +196,15 @@ class Csv:
     def _convert(self, cells: Any, name: str, field: Field | None) -> Any:
         """Convert cells to booleans or numbers if all allow it, and otherwise keep them as text."""
         if name not in self._text and not (field and field.kind == "text"):
-            values = _trim_and_nullify(cells)
+            values = numbers.trimmed(cells)
             if values.null_count == len(values):
                 return pa.nulls(len(values))
             if _all(pc.is_in(values.drop_null(), _BOOLEANS)):
                 return pc.starts_with(values, "t", ignore_case=True)
             with suppress(pa.ArrowInvalid):
-                return self._numbers(values, self._decimal(values), field)
+                is_grouped = name in self._style.notation.grouped
+                return numbers.parse(values, self._decimal(values), is_grouped, field)
         return pc.utf8_ltrim(cells, " ") if self._style.spaced else cells
-
-    def _numbers(self, values: Any, mark: str, field: Field | None) -> Any:
-        """Cells as ints or floats with this decimal mark. Raises `ArrowInvalid` if one is not."""
-        other = "," if mark == "." else "."
-        if pc.any(has_other := pc.match_substring(values, other)).as_py():
-            thousands = rf"^[-+]?\d{{1,3}}(\{other}\d{{3}})+(\{mark}\d*)?$"
-            grouped = pc.match_substring_regex(values, thousands)
-            both = pc.any(pc.and_(has_other, pc.match_substring(values, mark))).as_py()
-            settled = self._decimal_given or field is not None or (both and mark == ",")
-            if not settled or not _all(pc.equal(has_other, grouped)):
-                raise pa.ArrowInvalid
-            values = pc.replace_substring(values, other, "")
-        whole = pc.match_substring_regex(values, r"^[-+]?\d+$")
-        if _all(whole) and not (field and field.dtype.kind == "f"):
-            return pc.utf8_ltrim(values, "+").cast(pa.int64())
-        if mark == ",":
-            values = pc.replace_substring(values, ",", ".")
-        floats = values.cast(pa.float64())
-        if pc.any(pc.and_(whole, pc.greater(pc.abs(floats), 2**53))).as_py():
-            raise pa.ArrowInvalid  # an int that a float would round
-        return floats
 
     def _parse_error(self, records: Records, reason: object) -> DataError:
         """Make the error for the first record that may have caused Arrow's failure."""
@@ -196,15 +219,9 @@ class Csv:
                     place,
                     f"expected {expected} cells split by {self.marks.delimiter!r}, found {found} "
                     f"in {record[:60]!r}. Mend the line, or pass delimiter=, quote=None, "
-                    "skip_rows= or names=.",
+                    "skip_rows=, skip_footer= or names=.",
                 )
         return records.error(0, f"the text from here on is not CSV ({reason}). Check its quotes.")
-
-
-def _trim_and_nullify(cells: Any) -> Any:
-    """Trim cells, and replace those that spell a missing value with nulls."""
-    trimmed = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
 
 
 def _numbers_with_marks(values: Any) -> list[str]:

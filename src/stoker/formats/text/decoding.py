@@ -1,39 +1,29 @@
 """Any text file as UTF-8, whatever encoding it was saved in."""
 
 import codecs
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 
 from stoker.codecs import compression
 from stoker.codecs.foreign import refuse_placeholder, refuse_zip
 from stoker.errors import DataError
-from stoker.runtime.notices import notice
 from stoker.storage.files import File
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252")
-_NON_ASCII_LINE = re.compile(rb"[\x80-\xff].*\n")
-
-
-def csv_encoding(text: bytes) -> str:
-    """Detect which of the encodings that spreadsheets write some text is in."""
-    import chardet
-
-    # chardet calls UTF-8 with one damaged byte cp1252, which would garble all its other letters.
-    # So it sees one line, and damage further on is an error. Only UTF-16 has zeros, and needs more.
-    line = None if b"\0" in text else _NON_ASCII_LINE.search(text)
-    end = line.end() if line else len(text)
-    # It takes text with control codes for binary data. That is UTF-8 or UTF-16, as JSON would be.
-    found = chardet.detect(text, include_encodings=_ENCODINGS, max_bytes=end)
-    return found["encoding"] or json.detect_encoding(text)
+UTF = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_CODE_PAGES = ("gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))))
+_WINDOW = 1 << 16  # bytes from which chardet's sample is taken
+_WORD_START = 16  # bytes before the first that is not ASCII
+_NOT_ASCII = re.compile(rb"[\0\x80-\xff]")
+# None of these is the second byte of a character in any code page.
+_GAPS_TO_SPACES = bytes.maketrans(b"\"'(),./:;", b" " * 9)
 
 
 class DecodedText:
     """Yields a file's text in UTF-8 chunks, decompressed and transcoded as needed.
 
     Afterwards, `changed` says whether that differs from the file's bytes. Without an `encoding`,
-    `detect` names it from the first chunk that is not plain ASCII. `limited` is passed to
+    chardet chooses among the `candidates` once the text is no longer ASCII. `limited` is passed to
     `compression.chunks`.
     """
 
@@ -41,10 +31,10 @@ class DecodedText:
         self,
         file: File,
         encoding: str | None,
-        detect: Callable[[bytes], str],
         limited: bool = False,
+        candidates: tuple[str, ...] = UTF + _CODE_PAGES,
     ) -> None:
-        self._file, self._detect, self._limited = file, detect, limited
+        self._file, self._candidates, self._limited = file, candidates, limited
         try:
             self._given = encoding and codecs.lookup(encoding).name
         except LookupError:
@@ -55,26 +45,44 @@ class DecodedText:
 
     def __iter__(self) -> Iterator[bytes]:
         chunks: Iterator[bytes] = filter(None, compression.chunks(self._file, self._limited))
-        line = 1
+        line, before = 1, b""
         for chunk in chunks:
             if self._given or not chunk.isascii() or b"\0" in chunk:
                 break
             line += chunk.count(b"\n")
+            before = (before + chunk[-_WORD_START:])[-_WORD_START:]
             yield chunk
         else:
             return
-        start = [chunk, next(chunks, b"")]  # the first may end in the middle of a character
-        encoding = self._given or codecs.lookup(self._detect(b"".join(start))).name
-        chunks = chain(filter(None, start), chunks)
-        if encoding in ("utf-8", "utf-8-sig"):
+        encoding = self._given
+        if not encoding:
+            # Neither end of the window may depend on the chunks, which differ from codec to codec.
+            start = first.start() if (first := _NOT_ASCII.search(chunk)) else 0
+            while len(chunk) < start + _WINDOW and (more := next(chunks, None)):
+                chunk += more
+            before = (before + chunk[:start])[-_WORD_START:]
+            encoding = self._detect(before + chunk[start : start + _WINDOW], line)
+        chunks = chain([chunk], chunks)
+        if encoding in ("ascii", "utf-8", "utf-8-sig"):
             yield from chunks  # the parsers check it, and know the line
         else:
             yield from self._transcode(chunks, encoding, line)
 
+    def _detect(self, window: bytes, line: int) -> str:
+        import chardet
+
+        found = chardet.detect(
+            _telling_words(window),
+            include_encodings=("ascii", *self._candidates),
+            compat_names=False,
+            no_match_encoding="utf-8",
+        )
+        if not found["encoding"]:
+            raise not_text(self._file.path, line)
+        return codecs.lookup(found["encoding"]).name
+
     def _transcode(self, chunks: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
         self.changed, path = True, self._file.path
-        if encoding == "cp1252" and not self._given:
-            notice(f"{path} is not UTF-8, and is read as cp1252. Pass encoding= to settle it.")
         decoder = codecs.getincrementaldecoder(encoding)()
         for chunk in chain(chunks, [b""]):
             try:
@@ -84,6 +92,14 @@ class DecodedText:
                 raise not_text(path, line + before, encoding) from error
             line += text.count("\n")
             yield text.encode()
+
+
+def _telling_words(window: bytes) -> bytes:
+    """The words that are not ASCII. The others are alike in all code pages, yet sway the choice."""
+    if b"\0" in window:  # UTF-16 or UTF-32, which are told by their zeros
+        return window
+    words = window.translate(_GAPS_TO_SPACES).split()
+    return b" ".join([word for word in words if not word.isascii()])
 
 
 def not_text(path: str, line: int, encoding: str = "UTF-8") -> DataError:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, ints
 from stoker.batch.values import Batch, size_of
-from stoker.errors import DataError
+from stoker.errors import DataError, shown
 from stoker.formats import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks
@@ -18,7 +18,7 @@ from stoker.runtime.threads import current_pool
 from stoker.storage import cache
 from stoker.storage.files import File
 
-_VERSION = 4
+_VERSION = 5
 _SAMPLE = 16  # Python objects of a block that are measured
 # The index of a file with fewer bytes is not saved.
 _SMALLEST_CACHED = 1 << 16
@@ -112,7 +112,7 @@ def cached(file: File, dialect: Dialect, options: Options, make: Callable[[], In
     stamp = (
         _VERSION,
         type(dialect).__name__,
-        file.path,
+        shown(file.path),
         options.fields,
         options.group,
         options.extra,

@@ -1,10 +1,11 @@
 """JSON Lines, and JSON documents of records. Arrow parses what it can, and `json` the rest."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,15 @@ import pyarrow.json
 
 from stoker import kernels
 from stoker.batch.field import Field
-from stoker.errors import listing
+from stoker.errors import DataError, listing
 from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
 from stoker.formats.text import documents
-from stoker.formats.text.decoding import DecodedText, not_text
-from stoker.formats.text.records import ColumnRequest, Marks, Records
+from stoker.formats.text.decoding import UTF, DecodedText, not_text
+from stoker.formats.text.records import ColumnRequest, Marks, Records, blocks
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
-from stoker.runtime.notices import notice
 from stoker.sources.source import Source
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
@@ -34,22 +34,45 @@ _LINES = Marks()
 
 
 def open_source(paths: Paths, options: Options) -> Source:
-    table = TextTable(
-        paths, options, partial(JsonLines, options.extra.get("encoding"), options.group)
-    )
-    nested = [name for name, field in table.fields.items() if field.kind == "object"]
-    if table.segments.length == 1 and nested and options.group is None:
-        notice(
-            f"{paths[0]} holds one object, and so one row. If the records are in a list under one "
-            f"of its keys ({listing(map(repr, nested), 5)}), name that with group=."
-        )
+    dialect_of = partial(JsonLines, options.extra.get("encoding"), options.group)
+    table = TextTable(paths, options, dialect_of)
+    if table.segments.length == 1:
+        _refuse_wrapped_records(paths, options, dialect_of(paths[0]))
     return table
 
 
 def open_stream(paths: Paths, options: Options) -> StreamSource:
-    return streamed(
-        paths, options, partial(JsonLines, options.extra.get("encoding"), options.group)
-    )
+    dialect_of = partial(JsonLines, options.extra.get("encoding"), options.group)
+    stream = streamed(paths, options, dialect_of)
+    if any(field.kind == "object" for field in stream.fields.values()):
+        _refuse_wrapped_records(paths, options, dialect_of(paths[0]))
+    return stream
+
+
+def _refuse_wrapped_records(paths: Paths, options: Options, dialect: "JsonLines") -> None:
+    """Refuse a document that is one object around many records, which would be a single row."""
+    is_lines = re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", dialect.path)
+    if len(paths) > 1 or is_lines or options.fields or options.group is not None:
+        return
+    found = list(islice(blocks(dialect.decoded(), dialect), 2))
+    if sum(map(len, found)) != 1:
+        return
+    record = _parse_record(next(found[0].each()), found[0], 0)
+    lists = [
+        key
+        for key, value in record.items()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    if lists:
+        remedy = (
+            f"If its records are under {listing(map(repr, lists), 5)}, pass group={lists[0]!r}."
+        )
+    elif record and all(isinstance(value, dict) for value in record.values()):
+        remedy = "If its members are rows or columns, open what pandas.read_json makes of it."
+    else:
+        return
+    as_one = f"To read it as one row, pass fields={list(record)!r:.200}."
+    raise DataError(f"it holds a single object. {remedy} {as_one}", dialect.path)
 
 
 @dataclass
@@ -69,6 +92,9 @@ class JsonLines:
     def decoded(self, limited: bool = False) -> "_Lines":
         return _Lines(self, limited)
 
+    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
+        return blocks
+
     def columns(
         self, records: Records, wanted: ColumnRequest | None
     ) -> dict[str, arrow.ArrowColumn]:
@@ -85,9 +111,8 @@ class _Lines:
 
     def __init__(self, dialect: JsonLines, limited: bool) -> None:
         self._dialect = dialect
-        self._text = DecodedText(
-            File(dialect.path), dialect.encoding, json.detect_encoding, limited
-        )
+        # JSON allows no code page.
+        self._text = DecodedText(File(dialect.path), dialect.encoding, limited, UTF)
 
     @property
     def changed(self) -> bool:

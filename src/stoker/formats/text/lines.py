@@ -1,5 +1,6 @@
 """Plain text with a line a row. Blank lines are rows too, so that parallel files stay aligned."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +11,7 @@ from stoker.errors import no_such_field
 from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
 from stoker.formats.options import Options
-from stoker.formats.text.decoding import DecodedText, csv_encoding, not_text
+from stoker.formats.text.decoding import DecodedText, not_text
 from stoker.formats.text.records import ColumnRequest, Marks, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
@@ -44,7 +45,10 @@ class PlainLines:
     header: tuple[str, ...] | None = ("text",)
 
     def decoded(self, limited: bool = False) -> DecodedText:
-        return DecodedText(File(self.path), self.encoding, csv_encoding, limited)
+        return DecodedText(File(self.path), self.encoding, limited)
+
+    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
+        return blocks
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

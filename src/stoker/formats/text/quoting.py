@@ -1,27 +1,52 @@
-"""Notices when the quotation marks in a CSV file may be plain text.
+"""Tells quotation marks that enclose the cells of a CSV file from those that are plain text.
 
 Many TSV files are written with no quoting. Read with it, a cell that starts with a quotation mark
 loses its marks, and swallows the lines after it up to the next one.
 """
+
+import re
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from stoker.arrays import offsets_of
+from stoker.formats.text.likeness import series_of
 from stoker.formats.text.records import Marks, Records
+from stoker.formats.text.sample import NUMBER, ROWS, Sample
 
-REMEDY = "Pass quote=None if quotation marks are plain text, or quote='\"' if they enclose cells."
+_REMEDY = "Pass quote=None if quotation marks are plain text, or quote='\"' if they enclose cells."
+_INNER_QUOTE = re.compile(rb'[^\t\r\n ] *" *[^\t\r\n ]')
 
 
-def doubt(records: Records, marks: Marks, width: int) -> str | None:
-    """Check whether records of `width` cells would also form a table without quoting.
+def is_unquoted_tsv(text: bytes) -> bool:
+    """Whether each line is a row of tabbed cells, with marks that no quoting would have left."""
+    if b'"' not in text or b"\t" not in text or b'""' in text or b'\\"' in text:
+        return False
+    lines = [line for line in text[: text.rfind(b"\n")].splitlines() if line.strip()][:ROWS]
+    if len({line.count(b"\t") for line in lines}) != 1 or b"\t" not in lines[0]:
+        return False
+    is_quoted = all(cell.startswith(b'"') for cell in lines[0].split(b"\t"))
+    return not is_quoted and any(_INNER_QUOTE.search(line) for line in lines if b'"' in line)
 
-    Returns a warning if so, and None otherwise. Raises if quoting has probably merged rows.
+
+def quotes_freely(table: Sample, header: bool) -> bool:
+    """Whether a TSV file's writer quotes cells that need it not: the header, or a whole column."""
+    lines = [record.split(b"\t") for record in table.records.each()]
+    if header and any(cell.startswith(b'"') for cell in lines[0]):
+        return True
+    columns = ([cell for cell in cells if cell] for cells in zip(*lines[header:], strict=False))
+    return any(cells and all(cell.startswith(b'"') for cell in cells) for cells in columns)
+
+
+def check(records: Records, marks: Marks, width: int, numeric: list[int], freely: bool) -> None:
+    """Raise if reading these records with quoting may lose marks or rows.
+
+    `numeric` are the positions of the columns of numbers, and `freely` is as in `quotes_freely`.
     """
     text = records.joined()
     if not (text == ord(marks.quote)).any():
-        return None
+        return
     offsets = offsets_of(records.ends - records.starts + 1)
     memory = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
     lines = pa.Array.from_buffers(pa.large_binary(), len(records), memory)
@@ -30,25 +55,39 @@ def doubt(records: Records, marks: Marks, width: int) -> str | None:
         found: np.ndarray = pc.match_substring_regex(lines, pattern).to_numpy(zero_copy_only=False)
         return found
 
+    def refuse(mask: np.ndarray, problem: str) -> None:
+        if mask.any():
+            raise records.error(int(mask.argmax()), f"{problem} {_REMEDY}")
+
     mark = rf"\x{ord(marks.delimiter):02x}"
     cell = rf'(?:"(?:[^"]|"")*" *|[^"{mark}][^{mark}]*|)'
     malformed = ~matching(rf"^{cell}(?:{mark}{cell})*[\r\n]$")
-    merged = matching(r"[\r\n][^\r\n]")
-    if not (malformed | merged).any():
-        return None
+    refuse(malformed, "a cell goes on after its closing quote, or its quote never closes.")
+    if marks.delimiter == "\t" and not freely:
+        # Writers also quote cells with other delimiters, and with spaces at their ends.
+        needless = r'"[^"\s,;](?:[^"\t\r\n,;]*[^"\s,;])?"'
+        problem = "a cell is in quotes that it does not need, unlike others in its column."
+        refuse(matching(rf"^(?:{cell}\t)*{needless}(?:\t{cell})*[\r\n]$"), problem)
+    if width == 1 or not (merged := matching(r"[\r\n][^\r\n]")).any():
+        return
     counts = pc.count_substring(lines, marks.delimiter).to_numpy()
     line_counts = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
-    whole = counts == line_counts * (width - 1)  # as many cells as if each line were a row
-    # Text has commas, so that lines can be whole by chance. It seldom has tabs, except to indent.
-    tabbed = (marks.delimiter == "\t" and width > 1) & ~matching(r"[\r\n]\t")
-    lost = whole & merged & (malformed | tabbed)
-    if lost.any():
-        place = int(lost.argmax())
-        message = f"a quote joins {line_counts[place]} lines here, each of which looks like a row."
-        raise records.error(place, f"{message} {REMEDY}")
-    suspect = (whole & malformed) | (merged & whole.all())
-    if not suspect.any():
-        return None
-    place = int(suspect.argmax())
-    effect = f"joins {line_counts[place]} lines into one row" if merged[place] else "is dropped"
-    return str(records.error(place, f"a quotation mark here {effect}. {REMEDY}"))
+    for place in np.flatnonzero(merged & (counts == line_counts * (width - 1))).tolist():
+        own = next(records[place : place + 1].each()).splitlines()
+        rows = [line.decode(errors="replace").split(marks.delimiter) for line in own if line]
+        if _are_rows(rows, width, numeric, marks.delimiter):
+            problem = f"a quote joins {len(rows)} lines here, each of which looks like a row."
+            raise records.error(place, f"{problem} {_REMEDY}")
+
+
+def _are_rows(lines: list[list[str]], width: int, numeric: list[int], delimiter: str) -> bool:
+    """Whether the lines of one record would each be a row of the table."""
+    if any(len(cells) != width for cells in lines):
+        return False
+    # Text has commas, so that lines can have the width by chance. It has tabs only to indent.
+    if not all(cells[0] for cells in lines):
+        return False
+    if numeric:
+        return all(NUMBER.fullmatch(cells[n].strip() or "0") for cells in lines for n in numeric)
+    kinds = ({series_of(cell) for cell in column} for column in zip(*lines, strict=True))
+    return delimiter == "\t" or any(len(own) == 1 and all(own) for own in kinds)

@@ -7,11 +7,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, offsets_of, ranges
+from stoker.arrays import Array, Ints, address, offsets_of
 from stoker.batch.field import Field
 from stoker.errors import DataError
 from stoker.formats.arrow import ArrowColumn, ColumnType
-from stoker.runtime.notices import notice
 
 LONGEST_LINE = 1 << 27
 _BLOCK = 1 << 19
@@ -88,6 +87,9 @@ class Dialect(Protocol):
     def decoded(self, limited: bool = False) -> "TextChunks":
         """Return the file's text as UTF-8. `limited` is passed to `compression.chunks`."""
 
+    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
+        """Leave out the rows below the data."""
+
     def columns(self, records: Records, wanted: ColumnRequest | None) -> dict[str, ArrowColumn]:
         """The wanted columns, or all. One without a field gets the type that its values suggest."""
 
@@ -123,7 +125,12 @@ def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, in
 
 
 def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
-    """Yield the records of a file's decoded text in blocks, without title and header rows."""
+    """Yield the records of a file's decoded text in blocks, without titles, header and footer."""
+    return dialect.without_footer(blocks_to_end(chunks, dialect))
+
+
+def blocks_to_end(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
+    """Do as `blocks`, but go on through the footer."""
     pieces, pending = iter(chunks), bytearray()
     offset, line, row = 0, 1, -dialect.skipped  # where `pending` starts
     while True:
@@ -139,8 +146,6 @@ def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Re
         first_line = line if dialect.numbered else None
         found = Records(text[:used], starts, ends, dialect.path, offset, first_line, row)
         skip = max(-row, 0)
-        if dialect.marks.delimiter and _has_empty_rows(found, skip, dialect.marks.delimiter):
-            notice(f"{dialect.path}: rows whose cells are all empty are skipped.")
         if len(found) > skip:
             yield found[skip:]
         if final:
@@ -153,13 +158,6 @@ def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Re
             problem = f"this record is longer than the limit of {LONGEST_LINE >> 20} MiB."
             remedy = "Check its line ends and quotes, or for one JSON document pass group=."
             raise DataError(f"{problem} {remedy}", dialect.path, row=max(row, 0), line=line)
-
-
-def _has_empty_rows(records: Records, skip: int, delimiter: str) -> bool:
-    """Whether a delimiter stands between records, after the first `skip`."""
-    starts, stops = np.append(0, records.ends), np.append(records.starts, len(records.text))
-    between = records.text[ranges(starts[skip:], (stops - starts)[skip:])]
-    return bool((between == ord(delimiter)).any())
 
 
 def no_records(path: str) -> DataError:

@@ -1,6 +1,8 @@
 """Text files as a stream. Its fields are those of the first rows, since no more is known."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
@@ -19,7 +21,7 @@ from stoker.formats.text.index import Columns, merged
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks, no_records
 from stoker.storage.paths import Paths
 
-_SAMPLE_BLOCKS = 16  # blocks that are looked at, at most, until each field has shown a value
+_SAMPLE_BLOCKS = 16  # blocks that are looked at, at most, to learn the fields
 
 
 def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> StreamSource:
@@ -44,10 +46,11 @@ def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect
 def _sample(
     paths: Paths, dialect_of: Callable[[str], Dialect], names: ColumnRequest | None
 ) -> tuple[Columns, Dialect, Records]:
-    """What the first blocks show of each column, and the last of those blocks."""
+    """What the first blocks show of each column, and the last one that had to be read."""
     columns: Columns | None = None
-    samples = ((d, records) for d in map(dialect_of, paths) for records in blocks(d.decoded(), d))
-    for dialect, records in islice(samples, _SAMPLE_BLOCKS):
+    everything = ((d, block) for d in map(dialect_of, paths) for block in blocks(d.decoded(), d))
+    samples = islice(everything, _SAMPLE_BLOCKS)
+    for dialect, records in samples:
         parsed = dialect.columns(records, names)
         found = {name: arrow.seen(column) for name, column in parsed.items()}
         columns = found if columns is None else merged(columns, found, dialect.clash)
@@ -55,7 +58,21 @@ def _sample(
             break
     if columns is None:
         raise no_records(paths[0])
+    if dialect.marks.delimiter:
+        columns = _widened(columns, samples)
     return columns, dialect, records
+
+
+def _widened(columns: Columns, samples: Iterator[tuple[Dialect, Records]]) -> Columns:
+    """The types after more blocks. Cells have no type, so one `007` makes text of their column."""
+    with suppress(DataError):  # which is raised again when that block's turn comes
+        while numbers := [name for name, seen in columns.items() if seen.kind != "text"]:
+            if (sample := next(samples, None)) is None:
+                break
+            dialect, records = sample
+            for name, column in dialect.columns(records, dict.fromkeys(numbers)).items():
+                columns[name] = arrow.widen(columns[name], arrow.seen(column), dialect.clash)
+    return columns
 
 
 def _check_spelling(columns: Columns, dialect: Dialect, records: Records) -> None:
@@ -93,9 +110,9 @@ def _blocks(
             column = columns.get(name, pa.nulls(len(records)))
             wide = arrow.widen(known[name], arrow.seen(column), dialect.clash).field()
             if wide.dtype.hasobject and wide != field:
-                column = dialect.columns(records, {name: wide})[name]
                 if wide.kind == "object" or not field.dtype.hasobject:
-                    raise _type_error(records, name, field, column)
+                    raise _type_error(dialect, records, name, known[name])
+                column = dialect.columns(records, {name: wide})[name]
             batch[name] = arrow.values_of(column, wide)
         return batch
 
@@ -110,17 +127,22 @@ def _new_field_error(records: Records, name: str, column: arrow.ArrowColumn) -> 
     return records.error(place, f"{message} Name all that you want in fields=[...].", name)
 
 
-def _type_error(records: Records, name: str, field: Field, column: arrow.ArrowColumn) -> DataError:
-    """Make the error for the first value that does not fit the field of the first rows."""
-    items = arrow.items_of(column)
+def _type_error(
+    dialect: Dialect, records: Records, name: str, known: arrow.ColumnType
+) -> DataError:
+    """Make the error for the first value that does not fit the type of the first rows."""
+    field = known.field()
 
-    def fits(item: object) -> bool:
-        if not isinstance(column, list):  # cells of CSV
-            return not str(item).strip(" +-.,eE0123456789")
-        seen = arrow.seen(arrow.column_of([item])).field()
-        return (seen.kind, len(seen.shape)) == (field.kind, len(field.shape)) or item == []
+    def clashes(count: int) -> bool:
+        seen = arrow.seen(dialect.columns(records[: count + 1], {name: None})[name])
+        wide = arrow.widen(known, seen, dialect.clash).field()
+        return (wide.kind, len(wide.shape)) != (field.kind, len(field.shape))
 
-    place = next((n for n, item in enumerate(items) if not fits(item)), 0)
-    problem = f"expected {field} as in the first rows, found {items[place]!r:.60}."
-    remedy = "Mend it, or use stoker.open, which looks at all rows first."
+    place = min(bisect_left(range(len(records)), True, key=clashes), len(records) - 1)
+    [item] = arrow.items_of(dialect.columns(records[place : place + 1], {name: None})[name])
+    problem = f"expected {field} as in the first rows, found {item!r:.60}."
+    option = (
+        f"pass text=[{name!r}] to keep words and leading zeros, " if dialect.marks.delimiter else ""
+    )
+    remedy = f"Mend it, {option}or use stoker.open, which looks at all rows first."
     return records.error(place, f"{problem} {remedy}", name)
