@@ -139,7 +139,7 @@ def test_other_datasets(kind):
     ("options", "message"),
     [
         ({"by_length": "ids", "max_tokens": 7}, "row 1.*with padding is 8, more than max_tokens=7"),
-        ({"by_length": "_index"}, "have a length"),
+        ({"by_length": "_file"}, "have a length"),
         ({"by_length": "idz"}, "'ids'"),
         ({"max_tokens": 9}, "name it in by_length"),
         ({"by_length": "ids", "max_tokens": 0}, "must be positive"),
@@ -151,3 +151,19 @@ def test_other_datasets(kind):
 def test_impossible_arguments(options, message):
     with pytest.raises((ValueError, stoker.DataError), match=message):
         stoker.DataLoader(padded([2, 7], multiple=2), **options)
+
+
+@pytest.mark.parametrize("unit", [1, 0.001])
+@pytest.mark.parametrize("make", [list, datasets.Dataset.from_list, "table"])
+def test_a_field_of_numbers_gives_the_lengths(make, unit):
+    def loader(lengths, **options):
+        rows = [{"duration": int(n) * unit} for n in lengths]
+        data = stoker.open(datasets.Dataset.from_list(rows)) if make == "table" else make(rows)
+        return stoker.DataLoader(data, by_length="duration", **options)
+
+    found = torch.cat([batch["duration"] for batch in loader(LENGTHS[:50], batch_size=4)])
+    assert found.tolist() == [int(n) * unit for n in sorted(LENGTHS[:50], reverse=True)]
+    sizes = [len(batch["duration"]) for batch in loader([3 / unit] * 7, max_tokens=9)]
+    assert sizes == [3, 3, 1]
+    with pytest.raises(stoker.DataError, match="row 1.*no length"):
+        loader([1, -1], batch_size=2)

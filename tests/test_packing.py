@@ -107,7 +107,7 @@ def test_aligned_fields_have_their_own_fill(workers, caplog):
         lambda r: {**r, "y": -r["ids"], "v": np.outer(r["ids"], [1.0, 2])}
     )
     stoker.runtime.notices.notice.cache_clear()
-    packed = table.pack(["ids", "y", "v"], 6, value={"y": -100})
+    packed = table.pack(["ids", "y", "v"], 6, value={"ids": 0, "y": -100, "v": 0})
     assert ".cache()" in caplog.text
     [batch] = stoker.DataLoader(packed.select([..., "_row", "_index"]), 2, num_workers=workers)
     assert batch["y"].tolist() == [[-1, -2, -3, -100, -100, -100], [-4, -5, -6, -7, -8, -9]]
@@ -159,14 +159,3 @@ def test_late_floats_in_a_stream_are_not_cut_to_ints(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"ids": [1, 2, 3]}\n' * 300_000 + '{"ids": [1.5]}')
     with pytest.raises(stoker.DataError, match="expected tokens of int64"):
         list(stoker.DataLoader(stoker.stream(path).pack("ids", 4096, split=True), 64))
-
-
-def test_fills_and_masks_that_would_spoil_a_loss(caplog):
-    stoker.runtime.notices.notice.cache_clear()
-    table = documents([2, 3]).select({"labels": "ids", "attention_mask": "ids"})
-    table.pack("labels", 8, value=-100)
-    assert not caplog.text
-    table.pack(["labels", "attention_mask"], 8)
-    assert "the label 0" in caplog.text and "does not keep documents apart" in caplog.text
-    with pytest.raises(ValueError, match="no pad token"):
-        table.pack("labels", 8, value=None)

@@ -227,7 +227,7 @@ def test_lookup_of_numbers_missing_values_and_categories():
 
 def test_pad_of_several_fields():
     table = stoker.open({"ids": [[1, 2, 3], [4]], "labels": [[5, 6, 7], [8]], "other": [[1], [2]]})
-    padded = table.pad(["ids", "labels"], value={"labels": -100}, mask="m", side="left", multiple=4)
+    padded = table.pad(["ids", "labels"], mask="m", side="left", multiple=4)
     batch = padded[:]
     assert batch["ids"].tolist() == [[0, 1, 2, 3], [0, 0, 0, 4]]
     assert batch["labels"].tolist() == [[-100, 5, 6, 7], [-100, -100, -100, 8]]

@@ -170,7 +170,7 @@ def test_the_chat_example_gives_packed_rows_the_loss_of_their_documents(tmp_path
     done = example["main"](path, tmp_path, tmp_path / "out", 48)
     [packed] = done.get_train_dataloader()
     apart = example["tokenized"](path, tokenizer)
-    apart = apart.pad(["input_ids", "labels"], value={"labels": -100}, mask="attention_mask")
+    apart = apart.pad(["input_ids", "labels"], mask="attention_mask")
     [unpacked] = stoker.DataLoader(apart, 24)
     assert done.state.global_step == 1 and len(packed["input_ids"]) <= 8
     torch.testing.assert_close(done.model(**packed).loss, done.model(**unpacked).loss)
@@ -209,16 +209,3 @@ def test_tokenizing_is_done_once_for_each_tokenizer(tmp_path, caplog):
     assert len(keys) == 3
     cached(lambda batch: {"input_ids": [tokenizer._tokenizer.encode(t).ids for t in batch["text"]]})
     assert None in keys
-
-
-def test_packed_rows_get_no_mask_of_ones_however_they_come(tmp_path, caplog):
-    packed = table().select("input_ids").pack("input_ids", 16)
-    padding = transformers.DataCollatorWithPadding(make_tokenizer())
-    saved = datasets.Dataset.from_dict(packed[:])
-    for data in (packed, torch.utils.data.Subset(packed, [0, 1]), stoker.open(packed[:]), saved):
-        assert list(next(iter(trainer(tmp_path, data, padding).get_train_dataloader()))) == [
-            "input_ids"
-        ]
-    other = transformers.DataCollatorForSeq2Seq(make_tokenizer())
-    trainer(tmp_path, packed, other).get_train_dataloader()
-    assert "may add an attention_mask" in caplog.text

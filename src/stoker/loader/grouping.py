@@ -1,11 +1,12 @@
 """Finds the lengths of a dataset's rows, for `by_length` and `max_tokens`."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from stoker.adapters import hugging_face
-from stoker.arrays import Ints, ints
+from stoker.arrays import Array, Ints, ints
 from stoker.batch import generators
 from stoker.errors import DataError
 from stoker.loader.config import LoaderConfig
@@ -22,15 +23,18 @@ from stoker.table import opening
 from stoker.table.chain import last_step
 from stoker.table.table import Table
 
+_STEPS = 60_000  # into which fractional lengths are divided, up to the longest
+
 
 def grouping_for(config: LoaderConfig) -> LengthGrouping:
     """Reads the lengths, and checks that each row fits in a batch."""
     dataset, name, limit = config.dataset, config.by_length, config.max_tokens
     if hugging_face.is_dataset(dataset) and dataset.format["type"] != "custom":
-        dataset = opening.open(dataset, name, ragged=name)
+        is_list = hasattr(dataset.features.get(name), "feature")
+        dataset = opening.open(dataset, name, ragged=name if is_list else ())
     step = last_step(dataset) if isinstance(dataset, Table) else None
     if step is None:
-        lengths, multiple = _of_samples(dataset, name), 1
+        lengths, multiple = _of_samples(dataset, name, must_hold=bool(limit)), 1
     else:
         lengths, multiple = _before_padding(step, name, must_hold=bool(limit))
     size = None if limit and config.batch_size == 1 else config.batch_size
@@ -66,6 +70,8 @@ def _before_padding(step: Step, name: str, must_hold: bool) -> tuple[Ints, int]:
         if earlier in inner.schema.fields:
             return _before_padding(inner, earlier, must_hold)
     field = step.schema.field(name)
+    if not field.shape and field.dtype.kind in "iuf":
+        return _whole_lengths(Table(step)[name][:], name, must_hold), 1
     if field.stacked and field.ragged:
         raise ValueError(f"by_length cannot see the lengths of {name!r}: make .pad the last step")
     if must_hold and step.schema.random and step.schema.python:
@@ -76,16 +82,28 @@ def _before_padding(step: Step, name: str, must_hold: bool) -> tuple[Ints, int]:
     return read_lengths(step, [name])[name], 1
 
 
-def _of_samples(dataset: Any, key: Any) -> Ints:
+def _of_samples(dataset: Any, key: Any, must_hold: bool) -> Ints:
     """Reads every sample of a Dataset of the user's own, and leaves the generators as they were."""
-    lengths = np.empty(len(dataset), np.int64)
+    lengths = np.empty(len(dataset))
     with generators.preserve_rng_state(), progress("Reading lengths", len(lengths)) as advance:
         for index in range(len(lengths)):
             sample = dataset[index]
             try:
-                lengths[index] = len(sample[key])
+                value = sample[key]
+                is_number = isinstance(value, Real) or getattr(value, "ndim", None) == 0
+                lengths[index] = value if is_number else len(value)
             except (LookupError, TypeError) as error:
                 message = f"len(sample[{key!r}]) fails ({error!r}). Give by_length another key."
                 raise DataError(message, row=index) from error
             advance(1)
-    return lengths
+    return _whole_lengths(lengths, str(key), must_hold)
+
+
+def _whole_lengths(numbers: Array, name: str, must_hold: bool) -> Ints:
+    """Returns given lengths as ints. Fractions are rounded up, in the unit of any `max_tokens`."""
+    if len(odd := np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))):
+        message = f"{numbers[odd[0]]} is no length. Leave out such rows, or mend them."
+        raise DataError(message, field=name, row=int(odd[0]))
+    if not must_hold and (numbers % 1).any():
+        numbers = numbers.astype(np.float64) * (_STEPS / float(numbers.max()))
+    return np.ceil(numbers).astype(np.int64)

@@ -1,23 +1,23 @@
 """`TrainerMixin`: has the Hugging Face Trainer use Stoker's loader. It imports no transformers."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from stoker.adapters import hugging_face
+from stoker.batch.collation import collate
 from stoker.errors import listing
+from stoker.loader import collators, padded_rows
+from stoker.loader.collators import Collator
 from stoker.loader.loader import DataLoader
 from stoker.order.sampler import OrderSampler, ResumePoint
-from stoker.runtime.notices import notice
-from stoker.steps.pack import Pack
-from stoker.table.chain import Chain, last_step, output_of
+from stoker.table.chain import Chain, output_of
 from stoker.table.stream import Stream
-from stoker.table.table import Table
+from stoker.table.table import Table, concat
 
 
 class TrainerMixin:
@@ -27,19 +27,20 @@ class TrainerMixin:
     """
 
     def get_train_dataloader(self: Any) -> Any:
-        args, dataset, strategy = self.args, self.train_dataset, _sampling_strategy(self.args)
+        args, strategy = self.args, _sampling_strategy(self.args)
+        dataset, by_length = _as_table(self.train_dataset), None
         known = strategy in ("random", "sequential", "group_by_length")
-        if strategy == "group_by_length" and hugging_face.is_dataset(dataset):
-            known = _input_name(self) in dataset.column_names  # else a column has the lengths
+        is_ungrouped = isinstance(dataset, Stream) or padded_rows.is_packed(dataset)
+        if strategy == "group_by_length" and not is_ungrouped:
+            known = (by_length := _length_field(self, dataset)) is not None
         if not known or not _can_load(self, dataset, "_get_train_sampler"):
-            return super().get_train_dataloader()  # type: ignore[misc]
-        options: dict[str, Any] = {}
+            with _for_own_loader(self, dataset):
+                return super().get_train_dataloader()  # type: ignore[misc]
+        options: dict[str, Any] = {"by_length": by_length}
         if isinstance(dataset, Stream):  # the Trainer itself refuses one without `max_steps`
             options["num_batches"] = args.max_steps * args.gradient_accumulation_steps
         elif strategy != "sequential":
             options["shuffle"] = True
-        if strategy == "group_by_length" and not isinstance(dataset, Stream):
-            options["by_length"] = _input_name(self)
         if args.dataloader_num_workers and not isinstance(dataset, Chain):
             seed_worker = sys.modules["transformers.trainer_utils"].seed_worker
             workers = {"num_workers": args.dataloader_num_workers, "rank": args.process_index}
@@ -51,7 +52,8 @@ class TrainerMixin:
         dataset = self.eval_dataset[eval_dataset] if is_named else eval_dataset
         dataset = self.eval_dataset if dataset is None else dataset
         if not _can_evaluate(self, dataset):
-            return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
+            with _for_own_loader(self, dataset):
+                return super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
         # Persistent workers belong to a loader, so the one for each named set is kept.
         kept = vars(self).setdefault("_stoker_eval_loaders", {})
         name = eval_dataset if is_named else None
@@ -64,7 +66,8 @@ class TrainerMixin:
 
     def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
         if not _can_evaluate(self, test_dataset):
-            return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+            with _for_own_loader(self, test_dataset):
+                return super().get_test_dataloader(test_dataset)  # type: ignore[misc]
         return _loader(self, test_dataset, self.args.eval_batch_size, "test")
 
     def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
@@ -86,8 +89,19 @@ def _sampling_strategy(args: Any) -> str:
     return getattr(args, "train_sampling_strategy", before_version_5)
 
 
-def _input_name(trainer: Any) -> str:
-    return str(getattr(trainer.processing_class, "model_input_names", ["input_ids"])[0])
+def _length_field(trainer: Any, dataset: Any) -> str | None:
+    """Return the field to group by, as the Trainer chooses it, or None to leave that to it."""
+    inputs = str(getattr(trainer.processing_class, "model_input_names", ["input_ids"])[0])
+    column = str(trainer.args.length_column_name)
+    if hugging_face.is_dataset(dataset):
+        names = dataset.column_names
+    elif _is_plain_table(dataset):
+        names = dataset.fields
+    else:
+        return inputs
+    if inputs not in names and not isinstance(dataset, Chain):
+        return None
+    return column if column in names and _is_used(trainer, column) else inputs
 
 
 def _can_load(trainer: Any, dataset: Any, sampler_method: str) -> bool:
@@ -111,19 +125,8 @@ def _can_evaluate(trainer: Any, dataset: Any) -> bool:
 
 
 def _loader(trainer: Any, dataset: Any, size: int, purpose: str, **options: Any) -> Any:
-    args, collator = trainer.args, trainer.data_collator
-    if type(dataset) is Subset and isinstance(dataset.dataset, Table):
-        dataset = dataset.dataset.subset(dataset.indices)
-    is_packed = _is_packed(dataset)
-    if is_packed:
-        options.pop("by_length", None)  # all rows have one length
-        collator = _for_packed_rows(collator)
-    if isinstance(dataset, Chain) and output_of(dataset).plain:
-        dataset, collator = _for_model(trainer, dataset, collator)
-    elif hugging_face.is_dataset(dataset):
-        dataset = trainer._remove_unused_columns(dataset, description=purpose)
-    else:
-        collator = trainer._get_collator_with_removed_columns(collator, description=purpose)
+    args = trainer.args
+    dataset, collator = _fit_to_model(trainer, _as_table(dataset), purpose)
     loader: DataLoader[Any] = DataLoader(
         dataset,
         size,
@@ -141,75 +144,83 @@ def _loader(trainer: Any, dataset: Any, size: int, purpose: str, **options: Any)
     return trainer.accelerator.prepare(loader)
 
 
-def _for_model(
-    trainer: Any, table: Chain, collator: Any
-) -> tuple[Chain, Callable[[Any], Any] | None]:
-    """Return a table or stream with the fields that the model takes, and its collator if any."""
-    if trainer.args.remove_unused_columns:
-        trainer._set_signature_columns_if_needed()
-        if not (used := [name for name in table.fields if name in trainer._signature_columns]):
-            raise ValueError(
-                f"the model's forward takes none of the fields {listing(table.fields)}. Rename "
-                "them with .select, or set remove_unused_columns=False."
-            )
-        table = table.select(used)
-    if collator is sys.modules["transformers"].default_data_collator:
-        table = _as_default_collator_would(table)
-        if all(field.stacked or not field.ragged for field in table.fields.values()):
-            return table, None
-    module = getattr(collator, "__module__", "").partition(".")[0]
-    return table, _OnLists(collator) if module in ("transformers", "trl") else collator
+def _fit_to_model(trainer: Any, dataset: Any, purpose: str) -> tuple[Any, Collator | None]:
+    """Return the dataset and the collator, if one is needed, that give the Trainer's batches."""
+    is_packed, is_table = padded_rows.is_packed(dataset), _is_plain_table(dataset)
+    if is_table and not is_packed:
+        dataset = _with_used_fields(trainer, dataset)
+    collator = _collator_for(trainer, dataset)
+    if is_table and collators.is_default(_given_collator(trainer, dataset)):
+        whole = collators.as_default_collator_would(dataset, trainer.model)
+        if whole is not None and not is_packed:
+            return whole, None
+        if whole is not None:
+            dataset, collator = whole, collate
+    if is_packed:  # its boundaries are needed, even if the model does not take them
+        collator = trainer._get_collator_with_removed_columns(collator, description=purpose)
+        return dataset, padded_rows.keeping_documents_apart(trainer, collator)
+    if hugging_face.is_dataset(dataset):
+        return trainer._remove_unused_columns(dataset, description=purpose), collator
+    if not is_table:
+        collator = trainer._get_collator_with_removed_columns(collator, description=purpose)
+    return dataset, collator
 
 
-def _is_packed(dataset: Any) -> bool:
-    names = dataset.column_names if hugging_face.is_dataset(dataset) else ()
-    names = dataset.fields if isinstance(dataset, Chain) else names
-    is_made_here = isinstance(dataset, Table) and any(
-        isinstance(step, Pack) for step in last_step(dataset).walk()
-    )
-    return "position_ids" in names and ("segment_ids" in names or is_made_here)
-
-
-def _for_packed_rows(collator: Any) -> Any:
-    """A collator that pads adds a mask of ones, which lets each document attend to the others."""
-    transformers = sys.modules["transformers"]
-    if type(collator) is transformers.DataCollatorWithPadding:  # which would do nothing else
-        return transformers.default_data_collator
-    if hasattr(collator, "tokenizer"):
-        notice(
-            f"{type(collator).__name__} may add an attention_mask, with which packed documents "
-            "attend to each other. Packed rows need no data_collator."
+def _with_used_fields(trainer: Any, table: Chain) -> Chain:
+    if not (used := [name for name in table.fields if _is_used(trainer, name)]):
+        raise ValueError(
+            f"the model's forward takes none of the fields {listing(table.fields)}. Rename "
+            "them with .select, or set remove_unused_columns=False."
         )
+    padded_rows.check_renamed_fields(table := table.select(used))
+    return table
+
+
+def _given_collator(trainer: Any, dataset: Any) -> Collator:
+    """The Trainer's collator, or the default one where that would have nothing to do but pad."""
+    transformers = sys.modules["transformers"]
+    only_pads = type(trainer.data_collator) is transformers.DataCollatorWithPadding
+    is_idle = only_pads and padded_rows.is_packed(dataset)
+    collator: Collator = transformers.default_data_collator if is_idle else trainer.data_collator
     return collator
 
 
-def _as_default_collator_would(table: Chain) -> Chain:
-    """Name the labels `labels`, leave out text, and give the types that a loss takes."""
-    names = {
-        "labels" if name in ("label", "label_ids") else name: name
-        for name, field in table.fields.items()
-        if field.kind != "text"
-    }
-    table, dtypes = table.select(names), dict[str, str]()
-    for name, field in table.fields.items():
-        is_pixels = field.dtype == np.uint8 and len(field.shape) > 1
-        if field.dtype.kind in "iu" and field.dtype != np.int64 and not is_pixels:
-            dtypes[name] = "int64"
-        elif field.dtype == np.float64 and name == "labels":
-            dtypes[name] = "float32"
-    return table.cast(dtypes) if dtypes else table
+def _collator_for(trainer: Any, dataset: Any) -> Collator:
+    given = _given_collator(trainer, dataset)
+    if not _is_plain_table(dataset):
+        return given
+    collator = collators.for_rows_of_table(given, trainer.model)
+    return padded_rows.hiding_padding(dataset, collator, given)
 
 
-@dataclass(frozen=True)
-class _OnLists:
-    """Gives one of Hugging Face's collators lists, which some of them join with `+`."""
+@contextmanager
+def _for_own_loader(trainer: Any, dataset: Any) -> Iterator[None]:
+    """Have the Trainer's own loader collate the dataset's rows as Stoker's would."""
+    given, collator = trainer.data_collator, _collator_for(trainer, dataset := _as_table(dataset))
+    if padded_rows.is_packed(dataset):
+        collator = padded_rows.keeping_documents_apart(trainer, collator)
+    trainer.data_collator = collator
+    try:
+        yield
+    finally:
+        trainer.data_collator = given
 
-    collator: Callable[[Any], Any]
 
-    def __call__(self, rows: list[dict[str, Any]]) -> Any:
-        return self.collator([{name: _plain(x) for name, x in row.items()} for row in rows])
+def _as_table(dataset: Any) -> Any:
+    """Return PyTorch's Subset or ConcatDataset of tables as a table, and any other as it is."""
+    if type(dataset) is Subset and isinstance(table := _as_table(dataset.dataset), Table):
+        return table.subset(dataset.indices)
+    if type(dataset) is ConcatDataset:
+        parts = list(map(_as_table, dataset.datasets))
+        if all(map(_is_plain_table, parts)) and all(x.fields == parts[0].fields for x in parts):
+            return concat(parts)
+    return dataset
 
 
-def _plain(value: Any) -> Any:
-    is_flat = isinstance(value, np.ndarray | np.generic) and value.ndim <= 1
-    return value.tolist() if is_flat else value
+def _is_plain_table(dataset: Any) -> bool:
+    return isinstance(dataset, Chain) and output_of(dataset).plain
+
+
+def _is_used(trainer: Any, name: str) -> bool:
+    trainer._set_signature_columns_if_needed()
+    return not trainer.args.remove_unused_columns or name in trainer._signature_columns

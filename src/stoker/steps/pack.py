@@ -43,13 +43,6 @@ class PackOptions:
             if field.dtype.hasobject or None in field.shape[1:]:
                 message = f"expected lists of numbers to pack, found {field}."
                 raise DataError(f"{message} Make ids first, with .lookup or .map.", field=name)
-        if "attention_mask" in self.values:
-            notice(
-                "A packed attention_mask does not keep documents apart, and Hugging Face's models "
-                "ignore the boundaries in position_ids once they get one. For those, leave it out."
-            )
-        if self.values.get("labels", -1) == 0:
-            notice("Padding gets the label 0, which a loss counts. Pass value={'labels': -100}.")
         if others := [n for n in schema.visible if n not in (*self.values, "attention_mask")]:
             notice(
                 f"A packed row holds several documents, so it has no {listing(others, 5)}. Pack "

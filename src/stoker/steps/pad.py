@@ -1,7 +1,6 @@
 """`pad`: rows of differing length, cut or filled to one."""
 
 import operator
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -15,39 +14,12 @@ from stoker.batch.box import LOOSE, SHAPE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
 from stoker.batch.values import ByBatch, Ragged, Values, as_array, as_ragged, no_dense_rows
-from stoker.errors import DataError, listing
+from stoker.errors import DataError
+from stoker.steps.fill_values import fill_values as fill_values
 from stoker.steps.plan import error_at
-from stoker.steps.step import Needs, Reading, Request, Schema, Step
+from stoker.steps.step import Needs, Reading, Request, Step
 
-_REMEDIES = {
-    "text": "Turn text into ids first, with .lookup or .map.",
-    "object": "Some rows may be null or of mixed types. Make them all lists in .map.",
-}
 _LONGEST_TO_MEAN = 4  # a usual ratio in a batch of text, by which its size is estimated
-
-
-def fill_values(schema: Schema, names: Sequence[str], value: Any) -> dict[str, Array]:
-    """Return each field's fill value in its dtype. `value` is one for all, or a dict by field."""
-    if not names:
-        raise ValueError("expected the name of at least one field")
-    if isinstance(value, Mapping) and (stray := value.keys() - set(names)):
-        raise ValueError(f"value= names {listing(sorted(stray))}, which is not among the fields")
-    values = {}
-    for name in names:
-        field, own = schema.field(name), value.get(name, 0) if isinstance(value, Mapping) else value
-        if not field.shape or (field.dtype.hasobject and not isinstance(own, str)):
-            remedy = _REMEDIES.get(field.kind, "To cut a sequence into rows, use .window.")
-            message = f"expected lists of numbers, found {field}. {remedy}"
-            raise DataError(message, field=name)
-        if own is None and field.dtype.kind in "biu":
-            raise ValueError("value is None. If the tokenizer has no pad token, use its EOS token.")
-        with np.errstate(invalid="ignore"):
-            values[name] = np.array(own).astype(field.dtype)
-        if field.dtype.kind in "biu" and values[name] != own:
-            raise ValueError(
-                f"the field {name!r} is {field.dtype}, which cannot hold {own!r}: .cast it first"
-            )
-    return values
 
 
 class Pad(Step):
@@ -64,7 +36,7 @@ class Pad(Step):
         side: str = "right",
         multiple: int | None = None,
     ) -> None:
-        self.inputs, self._values, self._mask, self._side = (inner,), values, mask, side
+        self.inputs, self.values, self._mask, self.side = (inner,), values, mask, side
         self.length = None if length is None else operator.index(length)
         self.multiple = 1 if multiple is None else operator.index(multiple)
         self._check_arguments()
@@ -86,7 +58,7 @@ class Pad(Step):
     def read(self, request: Request) -> Reading:
         wanted = {name: box for name, box in request.wanted.items() if name != self._mask}
         has_mask = len(wanted) < len(request.wanted)
-        names = [name for name in self._values if has_mask or name in wanted]
+        names = [name for name in self.values if has_mask or name in wanted]
         [batch] = yield Needs([(self.inputs[0], request.of(wanted | dict.fromkeys(names, LOOSE)))])
         # Only the longest row makes one batch differ from another.
         cuts = request.cuts if self.length is None and request.cuts else [0, len(request.rows)]
@@ -98,7 +70,7 @@ class Pad(Step):
             arrays = self._pad_rows(ones, np.zeros_like(lengths), lengths, cuts, np.array(False))
             batch[self._mask] = _joined(arrays, cuts, request.wanted[self._mask])
         for name in columns.keys() & wanted.keys():
-            rows, value = columns[name], self._values[name]
+            rows, value = columns[name], self.values[name]
             flat = np.ascontiguousarray(as_array(rows.values))
             arrays = self._pad_rows(flat, rows.offsets[:-1], rows.lengths, cuts, value)
             batch[name] = _joined(arrays, cuts, wanted[name])
@@ -107,18 +79,18 @@ class Pad(Step):
     def padded_field(self, name: str) -> str | None:
         """Return the input field whose lengths a padded field or the mask shows."""
         if name == self._mask:
-            return next(iter(self._values))
-        return name if name in self._values else None
+            return next(iter(self.values))
+        return name if name in self.values else None
 
     def takes_many_batches(self) -> bool:
         fields = self.inputs[0].schema.fields
-        return not any(fields[name].stacked and fields[name].ragged for name in self._values)
+        return not any(fields[name].stacked and fields[name].ragged for name in self.values)
 
     def describe(self, wanted: Wanted) -> str:
-        return "pad" if wanted.keys() & {*self._values, self._mask} else ""
+        return "pad" if wanted.keys() & {*self.values, self._mask} else ""
 
     def parameters(self) -> object:
-        return self._values, self.length, self._mask, self._side, self.multiple
+        return self.values, self.length, self._mask, self.side, self.multiple
 
     def _check_arguments(self) -> None:
         for name, number in (("length", self.length), ("multiple", self.multiple)):
@@ -126,8 +98,8 @@ class Pad(Step):
                 raise ValueError(f"{name} must be positive or None, not {number}")
         if self.length and self.length % self.multiple:
             raise ValueError(f"length={self.length} is not a multiple of {self.multiple}")
-        if self._side not in ("left", "right"):
-            raise ValueError(f"side must be 'left' or 'right', not {self._side!r}")
+        if self.side not in ("left", "right"):
+            raise ValueError(f"side must be 'left' or 'right', not {self.side!r}")
         if self._mask in self.inputs[0].schema.visible:
             raise ValueError(
                 f"the mask would replace the field {self._mask!r}: give it another name"
@@ -186,7 +158,7 @@ class Pad(Step):
             widths = -(-longest // self.multiple) * self.multiple
         row_widths = np.repeat(widths, counts)
         lengths, offsets = np.minimum(lengths, row_widths), offsets_of(row_widths)
-        gaps, is_left = row_widths - lengths, self._side == "left"
+        gaps, is_left = row_widths - lengths, self.side == "left"
         places = offsets[:-1] + gaps if is_left else offsets[:-1]
         out = buffers.empty((int(offsets[-1]), *flat.shape[1:]), flat.dtype)
         if flat.dtype.hasobject:

@@ -13,9 +13,10 @@ from stoker.errors import printable
 from stoker.images.decoding import ImageDecoder
 from stoker.steps.cast import Cast
 from stoker.steps.decode import Decode
+from stoker.steps.fill_values import fill_values
 from stoker.steps.lookup import Lookup
 from stoker.steps.map import Map
-from stoker.steps.pad import Pad, fill_values
+from stoker.steps.pad import Pad
 from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.stack import StackFields
@@ -121,7 +122,8 @@ class Chain:
     ) -> Self:
         """Cut or pad to `length`, or to the batch's longest rounded up to a `multiple`.
 
-        `value` may be a dict by field. `mask` names a new field that is True for real data.
+        `value` is the pad id, or a dict by field. `labels` get -100 and `attention_mask` 0, unless
+        the dict names them. `mask` names a new field that is True for real data.
         """
         values = fill_values(self._inner().schema, names_of(field), value)
         return self._then(Pad(self._inner(), values, length, mask, side, multiple))

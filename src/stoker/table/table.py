@@ -19,10 +19,10 @@ from stoker.steps.aligning import aligned
 from stoker.steps.cache import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop import Crop
+from stoker.steps.fill_values import fill_values
 from stoker.steps.filter import passing_rows
 from stoker.steps.lengths import read_lengths
 from stoker.steps.pack import Pack, PackOptions
-from stoker.steps.pad import fill_values
 from stoker.steps.split import split
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -177,7 +177,7 @@ class Table(Chain, Dataset[Any]):
         """Put documents together in rows of `length`, with `position_ids` and `segment_ids`.
 
         Documents stay whole, unless `split` has them joined in order and cut. The rest of a row is
-        filled with `value`, which may be a dict by field.
+        filled with `value`, as by `pad`.
         """
         inner = self._inner()
         options = PackOptions(fill_values(inner.schema, names_of(field), value), length, split)
