@@ -152,8 +152,10 @@ def test_later_epochs_skip_the_work(tmp_path, options):
         return row
 
     loader = stoker.DataLoader(counting(600).map(work).cache(), 64, True, **options)
-    assert sorted(ids(loader)) == sorted(ids(loader)) == list(range(600))
-    assert len((tmp_path / "log").read_text()) == 601
+    assert sorted(ids(loader)) == list(range(600))
+    calls = len((tmp_path / "log").read_text())
+    assert sorted(ids(loader)) == list(range(600))
+    assert len((tmp_path / "log").read_text()) == calls < 700
 
 
 def cached_sum(path, source, disk=True):

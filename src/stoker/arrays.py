@@ -65,3 +65,8 @@ def casts_exactly(array: Array, dtype: DType) -> bool:
         cast = array.astype(dtype)
         same = (cast.astype(array.dtype) == array) & ((cast < 0) == (array < 0))
     return bool((same | (array != array) & (cast != cast)).all())
+
+
+def spread(length: int) -> list[int]:
+    """Return a few of so many rows, from the start and from all over, as a sample of them."""
+    return sorted({*range(min(length, 4)), *(step * (length - 1) // 4 for step in range(5))})

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
-from stoker.batch.values import Ragged, Values, as_array, no_dense_rows, objects
+from stoker.batch.values import Ragged, Values, as_array, no_dense_rows, objects, stacked_if_alike
 
 # Positions on one axis of a row, none negative. An int drops the axis, and None is all of it.
 Axis = int | range | tuple[int, ...] | None
@@ -105,7 +105,7 @@ class Box:
             return objects(rows)
         if not rows:
             return no_dense_rows(self.shape(array.shape[1:]), array.dtype)
-        return np.stack(rows)
+        return np.stack(rows) if len({row.shape for row in rows}) == 1 else objects(rows)
 
 
 # The fields to read, and the part of each.
@@ -199,6 +199,11 @@ def _compose(first: Axis, second: Axis) -> Axis:
 
 
 def _cut(array: Array, axes: tuple[Axis, ...], origin: Any) -> Array:
+    if array.dtype == object and 0 < array.ndim < len(axes):  # a window of ragged rows
+        outer, rest = axes[: array.ndim], (axes[array.ndim :], origin[array.ndim :])
+        inner = objects(_cut(np.asarray(item), *rest) for item in array.flat).reshape(array.shape)
+        picked = _cut(inner, outer, origin)
+        return picked if all(isinstance(axis, int) for axis in outer) else stacked_if_alike(picked)
     # Last axis first, so that an int, which drops its axis, does not renumber those still to cut.
     for number in reversed(range(len(axes))):
         axis, shift = axes[number], origin[number]

@@ -3,7 +3,7 @@
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
@@ -12,6 +12,14 @@ import numpy as np
 import torch
 
 Item = TypeVar("Item")
+AnyGenerator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
+
+# The objects behind `random.random`, `np.random.random` and `torch.rand`.
+GLOBAL: list[AnyGenerator] = [
+    random.random.__self__,  # type: ignore[attr-defined]
+    np.random.random.__self__,  # type: ignore[attr-defined]
+    torch.default_generator,
+]
 
 _replay_locks: dict[int, threading.RLock] = {}  # by process, as a fork may copy one that is held
 
@@ -25,9 +33,11 @@ def seed_all(seed: int) -> None:
 
 
 @contextmanager
-def preserve_rng_state(seed: int | None = None) -> Iterator[None]:
-    """Restore the global generators after the block. A `seed` seeds them inside it."""
-    states = _get_states()
+def preserve_rng_state(
+    seed: int | None = None, others: Iterable[AnyGenerator] = ()
+) -> Iterator[None]:
+    """Restore the global generators and `others` after the block. A `seed` seeds the former."""
+    states = _get_states(others)
     try:
         if seed is not None:
             seed_all(seed)
@@ -54,10 +64,10 @@ def seeded(items: Iterator[Item], seed: int) -> Iterator[Item]:
 
 
 class Replay:
-    """Notes the state of the global generators, so that the same draws can be made again."""
+    """Notes the state of the global generators and of `others`, to make the same draws again."""
 
-    def __init__(self) -> None:
-        self._states = _get_states()
+    def __init__(self, others: Iterable[AnyGenerator] = ()) -> None:
+        self._states = _get_states(others)
 
     @staticmethod
     def lock() -> threading.RLock:
@@ -68,14 +78,32 @@ class Replay:
         _set_states(self._states)
 
 
-def _get_states() -> tuple[Any, Any, torch.Tensor]:
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+def state_of(generator: AnyGenerator) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state()
 
 
-def _set_states(states: tuple[Any, Any, torch.Tensor]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
+def set_state(generator: AnyGenerator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _get_states(others: Iterable[AnyGenerator] = ()) -> dict[AnyGenerator, Any]:
+    return {generator: state_of(generator) for generator in (*GLOBAL, *others)}
+
+
+def _set_states(states: dict[AnyGenerator, Any]) -> None:
+    for generator, state in states.items():
+        set_state(generator, state)
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:

@@ -135,6 +135,14 @@ def as_ragged(values: Values) -> Values:
     return values
 
 
+def stacked_if_alike(items: Array) -> Array:
+    """Turn an array of objects into a plain one with more axes, if all have one shape."""
+    arrays = [np.asarray(item) for item in items.flat]
+    if len({array.shape for array in arrays}) != 1:
+        return items
+    return np.stack(arrays).reshape(*items.shape, *arrays[0].shape)
+
+
 def take(values: Values, rows: Ints) -> Values:
     """Return a copy of the given rows, which must be in range."""
     if not isinstance(values, Ragged):

@@ -1,18 +1,20 @@
 """Finds the ways in which a remedy could change the data without its first batches showing it."""
 
 import ast
-import random
+import copy
+from functools import partial
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data
 
 from stoker.adapters.own.source_code import source_of
-from stoker.diagnosis.loaders import has_worker_processes
+from stoker.batch import own_generators
+from stoker.diagnosis.loaders import is_iterable, is_ours
 from stoker.loader.loader import DataLoader
+from stoker.loader.repeats import names_reached_by
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 # Calls that neither drop files from a list nor number them.
 _KEEP_ALL_FILES = {"get_worker_info", "list", "tuple", "sorted", "copy", "shuffle"}
 
@@ -22,17 +24,55 @@ def has_own_iter(loader: Any) -> bool:
     return type(loader).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__)
 
 
-def processes_would_repeat_draws(loader: Any) -> bool:
-    """Whether adding worker processes would copy a random generator that the dataset keeps.
+def keeps_generators(loader: Any) -> bool:
+    """Whether worker processes would get copies of a random generator that Stoker does not seed."""
+    collate_fn = None if is_ours(loader) else loader.collate_fn
+    return bool(own_generators.reached_by(loader.dataset, collate_fn))
 
-    The copies would all draw the same, in every epoch.
+
+def may_seed_its_workers(loader: Any) -> bool:
+    return loader.worker_init_fn is not None or "get_worker_info" in names_reached_by(
+        loader.dataset, loader.collate_fn
+    )
+
+
+def processes_would_repeat_draws(loader: Any) -> bool:
+    """Whether copies of the dataset's generators would draw alike, on workers or in each epoch.
+
+    A `worker_init_fn` often seeds only the global generators. So two workers load the same rows in
+    two epochs, and each generator that this moves on must end up in four states.
     """
-    if has_worker_processes(loader):
+    if not keeps_generators(loader):
         return False
-    dataset = loader.dataset
-    while type(dataset) is data.Subset:
-        dataset = dataset.dataset
-    return any(isinstance(each, _GENERATORS) for each in getattr(dataset, "__dict__", {}).values())
+    if not may_seed_its_workers(loader):
+        return True
+    batching: dict[str, Any] = {"batch_size": loader.batch_size}
+    if not is_iterable(loader):
+        first = next(iter(loader.batch_sampler or loader.sampler))
+        batching = {"batch_size": None, "sampler": [first] * 2}
+        batching = {"batch_sampler": [first] * 2} if loader.batch_sampler else batching
+    trial = data.DataLoader(
+        loader.dataset,
+        num_workers=2,
+        worker_init_fn=loader.worker_init_fn,
+        collate_fn=partial(_next_draws, loader.collate_fn),
+        generator=torch.Generator().manual_seed(0),
+        **batching,
+    )
+    unused = _draws_of(loader.dataset, loader.collate_fn)
+    found = [draws - unused for _ in range(2) for draws in islice(trial, 2)]
+    return not all(found) or len(set().union(*found)) < sum(map(len, found))
+
+
+def _next_draws(collate_fn: Any, samples: Any) -> set[int]:
+    collate_fn(samples)
+    return _draws_of(getattr(data.get_worker_info(), "dataset", None), collate_fn)
+
+
+def _draws_of(*code: Any) -> set[int]:
+    """The draw that each generator which the code can reach would make next."""
+    copies = map(copy.deepcopy, own_generators.reached_by(*code))
+    return set(map(own_generators.next_draw, copies))
 
 
 def reads_each_file_alone(dataset: Any) -> bool:

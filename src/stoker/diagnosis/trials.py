@@ -72,7 +72,7 @@ def other_workers(loader: Any) -> list[WorkerSetting]:
         settings.append(WorkerSetting(cpus, threads=True))
     settings += [WorkerSetting(2 * cpus), WorkerSetting(max(cpus // 2, 2))]
     current = WorkerSetting(loader.num_workers, has_worker_threads(loader))
-    if hazards.processes_would_repeat_draws(loader):
+    if hazards.keeps_generators(loader) and not hazards.may_seed_its_workers(loader):
         settings = [each for each in settings if each.threads or not each.number]
     return [each for each in dict.fromkeys(settings) if each != current]
 
@@ -99,7 +99,9 @@ def better_workers(loader: Any, workers: WorkerSetting) -> Finding:
     return finding(code, None, evidence, remedies.with_workers(loader, *workers))
 
 
-def _time_with_workers(loader: Any, workers: WorkerSetting, seconds: float) -> Timing:
+def _time_with_workers(loader: Any, workers: WorkerSetting, seconds: float) -> Timing | None:
+    if workers.number and not workers.threads and hazards.processes_would_repeat_draws(loader):
+        return None
     return timed(copy_of(loader, workers.number, workers.threads), seconds)
 
 
@@ -124,12 +126,21 @@ def _check_and_time(loader: Any, remedy: str, seconds: float, repeats: bool) -> 
         exec(remedy, names := {"loader": copy_of(loader), "__name__": "__main__"})
         return copy_of(names["loader"])
 
-    if hazards.processes_would_repeat_draws(loader) and has_worker_processes(make()):
-        return "First seed the dataset's own generator in each worker, or its draws will repeat."
+    if _has_other_processes(loader, make()) and hazards.processes_would_repeat_draws(loader):
+        return (
+            "Workers would repeat the draws of the dataset's own generator. First seed it from "
+            "get_worker_info().seed in a worker_init_fn."
+        )
     comparison = compare(loader, make, seconds / 2, repeats)
     if comparison.verdict == "sketch":
         return "This was tried, and was not shown to give your rows."
     return _Trial(comparison, timed(make(), seconds / 2))
+
+
+def _has_other_processes(loader: Any, remedy: Any) -> bool:
+    """Whether a remedy has worker processes that are not just those of the user's loader."""
+    is_as_before = has_worker_processes(loader) and remedy.num_workers == loader.num_workers
+    return has_worker_processes(remedy) and not is_as_before
 
 
 def _with_gain(found: Finding, trial: _Trial, base: Timing, base_name: str) -> Finding:

@@ -5,15 +5,16 @@ later parts can run as kernels. That depends on the sample's own form, never on 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.batch import generators
+from stoker.batch import generators, own_generators
 from stoker.images.operations.casts import Convert, Pointwise
 from stoker.images.operations.operation import Size
 from stoker.images.operations.registry import Composed, is_random, name_of
@@ -185,16 +186,17 @@ class Program:
         transforms, results = self.parts[number].transforms, []
         replay = None
         replays = rows.frames is not None or len(samples[0]) > 1
+        new_replay = partial(generators.Replay, own_generators.reached_by(transforms * replays))
         with generators.Replay.lock() if replays else nullcontext():
             for index, sample in enumerate(samples):
                 try:
                     if rows.frames is not None:
-                        replay = replay if replay and rows.frames[index] else generators.Replay()
+                        replay = replay if replay and rows.frames[index] else new_replay()
                         replay.rewind()
                     if len(sample) == 1:
                         results.append((Composed(transforms)(sample[0]),))
                     else:
-                        results.append(_call_with_one_draw(transforms, sample))
+                        results.append(_call_with_one_draw(transforms, sample, new_replay))
                 except Exception as error:
                     rows.on_error(error, int(rows.places[index]), sample[0])
                     raise
@@ -215,7 +217,9 @@ def _call_together(transform: Any, sample: Sample) -> Any:
         ) from error
 
 
-def _call_with_one_draw(transforms: tuple[Any, ...], sample: Sample) -> Sample:
+def _call_with_one_draw(
+    transforms: tuple[Any, ...], sample: Sample, new_replay: Callable[[], generators.Replay]
+) -> Sample:
     """Call transforms on several fields: on all at once if they can take that, or else on each."""
     kinds = [form and form.kind for form in map(form_of, sample)]
     if {"mask", "boxes"} & set(kinds):
@@ -226,7 +230,7 @@ def _call_with_one_draw(transforms: tuple[Any, ...], sample: Sample) -> Sample:
             if not isinstance(results, tuple | list) or len(results) != len(sample):
                 raise TypeError(f"a transform of {len(sample)} fields must return as many values")
         return tuple(results)
-    replay, found = generators.Replay(), []
+    replay, found = new_replay(), []
     for item in sample:
         replay.rewind()
         found.append(Composed(transforms)(item))

@@ -7,13 +7,12 @@ say, an angle for a later part to use, so such parts must run together, a sample
 import dis
 import functools
 import os
-import sys
-import sysconfig
 import types
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from stoker.runtime.user_code import codes_in, is_library
 
 _MOST_OBJECTS = 2000  # the search stops after this many, and assumes that the part writes
 _CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, types.CodeType)
@@ -51,7 +50,6 @@ _MUTATORS = frozenset(
     ]
 )
 _SEEDERS = frozenset({"seed", "manual_seed", "set_rng_state", "set_state", "setstate"})
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 @dataclass
@@ -131,17 +129,3 @@ def _look_at_function(function: types.FunctionType, found: Footprint) -> list[An
         with suppress(ValueError):  # the variable has no value yet
             reached.append(cell.cell_contents)
     return [*reached, *vars(function).values()]
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield a function's code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
-
-
-def is_library(module: str | None) -> bool:
-    """Whether a module is installed or part of Python, and so not the user's own."""
-    path = getattr(sys.modules.get(module or ""), "__file__", None)
-    return module in sys.builtin_module_names or (path or "").startswith(_LIBRARY_FOLDERS)

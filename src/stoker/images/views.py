@@ -15,7 +15,7 @@ import torch
 
 from stoker.images.operations.patches import has_hooks, is_patched
 from stoker.images.operations.registry import flattened, is_from_library
-from stoker.images.sharing import codes_in
+from stoker.runtime.user_code import codes_in
 
 _BUILTINS = {each.__name__: each for each in (range, len, list, tuple, dict, enumerate, zip, map)}
 _FORBIDDEN = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "PUSH_EXC_INFO")

@@ -1,7 +1,9 @@
 """Jobs, which are runs of consecutive batches, and the recipe that turns them into batches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,11 +11,14 @@ import numpy as np
 from torch.utils.data import default_convert
 
 from stoker.arrays import Ints, Keys
-from stoker.batch import generators
+from stoker.batch import generators, own_generators
 from stoker.batch.box import Wanted
+from stoker.batch.keys import key_of
 from stoker.batch.tensors import to_torch
 from stoker.batch.values import Batch
+from stoker.runtime.once import Once
 from stoker.steps.plan import Plan
+from stoker.steps.randomness import generators_of
 from stoker.steps.step import Request, Step
 from stoker.table.output import Output, Rows
 
@@ -59,6 +64,9 @@ class Recipe:
     batched: bool = True  # False for `batch_size=None`, where a sampler may still give many rows
     reseed: bool = False  # whether the user's code gets global generators seeded for its batch
     needs_workers: bool = False  # whether a dataset's `worker_init_fn` must run before its batches
+    seeds_own_generators: bool = False  # whether those that the code keeps are seeded by batch
+    # They are looked for where the code runs, since a worker has copies of its own.
+    _own_generators: Once[list[generators.AnyGenerator]] = field(default_factory=Once)
 
     @property
     def python(self) -> bool:
@@ -96,10 +104,19 @@ class Recipe:
 
     def finish(self, job: Job, plan: Plan) -> Any:
         """Runs the rest of a one-batch job's plan, with the user's code, and returns the batch."""
-        if self.reseed and job.keys is not None and len(job.keys):
-            with generators.preserve_rng_state(int(job.keys[0])):
-                return self.results(job, plan.finish())[0]
-        return self.results(job, plan.finish())[0]
+        with ExitStack() as stack:
+            if job.keys is not None and len(job.keys):
+                key = int(job.keys[0])
+                if self.reseed:
+                    stack.enter_context(generators.preserve_rng_state(key))
+                if self.seeds_own_generators and (own := self._find_own_generators()):
+                    # The stages of a stream see the same keys.
+                    key = int(key_of(key, self.step.schema.depth))
+                    stack.enter_context(own_generators.seeded(own, key))
+            return self.results(job, plan.finish())[0]
+
+    def _find_own_generators(self) -> list[generators.AnyGenerator]:
+        return self._own_generators.get(partial(generators_of, self.step, self.collate_fn))
 
     def results(self, job: Job, batch: Batch) -> list[Any]:
         """Cuts what a job has read into its batches, each converted or collated for the user."""

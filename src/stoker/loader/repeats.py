@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
 
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Failure
+from stoker.runtime.user_code import names_in, reachable
 
 
 def may_repeat(config: LoaderConfig) -> bool:
@@ -23,30 +23,12 @@ def may_repeat(config: LoaderConfig) -> bool:
     """
     if config.num_workers < 2 or not config.iterable:
         return False
-    names: set[str] = set()
-    reached: list[Any] = [config.dataset, config.worker_init_fn]
-    for thing in reached:
-        if isinstance(thing, types.FunctionType):
-            names.update(own := _names_in(thing.__code__))
-            parts = [thing.__globals__.get(name) for name in own]
-        elif isinstance(thing, IterableDataset):
-            holders = [thing, *(kind for kind in type(thing).__mro__ if kind is not object)]
-            parts = [part for holder in holders for part in vars(holder).values()]
-        else:
-            continue
-        parts = [part for part in parts if isinstance(part, types.FunctionType | IterableDataset)]
-        reached += [part for part in parts if _is_new(part, reached)]
-    return not names >= {"get_worker_info", "id"}
+    return not names_reached_by(config.dataset, config.worker_init_fn) >= {"get_worker_info", "id"}
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
-
-
-def _is_new(part: Any, reached: list[Any]) -> bool:
-    torchs_own = getattr(part, "__module__", "").startswith(("torch.", "typing"))
-    return not torchs_own and all(part is not other for other in reached)
+def names_reached_by(*code: Any) -> set[str]:
+    functions = (item for item in reachable(*code) if type(item) is types.FunctionType)
+    return {name for function in functions for name in names_in(function)}
 
 
 def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Decides whether a loader's data goes through the engine, or is read sample by sample."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -35,7 +36,11 @@ def route(config: LoaderConfig) -> Routing:
             output_of(dataset),
         )
         wanted = output.wanted(step.schema, as_rows=own_collate is not None and config.batched)
-        return Routing(Recipe(step, wanted, output, own_collate, config.batched, reseed))
+        # In a lone process without a seed, a generator that the user's code keeps just runs on.
+        has_processes = config.num_workers > 0 and config.worker_method == "process"
+        seeds_own = reseed or has_processes or config.ranks[1] > 1
+        recipe = Recipe(step, wanted, output, own_collate, config.batched, reseed)
+        return Routing(replace(recipe, seeds_own_generators=seeds_own))
     if not optimize:
         return Routing(None, "optimize is off")
     if not config.batched:

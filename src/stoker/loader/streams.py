@@ -94,7 +94,7 @@ class _Batching:
         """Yields the stream's batches, except the first `skipped`."""
         source = self.plan.flow(engine.pool, *self.ranks)
         source.salt, source.evens_shards = int(self.salt), self.evens_shards
-        source.apply = partial(_apply_step, engine, self.recipe.reseed)
+        source.apply = partial(_apply_step, engine, self.recipe)
         source.seeds_reader = self.recipe.reseed and not engine.workers.threads
         source.read = partial(_read_on_workers, engine) if engine.workers.count else None
         jobs = self._jobs(
@@ -128,10 +128,11 @@ class _FatalFailure(Failure):
 
 
 def _apply_step(
-    engine: Engine, reseed: bool, step: Step, chunks: Iterator[StreamRows]
+    engine: Engine, last: Recipe, step: Step, chunks: Iterator[StreamRows]
 ) -> Iterator[tuple[Keys, Batch]]:
     """Runs a step on each chunk through the engine, and yields the chunk's keys and the result."""
-    recipe = Recipe(step, dict.fromkeys(step.schema.fields, LOOSE), reseed=reseed)
+    wanted, seeds_own = dict.fromkeys(step.schema.fields, LOOSE), last.seeds_own_generators
+    recipe = Recipe(step, wanted, reseed=last.reseed, seeds_own_generators=seeds_own)
     if not recipe.python:  # the engine's results would not say which job they are of
 
         def apply(chunk: StreamRows) -> tuple[Keys, Batch]:

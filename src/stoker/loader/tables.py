@@ -111,9 +111,8 @@ class TableEpoch:
 
     def _job(self, rows: Any, cuts: list[int], epoch_positions: Any, single: bool) -> Job:
         recipe = self.recipe
-        needs_keys = (
-            recipe.step.schema.random or (recipe.reseed and recipe.python) or self.replaces_bad_rows
-        )
+        seeds_code = recipe.python and (recipe.reseed or recipe.seeds_own_generators)
+        needs_keys = recipe.step.schema.random or seeds_code or self.replaces_bad_rows
         return Job(
             rows, cuts, keys.derive(self.key, epoch_positions) if needs_keys else None, single
         )

@@ -166,6 +166,7 @@ class Cache(Step):
         writers = {
             name: Serializer(name, schema.fields[name], new_spool, trusted) for name in self._names
         }
+        inner = rewritten(inner, methodcaller("for_cache"))
         size = max(bytes_per_row(inner, self._names), schema.effort, 1)
         height = min(_SLICE, settings.memory() // 32) // size
         parts = slices(schema.length, min(height, 256) if schema.python else height)

@@ -71,7 +71,8 @@ class Cast(Step):
                 error.place = int(np.searchsorted(values.offsets, error.place, "right")) - 1
                 raise
         array, dtype = as_array(values), self._dtypes[name]
-        if array.dtype == object and self.schema.fields[name].ragged:  # an array in each item
+        if array.dtype == object and array.ndim <= len(self.schema.fields[name].shape):
+            # Rows that differ in shape, with an array in each item.
             rows = []
             for place, row in enumerate(array.flat):
                 try:

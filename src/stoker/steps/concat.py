@@ -97,7 +97,10 @@ def _common_field(name: str, schemas: list[Schema]) -> Field:
     for number, field in filled.items():
         merged = unify(common, field)
         sizes = zip(common.shape, field.shape, strict=False)
-        if merged is None or any(a != b and None not in (a, b) for a, b in sizes):
+        may_differ = any(each.guessed and each.ragged for each in (common, field))  # on any axis
+        if merged is None or (
+            any(a != b and None not in (a, b) for a, b in sizes) and not may_differ
+        ):
             raise DataError(
                 f"table {number} has {field} here, but table {first} has {expected}. Make them "
                 "alike first, with .cast, .map, .pad or .crop.",
@@ -112,5 +115,7 @@ def _widened(values: Values, dtype: DType) -> Values:
     if isinstance(values, Ragged):
         return replace(values, values=_widened(values.values, dtype))
     if isinstance(values, np.ndarray) and values.dtype.kind == dtype.kind:
-        return values.astype(dtype, copy=False)
+        # A guessed width may be less than that of these rows.
+        is_wider = dtype.kind in "SU" and values.itemsize > dtype.itemsize
+        return values if is_wider else values.astype(dtype, copy=False)
     return values

@@ -10,11 +10,11 @@ from stoker.arrays import Array, Ints, ints, offsets_of
 from stoker.batch import keys
 from stoker.batch.box import LOOSE, SHAPE, Axis, Box
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, Values, as_array, no_rows
+from stoker.batch.values import Batch, Ragged, Values, as_array, no_rows, objects, stacked_if_alike
 from stoker.errors import DataError
 from stoker.steps import plan
 from stoker.steps.runs import Runs
-from stoker.steps.shapes import decoded, fit
+from stoker.steps.shapes import UNEVEN_WINDOW, decoded, fit
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 
@@ -44,8 +44,10 @@ class Crop(Step):
         fields |= {name: self._cropped(name, field) for name, field in old.items()}
         # What the user's code makes can be measured only when it is read, and is checked then.
         self._crop_after_read = inner.schema.python
+        # A grid needs all sizes now, and runs that code for them only if they are known to vary.
         self._varies = any(
-            None in field.shape[-len(size) :] or (field.guessed and not self._crop_after_read)
+            None in field.shape[-len(size) :]
+            or (field.guessed and (field.ragged or not self._crop_after_read))
             for field in old.values()
         )
         self._plan_rows(costly=any(field.guessed or field.stacked for field in old.values()))
@@ -100,6 +102,7 @@ class Crop(Step):
 
         if self._crop_after_read:
             [batch] = yield Needs([(inner, asked.of(wanted | dict.fromkeys(self._names, LOOSE)))])
+            batch |= {name: self._whole_rows(batch[name], name, asked) for name in self._names}
             origins = self._origins(asked, self._measure(asked, batch), stretch, numbers)
             unfitted = {name: self._box(name, origins).cut(batch[name]) for name in cropped}
         else:
@@ -141,6 +144,16 @@ class Crop(Step):
         rows, numbers = np.divmod(crops - self._starts[stretch], self._counts[stretch])
         return rows + self._bounds[stretch], stretch, numbers
 
+    def _whole_rows(self, values: Values, name: str, request: Request) -> Values:
+        """Return the values with one array for each row, which a window of ragged rows lacks."""
+        if isinstance(values, Ragged) or values.dtype != object or values.ndim == 1:
+            return values
+        rows = objects(map(stacked_if_alike, values))
+        for place, row in enumerate(rows):
+            if row.ndim < len(self.schema.fields[name].shape):
+                raise plan.error_at(self.inputs[0], request, place, name, UNEVEN_WINDOW)
+        return rows
+
     def _empty_values(self, name: str, box: Box) -> Array:
         field = self.schema.fields[name]
         return no_rows(box.shape(field.shape), field.dtype)
@@ -154,8 +167,12 @@ class Crop(Step):
             return np.stack(draws, 1)
         changed = (extents != self._extents[stretch]).any(axis=1)
         if changed.any():
-            message = "its size differs from the first row's. Put .crop before .map."
             place = int(changed.argmax())
+            message = (
+                f"its last axes are {tuple(extents[place].tolist())}, but the grid was made for "
+                f"{tuple(self._extents[stretch[place]].tolist())}. Put .cache() before .crop, so "
+                "that all rows are measured, and random steps after it."
+            )
             raise plan.error_at(self.inputs[0], request, place, self._names[0], message)
         grid = self._grid(extents)
         places = np.empty_like(grid)
@@ -200,7 +217,7 @@ class Crop(Step):
         inner = self.inputs[0]
         if batch is not None:
             return [SHAPE.cut(batch[name]) for name in self._names]
-        if not self._varies:
+        if not (self._varies or self._crop_after_read):
             known = (inner.schema.fields[name].shape[-len(self._size) :] for name in self._names)
             return [np.tile(np.array(shape, np.int64), (len(request.rows), 1)) for shape in known]
         if request.probe and request.keys is None:

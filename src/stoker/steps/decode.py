@@ -76,6 +76,7 @@ class Decode(Step):
         shape = (*lead, *[None] * self._has_pages, channels, None, None)
         frames = int(np.prod([size or 1 for size in lead]))
         field = Field(first.dtype, shape, "image", stacked=not ragged, mode=decoder.mode)
+        field = replace(field, guessed=before.guessed and bool(lead))
         schema = inner.schema.changing(
             {self._name: field.with_measured_size(first.nbytes * frames)},
             hidden=inner.schema.hidden - ({self._name} if self._name in HIDDEN else set()),
@@ -116,6 +117,13 @@ class Decode(Step):
         step = copy.copy(self)
         step._cache = None
         return step
+
+    def how_to_allow_shapes(self, name: str) -> str | None:
+        if name != self._name:
+            return super().how_to_allow_shapes(name)
+        return (
+            f"pass ragged=True to .decode or ragged=[{name!r}] to stoker.open, whichever decodes it"
+        )
 
     def refusing(self, losses: tuple[str, ...]) -> "Decode":
         """Return a copy that refuses these kinds of loss. It keeps nothing that this one took."""

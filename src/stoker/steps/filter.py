@@ -28,6 +28,7 @@ class Predicate(Step):
 
     def __init__(self, inner: Step, test: Test, batched: bool) -> None:
         self.inputs, self.test, self._batched = (inner,), test, batched
+        self.user_code = test
         fields = {KEEP: Field(np.dtype(bool))}
         self.schema = inner.schema.changing(fields, python=True, per_batch=True)
 

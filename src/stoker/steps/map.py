@@ -1,15 +1,17 @@
 """`map`: the user's own function, from a dict to a dict."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.arrays import Array, DType, casts_exactly, ints
+from stoker.arrays import Array, DType, casts_exactly, ints, spread
 from stoker.batch import buffers, generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field, unify
@@ -20,6 +22,7 @@ from stoker.errors import DataError, listing, no_such_field
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan, probing
 from stoker.steps.probing import Probe
+from stoker.steps.randomness import RepeatCheck, generators_of
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
@@ -34,6 +37,7 @@ class Map(Step):
     """
 
     is_rowwise = True
+    _check: RepeatCheck | None = None
 
     def __init__(
         self,
@@ -45,12 +49,13 @@ class Map(Step):
         given: Batch | None = None,
     ) -> None:
         self.inputs = (inner,)
-        self._function, self._batched, self._rng = function, batched, rng
+        self.user_code, self._batched, self._rng = function, batched, rng
         self._ragged = [ragged] if isinstance(ragged, str) else ragged
         before = inner.schema
         self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
         self.schema = before.next()
-        with generators.preserve_rng_state():
+        self._made: dict[str, Field] = {}
+        with generators.preserve_rng_state(others=generators_of(self)):
             self._made = self._learn(given)
         if before.length:
             self._check_ragged()
@@ -70,7 +75,8 @@ class Map(Step):
         parts = [request.of(others), request.of(self._given_fields if runs else {})]
         batch, given = yield Needs([(self.inputs[0], part) for part in parts], python=runs)
         if runs:
-            made = self._call(given, request) if len(request.rows) else None
+            call = self._call if self._check is None else partial(self._check.run, self._call)
+            made = call(given, request) if len(request.rows) else None
             if made is not None and made.keys() != self._made.keys():
                 raise self._different_fields_error(request, 0, made, self._made)
             for name in request.wanted.keys() - others.keys():
@@ -79,11 +85,21 @@ class Map(Step):
         return batch
 
     def describe(self, wanted: Wanted) -> str:
-        name = getattr(self._function, "__name__", type(self._function).__name__)
+        name = getattr(self.user_code, "__name__", type(self.user_code).__name__)
         return f"map({name}), in Python" if wanted.keys() & self._made.keys() else ""
 
     def parameters(self) -> object:
-        return self._function, self._batched
+        return self.user_code, self._batched
+
+    def for_cache(self) -> Step:
+        step = copy.copy(self)
+        step._check = RepeatCheck(self.user_code, ".map")
+        return step
+
+    def how_to_allow_shapes(self, name: str) -> str | None:
+        if name not in self._made or self._made[name].ragged:
+            return None
+        return f"pass ragged=[{name!r}] to the .map that makes it"
 
     def _call(self, batch: Batch, request: Request) -> Batch:
         """Run the function on a batch, and return its results as columns."""
@@ -108,14 +124,19 @@ class Map(Step):
         for place, row in enumerate(rows):
             if row.keys() != rows[0].keys():
                 raise self._different_fields_error(request, place, row, rows[0])
-        return {name: from_rows([row[name] for row in rows]) for name in rows[0]}
+        return {name: self._from_rows(name, [row[name] for row in rows]) for name in rows[0]}
+
+    def _from_rows(self, name: str, items: list[Any]) -> Values:
+        """Objects stay as they are, also in a batch that has only arrays or numbers of them."""
+        is_object = name in self._made and self._made[name].kind == "object"
+        return objects(items) if is_object and not self._made[name].shape else from_rows(items)
 
     def _apply(
         self, argument: dict[str, Any], rng: Any, request: Request, place: int
     ) -> Mapping[str, Any]:
         """Call the function once, adding the row's file and number to any error."""
         try:
-            result = self._function(argument) if rng is None else self._function(argument, rng)
+            result = self.user_code(argument) if rng is None else self.user_code(argument, rng)
         except Exception as error:
             error.add_note(plan.note_at(self.inputs[0], request, place, ".map", self._batched))
             # An iterator further up would take it for the end of the data.
@@ -137,7 +158,7 @@ class Map(Step):
             raise DataError(f"{message} It must keep the number of rows.", field=name)
         if isinstance(values, np.ndarray) and values.dtype != object:
             return buffers.copy(values)  # the function may use its array again
-        return from_rows(list(values))
+        return self._from_rows(name, list(values))
 
     def _different_fields_error(
         self, request: Request, place: int, found: Mapping[str, Any], expected: Mapping[str, Any]
@@ -159,6 +180,8 @@ class Map(Step):
             return values
         if known.ragged and known.kind == "text" and not np.size(flat) and len(found.shape) == 1:
             return Ragged(objects([]), np.zeros(len(values) + 1, np.int64))  # not empty floats
+        if len(known.shape) > 1 and found.shape == (0,):  # empty lists show no later axes
+            return np.empty((len(values), 0, *(size or 0 for size in known.shape[1:])), known.dtype)
         if len(found.shape) == len(known.shape):
             if unify(Field(found.dtype), Field(known.dtype)):
                 if found.kind == known.kind or not np.size(flat):
@@ -183,14 +206,27 @@ class Map(Step):
             probes = probing.probes(inner, given)
         for probe in probes:
             with suppress(Exception):
-                return self._probe_fields(probe, given)
+                return self._with_varying_axes(self._probe_fields(probe, given), given)
         errors = []
         for row in range(min(inner.schema.length, _TRIES)):
             try:
-                return self._probe_fields(probing.one_row(inner, row), given)
+                fields = self._probe_fields(probing.one_row(inner, row), given)
+                return self._with_varying_axes(fields, given)
             except DataError as error:
                 errors.append(error)
         raise errors[0]
+
+    def _with_varying_axes(self, fields: dict[str, Field], given: Batch | None) -> dict[str, Field]:
+        """Try more rows, to see on which later axes the fields named in `ragged=` vary."""
+        names = [name for name in fields if name in (self._ragged or ()) and fields[name].shape[1:]]
+        for row in spread(self.inputs[0].schema.length) if names else ():
+            with suppress(Exception):
+                seen = self._probe_fields(probing.one_row(self.inputs[0], row), given)
+                for name in names:
+                    sizes = zip(fields[name].shape, seen[name].shape, strict=True)
+                    shape = tuple(a if a == b else None for a, b in sizes)
+                    fields[name] = replace(fields[name], shape=shape)
+        return fields
 
     def _probe_fields(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
         """Run the function on a probe's rows, and return the fields of its result."""

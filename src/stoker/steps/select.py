@@ -8,15 +8,20 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.batch import buffers
-from stoker.batch.box import LOOSE, Axis, Box, Shape, Wanted, parse_axes
+from stoker.batch.box import LOOSE, Axis, Box, Wanted, parse_axes
 from stoker.batch.field import Field
-from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects, private, take
+from stoker.batch.indexing import RowIndexError, index_rows, indexed_shape
+from stoker.batch.values import Ragged, Values, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
 from stoker.sources.segments import HIDDEN
+from stoker.steps.cast import Cast
+from stoker.steps.concat import Concat
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
+from stoker.steps.stored import Stored
+from stoker.steps.subset import Subset
 
 _POSITION_FIELDS = {*HIDDEN, "_origin"}
 
@@ -26,13 +31,14 @@ class _Pick:
     """Says how to get one output field from the input field `name`.
 
     `members` is the path into a record. `axes` is the index as a box. If it cannot be one, `index`
-    is applied to each row.
+    is applied to each row, which has `ndim` axes.
     """
 
     name: str
     members: tuple[str, ...] = ()
     axes: tuple[Axis, ...] = ()
     index: Any = None
+    ndim: int = 0
 
     @property
     def plain(self) -> bool:
@@ -42,8 +48,7 @@ class _Pick:
         """Apply the index to whole rows."""
         if self.index is None:
             return Box(self.axes).cut(values)
-        rows = (np.array(np.asarray(row)[self.index]) for row in as_array(values))
-        return as_ragged(objects(rows))
+        return index_rows(values, self.index, self.ndim)
 
 
 class Select(Step):
@@ -58,7 +63,7 @@ class Select(Step):
         fields = {}
         for new, old in _name_pairs(chosen, schema):
             name, index = old if isinstance(old, tuple) else (old, ...)
-            self._picks[new], fields[new] = _resolve(schema, name, index)
+            self._picks[new], fields[new] = _resolve(inner, name, index)
         # `_index` and its kind stay within reach, whether or not they were shown before.
         placing = {
             n for n in schema.fields if n in schema.hidden or n in _POSITION_FIELDS
@@ -97,7 +102,10 @@ class Select(Step):
             if used_before:
                 values = private(values, self.schema.fields[name])
             if input_box is None:
-                values = fit(pick.cut(values), box, self, request, name)
+                try:
+                    values = fit(pick.cut(values), box, self, request, name)
+                except RowIndexError as error:
+                    raise error_at(self, request, error.place, name, str(error)) from None
             batch[name] = values
         return batch
 
@@ -115,6 +123,13 @@ class Select(Step):
         """Return the input field that `name` is, or None if it is only a part of one."""
         pick = self._picks.get(name, _Pick(name))
         return pick.name if pick.plain else None
+
+    def how_to_allow_shapes(self, name: str) -> str | None:
+        pick, inner = self._picks[name], self.inputs[0]
+        parts = pick.index if isinstance(pick.index, tuple) else (pick.index,)
+        # The options make the first axis ragged, which helps only if that axis is kept.
+        keeps_first = pick.plain or (pick.index is not None and isinstance(parts[0], slice))
+        return inner.how_to_allow_shapes(pick.name) if keeps_first else None
 
     def takes_many_batches(self) -> bool:
         picks = self._picks.values()
@@ -180,8 +195,9 @@ def _name_pairs(chosen: Any, schema: Schema) -> Iterable[tuple[str, Any]]:
             yield from item.items() if isinstance(item, Mapping) else [(item, item)]
 
 
-def _resolve(schema: Schema, name: str, index: Any) -> tuple[_Pick, Field]:
+def _resolve(inner: Step, name: str, index: Any) -> tuple[_Pick, Field]:
     """How to get `name[index]`, where `name` may be a path like "a/b", and the field it makes."""
+    schema = inner.schema
     outer = holder(name, [*schema.visible, *sorted(schema.hidden)])
     members = tuple(name[len(outer) :].split("/")[1:])
     field = schema.fields[outer]
@@ -196,29 +212,31 @@ def _resolve(schema: Schema, name: str, index: Any) -> tuple[_Pick, Field]:
             raise no_such_field(name, known or [prefix])
     if index is ...:
         return _Pick(outer, members), field
-    axes = parse_axes(index, field.shape)
-    if axes is not None:
-        return _Pick(outer, members, axes), replace(field, shape=Box(axes).shape(field.shape))
-    return _Pick(outer, members, index=index), replace(
-        field, shape=_indexed_shape(field.shape, index)
-    )
-
-
-def _indexed_shape(ragged: Shape, index: Any) -> Shape:
-    """What `index` leaves of a shape. An axis is ragged if it differs between two made-up rows."""
-
-    def left(length: int) -> Shape:
-        sizes = [length if size is None else size for size in ragged]
-        return tuple(np.broadcast_to(0, sizes)[index].shape)
-
-    long = left(10_007)
     try:
-        short = left(7)
+        axes = parse_axes(index, field.shape)
     except IndexError:
-        short = long
-    shape = [a if a == b else None for a, b in zip(long, short, strict=True)]
-    parts = index if isinstance(index, tuple) else [index]
-    sliced = None in ragged and any(isinstance(part, slice) for part in parts)
-    if sliced and shape and None not in shape:
-        shape[0] = None
-    return tuple(shape)
+        if not (field.guessed and field.ragged):
+            raise
+        field = replace(field, shape=(None,) * len(field.shape))  # other rows may be larger
+        axes = parse_axes(index, field.shape)
+    by_row = _Pick(outer, members, index=index, ndim=len(field.shape))
+    if axes is None:
+        return by_row, replace(field, shape=indexed_shape(field.shape, index), dimensions=())
+    return (_Pick(outer, members, axes) if takes_boxes(inner, outer) else by_row), field.cut(axes)
+
+
+def takes_boxes(step: Step, name: str) -> bool:
+    """Whether an index into a field's rows may be fitted to its `shape`, and sent on as a box.
+
+    A guessed shape will do only if the box gets to the source, which refuses a file that differs.
+    """
+    field = step.schema.fields[name]
+    if not field.guessed:
+        return True
+    if isinstance(step, Stored):
+        return not field.ragged
+    if isinstance(step, Select):
+        pick = step._picks[name]
+        return pick.index is None and takes_boxes(step.inputs[0], pick.name)
+    passes_on = isinstance(step, Subset | Concat | Cast) and not step.schema.python
+    return passes_on and all(takes_boxes(inner, name) for inner in step.inputs)

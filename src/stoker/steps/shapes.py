@@ -9,6 +9,8 @@ from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged, no_d
 from stoker.steps.plan import error_at
 from stoker.steps.step import Request, Step
 
+UNEVEN_WINDOW = "the rows of its window differ in shape. Crop or pad them before .window."
+
 
 def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Values:
     """Cut whole rows of a field of `step` to a box. Only a ragged field may come out ragged."""
@@ -31,14 +33,17 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
     if box.form != "dense":
         return values if isinstance(values, Ragged) else rows
     odd = next(place for place, shape in enumerate(shapes) if shape != shapes[0])
-    if len(field.shape) == 3 or field.stacked:
-        remedy = "Give them one size with Resize or RandomResizedCrop in .transform"
+    later_axes_agree = len({shape[1:] for shape in shapes}) == 1
+    if field.kind == "image" or field.stacked:
+        remedies = ["Give them one size with Resize or RandomResizedCrop in .transform"]
+    elif later_axes_agree:
+        remedies = [f"Use .pad({name!r})"]
     else:
-        remedy = f"Use .pad({name!r})"
-    if any(part.schema.python for part in step.walk()):
-        remedy += f", pass ragged=[{name!r}] to the .map that makes it"
+        remedies = ["Give them one shape with .crop, in .map or with Resize in .transform"]
+    remedies += filter(None, [step.how_to_allow_shapes(name)])
     message = f"its shape is {shapes[odd]}, but another row of the batch has {shapes[0]}."
-    raise error_at(step, request, odd, name, f"{message} {remedy}, or pass a collate_fn.")
+    message += f" {', '.join(remedies)}, or pass a collate_fn."
+    raise error_at(step, request, odd, name, message)
 
 
 def decoded(box: Box) -> Box:

@@ -10,9 +10,9 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, casts_exactly, slices
 from stoker.batch import buffers
-from stoker.batch.box import WHOLE, Box, Wanted
+from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, Values, as_array
+from stoker.batch.values import Batch, Values, as_array, objects
 from stoker.errors import DataError
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import WorkClaims
@@ -21,6 +21,7 @@ from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InMemory
 from stoker.steps import plan
 from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
+from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 from stoker.storage.memory_maps import huge_pages
 
@@ -97,6 +98,9 @@ class StackFields(Step):
     def parameters(self) -> object:
         return self._name, self._names, self._exact
 
+    def how_to_allow_shapes(self, name: str) -> str | None:
+        return "use .pad before .stack" if name == self._name else super().how_to_allow_shapes(name)
+
     def for_one_pass(self) -> Step:
         step = self.over(self.inputs)
         step._cache = None
@@ -111,15 +115,26 @@ class StackFields(Step):
         """Return the request for all columns of these rows, or of the spans that start at them."""
         wanted = dict.fromkeys(self._names, WHOLE)
         if box.span is None:
-            return request.of(wanted)
+            return request.of(dict.fromkeys(wanted, LOOSE) if self._field.guessed else wanted)
         rows = (request.rows[:, None] + np.arange(box.span)).ravel()
         return Request(rows, wanted, probe=request.probe)
 
     def _from_columns(self, columns: Batch, request: Request, box: Box) -> Values:
-        shape = as_array(columns[self._names[0]]).shape[1:]
-        out = buffers.empty((len(request.rows), len(self._names), *shape), self._field.dtype)
-        self._stack_into(out, self._names, columns, request)
+        arrays = [as_array(columns[name]) for name in self._names]
+        if any(array.ndim < len(self._field.shape) for array in arrays):  # rows differ in shape
+            rows = objects(
+                self._stacked([row[None] for row in parts], request.part(np.array([place])))[0]
+                for place, parts in enumerate(zip(*arrays, strict=True))
+            )
+            return fit(rows, box, self, request, self._name)
+        out = self._stacked(arrays, request)
         return box.cut(out if box.span is None else out.reshape(-1, box.span, *out.shape[1:]))
+
+    def _stacked(self, arrays: list[Array], request: Request) -> Array:
+        count, *shape = arrays[0].shape
+        out = buffers.empty((count, len(arrays), *shape), self._field.dtype)
+        self._stack_into(out, self._names, dict(zip(self._names, arrays, strict=True)), request)
+        return out
 
     def _stack_into(self, out: Array, names: Sequence[str], batch: Batch, request: Request) -> None:
         """Convert the columns `names` of a batch, and write them along axis 1 of `out`."""
@@ -210,4 +225,5 @@ def _stacked_field(fields: dict[str, Field], count: int, dtype: Any) -> Field:
             raise DataError(f"{message} Pad, crop or select them to one.", field=name)
     dtypes = {field.dtype for field in fields.values()}
     common = np.result_type(*dtypes) if dtype is None else parse_dtype(dtype)
-    return Field(common, (count, *first.shape), stacked=first.stacked)
+    guessed = bool(first.shape) and any(field.guessed for field in fields.values())
+    return Field(common, (count, *first.shape), guessed=guessed, stacked=first.stacked)

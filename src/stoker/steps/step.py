@@ -133,6 +133,7 @@ class Step:
     inputs: tuple["Step", ...] = ()
     is_rowwise = False  # whether row `i` of each request that it makes is for its own row `i`
     is_sealed = False  # whether it holds its rows, so that no change before it matters
+    user_code: Any = None  # the user's function or transform that it calls
 
     def read(self, request: Request) -> Reading:
         """Produce the wanted fields, in memory that belongs to the caller. See `Reading`."""
@@ -169,6 +170,16 @@ class Step:
     def for_one_pass(self) -> "Step":
         """This step, or one like it that keeps nothing, as its rows will be read only once."""
         return self
+
+    def for_cache(self) -> "Step":
+        """This step, or one like it that raises if the user's code turns out to be random."""
+        return self
+
+    def how_to_allow_shapes(self, name: str) -> str | None:
+        """The option by which a batch may hold rows of several shapes in a field, if any."""
+        field = self.schema.fields[name]
+        unchanged = (inner for inner in self.inputs if inner.schema.fields.get(name) is field)
+        return next((inner.how_to_allow_shapes(name) for inner in unchanged), None)
 
     def over(self, inputs: Iterable["Step"]) -> Self:
         """A copy of this step that reads from other inputs, which have the same schemas."""

@@ -23,6 +23,7 @@ from stoker.images.stretches import Forms, Result, Stretch
 from stoker.steps import plan
 from stoker.steps.decode import ENCODED, TRIES, Decode, decodes_of, holds_encoded_images
 from stoker.steps.masks import with_stored_mask
+from stoker.steps.randomness import RepeatCheck, generators_of
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.transform_batches import BatchTransform, Keeping
@@ -53,6 +54,8 @@ class Transform(Step):
     `caches` are the pixel caches of an earlier step over the same data. Those that fit are reused.
     """
 
+    _check: RepeatCheck | None = None
+
     def __init__(
         self,
         inner: Step,
@@ -63,6 +66,7 @@ class Transform(Step):
         names = [*options.images, *options.masks, *options.boxes]
         if not options.images or len(set(names)) < len(names):
             raise ValueError(f"a transform needs an image field, and takes no field twice: {names}")
+        self.user_code = options.transform
         self._options, self._given = options, given and _first_rows(given)
         for name in options.images:
             if self._decodes(inner, name):
@@ -96,7 +100,10 @@ class Transform(Step):
             return batch
         asked = request.of(request.wanted | self._asked())
         [batch] = yield Needs([(self.inputs[0], asked)], python=self._python, bulky=True)
-        made = self._transformed(batch, request)
+        if self._check is None or not len(request.rows):
+            made = self._transformed(batch, request)
+        else:
+            made = self._check.run(self._transformed, batch, request)
         batch = {name: batch[name] for name in request.wanted}
         return batch | {
             name: fit(made[name], request.wanted[name], self, request, name) for name in wanted
@@ -139,6 +146,11 @@ class Transform(Step):
     def for_one_pass(self) -> Step:
         step = copy.copy(self)
         step.caches = {}
+        return step
+
+    def for_cache(self) -> Step:
+        step = copy.copy(self)
+        step._check = RepeatCheck(self.user_code, ".transform") if self._python else None
         return step
 
     def _decodes(self, inner: Step, name: str) -> bool:
@@ -210,7 +222,7 @@ class Transform(Step):
         for row in range(min(self.inputs[0].schema.length, TRIES)):
             request = Request(np.array([row]), self._asked(), probe=True, given=self._given)
             try:
-                with generators.preserve_rng_state():
+                with generators.preserve_rng_state(others=generators_of(self)):
                     made = self._transformed(plan.read(self.inputs[0], request), request)
             except DataError as error:
                 errors.append(error)

@@ -79,7 +79,8 @@ class TransformField:
         channels = () if form.flat else (None,) if varies else (form.channels,)
         shape = (*clips, *channels, *(size or (None, None)))
         stacked = None in shape and (before.stacked or None not in shape[:-2])
-        result = Field(form.dtype, shape, guessed=before.guessed and not fixed, stacked=stacked)
+        guessed = before.guessed and (not fixed or len(shape) > 2)  # channels may differ still
+        result = Field(form.dtype, shape, guessed=guessed, stacked=stacked)
         growth = form.dtype.itemsize / before.dtype.itemsize
         return result.with_measured_size(before.size * growth) if result.ragged else result
 

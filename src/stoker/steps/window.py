@@ -15,7 +15,7 @@ from stoker.runtime.notices import log
 from stoker.steps.grouping import group_numbers
 from stoker.steps.plan import error_at
 from stoker.steps.runs import Runs
-from stoker.steps.shapes import decoded
+from stoker.steps.shapes import UNEVEN_WINDOW, decoded
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 _NO_OFFSET = np.array(0)
@@ -102,7 +102,8 @@ class Window(Step):
                     values = take(values, _places(field_reads[name].offsets, union, count))
                     values = private(values, self.schema.fields[name])
                 if box.form == "shape":
-                    batch[name] = wanted[name].cut_shapes(self._shapes(name, as_array(values)))
+                    shapes = self._shapes(name, as_array(values), request)
+                    batch[name] = wanted[name].cut_shapes(shapes)
                 else:
                     batch[name] = self._windows(values, field_reads[name], anchors, box.span)
         for mask in request.wanted.keys() & self._masks.keys():
@@ -165,7 +166,8 @@ class Window(Step):
 
     def _input_read(self, name: str, box: Box) -> _FieldRead:
         if box.form == "shape":
-            return _FieldRead(_NO_OFFSET, SHAPE)
+            field, offsets = self.inputs[0].schema.fields[name], self._offsets.get(name, _NO_OFFSET)
+            return _FieldRead(offsets if field.ragged or field.guessed else _NO_OFFSET, SHAPE)
         if name not in self._offsets:
             return _FieldRead(_NO_OFFSET, box)
         offsets, box = self._offsets[name], decoded(box)
@@ -194,6 +196,8 @@ class Window(Step):
         rows, first, last = anchors
         if schema.python:  # fields are then read together, and picked apart row by row
             return False
+        if any(box.form == "shape" for box in wanted.values()):
+            return False
         if len(offsets) < 2 or not len(rows) or not wanted.keys() <= schema.spans:
             return False
         if any(None in box.shape(schema.fields[name].shape) for name, box in wanted.items()):
@@ -219,7 +223,13 @@ class Window(Step):
             values = _zero_outside(as_array(values), ~inside)
         return values if field_reads.rest is None else field_reads.rest.cut(values)
 
-    def _shapes(self, name: str, shapes: Array) -> Ints:
+    def _shapes(self, name: str, shapes: Array, request: Request) -> Ints:
+        """The shape of each window, given those of all or one of its rows."""
+        if count := len(request.rows):
+            shapes = shapes.reshape(count, len(shapes) // count, shapes.shape[1])
+            for place in np.flatnonzero((shapes != shapes[:, :1]).any(axis=(1, 2))).tolist():
+                raise error_at(self, request, place, name, UNEVEN_WINDOW)
+            shapes = shapes[:, 0]
         sizes = self._offsets.get(name, _NO_OFFSET).shape
         return ints(np.hstack([np.tile(ints(sizes), (len(shapes), 1)), shapes]))
 

@@ -9,9 +9,11 @@ import numpy as np
 from stoker.arrays import Array, DType, Ints, Keys, slices
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, positions
-from stoker.batch.values import Batch, as_array, objects
+from stoker.batch.indexing import index_rows
+from stoker.batch.values import Batch, as_array, stacked_if_alike
 from stoker.runtime.threads import current_pool
-from stoker.steps import plan
+from stoker.steps.randomness import read_outside_loader
+from stoker.steps.select import takes_boxes
 from stoker.steps.step import Request, Schema, Step
 
 
@@ -28,7 +30,7 @@ def fresh_keys(schema: Schema, count: int) -> Keys | None:
 def fetch(step: Step, rows: Ints, own_keys: Keys | None, wanted: Wanted) -> Batch:
     """Read rows now, with a thread pool for the steps that can use one."""
     with current_pool() as pool:
-        return pool.run(partial(plan.read, step, Request(rows, wanted, own_keys)))
+        return pool.run(partial(read_outside_loader, step, Request(rows, wanted, own_keys)))
 
 
 class Column:
@@ -83,13 +85,14 @@ class Column:
         whole = all(isinstance(part, slice) and part == slice(None) for part in inside)
         box = WHOLE if rows.ndim else LOOSE
 
-        if self._field.ragged:
-            found = self._read(rows.reshape(-1), box)
-            if found.ndim > 1:
+        if self._field.ragged or not (whole or takes_boxes(self._step, self._name)):
+            found = self._read(rows.reshape(-1), box if self._field.ragged else LOOSE)
+            if found.ndim > (1 if whole else len(inside)):
                 return found[tuple(parts)]
             if not whole:
-                found = objects(np.asarray(row)[inside] for row in found)
-            return found.reshape(rows.shape)[()]
+                found = index_rows(found, inside, len(inside))
+            found = found.reshape(rows.shape)
+            return (found if self._field.ragged else stacked_if_alike(found))[()]
 
         if not whole:
             axes = []

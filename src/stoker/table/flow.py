@@ -18,9 +18,9 @@ from stoker.errors import DataError, shown
 from stoker.formats.blocks import Block, StreamSource
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import stem
-from stoker.steps import plan
 from stoker.steps.filter import KEEP, Predicate
 from stoker.steps.pack import PackOptions
+from stoker.steps.randomness import read_outside_loader
 from stoker.steps.shares import Shares
 from stoker.steps.step import Step
 from stoker.storage.paths import Paths
@@ -89,7 +89,7 @@ class FileToRead:
 def _apply_serially(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
     """Apply a step to each chunk, on this thread."""
     wanted = dict.fromkeys(step.schema.fields, LOOSE)
-    return ((chunk.keys, plan.read(step, chunk.request(wanted))) for chunk in chunks)
+    return ((chunk.keys, read_outside_loader(step, chunk.request(wanted))) for chunk in chunks)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from stoker.formats.options import Options
 from stoker.runtime.once import Once
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
-from stoker.steps import plan
 from stoker.steps.aligning import aligned
 from stoker.steps.concat import Concat
 from stoker.steps.filter import Predicate
@@ -29,6 +28,7 @@ from stoker.steps.mix import mixed_schema
 from stoker.steps.pack import Pack, PackOptions
 from stoker.steps.pad import fill_values
 from stoker.steps.placement import CutDocuments
+from stoker.steps.randomness import read_outside_loader
 from stoker.steps.root import Origin, sample_text, texts_in
 from stoker.steps.shares import Shares
 from stoker.steps.step import Schema, Step
@@ -114,7 +114,7 @@ class Stream(Chain, IterableDataset[Any]):
         with ThreadPool() as pool:
             chunks = self._plan.flow(pool, *place).chunks(self._plan.stages, key)
             for chunk in rebatched(chunks, 64):
-                batch = pool.run(partial(plan.read, self._step, chunk.request(wanted)))
+                batch = pool.run(partial(read_outside_loader, self._step, chunk.request(wanted)))
                 yield from self._output.rows(self._step.schema, batch, len(chunk))
 
     def filter(self, fn: Callable[[dict[str, Any]], Any], batched: bool = False) -> Self:

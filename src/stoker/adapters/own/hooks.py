@@ -29,8 +29,8 @@ from stoker.batch import buffers
 from stoker.images.decoding import BYTES
 from stoker.images.operations import registry
 from stoker.images.pixels import Form, Pixels, form_of
-from stoker.images.sharing import codes_in
 from stoker.runtime.notices import notice
+from stoker.runtime.user_code import codes_in
 
 _PLACEHOLDER = "<the hooks>"  # a constant in the copy's code, which is then replaced by them
 _HOOKED_NAMES = ("load", "tensor", "as_tensor", "transform", "transforms")

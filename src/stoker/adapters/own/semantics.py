@@ -34,7 +34,7 @@ from stoker.adapters.own.pictures import ExactPlans, Pictures
 from stoker.adapters.own.purity import is_any
 from stoker.images.operations import registry
 from stoker.images.pixel_cache import PixelCache
-from stoker.images.sharing import is_library
+from stoker.runtime.user_code import is_library
 
 _MISSING = object()
 _FRAME_ROWS = (frames.FrameRows, frames.FrameWindows, frames.CastRows)

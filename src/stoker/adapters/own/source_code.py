@@ -9,7 +9,7 @@ import types
 import warnings
 from dataclasses import dataclass
 
-from stoker.images.sharing import codes_in, is_library
+from stoker.runtime.user_code import codes_in, is_library
 
 Definition = ast.FunctionDef | ast.Lambda
 # The libraries whose functions are followed, since users' classes extend or wrap theirs.

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from stoker.images.sharing import codes_in
+from stoker.runtime.user_code import codes_in
 
 _FOLLOWED = ("torchvision", "timm")
 _TRUSTED = {*_FOLLOWED, "torch", "PIL", "numpy", *sys.stdlib_module_names}

@@ -1,0 +1,91 @@
+"""Seeds the random generators that the user's code keeps for itself, as albumentations does.
+
+A worker gets a copy of each, and ranks often seed theirs alike. Left alone, all copies would make
+the same draws, and make them again in the next epoch.
+"""
+
+import os
+import random
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.batch import generators
+from stoker.batch.generators import AnyGenerator
+from stoker.batch.keys import key_of
+from stoker.runtime.user_code import reachable
+
+_KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def reached_by(*code: Any) -> list[AnyGenerator]:
+    """Return the generators that functions or objects can reach, other than the global ones."""
+    return [
+        item
+        for item in reachable(*code)
+        if issubclass(type(item), _KINDS)
+        and item not in generators.GLOBAL
+        and not isinstance(item, random.SystemRandom)  # which has no state to copy
+        and not (isinstance(item, torch.Generator) and item.device.type != "cpu")
+    ]
+
+
+@dataclass
+class _Loans:
+    """The generators that are seeded now: how many blocks use each, and its state before them."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    users: dict[AnyGenerator, int] = field(default_factory=dict)
+    states: dict[AnyGenerator, Any] = field(default_factory=dict)
+
+
+_loans: dict[int, _Loans] = {}  # by process, as a fork may copy a lock that is held
+
+
+@contextmanager
+def seeded(own: Iterable[AnyGenerator], key: int) -> Iterator[None]:
+    """Inside the block, each generator follows from its own state and `key`. Then it is put back.
+
+    So the user's seed still counts, and two generators that were seeded alike stay in step. One
+    that another thread has seeded already goes on as it is, since that thread is drawing from it.
+    """
+    loans, own = _loans.setdefault(os.getpid(), _Loans()), list(own)
+    with loans.lock:
+        fresh = [generator for generator in own if generator not in loans.users]
+        # All are saved before any is changed, since two may share a bit generator.
+        loans.states.update({generator: generators.state_of(generator) for generator in fresh})
+        loans.users.update({generator: loans.users.get(generator, 0) + 1 for generator in own})
+        for generator in fresh:
+            _seed(generator, int(key_of(key, next_draw(generator))))
+    try:
+        yield
+    finally:
+        with loans.lock:
+            for generator in own:
+                loans.users[generator] -= 1
+                if not loans.users[generator]:
+                    del loans.users[generator]
+                    generators.set_state(generator, loans.states.pop(generator))
+
+
+def next_draw(generator: AnyGenerator) -> int:
+    if isinstance(generator, torch.Generator):
+        return generators.draw_seed(generator)
+    return int(generator.random() * 2**53)
+
+
+def _seed(generator: AnyGenerator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        kind = getattr(np.random, generators.state_of(generator)["bit_generator"])
+        generator.set_state(kind(seed).state)

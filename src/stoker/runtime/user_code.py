@@ -1,0 +1,98 @@
+"""Tells the user's code from a library's, and finds the objects that a piece of code can reach."""
+
+import gc
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# Their code keeps nothing of the user's, and no random generator but the global ones.
+_FOUNDATIONS = sys.stdlib_module_names | {"numpy", "torch", "stoker"}
+_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+# The search must be quick, and must not make a forked worker copy the pages of a dataset.
+_MOST_ITEMS, _MOST_OBJECTS = 2_000, 50_000
+
+
+def is_library(module: str | None) -> bool:
+    """Whether a module is installed or part of Python, and so not the user's own."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    return module in sys.builtin_module_names or (path or "").startswith(_LIBRARY_FOLDERS)
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
+
+
+def names_in(function: types.FunctionType) -> list[str]:
+    """Return the globals, attributes and imports that a function names."""
+    return [name for code in codes_in(function.__code__) for name in code.co_names]
+
+
+def reachable(*roots: Any) -> list[Any]:
+    """Return the objects that `roots` lead to, the nearest first, without running any of them.
+
+    It follows attributes, items, classes, closures, defaults and the globals that code names. Of a
+    long container it takes the first items. Stoker's tables and loaders are not entered.
+    """
+    found: dict[int, Any] = {}
+    waiting = deque(roots)
+    while waiting and len(found) < _MOST_OBJECTS:
+        if id(item := waiting.popleft()) not in found:
+            found[id(item)] = item
+            waiting += [part for part in _parts_of(item) if type(part) not in _ATOMS]
+    return list(found.values())
+
+
+def _parts_of(item: Any) -> list[Any]:
+    # A proxy can fool `isinstance`, and runs code when it is asked.
+    kind = type(item)
+    if kind is types.FunctionType:
+        held = [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
+        return [*held, *_globals_of(item)]
+    if issubclass(kind, type):
+        return [] if _is_foundation(item.__module__) else [*vars(item).values(), *item.__bases__]
+    if issubclass(kind, types.ModuleType | types.FrameType | types.CodeType):
+        return []
+    if str(kind.__module__).startswith("stoker."):
+        return []
+    for container in (dict, list, tuple, deque):
+        if kind is container:
+            return list(islice(item.values() if kind is dict else item, _MOST_ITEMS))
+    return gc.get_referents(item)[-_MOST_ITEMS:]
+
+
+def _globals_of(function: types.FunctionType) -> list[Any]:
+    """The globals that a function names, and what it names in the modules that it uses.
+
+    A library's functions are followed within their own module only.
+    """
+    module = function.__globals__.get("__name__")
+    if _is_foundation(module):
+        return []
+    names = dict.fromkeys(names_in(function))
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    if is_library(module):
+        return [x for x in values if not _is_definition(x) or x.__module__ == module]
+    values += [sys.modules[name] for name in names if name in sys.modules]  # imports in its body
+    entered = set()
+    for value in values:
+        if type(value) is types.ModuleType and value not in entered:
+            entered.add(value)
+            values += [vars(value)[name] for name in names if name in vars(value)]
+    return values
+
+
+def _is_definition(value: Any) -> bool:
+    return issubclass(type(value), type | types.FunctionType)
+
+
+def _is_foundation(module: Any) -> bool:
+    return str(module).partition(".")[0] in _FOUNDATIONS
