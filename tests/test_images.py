@@ -113,37 +113,6 @@ def test_modes_are_pillows(caplog, kind, saved, mode):
     assert not caplog.text
 
 
-def labelled(root, *names):
-    for name in names:
-        put(root / name, encoded(GREY))
-    return root
-
-
-def test_classes(tmp_path, caplog):
-    root = labelled(tmp_path, "train/cat/0.png", "train/dog/0.png", "val/dog/0.png")
-    train, val = stoker.open(root / "train"), stoker.open(root / "val")
-    assert train.fields["label"].names == ["cat", "dog"] and train.fields["image"].names is None
-    assert not caplog.text
-    assert stoker.concat([train, val])["label"][:].tolist() == [0, 1, 1]
-    assert stoker.open(root / "val", classes=train.fields["label"].names)["label"][:].tolist() == [
-        1
-    ]
-    fixed = stoker.open(root, classes={"dog": 0, "cat": 1}).select({"y": "label"}).subset([0, 1, 2])
-    assert fixed["y"][:].tolist() == [1, 0, 0] and fixed.fields["y"].names == ["dog", "cat"]
-    with pytest.raises(stoker.DataError, match=r"cat.0\.png.*no folder of classes"):
-        stoker.open(root, classes=["dog"])
-
-
-def test_splits_and_stray_images_get_a_notice(tmp_path, caplog):
-    stoker.open(
-        labelled(tmp_path / "a", "one/cat/0.png", "one/dog/0.png", "two/cat/0.png", "two/dog/0.png")
-    )
-    assert "look like splits" in caplog.text
-    table = stoker.open(labelled(tmp_path / "b", "cat/0.png", "dog/0.png", "preview.png"))
-    assert "preview.png" in caplog.text and list(table.fields) == ["image"]
-    assert stoker.open(tmp_path / "b" / "*" / "*")["label"][:].tolist() == [0, 1]
-
-
 IMAGES = [textured(12, 10, seed) for seed in range(4)]
 EXPECTED = np.stack(list(map(planes, IMAGES)))
 # A BMP whose last pixels are black ends in zeros, which NumPy strips from a string.

@@ -30,6 +30,13 @@ class FoundFiles:
     paths: Paths
     form: Format
     folder: str | None  # if the source was one
+    listings: list[Listing]
+
+    @property
+    def roots(self) -> tuple[str, ...]:
+        """The source's folders and those of its globs, if it names no file."""
+        names_files = any(each.kind == "file" for each in self.listings)
+        return () if names_files else tuple(each.root for each in self.listings)
 
 
 def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
@@ -46,7 +53,7 @@ def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
         if codec := compression.codec_of(File(paths[0])):
             message = f"the file is compressed with {codec}, but {form.name} is read in place."
             raise DataError(f"{message} Decompress it first.", paths[0])
-    return FoundFiles(paths, form, listings[0].root if is_one_folder else None)
+    return FoundFiles(paths, form, listings[0].root if is_one_folder else None, listings)
 
 
 def find_all(source: Any, catalog: Catalog) -> Paths:

@@ -36,6 +36,7 @@ class Options:
     ragged: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # if the source was one
+    roots: tuple[str, ...] = ()  # the source's folders and those of its globs, if it names no file
 
     @property
     def axis(self) -> int | None:

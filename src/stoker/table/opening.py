@@ -97,7 +97,9 @@ def _open_source(
         format = "raw"
     found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
-    opened = found.form.load().open_source(found.paths, replace(asked, folder=found.folder))
+    opened = found.form.load().open_source(
+        found.paths, replace(asked, folder=found.folder, roots=found.roots)
+    )
     return opened, found.form.name
 
 

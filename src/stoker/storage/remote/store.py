@@ -47,10 +47,17 @@ class MissingObject(DataError):
     """A store has answered that there is no such object."""
 
 
+class RefusedAccess(DataError):
+    """A store has answered that these keys may not do this."""
+
+
+_ERRORS: dict[Cause, type[DataError]] = {"missing": MissingObject, "refused": RefusedAccess}
+
+
 def error_for(failure: StoreFailure, url: str) -> DataError:
     detail = f" ({failure.detail})" if failure.detail else ""
     message = _MESSAGES[failure.cause].format(detail, cache=settings.cache_dir())
-    return (MissingObject if failure.cause == "missing" else DataError)(message, url)
+    return _ERRORS.get(failure.cause, DataError)(message, url)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,230 @@
+"""Labels files by the folders that they lie in, so that one class has one code in every split."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from stoker.arrays import Ints, ints
+from stoker.errors import DataError, listing, shown
+from stoker.formats.options import Options
+from stoker.formats.splits import split_of
+from stoker.runtime.notices import notice
+from stoker.storage.listing import common_folder, is_data, list_folder, parent_of
+from stoker.storage.paths import Paths
+from stoker.storage.remote.store import RefusedAccess
+from stoker.storage.remote.urls import is_url, is_web
+
+_MOST_SITES = 8  # more folders than this are taken for classes, whatever is inside them
+
+
+class Labels(NamedTuple):
+    codes: Ints
+    names: list[str]
+
+
+def labels_of(paths: Paths, options: Options) -> Labels | None:
+    """Return the class of each file, or None if the folders name none."""
+    # Signed addresses in one folder differ in their tags.
+    plain = (shown(path) if is_web(path) else path for path in paths) if paths.has_urls else paths
+    homes = list(map(os.path.dirname, plain))
+    distinct = list(dict.fromkeys(homes))
+    root = options.folder or common_folder(set(distinct))
+    if (given := options.extra.get("classes")) is not None:
+        names = _given_names(given)
+        classes = _classes_among(distinct, root, set(names))
+        for home in (home for home in distinct if home not in classes):
+            message = (
+                f"this image is in no folder of classes= ({listing(names, 10)}). Add its class, or "
+                "open a list of the class folders alone."
+            )
+            raise DataError(message, paths[homes.index(home)], "label")
+    elif folders := _class_folders(distinct, root, options):
+        names = _numbered(set(folders.values()), options.folder)
+        classes = {home: os.path.basename(folder) for home, folder in folders.items()}
+    else:
+        if root in distinct and len(distinct) > 1:
+            notice(
+                f"{paths[homes.index(root)]} lies beside folders of images, so they are not taken "
+                "for classes and there is no 'label'. To get labels, open "
+                f"{os.path.join(root, '*', '*')!r}."
+            )
+        return None
+    codes = {name: code for code, name in enumerate(names)}
+    by_home = {home: codes[name] for home, name in classes.items()}
+    return Labels(ints([by_home[home] for home in homes]), names)
+
+
+def _given_names(classes: Iterable[str] | Mapping[str, int]) -> list[str]:
+    """Return the names in the order of their numbers. A dict is like `ImageFolder.class_to_idx`."""
+    # A set's own order would differ from process to process.
+    names = sorted(classes) if isinstance(classes, set | frozenset) else list(classes)
+    if isinstance(classes, Mapping):
+        names.sort(key=classes.__getitem__)
+        if [classes[name] for name in names] != list(range(len(names))):
+            raise ValueError("the numbers in classes= must run from 0, with no gap and no repeat")
+    if isinstance(classes, str) or len(set(map(str, names))) < len(names):
+        raise ValueError(f"classes= takes a list of distinct folder names, not {classes!r:.80}")
+    return list(map(str, names))
+
+
+def _classes_among(homes: list[str], root: str, names: set[str]) -> dict[str, str]:
+    """Give each folder of files the outermost name on its way that is a class, if any is."""
+    classes: dict[str, str] = {}
+    for home in homes:
+        # The root itself comes last: it is the class only if one class folder was opened.
+        for part in [*_parts_below(root, home), os.path.basename(os.path.normpath(root))]:
+            if part in names:
+                classes.setdefault(home, part)
+    return classes
+
+
+def _class_folders(homes: list[str], root: str, options: Options) -> dict[str, str]:
+    """Give each folder of files the folder that names its class. Empty if there are no classes."""
+    listed = set(options.roots)
+    if homes == [root] and {parent_of(root)} == listed and _split_folders(*listed):
+        return {root: root}  # a glob over a split that has only one of the classes
+    if root in homes:
+        return {}
+    tops = {home: os.path.join(root, _parts_below(root, home)[0]) for home in homes}
+    if len(listed) > 1 and listed.isdisjoint(homes):
+        sites = {home: _nearest_among(listed, home) for home in homes}
+        if _are_splits(listed) or _repeats(_inner_names(sites, 0)):
+            return _one_below(sites)
+    if not root:  # some are on a disk, and some in a store
+        return {}
+    if _are_splits(set(tops.values())):
+        return {} if any(home == top for home, top in tops.items()) else _one_below(tops)
+    if 1 < len(set(tops.values())) <= _MOST_SITES:
+        _refuse_two_readings(tops, root, listed)
+    return tops
+
+
+def _refuse_two_readings(tops: dict[str, str], root: str, listed: set[str]) -> None:
+    """Raise if the top folders may be sites or years, with the classes further down."""
+    # A list does not say, as one folder does, which level is the top.
+    is_list = len(listed) > 1
+    if not is_list and any(home == top for home, top in tops.items()):
+        return
+    for depth in range(max(len(_parts_below(top, home)) for home, top in tops.items())):
+        inner = _inner_names(tops, depth)
+        if _repeats(inner) or (is_list and len(inner) > 1 and not _all_hold_files(listed, tops)):
+            outer = sorted({os.path.basename(top) for top in tops.values()})
+            message = (
+                f"the classes may be the outer folders ({listing(outer, 5)}) or those inside them "
+                f"({listing(sorted(inner), 5)}). Name them in classes=, or pass fields='image' "
+                "to do without labels."
+            )
+            raise DataError(message, root, "label")
+
+
+def _all_hold_files(listed: set[str], tops: dict[str, str]) -> bool:
+    """Whether the listed folders are the top ones, and have files of their own as classes do."""
+    return all(tops.get(folder) == folder for folder in listed)
+
+
+def _inner_names(outer: dict[str, str], depth: int) -> Counter[str]:
+    """Count in how many of the outer folders each name is found, `depth` further down."""
+    pairs = {
+        (top, name) for home, top in outer.items() for name in _parts_below(top, home)[depth:][:1]
+    }
+    return Counter(name for _, name in pairs)
+
+
+def _repeats(names: Counter[str]) -> bool:
+    """A name that is alone, as in "cat/images" and "dog/images", is no class."""
+    return len(names) > 1 and max(names.values()) > 1
+
+
+def _are_splits(folders: Collection[str]) -> bool:
+    """Whether they are named alike, but each for another split."""
+    names = set(filter(None, map(split_of, map(os.path.basename, folders))))
+    return len(names) == len(folders) and len({name.rest for name in names}) == 1
+
+
+def _one_below(outer: dict[str, str]) -> dict[str, str]:
+    return {home: os.path.join(top, _parts_below(top, home)[0]) for home, top in outer.items()}
+
+
+def _nearest_among(folders: set[str], home: str) -> str:
+    while home not in folders and (parent := parent_of(home)):
+        home = parent
+    return home
+
+
+def _parts_below(root: str, folder: str) -> list[str]:
+    return list(filter(None, folder[len(root) :].replace(os.sep, "/").split("/")))
+
+
+def _numbered(class_folders: set[str], opened: str | None) -> list[str]:
+    """Return the names of the classes, in the order of their codes.
+
+    The training split is numbered as by `ImageFolder`, and the other splits follow it. Classes that
+    only they have come last, so that the codes of a trained model hold.
+    """
+    found = defaultdict[str, set[str]](set)
+    for folder in class_folders:
+        found[os.path.dirname(folder)].add(os.path.basename(folder))
+    if opened and opened in found:  # a folder without images keeps its code
+        found[opened] |= _subfolders(opened)
+        if (name := split_of(os.path.basename(opened))) and name.split == "train":
+            return sorted(found[opened])
+    training, others = set[str](), list[str]()
+    for parent, names in found.items():
+        splits = _split_folders(parent)
+        trained = [folder for folder, split in splits.items() if split == "train"]
+        training |= set().union(*map(_subfolders, trained)) if splits else names
+        others += splits.keys() - trained
+    if not (rest := set().union(*found.values()) - training):
+        return sorted(training)
+    return sorted(training) + sorted(rest.union(*map(_subfolders, others)) - training)
+
+
+def _split_folders(folder: str) -> dict[str, str]:
+    """Return a folder and its counterparts by their splits, or nothing if it has none.
+
+    The split may be named one level up, as in "val/images".
+    """
+    above, last = parent_of(folder), os.path.basename(folder)
+    if found := _splits_beside(folder):
+        return found
+    if above is None:
+        return {}
+    is_doubled = last == os.path.basename(above)  # as archives unpack: "seg_test/seg_test"
+    inner = {
+        os.path.join(each, os.path.basename(each) if is_doubled else last): split
+        for each, split in _splits_beside(above).items()
+    }
+    found = {each: split for each, split in inner.items() if _subfolders(each)}
+    return found if len(found) > 1 else {}
+
+
+def _splits_beside(folder: str) -> dict[str, str]:
+    parent, name = parent_of(folder), os.path.basename(folder)
+    if parent is None or (own := split_of(name)) is None:
+        return {}
+    found = {
+        each: other.split
+        for each in _subfolders(parent)
+        if (other := split_of(each)) and other.rest == own.rest
+    }
+    # "val2017" belongs to "train2017", and not to a "train2014" that is there too.
+    fold = {each: split for each, split in found.items() if _digits(each) == _digits(name)}
+    found = fold if "train" in fold.values() and len(fold) > 1 else found
+    has_several = len(set(found.values())) > 1
+    return {os.path.join(parent, each): split for each, split in found.items() if has_several}
+
+
+def _digits(name: str) -> Sequence[str]:
+    return list(filter(str.isdigit, name))
+
+
+def _subfolders(folder: str) -> set[str]:
+    """Those that may be seen. A store that only fails for now must not change the codes."""
+    try:
+        entries = {} if is_web(folder) else list_folder(folder)
+    except DataError as error:
+        if is_url(folder) and not isinstance(error, RefusedAccess):
+            raise
+        return set()
+    return {name for name, is_folder in entries.items() if is_folder and is_data(name)}
