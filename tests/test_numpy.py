@@ -83,6 +83,7 @@ def test_a_dict_of_all_kinds():
             "runs": [[n] * n for n in range(8)],
         }
     )
+    zarr.reads.clear()
     [batch] = stoker.DataLoader(table, batch_sampler=[[7, 2, 6]])
     rows, picked = [7, 2, 6], torch.from_numpy(x[[7, 2, 6]])
     same(

@@ -11,6 +11,7 @@ from stoker.batch import buffers
 from stoker.batch.field import Field, unify
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Text, Values, as_ragged, objects, size_of
+from stoker.errors import DataError
 
 _OBJECT = np.dtype(object)
 
@@ -73,7 +74,17 @@ def _to_array(item: Any) -> Array:
     if isinstance(item, list | tuple):
         values = from_rows(item) if item else np.zeros(0)
         return objects(item) if isinstance(values, Ragged) else values
-    return np.asarray(item)
+    return unmasked(item) if hasattr(item, "mask") else np.asarray(item)
+
+
+def unmasked(array: Array, name: str | None = None) -> Array:
+    """Return a plain array with NaN for what was masked. `np.asarray` would just drop the mask."""
+    if not hasattr(array, "mask") or not np.count_nonzero(np.ma.getmask(array)):
+        return np.asarray(array)
+    if array.dtype.kind not in "fc":
+        message = f"an array of {array.dtype} has masked values, and only floats can be NaN."
+        raise DataError(f"{message} Pass array[:].filled(value) instead.", field=name)
+    return np.asarray(np.ma.filled(array, np.nan))
 
 
 def _from_arrays(arrays: list[Array]) -> Values:

@@ -1,8 +1,8 @@
 """From Arrow's arrays to fields and values, with no value rounded, cut or invented."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -75,6 +75,18 @@ class ColumnType:
 ANYTHING = ColumnType(_OBJECT, (), "object")
 WORDS = ColumnType(_OBJECT, (), "text")
 NOTHING = ColumnType(missing=True)
+
+
+@contextmanager
+def reporting_damage(path: str) -> Iterator[None]:
+    """Turn Arrow's failures to read a file into `DataError`s."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        remedy = "If it is truncated or damaged, copy it again."
+        if isinstance(error, pa.ArrowNotImplementedError):
+            remedy += " Else read it with the library that wrote it, and open the frame."
+        raise DataError(f"Arrow cannot read the file ({error}). {remedy}", path) from error
 
 
 def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
@@ -255,7 +267,8 @@ def _decoded(column: Any) -> Any:
     if isinstance(column, pa.FixedShapeTensorArray):
         return _tensors_to_lists(column)
     if isinstance(column, pa.ExtensionArray):
-        column = column.storage
+        is_bool = column.type.extension_name == "arrow.bool8"
+        column = column.storage.cast(pa.bool_()) if is_bool else column.storage
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 

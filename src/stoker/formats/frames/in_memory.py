@@ -27,11 +27,19 @@ def open_polars(frame: Any, options: Options) -> Frame:
     frame, columns = frame.clone(), dict[str, ColumnReader]()
     for name in options.pick(frame.columns, None):
         series, ragged = frame.get_column(name), name in options.ragged
-        if series.dtype.is_object():  # Arrow would get the objects' addresses
-            columns[name] = _of_objects(series.to_list())
-        else:
-            columns[name] = reader_of([series.to_frame().to_arrow().column(0)], [""], name, ragged)
+        columns[name] = _of_polars(series, name, ragged)
     return Frame(columns, Segments.of([""], [len(frame)]), partial(open_polars, frame, options))
+
+
+def _of_polars(series: Any, name: str, ragged: bool) -> ColumnReader:
+    """Arrow has no 128-bit ints, and of Python objects it would get the addresses."""
+    try:
+        table = None if series.dtype.is_object() else series.to_frame().to_arrow()
+    except pa.ArrowInvalid:
+        table = None
+    if table is None:
+        return _of_objects(series.to_list())
+    return reader_of([table.column(0)], [""], name, ragged)
 
 
 def open_pandas(frame: Any, options: Options) -> Frame:

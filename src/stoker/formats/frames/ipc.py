@@ -1,7 +1,7 @@
 """Arrow's own files and streams, Feather, and so the folders of Hugging Face's `save_to_disk`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from stoker.arrays import address
 from stoker.errors import DataError
+from stoker.formats import arrow
 from stoker.formats.frames import features
 from stoker.formats.frames.columns import readers_of
 from stoker.formats.frames.source import Frame
@@ -33,26 +34,15 @@ def open_files(files: list[File], options: Options) -> Frame:
     with progress("Opening", len(files)) as advance:
         for file in files:
             file.check()
-            with _reporting_damage(file):
+            with arrow.reporting_damage(file.path):
                 table = _mapped(file, options)
                 tables.append(_decoded(file, options) if table is None else table)
-                _validate(tables[-1])
             advance(1)
+    _validate(tables, paths)
     declared = [features.in_schema(table.schema) for table in tables]
     segments = Segments.of(paths, [len(table) for table in tables])
     columns = features.apply(readers_of(tables, paths, options), declared, paths, segments.length)
     return Frame(columns, segments, partial(open_files, files, options), files=files)
-
-
-@contextmanager
-def _reporting_damage(file: File) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        message = (
-            f"Arrow cannot read the file ({error}). If it is truncated or damaged, copy it again."
-        )
-        raise DataError(message, file.path) from error
 
 
 def _batches(source: Any, file: File, options: Options) -> tuple[Any, Iterator[Any]]:
@@ -81,6 +71,7 @@ def _mapped(file: File, options: Options) -> Any:
     kept, inside = list[Any](), range(address(memory), address(memory) + len(memory) + 1)
     for batch in batches:
         check_stopped()
+        batch.validate()  # the sizes of its buffers, before anything looks into them
         # Buffers outside the map have been decompressed, and would escape the budget.
         buffers = (buffer for column in batch.columns for buffer in column.buffers() if buffer)
         if not kept and not all(buffer.address in inside for buffer in buffers):
@@ -96,6 +87,7 @@ def _decoded(file: File, options: Options) -> Any:
         ends = [0]
         for batch in batches:
             check_stopped()
+            batch.validate(full=True)  # the writer trusts offsets, and aborts on a bad one
             with pa.ipc.new_stream(sink := pa.BufferOutputStream(), schema) as writer:
                 writer.write_batch(batch)
             spool.write(np.frombuffer(sink.getvalue(), np.uint8))
@@ -106,8 +98,16 @@ def _decoded(file: File, options: Options) -> Any:
     return pa.Table.from_batches([next(stream) for stream in streams], schema)
 
 
-def _validate(table: Any) -> None:
-    """Have Arrow check the offsets that it will trust. Plain text is checked as it is gathered."""
-    for column in table.columns:
-        is_plain_text = column.type in (pa.string(), pa.large_string()) and not column.null_count
-        column.validate(full=not is_plain_text)
+def _validate(tables: list[Any], paths: list[str]) -> None:
+    """Have Arrow check the offsets that it will trust.
+
+    Text that is plain in all files is left out, since it is checked as it is gathered.
+    """
+    forms = defaultdict(set)
+    for table in tables:
+        for each, column in zip(table.schema, table.columns, strict=True):
+            forms[each.name].add(None if column.null_count else str(each.type))
+    for table, path in zip(tables, paths, strict=True):
+        with arrow.reporting_damage(path):
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                column.validate(full=forms[name] not in ({"string"}, {"large_string"}))

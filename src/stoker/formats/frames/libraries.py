@@ -35,6 +35,15 @@ def opener_of(value: Any) -> Callable[[Any, Options], Source] | None:
     return None
 
 
+def frame_of_column(name: str, value: Any) -> Any:
+    """Return a column of polars or Arrow as a frame, or None if the value is no such column."""
+    if _is_a(value, "polars", "Series"):
+        return value.to_frame(name)
+    if _is_a(value, "pyarrow", "Array") or _is_a(value, "pyarrow", "ChunkedArray"):
+        return sys.modules["pyarrow"].table({name: value})
+    return None
+
+
 def _is_a(value: Any, library: str, name: str) -> bool:
     # Many projects have a package of their own that is called `datasets`.
     kind = getattr(sys.modules.get(library), name, None)

@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from stoker.errors import DataError
+from stoker.formats import arrow
 from stoker.formats.options import holder
 from stoker.storage.files import File, RemoteFile
 
@@ -21,17 +20,12 @@ def opened(file: File, **options: Any) -> Iterator[Any]:
     # From a bucket, it had better ask for all columns together than wait for one after another.
     buffering = {"pre_buffer": isinstance(file, RemoteFile), "buffer_size": 1 << 20}
     options |= buffering | {"page_checksum_verification": True}
-    try:
-        with (
-            file.for_library(reads_ahead=False) as source,
-            pq.ParquetFile(source, **options) as handle,
-        ):
-            yield handle
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        message = (
-            f"Arrow cannot read the file ({error}). If it is truncated or damaged, copy it again."
-        )
-        raise DataError(message, file.path) from error
+    with (
+        arrow.reporting_damage(file.path),
+        file.for_library(reads_ahead=False) as source,
+        pq.ParquetFile(source, **options) as handle,
+    ):
+        yield handle
 
 
 def pieces(handle: Any, group: int, names: list[str], height: int) -> Iterator[dict[str, Any]]:
