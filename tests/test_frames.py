@@ -302,3 +302,33 @@ def test_datasets_in_different_formats_are_chained_as_pytorch_does():
     plain = datasets.Dataset.from_dict({"x": [0.1, 0.2, 0.3]})
     chained = torch.utils.data.ConcatDataset([plain, plain.with_format("numpy")])
     same(list(stoker.DataLoader(chained, 2)), list(torch.utils.data.DataLoader(chained, 2)))
+
+
+@pytest.mark.parametrize("compression", [None, "lz4", "zstd"])
+@pytest.mark.parametrize("bad", [[99, 3, 5], [0, 2**30, 5], [0, 3, -5]])
+@pytest.mark.parametrize("rows", [[[1] * 3, [2] * 2], ["abc", "de"]])
+def test_bad_offsets_are_an_error_and_no_crash(tmp_path, compression, bad, rows):
+    path = write_stream(tmp_path / "a.arrow", pa.table({"x": rows}), compression=compression)
+    good, bad = (np.array(offsets, "<i4").tobytes() for offsets in ([0, 3, 5], bad))
+    assert path.read_bytes().count(good) == 1
+    path.write_bytes(path.read_bytes().replace(good, bad))
+    with pytest.raises(stoker.DataError, match="a.arrow.*damaged"):
+        stoker.open(path)[:]
+
+
+def test_types_that_numpy_or_arrow_lack(tmp_path):
+    frame = pl.DataFrame({"n": [1, -(2**100)]}, {"n": pl.Int128})
+    frame = frame.with_columns(lists=pl.concat_list("n"), records=pl.struct("n"))
+    assert list(stoker.open(frame)) == frame.to_dicts()
+    frame.write_parquet(tmp_path / "a.parquet")
+    with pytest.raises(stoker.DataError, match="more than 64 bits.*open the frame"):
+        stoker.open(tmp_path / "a.parquet")
+    table = pa.table(
+        {
+            "coded lists": pa.DictionaryArray.from_arrays([1, 0], pa.array([[1], [2, 3]])),
+            "flags": pa.array([2, 0], pa.int8()).cast(pa.bool8()),
+        }
+    )
+    assert {
+        name: [x.tolist() for x in stoker.open(table)[name][:]] for name in table.schema.names
+    } == (table.to_pydict())

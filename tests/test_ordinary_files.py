@@ -9,9 +9,6 @@ import zipfile
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.dataset
-import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
@@ -180,21 +177,6 @@ def test_columns_aligned_with_white_space(tmp_path, text):
         columns = [c.tolist() for c in stoker.open(path, format="csv", **options)[:].values()]
         assert columns[:3] == [[0.01, 0.02, 10.03], [18, 0, 0], [2, 7, 17]]
         assert columns[3:] in ([], [["a b", "c", "d  e"]])
-
-
-def test_partition_keys_are_hidden_fields(tmp_path):
-    table = pa.table({"x": range(6), "year": [2023, 2024] * 3, "city": ["a/b", "é", None] * 2})
-    pq.write_to_dataset(table, tmp_path, ["year", "city"])
-    expected = pyarrow.dataset.dataset(tmp_path, partitioning="hive").to_table().sort_by("x")
-    assert list(stoker.open(tmp_path).fields) == list(stoker.stream(tmp_path).fields) == ["x"]
-    for source in (
-        stoker.open(tmp_path).select([..., "year", "city"]),
-        stoker.stream(tmp_path / "*/*/*", ["x", "year", "city"]),
-    ):
-        assert sorted(source, key=lambda row: row["x"]) == expected.to_pylist()
-    assert stoker.open(tmp_path, "year")[:]["year"].tolist() == [2023] * 3 + [2024] * 3
-    pq.write_to_dataset(pa.table({"x": [9], "year": ["all"]}), tmp_path / "_other", ["year"])
-    assert len(stoker.concat([stoker.open(tmp_path), stoker.open(tmp_path / "_other")])) == 7
 
 
 def test_brace_patterns(tmp_path):

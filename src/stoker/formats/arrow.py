@@ -100,14 +100,14 @@ def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
     kind, missing = column.type, column.null_count > 0
     if pa.types.is_null(kind):
         return ColumnType(missing=missing)
-    if _is_list(kind):
+    if is_list(kind):
         extremes = pc.min_max(pc.list_value_length(column)).as_py()
         common = extremes["min"] if extremes["min"] == extremes["max"] else None
         size = getattr(kind, "list_size", common)
         inner = seen(pc.list_flatten(column), is_whole)
         return ANYTHING if missing else replace(inner, shape=(size, *inner.shape))
-    if _text_kind(kind):
-        return ColumnType(_OBJECT, (), _text_kind(kind), missing)
+    if text_kind(kind):
+        return ColumnType(_OBJECT, (), text_kind(kind), missing)
     if pa.types.is_integer(kind) and (kind.bit_width < 64 or (is_whole and not missing)):
         return ColumnType(np.dtype(str(kind)), missing=missing)
     if pa.types.is_integer(kind):
@@ -168,7 +168,7 @@ def view_of(array: Any, field: Field) -> Values | None:
     array = _decoded(array)
     if field.shape:
         inner = None
-        if _is_list(array.type):
+        if is_list(array.type):
             inner = view_of(array.flatten(), replace(field, shape=field.shape[1:]))
         if field.shape[0] is not None and isinstance(inner, np.ndarray):
             return inner.reshape(len(array), field.shape[0], *inner.shape[1:])
@@ -244,7 +244,7 @@ def column_of(items: list[Any]) -> ArrowColumn:
 
 def leaves_of(column: Any) -> Any:
     """Flatten all levels of lists in an Arrow array."""
-    while _is_list(column.type):
+    while is_list(column.type):
         column = column.flatten()
     return column
 
@@ -287,11 +287,11 @@ def _tensors_to_lists(tensors: Any) -> Any:
     return pa.FixedSizeListArray.from_arrays(items, shape[0], mask=missing) if shape else items
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     return any(test(kind) for test in _LIST_TESTS)
 
 
-def _text_kind(kind: Any) -> str | None:
+def text_kind(kind: Any) -> str | None:
     name = str(kind).removeprefix("large_").removeprefix("fixed_size_")
     if name.startswith("string"):
         return "text"

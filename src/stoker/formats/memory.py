@@ -111,7 +111,7 @@ def _of_pandas(value: Any) -> Array:
         return array
     exact: Array = np.array(value.astype(object))
     exact[np.isnan(array)] = None
-    is_rounded = any(isinstance(x, int | np.integer) and abs(x) > 2**53 for x in exact.flat)
+    is_rounded = any(isinstance(x, int | np.integer) and abs(int(x)) > 2**53 for x in exact.flat)
     return exact if is_rounded else array
 
 

@@ -74,7 +74,8 @@ def _given_type(array: Any, shape: tuple[int, ...]) -> DType:
 def _loaded(part: Any) -> Array:
     """NumPy would take a sparse matrix for one object, and drop the mask of Dask's array."""
     part = part.compute() if hasattr(part, "compute") else part
-    return np.asanyarray(part.todense() if hasattr(part, "todense") else part)
+    dense: Array = np.asanyarray(part.todense() if hasattr(part, "todense") else part)
+    return dense
 
 
 def _fits(values: Array, dtype: DType) -> bool:

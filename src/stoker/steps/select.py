@@ -210,6 +210,8 @@ def _resolve(inner: Step, name: str, index: Any) -> tuple[_Pick, Field]:
             prefix = "/".join([outer, *members[:depth]])
             known = [f"{prefix}/{each}" for each in field.dtype.names or ()]
             raise no_such_field(name, known or [prefix])
+        else:
+            field = field.meaning_as(field.member(member))
     if index is ...:
         return _Pick(outer, members), field
     try:

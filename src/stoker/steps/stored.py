@@ -2,6 +2,8 @@
 
 from stoker.arrays import Ints
 from stoker.batch.box import Wanted
+from stoker.batch.values import Values, take
+from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
@@ -11,20 +13,25 @@ from stoker.storage.remote.catalog import Catalog
 class Stored(Step):
     """Reads from a source. `options` are those it was opened with, for the key of a disk cache.
 
-    It keeps alive the `catalog` that the source's URLs are tagged with.
+    It keeps alive the `catalog` that the source's URLs are tagged with. `keys` are those
+    of its files' folders.
     """
 
     def __init__(
-        self, source: Source, options: object = None, catalog: Catalog | None = None
+        self,
+        source: Source,
+        options: object = None,
+        catalog: Catalog | None = None,
+        keys: FileFields | None = None,
     ) -> None:
         self.source, self.options, self.catalog = source, options, catalog
-        self._position_fields = {
-            name: field for name, field in HIDDEN.items() if name not in source.fields
-        }
+        self._keys = keys or FileFields()
+        placing = {name: field for name, field in HIDDEN.items() if name not in source.fields}
+        self._position_fields = self._keys.fields | placing
         self.schema = Schema(
             source.segments.length,
             source.fields | self._position_fields,
-            source.hidden | self._position_fields.keys(),
+            source.hidden | self._keys.hidden | placing.keys(),
             source.spans,
             source.effort,
             per_batch=source.per_batch,
@@ -35,11 +42,16 @@ class Stored(Step):
         stored = self.stored(request.wanted)
         batch = self.source.read(request.rows, stored) if stored else {}
         for name in request.wanted.keys() - stored.keys():
-            batch[name] = request.wanted[name].cut(self.source.segments.hidden(name, request.rows))
+            batch[name] = request.wanted[name].cut(self._of_position(name, request.rows))
         return batch
 
+    def _of_position(self, name: str, rows: Ints) -> Values:
+        if name in self._keys.values:
+            return take(self._keys.values[name], self.source.segments.locate(rows)[0])
+        return self.source.segments.hidden(name, rows)
+
     def stored(self, wanted: Wanted) -> Wanted:
-        """Return the wanted fields that the source reads, without the computed hidden ones."""
+        """Return the wanted fields that the source reads, without the computed ones."""
         return {name: box for name, box in wanted.items() if name not in self._position_fields}
 
     def describe(self, wanted: Wanted) -> str:

@@ -1,20 +1,22 @@
 """`stoker.open`: from what the user has to a table."""
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.batch.values import Batch
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import listing
-from stoker.formats import finding, memory, registry
+from stoker.formats import finding, memory, partitions, registry
 from stoker.formats.frames.libraries import opener_of
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
 from stoker.images.decoding import ImageDecoder
+from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.decode import Decode
@@ -61,16 +63,12 @@ def open(
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
     catalog = Catalog(storage_options)
     with naming_foreign_files():
-        opened, form = _open_source(source, format, asked, catalog)
-    step: Step = Stored(opened, (form, *vars(asked).values()), catalog)
+        opened, form, keys = _open_source(source, format, asked, catalog)
+    step: Step = Stored(opened, (form, *vars(asked).values()), catalog, keys)
     if form == "image" and "image" in opened.fields:
         decoder = ImageDecoder.of("image", options.get("mode"))
         step = Decode(step, decoder, ragged="image" in asked.ragged)
-    for name, field in opened.fields.items():
-        if field.mode is not None:  # encoded images that their dataset declares as such
-            decoder = ImageDecoder.of(name, options.get("mode") or field.mode)
-            root = Root.of(".", None, origins_of(step, name))
-            step = Decode(step, decoder, root, ragged=name in asked.ragged)
+    step = with_declared_images(step, asked)
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))
@@ -78,36 +76,47 @@ def open(
 
 def _open_source(
     source: Any, format: str | None, asked: Options, catalog: Catalog
-) -> tuple[Source, str]:
-    """The opened source, and the name of its format."""
+) -> tuple[Source, str, FileFields | None]:
+    """The opened source, the name of its format, and the keys of its folders."""
     if _is_one_array(source):
         source = {"data": source}
     if memory.is_h5py(source):
         from stoker.formats.hdf5.parts import open_handle
 
         check_options(registry.named("hdf5"), asked)
-        return open_handle(source, asked), "hdf5"
+        return open_handle(source, asked), "hdf5", None
     if open_frame := opener_of(source):
         check_options(Format("a frame", "frames", "", keywords=("mode",)), asked)
-        return open_frame(source, asked), "frame"
+        return open_frame(source, asked), "frame", None
     if isinstance(source, Mapping):
         check_options(Format("a dict", "memory", "", rows=(int,)), asked)
-        return memory.open_source(source, asked), "dict"
+        return memory.open_source(source, asked), "dict", None
     if not format and "dtype" in asked.extra:
         format = "raw"
     found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
-    opened = found.form.load().open_source(
-        found.paths, replace(asked, folder=found.folder, roots=found.roots)
-    )
-    return opened, found.form.name
+    asked = replace(asked, folder=found.folder, roots=found.roots)
+    opened, keys = partitions.open_with_keys(found.form.load().open_source, found, asked)
+    return opened, found.form.name, keys
+
+
+def with_declared_images(
+    step: Step, asked: Options, sample: Callable[[], Batch | None] = lambda: None
+) -> Step:
+    """Decode the fields that their dataset declares as images. A stream gives a `sample`."""
+    for name, field in step.schema.fields.items():
+        if field.mode is not None and field.kind != "image":
+            decoder = ImageDecoder.of(name, asked.extra.get("mode") or field.mode)
+            root = Root.of(".", None, origins_of(step, name))
+            step = Decode(step, decoder, root, sample(), name in asked.ragged)
+    return step
 
 
 def _is_one_array(source: Any) -> bool:
     """Return whether the source is a single array. An array of strings is a list of paths."""
     if isinstance(source, np.ndarray | torch.Tensor):
         return not str(source.dtype).startswith(("<U", "|S"))
-    return memory.is_h5py(source) and hasattr(source, "shape")
+    return memory.is_sparse(source) or (memory.is_h5py(source) and hasattr(source, "shape"))
 
 
 def chosen_fields(fields: Fields) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from stoker.arrays import ints
 from stoker.batch import generators, keys
 from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError, listing
-from stoker.formats import finding, registry
+from stoker.formats import finding, partitions, registry
 from stoker.formats import reader as readers
 from stoker.formats.options import Options
 from stoker.runtime.once import Once
@@ -35,7 +35,14 @@ from stoker.steps.step import Schema, Step
 from stoker.storage.remote.catalog import Catalog
 from stoker.table import flow
 from stoker.table.chain import Chain, Names, names_of
-from stoker.table.opening import Fields, check_options, chosen_fields, selected, stored_fields
+from stoker.table.opening import (
+    Fields,
+    check_options,
+    chosen_fields,
+    selected,
+    stored_fields,
+    with_declared_images,
+)
 from stoker.table.output import Output
 from stoker.table.stream_rows import rebatched
 
@@ -81,12 +88,15 @@ def stream(
         if not hasattr(module, "open_stream"):
             message = f"{found.form.name} files need no stream: use stoker.open, or pass reader=."
             raise DataError(message, paths[0])
-        streamed = module.open_stream(paths, asked)
+        streamed, folder_keys = partitions.open_with_keys(module.open_stream, found, asked)
+        streamed = partitions.stream_with_keys(streamed, paths, folder_keys)
         how = f"{found.form.name}, parsed a block at a time"
     streamed = replace(streamed, recipe=(reader, *sorted(options.items())), catalog=catalog)
     placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
     schema = Schema(_SAMPLE, streamed.fields | placing, streamed.hidden.union(placing))
-    return Stream(flow.StreamPlan(paths, streamed), selected(StreamBlock(schema, how), chosen))
+    stored = Stream(flow.StreamPlan(paths, streamed), StreamBlock(schema, how))
+    step = with_declared_images(stored._step, asked, stored._sample)
+    return stored._with(selected(step, chosen), stored._output)
 
 
 class Stream(Chain, IterableDataset[Any]):

@@ -3,23 +3,27 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stoker.arrays import Ints, ints, offsets_of
-from stoker.batch.field import INDEX, Field
+from stoker.arrays import Ints, offsets_of
+from stoker.batch.field import Field
 from stoker.batch.values import Values, concatenate, private, size_of, take
 from stoker.errors import DataError, no_such_field
 from stoker.formats import arrow
+from stoker.formats.frames import categories
+from stoker.formats.frames.categories import Categories
+from stoker.formats.frames.declared import Declared, DeclaredColumn
+from stoker.formats.frames.features import PLAIN, Features, feature_of, in_schema
 from stoker.formats.frames.source import ColumnReader
 from stoker.formats.options import Options, holder
-from stoker.runtime import budget
 from stoker.runtime.block_cache import BlockCache
 from stoker.sources.chunked_values import ChunkedValues
+from stoker.sources.segments import Segments
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +101,10 @@ def reader_of(
     columns: Sequence[Any], paths: Sequence[str], name: str, ragged: bool = False
 ) -> ColumnReader:
     """Return the reader for a column that has a chunked array in each of some files."""
-    if all(pa.types.is_dictionary(column.type) for column in columns):
-        return _categorical([chunk for column in columns for chunk in column.chunks])
     # A file without rows shows no lengths of lists, and often not even the right types.
     filled = [number for number, column in enumerate(columns) if len(column)] or [0]
+    if all(categories.is_categorical(columns[number].type) for number in filled):
+        return categories.of_dictionaries([(paths[n], columns[n]) for n in filled], name)
     is_whole = len({column.type for column in columns}) == 1
     if is_whole:
         chunks = [chunk for column in columns for chunk in column.chunks]
@@ -112,10 +116,19 @@ def reader_of(
 
 
 def readers_of(
-    tables: Sequence[Any], paths: Sequence[str], options: Options
+    tables: Sequence[Any],
+    paths: Sequence[str],
+    options: Options,
+    declared: Features | None = None,
+    rows: Ints | None = None,
 ) -> dict[str, ColumnReader]:
-    """Return a reader for each wanted column of Arrow tables. "a/b" names a struct's member."""
-    readers = {}
+    """Return a reader for each wanted column of Arrow tables. "a/b" names a struct's member.
+
+    Hugging Face's features are those in the tables' schemas, unless they are `declared`. With
+    `rows`, no other rows will be read.
+    """
+    readers, segments = {}, Segments.of(paths, [len(table) for table in tables])
+    schemas = [(declared or in_schema(table.schema), table.schema) for table in tables]
     for table, path in zip(tables, paths, strict=True):
         check_distinct(table.column_names, path)
         if options.fields is None and (odd := {*table.column_names} ^ {*tables[0].column_names}):
@@ -123,8 +136,22 @@ def readers_of(
             raise DataError(f"{message} Choose shared ones with fields=.", path, min(odd))
     for name in options.fields or options.pick(tables[0].column_names, paths[0] or None):
         columns = [_column(table, name, path) for table, path in zip(tables, paths, strict=True)]
-        readers[name] = reader_of(columns, paths, name, name in options.ragged)
+        reader = reader_of(columns, paths, name, name in options.ragged)
+        if isinstance(reader, Categories) and categories.is_from_polars(tables[0].schema, name):
+            reader = categories.numbered_for_polars(name, reader)
+        features = [feature_of(name, *each) for each in schemas]
+        if any(feature != PLAIN for feature in features):
+            gaps = any(_has_nulls(column, rows) for column in columns)
+            declaration = Declared(name, reader.field, features, segments, options, gaps)
+            reader = DeclaredColumn(reader, declaration)
+        readers[name] = reader
     return readers
+
+
+def _has_nulls(column: Any, rows: Ints | None) -> bool:
+    if rows is None or not column.null_count:
+        return bool(column.null_count)
+    return bool(column.is_null().to_numpy()[rows].any())
 
 
 def check_distinct(names: Sequence[str], path: str = "") -> None:
@@ -140,22 +167,6 @@ def _column(table: Any, name: str, path: str) -> Any:
         if member not in members:
             raise no_such_field(name, [f"{top}/{each}" for each in members] or [top], path or None)
         column, top = pc.struct_field(column, [members.index(member)]), f"{top}/{member}"
-    return column
-
-
-def _categorical(chunks: list[Any]) -> ArrayColumn:
-    """Give dictionary-encoded chunks one numbering, in order of appearance. Missing is -1."""
-    numbers: dict[Any, int] = {}
-    parts, known, codes = [np.zeros(0, np.int32)], None, ints([])
-    for chunk in chunks:
-        if known is None or not known.equals(chunk.dictionary):
-            known = chunk.dictionary
-            names = known.to_pylist()
-            found = [-1 if x is None else numbers.setdefault(x, len(numbers)) for x in names]
-            codes = np.array([*found, -1], np.int32)
-        parts.append(codes[chunk.indices.cast(pa.int64()).fill_null(-1).to_numpy()])
-    column = ArrayColumn(values := np.concatenate(parts), replace(INDEX, names=list(numbers)))
-    budget.hold(column, values.nbytes)
     return column
 
 

@@ -1,29 +1,38 @@
-"""The features that Hugging Face declares for Arrow columns: class labels, images and JSON."""
+"""The features that Hugging Face declares for Arrow columns, at any depth of lists and records."""
 
-import io
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
 
-from stoker.arrays import Ints
-from stoker.batch.field import Field
-from stoker.batch.values import Values, as_array, objects
-from stoker.codecs.images import BadImage, open_image
-from stoker.errors import DataError
-from stoker.formats.frames.source import ColumnReader
-from stoker.runtime.notices import notice
-from stoker.storage.files import File
+from stoker.batch.meaning import NO_MEANING, Meaning
+from stoker.formats import arrow
+from stoker.formats.frames import pictures
+from stoker.formats.options import holder
 
 Features = dict[str, Any]  # as `datasets.Features.to_dict` gives them
+Decode = Callable[[Any], Any]
 
-_ORIENTATION = 0x0112  # the EXIF tag
-_MAY_BE_ORIENTED = (b"Exif", b"EXIF", b"eXIf", b"exif", b"Orientation")
-_OBJECTS = Field(np.dtype(object), (), "object")
+_LISTS = ("List", "LargeList", "Sequence")
+_ARRAYS = ("Array2D", "Array3D", "Array4D", "Array5D")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """What a file says of a column besides its type. `decode` takes one value that is not None."""
+
+    meaning: Meaning = NO_MEANING
+    decode: Decode | None = None
+    is_image: bool = False
+    mode: str | None = None  # Pillow's, to which an image is converted
+    length: int | None = None  # of the first axis of an array
+
+
+PLAIN = Feature()
 
 
 def in_schema(schema: Any) -> Features:
@@ -33,104 +42,66 @@ def in_schema(schema: Any) -> Features:
     return {}
 
 
-def apply(
-    columns: dict[str, ColumnReader], by_file: Sequence[Features], paths: Sequence[str], length: int
-) -> dict[str, ColumnReader]:
-    """Return the readers with what the features of their files add."""
-    readers = {}
-    for name, column in columns.items():
-        feature = by_file[0].get(name, {})
-        for features, path in zip(by_file, paths, strict=True):
-            if _class_names(features.get(name, {})) != _class_names(feature):
-                message = f"its class names differ from those in {paths[0]}."
-                raise DataError(f"{message} Open the files apart, and use .lookup.", path, name)
-        readers[name] = _with_feature(name, column, feature, length)
-    return readers
+def feature_of(name: str, features: Features, schema: Any) -> Feature:
+    """Return the feature of a column, or of a struct's member such as "a/b"."""
+    if not features or _name_of(features.get(name)) == "Value":
+        return PLAIN
+    top = holder(name, schema.names)
+    declared, kind = features.get(top), schema.field(top).type
+    for member in name[len(top) :].split("/")[1:]:
+        declared, kind = _members(declared).get(member), kind.field(member).type
+    return _parse(declared, kind)
 
 
-def _with_feature(name: str, column: ColumnReader, feature: Any, length: int) -> ColumnReader:
-    if (names := _class_names(feature)) is not None:
-        return _Described(column, replace(column.field, names=names, is_label=True))
-    if not isinstance(feature, dict) or not feature.get("decode", True):
-        return column
-    if (kind := feature.get("_type")) == "Image":
-        return _UprightImages(column, "L" if feature.get("mode") == "L" else "RGB", length)
-    if kind == "Json":
-        return _ParsedJson(column)
-    if found := re.search(r"'_type': '(Image|Audio|Video|Pdf|Nifti|Mesh)'", repr(feature)):
-        notice(
-            f"The {found[1]} feature in {name!r} is left as stored, in records of bytes and path."
-        )
-    return column
+def _parse(declared: Any, kind: Any) -> Feature:
+    """A feature counts only if it fits the type: other programs copy it, whatever they change."""
+    if isinstance(kind, pa.BaseExtensionType):
+        kind = kind.storage_type
+    name, settings = _name_of(declared), declared if isinstance(declared, dict) else {}
+    if name == "ClassLabel" and pa.types.is_integer(kind):
+        return Feature(Meaning(names=list(settings["names"]), is_label=True))
+    if name == "Json" and settings.get("decode", True) and arrow.text_kind(kind):
+        return Feature(decode=json.loads)
+    if name in _ARRAYS and arrow.is_list(kind):
+        return Feature(length=settings["shape"][0])
+    if name in _LISTS and arrow.is_list(kind):
+        item = _parse(_item_of(declared), kind.value_type)
+        return Feature(item.meaning, item.decode and partial(_decode_items, item.decode))
+    if not pa.types.is_struct(kind):
+        return PLAIN
+    types = {each.name: each.type for each in kind}
+    if name == "Image" and settings.get("decode", True) and types.keys() == {"bytes", "path"}:
+        mode = settings.get("mode")
+        return Feature(decode=partial(pictures.decode, mode), is_image=True, mode=mode)
+    members = {n: _parse(each, types[n]) for n, each in _members(declared).items() if n in types}
+    meanings = {n: each.meaning for n, each in members.items() if each.meaning != NO_MEANING}
+    decodes = {n: each.decode for n, each in members.items() if each.decode}
+    decode = partial(_decode_members, decodes) if decodes else None
+    return Feature(Meaning(members=meanings or None), decode)
 
 
-def _class_names(feature: Any) -> list[str] | None:
-    """Return the names of a `ClassLabel`, also of one in lists."""
-    if isinstance(feature, list):
-        return _class_names(feature[0])
-    if feature.get("_type") in ("List", "LargeList", "Sequence"):
-        return _class_names(feature["feature"])
-    return list(feature["names"]) if feature.get("_type") == "ClassLabel" else None
+def _name_of(declared: Any) -> str | None:
+    """Return the class of a feature, or None for a record, which may have a member "_type"."""
+    if isinstance(declared, list):
+        return "List"
+    name = declared.get("_type") if isinstance(declared, dict) else None
+    return name if isinstance(name, str) else None
 
 
-@dataclass(frozen=True)
-class _Described:
-    column: ColumnReader
-    field: Field
-
-    @property
-    def how(self) -> str:
-        return self.column.how
-
-    def take(self, rows: Ints) -> Values:
-        return self.column.take(rows)
+def _item_of(declared: Any) -> Any:
+    return declared[0] if isinstance(declared, list) else declared["feature"]
 
 
-@dataclass(frozen=True)
-class _ParsedJson:
-    column: ColumnReader
-    field = _OBJECTS
-    how = "parsed as JSON a batch at a time"
-
-    def take(self, rows: Ints) -> Values:
-        texts = as_array(self.column.take(rows))
-        return objects(None if text is None else json.loads(text) for text in texts)
+def _members(declared: Any) -> Features:
+    """Before `datasets` 4, a `Sequence` of records was stored as a record of lists."""
+    if (name := _name_of(declared)) == "Sequence":
+        return {member: [each] for member, each in _members(_item_of(declared)).items()}
+    return declared if name is None and isinstance(declared, dict) else {}
 
 
-class _UprightImages:
-    """Records of bytes or a path, with each image turned as its EXIF tag says, as `datasets` does.
-
-    The field's `mode` tells `stoker.open` to decode it.
-    """
-
-    how = "records of encoded images"
-
-    def __init__(self, column: ColumnReader, mode: str, length: int) -> None:
-        self._column, self.field = column, replace(column.field, mode=mode)
-        self._is_upright = np.zeros(length, bool)  # for the rows that have been looked at
-
-    def take(self, rows: Ints) -> Values:
-        records = as_array(self._column.take(rows))
-        for row, record in zip(rows.tolist(), records, strict=True):
-            if record and not self._is_upright[row]:
-                if (turned := _turned(record)) is None:
-                    self._is_upright[row] = True
-                else:
-                    record["bytes"] = turned
-        return records
+def _decode_items(decode: Decode, items: Any) -> list[Any]:
+    return [None if item is None else decode(item) for item in items]
 
 
-def _turned(record: dict[str, Any]) -> bytes | None:
-    """Return a lossless file of the upright image, or None if it is upright or unreadable."""
-    from PIL import ImageOps
-
-    with suppress(BadImage, DataError, TypeError):  # decoding will say what is wrong
-        data = record["bytes"] or (file := File(record["path"])).head(file.size)
-        if any(mark in data for mark in _MAY_BE_ORIENTED):
-            with open_image(np.frombuffer(data, np.uint8)) as image:
-                if image.getexif().get(_ORIENTATION, 1) != 1:
-                    ImageOps.exif_transpose(image).save(
-                        out := io.BytesIO(), "TIFF", compression="raw"
-                    )
-                    return out.getvalue()
-    return None
+def _decode_members(decodes: dict[str, Decode], record: dict[str, Any]) -> dict[str, Any]:
+    return record | {n: decode(record[n]) for n, decode in decodes.items() if record[n] is not None}

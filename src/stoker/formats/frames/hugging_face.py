@@ -6,7 +6,6 @@ from typing import Any
 
 from stoker.arrays import Ints, ints
 from stoker.errors import DataError
-from stoker.formats.frames import features
 from stoker.formats.frames.columns import readers_of
 from stoker.formats.frames.source import Frame
 from stoker.formats.options import Options
@@ -21,19 +20,19 @@ def open_dataset(dataset: Any, options: Options) -> Frame:
             "this Dataset has a transform, which a table would not run. Open "
             "dataset.with_format(None), and give the function to .map(..., batched=True)."
         )
-    dataset, table = copy.copy(dataset), dataset.data.table
-    columns = readers_of([table], [""], options)
+    dataset, table, order = copy.copy(dataset), dataset.data.table, order_of(dataset)
+    columns = readers_of([table], [""], options, dataset.features.to_dict(), order)
     shown = (
         dataset.column_names if dataset.format["output_all_columns"] else dataset.format["columns"]
     )
     return Frame(
-        features.apply(columns, [dataset.features.to_dict()], [""], len(table)),
+        columns,
         Segments.of([""], [len(dataset)]),
         partial(open_dataset, dataset, options),
         hidden=frozenset() if options.fields else frozenset(columns.keys() - set(shown)),
         files=mapped_files(dataset),
         recipe=dataset._fingerprint,  # of what has been done to it since its files were written
-        order=order_of(dataset),
+        order=order,
     )
 
 

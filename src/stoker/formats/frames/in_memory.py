@@ -11,6 +11,7 @@ import pyarrow as pa
 from stoker.batch.field import INDEX, Field
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.values import objects
+from stoker.formats.frames.categories import Categories
 from stoker.formats.frames.columns import ArrayColumn, check_distinct, reader_of, readers_of
 from stoker.formats.frames.source import ColumnReader, Frame
 from stoker.formats.options import Options
@@ -26,12 +27,11 @@ def open_arrow(table: Any, options: Options) -> Frame:
 def open_polars(frame: Any, options: Options) -> Frame:
     frame, columns = frame.clone(), dict[str, ColumnReader]()
     for name in options.pick(frame.columns, None):
-        series, ragged = frame.get_column(name), name in options.ragged
-        columns[name] = _of_polars(series, name, ragged)
+        columns[name] = _of_polars(frame.get_column(name), options)
     return Frame(columns, Segments.of([""], [len(frame)]), partial(open_polars, frame, options))
 
 
-def _of_polars(series: Any, name: str, ragged: bool) -> ColumnReader:
+def _of_polars(series: Any, options: Options) -> ColumnReader:
     """Arrow has no 128-bit ints, and of Python objects it would get the addresses."""
     try:
         table = None if series.dtype.is_object() else series.to_frame().to_arrow()
@@ -39,7 +39,7 @@ def _of_polars(series: Any, name: str, ragged: bool) -> ColumnReader:
         table = None
     if table is None:
         return _of_objects(series.to_list())
-    return reader_of([table.column(0)], [""], name, ragged)
+    return readers_of([table], [""], Options(ragged=options.ragged))[series.name]
 
 
 def open_pandas(frame: Any, options: Options) -> Frame:
@@ -63,8 +63,8 @@ def open_pandas(frame: Any, options: Options) -> Frame:
 
 def _of_series(series: Any, name: str, ragged: bool) -> ColumnReader:
     if series.dtype.name == "category":
-        names = series.array.categories.tolist()
-        return ArrayColumn(series.array.codes, replace(INDEX, names=names))
+        field = replace(INDEX, names=series.array.categories.tolist(), ordered=series.array.ordered)
+        return Categories(series.array.codes, field)
     if hasattr(series.array, "to_dense"):
         return ArrayColumn(dense := np.asarray(series.array.to_dense()), field_of(dense))
     if isinstance(series.dtype, np.dtype) and series.dtype != object:

@@ -12,7 +12,6 @@ import pyarrow as pa
 from stoker.arrays import address
 from stoker.errors import DataError
 from stoker.formats import arrow
-from stoker.formats.frames import features
 from stoker.formats.frames.columns import readers_of
 from stoker.formats.frames.source import Frame
 from stoker.formats.options import Options
@@ -39,9 +38,8 @@ def open_files(files: list[File], options: Options) -> Frame:
                 tables.append(_decoded(file, options) if table is None else table)
             advance(1)
     _validate(tables, paths)
-    declared = [features.in_schema(table.schema) for table in tables]
     segments = Segments.of(paths, [len(table) for table in tables])
-    columns = features.apply(readers_of(tables, paths, options), declared, paths, segments.length)
+    columns = readers_of(tables, paths, options)
     return Frame(columns, segments, partial(open_files, files, options), files=files)
 
 

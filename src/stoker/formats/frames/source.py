@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ from stoker.batch.box import WHOLE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Ragged, Values
 from stoker.errors import DataError
+from stoker.formats.frames.categories import Categories
 from stoker.sources.chunked_values import BadOffsets
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
@@ -58,7 +59,7 @@ class Frame(Source):
         self.fields = {name: column.field for name, column in self.columns.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.reopen, ()
+        return _reopened, (self.reopen, {n: self.fields[n].names for n in self._renumbered()})
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         # Reading a map of a file that has been cut short would kill the process.
@@ -87,7 +88,14 @@ class Frame(Source):
         # Equal objects need not pickle alike.
         names = [name for name, f in self.fields.items() if f.kind != "object" and not f.optional]
         length = self.segments.length
-        return [self._digest(np.arange(0, length, length // 4 + 1), names)]
+        # Codes that depend on what else the process has opened would not tell the data.
+        stored = {name: replace(each, codes=None) for name, each in self._renumbered().items()}
+        frame = replace(self, columns=self.columns | stored)
+        return [frame._digest(np.arange(0, length, length // 4 + 1), names)]
+
+    def _renumbered(self) -> dict[str, Categories]:
+        columns = self.columns.items()
+        return {n: c for n, c in columns if isinstance(c, Categories) and c.codes is not None}
 
     def _files_of(self, rows: Ints) -> Iterable[File]:
         if len(self.files) != len(self.segments.paths) or len(self.files) == 1:
@@ -104,3 +112,10 @@ class Frame(Source):
                     values = values.values
                 digest.update(pickle.dumps(values) if values.dtype.hasobject else values.tobytes())
         return digest.hexdigest()
+
+
+def _reopened(reopen: Callable[[], Frame], names: dict[str, list[Any]]) -> Frame:
+    """Another process has met other categories, but must give the same codes."""
+    frame = reopen()
+    kept = {name: each.numbered_as(names[name]) for name, each in frame._renumbered().items()}
+    return replace(frame, columns=frame.columns | kept)

@@ -1,6 +1,7 @@
 """Finds the types and sizes of Parquet columns, from the footers or else from the data."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,8 +14,8 @@ from stoker.batch.field import Field
 from stoker.batch.values import size_of
 from stoker.errors import DataError
 from stoker.formats import arrow
+from stoker.formats.frames.features import Feature, feature_of, in_schema
 from stoker.formats.options import Options, holder
-from stoker.formats.parquet import partitions
 from stoker.formats.parquet.access import member, opened, pieces
 from stoker.runtime import settings
 from stoker.runtime.threads import parallel_map
@@ -39,8 +40,20 @@ class Footer:
     file: File
     metadata: Any
     columns: frozenset[str]  # all that are stored
+    features: dict[str, Feature]
     types: dict[str, arrow.ColumnType]
     sizes: dict[str, ColumnSize]
+
+    def lacks_images(self, name: str) -> bool:
+        """Whether a record of bytes and path is missing. Only the paths are read to find out."""
+        top = holder(name, self.columns)
+        leaf = f"{top}{name[len(top) :].replace('/', '.')}"
+        chunks = _chunks_by_column(self.metadata, {f"{leaf}.bytes", f"{leaf}.path"})
+        if not chunks or any(all(map(_free_of_nulls, each)) for each in chunks.values()):
+            return False
+        with opened(self.file, metadata=self.metadata) as handle:
+            paths = handle.read([f"{leaf}.path"], use_threads=False)
+        return bool(member(paths[top], name[len(top) :]).null_count)
 
     def height(self, names: list[str]) -> int:
         """How many rows of these columns to decode at a time."""
@@ -65,11 +78,10 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
     """
     file, types, sizes, unsure = File(path), {}, {}, []
     with opened(file) as handle:
-        metadata, stored = handle.metadata, {each.name: each for each in handle.schema_arrow}
+        metadata, schema = handle.metadata, handle.schema_arrow
+    stored = {each.name: each for each in schema}
     chunks = _chunks_by_column(metadata, stored)
-    keys = partitions.keys_in(path).keys() - stored.keys()
-    named = [name for name in options.fields or () if name not in keys]
-    for name in named if options.fields else options.pick(stored, path):
+    for name in options.fields or options.pick(stored, path):
         top = holder(name, stored, path)
         types[name] = declared = arrow.seen(member(pa.nulls(0, stored[top].type), name[len(top) :]))
         nullable = declared.shape or stored[top].nullable or name != top
@@ -79,7 +91,9 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
         elif may_have_nulls and declared.kind in ("text", "bytes") and not declared.shape:
             types[name] = replace(declared, missing=True)  # the field is the same, but has Nones
         sizes[name] = _stored_size(declared, chunks[top], metadata.num_rows)
-    footer = Footer(file, metadata, frozenset(stored), types, sizes)
+    in_file = in_schema(schema)
+    features = {name: feature_of(name, in_file, schema) for name in types}
+    footer = Footer(file, metadata, frozenset(stored), features, types, sizes)
     coded = [
         name for name in types if _may_understate_size(types[name], chunks[holder(name, stored)])
     ]
@@ -124,7 +138,7 @@ def _common_type(footers: list[Footer], name: str) -> arrow.ColumnType:
     return known
 
 
-def _chunks_by_column(metadata: Any, stored: dict[str, Any]) -> dict[str, list[Any]]:
+def _chunks_by_column(metadata: Any, stored: Collection[str]) -> dict[str, list[Any]]:
     """Group the metadata of column chunks by top-level column.
 
     A nested column has a chunk for each leaf, under a dotted path. A name may have dots too.

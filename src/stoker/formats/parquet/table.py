@@ -11,13 +11,13 @@ from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, concatenate, merge, private, size_of, take
-from stoker.errors import DataError
 from stoker.formats import arrow
 from stoker.formats.blocks import Block, StreamSource
+from stoker.formats.frames.declared import Declared
+from stoker.formats.frames.features import PLAIN
 from stoker.formats.options import Options, for_each_file
-from stoker.formats.parquet import partitions
 from stoker.formats.parquet.access import opened, pieces
-from stoker.formats.parquet.footers import fields_of, read_footer
+from stoker.formats.parquet.footers import Footer, fields_of, read_footer
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.threads import check_stopped, parallel_map
 from stoker.sources.chunked_values import KeptColumns
@@ -38,14 +38,8 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 def open_stream(paths: Paths, options: Options) -> StreamSource:
     source = Parquet(paths, options, lengths_vary=True)
-    stored = {name: field for name, field in source.fields.items() if name not in source.hidden}
-    if not stored:
-        raise DataError("a stream needs a stored column beside its partition keys.", paths[0])
-    keys = {
-        path: {name: values[n : n + 1] for name, (_, values) in source.partitions.items()}
-        for n, path in enumerate(paths)
-    }
-    return StreamSource(source.fields, partial(_blocks, stored, keys), hidden=source.hidden)
+    firsts = dict(zip(paths, source.segments.offsets.tolist(), strict=False))
+    return StreamSource(source.fields, partial(_blocks, source.stored, source.declared, firsts))
 
 
 class Parquet(Source):
@@ -56,11 +50,10 @@ class Parquet(Source):
 
     def __init__(self, paths: Paths, options: Options, lengths_vary: bool = False) -> None:
         footers = for_each_file(partial(read_footer, options, lengths_vary), paths, parallel=True)
-        stored = fields_of(footers, options)
-        self.partitions = partitions.columns_of(paths, footers[0].columns)
-        self.fields = stored | {name: field for name, (field, _) in self.partitions.items()}
-        self.hidden = frozenset(self.partitions)
+        self.stored = stored = fields_of(footers, options)
         self.segments = Segments.of(paths, [footer.metadata.num_rows for footer in footers])
+        self.declared = _declared(footers, stored, self.segments, options)
+        self.fields = stored | {name: each.field for name, each in self.declared.items()}
         self._files = [footer.file for footer in footers]
         self._groups = [(f, n) for f in footers for n in range(f.metadata.num_row_groups)]
         self._edges = offsets_of([f.metadata.row_group(n).num_rows for f, n in self._groups])
@@ -69,13 +62,11 @@ class Parquet(Source):
         self._kept = KeptColumns(self._cache, len(self._groups))
 
     def explain(self, name: str) -> str:
-        if name in self.partitions:
-            return "from the names of folders"
         kept = "decoded once and kept" if self._cache.would_keep(name) else "not kept"
         return f"{len(self._groups):,} row groups through Arrow, {kept}"
 
     def wasted(self, name: str) -> int:
-        return 0 if name in self.partitions or self._cache.keeps(name) else self._cache.sizes[name]
+        return 0 if self._cache.keeps(name) else self._cache.sizes[name]
 
     def room_to_keep(self) -> int:
         return sum(map(self._cache.lacking, self._cache.sizes))
@@ -92,15 +83,15 @@ class Parquet(Source):
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         batch = self._kept.take(rows, wanted)
-        for name in wanted.keys() & self.partitions.keys():
-            batch[name] = take(self.partitions[name][1], self.segments.locate(rows)[0])
         if names := [name for name in wanted if name not in batch]:
             batch |= self._read_groups(rows, names)
+        for name in wanted.keys() & self.declared.keys():
+            batch[name] = self.declared[name].finish(batch[name], rows)
         return {name: box.cut(batch[name]) for name, box in wanted.items()}
 
     def _read_groups(self, rows: Ints, names: list[str]) -> Batch:
         if not len(rows):
-            return {name: arrow.values_of(pa.nulls(0), self.fields[name]) for name in names}
+            return {name: arrow.values_of(pa.nulls(0), self.stored[name]) for name in names}
         shares = list(groups(np.searchsorted(self._edges, rows, "right") - 1))
 
         def read_share(share: tuple[int, Ints]) -> Batch:
@@ -114,7 +105,7 @@ class Parquet(Source):
         batch, places = {}, [own for _, own in shares]
         for name in names:
             values = merge([part.pop(name) for part in parts], places)
-            batch[name] = private(values, self.fields[name])
+            batch[name] = private(values, self.stored[name])
         return batch
 
     def _read_group(self, group: int, rows: Ints, names: list[str]) -> Batch:
@@ -150,17 +141,34 @@ class Parquet(Source):
             for piece in pieces(handle, inside, names, footer.height(names)):
                 check_stopped()
                 footer.file.check()  # again, so that nothing read during a rewrite is kept
-                yield {name: arrow.values_of(piece[name], self.fields[name]) for name in names}
+                yield {name: arrow.values_of(piece[name], self.stored[name]) for name in names}
 
 
-def _blocks(fields: dict[str, Field], keys: dict[str, Batch], path: str) -> Iterator[Block]:
-    """Yield the rows of one file in blocks, for a stream. `keys` has each file's partition keys."""
+def _declared(
+    footers: list[Footer], stored: dict[str, Field], segments: Segments, options: Options
+) -> dict[str, Declared]:
+    """Return the columns for which Hugging Face's features add something."""
+    found = {}
+    for name, field in stored.items():
+        features = [footer.features.get(name, PLAIN) for footer in footers]
+        if any(feature != PLAIN for feature in features):
+            images = footers if any(feature.is_image for feature in features) else []
+            gaps = any(parallel_map(partial(Footer.lacks_images, name=name), images))
+            found[name] = Declared(name, field, features, segments, options, gaps)
+    return found
 
-    def parse(piece: dict[str, Any], rows: slice) -> Batch:
-        zeros = np.zeros(rows.stop - rows.start, np.int64)
+
+def _blocks(
+    fields: dict[str, Field], declared: dict[str, Declared], firsts: dict[str, int], path: str
+) -> Iterator[Block]:
+    """Yield the rows of one file in blocks, for a stream. `firsts` has each file's first row."""
+
+    def parse(piece: dict[str, Any], first: int, rows: slice) -> Batch:
         batch = {name: arrow.values_of(piece[name][rows], field) for name, field in fields.items()}
-        return batch | {name: take(value, zeros) for name, value in keys[path].items()}
+        numbers = np.arange(first + rows.start, first + rows.stop)
+        return batch | {name: each.finish(batch[name], numbers) for name, each in declared.items()}
 
+    first = firsts[path]
     most = _LARGEST_BLOCK // max(sum(field.size for field in fields.values()), 1)
     with opened(File(path)) as handle:
         for number in range(handle.metadata.num_row_groups if handle.metadata.num_rows else 0):
@@ -169,4 +177,5 @@ def _blocks(fields: dict[str, Field], keys: dict[str, Batch], path: str) -> Iter
             for piece in pieces(
                 handle, number, list(fields), max(min(fitting, most, _BLOCK_ROWS), 1)
             ):
-                yield Block(len(next(iter(piece.values()))), partial(parse, piece))
+                yield Block(count := len(next(iter(piece.values()))), partial(parse, piece, first))
+                first += count
