@@ -34,11 +34,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url, server = urlsplit(self.path), self.server
         query = {name: value for name, [value] in parse_qs(url.query).items()}
-        self.key = unquote(url.path).partition("/")[2].partition("/")[2]
+        key = unquote(url.path).partition("/")[2].partition("/")[2]
         kind = "LIST" if "list-type" in query else self.command
         # A handler serves a whole connection, so each request gets a record of its own.
         self.record = SimpleNamespace(
-            kind=kind, path=self.path, headers=self.headers, query=query, sent=0
+            kind=kind, key=key, path=self.path, headers=self.headers, query=query, sent=0
         )
         server.requests.append(self.record)
         self.fault = server.fault(self.record)
@@ -46,6 +46,8 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(self.fault, int):
             body = f"<Error><Code>Fault</Code><Seen>{self.headers}</Seen></Error>"
             return self.reply(self.fault, body.encode())
+        if isinstance(self.fault, tuple):
+            return self.reply(*self.fault)
         if self.fault == "reset":
             self.close_connection = True
             return self.connection.shutdown(socket.SHUT_RDWR)
@@ -54,12 +56,13 @@ class Handler(BaseHTTPRequestHandler):
         return self.listing(query) if kind == "LIST" else self.send_object()
 
     def send_object(self):
-        if not (path := self.server.folder / self.key).is_file():
+        if not (path := self.server.folder / self.record.key).is_file():
             return self.reply(404, b"<Error><Code>NoSuchKey</Code></Error>")
         status, span = path.stat(), self.headers["Range"]
         headers = {"ETag": etag(path), "Last-Modified": formatdate(status.st_mtime, usegmt=True)}
         first, last, code = 0, status.st_size - 1, 200
-        if span and self.fault != "no ranges":
+        headers = {n: text for n, text in headers.items() if n not in self.server.lacks}
+        if span and self.fault != "no ranges" and "Content-Range" not in self.server.lacks:
             first, asked = map(int, span.removeprefix("bytes=").split("-"))
             if first > last:
                 return self.reply(416, b"")
@@ -89,7 +92,9 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, code, body, headers=()):
         self.send_response(code)
         for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
+            if name not in self.server.lacks:
+                self.send_header(name, value)
+        self.close_connection |= "Content-Length" in self.server.lacks
         self.end_headers()
         if self.fault == "short":
             body, self.close_connection = body[: len(body) // 2], True
@@ -101,14 +106,15 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     """Serves a folder as a bucket, and as web pages. It cannot be written to.
 
-    `fault(request)` returns None, a status code, "reset", "short", "stall" or "no ranges".
+    `fault(request)` returns None, a status code, "reset", "short", "stall", "no ranges" or a
+    reply's code, body and headers. It may change `request.key`. `lacks` names headers not to send.
     """
 
     request_queue_size, block_on_close = 512, False
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.requests, self.delay = folder, [], 0
+        self.folder, self.requests, self.delay, self.lacks = folder, [], 0, ()
         self.fault, self.closing = lambda request: None, threading.Event()
         endpoint = f"http://127.0.0.1:{self.server_port}"
         self.url, self.web = f"s3://bucket-{self.server_port}", f"{endpoint}/files"

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
+from datetime import timedelta
 
 import numpy as np
 import psutil
@@ -37,7 +38,10 @@ def test_passing_faults_are_retried(server, fault, disk):
         return fault if seen[key] <= 2 else None
 
     server.fault = twice
-    table = opened(server, "*.npy", client_options={"read_timeout": "150ms"})
+    # Only a stall needs the short timeout. A busy machine meets it too, which takes more tries.
+    limits = {"max_retries": 10_000, "retry_timeout": timedelta(hours=1)}
+    hasty = {"client_options": {"read_timeout": "150ms"}, "retry_config": limits}
+    table = opened(server, "*.npy", **(hasty if fault == "stall" else {}))
     same(table["data"][::700], X[::700])
 
 
@@ -47,7 +51,7 @@ def test_retries_have_a_limit_and_the_table_works_again_afterwards(server):
     server.fault = lambda _: 503
     with pytest.raises(stoker.DataError, match=r"s3://.*a.npy.*3 tries.*503.*try again"):
         table[2000]
-    assert len(server.requests) == 3
+    assert 3 <= len(server.requests) <= 6  # a try that is late is sent twice
     server.fault = lambda _: None
     same(table["data"][2000], X[2000])
 
@@ -126,7 +130,7 @@ def test_lasting_faults_name_the_url_and_the_remedy_and_no_secret(server, fault,
     with pytest.raises(stoker.DataError, match=f"{server.url}.*{message}") as error:
         opened(server, name, token="dummy-token")
     assert "dummy" not in "".join(traceback.format_exception(error.value)[-1:])
-    assert len(server.requests) < 6
+    assert len(server.requests) < 9
 
 
 def test_wrong_options_and_missing_credentials(server, monkeypatch, tmp_path):

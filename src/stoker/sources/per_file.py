@@ -78,7 +78,6 @@ class PerFile(Source):
         self.segments = Segments(paths, np.arange(len(paths) + 1))
         self._layout_cache: Once[_LayoutCache] = Once()
         self._cold = ColdDetector(paths[0], cold=False)  # a hint costs as much as a warm read
-        self._versions = small_files.OpenedVersions(paths)
         first = self._first_readable()
         self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
         self._first_path = first.path
@@ -113,7 +112,6 @@ class PerFile(Source):
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         left, parts, places = np.arange(len(rows)), list[Batch](), list[Ints]()
-        self._versions.check(rows)
         small_files.download(self._paths, rows)
         if all(box.whole and box.form != "shape" for box in wanted.values()):
             for template in list(self._layout_cache.get(_LayoutCache).templates):

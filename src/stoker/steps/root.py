@@ -47,7 +47,8 @@ class Root:
         catalog = Catalog(options, list(dict.fromkeys(origin.grant for origin in origins)))
         whole = absolute(catalog.claim(folder)).rstrip("/") if is_url(folder) else absolute(folder)
         grants = catalog.access.inherited if options is None else (catalog.access.grant,)
-        if len(grants) > 1 or any(grant.lacks_a_store for grant in grants):
+        may_differ = len(grants) > 1 and any(grant.is_given or grant.named for grant in grants)
+        if may_differ or any(grant.lacks_a_store for grant in grants):
             for origin in origins:
                 named = [folder] if is_url(folder) else filter(is_url, origin.sample())
                 (origin.grant if options is None else grants[0]).note_rows(map(audience_of, named))
@@ -58,17 +59,30 @@ class Root:
 
 
 def origins_of(step: Step, name: str) -> list[Origin]:
-    """Follow a field back through `concat`, `mix` and `join`, to the tables that were opened."""
-    catalogs = {part.catalog for part in step.walk() if isinstance(part, Stored)}
+    """Return the tables that a field comes from.
+
+    If those know of no store, as with paths that were joined to a table in a bucket, return the
+    others that name one.
+    """
+    found = _traced(step, name)
+    if any(origin.grant.is_given or origin.grant.named for origin in found):
+        return found
+    return [Origin(grant, list) for grant in _grants(step) if grant.named] or found
+
+
+def _traced(step: Step, name: str) -> list[Origin]:
+    """Follow a field back through `concat`, `mix` and `join`, until one table is left."""
+    grants = _grants(step)
     source = (step.source_of(name) if isinstance(step, Select) else name) or name
     inputs = [inner for inner in step.inputs if source in inner.schema.fields]
-    if len(catalogs) > 1 and inputs:
-        return [origin for inner in inputs for origin in origins_of(inner, source)]
-    opened = (part.catalog for part in step.walk() if isinstance(part, Stored))
-    return [
-        Origin(catalog.access.grant if catalog else Grant(None), partial(sample_text, step, name))
-        for catalog in dict.fromkeys(opened)
-    ]
+    if len(grants) > 1 and inputs:
+        return [origin for inner in inputs for origin in _traced(inner, source)]
+    return [Origin(grant, partial(sample_text, step, name)) for grant in grants]
+
+
+def _grants(step: Step) -> list[Grant]:
+    opened = (part for part in step.walk() if isinstance(part, Stored))
+    return list(dict.fromkeys(s.catalog.access.grant if s.catalog else Grant(None) for s in opened))
 
 
 def sample_text(step: Step, name: str, given: Batch | None = None) -> list[str]:

@@ -115,11 +115,3 @@ def _read_whole(path: str, row: Array) -> int:
             return file.readinto(row.data) % len(row)
     except (OSError, DataError):  # the caller reads it again by itself, and can then name the fault
         return 0
-
-
-class OpenedVersions:
-    """Does nothing, since a table's catalog keeps its versions."""
-
-    def __init__(self, paths: Paths) -> None: ...
-
-    def check(self, files: Ints) -> None: ...

@@ -143,9 +143,11 @@ class Chain:
         Paths may be URLs. Without `storage_options`, they are read with those of the table.
         """
         step, names = self._inner(), names_of(field)
-        origins = [origin for name in names for origin in self._origins(name)]
-        under = Root.of(os.fspath(root or "."), storage_options, origins)
         for name in names:
+            # Options that are given here are for one store, whichever of the fields names it.
+            fields = [name] if storage_options is None else names
+            origins = [origin for each in fields for origin in self._origins(each)]
+            under = Root.of(os.fspath(root or "."), storage_options, origins)
             step = Decode(step, ImageDecoder.of(name, mode), under, self._sample(), ragged)
         return self._then(step)
 
