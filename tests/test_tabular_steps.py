@@ -264,7 +264,7 @@ def test_rows_for_a_map_are_read_many_batches_at_a_time(monkeypatch, workers):
         same(batch["r"][:, 0], batch["i"])
 
 
-def test_codes_stand_for_their_names_in_keys_maps_and_chains(caplog):
+def test_codes_stand_for_their_names_in_keys_and_maps():
     text = stoker.open(pd.DataFrame({"id": pd.Categorical(["1", "0", "1"], ["1", "0"])}))
     assert text.join({"y": [10, 11]}, on="id", key=int)["y"][:].tolist() == [11, 10, 11]
     other = stoker.open({"id": np.array([0, 1]), "y": np.array([10, 11])})
@@ -273,8 +273,6 @@ def test_codes_stand_for_their_names_in_keys_maps_and_chains(caplog):
     for batched in (False, True):
         assert table.map(dict, batched).lookup("c", [30, 20, 10])["c"][:].tolist() == [0, 2, 1]
         assert table.map(lambda x: {"c": x["c"] + 1}, batched).fields["c"].names is None
-    stoker.concat([table, stoker.open({"c": np.array([10])})])
-    assert "for themselves in table 1" in caplog.text
 
 
 def test_python_floats_find_narrower_ones():

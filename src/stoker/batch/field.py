@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.arrays import DType
-from stoker.batch.meaning import NO_MEANING, Meaning
+from stoker.arrays import Array, DType, Ints, ints
+from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
 
 # The length of a ragged axis, or the bytes of an object, if no row of the field was measured.
 _ASSUMED_SIZE = 64
@@ -70,6 +70,11 @@ class Field(Meaning):
                 dimensions += [each.cut(size, picks) for each in self.dimensions[number:][:1]]
         return replace(self, shape=tuple(shape), dimensions=tuple(dimensions))
 
+    def with_leading_axes(self, sizes: tuple[int, ...]) -> "Field":
+        """Return the field of several of its rows together."""
+        added = [Dimension() for _ in sizes if self.dimensions]
+        return replace(self, shape=(*sizes, *self.shape), dimensions=(*added, *self.dimensions))
+
     def is_keyed_by_names(self, keys_are_text: bool) -> bool:
         """Whether the keys of a join or lookup refer to this field's `names`, and not its codes.
 
@@ -78,6 +83,10 @@ class Field(Meaning):
         if self.names is None:
             return False
         return keys_are_text or not all(isinstance(name, str) for name in self.names)
+
+    def places_in_names(self, codes: Array) -> Ints:
+        """Return the codes as ints, with -1 for those that are missing or have no name."""
+        return ints(np.where((codes >= 0) & (codes < len(self.names or ())), codes, -1))
 
     def with_measured_size(self, size: float, rows: int = 1) -> "Field":
         """Return a copy that records that `rows` of its rows take `size` bytes in total."""

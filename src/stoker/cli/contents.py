@@ -25,7 +25,7 @@ def counts(table: Table) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, field in table.fields.items():
         if field.names and not field.shape:
-            codes = Counter(table[name][:].tolist())
+            codes = Counter(field.places_in_names(table[name][:]).tolist())
             names = [*map(str, field.names), "missing"]
             found[name] = {"classes": {names[code]: n for code, n in sorted(codes.items())}}
         elif field.kind == "image" and len(table):

@@ -18,6 +18,7 @@ from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.in_place import FileReader
 from stoker.sources.layouts import (
     Compressed,
+    Converted,
     InFile,
     InMemory,
     Layout,
@@ -190,6 +191,8 @@ def _with_axis(layout: Layout) -> Layout:
     """Return a scalar's layout as an array of length 1."""
     if isinstance(layout, InFile):
         return replace(layout, shape=(1,), strides=(layout.dtype.itemsize,))
+    if isinstance(layout, Converted):
+        return replace(layout, stored=_with_axis(layout.stored))
     assert isinstance(layout, InMemory | Compressed)
     return InMemory(layout.array[None], item_of(layout))
 

@@ -20,19 +20,16 @@ def in_line(layout: Layout, conversion: Conversion, row_axis: int | None) -> Lay
         order.insert(row_axis, row_axis)
         picks.insert(row_axis, None)
     dtype, how = conversion.field.dtype, "brought into line"
-    return simplified(Converted(layout, dtype, conversion, how, tuple(order), tuple(picks)))
-
-
-def simplified(layout: Converted) -> Layout:
-    """Convert at once what is in memory already, and objects, which no kernel can copy."""
-    stored = layout.stored
-    if isinstance(stored, InMemory) or (isinstance(stored, InSlices) and stored.dtype.hasobject):
-        whole = np.asarray(stored.array[tuple(slice(0, size) for size in stored.shape)])
+    converted = Converted(layout, dtype, conversion, how, tuple(order), tuple(picks))
+    # What is in memory is converted at once, and so are objects, which no kernel can copy.
+    if isinstance(layout, InMemory) or (isinstance(layout, InSlices) and dtype.hasobject):
+        whole = np.asarray(layout.array[tuple(slice(0, size) for size in layout.shape)])
         corner = np.zeros((1, whole.ndim), np.int64)
-        array = layout.items.convert_items(_arranged(layout, whole[None], corner, layout.shape))
-        item = stored.item if stored.dtype.hasobject else None
-        return InMemory(np.array(array[0, ...], order="C"), item)
-    return layout
+        array = conversion.convert_items(_arranged(converted, whole[None], corner, converted.shape))
+        return InMemory(
+            np.array(array[0, ...], order="C"), layout.item if dtype.hasobject else None
+        )
+    return converted
 
 
 class ConvertedReader:

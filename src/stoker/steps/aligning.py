@@ -1,6 +1,6 @@
-"""Brings the fields of tables or streams into line, before their rows are chained or mixed."""
+"""Brings the fields of tables or streams into line, before they are chained, mixed or joined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,22 +13,15 @@ from stoker.steps.step import Needs, Reading, Request, Step
 
 
 class Align(Step):
-    """Converts some fields, and leaves out the hidden ones in `dropped`.
+    """Converts some fields.
 
     It has its input's depth, so that the draws of later steps do not depend on whether it is there.
     """
 
     is_rowwise = True
 
-    def __init__(self, inner: Step, conversions: dict[str, Conversion], dropped: set[str]) -> None:
-        self.inputs, self._conversions = (inner,), conversions
-        fields = inner.schema.fields | {name: each.field for name, each in conversions.items()}
-        self.schema = replace(
-            inner.schema,
-            fields={name: field for name, field in fields.items() if name not in dropped},
-            hidden=inner.schema.hidden - dropped,
-            spans=inner.schema.spans - dropped,
-        )
+    def __init__(self, inner: Step, conversions: dict[str, Conversion]) -> None:
+        self.inputs, self.schema, self._conversions = (inner,), inner.schema, conversions
 
     def read(self, request: Request) -> Reading:
         own = {
@@ -61,14 +54,67 @@ def aligned(steps: Sequence[Step]) -> list[Step]:
     for name in schemas[0].fields if schemas else ():
         if not all(name in schema.fields for schema in schemas):
             continue
-        fields, found = [schema.fields[name] for schema in schemas], None
-        # A hidden field, such as a partition key, must not keep tables from being chained.
-        with suppress(*[DataError] * (name in schemas[0].hidden)):
-            found = reconcile(name, fields, place=lambda n: f"table {filled[n]}")
-        if found is None:
+        fields = [schema.fields[name] for schema in schemas]
+        try:
+            found = reconcile(name, fields, place=lambda number: f"table {filled[number]}")
+        except DataError:
+            # A hidden field, such as a partition key, must not keep tables from being chained.
+            if not all(name in schema.hidden for schema in schemas):
+                raise
             dropped.add(name)
-        for number, field, conversion in zip(filled, fields, found or (), strict=False):
-            if conversion.changes or conversion.field.meaning != field.meaning:
+        else:
+            for number, conversion in zip(filled, found, strict=True):
                 conversions[number][name] = conversion
-    pairs = zip(steps, conversions, strict=True)
-    return [Align(step, own, dropped) if own or dropped else step for step, own in pairs]
+    return [_converted(*pair, dropped) for pair in zip(steps, conversions, strict=True)]
+
+
+def aligned_beside(left: Step, right: Step, names: Iterable[str]) -> Step:
+    """Return `right`, with these fields in the order of `left` on each axis that both have.
+
+    Axes of one name with other coordinates, such as a coarse grid and a fine one, are left alone.
+    """
+    axes = {
+        dimension.name: (dimension, size)
+        for field in reversed(left.schema.fields.values())
+        for dimension, size in zip(field.dimensions, field.shape, strict=False)
+        if dimension.coordinates is not None
+    }
+    for name in names:
+        for axis, own in enumerate(right.schema.fields[name].dimensions):
+            if own.name in axes:
+                field = replace(right.schema.fields[name], is_presumed=False)
+                dimensions, shape = list(field.dimensions), list(field.shape)
+                dimensions[axis], shape[axis] = axes[own.name]
+                model = replace(field, dimensions=tuple(dimensions), shape=tuple(shape))
+                with suppress(DataError):
+                    if (conversion := reconcile(name, [model, field])[1]).changes:
+                        right = _converted(right, {name: conversion})
+    return right
+
+
+def with_common_units(left: Step, right: Step, on: tuple[str, str]) -> tuple[Step, Step]:
+    """Return the steps with keys that count in one unit and, if they are times, from one date."""
+    fields = [step.schema.field(name) for step, name in zip((left, right), on, strict=True)]
+    if not all(field.units for field in fields):
+        return left, right
+    ours, theirs = reconcile(on[0], fields, place=("this table", "the other").__getitem__)
+    return _converted(left, {on[0]: ours}), _converted(right, {on[1]: theirs})
+
+
+def _converted(
+    step: Step, conversions: dict[str, Conversion], dropped: Set[str] = frozenset()
+) -> Step:
+    """Add a step only if values change, so that `t = concat([t, more])` in a loop does not nest."""
+    changing = {name: each for name, each in conversions.items() if each.changes}
+    fields = step.schema.fields | {name: each.field for name, each in conversions.items()}
+    is_same = all(field.meaning == step.schema.fields[n].meaning for n, field in fields.items())
+    if is_same and not changing and not dropped:
+        return step
+    result = Align(step, changing) if changing else step.over(step.inputs)
+    result.schema = replace(
+        step.schema,
+        fields={name: field for name, field in fields.items() if name not in dropped},
+        hidden=step.schema.hidden - dropped,
+        spans=step.schema.spans - dropped,
+    )
+    return result

@@ -166,6 +166,7 @@ def _cast_field(name: str, field: Field, dtype: DType) -> Field:
         raise DataError(message, field=name)
     if dtype == bool and field.kind == "text":  # to NumPy, "False" is true
         raise DataError("any text would be true. Use .lookup instead.", field=name)
-    names = field.names if dtype.kind in "iu" else None
+    keeps_codes = dtype.kind in "iuf" or (dtype == bool and len(field.names or ()) <= 2)
+    names = field.names if keeps_codes else None
     size = field.measured * dtype.itemsize // field.dtype.itemsize
     return replace(field, dtype=dtype, kind="array", optional=False, names=names, measured=size)

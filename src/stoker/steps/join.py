@@ -15,6 +15,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import as_array, objects
 from stoker.errors import DataError, listing
+from stoker.steps.aligning import aligned_beside, with_common_units
 from stoker.steps.plan import error_at, read_field
 from stoker.steps.runs import Runs
 from stoker.steps.step import Edges, Needs, Reading, Request, Step
@@ -30,6 +31,7 @@ class Join(Step):
     is_rowwise = True
 
     def __init__(self, left: Step, right: Step, names: list[str], *, by_key: bool) -> None:
+        right = aligned_beside(left, right, names)
         self.inputs, self._names, self._by_key = (left, right), frozenset(names), by_key
         ours, theirs = left.schema, right.schema
         if ours.length != theirs.length:
@@ -85,7 +87,7 @@ def keys_of(step: Step, on: str, key: Key, by_names: bool, unit: DType | None = 
         raise DataError("a key must be one value a row. Join on another field.", field=on)
     array = as_array(read_field(step, on))
     if by_names:
-        array = objects([*(field.names or ()), None])[array]
+        array = objects([*(field.names or ()), None])[field.places_in_names(array)]
     values = (array if unit is None else array.astype(unit)).tolist()
     for row, value in enumerate(values):
         value = value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
@@ -102,6 +104,8 @@ def matching_rows(left: Step, right: Step, on: tuple[str, str], key: Key, drops:
 
     `key` is applied to the right side too if both sides are text or neither is.
     """
+    if key is None:
+        left, right = with_common_units(left, right, on)
     ours, theirs = left.schema.field(on[0]), right.schema.field(on[1])
     # Two categorical fields may number the same names differently.
     ours_by_names = _by_names(ours, key, _is_text(theirs, True))

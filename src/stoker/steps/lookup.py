@@ -8,6 +8,7 @@ import numpy as np
 from stoker.arrays import Ints
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import Field
+from stoker.batch.meaning import Meaning
 from stoker.batch.values import Blobs, Ragged, Values
 from stoker.errors import DataError
 from stoker.steps.plan import error_at
@@ -39,7 +40,10 @@ class Lookup(Step):
             _check_kinds(name, field, vocab)
         else:
             self._places_of_codes = vocab.find_objects([*self._categories, None])
-        made = replace(field, dtype=np.dtype(np.int64), kind="array", names=None, optional=False)
+        axes = Meaning(dimensions=field.dimensions, row_dimension=field.row_dimension)
+        made = replace(
+            field.meaning_as(axes), dtype=np.dtype(np.int64), kind="array", optional=False
+        )
         self.schema = inner.schema.changing({name: made})
 
     def read(self, request: Request) -> Reading:
@@ -70,7 +74,8 @@ class Lookup(Step):
                 row = int(np.searchsorted(values.offsets, miss.place, "right")) - 1
                 raise _UnknownValue(row, miss.message) from None
         flat = values.ravel()
-        if self._categories is not None and flat.dtype.kind in "iu":
+        if self._categories is not None and flat.dtype.kind in "biuf":
+            flat = self.inputs[0].schema.fields[self._name].places_in_names(flat)
             places = self._places_of_codes[flat]
         elif flat.dtype.kind in "biuf":
             places = self._vocab.find_numbers(flat)

@@ -15,12 +15,14 @@ from stoker.arrays import Array, DType, casts_exactly, ints, spread
 from stoker.batch import buffers, generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field, unify
+from stoker.batch.meaning import Meaning
 from stoker.batch.rows import field_of, for_batched_function, from_rows, to_rows, type_of
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
 from stoker.errors import DataError, listing, no_such_field
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan, probing
+from stoker.steps.passed_on import PassedOn, with_last_codes
 from stoker.steps.probing import Probe
 from stoker.steps.randomness import RepeatCheck, generators_of
 from stoker.steps.shapes import fit
@@ -231,16 +233,15 @@ class Map(Step):
     def _probe_fields(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
         """Run the function on a probe's rows, and return the fields of its result."""
         request = Request(probe.rows, self._given_fields, probe=True, given=given)
-        before, batch = self.inputs[0].schema.fields, plan.read(self.inputs[0], request)
-        # Codes that come through unchanged keep their names. The function may write to its input.
-        codes = {
-            n: np.array(v) for n, v in batch.items() if before[n].names and not before[n].shape
-        }
-        made = self._call(batch, request)
+        before = self.inputs[0].schema.fields
+        made, meanings = self._try(plan.read(self.inputs[0], request), request)
+        if any(meaning.names for meaning in meanings.values()):
+            with suppress(Exception):
+                batch = with_last_codes(plan.read(self.inputs[0], request), before)
+                again = self._try(batch, request)[1]
+                meanings = {n: m for n, m in meanings.items() if n in again or not m.names}
         fields = {name: self._field(name, values, probe) for name, values in made.items()}
-        for name in codes.keys() & made.keys():
-            if fields[name] == before[name] and np.array_equal(codes[name], as_array(made[name])):
-                fields[name] = replace(before[name], guessed=True)
+        fields |= {name: fields[name].meaning_as(meaning) for name, meaning in meanings.items()}
         # Empty lists show no type, and would be taken for floats.
         untyped = [name for name in made if fields[name].dtype == float and _is_empty(made[name])]
         if untyped and len(probe.rows) < len(more := probing.first_rows(self.inputs[0])):
@@ -248,6 +249,13 @@ class Map(Step):
                 wider = self._probe_fields(replace(probe, rows=np.union1d(more, probe.rows)), given)
                 fields |= {name: wider[name] for name in untyped}
         return fields
+
+    def _try(self, batch: Batch, request: Request) -> tuple[Batch, dict[str, Meaning]]:
+        """Return the function's results, and the meanings of those that it only passes on."""
+        step = copy.copy(self)
+        step.user_code = watcher = PassedOn(self.user_code, self.inputs[0].schema.fields, batch)
+        made = step._call(batch, request)
+        return made, watcher.meanings(made)
 
     def _learn_without_rows(self) -> dict[str, Field]:
         """Learn the fields from a made-up row. If that fails, assume the input's fields."""

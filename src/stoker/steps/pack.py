@@ -1,15 +1,16 @@
 """`pack`: documents of differing length, put together in rows of one length."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, casts_exactly, offsets_of
+from stoker.arrays import Array, DType, Ints, address, casts_exactly, offsets_of
 from stoker.batch import buffers, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import INDEX, Field
+from stoker.batch.meaning import Dimension
 from stoker.batch.values import Batch, Ragged, as_ragged
 from stoker.errors import DataError, listing
 from stoker.runtime.notices import notice
@@ -82,7 +83,7 @@ class Pack(Step):
         self.inputs, self.options, self.placement = (inner,), options, placement
         before, length = inner.schema, options.length
         fields = {
-            name: Field(value.dtype, (length, *before.fields[name].shape[1:]))
+            name: _packed_field(before.fields[name], value.dtype, length)
             for name, value in options.values.items()
         }
         fields |= dict.fromkeys(_IDS, Field(INDEX.dtype, (length,)))
@@ -178,3 +179,9 @@ class Pack(Step):
             address(out) + np.append(places, row_starts + used) * item,
         )
         return out
+
+
+def _packed_field(field: Field, dtype: DType, length: int) -> Field:
+    dimensions = (Dimension(), *field.dimensions[1:]) if field.dimensions else ()
+    meaning = replace(field.meaning, dimensions=dimensions)
+    return Field(dtype, (length, *field.shape[1:])).meaning_as(meaning)

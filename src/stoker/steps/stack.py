@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -226,4 +226,7 @@ def _stacked_field(fields: dict[str, Field], count: int, dtype: Any) -> Field:
     dtypes = {field.dtype for field in fields.values()}
     common = np.result_type(*dtypes) if dtype is None else parse_dtype(dtype)
     guessed = bool(first.shape) and any(field.guessed for field in fields.values())
-    return Field(common, (count, *first.shape), guessed=guessed, stacked=first.stacked)
+    members = {name: field.meaning for name, field in fields.items() if field.names or field.units}
+    shared = first.dimensions * all(f.dimensions == first.dimensions for f in fields.values())
+    field = Field(common, first.shape, guessed=guessed, stacked=first.stacked, dimensions=shared)
+    return replace(field.with_leading_axes((count,)), members=members or None)

@@ -146,9 +146,8 @@ class Window(Step):
         for name, offsets in self._offsets.items():
             field = schema.field(name)
             kind = "array" if field.kind == "image" else field.kind
-            fields[name] = replace(
-                field, shape=(*offsets.shape, *field.shape), kind=kind
-            ).with_measured_size(field.size * offsets.size)
+            window = replace(field.with_leading_axes(offsets.shape), kind=kind)
+            fields[name] = window.with_measured_size(field.size * offsets.size)
         for mask, name in self._masks.items():
             if mask in schema.fields:
                 raise ValueError(f"the mask of {name!r} would replace {mask!r}: rename that first")

@@ -9,7 +9,7 @@ from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
 from stoker.errors import DataError
 from stoker.formats.conventions import packing
 from stoker.formats.conventions.node import NamedAxis, Node, text_of
-from stoker.sources.layouts import InMemory
+from stoker.sources.layouts import Converted, InMemory
 
 _HORIZONTAL = re.compile(r"[xy]c?|r?lat|r?lon|latitude|longitude|easting|northing", re.IGNORECASE)
 _TIME = re.compile(r"t|(.*_)?time(s|stamps?|_.*)?", re.IGNORECASE)
@@ -65,8 +65,9 @@ def _auxiliary(node: Node, axis: NamedAxis) -> Node | None:
     """Find what labels an axis that has no coordinates of its own, such as names of stations."""
     for name in sorted((text_of(node, "coordinates") or "").split()):
         other = node.parent.get(name) if node.parent and axis.name else None
-        if other is not None and [each.name for each in other.axes()] == [axis.name]:
-            return other
+        if other is not None and [each.name for each in other.axes()[:1]] == [axis.name]:
+            if len(other.shape or ()) == 1 or other.layout().dtype == "S1":
+                return other
     return None
 
 
@@ -75,7 +76,7 @@ def _with_coordinates(name: str | None, holder: Node) -> Dimension:
         values = holder.values()
         if packing.description(holder):
             layout = packing.unpacked(InMemory(values), holder)
-            values = layout.array if isinstance(layout, InMemory) else values
+            values = layout.items.convert_items(values) if isinstance(layout, Converted) else values
     except DataError as error:  # which matters only once this file is compared with another
         return Dimension.of(name, np.array([f"unreadable: {error}"]))
     if values.ndim == 2 and values.dtype == "S1":  # netCDF's way with text of a fixed length

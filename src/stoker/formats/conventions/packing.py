@@ -10,7 +10,6 @@ import numpy as np
 
 from stoker.arrays import Array, DType
 from stoker.formats.conventions.node import Node, error_at, text_of
-from stoker.sources.converted import simplified
 from stoker.sources.layouts import Converted, Layout
 
 SCALING = ("scale_factor", "add_offset")
@@ -55,7 +54,9 @@ def unpacked(layout: Layout, node: Node) -> Layout:
     scale, offset = (_number(node, key) for key in SCALING)
     marks = _marks(node, stored, true_type)
     if scale is not None or offset is not None:
-        dtype = _scaled_type(true_type, scale, offset)
+        is_marked_by_nan = not marks and any(key in node.attributes for key in _MARKS)
+        keeps_type = is_marked_by_nan and stored.kind == "f"
+        dtype = stored if keeps_type else _scaled_type(true_type, scale, offset)
     elif marks:
         dtype = true_type if true_type.kind == "f" else np.result_type(true_type, np.float32)
     else:
@@ -63,7 +64,7 @@ def unpacked(layout: Layout, node: Node) -> Layout:
     if dtype == stored and not marks and scale is None and offset is None:
         return layout
     unpacking = _Unpacking(dtype.newbyteorder("="), true_type, scale, offset, marks)
-    return simplified(Converted(layout, unpacking.dtype, unpacking, "unpacked"))
+    return Converted(layout, unpacking.dtype, unpacking, "unpacked")
 
 
 def description(node: Node) -> str | None:
@@ -73,7 +74,7 @@ def description(node: Node) -> str | None:
 
 
 def _scaled_type(stored: DType, scale: Any, offset: Any) -> DType:
-    is_single = [number is not None and number.dtype.char == "f" for number in (scale, offset)]
+    is_single = [isinstance(number, np.float32) for number in (scale, offset)]
     needs_double = stored.kind in "iu" and stored.itemsize == 4
     if is_single[0] and (offset is None or (is_single[1] and not needs_double)):
         return np.dtype(np.float32)
@@ -92,9 +93,10 @@ def _marks(node: Node, stored: DType, true_type: DType) -> list[Any]:
 
 
 def _number(node: Node, key: str) -> Any:
-    if key not in node.attributes:
-        return None
-    if (value := np.ravel(node.attributes[key])).size != 1 or value.dtype.kind not in "iuf":
+    given = node.attributes.get(key)
+    if given is None or type(given) in (int, float):  # JSON's numbers take the array's precision
+        return given
+    if (value := np.ravel(given)).size != 1 or value.dtype.kind not in "iuf":
         problem = f"expected one number as its {key}, found {value!r:.60}."
         raise error_at(node, f"{problem} Pass unpack=False, and unpack it in .map.")
     return value[0]
