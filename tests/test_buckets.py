@@ -18,7 +18,7 @@ import servers
 import torch
 import zarr
 from support import ids, numbers, same, write_h5
-from test_anndata_and_netcdf import cells
+from test_anndata import cells
 from test_per_file import write_tar
 from vision_files import photo
 

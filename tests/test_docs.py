@@ -61,7 +61,7 @@ def write_images(jpeg):
 
 def write_tables():
     import zarr
-    from test_anndata_and_netcdf import cells
+    from test_anndata import cells
 
     rows = np.arange(50)
     columns = {
