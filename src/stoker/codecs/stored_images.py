@@ -18,14 +18,16 @@ from stoker.codecs.images import (
 )
 
 _MOST_VALUES = 16 * MOST_PIXELS  # in all pages and bands, against decompression bombs
+_ORIENTATION = 274  # TIFF's tag. From 5 on, rows and columns are swapped before these axes flip.
+_FLIPS = {2: (-1,), 3: (-1, -2), 4: (-2,), 6: (-1,), 7: (-1, -2), 8: (-2,)}
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by the colour type in the header
 
 
-def decode_stored(data: Array) -> Array:
+def decode_stored(data: Array, turns_tiffs: bool = False) -> Array:
     """Return [pages, channels, height, width] in any strides, or raise `BadImage`."""
     if data[:4].tobytes() in TIFF_SIGNATURES:
         try:
-            return _decode_tiff(data)
+            return _decode_tiff(data, turns_tiffs)
         except Exception as error:  # tifffile and its codecs raise all kinds
             raise bad_image(data, error) from error
     from PIL import ImageSequence
@@ -59,7 +61,7 @@ def _decode_deep(image: Any, data: Array) -> Array:
     return np.asarray(imagecodecs.jpeg2k_decode(data) if image.format == "JPEG2000" else image)
 
 
-def _decode_tiff(data: Array) -> Array:
+def _decode_tiff(data: Array, turns: bool) -> Array:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data.data)) as file:
@@ -74,7 +76,11 @@ def _decode_tiff(data: Array) -> Array:
                     else array[..., None, :, :]
                 )
                 pages.extend(bands.reshape(-1, *bands.shape[-3:]))
-        return _stacked(pages)
+        orientation = file.pages.first.tags.valueof(_ORIENTATION, 1) if turns else 1
+    stored = _stacked(pages)
+    return np.flip(
+        stored.swapaxes(-1, -2) if orientation > 4 else stored, _FLIPS.get(orientation, ())
+    )
 
 
 def _stacked(pages: list[Array]) -> Array:

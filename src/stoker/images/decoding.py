@@ -42,6 +42,7 @@ class ImageDecoder:
     tells: bool = False
     salt: int = 0  # keeps apart the keys of pipelines that share a cache
     as_stored: bool = False  # whether only files that already have the mode are accepted
+    turns_tiffs: bool = False  # whether "stored" follows a TIFF's orientation, as other modes do
     failed: set[int] = field(default_factory=set)  # the first words of bad images' keys
     _told: set[str] = field(default_factory=set)
     _cold: ColdDetector | None = None
@@ -94,7 +95,9 @@ class ImageDecoder:
                 return cache.at(start, size).view(dtype).reshape(shape)
             assert files is not None
             with _places_among(np.array([place])):
-                array = decode_stored(_blob(files, int(np.searchsorted(missing, place))))
+                array = decode_stored(
+                    _blob(files, int(np.searchsorted(missing, place))), self.turns_tiffs
+                )
             if (
                 cache
                 and array.dtype == dtype

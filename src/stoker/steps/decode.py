@@ -111,7 +111,13 @@ class Decode(Step):
 
     def parameters(self) -> object:
         decoder = self._decoder
-        return self._name, decoder.mode, decoder.refuses, self._root and self._files_now()
+        return (
+            self._name,
+            decoder.mode,
+            decoder.refuses,
+            decoder.turns_tiffs,
+            self._root and self._files_now(),
+        )
 
     def for_one_pass(self) -> Step:
         step = copy.copy(self)

@@ -1,5 +1,7 @@
 """Gives a transform's masks the values that their files hold, however they were opened."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from stoker.batch.box import LOOSE
@@ -7,11 +9,15 @@ from stoker.batch.values import Batch
 from stoker.images.decoding import ImageDecoder
 from stoker.steps import plan
 from stoker.steps.decode import Decode, decoded_too_early, decodes_of, holds_encoded_images
+from stoker.steps.map import Map
 from stoker.steps.step import Request, Step, rewritten
 
 
-def with_stored_mask(step: Step, name: str, given: Batch | None) -> Step:
-    """Return a step whose field `name` holds classes and not colours, or raise `DataError`."""
+def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch | None) -> Step:
+    """Return a step whose field `name` holds classes and not colours, or raise `DataError`.
+
+    `images` are the fields that it goes with.
+    """
     field, decodes = step.schema.field(name), decodes_of(step, name)
     if field.mode == "L":
         return _with_checked_grey(step, decodes, given)
@@ -19,12 +25,29 @@ def with_stored_mask(step: Step, name: str, given: Batch | None) -> Step:
     if (is_colours and decodes and field.kind == "image") or holds_encoded_images(
         step, name, given
     ):
-        return Decode(step, ImageDecoder(name, "stored"), given=given)
-    # A `map` forgets the mode, also of what it only passes on.
-    is_passed_on = field.dtype == np.uint8 and field.shape[-3:-2] == (3,)
-    if is_colours or (is_passed_on and any(each.decoder.refuses for each in decodes)):
+        # Pillow turns a TIFF as its tag says, so the mask of an image that it decodes must follow.
+        turns = step.schema.field(images[0]).mode in ("RGB", "L")
+        return Decode(step, ImageDecoder(name, "stored", turns_tiffs=turns), given=given)
+    if is_colours or _may_be_mapped_colours(step, name, len(images)):
         raise decoded_too_early(name)
     return step
+
+
+def _may_be_mapped_colours(step: Step, name: str, images: int) -> bool:
+    """A `map` forgets the mode of what it passes on, and may give it another name."""
+    field = step.schema.field(name)
+    if field.mode or field.dtype != np.uint8 or field.shape[-3:-2] != (3,):
+        return False
+    if decodes := decodes_of(step, name):
+        return any(each.decoder.refuses for each in decodes)
+    mapped = (part.inputs[0] for part in step.walk() if isinstance(part, Map))
+    return field.guessed and any(len(_unasked_colours(part)) > images for part in mapped)
+
+
+def _unasked_colours(step: Step) -> list[str]:
+    """Return the fields that are RGB only because no mode was given."""
+    coloured = (name for name, field in step.schema.fields.items() if field.mode == "RGB")
+    return [n for n in coloured if any(each.decoder.refuses for each in decodes_of(step, n))]
 
 
 def _with_checked_grey(step: Step, decodes: list[Decode], given: Batch | None) -> Step:

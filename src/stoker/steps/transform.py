@@ -72,7 +72,7 @@ class Transform(Step):
             if self._decodes(inner, name):
                 inner = Decode(inner, ImageDecoder.of(name, None), given=given)
         for name in options.masks:
-            inner = with_stored_mask(inner, name, given)
+            inner = with_stored_mask(inner, name, options.images, given)
         self.inputs, self.program = (inner,), Program(_parts_of(options))
         self._fields = self._describe_fields(names)
         found = tuple(each.form for each in self._fields)

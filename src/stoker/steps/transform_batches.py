@@ -221,4 +221,5 @@ def _may_have_entries(field: Field, count: int) -> bool:
 def _sizes(images: Images) -> Ints:
     if isinstance(images, Input):
         return images.source.sizes
-    return np.array([image.shape[-2:] for image in images], np.int64)
+    sizes = [each.shape[-2:] if hasattr(each, "shape") else each.size[::-1] for each in images]
+    return np.array(sizes, np.int64)

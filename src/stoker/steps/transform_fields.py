@@ -78,7 +78,9 @@ class TransformField:
         varies = len(self.image_shape) == 3 and self.image_shape[0] is None
         channels = () if form.flat else (None,) if varies else (form.channels,)
         shape = (*clips, *channels, *(size or (None, None)))
-        stacked = None in shape and (before.stacked or None not in shape[:-2])
+        # Images that were opened with `ragged` stay a list for as long as their sizes may differ.
+        stacks = before.stacked or (None not in shape[:-2] and before.kind != "image")
+        stacked = None in shape and stacks
         guessed = before.guessed and (not fixed or len(shape) > 2)  # channels may differ still
         result = Field(form.dtype, shape, guessed=guessed, stacked=stacked)
         growth = form.dtype.itemsize / before.dtype.itemsize
@@ -116,6 +118,12 @@ class TransformField:
             return Input(
                 BoundingBoxes([np.asarray(row, form.dtype) for row in array], form.dtype, sizes)
             )
+        if array.dtype == object and _is_pillows(array[0]):
+            if self.kind != "mask" and not isinstance(array[0], list):
+                return list(array)
+            return replace(self, channels_last=False).as_input(
+                objects(map(_as_array, array)), sizes
+            )
         if array.dtype != object:
             images, shapes = self._channels_first(array, 1), {(array.dtype, array.ndim - 1)}
         else:
@@ -146,6 +154,13 @@ class TransformField:
     def _channels_first(self, array: Array, batch_axes: int) -> Array:
         has_channels = self.channels_last and array.ndim - batch_axes > 2
         return np.moveaxis(array, -1, -3) if has_channels else array
+
+
+def _is_pillows(row: Any) -> bool:
+    """Whether a row is one of Pillow's images, or a list of them."""
+    from PIL import Image
+
+    return isinstance(row[0] if isinstance(row, list) and row else row, Image.Image)
 
 
 def _has_pixels(values: Any) -> bool:
