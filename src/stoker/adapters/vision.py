@@ -1,5 +1,6 @@
 """Converts the image datasets of torchvision and timm to steps."""
 
+import copy
 import sys
 import weakref
 from collections.abc import Sequence
@@ -72,6 +73,15 @@ def is_vision_dataset(dataset: Any) -> bool:
 def skips_bad_images(dataset: Any) -> bool:
     """Whether a known dataset takes the next image in place of a bad one, as timm's does."""
     return type(dataset).__name__ == "ImageDataset"
+
+
+def columns_of(dataset: Any) -> list[Any]:
+    """Returns the lists and arrays from which a known dataset takes its samples."""
+    if skips_bad_images(dataset):
+        return [dataset.reader.samples]
+    if (name := type(dataset).__name__) in _FOLDERS:
+        return [dataset.samples]
+    return [dataset.data, dataset.labels if name == "SVHN" else dataset.targets]
 
 
 def convert(dataset: Any, image: str, label: str, one_by_one: bool) -> Step:
@@ -157,13 +167,13 @@ def _in_memory(dataset: Any, image: str, label: str, as_objects: bool) -> _Data:
 
 
 def _targets(dataset: Any) -> Any:
-    """Returns the labels of a dataset that holds its images in memory."""
+    """Returns a copy of the labels of a dataset that holds its images in memory."""
     name = type(dataset).__name__
-    labels = dataset.labels if name == "SVHN" else dataset.targets
+    labels = columns_of(dataset)[1]
     if name in _CIFAR:
         if not isinstance(labels, list | tuple | np.ndarray | torch.Tensor):
             raise NoFastPath("its targets are not a list")
-        return labels
+        return labels.clone() if isinstance(labels, torch.Tensor) else copy.copy(labels)
     if name == "QMNIST":
         # A QMNIST target is a row of numbers, of which `compat` keeps the first: the class.
         if not dataset.compat:
@@ -171,7 +181,7 @@ def _targets(dataset: Any) -> Any:
         labels = labels[:, 0]
     if np.ndim(labels) != 1:
         raise NoFastPath(_ALTERED_DATA)
-    return ints(np.asarray(labels))
+    return ints(np.asarray(labels)).copy()
 
 
 def _pixels(dataset: Any) -> tuple[Any, bool]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from stoker.adapters.known_datasets import skips_bad_rows
+from stoker.adapters.tensor_datasets import holds_only_tensors, snapshot
 from stoker.batch import generators
 from stoker.batch.collation import collate
 from stoker.loader import device, pinning, routing
@@ -22,6 +23,7 @@ from stoker.loader.engine import Engine
 from stoker.loader.epoch import EpochState
 from stoker.loader.fetching import fetcher_for
 from stoker.loader.jobs import Recipe
+from stoker.loader.live_datasets import LiveDataset
 from stoker.loader.pinning import Pinner
 from stoker.loader.streams import stream_batches
 from stoker.loader.tables import TableEpoch
@@ -46,7 +48,7 @@ class Pipeline:
     def batches(self) -> Iterator[Any]:
         config = self.epoch.config
         target = None if config.device is None else torch.device(config.device)
-        recipe, scalings = routing.route(config).recipe, None
+        recipe, scalings = routing.route(_at_start(config)).recipe, None
         if recipe is not None and target is not None and target.type != "cpu":
             recipe, scalings = device.defer_scaling(recipe)
         pinner = _pinner(config, target, recipe)
@@ -106,6 +108,7 @@ class Pipeline:
             replaces_bad_rows=config.on_error == "replace",
             fallback=partial(fetch_batch, config) if is_foreign else None,
             falls_back_on_bad_rows=is_foreign and skips_bad_rows(config.dataset),
+            live=LiveDataset.watching(config, pinner) if is_foreign and not workers.count else None,
         )
         return table_epoch.batches() if workers.count else _lazily(table_epoch)
 
@@ -149,6 +152,12 @@ class Pipeline:
         return islice(
             reading.iterable(self.warned), 0 if resumes_itself else epoch.start.batch, None
         )
+
+
+def _at_start(config: LoaderConfig) -> LoaderConfig:
+    """What is read ahead comes from the dataset as it is at `iter()`, as for PyTorch's workers."""
+    is_read_ahead = config.num_workers or not holds_only_tensors(config.dataset)
+    return replace(config, dataset=snapshot(config.dataset)) if is_read_ahead else config
 
 
 def _start_engine(

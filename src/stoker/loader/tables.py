@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +15,7 @@ from stoker.errors import DataError
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.engine import BatchResult, Engine
 from stoker.loader.jobs import Failure, Job, Recipe
+from stoker.loader.live_datasets import LiveDataset
 from stoker.loader.read_ahead import Staging
 from stoker.loader.workers import attempt
 from stoker.order.schedules import IndexBatches, Schedule
@@ -38,6 +40,7 @@ class TableEpoch:
     replaces_bad_rows: bool = False
     fallback: Callable[[Any], Any] | None = None
     falls_back_on_bad_rows: bool = False
+    live: LiveDataset | None = None  # a known dataset whose changes must show at once
 
     def batches(self) -> Iterator[Any]:
         engine, recipe = self.engine, self.recipe
@@ -57,7 +60,9 @@ class TableEpoch:
         else:  # the sampler may depend on the training, so it runs no further ahead than in PyTorch
             staging, lengths = None, repeat(1)
             depth = 0 if recipe.python else engine.workers.depth
-        results = engine.run(recipe, self._jobs(lengths), depth, staging, "table")
+        run = partial(engine.run, recipe, depth=depth, staging=staging, purpose="table")
+        jobs = self._jobs(lengths)
+        results = run(jobs) if self.live is None else self.live.results(jobs, run)
         return map(self._replace_bad_rows, results)
 
     def _replace_bad_rows(self, batch: BatchResult) -> Any:

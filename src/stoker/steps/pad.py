@@ -15,7 +15,6 @@ from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
 from stoker.batch.values import ByBatch, Ragged, Values, as_array, as_ragged, no_dense_rows
 from stoker.errors import DataError
-from stoker.steps.fill_values import fill_values as fill_values
 from stoker.steps.plan import error_at
 from stoker.steps.step import Needs, Reading, Request, Step
 

@@ -22,11 +22,11 @@ from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps.aligning import aligned
 from stoker.steps.concat import Concat
+from stoker.steps.fill_values import fill_values
 from stoker.steps.filter import Predicate
 from stoker.steps.given import StreamBlock
 from stoker.steps.mix import mixed_schema
 from stoker.steps.pack import Pack, PackOptions
-from stoker.steps.pad import fill_values
 from stoker.steps.placement import CutDocuments
 from stoker.steps.randomness import read_outside_loader
 from stoker.steps.root import Origin, sample_text, texts_in
