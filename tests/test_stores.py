@@ -7,7 +7,10 @@ import os
 import pickle
 import sys
 
+import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import servers
 import torch
@@ -80,6 +83,16 @@ def test_rows_are_decoded_from_their_own_tables_endpoint(twins, call, field, roo
     with pytest.raises(stoker.DataError, match="different storage_options.*on each before"):
         mixed.decode(field, root=root)
     assert levels(mixed.decode(field, root=root, storage_options=twins[1].options), field) == [2, 2]
+
+
+@pytest.mark.parametrize("call", [stoker.open, stoker.stream])
+def test_declared_images_are_read_from_their_own_tables_endpoint(twins, call):
+    features = datasets.Features({"url": datasets.Image()}).arrow_schema
+    rows = pa.table({"url": [{"bytes": None, "path": "s3://same/a.bmp"}]}, features)
+    for each in twins:
+        pq.write_table(rows, each.folder / "a.parquet")
+    both = [call("s3://same/a.parquet", storage_options=each.options) for each in twins]
+    assert [levels(each) for each in both] == [[1], [2]]
 
 
 def test_a_joined_field_keeps_its_own_endpoint(twins):

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.decode import Decode
-from stoker.steps.root import Root, origins_of
+from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.step import Step
 from stoker.steps.stored import Stored
@@ -68,7 +69,7 @@ def open(
     if form == "image" and "image" in opened.fields:
         decoder = ImageDecoder.of("image", options.get("mode"))
         step = Decode(step, decoder, ragged="image" in asked.ragged)
-    step = with_declared_images(step, asked)
+    step = with_declared_images(step, asked, partial(origins_of, step))
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))
@@ -101,13 +102,16 @@ def _open_source(
 
 
 def with_declared_images(
-    step: Step, asked: Options, sample: Callable[[], Batch | None] = lambda: None
+    step: Step,
+    asked: Options,
+    origins: Callable[[str], list[Origin]],
+    sample: Callable[[], Batch | None] = lambda: None,
 ) -> Step:
     """Decode the fields that their dataset declares as images. A stream gives a `sample`."""
     for name, field in step.schema.fields.items():
         if field.mode is not None and field.kind != "image":
             decoder = ImageDecoder.of(name, asked.extra.get("mode") or field.mode)
-            root = Root.of(".", None, origins_of(step, name))
+            root = Root.of(".", None, origins(name))
             step = Decode(step, decoder, root, sample(), name in asked.ragged)
     return step
 
