@@ -42,7 +42,6 @@ class TransformOptions:
     images: tuple[str, ...]
     masks: tuple[str, ...] = ()
     boxes: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
     channels_last: bool = False
     pil: bool = False
     optimize: bool = True

@@ -158,20 +158,13 @@ class Chain:
         channels_last: bool = False,
         masks: Names = (),
         boxes: Names = (),
-        labels: Names = (),
     ) -> Self:
         """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor.
 
         All fields get one draw. `masks` and XYXY `boxes` follow the geometry of the first.
-        `labels` have an entry for each box, which goes when the transform drops that box.
         """
         options = TransformOptions(
-            transform,
-            names_of(field),
-            names_of(masks),
-            names_of(boxes),
-            names_of(labels),
-            channels_last,
+            transform, names_of(field), names_of(masks), names_of(boxes), channels_last
         )
         return self._then(Transform(self._inner(), options, self._sample()))
 
