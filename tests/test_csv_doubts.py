@@ -92,6 +92,8 @@ SALES = "shop,sales\nA,10\nB,25\nC,7\n"
         ("x,y\ncat,chat\ndog,chien\n", {}),
         ("Date/Time\n1/2/2020\n1/3/2020\n", {}),
         ("animal,sound\n" + "cat,meow\ndog,bark\n" * 10, {}),
+        ("kind,n\ncat,many\ndog,3\ncat,4\n", {}),
+        ("Whom did you ask?,What did they say?\n" + "Ann,It was fine.\n" * 100, {}),
         ("col1,col2\nval1,val2\nval3,val4\n", {}),
         ("word,tag\nthe,DT\nword,NN\ntag,NN\n", {}),
         ("image,mask\n000.jpg,000.png\n001.jpg,001.png\n", {}),
@@ -104,6 +106,8 @@ SALES = "shop,sales\nA,10\nB,25\nC,7\n"
         ("ann@a.org,spam\nbob@b.com,ham\n", NO_HEADER),
         ("cat.jpg,\ndog.jpg,3\nowl.jpg,4\n", NO_HEADER),
         ("5.1,-,3.5\n4.9,2,3.0\n", NO_HEADER),
+        ("a.png,unknown\nb.png,3\nc.png,4\n", NO_HEADER),
+        ("clip_1,0,NaN\nclip_2,3,0.5\nclip_3,1,1.5\n", NO_HEADER),
         ("one.wav\ntwo.wav\n", NO_HEADER),
         ("https://a.org/x,yes\nhttps://b.org/y/z,no\n", NO_HEADER),
         ("2020-01-01,NA\n2020-01-02,3\n", NO_HEADER),
@@ -122,6 +126,7 @@ SALES = "shop,sales\nA,10\nB,25\nC,7\n"
         ("Run of May\n1.5,7\n3,4\n", {"skiprows": 1, "header": None}),
         ("# made by x\n1,7\n3,4\n", {"skiprows": 1, "header": None}),
         ("By,Ann\nOn,Monday\na,b,c\n1,2,3\n4,5,6\n", {"skiprows": 2}),
+        ("# x y\n1.5 7\n3.5 4\n", {"sep": " ", "skiprows": 1, "header": None}),
         ("a,b\n1,2,\n3,4,\n", {"index_col": False}),
         # Delimiters and numbers
         ("1,5;2,25\n3,5;0,5\n", {"sep": ";", "decimal": ",", "header": None}),
@@ -131,6 +136,7 @@ SALES = "shop,sales\nA,10\nB,25\nC,7\n"
         ("a;b\n0,5;1.250\n1,5;12.000\n", {"sep": ";", "decimal": ",", "thousands": "."}),
         ("a\tb\n1.250,5\t2.500\n3,5\t7\n", {"sep": "\t", "decimal": ",", "thousands": "."}),
         ('a,b\n0.5,"101,250"\n1.5,"401,300"\n', {}),
+        ("a\tb\nx\t1,05\ny\t2,5\n", TABS | {"decimal": ","}),
         ("a\tb\nx\t3,10\ny\t8,20,27\n", TABS),
         ("a,b,c,d\n0,0.5,-0.1,0e3\n+1,1e5,-007,0\n", {}),
         # Quotes
@@ -146,6 +152,7 @@ SALES = "shop,sales\nA,10\nB,25\nC,7\n"
         ("a;b\nx;1,25\ny;2,5\nSumme;3,8\n", {"sep": ";", "decimal": ",", "nrows": 2}),
         ("n,shop,sales\n0,A,10\n1,B,25\n2,Total,35\n", {"nrows": 2}),
         ("word,n\ntotal,90\nof,50\nsum,9\nthe,3\n", {}),
+        ("word,meaning\npart,a piece\ntotal,all 100 parts\n", {}),
         (SALES + "D,42\n", {}),
         ("word,n\nthe,90\nof,50\ntotal,3\n", {}),
         ("a,b\n1,2\n3,4\n,5\n", {}),
@@ -153,7 +160,7 @@ SALES = "shop,sales\nA,10\nB,25\nC,7\n"
 )
 def test_the_one_right_reading_is_taken(save, caplog, content, oracle):
     is_read_as(save(content), by_pandas(content, **oracle))
-    assert not caplog.text or "not a plain number" in caplog.text
+    assert all("plain number" in told or "budget" in told for told in caplog.messages)
 
 
 HEADER = [({"header": True}, {}), ({"header": False}, NO_HEADER)]
@@ -175,16 +182,24 @@ QUOTE = [({"quote": None}, UNQUOTED), ({"quote": '"'}, TABS)]
         ("hello,bonjour\ncat,chat\ndog,chien\n", 1, HEADER),
         ("a.JPEG,Cat\nb.png,dog\nc.jpg,owl\n", 1, DATA),
         ("train/cat,tabby\ntrain/dog,old pug\n", 1, DATA),
-        ("a.png,unknown\nb.png,3\nc.png,4\n", 1, DATA),
+        ("p,q\n---,---\nx,1\ny,2\n", 2, HEADER[:1]),
         ("good question,pos\nWhat a bore!,neg\nI loved it.,pos\n", 1, DATA),
         ("probe,10,20\ns1,15,3\ns2,9,30\n", 1, HEADER[:1]),
         ("my cat.jpg,\nb.jpg,dog\nc.jpg,owl\n", 1, [({"skip_rows": 0}, UNFILLED)]),
+        ("Ann,New York\nBob,Rome\nEve,Oslo\n", 1, DATA),
+        ("Staat,2019,2021\nPeru,1900,2100\nChad,2500,1950\n", 1, HEADER[:1]),
+        ("Stoff,400,450,500\nA,410,470,390\nB,300,520,610\n", 1, HEADER[:1]),
+        ("Stoff,1,2,5,9,10,14,15\nA,3,1,4,1,5,9,2\nB,6,5,3,5,8,9,7\n", 1, HEADER[:1]),
+        ("cat\n" + "dog\nowl\ncat\n" * 20, 1, DATA),
         ("V1,V2\nV30,a\nV45,b\n", 1, HEADER),
         (
             "review\nwell, yes\nno, never\n",
             1,
             [({"delimiter": "\t"}, TABS)],
         ),
+        ("my notes\nwell\t yes\nno\t never\n", 1, [({"delimiter": "|"}, {"sep": "|"})]),
+        ('text,n\nx,1\n"Wait,2\n', 3, [({"quote": None}, {"quoting": csv.QUOTE_NONE})]),
+        (SALES + "(3 rows)\n", 5, FOOTER[:1]),
         ("tags\na|b\nc|d\n", 1, [({"delimiter": "\t"}, TABS)]),
         ("1,a|b\n7,c|d\n", 1, [({"delimiter": ","}, NO_HEADER)]),
         (
@@ -213,11 +228,15 @@ QUOTE = [({"quote": None}, UNQUOTED), ({"quote": '"'}, TABS)]
         ),
         ("a\tb\nx\t1,5\ny\t2,25\n", 2, [({"decimal": ","}, TABS | {"decimal": ","})]),
         ('text\tn\nplain\t0\n"Yes"\t1\n', 3, QUOTE),
+        ('text\tn\nwell, no\t0\n"Yes, sir"\t1\n', 3, QUOTE),
         ('n\ttext\n1\t"Wait\n2\tfor me."\n', 2, QUOTE),
         ('n,text\n5,x\n1,"Wait\n2,for me."\n', 3, [({"quote": '"'}, {})]),
         ('text,n\n"No" I said,1\n', 2, [({"quote": None}, {"quoting": csv.QUOTE_NONE})]),
         (SALES + "Total,50\n", 5, FOOTER),
         (SALES + ",42\n", 5, FOOTER[:1]),
+        ("shop,sales\nA,$10\nB,$25\nC,$7\nTotal,$42\n", 5, FOOTER),
+        ("shop,sales\nA,10\nB,-3\nC,-7\nTotal,0\n", 5, FOOTER),
+        (SALES + "Total,=SUM(B2:B4)\n", 5, FOOTER[:1]),
         (SALES + "All,42\n", 5, FOOTER),
         (SALES + "Total Recall,42\n", 5, FOOTER),
         ("shop,sales\nTotal,35\nA,10\nB,25\n", 2, FOOTER[1:]),
@@ -294,6 +313,21 @@ def test_a_stream_looks_ahead_for_codes(save):
     paths = [save("code,x\n5,1\n", "a.csv"), save("code,x\n007,0.5\n", "b.csv")]
     assert list(stoker.stream(paths)) == [{"code": "5", "x": 1}, {"code": "007", "x": 0.5}]
     same(next(iter(stoker.stream(paths)))["x"], stoker.open(paths)[0]["x"])
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u202f"])
+def test_numbers_as_a_locale_writes_them(save, space):
+    path = save(f"a;b;c\n1{space}250,5;52{space}000;\u22123\n7;1{space}000{space}000;x{space}100\n")
+    expected = [[1250.5, 52_000, "\u22123"], [7, 10**6, f"x{space}100"]]
+    is_read_as(path, [["a", "b", "c"], *expected])
+    is_read_as(save(f"a\n\u22121{space}250.5\n"), [["a"], [-1250.5]])
+
+
+def test_the_options_for_numbers_that_stay_text_work(save, caplog):
+    path = save('a,b\n0.5,"101,250"\n1.5,"401,300"\n')
+    assert stoker.open(path, text=["b"])["b"][0] == "101,250" and not caplog.text
+    assert stoker.open(path)["b"][0] == "101,250" and "decimal=" in caplog.text
+    assert stoker.open(path, decimal=".")["b"][0] == 101_250
 
 
 def test_an_int_that_a_float_would_round_is_text(save):

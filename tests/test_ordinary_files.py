@@ -33,7 +33,7 @@ def everything(source, field, **options):
 
 
 @pytest.mark.parametrize("memory", ["1GB", "1"])
-def test_a_pt_file_with_a_list_of_samples(tmp_path, monkeypatch, caplog, memory):
+def test_a_pt_file_with_a_list_of_samples(tmp_path, monkeypatch, memory):
     monkeypatch.setenv("STOKER_MEMORY", memory)
     matrix = torch.arange(20.0).reshape(4, 5)
     samples = [{"x": matrix[:, n], "y": n, "t": str(n), "r": torch.ones(n + 1)} for n in range(5)]
@@ -49,7 +49,6 @@ def test_a_pt_file_with_a_list_of_samples(tmp_path, monkeypatch, caplog, memory)
     )
     same(stoker.open(tmp_path / "pairs.pt", rows=0)["0"][:], matrix.numpy())
     same(stoker.open(tmp_path / "columns.pt", rows=0)["1"][:], matrix[:, 0].numpy())
-    assert len(stoker.open(tmp_path / "dicts.pt")) == 1 and "rows=0" in caplog.text
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])

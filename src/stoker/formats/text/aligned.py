@@ -19,6 +19,7 @@ def looks_aligned(sample: bytes, skip: int) -> bool:
     """
     whole_lines = sample.removeprefix(b"\xef\xbb\xbf").split(b"\n")[:-1]
     lines = [line.rstrip(b"\r") for line in whole_lines if line.strip()][skip : skip + _SAMPLE_ROWS]
+    has_comments = any(line.lstrip().startswith(b"#") for line in lines)
     lines = [line for line in lines if not line.lstrip().startswith(b"#")]
     rows = list(map(_CELL.findall, lines))
     if len(rows) < 2 or len(set(map(len, rows))) > 1 or len(rows[0]) < 2:
@@ -30,7 +31,8 @@ def looks_aligned(sample: bytes, skip: int) -> bool:
         return False
     if has_runs:
         return 2 * sum(numeric) > len(numeric)
-    return all(numeric) and not all(map(_NUMBER.fullmatch, rows[0]))  # under a header
+    has_header = not all(map(_NUMBER.fullmatch, rows[0]))
+    return all(numeric) and (has_header or has_comments)
 
 
 class Tabulated:

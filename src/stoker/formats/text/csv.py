@@ -87,7 +87,8 @@ class Csv:
         for name in wanted.keys() - set(names):
             raise no_such_field(name, names, self.path)
         if records.line and self._checks_quotes:  # only a pass from the start knows the lines
-            quoting.check(records, self.marks, len(names), self._numeric, self._style.quotes_freely)
+            needless = self._style.needless_quotes
+            quoting.check(records, self.marks, len(names), self._numeric, needless)
         cells, columns = self._cells(records, list(wanted)), {}
         for name, field in wanted.items():
             columns[name] = column = self._convert(cells[name].combine_chunks(), name, field)

@@ -9,6 +9,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from stoker.arrays import Array
@@ -24,6 +25,7 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _SUMMARY = re.compile(rf"{_TOTAL.pattern}|(all|average|avg|mean)\W*|total .*", re.IGNORECASE)
+_AMOUNT = re.compile(r"=.*|\W*\d[\d.,\s]*\W*\w{0,3}")  # a formula, or a number with a unit
 _NOTE = re.compile(r"(?i)(sources?|notes?|quelle) ?:|[#*©] ")
 
 
@@ -48,17 +50,17 @@ class _Cell(NamedTuple):
 
     @property
     def is_sum(self) -> bool:
-        return self.value != 0 and self._is_near(self.others.total)
+        return self.value != 0 and self.is_near(self.others.total)
 
     @property
     def is_mean(self) -> bool:
-        return self.others.rows > 1 and self._is_near(self.others.total / self.others.rows)
+        return self.others.rows > 1 and self.is_near(self.others.total / self.others.rows)
 
     @property
     def exceeds(self) -> bool:
         return self.value > self.others.total > 0
 
-    def _is_near(self, number: float) -> bool:
+    def is_near(self, number: float) -> bool:
         return math.isclose(self.value, number, abs_tol=self.rounding)
 
 
@@ -76,8 +78,8 @@ def _is_total(row: Row) -> bool:
 
 
 def _label(row: Row) -> str:
-    """The first cell that is a word. A row number may stand before it."""
-    return next(filter(is_word, row), "").strip()
+    """The first cell that is a word. Empty cells and a row number may stand before it."""
+    return next(filter(is_word, islice(filter(str.strip, row), 2)), "").strip()
 
 
 def refuse_inner_totals(body: Sample, columns: list[int], mark: str) -> None:
@@ -165,18 +167,23 @@ def _is_note(row: Row) -> bool:
 
 
 def _may_be_footer(row: Row) -> bool:
-    numbers = [bool(NUMBER.fullmatch(cell.strip())) for cell in row if cell.strip()]
-    is_unlabelled = not row[0].strip() and all(numbers)
-    return _is_note(row) or (any(numbers) and (is_summary(row) or is_unlabelled))
+    if is_summary(row):
+        return any(map(str.isdigit, "".join(row)))
+    filled = [cell.strip() for cell in row if cell.strip()]
+    is_unlabelled = not row[0].strip() and bool(filled) and all(map(NUMBER.fullmatch, filled))
+    return is_unlabelled or _is_note(row)
 
 
 def _may_be_summary(row: Row, cells: list[_Cell]) -> bool:
     """Whether the numbers of a row are what a total, or the average that it claims to be, has."""
     if not is_summary(row):
         return bool(cells) and all(cell.is_sum and cell.others.rows > 1 for cell in cells)
-    if _is_total(row):  # rounded, or of rows that are gone
-        return any(cell.is_sum or cell.value > cell.others.largest for cell in cells)
-    return _are_sums(cells) or (bool(cells) and all(cell.is_mean for cell in cells))
+    if not _is_total(row):
+        return _are_sums(cells) or (bool(cells) and all(cell.is_mean for cell in cells))
+    if not cells:
+        return any(_AMOUNT.fullmatch(cell.strip()) for cell in row)
+    # It may be rounded, or of rows that are gone.
+    return any(c.is_near(c.others.total) or c.value > c.others.largest for c in cells)
 
 
 def _rounding(cell: str) -> float:

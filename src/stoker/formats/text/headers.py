@@ -14,7 +14,7 @@ from stoker.errors import DataError
 from stoker.formats.text import likeness
 from stoker.formats.text.footers import is_summary
 from stoker.formats.text.likeness import Column, is_odd_name, is_of_a_series, is_usual_name
-from stoker.formats.text.sample import NUMBER, Row, Sample, is_numeric, present_cells
+from stoker.formats.text.sample import NUMBER, Row, Sample, is_numeric, is_word, present_cells
 from stoker.formats.text.titles import count_titles, is_one_short
 
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
@@ -88,9 +88,9 @@ def _repeats(names: list[str], first: Row, rest: list[Row], table: Sample) -> bo
 
 def _has_header(first: Row, rest: list[Row], table: Sample) -> bool:
     columns = likeness.columns_under(first, rest)
+    if any(likeness.is_among_files_of_its_type(*column) for column in columns):
+        return False
     if likeness.has_word_above_numbers(first, rest):
-        if any(likeness.is_among_paths(*column) and is_of_a_series(*column) for column in columns):
-            raise _doubt(table, "it names a file, like the rows below")
         return True
     heads = [head for head, _ in columns]
     numbers = [n for n, head in enumerate(heads) if NUMBER.fullmatch(head)]
@@ -108,13 +108,14 @@ def _words_are_names(columns: list[Column], table: Sample) -> bool:
         if is_named or (could_be_names and (len(series[0]) < 4 or is_odd)):
             raise _doubt(table, "some of its cells look like names, and some like those below")
         return False
-    if any(head in cells and not is_usual_name(head) for head, cells in columns):
+    is_repeated = not is_named and table.rows[0] in table.rows[1:]
+    if is_repeated or any(head in cells and not is_usual_name(head) for head, cells in columns):
         raise _doubt(table, "a cell of it occurs again below")
     if is_named or _is_alphabet(heads) or _is_over_an_index(*columns[0]):
         return True
     if any(likeness.is_among_paths(*column) for column in columns):
         raise _doubt(table, "it names a file, like the rows below")
-    if is_odd or any(likeness.breaks_a_series(*column) for column in columns if column[0]):
+    if is_odd or any(_heads_a_series(*column) for column in columns):
         return True
     if any(likeness.is_among_sentences(*column) for column in columns):
         raise _doubt(table, "it has a sentence, like the rows below")
@@ -140,7 +141,7 @@ def _numbers_are_names(heads: Row, rest: list[Row], columns: list[int], table: S
         below = [cell for n in years for cell in present_cells(rest, n)]
         if len(years) > 1 and not any(map(_YEAR.fullmatch, below)):
             return True
-        if len(years) > 1 and 2 * sum(map(bool, map(_YEAR.fullmatch, below))) < len(below):
+        if len(years) > 1 and not all(map(_YEAR.fullmatch, below)):
             raise _doubt(table, "its numbers look like years")
     others = [(head, present_cells(rest, n)) for n, head in enumerate(heads) if n not in columns]
     if any(_names_a_column(*column) for column in others):
@@ -160,7 +161,12 @@ def _numbers_are_names(heads: Row, rest: list[Row], columns: list[int], table: S
 def _names_a_column(head: str, cells: list[str]) -> bool:
     if is_usual_name(head):
         return not is_of_a_series(head, cells)
-    return head.isalpha() and len(cells) > 1 and likeness.breaks_a_series(head, cells)
+    return len(cells) > 1 and _heads_a_series(head, cells)
+
+
+def _heads_a_series(head: str, cells: list[str]) -> bool:
+    is_name = likeness.could_be_name(head) or not likeness.series_of(head)
+    return is_name and is_word(head) and likeness.breaks_a_series(head, cells)
 
 
 def _values(row: Row, columns: list[int]) -> list[float]:
@@ -173,10 +179,13 @@ def _is_ordered(numbers: list[float]) -> bool:
 
 
 def _is_scale(numbers: list[float]) -> bool:
-    """Whether numbers count up by one, as pandas names columns, or many of them by one step."""
+    """Whether numbers count up by one, as pandas names columns, or rise as chance seldom would."""
     steps = {round(after - before, 9) for before, after in pairwise(numbers)}
+    if len(steps) != 1:
+        return len(numbers) > 6 and _is_ordered(numbers)
+    step = abs(max(steps))
     counts = steps == {1} and numbers[0].is_integer()
-    return counts or (len(numbers) > 3 and len(steps) == 1 and steps != {0})
+    return counts or (len(numbers) > 3 and step > 0) or (len(numbers) > 2 and step >= 10)
 
 
 def _stands_out(head: str, cells: list[str]) -> bool:
@@ -191,17 +200,20 @@ def _stands_out(head: str, cells: list[str]) -> bool:
 
 
 def _refuse_second_header(table: Sample, skip: int, text: list[str]) -> None:
-    """Refuse a second row that has words, and no number, above the columns of numbers."""
+    """Refuse a second row of dashes, or of words and no number above the columns of numbers."""
     if len(table.rows) < 4:
         return
     first, second, *rest = table.rows
     cells = [cell * (name.strip() not in text) for name, cell in zip(first, second, strict=False)]
     if any(NUMBER.fullmatch(cell.strip()) for cell in first + second):
         return
-    if likeness.has_word_above_numbers(cells, rest):
+    if any(likeness.is_like_data(*column) for column in likeness.columns_under(second, rest)):
+        return
+    is_rule = not any(map(str.isalnum, "".join(second))) and "-" in "".join(second)
+    if is_rule or likeness.has_word_above_numbers(cells, rest):
         raise table.error(
             1,
-            f"{second[:5]!r:.200} has words above columns of numbers. If it is the header, pass "
-            f"skip_rows={skip + 1}. If it holds units, pass skip_rows={skip + 2} and names=[...]. "
-            "If it is data, pass header=True.",
+            f"{second[:5]!r:.200} does not look like the rows below. If it is the header, pass "
+            f"skip_rows={skip + 1}. If it is units or a rule, pass skip_rows={skip + 2} and "
+            "names=[...]. If it is data, pass header=True.",
         )

@@ -8,13 +8,13 @@ _NAME = re.compile(r"[^\W\d]\w*([ .-]\w+)?")
 _WORD = re.compile(r"[A-Z][a-z]+|[A-Z]+|[^\W\d_]+")
 _USUAL_WORDS = frozenset(
     """
-    abstract address annotation answer author body brand caption category city class code color
+    abstract address annotation answer author body brand caption category city class code col color
     colour column comment completion content context country date description document domain email
-    entity feature field file filename filepath folder gender gene genre group head hypothesis id
-    image img index input instruction item key kind label lang language lemma location mask message
-    name note output path premise product prompt query question region relation response review
-    sample sentence sentiment sequence sex smiles source speaker species split src state status
-    subject summary tag target term text tgt time timestamp title token topic town transcript
+    entity feature field file filename filepath first folder gender gene genre group head hypothesis
+    id image img index input instruction item key kind label lang language last lemma location mask
+    message name note output path premise product prompt query question region relation response
+    review sample sentence sentiment sequence sex smiles source speaker species split src state
+    status subject summary tag target term text tgt time timestamp title token topic town transcript
     translation tweet type url user username value word year
     en english de german es spanish fr french zh chinese
     ciudad land nachname naam nom nombre nome ort pays país prénom stadt ville vorname
@@ -59,7 +59,11 @@ def could_be_name(cell: str) -> bool:
 
 def is_odd_name(head: str, cells: list[str]) -> bool:
     """Whether a cell could be a name, and is made unlike nearly all of those below it."""
+    if " " in head and len(cells) >= 100 and not any(" " in cell for cell in cells):
+        return True
     if not could_be_name(head) or MISSING.fullmatch(head):
+        return False
+    if " " in head and len(cells) < 20 and all(map(could_be_name, cells)):  # New York, Oslo, Rome
         return False
     return 10 * list(map(_pattern, cells)).count(_pattern(head)) < len(cells)
 
@@ -104,6 +108,14 @@ def breaks_a_series(head: str, cells: list[str]) -> bool:
     series = set(map(series_of, cells))
     is_one = len(series) == 1 and not series & {"", series_of(head)}
     return is_one and not is_among_paths(head, cells)
+
+
+def is_like_data(head: str, cells: list[str]) -> bool:
+    return head in cells or is_of_a_series(head, cells) or is_among_sentences(head, cells)
+
+
+def is_among_files_of_its_type(head: str, cells: list[str]) -> bool:
+    return series_of(head).startswith(".") and is_of_a_series(head, cells)
 
 
 def is_among_paths(head: str, cells: list[str]) -> bool:

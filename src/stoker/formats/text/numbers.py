@@ -15,13 +15,14 @@ from pyarrow.csv import ConvertOptions
 
 from stoker.arrays import Array
 from stoker.batch.field import Field
-from stoker.formats.text.sample import Sample
+from stoker.formats.text.sample import PLAIN_SIGNS, TYPESET, Sample
 
 FLOAT = Field(np.dtype(float))
 _MISSING = pa.array(ConvertOptions().null_values)
 _OTHER = {".": ",", ",": "."}
 _INT = r"^(0|[1-9]\d*|-\d+|\+(0|[1-9]\d{0,6}))$"
 _CODE = r"^(\+?0\d|\+\d{8,}$)"  # a leading zero, or a telephone number
+_NO_LIST = re.compile(r"\.|,0\d")  # as in 1.234,5 or 1,05
 _GROUPED = {
     mark: rf"[-+]?[1-9]\d{{0,2}}(\{other}\d{{3}})+(\{mark}\d*)?" for mark, other in _OTHER.items()
 }
@@ -61,7 +62,7 @@ def notation(
     if delimiter == ";":
         mark = "." if points else "," if commas else ""
         doubtful = commas if points and commas else [] if mark else either
-    elif any("." in joined[name] for name in commas) and not points:  # 1.234,5
+    elif any(_NO_LIST.search(joined[name]) for name in commas) and not points:
         mark, doubtful = ",", []
     else:
         # Here "3,10" may be a list. It is one if other numbers have points, or most have no mark.
@@ -91,8 +92,12 @@ def mark_doubt(cell: str, name: str) -> str:
 
 
 def trimmed(cells: Any) -> Any:
-    """Trim cells, and replace those that spell a missing value with nulls."""
+    """Trim cells, give numbers plain signs, and make nulls of those that spell a missing value."""
     cells = pc.utf8_trim_whitespace(cells)
+    if not _all(pc.string_is_ascii(cells)):
+        if _any(is_typeset := pc.match_substring_regex(cells, TYPESET)):
+            for sign, plain in PLAIN_SIGNS.items():
+                cells = pc.if_else(is_typeset, pc.replace_substring(cells, sign, plain), cells)
     return pc.if_else(pc.is_in(cells, _MISSING), None, cells)
 
 

@@ -30,19 +30,27 @@ def is_unquoted_tsv(text: bytes) -> bool:
     return not is_quoted and any(_INNER_QUOTE.search(line) for line in lines if b'"' in line)
 
 
-def quotes_freely(table: Sample, header: bool) -> bool:
-    """Whether a TSV file's writer quotes cells that need it not: the header, or a whole column."""
+def needless_quotes(table: Sample, header: bool) -> str:
+    """A pattern for the quoted cells that the writer of a TSV file would have left bare.
+
+    It is "" if the writer quotes freely: the header, or a whole column.
+    """
     lines = [record.split(b"\t") for record in table.records.each()]
     if header and any(cell.startswith(b'"') for cell in lines[0]):
-        return True
-    columns = ([cell for cell in cells if cell] for cells in zip(*lines[header:], strict=False))
-    return any(cells and all(cell.startswith(b'"') for cell in cells) for cells in columns)
+        return ""
+    columns = [list(filter(None, cells)) for cells in zip(*lines[header:], strict=False)]
+    if any(cells and all(cell.startswith(b'"') for cell in cells) for cells in columns):
+        return ""
+    # Writers also quote cells with spaces at their ends, and Excel those with other delimiters.
+    has_bare_comma = any(b"," in cell and b'"' not in cell for cells in columns for cell in cells)
+    others = "" if has_bare_comma else ",;"
+    return rf'"[^"\s{others}](?:[^"\t\r\n{others}]*[^"\s{others}])?"'
 
 
-def check(records: Records, marks: Marks, width: int, numeric: list[int], freely: bool) -> None:
+def check(records: Records, marks: Marks, width: int, numeric: list[int], needless: str) -> None:
     """Raise if reading these records with quoting may lose marks or rows.
 
-    `numeric` are the positions of the columns of numbers, and `freely` is as in `quotes_freely`.
+    `numeric` are the positions of the columns of numbers, and `needless` is from `needless_quotes`.
     """
     text = records.joined()
     if not (text == ord(marks.quote)).any():
@@ -62,10 +70,10 @@ def check(records: Records, marks: Marks, width: int, numeric: list[int], freely
     mark = rf"\x{ord(marks.delimiter):02x}"
     cell = rf'(?:"(?:[^"]|"")*" *|[^"{mark}][^{mark}]*|)'
     malformed = ~matching(rf"^{cell}(?:{mark}{cell})*[\r\n]$")
-    refuse(malformed, "a cell goes on after its closing quote, or its quote never closes.")
-    if marks.delimiter == "\t" and not freely:
-        # Writers also quote cells with other delimiters, and with spaces at their ends.
-        needless = r'"[^"\s,;](?:[^"\t\r\n,;]*[^"\s,;])?"'
+    if malformed.any():
+        is_open = matching(rf'^(?:{cell}{mark})*"(?:[^"]|"")*$')  # which the parser reports
+        refuse(malformed & ~is_open, "a cell goes on after its closing quote.")
+    if needless:
         problem = "a cell is in quotes that it does not need, unlike others in its column."
         refuse(matching(rf"^(?:{cell}\t)*{needless}(?:\t{cell})*[\r\n]$"), problem)
     if width == 1 or not (merged := matching(r"[\r\n][^\r\n]")).any():

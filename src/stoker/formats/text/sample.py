@@ -18,6 +18,10 @@ MISSING = re.compile(
     "|".join([*map(re.escape, ConvertOptions().null_values), r"\?", "-?inf"]), re.IGNORECASE
 )
 
+# A number as a locale writes it, with no-break spaces between thousands or a true minus sign.
+TYPESET = "^[-+\u2212]?[0-9]{1,3}(?:[\xa0\u202f]?[0-9]{3})*(?:[.,][0-9]*)?$"
+PLAIN_SIGNS = {"\xa0": "", "\u202f": "", "\u2212": "-"}
+
 Row = list[str]
 
 
@@ -50,6 +54,15 @@ class Sample:
 def cells_of(record: bytes, marks: Marks) -> Row:
     """Split one record into cells, for detection and for error messages."""
     text = record.decode(errors="replace").replace("\0", " ")
+    cells = _split(text, marks)
+    return cells if text.isascii() else list(map(_with_plain_signs, cells))
+
+
+def _with_plain_signs(cell: str) -> str:
+    return cell.translate(str.maketrans(PLAIN_SIGNS)) if re.match(TYPESET, cell.strip()) else cell
+
+
+def _split(text: str, marks: Marks) -> Row:
     if not marks.quote:
         return text.split(marks.delimiter)
     try:

@@ -37,7 +37,7 @@ class CsvStyle:
     spaced: bool = False  # a space follows each delimiter
     numeric: tuple[str, ...] = ()  # the columns that hold nothing but numbers so far
     is_aligned: bool = False  # runs of white space stand for the delimiter, which is then a tab
-    quotes_freely: bool = True
+    needless_quotes: str = ""
 
 
 def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
@@ -86,7 +86,7 @@ def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
         _is_spaced(table.rows[0], rows),
         tuple(numeric),
         is_aligned,
-        not is_tabbed or (b'"' in text and quoting.quotes_freely(table, bool(header))),
+        quoting.needless_quotes(table, bool(header)) if is_tabbed else "",
     )
 
 

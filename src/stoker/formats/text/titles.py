@@ -32,7 +32,8 @@ def count_titles(sample: Sample, delimiter: str) -> int:
     if found == width:
         remedy = "skip_rows=0 if it is part of the table"
     elif found == 1:
-        remedy = "delimiter='\\t' if the file has one column"
+        other = "|" if delimiter == "\t" else "\t"
+        remedy = f"delimiter={other!r} if the file has one column"
     else:
         remedy = "mend the row"
     if found == width - 1:
