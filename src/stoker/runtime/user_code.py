@@ -1,6 +1,7 @@
 """Tells the user's code from a library's, and finds the objects that a piece of code can reach."""
 
 import gc
+import heapq
 import sys
 import sysconfig
 import types
@@ -37,17 +38,21 @@ def names_in(function: types.FunctionType) -> list[str]:
 
 
 def reachable(*roots: Any) -> list[Any]:
-    """Return the objects that `roots` lead to, the nearest first, without running any of them.
+    """Return the objects that `roots` lead to, without running any of them.
 
     It follows attributes, items, classes, closures, defaults and the globals that code names. Of a
     long container it takes the first items. Stoker's tables and loaders are not entered.
     """
     found: dict[int, Any] = {}
-    waiting = deque(roots)
+    # What has the fewest siblings on its way comes first, so that data cannot use up the search.
+    waiting: list[tuple[int, int, Any]] = [(1, 0, roots)]
     while waiting and len(found) < _MOST_OBJECTS:
-        if id(item := waiting.popleft()) not in found:
-            found[id(item)] = item
-            waiting += [part for part in _parts_of(item) if type(part) not in _ATOMS]
+        crowd, _, item = heapq.heappop(waiting)
+        parts = [part for part in _parts_of(item) if type(part) not in _ATOMS]
+        for part in parts:
+            if id(part) not in found:
+                found[id(part)] = part
+                heapq.heappush(waiting, (crowd * len(parts), len(found), part))
     return list(found.values())
 
 
@@ -56,7 +61,7 @@ def _parts_of(item: Any) -> list[Any]:
     kind = type(item)
     if kind is types.FunctionType:
         held = [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
-        return [*held, *_globals_of(item)]
+        return [*filter(None, held), *_globals_of(item)]
     if issubclass(kind, type):
         return [] if _is_foundation(item.__module__) else [*vars(item).values(), *item.__bases__]
     if issubclass(kind, types.ModuleType | types.FrameType | types.CodeType):

@@ -156,9 +156,10 @@ class Dense:
 
 
 def differing_shapes(name: str, expected: Any, found: Any) -> str:
+    can_pad = tuple(expected)[1:] == tuple(found)[1:]
     return (
         f"expected rows of shape {tuple(expected)} like the others, found {tuple(found)}. To allow "
-        f"that, pass ragged=[{name!r}] to stoker.open, or use .pad({name!r}) or .crop(...)."
+        f"that, pass ragged=[{name!r}] to stoker.open, or use {'.pad or ' * can_pad}.crop."
     )
 
 

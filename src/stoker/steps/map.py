@@ -130,8 +130,13 @@ class Map(Step):
 
     def _from_rows(self, name: str, items: list[Any]) -> Values:
         """Objects stay as they are, also in a batch that has only arrays or numbers of them."""
-        is_object = name in self._made and self._made[name].kind == "object"
-        return objects(items) if is_object and not self._made[name].shape else from_rows(items)
+        known = self._made.get(name)
+        if known and known.kind == "object" and not known.shape:
+            return objects(items)
+        values = from_rows(items)
+        if known and not known.dtype.hasobject and type_of(values).kind == "object":
+            return from_rows([as_array(from_rows([item]))[0] for item in items])  # nested lists
+        return values
 
     def _apply(
         self, argument: dict[str, Any], rng: Any, request: Request, place: int
