@@ -75,6 +75,7 @@ def from_a_global():
 def holders():
     generator, slotted = np.random.default_rng(0), Slotted()
     slotted.generator, method = generator, generator.random
+    records = [[[] for _ in range(100)] for _ in range(1000)]
     endless = (generator.random() for _ in iter(int, 1))
     return {
         "closure": lambda _: {"x": generator.random()},
@@ -87,6 +88,9 @@ def holders():
         "base class": Inherits(),
         "made on first use": Lazy(),
         "decorated": torch.no_grad()(lambda _: {"x": generator.random()}),
+        "behind data": functools.partial(
+            lambda _, noise, row: noise(row), records, Noise(generator)
+        ),
         "iterator": lambda _: {"x": next(endless)},
     }
 
@@ -248,6 +252,11 @@ def test_the_doctor_allows_processes_once_the_generator_is_seeded():
     remedy = remedies.with_workers(loader, 2, threads=False)
     assert trials._check_and_time(loader, remedy, 0.1, False).comparison.verdict == "same rows"
     assert not hazards.keeps_generators(stoker.DataLoader(counting(4).map(Noise(random.Random()))))
+
+
+def test_a_librarys_generator_for_other_work_does_not_count():
+    dataset = pytest.importorskip("datasets").Dataset.from_dict({"a": [1]})
+    assert not hazards.keeps_generators(data.DataLoader(dataset))
 
 
 OWN = np.random.default_rng(0)

@@ -13,6 +13,7 @@ from typing import Any
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Their code keeps nothing of the user's, and no random generator but the global ones.
 _FOUNDATIONS = sys.stdlib_module_names | {"numpy", "torch", "stoker"}
+_ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "forward")
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 # The search must be quick, and must not make a forked worker copy the pages of a dataset.
 _MOST_ITEMS, _MOST_OBJECTS = 2_000, 50_000
@@ -63,7 +64,7 @@ def _parts_of(item: Any) -> list[Any]:
         held = [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
         return [*filter(None, held), *_globals_of(item)]
     if issubclass(kind, type):
-        return [] if _is_foundation(item.__module__) else [*vars(item).values(), *item.__bases__]
+        return [] if _is_foundation(item.__module__) else [*_members_of(item), *item.__bases__]
     if issubclass(kind, types.ModuleType | types.FrameType | types.CodeType):
         return []
     if str(kind.__module__).startswith("stoker."):
@@ -72,6 +73,18 @@ def _parts_of(item: Any) -> list[Any]:
         if kind is container:
             return list(islice(item.values() if kind is dict else item, _MOST_ITEMS))
     return gc.get_referents(item)[-_MOST_ITEMS:]
+
+
+def _members_of(kind: type) -> list[Any]:
+    """A class's variables and methods. Of a library's methods, those that loading a row can run."""
+    members = vars(kind)
+    if not is_library(kind.__module__):
+        return list(members.values())
+    names = list(_ENTRY_POINTS)
+    for name in names:
+        if type(method := members.get(name)) is types.FunctionType:
+            names += sorted(members.keys() & set(names_in(method)).difference(names))
+    return [x for name, x in members.items() if name in names or not hasattr(type(x), "__get__")]
 
 
 def _globals_of(function: types.FunctionType) -> list[Any]:
