@@ -148,6 +148,20 @@ def test_images_with_gaps_are_transformed(opened):
     assert column(present.transform("x", resize)) == expected
 
 
+def test_images_in_a_list_are_transformed(opened):
+    resize = v2.Compose([v2.ToImage(), v2.Resize((4, 4))])
+    dataset = dataset_of(List(PICTURE), [[photo(6), photo(1)]])
+    expected = [[resize(image).tolist() for image in dataset[0]["x"]]]
+    assert column(opened(dataset).transform("x", resize)) == expected
+
+
+def test_a_state_does_not_depend_on_whether_lists_are_parsed():
+    stored, parsed = (dataset_of(List(Json(x)), [[[1]], [[2]]]) for x in (False, True))
+    next(iter(loader := stoker.DataLoader(stoker.open(stored))))
+    (resumed := stoker.DataLoader(stoker.open(parsed))).load_state_dict(loader.state_dict())
+    assert [batch["x"] for batch in resumed] == [[[[2]]]]
+
+
 def test_members_have_their_own_features(opened):
     feature = {"image": PICTURE, "label": ClassLabel(names=["a", "b"]), "extra": Json()}
     dataset = dataset_of(feature, [{"image": photo(6), "label": 1, "extra": [1]}])

@@ -221,5 +221,6 @@ def _may_have_entries(field: Field, count: int) -> bool:
 def _sizes(images: Images) -> Ints:
     if isinstance(images, Input):
         return images.source.sizes
-    sizes = [each.shape[-2:] if hasattr(each, "shape") else each.size[::-1] for each in images]
+    frames = (each[0] if isinstance(each, list) else each for each in images)
+    sizes = [each.shape[-2:] if hasattr(each, "shape") else each.size[::-1] for each in frames]
     return np.array(sizes, np.int64)

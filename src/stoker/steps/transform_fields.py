@@ -118,8 +118,8 @@ class TransformField:
             return Input(
                 BoundingBoxes([np.asarray(row, form.dtype) for row in array], form.dtype, sizes)
             )
-        if array.dtype == object and _is_pillows(array[0]):
-            if self.kind != "mask" and not isinstance(array[0], list):
+        if array.dtype == object and _are_pillows(array):
+            if self.kind != "mask":
                 return list(array)
             return replace(self, channels_last=False).as_input(
                 objects(map(_as_array, array)), sizes
@@ -156,11 +156,12 @@ class TransformField:
         return np.moveaxis(array, -1, -3) if has_channels else array
 
 
-def _is_pillows(row: Any) -> bool:
-    """Whether a row is one of Pillow's images, or a list of them."""
+def _are_pillows(rows: Array) -> bool:
+    """Whether the rows are Pillow's images, or lists of them."""
     from PIL import Image
 
-    return isinstance(row[0] if isinstance(row, list) and row else row, Image.Image)
+    items = (item for row in rows for item in (row if isinstance(row, list) else [row]))
+    return isinstance(next(filter(lambda item: item is not None, items), None), Image.Image)
 
 
 def _has_pixels(values: Any) -> bool:

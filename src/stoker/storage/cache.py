@@ -25,7 +25,7 @@ from stoker.storage.locks import locked
 from stoker.storage.memory_maps import map_file
 from stoker.storage.spool import CHECKED_BLOCK, Spool
 
-VERSION = 3
+VERSION = 4
 
 
 class NewSpool(Protocol):

@@ -35,6 +35,11 @@ class Categories:
         stored = self.stored[rows]
         return ints(stored) if self.codes is None else self.codes[stored]
 
+    @property
+    def sampled(self) -> "Categories":
+        """The stored codes, since the field's may depend on what else the process has opened."""
+        return replace(self, codes=None)
+
     def numbered_as(self, names: list[Any]) -> "Categories":
         """Return the column with the codes of `names`, which include its own."""
         numbers = {name: code for code, name in enumerate(names)}

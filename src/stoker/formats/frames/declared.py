@@ -142,5 +142,10 @@ class DeclaredColumn:
     def how(self) -> str:
         return self.stored.how
 
+    @property
+    def sampled(self) -> ColumnReader:
+        """Saved states know lists by their stored values."""
+        return self.stored if self.stored.field.shape else self
+
     def take(self, rows: Ints) -> Values:
         return self.declared.finish(self.stored.take(rows), rows)

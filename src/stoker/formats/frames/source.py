@@ -85,12 +85,11 @@ class Frame(Source):
         return [self._digest(np.arange(self.segments.length), self.fields), names]
 
     def sample(self) -> list[object]:
+        """A reader may have a `sampled` one, whose values do not depend on how it is decoded."""
+        columns = {name: getattr(each, "sampled", each) for name, each in self.columns.items()}
+        frame, length = replace(self, columns=columns), self.segments.length
         # Equal objects need not pickle alike.
-        names = [name for name, f in self.fields.items() if f.kind != "object" and not f.optional]
-        length = self.segments.length
-        # Codes that depend on what else the process has opened would not tell the data.
-        stored = {name: replace(each, codes=None) for name, each in self._renumbered().items()}
-        frame = replace(self, columns=self.columns | stored)
+        names = [name for name, f in frame.fields.items() if f.kind != "object" and not f.optional]
         return [frame._digest(np.arange(0, length, length // 4 + 1), names)]
 
     def _renumbered(self) -> dict[str, Categories]:
