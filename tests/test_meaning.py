@@ -3,7 +3,9 @@
 import pickle
 
 import cftime
+import datasets
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,6 +95,7 @@ def test_a_mixture_is_in_line_on_workers(tmp_path, context):
     [
         lambda table: table.cast({"v": "f8"}),
         lambda table: table.select({"v": ("v", (0, ..., slice(2)))}),
+        lambda table: table.select({"v": ("v", (None, 0, ..., slice(2)))}),
         lambda table: table.subset([1]).cache(),
         lambda table: table.window({"v": [0, 1]}),
         lambda table: table.stack("v", ["v"]),
@@ -158,6 +161,14 @@ def test_files_that_are_rows_may_be_tiles_but_face_one_way(tmp_path, fields):
         assert "lat" not in fields or batch["lat"].tolist() == expected
 
 
+def test_tiles_of_several_sizes_are_flipped_in_a_chain(tmp_path):
+    tiles = [xr.Dataset({"v": ("y", y)}, {"y": y}) for y in ([1, 2], [2, 1], [4, 3, 2, 1])]
+    first, *others = write_all(tmp_path, tiles)
+    table = stoker.concat(stoker.open(paths, "v", rows="file") for paths in ([first], others))
+    crops = table.crop("v", [2], stride=2)["v"][:]
+    assert crops.tolist() == [[1, 2], [1, 2], [1, 2], [3, 4]]
+
+
 def test_ragged_fields_may_have_other_coordinates(tmp_path):
     casts = [
         xr.Dataset({"v": (("cast", "depth"), [depths])}, {"depth": depths})
@@ -165,6 +176,32 @@ def test_ragged_fields_may_have_other_coordinates(tmp_path):
     ]
     table = stoker.open(write_all(tmp_path, casts), "v", ragged="v")
     assert [table[row]["v"].tolist() for row in range(2)] == [[1, 2], [3, 5, 9]]
+
+
+def test_sequences_of_different_lengths_can_be_padded(tmp_path):
+    runs = [xr.Dataset({"v": ("step", [7] * n)}, {"step": range(n)}) for n in (1, 3)]
+    table = stoker.open(write_all(tmp_path, runs), "v", rows="file").pad("v", 3)
+    assert table["v"][:].tolist() == [[7, 0, 0], [7, 7, 7]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_objects_in_a_bucket_are_lined_up(server, form):
+    flipped = weather().sortby("lat", ascending=False)
+    flipped["v"].encoding = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+    write_all(server.folder, [weather(), flipped], form)
+    table = stoker.open(f"{server.url}/*.{form}", "v", storage_options=server.options)
+    same(table["v"][2:], table["v"][:2])
+    same(table["v"][:2], weather()["v"].values.astype("f8"))
+
+
+def test_coordinates_in_a_group_above(tmp_path):
+    for number, lat in enumerate(([1, 2], [2, 1])):
+        with netCDF4.Dataset(tmp_path / f"{number}.nc", "w") as file:
+            file.createDimension("time", 1), file.createDimension("lat", 2)
+            file.createVariable("lat", "i4", ["lat"])[:] = lat
+            file.createVariable("/runs/a/v", "i4", ["time", "lat"])[:] = [lat]
+    assert stoker.open(tmp_path, "v", group="runs/*")["v"][:].tolist() == [[1, 2]] * 2
+    assert stoker.open(tmp_path, "runs/a/v")["runs/a/v"][:].tolist() == [[1, 2]] * 2
 
 
 def test_dimension_scales_of_plain_hdf5(tmp_path):
@@ -327,6 +364,36 @@ def test_what_a_map_computes_from_codes_has_no_names():
     assert is_dog.fields["y"].names is None
     merged = kinds("cat", "dog", "eel").map(lambda row: {"kind": min(row["kind"], 1)})
     assert merged.fields["kind"].names is None
+
+
+def test_streams_share_their_categories_in_a_mixture(tmp_path):
+    streams = []
+    for number, names in enumerate((["cat", "dog"], ["eel", "cat"])):
+        features = {"kind": datasets.ClassLabel(names=names), "text": datasets.Value("string")}
+        rows = datasets.Dataset.from_dict(
+            {"kind": [0, 1], "text": names}, datasets.Features(features)
+        )
+        rows.to_parquet(path := tmp_path / f"{number}.parquet")
+        streams.append(stoker.stream(path).shuffle(2))
+    mixed = stoker.mix(streams, [1, 1])
+    names = mixed.fields["kind"].names
+    assert names == ["cat", "dog", "eel"]
+    assert sorted((names[row["kind"]], row["text"]) for row in mixed) == [
+        (name, name) for name in ("cat", "cat", "dog", "eel")
+    ]
+
+
+def test_packed_documents_keep_their_categories():
+    tags = [datasets.Features({"tags": [datasets.ClassLabel(names=list(n))]}) for n in ("ab", "ba")]
+    tables = (stoker.open(datasets.Dataset.from_dict({"tags": [[0, 1]]}, each)) for each in tags)
+    table = stoker.concat(each.pack("tags", 3, value=-100) for each in tables)
+    assert table["tags"][:].tolist() == [[0, 1, -100], [1, 0, -100]]
+
+
+def test_a_table_that_says_nothing_takes_on_the_meaning(tmp_path):
+    [path] = write_all(tmp_path, [times([1], "days since 2020-01-01")])
+    table = stoker.concat([stoker.open({"time": [0]}), stoker.open(path)])
+    assert table.fields["time"].units == "days since 2020-01-01"
 
 
 def test_codes_are_not_chained_to_plain_numbers():

@@ -77,7 +77,7 @@ def test_files_that_are_packed_in_different_ways_or_not_at_all(tmp_path, form):
     same(table["v"][:], np.tile(values, (4, 1)).astype("f8"))
     same(table["wet"][:2], np.array([True, False]))
     assert table["gain"][:].tolist() == [2.5] * 8
-    same(stoker.open(paths, "v", rows="file")["v"][:3], np.stack([values] * 3).astype("f8"))
+    same(stoker.open(paths, "v", rows="file")["v"][:], np.stack([values] * 4).astype("f8"))
 
 
 def test_an_array_of_a_store_is_unpacked_and_lined_up_by_itself(tmp_path):

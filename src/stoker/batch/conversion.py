@@ -53,7 +53,7 @@ class Conversion:
         box = replace(box, unscaled=False, form="loose" if box.form == "encoded" else box.form)
         if self.order is None and (not self.picks or box.form == "shape"):
             return box, True
-        if self.order is None and not self.field.ragged:
+        if self.order is None and not self.field.ragged and not self.field.guessed:
             inner = replace(box, origins=None).within(self.picks)
             if inner is not None and box.origins is None:
                 return inner, True
@@ -61,7 +61,8 @@ class Conversion:
             if inner and box.origins is not None and not any(type(p) is tuple for p in shifted):
                 signs = ints([1 if picks is None else -1 for picks in shifted])
                 return replace(inner, origins=box.origins * signs), True
-        return Box(span=box.span, form="shape" if box.form == "shape" else "loose"), False
+        form = box.form if box.whole or box.form == "shape" else "loose"
+        return Box(span=box.span, form=form), False
 
     def finish(self, values: Values, box: Box, is_cut: bool) -> Values:
         """Turn what was read with `source_box` into what `box` asks for."""
@@ -84,12 +85,15 @@ class Conversion:
 
     def _rearranged(self, array: Array) -> Array:
         axes = len(self.field.shape)
-        if array.dtype == object and array.ndim == 1 and self.field.ragged:
+        if array.dtype == object and array.ndim == 1:
             return objects(self._rearranged(np.asarray(row)[None])[0] for row in array)
         outer = array.ndim - axes
         array = array.transpose(*range(outer), *(outer + old for old in self.order or range(axes)))
         for axis, picks in enumerate(self.picks):
-            array = array if picks is None else np.take(array, ints(picks), outer + axis)
+            if isinstance(picks, range):
+                array = np.flip(array, outer + axis)
+            elif picks is not None:
+                array = np.take(array, ints(picks), outer + axis)
         return np.ascontiguousarray(array)
 
     def _items(self, values: Any) -> Any:

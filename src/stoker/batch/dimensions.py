@@ -72,6 +72,9 @@ def _picks(ours: Dimension, size: int | None, theirs: Dimension, their_size: int
     forwards, backwards = range(len(own)), range(len(own) - 1, -1, -1)
     if found == list(forwards):
         return None
+    # Sequences of different lengths, on one scale.
+    if _is_numeric(own, other) and np.array_equal(own[: len(other)], other[: len(own)]):
+        return None
     is_whole = size == len(own) and their_size == len(other)
     if is_whole and found is not None:
         return backwards if found == list(backwards) else tuple(found)

@@ -6,6 +6,8 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.batch.box import Box, Shape, parse_axes
+from stoker.batch.field import Field
+from stoker.batch.meaning import Dimension
 from stoker.batch.values import Values, as_array, objects, stacked_if_alike
 
 
@@ -56,6 +58,21 @@ def indexed_shape(shape: Shape, index: Any) -> Shape:
         for length in (1, 2)
     )
     return tuple(a if a == b else None for a, b in zip(short, long, strict=True))
+
+
+def indexed_dimensions(field: Field, index: Any) -> tuple[Dimension, ...]:
+    """Return what `index` leaves of a field's dimensions. A list may move axes, and leaves none."""
+    parts = [part for part in _parts_of(index, len(field.shape)) if part is not ...]
+    if not field.dimensions or any(np.ndim(part) for part in parts):
+        return ()
+    found, axes = [], zip(field.dimensions, field.shape, strict=True)
+    for part in parts:
+        dimension, size = (Dimension(), 1) if part is None else next(axes)
+        if part is None or part == slice(None):
+            found.append(dimension)
+        elif isinstance(part, slice):
+            found.append(dimension.cut(size, range(size or 0)[part]))
+    return tuple(found)
 
 
 def _fitting_any_size(part: Any) -> Any:

@@ -1,10 +1,10 @@
 """Gives a field one meaning when files, groups, tables or streams are joined, or refuses to."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -132,16 +132,25 @@ def _numbering(
     broken = [n for n in ordered if keys[n] != sorted(keys[n], key=numbers.__getitem__)]
     if not broken:
         return numbers
-    graph = TopologicalSorter[Any](dict.fromkeys(merged, ()))
-    for number in ordered:
-        for lower, higher in pairwise(keys[number]):
+    if (agreed := _in_order(merged, [keys[n] for n in ordered])) is not None:
+        return agreed
+    pairs = combinations(ordered, 2)
+    clashes = ((a, b) for a, b in pairs if _in_order((), [keys[a], keys[b]]) is None)
+    first, second = next(clashes, (ordered[0], ordered[-1]))
+    remedy = "Their orders differ. Open them apart, and number each with .lookup."
+    raise joining.error(second, shown[second], first, shown[first], remedy)
+
+
+def _in_order(keys: Iterable[Any], orders: list[list[Any]]) -> dict[Any, int] | None:
+    """Number keys so that each of the lists rises, or return None if that is impossible."""
+    graph = TopologicalSorter[Any](dict.fromkeys(keys, ()))
+    for order in orders:
+        for lower, higher in pairwise(order):
             graph.add(higher, lower)
     try:
         return {key: code for code, key in enumerate(graph.static_order())}
     except CycleError:
-        remedy = "Their orders differ. Open them apart, and number each with .lookup."
-        first = min(keys)
-        raise joining.error(broken[0], shown[broken[0]], first, shown[first], remedy) from None
+        return None
 
 
 def _one_unit(found: list[Conversion], joining: _Joining) -> list[Conversion]:
@@ -201,7 +210,8 @@ def _units(field: Field) -> str:
 def _one_layout(found: list[Conversion], joining: _Joining) -> list[Conversion]:
     named = [n for n, each in enumerate(found) if each.field.dimensions]
     if not named:
-        return found
+        along = next(filter(None, (each.field.row_dimension for each in found)), None)
+        return [_with(each, {"row_dimension": along}) for each in found]
     first, found = named[0], list(found)
     common = found[first].field
     for number in named[1:]:

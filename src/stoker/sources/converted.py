@@ -47,7 +47,8 @@ class ConvertedReader:
 
     def read(self, boxes: Boxes) -> None:
         shape = tuple(boxes.extents.tolist())
-        stored = _arranged(self._layouts[0], self._read_stored(boxes), boxes.starts, shape)
+        self.inner[0].read(read := self._stored_boxes(boxes))
+        stored = _arranged(self._layouts[0], read.out, boxes.starts, shape)
         strides = ints([c_strides(shape, boxes.out.itemsize)] * len(self._layouts))
         for number, picks in groups(boxes.segments):
             own = stored if len(picks) == len(stored) else stored[picks]
@@ -55,8 +56,8 @@ class ConvertedReader:
             values = np.ascontiguousarray(values, boxes.out.dtype)
             boxes[picks].gather(address(values) + np.arange(len(picks)) * values[0].nbytes, strides)
 
-    def _read_stored(self, boxes: Boxes) -> Array:
-        """Read what the boxes are made of: all of an axis that is permuted."""
+    def _stored_boxes(self, boxes: Boxes) -> Boxes:
+        """Return what the boxes are made of: all of an axis that is permuted."""
         layout, starts, extents = self._layouts[0], boxes.starts.copy(), boxes.extents.copy()
         for axis, picks in enumerate(layout.picks):
             if isinstance(picks, range):
@@ -70,8 +71,7 @@ class ConvertedReader:
         with buffers.use_allocator(None):
             out = buffers.empty((len(boxes), *shape), layout.stored.dtype)
         targets, strides = np.arange(len(boxes)) * out[0].nbytes, c_strides(shape, out.itemsize)
-        self.inner[0].read(Boxes(boxes.segments, starts, extents, out, targets, ints(strides)))
-        return out
+        return Boxes(boxes.segments, starts, extents, out, targets, ints(strides))
 
 
 def _arranged(layout: Converted, stored: Array, starts: Ints, shape: tuple[int, ...]) -> Array:
@@ -80,6 +80,8 @@ def _arranged(layout: Converted, stored: Array, starts: Ints, shape: tuple[int, 
     for axis, picks in enumerate(layout.picks):
         if isinstance(picks, range):
             array = np.flip(array, axis + 1)
+        elif picks is not None and shape[axis] == len(picks):
+            array = np.take(array, ints(picks), axis + 1)
         elif picks is not None:
             places = ints(picks)[starts[:, axis, None] + np.arange(shape[axis])]
             others = tuple(other + 1 for other in range(len(shape)) if other != axis)

@@ -10,7 +10,7 @@ from stoker.arrays import Array
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, Axis, Box, Wanted, parse_axes
 from stoker.batch.field import Field
-from stoker.batch.indexing import RowIndexError, index_rows, indexed_shape
+from stoker.batch.indexing import RowIndexError, index_rows, indexed_dimensions, indexed_shape
 from stoker.batch.values import Ragged, Values, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
@@ -223,7 +223,8 @@ def _resolve(inner: Step, name: str, index: Any) -> tuple[_Pick, Field]:
         axes = parse_axes(index, field.shape)
     by_row = _Pick(outer, members, index=index, ndim=len(field.shape))
     if axes is None:
-        return by_row, replace(field, shape=indexed_shape(field.shape, index), dimensions=())
+        shape, dimensions = indexed_shape(field.shape, index), indexed_dimensions(field, index)
+        return by_row, replace(field, shape=shape, dimensions=dimensions)
     return (_Pick(outer, members, axes) if takes_boxes(inner, outer) else by_row), field.cut(axes)
 
 

@@ -75,7 +75,7 @@ def dimensions_of(item: Node, axes: int, row_axis: int | None) -> list[Dimension
     """Return a dimension for each axis of an array that runs over genes, and else none."""
     *_, above, last = f"/{item.name}".split("/")
     is_main = last in ("X", "raw.X")
-    if item.parent is None or not (is_main or above in _GENE_AXES):
+    if not (is_main or above in _GENE_AXES) or item.parent is None:
         return []
     root = item.parent if is_main else item.parent.parent
     var = root.get("raw.var" if last == "raw.X" else "var") if root else None

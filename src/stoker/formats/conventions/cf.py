@@ -11,7 +11,10 @@ from stoker.formats.conventions import packing
 from stoker.formats.conventions.node import NamedAxis, Node, text_of
 from stoker.sources.layouts import Converted, InMemory
 
-_HORIZONTAL = re.compile(r"[xy]c?|r?lat|r?lon|latitude|longitude|easting|northing", re.IGNORECASE)
+# Axes of which a file that is one sample may cover any stretch: those of maps, and counters.
+_PLACES = re.compile(
+    r"[xy]c?|r?lat|r?lon|latitude|longitude|easting|northing|index|sample|obs|frame", re.IGNORECASE
+)
 _TIME = re.compile(r"t|(.*_)?time(s|stamps?|_.*)?", re.IGNORECASE)
 _MOST_CODES = 1 << 16
 
@@ -55,8 +58,7 @@ def dimensions_of(node: Node, row_axis: int | None) -> list[Dimension]:
         if holder is None or " since " in (text_of(holder, "units") or ""):
             found.append(Dimension(axis.name))
             continue
-        # Where each file is a sample, it may show another place.
-        varies = row_axis is None and bool(_HORIZONTAL.fullmatch(axis.name or ""))
+        varies = row_axis is None and bool(_PLACES.fullmatch(axis.name or ""))
         found.append(replace(_with_coordinates(axis.name, holder), varies=varies))
     return found
 
@@ -83,4 +85,5 @@ def _with_coordinates(name: str | None, holder: Node) -> Dimension:
         values = np.ascontiguousarray(values).view(f"S{values.shape[1]}")[:, 0]
     if values.dtype.kind == "S":
         values = np.char.decode(values, errors="replace")
-    return Dimension.of(name, values) if values.ndim == 1 else Dimension(name)
+    is_list = values.ndim == 1 and values.dtype.kind != "V"
+    return Dimension.of(name, values) if is_list else Dimension(name)

@@ -60,4 +60,4 @@ def text_of(node: Node | None, key: str) -> str | None:
 
 
 def error_at(node: Node, message: str) -> DataError:
-    return DataError(message, node.path, node.name)
+    return DataError(message, node.path, node.name or None)

@@ -53,10 +53,11 @@ class ZarrNode:
         found, fill = dict(self.stored.attributes), None
         if self.stored.document.get("zarr_format") != 2:
             fill = found.get("_FillValue")
-        # In version 2 it is the value of unwritten chunks, which only to xarray means missing.
-        # A coordinate is never missing, and 0 is zarr-python's default.
-        elif self._axis_names and self._axis_names != [posixpath.basename(self.stored.folder)]:
+        elif self._axis_names:  # only to xarray does the value of unwritten chunks mean missing
             fill = self.stored.document.get("fill_value")
+            # 0 is zarr-python's default, and neither the equator nor a first hour is missing.
+            if fill == 0 and self._axis_names == [os.path.basename(self.stored.folder)]:
+                fill = None
         return found if fill is None else found | {"_FillValue": _number(fill)}
 
     @property
