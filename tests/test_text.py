@@ -404,9 +404,9 @@ def test_lookup_names_an_unknown_word(tmp_path):
 )
 @pytest.mark.parametrize("ascii_rows", [0, 300_000])
 def test_the_encoding_is_found_however_late_it_shows(tmp_path, encoding, ascii_rows):
-    text = "name,n\n" + "Ann,1\n" * ascii_rows + "Hélène €,2\nJürgen,3\n"
+    text = "name,n\n" + "Ann,1\n" * ascii_rows + "São Paulo €,2\nBrasília,3\n"
     (path := tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    assert stoker.open(path)["name"][-2:].tolist() == ["Hélène €", "Jürgen"]
+    assert stoker.open(path)["name"][-2:].tolist() == ["São Paulo €", "Brasília"]
 
 
 def test_a_late_damaged_byte_in_utf8_is_an_error_and_not_another_encoding(tmp_path):

@@ -12,11 +12,8 @@ from stoker.storage.files import File
 
 UTF = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _CODE_PAGES = ("gb18030", *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))))
-_WINDOW = 1 << 16  # bytes from which chardet's sample is taken
-_WORD_START = 16  # bytes before the first that is not ASCII
+_LEAD, _WINDOW = 1 << 8, 1 << 16  # what chardet sees before and from the first byte beyond ASCII
 _NOT_ASCII = re.compile(rb"[\0\x80-\xff]")
-# None of these is the second byte of a character in any code page.
-_GAPS_TO_SPACES = bytes.maketrans(b"\"'(),./:;", b" " * 9)
 
 
 class DecodedText:
@@ -50,7 +47,7 @@ class DecodedText:
             if self._given or not chunk.isascii() or b"\0" in chunk:
                 break
             line += chunk.count(b"\n")
-            before = (before + chunk[-_WORD_START:])[-_WORD_START:]
+            before = (before + chunk[-_LEAD:])[-_LEAD:]
             yield chunk
         else:
             return
@@ -60,7 +57,7 @@ class DecodedText:
             start = first.start() if (first := _NOT_ASCII.search(chunk)) else 0
             while len(chunk) < start + _WINDOW and (more := next(chunks, None)):
                 chunk += more
-            before = (before + chunk[:start])[-_WORD_START:]
+            before = (before + chunk[:start])[-_LEAD:]
             encoding = self._detect(before + chunk[start : start + _WINDOW], line)
         chunks = chain([chunk], chunks)
         if encoding in ("ascii", "utf-8", "utf-8-sig"):
@@ -72,7 +69,7 @@ class DecodedText:
         import chardet
 
         found = chardet.detect(
-            _telling_words(window),
+            window,
             include_encodings=("ascii", *self._candidates),
             compat_names=False,
             no_match_encoding="utf-8",
@@ -92,14 +89,6 @@ class DecodedText:
                 raise not_text(path, line + before, encoding) from error
             line += text.count("\n")
             yield text.encode()
-
-
-def _telling_words(window: bytes) -> bytes:
-    """The words that are not ASCII. The others are alike in all code pages, yet sway the choice."""
-    if b"\0" in window:  # UTF-16 or UTF-32, which are told by their zeros
-        return window
-    words = window.translate(_GAPS_TO_SPACES).split()
-    return b" ".join([word for word in words if not word.isascii()])
 
 
 def not_text(path: str, line: int, encoding: str = "UTF-8") -> DataError:
