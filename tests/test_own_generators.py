@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pathlib
 import random
 import secrets
 import types
@@ -9,6 +10,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import counting, ids, run_script, same
 from torch.utils import data
 
@@ -178,6 +180,14 @@ def test_a_filter_keeps_other_rows_in_each_epoch(tmp_path):
     assert len({mask.tobytes() for mask in np.concatenate(masks)}) == 4
 
 
+def test_a_reader_draws_anew_for_each_file_and_epoch(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("")
+    noise = Noise(random.Random(0))
+    stream = stoker.stream(tmp_path, reader=lambda _: map(noise, range(4)))
+    assert_distinct(epochs(stream, num_workers=2), 16)
+
+
 def test_a_transform_draws_anew_for_each_row_and_once_for_its_fields():
     generator = np.random.default_rng(0)
     table = stoker.open(dict.fromkeys("ab", np.zeros((8, 1, 1))))
@@ -308,9 +318,20 @@ def test_a_cache_refuses_a_transform_and_draws_that_leave_no_trace():
     images = stoker.open({"x": np.zeros((4, 2, 2))})
     with pytest.raises(ValueError, match=r"\.transform is random"):
         images.transform("x", lambda image: image + torch.rand(())).cache()[0]
+    with pytest.raises(ValueError, match=r"\.map is random"):
+        images.map(lambda _: {"x": pathlib.Path(str(random.random()))}).cache()[0]
     unseen = iter(range(1000)).__next__
     with pytest.raises(ValueError, match=r"\.map is random"):
         images.map(lambda _: {"x": unseen()}).cache()[0]
+
+
+def test_an_image_that_a_map_picks_at_random_is_not_kept_for_its_row(tmp_path):
+    for level in range(2):
+        Image.new("L", (2, 2), level).save(tmp_path / f"{level}.png")
+    generator = random.Random(0)
+    table = counting(1).map(lambda _: {"x": f"{generator.randrange(2)}.png"})
+    loader = stoker.DataLoader(table.decode("x", root=tmp_path), 1, seed=0)
+    assert {int(batch["x"].max()) for _ in range(16) for batch in loader} == {0, 1}
 
 
 def in_place(row):

@@ -11,7 +11,16 @@ import numpy as np
 from stoker.arrays import Array, Ints, offsets_of
 from stoker.batch.box import SHAPE, ragged_shapes
 from stoker.batch.field import Field
-from stoker.batch.values import Blobs, Ragged, Text, Values, as_array, objects, take
+from stoker.batch.values import (
+    Blobs,
+    Ragged,
+    Text,
+    Values,
+    as_array,
+    objects,
+    stacked_if_alike,
+    take,
+)
 from stoker.errors import DataError
 from stoker.storage.cache import NewSpool
 
@@ -57,10 +66,20 @@ class Serializer:
         if isinstance(values, Ragged) and _is_plain_array(values.values):
             self._add_ragged(values)
             return
+        if not _is_plain_array(values):
+            values = objects(map(self._as_one_array, as_array(values)))
         if _shape_varies(self._field):
             self._sizes.write(as_array(SHAPE.cut(values)))
         for piece in [values] if _is_plain_array(values) else as_array(values):
             self._data.write(np.asarray(piece, self._field.dtype))
+
+    def _as_one_array(self, row: Any) -> Any:
+        """Return a row as an array. A window of rows that may differ has an object for each."""
+        if isinstance(row, np.ndarray) and row.dtype == object:
+            if (row := stacked_if_alike(row)).dtype == object:
+                message = "the rows of a window differ in shape. Put .cache() before .window."
+                raise DataError(message, field=self._name)
+        return row
 
     def _add_ragged(self, rows: Ragged) -> None:
         if _shape_varies(self._field):
@@ -119,7 +138,8 @@ class SerializedField:
             return values
         reader = pickle.Unpickler if self.trusted else _RestrictedUnpickler
         items = [reader(io.BytesIO(data)).load() for data in as_array(values)]
-        return np.stack(items) if self.stacks and items else objects(items)
+        stacks = self.stacks and len({item.shape for item in items}) == 1
+        return np.stack(items) if stacks else objects(items)
 
 
 def deserialize(

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker.arrays import Keys
+from stoker.batch import own_generators
 from stoker.batch.box import LOOSE
 from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
@@ -159,10 +160,13 @@ class _ReaderDataset(IterableDataset[Any]):
     files: list[flow.FileToRead]
 
     def __iter__(self) -> Iterator[Any]:
+        is_copy = get_worker_info() is not None  # threads share the user's own generators
+        own = own_generators.reached_by(self.files[0].streamed.blocks) if is_copy else []
         try:
             for file in self.files:
-                for block in file.blocks():
-                    yield block.parse(slice(0, block.count)), block.count
+                with own_generators.seeded(own, file.seed):
+                    for block in file.blocks():
+                        yield block.parse(slice(0, block.count)), block.count
                 yield None
         except DataError as error:
             yield Failure(error)

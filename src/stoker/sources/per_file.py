@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, groups, ints, slices
+from stoker.arrays import Array, Ints, groups, ints, slices, spread
 from stoker.batch import buffers
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field, unify
@@ -92,6 +92,7 @@ class PerFile(Source):
             own = own.meaning_as(first.meanings.get(name, NO_MEANING))
             self.fields[name] = own.with_measured_size(math.prod(layout.shape) * item.size)
         self._learn(first)
+        self._find_ragged_axes()
         self.effort = _OPEN_COST
 
     def explain(self, name: str) -> str:
@@ -268,11 +269,25 @@ class PerFile(Source):
         templates = self._layout_cache.get(_LayoutCache).templates
         if part.structure is not None and len(templates) < _MOST_TEMPLATES:
             with suppress(DataError):  # the field that is wrong says so if it is read
-                for name in self.fields:
-                    self._checked_layout(part, name)
+                for name, known in self.fields.items():
+                    found = self._checked_layout(part, name).dtype
+                    if found.kind in "SU" and found.itemsize > known.dtype.itemsize:
+                        return  # a template reads into the field's dtype, which would cut its text
                 template = Template.of(part.structure)
                 if template is not None and not any(map(template.equals, templates)):
                     templates.append(template)
+
+    def _find_ragged_axes(self) -> None:
+        """Look at a few more files, to see on which later axes the ragged fields vary."""
+        names = [name for name in self.fields if name in self._ragged and self._shapes[name][1:]]
+        for number in spread(len(self._paths)) if names else ():
+            with suppress(DataError):  # it fails when its row is read
+                part = self._parse(self._paths[number])
+                for name in names:
+                    shape = list(self.fields[name].shape)
+                    for axis, size in enumerate(self._checked_layout(part, name).shape):
+                        shape[axis] = size if size == shape[axis] else None
+                    self.fields[name] = replace(self.fields[name], shape=tuple(shape))
 
     def _first_readable(self) -> Part:
         """Parse the first file that is readable.

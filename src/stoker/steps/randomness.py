@@ -1,6 +1,5 @@
 """Keeps the draws of the user's code from repeating: on copies of a table, and through a cache."""
 
-import copy
 import re
 import time
 import types
@@ -13,15 +12,17 @@ import torch
 from torch.utils.data import get_worker_info
 
 from stoker.batch import generators, own_generators
+from stoker.batch.field import Field
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
 from stoker.batch.tensors import from_tensor
-from stoker.batch.values import Batch, Ragged, take
+from stoker.batch.values import Batch, Ragged, private, take
 from stoker.runtime.once import Once
 from stoker.runtime.user_code import is_library, names_in, reachable
 from stoker.steps import plan
 from stoker.steps.step import Request, Step
 
+_OBJECTS = Field(np.dtype(object), (), "object")
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
 # Code that draws gets so many more tries, since an augmentation may seldom change a row.
 _MORE_ROWS, _MORE_SECONDS = 5_000, 1.0
@@ -72,7 +73,9 @@ class RepeatCheck:
         def again(count: int) -> Batch:
             places = np.arange(count)
             # The code may write to what it is given.
-            batch = {name: copy.deepcopy(take(values, places)) for name, values in given.items()}
+            batch = {
+                name: private(take(values, places), _OBJECTS) for name, values in given.items()
+            }
             return make(batch, request.part(places))
 
         watched, makes_generators = self._signs.get(self._find_signs)
@@ -125,18 +128,18 @@ def _differ(first: Any, second: Any, exact: bool, depth: int = 16) -> bool:
         return False
     if type(first) is not type(second):
         return True
-    if isinstance(first, str | bytes | int | set | frozenset):
-        return bool(first != second)
     if isinstance(first, Ragged):
         return any_differ((first.offsets, first.values), (second.offsets, second.values))
     if isinstance(first, Mapping):
         return any_differ(list(first.items()), list(second.items()))
     if isinstance(first, list | tuple):
         return any_differ(first, second)
-    if isinstance(first, torch.Tensor) and first.layout == torch.strided:
-        first, second = from_tensor(first), from_tensor(second)
+    if isinstance(first, torch.Tensor):
+        first, second = from_tensor(first.to_dense()), from_tensor(second.to_dense())
     if not isinstance(first, float | complex) and not hasattr(first, "__array_interface__"):
-        return any_differ(*(getattr(each, "__dict__", {}).values() for each in (first, second)))
+        if hasattr(first, "__dict__") and not isinstance(first, str | bytes | int):
+            return any_differ(vars(first).values(), vars(second).values())
+        return type(first).__eq__ is not object.__eq__ and (first != second) is True
     first, second = np.asarray(first), np.asarray(second)
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return True

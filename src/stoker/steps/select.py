@@ -126,9 +126,8 @@ class Select(Step):
 
     def how_to_allow_shapes(self, name: str) -> str | None:
         pick, inner = self._picks[name], self.inputs[0]
-        parts = pick.index if isinstance(pick.index, tuple) else (pick.index,)
         # The options make the first axis ragged, which helps only if that axis is kept.
-        keeps_first = pick.plain or (pick.index is not None and isinstance(parts[0], slice))
+        keeps_first = pick.plain or (pick.index and isinstance(pick.index[0], slice))
         return inner.how_to_allow_shapes(pick.name) if keeps_first else None
 
     def takes_many_batches(self) -> bool:
@@ -221,7 +220,7 @@ def _resolve(inner: Step, name: str, index: Any) -> tuple[_Pick, Field]:
             raise
         field = replace(field, shape=(None,) * len(field.shape))  # other rows may be larger
         axes = parse_axes(index, field.shape)
-    by_row = _Pick(outer, members, index=index, ndim=len(field.shape))
+    by_row = _Pick(outer, members, index=np.index_exp[index], ndim=len(field.shape))
     if axes is None:
         shape, dimensions = indexed_shape(field.shape, index), indexed_dimensions(field, index)
         return by_row, replace(field, shape=shape, dimensions=dimensions)

@@ -79,11 +79,12 @@ Stage = Filter | Shuffle | Repeat | Apply | PackRows | Mixture
 class FileToRead:
     streamed: StreamSource
     path: str
-    seed: int | None  # for the global generators, while the file is being read
+    seed: int  # for random generators, while the file is being read
+    seeds_global_generators: bool
 
     def blocks(self) -> Iterator[Block]:
         blocks = self.streamed.blocks(self.path)
-        return blocks if self.seed is None else generators.seeded(blocks, self.seed)
+        return generators.seeded(blocks, self.seed) if self.seeds_global_generators else blocks
 
 
 def _apply_serially(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
@@ -233,10 +234,11 @@ class Flow:
         """For each block of these files, a function that parses the shard's rows of it."""
         # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
         seeded = self.seeds_reader and self.streamed.python
-        seeds = [int(keys.key_of("reader", int(key), n)) if seeded else None for n in numbers]
         to_read = [
-            FileToRead(self.streamed, self.paths[n], seed)
-            for n, seed in zip(numbers, seeds, strict=True)
+            FileToRead(
+                self.streamed, self.paths[n], int(keys.key_of("reader", int(key), n)), seeded
+            )
+            for n in numbers
         ]
         read = self.read if self.streamed.python else None
         files = read(to_read) if read else map(FileToRead.blocks, to_read)
