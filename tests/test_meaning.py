@@ -108,6 +108,32 @@ def test_coordinates_survive_steps(tmp_path, step):
     same(second, first)
 
 
+def test_axes_are_checked_after_a_map_that_computes_item_by_item(tmp_path):
+    paths = write_all(tmp_path, [weather(), weather().sortby("lat", ascending=False)])
+    first, second = (stoker.open(path, "v") for path in paths)
+    doubled = first.map(lambda row: {"w": 2 * row["v"]})
+    with pytest.raises(stoker.DataError, match="coordinates differ in table 1.*ignore="):
+        stoker.concat([doubled, second.select({"w": "v"})])
+    with pytest.raises(stoker.DataError, match="coordinates differ"):
+        second.join(doubled)
+    flipped = second.map(lambda row: {"v": row["v"][:, ::-1]})
+    both = stoker.open(paths[1], "v", ignore="lat").map(lambda row: {"w": 2 * row["v"][:, ::-1]})
+    for table in (stoker.concat([first, flipped]), stoker.concat([doubled, both])):
+        [values] = table[:].values()
+        same(values[2:], values[:2])
+
+
+def test_arrays_of_xarray_and_h5py_are_lined_up_too(tmp_path):
+    parts = [weather(), weather().sortby("lat", ascending=False).transpose("time", "lon", ...)]
+    handles = [h5py.File(path)["v"] for path in write_all(tmp_path, parts)]
+    for sources in (parts, [{"v": handle} for handle in handles]):
+        same(stoker.concat(map(stoker.open, sources))["v"][2:], parts[0]["v"].values)
+    other = weather(lat=[1, 2, 3, 4])
+    with pytest.raises(stoker.DataError, match="ignore"):
+        stoker.concat(map(stoker.open, [weather(), other]))
+    assert len(stoker.concat([stoker.open(weather()), stoker.open(other, ignore="lat")])) == 4
+
+
 def test_crops_must_run_the_same_way(tmp_path):
     parts = [weather(), weather(lat=[1, 2, 3, 4]), weather(lat=[4, 3, 2, 1])]
     paths, crop = write_all(tmp_path, parts), lambda table: table.crop("v", (2, 2))
@@ -414,8 +440,9 @@ def test_enumerated_types_and_flags_are_categories(tmp_path, way):
     for number, codes in enumerate(({"sea": 1, "ice": 2}, {"ice": 1, "land": 4})):
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
             file.create_dataset("enum", data=[*codes.values()], dtype=h5py.enum_dtype(codes, "u1"))
+            file["enum"].attrs["_FillValue"] = 9
             file["flag"] = [*codes.values()]
             file["flag"].attrs.update(flag_values=[*codes.values()], flag_meanings=" ".join(codes))
-    table = way(sorted(tmp_path.iterdir()), ["enum", "flag"])
+    table = way(sorted(tmp_path.iterdir()), ["enum", "flag"], unpack=True)
     assert names_of(table, "enum") == names_of(table, "flag") == ["sea", "ice", "ice", "land"]
     assert table["enum"][:2].tolist() == [1, 2]

@@ -64,7 +64,7 @@ class Meaning:
     dimensions: tuple[Dimension, ...] = ()  # one for each axis of a row, or none
     row_dimension: str | None = None  # the name of the stored axis along which rows lie
     members: "dict[str, Meaning] | None" = None  # of records, or of the records in a list
-    is_presumed: bool = False  # the user's code left the values alone in the few rows it was shown
+    is_presumed: bool = False  # it seemed to last through the user's code, on a few rows
 
     def member(self, name: str) -> "Meaning":
         return (self.members or {}).get(name, NO_MEANING)

@@ -61,16 +61,17 @@ def reconcile(
         found = part(found, joining)
     pairs = zip(found, fields, strict=True)
     found = [replace(each, retypes=each.field.dtype != old.dtype) for each, old in pairs]
-    for number, field in enumerate(fields):
-        if field.is_presumed and replace(found[number], retypes=False).changes:
+    is_presumed = any(field.is_presumed for field in fields)
+    for number, conversion in enumerate(found if is_presumed else ()):
+        if replace(conversion, retypes=False).changes:
             raise DataError(
-                f"its categories, units or coordinates in {place(number)} differ from the others', "
-                "and .map may have changed what its numbers mean. Join the tables before .map, or "
-                "make the field alike in all before it, as .lookup does for categories.",
+                f"its categories, units or coordinates differ in {place(number)}, and .map may "
+                "have changed what its numbers mean. Join the tables before .map. Or make them "
+                "alike yourself: with .lookup for categories, and else in .map, with the axis or "
+                "'units' in ignore= of stoker.open.",
                 field=name,
             )
-    presumed = {"is_presumed": any(field.is_presumed for field in fields)}
-    return [_with(each, presumed) for each in found]
+    return [_with(each, {"is_presumed": is_presumed}) for each in found]
 
 
 def _with(conversion: Conversion, field: dict[str, Any], **changes: Any) -> Conversion:

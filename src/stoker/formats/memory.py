@@ -15,6 +15,9 @@ from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array, objects
 from stoker.errors import DataError
 from stoker.formats import sliceable
+from stoker.formats.conventions.fields import meaning_of
+from stoker.formats.conventions.labelled import LabelledArray
+from stoker.formats.conventions.node import Node
 from stoker.formats.frames.libraries import frame_of_column, opener_of
 from stoker.formats.options import Options
 from stoker.sources.arrays import Arrays, Part
@@ -27,7 +30,12 @@ def open_source(arrays: Mapping[Any, Any], options: Options) -> Source:
     named = {name: named[name] for name in options.pick(named, None)}
     layouts = {name: _layout(name, value) for name, value in named.items()}
     _check_dimensions(named, options.axis or 0)
-    return Arrays([Part("", layouts)], options.axis, options.ragged)
+    meanings = {
+        name: meaning_of(node, name, layouts[name], options)
+        for name, value in named.items()
+        if (node := _node(name, value))
+    }
+    return Arrays([Part("", layouts, meanings=meanings)], options.axis, options.ragged)
 
 
 def is_h5py(value: Any) -> bool:
@@ -38,6 +46,17 @@ def is_h5py(value: Any) -> bool:
 def is_sparse(value: Any) -> bool:
     """Whether a value is a sparse matrix of SciPy. This does not import SciPy."""
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
+
+
+def _node(name: str, value: Any) -> Node | None:
+    """Return what tells an array's units and axes, if its library knows them."""
+    if is_h5py(value):
+        from stoker.formats.hdf5.datasets import layout_of
+        from stoker.formats.hdf5.node import Hdf5Node
+
+        return Hdf5Node(value, value.file.filename, layout_of)
+    is_labelled = "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray)
+    return LabelledArray(value, name) if is_labelled else None
 
 
 def _check_dimensions(arrays: dict[str, Any], axis: int) -> None:

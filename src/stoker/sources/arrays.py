@@ -109,7 +109,7 @@ class Arrays(Source):
 
     @property
     def is_downloaded_again(self) -> bool:
-        readers = (reader for column in self.columns.values() for reader in column.readers)
+        readers = (reader for column in self.columns.values() for reader in column.all_readers())
         return any(isinstance(r, FileReader) and r.files.are_downloaded_again for r in readers)
 
     @staticmethod
@@ -136,9 +136,7 @@ class Arrays(Source):
 
     def _multi_row_chunk_readers(self, name: str) -> list[ChunkReader]:
         """The readers of a field that decode several rows to get at one."""
-        axis, readers = self.columns[name].axis, list(self.columns[name].readers)
-        for reader in readers:
-            readers += getattr(reader, "inner", [])
+        axis, readers = self.columns[name].axis, self.columns[name].all_readers()
         chunked = [reader for reader in readers if isinstance(reader, ChunkReader)]
         tall = [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
         return [reader for reader in tall if not reader.reads_in_place()]

@@ -6,6 +6,7 @@ from stoker.arrays import Array, Ints, address, groups, ints
 from stoker.batch import buffers
 from stoker.batch.conversion import Conversion
 from stoker.sources.boxes import Boxes, BoxReader
+from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.layouts import Converted, InMemory, InSlices, Layout, c_strides
 
 
@@ -56,6 +57,9 @@ class ConvertedReader:
             values = np.ascontiguousarray(values, boxes.out.dtype)
             boxes[picks].gather(address(values) + np.arange(len(picks)) * values[0].nbytes, strides)
 
+    def cost(self, boxes: Boxes) -> int:
+        return decoded_bytes(self.inner[0], self._stored_boxes(boxes))
+
     def _stored_boxes(self, boxes: Boxes) -> Boxes:
         """Return what the boxes are made of: all of an axis that is permuted."""
         layout, starts, extents = self._layouts[0], boxes.starts.copy(), boxes.extents.copy()
@@ -72,6 +76,13 @@ class ConvertedReader:
             out = buffers.empty((len(boxes), *shape), layout.stored.dtype)
         targets, strides = np.arange(len(boxes)) * out[0].nbytes, c_strides(shape, out.itemsize)
         return Boxes(boxes.segments, starts, extents, out, targets, ints(strides))
+
+
+def decoded_bytes(reader: BoxReader, boxes: Boxes) -> int:
+    """Return what it takes to read these boxes if nothing has been kept."""
+    if isinstance(reader, ChunkReader | ConvertedReader):
+        return reader.cost(boxes)
+    return boxes.out.nbytes
 
 
 def _arranged(layout: Converted, stored: Array, starts: Ints, shape: tuple[int, ...]) -> Array:

@@ -14,7 +14,7 @@ from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private, size_of
 from stoker.errors import DataError
 from stoker.sources.boxes import Boxes, BoxReader
-from stoker.sources.converted import ConvertedReader
+from stoker.sources.converted import ConvertedReader, decoded_bytes
 from stoker.sources.geometry import Geometry, geometry_of
 from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.in_place import FileReader, MemoryReader
@@ -79,6 +79,13 @@ class Dense:
             own = [layouts[number] for number in numbers]
             self.readers.append(_reader(name, own, item_size, rows_first=not axis))
 
+    def all_readers(self) -> list[BoxReader]:
+        """Its readers, and those through which they read."""
+        found = list(self.readers)
+        for reader in found:
+            found += getattr(reader, "inner", [])
+        return found
+
     def read(self, segments: Ints, rows: Ints, box: Box) -> Values:
         """Read the part `box` of each row. `rows` count from the start of their `segments`."""
         if self._item.shape and (box.axes or box.form == "shape"):  # items are arrays themselves
@@ -112,7 +119,7 @@ class Dense:
         for number, picks in groups(segments):
             reader = self.readers[self._reader_of_segment[number]]
             boxes, _, _ = self._boxes(segments[picks], rows[picks], box.for_rows(picks))
-            total += reader.cost(boxes) if isinstance(reader, ChunkReader) else boxes.out.nbytes
+            total += decoded_bytes(reader, boxes)
         return total
 
     def _read_alike(self, segments: Ints, rows: Ints, box: Box) -> Array:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from stoker.arrays import Array
 from stoker.batch.box import Wanted
 from stoker.batch.conversion import Conversion
+from stoker.batch.dimensions import Mismatch, lined_up
+from stoker.batch.field import Field
 from stoker.batch.reconciling import reconcile
 from stoker.errors import DataError
 from stoker.steps.step import Needs, Reading, Request, Step
@@ -74,22 +76,30 @@ def aligned_beside(left: Step, right: Step, names: Iterable[str]) -> Step:
     Axes of one name with other coordinates, such as a coarse grid and a fine one, are left alone.
     """
     axes = {
-        dimension.name: (dimension, size)
+        dimension.name: (field, axis)
         for field in reversed(left.schema.fields.values())
-        for dimension, size in zip(field.dimensions, field.shape, strict=False)
+        for axis, dimension in enumerate(field.dimensions)
         if dimension.coordinates is not None
     }
     for name in names:
         for axis, own in enumerate(right.schema.fields[name].dimensions):
-            if own.name in axes:
-                field = replace(right.schema.fields[name], is_presumed=False)
-                dimensions, shape = list(field.dimensions), list(field.shape)
-                dimensions[axis], shape[axis] = axes[own.name]
-                model = replace(field, dimensions=tuple(dimensions), shape=tuple(shape))
-                with suppress(DataError):
-                    if (conversion := reconcile(name, [model, field])[1]).changes:
-                        right = _converted(right, {name: conversion})
+            field = right.schema.fields[name]
+            if own.name in axes and (model := _with_axis_of(field, axis, *axes[own.name])):
+                right = _converted(right, {name: reconcile(name, [model, field])[1]})
     return right
+
+
+def _with_axis_of(field: Field, axis: int, other: Field, its_axis: int) -> Field | None:
+    """Return the field with an axis of the other's, if that has the same points in a new order."""
+    dimensions, shape = list(field.dimensions), list(field.shape)
+    dimensions[axis], shape[axis] = other.dimensions[its_axis], other.shape[its_axis]
+    model = replace(
+        field, dimensions=tuple(dimensions), shape=tuple(shape), is_presumed=other.is_presumed
+    )
+    with suppress(Mismatch):
+        _, _, picks = lined_up(model, field)
+        return model if picks else None
+    return None
 
 
 def with_common_units(left: Step, right: Step, on: tuple[str, str]) -> tuple[Step, Step]:

@@ -1,5 +1,6 @@
-"""Finds the fields that the function in a `map` passes on as they are, which keep their meaning.
+"""Finds what is left of the meaning of fields after the function in a `map`.
 
+A field that is passed on keeps all of it, and one computed item by item keeps its axes.
 A few rows prove nothing about the others. So such a meaning is only presumed: it is shown and
 checked, but no value is converted by it.
 """
@@ -40,16 +41,30 @@ class PassedOn:
         return result
 
     def meanings(self, made: Batch) -> dict[str, Meaning]:
-        """Return the meanings of those results that equal the input that they were taken from."""
-        found = {}
-        for name, values in made.items():
-            source, items = self._sources.get(name, name), _items(values)
-            if (given := self._given.get(source)) is None:
-                continue
-            is_numeric = given.dtype.kind in "biuf" and items.dtype.kind in "biuf"
+        found = {name: self._meaning(name, _items(values)) for name, values in made.items()}
+        return {name: replace(each, is_presumed=True) for name, each in found.items() if each}
+
+    def _meaning(self, name: str, items: Array) -> Meaning | None:
+        source = self._sources.get(name, name)
+        if (given := self._given.get(source)) is not None:
+            is_numeric = _are_numbers(given, items)
             if np.array_equal(given, items, True) if is_numeric else name in self._sources:
-                found[name] = replace(self._fields[source].meaning, is_presumed=True)
-        return found
+                return self._fields[source].meaning
+        for other in (source, *self._given):
+            given, field = self._given.get(other), self._fields.get(other)
+            if field and field.dimensions and given is not None and given.shape == items.shape:
+                if _are_numbers(given, items) and not _is_rearranged(given, items):
+                    return Meaning(dimensions=field.dimensions, row_dimension=field.row_dimension)
+                break
+        return None
+
+
+def _are_numbers(*arrays: Array) -> bool:
+    return all(array.dtype.kind in "biuf" for array in arrays)
+
+
+def _is_rearranged(given: Array, made: Array) -> bool:
+    return np.array_equal(np.sort(given, None), np.sort(made, None), equal_nan=True)
 
 
 def with_last_codes(batch: Batch, fields: dict[str, Field]) -> Batch:

@@ -90,7 +90,7 @@ def _open_source(
         check_options(Format("a frame", "frames", "", keywords=("mode",)), asked)
         return open_frame(source, asked), "frame", None
     if isinstance(source, Mapping):
-        check_options(Format("a dict", "memory", "", rows=(int,)), asked)
+        check_options(Format("a dict", "memory", "", keywords=("ignore",), rows=(int,)), asked)
         return memory.open_source(source, asked), "dict", None
     if not format and "dtype" in asked.extra:
         format = "raw"

@@ -41,27 +41,26 @@ def find(group: Node, name: str, options: Options) -> Found | None:
 
 def describe(array: Node, name: str, options: Options) -> Found:
     """Return an array, unpacked if that is asked for or usual."""
-    layout, meaning, unpack = array.layout(), NO_MEANING, options.extra.get("unpack")
+    layout, unpack = array.layout(), options.extra.get("unpack")
     # Whoever asks for the attributes is going to apply them.
-    if unpack is None and _has_asked_for(packing.SCALING, name, options):
-        unpack = False
-    if array.attributes and unpack is not False:
-        if "units" not in _ignored(options) and not _has_asked_for(["units"], name, options):
-            meaning = cf.units_of(array)
-        if not any(key in array.attributes for key in packing.ATTRIBUTES):
-            pass
-        elif unpack or array.is_unpacked_by_default:
-            layout = packing.unpacked(layout, array)
-        else:
-            meaning = replace(meaning, packing=packing.description(array))
-    if unpack is not False and (names := _names_of_codes(array, layout)):
-        meaning = replace(meaning, names=names, is_label=True)
-    return Found(name, layout, _with_axes(meaning, array, name, len(layout.shape), options))
+    if unpack is False or (unpack is None and _has_asked_for(packing.SCALING, name, options)):
+        return Found(name, layout, _with_axes(NO_MEANING, array, name, len(layout.shape), options))
+    meaning = meaning_of(array, name, layout, options)
+    if any(key in array.attributes for key in packing.ATTRIBUTES):
+        if unpack or array.is_unpacked_by_default:
+            return Found(name, packing.unpacked(layout, array), meaning)
+        meaning = replace(meaning, packing=packing.description(array))
+    return Found(name, layout, meaning)
 
 
-def _names_of_codes(array: Node, layout: Layout) -> list[str] | None:
+def meaning_of(array: Node, name: str, layout: Layout, options: Options) -> Meaning:
+    """Return the units, names of codes and axes of an array whose stored layout is given."""
+    is_own_job = "units" in _ignored(options) or _has_asked_for(["units"], name, options)
+    meaning = NO_MEANING if is_own_job else cf.units_of(array)
     notes = layout.dtype.metadata  # where h5py keeps the names of an enumerated type
-    return cf.by_code(notes["enum"]) if notes and "enum" in notes else cf.flag_names(array)
+    if names := cf.by_code(notes["enum"]) if notes and "enum" in notes else cf.flag_names(array):
+        meaning = replace(meaning, names=names, is_label=True)
+    return _with_axes(meaning, array, name, len(layout.shape), options)
 
 
 def _with_axes(meaning: Meaning, item: Node, name: str, axes: int, options: Options) -> Meaning:
