@@ -169,6 +169,9 @@ def test_batches_are_pinned_once_as_views_that_torch_can_track(cuda, name, worke
     if name != "table":  # whose thread of the loop helps out if it has to wait
         assert not workers or threading.current_thread() not in cuda.pinning_threads
     del batches
+    for thread in threading.enumerate():  # the loader does not wait for them to let go of a batch
+        if thread.name.startswith("stoker-worker"):
+            thread.join()
     gc.collect()
     assert budget.free() == free
 

@@ -9,23 +9,53 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 from stoker.errors import DataError
 from stoker.runtime.threads import current_pool
 from stoker.storage import small_files
 from stoker.storage.files import File
+from stoker.storage.listing import files_under, is_data, is_store
 from stoker.storage.paths import Paths
+from stoker.storage.remote.urls import is_url
 
 _MOST_SIZED = 1 << 14  # files whose size is looked up
-_MOST_READ = 256  # files whose bytes are looked at
-_BYTES = 4 << 20  # read from those together
+_FILE_BYTES = 4 << 20  # the most that is read of one file
 
 
-def mark_files(paths: Sequence[str]) -> list[object]:
-    """Return values that change if a file is changed, added, removed or put in another place."""
-    read = _spread(paths, _MOST_READ)
+class _Effort(NamedTuple):
+    files: int  # whose bytes are looked at
+    size: int  # the bytes that are read from those together
+
+
+_ANYWHERE = _Effort(256, _FILE_BYTES)
+_LOCAL = _Effort(4096, 64 << 20)
+
+
+def mark_files(paths: Sequence[str]) -> dict[str, list[object]]:
+    """Return values that change if a file is changed, added, removed or put in another place.
+
+    Those of `"files"` are the same wherever the files are. `"local_files"` are a closer look.
+    """
+    marks = {"files": _marks(paths, _ANYWHERE)}
+    if not any(map(is_url, paths)):
+        if len(paths) <= _LOCAL.files:
+            paths = [file for path in paths for file in _files_of_store(path)]
+        if len(paths) > 1:
+            marks["local_files"] = _marks(paths, _LOCAL)
+    return marks
+
+
+def _files_of_store(path: str) -> list[str]:
+    files = files_under(path) if is_store(path) else []
+    return sorted(file for file in files if is_data(os.path.basename(file))) or [path]
+
+
+def _marks(paths: Sequence[str], effort: _Effort) -> list[object]:
+    read = _spread(paths, effort.files)
+    each = min(effort.size // max(len(read), 1), _FILE_BYTES)
     with current_pool() as pool:
-        jobs = (partial(_mark_contents, path, _BYTES // len(read)) for path in read)
+        jobs = (partial(_mark_contents, path, each) for path in read)
         marks: list[object] = list(pool.prefetch(jobs, 4 * pool.size))
     if len(read) < len(paths):  # the others are known by name, and by which share a folder
         parts = [path.replace(os.sep, "/").rpartition("/") for path in paths]
@@ -47,4 +77,4 @@ def _mark_contents(path: str, most: int) -> str:
         for start, size in [(0, file.size)] if file.size <= most else [(n, piece) for n in starts]:
             value = zlib.crc32(file.read(start, size).data, value)
         return f"{file.size} {value}"
-    return os.path.basename(path)  # of a store that is a folder
+    return ""  # for a store that is a folder

@@ -41,14 +41,15 @@ def describe_data(dataset: Any) -> dict[str, Any]:
         found |= {"contents": _files_of(plan), "steps": _steps_of(plan)}
         mixtures = [stage for stage in plan.all_stages() if isinstance(stage, flow.Mixture)]
         plans = [inner for mixture in mixtures for inner in mixture.plans] or [plan]
-        return found | {"files": _checksum([mark_files(list(each.paths)) for each in plans])}
-    if isinstance(dataset, Chain):
+        paths = [path for each in plans for path in each.paths]
+    elif isinstance(dataset, Chain):
         steps = list(last_step(dataset).walk())
         found["contents"] = _checksum([mark for step in steps for mark in _step_fingerprints(step)])
         sources = dict.fromkeys(step.source for step in steps if isinstance(step, Stored))
-        paths = dict.fromkeys(path for each in sources for path in each.segments.paths if path)
-        found["files"] = _checksum(mark_files(list(paths)))
-    return found
+        paths = list(dict.fromkeys(x for each in sources for x in each.segments.paths if x))
+    else:
+        return found
+    return found | {name: _checksum(marks) for name, marks in mark_files(paths).items()}
 
 
 def describe_order(config: LoaderConfig) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
         ignored.add("seed")
     if not saved["batch"] and not current["num_batches"]:  # between epochs, batches may change
         ignored |= {"batch_size", "world_size", "num_workers", "steps", "max_tokens", "lengths"}
-    ignored |= {"steps", "files"} - saved.keys()  # optional in this version of the format
+    ignored |= {"steps", "files", "local_files"} - saved.keys()  # optional in this format
     differences = "".join(
         f"  {name}: saved {saved.get(name)!r}, current {value!r}\n"
         for name, value in current.items()
