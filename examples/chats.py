@@ -25,9 +25,6 @@ def tokenized(path, tokenizer):
             new = so_far[len(ids) :]
             ids += new
             labels += new if message["role"] == "assistant" else [IGNORED] * len(new)
-        # The model shifts labels by one, so in a packed row a document's first label would be
-        # predicted from the last token of the document before it.
-        labels[0] = IGNORED
         return {"input_ids": ids, "labels": labels}
 
     return stoker.open(path, ["messages"]).map(tokenize).cache(disk=True)
@@ -37,8 +34,8 @@ def main(path, model_name, output="chat-model", length=1024):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
     # With no cache and no attention mask, the model tells documents apart by their position_ids.
     model = transformers.AutoModelForCausalLM.from_pretrained(model_name, use_cache=False)
-    fill = {"input_ids": tokenizer.pad_token_id, "labels": IGNORED}
-    packed = tokenized(path, tokenizer).pack(["input_ids", "labels"], length, value=fill)
+    pad_id = tokenizer.pad_token_id
+    packed = tokenized(path, tokenizer).pack(["input_ids", "labels"], length, value=pad_id)
     args = transformers.TrainingArguments(output, num_train_epochs=1, report_to=[])
     trainer = Trainer(model, args, train_dataset=packed, processing_class=tokenizer)
     trainer.train()

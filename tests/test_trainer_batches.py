@@ -1,6 +1,7 @@
 """`TrainerMixin` gives the batches that the Trainer makes of a `datasets.Dataset`."""
 
 import json
+import pickle
 
 import datasets
 import numpy as np
@@ -241,3 +242,19 @@ def test_padding_that_cannot_be_told_from_text_is_refused(make, documents):
     with pytest.raises(ValueError, match="Name it 'labels' first"):
         first(make(rows.pad("input_ids").select(names)))
     assert torch.equal(first(make(rows.select(names).pad(list(names))))["labels"], batch["labels"])
+
+
+def test_pytorchs_concat_of_tables_that_pad_to_the_longest(make, documents):
+    padded = stoker.open(documents).pad(FIELDS)
+    batch = first(make(ConcatDataset([padded, padded]), COLLATORS["seq2seq"]))
+    assert batch["labels"].tolist() == [[5, 6, 7], [8, 9, -100]]
+
+
+def test_packed_rows_train_and_evaluate_on_workers(make, documents):
+    model, packed = language_model(), stoker.open(documents, ["input_ids"]).pack("input_ids", 8)
+    trainer = make(packed, COLLATORS["language"], model=model, dataloader_num_workers=1)
+    assert trainer.train().global_step == 2
+    apart = COLLATORS["language"]([{"input_ids": ids} for ids in DOCUMENTS])
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(model(**apart).loss.item(), rel=1e-5)
+    collate = pickle.loads(pickle.dumps(trainer.get_train_dataloader().collate_fn))
+    assert "attention_mask" not in collate([packed[0]])

@@ -56,7 +56,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         num_batches: A fixed length for an epoch. Each continues the order of the one before.
         on_error: `"replace"` logs a bad row, and puts another in its place.
         optimize: `False` runs datasets and transforms just as they are, with PyTorch's draws.
-        by_length: A ragged field. Each batch then holds rows of like length.
+        by_length: A ragged field, or one of lengths. Each batch then holds rows of like length.
         max_tokens: A limit on a batch's rows times its longest. `batch_size` counts only above 1.
     """
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from stoker.adapters import hugging_face
 from stoker.batch.collation import collate
-from stoker.errors import listing
+from stoker.errors import DataError, listing
 from stoker.loader import collators, padded_rows
 from stoker.loader.collators import Collator
 from stoker.loader.loader import DataLoader
@@ -213,7 +213,8 @@ def _as_table(dataset: Any) -> Any:
     if type(dataset) is ConcatDataset:
         parts = list(map(_as_table, dataset.datasets))
         if all(map(_is_plain_table, parts)) and all(x.fields == parts[0].fields for x in parts):
-            return concat(parts)
+            with suppress(DataError, ValueError):  # as for parts that pad to their longest row
+                return concat(parts)
     return dataset
 
 
