@@ -91,13 +91,15 @@ def _watch_items(items: Any) -> Check:
     if not isinstance(items, np.ndarray | torch.Tensor) or not len(items):
         return lambda _: True
     array = from_tensor(items) if isinstance(items, torch.Tensor) else items
+    # With its axes in the order of memory, a row is copied in one piece.
+    array = array.transpose(0, *sorted(range(1, array.ndim), key=lambda n: -array.strides[n]))
     if array.nbytes <= _MOST_COPIED:
         kept = array.copy()
         return lambda rows: array[rows].tobytes() == kept[rows].tobytes()
     # Comparing all the pixels would take as long as reading them. torch counts its own writes.
     middle = array[len(array) // 2 :][:1]
-    mark = _version_of(items), middle.ravel("K").tobytes()
-    return lambda _: (_version_of(items), middle.ravel("K").tobytes()) == mark
+    mark = _version_of(items), middle.tobytes()
+    return lambda _: (_version_of(items), middle.tobytes()) == mark
 
 
 def _version_of(items: Any) -> int:
