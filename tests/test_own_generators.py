@@ -145,6 +145,16 @@ def test_ranks_that_seed_alike_draw_apart(stream, seed, workers):
         assert_distinct(draws, 16)
 
 
+def test_ranks_draw_apart_under_pytorchs_loader(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    draws = []
+    for rank in range(2):
+        torch.manual_seed(0)
+        table = counting(8).map(Noise(random.Random(0)))
+        draws += epochs(table, data.DataLoader, sampler=data.DistributedSampler(table, 2, rank))
+    assert_distinct(draws, 16)
+
+
 def test_both_seeds_count_and_the_workers_do_not():
     def run(own, seed, workers):
         generator = np.random.default_rng(own)

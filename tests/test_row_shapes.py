@@ -167,6 +167,16 @@ def test_an_error_does_not_ask_for_the_ragged_that_was_given():
     assert read(table.pad("y"), 8, "y")[5].tolist() == list(range(500, 505))
 
 
+@pytest.mark.parametrize("origin", TABLES)
+def test_slices_through_join_and_mix(tmp_path, origin):
+    rows, last = late((2, 3), (2, 5)), {"x": ("x", np.s_[:, -1])}
+    table = counting(len(rows)).join(source(origin, rows, tmp_path, ragged=True))
+    for chain in (table, stoker.mix([table])):
+        assert sorted(x.tolist() for x in read(chain.select(last))) == [
+            row[:, -1].tolist() for row in rows
+        ]
+
+
 def test_ragged_tables_are_chained_whatever_their_first_rows():
     rows = arrays((2, 3), (2, 5))
     same(read(stoker.concat([source("map", [row], ragged=True) for row in rows]), 2), rows)

@@ -139,7 +139,8 @@ def _differ(first: Any, second: Any, exact: bool, depth: int = 16) -> bool:
     if not isinstance(first, float | complex) and not hasattr(first, "__array_interface__"):
         if hasattr(first, "__dict__") and not isinstance(first, str | bytes | int):
             return any_differ(vars(first).values(), vars(second).values())
-        return type(first).__eq__ is not object.__eq__ and (first != second) is True
+        has_equality = any("__eq__" in vars(kind) for kind in type(first).__mro__[:-1])
+        return has_equality and (first != second) is True
     first, second = np.asarray(first), np.asarray(second)
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return True

@@ -83,7 +83,7 @@ class Chain:
         """Replace each row, or with `batched` each batch, by the dict that `fn` returns for it.
 
         It is called on a few rows now, to learn its fields. `ragged` says which of them vary in
-        length, and `[]` that none does. With `rng`, `fn` also gets a NumPy generator.
+        shape, and `[]` that none does. With `rng`, `fn` also gets a NumPy generator.
         """
         return self._then(Map(self._inner(), fn, batched, rng, ragged, self._sample()))
 
