@@ -22,7 +22,7 @@ _MOST_ITEMS, _MOST_OBJECTS = 2_000, 50_000
 def is_library(module: str | None) -> bool:
     """Whether a module is installed or part of Python, and so not the user's own."""
     path = getattr(sys.modules.get(module or ""), "__file__", None)
-    return module in sys.builtin_module_names or (path or "").startswith(_LIBRARY_FOLDERS)
+    return module in sys.builtin_module_names or str(path).startswith(_LIBRARY_FOLDERS)
 
 
 def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -18,7 +18,6 @@ from stoker.sources.segments import HIDDEN
 from stoker.steps.cast import Cast
 from stoker.steps.concat import Concat
 from stoker.steps.join import Join
-from stoker.steps.mix import Mix
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
@@ -242,6 +241,6 @@ def takes_boxes(step: Step, name: str) -> bool:
     if isinstance(step, Select):
         pick = step._picks[name]
         return pick.index is None and takes_boxes(step.inputs[0], pick.name)
-    passes_on = isinstance(step, Subset | Concat | Mix | Join | Cast)
+    passes_on = isinstance(step, Subset | Concat | Join | Cast)
     holders = (inner for inner in step.inputs if name in inner.schema.fields)
     return passes_on and all(takes_boxes(inner, name) for inner in holders)
