@@ -106,7 +106,6 @@ def test_aligned_fields_have_their_own_fill(workers, caplog):
     table = documents([3, 2, 4]).map(
         lambda r: {**r, "y": -r["ids"], "v": np.outer(r["ids"], [1.0, 2])}
     )
-    stoker.runtime.notices.notice.cache_clear()
     packed = table.pack(["ids", "y", "v"], 6, value={"ids": 0, "y": -100, "v": 0})
     assert ".cache()" in caplog.text
     [batch] = stoker.DataLoader(packed.select([..., "_row", "_index"]), 2, num_workers=workers)
@@ -114,6 +113,16 @@ def test_aligned_fields_have_their_own_fill(workers, caplog):
     assert batch["v"][..., 1].tolist() == (batch["ids"] * 2).tolist()
     assert batch["_row"].tolist() == batch["_index"].tolist() == [0, 1]
     assert packed["y"][1, 2:4].tolist() == [-6, -7] and packed[[]]["v"].shape == (0, 6, 2)
+
+
+@pytest.mark.parametrize("name", ["labels", "completion_mask"])
+def test_what_decides_the_loss_is_not_left_out_unasked(name):
+    rows = {"input_ids": [[5, 6], [7]], name: [[0, 1], [1]], "attention_mask": [[1, 1], [1]]}
+    table = stoker.open(rows | {"label": [0, 1]})
+    with pytest.raises(stoker.DataError, match=f"{name}.*Pack it too.*select"):
+        table.pack("input_ids", 3)
+    assert table.pack(["input_ids", name], 3)[name][0].tolist() == [0, 1, 1]
+    assert table.select("input_ids").pack("input_ids", 3)["input_ids"][0].tolist() == [5, 6, 7]
 
 
 def test_what_cannot_be_packed(tmp_path, caplog):

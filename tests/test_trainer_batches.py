@@ -160,8 +160,10 @@ FILLED = {
     "packed, without segments": lambda rows: rows.pack(FIELDS[:2], 8).select(
         ["input_ids", "labels", "position_ids"]
     ),
-    "labelled after packing": lambda rows: rows.pack("input_ids", 8).select(
-        {"input_ids": "input_ids", "labels": "input_ids", "position_ids": "position_ids"}
+    "labelled after packing": lambda rows: (
+        rows.select("input_ids")
+        .pack("input_ids", 8)
+        .select({"input_ids": "input_ids", "labels": "input_ids", "position_ids": "position_ids"})
     ),
     "padded with a mask": lambda rows: rows.pad(FIELDS, 8),
     "padded with the pad id": lambda rows: rows.select(FIELDS[:2]).pad(FIELDS[:2], 8, 1),
@@ -198,7 +200,7 @@ def test_packed_rows_for_a_masked_language_model(make, documents):
     (tokenizer := make_tokenizer()).mask_token = "?"
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=1.0)
     model = language_model("bert", transformers.AutoModelForMaskedLM)
-    packed = stoker.open(documents).pack("input_ids", 8, value=3)
+    packed = stoker.open(documents, ["input_ids"]).pack("input_ids", 8, value=3)
     batch = first(make(packed, collator, model=model))
     assert (
         batch["labels"].tolist()

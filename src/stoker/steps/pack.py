@@ -15,6 +15,7 @@ from stoker.batch.values import Batch, Ragged, as_ragged
 from stoker.errors import DataError, listing
 from stoker.runtime.notices import notice
 from stoker.sources.segments import HIDDEN
+from stoker.steps.fill_values import conventional_fill
 from stoker.steps.lengths import lengths_of
 from stoker.steps.placement import CutDocuments, Pieces, Placement, WholeDocuments
 from stoker.steps.plan import error_at
@@ -22,6 +23,7 @@ from stoker.steps.runs import Runs
 from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 _IDS = ("position_ids", "segment_ids")
+_OF_TOKENIZERS = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,15 @@ class PackOptions:
             if field.dtype.hasobject or None in field.shape[1:]:
                 message = f"expected lists of numbers to pack, found {field}."
                 raise DataError(f"{message} Make ids first, with .lookup or .map.", field=name)
-        if others := [n for n in schema.visible if n not in (*self.values, "attention_mask")]:
+        others = [name for name in schema.visible if name not in (*self.values, *_OF_TOKENIZERS)]
+        for name in others:
+            # A collator that finds no labels makes its own, and the prompt then counts in the loss.
+            if schema.fields[name].shape and conventional_fill(name) is not None:
+                remedy = "Pack it too, or leave it out with .select first."
+                raise DataError(
+                    f"it says which tokens count, and would be lost. {remedy}", field=name
+                )
+        if others:
             notice(
                 f"A packed row holds several documents, so it has no {listing(others, 5)}. Pack "
                 "those too if they have a value for each token, or .select the others first."
