@@ -15,11 +15,10 @@ import numpy as np
 import torch
 
 from stoker.adapters.own.equality import identical
-from stoker.adapters.samples import OBJECTS
 from stoker.adapters.vision import NoFastPath
 from stoker.arrays import DType
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.field import Field
+from stoker.batch.field import OBJECTS, Field
 from stoker.batch.values import Blobs, Ragged, Values, as_array, objects
 from stoker.formats.options import Options
 from stoker.steps import plan

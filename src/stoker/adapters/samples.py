@@ -11,7 +11,7 @@ import torch
 from stoker.arrays import Array
 from stoker.batch.box import WHOLE, Wanted
 from stoker.batch.collation import collate
-from stoker.batch.field import Field
+from stoker.batch.field import OBJECTS, Field
 from stoker.batch.values import Batch, as_array, objects
 from stoker.images.operations.registry import name_of
 from stoker.images.pixels import Pixels
@@ -19,8 +19,6 @@ from stoker.images.stretches import Result, items_of
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
 from stoker.steps.transform import PixelCaches, Transform, TransformOptions
 from stoker.table.output import Output, arranged
-
-OBJECTS = Field(np.dtype(object), (), "object")
 
 
 class Items(Step):

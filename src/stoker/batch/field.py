@@ -107,6 +107,7 @@ def _parts_of(meaning: Meaning) -> dict[str, Any]:
 
 INDEX = Field(np.dtype(np.int64))
 TEXT = Field(np.dtype(object), (), "text")
+OBJECTS = Field(np.dtype(object), (), "object")
 
 
 def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:

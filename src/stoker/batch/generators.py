@@ -1,6 +1,5 @@
 """Seeds, saves and restores the global random generators of Python, NumPy and torch."""
 
-import os
 import random
 import threading
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+
+from stoker.runtime.once import PerProcess
 
 Item = TypeVar("Item")
 AnyGenerator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
@@ -21,7 +22,7 @@ GLOBAL: list[AnyGenerator] = [
     torch.default_generator,
 ]
 
-_replay_locks: dict[int, threading.RLock] = {}  # by process, as a fork may copy one that is held
+_replay_lock = PerProcess(threading.RLock)
 
 
 def seed_all(seed: int) -> None:
@@ -72,7 +73,7 @@ class Replay:
     @staticmethod
     def lock() -> threading.RLock:
         """Return the lock by which worker threads take turns, since they share the generators."""
-        return _replay_locks.setdefault(os.getpid(), threading.RLock())
+        return _replay_lock.get()
 
     def rewind(self) -> None:
         _set_states(self._states)

@@ -4,7 +4,6 @@ A worker gets a copy of each, and ranks often seed theirs alike. Left alone, all
 the same draws, and make them again in the next epoch.
 """
 
-import os
 import random
 import threading
 from collections.abc import Iterable, Iterator
@@ -18,9 +17,8 @@ import torch
 from stoker.batch import generators
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
+from stoker.runtime.once import PerProcess
 from stoker.runtime.user_code import reachable
-
-_KINDS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def reached_by(*code: Any) -> list[AnyGenerator]:
@@ -28,7 +26,7 @@ def reached_by(*code: Any) -> list[AnyGenerator]:
     return [
         item
         for item in reachable(*code)
-        if issubclass(type(item), _KINDS)
+        if issubclass(type(item), AnyGenerator)
         and item not in generators.GLOBAL
         and not isinstance(item, random.SystemRandom)  # which has no state to copy
         and not (isinstance(item, torch.Generator) and item.device.type != "cpu")
@@ -44,7 +42,7 @@ class _Loans:
     states: dict[AnyGenerator, Any] = field(default_factory=dict)
 
 
-_loans: dict[int, _Loans] = {}  # by process, as a fork may copy a lock that is held
+_loans = PerProcess(_Loans)
 
 
 @contextmanager
@@ -54,7 +52,7 @@ def seeded(own: Iterable[AnyGenerator], key: int) -> Iterator[None]:
     So the user's seed still counts, and two generators that were seeded alike stay in step. One
     that another thread has seeded already goes on as it is, since that thread is drawing from it.
     """
-    loans, own = _loans.setdefault(os.getpid(), _Loans()), list(own)
+    loans, own = _loans.get(), list(own)
     with loans.lock:
         fresh = [generator for generator in own if generator not in loans.users]
         # All are saved before any is changed, since two may share a bit generator.

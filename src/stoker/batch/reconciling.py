@@ -12,12 +12,10 @@ import numpy as np
 from stoker.arrays import ints
 from stoker.batch.conversion import Conversion
 from stoker.batch.dimensions import Mismatch, lined_up
-from stoker.batch.field import Field
+from stoker.batch.field import OBJECTS, Field
 from stoker.batch.meaning import NO_MEANING
 from stoker.batch.units import SECONDS, canonical, clock_of
 from stoker.errors import DataError, listing
-
-_RECORDS = Field(np.dtype(object), (), "object")
 
 
 @dataclass(frozen=True)
@@ -233,7 +231,7 @@ def _one_for_each_member(found: list[Conversion], joining: _Joining) -> list[Con
     fields = [each.field for each in found]
     by_member = {}
     for member in dict.fromkeys(name for field in fields for name in field.members or ()):
-        own = [_RECORDS.meaning_as(field.member(member)) for field in fields]
+        own = [OBJECTS.meaning_as(field.member(member)) for field in fields]
         by_member[member] = reconcile(
             f"{joining.name}/{member}",
             own,

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import os
 import re
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from stoker.arrays import DType, slices
 from stoker.codecs import compression, limits
 from stoker.errors import DataError
 from stoker.formats.options import Options, open_arrays
+from stoker.runtime.once import PerProcess
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import Compressed, InFile, in_file
 from stoker.sources.source import Source
@@ -25,8 +25,8 @@ from stoker.storage.paths import Paths
 
 _LONGEST_HEADER = 1 << 17
 # Python 3.11 counts the depth of all threads' syntax trees together, and raises `SystemError` if
-# two are built at once. The lock is by process, since a fork may copy one that is held.
-_parse_locks: dict[int, threading.Lock] = {}
+# two are built at once.
+_parse_lock = PerProcess(threading.Lock)
 
 
 @dataclass(frozen=True)
@@ -111,5 +111,5 @@ def read_header(stream: IO[bytes], path: str, field: str) -> Header:
 
 
 def _parse_literal(text: str) -> Any:
-    with _parse_locks.setdefault(os.getpid(), threading.Lock()):
+    with _parse_lock.get():
         return ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))  # Python 2 wrote 3L

@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 import pickle
 import re
 import threading
@@ -23,6 +22,7 @@ from stoker.formats import pt_samples, pt_tree, zips
 from stoker.formats.options import Options, open_arrays
 from stoker.formats.pt_numpy import PickledArray
 from stoker.formats.pt_pickle import NeedsTorchLoad, Number, Tensor, describe
+from stoker.runtime.once import PerProcess
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import InFile, InMemory, Layout, in_object
 from stoker.sources.source import Source
@@ -32,8 +32,7 @@ from stoker.storage.paths import Paths
 
 _POSITION = re.compile(r"\d+(/|$)")
 
-# `torch.load` keeps global state. The lock is by process, since a fork may copy one that is held.
-_load_locks: dict[int, threading.Lock] = {}
+_load_lock = PerProcess(threading.Lock)  # `torch.load` keeps global state
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -186,7 +185,7 @@ def _load_with_torch(file: File) -> Any:
     """Load a whole file into memory with `torch.load`."""
     data = io.BytesIO(b"".join(compression.chunks(file, limited=True)))
     try:
-        with _load_locks.setdefault(os.getpid(), threading.Lock()):
+        with _load_lock.get():
             return torch.load(data, map_location="cpu", weights_only=True)
     except Exception as error:
         raise DataError(_why_not_loaded(error), file.path) from error

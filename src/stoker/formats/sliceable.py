@@ -4,7 +4,6 @@ Its `dtype` may be that of the stored numbers, while indexing gives scaled or ma
 type is learnt from a first slice, and each later slice must fit it.
 """
 
-import os
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, DType, casts_exactly
-from stoker.batch.field import Field
+from stoker.batch.field import OBJECTS
 from stoker.batch.rows import unmasked
 from stoker.errors import DataError
+from stoker.runtime.once import PerProcess
 from stoker.sources.layouts import InChunks, InSlices, Layout, SliceDecoder
 
 _MASKING_ATTRIBUTES = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
-_NETCDF_LOCKS: dict[int, threading.Lock] = {}  # by process: a fork may copy a held lock
+_netcdf_lock = PerProcess(threading.Lock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class _Checked:
     dtype: DType
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
-        with _turn(self.array):
+        with _lock_for(self.array):
             found = _loaded(self.array[index])
         # What lies under a mask does not count, and is often a number that floats would round.
         if found.dtype != self.dtype and not _fits(np.ma.compressed(found), self.dtype):
@@ -42,17 +42,17 @@ class _Checked:
 
 def layout_of(name: str, array: Any) -> Layout:
     try:
-        with _turn(array):
+        with _lock_for(array):
             shape = tuple(map(int, array.shape))
             dtype = _given_type(array, shape) if shape and all(shape) else np.dtype(array.dtype)
             chunk = getattr(array, "chunks", None)
     except (TypeError, ValueError, LookupError, RuntimeError) as error:
         message = f"this {type(array).__name__} cannot be read in slices ({error})."
         raise DataError(f"{message} Load it, and pass the NumPy array.", field=name) from error
+    dtype = OBJECTS.dtype if dtype.hasobject else dtype
     checked, how = _Checked(name, array, dtype), f"through {type(array).__name__}.__getitem__"
     if dtype.hasobject:
-        checked = _Checked(name, array, dtype := np.dtype(object))
-        return InSlices(dtype, shape, checked, how, Field(dtype, (), "object"))
+        return InSlices(dtype, shape, checked, how, OBJECTS)
     if not isinstance(chunk, tuple) or not all(isinstance(size, int) for size in chunk):
         return InSlices(dtype, shape, checked, how)
     return InChunks(dtype, shape, chunk, SliceDecoder(checked, dtype, chunk), how, keep=False)
@@ -84,8 +84,6 @@ def _fits(values: Array, dtype: DType) -> bool:
     return bool(np.can_cast(values.dtype, dtype))
 
 
-def _turn(array: Any) -> AbstractContextManager[Any]:
+def _lock_for(array: Any) -> AbstractContextManager[Any]:
     """netCDF4 releases the GIL, but its C library crashes if two threads use it, on any files."""
-    if not type(array).__module__.startswith("netCDF4"):
-        return nullcontext()
-    return _NETCDF_LOCKS.setdefault(os.getpid(), threading.Lock())
+    return _netcdf_lock.get() if type(array).__module__.startswith("netCDF4") else nullcontext()

@@ -1,7 +1,7 @@
 """Lazy values and one-time work that are safe across threads and forks.
 
 A fork copies every lock in its present state, but only the thread that forked. A lock that another
-thread held would stay locked for ever in the child. So both classes keep their locks in a dict by
+thread held would stay locked for ever in the child. So these classes keep their locks in a dict by
 process id: a child keeps the finished results, makes new locks, and redoes any work that was under
 way. `dict.setdefault` is atomic, so threads that race to make a lock get the same.
 """
@@ -18,12 +18,24 @@ from stoker.arrays import Array, Ints, distinct
 Value = TypeVar("Value")
 
 
+class PerProcess(Generic[Value]):
+    """Gives each process a value of its own, such as a lock."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make, self._values = make, dict[int, Value]()
+
+    def get(self) -> Value:
+        if (process := os.getpid()) not in self._values:
+            self._values.setdefault(process, self._make())
+        return self._values[process]
+
+
 class Once(Generic[Value]):
     """Holds a value that is made on first use. A pickled copy starts empty."""
 
     def __init__(self) -> None:
         self._made: list[Value] = []
-        self._locks: dict[int, threading.RLock] = {}  # by process: a fork may copy a held lock
+        self._lock = PerProcess(threading.RLock)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Once, ()
@@ -36,7 +48,7 @@ class Once(Generic[Value]):
         # Checked twice: without the lock for speed, and with it since another thread may have made
         # the value while this one waited.
         if not self._made:
-            with self._locks.setdefault(os.getpid(), threading.RLock()):
+            with self._lock.get():
                 if not self._made:
                     self._made.append(make())
         return self._made[0]

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from stoker.batch import generators, own_generators
-from stoker.batch.field import Field
+from stoker.batch.field import OBJECTS
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
 from stoker.batch.tensors import from_tensor
@@ -22,7 +22,6 @@ from stoker.runtime.user_code import is_library, names_in, reachable
 from stoker.steps import plan
 from stoker.steps.step import Request, Step
 
-_OBJECTS = Field(np.dtype(object), (), "object")
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
 # Code that draws gets so many more tries, since an augmentation may seldom change a row.
 _MORE_ROWS, _MORE_SECONDS = 5_000, 1.0
@@ -73,9 +72,7 @@ class RepeatCheck:
         def again(count: int) -> Batch:
             places = np.arange(count)
             # The code may write to what it is given.
-            batch = {
-                name: private(take(values, places), _OBJECTS) for name, values in given.items()
-            }
+            batch = {name: private(take(values, places), OBJECTS) for name, values in given.items()}
             return make(batch, request.part(places))
 
         watched, makes_generators = self._signs.get(self._find_signs)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Ints, groups
-from stoker.batch.field import Field
+from stoker.batch.field import OBJECTS, Field
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Ragged, Values, as_array, merge, objects, take
 from stoker.codecs.images import UNSET_MODE, BadImage
@@ -20,7 +20,6 @@ from stoker.formats.frames.source import ColumnReader
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
 
-_OBJECTS = Field(np.dtype(object), (), "object")
 _DECODED_MODES = (None, "RGB", "L")  # those that the decoder converts to itself
 
 
@@ -73,7 +72,7 @@ class Declared:
             mode = self._image.mode if self._image.mode in _DECODED_MODES else "stored"
             return replace(stored, mode=mode or UNSET_MODE)
         if any(feature.decode for feature in features):
-            return _OBJECTS.with_measured_size(stored.size)
+            return OBJECTS.with_measured_size(stored.size)
         lengths = {feature.length for feature in features}
         if stored.shape[:1] == (None,) and stored.kind == "array" and len(lengths) == 1:
             return replace(stored, shape=(lengths.pop(), *stored.shape[1:]))
