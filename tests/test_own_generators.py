@@ -147,6 +147,8 @@ def test_ranks_that_seed_alike_draw_apart(stream, seed, workers):
 
 def test_ranks_draw_apart_under_pytorchs_loader(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
     draws = []
     for rank in range(2):
         torch.manual_seed(0)

@@ -171,7 +171,7 @@ def test_an_error_does_not_ask_for_the_ragged_that_was_given():
 def test_slices_through_join_and_mix(tmp_path, origin):
     rows, last = late((2, 3), (2, 5)), {"x": ("x", np.s_[:, -1])}
     table = counting(len(rows)).join(source(origin, rows, tmp_path, ragged=True))
-    for chain in (table, stoker.mix([table])):
+    for chain in (table, stoker.mix([table], [1])):
         assert sorted(x.tolist() for x in read(chain.select(last))) == [
             row[:, -1].tolist() for row in rows
         ]
