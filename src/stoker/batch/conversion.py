@@ -9,19 +9,32 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, casts_exactly, ints
 from stoker.batch.box import Box
-from stoker.batch.dimensions import Picks
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects
 from stoker.errors import DataError
 
+# The old positions on an axis in their new order: reversed, permuted, or None if they stay.
+Picks = range | tuple[int, ...] | None
+
 _NOT_A_TIME = np.iinfo(np.int64).min  # as xarray stores a missing time
+
+
+@dataclass
+class Mismatch(Exception):
+    """Among the fields that are joined, that at `number` has `ours`, and the `other` `theirs`."""
+
+    number: int
+    ours: str
+    other: int
+    theirs: str
+    remedy: str
 
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
     """Turns the values of a field into those of `field`. It is made by `reconcile`.
 
-    Whole rows go through `convert`. A reader of boxes asks for `source_box`, and then `finish`es.
+    A reader of boxes reads the `source_box`, and passes the result to `finish`.
     """
 
     field: Field
@@ -40,13 +53,13 @@ class Conversion:
         """Whether it does anything to the values."""
         return self._changes_items or self.order is not None or bool(self.picks)
 
+    def giving(self, **changes: Any) -> "Conversion":
+        """Return a copy with these changes to its `field`."""
+        return replace(self, field=replace(self.field, **changes))
+
     def parameters(self) -> object:
         members = {name: each.parameters() for name, each in self.members.items()}
         return self.codes, str(self.scale), str(self.shift), self.order, self.picks, members
-
-    def convert(self, values: Values) -> Values:
-        """Convert whole rows, without writing to them."""
-        return self.finish(values, Box(), is_cut=False)
 
     def source_box(self, box: Box) -> tuple[Box, bool]:
         """Return the box to read for `box`, and whether that does all the cutting and ordering."""

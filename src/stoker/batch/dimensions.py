@@ -1,34 +1,45 @@
 """Finds how the axes of one field's rows, and the positions along them, map to another's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array
+from stoker.batch.conversion import Conversion, Mismatch, Picks
 from stoker.batch.field import Field
 from stoker.batch.meaning import Dimension
 from stoker.errors import listing
 
-# The old positions on an axis in their new order: reversed, permuted, or None if they stay.
-Picks = range | tuple[int, ...] | None
-
 _LONGITUDES = ("lon", "longitude")
 
 
-@dataclass
-class Mismatch(Exception):
-    """Says what a field has, what the one that it must match has, and what to do."""
+def with_one_layout(found: list[Conversion]) -> list[Conversion]:
+    """Return the conversions with the first one's axes, and the `order` and `picks` that fit."""
+    named = [number for number, each in enumerate(found) if each.field.dimensions]
+    if not named:
+        along = next(filter(None, (each.field.row_dimension for each in found)), None)
+        return [each.giving(row_dimension=along) for each in found]
+    first, found = named[0], list(found)
+    common = found[first].field
+    for number in named[1:]:
+        if len(found[number].field.shape) == len(common.shape):
+            try:
+                found[number] = lined_up(common, found[number])
+            except Mismatch as error:
+                raise replace(error, number=number, other=first) from None
+            common = replace(found[number].field, shape=common.shape)
+    return [
+        each.giving(dimensions=common.dimensions, row_dimension=common.row_dimension)
+        if len(each.field.shape) == len(common.shape)
+        else each
+        for each in found
+    ]
 
-    ours: str
-    theirs: str
-    remedy: str
 
-
-def lined_up(
-    common: Field, field: Field
-) -> tuple[Field, tuple[int, ...] | None, tuple[Picks, ...]]:
-    """Return `common` with what only `field` knows, and the `order` and `picks` that lead there."""
+def lined_up(common: Field, conversion: Conversion) -> Conversion:
+    """Return the conversion to the axes of `common`, with what only its own field knows of them."""
+    field = conversion.field
     order = _order(common, field)
     dimensions, picks = [], []
     for new, old in enumerate(order):
@@ -36,11 +47,14 @@ def lined_up(
         picks.append(_picks(ours, field.shape[old], theirs, common.shape[new]))
         known = ours.coordinates if theirs.coordinates is None else theirs.coordinates
         dimensions.append(Dimension(theirs.name or ours.name, known, ours.varies or theirs.varies))
-    along = common.row_dimension or field.row_dimension
-    return (
-        replace(common, dimensions=tuple(dimensions), row_dimension=along),
-        None if order == sorted(order) else tuple(order),
-        tuple(picks) if any(each is not None for each in picks) else (),
+    return replace(
+        conversion.giving(
+            shape=tuple(field.shape[old] for old in order),
+            dimensions=tuple(dimensions),
+            row_dimension=common.row_dimension or field.row_dimension,
+        ),
+        order=None if order == sorted(order) else tuple(order),
+        picks=tuple(picks) if any(each is not None for each in picks) else (),
     )
 
 
@@ -55,7 +69,7 @@ def _order(common: Field, field: Field) -> list[int]:
         (field.row_dimension or "") in theirs or (common.row_dimension or "") in ours
     ):
         remedy = "Open them apart, each with the rows= of the same axis, and use stoker.concat."
-        raise Mismatch(shown[0], shown[1], remedy)
+        raise Mismatch(1, shown[0], 0, shown[1], remedy)
     shared = {name for name in ours if name and ours.count(name) == theirs.count(name) == 1}
     others = (axis for axis, name in enumerate(ours) if name not in shared)
     return [ours.index(name) if name in shared else next(others) for name in theirs]
@@ -99,7 +113,7 @@ def _picks(ours: Dimension, size: int | None, theirs: Dimension, their_size: int
         else "Open them apart, .select the same ones from each, and use stoker.concat."
     )
     remedy += f" If they may differ, pass ignore=[{name!r}] to stoker.open."
-    raise Mismatch(shown[0], shown[1], remedy)
+    raise Mismatch(1, shown[0], 0, shown[1], remedy)
 
 
 def _is_numeric(*arrays: Array) -> bool:

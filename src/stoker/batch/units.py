@@ -2,9 +2,15 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from stoker.batch.conversion import Conversion, Mismatch
+from stoker.batch.field import Field
 
 # The spellings of each unit, in lower case. Symbols, whose case matters, are not listed.
 _SPELLINGS = {
@@ -46,7 +52,7 @@ _UNITS = {word: unit for unit, words in _SPELLINGS.items() for word in words.spl
 _FACTOR = re.compile(r"\s*([/.*·]?)\s*([^\W\d]+|[%°℃]\w?|1\b)(?:(?:\*\*|\^)?([+-]?\d+))?")
 _SUPERSCRIPTS = str.maketrans("⁻¹²³", "-123")
 
-SECONDS = {
+_SECONDS = {
     "day": Fraction(86400),
     "hour": Fraction(3600),
     "minute": Fraction(60),
@@ -67,7 +73,7 @@ _CALENDARS |= {"365_day": "noleap", "366_day": "all_leap"}
 
 
 @dataclass(frozen=True)
-class Clock:
+class _Clock:
     """Times that are counted in `unit` from `origin`, which is in seconds of the calendar."""
 
     unit: str
@@ -76,8 +82,61 @@ class Clock:
     since: str  # the origin as it was written
 
 
+def with_one_unit(found: list[Conversion], keep_first: bool) -> list[Conversion]:
+    """Return the conversions with the same `units`. Only times are converted."""
+    units = {n: each.field.units for n, each in enumerate(found) if each.field.units}
+    if not units:
+        return found
+    fields, first = [each.field for each in found], min(units)
+    clocks = {n: _clock_of(own, fields[n].calendar) for n, own in units.items()}
+    common: dict[str, Any] = {"units": units[first], "calendar": fields[first].calendar}
+    base, other = clocks[first], {}
+    is_numeric = all(field.dtype.kind in "iuf" and not field.packing for field in fields)
+    for number, clock in clocks.items():
+        if base is None or clock is None:
+            agree = _canonical(units[number]) == _canonical(units[first])
+        elif replace(clock, since=base.since) == base:
+            agree = True
+        else:
+            is_timed = {clock.unit, base.unit} <= _SECONDS.keys()
+            agree = is_numeric and is_timed and clock.calendar == base.calendar
+            other[number] = clock
+        if not agree:
+            remedy = (
+                "Open them apart, and convert one in .map. If they are the same, pass "
+                "ignore=['units'] to stoker.open."
+            )
+            ours, theirs = _in_words(fields[number]), _in_words(fields[first])
+            raise Mismatch(number, ours, first, theirs, remedy)
+    if base is None or not other:
+        return [each.giving(**common) for each in found]
+    unit = base.unit
+    if not keep_first:
+        whole = all(field.dtype.kind in "iu" for field in fields)
+        common["dtype"] = np.dtype(np.int64 if whole else np.float64)
+        steps = [_SECONDS[clock.unit] for clock in (base, *other.values())]
+        steps += [clock.origin - base.origin for clock in other.values()]
+        if whole:  # the longest unit in which all times are whole numbers
+            unit = next((u for u, s in _SECONDS.items() if not any(x % s for x in steps)), unit)
+        if unit != base.unit:
+            common["units"] = f"{unit}s since {base.since}"
+    return [
+        replace(
+            each.giving(**common),
+            scale=_SECONDS[other.get(number, base).unit] / _SECONDS[unit],
+            shift=(other.get(number, base).origin - base.origin) / _SECONDS[unit],
+        )
+        for number, each in enumerate(found)
+    ]
+
+
+def _in_words(field: Field) -> str:
+    calendar = f" in the calendar {field.calendar!r}" if field.calendar else ""
+    return f"the units {field.units!r}{calendar}"
+
+
 @lru_cache(256)
-def canonical(units: str) -> object:
+def _canonical(units: str) -> object:
     """Return a value that is equal for all spellings of a unit, such as "m/s" and "m s**-1"."""
     text = units.strip().translate(_SUPERSCRIPTS).replace(" per ", "/")
     if (whole := _unit(text)) in _SPELLINGS:
@@ -103,7 +162,7 @@ def _unit(word: str) -> str:
 
 
 @lru_cache(256)
-def clock_of(units: str, calendar: str | None) -> Clock | None:
+def _clock_of(units: str, calendar: str | None) -> _Clock | None:
     """Parse units such as "hours since 2020-01-01", or return None if they are others."""
     if (found := _SINCE.fullmatch(units)) is None:
         return None
@@ -115,7 +174,7 @@ def clock_of(units: str, calendar: str | None) -> Clock | None:
     zone = (int(hours or 0) * 60 + int(minutes or 0)) * (-1 if sign == "-" else 1)
     origin = ((days * 24 + int(hour or 0)) * 60 + int(minute or 0) - zone) * 60
     kind = _CALENDARS.get(calendar, calendar)
-    return Clock(_unit(unit), origin + Fraction(second or 0), kind, since.strip())
+    return _Clock(_unit(unit), origin + Fraction(second or 0), kind, since.strip())
 
 
 def _day_number(year: int, month: int, day: int, calendar: str) -> int:

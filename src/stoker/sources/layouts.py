@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.arrays import Array, DType, Ints, address, ints
-from stoker.batch.dimensions import Picks
+from stoker.batch.conversion import Picks
 from stoker.batch.field import Field
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import Once

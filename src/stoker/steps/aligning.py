@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from stoker.arrays import Array
 from stoker.batch.box import Wanted
-from stoker.batch.conversion import Conversion
-from stoker.batch.dimensions import Mismatch, lined_up
+from stoker.batch.conversion import Conversion, Mismatch
+from stoker.batch.dimensions import lined_up
 from stoker.batch.field import Field
 from stoker.batch.reconciling import reconcile
 from stoker.errors import DataError
@@ -97,8 +97,7 @@ def _with_axis_of(field: Field, axis: int, other: Field, its_axis: int) -> Field
         field, dimensions=tuple(dimensions), shape=tuple(shape), is_presumed=other.is_presumed
     )
     with suppress(Mismatch):
-        _, _, picks = lined_up(model, field)
-        return model if picks else None
+        return model if lined_up(model, Conversion(field)).picks else None
     return None
 
 

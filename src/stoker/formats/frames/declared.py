@@ -80,7 +80,7 @@ class Declared:
 
     def _of_file(self, file: int, values: Values, rows: Ints) -> Values:
         if file in self._conversions:
-            values = self._conversions[file].convert(values)
+            values = self._conversions[file].convert_items(values)
         if not self._parses:
             return values
         items = values.tolist()
