@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import sys
+import traceback
 
 import datasets
 import numpy as np
@@ -277,6 +278,22 @@ def test_the_commands_show_no_secret_and_no_tag(twins, capsys):
     assert main(["info", url.replace("a.csv", "b.csv")]) != 0
     shown = "".join(capsys.readouterr())
     assert "hidden" not in shown and "::" not in shown
+
+
+def test_notices_and_errors_about_images_show_no_secret(twins, tmp_path, caplog):
+    server = twins[0]
+    Image.new("RGBA", (2, 2), (1, 1, 1, 9)).save(server.folder / "clear.png")
+    (server.folder / "bad.png").write_bytes(b"no image")
+    root = server.web.replace("//", "//me:hidden-word@")
+    urls = [f"{root}/{name}.png?sig=hidden-sign" for name in ("clear", "bad", "missing")]
+    table, shown = stoker.open(listed(tmp_path, *urls)).decode("url"), []
+    assert table[0]["url"].flatten()[0] == 1
+    for row in (1, 2):
+        with pytest.raises(stoker.DataError) as caught:
+            table[row]
+        shown += traceback.format_exception(caught.value)
+    assert f"{server.web}/clear.png has" in caplog.text
+    assert "hidden" not in "".join(shown) + caplog.text
 
 
 def test_expired_keys_are_renewed(twins, tmp_path, monkeypatch):

@@ -60,7 +60,8 @@ class EncodedImages:
         return len(self.is_file)
 
     def path(self, place: int) -> str | None:
-        return self._paths()[place] if self.is_file[place] else None
+        """Return an image's path, if it is a file. A URL comes without its password and query."""
+        return absolute(self._paths()[place]) if self.is_file[place] else None
 
     def take(self, places: Ints) -> "EncodedImages":
         if len(places) == len(self):
