@@ -16,7 +16,6 @@ from stoker.steps.lengths import read_lengths
 from stoker.steps.mix import Mix
 from stoker.steps.pad import Pad
 from stoker.steps.plan import error_at
-from stoker.steps.select import Select
 from stoker.steps.step import Request, Step
 from stoker.steps.subset import Subset
 from stoker.table import opening
@@ -65,10 +64,10 @@ def _before_padding(step: Step, name: str, must_hold: bool) -> tuple[Ints, int]:
     if padding and isinstance(step, Subset):
         lengths, multiple = _before_padding(padding[0], name, must_hold)
         return lengths[ints(step.rows)], multiple
-    earlier = step.source_of(name) if isinstance(step, Select) else name
-    for inner in padding if step.is_rowwise and not isinstance(step, Mix) else ():
-        if earlier in inner.schema.fields:
-            return _before_padding(inner, earlier, must_hold)
+    if step.is_rowwise and not isinstance(step, Mix):
+        for inner, old in step.fields_behind(name):
+            if inner in padding:
+                return _before_padding(inner, old, must_hold)
     field = step.schema.field(name)
     if not field.shape and field.dtype.kind in "iuf":
         return _whole_lengths(Table(step)[name][:], name, must_hold), 1

@@ -106,7 +106,7 @@ def check_renamed_fields(table: Chain) -> None:
             )
 
 
-def _padding_of(step: Step, name: str | None) -> _Padding | None:
+def _padding_of(step: Step, name: str) -> _Padding | None:
     """Follow a field back through the steps that leave its values alone."""
     if name not in step.schema.fields:
         return None
@@ -117,8 +117,8 @@ def _padding_of(step: Step, name: str | None) -> _Padding | None:
         return None if is_full else _Padding(name, step.options.values[name], "right")
     if not isinstance(step, Pad | Select | Subset | Cast | Cache | Concat | Mix | Join):
         return None
-    earlier = step.source_of(name) if isinstance(step, Select) else name
-    return next(filter(None, (_padding_of(inner, earlier) for inner in step.inputs)), None)
+    paddings = (_padding_of(inner, old) for inner, old in step.fields_behind(name))
+    return next(filter(None, paddings), None)
 
 
 def _is_decoder(model: Any) -> bool:

@@ -35,7 +35,7 @@ class DoesNotFit(Exception):
 class Cast(Step):
     """Converts fields to other dtypes, after their input has cut out what is wanted."""
 
-    is_rowwise = True
+    is_rowwise = passes_boxes_on = True
 
     def __init__(self, inner: Step, dtypes: Mapping[str, Any]) -> None:
         self.inputs = (inner,)

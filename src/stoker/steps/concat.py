@@ -23,6 +23,8 @@ class Concat(Step):
     It changes no value, as a ConcatDataset does not. Tables go through `aligned` first.
     """
 
+    passes_boxes_on = True
+
     def __init__(self, steps: Sequence[Step]) -> None:
         # `t = concat([t, more])` in a loop must not nest, or reading would recurse as deep.
         self.inputs = tuple(chain(*(s.inputs if isinstance(s, Concat) else [s] for s in steps)))

@@ -25,7 +25,6 @@ from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.clips import Clips
 from stoker.steps.root import Root
-from stoker.steps.select import Select
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, rewritten
 from stoker.storage.listing import absolute
@@ -257,9 +256,7 @@ def decodes_of(step: Step, name: str) -> list[Decode]:
     """Return the steps that have last decoded a field, under whatever name."""
     if isinstance(step, Decode) and step.decoder.name == name:
         return [step]
-    source = step.source_of(name) if isinstance(step, Select) else name
-    inputs = [inner for inner in step.inputs if source in inner.schema.fields]
-    return [found for inner in inputs for found in decodes_of(inner, source or name)]
+    return [found for inner, old in step.fields_behind(name) for found in decodes_of(inner, old)]
 
 
 def is_decoded(row: Any) -> bool:

@@ -28,7 +28,7 @@ NO_PARTNER = object()
 class Join(Step):
     """Puts the fields `names` of row `i` of `right` beside row `i` of `left`."""
 
-    is_rowwise = True
+    is_rowwise = passes_boxes_on = True
 
     def __init__(self, left: Step, right: Step, names: list[str], *, by_key: bool) -> None:
         right = aligned_beside(left, right, names)

@@ -28,7 +28,7 @@ class Mix(Step):
     `names` are the keys of the sources, if they came as a dict.
     """
 
-    is_rowwise = True
+    is_rowwise = passes_boxes_on = True
 
     def __init__(
         self,

@@ -14,7 +14,6 @@ from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError
 from stoker.steps import plan
-from stoker.steps.select import Select
 from stoker.steps.step import Request, Step
 from stoker.steps.stored import Stored
 from stoker.storage.listing import absolute
@@ -73,10 +72,10 @@ def origins_of(step: Step, name: str) -> list[Origin]:
 def _traced(step: Step, name: str) -> list[Origin]:
     """Follow a field back through `concat`, `mix` and `join`, until one table is left."""
     grants = _grants(step)
-    source = (step.source_of(name) if isinstance(step, Select) else name) or name
-    inputs = [inner for inner in step.inputs if source in inner.schema.fields]
-    if len(grants) > 1 and inputs:
-        return [origin for inner in inputs for origin in _traced(inner, source)]
+    # A part of a field, such as the first of several URLs, is followed if it has kept the name.
+    behind = step.fields_behind(name) or Step.fields_behind(step, name)
+    if len(grants) > 1 and behind:
+        return [origin for inner, old in behind for origin in _traced(inner, old)]
     return [Origin(grant, partial(sample_text, step, name)) for grant in grants]
 
 

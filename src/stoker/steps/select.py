@@ -15,14 +15,9 @@ from stoker.batch.values import Ragged, Values, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
 from stoker.sources.segments import HIDDEN
-from stoker.steps.cast import Cast
-from stoker.steps.concat import Concat
-from stoker.steps.join import Join
 from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded, fit
 from stoker.steps.step import Needs, Reading, Request, Schema, Step
-from stoker.steps.stored import Stored
-from stoker.steps.subset import Subset
 
 _POSITION_FIELDS = {*HIDDEN, "_origin"}
 
@@ -120,10 +115,15 @@ class Select(Step):
         """Whether it gives an input field under another name."""
         return any(pick.name == name != new for new, pick in self._picks.items())
 
-    def source_of(self, name: str) -> str | None:
-        """Return the input field that `name` is, or None if it is only a part of one."""
+    def fields_behind(self, name: str) -> list[tuple[Step, str]]:
+        """There is none behind a field that is only a part of another."""
         pick = self._picks.get(name, _Pick(name))
-        return pick.name if pick.plain else None
+        return super().fields_behind(pick.name) if pick.plain else []
+
+    def takes_boxes(self, name: str) -> bool:
+        pick = self._picks[name]
+        is_passed_on = pick.index is None and self.inputs[0].takes_boxes(pick.name)
+        return is_passed_on or not self.schema.fields[name].guessed
 
     def how_to_allow_shapes(self, name: str) -> str | None:
         pick, inner = self._picks[name], self.inputs[0]
@@ -225,22 +225,4 @@ def _resolve(inner: Step, name: str, index: Any) -> tuple[_Pick, Field]:
     if axes is None:
         shape, dimensions = indexed_shape(field.shape, index), indexed_dimensions(field, index)
         return by_row, replace(field, shape=shape, dimensions=dimensions)
-    return (_Pick(outer, members, axes) if takes_boxes(inner, outer) else by_row), field.cut(axes)
-
-
-def takes_boxes(step: Step, name: str) -> bool:
-    """Whether an index into a field's rows may be fitted to its `shape`, and sent on as a box.
-
-    A guessed shape will do only if the box gets to the source, which refuses a file that differs.
-    """
-    field = step.schema.fields[name]
-    if not field.guessed:
-        return True
-    if isinstance(step, Stored):
-        return not field.ragged
-    if isinstance(step, Select):
-        pick = step._picks[name]
-        return pick.index is None and takes_boxes(step.inputs[0], pick.name)
-    passes_on = isinstance(step, Subset | Concat | Join | Cast)
-    holders = (inner for inner in step.inputs if name in inner.schema.fields)
-    return passes_on and all(takes_boxes(inner, name) for inner in holders)
+    return (_Pick(outer, members, axes) if inner.takes_boxes(outer) else by_row), field.cut(axes)

@@ -133,6 +133,7 @@ class Step:
     inputs: tuple["Step", ...] = ()
     is_rowwise = False  # whether row `i` of each request that it makes is for its own row `i`
     is_sealed = False  # whether it holds its rows, so that no change before it matters
+    passes_boxes_on = False  # whether it asks its inputs for the very boxes that it is asked for
     user_code: Any = None  # the user's function or transform that it calls
 
     def read(self, request: Request) -> Reading:
@@ -154,6 +155,21 @@ class Step:
     def rows_behind(self, rows: Runs) -> list[Runs]:
         """For each input, the rows that these rows are made from, so that a split can see leaks."""
         return [rows] * len(self.inputs)
+
+    def fields_behind(self, name: str) -> list[tuple["Step", str]]:
+        """Each input that has a field, with the name that it has there."""
+        return [(inner, name) for inner in self.inputs if name in inner.schema.fields]
+
+    def takes_boxes(self, name: str) -> bool:
+        """Whether an index into a field's rows may be fitted to its `shape`, and sent as a box.
+
+        A guessed shape will do only if the box gets to the source, which refuses a file that
+        differs.
+        """
+        if not self.schema.fields[name].guessed:
+            return True
+        behind = self.fields_behind(name)
+        return self.passes_boxes_on and all(inner.takes_boxes(old) for inner, old in behind)
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         """The scale and shift that a field ends in, if it can be read with `Box.unscaled`."""

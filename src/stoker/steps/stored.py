@@ -54,6 +54,10 @@ class Stored(Step):
         """Return the wanted fields that the source reads, without the computed ones."""
         return {name: box for name, box in wanted.items() if name not in self._position_fields}
 
+    def takes_boxes(self, name: str) -> bool:
+        field = self.schema.fields[name]
+        return not (field.guessed and field.ragged)
+
     def describe(self, wanted: Wanted) -> str:
         ways = dict.fromkeys(self.source.explain(name) for name in self.stored(wanted))
         return "; ".join(ways) or "computed from the row's place"

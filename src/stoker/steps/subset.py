@@ -13,7 +13,7 @@ from stoker.steps.step import Edges, Needs, Reading, Request, Step
 class Subset(Step):
     """Gives the rows `rows` of its input, in that order."""
 
-    is_rowwise = True
+    is_rowwise = passes_boxes_on = True
 
     def __init__(self, inner: Step, rows: Ints | range) -> None:
         self.inputs, self.rows = (inner,), rows

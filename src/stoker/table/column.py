@@ -13,7 +13,6 @@ from stoker.batch.indexing import index_rows
 from stoker.batch.values import Batch, as_array, stacked_if_alike
 from stoker.runtime.threads import current_pool
 from stoker.steps.randomness import read_outside_loader
-from stoker.steps.select import takes_boxes
 from stoker.steps.step import Request, Schema, Step
 
 
@@ -85,7 +84,7 @@ class Column:
         whole = all(isinstance(part, slice) and part == slice(None) for part in inside)
         box = WHOLE if rows.ndim else LOOSE
 
-        if self._field.ragged or not (whole or takes_boxes(self._step, self._name)):
+        if self._field.ragged or not (whole or self._step.takes_boxes(self._name)):
             found = self._read(rows.reshape(-1), box if self._field.ragged else LOOSE)
             if found.ndim > (1 if whole else len(inside)):
                 return found[tuple(parts)]
