@@ -25,7 +25,9 @@ class Runs:
 
     @staticmethod
     def of(rows: Ints) -> "Runs":
-        return Runs.covering(rows, rows + 1)
+        rows = np.sort(rows)
+        gaps = np.flatnonzero(np.diff(rows) > 1)
+        return Runs(np.append(rows[:1], rows[gaps + 1]), np.append(rows[gaps], rows[-1:]) + 1)
 
     @staticmethod
     def union(sets: Sequence["Runs"]) -> "Runs":
