@@ -1,12 +1,13 @@
 """Finds the array that a field's name stands for, and what its numbers mean."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
 from stoker.formats.conventions import anndata, cf, packing
 from stoker.formats.conventions.node import Node
 from stoker.formats.options import Options, prefixes
+from stoker.sources.arrays import Part
 from stoker.sources.layouts import Layout
 
 
@@ -19,7 +20,26 @@ class Found:
     meaning: Meaning
 
 
-def find(group: Node, name: str, options: Options) -> Found | None:
+def part_of(
+    group: Node,
+    label: str | None,
+    names: Iterable[str],
+    options: Options,
+    attribute: Callable[[str], Layout],
+) -> Part:
+    """Describe some fields of a group. A name that is no array's must be that of an `attribute`."""
+    layouts, meanings, constants = {}, {}, set()
+    for name in names:
+        if found := _find(group, name, options):
+            layouts[found.name], meanings[found.name] = found.layout, found.meaning
+            constants |= set() if found.layout.shape else {found.name}
+        else:
+            layouts[name] = attribute(name)
+            constants.add(name)
+    return Part(group.path, layouts, label, frozenset(constants), meanings=meanings)
+
+
+def _find(group: Node, name: str, options: Options) -> Found | None:
     """Return the array that is `name` or has it as a member, or None if there is none."""
     stored, item = name, group.get(name)
     # In AnnData, a column of `obs` may go by its own name.

@@ -66,15 +66,11 @@ def _subgroups(root: Any, name: str) -> list[str]:
 
 
 def _part(group: Hdf5Node, file: File | None, label: str | None, options: Options) -> Part:
-    layouts, meanings, constants = {}, {}, set()
-    for name in options.fields or _default_fields(group, options):
-        if found := fields.find(group, name, options):
-            layouts[found.name], meanings[found.name] = found.layout, found.meaning
-            constants |= {found.name} if options.fields and not found.layout.shape else set()
-        else:
-            layouts[name] = _attribute(group.item, name, group.path, label)
-            constants.add(name)
-    part = Part(group.path, layouts, label, frozenset(constants), meanings=meanings)
+    names = options.fields or _default_fields(group, options)
+    attribute = partial(_attribute, group.item, path=group.path, label=label)
+    part = fields.part_of(group, label, names, options, attribute)
+    if not options.fields:  # a scalar holds for all rows only if it is named
+        part = replace(part, constants=frozenset())
     if file and options.rows == "file":
         return replace(part, structure=_structure(file, part))
     return part
@@ -98,7 +94,7 @@ def _default_fields(group: Hdf5Node, options: Options) -> list[str]:
         return anndata.default_fields(group)
     nodes = {name: group.get(name) for name in _datasets(group.item, set())}
     names = [name for name, node in nodes.items() if node and not node.is_bare_dimension]
-    tops = {name.partition("/")[0] for name in names}
+    tops = {name.partition("/")[0] for name in names if "/" in name}
     writers = [group.item, *(group.item[top] for top in tops)]
     if options.axis is not None and any("pandas_type" in each.attrs for each in writers):
         raise DataError(

@@ -11,19 +11,19 @@ import numpy as np
 from stoker.arrays import Array
 from stoker.batch.field import Field
 from stoker.errors import DataError
-from stoker.formats.zarr.metadata import Node
+from stoker.formats.zarr.metadata import Metadata
 from stoker.importing import import_extra
 from stoker.runtime.once import Once
 from stoker.sources.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder, in_object
 from stoker.storage.files import Folder
 
 
-def layout_of(node: Node, name: str, reason: str) -> Layout:
-    codecs = [node.document.get(key) for key in ("filters", "compressor", "codecs")]
+def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
+    codecs = [metadata.document.get(key) for key in ("filters", "compressor", "codecs")]
     if "pickle" in json.dumps(codecs).lower():
         message = "this array holds pickles, whose loading can run code. Leave it out with fields=."
-        raise DataError(message, node.folder, name)
-    slices = ZarrSlices(folder := Folder(node.folder), name, reason)
+        raise DataError(message, metadata.folder, name)
+    slices = ZarrSlices(folder := Folder(metadata.folder), name, reason)
     array, how = slices.array, f"through zarr-python, since {reason}"
     dtype, shape = np.dtype(array.dtype), tuple(array.shape)
     if not shape:

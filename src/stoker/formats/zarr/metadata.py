@@ -11,7 +11,6 @@ from stoker.arrays import Array, DType
 from stoker.codecs.filters import ChunkFilter
 from stoker.errors import DataError
 from stoker.storage.files import File
-from stoker.storage.listing import list_folder, natural
 
 _CODECS = {"blosc": "blosc", "zstd": "zstd", "gzip": "gzip", "zlib": "deflate"}
 _NUMBERS = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
@@ -24,31 +23,24 @@ class NeedsZarrPython(Exception):
 
 
 @dataclass(frozen=True)
-class Node:
-    """A group or an array. `document` is its metadata, in the form of its version."""
+class Metadata:
+    """That of a group or an array. `document` has the form of its version of Zarr."""
 
     folder: str
     document: dict[str, Any]
     attributes: dict[str, Any]
 
     @staticmethod
-    def at(folder: str) -> "Node | None":
-        """Return the node in a folder, or None if it has none."""
+    def at(folder: str) -> "Metadata | None":
+        """Read it from a folder, or return None if that is no group or array."""
         if (document := _document(folder, "zarr.json")) is not None:
-            return Node(folder, document, document.get("attributes") or {})
+            return Metadata(folder, document, document.get("attributes") or {})
         document = _document(folder, ".zarray") or _document(folder, ".zgroup")
-        return Node(folder, document, _document(folder, ".zattrs") or {}) if document else None
+        return Metadata(folder, document, _document(folder, ".zattrs") or {}) if document else None
 
     @property
     def is_array(self) -> bool:
         return "shape" in self.document
-
-    def children(self) -> dict[str, "Node"]:
-        names = [name for name, is_folder in list_folder(self.folder).items() if is_folder]
-        nodes = {
-            name: Node.at(os.path.join(self.folder, name)) for name in sorted(names, key=natural)
-        }
-        return {name: node for name, node in nodes.items() if node is not None}
 
 
 @dataclass(frozen=True)
@@ -74,10 +66,11 @@ class Encoding:
     sharding: Sharding | None = None
 
 
-def encoding_of(node: Node) -> Encoding:
+def encoding_of(metadata: Metadata) -> Encoding:
     """Return an array's encoding, or raise `NeedsZarrPython` if anything in it is unusual."""
     try:
-        found = (_version_2 if node.document["zarr_format"] == 2 else _version_3)(node.document)
+        parse = _version_2 if metadata.document["zarr_format"] == 2 else _version_3
+        found = parse(metadata.document)
         outer = found.sharding.shape if found.sharding else found.chunk
         sizes = [*found.shape, *found.chunk, *outer]
         in_range = all(type(size) is int and 0 <= size < 2**48 for size in sizes)

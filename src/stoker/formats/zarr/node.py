@@ -20,10 +20,11 @@ from stoker.errors import DataError
 from stoker.formats.conventions.node import NamedAxis
 from stoker.formats.zarr import fallback
 from stoker.formats.zarr.chunks import ZarrDecoder
-from stoker.formats.zarr.metadata import NeedsZarrPython, Node, encoding_of
+from stoker.formats.zarr.metadata import Metadata, NeedsZarrPython, encoding_of
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InChunks, InMemory, Layout
 from stoker.storage.files import Folder
+from stoker.storage.listing import list_folder, natural
 
 _LARGEST_CHUNK = 1 << 32
 
@@ -32,7 +33,7 @@ _LARGEST_CHUNK = 1 << 32
 class ZarrNode:
     """A group or an array at `name` in the store `path`. Each is looked up and read only once."""
 
-    stored: Node
+    metadata: Metadata
     path: str
     name: str = ""
     _known: dict[str, "ZarrNode | None"] = field(default_factory=dict)  # shared by a whole store
@@ -44,37 +45,41 @@ class ZarrNode:
         if self.name:
             return self._at(posixpath.dirname(self.name))
         # An array that was opened by itself has its coordinates beside it.
-        above = os.path.dirname(self.path.rstrip("/")) if self.stored.is_array else None
-        return ZarrNode(group, above) if above and (group := Node.at(above)) else None
+        above = os.path.dirname(self.path.rstrip("/")) if self.metadata.is_array else None
+        return ZarrNode(group, above) if above and (group := Metadata.at(above)) else None
 
     @cached_property
     def attributes(self) -> Mapping[str, Any]:
         """The attributes, with a `_FillValue` as xarray finds it."""
-        found, fill = dict(self.stored.attributes), None
-        if self.stored.document.get("zarr_format") != 2:
+        found, fill = dict(self.metadata.attributes), None
+        if self.metadata.document.get("zarr_format") != 2:
             fill = found.get("_FillValue")
         elif self._axis_names:  # only to xarray does the value of unwritten chunks mean missing
-            fill = self.stored.document.get("fill_value")
+            fill = self.metadata.document.get("fill_value")
             # 0 is zarr-python's default, and neither the equator nor a first hour is missing.
-            if fill == 0 and self._axis_names == [os.path.basename(self.stored.folder)]:
+            if fill == 0 and self._axis_names == [os.path.basename(self.metadata.folder)]:
                 fill = None
         return found if fill is None else found | {"_FillValue": _number(fill)}
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        return tuple(np.ravel(self.stored.document["shape"])) if self.stored.is_array else None
+        return tuple(np.ravel(self.metadata.document["shape"])) if self.metadata.is_array else None
 
     def get(self, name: str) -> "ZarrNode | None":
         return self._at(posixpath.join(self.name, name).strip("/"))
 
     def keys(self) -> list[str]:
-        return list(self.stored.children())
+        return list(self.children())
+
+    def children(self) -> dict[str, "ZarrNode"]:
+        names = [name for name, is_folder in list_folder(self.metadata.folder).items() if is_folder]
+        return {name: node for name in sorted(names, key=natural) if (node := self.get(name))}
 
     def axes(self) -> list[NamedAxis]:
         return [NamedAxis(name, self._coordinates(name)) for name in self._axis_names]
 
     def layout(self) -> Layout:
-        return _layout(self.stored, self.name or "data")
+        return _layout(self.metadata, self.name or "data")
 
     def values(self) -> Array:
         return self._values
@@ -86,7 +91,7 @@ class ZarrNode:
 
     @cached_property
     def _axis_names(self) -> list[str | None]:
-        document, attributes = self.stored.document, self.stored.attributes
+        document, attributes = self.metadata.document, self.metadata.attributes
         netcdf = (document | attributes).get("_nczarr_array", document.get("_NCZARR_ARRAY", {}))
         names = document.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
         names = names or netcdf.get("dimension_references") or netcdf.get("dimrefs") or []
@@ -103,8 +108,8 @@ class ZarrNode:
 
     def _at(self, name: str) -> "ZarrNode | None":
         if name not in self._known:
-            stored = Node.at(os.path.join(self.path, name) if name else self.path)
-            self._known[name] = ZarrNode(stored, self.path, name, self._known) if stored else None
+            found = Metadata.at(os.path.join(self.path, name) if name else self.path)
+            self._known[name] = ZarrNode(found, self.path, name, self._known) if found else None
         return self._known[name]
 
 
@@ -117,20 +122,20 @@ def _number(value: Any) -> Any:
     return value
 
 
-def _layout(node: Node, name: str) -> Layout:
+def _layout(metadata: Metadata, name: str) -> Layout:
     try:
-        encoding = encoding_of(node)
+        encoding = encoding_of(metadata)
         if not encoding.shape:
             raise NeedsZarrPython("it is a scalar")
     except NeedsZarrPython as reason:
-        return fallback.layout_of(node, name, str(reason))
+        return fallback.layout_of(metadata, name, str(reason))
     dtype, shape, chunk = encoding.dtype, encoding.shape, encoding.chunk
     if not all(shape):
         return InMemory(np.zeros(shape, dtype))
     if math.prod(chunk) * dtype.itemsize > _LARGEST_CHUNK:
         message = f"chunks of {chunk} are beyond the limit of 4 GiB. Write smaller ones."
-        raise DataError(message, node.folder, name)
+        raise DataError(message, metadata.folder, name)
     how = " + ".join(codec.name for codec in encoding.filters) or "uncompressed"
     how += ", in shards" if encoding.sharding else ""
-    folder = Folder(node.folder)
+    folder = Folder(metadata.folder)
     return InChunks(dtype, shape, chunk, ZarrDecoder(folder, name, encoding), how, folder)

@@ -1,13 +1,12 @@
 """Finds the groups, arrays and attributes that were asked for in a Zarr store."""
 
-import os
-import posixpath
 from collections.abc import Iterator
+from functools import partial
 
 from stoker.errors import DataError, no_such_field
 from stoker.formats.conventions import anndata, fields
-from stoker.formats.options import Options, matching_groups, open_arrays, prefixes
-from stoker.formats.zarr.metadata import Node
+from stoker.formats.options import Options, matching_groups, open_arrays
+from stoker.formats.zarr.metadata import Metadata
 from stoker.formats.zarr.node import ZarrNode
 from stoker.sources.arrays import Part
 from stoker.sources.layouts import Layout, in_object
@@ -21,58 +20,47 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 def parse(path: str, options: Options) -> list[Part]:
     """Describe the wanted arrays of one store, with a part for each matching group."""
-    if (root := Node.at(path)) is None:
+    if (metadata := Metadata.at(path)) is None:
         raise DataError("this is no Zarr store. Open the folder with zarr.json or .zgroup.", path)
-    if root.is_array:
+    root = ZarrNode(metadata, path)
+    if metadata.is_array:
         [name] = options.pick(["data"], path)
-        found = fields.describe(ZarrNode(root, path), name, options)
+        found = fields.describe(root, name, options)
         return [Part(path, {name: found.layout}, meanings={name: found.meaning})]
-
-    def subgroups(name: str) -> list[str]:
-        children = _node(root, name).children()
-        return [posixpath.join(name, key) for key, node in children.items() if not node.is_array]
-
-    names = matching_groups(options, subgroups, path)
-    return [_part(root, name, options) for name in names] if names else [_part(root, None, options)]
+    names = matching_groups(options, partial(_subgroups, root), path)
+    if names is None:
+        return [_part(root, None, options)]
+    return [_part(root.get(name) or root, name or "/", options) for name in names]
 
 
-def _node(root: Node, name: str) -> Node:
-    node = Node.at(os.path.join(root.folder, name)) if name else root
-    assert node is not None
-    return node
+def _subgroups(root: ZarrNode, name: str) -> list[str]:
+    children = (root.get(name) or root).children().values()
+    return [node.name for node in children if not node.metadata.is_array]
 
 
-def _part(root: Node, label: str | None, options: Options) -> Part:
-    group = ZarrNode(_node(root, label or ""), root.folder, label or "")
-    layouts, meanings, constants = {}, {}, set()
-    for name in options.fields or _default_fields(group, options):
-        if found := fields.find(group, name, options):
-            layouts[found.name], meanings[found.name] = found.layout, found.meaning
-            constants |= set() if found.layout.shape else {found.name}
-        else:
-            layouts[name] = _attribute(root, label or "", name)
-            constants.add(name)
-    label = None if label is None else label or "/"
-    return Part(root.folder, layouts, label, frozenset(constants), meanings=meanings)
+def _part(group: ZarrNode, label: str | None, options: Options) -> Part:
+    names = options.fields or _default_fields(group, options)
+    return fields.part_of(group, label, names, options, partial(_attribute, group))
 
 
 def _default_fields(group: ZarrNode, options: Options) -> list[str]:
     if anndata.is_anndata(group):
         return anndata.default_fields(group)
-    return options.pick(list(_arrays(group.stored)), group.path)
+    return options.pick(list(_arrays(group)), group.path)
 
 
-def _arrays(group: Node) -> Iterator[str]:
+def _arrays(group: ZarrNode) -> Iterator[str]:
     for key, node in group.children().items():
-        yield from [key] if node.is_array else (f"{key}/{name}" for name in _arrays(node))
+        yield from [key] if node.metadata.is_array else (f"{key}/{name}" for name in _arrays(node))
 
 
-def _attribute(root: Node, group: str, name: str) -> Layout:
+def _attribute(group: ZarrNode, name: str) -> Layout:
     """Read an attribute: "@a" from the group or one above it, and "x@a" from `x`."""
     owner, at, key = name.rpartition("@")
-    holders = [posixpath.join(group, owner)] if owner else [*prefixes(group), ""]
-    for holder in holders if at else ():
-        if (node := Node.at(os.path.join(root.folder, holder))) and key in node.attributes:
-            return in_object(node.attributes[key])
-    node = _node(root, group)
-    raise no_such_field(name, [*_arrays(node), *(f"@{k}" for k in node.attributes)], node.folder)
+    holder = (group.get(owner) if owner else group) if at else None
+    while holder is not None and key not in holder.metadata.attributes and not owner:
+        holder = holder.parent
+    if holder is not None and key in holder.metadata.attributes:
+        return in_object(holder.metadata.attributes[key])
+    known = [*_arrays(group), *(f"@{key}" for key in group.metadata.attributes)]
+    raise no_such_field(name, known, group.metadata.folder)
