@@ -140,9 +140,9 @@ def _sparse_rows(name: str, matrix: Any) -> Layout:
         message = f"a sparse array of {matrix.dtype} with {matrix.ndim} axes cannot be read."
         raise DataError(f"{message} Pass its .toarray().", field=name)
     matrix = matrix.tocsr()
-    # The kernels check no bounds, and SciPy does not check the offsets that a matrix is made of.
     offsets, count = np.array(matrix.indptr, np.int64), min(len(matrix.data), len(matrix.indices))
-    if (np.diff(offsets, prepend=0, append=count) < 0).any() or len(offsets) <= matrix.shape[0]:
-        raise DataError("its indptr does not fit its data. Build the matrix again.", field=name)
     values, columns = InMemory(matrix.data[:count]), InMemory(matrix.indices[:count])
-    return SparseRows(matrix.shape, offsets, values, columns, "")
+    layout = SparseRows(matrix.shape, offsets, values, columns, "")
+    if not layout.is_consistent:  # SciPy does not check the offsets that a matrix is made of
+        raise DataError("its indptr does not fit its data. Build the matrix again.", field=name)
+    return layout

@@ -140,6 +140,18 @@ class SparseRows:
     def dtype(self) -> DType:
         return self.values.dtype.newbyteorder("=")
 
+    @property
+    def is_consistent(self) -> bool:
+        """Whether its arrays fit together. A format must ask, as the kernels check no bounds."""
+        return (
+            self.offsets.shape == (self.shape[0] + 1,)
+            and self.shape[1] >= 0
+            and len(self.values.shape) == 1
+            and self.columns.shape == self.values.shape
+            and self.columns.dtype.kind in "iu"
+            and not (np.diff(self.offsets, prepend=0, append=self.values.shape) < 0).any()
+        )
+
 
 class ItemConversion(Protocol):
     def convert_items(self, values: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker.arrays import Array, ints
 from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
+from stoker.batch.values import as_array
 from stoker.errors import listing
 from stoker.formats.conventions.node import Node, error_at, text_of
 from stoker.sources.layouts import InMemory, Layout, SparseRows
@@ -123,26 +124,18 @@ def _sparse_rows(group: Node) -> SparseRows:
     rows, width = map(int, group.attributes.get("shape", group.attributes.get("h5sparse_shape")))
     offsets = ints(_member(group, "indptr").values())
     values, columns = _member(group, "data").layout(), _member(group, "indices").layout()
-    # The kernels check no bounds, so the offsets must be checked here.
-    if (
-        offsets.shape != (rows + 1,)
-        or (np.diff(offsets, prepend=0) < 0).any()
-        or (len(values.shape), values.shape) != (1, columns.shape)
-        or offsets[-1] > values.shape[0]
-        or columns.dtype.kind not in "iu"
-        or width < 0
-    ):
+    matrix = SparseRows((rows, width), offsets, values, columns, group.path)
+    if not matrix.is_consistent:
         raise error_at(group, "its indptr, indices and data do not fit together. Write it again.")
     if values.dtype.char not in "?bBhHiIlLqQfdFD":
         raise error_at(group, f"SciPy has no sparse {values.dtype}. Write it as float32.")
-    return SparseRows((rows, width), offsets, values, columns, group.path)
+    return matrix
 
 
 def _nullable(group: Node) -> InMemory:
     """Missing values follow the rules for Parquet."""
     import pyarrow as pa
 
-    from stoker.batch.values import as_array
     from stoker.formats import arrow
 
     column = pa.array(_values(group), mask=_member(group, "mask").values().astype(bool))
