@@ -40,7 +40,7 @@ class Conversion:
     field: Field
     name: str = ""
     path: str | None = None
-    retypes: bool = False
+    retypes: bool = False  # whether the dtype of `field` is a new one
     codes: Ints | None = None  # the new code for each old one
     scale: Fraction = Fraction(1)
     shift: Fraction = Fraction(0)
@@ -71,6 +71,7 @@ class Conversion:
             if inner is not None and box.origins is None:
                 return inner, True
             shifted = self.picks[: 0 if box.origins is None else box.origins.shape[1]]
+            # A crop can be shifted backwards along a reversed axis, but not along a permuted one.
             if inner and box.origins is not None and not any(type(p) is tuple for p in shifted):
                 signs = ints([1 if picks is None else -1 for picks in shifted])
                 return replace(inner, origins=box.origins * signs), True
@@ -88,7 +89,7 @@ class Conversion:
         return converted
 
     def convert_items(self, values: Any) -> Any:
-        """Convert values that are in their places already."""
+        """Convert each number where it is, without writing to `values`."""
         return self._items(values) if self._changes_items else values
 
     @property

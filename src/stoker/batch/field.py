@@ -67,7 +67,8 @@ class Field(Meaning):
             picks = axes[number] if number < len(axes) else None
             if not isinstance(picks, int):
                 shape.append(size if picks is None else len(picks))
-                dimensions += [each.cut(size, picks) for each in self.dimensions[number:][:1]]
+                if self.dimensions:
+                    dimensions.append(self.dimensions[number].cut(size, picks))
         return replace(self, shape=tuple(shape), dimensions=tuple(dimensions))
 
     def with_leading_axes(self, sizes: tuple[int, ...]) -> "Field":

@@ -77,18 +77,22 @@ def parse(path: str, options: Options) -> list[Part]:
 
 def _npy_header(file: File, dtype: DType) -> npy.Header | None:
     """The header of a real .npy file that agrees with `dtype`. Any other header is an error."""
-    head, anyway = file.head(HEAD), "To read all of its bytes as they are, pass offset=0."
+    head = file.head(HEAD)
     if foreign := what_it_is(head):
-        raise DataError(f"dtype= is for headerless files, but {foreign} {anyway}", file.path)
-    if head.startswith(b"\x93NUMPY"):
-        with file.open() as stream:
-            header = npy.read_header(stream, file.path, "data")
-        if header.dtype == dtype and not header.fortran:
-            return header
-        found = [(f".npy with {header.dtype}{' in Fortran order' * header.fortran}", _LEAVE_OUT)]
-    else:
-        found = [each for start, each in _HEADERS.items() if re.match(start, head, re.DOTALL)]
-    for kind, remedy in found:
-        message = f"dtype= is for headerless files, but this one's header says that it is {kind}."
-        raise DataError(f"{message} {remedy}. {anyway}", file.path)
-    return None
+        raise _not_headerless(file, foreign)
+    if not head.startswith(b"\x93NUMPY"):
+        for start, (kind, remedy) in _HEADERS.items():
+            if re.match(start, head, re.DOTALL):
+                raise _not_headerless(file, f"this one's header says that it is {kind}. {remedy}.")
+        return None
+    with file.open() as stream:
+        header = npy.read_header(stream, file.path, "data")
+    if header.dtype != dtype or header.fortran:
+        kind = f".npy with {header.dtype}{' in Fortran order' * header.fortran}"
+        raise _not_headerless(file, f"this one's header says that it is {kind}. {_LEAVE_OUT}.")
+    return header
+
+
+def _not_headerless(file: File, reason: str) -> DataError:
+    remedy = "To read all of its bytes as they are, pass offset=0."
+    return DataError(f"dtype= is for headerless files, but {reason} {remedy}", file.path)

@@ -14,7 +14,7 @@ from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Ragged, Values, as_array, merge, objects, take
 from stoker.codecs.images import UNSET_MODE, BadImage
 from stoker.errors import DataError
-from stoker.formats.frames import pictures
+from stoker.formats.frames import image_records
 from stoker.formats.frames.features import Feature
 from stoker.formats.frames.source import ColumnReader
 from stoker.formats.options import Options
@@ -44,7 +44,7 @@ class Declared:
         image = _image_feature(name, {segments.paths[n]: features[n] for n in filled})
         self._image = None if have_gaps else image
         if image and options.extra.get("mode") in ("RGB", "L"):
-            image = replace(image, decode=partial(pictures.decode, options.extra["mode"]))
+            image = replace(image, decode=partial(image_records.decode, options.extra["mode"]))
         self._decodes = [(image or each).decode for each in features]
         self.field = self._field(stored, [features[number] for number in filled])
         self._is_reshaped = self.field.shape != stored.shape and bool(self.field.shape)
@@ -105,7 +105,7 @@ class Declared:
     def _upright(self, image: Feature, records: Any, rows: Ints) -> Values:
         mode = None if image.mode in _DECODED_MODES else image.mode
         for place in np.flatnonzero(~self._is_upright[rows]).tolist():
-            if (data := pictures.rewrite(mode, records[place])) is None:
+            if (data := image_records.rewrite(mode, records[place])) is None:
                 self._is_upright[rows[place]] = True
             else:
                 records[place]["bytes"] = data

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.formats import arrow
-from stoker.formats.frames import pictures
+from stoker.formats.frames import image_records
 from stoker.formats.options import holder
 
 Features = dict[str, Any]  # as `datasets.Features.to_dict` gives them
@@ -72,7 +72,7 @@ def _parse(declared: Any, kind: Any) -> Feature:
     types = {each.name: each.type for each in kind}
     if name == "Image" and settings.get("decode", True) and types.keys() == {"bytes", "path"}:
         mode = settings.get("mode")
-        return Feature(decode=partial(pictures.decode, mode), is_image=True, mode=mode)
+        return Feature(decode=partial(image_records.decode, mode), is_image=True, mode=mode)
     members = {n: _parse(each, types[n]) for n, each in _members(declared).items() if n in types}
     meanings = {n: each.meaning for n, each in members.items() if each.meaning != NO_MEANING}
     decodes = {n: each.decode for n, each in members.items() if each.decode}
