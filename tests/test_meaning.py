@@ -446,3 +446,23 @@ def test_enumerated_types_and_flags_are_categories(tmp_path, way):
     table = way(sorted(tmp_path.iterdir()), ["enum", "flag"], unpack=True)
     assert names_of(table, "enum") == names_of(table, "flag") == ["sea", "ice", "ice", "land"]
     assert table["enum"][:2].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i1", "f4"])
+def test_a_mark_for_no_data_stays_when_flags_are_renumbered(tmp_path, way, dtype):
+    for name, meanings in {"a": "sea land", "b": "land sea"}.items():
+        with h5py.File(tmp_path / f"{name}.h5", "w") as file:
+            file["cover"] = np.array([0, 1, 100], dtype)
+            file["cover"].attrs.update(flag_values=[0, 1], flag_meanings=meanings)
+    table = way(sorted(tmp_path.iterdir()), "cover")
+    same(codes := table["cover"][:], np.array([0, 1, 100, 1, 0, 100], dtype))
+    assert table.fields["cover"].places_in_names(codes).tolist() == [0, 1, -1, 1, 0, -1]
+
+
+@pytest.mark.parametrize("rows", [0, "file"])
+def test_ints_are_not_rounded_because_their_file_is_flipped(tmp_path, rows):
+    large = (weather().astype("i8") + 2**60 + 1).sortby("lat", ascending=False)
+    paths = write_all(tmp_path, [weather().astype("f8"), large])
+    with pytest.raises(stoker.DataError, match="expected float64.*found int64"):
+        stoker.open(paths, "v", rows=rows)["v"][:]

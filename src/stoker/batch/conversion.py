@@ -140,8 +140,7 @@ class Conversion:
         named = (values >= 0) & (values < len(codes))
         if ((values >= len(codes)) & (values < len(self.field.names or ()))).any():
             raise self._error("include a code without a name, which would get one")
-        found = np.append(codes, -1)[np.where(named, values, -1).astype(np.int64)]
-        return np.where(named, found, values)
+        return np.where(named, codes[np.where(named, values, 0).astype(np.int64)], values)
 
     def _rescaled(self, values: Array) -> Array:
         rough = values.astype(np.float64) * float(self.scale) + float(self.shift)

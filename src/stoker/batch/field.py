@@ -87,7 +87,8 @@ class Field(Meaning):
 
     def places_in_names(self, codes: Array) -> Ints:
         """Return the codes as ints, with -1 for those that are missing or have no name."""
-        return ints(np.where((codes >= 0) & (codes < len(self.names or ())), codes, -1))
+        named = (codes >= 0) & (codes < len(self.names or ()))
+        return ints(np.where(named, codes, np.int64(-1)))  # a plain -1 would wrap in uint8
 
     def with_measured_size(self, size: float, rows: int = 1) -> "Field":
         """Return a copy that records that `rows` of its rows take `size` bytes in total."""

@@ -28,6 +28,7 @@ from stoker.sources.layouts import (
     InSlices,
     Layout,
     SparseRows,
+    is_unpacked,
     item_of,
     reading_key,
     shapes_of,
@@ -181,8 +182,7 @@ def _shared_type(name: str, layouts: list[Layout], segments: Segments) -> DType:
     """Return the dtype that holds the field in all segments, or raise if there is none."""
     first = layouts[0]
     shared = item_of(first)
-    # Which float an array is unpacked to depends on how each file has packed it.
-    widen = any(isinstance(layout, Converted) for layout in layouts)
+    widen = any(map(is_unpacked, layouts))
     for number, layout in enumerate(layouts):
         common = unify(shared, item_of(layout), widen=widen)
         if common is None or len(layout.shape) != len(first.shape):

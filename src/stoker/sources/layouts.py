@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from stoker.arrays import Array, DType, Ints, address, ints
-from stoker.batch.conversion import Picks
+from stoker.batch.conversion import Conversion, Picks
 from stoker.batch.field import Field
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import Once
@@ -234,6 +234,13 @@ def item_of(layout: Layout) -> Field:
     """What one item of the array is."""
     known = layout.item if isinstance(layout, InMemory | InSlices) else None
     return known or Field(layout.dtype, (), "object" if layout.dtype == object else "array")
+
+
+def is_unpacked(layout: Layout) -> bool:
+    """Whether its dtype follows from how its file has packed it, and so may differ in another."""
+    if not isinstance(layout, Converted):
+        return False
+    return not isinstance(layout.items, Conversion) or is_unpacked(layout.stored)
 
 
 def origin_of(layout: Layout) -> object:

@@ -24,10 +24,10 @@ from stoker.sources.converted import in_line
 from stoker.sources.dense import differing_shapes, differing_types
 from stoker.sources.layouts import (
     Compressed,
-    Converted,
     InFile,
     InMemory,
     Layout,
+    is_unpacked,
     item_of,
     read_whole,
 )
@@ -80,7 +80,7 @@ class PerFile(Source):
         self._cold = ColdDetector(paths[0], cold=False)  # a hint costs as much as a warm read
         first = self._first_readable()
         self._shapes = {name: layout.shape for name, layout in first.layouts.items()}
-        self._unpacked = {n for n, layout in first.layouts.items() if isinstance(layout, Converted)}
+        self._unpacked = {n for n, layout in first.layouts.items() if is_unpacked(layout)}
         self._first_path = first.path
         self._first_fields = {name: first.row_field(name, None) for name in first.meanings}
         self.fields = {}
@@ -214,8 +214,8 @@ class PerFile(Source):
         layout, known, shape = part.layouts[name], self.fields[name], self._shapes[name]
         item = item_of(layout)
         same = unify(Field(item.dtype, kind=item.kind), Field(known.dtype, kind=known.kind))
-        is_unpacked = name in self._unpacked or isinstance(layout, Converted)
-        is_widened = is_unpacked and np.can_cast(item.dtype, known.dtype)
+        may_widen = name in self._unpacked or is_unpacked(layout)
+        is_widened = may_widen and np.can_cast(item.dtype, known.dtype)
         if (same is None and not is_widened) or len(layout.shape) != len(shape):
             message = differing_types(known, Field(item.dtype, layout.shape, item.kind))
             raise DataError(message, part.path, name, 0)
