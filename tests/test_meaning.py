@@ -279,6 +279,22 @@ def test_times_are_the_dates_that_cftime_gives(tmp_path_factory, clocks, calenda
         assert table["time"].dtype.kind == values.dtype.kind
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("clock", ["hours since 2000-01-02", "days since 2000-01-01 00:00"])
+def test_whole_times_beside_floats_become_floats(tmp_path, way, clock):
+    whole = np.array([6, np.iinfo(np.int64).min])  # as xarray stores a missing time
+    parts = [times([0.5], "days since 2000-01-01"), times(whole, clock)]
+    paths = write_all(tmp_path, [*parts, times([0], "days since 2000-01-03")])
+    same(way(paths, "time")["time"][:], np.array([0.5, 1.25 if "hours" in clock else 6, np.nan, 2]))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_unsigned_times_are_not_rounded(tmp_path, way):
+    clocks = [f"nanoseconds since {year}-01-01" for year in (1970, 2020)]
+    paths = write_all(tmp_path, [times(np.array([1], "u8"), clock) for clock in clocks])
+    assert way(paths, "time")["time"][:].tolist() == [1, pd.Timestamp("2020").value + 1]
+
+
 def test_bounds_and_files_that_are_rows_follow_the_first_clock(tmp_path):
     parts = [times([0], f"days since 2020-01-{day}") for day in ("01", "03", "03 12:00")]
     for data in parts:

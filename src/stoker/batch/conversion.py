@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, casts_exactly, ints
+from stoker.arrays import Array, DType, Ints, casts_exactly, ints
 from stoker.batch.box import Box
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array, as_ragged, objects
@@ -129,8 +129,8 @@ class Conversion:
         dtype = values.dtype if self.field.dtype.hasobject else self.field.dtype
         if self.codes is not None:
             values = self._renumbered(values, self.codes)
-        elif self.scale != 1 or self.shift:
-            values = self._rescaled(values)
+        elif self.field.units:
+            values = self._rescaled(values, dtype)
         if not casts_exactly(values, dtype):
             raise self._error(f"do not fit {dtype}")
         return values.astype(dtype, copy=False)
@@ -142,18 +142,18 @@ class Conversion:
             raise self._error("include a code without a name, which would get one")
         return np.where(named, codes[np.where(named, values, 0).astype(np.int64)], values)
 
-    def _rescaled(self, values: Array) -> Array:
+    def _rescaled(self, values: Array, dtype: DType) -> Array:
         rough = values.astype(np.float64) * float(self.scale) + float(self.shift)
-        if values.dtype.kind == "f":
-            return rough
         missing = values == _NOT_A_TIME
+        if dtype.kind == "f":
+            return np.where(missing, np.nan, rough)
         parts = self.scale.denominator * self.shift.denominator
         if (np.abs(rough[~missing]) * parts >= 2**63).any() or abs(self.shift * parts) >= 2**63:
             raise self._error("do not fit int64")
         exact = values.astype(np.int64) * int(self.scale * parts) + int(self.shift * parts)
         if (exact % parts)[~missing].any():
             raise self._error("are no whole numbers")
-        return np.where(missing, values, exact // parts)
+        return np.where(missing, _NOT_A_TIME, exact // parts)
 
     def _error(self, problem: str) -> DataError:
         if self.field.names is not None:
