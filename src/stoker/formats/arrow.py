@@ -121,6 +121,8 @@ def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
 
 def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -> ColumnType:
     """Return a type that holds the values of both, or `clash` if they are of different kinds."""
+    if first.dtype is second.dtype and first == second:
+        return first
     if first.dtype is None and (second.dtype is not None or len(first.shape) < len(second.shape)):
         first, second = second, first
     shallow = second.dtype is None and not second.missing and len(second.shape) < len(first.shape)

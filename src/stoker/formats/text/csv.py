@@ -197,6 +197,8 @@ class Csv:
     def _convert(self, cells: Any, name: str, field: Field | None) -> Any:
         """Convert cells to booleans or numbers if all allow it, and otherwise keep them as text."""
         if name not in self._text and not (field and field.kind == "text"):
+            if (plain := numbers.plain_ints(cells, field)) is not None:
+                return plain
             values = numbers.trimmed(cells)
             if values.null_count == len(values):
                 return pa.nulls(len(values))

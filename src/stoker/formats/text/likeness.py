@@ -61,7 +61,7 @@ def is_odd_name(head: str, cells: list[str]) -> bool:
     """Whether a cell could be a name, and is made unlike nearly all of those below it."""
     if " " in head and len(cells) >= 100 and not any(" " in cell for cell in cells):
         return True
-    if not could_be_name(head) or MISSING.fullmatch(head):
+    if not could_be_name(head) or head.lower() in MISSING:
         return False
     if " " in head and len(cells) < 20 and all(map(could_be_name, cells)):  # New York, Oslo, Rome
         return False

@@ -91,6 +91,21 @@ def mark_doubt(cell: str, name: str) -> str:
     return f"{problem} Pass decimal='.' or decimal=',', or text=[{name!r}] to keep it as it is."
 
 
+def plain_ints(cells: Any, field: Field | None) -> Any:
+    """The cells as ints if each is written just as its int would be, and else None.
+
+    That spares most columns of ints all other checks, which cost several times as much.
+    """
+    if not len(cells) or (field and field.dtype.kind == "f"):
+        return None
+    try:
+        cells[:8].cast(pa.int64())  # a cast that fails words an error for every cell
+        found = cells.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    return found if found.cast(cells.type).equals(cells) else None
+
+
 def trimmed(cells: Any) -> Any:
     """Trim cells, give numbers plain signs, and make nulls of those that spell a missing value."""
     cells = pc.utf8_trim_whitespace(cells)
@@ -120,6 +135,7 @@ def parse(values: Any, mark: str, is_grouped: bool, field: Field | None) -> Any:
             return pc.utf8_ltrim(values, "+").cast(pa.int64())
     if mark == ",":
         values = pc.replace_substring(values, ",", ".")
+    values[:8].cast(pa.float64())  # which fails sooner for text
     floats = values.cast(pa.float64())
     if field is None:
         # An int that a float would round, or a code such as 12E456, which it would make infinite.

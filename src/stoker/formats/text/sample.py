@@ -14,9 +14,7 @@ from stoker.formats.text.records import Marks, Records, split
 ROWS = 500
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 # All that the parser takes for missing, or a column of numbers would escape the checks.
-MISSING = re.compile(
-    "|".join([*map(re.escape, ConvertOptions().null_values), r"\?", "-?inf"]), re.IGNORECASE
-)
+MISSING = frozenset(map(str.lower, [*ConvertOptions().null_values, "?", "inf", "-inf"]))
 
 # A number as a locale writes it, with no-break spaces between thousands or a true minus sign.
 TYPESET = "^[-+\u2212]?[0-9]{1,3}(?:[\xa0\u202f]?[0-9]{3})*(?:[.,][0-9]*)?$"
@@ -79,7 +77,7 @@ def usual_width(rows: list[Row]) -> int:
 def present_cells(rows: list[Row], column: int) -> list[str]:
     """Return the trimmed cells of a column, without those that spell a missing value."""
     cells = [row[column].strip() for row in rows if column < len(row)]
-    return [cell for cell in cells if not MISSING.fullmatch(cell)]
+    return [cell for cell in cells if cell.lower() not in MISSING]
 
 
 def is_numeric(rows: list[Row], column: int) -> bool:
@@ -88,7 +86,7 @@ def is_numeric(rows: list[Row], column: int) -> bool:
 
 def is_word(cell: str) -> bool:
     """Whether a cell is neither a number nor missing."""
-    return not NUMBER.fullmatch(cell.strip()) and not MISSING.fullmatch(cell.strip())
+    return not NUMBER.fullmatch(cell.strip()) and cell.strip().lower() not in MISSING
 
 
 def is_prose(rows: list[Row]) -> bool:
