@@ -146,3 +146,11 @@ def test_an_image_beside_class_folders_leaves_no_labels(tmp_path, caplog):
     table = stoker.open(write(tmp_path, "cat dog ."))
     assert "lies beside" in caplog.text and list(table.fields) == ["image"] and len(table) == 3
     assert codes(tmp_path / "*" / "*") == [0, 1]
+
+
+def test_files_that_miss_a_class_keep_the_codes_of_their_folder(tmp_path):
+    write(tmp_path, "cat dog eel")
+    (tmp_path / "annotations").mkdir()
+    assert codes([tmp_path / "cat/0.png", tmp_path / "eel/0.png"]) == [0, 2]
+    assert codes(tmp_path / "[de]*/*.png") == [1, 2]
+    assert codes([tmp_path / "cat", tmp_path / "eel"]) == [0, 1]

@@ -398,3 +398,7 @@ def test_a_json_object_around_records_is_not_one_row(save, read):
     with pytest.raises(stoker.DataError, match="pandas.read_json"):
         read(path := save(pandas.DataFrame(document["data"]).to_json(), "frame.json"))
     assert list(stoker.open(pandas.read_json(path))) == document["data"]
+    frame = pandas.DataFrame(document["data"])
+    for text in (frame.to_json(orient="split"), json.dumps(frame.to_dict("list"))):
+        with pytest.raises(stoker.DataError, match="pandas.read_json"):
+            read(save(text, "columns.json"))

@@ -50,6 +50,8 @@ def write(folder, names):
         ("en/train.jsonl,en/dev.jsonl,fr/dev.jsonl", "train, dev"),
         ("wiki.train.txt,wiki.valid.txt,wiki.test.txt", "train, validation, test"),
         ("X_train.npy,X_test.npy", "train, test"),
+        ("trainval/a.csv,testdata/a.csv", "train, test"),
+        ("trn.csv,holdout.csv", "train, holdout"),
         ("trainData.csv,TEST.csv", "train, test"),
         ("split=train/0.parquet,split=eval/0.parquet", "train, evaluation"),
         ("train2017/1.jpg,val2017/2.jpg,unlabeled2017/3.jpg", "train, validation"),
@@ -74,6 +76,31 @@ def test_the_remedies_for_mixed_splits_work(tmp_path):
     assert stoker.open(tmp_path / "val")["n"][:].tolist() == [4]
     assert stoker.open([tmp_path / "train", tmp_path / "val"])["n"][:].tolist() == [3, 4]
     assert stoker.open(tmp_path / "{train,val}/*.csv")["n"][:].tolist() == [3, 4]
+
+
+def test_a_glob_keeps_the_tables_that_are_folders_of_parts(tmp_path):
+    write(tmp_path, "a.parquet,b.parquet/part-0.parquet,b.parquet/_SUCCESS,c.parquet/0.parquet")
+    for pattern in ("*.parquet", "**/*.parquet"):
+        assert stoker.open(tmp_path / pattern)["n"][:].tolist() == [0, 1, 3]
+        assert [row["n"] for row in stoker.stream(tmp_path / pattern)] == [0, 1, 3]
+
+
+def test_the_remedy_for_a_glob_of_folders_works(tmp_path):
+    write(tmp_path, "year=2019/a.csv,year=2020/a.csv,year=2021/a.csv")
+    with pytest.raises(stoker.DataError, match=r"folders, add '/\*\*'"):
+        stoker.open(tmp_path / "year=202*")
+    assert stoker.open(tmp_path / "year=202*/**")["year"][:].tolist() == [2020, 2021]
+
+
+@pytest.mark.parametrize("read", [stoker.open, stoker.stream])
+def test_a_json_file_that_describes_the_data_is_no_row(tmp_path, read):
+    write(tmp_path, "hub/a.parquet,hub/dataset_infos.json,own/a.jsonl,own/dataset-metadata.json")
+    assert [row["n"] for row in read(tmp_path / "hub")] == [0]
+    assert [row["n"] for row in read(tmp_path / "own")] == [2]
+    write(tmp_path, "own/stats.json")
+    with pytest.raises(stoker.DataError, match=r"stats.json may hold rows.*'\*.jsonl\*'"):
+        read(tmp_path / "own")
+    assert [row["n"] for row in read(tmp_path / "own/*.jsonl*")] == [2]
 
 
 def test_groups_of_several_splits_are_not_one_table(tmp_path):

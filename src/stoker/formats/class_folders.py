@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stoker.arrays import Ints, ints
 from stoker.errors import DataError, listing, shown
 from stoker.formats.options import Options
+from stoker.formats.registry import FORMATS, by_extension
 from stoker.formats.splits import split_of
 from stoker.runtime.notices import notice
 from stoker.storage.listing import common_folder, is_data, list_folder, parent_of
@@ -40,7 +41,7 @@ def labels_of(paths: Paths, options: Options) -> Labels | None:
             )
             raise DataError(message, paths[homes.index(home)], "label")
     elif folders := _class_folders(distinct, root, options):
-        names = _numbered(set(folders.values()), options.folder)
+        names = _numbered(set(folders.values()), options)
         classes = {home: os.path.basename(folder) for home, folder in folders.items()}
     else:
         if root in distinct and len(distinct) > 1:
@@ -156,7 +157,7 @@ def _parts_below(root: str, folder: str) -> list[str]:
     return list(filter(None, folder[len(root) :].replace(os.sep, "/").split("/")))
 
 
-def _numbered(class_folders: set[str], opened: str | None) -> list[str]:
+def _numbered(class_folders: set[str], options: Options) -> list[str]:
     """Return the names of the classes, in the order of their codes.
 
     The training split is numbered as by `ImageFolder`, and the other splits follow it. Classes that
@@ -165,7 +166,7 @@ def _numbered(class_folders: set[str], opened: str | None) -> list[str]:
     found = defaultdict[str, set[str]](set)
     for folder in class_folders:
         found[os.path.dirname(folder)].add(os.path.basename(folder))
-    if opened and opened in found:  # a folder without images keeps its code
+    if (opened := options.folder) and opened in found:  # a folder without images keeps its code
         found[opened] |= _subfolders(opened)
         if (name := split_of(os.path.basename(opened))) and name.split == "train":
             return sorted(found[opened])
@@ -173,7 +174,13 @@ def _numbered(class_folders: set[str], opened: str | None) -> list[str]:
     for parent, names in found.items():
         splits = _split_folders(parent)
         trained = [folder for folder, split in splits.items() if split == "train"]
-        training |= set().union(*map(_subfolders, trained)) if splits else names
+        if splits:
+            training.update(*map(_subfolders, trained))
+        elif class_folders.isdisjoint(options.roots):  # files were chosen, and may miss a class
+            missed = _subfolders(parent) - names
+            training |= names | {n for n in missed if _has_images(os.path.join(parent, n))}
+        else:
+            training |= names
         others += splits.keys() - trained
     if not (rest := set().union(*found.values()) - training):
         return sorted(training)
@@ -219,12 +226,20 @@ def _digits(name: str) -> Sequence[str]:
     return list(filter(str.isdigit, name))
 
 
+def _has_images(folder: str) -> bool:
+    return any(by_extension(name) is FORMATS["image"] for name in _entries(folder))
+
+
 def _subfolders(folder: str) -> set[str]:
+    return {name for name, is_folder in _entries(folder).items() if is_folder}
+
+
+def _entries(folder: str) -> dict[str, bool]:
     """Those that may be seen. A store that only fails for now must not change the codes."""
     try:
         entries = {} if is_web(folder) else list_folder(folder)
     except DataError as error:
         if is_url(folder) and not isinstance(error, RefusedAccess):
             raise
-        return set()
-    return {name for name, is_folder in entries.items() if is_folder and is_data(name)}
+        return {}
+    return {name: is_folder for name, is_folder in entries.items() if is_data(name)}

@@ -90,7 +90,8 @@ def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
         if not own:
             pattern = os.path.join(each.root, str(each.pattern).lstrip(os.sep))
             where = "its spelling" if is_url(pattern) else "it and the working folder"
-            raise DataError(f"no file matches this pattern. Check {where}.", pattern)
+            remedy = f"Check {where}. If it matches folders, add '/**' for the files in them."
+            raise DataError(f"no file matches this pattern. {remedy}", pattern)
         if each.kind != "file":
             refuse_mixed_splits(own, each.root, _ONE_SPLIT)
     return Paths(chain.from_iterable(found))

@@ -17,6 +17,8 @@ _DOCUMENTS = tuple(
     f"{os.sep}{name}{extension}"
     for name in ("readme", "license", "licence", "copying", "citation", "changelog")
     for extension in ("", ".txt", ".md", ".rst")
+) + tuple(  # what the Hugging Face Hub and Kaggle put beside a dataset
+    f"{os.sep}{name}.json" for name in ("dataset_info", "dataset_infos", "dataset-metadata")
 )
 _COMPANIONS = {  # the extensions of what lies beside data
     *(".md", ".rst", ".pdf", ".html", ".docx", ".bib", ".log"),
@@ -45,6 +47,8 @@ def data_files(files: list[str], form: Format | None, folder: str) -> list[str]:
     chosen = [path for path, name in zip(files, names, strict=True) if name == wanted]
     if form is None and len(chosen) < len(files):
         _refuse_side_files(files, names, wanted, folder)
+    if wanted == "jsonl":
+        _refuse_json_beside_lines(chosen, folder)
     if chosen and wanted in (*_LABEL_FORMATS, "tar"):
         _refuse_duplicates(chosen, folder)
     return chosen
@@ -64,7 +68,7 @@ def _format_names(files: list[str]) -> list[str | None]:
 def _without_documents(
     files: list[str], names: list[str | None]
 ) -> tuple[list[str], list[str | None]]:
-    if not {None, "text"} & set(names):
+    if not {None, "text", "jsonl"} & set(names):
         return files, names
     kept = [n for n, path in enumerate(files) if not path.lower().endswith(_DOCUMENTS)]
     return [files[n] for n in kept], [names[n] for n in kept]
@@ -118,6 +122,14 @@ def _refuse_side_files(files: list[str], names: list[str | None], wanted: str, f
                 + (f" As for {os.path.basename(first)}, {kind}" if kind else ""),
                 folder,
             )
+
+
+def _refuse_json_beside_lines(files: list[str], folder: str) -> None:
+    """Raise if a document such as "stats.json" would add a row to those of JSON Lines files."""
+    documents = [os.path.basename(path) for path in files if path.endswith(".json")]
+    if documents and any(_extension(path).startswith((".jsonl", ".ndjson")) for path in files):
+        message = f"{listing(documents, 5)} may hold rows, or describe the JSON Lines files here."
+        raise DataError(f"{message} Choose with a glob, such as '*.jsonl*' or '*.json*'.", folder)
 
 
 def _extension(path: str) -> str:

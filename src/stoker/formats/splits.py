@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 from stoker.errors import DataError, listing
 
-# Each split by the words that people use for it. Every word holds the first one of its line.
+# Each split by the words that people use for it.
 _WORDS = {
-    "train": ("train", "training", "trainset"),
-    "validation": ("val", "valid", "validation", "validate", "valset"),
+    "train": ("train", "training", "trainset", "traindata", "trainval", "trn"),
+    "validation": ("val", "valid", "validation", "validate", "valset", "valdata"),
     "dev": ("dev", "development", "devset"),
     "evaluation": ("eval", "evaluation"),
-    "test": ("test", "testing", "testset"),
+    "test": ("test", "testing", "testset", "testdata", "tst"),
+    "holdout": ("holdout", "heldout"),
 }
 _SPLIT_OF = {word: split for split, words in _WORDS.items() for word in words}
+_STEMS = [word for word in _SPLIT_OF if sum(map(word.startswith, _SPLIT_OF)) == 1]  # shortest
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # in "trainImages" and "TRAIN_2017" too
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 
@@ -43,7 +45,7 @@ def refuse_mixed_splits(paths: Sequence[str], root: str, remedy: str) -> None:
     # A million paths are searched as one text, and seldom get any further.
     relative = "\0".join(["", *paths]).replace(f"\0{os.path.join(root, '')}", "\0")
     lower = relative.lower()
-    if sum(words[0] in lower for words in _WORDS.values()) < 2:
+    if len({_SPLIT_OF[word] for word in _STEMS if word in lower}) < 2:
         return
     kinds = set(relative.replace(os.sep, "/").translate(_NO_DIGITS).split("\0")[1:])
     for level in zip_longest(*(path.split("/") for path in kinds)):

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
@@ -47,19 +47,33 @@ def list_files(source: Any) -> Listing:
         raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
     root = _existing_folder(path)  # brackets in folders that exist are not patterns
     matches = glob.glob(glob.escape(root) + (pattern := path[len(root) :]), recursive=True)
-    matches = [match for match in matches if is_data(os.path.basename(match))]
-    files = [
-        os.path.abspath(match) for match in matches if os.path.isfile(match) or is_store(match)
-    ]
-    return Listing("glob", sorted(files, key=natural), os.path.abspath(root), pattern)
+    named = (os.path.abspath(match) for match in matches if is_data(os.path.basename(match)))
+    files = _files_among(named, pattern, os.path.isfile, os.path.isdir)
+    return Listing("glob", files, os.path.abspath(root), pattern)
+
+
+def _files_among(
+    matches: Iterable[str],
+    pattern: str,
+    is_file: Callable[[str], bool],
+    is_folder: Callable[[str], bool],
+) -> list[str]:
+    """Spark and Dask write "a.parquet" as a folder of parts, and "*.parquet" must not lose it."""
+    files, extension = set[str](), os.path.splitext(pattern)[1]
+    for match in matches:
+        if is_file(match) or is_store(match):
+            files.add(match)
+        elif extension and match.endswith(extension) and is_folder(match):
+            files.update(path for path in _walk(match, frozenset()) if path.endswith(extension))
+    return sorted(files, key=natural)
 
 
 def _list_objects(url: str) -> Listing:
     root, pattern = browsing.past_existing_names(*browsing.split_pattern(url))
     if pattern:
         matches = (m for m in browsing.matches(root, pattern) if is_data(m.rpartition("/")[2]))
-        files = [match for match in matches if browsing.is_object(match) or is_store(match)]
-        return Listing("glob", sorted(files, key=natural), root, f"/{pattern}")
+        files = _files_among(matches, pattern, browsing.is_object, browsing.is_folder)
+        return Listing("glob", files, root, f"/{pattern}")
     if not browsing.is_folder_name(url) and browsing.is_object(root):
         return Listing("file", [root])
     if (is_web(url) and not browsing.is_folder_name(url)) or not browsing.entries(

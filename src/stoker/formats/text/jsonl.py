@@ -44,7 +44,7 @@ def open_source(paths: Paths, options: Options) -> Source:
 def open_stream(paths: Paths, options: Options) -> StreamSource:
     dialect_of = partial(JsonLines, options.extra.get("encoding"), options.group)
     stream = streamed(paths, options, dialect_of)
-    if any(field.kind == "object" for field in stream.fields.values()):
+    if any(field.kind == "object" or field.shape for field in stream.fields.values()):
         _refuse_wrapped_records(paths, options, dialect_of(paths[0]))
     return stream
 
@@ -67,7 +67,7 @@ def _refuse_wrapped_records(paths: Paths, options: Options, dialect: "JsonLines"
         remedy = (
             f"If its records are under {listing(map(repr, lists), 5)}, pass group={lists[0]!r}."
         )
-    elif record and all(isinstance(value, dict) for value in record.values()):
+    elif record and all(isinstance(value, dict | list) for value in record.values()):
         remedy = "If its members are rows or columns, open what pandas.read_json makes of it."
     else:
         return
