@@ -1,6 +1,7 @@
 """Other libraries' arrays in a dict are read as they index, or refused by name."""
 
 import anndata
+import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 import scipy.sparse
 import torch
 import xarray
+import zarr
 
 import stoker
 
@@ -119,3 +121,49 @@ def test_what_cannot_be_sliced_is_named(netcdf):
             read(value)
     assert read(letters[:]).tolist() == ["e", "ab", "ab", "d"]
     assert read(sparse.to_dense()).tolist() == MATRIX[ROWS].tolist()
+
+
+LIBRARIES = {
+    "netCDF4": lambda data, path: data.to_netcdf(path) or netCDF4.Dataset(path),
+    "h5py": lambda data, path: data.to_netcdf(path) or h5py.File(path),
+    "zarr2": lambda data, path: data.to_zarr(path, zarr_format=2) and zarr.open(path),
+    "zarr3": lambda data, path: data.to_zarr(path, consolidated=False) and zarr.open(path),
+}
+
+
+def heat(library, path, lat, units="K", **encoding):
+    data = xarray.Dataset({"v": (("time", "lat"), [lat], {"units": units})}, {"lat": lat})
+    data["v"].encoding = encoding
+    return {"v": LIBRARIES[library](data, path)["v"]}
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_open_arrays_keep_their_coordinates_and_units(tmp_path, library):
+    first = stoker.open(heat(library, tmp_path / "a", [-30.0, 30.0]))
+    flipped = stoker.open(heat(library, tmp_path / "b", [30.0, -30.0]))
+    assert stoker.concat([first, flipped])["v"][:].tolist() == [[-30, 30]] * 2
+    celsius = heat(library, tmp_path / "c", [-30.0, 30.0], "degC")
+    with pytest.raises(stoker.DataError, match="degC.*ignore"):
+        stoker.concat([first, stoker.open(celsius)])
+    assert len(stoker.concat([first, stoker.open(celsius, ignore="units")])) == 2
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_open_arrays_with_other_scales_are_joined_only_unpacked(tmp_path, library):
+    packed = {"dtype": "i2", "_FillValue": -1}
+    parts = [
+        heat(library, tmp_path / str(scale), [1.0, 2.0], scale_factor=scale, **packed)
+        for scale in (0.5, 0.25)
+    ]
+    if library != "netCDF4":  # which unpacks them itself
+        with pytest.raises(stoker.DataError, match="unpack=True"):
+            stoker.concat(map(stoker.open, parts))
+    joined = stoker.concat([stoker.open(part, unpack=True) for part in parts])
+    assert joined["v"][:].tolist() == [[1, 2]] * 2
+
+
+def test_one_open_array_is_a_table_and_a_list_of_frames_is_explained():
+    for array in (xarray.DataArray(MATRIX), zarr.array(MATRIX)):
+        assert stoker.open(array)["data"][:].tolist() == MATRIX.tolist()
+    with pytest.raises(TypeError, match="stoker.concat"):
+        stoker.open([pd.DataFrame(MATRIX)] * 2)

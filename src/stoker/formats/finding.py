@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 from stoker.codecs import compression
@@ -67,12 +67,14 @@ def _is_one_path(source: Any) -> bool:
 
 
 def _list_all(source: Any, catalog: Catalog) -> list[Listing]:
-    if not _is_one_path(source) and not isinstance(source, Iterable):
+    paths = [source] if _is_one_path(source) or not isinstance(source, Iterable) else list(source)
+    for other in filterfalse(_is_one_path, paths):
         raise TypeError(
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
-            f"a frame or a dict of arrays, not {type(source).__name__}"
+            f"a frame or a dict of arrays, not {type(other).__name__}"
+            + ("" if other is source else " in a list. Open each, and use stoker.concat.")
         )
-    patterns = prepare([source] if _is_one_path(source) else source, catalog)
+    patterns = prepare(paths, catalog)
     return [
         each if each.kind == "file" else saved_datasets.data_files(lakes.live_files(each))
         for each in map(list_files, patterns)

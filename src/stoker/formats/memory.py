@@ -15,8 +15,8 @@ from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array, objects
 from stoker.errors import DataError
 from stoker.formats import sliceable
-from stoker.formats.conventions.fields import meaning_of
-from stoker.formats.conventions.labelled import LabelledArray
+from stoker.formats.conventions.fields import describe
+from stoker.formats.conventions.labelled import labelled
 from stoker.formats.conventions.node import Node
 from stoker.formats.frames.libraries import frame_of_column, opener_of
 from stoker.formats.options import Options
@@ -30,11 +30,12 @@ def open_source(arrays: Mapping[Any, Any], options: Options) -> Source:
     named = {name: named[name] for name in options.pick(named, None)}
     layouts = {name: _layout(name, value) for name, value in named.items()}
     _check_dimensions(named, options.axis or 0)
-    meanings = {
-        name: meaning_of(node, name, layouts[name], options)
-        for name, value in named.items()
-        if (node := _node(name, value))
-    }
+    meanings = {}
+    for name, value in named.items():
+        with sliceable.lock_for(value):
+            if node := _node(name, value):
+                found = describe(node, name, options, layouts[name])
+                layouts[name], meanings[name] = found.layout, found.meaning
     return Arrays([Part("", layouts, meanings=meanings)], options.axis, options.ragged)
 
 
@@ -55,8 +56,7 @@ def _node(name: str, value: Any) -> Node | None:
         from stoker.formats.hdf5.node import Hdf5Node
 
         return Hdf5Node(value, value.file.filename, layout_of)
-    is_labelled = "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray)
-    return LabelledArray(value, name) if is_labelled else None
+    return labelled(value, name)
 
 
 def _check_dimensions(arrays: dict[str, Any], axis: int) -> None:

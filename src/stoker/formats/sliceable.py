@@ -31,7 +31,7 @@ class _Checked:
     dtype: DType
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
-        with _lock_for(self.array):
+        with lock_for(self.array):
             found = _loaded(self.array[index])
         # What lies under a mask does not count, and is often a number that floats would round.
         if found.dtype != self.dtype and not _fits(np.ma.compressed(found), self.dtype):
@@ -42,7 +42,7 @@ class _Checked:
 
 def layout_of(name: str, array: Any) -> Layout:
     try:
-        with _lock_for(array):
+        with lock_for(array):
             shape = tuple(map(int, array.shape))
             dtype = _given_type(array, shape) if shape and all(shape) else np.dtype(array.dtype)
             chunk = getattr(array, "chunks", None)
@@ -84,6 +84,6 @@ def _fits(values: Array, dtype: DType) -> bool:
     return bool(np.can_cast(values.dtype, dtype))
 
 
-def _lock_for(array: Any) -> AbstractContextManager[Any]:
+def lock_for(array: Any) -> AbstractContextManager[Any]:
     """netCDF4 releases the GIL, but its C library crashes if two threads use it, on any files."""
     return _netcdf_lock.get() if type(array).__module__.startswith("netCDF4") else nullcontext()

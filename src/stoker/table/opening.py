@@ -13,6 +13,7 @@ from stoker.batch.values import Batch
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import listing
 from stoker.formats import finding, memory, partitions, registry
+from stoker.formats.conventions.labelled import labelled
 from stoker.formats.frames.libraries import opener_of
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
@@ -90,7 +91,9 @@ def _open_source(
         check_options(Format("a frame", "frames", "", keywords=("mode",)), asked)
         return open_frame(source, asked), "frame", None
     if isinstance(source, Mapping):
-        check_options(Format("a dict", "memory", "", keywords=("ignore",), rows=(int,)), asked)
+        check_options(
+            Format("a dict", "memory", "", keywords=("ignore", "unpack"), rows=(int,)), asked
+        )
         return memory.open_source(source, asked), "dict", None
     if not format and "dtype" in asked.extra:
         format = "raw"
@@ -118,7 +121,7 @@ def with_declared_images(
 
 def _is_one_array(source: Any) -> bool:
     """Return whether the source is a single array. An array of strings is a list of paths."""
-    if isinstance(source, np.ndarray | torch.Tensor):
+    if isinstance(source, np.ndarray | torch.Tensor) or labelled(source, "data"):
         return not str(source.dtype).startswith(("<U", "|S"))
     return memory.is_sparse(source) or (memory.is_h5py(source) and hasattr(source, "shape"))
 

@@ -59,21 +59,24 @@ def _find(group: Node, name: str, options: Options) -> Found | None:
     return None
 
 
-def describe(array: Node, name: str, options: Options) -> Found:
-    """Return an array, unpacked if that is asked for or usual."""
-    layout, unpack = array.layout(), options.extra.get("unpack")
+def describe(array: Node, name: str, options: Options, indexed: Layout | None = None) -> Found:
+    """Return an array, unpacked if that is asked for or usual.
+
+    One that the user has opened comes as it is `indexed`, unless they ask.
+    """
+    layout, unpack = indexed or array.layout(), options.extra.get("unpack")
     # Whoever asks for the attributes is going to apply them.
     if unpack is False or (unpack is None and _has_asked_for(packing.SCALING, name, options)):
         return Found(name, layout, _with_axes(NO_MEANING, array, name, len(layout.shape), options))
-    meaning = meaning_of(array, name, layout, options)
+    meaning = _meaning_of(array, name, layout, options)
     if any(key in array.attributes for key in packing.ATTRIBUTES):
-        if unpack or array.is_unpacked_by_default:
+        if unpack or (array.is_unpacked_by_default and not indexed):
             return Found(name, packing.unpacked(layout, array), meaning)
         meaning = replace(meaning, packing=packing.description(array))
     return Found(name, layout, meaning)
 
 
-def meaning_of(array: Node, name: str, layout: Layout, options: Options) -> Meaning:
+def _meaning_of(array: Node, name: str, layout: Layout, options: Options) -> Meaning:
     """Return the units, names of codes and axes of an array whose stored layout is given."""
     is_own_job = "units" in _ignored(options) or _has_asked_for(["units"], name, options)
     meaning = NO_MEANING if is_own_job else cf.units_of(array)
