@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from stoker.errors import DataError
@@ -58,9 +59,9 @@ def _marks(paths: Sequence[str], effort: _Effort) -> list[object]:
         jobs = (partial(_mark_contents, path, each) for path in read)
         marks: list[object] = list(pool.prefetch(jobs, 4 * pool.size))
     if len(read) < len(paths):  # the others are known by name, and by which share a folder
-        parts = [path.replace(os.sep, "/").rpartition("/") for path in paths]
-        marks.append("/".join(name for _, _, name in parts))
-        marks.append([len(list(run)) for _, run in groupby(folder for folder, _, _ in parts)])
+        parts = (path.replace(os.sep, "/").rpartition("/") for path in paths)
+        for _, in_folder in groupby(parts, itemgetter(0)):
+            marks.append(zlib.crc32(os.fsencode("/".join(name for _, _, name in in_folder))))
         marks.append(small_files.versions(Paths(_spread(paths, _MOST_SIZED)))[:, 0].tolist())
     return marks
 
