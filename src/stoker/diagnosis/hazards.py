@@ -13,7 +13,7 @@ from stoker.adapters.own.source_code import source_of
 from stoker.batch import own_generators
 from stoker.diagnosis.loaders import is_iterable, is_ours
 from stoker.loader.loader import DataLoader
-from stoker.loader.repeats import names_reached_by
+from stoker.runtime.user_code import names_reached_by
 
 # Calls that neither drop files from a list nor number them.
 _KEEP_ALL_FILES = {"get_worker_info", "list", "tuple", "sorted", "copy", "shuffle"}
@@ -31,9 +31,9 @@ def keeps_generators(loader: Any) -> bool:
 
 
 def may_seed_its_workers(loader: Any) -> bool:
-    return loader.worker_init_fn is not None or "get_worker_info" in names_reached_by(
-        loader.dataset, loader.collate_fn
-    )
+    if loader.worker_init_fn is not None:
+        return True
+    return "get_worker_info" in names_reached_by(loader.dataset, loader.collate_fn)
 
 
 def processes_would_repeat_draws(loader: Any) -> bool:
@@ -46,22 +46,26 @@ def processes_would_repeat_draws(loader: Any) -> bool:
         return False
     if not may_seed_its_workers(loader):
         return True
-    batching: dict[str, Any] = {"batch_size": loader.batch_size}
-    if not is_iterable(loader):
-        first = next(iter(loader.batch_sampler or loader.sampler))
-        batching = {"batch_size": None, "sampler": [first] * 2}
-        batching = {"batch_sampler": [first] * 2} if loader.batch_sampler else batching
     trial = data.DataLoader(
         loader.dataset,
         num_workers=2,
         worker_init_fn=loader.worker_init_fn,
         collate_fn=partial(_next_draws, loader.collate_fn),
         generator=torch.Generator().manual_seed(0),
-        **batching,
+        **_one_batch_twice(loader),
     )
     unused = _draws_of(loader.dataset, loader.collate_fn)
     found = [draws - unused for _ in range(2) for draws in islice(trial, 2)]
     return not all(found) or len(set().union(*found)) < sum(map(len, found))
+
+
+def _one_batch_twice(loader: Any) -> dict[str, Any]:
+    """The options by which each of two workers loads the first batch."""
+    if is_iterable(loader):
+        return {"batch_size": loader.batch_size}
+    if loader.batch_sampler:
+        return {"batch_sampler": [next(iter(loader.batch_sampler))] * 2}
+    return {"batch_size": None, "sampler": [next(iter(loader.sampler))] * 2}
 
 
 def _next_draws(collate_fn: Any, samples: Any) -> set[int]:

@@ -7,7 +7,7 @@ later parts can run as kernels. That depends on the sample's own form, never on 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -186,7 +186,12 @@ class Program:
         transforms, results = self.parts[number].transforms, []
         replay = None
         replays = rows.frames is not None or len(samples[0]) > 1
-        new_replay = partial(generators.Replay, own_generators.reached_by(transforms * replays))
+        # They are looked for in each batch that needs them, since a transform may make new ones.
+        find_generators = cache(partial(own_generators.reached_by, transforms))
+
+        def new_replay() -> generators.Replay:
+            return generators.Replay(find_generators())
+
         with generators.Replay.lock() if replays else nullcontext():
             for index, sample in enumerate(samples):
                 try:

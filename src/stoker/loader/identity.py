@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from stoker.loader.config import LoaderConfig
 from stoker.loader.file_marks import mark_files
 from stoker.order.sampler import OrderSampler
 from stoker.order.torch_samplers import name_of_order
+from stoker.runtime.user_code import codes_in
 from stoker.steps.mix import Mix
 from stoker.steps.pack import Pack
 from stoker.steps.step import Step
@@ -143,9 +143,7 @@ def _function_fingerprint(function: Any) -> str:
         found += [*function.args, *function.keywords.values()]
         function = function.func
     found += getattr(function, "__defaults__", None) or ()
-    codes = [function.__code__] if hasattr(function, "__code__") else []
-    for code in codes:
-        codes += [const for const in code.co_consts if isinstance(const, CodeType)]
+    for code in codes_in(function.__code__) if hasattr(function, "__code__") else ():
         written = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST", "COMPARE_OP")
         found += [op.argval for op in dis.get_instructions(code) if op.opname in written]
     return _checksum(sorted({repr(value) for value in found if type(value) in (int, float, str)}))

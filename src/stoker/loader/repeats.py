@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-import types
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Failure
-from stoker.runtime.user_code import names_in, reachable
+from stoker.runtime.user_code import names_reached_by
 
 
 def may_repeat(config: LoaderConfig) -> bool:
@@ -24,11 +23,6 @@ def may_repeat(config: LoaderConfig) -> bool:
     if config.num_workers < 2 or not config.iterable:
         return False
     return not names_reached_by(config.dataset, config.worker_init_fn) >= {"get_worker_info", "id"}
-
-
-def names_reached_by(*code: Any) -> set[str]:
-    functions = (item for item in reachable(*code) if type(item) is types.FunctionType)
-    return {name for function in functions for name in names_in(function)}
 
 
 def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[Any]:

@@ -57,6 +57,12 @@ def reachable(*roots: Any) -> list[Any]:
     return list(found.values())
 
 
+def names_reached_by(*roots: Any) -> set[str]:
+    """Return the names in all functions that `roots` lead to."""
+    functions = (item for item in reachable(*roots) if type(item) is types.FunctionType)
+    return {name for function in functions for name in names_in(function)}
+
+
 def _parts_of(item: Any) -> list[Any]:
     # A proxy can fool `isinstance`, and runs code when it is asked.
     kind = type(item)

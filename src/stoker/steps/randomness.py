@@ -33,15 +33,13 @@ _own_generators: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = weakref.W
 
 def generators_of(step: Step, *others: Any) -> list[AnyGenerator]:
     """Return the generators that are kept by the user's code up to a step, or by `others`."""
-    return own_generators.reached_by(*(part.user_code for part in step.walk()), *others)
+    code = (part.user_code for part in step.walk() if part.user_code is not None)
+    return own_generators.reached_by(*code, *others)
 
 
 def read_outside_loader(step: Step, request: Request) -> Batch:
     """Answer a request that Stoker's loader has not seeded, as in PyTorch's workers or on ranks."""
-    is_copy = get_worker_info() is not None or (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    )
-    if not (step.schema.python and is_copy and len(request.rows)):
+    if not (step.schema.python and len(request.rows) and _is_one_of_several_processes()):
         return plan.read(step, request)
     if (own := _own_generators.get(step)) is None:
         own = _own_generators[step] = generators_of(step)
@@ -51,6 +49,11 @@ def read_outside_loader(step: Step, request: Request) -> Batch:
     row = request.rows[0] if request.keys is None else request.keys[0] ^ np.uint64(request.rows[0])
     with own_generators.seeded(own, int(key_of(generators.draw_seed(), int(row)))):
         return plan.read(step, request)
+
+
+def _is_one_of_several_processes() -> bool:
+    is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_rank or get_worker_info() is not None
 
 
 class RepeatCheck:

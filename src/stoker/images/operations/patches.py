@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from stoker.runtime.user_code import codes_in
+from stoker.runtime.user_code import names_in
 
 _FOLLOWED = ("torchvision", "timm")
 _TRUSTED = {*_FOLLOWED, "torch", "PIL", "numpy", *sys.stdlib_module_names}
@@ -73,7 +73,7 @@ class _Reach:
         if package not in _FOLLOWED or function in self.functions:
             return
         self.functions.add(function)
-        names = {name for code in codes_in(function.__code__) for name in code.co_names}
+        names = set(names_in(function))
         modules = [vars(each) for each in map(space.get, names) if _is_followed_module(each)]
         for name in names:
             if any(name in vars(base) for base in self.classes):
