@@ -18,8 +18,8 @@ from stoker.steps.step import Request, Step
 from stoker.steps.stored import Stored
 from stoker.storage.listing import absolute
 from stoker.storage.remote.catalog import Catalog
-from stoker.storage.remote.grants import Grant, audience_of
-from stoker.storage.remote.urls import is_url
+from stoker.storage.remote.grants import Grant
+from stoker.storage.remote.urls import audience_of, is_url
 
 _SAMPLE, _SAMPLE_OF_PYTHON = 1024, 16  # rows that show which stores a field names
 _LONGEST_URL = 8192

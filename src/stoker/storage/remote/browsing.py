@@ -7,9 +7,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from stoker.errors import DataError
-from stoker.storage.remote import bucket as buckets
 from stoker.storage.remote import catalog, urls
-from stoker.storage.remote.bucket import Bucket
+from stoker.storage.remote.bucket import Bucket, stat_unknown
 
 _WORTH_A_LISTING = 256  # named objects, above which their folders are listed
 _WILDCARD = re.compile(r"[*?[]")
@@ -26,7 +25,7 @@ def look_up_named(patterns: Iterable[str]) -> None:
     plain = [url for url in patterns if not split_pattern(url)[1] and not is_folder_name(url)]
     if len(plain) > _WORTH_A_LISTING:
         look_up(plain)
-    buckets.look_up(map(catalog.locate, plain))
+    stat_unknown(map(catalog.locate, plain))
 
 
 def is_folder_name(url: str) -> bool:
@@ -45,7 +44,7 @@ def look_up(paths: Iterable[str]) -> None:
                 bucket.list(key.rpartition("/")[0] for key in keys)
             except DataError:
                 bucket.can_list = False
-    buckets.look_up(objects)
+    stat_unknown(objects)
 
 
 def split_pattern(url: str) -> tuple[str, str]:

@@ -35,7 +35,8 @@ class ObjectGroup:
     def _open_mirror(self) -> Mirror | None:
         key = mirror.key_of(self.store, self.objects)
         if (found := Mirror.open(key, self.objects, f"The mirror of {shown(self.url)}")) is None:
-            cap = "" if settings.disk() is None else f" under its cap of {_cap_text()}"
+            disk = settings.disk()
+            cap = "" if disk is None else f" under its cap of {settings.size_text(disk)}"
             notice(
                 f"The cache folder has no room{cap} for all that is read from "
                 f"{self.store.root}. The rest is downloaded again in every epoch, and a "
@@ -43,10 +44,6 @@ class ObjectGroup:
                 "block once an epoch. Or raise stoker.configure(disk=...)."
             )
         return found
-
-
-def _cap_text() -> str:
-    return settings.size_text(settings.disk() or 0)
 
 
 @dataclass(eq=False)
@@ -89,7 +86,7 @@ class Bucket:
     def info(self, key: str) -> ObjectInfo | None:
         """Return None if there is no such object."""
         if self._is_unknown(key):
-            look_up([(self, key)])
+            stat_unknown([(self, key)])
         if key in self._objects:  # which was asked for before any listing told of it
             return self._objects[key]
         folder, _, name = key.rpartition("/")
@@ -123,7 +120,7 @@ class Bucket:
         return False
 
 
-def look_up(objects: Iterable[tuple[Bucket, str]]) -> None:
+def stat_unknown(objects: Iterable[tuple[Bucket, str]]) -> None:
     """Ask for the objects that no known folder tells of, all at once."""
     unknown = [(bucket, key) for bucket, key in dict.fromkeys(objects) if bucket._is_unknown(key)]
     replies = [bucket.store.ask([Stat(key)])[0] for bucket, key in unknown]

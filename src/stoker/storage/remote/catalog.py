@@ -12,7 +12,7 @@ from typing import Any
 from stoker.errors import DataError
 from stoker.storage.remote import urls
 from stoker.storage.remote.bucket import Bucket
-from stoker.storage.remote.grants import Grant, audience_of
+from stoker.storage.remote.grants import Grant
 from stoker.storage.remote.messages import SecretPart
 from stoker.storage.remote.private import Private
 from stoker.storage.remote.store import Access, Store
@@ -39,7 +39,7 @@ class Catalog:
     def claim(self, url: str) -> str:
         """Tag a URL that the call names, take its secrets out, and give its store the options."""
         public, secret_part = urls.without_secrets(urls.untagged(url)[2])
-        self.access.grant.named |= {audience_of(public)}
+        self.access.grant.named |= {urls.audience_of(public)}
         mark = self._keep(secret_part)
         # URLs that differ only in what is taken out are numbered, so that `_file` tells them apart.
         twins = self._marks.setdefault(public, {})

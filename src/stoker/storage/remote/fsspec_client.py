@@ -72,8 +72,7 @@ def _list(system: Any, path: str, recursive: bool) -> dict[str, ObjectInfo | Non
 def _get(system: Any, path: str, query: GetRange) -> bytes | None:
     data: bytes = system.cat_file(path, query.start, query.stop)
     # fsspec has no conditional read, so the version is checked afterwards.
-    now = _stat(system, path)
-    if now.size != query.info.size or (query.info.has_version and now != query.info):
+    if not query.info.agrees_with(_stat(system, path)):
         raise StoreFailure("changed")
     if len(data) != query.stop - query.start:
         raise StoreFailure("ranges")

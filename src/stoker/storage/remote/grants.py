@@ -6,22 +6,9 @@ from typing import Any
 
 from stoker.errors import DataError, listing
 from stoker.storage.remote import urls
-from stoker.storage.remote.obstore_client import ENVIRONMENT
 from stoker.storage.remote.private import Private
 
 _FOR_ANY_STORE = {"retry_config", "client_options", "allow_http", "anon", "skip_signature"}
-_SERVICES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
-
-
-def audience_of(url: str) -> str:
-    """Name whom a request for a URL reaches: a host, or a service such as "s3://"."""
-    root = urls.split(urls.without_secrets(urls.untagged(url)[2])[0])[0]
-    scheme, _, host = root.lower().partition("://")
-    service = _SERVICES.get(scheme, scheme)
-    if service in ("s3", "gs", "az"):
-        return f"{service}://{host.partition('@')[2]}"  # Azure's "container@account" is a host
-    default_port = {"http": ":80", "https": ":443"}.get(scheme, "")
-    return f"{scheme}://{host.removesuffix(default_port)}"
 
 
 def _is_service(audience: str) -> bool:
@@ -83,7 +70,7 @@ class Grant:
 
     def environment(self, root: str) -> dict[str, str]:
         """Return the variables of a store's own service, as they were when it was first used."""
-        if (prefix := ENVIRONMENT.get(root.partition("://")[0])) is None:
+        if (prefix := urls.ENVIRONMENT.get(urls.service_of(root))) is None:
             return {}
         if prefix not in (known := self._environments.values):
             known[prefix] = {n: v for n, v in os.environ.items() if n.startswith(prefix)}
@@ -98,7 +85,7 @@ class Grant:
 
 def choose(own: Grant, inherited: Sequence[Grant], root: str) -> tuple[dict[str, Any], Grant]:
     """Return the options for a store, and whose they are: a call's own, or else its tables'."""
-    audience = audience_of(root)
+    audience = urls.audience_of(root)
     grants = [own] if own.is_given or not inherited else inherited
     # A host is the same for all tables, whereas a bucket's name depends on the endpoint.
     claims = [

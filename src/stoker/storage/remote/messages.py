@@ -23,10 +23,6 @@ class Connection(NamedTuple):
     environment: dict[str, str]
     secret_part: SecretPart
 
-    @property
-    def scheme(self) -> str:
-        return self.root.partition("://")[0]
-
     def __repr__(self) -> str:
         return f"Connection({self.root!r})"
 
@@ -44,6 +40,10 @@ class ObjectInfo(NamedTuple):
     @property
     def has_version(self) -> bool:
         return not self.version.startswith(_NO_VERSION)
+
+    def agrees_with(self, now: "ObjectInfo") -> bool:
+        """Whether a later look at the object shows no change."""
+        return now == self if self.has_version else now.size == self.size
 
 
 class PagesTarget(NamedTuple):

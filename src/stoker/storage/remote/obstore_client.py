@@ -19,10 +19,6 @@ from stoker.storage.remote.messages import (
     StoreFailure,
 )
 
-# Each scheme, with the start of the variables that its service reads.
-ENVIRONMENT = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_", "gcs": "GOOGLE_"}
-ENVIRONMENT |= dict.fromkeys(("az", "abfs", "abfss"), "AZURE_")
-
 # The spellings of pandas, s3fs and boto3, with obstore's.
 _S3_NAMES = {
     "key": "access_key_id",
@@ -114,8 +110,7 @@ class ObstoreClient:
         # `get_range` would give the bytes of a newer object without a word. A response says which
         # version it is of, which also holds where If-Match is ignored or the ETag is weak.
         response = await self._store.get_async(key, options=options)
-        now = _info(response.meta)
-        if now.size != query.info.size or (query.info.has_version and now != query.info):
+        if not query.info.agrees_with(_info(response.meta)):
             raise StoreFailure("changed")
         data = await response.bytes_async()
         if len(data) != query.stop - query.start:
@@ -134,7 +129,8 @@ def _make_store(connection: Connection) -> Any:
     from obstore import store
 
     # This process outlives changes to its parent's environment, where obstore and boto3 look.
-    for name in [name for name in os.environ if name.startswith(tuple(ENVIRONMENT.values()))]:
+    prefixes = tuple(urls.ENVIRONMENT.values())
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
     os.environ.update(connection.environment)
     options = dict(connection.options)
@@ -146,10 +142,10 @@ def _make_store(connection: Connection) -> Any:
     options["retry_config"] = {"max_retries": 0}  # the caller retries, and so knows the limit
     if options.pop("anon", False):
         options["skip_signature"] = True
-    scheme, _, host = connection.root.partition("://")
-    if scheme in ("s3", "s3a"):
+    service, host = urls.service_of(connection.root), connection.root.partition("://")[2]
+    if service == "s3":
         return store.S3Store(host, client_options=client, **_for_s3(options))
-    if scheme in ("gs", "gcs"):
+    if service == "gs":
         return store.GCSStore(host, client_options=client, **_for_google(options))
     return store.AzureStore.from_url(connection.root, client_options=client, **options)
 

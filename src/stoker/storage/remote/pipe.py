@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from stoker.importing import import_extra
+from stoker.storage.remote import urls
 from stoker.storage.remote.messages import Connection, Query, StoreFailure
 
 _PROGRAM = (
@@ -119,7 +120,7 @@ def submit(connection: Connection, queries: Sequence[Query]) -> list[Future[Any]
     except (pickle.PickleError, AttributeError, TypeError):
         detail = "they go to another process, so a credential_provider must be importable"
         raise StoreFailure("options", detail) from None
-    _require("aiohttp" if connection.scheme in ("http", "https") else "obstore", connection.scheme)
+    _require(urls.service_of(connection.root))
     with _starting.setdefault(pid := os.getpid(), threading.Lock()):
         if pid not in _pipes or _pipes[pid].is_broken:
             _pipes[pid] = _Pipe()
@@ -127,9 +128,10 @@ def submit(connection: Connection, queries: Sequence[Query]) -> list[Future[Any]
 
 
 @functools.cache
-def _require(library: str, scheme: str) -> None:
+def _require(service: str) -> None:
+    library = "obstore" if service in urls.ENVIRONMENT else "aiohttp"
     if find_spec(library) is None:
-        import_extra(library, "remote", f"Reading {scheme}:// URLs")
+        import_extra(library, "remote", f"Reading {service}:// URLs")
 
 
 def _close_inherited() -> None:

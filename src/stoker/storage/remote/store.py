@@ -11,7 +11,7 @@ from typing import Any
 from stoker.errors import DataError
 from stoker.runtime import settings, threads
 from stoker.runtime.once import Once
-from stoker.storage.remote import fsspec_client, grants, obstore_client, pipe, urls
+from stoker.storage.remote import fsspec_client, grants, pipe, urls
 from stoker.storage.remote.grants import Grant
 from stoker.storage.remote.messages import Cause, Connection, Query, SecretPart, StoreFailure
 from stoker.storage.remote.private import Private
@@ -143,7 +143,7 @@ class Store:
 
     def ask(self, queries: Sequence[Query]) -> list[Reply]:
         root = self.root
-        is_ours = urls.is_web(root) or self.connection.scheme in obstore_client.ENVIRONMENT
+        is_ours = urls.is_web(root) or urls.service_of(self.connection.root) in urls.ENVIRONMENT
         submit = pipe.submit if is_ours else fsspec_client.submit
         try:
             pending = submit(self.connection, queries) if queries else []

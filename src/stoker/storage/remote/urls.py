@@ -21,6 +21,9 @@ _WEB = re.compile(rf"(?:{TAG.pattern})?https?://")
 _WEB_URL = re.compile(rf"((?:{_SCHEME}::)*https?://)([^/?]*@)?([^?#]*)(\?[^#]*)?")
 # Without a password the user is part of the name, as in Azure's "container@account".
 _WITH_PASSWORD = re.compile(r"(.*?://)([^/:]*:[^/]*@)(.*)()", re.DOTALL)
+# The services that obstore speaks, each with the start of the variables that it reads.
+ENVIRONMENT = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}
+_OTHER_SPELLINGS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 # The options that may be shown and pickled. Any other may be a secret.
 _PUBLIC_OPTION = re.compile(
     r"(?i)(aws_|azure_storage_|azure_|google_)?(endpoint(_url)?|base_url|(default_)?region(_name)?"
@@ -73,6 +76,22 @@ def without_secrets(url: str) -> tuple[str, SecretPart]:
     if match := _WEB_URL.match(url) or _WITH_PASSWORD.match(url):
         return match[1] + match[3], SecretPart(match[2] or "", match[4] or "")
     return url, SecretPart()
+
+
+def service_of(root: str) -> str:
+    """Return the scheme of a URL without a tag, in the one spelling of each service."""
+    scheme = root.partition("://")[0]
+    return _OTHER_SPELLINGS.get(scheme, scheme)
+
+
+def audience_of(url: str) -> str:
+    """Name whom a request for a URL reaches: a host, or a service such as "s3://"."""
+    root = split(without_secrets(untagged(url)[2])[0])[0].lower()
+    service, host = service_of(root), root.partition("://")[2]
+    if service in ENVIRONMENT:
+        return f"{service}://{host.partition('@')[2]}"  # Azure's "container@account" is a host
+    default_port = {"http": ":80", "https": ":443"}.get(service, "")
+    return f"{service}://{host.removesuffix(default_port)}"
 
 
 def unsigned(query: str) -> str:

@@ -22,7 +22,6 @@ import aiohttp
 from yarl import URL
 
 from stoker.storage.remote import urls
-from stoker.storage.remote.grants import audience_of
 from stoker.storage.remote.messages import (
     BLOCK,
     MOST_WHOLE,
@@ -112,14 +111,14 @@ class WebClient:
         plain |= {"Range": f"bytes={span}"} if span else {}
         if agent := self._settings.get("user_agent"):
             plain["User-Agent"] = agent
+        # The way from http to https leads to the same host, and the way back would be in clear.
+        own = set(map(urls.audience_of, {self._root, self._root.replace("http:", "https:", 1)}))
         for _ in range(_MOST_REDIRECTS):
             parts = urlsplit(url)
             root = f"{parts.scheme}://{parts.netloc}"
-            # The way from http to https leads to the same host, and the way back would be in clear.
-            own = {audience_of(self._root), audience_of(self._root.replace("http:", "https:", 1))}
             async with _session().get(
                 URL(str(URL(root)) + _escaped(url[len(root) :].partition("#")[0]), encoded=True),
-                headers=plain | self._headers if audience_of(root) in own else plain,
+                headers=plain | self._headers if urls.audience_of(root) in own else plain,
                 allow_redirects=False,
                 timeout=self._timeout,
                 proxy=self._settings.get("proxy_url") or _proxy(parts.scheme, parts.netloc),
