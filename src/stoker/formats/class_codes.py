@@ -1,0 +1,101 @@
+"""Numbers the classes that folders name, so that one class has one code in every split."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+
+from stoker.errors import DataError
+from stoker.formats.options import Options
+from stoker.formats.registry import FORMATS, by_extension
+from stoker.formats.splits import split_of
+from stoker.storage.listing import is_data, list_folder, parent_of
+from stoker.storage.remote.store import RefusedAccess
+from stoker.storage.remote.urls import is_url, is_web
+
+
+def class_names(class_folders: set[str], options: Options) -> list[str]:
+    """Return the names of the classes, in the order of their codes.
+
+    The training split is numbered as by `ImageFolder`, and the other splits follow it. Classes that
+    only they have come last, so that the codes of a trained model hold.
+    """
+    found = defaultdict[str, set[str]](set)
+    for folder in class_folders:
+        found[os.path.dirname(folder)].add(os.path.basename(folder))
+    if (opened := options.folder) and opened in found:  # a folder without images keeps its code
+        found[opened] |= _subfolders(opened)
+        if (name := split_of(os.path.basename(opened))) and name.split == "train":
+            return sorted(found[opened])
+    training, others = set[str](), list[str]()
+    for parent, names in found.items():
+        splits = split_folders(parent)
+        trained = [folder for folder, split in splits.items() if split == "train"]
+        if splits:
+            training.update(*map(_subfolders, trained))
+        elif class_folders.isdisjoint(options.roots):  # files were chosen, and may miss a class
+            missed = _subfolders(parent) - names
+            training |= names | {n for n in missed if _has_images(os.path.join(parent, n))}
+        else:
+            training |= names
+        others += splits.keys() - trained
+    if not (rest := set().union(*found.values()) - training):
+        return sorted(training)
+    return sorted(training) + sorted(rest.union(*map(_subfolders, others)) - training)
+
+
+def split_folders(folder: str) -> dict[str, str]:
+    """Return a folder and its counterparts by their splits, or nothing if it has none.
+
+    The split may be named one level up, as in "val/images".
+    """
+    above, last = parent_of(folder), os.path.basename(folder)
+    if found := _splits_beside(folder):
+        return found
+    if above is None:
+        return {}
+    is_doubled = last == os.path.basename(above)  # as archives unpack: "seg_test/seg_test"
+    inner = {
+        os.path.join(each, os.path.basename(each) if is_doubled else last): split
+        for each, split in _splits_beside(above).items()
+    }
+    found = {each: split for each, split in inner.items() if _subfolders(each)}
+    return found if len(found) > 1 else {}
+
+
+def _splits_beside(folder: str) -> dict[str, str]:
+    parent, name = parent_of(folder), os.path.basename(folder)
+    if parent is None or (own := split_of(name)) is None:
+        return {}
+    found = {
+        each: other.split
+        for each in _subfolders(parent)
+        if (other := split_of(each)) and other.rest == own.rest
+    }
+    # "val2017" belongs to "train2017", and not to a "train2014" that is there too.
+    fold = {each: split for each, split in found.items() if _digits(each) == _digits(name)}
+    found = fold if "train" in fold.values() and len(fold) > 1 else found
+    has_several = len(set(found.values())) > 1
+    return {os.path.join(parent, each): split for each, split in found.items() if has_several}
+
+
+def _digits(name: str) -> Sequence[str]:
+    return list(filter(str.isdigit, name))
+
+
+def _has_images(folder: str) -> bool:
+    return any(by_extension(name) is FORMATS["image"] for name in _entries(folder))
+
+
+def _subfolders(folder: str) -> set[str]:
+    return {name for name, is_folder in _entries(folder).items() if is_folder}
+
+
+def _entries(folder: str) -> dict[str, bool]:
+    """Those that may be seen. A store that only fails for now must not change the codes."""
+    try:
+        entries = {} if is_web(folder) else list_folder(folder)
+    except DataError as error:
+        if is_url(folder) and not isinstance(error, RefusedAccess):
+            raise
+        return {}
+    return {name: is_folder for name, is_folder in entries.items() if is_data(name)}
