@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
 
-from stoker.batch.field import Field
 from stoker.batch.values import Batch, take
 from stoker.errors import DataError, shown
 from stoker.formats.blocks import Block, StreamSource
@@ -19,6 +18,7 @@ from stoker.formats.lakes import LoggedListing
 from stoker.formats.options import Options
 from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
+from stoker.sources.source import Source
 from stoker.storage.listing import Listing, common_folder
 from stoker.storage.paths import Paths
 
@@ -26,13 +26,7 @@ _FORMATS = ("parquet", "arrow", "csv", "jsonl")  # those that Arrow and Spark pa
 _MISSING = "__HIVE_DEFAULT_PARTITION__"
 _INT = re.compile(r"-?[0-9]{1,18}")
 
-
-class _HasFields(Protocol):
-    @property
-    def fields(self) -> dict[str, Field]: ...
-
-
-Opened = TypeVar("Opened", bound=_HasFields)
+Opened = TypeVar("Opened", Source, StreamSource)
 
 
 def open_with_keys(

@@ -19,7 +19,7 @@ from stoker.formats.text import footers, numbers, quoting
 from stoker.formats.text.aligned import Tabulated
 from stoker.formats.text.decoding import DecodedText, not_text
 from stoker.formats.text.records import ColumnRequest, Records, TextChunks, blocks_to_end, split
-from stoker.formats.text.sample import NUMBER, cells_of
+from stoker.formats.text.sample import cells_of
 from stoker.formats.text.sniffing import sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
@@ -55,7 +55,7 @@ class Csv:
         self._text = [text] if isinstance(text, str) else list(text)
         self._explained = set(self._text)
         self.path, self._encoding = path, given.get("encoding")
-        self._style = style = sniff(path, given | {"text": self._text, "fields": fields})
+        self._style = style = sniff(path, given | {"text": self._text}, fields)
         self.marks = style.marks
         self._checks_quotes = "quote" not in given and bool(style.marks.quote)
         self._checks_header = given.get("header") is None and len(style.header) > 1
@@ -123,7 +123,7 @@ class Csv:
 
     def _decimal(self, values: Any) -> str:
         """The file's decimal mark, if these cells need one."""
-        if self._style.notation.decimal or not _numbers_with_marks(values):
+        if self._style.notation.decimal or not numbers.with_marks(values):
             return self._style.notation.decimal or "."
         return self._late_decimal.get(self._find_decimal)
 
@@ -135,7 +135,7 @@ class Csv:
         for records in self._whole_rows():
             table = self._cells(records, list(self._style.numeric))
             for name, column in zip(table.column_names, table.columns, strict=True):
-                marked = _numbers_with_marks(values := numbers.trimmed(column))
+                marked = numbers.with_marks(values := numbers.trimmed(column))
                 if len(marks := numbers.marks_that_fit(marked)) == 1:
                     return marks
                 if marked and marks and not doubt:
@@ -164,10 +164,7 @@ class Csv:
             for place, column in zip(self._numeric, table.columns, strict=True):
                 values = numbers.trimmed(column.combine_chunks()).drop_null()
                 with suppress(pa.ArrowInvalid):
-                    found = numbers.parse(
-                        values, self._decimal(values), True, numbers.FLOAT
-                    ).to_numpy()
-                    if len(found):
+                    if len(found := numbers.floats(values, self._decimal(values))):
                         sums[place] = sums.get(place, footers.Sums()).including(found)
         return sums
 
@@ -175,8 +172,7 @@ class Csv:
         header = self._style.header
         head = header[self._style.names.index(name)]
         for place in pc.indices_nonzero(pc.equal(cells, head)).to_pylist() if head else ():
-            row = cells_of(next(records[place : place + 1].each()), self.marks)
-            if tuple(map(str.strip, row)) == header:
+            if tuple(map(str.strip, cells_of(records.at(place), self.marks))) == header:
                 remedy = "Remove the line, or pass header=True if it is data."
                 raise records.error(place, f"the header occurs again here. {remedy}")
 
@@ -202,7 +198,7 @@ class Csv:
             values = numbers.trimmed(cells)
             if values.null_count == len(values):
                 return pa.nulls(len(values))
-            if _all(pc.is_in(values.drop_null(), _BOOLEANS)):
+            if pc.all(pc.is_in(values.drop_null(), _BOOLEANS)).as_py():
                 return pc.starts_with(values, "t", ignore_case=True)
             with suppress(pa.ArrowInvalid):
                 is_grouped = name in self._style.notation.grouped
@@ -225,14 +221,3 @@ class Csv:
                     "skip_rows=, skip_footer= or names=.",
                 )
         return records.error(0, f"the text from here on is not CSV ({reason}). Check its quotes.")
-
-
-def _numbers_with_marks(values: Any) -> list[str]:
-    """The cells that have a point or a comma, if all cells are numbers."""
-    marked = values.filter(pc.match_substring_regex(values, "[.,]"))
-    numeric = len(marked) and _all(pc.match_substring_regex(marked, f"^{NUMBER.pattern}$"))
-    return marked.to_pylist() if numeric else []
-
-
-def _all(mask: Any) -> bool:
-    return bool(pc.all(mask).as_py())

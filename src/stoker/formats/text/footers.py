@@ -140,7 +140,7 @@ def without_footer(
 
 def _count_footer(tail: list[tuple[Records, int]], marks: Marks, summer: Summer) -> int:
     """How many of the last rows are totals, and notes below those."""
-    rows = [cells_of(next(block[place : place + 1].each()), marks) for block, place in tail]
+    rows = [cells_of(block.at(place), marks) for block, place in tail]
     count = 0
     while count < len(rows) and _may_be_footer(rows[-1 - count]):
         count += 1

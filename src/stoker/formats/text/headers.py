@@ -6,6 +6,7 @@ each reading needs evidence.
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import pairwise
 from string import ascii_lowercase
 from typing import Any, NamedTuple
@@ -135,7 +136,7 @@ def _is_over_an_index(head: str, cells: list[str]) -> bool:
 
 def _numbers_are_names(heads: Row, rest: list[Row], columns: list[int], table: Sample) -> bool:
     """Whether the numbers in a first row, above columns of numbers, are years that name them."""
-    numbers, second = _values(heads, columns), _values(rest[0], columns)
+    numbers, second = (_floats(row[n] for n in columns if n < len(row)) for row in (heads, rest[0]))
     years = [n for n in columns if _YEAR.fullmatch(heads[n])]
     if years == columns and (len(years) == 1 or _is_ordered(numbers)):
         below = [cell for n in years for cell in present_cells(rest, n)]
@@ -169,9 +170,9 @@ def _heads_a_series(head: str, cells: list[str]) -> bool:
     return is_name and is_word(head) and likeness.breaks_a_series(head, cells)
 
 
-def _values(row: Row, columns: list[int]) -> list[float]:
-    cells = [row[n].strip().replace(",", ".") for n in columns if n < len(row)]
-    return [float(cell) for cell in cells if NUMBER.fullmatch(cell) and cell.count(".") < 2]
+def _floats(cells: Iterable[str]) -> list[float]:
+    pointed = (cell.strip().replace(",", ".") for cell in cells)
+    return [float(cell) for cell in pointed if NUMBER.fullmatch(cell) and cell.count(".") < 2]
 
 
 def _is_ordered(numbers: list[float]) -> bool:
@@ -192,7 +193,7 @@ def _stands_out(head: str, cells: list[str]) -> bool:
     """Whether a number is whole above fractions, or far from the numbers below it."""
     if head.isdecimal() and not any(cell.lstrip("-+").isdecimal() for cell in cells):
         return True
-    own, below = _values([head], [0]), _values(cells, list(range(len(cells))))
+    own, below = _floats([head]), _floats(cells)
     if not own or len(below) < 2:
         return False
     margin = 5 * (max(below) - min(below))
@@ -204,7 +205,8 @@ def _refuse_second_header(table: Sample, skip: int, text: list[str]) -> None:
     if len(table.rows) < 4:
         return
     first, second, *rest = table.rows
-    cells = [cell * (name.strip() not in text) for name, cell in zip(first, second, strict=False)]
+    pairs = zip(first, second, strict=False)
+    cells = ["" if name.strip() in text else cell for name, cell in pairs]
     if any(NUMBER.fullmatch(cell.strip()) for cell in first + second):
         return
     if any(likeness.is_like_data(*column) for column in likeness.columns_under(second, rest)):

@@ -57,7 +57,7 @@ def _refuse_wrapped_records(paths: Paths, options: Options, dialect: "JsonLines"
     found = list(islice(blocks(dialect.decoded(), dialect), 2))
     if sum(map(len, found)) != 1:
         return
-    record = _parse_record(next(found[0].each()), found[0], 0)
+    record = _parse_record(found[0].at(0), found[0], 0)
     lists = [
         key
         for key, value in record.items()

@@ -15,9 +15,9 @@ from pyarrow.csv import ConvertOptions
 
 from stoker.arrays import Array
 from stoker.batch.field import Field
-from stoker.formats.text.sample import PLAIN_SIGNS, TYPESET, Sample
+from stoker.formats.text.sample import NUMBER, PLAIN_SIGNS, TYPESET, Sample
 
-FLOAT = Field(np.dtype(float))
+_FLOAT = Field(np.dtype(float))
 _MISSING = pa.array(ConvertOptions().null_values)
 _OTHER = {".": ",", ",": "."}
 _INT = r"^(0|[1-9]\d*|-\d+|\+(0|[1-9]\d{0,6}))$"
@@ -91,6 +91,13 @@ def mark_doubt(cell: str, name: str) -> str:
     return f"{problem} Pass decimal='.' or decimal=',', or text=[{name!r}] to keep it as it is."
 
 
+def with_marks(values: Any) -> list[str]:
+    """The cells that have a point or a comma, if all cells are numbers."""
+    marked = values.filter(pc.match_substring_regex(values, "[.,]"))
+    numeric = len(marked) and _all(pc.match_substring_regex(marked, f"^{NUMBER.pattern}$"))
+    return marked.to_pylist() if numeric else []
+
+
 def plain_ints(cells: Any, field: Field | None) -> Any:
     """The cells as ints if each is written just as its int would be, and else None.
 
@@ -148,9 +155,9 @@ def parse(values: Any, mark: str, is_grouped: bool, field: Field | None) -> Any:
     return floats
 
 
-def floats(cells: list[str], mark: str) -> Array:
-    """Cells as floats, also those with leading zeros. Raises `ValueError` if one is no number."""
-    found: Array = parse(pa.array(cells, pa.string()), mark, True, FLOAT).to_numpy()
+def floats(cells: Any, mark: str) -> Array:
+    """Cells as floats, also those with leading zeros. Raises `ArrowInvalid` if one is no number."""
+    found: Array = parse(pa.array(cells, pa.string()), mark, True, _FLOAT).to_numpy()
     return found
 
 

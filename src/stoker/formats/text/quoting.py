@@ -81,7 +81,7 @@ def check(records: Records, marks: Marks, width: int, numeric: list[int], needle
     counts = pc.count_substring(lines, marks.delimiter).to_numpy()
     line_counts = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
     for place in np.flatnonzero(merged & (counts == line_counts * (width - 1))).tolist():
-        own = next(records[place : place + 1].each()).splitlines()
+        own = records.at(place).splitlines()
         rows = [line.decode(errors="replace").split(marks.delimiter) for line in own if line]
         if _are_rows(rows, width, numeric, marks.delimiter):
             problem = f"a quote joins {len(rows)} lines here, each of which looks like a row."

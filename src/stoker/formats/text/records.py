@@ -49,6 +49,9 @@ class Records:
         row = self.row + (rows.start or 0)
         return replace(self, starts=self.starts[rows], ends=self.ends[rows], row=row)
 
+    def at(self, place: int) -> bytes:
+        return self.text[self.starts[place] : self.ends[place]].tobytes()
+
     def each(self) -> Iterator[bytes]:
         view, starts, ends = self.text.data, self.starts.tolist(), self.ends.tolist()
         return (bytes(view[start:end]) for start, end in zip(starts, ends, strict=True))

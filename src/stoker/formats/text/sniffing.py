@@ -1,6 +1,7 @@
 """Detects how a CSV file is written from its first rows. Where they leave a doubt, it raises."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +38,10 @@ class CsvStyle:
     spaced: bool = False  # a space follows each delimiter
     numeric: tuple[str, ...] = ()  # the columns that hold nothing but numbers so far
     is_aligned: bool = False  # runs of white space stand for the delimiter, which is then a tab
-    needless_quotes: str = ""
+    needless_quotes: str = ""  # see `quoting.needless_quotes`
 
 
-def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
+def sniff(path: str, given: dict[str, Any], fields: Sequence[str] | None) -> CsvStyle:
     """Detect how a file is written. `given` has the user's keywords, which take precedence."""
     text, skip = _sample(path, given.get("encoding")), given.get("skip_rows") or 0
     stated, decimal = given.get("delimiter"), given.get("decimal")
@@ -72,7 +73,7 @@ def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
     if decimal:
         notation = numbers.Notation(decimal, frozenset(names))
     else:
-        notation = numbers.notation(numeric, delimiter, body, given["fields"] or names)
+        notation = numbers.notation(numeric, delimiter, body, fields or names)
     if given.get("skip_footer") is None:
         refuse_inner_totals(body, list(map(names.index, numeric)), notation.decimal or ".")
     is_tabbed = delimiter == "\t" and not is_aligned
@@ -81,12 +82,12 @@ def sniff(path: str, given: dict[str, Any]) -> CsvStyle:
         skipped,
         names,
         notation,
-        tuple(cell.strip() for cell in header),
-        idle,
-        _is_spaced(table.rows[0], rows),
-        tuple(numeric),
-        is_aligned,
-        quoting.needless_quotes(table, bool(header)) if is_tabbed else "",
+        header=tuple(cell.strip() for cell in header),
+        idle=idle,
+        spaced=_is_spaced(table.rows[0], rows),
+        numeric=tuple(numeric),
+        is_aligned=is_aligned,
+        needless_quotes=quoting.needless_quotes(table, bool(header)) if is_tabbed else "",
     )
 
 
@@ -143,8 +144,8 @@ def _delimiter(text: bytes, quote: str, path: str, skip: int) -> str:
 
 def _is_punctuation(mark: str, tied: list[str], samples: dict[str, Sample]) -> bool:
     """Whether a mark that cuts the rows as evenly as another is part of their text or numbers."""
-    if len(tied) == 1 or is_prose(samples[mark].rows):
-        return len(tied) > 1
+    if is_prose(samples[mark].rows):
+        return True
     if mark != "," or tied[0] != ";":
         return False
     cells = [cell.strip() for row in samples[";"].rows[1:] for cell in row if "," in cell]
@@ -156,9 +157,8 @@ def _width_consistency(text: bytes, mark: str, rows: list[Row]) -> float:
     if not rows or (width := usual_width(rows)) <= 1:
         return 0
     widths = list(map(len, rows))
-    if mark == "," and widths[:2] == [1, width]:
-        if _DECIMAL_COMMAS.match(text):
-            return 0
+    if mark == "," and widths[:2] == [1, width] and _DECIMAL_COMMAS.match(text):
+        return 0
     return widths.count(width) / len(widths)
 
 
