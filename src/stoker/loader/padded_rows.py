@@ -76,9 +76,9 @@ def hiding_padding(table: Chain, collator: Collator, given: Any) -> Collator:
     tokenizer: Any = getattr(given, "tokenizer", None)
     if padding is None or not is_from_hugging_face(given) or not hasattr(tokenizer, "pad_token_id"):
         return collator
-    makes_labels = isinstance(given, sys.modules["transformers"].DataCollatorForLanguageModeling)
     if is_packed(table):
         return collator
+    makes_labels = isinstance(given, sys.modules["transformers"].DataCollatorForLanguageModeling)
     if _MASK in table.fields:
         return _PaddedRows(collator, makes_labels)
     if padding.value == tokenizer.pad_token_id != tokenizer.eos_token_id:

@@ -62,9 +62,9 @@ def stream_batches(
         return
     first = epoch.number * config.num_batches + epoch.start.batch
     endless = kept.get("stream")
-    resumed = salt, config.evens_shards, config.seed
-    if endless is None or (endless.delivered, endless.begun_with) != (first, resumed):
-        endless = kept["stream"] = _EndlessBatches(resumed, delivered=first)
+    options = salt, config.evens_shards, config.seed
+    if endless is None or (endless.delivered, endless.begun_with) != (first, options):
+        endless = kept["stream"] = _EndlessBatches(options, delivered=first)
         own_stack = ExitStack()  # its threads outlive the epoch, and stop with the loader
         weakref.finalize(endless, own_stack.close)
         repeated = replace(batching, plan=replace(plan, stages=(*plan.stages, flow.Repeat(None))))

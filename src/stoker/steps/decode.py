@@ -15,7 +15,7 @@ from stoker.batch import buffers, generators
 from stoker.batch.box import LOOSE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, objects
-from stoker.codecs.images import BadImage, has_signature, is_image_data
+from stoker.codecs.images import BadImage
 from stoker.errors import DataError
 from stoker.images.canvas import Canvas
 from stoker.images.decoding import BYTES, ImageDecoder, LazyImages
@@ -24,13 +24,13 @@ from stoker.images.pixel_cache import PixelCache
 from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.clips import Clips
+from stoker.steps.encoded_fields import ENCODED, can_hold_images, is_decoded
+from stoker.steps.probing import TRIES
 from stoker.steps.root import Root
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, rewritten
 from stoker.storage.listing import absolute
 
-ENCODED = Box(form="encoded")
-TRIES = 16  # rows that may be unreadable before one shows what a field holds
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.
 
 
@@ -52,20 +52,18 @@ class Decode(Step):
     ) -> None:
         self.inputs, self._decoder, self._name, self._root = (inner,), decoder, decoder.name, root
         before = inner.schema.field(self._name)
-        earlier = decodes_of(inner, self._name) if before.kind == "image" else []
-        self._asked = ENCODED if earlier else LOOSE
-        if not earlier and not can_hold_images(before):
-            message = (
-                f"expected paths, bytes or records of them, found {before}. It needs no .decode."
-            )
-            raise DataError(message, field=self._name)
-        lead = before.shape[:-1] if before.dtype == np.uint8 else before.shape
-        if earlier:
+        if before.kind == "image" and (earlier := decodes_of(inner, self._name)):
             lead, ragged = before.shape[: earlier[0]._axes], ragged or not before.stacked
-            self._root = None  # the earlier steps make the paths whole
-            if root and (root.folder != os.getcwd() or root.catalog.access.grant.is_given):
+            self._asked, self._root = ENCODED, None  # the earlier steps make the paths whole
+            if root and root.is_given:
                 moved: dict[Step, Step] = {each: each._under(root) for each in earlier}
                 self.inputs = (rewritten(inner, lambda step: moved.get(step, step)),)
+        elif can_hold_images(before):
+            lead = before.shape[:-1] if before.dtype == np.uint8 else before.shape
+            self._asked = LOOSE
+        else:
+            message = f"expected paths, bytes or records of them, found {before}."
+            raise DataError(f"{message} It needs no .decode.", field=self._name)
         self._axes: int = len(lead)
         self._bytes_are_paths = False
         with generators.preserve_rng_state():
@@ -259,56 +257,12 @@ def decodes_of(step: Step, name: str) -> list[Decode]:
     return [found for inner, old in step.fields_behind(name) for found in decodes_of(inner, old)]
 
 
-def is_decoded(row: Any) -> bool:
-    return isinstance(row, np.ndarray) and row.ndim >= 3
-
-
 def decoded_too_early(name: str) -> DataError:
     message = (
         "an earlier step, such as .cache, .crop or .map, has taken it as colours. To keep a mask's "
         "classes, pass mode='stored' to stoker.open, or call .decode(field, 'stored') before that."
     )
     return DataError(message, field=name)
-
-
-def can_hold_images(field: Field) -> bool:
-    """Whether a field's type is one that paths or encoded images are stored as."""
-    run_of_bytes = field.dtype == np.uint8 and bool(field.shape) and field.kind != "image"
-    return run_of_bytes or (
-        field.dtype.kind in "OSUV" and not field.dtype.names and field.dtype.isbuiltin != 2
-    )
-
-
-def holds_encoded_images(step: Step, name: str, given: Batch | None) -> bool:
-    """Whether a field that is to be transformed must be decoded first.
-
-    Runs of bytes with one length look like any array, so the first rows decide.
-    """
-    field = step.schema.field(name)
-    if not can_hold_images(field) or (field.kind == "array" and field.dtype.hasobject):
-        return False
-    if (
-        field.kind in ("bytes", "text")
-        or field.dtype.kind in "SV"
-        or (field.dtype, field.shape) == (BYTES, (None,))
-    ):
-        return True
-    for row in range(min(step.schema.length, TRIES) if len(field.shape) < 3 else 0):
-        try:
-            with generators.preserve_rng_state():
-                request = Request(np.array([row]), {name: LOOSE}, probe=True, given=given)
-                values = plan.read(step, request)[name]
-        except DataError:
-            continue
-        axes = len(field.shape) - (field.dtype == np.uint8)
-        for item in Clips.apart(values, axes)[0][:1]:
-            if field.dtype != np.uint8:
-                return isinstance(item, bytes | str) or (isinstance(item, dict) and "bytes" in item)
-            if has_signature(data := np.ascontiguousarray(item)) and is_image_data(data):
-                return True
-        if step.schema.python or len(field.shape) > 1:  # not worth more calls, or likely pixels
-            break
-    return False
 
 
 def _is_path_as_bytes(values: Values) -> bool:

@@ -28,8 +28,6 @@ from stoker.steps.randomness import RepeatCheck, generators_of
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 
-_TRIES = 16  # rows that may be unreadable before one shows the fields
-
 
 class Map(Step):
     """Calls the user's function on each row or batch.
@@ -215,7 +213,7 @@ class Map(Step):
             with suppress(Exception):
                 return self._with_varying_axes(self._probe_fields(probe, given), given)
         errors = []
-        for row in range(min(inner.schema.length, _TRIES)):
+        for row in range(min(inner.schema.length, probing.TRIES)):
             try:
                 fields = self._probe_fields(probing.one_row(inner, row), given)
                 return self._with_varying_axes(fields, given)

@@ -8,7 +8,8 @@ from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch
 from stoker.images.decoding import ImageDecoder
 from stoker.steps import plan
-from stoker.steps.decode import Decode, decoded_too_early, decodes_of, holds_encoded_images
+from stoker.steps.decode import Decode, decoded_too_early, decodes_of
+from stoker.steps.encoded_fields import holds_encoded_images
 from stoker.steps.map import Map
 from stoker.steps.step import Request, Step, rewritten
 
@@ -22,9 +23,8 @@ def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch 
     if field.mode == "L":
         return _with_checked_grey(step, decodes, given)
     is_colours = field.mode == "RGB"
-    if (is_colours and decodes and field.kind == "image") or holds_encoded_images(
-        step, name, given
-    ):
+    can_decode_again = is_colours and decodes and field.kind == "image"
+    if can_decode_again or holds_encoded_images(step, name, given):
         # Pillow turns a TIFF as its tag says, so the mask of an image that it decodes must follow.
         turns = step.schema.field(images[0]).mode in ("RGB", "L")
         return Decode(step, ImageDecoder(name, "stored", turns_tiffs=turns), given=given)

@@ -17,6 +17,7 @@ from stoker.sources.segments import HIDDEN
 from stoker.steps import plan
 from stoker.steps.step import Request, Step
 
+TRIES = 16  # rows that may be unreadable before one shows what a field holds
 _SURVEY = 64  # rows whose lengths are compared at first
 _MOST_ROWS, _MOST_BYTES = 1 << 16, 1 << 24  # of one look for a row that differs from those
 

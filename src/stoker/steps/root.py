@@ -53,6 +53,11 @@ class Root:
                 (origin.grant if options is None else grants[0]).note_rows(map(audience_of, named))
         return Root(whole, catalog)
 
+    @property
+    def is_given(self) -> bool:
+        """Whether `decode` was given a folder other than the current one, or options."""
+        return self.folder != os.getcwd() or self.catalog.access.grant.is_given
+
     def join(self, path: str) -> str:
         return self.catalog.tag(path) if is_url(path) else os.path.join(self.folder, path)
 

@@ -21,8 +21,10 @@ from stoker.images.pixels import Kind
 from stoker.images.program import Program
 from stoker.images.stretches import Forms, Result, Stretch
 from stoker.steps import plan
-from stoker.steps.decode import ENCODED, TRIES, Decode, decodes_of, holds_encoded_images
+from stoker.steps.decode import Decode, decodes_of
+from stoker.steps.encoded_fields import ENCODED, holds_encoded_images
 from stoker.steps.masks import with_stored_mask
+from stoker.steps.probing import TRIES
 from stoker.steps.randomness import RepeatCheck, generators_of
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, with_inputs

@@ -19,7 +19,7 @@ from stoker.images.encoded import EncodedImages
 from stoker.images.operations.operation import Size
 from stoker.images.pixels import Form, Kind, Pixels, as_kind
 from stoker.images.stretches import Input, Result
-from stoker.steps.decode import is_decoded
+from stoker.steps.encoded_fields import is_decoded
 
 
 @dataclass(frozen=True)

@@ -113,8 +113,8 @@ class StreamPlan:
             yield stage
 
     def flow(self, pool: ThreadPool, part: int = 0, parts: int = 1) -> "Flow":
-        kinds = frozenset(map(type, self.all_stages()))
-        return Flow(self.paths, self.source, pool, part, parts, kinds)
+        stage_types = frozenset(map(type, self.all_stages()))
+        return Flow(self.paths, self.source, pool, part, parts, stage_types)
 
 
 @dataclass
@@ -129,7 +129,7 @@ class Flow:
     pool: ThreadPool
     part: int = 0
     parts: int = 1
-    kinds: frozenset[type] = frozenset()  # of all the stream's stages
+    stage_types: frozenset[type] = frozenset()  # also those of the streams that it mixes
     apply: Callable[[Step, Iterator[StreamRows]], Iterator[tuple[Keys, Batch]]] = _apply_serially
     read: Callable[[list[FileToRead]], Iterator[Iterator[Block]]] | None = None
     seeds_reader: bool = False  # whether the user's reader gets global generators for each file
@@ -158,7 +158,8 @@ class Flow:
             return self._repeat_passes(stage.times, before, key, shuffled, turn)
         if isinstance(stage, Shuffle):
             own = keys.key_of("buffer", int(key), len(stages), self.part)
-            return buffer_shuffle(self.chunks(before, key, True, turn), stage.buffer, own)
+            chunks = self.chunks(before, key, shuffled=True, turn=turn)
+            return buffer_shuffle(chunks, stage.buffer, own)
         if isinstance(stage, Mixture):
             return self._mixed(stage, key, shuffled, turn or 0)
         chunks = rebatched(self.chunks(before, key, shuffled, turn), 256)
@@ -212,8 +213,8 @@ class Flow:
                 raise self._no_rows_error("go on for ever")
 
     def _shard(self, turn: int | None) -> Shard:
-        later = Filter in self.kinds, PackRows in self.kinds
-        new = Sharding(self.paths, self.streamed, self.parts, *later)
+        filters, packs = Filter in self.stage_types, PackRows in self.stage_types
+        new = Sharding(self.paths, self.streamed, self.parts, filters, packs)
         sharding = self.shardings.setdefault(self.paths, new)
         if turn is None or not self.evens_shards:
             return sharding.once(self.part)
@@ -232,14 +233,10 @@ class Flow:
         self, numbers: list[int], shard: Shard, key: np.uint64
     ) -> Iterator[Callable[[], StreamRows]]:
         """For each block of these files, a function that parses the shard's rows of it."""
-        # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
         seeded = self.seeds_reader and self.streamed.python
-        to_read = [
-            FileToRead(
-                self.streamed, self.paths[n], int(keys.key_of("reader", int(key), n)), seeded
-            )
-            for n in numbers
-        ]
+        # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
+        seeds = {n: int(keys.key_of("reader", int(key), n)) for n in numbers}
+        to_read = [FileToRead(self.streamed, self.paths[n], seeds[n], seeded) for n in numbers]
         read = self.read if self.streamed.python else None
         files = read(to_read) if read else map(FileToRead.blocks, to_read)
         for number, blocks in zip(numbers, files, strict=True):
