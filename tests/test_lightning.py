@@ -54,3 +54,24 @@ def test_every_checkpoint_resumes_exactly(tmp_path, options):
     found = {path.stem: fit(path) for path in tmp_path.glob("*.ckpt")}
     assert len(whole) == 12 and len(found) >= 12
     assert found == {name: whole[int(name.partition("=")[2]) :] for name in found}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [2, 4, 6])
+@pytest.mark.parametrize("options", [{"seed": 0}, {"shard": "equal", "num_batches": 4}, None])
+def test_fabric_goes_on_from_a_restored_state(tmp_path, options, stop):
+    fabric, table, path = lightning.Fabric(accelerator="cpu"), counting(16), tmp_path / "a.ckpt"
+
+    def wrapped():
+        own = {"sampler": torch.utils.data.DistributedSampler(table, 1, 0)}
+        given = own if options is None else {"shuffle": True, **options}
+        return fabric.setup_dataloaders(stoker.DataLoader(table, 4, **given))
+
+    loader, whole = wrapped(), []
+    for _ in range(3):
+        for batch in loader:
+            whole.append(batch["i"].tolist())
+            if len(whole) == stop:
+                fabric.save(path, {"loader": loader})
+    fabric.load(path, {"loader": (loader := wrapped())})
+    assert [batch["i"].tolist() for _ in range(stop // 4, 3) for batch in loader] == whole[stop:]

@@ -49,6 +49,18 @@ def unwrap_lightning_sampler(sampler: Any, batch_sampler: Any, seed: int | None)
     return ours if ours and not rebuilt else sampler
 
 
+def resume_fabric(loader: Any, epoch: int) -> None:
+    """If Fabric's wrapper is iterating over the loader, have it count on from a restored epoch.
+
+    It counts from 0 in each process, and sets the sampler to that count before each pass.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_qualname == "_FabricDataLoader.__iter__":
+            if (wrapper := frame.f_locals["self"])._dataloader is loader:
+                wrapper._num_iter_calls = epoch + 1
+                loader.set_epoch(epoch)
+
+
 @dataclass(frozen=True)
 class Preparation:
     """The options that `accelerator.prepare` would give to a loader of Accelerate's own."""

@@ -171,6 +171,8 @@ class DataLoader(data.DataLoader[Sample_co]):
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         check_ranks(config_of(self))
         self._warn_if_unsplit()
+        if self._checkpointer.loaded is not None:
+            frameworks.resume_fabric(self, self._checkpointer.loaded["epoch"])
         earlier = self._kept.pop("iterator", lambda: None)()
         if earlier is not None:  # persistent workers serve one iterator, as in PyTorch
             earlier.close()
