@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import sys
 import time
 
 import boto3
@@ -244,3 +245,23 @@ def test_a_file_that_is_rewritten_before_its_first_read(tmp_path, suffix):
         assert values(table) == [1] * 4
     except stoker.DataError as error:
         assert "has changed" in str(error)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open table's stat has no time of change")
+@pytest.mark.parametrize("suffix", ["npy", "npz", "h5", "safetensors", "csv", "jsonl"])
+def test_an_open_table_tells_a_chmod_from_a_rewrite_that_keeps_size_and_time(tmp_path, suffix):
+    def in_disguise(change):
+        before = path.stat()
+        while path.stat().st_ctime_ns == before.st_ctime_ns:  # the clock is coarse
+            change()
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    stoker.configure(memory=0)  # parsed text would be kept
+    path = write(tmp_path / f"a.{suffix}", 1)
+    first, second = stoker.open(path), stoker.open(path)
+    in_disguise(lambda: path.chmod(0o600))
+    assert values(first) == [1] * 4
+    in_disguise(lambda: write(path, 2))
+    with pytest.raises(stoker.DataError, match="rewritten.*open again"):
+        values(second)
+    assert values(stoker.open(path)) == [2] * 4

@@ -9,8 +9,9 @@ import shutil
 import time
 import uuid
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from io import BufferedReader
 from typing import Any
 
@@ -35,6 +36,9 @@ _maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 class File:
     """A data file, with the size and times it had when opened. `check` detects later changes."""
+
+    _start: int | None = None  # a checksum of its first bytes, as they were when first read
+    _checked: int | None = None  # the `ctime` at which they were last compared
 
     def __new__(cls, path: str = "") -> "File":
         return object.__new__(RemoteFile if is_url(path) else cls)
@@ -62,9 +66,13 @@ class File:
         """
         return nullcontext(self.path)
 
-    def open(self) -> AbstractContextManager[BufferedReader]:
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
         """Open it as a binary stream. An `OSError` inside the block becomes a `DataError`."""
-        return ranges.opened(self.path)
+        with ranges.opened(self.path) as stream:
+            if self._start is None:
+                self._start = _checksum_of_start(stream)
+            yield stream
 
     def head(self, size: int) -> bytes:
         """Read its first `size` bytes, or all of a shorter file."""
@@ -82,9 +90,17 @@ class File:
             raise ranges.unreadable(self.path, error) from error
 
     def check(self) -> None:
-        """Raises if the file has been written to. `ctime` is left out: `chmod` changes it too."""
+        """Raises if the file has been written to.
+
+        A copy can preserve `mtime`, and `chmod` changes `ctime` too, so then the bytes decide.
+        """
         status = self._status()
-        if ((size := status.st_size), status.st_mtime_ns) != (self.size, self.modified):
+        is_same = ((size := status.st_size), status.st_mtime_ns) == (self.size, self.modified)
+        if is_same and status.st_ctime_ns not in (self.changed, self._checked):
+            with self.open() as stream:
+                if is_same := _checksum_of_start(stream) == self._start:
+                    self._checked = status.st_ctime_ns
+        if not is_same:
             how = "rewritten" if size == self.size else "truncated" if size < self.size else "grown"
             raise DataError(
                 f"the file has changed since it was opened ({how}: it had {self.size:,} bytes and "
@@ -125,6 +141,10 @@ class File:
         return None
 
 
+def _checksum_of_start(stream: BufferedReader) -> int:
+    return zlib.crc32(stream.peek()[:4096])
+
+
 class RemoteFile(File):
     """An object, at the version that it had when it was opened. Every request checks that."""
 
@@ -153,8 +173,10 @@ class RemoteFile(File):
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def open(self) -> AbstractContextManager[BufferedReader]:
-        return BufferedReader(ObjectStream(self.stored, self.path))
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        with BufferedReader(self.for_library()) as stream:
+            yield stream
 
     def head(self, size: int) -> bytes:
         with self.open() as stream:

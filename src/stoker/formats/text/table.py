@@ -95,6 +95,8 @@ class TextTable(Source):
         self, paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]
     ) -> None:
         self._paths, self._files = paths, Files([File(path) for path in paths])
+        for file in self._files.files:
+            file.head(0)  # so that `check` knows the bytes that are indexed
         self._dialects = [dialect_of(path) for path in paths]
         store, scanned = _TextSpooler(paths), _ScannedValues(len(paths))
         indexes = self._index(options, store, scanned)
