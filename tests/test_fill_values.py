@@ -38,6 +38,7 @@ def test_a_pad_id_fills_as_a_collator_would(rows, filled):
 
 def test_names_with_a_prefix(rows, filled):
     names = {"decoder_attention_mask": 0, "chosen_labels": -100, "label_ids": -100, "relabels": 9}
+    names |= {"attn_mask": 0, "input_mask": 0}
     found = filled(rows.select(dict.fromkeys(names, "labels")), list(names), value=9)
     assert found == {name: [7, 8, fill] for name, fill in names.items()}
 

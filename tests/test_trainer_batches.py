@@ -1,5 +1,6 @@
 """`TrainerMixin` gives the batches that the Trainer makes of a `datasets.Dataset`."""
 
+import functools
 import json
 import pickle
 
@@ -260,3 +261,10 @@ def test_packed_rows_train_and_evaluate_on_workers(make, documents):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(model(**apart).loss.item(), rel=1e-5)
     collate = pickle.loads(pickle.dumps(trainer.get_train_dataloader().collate_fn))
     assert "attention_mask" not in collate([packed[0]])
+
+
+def test_a_partial_of_their_collator_gets_the_same_rows(make):
+    collator = functools.partial(transformers.default_data_collator, return_tensors="pt")
+    dataset = datasets.Dataset.from_dict({"input_ids": [[4], [5]], "x": [0.1, 0.2]})
+    expected = described([first(make(dataset, collator, transformers.Trainer))])
+    assert described([first(make(stoker.open(dataset), collator))]) == expected

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ def as_default_collator_would(table: Chain, model: torch.nn.Module) -> Chain | N
 
 def is_from_hugging_face(collator: Collator) -> bool:
     """Whether it is one of their collators, or derives from one."""
+    collator = collator.func if isinstance(collator, partial) else collator
     modules = (getattr(each, "__module__", None) for each in (collator, *type(collator).__mro__))
     return any(str(name).partition(".")[0] in ("transformers", "trl") for name in modules)
 

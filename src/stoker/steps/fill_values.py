@@ -17,6 +17,7 @@ _LEFT_OUT_OF_DICTS = ("labels", "attention_mask")
 _CONVENTIONS = {
     **dict.fromkeys(("labels", "label", "label_ids"), IGNORED_LABEL),
     **dict.fromkeys(("attention_mask", "completion_mask", "assistant_masks", "loss_mask"), 0),
+    **dict.fromkeys(("attention_masks", "attn_mask", "input_mask", "assistant_mask"), 0),
     **dict.fromkeys(("token_type_ids", "position_ids"), 0),
     "special_tokens_mask": 1,
 }
