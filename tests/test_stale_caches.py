@@ -3,11 +3,13 @@
 import os
 import textwrap
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import zarr
 from PIL import Image
 from support import run_script, write_h5
 
@@ -148,3 +150,20 @@ def test_a_filled_cache_stores_no_rows_under_a_new_function():
     assert (filled := table.cache())[0]["x"] == 2
     factor[0] = 3
     assert filled.cache(disk=True)[0]["x"] == table.cache().cache(disk=True)[0]["x"] == 3
+
+
+@pytest.mark.parametrize("chunks", [None, (2,)])
+@pytest.mark.parametrize("pick", [lambda x: x, lambda x: x["data"], lambda x: {"data": x["data"]}])
+def test_h5py_objects_of_one_file_have_caches_of_their_own(tmp_path, pick, chunks):
+    arrays = {"train/data": np.full(4, 1), "val/data": np.full(4, 2)}
+    with h5py.File(write_h5(tmp_path / "a.h5", arrays, chunks=chunks)) as file:
+        tables = [stoker.open(pick(file[x])).cache(disk=True) for x in ("train", "val", "train")]
+        assert [table[0]["data"] for table in tables] == [1, 2, 1]
+    assert len(cache_folder.entries()) == 2
+
+
+def test_one_label_for_two_arrays_of_another_library():
+    arrays = [zarr.array(np.full(length, n)) for n, length in ((1, 4), (2, 4), (2, 3), (1, 4))]
+    tables = [stoker.open({"x": x}).cache(disk="v1") for x in arrays]
+    assert [table["x"][:].tolist() for table in tables] == [x[:].tolist() for x in arrays]
+    assert len(cache_folder.entries()) == 3

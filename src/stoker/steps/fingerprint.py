@@ -22,7 +22,9 @@ import numpy as np
 import torch
 
 from stoker.batch import transport
+from stoker.batch.box import LOOSE
 from stoker.batch.tensors import from_tensor
+from stoker.batch.values import as_array
 from stoker.errors import shown
 from stoker.steps import pure
 from stoker.steps.step import Step
@@ -58,7 +60,11 @@ def fingerprint(step: Step, label: str | None) -> str:
             segments, contents = part.source.segments, part.source.contents()
             if contents is None:
                 digest.unknown("data that another library reads from elsewhere")
-                contents = [File(path) for path in segments.paths if path]
+                # One label often serves the training and the validation data.
+                rows = np.arange(0, segments.length, segments.length // 4 + 1)
+                sample = part.source.read(rows, dict.fromkeys(part.source.fields, LOOSE))
+                files = [File(path) for path in segments.paths if path]
+                contents = [files, segments.length, list(map(as_array, sample.values()))]
             digest.add((list(map(shown, segments.paths)), list(segments.groups or ()), contents))
     return digest.hash.hexdigest()
 

@@ -66,7 +66,7 @@ def open(
     catalog = Catalog(storage_options)
     with naming_foreign_files():
         opened, form, keys = _open_source(source, format, asked, catalog)
-    step: Step = Stored(opened, (form, *vars(asked).values()), catalog, keys)
+    step: Step = Stored(opened, (form, *vars(asked).values(), _h5py_names(source)), catalog, keys)
     if form == "image" and "image" in opened.fields:
         decoder = ImageDecoder.of("image", options.get("mode"))
         step = Decode(step, decoder, ragged="image" in asked.ragged)
@@ -117,6 +117,12 @@ def with_declared_images(
             root = Root.of(".", None, origins(name))
             step = Decode(step, decoder, root, sample(), name in asked.ragged)
     return step
+
+
+def _h5py_names(source: Any) -> list[str]:
+    """Return where the user's h5py objects lie in their files, which no option tells."""
+    given = source.values() if isinstance(source, dict) else [source]
+    return [each.name if memory.is_h5py(each) else "" for each in given]
 
 
 def _is_one_array(source: Any) -> bool:
