@@ -2,10 +2,12 @@
 
 from unittest import mock
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from support import write_h5
 
 import stoker
 from stoker.steps import split
@@ -166,3 +168,15 @@ def test_the_check_does_not_list_the_rows_of_a_long_series():
     tokens = stoker.open({"x": np.broadcast_to(np.uint8(1), 10**11)})
     chunks = tokens.subset(slice(1, None)).window({"x": [0, 10**7 - 1]}, stride=10**7)
     assert list(map(len, chunks.split([9000, 999]))) == [9000, 999]
+
+
+def test_a_file_that_is_opened_twice_holds_the_same_rows(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"a/x": np.arange(8), "b/x": np.arange(8, 16)})
+    twice = stoker.concat([stoker.open(path, group="a"), stoker.open(path, group="a").map(dict)])
+    with pytest.raises(ValueError, match="leak.*by='_index'"):
+        twice.split([0.5, 0.5])
+    assert not shared(twice.split([0.5, 0.5], by="_index"))
+    with h5py.File(path) as file:
+        for opened in (lambda name: stoker.open(path, group=name), lambda x: stoker.open(file[x])):
+            parts = stoker.concat([opened("a"), opened("b")]).split([0.5, 0.5])
+            assert values(parts[0]) ^ values(parts[1]) == set(range(16))

@@ -1,7 +1,7 @@
 """Refuses a split whose parts have data in common, by tracing each part back to the stored rows."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from stoker.arrays import Ints
 from stoker.steps.crop import Crop
@@ -37,11 +37,18 @@ _CAUSES_AND_REMEDIES: dict[type[Step], tuple[str, str]] = {
 def refuse_leaks(step: Step, parts: Sequence[Ints], *, grouped: bool) -> None:
     """Raise if any row of any step goes into two parts. `grouped` is for a split by a field."""
     routes = defaultdict(list)  # a source may be reached several times, as in `concat([t, t])`
-    for stored, used in _trace(step, [Runs.of(rows) for rows in parts], grouped):
-        routes[stored.source].append(used)
+    traced = list(_trace(step, [Runs.of(rows) for rows in parts], grouped))
+    for stored, used in traced if len(traced) > 1 else ():
+        routes[_data_of(stored)].append(used)
     for each in routes.values():
         if len(each) > 1 and _overlap([Runs.union(part) for part in zip(*each, strict=True)]):
             raise _leak(*_REPEATED)
+
+
+def _data_of(stored: Stored) -> Hashable:
+    """Files that are opened twice in the same way hold the same rows."""
+    paths = stored.source.segments.paths
+    return (repr(stored.options), *paths) if paths[0] else stored.source
 
 
 def _trace(step: Step, parts: list[Runs], grouped: bool) -> Iterator[tuple[Stored, list[Runs]]]:
