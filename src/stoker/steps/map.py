@@ -24,7 +24,8 @@ from stoker.sources.segments import HIDDEN
 from stoker.steps import plan, probing
 from stoker.steps.passed_on import PassedOn, with_last_codes
 from stoker.steps.probing import Probe
-from stoker.steps.randomness import RepeatCheck, generators_of
+from stoker.steps.randomness import generators_of
+from stoker.steps.repeat_check import RepeatCheck
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step
 

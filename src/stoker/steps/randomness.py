@@ -1,10 +1,6 @@
-"""Keeps the draws of the user's code from repeating: on copies of a table, and through a cache."""
+"""Finds the generators that a table's code keeps, and seeds them outside Stoker's loader."""
 
-import re
-import time
-import types
 import weakref
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +8,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from stoker.batch import generators, own_generators
-from stoker.batch.field import OBJECTS
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
-from stoker.batch.tensors import from_tensor
-from stoker.batch.values import Batch, Ragged, private, take
-from stoker.runtime.once import Once
-from stoker.runtime.user_code import is_library, names_in, reachable
+from stoker.batch.values import Batch
 from stoker.steps import plan
 from stoker.steps.step import Request, Step
-
-_SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
-# Code that draws gets so many more tries, since an augmentation may seldom change a row.
-_MORE_ROWS, _MORE_SECONDS = 5_000, 1.0
-# Names by which code gets a new generator, whose draws leave no trace in any other.
-_MAKES_GENERATORS = re.compile("random|rng|seed|secrets|albumentations", re.IGNORECASE)
 
 _own_generators: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = weakref.WeakKeyDictionary()
 
@@ -54,102 +40,3 @@ def read_outside_loader(step: Step, request: Request) -> Batch:
 def _is_one_of_several_processes() -> bool:
     is_rank = torch.distributed.is_available() and torch.distributed.is_initialized()
     return is_rank or get_worker_info() is not None
-
-
-class RepeatCheck:
-    """Runs the user's `code` for a cache, and raises if it gives a row two different results.
-
-    Draws alone prove nothing: albumentations draws for a plain resize, and a function may seed a
-    generator from its row. They only decide how hard to look.
-    """
-
-    def __init__(self, code: Any, method: str) -> None:
-        self._code, self._method = code, method
-        self._signs: Once[tuple[list[AnyGenerator], bool]] = Once()
-        self._has_sampled = False
-        self._rows_left, self._seconds_left = _MORE_ROWS, _MORE_SECONDS
-
-    def run(self, make: Callable[[Batch, Request], Batch], given: Batch, request: Request) -> Batch:
-        """Return `make(given, request)`."""
-
-        def again(count: int) -> Batch:
-            places = np.arange(count)
-            # The code may write to what it is given.
-            batch = {name: private(take(values, places), OBJECTS) for name, values in given.items()}
-            return make(batch, request.part(places))
-
-        watched, makes_generators = self._signs.get(self._find_signs)
-        count, states = len(request.rows), list(map(generators.state_of, watched))
-        made = again(count)
-        if makes_generators or _differ(states, list(map(generators.state_of, watched)), True):
-            began = time.perf_counter()
-            self._compare(made, again(count), request, exact=True)
-            while self._rows_left > 0 and time.perf_counter() - began < self._seconds_left:
-                self._compare(made, again(count), request, exact=True)
-                self._rows_left -= count
-            self._seconds_left -= time.perf_counter() - began
-        elif not self._has_sampled:  # compiled code, such as a tokenizer's dropout, draws unseen
-            size = min(count, _SAMPLE)
-            self._compare(made if size == count else again(size), again(size), request, exact=False)
-            self._has_sampled = True
-        return made
-
-    def _find_signs(self) -> tuple[list[AnyGenerator], bool]:
-        """The generators that the code can draw from, and whether it may make new ones."""
-        names = []
-        for item in reachable(self._code):
-            if type(item) is types.ModuleType and item.__name__ != "random":
-                names.append(item.__name__)
-            elif type(item) is types.FunctionType and not is_library(item.__module__):
-                names += names_in(item)
-        watched = [*generators.GLOBAL, *own_generators.reached_by(self._code)]
-        return watched, any(map(_MAKES_GENERATORS.search, names))
-
-    def _compare(self, first: Batch, second: Batch, request: Request, exact: bool) -> None:
-        for name in request.wanted.keys() & first.keys():
-            if _differ(first[name], second[name], exact):
-                # Not a `DataError`, which would mark only these rows as bad.
-                raise ValueError(
-                    f"the code in {self._method} is random: it gave two values of {name!r} for one "
-                    "row, and the cache would freeze one for all epochs. Put .cache() before that "
-                    "step. To keep one draw, seed it from the row, as in np.random.default_rng("
-                    "row['_index']) after .select([..., '_index'])."
-                )
-
-
-def _differ(first: Any, second: Any, exact: bool, depth: int = 16) -> bool:
-    """Whether two results are seen to differ. Unless `exact`, floats may round as on a GPU."""
-
-    def any_differ(ours: Any, theirs: Any) -> bool:
-        pairs = zip(ours, theirs, strict=False)
-        return len(ours) != len(theirs) or any(_differ(*pair, exact, depth - 1) for pair in pairs)
-
-    if first is second or not depth:
-        return False
-    if type(first) is not type(second):
-        return True
-    if isinstance(first, Ragged):
-        return any_differ((first.offsets, first.values), (second.offsets, second.values))
-    if isinstance(first, Mapping):
-        return any_differ(list(first.items()), list(second.items()))
-    if isinstance(first, list | tuple):
-        return any_differ(first, second)
-    if isinstance(first, torch.Tensor):
-        first, second = from_tensor(first.to_dense()), from_tensor(second.to_dense())
-    if not isinstance(first, float | complex) and not hasattr(first, "__array_interface__"):
-        if hasattr(first, "__dict__") and not isinstance(first, str | bytes | int):
-            return any_differ(vars(first).values(), vars(second).values())
-        has_equality = any("__eq__" in vars(kind) for kind in type(first).__mro__[:-1])
-        return has_equality and (first != second) is True
-    first, second = np.asarray(first), np.asarray(second)
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
-        return True
-    if first.dtype.hasobject:
-        return any_differ(first.ravel().tolist(), second.ravel().tolist())
-    if first.dtype.names:  # whose padding holds anything
-        return any(_differ(first[name], second[name], exact) for name in first.dtype.names)
-    if first.dtype.kind not in "fc":
-        return bool(first.tobytes() != second.tobytes())
-    rounding = 0 if exact else min(100 * float(np.finfo(first.dtype).eps), 0.01)
-    scale = float(np.abs(first[np.isfinite(first)]).max(initial=0))
-    return not np.allclose(first, second, rtol=0, atol=rounding * scale, equal_nan=True)

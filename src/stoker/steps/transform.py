@@ -25,7 +25,8 @@ from stoker.steps.decode import Decode, decodes_of
 from stoker.steps.encoded_fields import ENCODED, holds_encoded_images
 from stoker.steps.masks import with_stored_mask
 from stoker.steps.probing import TRIES
-from stoker.steps.randomness import RepeatCheck, generators_of
+from stoker.steps.randomness import generators_of
+from stoker.steps.repeat_check import RepeatCheck
 from stoker.steps.shapes import fit
 from stoker.steps.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.transform_batches import BatchTransform, Keeping
