@@ -219,11 +219,11 @@ def test_a_line_beyond_the_limit(tmp_path):
 
 
 PEOPLE = [
-    {"name": "Zoë", "age": 31, "pay": 1.5},
+    {"name": "José", "age": 31, "pay": 1.5},
     {"name": 'A "B"\nC', "age": 4, "pay": -20.25},
     {"name": "NA", "age": 50, "pay": 3.0},
 ]
-CSV = 'name,age,pay\nZoë,31,1.5\n"A ""B""\nC",4,-20.25\nNA,50,3\n'
+CSV = 'name,age,pay\nJosé,31,1.5\n"A ""B""\nC",4,-20.25\nNA,50,3\n'
 
 
 @pytest.mark.parametrize(
