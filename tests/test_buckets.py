@@ -104,10 +104,9 @@ def test_every_format(files, name, disk):
     for shuffle in (True, "block"):
         same(batches(remote, shuffle), batches(local, shuffle))
     assert remote["_file"][-1] == local["_file"][-1].replace(str(files.folder), files.url)
-    assert (
-        stoker.DataLoader(remote, seed=0).state_dict()
-        == stoker.DataLoader(local, seed=0).state_dict()
-    )
+    far, near = stoker.DataLoader(remote, seed=0), stoker.DataLoader(local, seed=0)
+    assert far.state_dict().items() <= near.state_dict().items()  # which looks closer at files
+    far.load_state_dict(near.state_dict()), near.load_state_dict(far.state_dict())
     same(pickle.loads(pickle.dumps(remote))[3], local[3])
 
 
