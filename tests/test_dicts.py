@@ -167,3 +167,18 @@ def test_one_open_array_is_a_table_and_a_list_of_frames_is_explained():
         assert stoker.open(array)["data"][:].tolist() == MATRIX.tolist()
     with pytest.raises(TypeError, match="stoker.concat"):
         stoker.open([pd.DataFrame(MATRIX)] * 2)
+
+
+def test_arrays_side_by_side_must_run_the_same_way():
+    north = xarray.DataArray([[1, 2]], {"lat": [-30, 30]}, ("time", "lat"))
+    south = north.sortby("lat", ascending=False)
+    with pytest.raises(stoker.DataError, match="'lat' runs in another order.*join"):
+        stoker.open({"a": north, "b": south})
+    assert stoker.open({"a": north}).join(stoker.open({"b": south}))[0]["b"].tolist() == [1, 2]
+
+
+def test_the_remedy_for_a_zarr_group_works():
+    (group := zarr.group())["x"] = MATRIX
+    with pytest.raises(TypeError, match=r"dict\(group.arrays\(\)\)"):
+        stoker.open(group)
+    assert stoker.open(dict(group.arrays()))["x"][:].tolist() == MATRIX.tolist()

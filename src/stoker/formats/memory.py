@@ -10,6 +10,7 @@ import torch
 
 from stoker.arrays import Array
 from stoker.batch.box import LOOSE
+from stoker.batch.meaning import Meaning
 from stoker.batch.rows import field_of, from_rows, unmasked
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array, objects
@@ -36,6 +37,7 @@ def open_source(arrays: Mapping[Any, Any], options: Options) -> Source:
             if node := _node(name, value):
                 found = describe(node, name, options, layouts[name])
                 layouts[name], meanings[name] = found.layout, found.meaning
+    _check_coordinates(meanings)
     return Arrays([Part("", layouts, meanings=meanings)], options.axis, options.ragged)
 
 
@@ -68,6 +70,20 @@ def _check_dimensions(arrays: dict[str, Any], axis: int) -> None:
             message = f"its rows lie along {theirs[axis]!r}, but those of {first!r} along"
             remedy = "Transpose it, or leave it out with fields=."
             raise DataError(f"{message} {ours[axis]!r}. {remedy}", field=name)
+
+
+def _check_coordinates(meanings: dict[str, Meaning]) -> None:
+    """Raise if an axis that arrays share has its coordinates in different orders."""
+    first: dict[str, tuple[str, list[Any]]] = {}
+    for name, meaning in meanings.items():
+        for axis in meaning.dimensions:
+            if axis.name and axis.coordinates is not None:
+                ours = axis.coordinates.tolist()
+                other, theirs = first.setdefault(axis.name, (name, ours))
+                if ours != theirs and set(ours) == set(theirs):
+                    message = f"its {axis.name!r} runs in another order than that of {other!r}."
+                    remedy = "Open them apart and use .join, which lines them up."
+                    raise DataError(f"{message} {remedy}", field=name)
 
 
 def _layout(name: str, value: Any) -> Layout:

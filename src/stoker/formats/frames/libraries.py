@@ -25,6 +25,8 @@ def opener_of(value: Any) -> Callable[[Any, Options], Source] | None:
         raise TypeError("a LazyFrame has no rows yet: open frame.collect(), or its files")
     if _is_a(value, "pandas", "Series") and value.dtype.kind != "O":  # text may be a list of paths
         raise TypeError("a Series is one column: open series.to_frame()")
+    if _is_a(value, "zarr", "Group"):
+        raise TypeError("a Zarr group is opened by its path, or as dict(group.arrays())")
     if _is_a(value, "datasets", "DatasetDict"):
         raise TypeError(f"a DatasetDict holds several splits ({listing(value)}): open one of them")
     if _is_a(value, "datasets", "IterableDataset"):
