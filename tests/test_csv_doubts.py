@@ -402,3 +402,11 @@ def test_a_json_object_around_records_is_not_one_row(save, read):
     for text in (frame.to_json(orient="split"), json.dumps(frame.to_dict("list"))):
         with pytest.raises(stoker.DataError, match="pandas.read_json"):
             read(save(text, "columns.json"))
+
+
+@pytest.mark.parametrize("label", ["Overall", "All shops"])
+def test_a_sum_under_another_name_is_in_doubt(save, label):
+    with pytest.raises(stoker.DataError, match="skip_footer=1"):
+        stoker.open(path := save(f"shop,sales\nA,10\nB,5\n{label},15\n"))
+    assert stoker.open(path, skip_footer=1)["sales"][:].tolist() == [10, 5]
+    assert len(stoker.open(save(f"shop,sales\nA,10\nB,5\n{label},40\n", "b.csv"))) == 3

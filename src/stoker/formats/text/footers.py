@@ -24,7 +24,9 @@ _TOTAL = re.compile(
     r"\W*(\(.*\)\W*)?",
     re.IGNORECASE,
 )
-_SUMMARY = re.compile(rf"{_TOTAL.pattern}|(all|average|avg|mean)\W*|total .*", re.IGNORECASE)
+_SUMMARY = re.compile(
+    rf"{_TOTAL.pattern}|(overall|all( \w+)?|average|avg|mean)\W*|total .*", re.IGNORECASE
+)
 _AMOUNT = re.compile(r"=.*|\W*\d[\d.,\s]*\W*\w{0,3}")  # a formula, or a number with a unit
 _NOTE = re.compile(r"(?i)(sources?|notes?|quelle) ?:|[#*©] ")
 
