@@ -61,6 +61,7 @@ def test_a_view_keeps_its_memory_from_being_used_again(table):
 def test_each_chunk_is_decoded_once_a_run_and_the_user_is_told_once(caplog):
     source = Counted(X, (300, 256))
     table = stoker.open({"x": source, "i": np.arange(3000)})
+    source.reads.clear()  # of the one value that showed its type
     check(list(stoker.DataLoader(table, 32, True)))
     assert len(source.reads) == 10 and not caplog.text
     stoker.configure(memory=X.nbytes // 3)
@@ -76,10 +77,9 @@ def test_a_block_shuffle_decodes_each_chunk_once_whatever_the_budget():
     source, orders = Counted(X, (50, 256)), []
     for memory in (X.nbytes // 6, "1GB"):
         stoker.configure(memory=memory)
+        table = stoker.open({"x": source, "i": np.arange(3000)})
         source.reads.clear()
-        batches = list(
-            stoker.DataLoader(stoker.open({"x": source, "i": np.arange(3000)}), 32, "block", seed=0)
-        )
+        batches = list(stoker.DataLoader(table, 32, "block", seed=0))
         check(batches)
         assert set(Counter(source.reads).values()) == {1}
         orders.append(ids(batches))

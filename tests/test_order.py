@@ -290,6 +290,7 @@ def test_resuming_reads_nothing_that_came_before():
     source = Counted(np.arange(100), (1,))
     loader = stoker.DataLoader(stoker.open({"i": source}), 10, True, seed=0)
     loader.load_state_dict(loader.state_dict() | {"batch": 9, "position": 90})
+    source.reads.clear()  # of the one value that showed its type
     assert sorted(ids(loader)) == sorted(row for (row,) in source.reads)
 
 

@@ -106,7 +106,9 @@ def test_random_crops_reach_every_place_and_only_their_chunks_are_read():
 @pytest.mark.parametrize("shuffle", [True, "block"])
 def test_overlapping_windows_decode_a_chunk_once(shuffle):
     source = Counted(np.arange(100), (10,))
-    found = ids(stoker.DataLoader(stoker.open({"i": source}).window({"i": range(5)}), 16, shuffle))
+    windows = stoker.open({"i": source}).window({"i": range(5)})
+    source.reads.clear()  # of the one value that showed its type
+    found = ids(stoker.DataLoader(windows, 16, shuffle))
     assert sorted(found) == [list(range(n, n + 5)) for n in range(96)] and len(source.reads) == 10
 
 

@@ -33,7 +33,7 @@ _MASK = "attention_mask"
 _ATTEND = "packed documents would attend to each other, since {}. {}, or use .pad instead of .pack."
 
 
-class _Padding(NamedTuple):
+class _RowPadding(NamedTuple):
     name: str  # of the field when it was filled
     value: Any
     side: str
@@ -106,15 +106,15 @@ def check_renamed_fields(table: Chain) -> None:
             )
 
 
-def _padding_of(step: Step, name: str) -> _Padding | None:
+def _padding_of(step: Step, name: str) -> _RowPadding | None:
     """Follow a field back through the steps that leave its values alone."""
     if name not in step.schema.fields:
         return None
     if isinstance(step, Pad) and name in step.values:
-        return _Padding(name, step.values[name], step.side)
+        return _RowPadding(name, step.values[name], step.side)
     if isinstance(step, Pack) and name in step.options.values:
         is_full = step.placement.lengths.sum() == step.schema.length * step.options.length
-        return None if is_full else _Padding(name, step.options.values[name], "right")
+        return None if is_full else _RowPadding(name, step.options.values[name], "right")
     if not isinstance(step, Pad | Select | Subset | Cast | Cache | Concat | Mix | Join):
         return None
     paddings = (_padding_of(inner, old) for inner, old in step.fields_behind(name))

@@ -27,7 +27,7 @@ from stoker.storage.paths import Paths
 from stoker.table.stream_mixing import interleaved
 from stoker.table.stream_packing import packed
 from stoker.table.stream_rows import StreamRows, buffer_shuffle, rebatched
-from stoker.table.stream_shards import Shard, Sharding
+from stoker.table.stream_shards import Shard, StreamSharding
 from stoker.table.widening import Widening
 
 
@@ -135,7 +135,9 @@ class Flow:
     seeds_reader: bool = False  # whether the user's reader gets global generators for each file
     salt: int = 0  # varies the rows' draws, and not their order
     evens_shards: bool = True  # False for a state that was saved with whole files for each part
-    shardings: dict[Paths, Sharding] = field(default_factory=dict)  # a mixture's flows share it
+    shardings: dict[Paths, StreamSharding] = field(
+        default_factory=dict
+    )  # a mixture's flows share it
 
     def __post_init__(self) -> None:
         self._widening = Widening(self.streamed.fields)
@@ -214,7 +216,7 @@ class Flow:
 
     def _shard(self, turn: int | None) -> Shard:
         filters, packs = Filter in self.stage_types, PackRows in self.stage_types
-        new = Sharding(self.paths, self.streamed, self.parts, filters, packs)
+        new = StreamSharding(self.paths, self.streamed, self.parts, filters, packs)
         sharding = self.shardings.setdefault(self.paths, new)
         if turn is None or not self.evens_shards:
             return sharding.once(self.part)

@@ -52,7 +52,7 @@ Shard = dict[int, Cut | Slot]  # by the number of each file that it has rows of
 
 
 @dataclass
-class Sharding:
+class StreamSharding:
     """The shards of some files. `filters` and `packs` say that a later stage does so."""
 
     paths: Paths

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from stoker.arrays import Array
 from stoker.formats.text.numbers import floats
 from stoker.formats.text.records import Marks, Records
-from stoker.formats.text.sample import NUMBER, Row, Sample, cells_of, is_word, present_cells
+from stoker.formats.text.sample import NUMBER, Row, RowSample, cells_of, is_word, present_cells
 
 TAIL = 4  # rows at the end that may be totals or notes
 _TOTAL = re.compile(
@@ -84,7 +84,7 @@ def _label(row: Row) -> str:
     return next(filter(is_word, islice(filter(str.strip, row), 2)), "").strip()
 
 
-def refuse_inner_totals(body: Sample, columns: list[int], mark: str) -> None:
+def refuse_inner_totals(body: RowSample, columns: list[int], mark: str) -> None:
     """Refuse a total at the top of the table, and a subtotal among its first rows."""
     rows = body.rows
     totals = [n for n, row in enumerate(rows) if _is_total(row)]

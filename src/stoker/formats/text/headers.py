@@ -15,7 +15,7 @@ from stoker.errors import DataError
 from stoker.formats.text import likeness
 from stoker.formats.text.footers import is_summary
 from stoker.formats.text.likeness import Column, is_odd_name, is_of_a_series, is_usual_name
-from stoker.formats.text.sample import NUMBER, Row, Sample, is_numeric, is_word, present_cells
+from stoker.formats.text.sample import NUMBER, Row, RowSample, is_numeric, is_word, present_cells
 from stoker.formats.text.titles import count_titles, is_one_short
 
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
@@ -29,7 +29,7 @@ class Heading(NamedTuple):
     cells: Row  # of the header, one for each column, or none if there is no header
 
 
-def heading(sample: Sample, given: dict[str, Any], delimiter: str) -> Heading:
+def heading(sample: RowSample, given: dict[str, Any], delimiter: str) -> Heading:
     """Find the titles and the header. `given` has the user's keywords, which take precedence."""
     header, names, skip = given.get("header"), given.get("names"), given.get("skip_rows")
     skip = count_titles(sample, delimiter) if skip is None else skip
@@ -55,7 +55,7 @@ def heading(sample: Sample, given: dict[str, Any], delimiter: str) -> Heading:
     return Heading(skip + header, tuple(names), first if header else [])
 
 
-def _completed(table: Sample, delimiter: str, is_named: bool) -> Row:
+def _completed(table: RowSample, delimiter: str, is_named: bool) -> Row:
     """A header that is one cell short, with an empty cell for the column that it does not name."""
     first, *rest = table.rows
     if not any(row[-1].strip() for row in rest):  # each row ends in a delimiter
@@ -73,12 +73,12 @@ def _completed(table: Sample, delimiter: str, is_named: bool) -> Row:
     )
 
 
-def _doubt(table: Sample, reason: str) -> DataError:
+def _doubt(table: RowSample, reason: str) -> DataError:
     message = f"the first row, {table.rows[0][:5]!r:.200}, may be a header or data: {reason}."
     return table.error(0, f"{message} Pass header=True or header=False.")
 
 
-def _repeats(names: list[str], first: Row, rest: list[Row], table: Sample) -> bool:
+def _repeats(names: list[str], first: Row, rest: list[Row], table: RowSample) -> bool:
     """Whether a file has a header besides the `names` that the user gave."""
     if [cell.strip().lower() for cell in first] == [name.lower() for name in names]:
         return True
@@ -87,7 +87,7 @@ def _repeats(names: list[str], first: Row, rest: list[Row], table: Sample) -> bo
     return False
 
 
-def _has_header(first: Row, rest: list[Row], table: Sample) -> bool:
+def _has_header(first: Row, rest: list[Row], table: RowSample) -> bool:
     columns = likeness.columns_under(first, rest)
     if any(likeness.is_among_files_of_its_type(*column) for column in columns):
         return False
@@ -100,7 +100,7 @@ def _has_header(first: Row, rest: list[Row], table: Sample) -> bool:
     return len(table.rows) == 1 or _words_are_names(columns, table)
 
 
-def _words_are_names(columns: list[Column], table: Sample) -> bool:
+def _words_are_names(columns: list[Column], table: RowSample) -> bool:
     """Whether a first row is a header, where no column of numbers tells."""
     heads = [head for head, _ in columns]
     is_named, is_odd = any(map(is_usual_name, heads)), any(is_odd_name(*c) for c in columns)
@@ -134,7 +134,7 @@ def _is_over_an_index(head: str, cells: list[str]) -> bool:
     return not head and len(set(cells)) == len(cells) > 0 and all(map(str.isdecimal, cells))
 
 
-def _numbers_are_names(heads: Row, rest: list[Row], columns: list[int], table: Sample) -> bool:
+def _numbers_are_names(heads: Row, rest: list[Row], columns: list[int], table: RowSample) -> bool:
     """Whether the numbers in a first row, above columns of numbers, are years that name them."""
     numbers, second = (_floats(row[n] for n in columns if n < len(row)) for row in (heads, rest[0]))
     years = [n for n in columns if _YEAR.fullmatch(heads[n])]
@@ -200,7 +200,7 @@ def _stands_out(head: str, cells: list[str]) -> bool:
     return not min(below) - margin <= own[0] <= max(below) + margin
 
 
-def _refuse_second_header(table: Sample, skip: int, text: list[str]) -> None:
+def _refuse_second_header(table: RowSample, skip: int, text: list[str]) -> None:
     """Refuse a second row of dashes, or of words and no number above the columns of numbers."""
     if len(table.rows) < 4:
         return

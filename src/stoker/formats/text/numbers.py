@@ -15,7 +15,7 @@ from pyarrow.csv import ConvertOptions
 
 from stoker.arrays import Array
 from stoker.batch.field import Field
-from stoker.formats.text.sample import NUMBER, PLAIN_SIGNS, TYPESET, Sample
+from stoker.formats.text.sample import NUMBER, PLAIN_SIGNS, TYPESET, RowSample
 
 _FLOAT = Field(np.dtype(float))
 _MISSING = pa.array(ConvertOptions().null_values)
@@ -47,7 +47,7 @@ def marks_that_fit(cells: list[str]) -> str:
 
 
 def notation(
-    columns: dict[str, list[str]], delimiter: str, body: Sample, wanted: Collection[str]
+    columns: dict[str, list[str]], delimiter: str, body: RowSample, wanted: Collection[str]
 ) -> Notation:
     """Tell the notation from the first cells of the columns that have only digits and marks.
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from stoker.arrays import offsets_of
 from stoker.formats.text.likeness import series_of
 from stoker.formats.text.records import Marks, Records
-from stoker.formats.text.sample import NUMBER, ROWS, Sample
+from stoker.formats.text.sample import NUMBER, ROWS, RowSample
 
 _REMEDY = "Pass quote=None if quotation marks are plain text, or quote='\"' if they enclose cells."
 _INNER_QUOTE = re.compile(rb'[^\t\r\n ] *" *[^\t\r\n ]')
@@ -30,7 +30,7 @@ def is_unquoted_tsv(text: bytes) -> bool:
     return not is_quoted and any(_INNER_QUOTE.search(line) for line in lines if b'"' in line)
 
 
-def needless_quotes(table: Sample, header: bool) -> str:
+def needless_quotes(table: RowSample, header: bool) -> str:
     """A pattern for the quoted cells that the writer of a TSV file would have left bare.
 
     It is "" if the writer quotes freely: the header, or a whole column.

@@ -24,22 +24,22 @@ Row = list[str]
 
 
 @dataclass(frozen=True)
-class Sample:
+class RowSample:
     """Some rows, and the records that they were cut from."""
 
     rows: list[Row]
     records: Records
 
     @staticmethod
-    def of(text: bytes, marks: Marks, path: str) -> "Sample":
+    def of(text: bytes, marks: Marks, path: str) -> "RowSample":
         array = np.frombuffer(bytearray(text), np.uint8)
         starts, ends, _ = split(array, marks, final=False)
         if not len(starts):
             starts, ends, _ = split(array, marks)
         records = Records(array, starts[:ROWS], ends[:ROWS], path, line=1)
-        return Sample([cells_of(record, marks) for record in records.each()], records)
+        return RowSample([cells_of(record, marks) for record in records.each()], records)
 
-    def after(self, count: int) -> "Sample":
+    def after(self, count: int) -> "RowSample":
         return replace(self, rows=self.rows[count:], records=self.records[count:])
 
     def line_of(self, row: int) -> int:

@@ -11,7 +11,7 @@ from stoker.formats.text.footers import is_summary, refuse_inner_totals
 from stoker.formats.text.headers import heading
 from stoker.formats.text.likeness import is_surely_header
 from stoker.formats.text.records import Marks
-from stoker.formats.text.sample import NUMBER, Row, Sample, is_prose, present_cells, usual_width
+from stoker.formats.text.sample import NUMBER, Row, RowSample, is_prose, present_cells, usual_width
 from stoker.storage.files import File
 
 _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24
@@ -54,7 +54,7 @@ def sniff(path: str, given: dict[str, Any], fields: Sequence[str] | None) -> Csv
     ):
         text, stated = b"".join(aligned.Tabulated([text[: text.rfind(b"\n")]])), "\t"
     delimiter = _stated_delimiter(text, stated) or _delimiter(text, quote, path, skip)
-    sample = Sample.of(text, marks := Marks(delimiter, quote), path)
+    sample = RowSample.of(text, marks := Marks(delimiter, quote), path)
     if not sample.rows[skip:]:
         return CsvStyle(marks, len(sample.rows), (), numbers.Notation("."))
     skipped, names, header = heading(sample, given, delimiter)
@@ -120,7 +120,7 @@ def _stated_delimiter(sample: bytes, stated: str | None) -> str:
 def _delimiter(text: bytes, quote: str, path: str, skip: int) -> str:
     """Choose the delimiter that gives the most rows one width."""
     present = [mark for mark in "\t;,|" if mark.encode() in text]
-    samples = {mark: Sample.of(text, Marks(mark, quote), path).after(skip) for mark in present}
+    samples = {mark: RowSample.of(text, Marks(mark, quote), path).after(skip) for mark in present}
     scores = {mark: _width_consistency(text, mark, samples[mark].rows) for mark in present}
     best, is_tsv = max(scores.values(), default=0), ".tsv" in path.lower()
     if best == 1 or (best and (scores.get("\t") or not is_tsv)):
@@ -142,7 +142,7 @@ def _delimiter(text: bytes, quote: str, path: str, skip: int) -> str:
     return ";" if re.search(rb"\n[-+]?\d+,\d+\r?\n", text) else ","
 
 
-def _is_punctuation(mark: str, tied: list[str], samples: dict[str, Sample]) -> bool:
+def _is_punctuation(mark: str, tied: list[str], samples: dict[str, RowSample]) -> bool:
     """Whether a mark that cuts the rows as evenly as another is part of their text or numbers."""
     if is_prose(samples[mark].rows):
         return True

@@ -7,10 +7,10 @@ from itertools import pairwise
 
 from stoker.formats.text import likeness
 from stoker.formats.text.likeness import is_surely_header
-from stoker.formats.text.sample import NUMBER, Row, Sample, is_prose, is_word, usual_width
+from stoker.formats.text.sample import NUMBER, Row, RowSample, is_prose, is_word, usual_width
 
 
-def count_titles(sample: Sample, delimiter: str) -> int:
+def count_titles(sample: RowSample, delimiter: str) -> int:
     """How many rows stand above the table."""
     rows, width = sample.rows, usual_width(sample.rows)
     count = 0
@@ -73,7 +73,7 @@ def _may_be_title(rows: list[Row], width: int) -> bool:
     return len(row) < width or above_names or (above_title and not NUMBER.fullmatch(row[0]))
 
 
-def _stands_apart(sample: Sample, row: int) -> bool:
+def _stands_apart(sample: RowSample, row: int) -> bool:
     """Whether a blank line follows this row, and not the next one as well."""
     lines = [sample.line_of(n) for n in range(row, min(row + 3, len(sample.rows)))]
     gaps = [after - before > 1 for before, after in pairwise(lines)]
