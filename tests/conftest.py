@@ -24,6 +24,8 @@ from stoker.runtime.notices import notice
 
 # PyTorch waits this long for each worker of an iterator that is collected after an exception.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
+# OpenMP's threads spin while they wait, so on a busy machine a tiny model would take minutes.
+torch.set_num_threads(1)
 
 os.environ.update(
     HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"

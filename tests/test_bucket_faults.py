@@ -190,6 +190,8 @@ def test_forks_ctrl_c_and_exit_do_not_hang(server):
 import signal, stoker, torch
 signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be inherited as ignored
 stoker.configure(disk=0)
+# Numba may miss a Ctrl-C while it compiles, so that is done first.
+list(stoker.DataLoader(stoker.open({str(server.folder / "a.npy")!r}), 9, True))
 table = stoker.open("{server.url}/a.npy", storage_options={server.options})
 batches = torch.utils.data.DataLoader(table, 500, num_workers=2, multiprocessing_context="fork")
 print(sum(len(batch["data"]) for batch in batches), table[9]["data"].size, flush=True)

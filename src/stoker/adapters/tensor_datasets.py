@@ -18,7 +18,6 @@ from stoker.batch import buffers
 from stoker.batch.box import positions
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.transport import is_plain
-from stoker.batch.values import take
 
 _SHORT_ROW = 1024  # bytes, below which a batch gains nothing from a recycled buffer
 _MOST_COPIED = 16 << 20  # bytes of a tensor that is copied for an epoch
@@ -94,9 +93,13 @@ def _is_worth_copying(tensor: Any) -> bool:
 
 def _take(tensor: torch.Tensor, rows: Ints) -> Any:
     array = from_tensor(tensor)
-    if array[:1].nbytes < _SHORT_ROW and array.flags.c_contiguous:
+    if not array.flags.c_contiguous:
+        return to_torch(np.ascontiguousarray(array[rows]))
+    if array[:1].nbytes < _SHORT_ROW:
         return to_torch(array.take(rows, 0))
-    return to_torch(np.ascontiguousarray(take(array, positions(rows, len(array)))))
+    # torch's own threads share a copy this short, which Stoker's would take too long to wake for.
+    out = to_torch(buffers.empty((len(rows), *array.shape[1:]), array.dtype))
+    return torch.index_select(tensor, 0, torch.from_numpy(positions(rows, len(array))), out=out)
 
 
 def _merged(parts: list[Any], slots: Sequence[Ints]) -> Any:
