@@ -15,7 +15,6 @@ from torch.utils import data
 from stoker.adapters.vision import NoFastPath
 from stoker.arrays import Ints, groups, ints
 from stoker.batch import buffers
-from stoker.batch.box import positions
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.transport import is_plain
 
@@ -99,7 +98,7 @@ def _take(tensor: torch.Tensor, rows: Ints) -> Any:
         return to_torch(array.take(rows, 0))
     # torch's own threads share a copy this short, which Stoker's would take too long to wake for.
     out = to_torch(buffers.empty((len(rows), *array.shape[1:]), array.dtype))
-    return torch.index_select(tensor, 0, torch.from_numpy(positions(rows, len(array))), out=out)
+    return torch.index_select(tensor, 0, torch.from_numpy(rows), out=out)
 
 
 def _merged(parts: list[Any], slots: Sequence[Ints]) -> Any:

@@ -22,6 +22,7 @@ from stoker.storage.remote.urls import is_url
 
 _MOST_SIZED = 1 << 14  # files whose size is looked up
 _FILE_BYTES = 4 << 20  # the most that is read of one file
+_PIECE = 1 << 14  # bytes from each of three places, if a file is too large to read whole
 
 
 class _Effort(NamedTuple):
@@ -71,9 +72,9 @@ def _spread(paths: Sequence[str], most: int) -> Sequence[str]:
 
 
 def _mark_contents(path: str, most: int) -> str:
-    """Return a file's size and a checksum of `most` bytes from its start, middle and end."""
+    """Return a file's size and a checksum: beyond `most` bytes, of its start, middle and end."""
     with suppress(DataError):
-        file, piece, value = File(path), most // 3, 0
+        file, piece, value = File(path), min(most // 3, _PIECE), 0
         starts = (0, (file.size - piece) // 2, file.size - piece)
         for start, size in [(0, file.size)] if file.size <= most else [(n, piece) for n in starts]:
             value = zlib.crc32(file.read(start, size).data, value)
