@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from support import same
 
 import stoker
-from stoker.runtime.notices import notice
 
 CELLS = st.text("ab 1,;|\t\"\n'é", max_size=6)
 
@@ -98,7 +97,6 @@ def test_quotes_that_join_rows_of_a_tsv_are_an_error_however_late(path):
 )
 def test_a_plain_file_gets_no_notice(path, caplog, content):
     path.write_text(content)
-    notice.cache_clear()
     separator = next(mark for mark in "\t;," if mark in content)
     expected = pandas.read_csv(io.StringIO(content), sep=separator, decimal=".,"[separator == ";"])
     assert cells(stoker.open(path)) == expected.values.tolist() and not caplog.text

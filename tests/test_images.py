@@ -23,14 +23,8 @@ from torchvision.transforms import v2
 from vision_files import encoded, pictures, textured
 
 import stoker
-from stoker.runtime.notices import notice
 
 DEEP = np.arange(5 * 6 * 13, dtype="u2").reshape(5, 6, 13) * 150
-
-
-@pytest.fixture(autouse=True)
-def _fresh_notices():
-    notice.cache_clear()
 
 
 def put(path, data):

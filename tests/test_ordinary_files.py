@@ -20,12 +20,6 @@ from support import numbers, same
 from test_per_file import write_tar
 
 import stoker
-from stoker.runtime.notices import notice
-
-
-@pytest.fixture(autouse=True)
-def fresh_notices():
-    notice.cache_clear()
 
 
 def everything(source, field, **options):
