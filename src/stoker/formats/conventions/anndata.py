@@ -39,8 +39,9 @@ def default_fields(root: Node) -> list[str]:
         return ["X", *columns]
     if not columns:
         layers = root.get("layers")
-        names = listing(f"layers/{name}" for name in (layers.keys() if layers else ()))
-        raise error_at(root, f"it has no X, and obs has no columns. Name fields, such as: {names}.")
+        names = [f"layers/{name}" for name in (layers.keys() if layers else ())]
+        remedy = f"Name fields, such as: {listing(names)}" if names else "Check that this is the right file"
+        raise error_at(root, f"it has no X, and obs has no columns. {remedy}.")
     return columns
 
 
