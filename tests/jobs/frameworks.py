@@ -78,6 +78,8 @@ def lightning(run):
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=EPOCHS, callbacks=[saving], **quiet
     )
     options = {"shard": {"shard": "equal"}, "seed": {"seed": 0}, "plain": {}}
+    if NAME == "lightning-shard":  # the checkpoint holds one rank's seed, which outranks a new one
+        torch.manual_seed(1 + RESUMING)
     loader = stoker.DataLoader(TABLE, SIZE, True, **options[NAME.partition("-")[2]])
     trainer.fit(
         module := Module(),
