@@ -28,7 +28,10 @@ torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
 torch.set_num_threads(1)
 
 os.environ.update(
-    HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_ALBUMENTATIONS_UPDATE="1",
 )
 for name in (
     *[name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name],

@@ -40,7 +40,7 @@ def default_fields(root: Node) -> list[str]:
     if not columns:
         layers = root.get("layers")
         names = [f"layers/{name}" for name in (layers.keys() if layers else ())]
-        remedy = f"Name fields, such as: {listing(names)}" if names else "Check that this is the right file"
+        remedy = f"Name fields, such as: {listing(names)}" if names else "Check the file"
         raise error_at(root, f"it has no X, and obs has no columns. {remedy}.")
     return columns
 
