@@ -41,7 +41,8 @@ def data_files(files: list[str], form: Format | None, folder: str) -> list[str]:
         others = [path for path, name in zip(files, names, strict=True) if name not in counts]
         if wanted != "raw":
             return others
-        if others := [path for path in others if _extension(path) not in {".txt", *_COMPANIONS}]:
+        not_data = {".txt", *_COMPANIONS}
+        if others := [path for path in others if _extension(path) not in not_data]:
             return others
         wanted = "npy"  # what `np.memmap` and `tofile` write is often named so
     chosen = [path for path, name in zip(files, names, strict=True) if name == wanted]
