@@ -16,10 +16,10 @@ import torch
 from benchmarks.images import cifar_dataset
 from stoker import kernels
 from stoker.arrays import address, ints
-from stoker.images.canvas import Canvas
-from stoker.images.operations.containers import InTurn
-from stoker.images.operations.registry import operation_for
-from stoker.images.pixels import Form, Pixels
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.operations.containers import InTurn
+from stoker.media.image.operations.registry import operation_for
+from stoker.media.image.pixels import Form, Pixels
 from stoker.runtime import libraries, machine
 from stoker.storage.paths import Paths
 
@@ -54,12 +54,12 @@ def copying(array, size):
     def make_reader():
         out = np.empty((size, width), np.uint8)
         sizes, targets = np.full(size, width), places(out)
-        return lambda rows, out=out: kernels.copy.copy_ranges(sources[rows], sizes, targets)
+        return lambda rows, out=out: kernels.io.copy.copy_ranges(sources[rows], sizes, targets)
 
     def make_streaming_reader():
         out, one = np.empty((size, width), np.uint8), ints([1])
         rest = (one[None], np.zeros(size, np.int64), ints([width]), places(out), one, 1)
-        return lambda rows, out=out: kernels.copy.gather(sources[rows], *rest)
+        return lambda rows, out=out: kernels.io.copy.gather(sources[rows], *rest)
 
     found = [on_all_cores(len(array), size, make) for make in (make_reader, make_streaming_reader)]
     return max(found, key=lambda rates: rates["rate"])
@@ -84,7 +84,7 @@ def tensors(folder):
         out = np.empty((64, first.nbytes), np.uint8)
         files = (libraries.libc(), paths.text, paths.starts)
         ranges = (offsets, np.full(64, first.nbytes), places(out))
-        return lambda rows, out=out: kernels.files.read(*files, rows, *ranges)
+        return lambda rows, out=out: kernels.io.files.read(*files, rows, *ranges)
 
     return on_all_cores(len(paths), 64, make_reader)
 

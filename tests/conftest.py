@@ -12,15 +12,15 @@ from types import SimpleNamespace
 import hdf5plugin  # noqa: F401
 import numpy as np
 import pytest
-import support
 import torch
 from hypothesis import HealthCheck, settings
-from servers import Server
 
-from stoker.adapters.own import fetcher, hooks
 from stoker.codecs import filters
+from stoker.datasets.lifting import fetcher, hooks
 from stoker.runtime import libraries
 from stoker.runtime.notices import notice
+from tests import support
+from tests.servers import Server
 
 # PyTorch waits this long for each worker of an iterator that is collected after an exception.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5

@@ -20,7 +20,8 @@ from torchvision import datasets
 from torchvision import transforms as T
 from torchvision.transforms import functional as TF
 from torchvision.transforms import v2
-from vision_files import pictures, textured
+
+from tests.vision_files import pictures, textured
 
 ROWS = 14
 LIFTED, TRAPS = [], []

@@ -1,6 +1,6 @@
 """Loaders whose batches and saved states are pinned to those of a release.
 
-`python tests/released.py COMMIT` records what the installed Stoker gives, as
+`python -m tests.released COMMIT` records what the installed Stoker gives, as
 `fixtures/released-COMMIT.json`. Run it with that commit checked out, and never edit the result.
 So this file uses public names only, and its data comes from arithmetic and not from a generator.
 """

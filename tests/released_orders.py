@@ -1,6 +1,6 @@
 """Loaders whose orders and saved states are pinned to those of ef6e1d2. No draw is pinned.
 
-`python tests/released_orders.py ef6e1d2` records them, with that commit installed. Never edit the
+`python -m tests.released_orders ef6e1d2` records them, with that commit installed. Never edit the
 result. A state holds checksums of its files, and a library's bytes change with its version, so the
 Parquet and netCDF files are fixtures too.
 """
@@ -18,10 +18,10 @@ import polars as pl
 import pyarrow as pa
 import torch
 import transformers
-from released import FIXTURES, ROWS, interrupted, loader, rank, two_epochs, write_sources
-from servers import Server
 
 import stoker
+from tests.released import FIXTURES, ROWS, interrupted, loader, rank, two_epochs, write_sources
+from tests.servers import Server
 
 LENGTHS = [2 + n * 7 % 11 for n in range(40)]
 DOCUMENTS = [[n + 1] * length for n, length in enumerate(LENGTHS)]

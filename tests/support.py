@@ -6,6 +6,7 @@ import sys
 import textwrap
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 import stoker
 
+ROOT = Path(__file__).parent.parent
 earlier_threads = set()  # conftest.py sets it before each test
 
 

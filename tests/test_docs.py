@@ -15,14 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-import vision_files
-from servers import Server
-from support import ids, numbers, same, write_h5
-from test_per_file import write_tar
 
 import stoker
-from stoker.images.canvas import Canvas
-from stoker.images.pixels import Form, Pixels
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.pixels import Form, Pixels
+from tests import vision_files
+from tests.formats.test_per_file import write_tar
+from tests.servers import Server
+from tests.support import ids, numbers, same, write_h5
 
 ROOT = Path(__file__).parent.parent
 TOKENS = 3_000_000_000
@@ -61,7 +61,8 @@ def write_images(jpeg):
 
 def write_tables():
     import zarr
-    from test_anndata import cells
+
+    from tests.formats.arrays.test_anndata import cells
 
     rows = np.arange(50)
     columns = {
@@ -87,7 +88,7 @@ def write_tables():
 
 
 def write_corpus():
-    from test_trainer import make_tokenizer
+    from tests.integrations.test_trainer import make_tokenizer
 
     (tokenizer := make_tokenizer()).eos_token = "g"
     tokenizer.save_pretrained("my-tokenizer")

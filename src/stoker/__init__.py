@@ -24,13 +24,13 @@ if _TYPE_CHECKING:
     from stoker.batch.collation import collate
     from stoker.diagnosis.doctor import doctor
     from stoker.errors import DataError
+    from stoker.integrations.trainer import TrainerMixin
     from stoker.loader.loader import DataLoader
-    from stoker.loader.trainer import TrainerMixin
     from stoker.runtime.settings import configure
+    from stoker.streams.mixing import mix
+    from stoker.streams.stream import Stream, stream
     from stoker.table.column import Column
-    from stoker.table.mixing import mix
     from stoker.table.opening import open
-    from stoker.table.stream import Stream, stream
     from stoker.table.table import Table, concat
 else:
     # Most names need torch, which takes seconds to import, so each is imported on first use.
@@ -38,23 +38,22 @@ else:
         "Column": "table.column",
         "DataError": "errors",
         "DataLoader": "loader.loader",
-        "Stream": "table.stream",
+        "Stream": "streams.stream",
         "collate": "batch.collation",
         "doctor": "diagnosis.doctor",
-        "stream": "table.stream",
+        "stream": "streams.stream",
         "Table": "table.table",
         "concat": "table.table",
         "configure": "runtime.settings",
-        "mix": "table.mixing",
-        "TrainerMixin": "loader.trainer",
+        "mix": "streams.mixing",
+        "TrainerMixin": "integrations.trainer",
         "open": "table.opening",
     }
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        with _import_module("stoker.importing").few_collections():
-            globals()[name] = value = getattr(_import_module(f"stoker.{_HOMES[name]}"), name)
+        globals()[name] = value = getattr(_import_module(f"stoker.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

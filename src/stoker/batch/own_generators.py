@@ -18,7 +18,7 @@ from stoker.batch import generators
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
 from stoker.runtime.once import PerProcess
-from stoker.runtime.user_code import reachable
+from stoker.usercode.reach import reachable
 
 
 def reached_by(*code: Any) -> list[AnyGenerator]:

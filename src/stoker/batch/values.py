@@ -169,7 +169,7 @@ def _take_ranges(values: Values, starts: Ints, stops: Ints) -> Values:
     offsets, size = offsets_of(lengths), values[:1].nbytes
     out = buffers.empty((int(offsets[-1]), *values.shape[1:]), values.dtype)
     sources, targets = address(values) + starts * size, address(out) + offsets[:-1] * size
-    kernels.copy.copy_ranges(sources, lengths * size, targets)
+    kernels.io.copy.copy_ranges(sources, lengths * size, targets)
     return out
 
 
@@ -237,7 +237,7 @@ def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
             if part.flags.c_contiguous and not part.dtype.hasobject:
                 size, rows = out[:1].nbytes, np.arange(len(part))
                 sources, targets = address(part) + rows * size, address(out) + ints(place) * size
-                kernels.copy.copy_ranges(sources, np.full_like(rows, size), targets)
+                kernels.io.copy.copy_ranges(sources, np.full_like(rows, size), targets)
             else:
                 out[place] = part
         return out

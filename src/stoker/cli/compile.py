@@ -11,7 +11,9 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import chdir
+from importlib import import_module
 from importlib.util import find_spec
+from pkgutil import walk_packages
 from typing import Any
 
 import numpy as np
@@ -20,13 +22,15 @@ import torch
 import stoker
 from stoker import kernels
 from stoker.cli.outcome import Outcome
+from stoker.kernels.image.passes import Pass
 from stoker.kernels.native import CompileNotice
-from stoker.kernels.passes import Pass
 
 
 def run(options: Namespace) -> Outcome:
     CompileNotice.is_due, began = False, time.perf_counter()
-    modules = [getattr(kernels, name) for name in kernels.__all__]
+    modules = [
+        import_module(each.name) for each in walk_packages(kernels.__path__, "stoker.kernels.")
+    ]
     for each in (value for module in modules for value in vars(module).values()):
         if isinstance(each, Pass):
             _ = each.address
@@ -36,8 +40,8 @@ def run(options: Namespace) -> Outcome:
             list(loader), list(loader)  # a later epoch finds what the first has kept
     words, none = np.zeros(0, np.uint64), np.zeros(0, np.int64)
     words.flags.writeable = False  # as a mirror's map is
-    kernels.checksums.sum_words(words, none, none, np.zeros(0, np.uint64))
-    seconds, place = time.perf_counter() - began, kernels.copy.copy_ranges.stats.cache_path  # type: ignore[attr-defined]
+    kernels.io.checksums.sum_words(words, none, none, np.zeros(0, np.uint64))
+    seconds, place = time.perf_counter() - began, kernels.io.copy.copy_ranges.stats.cache_path  # type: ignore[attr-defined]
     lines = [f"The kernels are compiled, in {seconds:.0f} s, and kept in {place}."]
     if place is None:
         lines = ["No folder for compiled kernels is writable. Set NUMBA_CACHE_DIR to one."]

@@ -9,9 +9,9 @@ import numpy as np
 from stoker.batch.box import Box
 from stoker.codecs.images import BadImage, open_image
 from stoker.errors import DataError, listing
-from stoker.images.encoded import EncodedImages
-from stoker.steps import plan
-from stoker.steps.step import Step
+from stoker.media.image.encoded import EncodedImages
+from stoker.query import plan
+from stoker.query.step import Step
 from stoker.storage.page_cache import ColdDetector
 from stoker.table.chain import last_step
 from stoker.table.table import Table

@@ -110,8 +110,8 @@ def _arrays(path: str, form: str) -> dict[str, Any]:
 def _hdf5_arrays(path: str) -> dict[str, Any]:
     import h5py
 
-    from stoker.formats.hdf5.access import filters_of
-    from stoker.formats.hdf5.access import opened as opened_h5
+    from stoker.formats.arrays.hdf5.access import filters_of
+    from stoker.formats.arrays.hdf5.access import opened as opened_h5
 
     arrays = {}
 
@@ -129,7 +129,7 @@ def _hdf5_arrays(path: str) -> dict[str, Any]:
 
 
 def _npz_arrays(path: str) -> dict[str, Any]:
-    from stoker.formats import npz
+    from stoker.formats.arrays import npz
     from stoker.formats.options import Options
 
     return {

@@ -39,7 +39,7 @@ def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
     while more := file.read(_READ_BYTES):
         data += more
         found = np.empty(len(data) // 6 + 1, np.int64)
-        count = kernels.lines.find_bits(
+        count = kernels.text.lines.find_bits(
             np.frombuffer(data, np.uint8), _BLOCK_MARKER, _END_MARKER, found
         )
         markers = found[:count].tolist()

@@ -13,7 +13,7 @@ from stoker.runtime import libraries
 from stoker.storage.ranges import memory_at
 
 _LIBDEFLATE_STATE = ("libdeflate_alloc_decompressor", "libdeflate_free_decompressor")
-# In the order of the constants in `kernels.codecs`. No wheel promises to export these.
+# In the order of the constants in `kernels.io.codecs`. No wheel promises to export these.
 _SYMBOLS = {
     "deflate": ("deflate._deflate", "libdeflate_zlib_decompress", *_LIBDEFLATE_STATE),
     "lzf": ("imagecodecs._lzf", "lzf_decompress"),
@@ -45,15 +45,15 @@ class ChunkFilter:
         """
         sizes = sizes.copy()
         if self.name == "fletcher32":
-            kernels.codecs.check_fletcher32(sources, sizes)
+            kernels.io.codecs.check_fletcher32(sources, sizes)
             return sources, sizes, None
         memory = np.empty((len(sources), room), np.uint8)
         targets = address(memory) + np.arange(len(sources)) * room
         if self.name == "shuffle":
-            kernels.codecs.unshuffle(self.width, sources, sizes, targets, room)
+            kernels.io.codecs.unshuffle(self.width, sources, sizes, targets, room)
         elif (functions := _functions(self.name)) is not None:
             codec = list(_SYMBOLS).index(self.name)
-            kernels.codecs.decompress(codec, functions, sources, sizes, targets, room)
+            kernels.io.codecs.decompress(codec, functions, sources, sizes, targets, room)
         else:
             for i, target in enumerate(memory):
                 sizes[i] = _decompress(self.name, memory_at(sources[i], sizes[i]), target)
@@ -88,5 +88,5 @@ def _functions(name: str) -> Ints | None:
     block, result = np.frombuffer(encode(plain), np.uint8), np.zeros(len(plain) + 8, np.uint8)
     sources, sizes, targets = ints([address(block)]), ints([len(block)]), ints([address(result)])
     codec = list(_SYMBOLS).index(name)
-    kernels.codecs.decompress(codec, functions, sources, sizes, targets, len(result))
+    kernels.io.codecs.decompress(codec, functions, sources, sizes, targets, len(result))
     return functions if result[: max(sizes[0], 0)].tobytes() == plain else None

@@ -91,11 +91,11 @@ def is_image_data(data: Array) -> bool:
 
 
 def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
-    """Return a header for each file, as `kernels.headers` describes it, or raise `BadImage`.
+    """Return a header for each file, as `kernels.image.headers` describes it, or raise `BadImage`.
 
     Its format is `OTHER` if the file must go through Pillow to give the right bytes in `mode`.
     """
-    columns = kernels.headers
+    columns = kernels.image.headers
     headers = np.zeros((len(offsets) - 1, 5), np.int64)
     columns.read(data, offsets, MOST_PIXELS // 2, headers)  # above that, Pillow warns
     formats, channels = headers[:, columns.FORMAT], headers[:, columns.CHANNELS]
@@ -120,10 +120,10 @@ def decode_into(out: Array, data: Array, header: list[int], rows: int) -> Loss |
 
     file_format, height, _, _, height_at = header
     try:
-        if file_format == kernels.headers.PNG:
+        if file_format == kernels.image.headers.PNG:
             imagecodecs.png_decode(data, out=out)
             return None
-        if file_format == kernels.headers.JPEG:
+        if file_format == kernels.image.headers.JPEG:
             part = out
             if rows + _CONTEXT_ROWS < height:  # with a lower height, libjpeg stops early
                 data, part = data.copy(), out[: rows + _CONTEXT_ROWS]
@@ -132,7 +132,7 @@ def decode_into(out: Array, data: Array, header: list[int], rows: int) -> Loss |
             imagecodecs.jpeg8_decode(data, outcolorspace=space, out=part)
             return None
     except (RuntimeError, ValueError):  # Pillow either gets further, or can say what is wrong
-        if file_format == kernels.headers.JPEG and rows + _CONTEXT_ROWS < height:
+        if file_format == kernels.image.headers.JPEG and rows + _CONTEXT_ROWS < height:
             struct.pack_into(">H", data.data, height_at, height)
     with open_image(data) as image:
         out[...] = np.asarray(image.convert("RGB" if out.ndim == 3 else "L"))

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from stoker.adapters.own.equality import identical
+from stoker.datasets.lifting.equality import identical
 from stoker.diagnosis import places
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import isolated

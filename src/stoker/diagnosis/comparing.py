@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from stoker.adapters.own.equality import identical
 from stoker.batch import generators
+from stoker.datasets.lifting.equality import identical
 from stoker.diagnosis.hazards import reads_each_file_alone
 from stoker.diagnosis.loaders import copy_of, has_length, is_iterable
 from stoker.loader.repeats import digest

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from stoker.adapters.own.source_code import source_of
 from stoker.batch import own_generators
+from stoker.datasets.lifting.source_code import source_of
 from stoker.diagnosis.loaders import is_iterable, is_ours
 from stoker.loader.loader import DataLoader
-from stoker.runtime.user_code import names_reached_by
+from stoker.usercode.reach import names_reached_by
 
 # Calls that neither drop files from a list nor number them.
 _KEEP_ALL_FILES = {"get_worker_info", "list", "tuple", "sorted", "copy", "shuffle"}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from stoker.images.operations.registry import TIMM, TORCHVISION
+from stoker.media.image.operations.registry import TIMM, TORCHVISION
 
 BUILT_IN = "<built-in>"
 

@@ -114,7 +114,7 @@ def _try_remedy(
     """
     if hazards.has_own_iter(loader := time_budget.loader):
         return f"This would drop {type(loader).__name__}.__iter__. Make the change in that class."
-    import_module("stoker.kernels.copy")  # once here, and not again in each fork
+    import_module("stoker.kernels.io.copy")  # once here, and not again in each fork
     trial = partial(_check_and_time, loader, remedy, max(seconds, _SHORTEST), repeats)
     outcome = time_budget.attempt(trial, time_budget.left + _PATIENCE)
     return outcome if isinstance(outcome, _Trial | str) else "This was tried, and did not run."

@@ -132,7 +132,7 @@ def _typed_keys(texts: list[str | None], kind: str) -> Any:
 
 def _actions(log: str) -> Iterator[dict[str, Any]]:
     """Yield the log's actions: those of the last complete checkpoint, then of each later commit."""
-    from stoker.formats.parquet.access import opened as parquet_file
+    from stoker.formats.columns.parquet.access import opened as parquet_file
 
     commits, checkpoints = {}, dict[tuple[int, int], list[File]]()
     for entry in list_folder(log):

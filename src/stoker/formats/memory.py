@@ -15,11 +15,11 @@ from stoker.batch.rows import field_of, from_rows, unmasked
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array, objects
 from stoker.errors import DataError
-from stoker.formats import sliceable
-from stoker.formats.conventions.fields import describe
-from stoker.formats.conventions.labelled import labelled
-from stoker.formats.conventions.node import Node
-from stoker.formats.frames.libraries import frame_of_column, opener_of
+from stoker.formats.arrays import sliceable
+from stoker.formats.arrays.conventions.fields import describe
+from stoker.formats.arrays.conventions.labelled import labelled
+from stoker.formats.arrays.conventions.node import Node
+from stoker.formats.columns.frames.libraries import frame_of_column, opener_of
 from stoker.formats.options import Options
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InMemory, Layout, SparseRows
@@ -54,8 +54,8 @@ def is_sparse(value: Any) -> bool:
 def _node(name: str, value: Any) -> Node | None:
     """Return what tells an array's units and axes, if its library knows them."""
     if is_h5py(value):
-        from stoker.formats.hdf5.datasets import layout_of
-        from stoker.formats.hdf5.node import Hdf5Node
+        from stoker.formats.arrays.hdf5.datasets import layout_of
+        from stoker.formats.arrays.hdf5.node import Hdf5Node
 
         return Hdf5Node(value, value.file.filename, layout_of)
     return labelled(value, name)
@@ -88,7 +88,7 @@ def _check_coordinates(meanings: dict[str, Meaning]) -> None:
 
 def _layout(name: str, value: Any) -> Layout:
     if is_h5py(value) and hasattr(value, "shape"):
-        from stoker.formats.hdf5.datasets import layout_of
+        from stoker.formats.arrays.hdf5.datasets import layout_of
 
         return layout_of(value)
     if isinstance(value, torch.Tensor):

@@ -108,7 +108,7 @@ def _fields_of(
 ) -> FileFields:
     import pyarrow as pa
 
-    from stoker.formats import arrow
+    from stoker.formats.columns import arrow
 
     fields, values = {}, {}
     for name in names:

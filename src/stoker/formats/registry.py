@@ -52,28 +52,30 @@ class Format:
 
 
 _ALL = [
-    Format("hdf5", "hdf5.parts", _HDF5, keywords=_CONVENTIONS, rows=_ANY_ROWS, has_groups=True),
+    Format(
+        "hdf5", "arrays.hdf5.parts", _HDF5, keywords=_CONVENTIONS, rows=_ANY_ROWS, has_groups=True
+    ),
     Format(
         "zarr",
-        "zarr.stores",
+        "arrays.zarr.stores",
         ".zarr",
         keywords=_CONVENTIONS,
         rows=_ANY_ROWS,
         has_groups=True,
         minor=True,
     ),
-    Format("npy", "npy", ".npy", (b"\x93NUMPY",), rows=(int, "file"), decompresses=True),
-    Format("npz", "npz", ".npz", rows=(int, "file")),
+    Format("npy", "arrays.npy", ".npy", (b"\x93NUMPY",), rows=(int, "file"), decompresses=True),
+    Format("npz", "arrays.npz", ".npz", rows=(int, "file")),
     Format(
         "pt",
-        "pt",
+        "arrays.pt",
         ".pt .pth",
         (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9",),
         rows=(int, "file"),
         decompresses=True,
     ),
-    Format("safetensors", "safetensors", ".safetensors", rows=(int, "file"), minor=True),
-    Format("raw", "raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
+    Format("safetensors", "arrays.safetensors", ".safetensors", rows=(int, "file"), minor=True),
+    Format("raw", "arrays.raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
     Format(
         "image",
         "images",
@@ -82,7 +84,7 @@ _ALL = [
         rows=("file",),
         keywords=("mode", "classes"),
     ),
-    Format("tar", "tar", ".tar .tgz", decompresses=True),
+    Format("tar", "archives.tar", ".tar .tgz", decompresses=True),
     Format(
         "jsonl",
         "text.jsonl",
@@ -93,9 +95,14 @@ _ALL = [
     ),
     Format("text", "text.lines", ".txt .text", keywords=_TEXT, minor=True, decompresses=True),
     Format("csv", "text.csv", ".csv .tsv", keywords=_CSV, decompresses=True),
-    Format("parquet", "parquet.table", ".parquet .pq", (b"PAR1",), ("mode",)),
+    Format("parquet", "columns.parquet.table", ".parquet .pq", (b"PAR1",), ("mode",)),
     Format(
-        "arrow", "frames.ipc", ".arrow .arrows .feather .ipc", (b"ARROW1",), ("mode",), minor=True
+        "arrow",
+        "columns.frames.ipc",
+        ".arrow .arrows .feather .ipc",
+        (b"ARROW1",),
+        ("mode",),
+        minor=True,
     ),
 ]
 FORMATS = {form.name: form for form in _ALL}

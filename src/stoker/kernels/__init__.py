@@ -1,68 +1,14 @@
 """Numba loops that release the GIL and know nothing of formats.
 
-Write `kernels.copy.gather(...)` at the place of use: a module, and Numba with it, is then imported
-only when it is needed. Kernels check no bounds unless they say so.
+Write `kernels.io.copy.gather(...)` at the place of use: a module, and Numba with it, is then
+imported only when it is needed. Kernels check no bounds unless they say so.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stoker.importing import few_collections
-
-__all__ = [
-    "checksums",
-    "chunks",
-    "codecs",
-    "colors",
-    "copy",
-    "files",
-    "filters",
-    "float_colors",
-    "headers",
-    "lines",
-    "listing",
-    "members",
-    "mixing",
-    "packing",
-    "passes",
-    "pixel_index",
-    "pixels",
-    "resampling",
-    "shuffle",
-    "sparse",
-    "warps",
-    "words",
-]
+from stoker.importing import lazy_submodules
 
 if TYPE_CHECKING:
-    from stoker.kernels import (
-        checksums,
-        chunks,
-        codecs,
-        colors,
-        copy,
-        files,
-        filters,
-        float_colors,
-        headers,
-        lines,
-        listing,
-        members,
-        mixing,
-        packing,
-        passes,
-        pixel_index,
-        pixels,
-        resampling,
-        shuffle,
-        sparse,
-        warps,
-        words,
-    )
+    from stoker.kernels import image, io, mixing, shuffle, text  # noqa: F401
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(name)
-        with few_collections():
-            return import_module(f"{__name__}.{name}")
+    __getattr__ = lazy_submodules(__name__)

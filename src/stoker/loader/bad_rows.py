@@ -10,8 +10,8 @@ from stoker.arrays import Ints
 from stoker.batch import keys
 from stoker.errors import DataError
 from stoker.loader.jobs import Failure, Job, Recipe
+from stoker.query import plan
 from stoker.runtime.notices import log
-from stoker.steps import plan
 
 _MIN_TRIES = 60  # after so many replacements for a batch, it gives up if over 90% were bad too
 

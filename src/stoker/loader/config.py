@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from stoker.order.sampler import OrderSampler, find_rank
 from stoker.order.schedules import Samplers
 from stoker.runtime import settings
-from stoker.table.stream import Stream
+from stoker.streams.stream import Stream
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from stoker.adapters.own.fetcher import Fetcher
 from stoker.batch import generators, keys
 from stoker.batch.collation import collate, collate_to_send
+from stoker.datasets.lifting.fetcher import Fetcher
 from stoker.loader import repeats, sending
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.config import LoaderConfig

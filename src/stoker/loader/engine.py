@@ -13,12 +13,12 @@ from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.pinning import Pinner, rounded
 from stoker.loader.read_ahead import StagedJob, Staging, stage
 from stoker.loader.workers import Workers, attempt
+from stoker.query.plan import Plan, Route
+from stoker.query.step import Request, Step, bytes_per_row, can_read_batches_together
 from stoker.runtime import budget
 from stoker.runtime.threads import Task, ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps.cache import Cache
-from stoker.steps.plan import Plan, Route
-from stoker.steps.step import Request, Step, bytes_per_row, can_read_batches_together
 from stoker.steps.stored import without_data
 
 _JOB_BYTES = 32 << 20  # bytes: enough to outweigh a thread switch and the planning of a read

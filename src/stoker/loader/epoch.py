@@ -15,7 +15,7 @@ from stoker.order.sampler_epochs import epoch_of
 from stoker.order.schedules import ComputedSchedule, SamplerSchedule, Schedule, stateful
 from stoker.order.seeds import SamplerSeeds
 from stoker.order.torch_samplers import is_torch_sampler, predict_seeds, schedule_for
-from stoker.table.stream import Stream
+from stoker.streams.stream import Stream
 from stoker.table.table import Table
 
 State = dict[str, Any]  # what `state_dict` returns

@@ -7,18 +7,18 @@ import numpy as np
 from stoker.batch import keys
 from stoker.batch.box import WHOLE
 from stoker.errors import printable
-from stoker.images.operations.registry import name_of
 from stoker.loader.config import LoaderConfig
 from stoker.loader.fetching import fetcher_for
 from stoker.loader.routing import route
+from stoker.media.image.operations.registry import name_of
+from stoker.query.plan import Plan
+from stoker.query.step import Request, Step
 from stoker.runtime import machine, settings
 from stoker.steps.cache import Cache
 from stoker.steps.mix import Mix
-from stoker.steps.plan import Plan
-from stoker.steps.step import Request, Step
 from stoker.steps.stored import Stored
+from stoker.streams.stream import Stream
 from stoker.table.chain import Chain
-from stoker.table.stream import Stream
 
 
 class Explanation(str):

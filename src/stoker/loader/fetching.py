@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.utils.data import Dataset, default_collate, get_worker_info
 
-from stoker.adapters.own.fetcher import Collated, Fetcher, can_fetch
 from stoker.batch.collation import collate, collate_to_send, map_tensors
 from stoker.batch.shared_slots import SharedSlots
+from stoker.datasets.lifting.fetcher import Collated, Fetcher, can_fetch
 from stoker.loader.config import LoaderConfig
 from stoker.runtime.threads import ThreadPool
 

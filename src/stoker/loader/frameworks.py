@@ -15,7 +15,7 @@ import torch
 from stoker.loader.config import LoaderConfig
 from stoker.order.sampler import EpochCounter, GroupedBatchSampler, OrderSampler, ShardSampler
 from stoker.order.schedules import ComputedSchedule, Schedule
-from stoker.table.stream import Stream, plan_of
+from stoker.streams.stream import Stream, plan_of
 
 _END = object()
 

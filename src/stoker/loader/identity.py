@@ -16,16 +16,16 @@ from stoker.loader.config import LoaderConfig
 from stoker.loader.file_marks import mark_files
 from stoker.order.sampler import OrderSampler
 from stoker.order.torch_samplers import name_of_order
-from stoker.runtime.user_code import codes_in
+from stoker.query.step import Step
 from stoker.steps.mix import Mix
 from stoker.steps.pack import Pack
-from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 from stoker.storage.files import File
-from stoker.table import flow
+from stoker.streams import flow
+from stoker.streams.stream import Stream, plan_of
 from stoker.table.chain import Chain, last_step
-from stoker.table.stream import Stream, plan_of
+from stoker.usercode.reach import codes_in
 
 VERSION = 1
 _SAMPLE = 1024  # bytes each side of a file's middle that go into a checksum

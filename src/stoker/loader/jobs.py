@@ -16,10 +16,10 @@ from stoker.batch.box import Wanted
 from stoker.batch.keys import key_of
 from stoker.batch.tensors import to_torch
 from stoker.batch.values import Batch
+from stoker.query.plan import Plan
+from stoker.query.step import Request, Step
 from stoker.runtime.once import Once
-from stoker.steps.plan import Plan
 from stoker.steps.randomness import generators_of
-from stoker.steps.step import Request, Step
 from stoker.table.output import Output, Rows
 
 

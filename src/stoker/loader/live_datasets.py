@@ -7,9 +7,9 @@ from functools import partial
 from itertools import pairwise, tee
 from typing import Any
 
-from stoker.adapters import changes
-from stoker.adapters.tensor_datasets import gather, holds_only_tensors
 from stoker.batch import generators
+from stoker.datasets.known import changes
+from stoker.datasets.known.tensor_datasets import gather, holds_only_tensors
 from stoker.loader.config import LoaderConfig
 from stoker.loader.datasets import fetch_batch
 from stoker.loader.engine import BatchResult

@@ -33,8 +33,8 @@ from stoker.order.sampler import (
     find_rank,
 )
 from stoker.steps.mix import Mix
+from stoker.streams.stream import Stream
 from stoker.table.chain import last_step
-from stoker.table.stream import Stream
 from stoker.table.table import Table
 
 Sample_co = TypeVar("Sample_co", covariant=True)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from stoker.adapters.known_datasets import skips_bad_rows
-from stoker.adapters.tensor_datasets import holds_only_tensors, snapshot
 from stoker.batch import generators
 from stoker.batch.collation import collate
+from stoker.datasets.known.known_datasets import skips_bad_rows
+from stoker.datasets.known.tensor_datasets import holds_only_tensors, snapshot
 from stoker.loader import device, pinning, routing
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.config import LoaderConfig

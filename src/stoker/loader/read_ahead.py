@@ -20,11 +20,11 @@ from stoker.batch.values import Batch, as_array, merge, private, size_of, take
 from stoker.errors import DataError
 from stoker.loader.jobs import Job, Recipe
 from stoker.order.orders import chunks_per_window
+from stoker.query.plan import Plan, read
+from stoker.query.step import Request
 from stoker.runtime import budget, settings
 from stoker.runtime.notices import log
 from stoker.runtime.threads import ThreadPool
-from stoker.steps.plan import Plan, read
-from stoker.steps.step import Request
 from stoker.steps.stored import Stored
 
 _BUDGET_SHARE = 0.8  # of the free budget. The rest is for the batches in flight.

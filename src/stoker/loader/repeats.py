@@ -11,7 +11,7 @@ import torch
 
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Failure
-from stoker.runtime.user_code import names_reached_by
+from stoker.usercode.reach import names_reached_by
 
 
 def may_repeat(config: LoaderConfig) -> bool:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate, default_convert
 
-from stoker.adapters.known_datasets import as_table
-from stoker.adapters.vision import NoFastPath
 from stoker.batch.collation import collate
+from stoker.datasets.known.known_datasets import as_table
+from stoker.datasets.known.vision import NoFastPath
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Recipe
-from stoker.steps.step import rewritten
+from stoker.query.step import rewritten
 from stoker.table.chain import Chain, last_step, output_of
 
 

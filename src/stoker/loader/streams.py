@@ -23,11 +23,11 @@ from stoker.loader.engine import Engine
 from stoker.loader.epoch import EpochState
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.workers import same
-from stoker.steps.plan import read
-from stoker.steps.step import Step
-from stoker.table import flow
-from stoker.table.stream import plan_of
-from stoker.table.stream_rows import StreamRows, rebatched
+from stoker.query.plan import read
+from stoker.query.step import Step
+from stoker.streams import flow
+from stoker.streams.rows import StreamRows, rebatched
+from stoker.streams.stream import plan_of
 
 _READ_AHEAD = 32  # blocks that a worker may read beyond the file that is being used
 _END = object()

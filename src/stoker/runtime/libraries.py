@@ -25,7 +25,7 @@ def exported(module: str | None, *names: str) -> Ints | None:
 
 @functools.cache
 def libc() -> Ints | None:
-    """Return the libc addresses and open flags that `kernels.files` takes, or None.
+    """Return the libc addresses and open flags that `kernels.io.files` takes, or None.
 
     The address of `posix_fadvise` is 0 off Linux.
     """

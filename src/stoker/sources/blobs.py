@@ -22,7 +22,7 @@ def read_blobs(
     if isinstance(store, Files):
         store.read(numbers, starts, sizes, targets)
     else:
-        kernels.copy.copy_ranges(address(store) + starts, ints(sizes), targets)
+        kernels.io.copy.copy_ranges(address(store) + starts, ints(sizes), targets)
     if end:
         data[offsets[1:] - 1] = ord(end)
     return Blobs(data, offsets)

@@ -54,7 +54,7 @@ class Boxes:
         """
         places = np.empty(len(self), np.int64)
         arguments = (self.segments, self.starts, self.extents, places)
-        if not kernels.copy.locate(bases, shapes, strides, *arguments):
+        if not kernels.io.copy.locate(bases, shapes, strides, *arguments):
             raise IndexError("the part that was asked for reaches outside the stored array")
         return places
 
@@ -68,7 +68,7 @@ class Boxes:
         def copy(part: slice) -> None:
             boxes = (self.segments[part], self.extents, targets[part], self.strides)
             own = None if heights is None else heights[part]
-            kernels.copy.gather(sources[part], strides, *boxes, item, own)
+            kernels.io.copy.gather(sources[part], strides, *boxes, item, own)
 
         parallel_map(copy, slices(len(self), _BYTES_PER_TASK // self.size))
 

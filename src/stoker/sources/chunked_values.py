@@ -77,7 +77,7 @@ class ChunkedValues:
         out = buffers.empty((int(offsets[-1]), *first.shape[1:]), first.dtype)
         size = out[:1].nbytes
         sources, targets = self._bases[numbers] + starts * size, address(out) + offsets[:-1] * size
-        kernels.copy.copy_ranges(sources, lengths * size, targets)
+        kernels.io.copy.copy_ranges(sources, lengths * size, targets)
         return out
 
 

@@ -172,7 +172,7 @@ class ChunkReader:
         spans = ints(np.searchsorted(boxes.starts[:, 0], limits))
         strides, shape = ints(c_strides(layout.chunk, self._item)), self._shapes[number]
         targets = boxes.targets + address(boxes.out)
-        kernels.chunks.scatter(
+        kernels.io.chunks.scatter(
             (sources, origins, chunk, strides),
             (targets, boxes.starts, boxes.extents, boxes.strides),
             shape,
@@ -183,7 +183,7 @@ class ChunkReader:
     def _overlapping_chunks(self, number: int, boxes: Boxes) -> Ints:
         """Return the flat numbers of the chunks that the sorted boxes overlap."""
         chunk, grid = self._chunks[number], self._grids[number]
-        return kernels.chunks.touched(boxes.starts, boxes.extents, chunk, grid)
+        return kernels.io.chunks.touched(boxes.starts, boxes.extents, chunk, grid)
 
     def _split_into_tasks(self, number: int, chunks: Ints) -> list[Ints]:
         """Split chunks into tasks for threads: eight, within the limits on a task's bytes."""

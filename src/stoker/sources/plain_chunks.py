@@ -74,7 +74,7 @@ class PlainChunks:
         # The kernel relies on this check of the bounds, and on the size of the table.
         places = boxes.locate(np.zeros_like(self._heights), self._shapes, self._strides)
         table = np.empty((5, most_chunks * len(boxes)), np.int64)
-        count = kernels.chunks.cut(
+        count = kernels.io.chunks.cut(
             (self._firsts, self._heights, self._sizes),
             self._offsets,
             (boxes.segments, boxes.starts, places, boxes.targets),

@@ -37,7 +37,7 @@ class SparseReader:
         values, columns, firsts = self._read_ranges(number, starts, stops)
         item = boxes.out.itemsize
         targets = (boxes.targets[:, None] + np.arange(height) * boxes.strides[0]).ravel() // item
-        bad = kernels.sparse.fill_rows(
+        bad = kernels.io.sparse.fill_rows(
             (values, columns, firsts, firsts + stops - starts),
             (boxes.out.reshape(-1), targets, int(boxes.strides[1]) // item),
             np.repeat(boxes.starts[:, 1], height),

@@ -17,7 +17,11 @@ from stoker.storage.paths import Paths
 _MOST_CHECKED = 1 << 16
 _SMALL = 1 << 16  # bytes that the disk gives about as quickly as one
 _SLACK = 1024  # bytes by which files that are alike may differ, for their names
-_KINDS = ("plain", "zip", "zip with folder")  # in the order of the constants in `kernels.members`
+_KINDS = (
+    "plain",
+    "zip",
+    "zip with folder",
+)  # in the order of the constants in `kernels.io.members`
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from stoker.batch.dimensions import lined_up
 from stoker.batch.field import Field
 from stoker.batch.reconciling import reconcile
 from stoker.errors import DataError
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.query.step import Needs, Reading, Request, Step
 
 
 class Align(Step):

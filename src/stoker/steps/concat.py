@@ -12,9 +12,9 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Ragged, Values, merge
 from stoker.errors import DataError, listing
-from stoker.steps.runs import Runs
+from stoker.query.runs import Runs
+from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.steps.shapes import fit
-from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 
 class Concat(Step):

@@ -12,10 +12,10 @@ from stoker.batch.box import LOOSE, SHAPE, Axis, Box
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Ragged, Values, as_array, no_rows, objects, stacked_if_alike
 from stoker.errors import DataError
-from stoker.steps import plan
-from stoker.steps.runs import Runs
+from stoker.query import plan
+from stoker.query.runs import Runs
+from stoker.query.step import Edges, Needs, Reading, Request, Step
 from stoker.steps.shapes import UNEVEN_WINDOW, decoded, fit
-from stoker.steps.step import Edges, Needs, Reading, Request, Step
 
 
 class Crop(Step):

@@ -17,18 +17,18 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, objects
 from stoker.codecs.images import BadImage
 from stoker.errors import DataError
-from stoker.images.canvas import Canvas
-from stoker.images.decoding import BYTES, ImageDecoder, LazyImages
-from stoker.images.encoded import EncodedImages
-from stoker.images.pixel_cache import PixelCache
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.decoding import BYTES, ImageDecoder, LazyImages
+from stoker.media.image.encoded import EncodedImages
+from stoker.media.image.pixel_cache import PixelCache
+from stoker.query import plan
+from stoker.query.step import Needs, Reading, Request, Step, rewritten
 from stoker.sources.segments import HIDDEN
-from stoker.steps import plan
 from stoker.steps.clips import Clips
 from stoker.steps.encoded_fields import ENCODED, can_hold_images, is_decoded
 from stoker.steps.probing import TRIES
 from stoker.steps.root import Root
 from stoker.steps.shapes import fit
-from stoker.steps.step import Needs, Reading, Request, Step, rewritten
 from stoker.storage.listing import absolute
 
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.

@@ -10,11 +10,11 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.codecs.images import has_signature, is_image_data
 from stoker.errors import DataError
-from stoker.images.decoding import BYTES
-from stoker.steps import plan
+from stoker.media.image.decoding import BYTES
+from stoker.query import plan
+from stoker.query.step import Request, Step
 from stoker.steps.clips import Clips
 from stoker.steps.probing import TRIES
-from stoker.steps.step import Request, Step
 
 ENCODED = Box(form="encoded")
 

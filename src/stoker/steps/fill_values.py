@@ -8,7 +8,7 @@ import numpy as np
 from stoker.arrays import Array
 from stoker.batch.field import Field
 from stoker.errors import DataError, listing
-from stoker.steps.step import Schema
+from stoker.query.step import Schema
 
 IGNORED_LABEL = -100  # the `ignore_index` of PyTorch's losses
 

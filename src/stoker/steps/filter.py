@@ -12,10 +12,10 @@ from stoker.batch.field import Field
 from stoker.batch.rows import for_batched_function, to_rows
 from stoker.batch.values import Ragged, take
 from stoker.errors import DataError
+from stoker.query import plan
+from stoker.query.step import Needs, Reading, Request, Step, bytes_per_row
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
-from stoker.steps import plan
-from stoker.steps.step import Needs, Reading, Request, Step, bytes_per_row
 
 KEEP = "_keep"
 _BLOCK, _MOST_ROWS = 1 << 26, 1 << 16  # the most bytes and rows that are tested at a time

@@ -26,8 +26,8 @@ from stoker.batch.box import LOOSE
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array
 from stoker.errors import shown
+from stoker.query.step import Step
 from stoker.steps import pure
-from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.tokenizer_state import BACKEND_NAMES, tokenizer_state
 from stoker.storage.files import File, Folder, RemoteFile

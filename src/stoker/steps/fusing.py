@@ -8,10 +8,10 @@ import pickle
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stoker.query.step import Step
 from stoker.sources.arrays import Arrays
 from stoker.steps.cast import Cast
 from stoker.steps.select import Select
-from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.window import Window
 

@@ -7,8 +7,8 @@ import numpy as np
 from stoker.arrays import Array, Ints, ints
 from stoker.batch.values import Blobs, Values, as_array
 from stoker.errors import DataError
-from stoker.steps.plan import read_field
-from stoker.steps.step import Step
+from stoker.query.plan import read_field
+from stoker.query.step import Step
 
 
 def group_numbers(step: Step, names: Sequence[str]) -> Ints:

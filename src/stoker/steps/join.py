@@ -15,10 +15,10 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import as_array, objects
 from stoker.errors import DataError, listing
+from stoker.query.plan import error_at, read_field
+from stoker.query.runs import Runs
+from stoker.query.step import Edges, Needs, Reading, Request, Step
 from stoker.steps.aligning import aligned_beside, with_common_units
-from stoker.steps.plan import error_at, read_field
-from stoker.steps.runs import Runs
-from stoker.steps.step import Edges, Needs, Reading, Request, Step
 from stoker.steps.subset import Subset
 
 Key = Callable[[Any], Any] | None

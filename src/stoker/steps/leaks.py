@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from stoker.arrays import Ints
+from stoker.query.runs import Runs
+from stoker.query.step import Step
 from stoker.steps.crop import Crop
 from stoker.steps.mix import Mix
 from stoker.steps.pack import Pack
-from stoker.steps.runs import Runs
-from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.window import Window
 

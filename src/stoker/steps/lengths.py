@@ -9,12 +9,12 @@ from stoker.batch.box import LOOSE, SHAPE, Box
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array
 from stoker.errors import DataError
+from stoker.query.plan import Plan
+from stoker.query.step import Request, Step, bytes_per_row
 from stoker.runtime import settings
 from stoker.runtime.notices import notice
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
-from stoker.steps.plan import Plan
-from stoker.steps.step import Request, Step, bytes_per_row
 
 _SLICE = 1 << 25  # bytes of values in one read, should the format have no offsets
 

@@ -11,9 +11,9 @@ from stoker.batch.field import Field
 from stoker.batch.meaning import Meaning
 from stoker.batch.values import Blobs, Ragged, Values
 from stoker.errors import DataError
-from stoker.steps.plan import error_at
+from stoker.query.plan import error_at
+from stoker.query.step import Needs, Reading, Request, Step
 from stoker.steps.shapes import fit
-from stoker.steps.step import Needs, Reading, Request, Step
 from stoker.steps.vocabulary import NOT_FOUND, Vocabulary
 
 

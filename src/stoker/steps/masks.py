@@ -6,12 +6,12 @@ import numpy as np
 
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch
-from stoker.images.decoding import ImageDecoder
-from stoker.steps import plan
+from stoker.media.image.decoding import ImageDecoder
+from stoker.query import plan
+from stoker.query.step import Request, Step, rewritten
 from stoker.steps.decode import Decode, decoded_too_early, decodes_of
 from stoker.steps.encoded_fields import holds_encoded_images
 from stoker.steps.map import Map
-from stoker.steps.step import Request, Step, rewritten
 
 
 def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch | None) -> Step:

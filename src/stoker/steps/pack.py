@@ -13,14 +13,14 @@ from stoker.batch.field import INDEX, Field
 from stoker.batch.meaning import Dimension
 from stoker.batch.values import Batch, Ragged, as_ragged
 from stoker.errors import DataError, listing
+from stoker.query.plan import error_at
+from stoker.query.runs import Runs
+from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.runtime.notices import notice
 from stoker.sources.segments import HIDDEN
 from stoker.steps.fill_values import conventional_fill
 from stoker.steps.lengths import lengths_of
 from stoker.steps.placement import CutDocuments, Pieces, Placement, WholeDocuments
-from stoker.steps.plan import error_at
-from stoker.steps.runs import Runs
-from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 
 _IDS = ("position_ids", "segment_ids")
 _OF_TOKENIZERS = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")
@@ -129,7 +129,7 @@ class Pack(Step):
             batch[name] = self._assemble(rows, numbers, pieces, name)
         for name in wanted.keys() & _IDS:
             batch[name] = out = buffers.empty((len(firsts), self.options.length), INDEX.dtype)
-            kernels.packing.number_tokens(pieces.counts, pieces.sizes, name == _IDS[1], out)
+            kernels.text.packing.number_tokens(pieces.counts, pieces.sizes, name == _IDS[1], out)
         if "_index" in wanted:
             batch["_index"] = request.rows.copy()
         return {name: box.cut(batch[name]) for name, box in wanted.items()}
@@ -183,7 +183,7 @@ class Pack(Step):
         row_starts, used = np.arange(len(out)) * length, np.diff(row_edges)
         places = tokens_before[:-1] + np.repeat(row_starts - row_edges[:-1], pieces.counts)
         sources = address(flat) + (rows.offsets[numbers] + pieces.starts) * item
-        kernels.copy.copy_ranges(
+        kernels.io.copy.copy_ranges(
             np.append(sources, np.full_like(used, address(filler))),
             np.append(pieces.sizes, length - used) * item,
             address(out) + np.append(places, row_starts + used) * item,

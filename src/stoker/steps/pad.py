@@ -15,8 +15,8 @@ from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
 from stoker.batch.values import ByBatch, Ragged, Values, as_array, as_ragged, no_dense_rows
 from stoker.errors import DataError
-from stoker.steps.plan import error_at
-from stoker.steps.step import Needs, Reading, Request, Step
+from stoker.query.plan import error_at
+from stoker.query.step import Needs, Reading, Request, Step
 
 _LONGEST_TO_MEAN = 4  # a usual ratio in a batch of text, by which its size is estimated
 
@@ -173,7 +173,7 @@ class Pad(Step):
                 [address(flat) + starts * item, np.full_like(gaps, address(filler))], 1
             )
             sizes, targets = np.stack([lengths, gaps], 1), np.stack([places, gap_places], 1)
-            kernels.copy.copy_ranges(
+            kernels.io.copy.copy_ranges(
                 sources.ravel(), sizes.ravel() * item, address(out) + targets.ravel() * item
             )
         batches = zip(

@@ -28,7 +28,9 @@ class WholeDocuments:
         longest_first = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
         rows, after = np.empty_like(longest_first), np.empty_like(longest_first)
         tree, first = np.zeros(2 << length.bit_length(), np.int64), np.full(length + 1, -1)
-        count = kernels.packing.best_fit(lengths[longest_first], length, tree, first, after, rows)
+        count = kernels.text.packing.best_fit(
+            lengths[longest_first], length, tree, first, after, rows
+        )
         earliest = np.full(count, len(lengths))
         np.minimum.at(earliest, rows, longest_first)
         self._documents = longest_first[np.lexsort((longest_first, earliest[rows]))]

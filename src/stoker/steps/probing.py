@@ -13,9 +13,9 @@ from stoker.arrays import Ints, ints
 from stoker.batch.box import LOOSE
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, as_array, size_of
+from stoker.query import plan
+from stoker.query.step import Request, Step
 from stoker.sources.segments import HIDDEN
-from stoker.steps import plan
-from stoker.steps.step import Request, Step
 
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
 _SURVEY = 64  # rows whose lengths are compared at first

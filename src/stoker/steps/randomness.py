@@ -11,8 +11,8 @@ from stoker.batch import generators, own_generators
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
-from stoker.steps import plan
-from stoker.steps.step import Request, Step
+from stoker.query import plan
+from stoker.query.step import Request, Step
 
 _own_generators: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = weakref.WeakKeyDictionary()
 

@@ -14,9 +14,9 @@ from stoker.batch.field import OBJECTS
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Ragged, private, take
+from stoker.query.step import Request
 from stoker.runtime.once import Once
-from stoker.runtime.user_code import is_library, names_in, reachable
-from stoker.steps.step import Request
+from stoker.usercode.reach import is_library, names_in, reachable
 
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
 # Code that draws gets so many more tries, since an augmentation may seldom change a row.

@@ -13,8 +13,8 @@ from stoker.batch import generators
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError
-from stoker.steps import plan
-from stoker.steps.step import Request, Step
+from stoker.query import plan
+from stoker.query.step import Request, Step
 from stoker.steps.stored import Stored
 from stoker.storage.listing import absolute
 from stoker.storage.remote.catalog import Catalog

@@ -14,10 +14,10 @@ from stoker.batch.indexing import RowIndexError, index_rows, indexed_dimensions,
 from stoker.batch.values import Ragged, Values, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
+from stoker.query.plan import error_at
+from stoker.query.step import Needs, Reading, Request, Schema, Step
 from stoker.sources.segments import HIDDEN
-from stoker.steps.plan import error_at
 from stoker.steps.shapes import decoded, fit
-from stoker.steps.step import Needs, Reading, Request, Schema, Step
 
 _POSITION_FIELDS = {*HIDDEN, "_origin"}
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from stoker.batch.box import Box
 from stoker.batch.values import Blobs, Ragged, Values, as_array, as_ragged, no_dense_rows
-from stoker.steps.plan import error_at
-from stoker.steps.step import Request, Step
+from stoker.query.plan import error_at
+from stoker.query.step import Request, Step
 
 UNEVEN_WINDOW = "the rows of its window differ in shape. Crop or pad them before .window."
 

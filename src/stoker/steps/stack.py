@@ -14,15 +14,15 @@ from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, objects
 from stoker.errors import DataError
+from stoker.query import plan
+from stoker.query.step import Needs, Reading, Request, Step
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import WorkClaims
 from stoker.runtime.threads import parallel_map
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InMemory
-from stoker.steps import plan
 from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
 from stoker.steps.shapes import fit
-from stoker.steps.step import Needs, Reading, Request, Step
 from stoker.storage.memory_maps import huge_pages
 
 _WIDEST_COLUMN = 256  # bytes of a row, above which a field is gathered quickly enough by itself

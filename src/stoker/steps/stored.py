@@ -3,10 +3,10 @@
 from stoker.arrays import Ints
 from stoker.batch.box import Wanted
 from stoker.batch.values import Values, take
+from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
-from stoker.steps.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.storage.remote.catalog import Catalog
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from stoker.arrays import Array, Ints
 from stoker.batch.box import Wanted
-from stoker.steps.runs import Runs
-from stoker.steps.step import Edges, Needs, Reading, Request, Step
+from stoker.query.runs import Runs
+from stoker.query.step import Edges, Needs, Reading, Request, Step
 
 
 class Subset(Step):

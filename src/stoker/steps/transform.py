@@ -13,14 +13,15 @@ from stoker.batch.field import Field
 from stoker.batch.rows import field_of
 from stoker.batch.values import Batch, take
 from stoker.errors import DataError
-from stoker.images import parts
-from stoker.images.decoding import ImageDecoder
-from stoker.images.operations import registry
-from stoker.images.pixel_cache import PixelCache
-from stoker.images.pixels import Kind
-from stoker.images.program import Program
-from stoker.images.stretches import Forms, Result, Stretch
-from stoker.steps import plan
+from stoker.media.image import parts
+from stoker.media.image.decoding import ImageDecoder
+from stoker.media.image.operations import registry
+from stoker.media.image.pixel_cache import PixelCache
+from stoker.media.image.pixels import Kind
+from stoker.media.image.program import Program
+from stoker.media.image.stretches import Forms, Result, Stretch
+from stoker.query import plan
+from stoker.query.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.decode import Decode, decodes_of
 from stoker.steps.encoded_fields import ENCODED, holds_encoded_images
 from stoker.steps.masks import with_stored_mask
@@ -28,7 +29,6 @@ from stoker.steps.probing import TRIES
 from stoker.steps.randomness import generators_of
 from stoker.steps.repeat_check import RepeatCheck
 from stoker.steps.shapes import fit
-from stoker.steps.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.transform_batches import BatchTransform, Keeping
 from stoker.steps.transform_fields import TransformField, as_rows
 

@@ -12,13 +12,13 @@ from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.values import Values, as_array, objects
-from stoker.images.boxes import BoundingBoxes
-from stoker.images.canvas import Canvas
-from stoker.images.decoding import ImageDecoder, LazyImages
-from stoker.images.encoded import EncodedImages
-from stoker.images.operations.operation import Size
-from stoker.images.pixels import Form, Kind, Pixels, as_kind
-from stoker.images.stretches import Input, Result
+from stoker.media.image.boxes import BoundingBoxes
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.decoding import ImageDecoder, LazyImages
+from stoker.media.image.encoded import EncodedImages
+from stoker.media.image.operations.operation import Size
+from stoker.media.image.pixels import Form, Kind, Pixels, as_kind
+from stoker.media.image.stretches import Input, Result
 from stoker.steps.encoded_fields import is_decoded
 
 

@@ -33,12 +33,12 @@ class Vocabulary:
         self._words = _encoded(self.entries[place] for place in self._word_places[:-1].tolist())
         # The number of slots is a power of two, and more than twice the number of words.
         self._slots = np.full((2 << len(self._words).bit_length(), 4), -1, np.int64)
-        kernels.words.fill(self._words.values, self._words.offsets, self._slots)
+        kernels.text.words.fill(self._words.values, self._words.offsets, self._slots)
         self._numbers: dict[DType, tuple[Array, Ints]] = {}
 
     def find_words(self, text: Blobs) -> Ints:
         known, found = self._words, np.empty(len(text), np.int64)
-        kernels.words.find(
+        kernels.text.words.find(
             known.values, known.offsets, self._slots, text.values, text.offsets, found
         )
         return self._word_places[found]

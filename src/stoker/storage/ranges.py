@@ -39,15 +39,15 @@ def unreadable(path: str, error: OSError) -> DataError:
 def hint(paths: Paths, files: Ints, offsets: Ints, sizes: Ints) -> None:
     """Have the disk fetch ranges all at once, and not a page at a time."""
     libc = libraries.libc()
-    if libc is not None and libc[kernels.files.FADVISE]:
-        kernels.files.hint(libc, paths.text, paths.starts, files, offsets, sizes)
+    if libc is not None and libc[kernels.io.files.FADVISE]:
+        kernels.io.files.hint(libc, paths.text, paths.starts, files, offsets, sizes)
 
 
 def read(paths: Paths, files: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
     """Fill each target from its range. Quickest if the ranges of a file stand together."""
     libc, done = libraries.libc(), 0
     if libc is not None:
-        done = kernels.files.read(libc, paths.text, paths.starts, files, offsets, sizes, targets)
+        done = kernels.io.files.read(libc, paths.text, paths.starts, files, offsets, sizes, targets)
     # Python takes over at the kernel's first failure, and either gets past it or can name it.
     for number, picks in groups(files[done:]):
         with opened(paths[number]) as file:

@@ -69,7 +69,9 @@ def versions(paths: Paths) -> Ints:
     if paths.has_urls:
         browsing.look_up(filter(is_url, paths))
     elif (statx := libraries.statx()) is not None:
-        done = kernels.files.status(statx, paths.text, paths.starts, np.empty(32, np.int64), found)
+        done = kernels.io.files.status(
+            statx, paths.text, paths.starts, np.empty(32, np.int64), found
+        )
     for number, path in enumerate(islice(paths, done, None) if done < len(paths) else (), done):
         if is_url(path):
             bucket, key = catalog.locate(path)
@@ -88,10 +90,10 @@ def read_pieces(
 ) -> Array:
     """Read the same pieces from each file that has the expected `members`.
 
-    Returns which files had them, and so were read. See `kernels.members.read` for the arguments.
+    Returns which files had them, and so were read. See `kernels.io.members.read` for the arguments.
     """
     if (libc := libraries.libc()) is not None and not paths.has_urls:
-        return kernels.members.read(libc, paths.text, paths.starts[files], *members, pieces)
+        return kernels.io.members.read(libc, paths.text, paths.starts[files], *members, pieces)
     # Python reads a few files at a time, and the kernel takes them apart while the CPU has them.
     parts = slices(len(files), _CPU_CACHE // most_bytes)
     memory, alike = np.empty((parts[0].stop, most_bytes), np.uint8), []
@@ -99,7 +101,7 @@ def read_pieces(
         pairs = zip(files[part].tolist(), memory, strict=False)
         sizes = [_read_whole(paths[file], row) for file, row in pairs]
         loaded = np.stack([address(memory) + most_bytes * np.arange(len(sizes)), sizes], 1)
-        alike.append(kernels.members.extract(loaded, *members, pieces))
+        alike.append(kernels.io.members.extract(loaded, *members, pieces))
         pieces[:, 3] += len(sizes) * pieces[:, 2]  # the addresses of the next rows
     return np.concatenate(alike)
 

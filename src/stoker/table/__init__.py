@@ -1,1 +1,1 @@
-"""What users hold: Table, Column and Stream, and the functions that open them."""
+"""Table and Column, the steps that they share with streams, and `open`."""

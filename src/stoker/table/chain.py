@@ -10,7 +10,8 @@ from torch.utils.data import IterableDataset
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import printable
-from stoker.images.decoding import ImageDecoder
+from stoker.media.image.decoding import ImageDecoder
+from stoker.query.step import Step
 from stoker.steps.cast import Cast
 from stoker.steps.decode import Decode
 from stoker.steps.fill_values import fill_values
@@ -20,7 +21,6 @@ from stoker.steps.pad import Pad
 from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.stack import StackFields
-from stoker.steps.step import Step
 from stoker.steps.transform import Transform, TransformOptions
 from stoker.steps.vocabulary import Vocabulary
 from stoker.table.output import Output

@@ -13,18 +13,18 @@ from stoker.batch.values import Batch
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import listing
 from stoker.formats import finding, memory, partitions, registry
-from stoker.formats.conventions.labelled import labelled
-from stoker.formats.frames.libraries import opener_of
+from stoker.formats.arrays.conventions.labelled import labelled
+from stoker.formats.columns.frames.libraries import opener_of
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
-from stoker.images.decoding import ImageDecoder
+from stoker.media.image.decoding import ImageDecoder
+from stoker.query.step import Step
 from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.decode import Decode
 from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
-from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.storage.remote.catalog import Catalog
 from stoker.table.table import Table
@@ -83,7 +83,7 @@ def _open_source(
     if _is_one_array(source):
         source = {"data": source}
     if memory.is_h5py(source):
-        from stoker.formats.hdf5.parts import open_handle
+        from stoker.formats.arrays.hdf5.parts import open_handle
 
         check_options(registry.named("hdf5"), asked)
         return open_handle(source, asked), "hdf5", None

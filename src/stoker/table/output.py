@@ -14,7 +14,7 @@ from stoker.batch.rows import to_rows
 from stoker.batch.tensors import collatable, is_numeric, to_torch
 from stoker.batch.values import Batch, Ragged, Values, as_array
 from stoker.errors import DataError
-from stoker.steps.step import Schema
+from stoker.query.step import Schema
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from stoker.batch.values import as_array
 from stoker.errors import DataError
 from stoker.formats import memory
 from stoker.formats.options import Options
+from stoker.query.step import Step
 from stoker.steps import join
 from stoker.steps.aligning import aligned
 from stoker.steps.cache import Cache
@@ -24,7 +25,6 @@ from stoker.steps.filter import passing_rows
 from stoker.steps.lengths import read_lengths
 from stoker.steps.pack import Pack, PackOptions
 from stoker.steps.split import split
-from stoker.steps.step import Step
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 from stoker.steps.window import Window

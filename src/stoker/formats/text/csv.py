@@ -12,8 +12,8 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from stoker.batch.field import Field
 from stoker.errors import DataError, no_such_field
-from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
+from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import footers, numbers, quoting
 from stoker.formats.text.aligned import Tabulated

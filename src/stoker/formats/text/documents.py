@@ -30,7 +30,7 @@ def has_other_lines(start: bytes) -> bool:
 def as_lines(chunks: Iterator[bytes], path: str) -> Iterator[bytearray]:
     """Yield text with a line for each item of an array, or else for each object."""
     first = next(chunks)
-    rewrite = kernels.lines.unwrap if _ARRAY.match(first) else kernels.lines.join_lines
+    rewrite = kernels.text.lines.unwrap if _ARRAY.match(first) else kernels.text.lines.join_lines
     # `state` is the nesting depth, and whether the text so far ends in a string or an escape.
     state = np.zeros(3, np.int64)
     for text in map(bytearray, chain([first], chunks)):
@@ -74,7 +74,7 @@ def _members(text: bytes, at: int, path: str) -> tuple[dict[str, slice], int]:
     at = empty.end() if (empty := _EMPTY.match(text, at)) else at
     with suppress(ValueError):
         while member := _MEMBER.match(text, at):
-            at = kernels.lines.value_end(array, member.end())
+            at = kernels.text.lines.value_end(array, member.end())
             members[json.loads(member[1])] = slice(member.end(), at)
     if text[at : at + 1] != b"}":
         message = "the JSON is truncated or damaged by here. Copy or write it again."

@@ -11,7 +11,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, ints
 from stoker.batch.values import Batch, size_of
 from stoker.errors import DataError, shown
-from stoker.formats import arrow
+from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks
 from stoker.runtime.threads import current_pool

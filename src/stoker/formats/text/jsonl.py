@@ -16,8 +16,8 @@ import pyarrow.json
 from stoker import kernels
 from stoker.batch.field import Field
 from stoker.errors import DataError, listing
-from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
+from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import documents
 from stoker.formats.text.decoding import UTF, DecodedText, not_text
@@ -98,7 +98,7 @@ class JsonLines:
     def columns(
         self, records: Records, wanted: ColumnRequest | None
     ) -> dict[str, arrow.ArrowColumn]:
-        deep = kernels.lines.nesting(records.text, records.starts, records.ends, DEEPEST)
+        deep = kernels.text.lines.nesting(records.text, records.starts, records.ends, DEEPEST)
         if deep >= 0:
             message = f"it is nested deeper than the limit of {DEEPEST}. Flatten it."
             raise records.error(deep, message)
@@ -215,7 +215,7 @@ def _has_sparse_keys(records: Records) -> bool:
     """
     text = records.text[records.starts[0] : records.ends[-1]]
     # The array is a hash set of the keys, and 65,521 is the largest prime below 2**16.
-    keys, distinct = kernels.lines.count_keys(text, np.zeros(65_521, bool))
+    keys, distinct = kernels.text.lines.count_keys(text, np.zeros(65_521, bool))
     return distinct * len(records) > max(16 * keys, 1 << 16)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.errors import no_such_field
-from stoker.formats import arrow
 from stoker.formats.blocks import StreamSource
+from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import DecodedText, not_text
 from stoker.formats.text.records import ColumnRequest, Marks, Records

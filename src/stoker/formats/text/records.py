@@ -10,7 +10,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, offsets_of
 from stoker.batch.field import Field
 from stoker.errors import DataError
-from stoker.formats.arrow import ArrowColumn, ColumnType
+from stoker.formats.columns.arrow import ArrowColumn, ColumnType
 
 LONGEST_LINE = 1 << 27
 _BLOCK = 1 << 19
@@ -64,7 +64,7 @@ class Records:
         offsets = offsets_of(sizes + 1)
         text = np.full(offsets[-1], ord("\n"), np.uint8)
         sources, targets = address(self.text) + self.starts, address(text) + offsets[:-1]
-        kernels.copy.copy_ranges(sources, sizes, targets)
+        kernels.io.copy.copy_ranges(sources, sizes, targets)
         return text
 
     def line_of(self, place: int) -> int | None:
@@ -116,7 +116,7 @@ def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, in
     codes = [ord(mark) if mark else -1 for mark in (marks.delimiter, marks.quote)]
     while True:
         starts, ends = np.empty((2, room), np.int64)
-        count, taken = kernels.lines.split(
+        count, taken = kernels.text.lines.split(
             text[used:], codes[0], codes[1], marks.keeps_blank, final, starts, ends
         )
         parts.append(np.stack([starts[:count], ends[:count]]) + used)

@@ -14,8 +14,8 @@ import pyarrow as pa
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import DataError, no_such_field
-from stoker.formats import arrow
 from stoker.formats.blocks import Block, StreamSource
+from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.index import Columns, merged
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks, no_records

@@ -14,7 +14,7 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, Blobs, Ragged, Values, concatenate, merge, size_of, take
 from stoker.codecs import compression
 from stoker.errors import DataError, no_such_field
-from stoker.formats import arrow
+from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import index as indexing
 from stoker.formats.text.records import Dialect, Records, blocks, no_records, split

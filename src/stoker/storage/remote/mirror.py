@@ -156,7 +156,7 @@ class Mirror:
         starts = self.bases[owners] + inside * PAGE
         stops = np.minimum(starts + PAGE, self.bases[owners + 1])
         out = np.empty(len(numbers), np.uint64)
-        kernels.checksums.sum_words(self.data.view(np.uint64), starts // 8, stops // 8, out)
+        kernels.io.checksums.sum_words(self.data.view(np.uint64), starts // 8, stops // 8, out)
         return out
 
 

@@ -50,7 +50,7 @@ class ObjectSet:
             read_straight(self._objects, *(each[~kept] for each in ranges))
             numbers, offsets, sizes, targets = (each[kept] for each in ranges)
         self.need(numbers, offsets, sizes)
-        kernels.copy.copy_ranges(self.addresses[numbers] + offsets, ints(sizes), ints(targets))
+        kernels.io.copy.copy_ranges(self.addresses[numbers] + offsets, ints(sizes), ints(targets))
 
     def _incomplete(self, numbers: Ints) -> Iterator[tuple[ObjectGroup, Mirror, Ints]]:
         if len(self._groups) > 8 or not all(g.mirror and g.mirror.is_whole for g in self._groups):

@@ -88,7 +88,7 @@ def read_straight(
     for run in runs:
         data = np.frombuffer(pending.pop(0).result(), np.uint8)
         sources = address(data) + offsets[run] - offsets[run.start]
-        kernels.copy.copy_ranges(sources, sizes[run], targets[run])
+        kernels.io.copy.copy_ranges(sources, sizes[run], targets[run])
 
 
 class ObjectStream(io.RawIOBase):

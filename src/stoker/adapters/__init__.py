@@ -1,1 +1,0 @@
-"""Converts Datasets of other libraries to tables that give the same batches."""

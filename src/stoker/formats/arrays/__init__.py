@@ -1,0 +1,1 @@
+"""Formats that hold arrays: NumPy, PyTorch, HDF5 and Zarr."""

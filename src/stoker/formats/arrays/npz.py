@@ -1,0 +1,78 @@
+"""NumPy's .npz: a zip archive of .npy files, which are read in place unless compressed."""
+
+import math
+import zipfile
+from collections.abc import Iterator
+from functools import partial
+
+from stoker.arrays import slices
+from stoker.codecs import limits
+from stoker.formats.archives import zips
+from stoker.formats.arrays.npy import Header, read_header
+from stoker.formats.options import Options, open_arrays
+from stoker.runtime.threads import check_stopped
+from stoker.sources.arrays import Part
+from stoker.sources.layouts import Compressed, InFile, Layout, in_file
+from stoker.sources.source import Source
+from stoker.sources.template import FileStructure, Member
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+_MAX_DEFLATE_RATIO = 1100  # deflate cannot shrink data more
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    return open_arrays(parse, paths, options)
+
+
+def parse(path: str, options: Options) -> list[Part]:
+    file = File(path)
+    layouts: dict[str, Layout] = {}
+    with zips.opened(file) as (archive, stream):
+        infos = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
+        picked = {name: infos[name] for name in options.pick(infos, path)}
+        starts = {info: zips.start_of(info, stream, file) for info in picked.values()}
+        for name, info in picked.items():
+            with archive.open(info) as member:
+                header = read_header(member, path, name)
+            _check_size(info, header, path, name)
+            if info.compress_type:
+                pieces = partial(_inflate, file, info.filename, header)
+                layouts[name] = Compressed(header.dtype, header.shape, header.fortran, pieces, file)
+            else:
+                at = starts[info] + header.size
+                layouts[name] = in_file(file, at, header.dtype, header.shape, header.fortran)
+        members = [
+            Member(info.filename, starts.get(info, file.size), info.file_size, info in starts)
+            for info in archive.infolist()
+        ]
+    arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
+    structure = FileStructure(file, "zip", members, arrays) if len(arrays) == len(layouts) else None
+    named = frozenset(name for name in options.fields or () if name in layouts)
+    scalars = frozenset(name for name in named if not layouts[name].shape)
+    return [Part(path, layouts, constants=scalars, structure=structure)]
+
+
+def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> None:
+    """Refuse a header that claims more data than its zip member can hold."""
+    size, room = header.size + math.prod(header.shape) * header.dtype.itemsize, info.file_size
+    if info.compress_type == zipfile.ZIP_DEFLATED:
+        room = min(room, _MAX_DEFLATE_RATIO * (info.compress_size + 1))
+    if size > room:
+        raise ValueError(f"{info.filename} claims {size:,} bytes, more than it can hold")
+    if info.compress_type != zipfile.ZIP_DEFLATED:  # bzip2 and LZMA have no such bound
+        limits.check_inflation(size, info.compress_size, path, name)
+
+
+def _inflate(file: File, name: str, header: Header) -> Iterator[bytes]:
+    """Yield the decompressed bytes of one array, in pieces."""
+    file.check()
+    size = math.prod(header.shape) * header.dtype.itemsize
+    with zips.opened(file) as (archive, _), archive.open(name) as member:
+        member.read(header.size)
+        for part in slices(size, 1 << 22):
+            check_stopped()
+            if len(piece := member.read(part.stop - part.start)) < part.stop - part.start:
+                raise EOFError(f"{name} ends early")
+            yield piece
+        member.read(1)  # the checksum is tested at the end

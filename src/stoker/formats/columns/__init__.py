@@ -1,0 +1,1 @@
+"""Formats that hold columns: Parquet, Arrow and data frames."""

@@ -1,0 +1,150 @@
+"""Turns the stored values of a column into those that the features of its files declare."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Ints, groups
+from stoker.batch.field import OBJECTS, Field
+from stoker.batch.reconciling import reconcile
+from stoker.batch.values import Ragged, Values, as_array, merge, objects, take
+from stoker.codecs.images import UNSET_MODE, BadImage
+from stoker.errors import DataError
+from stoker.formats.columns.frames import image_records
+from stoker.formats.columns.frames.features import Feature
+from stoker.formats.columns.frames.source import ColumnReader
+from stoker.formats.options import Options
+from stoker.sources.segments import Segments
+
+_DECODED_MODES = (None, "RGB", "L")  # those that the decoder converts to itself
+
+
+class Declared:
+    """One column of the files in `segments`, each of which has a feature for it.
+
+    A column of images stays encoded, and the `mode` of its field says that it is to be decoded.
+    Images in lists or records, or that `have_gaps`, fit no array, and become Pillow's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        stored: Field,
+        features: Sequence[Feature],
+        segments: Segments,
+        options: Options,
+        have_gaps: bool,
+    ) -> None:
+        self._name, self._segments = name, segments
+        filled = np.flatnonzero(np.diff(segments.offsets)).tolist() or [0]  # the others have no say
+        image = _image_feature(name, {segments.paths[n]: features[n] for n in filled})
+        self._image = None if have_gaps else image
+        if image and options.extra.get("mode") in ("RGB", "L"):
+            image = replace(image, decode=partial(image_records.decode, options.extra["mode"]))
+        self._decodes = [(image or each).decode for each in features]
+        self.field = self._field(stored, [features[number] for number in filled])
+        self._is_reshaped = self.field.shape != stored.shape and bool(self.field.shape)
+        fields = [self.field.meaning_as(features[number].meaning) for number in filled]
+        conversions = reconcile(name, fields, [segments.paths[number] for number in filled])
+        self._conversions = {n: c for n, c in zip(filled, conversions, strict=True) if c.changes}
+        self.field = conversions[0].field
+        self._parses = self._image is None and any(self._decodes[number] for number in filled)
+        self._is_upright = np.zeros(segments.length if self._image else 0, bool)  # once looked at
+
+    def finish(self, values: Values, rows: Ints) -> Values:
+        """Return the field's values, given the stored ones of these rows."""
+        if self._image:
+            return self._upright(self._image, as_array(values), rows)
+        if self._is_reshaped:
+            return self._as_arrays(values, rows)
+        if not len(rows) or not (self._conversions or self._parses):
+            return objects([]) if self._parses else values
+        shares = list(groups(self._segments.locate(rows)[0]))
+        parts = [self._of_file(file, take(values, own), rows[own]) for file, own in shares]
+        return merge(parts, [own for _, own in shares])
+
+    def _field(self, stored: Field, features: list[Feature]) -> Field:
+        if self._image:
+            mode = self._image.mode if self._image.mode in _DECODED_MODES else "stored"
+            return replace(stored, mode=mode or UNSET_MODE)
+        if any(feature.decode for feature in features):
+            return OBJECTS.with_measured_size(stored.size)
+        lengths = {feature.length for feature in features}
+        if stored.shape[:1] == (None,) and stored.kind == "array" and len(lengths) == 1:
+            return replace(stored, shape=(lengths.pop(), *stored.shape[1:]))
+        return stored
+
+    def _of_file(self, file: int, values: Values, rows: Ints) -> Values:
+        if file in self._conversions:
+            values = self._conversions[file].convert_items(values)
+        if not self._parses:
+            return values
+        items = values.tolist()
+        for place, item in enumerate(items):
+            if item is not None and (decode := self._decodes[file]):
+                try:
+                    items[place] = decode(item)
+                except BadImage as error:
+                    raise self._error(f"an image cannot be read: {error}", rows[place]) from error
+                except json.JSONDecodeError as error:
+                    problem = f"it is declared as Json, but is not ({error}). Write it again."
+                    raise self._error(problem, rows[place]) from error
+        return objects(items)
+
+    def _as_arrays(self, values: Values, rows: Ints) -> Values:
+        assert isinstance(values, Ragged) and isinstance(values.values, np.ndarray)
+        if len(odd := rows[values.lengths != self.field.shape[0]]):
+            problem = f"it is declared as {self.field}, but is not. Write it again."
+            raise self._error(problem, odd[0])
+        return values.values.reshape(len(rows), self.field.shape[0] or 0, *values.values.shape[1:])
+
+    def _upright(self, image: Feature, records: Any, rows: Ints) -> Values:
+        mode = None if image.mode in _DECODED_MODES else image.mode
+        for place in np.flatnonzero(~self._is_upright[rows]).tolist():
+            if (data := image_records.rewrite(mode, records[place])) is None:
+                self._is_upright[rows[place]] = True
+            else:
+                records[place]["bytes"] = data
+        return records  # type: ignore[no-any-return]
+
+    def _error(self, message: str, row: Any) -> DataError:
+        return self._segments.error_at(message, int(row), self._name)
+
+
+def _image_feature(name: str, by_path: dict[str, Feature]) -> Feature | None:
+    """Return the feature of a column of images. It also holds for files that declare none."""
+    images = [(path, feature) for path, feature in by_path.items() if feature.is_image]
+    for path, feature in images:
+        if feature.mode != images[0][1].mode:
+            modes = f"its mode is {feature.mode!r}, but {images[0][1].mode!r} in {images[0][0]}."
+            remedy = "Open the files apart with one mode=, and use stoker.concat."
+            raise DataError(f"{modes} {remedy}", path, name)
+    return images[0][1] if images else None
+
+
+@dataclass(frozen=True)
+class DeclaredColumn:
+    """Reads a column of a frame as it is declared."""
+
+    stored: ColumnReader
+    declared: Declared
+
+    @property
+    def field(self) -> Field:
+        return self.declared.field
+
+    @property
+    def how(self) -> str:
+        return self.stored.how
+
+    @property
+    def sampled(self) -> ColumnReader:
+        """Saved states know lists by their stored values."""
+        return self.stored if self.stored.field.shape else self
+
+    def take(self, rows: Ints) -> Values:
+        return self.declared.finish(self.stored.take(rows), rows)

@@ -1,0 +1,44 @@
+"""Reads some columns of a row group, in pieces of a bounded size."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from stoker.formats.columns import arrow
+from stoker.formats.options import holder
+from stoker.storage.files import File, RemoteFile
+
+
+@contextmanager
+def opened(file: File, **options: Any) -> Iterator[Any]:
+    """Open a Parquet file. Arrow's failures inside the block become `DataError`s."""
+    # Without a buffer size, Arrow reads all of a column's bytes in a row group before it decodes.
+    # From a bucket, it had better ask for all columns together than wait for one after another.
+    buffering = {"pre_buffer": isinstance(file, RemoteFile), "buffer_size": 1 << 20}
+    options |= buffering | {"page_checksum_verification": True}
+    with (
+        arrow.reporting_damage(file.path),
+        file.for_library(reads_ahead=False) as source,
+        pq.ParquetFile(source, **options) as handle,
+    ):
+        yield handle
+
+
+def pieces(handle: Any, group: int, names: list[str], height: int) -> Iterator[dict[str, Any]]:
+    """Yield columns of a row group, `height` rows at a time. "a/b" names a struct's member."""
+    stored = set(handle.schema_arrow.names)  # Arrow builds the schema anew each time it is asked
+    tops = {name: holder(name, stored) for name in names}
+    for rows in handle.iter_batches(
+        height, [group], [*dict.fromkeys(tops.values())], use_threads=False
+    ):
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        yield {name: member(columns[top], name[len(top) :]) for name, top in tops.items()}
+
+
+def member(column: Any, path: str) -> Any:
+    """The part of a column that a path such as "/a/b" leads to. An empty path is all of it."""
+    return reduce(pc.struct_field, path.split("/")[1:], column)

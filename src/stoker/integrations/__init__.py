@@ -1,0 +1,1 @@
+"""Makes the loader work under Lightning, Accelerate and the Hugging Face Trainer."""

@@ -1,0 +1,1 @@
+"""Decodes items such as images, and keeps them for later epochs."""

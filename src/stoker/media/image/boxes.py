@@ -1,0 +1,104 @@
+"""Bounding boxes that follow the geometry of their images, as torchvision's `BoundingBoxes` do."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, DType, Ints, ints, offsets_of, ranges
+from stoker.batch.tensors import from_tensor, to_torch
+from stoker.batch.values import objects
+from stoker.media.image.pixels import Form
+from stoker.media.image.surface import Fill, Resampling, Surface, Warp
+
+
+class BoundingBoxes(Surface):
+    """The XYXY boxes of each image, in pixels. `sizes` are those of the images.
+
+    As in torchvision, boxes are clipped to the image after each crop and warp but never dropped,
+    and integer ones are truncated after each step.
+    """
+
+    def __init__(self, rows: Sequence[Array], dtype: DType, sizes: Ints) -> None:
+        super().__init__(Form("boxes", dtype, 4), sizes)
+        self._shapes = [row.shape if row.size else (0, 4) for row in rows]
+        self._counts = ints([row.size // 4 for row in rows])
+        self._offsets = offsets_of(self._counts)
+        flat = [np.empty((0, 4), dtype), *(row.reshape(-1, 4) for row in rows)]
+        self._boxes = np.concatenate(flat, dtype=dtype, casting="unsafe")
+
+    @staticmethod
+    def of(items: Sequence[Any], form: Form) -> "BoundingBoxes":
+        """Wrap torchvision's `BoundingBoxes`."""
+        sizes = ints([item.canvas_size for item in items]).reshape(-1, 2)
+        return BoundingBoxes(list(map(from_tensor, items)), form.dtype, sizes)
+
+    def arrays(self) -> Array:
+        parts = zip(np.split(self._boxes, self._offsets[1:-1]), self._shapes, strict=False)
+        return objects(part.reshape(shape) for part, shape in parts)
+
+    def items(self) -> list[Any]:
+        from torchvision import tv_tensors
+
+        return [
+            tv_tensors.BoundingBoxes(to_torch(row), format="XYXY", canvas_size=tuple(size))
+            for row, size in zip(self.arrays(), self._sizes.tolist(), strict=True)
+        ]
+
+    def cast(self, dtype: DType) -> None:
+        self._boxes, self.form = self._boxes.astype(dtype), replace(self.form, dtype=dtype)
+
+    def crop(self, starts: Ints, sizes: Ints) -> None:
+        self._set(self._corners() - self._for_corners(starts), sizes, clip=True)
+
+    def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
+        self.crop(starts, sizes)
+
+    def flip(self, axis: int) -> None:
+        corners, x = self._corners(), 1 - axis
+        corners[..., x] = self._for_corners(self.sizes)[..., x] - corners[:, ::-1, x]
+        self._set(corners, self.sizes, clip=False)
+
+    def resize(self, sizes: Ints, how: Resampling) -> None:
+        ratios = self._for_corners(sizes / self.sizes).astype(np.float32)
+        corners = self._corners()
+        # torch multiplies ints in float32, which decides how they are truncated.
+        corners = corners if self.form.dtype == np.float64 else corners.astype(np.float32)
+        self._set(corners * ratios, sizes, clip=False)
+
+    def warp(self, matrices: Array, sizes: Ints, how: Warp) -> None:
+        forward = np.linalg.inv(
+            np.column_stack([matrices, np.ones(len(matrices))]).reshape(-1, 3, 3)
+        )
+        moved = _bounds(self._corners(), np.repeat(forward, self._counts[self._chosen], axis=0))
+        if how.expand:  # torchvision puts the image's own corner at 0, where its pixels are centred
+            whole = np.stack([0 * self.sizes, self.sizes[:, ::-1]], axis=1)
+            moved -= self._for_corners(_bounds(whole, forward)[:, 0, ::-1])
+        # Rounding off the error of the inverse keeps whole numbers from being truncated.
+        self._set(moved.round(9), sizes, clip=True)
+
+    def _places(self) -> Ints:
+        return ranges(self._offsets[:-1][self._chosen], self._counts[self._chosen])
+
+    def _corners(self) -> Array:
+        """Return [boxes, 2, 2]: the x and y of both corners of the chosen images' boxes."""
+        return self._boxes[self._places()].reshape(-1, 2, 2).astype(np.float64)
+
+    def _for_corners(self, pairs: Array) -> Array:
+        """Repeat each chosen image's (y, x) as an (x, y) for each of its boxes."""
+        counts = self._counts[self._chosen]
+        return np.repeat(np.broadcast_to(pairs, (len(counts), 2)), counts, axis=0)[:, None, ::-1]
+
+    def _set(self, corners: Array, sizes: Ints, clip: bool) -> None:
+        corners = corners.clip(0, self._for_corners(sizes)) if clip else corners
+        self._boxes[self._places()] = corners.reshape(-1, 4)
+        self._sizes[self._chosen] = sizes
+
+
+def _bounds(corners: Array, matrices: Array) -> Array:
+    """Return the upright box round each box, after its matrix has moved it."""
+    xs, ys = corners[:, [0, 1, 1, 0], 0], corners[:, [0, 0, 1, 1], 1]
+    moved = matrices @ np.stack([xs, ys, np.ones_like(xs)], axis=1)
+    points = moved[:, :2] / moved[:, 2:]
+    return np.stack([points.min(axis=2), points.max(axis=2)], axis=1)

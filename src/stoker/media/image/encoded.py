@@ -1,0 +1,138 @@
+"""A batch of encoded images: files that are yet to be read, or bytes."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, ints, offsets_of
+from stoker.batch import buffers
+from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
+from stoker.codecs.images import BadImage
+from stoker.errors import DataError, shown
+from stoker.storage import small_files
+from stoker.storage.files import File
+from stoker.storage.listing import absolute
+from stoker.storage.page_cache import ColdDetector
+from stoker.storage.paths import Paths
+
+
+def bytes_of(item: Any) -> Any:
+    """Return the bytes in one row, or the `FilePath` that it is, or raise `BadImage`."""
+    if isinstance(item, dict) and item.get("bytes") is not None:  # as Hugging Face stores images
+        item = item["bytes"]
+    if isinstance(item, bytes | bytearray | FilePath):
+        return item
+    if isinstance(item, np.ndarray | np.void) and item.dtype.kind in "uV" and item.ndim <= 1:
+        return item.tobytes()
+    remedy = "Replace or remove it, or pass on_error='replace' to the loader."
+    if isinstance(item, str | dict):
+        remedy = "If it names a file, call .decode(field, root=...) first."
+    raise BadImage(f"expected an encoded image, found {item!r:.60}. {remedy}")
+
+
+@dataclass(frozen=True)
+class EncodedImages:
+    """`blobs` holds the path of each image for which `is_file` is true, and else its bytes."""
+
+    blobs: Blobs
+    is_file: Array
+
+    @staticmethod
+    def of(values: Values) -> "EncodedImages":
+        """Wrap the values of a field, one image after another if a row has several."""
+        if isinstance(values, Blobs) and not isinstance(values, Text):
+            return EncodedImages(values, np.full(len(values), isinstance(values, FilePaths)))
+        if type(values) is Ragged and getattr(values.values, "dtype", None) == np.uint8:
+            blobs = Blobs(np.ascontiguousarray(values.values), ints(values.offsets))
+        elif isinstance(values, np.ndarray) and values.dtype.kind in "uSV":
+            # NumPy would strip the zeros at the end of a string, which may be part of the file.
+            size = values.shape[-1] if values.dtype.kind == "u" else values.itemsize
+            data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+            blobs = Blobs(data, np.arange(0, len(data) + 1, size))
+        else:
+            return _of_objects(values.tolist() if isinstance(values, Ragged) else list(values.flat))
+        return EncodedImages(blobs, np.zeros(len(blobs), bool))
+
+    def __len__(self) -> int:
+        return len(self.is_file)
+
+    def path(self, place: int) -> str | None:
+        """Return an image's path, if it is a file. A URL comes without its password and query."""
+        return absolute(self._paths()[place]) if self.is_file[place] else None
+
+    def take(self, places: Ints) -> "EncodedImages":
+        if len(places) == len(self):
+            return self
+        blobs = take(self.blobs, places)
+        assert isinstance(blobs, Blobs)
+        return EncodedImages(blobs, self.is_file[places])
+
+    def versions(self) -> Ints:
+        """Return the size and times of each file, and zeros for bytes."""
+        found = np.zeros((len(self), 3), np.int64)
+        if len(files := np.flatnonzero(self.is_file)):
+            found[files] = small_files.versions(self.take(files)._paths())
+        return found
+
+    def keys(self, versions: Ints) -> Ints:
+        """Return a key of two words for each image, which changes when the image does."""
+        keys = np.empty((len(self), 2), np.int64)
+        kernels.image.pixel_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
+        return keys
+
+    def lasting_keys(self) -> Ints:
+        """Return keys for files that are the same in every process, which a URL's tag is not."""
+        versions, paths = self.versions(), self._paths()
+        if not paths.has_urls:
+            return self.keys(versions)
+        return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)
+
+    def read(self, versions: Ints, cold: ColdDetector) -> Blobs:
+        """Return the bytes of all images, or raise `BadImage`."""
+        files, others = np.flatnonzero(self.is_file), np.flatnonzero(~self.is_file)
+        if not len(files):
+            return self.blobs
+        paths, sizes = self.take(files)._paths(), ints(versions[files, 0])
+        try:
+            for number in np.flatnonzero(sizes < 0).tolist():
+                sizes[number] = File(paths[number]).size  # which says why it cannot be found
+            found: Values = _read_files(paths, sizes, cold)
+        except DataError as error:
+            bad = BadImage(error.args[0])
+            bad.place = int(files[_number_of(error.tagged_path, paths)])
+            raise bad from error
+        if len(others):
+            found = merge([found, self.take(others).blobs], [files, others])
+        assert isinstance(found, Blobs)
+        return found
+
+    def _paths(self) -> Paths:
+        return Paths.over(self.blobs.values, self.blobs.offsets)
+
+
+def _of_objects(items: list[Any]) -> EncodedImages:
+    found = []
+    for place, item in enumerate(items):
+        try:
+            found.append(bytes_of(item))
+        except BadImage as error:
+            error.place = place
+            raise
+    is_file = np.array([isinstance(item, FilePath) for item in found], bool)
+    data = [os.fsencode(item) + b"\0" if isinstance(item, FilePath) else item for item in found]
+    return EncodedImages(Blobs.of(data), is_file)
+
+
+def _read_files(paths: Paths, sizes: Ints, cold: ColdDetector) -> Blobs:
+    offsets = offsets_of(sizes)
+    data = buffers.scratch(int(offsets[-1]))
+    small_files.read_all(paths, sizes, address(data) + offsets[:-1], cold)
+    return Blobs(data, offsets)
+
+
+def _number_of(path: str | None, paths: Paths) -> int:
+    found, own = list(map(absolute, paths)), absolute(path or "")
+    return found.index(own) if own in found else 0  # a failure of the store names no file

@@ -1,0 +1,141 @@
+"""Changes of type and scale: `ToTensor`, `ToDtype`, `Normalize` and their kind."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import kernels
+from stoker.arrays import Array
+from stoker.batch.tensors import from_tensor, to_torch
+from stoker.media.image.boxes import BoundingBoxes
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.lookup_tables import LookupTable
+from stoker.media.image.operations.colors import has_colors
+from stoker.media.image.operations.operation import Operation, is_v2
+from stoker.media.image.pixels import Kind, as_kind
+from stoker.media.image.surface import Surface, Unsupported
+
+
+@dataclass(frozen=True)
+class Pointwise(Operation):
+    """A transform that maps each value by itself. For bytes, it runs once to fill a table."""
+
+    transform: Any
+    _tables: dict[Any, LookupTable] = field(default_factory=dict, repr=False, compare=False)
+
+    @staticmethod
+    def of(transform: Any) -> Operation:
+        kind = Normalize if type(transform).__name__ == "Normalize" else Pointwise
+        return kind(copy.deepcopy(transform))  # so that a change cannot reach a running epoch
+
+    def run(self, surface: Surface, draws: Array) -> None:
+        form = surface.form
+        if form.kind == "image" and not is_v2(self.transform):  # v1 computes a plain tensor
+            form = surface.form = replace(form, kind="tensor")
+        if not has_colors(surface) and not isinstance(getattr(self.transform, "dtype", None), dict):
+            return
+        if isinstance(surface, BoundingBoxes):
+            [boxes] = BoundingBoxes([np.zeros((1, 4))], form.dtype, np.ones((1, 2), int)).items()
+            surface.cast(from_tensor(self.transform(boxes)).dtype)
+            return
+        assert isinstance(surface, Canvas)
+        if form.kind == "pil":
+            raise Unsupported("it is given a PIL image")
+        if (values := surface.byte_values()) is None:
+            self._run_on_others(surface)
+            return
+        if (key := (surface.lookup, form)) not in self._tables:
+            self._tables[key] = LookupTable.of(
+                self._call(form.kind, values[None, :, None].copy())[0, :, 0]
+            )
+        surface.map_bytes(self._tables[key])
+
+    def _run_on_others(self, canvas: Canvas) -> None:
+        form = canvas.form
+        dtype = self._call(form.kind, np.zeros((1, form.channels, 1, 1), form.dtype)).dtype
+        if dtype != form.dtype or isinstance(self, Normalize):
+            canvas.map_arrays(lambda images: self._call(form.kind, images), dtype)
+
+    def _call(self, kind: Kind, images: Array) -> Array:
+        result = from_tensor(self.transform(as_kind(to_torch(images), kind)))
+        if result.shape != images.shape:
+            raise Unsupported("it changes the number of channels")
+        return result
+
+
+@dataclass(frozen=True)
+class Normalize(Pointwise):
+    def _run_on_others(self, canvas: Canvas) -> None:
+        if canvas.form.dtype != np.float32 or canvas.is_trial:
+            super()._run_on_others(canvas)
+            return
+        constants = np.empty((canvas.form.channels, 2), np.float32)
+        constants[:, 0], constants[:, 1] = (
+            np.ravel(self.transform.mean),
+            np.ravel(self.transform.std),
+        )
+        canvas.add_pass(kernels.image.float_colors.normalize, constants=constants)
+
+
+@dataclass(frozen=True)
+class _DivideBy255:
+    dtype: torch.dtype
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.dtype).div(255)
+
+
+@dataclass(frozen=True)
+class Convert(Operation):
+    """Converts images of the kinds in `takes` to `kind`. Those in `skips` are left as they are."""
+
+    kind: Kind
+    takes: tuple[Kind, ...]
+    skips: tuple[Kind, ...] = ()
+    then: Operation | None = None
+
+    @staticmethod
+    def of(transform: Any) -> Operation:
+        name = type(transform).__name__
+        tensors: tuple[Kind, ...] = ("tensor", "image")
+        skips = tensors if is_v2(transform) or name.startswith("Maybe") else ()
+        if name.endswith("PILToTensor"):
+            return Convert("tensor", ("pil",), skips)
+        if name.endswith("ToTensor"):
+            scaling = Pointwise(_DivideBy255(torch.get_default_dtype()))
+            return Convert("tensor", ("pil", "array"), skips, scaling)
+        if name == "ToImage":
+            return Convert("image", ("pil", "array", *tensors))
+        if name == "ToPureTensor":
+            return Convert("tensor", ("image",), ("pil", "tensor"))
+        if transform.mode is not None:
+            raise Unsupported(f"it has mode={transform.mode!r}")
+        return Convert("pil", ("array", *tensors))
+
+    def run(self, surface: Surface, draws: Array) -> None:
+        form = surface.form
+        if not has_colors(surface) or form.kind in self.skips:
+            return
+        if form.kind not in self.takes:
+            raise Unsupported(f"it is given a {form.kind}")
+        if self.kind == "pil" and form.dtype == np.float32:
+            surface.add_pass(
+                kernels.image.float_colors.to_bytes, 255, False, dtype=np.dtype(np.uint8)
+            )
+        if self.kind == "pil" and (surface.form.dtype != np.uint8 or form.channels not in (1, 3)):
+            raise Unsupported(f"it is given {form.channels} channels of {form.dtype}")
+        surface.form, surface.keeps_info = replace(surface.form, kind=self.kind, flat=False), False
+        if self.then is not None:
+            self.then.run(surface, draws)
+
+
+@dataclass(frozen=True)
+class ApplyLookup(Operation):
+    """Computes the casts that are still pending as a table."""
+
+    def run(self, surface: Surface, draws: Array) -> None:
+        if isinstance(surface, Canvas):
+            surface.apply_lookup()

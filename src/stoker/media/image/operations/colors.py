@@ -1,0 +1,112 @@
+"""Changes of colour and sharpness. Masks and boxes are left as they are."""
+
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn
+from stoker.media.image.operations.operation import Limits, Operation, between, limits_of
+from stoker.media.image.surface import Surface, Unsupported
+
+# For these, torchvision gives a tensor of bytes what Pillow gives an image.
+_SAME_FOR_TENSORS = ("solarize", "posterize", "equalize")
+_TO_BYTES = 255.999  # torchvision's scale from floats, which it then truncates
+
+
+def has_colors(surface: Surface) -> TypeGuard[Canvas]:
+    return surface.form.kind not in ("mask", "boxes")
+
+
+def adjust(surface: Surface, name: str, amounts: Any = 0, **changes: Any) -> None:
+    """Add the pass `name`, with Pillow's or torch's arithmetic, as torchvision would choose."""
+    if not has_colors(surface):
+        return
+    form, surface.keeps_info = surface.form, False
+    if changes.get("channels", 1) > 1:
+        changes["flat"] = False
+    if form.channels not in (1, 3):
+        raise Unsupported(f"it is given {form.channels} channels")
+    if form.kind == "pil" or (form.dtype == np.uint8 and name in _SAME_FOR_TENSORS):
+        kernel = (
+            kernels.image.filters.sharpness
+            if name == "sharpness"
+            else getattr(kernels.image.colors, name)
+        )
+        surface.add_pass(kernel, amounts, **changes)
+        return
+    with surface.as_floats() as white:
+        if name == "equalize":
+            surface.add_pass(
+                kernels.image.float_colors.to_bytes, _TO_BYTES, False, dtype=np.dtype(np.uint8)
+            )
+            surface.add_pass(kernels.image.colors.equalize)
+            surface.to_floats(1 / 255)
+        elif name == "sharpness":
+            surface.add_pass(kernels.image.filters.sharpness_floats, amounts, white)
+        else:
+            surface.add_pass(getattr(kernels.image.float_colors, name), amounts, white, **changes)
+
+
+def invert(surface: Surface) -> None:
+    adjust(surface, "solarize", 0 if surface.form.dtype == np.uint8 else -np.inf)
+
+
+@dataclass(frozen=True)
+class Adjust(Operation):
+    """One pass of `kernels.image.colors`, by an amount that is drawn between two limits."""
+
+    name: str
+    limits: Limits = (0, 0)
+
+    @staticmethod
+    def by_chance(name: str, option: str | None, transform: Any) -> Operation:
+        """For the transforms that have a `p`, and at most one `option`."""
+        amount = float(getattr(transform, option)) if option else 0.0
+        return ByChance(transform.p, Adjust(name, (amount, amount)))
+
+    @property
+    def draws(self) -> int:
+        return int(self.limits[0] != self.limits[1])
+
+    def run(self, surface: Surface, draws: Array) -> None:
+        if self.name == "invert":
+            invert(surface)
+        else:
+            adjust(surface, self.name, between(self.limits, draws[:, 0] if self.draws else 0))
+
+
+def color_jitter(transform: Any) -> Operation:
+    options = {
+        name: getattr(transform, name) for name in ("brightness", "contrast", "saturation", "hue")
+    }
+    parts = tuple(
+        Adjust(name, limits_of(pair)) for name, pair in options.items() if pair is not None
+    )
+    return InRandomOrder(parts) if len(parts) > 1 else InTurn(parts)
+
+
+@dataclass(frozen=True)
+class Grayscale(Operation):
+    """Gives `channels` equal channels, or by default as many as there were."""
+
+    channels: int | None = None
+
+    @staticmethod
+    def of(transform: Any) -> Operation:
+        if transform.num_output_channels not in (1, 3):
+            raise Unsupported(f"it has num_output_channels={transform.num_output_channels}")
+        return Grayscale(transform.num_output_channels)
+
+    def run(self, surface: Surface, draws: Array) -> None:
+        adjust(surface, "grayscale", channels=self.channels or surface.form.channels)
+
+
+@dataclass(frozen=True)
+class ToRgb(Operation):
+    def run(self, surface: Surface, draws: Array) -> None:
+        if surface.form.channels != 3 and has_colors(surface):
+            adjust(surface, "grayscale", channels=3)

@@ -1,0 +1,158 @@
+"""Says which operation stands in for which transform. Only the libraries' exact types are known."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from stoker.media.image.operations import (
+    casts,
+    colors,
+    crops,
+    noise,
+    policies,
+    resizes,
+    timm_policies,
+    warps,
+)
+from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn, OneOf
+from stoker.media.image.operations.operation import Operation
+from stoker.media.image.operations.patches import is_patched
+from stoker.media.image.surface import Unsupported
+
+Builder = Callable[[Any], Operation]
+
+
+@dataclass(frozen=True)
+class Composed:
+    """Like `Compose`, without needing torchvision."""
+
+    transforms: tuple[Any, ...]
+
+    def __call__(self, item: Any) -> Any:
+        for transform in self.transforms:
+            item = transform(item)
+        return item
+
+
+def _inner(container: Any) -> tuple[Operation, ...]:
+    found = []
+    for part in container.transforms:
+        try:
+            found.append(InTurn(tuple(map(operation_for, flattened(part)))))
+        except Unsupported as reason:
+            raise Unsupported(f"it holds {name_of(part)}, and {reason}") from None
+    return tuple(found)
+
+
+def _random_choice(transform: Any) -> Operation:
+    return OneOf(_inner(transform), None if transform.p is None else tuple(map(float, transform.p)))
+
+
+# By the name of the class, in v1 and v2 alike.
+TORCHVISION: dict[str, Builder] = {
+    "AutoAugment": policies.AutoAugment.of,
+    "CenterCrop": crops.CenterCrop.of,
+    "ColorJitter": colors.color_jitter,
+    "ConvertImageDtype": casts.Pointwise.of,
+    "GaussianBlur": noise.GaussianBlur.of,
+    "GaussianNoise": noise.GaussianNoise.of,
+    "Grayscale": colors.Grayscale.of,
+    "Identity": lambda _: InTurn(),
+    "Normalize": casts.Pointwise.of,
+    "Pad": crops.Padding.of,
+    "PILToTensor": casts.Convert.of,
+    "RandAugment": policies.AnyAugmentation.of,
+    "RandomAdjustSharpness": partial(colors.Adjust.by_chance, "sharpness", "sharpness_factor"),
+    "RandomAffine": warps.RandomAffine.of,
+    "RandomApply": lambda transform: ByChance(transform.p, InTurn(_inner(transform))),
+    "RandomAutocontrast": partial(colors.Adjust.by_chance, "autocontrast", None),
+    "RandomChoice": _random_choice,
+    "RandomCrop": crops.RandomCrop.of,
+    "RandomEqualize": partial(colors.Adjust.by_chance, "equalize", None),
+    "RandomErasing": noise.Erase.of,
+    "RandomGrayscale": lambda transform: ByChance(transform.p, colors.Grayscale()),
+    "RandomHorizontalFlip": crops.Flip.of,
+    "RandomInvert": partial(colors.Adjust.by_chance, "invert", None),
+    "RandomOrder": lambda transform: InRandomOrder(_inner(transform)),
+    "RandomPerspective": warps.RandomPerspective.of,
+    "RandomPosterize": partial(colors.Adjust.by_chance, "posterize", "bits"),
+    "RandomResizedCrop": resizes.RandomResizedCrop.of,
+    "RandomRotation": warps.RandomRotation.of,
+    "RandomSolarize": partial(colors.Adjust.by_chance, "solarize", "threshold"),
+    "RandomVerticalFlip": crops.Flip.of,
+    "Resize": resizes.Resize.of,
+    "RGB": lambda _: colors.ToRgb(),
+    "ToDtype": casts.Pointwise.of,
+    "ToImage": casts.Convert.of,
+    "ToPILImage": casts.Convert.of,
+    "ToPureTensor": casts.Convert.of,
+    "ToTensor": casts.Convert.of,
+    "TrivialAugmentWide": policies.AnyAugmentation.of,
+}
+TIMM: dict[str, Builder] = {
+    "AutoAugment": timm_policies.auto_augment,
+    "CenterCropOrPad": crops.CenterCrop.of,
+    "MaybePILToTensor": casts.Convert.of,
+    "MaybeToTensor": casts.Convert.of,
+    "RandAugment": timm_policies.rand_augment,
+    "RandomCropOrPad": crops.RandomCropOrPad.of,
+    "RandomErasing": noise.Erase.of_timm,
+    "RandomResizedCropAndInterpolation": resizes.RandomResizedCrop.of,
+    "ResizeKeepRatio": resizes.ResizeKeepRatio.of,
+}
+_LIBRARIES = {"torchvision.transforms.": TORCHVISION, "timm.data.": TIMM}
+# How the names of the libraries' random transforms start, whether or not they are known here.
+_RANDOM = (
+    "Rand",
+    "ColorJitter",
+    "AutoAugment",
+    "TrivialAugment",
+    "AugMix",
+    "Gaussian",
+    "Elastic",
+    "ScaleJitter",
+    "JPEG",
+)
+
+
+def name_of(transform: Any) -> str:
+    """Return what to call a transform or function in a message."""
+    return str(getattr(transform, "__name__", type(transform).__name__))
+
+
+def is_from_library(transform: Any) -> bool:
+    return type(transform).__module__.startswith(tuple(_LIBRARIES))
+
+
+def is_random(transform: Any) -> bool:
+    """Whether it is one of the libraries' random transforms."""
+    return is_from_library(transform) and type(transform).__name__.startswith(_RANDOM)
+
+
+def flattened(transform: Any) -> Iterator[Any]:
+    """Yield the transforms inside nested `Compose` and `Sequential` containers, in order."""
+    is_compose = is_from_library(transform) and type(transform).__name__ == "Compose"
+    is_container = is_compose or type(transform) is torch.nn.Sequential
+    if type(transform) is Composed or (is_container and not is_patched(transform)):
+        for part in getattr(transform, "transforms", transform):
+            yield from flattened(part)
+    else:
+        yield transform
+
+
+def operation_for(transform: Any) -> Operation:
+    """Return the operation for a transform with its current options, or raise `Unsupported`."""
+    kind = type(transform)
+    known = next((t for start, t in _LIBRARIES.items() if kind.__module__.startswith(start)), {})
+    build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)
+    if build is None:
+        raise Unsupported("it is not a known transform")
+    if is_patched(transform):
+        raise Unsupported("it has hooks, or code that was replaced")
+    try:
+        return build(transform)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Unsupported(f"its options are not understood ({error})") from None

@@ -1,0 +1,160 @@
+"""Finds and runs stretches: consecutive parts of a transform that can all run as kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, Keys
+from stoker.batch import keys
+from stoker.media.image.boxes import BoundingBoxes
+from stoker.media.image.canvas import Canvas
+from stoker.media.image.lookup_tables import LookupTable
+from stoker.media.image.operations.casts import ApplyLookup, Convert
+from stoker.media.image.operations.containers import InTurn
+from stoker.media.image.operations.operation import Operation
+from stoker.media.image.parts import TransformPart
+from stoker.media.image.pixels import Form, ImageSource, Pixels
+from stoker.media.image.surface import Surface, Unsupported
+
+Forms = tuple[Form, ...]  # one for each field that is transformed
+Result = Pixels | BoundingBoxes | list[Any]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive parts, ending before the index `stop`, that run as kernels.
+
+    `obstacle` says why the part at `stop` cannot, if there is such a part. `forms` has each field's
+    form afterwards, and `lookups` has the lookup table that is then still pending for it, if any.
+    """
+
+    operation: InTurn
+    stop: int
+    obstacle: str
+    forms: Forms
+    lookups: tuple[LookupTable | None, ...]
+    keeps_info: bool
+
+    def run_on(self, canvas: Canvas) -> None:
+        """Run a stretch that needs no random numbers."""
+        self.operation.run(canvas, np.empty((len(canvas.sizes), 0)))
+
+
+@dataclass(frozen=True)
+class RowContext:
+    """What a run needs to know of its images besides their pixels.
+
+    `places` are their indices in the batch, for `on_error`, which is told of a Python part's error
+    before that is raised. The `frames` of a clip have the same key, and so the same draws.
+    """
+
+    keys: Keys
+    places: Ints
+    frames: Ints | None
+    on_error: Callable[[Exception, int, Any], None]
+
+    def __getitem__(self, picks: Ints) -> "RowContext":
+        frames = None if self.frames is None else self.frames[picks]
+        return RowContext(self.keys[picks], self.places[picks], frames, self.on_error)
+
+    def keyed(self, number: int) -> "RowContext":
+        return RowContext(keys.derive(self.keys, -number), self.places, self.frames, self.on_error)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One field of a batch, as it goes into a program.
+
+    The first `skip` operations have been applied already, and `original` is the form before them.
+    With `unscaled`, the program's final lookup table is left out, so the result stays bytes.
+    """
+
+    source: ImageSource | BoundingBoxes
+    skip: int = 0
+    unscaled: bool = False
+    original: Form | None = None
+
+    @staticmethod
+    def of(items: Sequence[Any], form: Form) -> "Input":
+        return Input((BoundingBoxes if form.kind == "boxes" else Pixels).of(items, form))
+
+    @property
+    def form(self) -> Form:
+        return self.original or self.source.form
+
+    def items(self) -> list[Any]:
+        """Return the images as Python objects. No operation may have been applied."""
+        source = self.source
+        return (source if isinstance(source, BoundingBoxes) else Canvas(source).render()).items()
+
+    def through(self, stretch: Stretch, draws: Array, rows: RowContext) -> Pixels | BoundingBoxes:
+        operation = InTurn(stretch.operation.operations[self.skip :])
+        if isinstance(self.source, BoundingBoxes):
+            operation.run(self.source, draws)
+            return self.source
+        operation.run(
+            canvas := Canvas(self.source, 0 if rows.frames is None else rows.frames), draws
+        )
+        if self.unscaled:
+            canvas.drop_lookup()
+        elif stretch.obstacle:  # Python comes next, and may compare or round what it is given
+            canvas.look_up_exactly()
+        pixels = canvas.render()
+        pixels.infos = self.source.infos if stretch.keeps_info else None
+        return pixels
+
+
+def items_of(result: Result) -> list[Any]:
+    return result if isinstance(result, list) else result.items()
+
+
+def draw(row_keys: Keys, count: int) -> Array:
+    """Draw `count` uniform numbers for each key."""
+    draws = np.empty((len(row_keys), count))
+    kernels.shuffle.uniform(np.ascontiguousarray(row_keys), draws)
+    return draws
+
+
+def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch:
+    """Find how far the operations take these forms, by running them on no images."""
+    operations: list[Operation] = []
+    obstacle, surfaces = "", []
+    try:
+        surfaces = list(map(_trial, forms))
+        for part in parts[start:]:
+            if part.operation is None:
+                obstacle = part.obstacle
+                break
+            pending = [each for each in surfaces if isinstance(each, Canvas) and each.lookup]
+            for surface in surfaces:
+                if surface.form.kind == "array" and not isinstance(part.operation, Convert):
+                    raise Unsupported("it is given a NumPy array")
+                part.operation.run(surface, np.empty((0, part.operation.draws)))
+            # In a real batch the operation may pass over all images. The table is applied even so,
+            # or the rounding of what follows would depend on the other images of the batch.
+            needs_values = any(canvas.lookup is None for canvas in pending)
+            operations.append(
+                InTurn((ApplyLookup(), part.operation)) if needs_values else part.operation
+            )
+    except Exception as error:  # if it is torchvision's own, the part raises it again as Python
+        # The operation may have got halfway, so the trial starts anew without it.
+        fewer = fit_stretch(parts[: start + len(operations)], start, forms) if operations else None
+        return replace(fewer or Stretch(InTurn(), start, "", forms, (), True), obstacle=str(error))
+    canvases = [surface if isinstance(surface, Canvas) else None for surface in surfaces]
+    return Stretch(
+        InTurn(tuple(operations)),
+        start + len(operations),
+        obstacle,
+        tuple(surface.form for surface in surfaces),
+        tuple(canvas.lookup if canvas else None for canvas in canvases),
+        all(canvas.keeps_info for canvas in canvases if canvas),
+    )
+
+
+def _trial(form: Form) -> Surface:
+    if form.kind == "boxes":
+        return BoundingBoxes([], form.dtype, np.empty((0, 2), np.int64))
+    return Canvas.trial(form)

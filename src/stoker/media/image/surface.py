@@ -1,0 +1,95 @@
+"""The interface through which operations act on the images, masks or boxes of a batch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.arrays import Array, Ints
+from stoker.media.image.pixels import Form
+
+# A fill value, or one for each channel, by `Kind`. The key "others" stands for any kind.
+Fill = Mapping[str, Any]
+
+
+class Unsupported(Exception):
+    """No kernel can do this to these images, so torchvision must. The message says why."""
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """How to resize. `v2` is the version of torchvision's transform, which matters for tensors."""
+
+    filter: str
+    antialias: bool = True
+    v2: bool = False
+
+
+@dataclass(frozen=True)
+class Warp:
+    """How to rotate, shear or distort. With `expand`, the result grows to fit the image."""
+
+    filter: str
+    fill: Fill
+    v2: bool = False
+    perspective: bool = False
+    expand: bool = False
+
+
+class Surface:
+    """Tracks the size of each image, and which images the next operation applies to.
+
+    The arguments of the methods have a row for each of those *chosen* images, or one for all.
+    """
+
+    def __init__(self, form: Form, sizes: Ints) -> None:
+        self.form, self._sizes = form, sizes.copy()
+        self._chosen: Ints | slice = slice(None)
+        self.keeps_info = True  # whether Pillow would have passed the images' `info` on
+
+    @property
+    def sizes(self) -> Ints:
+        """The height and width of each chosen image. It must not be written to, nor kept."""
+        return self._sizes[self._chosen]
+
+    @property
+    def chosen(self) -> Ints:
+        return np.arange(len(self._sizes)) if isinstance(self._chosen, slice) else self._chosen
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether there are no images, as when operations are tried to see if they take a form."""
+        return not len(self._sizes)
+
+    @contextmanager
+    def only(self, places: Ints) -> Iterator[None]:
+        """Choose only the images at these ascending places among the chosen, inside the block."""
+        outer, form = self._chosen, self.form
+        self._chosen = places if isinstance(outer, slice) else outer[places]
+        try:
+            yield
+        finally:
+            self._chosen = outer
+        if self.form != form:
+            raise Unsupported("it would change the type or channels of only some images")
+
+    def crop(self, starts: Ints, sizes: Ints) -> None:
+        """Keep a rectangle that lies inside each image."""
+        raise NotImplementedError
+
+    def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
+        """Keep a rectangle, and pad what lies outside the image in one of `np.pad`'s modes."""
+        raise NotImplementedError
+
+    def flip(self, axis: int) -> None:
+        """Reverse the height, which is axis 0, or the width."""
+        raise NotImplementedError
+
+    def resize(self, sizes: Ints, how: Resampling) -> None:
+        raise NotImplementedError
+
+    def warp(self, matrices: Array, sizes: Ints, how: Warp) -> None:
+        """`matrices` is [images, 8]: Pillow's coefficients, which map new places to old ones."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Stream: rows in the order of their files. A package named `stream` would hide the function."""

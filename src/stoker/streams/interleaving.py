@@ -1,0 +1,82 @@
+"""Interleaves the rows of several streams, each of which starts again when it has run out."""
+
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from stoker.arrays import groups, ints
+from stoker.runtime.notices import notice
+from stoker.steps.mix import SOURCE
+from stoker.steps.shares import Shares
+from stoker.streams.rows import StreamRows, joined
+
+_TURN = 1024  # rows that are mixed at a time
+
+
+class _Cursor:
+    """Hands out the rows of one source, pass after pass."""
+
+    def __init__(self, one_pass: Callable[[int], Iterator[StreamRows]]) -> None:
+        self.size: int | None = None  # the rows of its first pass, once that has ended
+        self._chunks, self._waiting = self._passes(one_pass), list[StreamRows]()
+
+    def look_past(self, rows: int) -> None:
+        """Read more than `rows`, so that `size` is known by the time the last row is taken."""
+        while sum(map(len, self._waiting)) <= rows:
+            self._waiting.append(next(self._chunks))
+
+    def take(self, rows: int) -> list[StreamRows]:
+        taken = []
+        while len(self._waiting[0]) <= rows:
+            taken.append(self._waiting.pop(0))
+            rows -= len(taken[-1])
+        first = self._waiting[0]
+        self._waiting[0] = first[rows:]
+        return [*taken, first[:rows]] if rows else taken
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def _passes(
+        self, one_pass: Callable[[int], Iterator[StreamRows]]
+    ) -> Generator[StreamRows, None, None]:
+        for number in count():
+            size = 0
+            for chunk in one_pass(number):
+                size += len(chunk)
+                yield chunk
+            self.size = self.size or size
+
+
+def interleaved(
+    one_pass: Callable[[int, int], Iterator[StreamRows]], shares: Shares, rows: int | None
+) -> Iterator[StreamRows]:
+    """Yield `rows` rows, or as many as it takes for each source to end once.
+
+    `one_pass(source, number)` gives the rows of a pass, of which there must be some.
+    """
+    cursors = {int(n): _Cursor(partial(one_pass, int(n))) for n in np.flatnonzero(shares.weights)}
+    start, stop = 0, rows
+    try:
+        while stop is None or start < stop:
+            sources, _ = shares.locate(np.arange(start, min(start + _TURN, stop or start + _TURN)))
+            for source, places in groups(sources):
+                cursors[source].look_past(len(places))
+            if stop is None and all(cursor.size for cursor in cursors.values()):
+                sizes = [n in cursors and cursors[n].size for n in range(len(shares.weights))]
+                stop = shares.length_to_cover(ints(sizes))  # type: ignore[arg-type]
+                continue
+            parts = [part for n, places in groups(sources) for part in cursors[n].take(len(places))]
+            chunk = joined(parts).take(np.argsort(np.argsort(sources, kind="stable")))
+            yield StreamRows(chunk.batch | {SOURCE: sources}, chunk.keys)
+            start += len(sources)
+        counts = shares.counts(start)
+        if short := [n for n, cursor in cursors.items() if (cursor.size or np.inf) > counts[n]]:
+            taken = ", ".join(f"{counts[n]:,} rows of source {n}" for n in short)
+            notice(f"The mixture ended at its rows=, after only the first {taken}.")
+    finally:
+        # A cursor and its generator refer to each other, and would keep their workers running.
+        for cursor in cursors.values():
+            cursor.close()

@@ -1,0 +1,82 @@
+"""The chunks of rows that pass between the stages of a stream, and ways to regroup them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from stoker.arrays import Ints, Keys
+from stoker.batch import keys
+from stoker.batch.box import Wanted
+from stoker.batch.values import Batch, concatenate, take
+from stoker.query.step import Request
+
+
+@dataclass(frozen=True, eq=False)
+class StreamRows:
+    """Some rows of a stream, with a key for the randomness of each."""
+
+    batch: Batch
+    keys: Keys
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice) -> "StreamRows":
+        rows = slice(*rows.indices(len(self))[:2])
+        return StreamRows(
+            {name: values[rows] for name, values in self.batch.items()}, self.keys[rows]
+        )
+
+    def take(self, rows: Ints) -> "StreamRows":
+        batch = {name: take(values, rows) for name, values in self.batch.items()}
+        return StreamRows(batch, self.keys[rows])
+
+    def request(self, wanted: Wanted) -> Request:
+        return Request(np.arange(len(self)), wanted, self.keys, given=self.batch)
+
+
+def joined(chunks: Sequence[StreamRows]) -> StreamRows:
+    """Concatenate chunks of rows."""
+    batch = {name: concatenate([chunk.batch[name] for chunk in chunks]) for name in chunks[0].batch}
+    return StreamRows(batch, np.concatenate([chunk.keys for chunk in chunks]))
+
+
+def rebatched(chunks: Iterable[StreamRows], size: int, most: int = 1) -> Iterator[StreamRows]:
+    """Regroup rows into chunks of up to `most` batches of `size` rows. The remainder comes last."""
+    pending: list[StreamRows] = []
+    for chunk in chunks:
+        missing = -sum(map(len, pending)) % size
+        start = min(missing, len(chunk))
+        if start:
+            pending.append(chunk[:start])
+        if sum(map(len, pending)) == size:
+            yield joined(pending)
+            pending = []
+        stop = len(chunk) - (len(chunk) - start) % size
+        for at in range(start, stop, size * most):
+            yield chunk[at : min(at + size * most, stop)]
+        if stop < len(chunk):
+            pending.append(chunk[stop:])
+    if pending:
+        yield joined(pending)
+
+
+def buffer_shuffle(
+    chunks: Iterator[StreamRows], buffer: int, key: np.uint64
+) -> Iterator[StreamRows]:
+    """Shuffle through a buffer: each turn adds rows, and yields all but `buffer` at random."""
+    pool: list[StreamRows] = []
+    for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
+        if chunk is not None:
+            pool.append(chunk)
+        staying = 0 if chunk is None else buffer
+        size = sum(map(len, pool))
+        if size > staying:
+            whole = joined(pool)
+            order = keys.permute(keys.key_of(int(key), turn), size, np.arange(size))
+            pool = [whole.take(order[:staying])] if staying else []
+            for start in range(staying, size, 4096):
+                yield whole.take(order[start : start + 4096])
+            del whole

@@ -1,0 +1,212 @@
+"""Memory, descriptors and work stay in proportion to the budget and the job."""
+
+import gc
+import gzip
+import io
+import json
+import pickle
+import tarfile
+import tracemalloc
+import zipfile
+import zlib
+
+import h5py
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import stoker
+from stoker.codecs import limits
+from stoker.runtime import budget
+from stoker.runtime.block_cache import BlockCache
+from tests.support import counting, ids, same
+
+ROWS, WIDTH = 3000, 20_000  # 60 MB
+
+
+def cell(row):
+    return f"{row:08}" * (WIDTH // 8)
+
+
+def parquet_text(folder):
+    table = pa.table({"x": list(map(cell, range(ROWS)))})
+    pq.write_table(table, folder / "a.parquet", row_group_size=20)
+    return folder / "a.parquet"
+
+
+def parquet_lists(folder):
+    table = pa.table({"x": [np.full(WIDTH - row % 2, row % 256, "u1") for row in range(ROWS)]})
+    pq.write_table(table, folder / "a.parquet", row_group_size=20)
+    return folder / "a.parquet"
+
+
+def hdf5_strings(folder):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file["x"] = list(map(cell, range(ROWS)))
+    return folder / "a.h5"
+
+
+def small_npz_files(folder):
+    for first in range(0, ROWS, 20):
+        np.savez_compressed(folder / f"{first}.npz", x=np.full((20, WIDTH), first % 256, "u1"))
+    return folder / "*.npz"
+
+
+def gzip_lines(folder):
+    lines = "".join(json.dumps({"x": cell(row)}) + "\n" for row in range(ROWS))
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode(), 1))
+    return folder / "a.jsonl.gz"
+
+
+def csv_text(folder):
+    (folder / "a.csv").write_text("x,y\n" + "".join(f"a{cell(row)},1\n" for row in range(ROWS)))
+    return folder / "a.csv"
+
+
+@pytest.mark.parametrize(
+    "write", [parquet_text, parquet_lists, hdf5_strings, small_npz_files, gzip_lines, csv_text]
+)
+def test_what_a_table_keeps_is_within_the_budget(tmp_path, write):
+    path = write(tmp_path)
+    stoker.open(path)[:8]  # imports and compiles
+    stoker.configure(memory="6MB")
+    gc.collect()
+    arrow = pa.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        table = stoker.open(path)
+        loader = stoker.DataLoader(table, 20, collate_fn=len)
+        assert sum(loader) == ROWS
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - arrow
+    finally:
+        tracemalloc.stop()
+    assert kept < 9e6
+
+
+def test_a_column_that_outgrows_its_estimate_is_dropped_and_gives_the_room_back():
+    gc.collect()
+    stoker.configure(memory=10**12)
+    stoker.configure(memory=8 * (10**12 - budget.free()) + 10**6)  # whatever other tests hold
+    free = budget.free()
+    cache = BlockCache({"x": 10}, lambda size: size)
+    assert cache.get(["x"], 0, lambda names: {"x": free // 2}) == {"x": free // 2}
+    assert budget.free() == free - free // 2 and list(cache.blocks("x")) == [0]
+    assert cache.get(["x"], 1, lambda names: {"x": free}) == {"x": free}
+    assert budget.free() == free and not cache.keeps("x") and not cache.blocks("x")
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "num_fds"), reason="counts POSIX descriptors")
+@pytest.mark.parametrize("kind", ["npy files", "npz members", "cached fields", "gzip files"])
+def test_descriptors_stay_few(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("stoker.storage.files._most_maps", lambda: 5)  # an eighth of the limit
+    stoker.configure(memory=0)
+    before = psutil.Process().num_fds()
+    if kind == "npy files":
+        for number in range(60):
+            np.save(tmp_path / f"{number}.npy", np.full((2, 3), number))
+        table = stoker.open(tmp_path / "*.npy")
+    elif kind == "npz members":
+        np.savez_compressed(tmp_path / "a.npz", **{f"f{n}": np.full(9, n) for n in range(60)})
+        table = stoker.open(tmp_path / "a.npz")
+    elif kind == "cached fields":
+        table = stoker.open({f"f{n}": np.full(9, n) for n in range(60)}).cache(disk="v1")
+    else:
+        for number in range(60):
+            (tmp_path / f"{number}.jsonl.gz").write_bytes(gzip.compress(b'{"a": %d}\n' % number))
+        table = stoker.open(tmp_path / "*.gz")
+    values = np.concatenate([np.ravel(column) for column in table[:].values()])
+    assert set(values.tolist()) == set(range(60))
+    assert psutil.Process().num_fds() - before < 10
+
+
+def test_concat_in_a_loop_keeps_its_rows_and_pickles():
+    table = counting(1)
+    for length in range(1200):
+        table = stoker.concat([table, counting(length % 3 + 1)])
+    expected = [0] + [row for length in range(1200) for row in range(length % 3 + 1)]
+    assert ids(stoker.DataLoader(pickle.loads(pickle.dumps(table)), 100)) == expected
+
+
+def test_a_dict_with_new_keys_in_each_line_reads_as_objects(tmp_path):
+    rows = [{"id": n, "counts": {f"word{n}": n}} for n in range(20_000)]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    table = stoker.open(path)
+    assert [table[n] for n in (0, 777, 19_999)] == [rows[n] for n in (0, 777, 19_999)]
+
+
+def test_a_row_group_is_opened_once_for_all_its_columns(tmp_path, monkeypatch):
+    columns = {f"c{n}": np.arange(8.0) + n for n in range(300)}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    opened, original = [], pq.ParquetFile.__init__
+    monkeypatch.setattr(
+        pq.ParquetFile, "__init__", lambda *a, **k: opened.append(1) or original(*a, **k)
+    )
+    same(dict(stoker.open(tmp_path / "a.parquet")[:]), columns)
+    assert 0 < len(opened) < 10
+
+
+def test_input_that_inflates_beyond_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_ALWAYS_FINE", 10**6)
+    monkeypatch.setattr(limits, "_RATIO", 100)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n" + b"1,2\n" * 10**6))
+    np.save(member := io.BytesIO(), np.zeros(10**6))
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("x.npy", member.getvalue())
+    for name in ("a.csv.gz", "a.npz"):
+        with pytest.raises(stoker.DataError, match=f"{name}.*limit.*100 times"):
+            stoker.open(tmp_path / name)[0]
+    assert next(iter(stoker.stream(tmp_path / "a.csv.gz"))) == {"a": 1, "b": 2}
+
+
+def test_an_hdf5_chunk_that_inflates_beyond_its_shape_is_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", (4, 9), "u1", chunks=(4, 9), compression="gzip")
+        dataset.id.write_direct_chunk((0, 0), zlib.compress(bytes(10**7)))
+    with pytest.raises(stoker.DataError, match="a.h5.*'x'"):
+        stoker.open(tmp_path / "a.h5")[0]
+
+
+def test_hdf5_groups_that_are_linked_over_and_over_are_refused(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        group = file
+        for _ in range(25):
+            group["left"] = group["right"] = group = group.create_group("down")
+        group["x"] = np.ones(3)
+    with pytest.raises(stoker.DataError, match="limit of 1,000"):
+        stoker.open(tmp_path / "a.h5")
+
+
+def test_a_tar_header_that_claims_gigabytes_is_refused(tmp_path):
+    header = tarfile.TarInfo("a.txt")
+    header.type, header.size = tarfile.XHDTYPE, 1 << 32
+    (tmp_path / "a.tar").write_bytes(header.tobuf(tarfile.USTAR_FORMAT) + bytes(10240))
+    with pytest.raises(stoker.DataError, match="a.tar.*limit"):
+        stoker.open(tmp_path / "a.tar")
+
+
+def test_control_codes_from_files_are_escaped(tmp_path, caplog):
+    (path := tmp_path / "a\x1b[1m.csv").write_text("title\x1b[2J\n\na\x1b[2J,b\x9b\n1,2%\n3,4%\n")
+    table = stoker.open(path)
+    with pytest.raises(stoker.DataError) as raised:
+        stoker.open(path, ["c"])
+    loader = stoker.DataLoader(table, 2)
+    list(loader)
+    shown = [repr(table), repr(table["a\x1b[2J"]), repr(table.fields), repr(stoker.stream(path))]
+    shown += [loader.explain(), str(loader.stats()), str(raised.value), *caplog.messages]
+    assert caplog.messages and not {"\x1b", "\x9b"} & set("".join(shown))
+
+
+def test_a_pt_file_cannot_import_a_module(tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass A: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.save({"x": torch.ones(2), "o": io.BytesIO}, tmp_path / "a.pt")
+    data = (tmp_path / "a.pt").read_bytes()
+    assert b"_io\nBytesIO" in data
+    (tmp_path / "a.pt").write_bytes(data.replace(b"_io\nBytesIO", b"planted\nAAA"))
+    with pytest.raises(stoker.DataError, match="a.pt"):
+        stoker.open(tmp_path / "a.pt")[0]
+    assert not (tmp_path / "ran").exists()
