@@ -1,4 +1,4 @@
-"""The error for data that is not as it should be, and the parts of its messages."""
+"""The exceptions that all layers share, and helpers for their messages."""
 
 import difflib
 import re
@@ -34,6 +34,15 @@ class DataError(Exception):
             place.append(f"row {self.row}" if self.line is None else f"line {self.line}")
         place += [] if self.field is None else [f"field {self.field!r}"]
         return printable(f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0]))
+
+
+class NoFastPath(Exception):
+    """A fast path does not apply, so the library or the user's own code must do the work.
+
+    It never reaches the user, except that `explain()` quotes its message, which says why.
+    """
+
+    where = ""  # the file and line, if the reason lies in the user's code
 
 
 def listing(items: Iterable[object], most: int = 30) -> str:

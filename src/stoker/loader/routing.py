@@ -9,7 +9,7 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker.batch.collation import collate
 from stoker.datasets.known.known_datasets import as_table
-from stoker.datasets.known.vision import NoFastPath
+from stoker.errors import NoFastPath
 from stoker.loader.config import LoaderConfig
 from stoker.loader.jobs import Recipe
 from stoker.query.step import rewritten

@@ -12,7 +12,7 @@ from stoker.batch import generators
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, concatenate, objects
 from stoker.codecs.images import BadImage
-from stoker.errors import DataError
+from stoker.errors import DataError, NoFastPath
 from stoker.media.image import parts
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import LazyImages
@@ -21,7 +21,6 @@ from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.program import Program
 from stoker.media.image.stretches import Input, Result, RowContext, Stretch
-from stoker.media.image.surface import Unsupported
 from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.steps.clips import Clips
@@ -98,7 +97,7 @@ class BatchTransform:
         rows = RowContext(self.request.keys_for(self.step)[places], places, frames, self._add_note)
         try:
             results = self._run_program(values, rows)
-        except Unsupported as reason:  # such as a crop that is larger than an image
+        except NoFastPath as reason:  # such as a crop that is larger than an image
             if len(places) > 1:  # one by one, the image in question raises its error
                 for place in range(len(places)):
                     part = slice(place, place + 1)
@@ -132,9 +131,7 @@ class BatchTransform:
                     "drop them with their labels in a .map afterwards."
                 )
 
-    def _refusal(
-        self, values: Sequence[Values], rows: RowContext, reason: Unsupported
-    ) -> DataError:
+    def _refusal(self, values: Sequence[Values], rows: RowContext, reason: NoFastPath) -> DataError:
         """Return the error for an image that kernels cannot take, or raise torchvision's own."""
         plain = replace(self, program=Program(parts.as_one_part(self.transform, "")), keeping={})
         with generators.preserve_rng_state():

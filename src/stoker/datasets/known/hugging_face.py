@@ -18,8 +18,8 @@ from stoker.arrays import DType
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import OBJECTS, Field
 from stoker.batch.values import Blobs, Ragged, Values, as_array, objects
-from stoker.datasets.known.vision import NoFastPath
 from stoker.datasets.lifting.equality import identical
+from stoker.errors import NoFastPath
 from stoker.formats.options import Options
 from stoker.query import plan
 from stoker.query.step import Needs, Reading, Request, Step

@@ -14,7 +14,7 @@ from stoker.batch import transport
 from stoker.batch.box import positions
 from stoker.datasets.known import hugging_face, vision
 from stoker.datasets.known.samples import DatasetOutput
-from stoker.datasets.known.vision import NoFastPath
+from stoker.errors import NoFastPath
 from stoker.formats import memory
 from stoker.formats.options import Options
 from stoker.query.step import Step

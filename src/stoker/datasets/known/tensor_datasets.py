@@ -16,7 +16,7 @@ from stoker.arrays import Ints, groups, ints
 from stoker.batch import buffers
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.transport import is_plain
-from stoker.datasets.known.vision import NoFastPath
+from stoker.errors import NoFastPath
 
 _SHORT_ROW = 1024  # bytes, below which a batch gains nothing from a recycled buffer
 _MOST_COPIED = 16 << 20  # bytes of a tensor that is copied for an epoch

@@ -14,6 +14,7 @@ from stoker.arrays import ints
 from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
 from stoker.datasets.known.samples import DatasetTransform, Items
+from stoker.errors import NoFastPath
 from stoker.formats import memory
 from stoker.formats.images import Images
 from stoker.formats.options import Options
@@ -43,10 +44,6 @@ _ALTERED_DATA = "its data is not what the class loads"
 # A dataset is converted again for each epoch, since users may change it. This keeps its decoded
 # pixels from one epoch to the next.
 _caches: "weakref.WeakKeyDictionary[Any, PixelCaches]" = weakref.WeakKeyDictionary()
-
-
-class NoFastPath(Exception):
-    """There is no fast path for a dataset or an option. The message says which."""
 
 
 @dataclass(frozen=True)

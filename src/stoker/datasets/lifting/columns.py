@@ -14,13 +14,8 @@ import torch
 from stoker.arrays import Array, DType, Ints, ints
 from stoker.batch import buffers, transport
 from stoker.batch.collation import collate
+from stoker.errors import NoFastPath
 from stoker.media.image.pixels import as_kind
-
-
-class Refused(Exception):
-    """A batch cannot be lifted. The message says why, and `where` is the file and line."""
-
-    where = ""
 
 
 class Varying:
@@ -28,7 +23,7 @@ class Varying:
 
     def rows(self) -> Sequence[Any]:
         """Return the very objects that the user's code would have had."""
-        raise Refused(f"it uses {self.what} in a way that is not known")
+        raise NoFastPath(f"it uses {self.what} in a way that is not known")
 
     def resolved(self) -> "Varying":
         """Return the computed value if this one is lazy, and otherwise this one."""

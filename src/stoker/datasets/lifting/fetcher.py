@@ -17,7 +17,7 @@ from stoker.arrays import ints
 from stoker.batch import generators
 from stoker.batch.collation import collate
 from stoker.datasets.lifting import columns
-from stoker.datasets.lifting.columns import Refused, Stack, Varying
+from stoker.datasets.lifting.columns import Stack, Varying
 from stoker.datasets.lifting.equality import identical, is_due, with_end_state
 from stoker.datasets.lifting.hooks import Hooks
 from stoker.datasets.lifting.interpreter import Lifter
@@ -25,6 +25,7 @@ from stoker.datasets.lifting.memory_order import ordered_like, orders_of
 from stoker.datasets.lifting.pictures import ExactPlans
 from stoker.datasets.lifting.semantics import Readers
 from stoker.datasets.lifting.source_code import source_of
+from stoker.errors import NoFastPath
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.runtime.notices import notice
 
@@ -146,14 +147,14 @@ class Fetcher:
         """
         kinds = set(map(type, rows))
         if kinds != {int} and kinds != {np.int64}:
-            raise Refused("its indices are not ints")
+            raise NoFastPath("its indices are not ints")
         lifter = Lifter(len(rows), self._readers)
         steps = lifter.semantics
         try:
             index = Stack(ints(rows), "int" if kinds == {int} else "numpy")
             sample = lifter.follow(type(dataset).__getitem__, [dataset, index], {})
             if not steps.gains:
-                raise Refused("nothing in it can be done in bulk")
+                raise NoFastPath("nothing in it can be done in bulk")
             batch = (
                 columns.collated(sample, len(rows), [])
                 if self.collates
@@ -182,11 +183,11 @@ class Fetcher:
                 f"Reading {type(dataset).__name__} in bulk gave other values than its __getitem__ "
                 "does, so it runs as it is written."
             )
-            raise Refused
+            raise NoFastPath
         self._example = None if orders_of(ours[0]) == orders_of(theirs[0]) else theirs[0]
         if orders_of(self._in_users_order(ours[0])) != orders_of(theirs[0]):
             self._obstacle = "its samples are views with gaps, and go to a collate_fn"
-            raise Refused
+            raise NoFastPath
         self._row_seconds = min(times)
         if self.collates and self._row_seconds < _QUICK:
             many, start = samples * _COLLATED_COPIES, time.perf_counter()
@@ -199,13 +200,13 @@ class Fetcher:
             count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
             dataset, rows = _without_subsets(self.dataset, list(range(count)))
             if self._obstacle:
-                raise Refused(self._obstacle)
+                raise NoFastPath(self._obstacle)
             with generators.preserve_rng_state():
                 gains = ", ".join(sorted(self._lift(dataset, rows)[1]))
             way = f"is lifted to whole batches, with these in bulk: {gains}"
             if self._misses >= _PATIENCE:
                 way += ". Lately batches were refused or took longer that way, and ran as written"
-        except Refused as refusal:
+        except NoFastPath as refusal:
             way = (
                 f"takes the plain path, a row at a time. {refusal.where or 'The reason'}: {refusal}"
             )
@@ -227,10 +228,10 @@ def _samples(sample: Any, count: int) -> list[Any]:
     """
     for leaf in columns.leaves_of(sample):
         if getattr(leaf, "is_copy", False) or not isinstance(leaf, (Varying, *_IMMUTABLE)):
-            raise Refused(
+            raise NoFastPath(
                 "its samples share memory with the dataset or each other, and go to a collate_fn"
             )
     arrays = [leaf.array for leaf in columns.leaves_of(sample) if isinstance(leaf, Stack)]
     if any(np.may_share_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n]):
-        raise Refused("the parts of a sample share memory, and go to a collate_fn")
+        raise NoFastPath("the parts of a sample share memory, and go to a collate_fn")
     return list(columns.rows_of(sample, count))

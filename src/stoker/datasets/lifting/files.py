@@ -15,8 +15,8 @@ from stoker.batch import buffers
 from stoker.batch.box import WHOLE, positions
 from stoker.batch.values import as_array
 from stoker.datasets.lifting.array_rules import sliced, split_key, window_of
-from stoker.datasets.lifting.columns import MOST_ITEMS, Refused, Stack, as_indices, numbers_in
-from stoker.errors import DataError
+from stoker.datasets.lifting.columns import MOST_ITEMS, Stack, as_indices, numbers_in
+from stoker.errors import DataError, NoFastPath
 from stoker.formats import memory
 from stoker.formats.arrays import npy, pt
 from stoker.formats.options import Options
@@ -49,21 +49,21 @@ class Hdf5Sources:
     def read(self, dataset: Any, key: Any) -> Stack:
         """Return `dataset[index, ...]` or `dataset[start:stop, ...]` for each row."""
         if (parts := split_key(key)) is None or any(part is None for part in parts[1]):
-            raise Refused("it indexes an HDF5 dataset by more than a row and slices")
+            raise NoFastPath("it indexes an HDF5 dataset by more than a row and slices")
         source, rest = self._source(dataset), parts[1]
         length, shape = source.segments.length, source.fields["x"].shape
         if rest and np.broadcast_to(0, shape)[rest].size * _LEAST_SHARE < np.prod(shape):  # type: ignore[arg-type]
-            raise Refused("it reads only a small part of each row of an HDF5 dataset")
+            raise NoFastPath("it reads only a small part of each row of an HDF5 dataset")
         if (rows := as_indices(parts[0])) is not None:
             rows = positions(rows, length)
         elif window := window_of(parts[0], length):
             rows, rest = window[0][:, None] + np.arange(window[1]), rest and (slice(None), *rest)
         else:
-            raise Refused("it indexes an HDF5 dataset by something other than an int or a slice")
+            raise NoFastPath("it indexes an HDF5 dataset by something other than an int or a slice")
         values = as_array(source.read(rows.ravel(), {"x": WHOLE})["x"])
         stack = Stack(values.reshape(*rows.shape, *values.shape[1:]), "numpy")
         if (found := sliced(stack, rest) if rest else stack) is None:
-            raise Refused("it indexes an HDF5 dataset in a way that is not known")
+            raise NoFastPath("it indexes an HDF5 dataset in a way that is not known")
         return Stack(np.ascontiguousarray(found.array), "numpy")
 
     def _source(self, dataset: Any) -> Source:
@@ -91,16 +91,16 @@ class Hdf5Sources:
             or dataset.is_virtual
             or dataset.external
         ):
-            raise Refused("its HDF5 file is open for writing, or is not one plain file")
+            raise NoFastPath("its HDF5 file is open for writing, or is not one plain file")
         if not dataset.shape or numbers_in(np.empty(0, dataset.dtype)) is None:
-            raise Refused(f"its HDF5 dataset holds {dataset.dtype}")
+            raise NoFastPath(f"its HDF5 dataset holds {dataset.dtype}")
         file = File(owner.filename)
         if not file.is_open_as(owner.id.get_vfd_handle()):
-            raise Refused("its HDF5 file has been replaced since it was opened")
+            raise NoFastPath("its HDF5 file has been replaced since it was opened")
         key = file.path, dataset.name
         if key not in self._by_file or self._by_file[key][0].identity != file.identity:
             if len(self._by_file) >= _MOST_DATASETS:
-                raise Refused("it reads too many HDF5 datasets")
+                raise NoFastPath("it reads too many HDF5 datasets")
             self._by_file[key] = file, memory.open_source({"x": dataset}, Options())
         return self._by_file[key]
 
@@ -122,7 +122,7 @@ class SavedFiles:
             "weights_only",
             "allow_pickle",
         }:
-            raise Refused("it loads something other than a path, or with unusual options")
+            raise NoFastPath("it loads something other than a path, or with unusual options")
         known, names = self._known.setdefault((load, repr(keywords)), []), Paths(paths)
         for template, example in known:
             if (found := _read_alike(template, example, names)) is not None:
@@ -133,7 +133,7 @@ class SavedFiles:
                 known.append((template, example := load(paths[0], **keywords)))
                 if (found := _read_alike(template, example, names)) is not None:
                     return found
-        raise Refused("its files differ in shape or structure")
+        raise NoFastPath("its files differ in shape or structure")
 
 
 def _template_of(load: Callable[..., Any], path: str) -> Template:
@@ -147,7 +147,7 @@ def _template_of(load: Callable[..., Any], path: str) -> Template:
     except DataError:
         structure = None
     if structure is None or (template := Template.of(structure)) is None:
-        raise Refused("its files hold more than C-ordered arrays and numbers")
+        raise NoFastPath("its files hold more than C-ordered arrays and numbers")
     return template
 
 
@@ -159,10 +159,10 @@ def _read_alike(template: Template, example: Any, paths: Paths) -> Any:
 
     def column(value: Any, keys: tuple[str, ...]) -> Any:
         if type(value) in (dict, list, tuple) and (len(value) > MOST_ITEMS or len(keys) > 1):
-            raise Refused("its files hold long or deeply nested containers")
+            raise NoFastPath("its files hold long or deeply nested containers")
         if isinstance(value, torch.Tensor):
             if (start := value.untyped_storage().data_ptr()) in storages:
-                raise Refused("the tensors in its files share memory")
+                raise NoFastPath("the tensors in its files share memory")
             storages.add(start)
         if type(value) is dict:
             return {key: column(part, (*keys, str(key))) for key, part in value.items()}
@@ -177,7 +177,7 @@ def _read_alike(template: Template, example: Any, paths: Paths) -> Any:
             or template.shape_of(name) != array.shape
             or (type(value) is np.ndarray and not value.ndim)
         ):
-            raise Refused("its files hold more than C-ordered arrays and ints")
+            raise NoFastPath("its files hold more than C-ordered arrays and ints")
         out[name] = buffers.empty((len(paths), *array.shape), array.dtype)
         return Stack(
             out[name],

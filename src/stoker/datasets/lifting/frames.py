@@ -15,8 +15,9 @@ from stoker.arrays import Ints
 from stoker.batch.box import positions
 from stoker.batch.tensors import is_numeric
 from stoker.datasets.lifting.array_rules import window_of
-from stoker.datasets.lifting.columns import Each, Refused, Stack, Varying, as_indices, varies
+from stoker.datasets.lifting.columns import Each, Stack, Varying, as_indices, varies
 from stoker.datasets.lifting.purity import are_inert, is_inert
+from stoker.errors import NoFastPath
 
 _INDEXERS = ("iloc", "iat", "loc", "at")
 METHODS = ("to_numpy", "astype", "drop")
@@ -42,7 +43,7 @@ class Indexer:
     def __getitem__(self, key: Any) -> Any:
         first, *rest = key if type(key) is tuple else [key]
         if varies(rest) or not is_inert(rest):
-            raise Refused("it picks a frame's columns by something that varies")
+            raise NoFastPath("it picks a frame's columns by something that varies")
         if not varies(first):
             return self.real(key) if is_inert(first) else _refuse()
         if self.name == "iloc" and (window := window_of(first, len(self.frame))):
@@ -50,23 +51,23 @@ class Indexer:
             rows = self.frame.take((starts[:, None] + np.arange(size)).ravel())
             return FrameWindows(rows.iloc[(slice(None), *rest)] if rest else rows, size)
         if (numbers := as_indices(first)) is None:
-            raise Refused("it picks a frame's rows by something other than ints")
+            raise NoFastPath("it picks a frame's rows by something other than ints")
         index, by_position = self.frame.index, self.name in ("iloc", "iat")
         if not by_position and not (index.dtype.kind == "i" and index.is_unique):
-            raise Refused("it picks rows by label, from an index that is not of distinct ints")
+            raise NoFastPath("it picks rows by label, from an index that is not of distinct ints")
         rows = positions(numbers, len(index)) if by_position else index.get_indexer(numbers)
         if rows.min() < 0:
-            raise Refused("a label is missing")
+            raise NoFastPath("a label is missing")
         example = self.real((int(numbers[0]), *rest) if rest else int(numbers[0]))
         if self.frame.ndim == 1:
             return _cells(self.frame, rows, example)
         columns = self.frame.columns
         if not columns.is_unique or columns.nlevels > 1:
-            raise Refused("the frame's columns repeat or have levels")
+            raise NoFastPath("the frame's columns repeat or have levels")
         if is_frame(example):
             # With categories or pandas' own missing values, a row's type depends on its values.
             if example.dtype != object and not _has_only_fixed_types(self.frame):
-                raise Refused("the frame's rows are numbers with categories or missing values")
+                raise NoFastPath("the frame's rows are numbers with categories or missing values")
             return FrameRows(self.frame, rows, example)
         return _cells(self.frame[columns[rest[0]] if by_position else rest[0]], rows, example)
 
@@ -84,7 +85,7 @@ class FrameRows(Varying):
     def item(self, key: Any, by_position: bool = False) -> Varying:
         """`row[key]` or `row.iloc[key]`."""
         if varies(key) or not is_inert(key):
-            raise Refused("it picks from a frame's row by something that varies")
+            raise NoFastPath("it picks from a frame's row by something that varies")
         example = (self.example.iloc if by_position else self.example)[key]
         if is_frame(example):
             return FrameRows(self.frame, self.positions, example)
@@ -100,13 +101,15 @@ class FrameRows(Varying):
             or type(example) is not np.ndarray
             or not is_numeric(example)
         ):
-            raise Refused("a frame's row is not all numbers")
+            raise NoFastPath("a frame's row is not all numbers")
         rows = self.frame.take(self.positions)
         if self.example.dtype == object:
             # Python objects are cast one by one: to a float through float64, but to an int exactly.
             picked = rows.take(columns, axis=1)
             if example.dtype.kind != "f" or not _is_all_numbers(picked):
-                raise Refused("it makes ints of a row of mixed types, or casts other than numbers")
+                raise NoFastPath(
+                    "it makes ints of a row of mixed types, or casts other than numbers"
+                )
             block = picked.to_numpy(np.float64)
         else:
             # pandas gives a row the type that all its columns share, before it picks some of them.
@@ -114,7 +117,7 @@ class FrameRows(Varying):
             has_own_type = block.dtype != self.example.dtype
             block = rows.take(columns, axis=1).to_numpy() if has_own_type else block[:, columns]
             if not is_numeric(block):
-                raise Refused("a frame's row is not all numbers")
+                raise NoFastPath("a frame's row is not all numbers")
             block = block.astype(self.example.dtype, copy=False)
         return Stack(np.array(block, example.dtype, order="C"), "numpy", is_copy=True)
 
@@ -131,18 +134,18 @@ class FrameWindows(Varying):
     def item(self, key: Any) -> "FrameWindows":
         """`window[key]`, for the name of a column or a list of names."""
         if not all(type(name) is str for name in (key if type(key) is list else [key])):
-            raise Refused("it picks from a frame's window by something other than names")
+            raise NoFastPath("it picks from a frame's window by something other than names")
         return FrameWindows(self.frame[key], self.size)
 
     def values(self, convert: Callable[[Any], Any]) -> Stack:
         """`window.values` or `window.to_numpy(...)`, which `convert` makes of a frame."""
         # With any other type, that of the result could depend on the values in a window.
         if not _is_all_numbers(self.frame):
-            raise Refused("a frame's window is not all numbers")
+            raise NoFastPath("a frame's window is not all numbers")
         with np.errstate(all="raise"):  # fall back, so that the user's code gives the warning
             block = np.array(convert(self.frame), order="C")
         if not is_numeric(block):
-            raise Refused("a frame's window is not made numbers")
+            raise NoFastPath("a frame's window is not made numbers")
         return Stack(block.reshape(-1, self.size, *block.shape[1:]), "numpy", is_copy=True)
 
 
@@ -208,7 +211,7 @@ def method_of(owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) 
     """Call one of `METHODS`. Each takes one option at most: a type, or the labels to drop."""
     options = [*args, *keywords.values()]
     if len(options) > 1 or keywords.keys() - {"dtype", "labels"} or not are_inert(options):
-        raise Refused(f"it calls {name} on a part of a frame, with unusual options")
+        raise NoFastPath(f"it calls {name} on a part of a frame, with unusual options")
     match owner, name:
         case FrameRows() | FrameWindows(), "to_numpy":
             return owner.values(lambda part: part.to_numpy(*args, **keywords))
@@ -222,7 +225,7 @@ def method_of(owner: Any, name: str, args: list[Any], keywords: dict[str, Any]) 
             return row.values(lambda each: each.values.astype(*args, **keywords))
         case CastRows(stack), "to_numpy" if not options:
             return stack
-    raise Refused(f"it calls {name} on {owner.what}")
+    raise NoFastPath(f"it calls {name} on {owner.what}")
 
 
 def unpacked(value: Any) -> list[Varying] | None:
@@ -258,9 +261,9 @@ def _cells(column: Any, rows: Ints, example: Any) -> Varying:
     if set(map(type, items)) != {type(example)} or (
         column.dtype != object and type(example) not in (str, int, float, bool)
     ):
-        raise Refused("a frame's column has cells of mixed or unusual types")
+        raise NoFastPath("a frame's column has cells of mixed or unusual types")
     return Each(items)
 
 
 def _refuse() -> Any:
-    raise Refused("it uses a frame in a way that is not known")
+    raise NoFastPath("it uses a frame in a way that is not known")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.arrays import Array
-from stoker.datasets.lifting.columns import Refused
+from stoker.errors import NoFastPath
 
 # A draw this close to a probability is refused, since transforms differ in whether they compare
 # with `<` or `<=`, and in what precision.
@@ -52,7 +52,7 @@ class Words:
         self.used += 1
         value = (self._words[self.used - 1] & 0xFFFFFF) * 2.0**-24
         if -TOO_CLOSE < value - chance < TOO_CLOSE:
-            raise Refused("a draw is too close to a transform's p to be sure")
+            raise NoFastPath("a draw is too close to a transform's p to be sure")
         return value < chance
 
     def uniform(self, low: float, high: float, then_exp: bool = False) -> float:

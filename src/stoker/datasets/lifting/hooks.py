@@ -22,10 +22,11 @@ from PIL import Image
 
 from stoker.batch import buffers
 from stoker.datasets.lifting import source_code
-from stoker.datasets.lifting.columns import Refused, numbers_in, rows_of
+from stoker.datasets.lifting.columns import numbers_in, rows_of
 from stoker.datasets.lifting.equality import identical, is_due
 from stoker.datasets.lifting.pictures import ImageFiles, PictureBatch, Pictures
 from stoker.datasets.lifting.semantics import Readers
+from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations import registry
 from stoker.media.image.pixels import Form, Pixels, form_of
@@ -254,7 +255,7 @@ class Hooks:
                 f"Stoker's stand-in for {name} gave another result than the call itself, "
                 "and is off."
             )
-            raise Refused
+            raise NoFastPath
 
     def _load(self, load: Callable[..., Any], path: Any, **keywords: Any) -> Any:
         [loaded] = rows_of(self._readers.saved.read(load, [path], keywords), 1)
@@ -271,11 +272,11 @@ class Hooks:
         if (form := form_of(image)) is None or (
             plan := self._readers.plans.get(transform, form)
         ).form.kind == "pil":
-            raise Refused
+            raise NoFastPath
         # Other ways to a tensor leave its channels last in memory, where sums round differently.
         names = [type(part).__name__ for part in registry.flattened(transform)]
         if "ToTensor" not in names or {*names[names.index("ToTensor") + 1 :]} - {"Normalize"}:
-            raise Refused
+            raise NoFastPath
         batch = PictureBatch()
         pixels = Pictures(Pixels.of([image], form), form, batch).then(plan).pixels()
         batch.finish()
@@ -291,7 +292,7 @@ def _stacked(rows: list[Any]) -> torch.Tensor:
     if first is None or not all(
         type(x) is np.ndarray and (x.dtype, x.shape) == (first.dtype, first.shape) for x in rows
     ):
-        raise Refused
+        raise NoFastPath
     return torch.from_numpy(
         np.stack(rows, out=buffers.empty((len(rows), *first.shape), first.dtype))
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.datasets.lifting.columns import Refused, Stack, Varying, varies
+from stoker.datasets.lifting.columns import Stack, Varying, varies
 from stoker.datasets.lifting.pictures import (
     ExactPlan,
     ExactPlans,
@@ -18,6 +18,7 @@ from stoker.datasets.lifting.pictures import (
 )
 from stoker.datasets.lifting.purity import are_inert, is_inert
 from stoker.datasets.lifting.torch_draws import ExactStep
+from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations.operation import filter_of
 from stoker.media.image.operations.resizes import Resize
@@ -55,7 +56,7 @@ def made_transform(kind: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
     if not isinstance(kind, type) or not kind.__module__.startswith("torchvision.transforms."):
         return None
     if not all(map(_is_option, [*args, *keywords.values()])):
-        raise Refused(f"it has options for {kind.__name__} that vary, or are unusual")
+        raise NoFastPath(f"it has options for {kind.__name__} that vary, or are unusual")
     return kind(*args, **keywords)
 
 
@@ -102,7 +103,7 @@ class ImageCalls:
     ) -> Pictures:
         options = [*args, *keywords.values()]
         if varies(options) or not are_inert(options) or keywords.keys() - {"mode", "resample"}:
-            raise Refused(f"it calls an image's {name} with unusual options")
+            raise NoFastPath(f"it calls an image's {name} with unusual options")
         if name == "convert" and len(options) == 1:
             return images.converted(options[0])
         if (
@@ -116,7 +117,7 @@ class ImageCalls:
             )
         if name == "copy" and not options:
             return images
-        raise Refused(f"it calls an image's {name}")
+        raise NoFastPath(f"it calls an image's {name}")
 
     def mode_of(self, images: Pictures) -> str:
         """Return `image.mode`. Unconverted files are assumed to be RGB, which decoding checks."""
@@ -124,7 +125,7 @@ class ImageCalls:
             each.parent is images and each.origin is not images.origin
             for each in self.batch.pictures
         ):
-            raise Refused("it asks for an image's mode after converting it")
+            raise NoFastPath("it asks for an image's mode after converting it")
         self.batch.assumes_rgb = True
         return "RGB" if images.form.channels == 3 else "L"
 
@@ -132,12 +133,12 @@ class ImageCalls:
         if isinstance(given, Stack):
             given = self._from_stack(given, "array" if given.kind == "numpy" else given.kind)
         if not isinstance(given, Pictures):
-            raise Refused("a transform is given something other than images of one shape")
+            raise NoFastPath("a transform is given something other than images of one shape")
         return given.then(self._plans.get(transform, given.form))
 
     def finish(self) -> None:
         if not all(files.is_used for files in self.open_files):
-            raise Refused("it opens a file for something other than an image")
+            raise NoFastPath("it opens a file for something other than an image")
         self.batch.finish()
 
     def _opened(self, given: Varying, mode: str | None) -> Pictures:
@@ -155,10 +156,12 @@ class ImageCalls:
             or given.kind != "numpy"
             or given.row_shape[2:] not in ((), (3,))
         ):
-            raise Refused("it makes images of something other than grey or RGB arrays of one shape")
+            raise NoFastPath(
+                "it makes images of something other than grey or RGB arrays of one shape"
+            )
         images = self._from_stack(given, "pil")
         if options not in ([], [None], ["RGB" if images.form.channels == 3 else "L"]):
-            raise Refused("it makes images of another mode than their shape has")
+            raise NoFastPath("it makes images of another mode than their shape has")
         return images
 
     def _from_stack(self, stack: Stack, kind: Any) -> Pictures:
@@ -166,7 +169,7 @@ class ImageCalls:
         if array.ndim not in ((4,) if is_tensor else (3, 4)) or not (
             is_tensor or array.dtype == BYTES
         ):
-            raise Refused(f"it takes rows of {array.dtype}{list(stack.row_shape)} for images")
+            raise NoFastPath(f"it takes rows of {array.dtype}{list(stack.row_shape)} for images")
         planes = (
             array if is_tensor else array[:, None] if array.ndim == 3 else np.moveaxis(array, -1, 1)
         )
@@ -186,5 +189,5 @@ class ImageCalls:
 def _paths(given: Varying) -> list[Any]:
     paths = list(given.rows())
     if not are_inert(paths) or not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise Refused("it opens something other than a path")
+        raise NoFastPath("it opens something other than a path")
     return paths

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from stoker.datasets.lifting import branches, frames
-from stoker.datasets.lifting.columns import MOST_ITEMS, Each, Refused, Stack, Varying, varies
+from stoker.datasets.lifting.columns import MOST_ITEMS, Each, Stack, Varying, varies
 from stoker.datasets.lifting.files import is_h5py
 from stoker.datasets.lifting.image_calls import OpenFiles
 from stoker.datasets.lifting.pictures import Pictures
 from stoker.datasets.lifting.purity import PATHS
 from stoker.datasets.lifting.semantics import Method, Readers, Semantics, unanimous
 from stoker.datasets.lifting.source_code import source_of
+from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import name_of
 
 _OPERATORS: dict[type, Any] = {
@@ -61,7 +62,7 @@ class Lifter:
         if isinstance(function, types.MethodType):
             function, args = function.__func__, [function.__self__, *args]
         if (source := source_of(function)) is None or self._depth >= _DEEPEST:
-            raise Refused(
+            raise NoFastPath(
                 f"it calls {name_of(function)}, whose source is a library's or not at hand"
             )
         code = function.__code__
@@ -77,7 +78,7 @@ class Lifter:
         else:
             variables = dict(zip(code.co_varnames, args, strict=False))
         if code.co_flags & inspect.CO_GENERATOR:
-            raise Refused(f"{name_of(function)} is a generator")
+            raise NoFastPath(f"{name_of(function)} is a generator")
         self._depth += 1
         try:
             frame = _CallFrame(self.semantics, function, variables, self._depth == 1)
@@ -111,7 +112,7 @@ class _CallFrame:
             try:
                 if returned := self._statement(statement):
                     return returned
-            except Refused as refusal:
+            except NoFastPath as refusal:
                 refusal.where = (
                     refusal.where or f"{self._function.__code__.co_filename}:{statement.lineno}"
                 )
@@ -136,7 +137,7 @@ class _CallFrame:
                 return self._if(node)
             case ast.Assert(test):
                 if not self._is_true(test):
-                    raise Refused("an assertion fails")
+                    raise NoFastPath("an assertion fails")
             case ast.For(target, items, body, []):
                 turns = self._items(looped := self._value(items))
                 if id(looped) in self._steps.own_containers:  # a change would alter the loop
@@ -153,7 +154,7 @@ class _CallFrame:
             case ast.Pass():
                 pass
             case _:
-                raise Refused(f"it has a statement of the kind {type(node).__name__}")
+                raise NoFastPath(f"it has a statement of the kind {type(node).__name__}")
         return None
 
     def _if(self, node: ast.If) -> _Returned | None:
@@ -175,10 +176,10 @@ class _CallFrame:
         pictures = len(steps.images.batch.pictures)
         options = self._value(node.body), self._value(node.orelse)
         if len(steps.images.batch.pictures) > pictures:  # they might draw for rows that would not
-            raise Refused("it transforms the images of only some rows")
+            raise NoFastPath("it transforms the images of only some rows")
         # The rows would share one object, where the user's code makes each its own.
         if not all(map(_is_scalar, options)):
-            raise Refused("it chooses between things other than numbers or text, by the row")
+            raise NoFastPath("it chooses between things other than numbers or text, by the row")
         return steps.row_by_row(lambda test, a, b: a if test else b, truth, *options)
 
     def _update(self, name: str, function: Any, operand: Any) -> Any:
@@ -194,9 +195,9 @@ class _CallFrame:
         is_alone = self._is_outermost and all(_is_scalar(x) for x in others if varies(x))
         is_fresh = isinstance(before, Stack) and not before.is_copy
         if not (is_alone and is_fresh and isinstance(after, Stack)):
-            raise Refused(f"it changes {name} in place")
+            raise NoFastPath(f"it changes {name} in place")
         if (after.array.dtype, after.array.shape) != (before.array.dtype, before.array.shape):
-            raise Refused(f"it changes {name} in place, by a value of another type")
+            raise NoFastPath(f"it changes {name} in place, by a value of another type")
         return after
 
     def _with(self, items: list[ast.withitem], body: list[ast.stmt]) -> _Returned | None:
@@ -205,7 +206,7 @@ class _CallFrame:
             managers.append(manager := self._value(item.context_expr))
             is_own_file = is_h5py(manager, "File") and any(manager is f for f in self._steps.opened)
             if not is_own_file and not isinstance(manager, Pictures | OpenFiles):
-                raise Refused("it has a `with` of something other than a file that it opens")
+                raise NoFastPath("it has a `with` of something other than a file that it opens")
             if item.optional_vars is not None:
                 self._assign(item.optional_vars, manager)
         returned = self._block(body)
@@ -224,11 +225,13 @@ class _CallFrame:
             case ast.Subscript(owner, key):
                 container, place = self._value(owner), self._value(key)
                 if id(container) not in self._steps.own_containers or type(place) not in (str, int):
-                    raise Refused("it assigns into something other than a list or dict of its own")
+                    raise NoFastPath(
+                        "it assigns into something other than a list or dict of its own"
+                    )
                 container[place] = value
                 self._checked(container)
             case _:
-                raise Refused(f"it assigns to {ast.unparse(target)}")
+                raise NoFastPath(f"it assigns to {ast.unparse(target)}")
 
     def _is_local(self, name: str) -> bool:
         code = self._function.__code__
@@ -245,7 +248,7 @@ class _CallFrame:
         elif isinstance(value, Each) and set(map(type, value.items)) <= {tuple, list, np.ndarray}:
             length = len(value.items[0]) if len(set(map(len, value.items))) == 1 else MOST_ITEMS + 1
         else:
-            raise Refused("it loops over something that is long, or differs between rows")
+            raise NoFastPath("it loops over something that is long, or differs between rows")
         return [self._steps.item(value, at) for at in self._items(range(length))]
 
     def _is_true(self, node: ast.expr) -> bool:
@@ -258,7 +261,7 @@ class _CallFrame:
         if name in (free := function.__code__.co_freevars):
             return (function.__closure__ or ())[free.index(name)].cell_contents
         if name.startswith("__") and not name.endswith("__"):
-            raise Refused("it uses a private name")
+            raise NoFastPath("it uses a private name")
         return (
             function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
         )
@@ -328,7 +331,7 @@ class _CallFrame:
                 return self._dict(
                     [(each._value(key), each._value(value)) for each in self._loop(loop)]
                 )
-        raise Refused(f"it has an expression of the kind {type(node).__name__}")
+        raise NoFastPath(f"it has an expression of the kind {type(node).__name__}")
 
     def _attribute(self, node: Any) -> Any:
         owner = self._value(node.value)
@@ -348,12 +351,12 @@ class _CallFrame:
 
     def _dict(self, pairs: list[tuple[Any, Any]]) -> Any:
         if not all(type(key) in (str, int) for key, _ in pairs):
-            raise Refused("it builds a dict with keys other than fixed text or ints")
+            raise NoFastPath("it builds a dict with keys other than fixed text or ints")
         return self._steps.built(self._checked(dict(pairs)))
 
     def _checked(self, container: Any) -> Any:
         if len(container) > MOST_ITEMS:
-            raise Refused("it builds a long container")
+            raise NoFastPath("it builds a long container")
         return container
 
     def _loop(self, loop: ast.comprehension) -> list["_CallFrame"]:
@@ -373,7 +376,7 @@ class _CallFrame:
         steps = self._steps
         if isinstance(op, ast.Is | ast.IsNot):
             if right is not None and (varies(left) or varies(right)):
-                raise Refused("it compares identities")
+                raise NoFastPath("it compares identities")
             test = operator.is_ if isinstance(op, ast.Is) else operator.is_not
             return (
                 steps.row_by_row(test, left, None, unchecked=1)
@@ -438,4 +441,4 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _refuse(reason: str) -> Any:
-    raise Refused(reason)
+    raise NoFastPath(reason)

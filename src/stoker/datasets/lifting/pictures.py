@@ -15,9 +15,10 @@ import torch
 from stoker.arrays import Array
 from stoker.batch.keys import key_of
 from stoker.batch.values import FilePaths
-from stoker.datasets.lifting.columns import Each, Refused, Stack, Varying, numbers_in
+from stoker.datasets.lifting.columns import Each, Stack, Varying, numbers_in
 from stoker.datasets.lifting.generator_words import Words
 from stoker.datasets.lifting.torch_draws import ExactStep, exact_step, in_turn
+from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import ImageDecoder, LazyImages
 from stoker.media.image.encoded import EncodedImages
@@ -28,7 +29,6 @@ from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import is_v2
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Form, ImageSource, Pixels
-from stoker.media.image.surface import Unsupported
 from stoker.storage.paths import Paths
 
 # On tensors, only what moves or looks up values is exact.
@@ -75,10 +75,10 @@ class ExactPlans:
                 self._plans.clear()
             try:
                 self._plans[key] = _plan(parts, form)
-            except (Refused, Unsupported) as reason:
+            except NoFastPath as reason:
                 self._plans[key] = str(reason)
         if isinstance(plan := self._plans[key], str):
-            raise Refused(plan)
+            raise NoFastPath(plan)
         return plan
 
 
@@ -98,7 +98,7 @@ def _options(value: Any) -> Any:
         torch.nn.Identity,
         torch.nn.Sequential,
     ):
-        raise Refused(f"{registry.name_of(value)} is not a known transform")
+        raise NoFastPath(f"{registry.name_of(value)} is not a known transform")
     # Most of a module's attributes are empty containers for hooks.
     return type(value), _options(
         {n: v for n, v in vars(value).items() if not isinstance(v, dict | set) or v}
@@ -116,14 +116,14 @@ def _plan(parts: list[Any], form: Form) -> ExactPlan:
             or getattr(part, "inplace", False)
             or (name == "RandomErasing" and kind == "pil")
         ):
-            raise Refused(f"{name} has no kernel with torchvision's own bytes for a {kind}")
+            raise NoFastPath(f"{name} has no kernel with torchvision's own bytes for a {kind}")
         if kind == "image" and not is_v2(part):
-            raise Refused(f"{name} of v1 is given one of v2's images")
+            raise NoFastPath(f"{name} of v1 is given one of v2's images")
         try:
             steps.append(step := exact_step(part))
             step.operation.run(canvas, np.empty((0, step.operation.draws)))
-        except Unsupported as reason:
-            raise Refused(f"{name} has no kernel, since {reason}") from None
+        except NoFastPath as reason:
+            raise NoFastPath(f"{name} has no kernel, since {reason}") from None
     return ExactPlan(tuple(steps), canvas.form)
 
 
@@ -177,7 +177,7 @@ class Pictures(Varying):
     def converted(self, mode: str) -> "Pictures":
         """`image.convert(mode)`."""
         if mode not in ("RGB", "L") or self.form.kind != "pil":
-            raise Refused(f"it converts an image to {mode!r}")
+            raise NoFastPath(f"it converts an image to {mode!r}")
         if (
             isinstance(self.origin, ImageFiles)
             and not self.steps
@@ -269,7 +269,7 @@ class PictureBatch:
 
     def add(self, pictures: Pictures) -> Pictures:
         if pictures.is_random and self._has_drawn:
-            raise Refused("a random transform follows the use of another's result")
+            raise NoFastPath("a random transform follows the use of another's result")
         self.pictures.append(pictures)
         return pictures
 

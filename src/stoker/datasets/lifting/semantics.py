@@ -20,7 +20,6 @@ import torch
 from stoker.datasets.lifting import array_rules, frames, purity
 from stoker.datasets.lifting.columns import (
     Each,
-    Refused,
     Stack,
     Varying,
     as_indices,
@@ -32,6 +31,7 @@ from stoker.datasets.lifting.files import Hdf5Sources, SavedFiles, is_h5py
 from stoker.datasets.lifting.image_calls import ImageCalls, made_transform
 from stoker.datasets.lifting.pictures import ExactPlans, Pictures
 from stoker.datasets.lifting.purity import is_any
+from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.usercode.reach import is_library
@@ -96,12 +96,12 @@ class Semantics:
     def row_by_row(self, function: Callable[..., Any], *values: Any, unchecked: int = 0) -> Any:
         """Make a pure step on real objects. All but the first `unchecked` values must be inert."""
         if self._is_relaid and getattr(function, "__name__", "") in purity.DEPEND_ON_LAYOUT:
-            raise Refused("it sums rows that are not contiguous")
+            raise NoFastPath("it sums rows that are not contiguous")
         count = self.count if any(map(varies, values)) else 1
         columns = [list(rows_of(value, count)) for value in values]
         for value, column in zip(values[unchecked:], columns[unchecked:], strict=True):
             if not purity.are_inert(column if varies(value) else column[:1]):
-                raise Refused(
+                raise NoFastPath(
                     f"it uses a {type(column[0]).__name__}, which may run code of its own"
                 )
         if not any(map(varies, values)):
@@ -129,7 +129,7 @@ class Semantics:
             if hasattr(type(value), "__bool__") or (
                 hasattr(type(value), "__len__") and type(value) is not torch.nn.Sequential
             ):
-                raise Refused(f"it tests a {type(value).__name__}")
+                raise NoFastPath(f"it tests a {type(value).__name__}")
             return bool(value)
         found = self.row_by_row(bool, value)
         if isinstance(found, Each) and len(set(found.items)) > 1:
@@ -166,7 +166,7 @@ class Semantics:
             return self._follow(self._special_method(owner, "__getitem__"), [key], {})
         if isinstance(owner, Each) and not set(map(type, owner.items)) <= _INDEXABLE:
             if not all(map(purity.can_be_indexed, owner.items)):
-                raise Refused(f"it indexes a {type(owner.items[0]).__name__}")
+                raise NoFastPath(f"it indexes a {type(owner.items[0]).__name__}")
         if (
             type(owner) in (list, tuple)
             and not varies(owner)
@@ -178,7 +178,7 @@ class Semantics:
     def attribute(self, owner: Any, name: str) -> Any:
         owner = _resolved(owner)
         if name.startswith("__") and not name.endswith("__"):
-            raise Refused("it uses a private name")
+            raise NoFastPath("it uses a private name")
         if isinstance(owner, _FRAME_ROWS) and name in frames.METHODS:
             return Method(owner, name)
         if isinstance(owner, _FRAME_ROWS) or frames.is_frame(owner):
@@ -204,7 +204,7 @@ class Semantics:
     def attribute_of_each(self, method: Method) -> Each:
         """Return a plain attribute of records, such as dataclasses or named tuples."""
         if not isinstance(method.owner, Each):
-            raise Refused(f"it uses the attribute {method.name}")
+            raise NoFastPath(f"it uses the attribute {method.name}")
         return Each([self._attribute_of_object(item, method.name) for item in method.owner.items])
 
     def _attribute_of_object(self, owner: Any, name: str) -> Any:
@@ -223,7 +223,7 @@ class Semantics:
             ) or not hasattr(type(found), "__get__")
             return getattr(owner, name) if is_plain else _refuse(f"it uses {owner.__name__}.{name}")
         if isinstance(kind.__getattribute__, types.FunctionType):
-            raise Refused(f"{kind.__name__} has a __getattribute__")
+            raise NoFastPath(f"{kind.__name__} has a __getattribute__")
         found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
         if type(found) is property:
             return self._follow(types.MethodType(found.fget, owner), [], {})  # type: ignore[arg-type]
@@ -234,20 +234,20 @@ class Semantics:
         )
         is_plain |= type(found) is _TUPLE_FIELD
         if found is _MISSING or not (is_plain or not hasattr(type(found), "__get__")):
-            raise Refused(f"{kind.__name__}.{name} is missing, or computed")
+            raise NoFastPath(f"{kind.__name__}.{name} is missing, or computed")
         return getattr(owner, name)
 
     def _special_method(self, owner: Any, name: str) -> Any:
         function = getattr(type(owner), name, None)
         if not isinstance(function, types.FunctionType):
-            raise Refused(f"it uses the {name} of a {type(owner).__name__}")
+            raise NoFastPath(f"it uses the {name} of a {type(owner).__name__}")
         return types.MethodType(function, owner)
 
     def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(function, Method):
             return self._method(function, args, keywords)
         if isinstance(function, Varying):
-            raise Refused("it calls something that differs between rows")
+            raise NoFastPath("it calls something that differs between rows")
         if args and is_any(function, np.array, np.asarray):
             args = [self._as_array(args[0]), *args[1:]]
             if isinstance(args[0], frames.MixedValues):
@@ -277,7 +277,7 @@ class Semantics:
         if isinstance(function, types.FunctionType | types.MethodType):
             return self._follow(function, args, keywords)
         if isinstance(function, type | torch.nn.Module) or is_library(type(function).__module__):
-            raise Refused(f"it calls {registry.name_of(function)}")
+            raise NoFastPath(f"it calls {registry.name_of(function)}")
         return self._follow(self._special_method(function, "__call__"), args, keywords)
 
     def _as_array(self, value: Any) -> Any:
@@ -353,7 +353,7 @@ class Semantics:
             else rows_of(owner, self.count if varies(owner) else 1)
         )
         if not all(purity.is_pure_method(each, name, len(args), keywords) for each in examples):
-            raise Refused(f"it calls {type(examples[0]).__name__}.{name}")
+            raise NoFastPath(f"it calls {type(examples[0]).__name__}.{name}")
 
         def call(each: Any, *args: Any, **keywords: Any) -> Any:
             return getattr(each, name)(*args, **keywords)
@@ -404,7 +404,7 @@ class Semantics:
 def unanimous(truth: bool | Each) -> bool:
     """Return what `Semantics.truths` gave, if that is one value for all rows."""
     if isinstance(truth, Each):
-        raise Refused("a condition differs between the rows of a batch")
+        raise NoFastPath("a condition differs between the rows of a batch")
     return truth
 
 
@@ -417,4 +417,4 @@ def _is_view(row: Any) -> bool:
 
 
 def _refuse(reason: str) -> Any:
-    raise Refused(reason)
+    raise NoFastPath(reason)

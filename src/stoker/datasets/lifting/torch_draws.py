@@ -10,8 +10,8 @@ import torch
 
 from stoker import kernels
 from stoker.arrays import Array, ints
-from stoker.datasets.lifting.columns import Refused
 from stoker.datasets.lifting.generator_words import TOO_CLOSE, Words
+from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.operations import colors, crops, noise, policies, registry, resizes, warps
 from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn
@@ -39,12 +39,12 @@ class ExactStep:
 
 
 def exact_step(transform: Any) -> ExactStep:
-    """Return how to run one of torchvision's transforms on its own draws, or raise `Refused`."""
+    """Return how to run one of torchvision's transforms on its own draws, or raise `NoFastPath`."""
     operation, name = registry.operation_for(transform), type(transform).__name__
     if not registry.is_random(transform) and not operation.draws:
         return ExactStep(operation)
     if name not in _STEPS or not type(transform).__module__.startswith("torchvision."):
-        raise Refused(f"{name} has no kernel with torchvision's own draws and bytes")
+        raise NoFastPath(f"{name} has no kernel with torchvision's own draws and bytes")
     if not isinstance(operation, ByChance):
         return _STEPS[name](transform, operation)
     inner, chance = _STEPS[name](transform, operation.operation), operation.chance
@@ -58,7 +58,7 @@ def exact_step(transform: Any) -> ExactStep:
     def draw_all(words: Array) -> Array:
         distances = (words & 0xFFFFFF) * 2.0**-24 - chance
         if np.abs(distances).min() < TOO_CLOSE:
-            raise Refused("a draw is too close to a transform's p to be sure")
+            raise NoFastPath("a draw is too close to a transform's p to be sure")
         return np.where(distances < 0, _YES, _NO)
 
     operation = ByChance(chance, inner.operation)
@@ -74,7 +74,7 @@ def in_turn(steps: list[ExactStep]) -> ExactStep:
         for step in steps:
             if step.draw is not None:
                 if size is None:
-                    raise Refused("a random transform follows one whose size is random")
+                    raise NoFastPath("a random transform follows one whose size is random")
                 found.append((step.draw, size))
             size = step.operation.size_after(size)
         return found
@@ -110,7 +110,7 @@ def _random_apply(transform: Any, _: Operation) -> ExactStep:
 
 def _random_crop(transform: Any, crop: Any) -> ExactStep:
     if not isinstance(crop, crops.RandomCrop):
-        raise Refused("RandomCrop pads twice")
+        raise NoFastPath("RandomCrop pads twice")
     down, across = (
         b + a - n
         for b, a, n in zip(crop.padding.before, crop.padding.after, crop.size, strict=True)
@@ -178,14 +178,14 @@ class _GivenErase(Operation):
     def run(self, surface: Surface, draws: Array) -> None:
         assert isinstance(surface, Canvas)
         if surface.form.dtype != np.float32 or len(self.value) not in (1, surface.form.channels):
-            raise Refused("RandomErasing is given other than float32 of its number of channels")
+            raise NoFastPath("RandomErasing is given other than float32 of its number of channels")
         values = np.resize(np.array(self.value, np.float32), surface.form.channels)
         surface.add_pass(kernels.image.pixels.erase, *draws[:, :4].T, constants=values)
 
 
 def _random_erasing(transform: Any, erase: Any) -> ExactStep:
     if not isinstance(erase, noise.Erase) or isinstance(erase.value, str) or transform.inplace:
-        raise Refused("RandomErasing writes noise, or in place")
+        raise NoFastPath("RandomErasing writes noise, or in place")
     logs = _log_limits(transform.ratio)
 
     def draw(words: Words, size: Size) -> list[float]:

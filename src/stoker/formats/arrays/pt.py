@@ -17,11 +17,11 @@ import torch
 
 from stoker.batch.tensors import from_tensor, numpy_type
 from stoker.codecs import compression
-from stoker.errors import DataError
+from stoker.errors import DataError, NoFastPath
 from stoker.formats.archives import zips
 from stoker.formats.arrays import pt_samples, pt_tree
 from stoker.formats.arrays.pt_numpy import PickledArray
-from stoker.formats.arrays.pt_pickle import NeedsTorchLoad, Number, Tensor, describe
+from stoker.formats.arrays.pt_pickle import Number, Tensor, describe
 from stoker.formats.options import Options, open_arrays
 from stoker.runtime.once import PerProcess
 from stoker.sources.arrays import Part
@@ -46,7 +46,7 @@ def _parse(path: str, options: Options, rows_given: bool = True) -> list[Part]:
     file = File(path)
     try:
         return _parts(_describe(file), options, rows_given)
-    except NeedsTorchLoad:
+    except NoFastPath:
         return _parts(_Contents(file, _load_with_torch(file)), options, rows_given)
 
 
@@ -72,7 +72,7 @@ def _parts(contents: "_Contents", options: Options, rows_given: bool) -> list[Pa
 
 def structure_of(file: File) -> FileStructure | None:
     """Locate a file's tensors without loading them. Returns None if it holds anything unusual."""
-    with suppress(NeedsTorchLoad):
+    with suppress(NoFastPath):
         return (contents := _describe(file)).layouts(contents.saved)[1]
     return None
 
@@ -126,7 +126,7 @@ class _Contents:
 def _describe(file: File) -> _Contents:
     """Read a file's pickle as plain data. Raises if `torch.load` is needed."""
     if file.head(2) != b"PK":
-        raise NeedsTorchLoad  # the legacy format, or a compressed file
+        raise NoFastPath  # the legacy format, or a compressed file
     with zips.opened(file) as (archive, stream):
         members = _members(archive.infolist(), stream, file)
         pickled, order = members.get("data.pkl"), members.get("byteorder")
@@ -135,7 +135,7 @@ def _describe(file: File) -> _Contents:
             or "constants.pkl" in members
             or (order and _head(file, order) != b"little")
         ):
-            raise NeedsTorchLoad
+            raise NoFastPath
         stream.seek(pickled.start)
         return _Contents(file, describe(stream.read(pickled.size)), members)
 
@@ -144,9 +144,9 @@ def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, M
     """Return the archive's members, by their names within the one folder that holds them all."""
     folder = infos[0].filename.partition("/")[0] + "/" if infos else ""
     if any(info.compress_type or not info.filename.startswith(folder) for info in infos):
-        raise NeedsTorchLoad
+        raise NoFastPath
     if infos and infos[0].header_offset:  # `zipfile` skips what precedes an archive; torch does not
-        raise NeedsTorchLoad
+        raise NoFastPath
     members = {}
     for info in infos:
         name = info.filename.removeprefix(folder)
@@ -155,7 +155,7 @@ def _members(infos: list[ZipInfo], stream: IO[bytes], file: File) -> dict[str, M
         start = zips.start_of(info, stream, file) if needed else file.size
         members[name] = Member(name, start, info.file_size, checked)
     if len(members) != len(infos):
-        raise NeedsTorchLoad
+        raise NoFastPath
     return members
 
 

@@ -3,6 +3,7 @@
 import pickletools
 from typing import Any, NamedTuple
 
+from stoker.errors import NoFastPath
 from stoker.formats.arrays import pt_numpy
 
 _STORAGES = {
@@ -21,10 +22,6 @@ _STORAGES = {
 }
 _NUMBERS = {"BININT1": "u1", "BININT2": "<u2", "BININT": "<i4", "BINFLOAT": ">f8"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-
-
-class NeedsTorchLoad(Exception):
-    """The pickle holds something that is left to `torch.load`."""
 
 
 class Number(NamedTuple):
@@ -63,7 +60,7 @@ def describe(data: bytes) -> Any:
         MemoryError,
         RecursionError,
     ) as error:
-        raise NeedsTorchLoad from error
+        raise NoFastPath from error
 
 
 def _run(data: bytes) -> Any:
@@ -125,7 +122,7 @@ def _run(data: bytes) -> Any:
             case "READONLY_BUFFER":
                 pass
             case _:
-                raise NeedsTorchLoad
+                raise NoFastPath
     [result] = stack
     return result
 
@@ -133,7 +130,7 @@ def _run(data: bytes) -> Any:
 def _plain(item: Any) -> Any:
     item = item.value if isinstance(item, Number) else item
     if not isinstance(item, str | int):
-        raise NeedsTorchLoad
+        raise NoFastPath
     return item
 
 
@@ -162,5 +159,5 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:
     offset, shape, strides = _plain(offset), tuple(map(_plain, shape)), tuple(map(_plain, strides))
     in_range = all(0 <= number < 2**48 for number in (offset, *shape, *strides))
     if tag != "storage" or len(shape) != len(strides) or not in_range:
-        raise NeedsTorchLoad
+        raise NoFastPath
     return Tensor(_plain(key), dtype, offset, shape, strides)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from stoker.errors import DataError
+from stoker.errors import DataError, NoFastPath
 from stoker.formats.arrays.pt_numpy import PickledArray
-from stoker.formats.arrays.pt_pickle import NeedsTorchLoad, Number, Tensor
+from stoker.formats.arrays.pt_pickle import Number, Tensor
 
 _MOST_FIELDS = 100_000
 DEEPEST = 32
@@ -81,5 +81,5 @@ def _children(value: Any) -> Any:
     if type(value) in (list, tuple, torch.Size):
         return enumerate(value)
     if isinstance(value, tuple) and not isinstance(value, Tensor | Number):
-        raise NeedsTorchLoad
+        raise NoFastPath
     return None

@@ -12,11 +12,12 @@ from stoker import kernels
 from stoker.arrays import Array, DType, Ints, address, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import objects
+from stoker.errors import NoFastPath
 from stoker.media.image import resizing
 from stoker.media.image.lookup_tables import LookupTable, all_bytes
 from stoker.media.image.pixels import Form, ImageSource, Pixels
 from stoker.media.image.rendering import PassList
-from stoker.media.image.surface import Fill, Resampling, Surface, Unsupported, Warp
+from stoker.media.image.surface import Fill, Resampling, Surface, Warp
 
 if TYPE_CHECKING:
     from stoker.kernels.image.passes import Pass
@@ -35,7 +36,7 @@ class Canvas(Surface):
     def __init__(self, source: ImageSource, frames: Ints | int = 0, exact: bool = False) -> None:
         super().__init__(source.form, source.sizes)
         if source.form.dtype.kind in "OSU" or source.form.dtype.itemsize not in (1, 2, 4, 8):
-            raise Unsupported(f"it is given {source.form.dtype}")
+            raise NoFastPath(f"it is given {source.form.dtype}")
         self.frames = np.broadcast_to(frames, len(self._sizes))
         self._exact = exact  # whether tables are always looked up, never replaced by a formula
         self._start_from(source)
@@ -107,7 +108,7 @@ class Canvas(Surface):
         old, kind, dtype = self.sizes.copy(), self.form.kind, self.form.dtype
         sizes = np.broadcast_to(sizes, old.shape)
         if sizes.min(initial=1) < 1:
-            raise Unsupported("a side would be shorter than one pixel")
+            raise NoFastPath("a side would be shorter than one pixel")
         if (rule := resizing.nearest_rule(how, kind)) is not None:
             scratch = 16 * int(sizes.max(initial=0))
             self.add_pass(
@@ -167,7 +168,7 @@ class Canvas(Surface):
             with self.as_floats(rounded=True):
                 run(warps.bilinear_floats, *numbers, constants=self.fill_values(how.fill, _FLOATS))
         else:
-            raise Unsupported(f"it has interpolation={how.filter}")
+            raise NoFastPath(f"it has interpolation={how.filter}")
 
     def fill_values(self, fill: Fill, dtype: DType) -> Array:
         """Return a value for each channel."""
@@ -179,20 +180,20 @@ class Canvas(Surface):
         if np.size(given) not in (1, len(values)) or (
             dtype.kind in "biu" and (values != wanted).any()
         ):
-            raise Unsupported(f"it has fill={given!r}")
+            raise NoFastPath(f"it has fill={given!r}")
         return values
 
     def map_bytes(self, lookup: LookupTable) -> None:
         """Replace `lookup`. The new table must have taken the old one into account."""
         if not isinstance(self._chosen, slice):
-            raise Unsupported("it would change the type of only some images")
+            raise NoFastPath("it would change the type of only some images")
         self.lookup, self.form = lookup, replace(self.form, dtype=lookup.table.dtype)
 
     @contextmanager
     def as_floats(self, rounded: bool = False) -> Iterator[int]:
         """Convert bytes to float32 for the block, as torchvision does. Yield white: 1 or 255."""
         if self.form.dtype not in (_BYTES, _FLOATS):
-            raise Unsupported(f"it is given {self.form.dtype}")
+            raise NoFastPath(f"it is given {self.form.dtype}")
         if self.form.dtype == _FLOATS:
             yield 1
             return
@@ -234,7 +235,7 @@ class Canvas(Surface):
     def map_arrays(self, function: Callable[[Array], Array], dtype: DType) -> None:
         """Render now, and apply a function of batches that keeps their shape."""
         if not isinstance(self._chosen, slice):
-            raise Unsupported("it would change the type of only some images")
+            raise NoFastPath("it would change the type of only some images")
         images = self.render().values
         if images.dtype == object:
             images = objects(function(image[None])[0] for image in images)
@@ -276,7 +277,7 @@ class Canvas(Surface):
         """Run the pending passes, and write each image to its address."""
         self.apply_lookup()
         if self._source.sizes.min() < 1:
-            raise Unsupported("an image is empty")
+            raise NoFastPath("an image is empty")
         pixel = self.form.channels * self.form.dtype.itemsize
         costs = self._sizes[:, 0] * self._sizes[:, 1] * pixel
         self._passes.run(self._source, self._rows_needed, targets, costs)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.sharing import Footprint, footprint
-from stoker.media.image.surface import Unsupported
 from stoker.media.image.views import Views, views_of
 
 
@@ -57,7 +57,7 @@ def footprint_of(part: TransformPart) -> Footprint:
 def _part(transform: Any, takes_views: bool) -> TransformPart:
     try:
         return TransformPart((transform,), registry.operation_for(transform))
-    except Unsupported as obstacle:
+    except NoFastPath as obstacle:
         views = views_of(transform) if takes_views else None
         if views is not None:
             pipelines = [split([each]) for each, _ in views.calls]

@@ -9,8 +9,9 @@ from torch.nn.functional import interpolate
 from stoker import kernels
 from stoker.arrays import Array, Ints
 from stoker.batch.tensors import from_tensor, to_torch
+from stoker.errors import NoFastPath
 from stoker.media.image.pixels import Kind
-from stoker.media.image.surface import Resampling, Unsupported
+from stoker.media.image.surface import Resampling
 
 
 def nearest_rule(how: Resampling, kind: Kind) -> int | None:
@@ -28,7 +29,7 @@ def filter_numbers(how: Resampling, kind: Kind) -> tuple[int, bool]:
     # Without antialiasing, torch's bicubic is another curve.
     for_tensors = ("bilinear", "bicubic") if antialias else ("bilinear",)
     if how.filter not in (kernels.image.resampling.FILTERS if kind == "pil" else for_tensors):
-        raise Unsupported(f"it has interpolation={how.filter} and antialias={how.antialias}")
+        raise NoFastPath(f"it has interpolation={how.filter} and antialias={how.antialias}")
     return kernels.image.resampling.FILTERS.index(how.filter), antialias
 
 

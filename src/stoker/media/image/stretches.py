@@ -9,6 +9,7 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, Keys
 from stoker.batch import keys
+from stoker.errors import NoFastPath
 from stoker.media.image.boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.lookup_tables import LookupTable
@@ -17,7 +18,7 @@ from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.parts import TransformPart
 from stoker.media.image.pixels import Form, ImageSource, Pixels
-from stoker.media.image.surface import Surface, Unsupported
+from stoker.media.image.surface import Surface
 
 Forms = tuple[Form, ...]  # one for each field that is transformed
 Result = Pixels | BoundingBoxes | list[Any]
@@ -131,7 +132,7 @@ def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch
             pending = [each for each in surfaces if isinstance(each, Canvas) and each.lookup]
             for surface in surfaces:
                 if surface.form.kind == "array" and not isinstance(part.operation, Convert):
-                    raise Unsupported("it is given a NumPy array")
+                    raise NoFastPath("it is given a NumPy array")
                 part.operation.run(surface, np.empty((0, part.operation.draws)))
             # In a real batch the operation may pass over all images. The table is applied even so,
             # or the rounding of what follows would depend on the other images of the batch.

@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints
+from stoker.errors import NoFastPath
 from stoker.media.image.pixels import Form
 
 # A fill value, or one for each channel, by `Kind`. The key "others" stands for any kind.
 Fill = Mapping[str, Any]
-
-
-class Unsupported(Exception):
-    """No kernel can do this to these images, so torchvision must. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class Surface:
         finally:
             self._chosen = outer
         if self.form != form:
-            raise Unsupported("it would change the type or channels of only some images")
+            raise NoFastPath("it would change the type or channels of only some images")
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
         """Keep a rectangle that lies inside each image."""

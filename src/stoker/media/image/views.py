@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from stoker.errors import NoFastPath
 from stoker.media.image.operations.patches import has_hooks, is_patched
 from stoker.media.image.operations.registry import flattened, is_from_library
 from stoker.usercode.reach import codes_in
@@ -22,10 +23,6 @@ _FORBIDDEN = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "PUSH_EXC_INFO")
 _MOST_CALLS = 256
 
 
-class _NotOnlyViews(Exception):
-    """The function does something other than call transforms and arrange their results."""
-
-
 @dataclass(frozen=True, eq=False, slots=True)
 class _Result:
     """Stands for what call number `number` returns. Number 0 is the image itself."""
@@ -33,10 +30,10 @@ class _Result:
     number: int
 
     def __bool__(self) -> bool:
-        raise _NotOnlyViews
+        raise NoFastPath
 
     def __eq__(self, other: object) -> bool:
-        raise _NotOnlyViews
+        raise NoFastPath
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,7 @@ def _arranged(structure: Any, result: Callable[[int], Any]) -> Any:
         return {key: _arranged(part, result) for key, part in structure.items()}
     if type(structure) in (list, tuple):
         return type(structure)(_arranged(part, result) for part in structure)
-    raise _NotOnlyViews
+    raise NoFastPath
 
 
 def views_of(transform: Any) -> Views | None:
@@ -98,11 +95,11 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
         if type(value) in (list, tuple, torch.nn.ModuleList):
             return tuple(map(stand_in, value))  # so that appending, which would be lost, fails
         if not callable(value) or isinstance(value, type):
-            raise _NotOnlyViews
+            raise NoFastPath
 
         def record(given: _Result, /) -> _Result:
             if type(given) is not _Result or len(calls) >= _MOST_CALLS:
-                raise _NotOnlyViews
+                raise NoFastPath
             calls.append((value, given.number))
             return _Result(len(calls))
 
@@ -111,7 +108,7 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
     class Attributes:
         def __getattribute__(self, name: str) -> Any:
             if not _is_plain_attribute(transform, name):
-                raise _NotOnlyViews
+                raise NoFastPath
             return stand_in(getattr(transform, name))
 
     is_function = isinstance(transform, types.FunctionType)
@@ -121,7 +118,7 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
         if step.opname in _FORBIDDEN or (
             step.opname == "STORE_DEREF" and step.argval in code.co_freevars
         ):
-            raise _NotOnlyViews
+            raise NoFastPath
         if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
             names[step.argval] = stand_in(function.__globals__[step.argval])
     cells = [types.CellType(stand_in(cell.cell_contents)) for cell in function.__closure__ or ()]
@@ -137,7 +134,7 @@ def _method_of(transform: Any) -> Any:
     if kind.__call__ is not torch.nn.Module.__call__:
         return kind.__call__
     if has_hooks(transform) or "forward" in vars(transform):
-        raise _NotOnlyViews
+        raise NoFastPath
     return kind.forward
 
 

@@ -9,17 +9,13 @@ import numpy as np
 
 from stoker.arrays import Array, DType
 from stoker.codecs.filters import ChunkFilter
-from stoker.errors import DataError
+from stoker.errors import DataError, NoFastPath
 from stoker.storage.files import File
 
 _CODECS = {"blosc": "blosc", "zstd": "zstd", "gzip": "gzip", "zlib": "deflate"}
 _NUMBERS = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
 _NUMBERS |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-
-
-class NeedsZarrPython(Exception):
-    """An array is left to zarr-python. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class Encoding:
 
 
 def encoding_of(metadata: Metadata) -> Encoding:
-    """Return an array's encoding, or raise `NeedsZarrPython` if anything in it is unusual."""
+    """Return an array's encoding, or raise `NoFastPath` if anything in it is unusual."""
     try:
         parse = _version_2 if metadata.document["zarr_format"] == 2 else _version_3
         found = parse(metadata.document)
@@ -78,16 +74,16 @@ def encoding_of(metadata: Metadata) -> Encoding:
         if not in_range or not all(inner and not size % inner for _, inner, size in triples):
             raise ValueError(f"its shape is {found.shape} and its chunks are {found.chunk}")
     except (ValueError, LookupError, TypeError, OverflowError, AttributeError) as error:
-        raise NeedsZarrPython(f"its metadata is unusual ({error!r})") from error
+        raise NoFastPath(f"its metadata is unusual ({error!r})") from error
     return found
 
 
 def _version_2(document: dict[str, Any]) -> Encoding:
     is_number = isinstance(document["dtype"], str) and document["dtype"][1] in "biuf"
     if not is_number:
-        raise NeedsZarrPython(f"its type is {document['dtype']}")
+        raise NoFastPath(f"its type is {document['dtype']}")
     if document.get("filters") or (document["order"] != "C" and len(document["shape"]) > 1):
-        raise NeedsZarrPython("it has filters, or is in Fortran order")
+        raise NoFastPath("it has filters, or is in Fortran order")
     dtype, compressor = np.dtype(document["dtype"]), document.get("compressor")
     return Encoding(
         dtype,
@@ -103,21 +99,21 @@ def _version_2(document: dict[str, Any]) -> Encoding:
 def _version_3(document: dict[str, Any]) -> Encoding:
     kind, grid, keys = document["data_type"], document["chunk_grid"], document["chunk_key_encoding"]
     if not isinstance(kind, str) or kind not in _NUMBERS:
-        raise NeedsZarrPython(f"its type is {kind}")
+        raise NoFastPath(f"its type is {kind}")
     if grid["name"] != "regular" or keys["name"] not in ("default", "v2"):
-        raise NeedsZarrPython("its chunks are irregular, or named in another way")
+        raise NoFastPath("its chunks are irregular, or named in another way")
     if document.get("storage_transformers"):
-        raise NeedsZarrPython("it has storage transformers")
+        raise NoFastPath("it has storage transformers")
     chunk, codecs, sharding = tuple(grid["configuration"]["chunk_shape"]), document["codecs"], None
     if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
         shards = codecs[0]["configuration"]
         first, *checks = shards["index_codecs"]
         if first != _LITTLE_ENDIAN or [codec["name"] for codec in checks] not in ([], ["crc32c"]):
-            raise NeedsZarrPython("the index of its shards is encoded unusually")
+            raise NoFastPath("the index of its shards is encoded unusually")
         sharding = Sharding(chunk, shards.get("index_location") == "start", bool(checks))
         chunk, codecs = tuple(shards["chunk_shape"]), shards["codecs"]
     if codecs[0]["name"] != "bytes" or len(codecs) > 2:
-        raise NeedsZarrPython(f"its codecs are {', '.join(codec['name'] for codec in codecs)}")
+        raise NoFastPath(f"its codecs are {', '.join(codec['name'] for codec in codecs)}")
     is_big = codecs[0].get("configuration", {}).get("endian") == "big"
     dtype = np.dtype(kind).newbyteorder(">") if is_big else np.dtype(kind)
     is_default = keys["name"] == "default"
@@ -136,7 +132,7 @@ def _version_3(document: dict[str, Any]) -> Encoding:
 
 def _filter(codec: str) -> ChunkFilter:
     if codec not in _CODECS:
-        raise NeedsZarrPython(f"it has the codec {codec}")
+        raise NoFastPath(f"it has the codec {codec}")
     return ChunkFilter(_CODECS[codec])
 
 

@@ -16,11 +16,11 @@ import numpy as np
 from stoker.arrays import Array
 from stoker.batch.box import WHOLE
 from stoker.batch.values import as_array
-from stoker.errors import DataError
+from stoker.errors import DataError, NoFastPath
 from stoker.formats.arrays.conventions.node import NamedAxis
 from stoker.formats.arrays.zarr import fallback
 from stoker.formats.arrays.zarr.chunks import ZarrDecoder
-from stoker.formats.arrays.zarr.metadata import Metadata, NeedsZarrPython, encoding_of
+from stoker.formats.arrays.zarr.metadata import Metadata, encoding_of
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InChunks, InMemory, Layout
 from stoker.storage.files import Folder
@@ -126,8 +126,8 @@ def _layout(metadata: Metadata, name: str) -> Layout:
     try:
         encoding = encoding_of(metadata)
         if not encoding.shape:
-            raise NeedsZarrPython("it is a scalar")
-    except NeedsZarrPython as reason:
+            raise NoFastPath("it is a scalar")
+    except NoFastPath as reason:
         return fallback.layout_of(metadata, name, str(reason))
     dtype, shape, chunk = encoding.dtype, encoding.shape, encoding.chunk
     if not all(shape):

@@ -10,13 +10,14 @@ import torch
 from stoker import kernels
 from stoker.arrays import Array
 from stoker.batch.tensors import from_tensor, to_torch
+from stoker.errors import NoFastPath
 from stoker.media.image.boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.colors import has_colors
 from stoker.media.image.operations.operation import Operation, is_v2
 from stoker.media.image.pixels import Kind, as_kind
-from stoker.media.image.surface import Surface, Unsupported
+from stoker.media.image.surface import Surface
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Pointwise(Operation):
             return
         assert isinstance(surface, Canvas)
         if form.kind == "pil":
-            raise Unsupported("it is given a PIL image")
+            raise NoFastPath("it is given a PIL image")
         if (values := surface.byte_values()) is None:
             self._run_on_others(surface)
             return
@@ -62,7 +63,7 @@ class Pointwise(Operation):
     def _call(self, kind: Kind, images: Array) -> Array:
         result = from_tensor(self.transform(as_kind(to_torch(images), kind)))
         if result.shape != images.shape:
-            raise Unsupported("it changes the number of channels")
+            raise NoFastPath("it changes the number of channels")
         return result
 
 
@@ -112,7 +113,7 @@ class Convert(Operation):
         if name == "ToPureTensor":
             return Convert("tensor", ("image",), ("pil", "tensor"))
         if transform.mode is not None:
-            raise Unsupported(f"it has mode={transform.mode!r}")
+            raise NoFastPath(f"it has mode={transform.mode!r}")
         return Convert("pil", ("array", *tensors))
 
     def run(self, surface: Surface, draws: Array) -> None:
@@ -120,13 +121,13 @@ class Convert(Operation):
         if not has_colors(surface) or form.kind in self.skips:
             return
         if form.kind not in self.takes:
-            raise Unsupported(f"it is given a {form.kind}")
+            raise NoFastPath(f"it is given a {form.kind}")
         if self.kind == "pil" and form.dtype == np.float32:
             surface.add_pass(
                 kernels.image.float_colors.to_bytes, 255, False, dtype=np.dtype(np.uint8)
             )
         if self.kind == "pil" and (surface.form.dtype != np.uint8 or form.channels not in (1, 3)):
-            raise Unsupported(f"it is given {form.channels} channels of {form.dtype}")
+            raise NoFastPath(f"it is given {form.channels} channels of {form.dtype}")
         surface.form, surface.keeps_info = replace(surface.form, kind=self.kind, flat=False), False
         if self.then is not None:
             self.then.run(surface, draws)

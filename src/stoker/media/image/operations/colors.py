@@ -7,10 +7,11 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array
+from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn
 from stoker.media.image.operations.operation import Limits, Operation, between, limits_of
-from stoker.media.image.surface import Surface, Unsupported
+from stoker.media.image.surface import Surface
 
 # For these, torchvision gives a tensor of bytes what Pillow gives an image.
 _SAME_FOR_TENSORS = ("solarize", "posterize", "equalize")
@@ -29,7 +30,7 @@ def adjust(surface: Surface, name: str, amounts: Any = 0, **changes: Any) -> Non
     if changes.get("channels", 1) > 1:
         changes["flat"] = False
     if form.channels not in (1, 3):
-        raise Unsupported(f"it is given {form.channels} channels")
+        raise NoFastPath(f"it is given {form.channels} channels")
     if form.kind == "pil" or (form.dtype == np.uint8 and name in _SAME_FOR_TENSORS):
         kernel = (
             kernels.image.filters.sharpness
@@ -98,7 +99,7 @@ class Grayscale(Operation):
     @staticmethod
     def of(transform: Any) -> Operation:
         if transform.num_output_channels not in (1, 3):
-            raise Unsupported(f"it has num_output_channels={transform.num_output_channels}")
+            raise NoFastPath(f"it has num_output_channels={transform.num_output_channels}")
         return Grayscale(transform.num_output_channels)
 
     def run(self, surface: Surface, draws: Array) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
+from stoker.errors import NoFastPath
 from stoker.media.image.operations.containers import ByChance, InTurn
 from stoker.media.image.operations.operation import (
     Operation,
@@ -16,7 +17,7 @@ from stoker.media.image.operations.operation import (
     own_fill,
     size_of,
 )
-from stoker.media.image.surface import Fill, Surface, Unsupported
+from stoker.media.image.surface import Fill, Surface
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Padding(Operation):
         padding = transform.padding if padding is None else padding
         sides = list(padding) if isinstance(padding, tuple | list) else [padding]
         if len(sides) not in (1, 2, 4) or not all(isinstance(n, int) and n >= 0 for n in sides):
-            raise Unsupported(f"it has padding={padding!r}")
+            raise NoFastPath(f"it has padding={padding!r}")
         # torchvision takes one value for all sides, two for (across, down), or four.
         left, top, right, bottom = (sides * 4)[:4]
         return Padding((top, left), (bottom, right), transform.padding_mode, own_fill(transform))
@@ -63,7 +64,7 @@ class Padding(Operation):
         """Keep a window of images that torchvision would pad by up to `margins` on a side."""
         if surface.form.kind not in ("pil", "boxes") and self.mode in ("reflect", "symmetric"):
             if (margins > surface.sizes - (self.mode == "reflect")).any():
-                raise Unsupported("torch mirrors a tensor only once")
+                raise NoFastPath("torch mirrors a tensor only once")
         if margins.any():
             surface.window(starts, sizes, self.mode, self.fill)
         else:
@@ -106,7 +107,7 @@ class RandomCrop(Operation):
         slack = surface.sizes + (before + after - self.size)
         if slack.min(initial=0) < 0:
             if not self.pad_if_needed:
-                raise Unsupported("an image is smaller than the crop")
+                raise NoFastPath("an image is smaller than the crop")
             shortfalls = np.maximum(-slack, 0)
             before, after, slack = before + shortfalls, after + shortfalls, np.abs(slack)
         if self.pad_if_needed:

@@ -9,6 +9,7 @@ import torch
 
 from stoker import kernels
 from stoker.arrays import Array, Ints, ints
+from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.operations.colors import has_colors
 from stoker.media.image.operations.containers import ByChance, InTurn, OneOf
@@ -22,7 +23,7 @@ from stoker.media.image.operations.operation import (
     limits_of,
     ratio_of,
 )
-from stoker.media.image.surface import Surface, Unsupported
+from stoker.media.image.surface import Surface
 
 _SEEDS = 2**53  # as many as a draw can tell apart
 
@@ -45,7 +46,7 @@ class GaussianBlur(Operation):
         if not has_colors(surface):
             return
         if (surface.sizes <= ints(self.kernel_size) // 2).any():
-            raise Unsupported("an image is too small to be mirrored under the kernel")
+            raise NoFastPath("an image is too small to be mirrored under the kernel")
         sigmas = between(self.sigma, draws[:, 0] if self.draws else 0)
         scratch, surface.keeps_info = 32 * int(surface.sizes.max(initial=0)), False
         with surface.as_floats(rounded=True):
@@ -77,7 +78,7 @@ class GaussianNoise(Operation):
         if not has_colors(surface):
             return
         if surface.form.kind == "pil" or self.sigma < 0:
-            raise Unsupported("it is given a PIL image or a negative sigma")
+            raise NoFastPath("it is given a PIL image or a negative sigma")
         # The frames of a clip share their draws, but not their noise.
         seeds = below(_SEEDS, draws[:, 0]) ^ surface.frames[surface.chosen]
         with surface.as_floats() as white:
@@ -117,7 +118,7 @@ class Erase(Operation):
         if not has_colors(surface):
             return
         if surface.form.kind == "pil":
-            raise Unsupported("it is given a PIL image")
+            raise NoFastPath("it is given a PIL image")
         sizes, draws = surface.sizes, draws[:, : self.draws]
         areas = sizes[:, :1] * sizes[:, 1:] * between(self.scale, draws[:, 3::2])
         ratios = np.exp(between(np.log(self.ratio), draws[:, 4::2]))
@@ -136,14 +137,14 @@ class Erase(Operation):
                 constants=values.astype(surface.form.dtype),
             )
         else:
-            raise Unsupported(
+            raise NoFastPath(
                 f"it has {len(self.value)} values for {surface.form.channels} channels"
             )
 
     def _write_noise(self, canvas: Canvas, rectangles: Ints, seeds: Ints) -> None:
         """Use NumPy's generator, so that a seed keeps its results. It releases the GIL."""
         if canvas.form.dtype.kind != "f":
-            raise Unsupported(f"it would write noise as {canvas.form.dtype}")
+            raise NoFastPath(f"it would write noise as {canvas.form.dtype}")
         images = canvas.render().values  # later passes start from these
         for place, rectangle, seed in zip(
             canvas.chosen, rectangles.tolist(), seeds.tolist(), strict=True

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, ints
-from stoker.media.image.surface import Fill, Surface, Unsupported
+from stoker.errors import NoFastPath
+from stoker.media.image.surface import Fill, Surface
 
 Size = tuple[int, int]  # height and width
 Limits = tuple[float, float]
@@ -67,7 +68,7 @@ def limits_of(pair: Any) -> Limits:
 def size_of(transform: Any) -> Size:
     size = transform.size
     if len(size) != 2 or not all(isinstance(n, numbers.Integral) and int(n) > 0 for n in size):
-        raise Unsupported(f"it has size={size!r}")
+        raise NoFastPath(f"it has size={size!r}")
     return int(size[0]), int(size[1])
 
 
@@ -75,7 +76,7 @@ def ratio_of(transform: Any) -> Limits:
     """Read `ratio=`. v2 keeps its logarithm, which does not follow a later assignment."""
     ratio = limits_of(transform.ratio)
     if is_v2(transform) and not np.allclose(np.exp(transform._log_ratio.tolist()), ratio):
-        raise Unsupported("its ratio was changed after it was made")
+        raise NoFastPath("its ratio was changed after it was made")
     return ratio
 
 
@@ -96,7 +97,7 @@ def fill_of(fill: Any) -> Fill:
     for kind, value in fill.items() if isinstance(fill, dict) else [("others", fill)]:
         values = tuple(value) if isinstance(value, tuple | list) else (value,)
         if value is not None and not (values and all(isinstance(v, numbers.Real) for v in values)):
-            raise Unsupported(f"it has fill={fill!r}")
+            raise NoFastPath(f"it has fill={fill!r}")
         name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
         fills[_FILL_KINDS.get(name, name)] = None if value is None else values
     return {"others": None} | fills

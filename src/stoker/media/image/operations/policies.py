@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, groups, ints
+from stoker.errors import NoFastPath
 from stoker.media.image.operations import warps
 from stoker.media.image.operations.colors import adjust, invert
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation, below, is_v2
-from stoker.media.image.surface import Surface, Unsupported, Warp
+from stoker.media.image.surface import Surface, Warp
 
 _ENHANCEMENTS = {
     "Brightness": "brightness",
@@ -91,7 +92,7 @@ class _Space:
         elif name == "Invert":
             invert(surface)
         else:
-            raise Unsupported(f"it has the augmentation {name}")
+            raise NoFastPath(f"it has the augmentation {name}")
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class AutoAugment(Operation):
             for policy in (transform._policies if is_v2(transform) else transform.policies)
         )
         if {len(policy) for policy in policies} != {2}:
-            raise Unsupported("it has policies of other than two steps")
+            raise NoFastPath("it has policies of other than two steps")
         return AutoAugment(space, policies)
 
     def run(self, surface: Surface, draws: Array) -> None:

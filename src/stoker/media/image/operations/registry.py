@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stoker.errors import NoFastPath
 from stoker.media.image.operations import (
     casts,
     colors,
@@ -20,7 +21,6 @@ from stoker.media.image.operations import (
 from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn, OneOf
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.operations.patches import is_patched
-from stoker.media.image.surface import Unsupported
 
 Builder = Callable[[Any], Operation]
 
@@ -42,8 +42,8 @@ def _inner(container: Any) -> tuple[Operation, ...]:
     for part in container.transforms:
         try:
             found.append(InTurn(tuple(map(operation_for, flattened(part)))))
-        except Unsupported as reason:
-            raise Unsupported(f"it holds {name_of(part)}, and {reason}") from None
+        except NoFastPath as reason:
+            raise NoFastPath(f"it holds {name_of(part)}, and {reason}") from None
     return tuple(found)
 
 
@@ -144,15 +144,15 @@ def flattened(transform: Any) -> Iterator[Any]:
 
 
 def operation_for(transform: Any) -> Operation:
-    """Return the operation for a transform with its current options, or raise `Unsupported`."""
+    """Return the operation for a transform with its current options, or raise `NoFastPath`."""
     kind = type(transform)
     known = next((t for start, t in _LIBRARIES.items() if kind.__module__.startswith(start)), {})
     build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)
     if build is None:
-        raise Unsupported("it is not a known transform")
+        raise NoFastPath("it is not a known transform")
     if is_patched(transform):
-        raise Unsupported("it has hooks, or code that was replaced")
+        raise NoFastPath("it has hooks, or code that was replaced")
     try:
         return build(transform)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Unsupported(f"its options are not understood ({error})") from None
+        raise NoFastPath(f"its options are not understood ({error})") from None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
+from stoker.errors import NoFastPath
 from stoker.media.image.operations.containers import OneOf
 from stoker.media.image.operations.operation import (
     ATTEMPTS,
@@ -20,7 +21,7 @@ from stoker.media.image.operations.operation import (
     ratio_of,
     size_of,
 )
-from stoker.media.image.surface import Resampling, Surface, Unsupported
+from stoker.media.image.surface import Resampling, Surface
 
 
 def _resamplings(transform: Any) -> list[Resampling]:
@@ -52,7 +53,7 @@ class Resize(Operation):
         if short is not None and not (
             type(short) is int and 0 < short < (transform.max_size or np.inf)
         ):
-            raise Unsupported(f"it has size={transform.size!r} and max_size={transform.max_size}")
+            raise NoFastPath(f"it has size={transform.size!r} and max_size={transform.max_size}")
         return Resize(how, None, short, transform.max_size)
 
     def run(self, surface: Surface, draws: Array) -> None:
@@ -99,7 +100,7 @@ class RandomResizedCrop(Operation):
             parts[failed] = self.central(sizes[failed])
             starts[failed] = (sizes[failed] - parts[failed]) // 2
         if parts.min(initial=1) < 1:
-            raise Unsupported("an image is too thin for these ratios")
+            raise NoFastPath("an image is too thin for these ratios")
         surface.crop(starts, parts)
         # torchvision gives the masks of this transform the plain "nearest", whatever the filter.
         how = Resampling("nearest") if surface.form.kind == "mask" else self.how

@@ -13,12 +13,13 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array
+from stoker.errors import NoFastPath
 from stoker.media.image.operations.colors import adjust, has_colors, invert
 from stoker.media.image.operations.containers import InRandomOrder, InTurn, OneOf
 from stoker.media.image.operations.operation import Operation, below, between, fill_of, filter_of
 from stoker.media.image.operations.patches import is_patched
 from stoker.media.image.operations.warps import rotate, warp_by
-from stoker.media.image.surface import Surface, Unsupported, Warp
+from stoker.media.image.surface import Surface, Warp
 
 _MODULE = "timm.data.auto_augment"
 _TOP_LEVEL = 10.0
@@ -78,7 +79,7 @@ _ADJUSTMENTS: dict[str, Callable[[Surface, Array], None]] = {
 def _name_among(function: Any, known: Any) -> str:
     name: str = function.__name__.removeprefix("_").removesuffix("_level_to_arg")
     if function.__module__ != _MODULE or name not in known or is_patched(function):
-        raise Unsupported(f"it has the augmentation {name}")
+        raise NoFastPath(f"it has the augmentation {name}")
     return name
 
 
@@ -103,9 +104,9 @@ class TimmAugmentation(Operation):
     @staticmethod
     def of(op: Any) -> Operation:
         if (type(op).__module__, type(op).__name__) != (_MODULE, "AugmentOp"):
-            raise Unsupported(f"it has a {type(op).__name__} among its ops")
+            raise NoFastPath(f"it has a {type(op).__name__} among its ops")
         if is_patched(op):
-            raise Unsupported("its ops have code that was replaced")
+            raise NoFastPath("its ops have code that was replaced")
         function, given = op.level_fn, op.hparams
         if isinstance(function, functools.partial):
             given, function = given | function.keywords, function.func
@@ -125,7 +126,7 @@ class TimmAugmentation(Operation):
 
     def run(self, surface: Surface, draws: Array) -> None:
         if surface.form.kind not in ("pil", "mask", "boxes"):
-            raise Unsupported("it is given a tensor")
+            raise NoFastPath("it is given a tensor")
         surface.keeps_info = False
         is_warp = self.name in _WARPS
         picks = below(len(self.warps) if is_warp else 1, draws[:, 4])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, ints
+from stoker.errors import NoFastPath
 from stoker.media.image.operations.containers import ByChance
 from stoker.media.image.operations.operation import (
     Limits,
@@ -22,7 +23,7 @@ from stoker.media.image.operations.operation import (
     limits_of,
     own_fill,
 )
-from stoker.media.image.surface import Surface, Unsupported, Warp
+from stoker.media.image.surface import Surface, Warp
 
 Point = tuple[float, float]  # x and y
 
@@ -110,7 +111,7 @@ class RandomRotation(Operation):
     @staticmethod
     def of(transform: Any) -> Operation:
         if transform.expand and transform.center is not None:
-            raise Unsupported("it has both expand and center")
+            raise NoFastPath("it has both expand and center")
         how = replace(warp_of(transform), expand=bool(transform.expand))
         return RandomRotation(how, limits_of(transform.degrees), _center_of(transform))
 
