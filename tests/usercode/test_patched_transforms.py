@@ -14,7 +14,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import _functional_pil, v2
 
 import stoker
-from stoker.media.image.operations import patches, registry
+from stoker.media.image.operations import registry
+from stoker.usercode import patches
 from tests.support import same
 from tests.vision_files import textured
 

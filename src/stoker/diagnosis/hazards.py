@@ -10,10 +10,10 @@ import torch
 from torch.utils import data
 
 from stoker.batch import own_generators
-from stoker.datasets.lifting.source_code import source_of
 from stoker.diagnosis.loaders import is_iterable, is_ours
 from stoker.loader.loader import DataLoader
 from stoker.usercode.reach import names_reached_by
+from stoker.usercode.source import source_of
 
 # Calls that neither drop files from a list nor number them.
 _KEEP_ALL_FILES = {"get_worker_info", "list", "tuple", "sorted", "copy", "shuffle"}

@@ -27,10 +27,10 @@ from stoker.batch.tensors import from_tensor
 from stoker.batch.values import as_array
 from stoker.errors import shown
 from stoker.query.step import Step
-from stoker.steps import pure
 from stoker.steps.stored import Stored
-from stoker.steps.tokenizer_state import BACKEND_NAMES, tokenizer_state
 from stoker.storage.files import File, Folder, RemoteFile
+from stoker.usercode import pure
+from stoker.usercode.tokenizer_state import BACKEND_NAMES, tokenizer_state
 
 # Their `repr` is all there is to them.
 _PLAIN = {bool, bytearray, bytes, complex, float, int, range, str, torch.dtype, torch.device}

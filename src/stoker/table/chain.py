@@ -21,7 +21,7 @@ from stoker.steps.pad import Pad
 from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.stack import StackFields
-from stoker.steps.transform import Transform, TransformOptions
+from stoker.steps.transform.step import Transform, TransformOptions
 from stoker.steps.vocabulary import Vocabulary
 from stoker.table.output import Output
 

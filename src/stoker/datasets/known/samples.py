@@ -15,9 +15,9 @@ from stoker.batch.field import OBJECTS, Field
 from stoker.batch.values import Batch, as_array, objects
 from stoker.media.image.operations.registry import name_of
 from stoker.media.image.pixels import Pixels
-from stoker.media.image.stretches import Result, items_of
 from stoker.query.step import Needs, Reading, Request, Schema, Step
-from stoker.steps.transform import PixelCaches, Transform, TransformOptions
+from stoker.steps.transform.step import PixelCaches, Transform, TransformOptions
+from stoker.steps.transform.stretches import Result, items_of
 from stoker.table.output import Output, arranged
 
 

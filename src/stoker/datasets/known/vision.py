@@ -18,17 +18,17 @@ from stoker.errors import NoFastPath
 from stoker.formats import memory
 from stoker.formats.images import Images
 from stoker.formats.options import Options
-from stoker.media.image import parts
 from stoker.media.image.decoding import ImageDecoder
-from stoker.media.image.operations.patches import is_patched
 from stoker.media.image.operations.registry import Composed
-from stoker.media.image.sharing import footprint
 from stoker.query.step import Step
 from stoker.steps.decode import Decode
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
-from stoker.steps.transform import PixelCaches, TransformOptions
+from stoker.steps.transform import parts
+from stoker.steps.transform.sharing import footprint
+from stoker.steps.transform.step import PixelCaches, TransformOptions
 from stoker.storage.paths import Paths
+from stoker.usercode.patches import is_patched
 
 _GREYSCALE = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST")
 _CIFAR = ("CIFAR10", "CIFAR100")

@@ -24,10 +24,10 @@ from stoker.datasets.lifting.interpreter import Lifter
 from stoker.datasets.lifting.memory_order import ordered_like, orders_of
 from stoker.datasets.lifting.pictures import ExactPlans
 from stoker.datasets.lifting.semantics import Readers
-from stoker.datasets.lifting.source_code import source_of
 from stoker.errors import NoFastPath
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.runtime.notices import notice
+from stoker.usercode.source import source_of
 
 _CHECKED_ROWS = 3
 _PATIENCE = 2  # lifting is given up after this many refused batches in a row

@@ -21,7 +21,6 @@ import torch
 from PIL import Image
 
 from stoker.batch import buffers
-from stoker.datasets.lifting import source_code
 from stoker.datasets.lifting.columns import numbers_in, rows_of
 from stoker.datasets.lifting.equality import identical, is_due
 from stoker.datasets.lifting.pictures import ImageFiles, PictureBatch, Pictures
@@ -31,6 +30,7 @@ from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations import registry
 from stoker.media.image.pixels import Form, Pixels, form_of
 from stoker.runtime.notices import notice
+from stoker.usercode import source as source_code
 from stoker.usercode.reach import codes_in
 
 _PLACEHOLDER = "<the hooks>"  # a constant in the copy's code, which is then replaced by them

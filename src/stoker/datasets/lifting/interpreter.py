@@ -22,9 +22,9 @@ from stoker.datasets.lifting.image_calls import OpenFiles
 from stoker.datasets.lifting.pictures import Pictures
 from stoker.datasets.lifting.purity import PATHS
 from stoker.datasets.lifting.semantics import Method, Readers, Semantics, unanimous
-from stoker.datasets.lifting.source_code import source_of
 from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import name_of
+from stoker.usercode.source import source_of
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,

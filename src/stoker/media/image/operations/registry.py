@@ -20,7 +20,7 @@ from stoker.media.image.operations import (
 )
 from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn, OneOf
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.operations.patches import is_patched
+from stoker.usercode.patches import is_patched
 
 Builder = Callable[[Any], Operation]
 

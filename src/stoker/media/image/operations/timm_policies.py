@@ -17,9 +17,9 @@ from stoker.errors import NoFastPath
 from stoker.media.image.operations.colors import adjust, has_colors, invert
 from stoker.media.image.operations.containers import InRandomOrder, InTurn, OneOf
 from stoker.media.image.operations.operation import Operation, below, between, fill_of, filter_of
-from stoker.media.image.operations.patches import is_patched
 from stoker.media.image.operations.warps import rotate, warp_by
 from stoker.media.image.surface import Surface, Warp
+from stoker.usercode.patches import is_patched
 
 _MODULE = "timm.data.auto_augment"
 _TOP_LEVEL = 10.0

@@ -18,9 +18,9 @@ from stoker.batch import generators, own_generators
 from stoker.media.image.operations.casts import Convert, Pointwise
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.operations.registry import Composed, is_random, name_of
-from stoker.media.image.parts import TransformPart, split, transforms_in
 from stoker.media.image.pixels import Form, as_kind, form_of
-from stoker.media.image.stretches import (
+from stoker.steps.transform.parts import TransformPart, split, transforms_in
+from stoker.steps.transform.stretches import (
     Forms,
     Input,
     Result,

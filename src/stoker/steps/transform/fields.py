@@ -18,8 +18,8 @@ from stoker.media.image.decoding import ImageDecoder, LazyImages
 from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.pixels import Form, Kind, Pixels, as_kind
-from stoker.media.image.stretches import Input, Result
 from stoker.steps.encoded_fields import is_decoded
+from stoker.steps.transform.stretches import Input, Result
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.casts import ApplyLookup, Convert
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.parts import TransformPart
 from stoker.media.image.pixels import Form, ImageSource, Pixels
 from stoker.media.image.surface import Surface
+from stoker.steps.transform.parts import TransformPart
 
 Forms = tuple[Form, ...]  # one for each field that is transformed
 Result = Pixels | BoundingBoxes | list[Any]

@@ -13,13 +13,10 @@ from stoker.batch.field import Field
 from stoker.batch.rows import field_of
 from stoker.batch.values import Batch, take
 from stoker.errors import DataError
-from stoker.media.image import parts
 from stoker.media.image.decoding import ImageDecoder
 from stoker.media.image.operations import registry
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Kind
-from stoker.media.image.program import Program
-from stoker.media.image.stretches import Forms, Result, Stretch
 from stoker.query import plan
 from stoker.query.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.decode import Decode, decodes_of
@@ -29,8 +26,11 @@ from stoker.steps.probing import TRIES
 from stoker.steps.randomness import generators_of
 from stoker.steps.repeat_check import RepeatCheck
 from stoker.steps.shapes import fit
-from stoker.steps.transform_batches import BatchTransform, Keeping
-from stoker.steps.transform_fields import TransformField, as_rows
+from stoker.steps.transform import parts
+from stoker.steps.transform.batches import BatchTransform, Keeping
+from stoker.steps.transform.fields import TransformField, as_rows
+from stoker.steps.transform.program import Program
+from stoker.steps.transform.stretches import Forms, Result, Stretch
 
 _UNMEASURED = 4 << 20  # bytes that are assumed for an image that Python has yet to load
 

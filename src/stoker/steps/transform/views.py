@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from stoker.errors import NoFastPath
-from stoker.media.image.operations.patches import has_hooks, is_patched
 from stoker.media.image.operations.registry import flattened, is_from_library
+from stoker.usercode.patches import has_hooks, is_patched
 from stoker.usercode.reach import codes_in
 
 _BUILTINS = {each.__name__: each for each in (range, len, list, tuple, dict, enumerate, zip, map)}

@@ -9,8 +9,8 @@ from typing import Any
 from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.sharing import Footprint, footprint
-from stoker.media.image.views import Views, views_of
+from stoker.steps.transform.sharing import Footprint, footprint
+from stoker.steps.transform.views import Views, views_of
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,19 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, concatenate, objects
 from stoker.codecs.images import BadImage
 from stoker.errors import DataError, NoFastPath
-from stoker.media.image import parts
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import LazyImages
 from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixel_cache import PixelCache
-from stoker.media.image.program import Program
-from stoker.media.image.stretches import Input, Result, RowContext, Stretch
 from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.steps.clips import Clips
 from stoker.steps.decode import joined_clips, locating
-from stoker.steps.transform_fields import TransformField
+from stoker.steps.transform import parts
+from stoker.steps.transform.fields import TransformField
+from stoker.steps.transform.program import Program
+from stoker.steps.transform.stretches import Input, Result, RowContext, Stretch
 
 _MOST_FOR_PYTHON = 256 << 20  # bytes of whole images that wait for a Python part at a time
 

@@ -1,0 +1,1 @@
+"""The transform step: kernels for the parts of a transform that are known, Python for the rest."""
