@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import stoker
-from stoker.steps import split
+from stoker.steps.split import step as split
 from tests.support import write_h5
 
 

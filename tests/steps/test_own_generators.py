@@ -294,7 +294,7 @@ DRAWS = {
 
 @pytest.fixture
 def no_hurry(monkeypatch):
-    monkeypatch.setattr("stoker.steps.repeat_check._MORE_SECONDS", 600)
+    monkeypatch.setattr("stoker.query.repeat_check._MORE_SECONDS", 600)
 
 
 @pytest.mark.parametrize("source", DRAWS)

@@ -17,7 +17,7 @@ BUILT_IN = "<built-in>"
 
 # A module, and the path of a function in it. Where kinds are nested, the first one here counts.
 _FUNCTIONS = {
-    "transform": """stoker.steps.map:Map._apply albumentations:Compose.__call__
+    "transform": """stoker.steps.map.step:Map._apply albumentations:Compose.__call__
         kornia.augmentation:AugmentationSequential.forward
         torchvision.transforms.v2:Transform.forward""",
     "h5py": "h5py:Dataset.__getitem__",

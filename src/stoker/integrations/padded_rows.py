@@ -14,14 +14,14 @@ import torch
 
 from stoker.datasets.known import hugging_face
 from stoker.integrations.collators import Collator, is_from_hugging_face
+from stoker.query.fill_values import IGNORED_LABEL, conventional_fill
 from stoker.query.step import Step
 from stoker.steps.cache import Cache
 from stoker.steps.cast import Cast
 from stoker.steps.concat import Concat
-from stoker.steps.fill_values import IGNORED_LABEL, conventional_fill
 from stoker.steps.join import Join
-from stoker.steps.mix import Mix
-from stoker.steps.pack import Pack
+from stoker.steps.mix.step import Mix
+from stoker.steps.pack.step import Pack
 from stoker.steps.pad import Pad
 from stoker.steps.select import Select
 from stoker.steps.subset import Subset

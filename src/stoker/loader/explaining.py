@@ -15,7 +15,7 @@ from stoker.query.plan import Plan
 from stoker.query.step import Request, Step
 from stoker.runtime import machine, settings
 from stoker.steps.cache import Cache
-from stoker.steps.mix import Mix
+from stoker.steps.mix.step import Mix
 from stoker.steps.stored import Stored
 from stoker.streams.stream import Stream
 from stoker.table.chain import Chain

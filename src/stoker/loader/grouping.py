@@ -11,11 +11,11 @@ from stoker.datasets.known import hugging_face
 from stoker.errors import DataError
 from stoker.loader.config import LoaderConfig
 from stoker.order.by_length import LengthGrouping
+from stoker.query.lengths import read_lengths
 from stoker.query.plan import error_at
 from stoker.query.step import Request, Step
 from stoker.runtime.progress import progress
-from stoker.steps.lengths import read_lengths
-from stoker.steps.mix import Mix
+from stoker.steps.mix.step import Mix
 from stoker.steps.pad import Pad
 from stoker.steps.subset import Subset
 from stoker.table import opening

@@ -17,8 +17,8 @@ from stoker.loader.file_marks import mark_files
 from stoker.order.sampler import OrderSampler
 from stoker.order.torch_samplers import name_of_order
 from stoker.query.step import Step
-from stoker.steps.mix import Mix
-from stoker.steps.pack import Pack
+from stoker.steps.mix.step import Mix
+from stoker.steps.pack.step import Pack
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 from stoker.storage.files import File

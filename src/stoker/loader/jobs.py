@@ -17,9 +17,9 @@ from stoker.batch.keys import key_of
 from stoker.batch.tensors import to_torch
 from stoker.batch.values import Batch
 from stoker.query.plan import Plan
+from stoker.query.randomness import generators_of
 from stoker.query.step import Request, Step
 from stoker.runtime.once import Once
-from stoker.steps.randomness import generators_of
 from stoker.table.output import Output, Rows
 
 

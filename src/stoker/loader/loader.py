@@ -32,7 +32,7 @@ from stoker.order.sampler import (
     ShardSampler,
     find_rank,
 )
-from stoker.steps.mix import Mix
+from stoker.steps.mix.step import Mix
 from stoker.streams.stream import Stream
 from stoker.table.chain import last_step
 from stoker.table.table import Table

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch import keys
-from stoker.steps.shares import scaled_weights
+from stoker.query.proportions import scaled_weights
 
 Order = Callable[[Ints], Ints]
 

@@ -1,1 +1,1 @@
-"""The steps of a table, one in each file. A step rewrites a request or transforms a batch."""
+"""The steps of a table, a file or folder each. A step rewrites a request or changes a batch."""

@@ -15,6 +15,7 @@ from stoker.batch.serializing import SerializedField, Serializer, deserialize
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.query import plan
+from stoker.query.shapes import decoded, fit
 from stoker.query.step import Needs, Reading, Request, Step, bytes_per_row, rewritten
 from stoker.runtime import settings
 from stoker.runtime.notices import log
@@ -23,7 +24,6 @@ from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
 from stoker.steps.fingerprint import Unknown, fingerprint
-from stoker.steps.shapes import decoded, fit
 from stoker.steps.stored import Stored
 from stoker.storage import cache
 

@@ -15,8 +15,8 @@ from stoker.batch.tensors import numpy_type
 from stoker.batch.values import Blobs, Ragged, Values, as_array, objects
 from stoker.errors import DataError
 from stoker.query.plan import error_at
+from stoker.query.shapes import decoded
 from stoker.query.step import Needs, Reading, Request, Step
-from stoker.steps.shapes import decoded
 
 # What stands for a missing number in a CSV file, whose column may be text for a code such as 007.
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})

@@ -13,8 +13,8 @@ from stoker.batch.field import Field, unify
 from stoker.batch.values import Ragged, Values, merge
 from stoker.errors import DataError, listing
 from stoker.query.runs import Runs
+from stoker.query.shapes import fit
 from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
-from stoker.steps.shapes import fit
 
 
 class Concat(Step):

@@ -14,8 +14,8 @@ from stoker.batch.values import Batch, Ragged, Values, as_array, no_rows, object
 from stoker.errors import DataError
 from stoker.query import plan
 from stoker.query.runs import Runs
+from stoker.query.shapes import UNEVEN_WINDOW, decoded, fit
 from stoker.query.step import Edges, Needs, Reading, Request, Step
-from stoker.steps.shapes import UNEVEN_WINDOW, decoded, fit
 
 
 class Crop(Step):

@@ -22,13 +22,13 @@ from stoker.media.image.decoding import BYTES, ImageDecoder, LazyImages
 from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.query import plan
+from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step, rewritten
 from stoker.sources.segments import HIDDEN
 from stoker.steps.clips import Clips
 from stoker.steps.encoded_fields import ENCODED, can_hold_images, is_decoded
 from stoker.steps.probing import TRIES
 from stoker.steps.root import Root
-from stoker.steps.shapes import fit
 from stoker.storage.listing import absolute
 
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.

@@ -18,7 +18,7 @@ from stoker.errors import DataError, listing
 from stoker.query.plan import error_at, read_field
 from stoker.query.runs import Runs
 from stoker.query.step import Edges, Needs, Reading, Request, Step
-from stoker.steps.aligning import aligned_beside, with_common_units
+from stoker.steps.align import aligned_beside, with_common_units
 from stoker.steps.subset import Subset
 
 Key = Callable[[Any], Any] | None

@@ -11,7 +11,7 @@ from stoker.query import plan
 from stoker.query.step import Request, Step, rewritten
 from stoker.steps.decode import Decode, decoded_too_early, decodes_of
 from stoker.steps.encoded_fields import holds_encoded_images
-from stoker.steps.map import Map
+from stoker.steps.map.step import Map
 
 
 def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch | None) -> Step:

@@ -15,9 +15,9 @@ from stoker.batch.values import Ragged, Values, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
 from stoker.query.plan import error_at
+from stoker.query.shapes import decoded, fit
 from stoker.query.step import Needs, Reading, Request, Schema, Step
 from stoker.sources.segments import HIDDEN
-from stoker.steps.shapes import decoded, fit
 
 _POSITION_FIELDS = {*HIDDEN, "_origin"}
 

@@ -15,6 +15,7 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, objects
 from stoker.errors import DataError
 from stoker.query import plan
+from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import WorkClaims
@@ -22,7 +23,6 @@ from stoker.runtime.threads import parallel_map
 from stoker.sources.arrays import Arrays, Part
 from stoker.sources.layouts import InMemory
 from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
-from stoker.steps.shapes import fit
 from stoker.storage.memory_maps import huge_pages
 
 _WIDEST_COLUMN = 256  # bytes of a row, above which a field is gathered quickly enough by itself

@@ -11,12 +11,12 @@ from stoker.arrays import Array, Ints, ints, offsets_of
 from stoker.batch.box import SHAPE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, private, take
+from stoker.query.groups import group_numbers
 from stoker.query.plan import error_at
 from stoker.query.runs import Runs
+from stoker.query.shapes import UNEVEN_WINDOW, decoded
 from stoker.query.step import Edges, Needs, Reading, Request, Step
 from stoker.runtime.notices import log
-from stoker.steps.grouping import group_numbers
-from stoker.steps.shapes import UNEVEN_WINDOW, decoded
 
 _NO_OFFSET = np.array(0)
 

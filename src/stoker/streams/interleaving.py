@@ -7,9 +7,9 @@ from itertools import count
 import numpy as np
 
 from stoker.arrays import groups, ints
+from stoker.query.proportions import Shares
 from stoker.runtime.notices import notice
-from stoker.steps.mix import SOURCE
-from stoker.steps.shares import Shares
+from stoker.steps.mix.step import SOURCE
 from stoker.streams.rows import StreamRows, joined
 
 _TURN = 1024  # rows that are mixed at a time

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.errors import DataError, listing
-from stoker.steps.mix import Mix
-from stoker.steps.shares import Shares
+from stoker.query.proportions import Shares
+from stoker.steps.mix.step import Mix
 from stoker.streams.stream import Stream, mix_streams
 from stoker.table.table import Table
 

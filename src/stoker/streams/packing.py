@@ -9,10 +9,10 @@ from stoker.arrays import Ints, offsets_of, slices
 from stoker.batch import keys
 from stoker.batch.box import LOOSE
 from stoker.query import plan
+from stoker.query.lengths import lengths_of
 from stoker.query.step import Request, Step
-from stoker.steps.lengths import lengths_of
-from stoker.steps.pack import Pack, PackOptions
-from stoker.steps.placement import Placement
+from stoker.steps.pack.placement import Placement
+from stoker.steps.pack.step import Pack, PackOptions
 from stoker.streams.rows import StreamRows, joined
 
 # The buffer holds this many rows' worth of tokens: more rows if they are short, within the bounds.

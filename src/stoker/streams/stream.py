@@ -17,21 +17,21 @@ from stoker.errors import DataError, listing
 from stoker.formats import finding, partitions, registry
 from stoker.formats import reader as readers
 from stoker.formats.options import Options
+from stoker.query.fill_values import fill_values
+from stoker.query.proportions import Shares
+from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Schema, Step
 from stoker.runtime.once import Once
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
-from stoker.steps.aligning import aligned
+from stoker.steps.align import aligned
 from stoker.steps.concat import Concat
-from stoker.steps.fill_values import fill_values
 from stoker.steps.filter import Predicate
-from stoker.steps.given import StreamBlock
-from stoker.steps.mix import mixed_schema
-from stoker.steps.pack import Pack, PackOptions
-from stoker.steps.placement import CutDocuments
-from stoker.steps.randomness import read_outside_loader
+from stoker.steps.mix.step import mixed_schema
+from stoker.steps.pack.placement import CutDocuments
+from stoker.steps.pack.step import Pack, PackOptions
 from stoker.steps.root import Origin, sample_text, texts_in
-from stoker.steps.shares import Shares
+from stoker.steps.stream_block import StreamBlock
 from stoker.storage.remote.catalog import Catalog
 from stoker.streams import flow
 from stoker.streams.rows import rebatched

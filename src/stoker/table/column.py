@@ -11,9 +11,9 @@ from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, positions
 from stoker.batch.indexing import index_rows
 from stoker.batch.values import Batch, as_array, stacked_if_alike
+from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Request, Schema, Step
 from stoker.runtime.threads import current_pool
-from stoker.steps.randomness import read_outside_loader
 
 
 def fresh_keys(schema: Schema, count: int) -> Keys | None:

@@ -14,17 +14,17 @@ from stoker.batch.values import as_array
 from stoker.errors import DataError
 from stoker.formats import memory
 from stoker.formats.options import Options
+from stoker.query.fill_values import fill_values
+from stoker.query.lengths import read_lengths
 from stoker.query.step import Step
 from stoker.steps import join
-from stoker.steps.aligning import aligned
+from stoker.steps.align import aligned
 from stoker.steps.cache import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop import Crop
-from stoker.steps.fill_values import fill_values
 from stoker.steps.filter import passing_rows
-from stoker.steps.lengths import read_lengths
-from stoker.steps.pack import Pack, PackOptions
-from stoker.steps.split import split
+from stoker.steps.pack.step import Pack, PackOptions
+from stoker.steps.split.step import split
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 from stoker.steps.window import Window

@@ -18,14 +18,14 @@ from stoker.media.image.operations import registry
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Kind
 from stoker.query import plan
+from stoker.query.randomness import generators_of
+from stoker.query.repeat_check import RepeatCheck
+from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.decode import Decode, decodes_of
 from stoker.steps.encoded_fields import ENCODED, holds_encoded_images
 from stoker.steps.masks import with_stored_mask
 from stoker.steps.probing import TRIES
-from stoker.steps.randomness import generators_of
-from stoker.steps.repeat_check import RepeatCheck
-from stoker.steps.shapes import fit
 from stoker.steps.transform import parts
 from stoker.steps.transform.batches import BatchTransform, Keeping
 from stoker.steps.transform.fields import TransformField, as_rows

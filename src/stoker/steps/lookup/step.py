@@ -12,9 +12,9 @@ from stoker.batch.meaning import Meaning
 from stoker.batch.values import Blobs, Ragged, Values
 from stoker.errors import DataError
 from stoker.query.plan import error_at
+from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
-from stoker.steps.shapes import fit
-from stoker.steps.vocabulary import NOT_FOUND, Vocabulary
+from stoker.steps.lookup.vocabulary import NOT_FOUND, Vocabulary
 
 
 class _UnknownValue(Exception):

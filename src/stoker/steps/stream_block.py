@@ -1,8 +1,8 @@
 """The first step of every stream: the block of rows that it is given."""
 
 from stoker.batch.values import private, take
+from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Schema, Step
-from stoker.steps.shapes import fit
 
 
 class StreamBlock(Step):

@@ -7,8 +7,8 @@ from stoker.arrays import Ints
 from stoker.query.runs import Runs
 from stoker.query.step import Step
 from stoker.steps.crop import Crop
-from stoker.steps.mix import Mix
-from stoker.steps.pack import Pack
+from stoker.steps.mix.step import Mix
+from stoker.steps.pack.step import Pack
 from stoker.steps.stored import Stored
 from stoker.steps.window import Window
 

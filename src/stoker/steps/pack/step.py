@@ -13,14 +13,14 @@ from stoker.batch.field import INDEX, Field
 from stoker.batch.meaning import Dimension
 from stoker.batch.values import Batch, Ragged, as_ragged
 from stoker.errors import DataError, listing
+from stoker.query.fill_values import conventional_fill
+from stoker.query.lengths import lengths_of
 from stoker.query.plan import error_at
 from stoker.query.runs import Runs
 from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.runtime.notices import notice
 from stoker.sources.segments import HIDDEN
-from stoker.steps.fill_values import conventional_fill
-from stoker.steps.lengths import lengths_of
-from stoker.steps.placement import CutDocuments, Pieces, Placement, WholeDocuments
+from stoker.steps.pack.placement import CutDocuments, Pieces, Placement, WholeDocuments
 
 _IDS = ("position_ids", "segment_ids")
 _OF_TOKENIZERS = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")

@@ -11,13 +11,13 @@ from stoker.batch import keys
 from stoker.batch.box import Wanted
 from stoker.batch.field import INDEX, Field
 from stoker.errors import DataError
+from stoker.query.proportions import Shares
 from stoker.query.runs import Runs
 from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.runtime.notices import notice
-from stoker.steps.aligning import aligned
+from stoker.steps.align import aligned
 from stoker.steps.concat import Concat
-from stoker.steps.fusing import NOT_FUSED, fused
-from stoker.steps.shares import Shares
+from stoker.steps.mix.fusing import NOT_FUSED, fused
 
 SOURCE = "_source"
 

@@ -9,10 +9,10 @@ import numpy as np
 from stoker.arrays import Ints, groups, ints, offsets_of
 from stoker.batch import keys
 from stoker.errors import DataError
+from stoker.query.groups import group_numbers, number_values
 from stoker.query.plan import read_field
 from stoker.query.step import Step
-from stoker.steps.grouping import group_numbers, number_values
-from stoker.steps.leaks import refuse_leaks
+from stoker.steps.split.leaks import refuse_leaks
 from stoker.steps.stored import Stored
 from stoker.steps.window import Window
 

@@ -1,0 +1,1 @@
+"""`lookup`, and the vocabulary that it searches."""

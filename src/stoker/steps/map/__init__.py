@@ -1,0 +1,1 @@
+"""`map`, and what its function keeps of the meaning of fields."""

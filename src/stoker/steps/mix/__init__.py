@@ -1,0 +1,1 @@
+"""`mix`, and how it reads like tables as one."""

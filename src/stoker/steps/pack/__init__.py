@@ -1,0 +1,1 @@
+"""`pack`, and where it puts each document."""

@@ -1,0 +1,1 @@
+"""`split`, and the check that its results have no data in common."""
