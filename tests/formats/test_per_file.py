@@ -14,7 +14,7 @@ from torchvision import datasets
 from torchvision.transforms import v2
 
 import stoker
-from stoker.formats.arrays import pt
+from stoker.formats.arrays.pt import files as pt
 from stoker.storage import page_cache, ranges
 from tests.support import ids, numbers, same, write_h5
 from tests.vision_files import photo

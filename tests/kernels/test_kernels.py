@@ -6,7 +6,7 @@ import torch
 from numba.core.errors import NumbaError
 
 import stoker
-from stoker.formats.arrays import pt
+from stoker.formats.arrays.pt import files as pt
 from stoker.kernels.native import kernel, start_of
 from tests.support import same
 

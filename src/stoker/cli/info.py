@@ -11,7 +11,8 @@ from typing import Any
 from stoker.cli import contents
 from stoker.cli.outcome import Outcome
 from stoker.errors import DataError
-from stoker.formats import finding, registry
+from stoker.formats import registry
+from stoker.formats.folders import finding
 from stoker.loader.loader import DataLoader
 from stoker.storage.files import File
 from stoker.storage.remote.catalog import Catalog

@@ -10,7 +10,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import INDEX, TEXT
 from stoker.batch.values import Batch, FilePaths, take
 from stoker.codecs.images import is_image_data
-from stoker.formats.class_folders import labels_of
+from stoker.formats.folders.class_folders import labels_of
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source

@@ -53,7 +53,7 @@ class Format:
 
 _ALL = [
     Format(
-        "hdf5", "arrays.hdf5.parts", _HDF5, keywords=_CONVENTIONS, rows=_ANY_ROWS, has_groups=True
+        "hdf5", "arrays.hdf5.files", _HDF5, keywords=_CONVENTIONS, rows=_ANY_ROWS, has_groups=True
     ),
     Format(
         "zarr",
@@ -68,7 +68,7 @@ _ALL = [
     Format("npz", "arrays.npz", ".npz", rows=(int, "file")),
     Format(
         "pt",
-        "arrays.pt",
+        "arrays.pt.files",
         ".pt .pth",
         (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9",),
         rows=(int, "file"),

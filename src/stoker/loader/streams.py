@@ -18,13 +18,13 @@ from stoker.batch.box import LOOSE
 from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
 from stoker.errors import DataError
-from stoker.formats.blocks import Block
 from stoker.loader.engine import Engine
 from stoker.loader.epoch import EpochState
 from stoker.loader.jobs import Failure, Job, Recipe
 from stoker.loader.workers import same
 from stoker.query.plan import read
 from stoker.query.step import Step
+from stoker.sources.stream_source import Block
 from stoker.streams import flow
 from stoker.streams.rows import StreamRows, rebatched
 from stoker.streams.stream import plan_of

@@ -32,7 +32,7 @@ from stoker.sources.template import FileStructure
 
 
 @dataclass(frozen=True)
-class Part:
+class SegmentArrays:
     """The arrays of one segment. `constants` hold for all its rows, as attributes do.
 
     `meanings` are those of rows, so their dimensions leave out the axis along which rows lie.
@@ -56,7 +56,9 @@ class Part:
 class Arrays(Source):
     """A source whose fields are arrays. `axis` is the row axis, or None if a part is one row."""
 
-    def __init__(self, parts: list[Part], axis: int | None, ragged: Collection[str] = ()) -> None:
+    def __init__(
+        self, parts: list[SegmentArrays], axis: int | None, ragged: Collection[str] = ()
+    ) -> None:
         first = parts[0]
         names = None if first.group is None else [part.group or "" for part in parts]
         unplaced = Segments.of([part.path for part in parts], [0] * len(parts), names)
@@ -162,7 +164,7 @@ class Arrays(Source):
 
 
 def _in_line(
-    parts: list[Part], name: str, axis: int | None, segments: Segments
+    parts: list[SegmentArrays], name: str, axis: int | None, segments: Segments
 ) -> tuple[list[Layout], Meaning]:
     """Return a field's layouts, converted so that they have one meaning, and that meaning."""
     layouts = [part.layouts[name] for part in parts]
@@ -175,7 +177,7 @@ def _in_line(
     return [in_line(*pair, axis) for pair in pairs], conversions[0].field.meaning
 
 
-def _without_rows(part: Part, axis: int) -> Part:
+def _without_rows(part: SegmentArrays, axis: int) -> SegmentArrays:
     """Return an empty part with the same dtypes and row shapes."""
     layouts = dict(part.layouts)
     for name in layouts.keys() - part.constants:
@@ -195,7 +197,7 @@ def _with_axis(layout: Layout) -> Layout:
     return InMemory(layout.array[None], item_of(layout))
 
 
-def _length(part: Part, axis: int | None, segments: Segments, number: int) -> int:
+def _length(part: SegmentArrays, axis: int | None, segments: Segments, number: int) -> int:
     """Return a part's number of rows, on which all its fields must agree."""
     shapes = {name: x.shape for name, x in part.layouts.items() if name not in part.constants}
     if axis is None or not shapes:

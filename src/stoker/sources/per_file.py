@@ -19,7 +19,7 @@ from stoker.batch.values import Batch, Values, as_array, as_ragged, merge, no_ro
 from stoker.errors import DataError, listing
 from stoker.runtime.once import Once
 from stoker.runtime.threads import parallel_map
-from stoker.sources.arrays import Arrays, Part
+from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.converted import in_line
 from stoker.sources.dense import differing_shapes, differing_types
 from stoker.sources.layouts import (
@@ -49,7 +49,7 @@ _FIRST_TRIES = 16  # files that may be unreadable before one gives the fields
 @dataclass(frozen=True)
 class _ParsedFile:
     file: File
-    part: Part
+    part: SegmentArrays
     refusals: dict[str, str]  # for the fields that cannot be brought into line, why
     arrays: Once[Arrays] = field(default_factory=Once)
 
@@ -70,7 +70,11 @@ class PerFile(Source):
     """
 
     def __init__(
-        self, paths: Paths, parse: Callable[[str], Part], ragged: Collection[str], chosen: bool
+        self,
+        paths: Paths,
+        parse: Callable[[str], SegmentArrays],
+        ragged: Collection[str],
+        chosen: bool,
     ) -> None:
         """Learn the fields. Unless they were `chosen`, a later file with more is an error."""
         self._chosen = chosen
@@ -201,7 +205,7 @@ class PerFile(Source):
             batch[name] = values.astype(self.fields[name].dtype, copy=False) if plain else values
         return dict(batch)
 
-    def _checked_layout(self, part: Part, name: str, box: Box | None = None) -> Layout:
+    def _checked_layout(self, part: SegmentArrays, name: str, box: Box | None = None) -> Layout:
         """Return a field's layout, or raise if it does not fit the first file's."""
         if name not in part.layouts:
             message = f"this field is missing. The file has: {listing(part.layouts)}."
@@ -246,7 +250,7 @@ class PerFile(Source):
             known[number] = parsed
         return parsed
 
-    def _in_line(self, part: Part) -> tuple[Part, dict[str, str]]:
+    def _in_line(self, part: SegmentArrays) -> tuple[SegmentArrays, dict[str, str]]:
         """Give a file's fields the meaning of the first file's, and say which cannot have it."""
         layouts, refusals, structure = dict(part.layouts), {}, part.structure
         paths = [self._first_path, part.path]
@@ -264,7 +268,7 @@ class PerFile(Source):
     def _arrays(self, parsed: _ParsedFile) -> Arrays:
         return parsed.arrays.get(partial(Arrays, [parsed.part], None))
 
-    def _learn(self, part: Part) -> None:
+    def _learn(self, part: SegmentArrays) -> None:
         """Add a template for a file's layout, if that is new and there is room for it."""
         templates = self._layout_cache.get(_LayoutCache).templates
         if part.structure is not None and len(templates) < _MOST_TEMPLATES:
@@ -289,7 +293,7 @@ class PerFile(Source):
                         shape[axis] = size if size == shape[axis] else None
                     self.fields[name] = replace(self.fields[name], shape=tuple(shape))
 
-    def _first_readable(self) -> Part:
+    def _first_readable(self) -> SegmentArrays:
         """Parse the first file that is readable.
 
         A bad file must fail only when its row is read, where `on_error` applies, even if it is

@@ -20,7 +20,7 @@ from stoker.query.step import Needs, Reading, Request, Step
 from stoker.runtime.block_cache import BlockCache
 from stoker.runtime.once import WorkClaims
 from stoker.runtime.threads import parallel_map
-from stoker.sources.arrays import Arrays, Part
+from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InMemory
 from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
 from stoker.storage.memory_maps import huge_pages
@@ -176,7 +176,7 @@ class StackFields(Step):
         chunks = self.inputs[0].edges("chunks")
         firsts = np.unique(chunks // max(_LEAST_BLOCK // field.size, 1), return_index=True)[1]
         edges = np.union1d(chunks[firsts], [length])
-        source = Arrays([Part("", {self._name: InMemory(array)})], 0)
+        source = Arrays([SegmentArrays("", {self._name: InMemory(array)})], 0)
         return {self._name: _Matrix(array, source, edges, WorkClaims(len(edges) - 1))}
 
     def _from_matrix(self, request: Request, box: Box) -> Values:

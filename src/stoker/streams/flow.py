@@ -15,12 +15,12 @@ from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array, objects
 from stoker.errors import DataError, shown
-from stoker.formats.blocks import Block, StreamSource
 from stoker.query.proportions import Shares
 from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Step
 from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import stem
+from stoker.sources.stream_source import Block, StreamSource
 from stoker.steps.filter import KEEP, Predicate
 from stoker.steps.pack.step import PackOptions
 from stoker.storage.paths import Paths

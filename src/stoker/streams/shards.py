@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from stoker.errors import DataError
-from stoker.formats.blocks import StreamSource
+from stoker.sources.stream_source import StreamSource
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 

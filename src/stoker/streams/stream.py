@@ -14,8 +14,8 @@ from stoker.arrays import ints
 from stoker.batch import generators, keys
 from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError, listing
-from stoker.formats import finding, partitions, registry
-from stoker.formats import reader as readers
+from stoker.formats import registry, user_records
+from stoker.formats.folders import finding, partitions
 from stoker.formats.options import Options
 from stoker.query.fill_values import fill_values
 from stoker.query.proportions import Shares
@@ -78,7 +78,7 @@ def stream(
                 f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
             )
         paths = finding.find_all(source, catalog)
-        streamed = readers.open_stream(paths, asked, reader)
+        streamed = user_records.open_stream(paths, asked, reader)
         how = "from the reader, in Python"
     else:
         found = finding.find(source, registry.named(format) if format else None, catalog)

@@ -12,9 +12,11 @@ import torch
 from stoker.batch.values import Batch
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import listing
-from stoker.formats import finding, memory, partitions, registry
+from stoker.formats import registry
+from stoker.formats.arrays import memory
 from stoker.formats.arrays.conventions.labelled import labelled
 from stoker.formats.columns.frames.libraries import opener_of
+from stoker.formats.folders import finding, partitions
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
 from stoker.media.image.decoding import ImageDecoder
@@ -83,7 +85,7 @@ def _open_source(
     if _is_one_array(source):
         source = {"data": source}
     if memory.is_h5py(source):
-        from stoker.formats.arrays.hdf5.parts import open_handle
+        from stoker.formats.arrays.hdf5.files import open_handle
 
         check_options(registry.named("hdf5"), asked)
         return open_handle(source, asked), "hdf5", None

@@ -12,7 +12,7 @@ from stoker.batch.box import positions
 from stoker.batch.rows import from_rows
 from stoker.batch.values import as_array
 from stoker.errors import DataError
-from stoker.formats import memory
+from stoker.formats.arrays import memory
 from stoker.formats.options import Options
 from stoker.query.fill_values import fill_values
 from stoker.query.lengths import read_lengths

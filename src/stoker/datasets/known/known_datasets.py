@@ -15,7 +15,7 @@ from stoker.batch.box import positions
 from stoker.datasets.known import hugging_face, vision
 from stoker.datasets.known.samples import DatasetOutput
 from stoker.errors import NoFastPath
-from stoker.formats import memory
+from stoker.formats.arrays import memory
 from stoker.formats.options import Options
 from stoker.query.step import Step
 from stoker.steps.concat import Concat

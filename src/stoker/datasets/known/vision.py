@@ -15,7 +15,7 @@ from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
 from stoker.datasets.known.samples import DatasetTransform, Items
 from stoker.errors import NoFastPath
-from stoker.formats import memory
+from stoker.formats.arrays import memory
 from stoker.formats.images import Images
 from stoker.formats.options import Options
 from stoker.media.image.decoding import ImageDecoder

@@ -17,8 +17,8 @@ from stoker.batch.values import as_array
 from stoker.datasets.lifting.array_rules import sliced, split_key, window_of
 from stoker.datasets.lifting.columns import MOST_ITEMS, Stack, as_indices, numbers_in
 from stoker.errors import DataError, NoFastPath
-from stoker.formats import memory
-from stoker.formats.arrays import npy, pt
+from stoker.formats.arrays import memory, npy
+from stoker.formats.arrays.pt import files as pt
 from stoker.formats.options import Options
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Template

@@ -16,11 +16,11 @@ from stoker.batch.values import Batch, objects
 from stoker.codecs import compression
 from stoker.errors import DataError, no_such_field
 from stoker.formats.archives.tar_members import TarMember, members
-from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options, for_each_file
 from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
+from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage import cache
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths

@@ -14,9 +14,10 @@ import numpy as np
 from stoker.arrays import DType, slices
 from stoker.codecs import compression, limits
 from stoker.errors import DataError
-from stoker.formats.options import Options, open_arrays
+from stoker.formats.arrays.opening import open_arrays
+from stoker.formats.options import Options
 from stoker.runtime.once import PerProcess
-from stoker.sources.arrays import Part
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Compressed, InFile, in_file
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
@@ -43,18 +44,18 @@ def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(parse, paths, options)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def parse(path: str, options: Options) -> list[SegmentArrays]:
     file = File(path)
     if compression.codec_of(file):
         options.pick(["data"], path)
-        return [Part(path, {"data": _compressed(file)})]
+        return [SegmentArrays(path, {"data": _compressed(file)})]
     with file.open() as stream:
         header = read_header(stream, path, "data")
     layout = in_file(file, header.size, header.dtype, header.shape, header.fortran)
     options.pick(["data"], path)
     arrays = {"data": layout} if isinstance(layout, InFile) else {}
     structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
-    return [Part(path, {"data": layout}, structure=structure)]
+    return [SegmentArrays(path, {"data": layout}, structure=structure)]
 
 
 def _compressed(file: File) -> Compressed:

@@ -9,9 +9,10 @@ from stoker.arrays import slices
 from stoker.codecs import limits
 from stoker.formats.archives import zips
 from stoker.formats.arrays.npy import Header, read_header
-from stoker.formats.options import Options, open_arrays
+from stoker.formats.arrays.opening import open_arrays
+from stoker.formats.options import Options
 from stoker.runtime.threads import check_stopped
-from stoker.sources.arrays import Part
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Compressed, InFile, Layout, in_file
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
@@ -25,7 +26,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(parse, paths, options)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def parse(path: str, options: Options) -> list[SegmentArrays]:
     file = File(path)
     layouts: dict[str, Layout] = {}
     with zips.opened(file) as (archive, stream):
@@ -50,7 +51,7 @@ def parse(path: str, options: Options) -> list[Part]:
     structure = FileStructure(file, "zip", members, arrays) if len(arrays) == len(layouts) else None
     named = frozenset(name for name in options.fields or () if name in layouts)
     scalars = frozenset(name for name in named if not layouts[name].shape)
-    return [Part(path, layouts, constants=scalars, structure=structure)]
+    return [SegmentArrays(path, layouts, constants=scalars, structure=structure)]
 
 
 def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> None:

@@ -10,8 +10,9 @@ from stoker.arrays import DType
 from stoker.codecs.foreign import HEAD, refuse_placeholder, what_it_is
 from stoker.errors import DataError
 from stoker.formats.arrays import npy
-from stoker.formats.options import Options, open_arrays
-from stoker.sources.arrays import Part
+from stoker.formats.arrays.opening import open_arrays
+from stoker.formats.options import Options
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import in_file
 from stoker.sources.source import Source
 from stoker.storage.files import File
@@ -44,7 +45,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(parse, paths, options)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def parse(path: str, options: Options) -> list[SegmentArrays]:
     dtype, given = np.dtype(options.extra["dtype"]), options.extra.get("shape")
     shape = [operator.index(n) for n in np.atleast_1d(() if given is None else given).tolist()]
     file = File(path)
@@ -72,7 +73,7 @@ def parse(path: str, options: Options) -> list[Part]:
             path,
         )
     layout = in_file(file, offset, dtype, (count, *row) if counted else row)
-    return [Part(path, {"data": layout})]
+    return [SegmentArrays(path, {"data": layout})]
 
 
 def _npy_header(file: File, dtype: DType) -> npy.Header | None:

@@ -9,8 +9,9 @@ import torch
 
 from stoker.batch.tensors import numpy_type
 from stoker.errors import DataError
-from stoker.formats.options import Options, open_arrays
-from stoker.sources.arrays import Part
+from stoker.formats.arrays.opening import open_arrays
+from stoker.formats.options import Options
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import InFile, Layout, in_file, in_object
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
@@ -29,7 +30,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(parse, paths, options)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def parse(path: str, options: Options) -> list[SegmentArrays]:
     """Describe a file's tensors. `"@a"` names an entry of its metadata."""
     file = File(path)
     layouts: dict[str, Layout] = {}
@@ -50,7 +51,7 @@ def parse(path: str, options: Options) -> list[Part]:
     arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
     structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
-    return [Part(path, layouts, constants=scalars, structure=structure)]
+    return [SegmentArrays(path, layouts, constants=scalars, structure=structure)]
 
 
 def _tensor(file: File, data_start: int, name: str, entry: dict[str, Any]) -> Layout:

@@ -12,7 +12,6 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from stoker.batch.field import Field
 from stoker.errors import DataError, no_such_field
-from stoker.formats.blocks import StreamSource
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import footers, numbers, quoting
@@ -26,6 +25,7 @@ from stoker.formats.text.table import TextTable
 from stoker.runtime.notices import notice
 from stoker.runtime.once import Once
 from stoker.sources.source import Source
+from stoker.sources.stream_source import StreamSource
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 

@@ -16,7 +16,6 @@ import pyarrow.json
 from stoker import kernels
 from stoker.batch.field import Field
 from stoker.errors import DataError, listing
-from stoker.formats.blocks import StreamSource
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import documents
@@ -25,6 +24,7 @@ from stoker.formats.text.records import ColumnRequest, Marks, Records, blocks
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.sources.source import Source
+from stoker.sources.stream_source import StreamSource
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 

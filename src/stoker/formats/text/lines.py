@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from stoker.errors import no_such_field
-from stoker.formats.blocks import StreamSource
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import DecodedText, not_text
@@ -17,6 +16,7 @@ from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.sources.blobs import read_blobs
 from stoker.sources.source import Source
+from stoker.sources.stream_source import StreamSource
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import DataError, no_such_field
-from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.index import Columns, merged
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks, no_records
+from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage.paths import Paths
 
 _SAMPLE_BLOCKS = 16  # blocks that are looked at, at most, to learn the fields

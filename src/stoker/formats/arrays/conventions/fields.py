@@ -7,7 +7,7 @@ from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
 from stoker.formats.arrays.conventions import anndata, cf, packing
 from stoker.formats.arrays.conventions.node import Node
 from stoker.formats.options import Options, prefixes
-from stoker.sources.arrays import Part
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Layout
 
 
@@ -26,7 +26,7 @@ def part_of(
     names: Iterable[str],
     options: Options,
     attribute: Callable[[str], Layout],
-) -> Part:
+) -> SegmentArrays:
     """Describe some fields of a group. A name that is no array's must be that of an `attribute`."""
     layouts, meanings, constants = {}, {}, set()
     for name in names:
@@ -36,7 +36,7 @@ def part_of(
         else:
             layouts[name] = attribute(name)
             constants.add(name)
-    return Part(group.path, layouts, label, frozenset(constants), meanings=meanings)
+    return SegmentArrays(group.path, layouts, label, frozenset(constants), meanings=meanings)
 
 
 def _find(group: Node, name: str, options: Options) -> Found | None:

@@ -21,7 +21,7 @@ from stoker.formats.arrays.conventions.node import NamedAxis
 from stoker.formats.arrays.zarr import fallback
 from stoker.formats.arrays.zarr.chunks import ZarrDecoder
 from stoker.formats.arrays.zarr.metadata import Metadata, encoding_of
-from stoker.sources.arrays import Arrays, Part
+from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InChunks, InMemory, Layout
 from stoker.storage.files import Folder
 from stoker.storage.listing import list_folder, natural
@@ -86,7 +86,7 @@ class ZarrNode:
 
     @cached_property
     def _values(self) -> Array:
-        source = Arrays([Part(self.path, {self.name: self.layout()})], None)
+        source = Arrays([SegmentArrays(self.path, {self.name: self.layout()})], None)
         return as_array(source.read(np.zeros(1, np.int64), {self.name: WHOLE})[self.name])[0, ...]
 
     @cached_property

@@ -5,10 +5,12 @@ from functools import partial
 
 from stoker.errors import DataError, no_such_field
 from stoker.formats.arrays.conventions import anndata, fields
+from stoker.formats.arrays.groups import matching_groups
+from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.arrays.zarr.metadata import Metadata
 from stoker.formats.arrays.zarr.node import ZarrNode
-from stoker.formats.options import Options, matching_groups, open_arrays
-from stoker.sources.arrays import Part
+from stoker.formats.options import Options
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Layout, in_object
 from stoker.sources.source import Source
 from stoker.storage.paths import Paths
@@ -18,7 +20,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(parse, paths, options)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def parse(path: str, options: Options) -> list[SegmentArrays]:
     """Describe the wanted arrays of one store, with a part for each matching group."""
     if (metadata := Metadata.at(path)) is None:
         raise DataError("this is no Zarr store. Open the folder with zarr.json or .zgroup.", path)
@@ -26,7 +28,7 @@ def parse(path: str, options: Options) -> list[Part]:
     if metadata.is_array:
         [name] = options.pick(["data"], path)
         found = fields.describe(root, name, options)
-        return [Part(path, {name: found.layout}, meanings={name: found.meaning})]
+        return [SegmentArrays(path, {name: found.layout}, meanings={name: found.meaning})]
     names = matching_groups(options, partial(_subgroups, root), path)
     if names is None:
         return [_part(root, None, options)]
@@ -38,7 +40,7 @@ def _subgroups(root: ZarrNode, name: str) -> list[str]:
     return [node.name for node in children if not node.metadata.is_array]
 
 
-def _part(group: ZarrNode, label: str | None, options: Options) -> Part:
+def _part(group: ZarrNode, label: str | None, options: Options) -> SegmentArrays:
     names = options.fields or _default_fields(group, options)
     return fields.part_of(group, label, names, options, partial(_attribute, group))
 

@@ -11,7 +11,6 @@ from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.box import Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, concatenate, merge, private, size_of, take
-from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.columns import arrow
 from stoker.formats.columns.frames.declared import Declared
 from stoker.formats.columns.frames.features import PLAIN
@@ -23,6 +22,7 @@ from stoker.runtime.threads import check_stopped, parallel_map
 from stoker.sources.chunked_values import KeptColumns
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
+from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 

@@ -21,7 +21,7 @@ from stoker.formats.arrays.conventions.labelled import labelled
 from stoker.formats.arrays.conventions.node import Node
 from stoker.formats.columns.frames.libraries import frame_of_column, opener_of
 from stoker.formats.options import Options
-from stoker.sources.arrays import Arrays, Part
+from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InMemory, Layout, SparseRows
 from stoker.sources.source import Source
 
@@ -38,7 +38,7 @@ def open_source(arrays: Mapping[Any, Any], options: Options) -> Source:
                 found = describe(node, name, options, layouts[name])
                 layouts[name], meanings[name] = found.layout, found.meaning
     _check_coordinates(meanings)
-    return Arrays([Part("", layouts, meanings=meanings)], options.axis, options.ragged)
+    return Arrays([SegmentArrays("", layouts, meanings=meanings)], options.axis, options.ragged)
 
 
 def is_h5py(value: Any) -> bool:

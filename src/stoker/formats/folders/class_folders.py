@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from stoker.arrays import Ints, ints
 from stoker.errors import DataError, listing, shown
-from stoker.formats.class_codes import class_names, split_folders
+from stoker.formats.folders.class_codes import class_names, split_folders
+from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
-from stoker.formats.splits import split_of
 from stoker.runtime.notices import notice
 from stoker.storage.listing import common_folder, parent_of
 from stoker.storage.paths import Paths

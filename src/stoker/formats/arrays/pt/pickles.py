@@ -4,7 +4,7 @@ import pickletools
 from typing import Any, NamedTuple
 
 from stoker.errors import NoFastPath
-from stoker.formats.arrays import pt_numpy
+from stoker.formats.arrays.pt import numpy_values
 
 _STORAGES = {
     "Float": "float32",
@@ -118,7 +118,7 @@ def _run(data: bytes) -> Any:
                 stack.append(_call(*pop(2)))
             case "BUILD":
                 [state] = pop(1)
-                pt_numpy.set_state(stack[-1], _without_places(state))
+                numpy_values.set_state(stack[-1], _without_places(state))
             case "READONLY_BUFFER":
                 pass
             case _:
@@ -150,7 +150,7 @@ def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
     # A further argument would hold the `conj` and `neg` flags, which change the values.
     if function.text == "torch._utils _rebuild_tensor_v2" and len(arguments) == 6:
         return _tensor(*arguments[:4])
-    return pt_numpy.call(function.text, _without_places(arguments))
+    return numpy_values.call(function.text, _without_places(arguments))
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:

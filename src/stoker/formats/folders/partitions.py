@@ -12,13 +12,13 @@ import numpy as np
 
 from stoker.batch.values import Batch, take
 from stoker.errors import DataError, shown
-from stoker.formats.blocks import Block, StreamSource
-from stoker.formats.finding import FoundFiles
-from stoker.formats.lakes import LoggedListing
+from stoker.formats.folders.finding import FoundFiles
+from stoker.formats.folders.lakes import LoggedListing
 from stoker.formats.options import Options
 from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
+from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage.listing import Listing, common_folder
 from stoker.storage.paths import Paths
 

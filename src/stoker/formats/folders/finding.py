@@ -8,9 +8,11 @@ from typing import Any
 
 from stoker.codecs import compression
 from stoker.errors import DataError
-from stoker.formats import folders, lakes, registry, saved_datasets
+from stoker.formats import registry
+from stoker.formats.folders import lakes, saved_datasets
+from stoker.formats.folders.data_files import data_files
+from stoker.formats.folders.splits import refuse_mixed_splits
 from stoker.formats.registry import Format
-from stoker.formats.splits import refuse_mixed_splits
 from stoker.storage.files import File
 from stoker.storage.listing import Listing, list_files, prepare
 from stoker.storage.paths import Paths
@@ -43,7 +45,7 @@ def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
     """Find a source's files and their format. From a folder, only one format's files are taken."""
     listings = _list_all(source, catalog)
     files = (
-        folders.data_files(each.files, form, each.root) if each.kind == "folder" else each.files
+        data_files(each.files, form, each.root) if each.kind == "folder" else each.files
         for each in listings
     )
     paths = _concatenate(listings, files)

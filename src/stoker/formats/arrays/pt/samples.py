@@ -9,7 +9,7 @@ import numpy as np
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.values import as_array
 from stoker.errors import DataError, listing
-from stoker.formats.arrays.pt_pickle import Number
+from stoker.formats.arrays.pt.pickles import Number
 from stoker.formats.options import Options
 from stoker.runtime.threads import check_stopped
 from stoker.sources.layouts import Compressed, InFile, InMemory, Layout, read_whole

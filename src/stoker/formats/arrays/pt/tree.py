@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from stoker.errors import DataError, NoFastPath
-from stoker.formats.arrays.pt_numpy import PickledArray
-from stoker.formats.arrays.pt_pickle import Number, Tensor
+from stoker.formats.arrays.pt.numpy_values import PickledArray
+from stoker.formats.arrays.pt.pickles import Number, Tensor
 
 _MOST_FIELDS = 100_000
 DEEPEST = 32

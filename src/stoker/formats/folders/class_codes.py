@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from stoker.errors import DataError
+from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
 from stoker.formats.registry import FORMATS, by_extension
-from stoker.formats.splits import split_of
 from stoker.storage.listing import is_data, list_folder, parent_of
 from stoker.storage.remote.store import RefusedAccess
 from stoker.storage.remote.urls import is_url, is_web

@@ -14,8 +14,8 @@ from stoker.batch import generators
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
-from stoker.formats.blocks import Block, StreamSource
 from stoker.formats.options import Options
+from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage.files import RemoteFile
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import is_url

@@ -19,12 +19,13 @@ from stoker.batch.tensors import from_tensor, numpy_type
 from stoker.codecs import compression
 from stoker.errors import DataError, NoFastPath
 from stoker.formats.archives import zips
-from stoker.formats.arrays import pt_samples, pt_tree
-from stoker.formats.arrays.pt_numpy import PickledArray
-from stoker.formats.arrays.pt_pickle import Number, Tensor, describe
-from stoker.formats.options import Options, open_arrays
+from stoker.formats.arrays.opening import open_arrays
+from stoker.formats.arrays.pt import samples, tree
+from stoker.formats.arrays.pt.numpy_values import PickledArray
+from stoker.formats.arrays.pt.pickles import Number, Tensor, describe
+from stoker.formats.options import Options
 from stoker.runtime.once import PerProcess
-from stoker.sources.arrays import Part
+from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import InFile, InMemory, Layout, in_object
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
@@ -42,7 +43,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     return open_arrays(_parse, paths, options)
 
 
-def _parse(path: str, options: Options, rows_given: bool = True) -> list[Part]:
+def _parse(path: str, options: Options, rows_given: bool = True) -> list[SegmentArrays]:
     file = File(path)
     try:
         return _parts(_describe(file), options, rows_given)
@@ -50,24 +51,24 @@ def _parse(path: str, options: Options, rows_given: bool = True) -> list[Part]:
         return _parts(_Contents(file, _load_with_torch(file)), options, rows_given)
 
 
-def _parts(contents: "_Contents", options: Options, rows_given: bool) -> list[Part]:
+def _parts(contents: "_Contents", options: Options, rows_given: bool) -> list[SegmentArrays]:
     path, saved, named = contents.file.path, contents.saved, options.fields or ()
-    if pt_tree.is_list_of_samples(saved) and not any(map(_POSITION.match, named)):
+    if tree.is_list_of_samples(saved) and not any(map(_POSITION.match, named)):
         if options.axis == 0:
-            return [Part(path, contents.columns(saved, options))]
+            return [SegmentArrays(path, contents.columns(saved, options))]
         if not rows_given:
             message = f"the file holds a list of {len(saved):,} samples."
             remedy = "Pass rows=0 to make each a row, or rows='file' to make the whole list one."
             raise DataError(f"{message} {remedy}", path)
     if options.axis == 0:
-        found = pt_tree.leaves_and_columns(saved, path, named).items()
+        found = tree.leaves_and_columns(saved, path, named).items()
         layouts = {name: x for each in found for name, x in contents.fields(*each).items()}
         structure = None
     else:
         layouts, structure = contents.layouts(saved)
     layouts = {name: layouts[name] for name in options.pick(layouts, path)}
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
-    return [Part(path, layouts, constants=scalars, structure=structure)]
+    return [SegmentArrays(path, layouts, constants=scalars, structure=structure)]
 
 
 def structure_of(file: File) -> FileStructure | None:
@@ -87,7 +88,7 @@ class _Contents:
 
     def layouts(self, value: Any) -> tuple[dict[str, Layout], FileStructure | None]:
         """Return the layout of each leaf of `saved`, or of a part of it, and the structure."""
-        file, members, leaves = self.file, self.members, pt_tree.leaves(value, self.file.path)
+        file, members, leaves = self.file, self.members, tree.leaves(value, self.file.path)
         if members is None:
             return {name: _in_memory(leaf) for name, leaf in leaves.items()}, None
         layouts: dict[str, Layout] = {}
@@ -110,15 +111,15 @@ class _Contents:
         kept = list(members.values())
         return layouts, FileStructure(file, "zip with folder", kept, arrays, constants)
 
-    def columns(self, samples: Sequence[Any], options: Options) -> dict[str, Layout]:
+    def columns(self, items: Sequence[Any], options: Options) -> dict[str, Layout]:
         """Return a layout for each field of some samples, which lie along its first axis."""
-        return pt_samples.columns([self.layouts(each)[0] for each in samples], options, self.file)
+        return samples.columns([self.layouts(each)[0] for each in items], options, self.file)
 
     def fields(self, name: str, value: Any) -> dict[str, Layout]:
         """Return the layout of a leaf, or those of a list that has an item for each row."""
-        if not pt_tree.is_container(value):
+        if not tree.is_container(value):
             return self.layouts({name: value})[0]
-        if column := pt_samples.plain_column(value):
+        if column := samples.plain_column(value):
             return {name: column}
         return self.columns([{name: item} for item in value], Options())
 
@@ -166,7 +167,7 @@ def _head(file: File, member: Member) -> bytes:
 
 def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> Layout:
     dtype = numpy_type(getattr(torch, tensor.dtype))
-    if len(tensor.shape) > pt_tree.DEEPEST or math.prod(filter(None, tensor.shape)) > 2**40:
+    if len(tensor.shape) > tree.DEEPEST or math.prod(filter(None, tensor.shape)) > 2**40:
         raise DataError(
             f"the shape {tensor.shape} is absurd. Write the file again.", file.path, name
         )

@@ -12,11 +12,13 @@ import h5py
 
 from stoker.errors import DataError, no_such_field
 from stoker.formats.arrays.conventions import anndata, fields
+from stoker.formats.arrays.groups import matching_groups
 from stoker.formats.arrays.hdf5.access import opened
 from stoker.formats.arrays.hdf5.datasets import layout_of
 from stoker.formats.arrays.hdf5.node import Hdf5Node
-from stoker.formats.options import Options, matching_groups, open_arrays
-from stoker.sources.arrays import Arrays, Part
+from stoker.formats.arrays.opening import open_arrays
+from stoker.formats.options import Options
+from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InFile, Layout, in_object, read_whole
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
@@ -40,7 +42,7 @@ def open_handle(handle: Any, options: Options) -> Source:
     return Arrays(parts, options.axis, options.ragged)
 
 
-def parse(path: str, options: Options) -> list[Part]:
+def parse(path: str, options: Options) -> list[SegmentArrays]:
     """Describe the wanted datasets of one file, with a part for each matching group."""
     file = File(path)
     file.head(1)  # now, since h5py lets only one thread at a time wait for a bucket
@@ -48,7 +50,7 @@ def parse(path: str, options: Options) -> list[Part]:
         return _parts(handle, path, file, options)
 
 
-def _parts(root: Any, path: str, file: File | None, options: Options) -> list[Part]:
+def _parts(root: Any, path: str, file: File | None, options: Options) -> list[SegmentArrays]:
     def layout(dataset: Any) -> Layout:
         return layout_of(dataset, _own_file(dataset, root, file))
 
@@ -65,7 +67,7 @@ def _subgroups(root: Any, name: str) -> list[str]:
     return [posixpath.join(name, key) for key in sorted(keys, key=natural)]
 
 
-def _part(group: Hdf5Node, file: File | None, label: str | None, options: Options) -> Part:
+def _part(group: Hdf5Node, file: File | None, label: str | None, options: Options) -> SegmentArrays:
     names = options.fields or _default_fields(group, options)
     attribute = partial(_attribute, group.item, path=group.path, label=label)
     part = fields.part_of(group, label, names, options, attribute)
@@ -76,7 +78,7 @@ def _part(group: Hdf5Node, file: File | None, label: str | None, options: Option
     return part
 
 
-def _structure(file: File, part: Part) -> FileStructure | None:
+def _structure(file: File, part: SegmentArrays) -> FileStructure | None:
     """Coordinates decide how other arrays are read, so a file that is alike must have the same."""
     arrays = {name: each for name, each in part.layouts.items() if isinstance(each, InFile)}
     if len(arrays) < len(part.layouts):

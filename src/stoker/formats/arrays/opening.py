@@ -1,0 +1,31 @@
+"""Makes the source for a format of arrays from the function that parses one of its files."""
+
+from collections.abc import Callable
+from functools import partial
+
+from stoker.codecs.foreign import naming_foreign_files
+from stoker.errors import DataError
+from stoker.formats.options import Options, for_each_file
+from stoker.sources.arrays import Arrays, SegmentArrays
+from stoker.sources.per_file import PerFile
+from stoker.sources.source import Source
+from stoker.storage.paths import Paths
+
+Parse = Callable[[str, Options], list[SegmentArrays]]
+
+
+def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
+    if options.rows == "file":
+        parse_row = partial(_only_part, parse, options)
+        return PerFile(paths, parse_row, options.ragged, bool(options.fields))
+    found = for_each_file(lambda path: parse(path, options), paths)
+    return Arrays([part for parts in found for part in parts], options.axis, options.ragged)
+
+
+def _only_part(parse: Parse, options: Options, path: str) -> SegmentArrays:
+    with naming_foreign_files():
+        parts = parse(path, options)
+    if len(parts) > 1:
+        message = f"{len(parts)} groups match {options.group!r}, but a file is to be one row."
+        raise DataError(f"{message} Pass rows='group'.", path)
+    return parts[0]

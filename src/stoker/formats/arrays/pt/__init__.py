@@ -1,0 +1,1 @@
+"""Files from `torch.save`, whose pickles are read as plain data and never run."""
