@@ -36,6 +36,15 @@ class DataError(Exception):
         return printable(f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0]))
 
 
+class BadItem(Exception):
+    """An item, such as an image, cannot be decoded. The message says why and what to do.
+
+    The step that knows its file and row turns it into a `DataError`.
+    """
+
+    position = 0  # of the item in its batch
+
+
 class NoFastPath(Exception):
     """A fast path does not apply, so the library or the user's own code must do the work.
 

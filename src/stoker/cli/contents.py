@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from stoker.batch.box import Box
-from stoker.codecs.images import BadImage, open_image
-from stoker.errors import DataError, listing
-from stoker.media.image.encoded import EncodedImages
+from stoker.codecs.images import open_image
+from stoker.errors import BadItem, DataError, listing
+from stoker.media.encoded import EncodedItems
 from stoker.query import plan
 from stoker.query.step import Step
 from stoker.storage.page_cache import ColdDetector
@@ -47,11 +47,11 @@ def _of_images(step: Step, name: str) -> dict[str, Any]:
     """Reads the headers of evenly spaced images, as their files have them."""
     length, sizes, modes = step.schema.length, Counter[str](), Counter[str]()
     rows = np.linspace(0, length - 1, min(length, _SAMPLED_IMAGES)).astype(np.int64)
-    images = EncodedImages.of(plan.read_field(step, name, rows, Box(form="encoded")))
+    images = EncodedItems.of(plan.read_field(step, name, rows, Box(form="encoded")))
     versions, cold = images.versions(), ColdDetector("")
     for place in np.arange(len(images))[:, None]:
         size = mode = "unreadable"
-        with suppress(BadImage, DataError):
+        with suppress(BadItem, DataError):
             data = images.take(place).read(versions[place], cold).values
             with open_image(data) as image:
                 size, mode = f"{image.width}x{image.height}", image.mode

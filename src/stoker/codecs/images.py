@@ -12,6 +12,7 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints
 from stoker.codecs import foreign
+from stoker.errors import BadItem
 
 MOST_PIXELS = 178_956_970  # where Pillow, too, calls an image a decompression bomb
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -25,15 +26,6 @@ UNSET_MODE = "unset"  # of a source's field of images, if its dataset asks for n
 _REMEDY = "Replace or remove it, or pass on_error='replace' to the loader."
 
 
-class BadImage(Exception):
-    """An image cannot be decoded. The message says why and what to do, but not which file it is.
-
-    `place` is the image's index in its batch.
-    """
-
-    place = 0
-
-
 class Loss(NamedTuple):
     """What an image holds that 8-bit RGB or grey cannot. "values" are bits, bands and pages."""
 
@@ -43,7 +35,7 @@ class Loss(NamedTuple):
 
 @contextmanager
 def open_image(data: Array) -> Iterator[Any]:
-    """Open a file's bytes with Pillow. Any error inside the block becomes a `BadImage`."""
+    """Open a file's bytes with Pillow. Any error inside the block becomes a `BadItem`."""
     from PIL import Image
 
     Image.init()
@@ -56,26 +48,26 @@ def open_image(data: Array) -> Iterator[Any]:
         raise bad_image(data, error) from error
 
 
-def bad_image(data: Array, error: Exception) -> BadImage:
+def bad_image(data: Array, error: Exception) -> BadItem:
     """Make the error for bytes that could not be decoded."""
-    if isinstance(error, BadImage):
+    if isinstance(error, BadItem):
         return error
     if not len(data):
-        return BadImage(f"it is empty. {_REMEDY}")
+        return BadItem(f"it is empty. {_REMEDY}")
     if message := foreign.what_it_is(data[: foreign.HEAD].tobytes()):
-        return BadImage(message)
+        return BadItem(message)
     if type(error).__name__ != "UnidentifiedImageError":
-        return BadImage(f"it is truncated, damaged or too large ({error}). {_REMEDY}")
+        return BadItem(f"it is truncated, damaged or too large ({error}). {_REMEDY}")
     if data[:4].tobytes() in TIFF_SIGNATURES:
         import tifffile
 
         with suppress(Exception), tifffile.TiffFile(io.BytesIO(data.data)) as file:
             page = file.pages.first
-            return BadImage(
+            return BadItem(
                 f"this TIFF has {page.samplesperpixel} bands of {page.dtype}, which Pillow cannot "
                 "turn into 'RGB' or grey. Pass mode='stored' to stoker.open or .decode."
             )
-    return BadImage(f"this is no image that Pillow knows. {_REMEDY}")
+    return BadItem(f"this is no image that Pillow knows. {_REMEDY}")
 
 
 def has_signature(data: Array) -> bool:
@@ -85,13 +77,13 @@ def has_signature(data: Array) -> bool:
 
 def is_image_data(data: Array) -> bool:
     """Whether bytes are an image file, or the start of one."""
-    with suppress(BadImage), open_image(data):
+    with suppress(BadItem), open_image(data):
         return True
     return data[8:12].tobytes() == b"WEBP" or data[:4].tobytes() in TIFF_SIGNATURES
 
 
 def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
-    """Return a header for each file, as `kernels.image.headers` describes it, or raise `BadImage`.
+    """Return a header for each file, as `kernels.image.headers` describes it, or raise `BadItem`.
 
     Its format is `OTHER` if the file must go through Pillow to give the right bytes in `mode`.
     """
@@ -105,14 +97,14 @@ def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
         try:
             with open_image(data[offsets[place] : offsets[place + 1]]) as image:
                 headers[place, columns.HEIGHT], headers[place, columns.WIDTH] = image.size[::-1]
-        except BadImage as error:
-            error.place = place
+        except BadItem as error:
+            error.position = place
             raise
     return headers
 
 
 def decode_into(out: Array, data: Array, header: list[int], rows: int) -> Loss | None:
-    """Decode a file to `out`, [height, width, 3] or [height, width], or raise `BadImage`.
+    """Decode a file to `out`, [height, width, 3] or [height, width], or raise `BadItem`.
 
     Only the first `rows` rows are sure to be written. Returns what the conversion discards.
     """

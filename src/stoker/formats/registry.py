@@ -78,7 +78,7 @@ _ALL = [
     Format("raw", "arrays.raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
     Format(
         "image",
-        "images",
+        "item_files",
         _IMAGES,
         (b"\xff\xd8\xff", b"\x89PNG", b"GIF8"),
         rows=("file",),

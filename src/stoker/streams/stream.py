@@ -26,11 +26,11 @@ from stoker.runtime.threads import ThreadPool
 from stoker.sources.segments import HIDDEN
 from stoker.steps.align import aligned
 from stoker.steps.concat import Concat
+from stoker.steps.decode.root import Origin, sample_text, texts_in
 from stoker.steps.filter import Predicate
 from stoker.steps.mix.step import mixed_schema
 from stoker.steps.pack.placement import CutDocuments
 from stoker.steps.pack.step import Pack, PackOptions
-from stoker.steps.root import Origin, sample_text, texts_in
 from stoker.steps.stream_block import StreamBlock
 from stoker.storage.remote.catalog import Catalog
 from stoker.streams import flow

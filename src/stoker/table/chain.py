@@ -14,12 +14,12 @@ from stoker.media.image.decoding import ImageDecoder
 from stoker.query.fill_values import fill_values
 from stoker.query.step import Step
 from stoker.steps.cast import Cast
-from stoker.steps.decode import Decode
+from stoker.steps.decode.root import Origin, Root, origins_of
+from stoker.steps.decode.step import Decode
 from stoker.steps.lookup.step import Lookup
 from stoker.steps.lookup.vocabulary import Vocabulary
 from stoker.steps.map.step import Map
 from stoker.steps.pad import Pad
-from stoker.steps.root import Origin, Root, origins_of
 from stoker.steps.select import Select
 from stoker.steps.stack import StackFields
 from stoker.steps.transform.step import Transform, TransformOptions

@@ -24,8 +24,8 @@ from stoker.query.step import Step
 from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
-from stoker.steps.decode import Decode
-from stoker.steps.root import Origin, Root, origins_of
+from stoker.steps.decode.root import Origin, Root, origins_of
+from stoker.steps.decode.step import Decode
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
 from stoker.storage.remote.catalog import Catalog

@@ -16,12 +16,12 @@ from stoker.batch.tensors import from_tensor
 from stoker.datasets.known.samples import DatasetTransform, Items
 from stoker.errors import NoFastPath
 from stoker.formats.arrays import memory
-from stoker.formats.images import Images
+from stoker.formats.item_files import ItemFiles
 from stoker.formats.options import Options
 from stoker.media.image.decoding import ImageDecoder
 from stoker.media.image.operations.registry import Composed
 from stoker.query.step import Step
-from stoker.steps.decode import Decode
+from stoker.steps.decode.step import Decode
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
 from stoker.steps.transform import parts
@@ -129,7 +129,7 @@ def _folder(dataset: Any, image: str, label: str, as_objects: bool) -> _Data:
             targets if labels is None else None,
             loader=loader,
         )
-    source = Images(Paths(paths), numbers if labels is None else labels, ["image", "label"])
+    source = ItemFiles(Paths(paths), numbers if labels is None else labels, ["image", "label"])
     step = Decode(Stored(source), ImageDecoder("image", mode))
     return _Data(
         Select(step, {image: "image", label: "label"}), targets if labels is None else None

@@ -19,9 +19,9 @@ from stoker.datasets.lifting.columns import Each, Stack, Varying, numbers_in
 from stoker.datasets.lifting.generator_words import Words
 from stoker.datasets.lifting.torch_draws import ExactStep, exact_step, in_turn
 from stoker.errors import NoFastPath
+from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import ImageDecoder, LazyImages
-from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.operations import registry
 from stoker.media.image.operations.casts import Convert, Pointwise
 from stoker.media.image.operations.colors import Grayscale
@@ -246,7 +246,7 @@ def _decoded(files: ImageFiles, steps: list[ExactStep]) -> LazyImages:
     # One cache holds the results of all pipelines, so each has keys of its own.
     salt = int(key_of(repr(files.mode), repr(operation)) >> np.uint64(1))
     decoder = ImageDecoder("image", files.mode or "RGB", salt=salt, as_stored=files.mode is None)
-    images = EncodedImages.of(FilePaths(paths.text, paths.starts))
+    images = EncodedItems.of(FilePaths(paths.text, paths.starts))
     if not head:
         return LazyImages(images, decoder, files.cache)
     operation.run(trial := Canvas.trial(decoder.form), np.empty((0, 0)))

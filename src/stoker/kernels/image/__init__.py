@@ -11,7 +11,6 @@ if TYPE_CHECKING:
         float_colors,
         headers,
         passes,
-        pixel_index,
         pixels,
         resampling,
         warps,

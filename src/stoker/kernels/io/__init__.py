@@ -5,6 +5,16 @@ from typing import TYPE_CHECKING
 from stoker.importing import lazy_submodules
 
 if TYPE_CHECKING:
-    from stoker.kernels.io import checksums, chunks, codecs, copy, files, listing, members, sparse  # noqa: F401
+    from stoker.kernels.io import (  # noqa: F401
+        checksums,
+        chunks,
+        codecs,
+        copy,
+        files,
+        item_index,
+        listing,
+        members,
+        sparse,
+    )
 else:
     __getattr__ = lazy_submodules(__name__)

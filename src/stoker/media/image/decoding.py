@@ -12,12 +12,13 @@ from stoker import kernels
 from stoker.arrays import Array, DType, Ints, address, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import Blobs, Values
-from stoker.codecs.images import UNSET_MODE, BadImage, Loss, decode_into, open_image, read_headers
-from stoker.codecs.stored_images import decode_stored
+from stoker.codecs.images import UNSET_MODE, Loss, decode_into, open_image, read_headers
+from stoker.errors import BadItem
+from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
-from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Form, Infos
+from stoker.media.image.stored import decode_stored
 from stoker.runtime.notices import notice
 from stoker.runtime.threads import parallel_map
 from stoker.storage.page_cache import ColdDetector
@@ -60,17 +61,17 @@ class ImageDecoder:
     def form(self) -> Form:
         return Form("pil", BYTES, len(self.mode))
 
-    def read(self, images: EncodedImages, versions: Ints) -> Blobs:
+    def read(self, images: EncodedItems, versions: Ints) -> Blobs:
         if self._cold is None:
             self._cold = ColdDetector(images.path(0) or "", cold=False)
         return images.read(versions, self._cold)
 
     def check(self, loss: Loss, path: str | None) -> None:
-        """Raise `BadImage` for a loss that it refuses."""
+        """Raise `BadItem` for a loss that it refuses."""
         remedy = "Pass mode='stored' to stoker.open or .decode to get what the file holds"
         if loss.kind in self.refuses:
             other = ", or mode='RGB' to convert it as Pillow does" * (self.mode == "RGB")
-            raise BadImage(f"it has {loss.description}. {remedy}{other}.")
+            raise BadItem(f"it has {loss.description}. {remedy}{other}.")
         if self.tells and loss.kind not in self._told:
             self._told.add(loss.kind)
             notice(f"{path or f'An image in {self.name!r}'} has {loss.description}. {remedy}.")
@@ -81,7 +82,7 @@ class ImageDecoder:
         The arrays may be the cache's own memory. Only images of `dtype` are cached, and their
         entries hold a shape and a size in bytes where other entries hold a view.
         """
-        images = EncodedImages.of(values)
+        images = EncodedItems.of(values)
         versions = images.versions()
         keys = images.keys(versions)
         views = cache.find(keys) if cache else np.zeros((len(images), 7), np.int64)
@@ -112,11 +113,11 @@ class ImageDecoder:
 
 @contextmanager
 def _places_among(places: Ints) -> Iterator[None]:
-    """Change the `place` of a `BadImage` from an index of `places` to an index in the batch."""
+    """Change the `place` of a `BadItem` from an index of `places` to an index in the batch."""
     try:
         yield
-    except BadImage as error:
-        error.place = int(places[error.place])
+    except BadItem as error:
+        error.position = int(places[error.position])
         raise
 
 
@@ -165,7 +166,7 @@ class _Undecoded:
         is_plain = self._headers[:, kernels.image.headers.FORMAT] != kernels.image.headers.OTHER
         is_plain &= self._headers[:, kernels.image.headers.CHANNELS] == self.form.channels
         if self._decoder.as_stored and not is_plain.all():
-            raise BadImage(f"it is not a plain JPEG or PNG in {self._decoder.mode}")
+            raise BadItem(f"it is not a plain JPEG or PNG in {self._decoder.mode}")
         self.sizes = self._headers[
             :, kernels.image.headers.HEIGHT : kernels.image.headers.WIDTH + 1
         ]
@@ -195,8 +196,8 @@ class _Undecoded:
                 )
                 if loss:
                     self._decoder.check(loss, self._images.path(part.start + number))
-            except BadImage as error:
-                error.place = int(self._places[part.start + number])
+            except BadItem as error:
+                error.position = int(self._places[part.start + number])
                 self._decoder.failed.add(int(self._keys[part.start + number, 0]))
                 raise
         if cache:
@@ -213,7 +214,7 @@ class LazyImages:
 
     def __init__(
         self,
-        images: EncodedImages,
+        images: EncodedItems,
         decoder: ImageDecoder,
         cache: PixelCache | None,
         head: Callable[[Canvas], None] | None = None,
@@ -256,7 +257,7 @@ class LazyImages:
 
 
 def _read_infos(
-    images: EncodedImages, decoder: ImageDecoder, versions: Ints
+    images: EncodedItems, decoder: ImageDecoder, versions: Ints
 ) -> list[dict[Any, Any]]:
     files, infos = decoder.read(images, versions), []
     for place in range(len(files)):

@@ -54,7 +54,7 @@ class PixelCache:
         """Return a view for each key, as the passes take them, with the address 0 if none."""
         views = np.zeros((len(keys), 7), np.int64)
         if self.used:
-            kernels.image.pixel_index.find(self._words, self._slots, keys, views)
+            kernels.io.item_index.find(self._words, self._slots, keys, views)
         return views
 
     def claim(self, sizes: Ints) -> Ints:
@@ -63,7 +63,7 @@ class PixelCache:
         # A cache that a worker has made is its own, and the budget does not know of it.
         if get_worker_info() is None or self._pid != os.getpid():
             limit = min(self.used + budget.room(), len(self.memory))
-            kernels.image.pixel_index.claim(self._words, self._slots, ints(sizes), limit, addresses)
+            kernels.io.item_index.claim(self._words, self._slots, ints(sizes), limit, addresses)
         if len(claimed := np.flatnonzero(addresses)):
             start, stop = addresses[claimed[0]], addresses[claimed[-1]] + sizes[claimed[-1]]
             memory_maps.prefault(int(start), int(stop))
@@ -71,7 +71,7 @@ class PixelCache:
 
     def publish(self, keys: Ints, views: Ints) -> None:
         """Make images findable that have been written, whole, to claimed room."""
-        kernels.image.pixel_index.publish(self._words, self._slots, ints(keys), ints(views))
+        kernels.io.item_index.publish(self._words, self._slots, ints(keys), ints(views))
 
     def at(self, start: int, size: int) -> Array:
         """Return the bytes at an address in the cache."""

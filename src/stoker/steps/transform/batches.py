@@ -11,17 +11,16 @@ from stoker.arrays import Array, Ints, slices
 from stoker.batch import generators
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, as_array, concatenate, objects
-from stoker.codecs.images import BadImage
-from stoker.errors import DataError, NoFastPath
+from stoker.errors import BadItem, DataError, NoFastPath
+from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import LazyImages
-from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.query import plan
 from stoker.query.step import Request, Step
-from stoker.steps.clips import Clips
-from stoker.steps.decode import joined_clips, locating
+from stoker.steps.decode.clips import Clips
+from stoker.steps.decode.step import joined_clips, locating
 from stoker.steps.transform import parts
 from stoker.steps.transform.fields import TransformField
 from stoker.steps.transform.program import Program
@@ -165,7 +164,7 @@ class BatchTransform:
 
     def _decoded(self, field: TransformField, values: Values) -> Input:
         assert field.decoder is not None
-        images, keeping = EncodedImages.of(values), self.keeping.get(field.name)
+        images, keeping = EncodedItems.of(values), self.keeping.get(field.name)
         cache = None if keeping is None or self.request.probe else keeping.cache
         if keeping is not None and (head := keeping.head).stop:
             source = LazyImages(images, field.decoder, cache, head.run_on, head.forms[0])
@@ -203,8 +202,8 @@ def _check_boxes(values: Values) -> None:
         with suppress(TypeError, ValueError):
             if not len(row) or np.asarray(row, float).shape[-1] == 4:
                 continue
-        error = BadImage(f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first.")
-        error.place = place
+        error = BadItem(f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first.")
+        error.position = place
         raise error
 
 

@@ -12,13 +12,13 @@ from stoker.batch.field import Field
 from stoker.batch.rows import from_rows
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.values import Values, as_array, objects
+from stoker.media.encoded import EncodedItems
 from stoker.media.image.boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import ImageDecoder, LazyImages
-from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.pixels import Form, Kind, Pixels, as_kind
-from stoker.steps.encoded_fields import is_decoded
+from stoker.steps.decode.encoded_fields import is_decoded
 from stoker.steps.transform.stretches import Input, Result
 
 
@@ -148,7 +148,7 @@ class TransformField:
     def _decoded(self, row: Any) -> Array:
         if self.decoder is None or is_decoded(row):
             return np.asarray(row)
-        source = LazyImages(EncodedImages.of(objects([row])), self.decoder, None)
+        source = LazyImages(EncodedItems.of(objects([row])), self.decoder, None)
         return Canvas(source).render().values[0]  # type: ignore[no-any-return]
 
     def _channels_first(self, array: Array, batch_axes: int) -> Array:

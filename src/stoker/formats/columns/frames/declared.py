@@ -12,8 +12,8 @@ from stoker.arrays import Ints, groups
 from stoker.batch.field import OBJECTS, Field
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Ragged, Values, as_array, merge, objects, take
-from stoker.codecs.images import UNSET_MODE, BadImage
-from stoker.errors import DataError
+from stoker.codecs.images import UNSET_MODE
+from stoker.errors import BadItem, DataError
 from stoker.formats.columns.frames import image_records
 from stoker.formats.columns.frames.features import Feature
 from stoker.formats.columns.frames.source import ColumnReader
@@ -88,7 +88,7 @@ class Declared:
             if item is not None and (decode := self._decodes[file]):
                 try:
                     items[place] = decode(item)
-                except BadImage as error:
+                except BadItem as error:
                     raise self._error(f"an image cannot be read: {error}", rows[place]) from error
                 except json.JSONDecodeError as error:
                     problem = f"it is declared as Json, but is not ({error}). Write it again."

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.codecs.images import BadImage, open_image
-from stoker.errors import DataError
+from stoker.codecs.images import open_image
+from stoker.errors import BadItem, DataError
 from stoker.storage.files import File
 
 Record = dict[str, Any]
@@ -17,7 +17,7 @@ _MAY_BE_ORIENTED = (b"Exif", b"EXIF", b"eXIf", b"exif", b"Orientation")
 
 
 def decode(mode: str | None, record: Record) -> Any:
-    """Return the upright image as one of Pillow's, or raise `BadImage`."""
+    """Return the upright image as one of Pillow's, or raise `BadItem`."""
     from PIL import ImageOps
 
     with open_image(np.frombuffer(_bytes_of(record), np.uint8)) as stored:
@@ -27,7 +27,7 @@ def decode(mode: str | None, record: Record) -> Any:
 
 def rewrite(mode: str | None, record: Record) -> bytes | None:
     """Return a lossless file of the upright image, or None if its own file will do."""
-    with suppress(BadImage, DataError):  # decoding will say what is wrong
+    with suppress(BadItem, DataError):  # decoding will say what is wrong
         if mode or _is_turned(_bytes_of(record)):
             decode(mode, record).save(out := io.BytesIO(), "TIFF", compression="raw")
             return out.getvalue()

@@ -11,11 +11,11 @@ from stoker.codecs.images import (
     MOST_PIXELS,
     PPM_HEADER,
     TIFF_SIGNATURES,
-    BadImage,
     bad_image,
     bits_of,
     open_image,
 )
+from stoker.errors import BadItem
 
 _MOST_VALUES = 16 * MOST_PIXELS  # in all pages and bands, against decompression bombs
 _ORIENTATION = 274  # TIFF's tag. From 5 on, rows and columns are swapped before these axes flip.
@@ -24,7 +24,7 @@ _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # by the colour type in the header
 
 
 def decode_stored(data: Array, turns_tiffs: bool = False) -> Array:
-    """Return [pages, channels, height, width] in any strides, or raise `BadImage`."""
+    """Return [pages, channels, height, width] in any strides, or raise `BadItem`."""
     if data[:4].tobytes() in TIFF_SIGNATURES:
         try:
             return _decode_tiff(data, turns_tiffs)
@@ -85,7 +85,7 @@ def _decode_tiff(data: Array, turns: bool) -> Array:
 
 def _stacked(pages: list[Array]) -> Array:
     if len({(page.shape, page.dtype) for page in pages}) != 1:
-        raise BadImage("its pages differ in size or type. Save each as a file of its own.")
+        raise BadItem("its pages differ in size or type. Save each as a file of its own.")
     array = pages[0][None] if len(pages) == 1 else np.stack(pages)
     if array.dtype == bool:  # Pillow stores True as 255, which torch does not take for a bool
         return array.view(np.uint8).astype(bool)
@@ -94,4 +94,4 @@ def _stacked(pages: list[Array]) -> Array:
 
 def _check_size(values: int) -> None:
     if values > _MOST_VALUES:
-        raise BadImage(f"it is too large, with {values:,} values. Cut it into tiles.")
+        raise BadItem(f"it is too large, with {values:,} values. Cut it into tiles.")

@@ -15,20 +15,19 @@ from stoker.batch import buffers, generators
 from stoker.batch.box import LOOSE, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, objects
-from stoker.codecs.images import BadImage
-from stoker.errors import DataError
+from stoker.errors import BadItem, DataError
+from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import BYTES, ImageDecoder, LazyImages
-from stoker.media.image.encoded import EncodedImages
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.query import plan
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step, rewritten
 from stoker.sources.segments import HIDDEN
-from stoker.steps.clips import Clips
-from stoker.steps.encoded_fields import ENCODED, can_hold_images, is_decoded
+from stoker.steps.decode.clips import Clips
+from stoker.steps.decode.encoded_fields import ENCODED, can_hold_images, is_decoded
+from stoker.steps.decode.root import Root
 from stoker.steps.probing import TRIES
-from stoker.steps.root import Root
 from stoker.storage.listing import absolute
 
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their pixels cached.
@@ -153,7 +152,7 @@ class Decode(Step):
                 self._with_paths(plan.read_field(self.inputs[0], self._name, rows[part], LOOSE))
             )
             frames = Clips.apart(values, self._axes)[0]
-            images = EncodedImages.of(objects(x for x in frames if isinstance(x, FilePath)))
+            images = EncodedItems.of(objects(x for x in frames if isinstance(x, FilePath)))
             digest.update(images.lasting_keys().tobytes())
         return digest.hexdigest()
 
@@ -192,7 +191,7 @@ class Decode(Step):
             if self._decoder.mode == "stored":
                 images = self._stored(frames, cache)
             else:
-                source = LazyImages(EncodedImages.of(frames), self._decoder, cache)
+                source = LazyImages(EncodedItems.of(frames), self._decoder, cache)
                 if box.form == "shape" and clips is None:
                     return box.cut_shapes(np.insert(source.sizes, 0, source.form.channels, axis=1))
                 images = Canvas(source).render().values
@@ -206,13 +205,13 @@ class Decode(Step):
         for place, image in enumerate(images):
             (pages, channels), expected = image.shape[:2], field.shape[-3]
             if (image.dtype, channels) != (field.dtype, expected) or pages > 1 > self._has_pages:
-                error = BadImage(
+                error = BadItem(
                     f"it has {pages} page(s) of {channels} channel(s) of {image.dtype}, but the "
                     f"first image has {'several pages' if self._has_pages else 'one page'} of "
                     f"{expected} of {field.dtype}. Open the two kinds apart, or pass mode='L' or "
                     "'RGB' to stoker.open or .decode."
                 )
-                error.place = place
+                error.position = place
                 raise error
         images = [image if self._has_pages else image[0] for image in images]
         if len({image.shape for image in images}) > 1:
@@ -239,7 +238,7 @@ class Decode(Step):
                     if len(frames) and mode == "stored":
                         return self._decoder.stored(frames, None, None)[0]
                     if len(frames):
-                        size = LazyImages(EncodedImages.of(frames), self._decoder, None).sizes[0]
+                        size = LazyImages(EncodedItems.of(frames), self._decoder, None).sizes[0]
                         return np.broadcast_to(np.uint8(0), (1, len(mode), *size))
             except DataError as error:
                 errors.append(error)
@@ -278,13 +277,13 @@ def _is_path_as_bytes(values: Values) -> bool:
 def locating(
     step: Step, name: str, request: Request, frames: Values, rows: Ints | None = None
 ) -> Iterator[None]:
-    """Turn a `BadImage` into a `DataError` with its file and row. `rows` has each frame's row."""
+    """Turn a `BadItem` into a `DataError` with its file and row. `rows` has each frame's row."""
     try:
         yield
-    except BadImage as bad:
-        place = bad.place if rows is None else int(rows[bad.place])
+    except BadItem as bad:
+        place = bad.position if rows is None else int(rows[bad.position])
         error = plan.error_at(step, request, place, name, str(bad))
-        [item] = as_array(frames[bad.place : bad.place + 1])
+        [item] = as_array(frames[bad.position : bad.position + 1])
         if isinstance(item, FilePath) and item != error.tagged_path:
             listed = f" (It is listed in {error.path}.)" if error.path else ""
             error = DataError(f"{bad}{listed}", absolute(item), name, error.row)

@@ -9,8 +9,8 @@ from stoker.batch.values import Batch
 from stoker.media.image.decoding import ImageDecoder
 from stoker.query import plan
 from stoker.query.step import Request, Step, rewritten
-from stoker.steps.decode import Decode, decoded_too_early, decodes_of
-from stoker.steps.encoded_fields import holds_encoded_images
+from stoker.steps.decode.encoded_fields import holds_encoded_images
+from stoker.steps.decode.step import Decode, decoded_too_early, decodes_of
 from stoker.steps.map.step import Map
 
 

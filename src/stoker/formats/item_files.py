@@ -1,4 +1,4 @@
-"""Image files, a row each, labelled by their folders. `steps/decode.py` turns them into pixels."""
+"""Image files, a row each, labelled by their folders. `steps/decode/step.py` turns them into pixels."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ def open_source(paths: Paths, options: Options) -> Source:
     labels = None if options.fields == ("image",) else labels_of(paths, options)
     fields = options.pick(["image"] if labels is None else ["image", "label"], options.folder)
     codes, names = labels or (None, None)
-    return Images(paths, codes, fields, names)
+    return ItemFiles(paths, codes, fields, names)
 
 
 def is_image(file: File) -> bool:
@@ -30,7 +30,7 @@ def is_image(file: File) -> bool:
     return is_image_data(np.frombuffer(file.head(1 << 20), np.uint8))
 
 
-class Images(Source):
+class ItemFiles(Source):
     """A table with a row for each image file. Its field "image" holds the files' paths."""
 
     def __init__(

@@ -10,8 +10,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
-from stoker.codecs.images import BadImage
-from stoker.errors import DataError, shown
+from stoker.errors import BadItem, DataError, shown
 from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.listing import absolute
@@ -20,7 +19,7 @@ from stoker.storage.paths import Paths
 
 
 def bytes_of(item: Any) -> Any:
-    """Return the bytes in one row, or the `FilePath` that it is, or raise `BadImage`."""
+    """Return the bytes in one row, or the `FilePath` that it is, or raise `BadItem`."""
     if isinstance(item, dict) and item.get("bytes") is not None:  # as Hugging Face stores images
         item = item["bytes"]
     if isinstance(item, bytes | bytearray | FilePath):
@@ -30,21 +29,21 @@ def bytes_of(item: Any) -> Any:
     remedy = "Replace or remove it, or pass on_error='replace' to the loader."
     if isinstance(item, str | dict):
         remedy = "If it names a file, call .decode(field, root=...) first."
-    raise BadImage(f"expected an encoded image, found {item!r:.60}. {remedy}")
+    raise BadItem(f"expected an encoded image, found {item!r:.60}. {remedy}")
 
 
 @dataclass(frozen=True)
-class EncodedImages:
+class EncodedItems:
     """`blobs` holds the path of each image for which `is_file` is true, and else its bytes."""
 
     blobs: Blobs
     is_file: Array
 
     @staticmethod
-    def of(values: Values) -> "EncodedImages":
+    def of(values: Values) -> "EncodedItems":
         """Wrap the values of a field, one image after another if a row has several."""
         if isinstance(values, Blobs) and not isinstance(values, Text):
-            return EncodedImages(values, np.full(len(values), isinstance(values, FilePaths)))
+            return EncodedItems(values, np.full(len(values), isinstance(values, FilePaths)))
         if type(values) is Ragged and getattr(values.values, "dtype", None) == np.uint8:
             blobs = Blobs(np.ascontiguousarray(values.values), ints(values.offsets))
         elif isinstance(values, np.ndarray) and values.dtype.kind in "uSV":
@@ -54,7 +53,7 @@ class EncodedImages:
             blobs = Blobs(data, np.arange(0, len(data) + 1, size))
         else:
             return _of_objects(values.tolist() if isinstance(values, Ragged) else list(values.flat))
-        return EncodedImages(blobs, np.zeros(len(blobs), bool))
+        return EncodedItems(blobs, np.zeros(len(blobs), bool))
 
     def __len__(self) -> int:
         return len(self.is_file)
@@ -63,12 +62,12 @@ class EncodedImages:
         """Return an image's path, if it is a file. A URL comes without its password and query."""
         return absolute(self._paths()[place]) if self.is_file[place] else None
 
-    def take(self, places: Ints) -> "EncodedImages":
+    def take(self, places: Ints) -> "EncodedItems":
         if len(places) == len(self):
             return self
         blobs = take(self.blobs, places)
         assert isinstance(blobs, Blobs)
-        return EncodedImages(blobs, self.is_file[places])
+        return EncodedItems(blobs, self.is_file[places])
 
     def versions(self) -> Ints:
         """Return the size and times of each file, and zeros for bytes."""
@@ -80,7 +79,7 @@ class EncodedImages:
     def keys(self, versions: Ints) -> Ints:
         """Return a key of two words for each image, which changes when the image does."""
         keys = np.empty((len(self), 2), np.int64)
-        kernels.image.pixel_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
+        kernels.io.item_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
         return keys
 
     def lasting_keys(self) -> Ints:
@@ -91,7 +90,7 @@ class EncodedImages:
         return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)
 
     def read(self, versions: Ints, cold: ColdDetector) -> Blobs:
-        """Return the bytes of all images, or raise `BadImage`."""
+        """Return the bytes of all images, or raise `BadItem`."""
         files, others = np.flatnonzero(self.is_file), np.flatnonzero(~self.is_file)
         if not len(files):
             return self.blobs
@@ -101,8 +100,8 @@ class EncodedImages:
                 sizes[number] = File(paths[number]).size  # which says why it cannot be found
             found: Values = _read_files(paths, sizes, cold)
         except DataError as error:
-            bad = BadImage(error.args[0])
-            bad.place = int(files[_number_of(error.tagged_path, paths)])
+            bad = BadItem(error.args[0])
+            bad.position = int(files[_number_of(error.tagged_path, paths)])
             raise bad from error
         if len(others):
             found = merge([found, self.take(others).blobs], [files, others])
@@ -113,17 +112,17 @@ class EncodedImages:
         return Paths.over(self.blobs.values, self.blobs.offsets)
 
 
-def _of_objects(items: list[Any]) -> EncodedImages:
+def _of_objects(items: list[Any]) -> EncodedItems:
     found = []
     for place, item in enumerate(items):
         try:
             found.append(bytes_of(item))
-        except BadImage as error:
-            error.place = place
+        except BadItem as error:
+            error.position = place
             raise
     is_file = np.array([isinstance(item, FilePath) for item in found], bool)
     data = [os.fsencode(item) + b"\0" if isinstance(item, FilePath) else item for item in found]
-    return EncodedImages(Blobs.of(data), is_file)
+    return EncodedItems(Blobs.of(data), is_file)
 
 
 def _read_files(paths: Paths, sizes: Ints, cold: ColdDetector) -> Blobs:

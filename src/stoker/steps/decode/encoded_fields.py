@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.media.image.decoding import BYTES
 from stoker.query import plan
 from stoker.query.step import Request, Step
-from stoker.steps.clips import Clips
+from stoker.steps.decode.clips import Clips
 from stoker.steps.probing import TRIES
 
 ENCODED = Box(form="encoded")

@@ -1,0 +1,1 @@
+"""`decode`, and how it finds the files and frames of a field."""
