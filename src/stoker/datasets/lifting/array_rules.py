@@ -15,8 +15,8 @@ from numpy.lib.stride_tricks import as_strided
 from stoker.arrays import Array
 from stoker.batch.box import positions
 from stoker.batch.values import as_array, take
-from stoker.datasets.lifting.columns import Stack, as_indices, copied, numbers_in, varies
 from stoker.datasets.lifting.purity import NUMBER_TYPES
+from stoker.datasets.lifting.varying import Stack, as_indices, copied, numbers_in, varies
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 _FOR_INTS = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)

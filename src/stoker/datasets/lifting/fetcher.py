@@ -16,14 +16,13 @@ from torch.utils import data
 from stoker.arrays import ints
 from stoker.batch import generators
 from stoker.batch.collation import collate
-from stoker.datasets.lifting import columns
-from stoker.datasets.lifting.columns import Stack, Varying
 from stoker.datasets.lifting.equality import identical, is_due, with_end_state
 from stoker.datasets.lifting.hooks import Hooks
 from stoker.datasets.lifting.interpreter import Lifter
 from stoker.datasets.lifting.memory_order import ordered_like, orders_of
 from stoker.datasets.lifting.pictures import ExactPlans
 from stoker.datasets.lifting.semantics import Readers
+from stoker.datasets.lifting.varying import Stack, Varying
 from stoker.errors import NoFastPath
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.runtime.notices import notice
@@ -156,7 +155,7 @@ class Fetcher:
             if not steps.gains:
                 raise NoFastPath("nothing in it can be done in bulk")
             batch = (
-                columns.collated(sample, len(rows), [])
+                varying.collated(sample, len(rows), [])
                 if self.collates
                 else _samples(sample, len(rows))
             )
@@ -226,12 +225,12 @@ def _samples(sample: Any, count: int) -> list[Any]:
 
     It may change them in place, so samples that would share memory are refused.
     """
-    for leaf in columns.leaves_of(sample):
+    for leaf in varying.leaves_of(sample):
         if getattr(leaf, "is_copy", False) or not isinstance(leaf, (Varying, *_IMMUTABLE)):
             raise NoFastPath(
                 "its samples share memory with the dataset or each other, and go to a collate_fn"
             )
-    arrays = [leaf.array for leaf in columns.leaves_of(sample) if isinstance(leaf, Stack)]
+    arrays = [leaf.array for leaf in varying.leaves_of(sample) if isinstance(leaf, Stack)]
     if any(np.may_share_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n]):
         raise NoFastPath("the parts of a sample share memory, and go to a collate_fn")
-    return list(columns.rows_of(sample, count))
+    return list(varying.rows_of(sample, count))

@@ -15,7 +15,7 @@ from stoker.batch import buffers
 from stoker.batch.box import WHOLE, positions
 from stoker.batch.values import as_array
 from stoker.datasets.lifting.array_rules import sliced, split_key, window_of
-from stoker.datasets.lifting.columns import MOST_ITEMS, Stack, as_indices, numbers_in
+from stoker.datasets.lifting.varying import MOST_ITEMS, Stack, as_indices, numbers_in
 from stoker.errors import DataError, NoFastPath
 from stoker.formats.arrays import memory, npy
 from stoker.formats.arrays.pt import files as pt

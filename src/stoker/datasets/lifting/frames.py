@@ -15,8 +15,8 @@ from stoker.arrays import Ints
 from stoker.batch.box import positions
 from stoker.batch.tensors import is_numeric
 from stoker.datasets.lifting.array_rules import window_of
-from stoker.datasets.lifting.columns import Each, Stack, Varying, as_indices, varies
 from stoker.datasets.lifting.purity import are_inert, is_inert
+from stoker.datasets.lifting.varying import Each, Stack, Varying, as_indices, varies
 from stoker.errors import NoFastPath
 
 _INDEXERS = ("iloc", "iat", "loc", "at")

@@ -21,10 +21,10 @@ import torch
 from PIL import Image
 
 from stoker.batch import buffers
-from stoker.datasets.lifting.columns import numbers_in, rows_of
 from stoker.datasets.lifting.equality import identical, is_due
 from stoker.datasets.lifting.pictures import ImageFiles, PictureBatch, Pictures
 from stoker.datasets.lifting.semantics import Readers
+from stoker.datasets.lifting.varying import numbers_in, rows_of
 from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations import registry

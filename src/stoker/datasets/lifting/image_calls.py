@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.datasets.lifting.columns import Stack, Varying, varies
 from stoker.datasets.lifting.pictures import (
     ExactPlan,
     ExactPlans,
@@ -18,6 +17,7 @@ from stoker.datasets.lifting.pictures import (
 )
 from stoker.datasets.lifting.purity import are_inert, is_inert
 from stoker.datasets.lifting.torch_draws import ExactStep
+from stoker.datasets.lifting.varying import Stack, Varying, varies
 from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations.operation import filter_of

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from stoker.datasets.lifting import branches, frames
-from stoker.datasets.lifting.columns import MOST_ITEMS, Each, Stack, Varying, varies
 from stoker.datasets.lifting.files import is_h5py
 from stoker.datasets.lifting.image_calls import OpenFiles
 from stoker.datasets.lifting.pictures import Pictures
 from stoker.datasets.lifting.purity import PATHS
 from stoker.datasets.lifting.semantics import Method, Readers, Semantics, unanimous
+from stoker.datasets.lifting.varying import MOST_ITEMS, Each, Stack, Varying, varies
 from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import name_of
 from stoker.usercode.source import source_of

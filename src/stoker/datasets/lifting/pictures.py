@@ -15,9 +15,9 @@ import torch
 from stoker.arrays import Array
 from stoker.batch.keys import key_of
 from stoker.batch.values import FilePaths
-from stoker.datasets.lifting.columns import Each, Stack, Varying, numbers_in
 from stoker.datasets.lifting.generator_words import Words
 from stoker.datasets.lifting.torch_draws import ExactStep, exact_step, in_turn
+from stoker.datasets.lifting.varying import Each, Stack, Varying, numbers_in
 from stoker.errors import NoFastPath
 from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas

@@ -18,7 +18,11 @@ import numpy as np
 import torch
 
 from stoker.datasets.lifting import array_rules, frames, purity
-from stoker.datasets.lifting.columns import (
+from stoker.datasets.lifting.files import Hdf5Sources, SavedFiles, is_h5py
+from stoker.datasets.lifting.image_calls import ImageCalls, made_transform
+from stoker.datasets.lifting.pictures import ExactPlans, Pictures
+from stoker.datasets.lifting.purity import is_any
+from stoker.datasets.lifting.varying import (
     Each,
     Stack,
     Varying,
@@ -27,10 +31,6 @@ from stoker.datasets.lifting.columns import (
     rows_of,
     varies,
 )
-from stoker.datasets.lifting.files import Hdf5Sources, SavedFiles, is_h5py
-from stoker.datasets.lifting.image_calls import ImageCalls, made_transform
-from stoker.datasets.lifting.pictures import ExactPlans, Pictures
-from stoker.datasets.lifting.purity import is_any
 from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
 from stoker.media.image.pixel_cache import PixelCache
