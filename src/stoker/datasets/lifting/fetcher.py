@@ -16,6 +16,7 @@ from torch.utils import data
 from stoker.arrays import ints
 from stoker.batch import generators
 from stoker.batch.collation import collate
+from stoker.datasets.lifting import varying
 from stoker.datasets.lifting.equality import identical, is_due, with_end_state
 from stoker.datasets.lifting.hooks import Hooks
 from stoker.datasets.lifting.interpreter import Lifter
