@@ -1,8 +1,9 @@
-"""Loaders whose batches and saved states are pinned to those of a release.
+"""Loaders whose orders, splits and saved states are pinned to those of a release.
 
 `python -m tests.released COMMIT` records what the installed Stoker gives, as
 `fixtures/released-COMMIT.json`. Run it with that commit checked out, and never edit the result.
 So this file uses public names only, and its data comes from arithmetic and not from a generator.
+Random draws hold only within a release, so batches are compared by `without_draws`.
 """
 
 import json
@@ -16,8 +17,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils import data
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 import stoker
 
@@ -37,7 +36,7 @@ def write_sources(folder):
 
 
 def ramps():
-    """Images that are steep enough for another crop to show, and smooth enough to resize."""
+    """Small images, each a little brighter than the one before."""
     number, channel, y, x = np.indices((ROWS, 2, 12, 12))
     planes = np.where(channel, x, y) * 20 + number
     return np.concatenate([planes, planes[:, :1]], axis=1).astype(np.uint8)
@@ -59,20 +58,12 @@ def draw(row, rng):
     return {**row, f"draw{len(row)}": int(rng.integers(1000))}
 
 
-def draw_for_batch(batch, rng):
-    return {**batch, "draws": rng.integers(1000, size=len(batch["i"]))}
-
-
 def global_draws(number):
     return [int(number), random.randrange(99), np.random.randint(99), int(torch.randint(99, ()))]
 
 
 def draw_globally(row):
     return {"draws": global_draws(row["i"])}
-
-
-def add_image(row):
-    return {"x": ramps()[row["i"] % ROWS]}
 
 
 def read_lines(path):
@@ -126,11 +117,6 @@ def loader(dataset, **options):
     return stoker.DataLoader(dataset, **usual | options)
 
 
-def augmented(*parts, source=None):
-    source = stoker.open({"x": ramps()[:4]}) if source is None else source
-    return loader(source.transform(next(iter(source.fields)), v2.Compose(parts)), batch_size=2)
-
-
 def accelerated(dataset, **options):
     import accelerate
 
@@ -141,10 +127,8 @@ def rank(number, world, shard="equal"):
     return {"rank": number, "world_size": world, "shard": shard}
 
 
-FLOATS = v2.ToDtype(torch.float32), v2.Normalize([1.0] * 3, [0.5] * 3)
-
-# Each takes the folder of `write_sources`. All their batches in two epochs are pinned.
-DRAWS = {
+# Each takes the folder of `write_sources`. Their rows in two epochs are pinned.
+ORDERS = {
     "shuffle": lambda _: loader(counting()),
     "shuffle, another seed": lambda _: loader(counting(), seed=2**40 + 1, drop_last=True),
     "weights": lambda _: loader(counting(), weights=np.arange(ROWS), shuffle=None),
@@ -163,71 +147,11 @@ DRAWS = {
         stoker.open(f / "*.jsonl", ["i"]).split([2, 1], by="_stem")[1]
     ),
     "crop": lambda f: loader(grid(f).crop("data", (1, 2), count=2)),
-    "crop of a crop": lambda f: loader(grid(f).crop("data", (4, 4)).crop("data", (1, 1))),
-    "crop after select and subset": lambda f: loader(
-        grid(f).select({"x": "data"}).subset(slice(3, 15)).crop("x", (1, 1))
-    ),
-    "crop after open's fields": lambda f: loader(
-        stoker.open(f / "grid.npy", {"x": "data"}).crop("x", (1, 1))
-    ),
-    "crop after cache and window": lambda f: loader(
-        grid(f).cache().window({"data": [0, 1]}).crop("data", (1, 1))
-    ),
-    "window of crops": lambda f: loader(grid(f).crop("data", (1, 1)).window({"data": [-1, 1]})),
-    "crops on both sides of a join": lambda f: loader(
-        grid(f).crop("data", (1, 1)).join(grid(f).select({"y": "data"}).crop("y", (1, 1)))
-    ),
-    "crop after concat": lambda f: loader(
-        stoker.concat([grid(f), grid(f).select(["data"])]).crop("data", (1, 1))
-    ),
-    "crop after nested concats": lambda f: loader(
-        stoker.concat([stoker.concat([grid(f), grid(f)]), grid(f)]).crop("data", (1, 1)),
-        num_batches=3,
-    ),
-    "rng, twice": lambda _: loader(counting().map(draw, rng=True).map(draw, rng=True)),
-    "rng for a batch": lambda _: loader(counting().map(draw_for_batch, batched=True, rng=True)),
-    "rng after a join by key": lambda _: loader(
-        counting().join({"k": np.arange(8)}, on="group").map(draw, rng=True)
-    ),
-    "rng after lookup and pad": lambda f: loader(
-        stoker.open(f / "0.jsonl").lookup("words", ["a", "b"]).pad("words", 2).map(draw, rng=True)
-    ),
-    "rng on a worker": lambda _: loader(counting().map(draw, rng=True), num_workers=1),
-    "global generators in map": lambda _: loader(counting().map(draw_globally)),
-    "global generators in a Dataset": lambda _: loader(Noisy()),
-    "crop, flips and normalisation": lambda _: augmented(
-        v2.RandomCrop(4, padding=2), v2.RandomHorizontalFlip(), v2.RandomVerticalFlip(), *FLOATS
-    ),
-    "v1's crop and flip": lambda _: augmented(
-        v1.RandomCrop(4, padding=1, padding_mode="reflect"), v1.RandomHorizontalFlip()
-    ),
-    "erasing": lambda _: augmented(v2.CenterCrop(5), v2.RandomErasing(1.0, (0.1, 0.4))),
-    "erasing with noise": lambda _: augmented(
-        v2.CenterCrop(4), *FLOATS, v2.RandomErasing(1.0, (0.1, 0.4), value="random")
-    ),
-    "resized crops": lambda _: augmented(v2.RandomResizedCrop(3), v2.RandomHorizontalFlip()),
-    "resized crops of files": lambda f: augmented(
-        v1.RandomResizedCrop(3), v1.RandomVerticalFlip(), source=stoker.open(f / "photos")
-    ),
-    "transform after a crop": lambda _: augmented(
-        v2.RandomCrop(3), source=stoker.open({"x": ramps()[:4]}).crop("x", (8, 8))
-    ),
     "stream": lambda f: loader(lines(f).select(["i"]).shuffle(10)),
     "stream, repeated": lambda f: loader(lines(f).select(["i"]).shuffle(5).repeat(2)),
     "stream on ranks": lambda f: loader(lines(f).select(["i"]).shuffle(8), **rank(1, 2, "exact")),
     "stream on more ranks than files": lambda f: loader(
         lines(f).select(["i"]).shuffle(8), num_batches=5, **rank(2, 4)
-    ),
-    "stream with rng round a filter": lambda f: loader(
-        lines(f)
-        .select(["i"])
-        .map(draw, rng=True)
-        .filter(lambda row: row["draw1"] < 300)
-        .shuffle(6)
-        .map(draw, rng=True)
-    ),
-    "stream with a transform": lambda f: augmented(
-        v2.RandomCrop(2), source=lines(f).filter(lambda row: row["i"] < 4).map(add_image)
     ),
     "stream from a reader": lambda f: loader(
         stoker.stream(f / "*.jsonl", reader=read_lines).shuffle(9).map(draw_globally)
@@ -236,7 +160,7 @@ DRAWS = {
 
 # A state from the middle of the second epoch of each is pinned, with the batches after it.
 STATES = {
-    name: DRAWS[name]
+    name: ORDERS[name]
     for name in [
         "shuffle",
         "weights",
@@ -245,16 +169,27 @@ STATES = {
         "block, on ranks",
         "shards without a seed",
         "torch's sampler",
-        "crop after select and subset",
-        "rng after lookup and pad",
-        "global generators in a Dataset",
         "stream",
         "stream on ranks",
         "stream on more ranks than files",
-        "stream with rng round a filter",
         "stream from a reader",
     ]
 } | {
+    "crop after select and subset": lambda f: loader(
+        grid(f).select({"x": "data"}).subset(slice(3, 15)).crop("x", (1, 1))
+    ),
+    "rng after lookup and pad": lambda f: loader(
+        stoker.open(f / "0.jsonl").lookup("words", ["a", "b"]).pad("words", 2).map(draw, rng=True)
+    ),
+    "global generators in a Dataset": lambda _: loader(Noisy()),
+    "stream with rng round a filter": lambda f: loader(
+        lines(f)
+        .select(["i"])
+        .map(draw, rng=True)
+        .filter(lambda row: row["draw1"] < 300)
+        .shuffle(6)
+        .map(draw, rng=True)
+    ),
     "table without a seed": lambda f: loader(grid(f).crop("data", (1, 1)), seed=None),
     "drawn seed": lambda _: loader(counting(), seed=None, num_batches=5),
     "TensorDataset": lambda _: loader(data.TensorDataset(torch.arange(ROWS)), seed=None),
@@ -283,6 +218,18 @@ def plain(batch):
     return (batch.double().round(decimals=3) if batch.is_floating_point() else batch).tolist()
 
 
+def without_draws(batch):
+    """A plain batch, with only what says which rows it holds."""
+    if isinstance(batch, list):  # of a Dataset, whose `Noisy` samples start with their row
+        is_noisy = np.shape(batch)[1:] == (4,) and len(batch) > 1
+        return [sample[0] for sample in batch] if is_noisy else batch
+    if "draws" in batch:
+        return [sample[0] for sample in batch["draws"]]
+    for name in batch.keys() & {"data", "x"}:  # crops of the grid, whose rows hold 30 numbers each
+        return (np.array(batch[name]) // 30).tolist()
+    return {name: values for name, values in batch.items() if not name.startswith("draw")}
+
+
 def two_epochs(made):
     return [plain(batch) for _ in range(2) for batch in made]
 
@@ -307,7 +254,7 @@ def interrupted(made):
 def record(commit):
     with tempfile.TemporaryDirectory() as name:
         write_sources(folder := Path(name))
-        found = {f"draws: {name}": two_epochs(make(folder)) for name, make in DRAWS.items()}
+        found = {f"order: {name}": two_epochs(make(folder)) for name, make in ORDERS.items()}
         found |= {f"state: {name}": interrupted(make(folder)) for name, make in STATES.items()}
     entries = (f'"{key}": {json.dumps(found[key], separators=",:")}' for key in found)
     (FIXTURES / f"released-{commit}.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")

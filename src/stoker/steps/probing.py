@@ -55,20 +55,21 @@ def probes(step: Step, given: Batch | None) -> list[Probe]:
     found = plan.read(step, Request(first, dict.fromkeys(varying, LOOSE), probe=True, given=given))
     columns = {name: as_array(values) for name, values in found.items()}
     lengths = {name: ints(list(map(_length, column))) for name, column in columns.items()}
+    by_length = [row for name in varying for row in _extremes(lengths[name])]
+    by_size = [row for name in varying for row in _extremes(ints(list(map(_size, columns[name]))))]
 
-    # The types of released batches follow from this pair, so it is always among the rows.
-    plain = [lengths[n] for n in varying if n in ragged or fields[n].kind == "text"]
-    pair = _extremes(np.sum(plain, axis=0)) if plain and not step.schema.python else [0]
-    few = Probe(np.unique(pair), frozenset(ragged if len(set(pair)) == 1 else ()))
+    # Results that agree prove nothing if the rows do too, or if Python has made the lengths.
+    proves_nothing = step.schema.python or len(set(by_length)) == 1
+    few = Probe(np.unique(by_length), frozenset(ragged if proves_nothing else ()))
 
-    rows, unseen = list(pair), set()
-    for name in varying:
-        rows += _extremes(lengths[name]) + _extremes(ints(list(map(_size, columns[name]))))
-        if name in ragged and given is None and not step.schema.python:
-            odd = _other_length(step, name, lengths[name])
-            rows += odd or []
-            unseen |= {name} if odd is None else set()
-    return [Probe(np.unique(rows), few.ragged | unseen), few]
+    rows, stay_ragged = by_length + by_size, set(few.ragged)
+    if given is None and not step.schema.python:
+        for name in set(ragged) & set(varying):
+            if (others := _other_length(step, name, lengths[name])) is None:
+                stay_ragged.add(name)
+            else:
+                rows += others
+    return [Probe(np.unique(rows), frozenset(stay_ragged)), few]
 
 
 def _ragged(step: Step) -> list[str]:

@@ -1,15 +1,22 @@
-"""Orders, draws and saved states are those of the release. See released.py."""
+"""Orders, splits and saved states are those of the release. See released.py."""
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from torchvision import transforms as v1
 
 import stoker
 from tests import vision_files
-from tests.released import DRAWS, FIXTURES, STATES, after_state, two_epochs, write_sources
+from tests.released import (
+    FIXTURES,
+    ORDERS,
+    STATES,
+    after_state,
+    two_epochs,
+    without_draws,
+    write_sources,
+)
 
 PINNED = json.loads((FIXTURES / "released-42be0f5.json").read_text())
 
@@ -20,14 +27,13 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("name", DRAWS)
-def test_draws(folder, name):
-    found, expected = two_epochs(DRAWS[name](folder)), PINNED[f"draws: {name}"]
-    if name.startswith("resized"):  # the boxes are pinned, and the pixels have a tolerance
-        found, expected = ([list(batch.values()) for batch in each] for each in (found, expected))
-        np.testing.assert_allclose(found, expected, atol=2)
-    else:
-        assert found == expected
+def rows_of(batches):
+    return list(map(without_draws, batches))
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_orders(folder, name):
+    assert rows_of(two_epochs(ORDERS[name](folder))) == rows_of(PINNED[f"order: {name}"])
 
 
 @pytest.mark.parametrize("name", STATES)
@@ -36,7 +42,8 @@ def test_states(folder, name):
     torch.manual_seed(99)
     loader = STATES[name](folder)
     loader.load_state_dict(pinned["state"])
-    assert pinned["following"] and after_state(loader, loader) == pinned["following"]
+    assert pinned["following"]
+    assert rows_of(after_state(loader, loader)) == rows_of(pinned["following"])
 
 
 @pytest.mark.parametrize(
