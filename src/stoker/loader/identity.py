@@ -25,7 +25,7 @@ from stoker.storage.files import File
 from stoker.streams import flow
 from stoker.streams.stream import Stream, plan_of
 from stoker.table.chain import Chain, last_step
-from stoker.usercode.reach import codes_in
+from stoker.usercode.bytecode import codes_in
 
 VERSION = 1
 _SAMPLE = 1024  # bytes each side of a file's middle that go into a checksum

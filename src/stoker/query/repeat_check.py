@@ -16,7 +16,9 @@ from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Ragged, private, take
 from stoker.query.step import Request
 from stoker.runtime.once import Once
-from stoker.usercode.reach import is_library, names_in, reachable
+from stoker.usercode.bytecode import names_in
+from stoker.usercode.libraries import is_library
+from stoker.usercode.reach import reachable
 
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
 # Code that draws gets so many more tries, since an augmentation may seldom change a row.
@@ -72,7 +74,7 @@ class RepeatCheck:
             if type(item) is types.ModuleType and item.__name__ != "random":
                 names.append(item.__name__)
             elif type(item) is types.FunctionType and not is_library(item.__module__):
-                names += names_in(item)
+                names += names_in(item.__code__)
         watched = [*generators.GLOBAL, *own_generators.reached_by(self._code)]
         return watched, any(map(_MAKES_GENERATORS.search, names))
 

@@ -3,39 +3,20 @@
 import gc
 import heapq
 import sys
-import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+from stoker.usercode.bytecode import names_in
+from stoker.usercode.libraries import is_library
+
 # Their code keeps nothing of the user's, and no random generator but the global ones.
 _FOUNDATIONS = sys.stdlib_module_names | {"numpy", "torch", "stoker"}
 _ENTRY_POINTS = ("__call__", "__getitem__", "__iter__", "forward")
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 # The search must be quick, and must not make a forked worker copy the pages of a dataset.
 _MOST_ITEMS, _MOST_OBJECTS = 2_000, 50_000
-
-
-def is_library(module: str | None) -> bool:
-    """Whether a module is installed or part of Python, and so not the user's own."""
-    path = getattr(sys.modules.get(module or ""), "__file__", None)
-    return module in sys.builtin_module_names or str(path).startswith(_LIBRARY_FOLDERS)
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield a function's code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)
-
-
-def names_in(function: types.FunctionType) -> list[str]:
-    """Return the globals, attributes and imports that a function names."""
-    return [name for code in codes_in(function.__code__) for name in code.co_names]
 
 
 def reachable(*roots: Any) -> list[Any]:
@@ -60,7 +41,7 @@ def reachable(*roots: Any) -> list[Any]:
 def names_reached_by(*roots: Any) -> set[str]:
     """Return the names in all functions that `roots` lead to."""
     functions = (item for item in reachable(*roots) if type(item) is types.FunctionType)
-    return {name for function in functions for name in names_in(function)}
+    return {name for function in functions for name in names_in(function.__code__)}
 
 
 def _parts_of(item: Any) -> list[Any]:
@@ -89,7 +70,7 @@ def _members_of(kind: type) -> list[Any]:
     names = list(_ENTRY_POINTS)
     for name in names:
         if type(method := members.get(name)) is types.FunctionType:
-            names += sorted(members.keys() & set(names_in(method)).difference(names))
+            names += sorted(members.keys() & set(names_in(method.__code__)).difference(names))
     return [x for name, x in members.items() if name in names or not hasattr(type(x), "__get__")]
 
 
@@ -101,7 +82,7 @@ def _globals_of(function: types.FunctionType) -> list[Any]:
     module = function.__globals__.get("__name__")
     if _is_foundation(module):
         return []
-    names = dict.fromkeys(names_in(function))
+    names = dict.fromkeys(names_in(function.__code__))
     values = [function.__globals__[name] for name in names if name in function.__globals__]
     if is_library(module):
         return [x for x in values if not _is_definition(x) or x.__module__ == module]

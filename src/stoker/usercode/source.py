@@ -9,7 +9,8 @@ import types
 import warnings
 from dataclasses import dataclass
 
-from stoker.usercode.reach import codes_in, is_library
+from stoker.usercode.bytecode import codes_in
+from stoker.usercode.libraries import is_library
 
 Definition = ast.FunctionDef | ast.Lambda
 # The libraries whose functions are followed, since users' classes extend or wrap theirs.

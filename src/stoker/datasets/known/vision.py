@@ -28,7 +28,7 @@ from stoker.steps.transform import parts
 from stoker.steps.transform.sharing import footprint
 from stoker.steps.transform.step import PixelCaches, TransformOptions
 from stoker.storage.paths import Paths
-from stoker.usercode.patches import is_patched
+from stoker.usercode.shipped import is_as_shipped
 
 _GREYSCALE = ("MNIST", "FashionMNIST", "KMNIST", "EMNIST", "QMNIST")
 _CIFAR = ("CIFAR10", "CIFAR100")
@@ -83,7 +83,9 @@ def columns_of(dataset: Any) -> list[Any]:
 
 def convert(dataset: Any, image: str, label: str, one_by_one: bool) -> Step:
     """Converts a dataset with its transforms. With `one_by_one`, fields hold Python objects."""
-    if is_patched(dataset) or (skips_bad_images(dataset) and is_patched(dataset.reader)):
+    if not is_as_shipped(dataset) or (
+        skips_bad_images(dataset) and not is_as_shipped(dataset.reader)
+    ):
         raise NoFastPath("its class has code that was replaced")
     name, function = type(dataset).__name__, dataset.target_transform
     as_objects = one_by_one or function is not None
@@ -113,7 +115,7 @@ def _folder(dataset: Any, image: str, label: str, as_objects: bool) -> _Data:
     else:
         folder = sys.modules["torchvision.datasets.folder"]
         usual = dataset.loader in (folder.default_loader, folder.pil_loader)
-        usual &= not is_patched(folder.default_loader)
+        usual &= is_as_shipped(folder.default_loader)
         usual &= sys.modules["torchvision"].get_image_backend() == "PIL"
         samples, mode, loader = dataset.samples, "RGB", None if usual else dataset.loader
     if not isinstance(samples, list | tuple | np.ndarray):

@@ -31,7 +31,7 @@ from stoker.media.image.operations import registry
 from stoker.media.image.pixels import Form, Pixels, form_of
 from stoker.runtime.notices import notice
 from stoker.usercode import source as source_code
-from stoker.usercode.reach import codes_in
+from stoker.usercode.bytecode import codes_in
 
 _PLACEHOLDER = "<the hooks>"  # a constant in the copy's code, which is then replaced by them
 _HOOKED_NAMES = ("load", "tensor", "as_tensor", "transform", "transforms")

@@ -34,7 +34,7 @@ from stoker.datasets.lifting.varying import (
 from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
 from stoker.media.image.pixel_cache import PixelCache
-from stoker.usercode.reach import is_library
+from stoker.usercode.libraries import is_library
 
 _MISSING = object()
 _FRAME_ROWS = (frames.FrameRows, frames.FrameWindows, frames.CastRows)

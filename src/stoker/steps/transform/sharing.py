@@ -12,7 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.usercode.reach import codes_in, is_library
+from stoker.usercode.bytecode import codes_in
+from stoker.usercode.libraries import is_library
 
 _MOST_OBJECTS = 2000  # the search stops after this many, and assumes that the part writes
 _CONSTANT = (type(None), bool, int, float, complex, str, bytes, range, types.CodeType)

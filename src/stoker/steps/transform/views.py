@@ -15,8 +15,8 @@ import torch
 
 from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import flattened, is_from_library
-from stoker.usercode.patches import has_hooks, is_patched
-from stoker.usercode.reach import codes_in
+from stoker.usercode.bytecode import codes_in
+from stoker.usercode.shipped import has_hooks, is_as_shipped
 
 _BUILTINS = {each.__name__: each for each in (range, len, list, tuple, dict, enumerate, zip, map)}
 _FORBIDDEN = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "PUSH_EXC_INFO")
@@ -70,7 +70,7 @@ def _arranged(structure: Any, result: Callable[[int], Any]) -> Any:
 def views_of(transform: Any) -> Views | None:
     """Return the calls that `transform` comes down to, or None if it does more than that."""
     if is_from_library(transform) and type(transform).__name__ == "Lambda":
-        if is_patched(transform):
+        if not is_as_shipped(transform):
             return None
         transform = transform.lambd if getattr(transform, "types", (object,)) == (object,) else None
     calls: list[tuple[Any, int]] = []

@@ -20,7 +20,7 @@ from stoker.media.image.operations import (
 )
 from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn, OneOf
 from stoker.media.image.operations.operation import Operation
-from stoker.usercode.patches import is_patched
+from stoker.usercode.shipped import is_as_shipped
 
 Builder = Callable[[Any], Operation]
 
@@ -136,7 +136,7 @@ def flattened(transform: Any) -> Iterator[Any]:
     """Yield the transforms inside nested `Compose` and `Sequential` containers, in order."""
     is_compose = is_from_library(transform) and type(transform).__name__ == "Compose"
     is_container = is_compose or type(transform) is torch.nn.Sequential
-    if type(transform) is Composed or (is_container and not is_patched(transform)):
+    if type(transform) is Composed or (is_container and is_as_shipped(transform)):
         for part in getattr(transform, "transforms", transform):
             yield from flattened(part)
     else:
@@ -150,7 +150,7 @@ def operation_for(transform: Any) -> Operation:
     build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)
     if build is None:
         raise NoFastPath("it is not a known transform")
-    if is_patched(transform):
+    if not is_as_shipped(transform):
         raise NoFastPath("it has hooks, or code that was replaced")
     try:
         return build(transform)

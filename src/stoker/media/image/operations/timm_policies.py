@@ -19,7 +19,7 @@ from stoker.media.image.operations.containers import InRandomOrder, InTurn, OneO
 from stoker.media.image.operations.operation import Operation, below, between, fill_of, filter_of
 from stoker.media.image.operations.warps import rotate, warp_by
 from stoker.media.image.surface import Surface, Warp
-from stoker.usercode.patches import is_patched
+from stoker.usercode.shipped import is_as_shipped
 
 _MODULE = "timm.data.auto_augment"
 _TOP_LEVEL = 10.0
@@ -78,7 +78,7 @@ _ADJUSTMENTS: dict[str, Callable[[Surface, Array], None]] = {
 
 def _name_among(function: Any, known: Any) -> str:
     name: str = function.__name__.removeprefix("_").removesuffix("_level_to_arg")
-    if function.__module__ != _MODULE or name not in known or is_patched(function):
+    if function.__module__ != _MODULE or name not in known or not is_as_shipped(function):
         raise NoFastPath(f"it has the augmentation {name}")
     return name
 
@@ -105,7 +105,7 @@ class TimmAugmentation(Operation):
     def of(op: Any) -> Operation:
         if (type(op).__module__, type(op).__name__) != (_MODULE, "AugmentOp"):
             raise NoFastPath(f"it has a {type(op).__name__} among its ops")
-        if is_patched(op):
+        if not is_as_shipped(op):
             raise NoFastPath("its ops have code that was replaced")
         function, given = op.level_fn, op.hparams
         if isinstance(function, functools.partial):

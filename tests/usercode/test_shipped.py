@@ -1,8 +1,9 @@
-"""A transform or dataset that does not behave as its library ships it is run as it is."""
+"""Code that does not behave as its library ships it is noticed, and run as it is."""
 
 import functools
 from unittest import mock
 
+import h5py
 import pytest
 import timm.data
 import torch
@@ -15,7 +16,7 @@ from torchvision.transforms import _functional_pil, v2
 
 import stoker
 from stoker.media.image.operations import registry
-from stoker.usercode import patches
+from stoker.usercode.shipped import is_as_shipped
 from tests.support import same
 from tests.vision_files import textured
 
@@ -200,4 +201,37 @@ def test_nothing_is_taken_for_patched_as_it_is_shipped(monkeypatch):
     ]
     kinds = [getattr(module, name) for module, name in known if hasattr(module, name)]
     assert len(kinds) > 60
-    assert not [kind for kind in kinds if patches._Reach.of(kind).is_patched]
+    assert not [kind for kind in kinds if not is_as_shipped(kind)]
+
+
+ROWS = data.TensorDataset(torch.arange(3))
+OTHER_LIBRARIES = {
+    "a sampler": ((data.RandomSampler(ROWS),), data.RandomSampler, "__iter__", method),
+    "its property": ((data.RandomSampler,), data.RandomSampler, "num_samples", property(corner)),
+    "what it calls": ((data.RandomSampler,), torch, "randperm", corner),
+    "another builtin": ((data.RandomSampler,), torch, "randperm", torch.arange),
+    "a partial": ((data.RandomSampler,), torch, "randperm", functools.partial(corner)),
+    "a class it uses": ((data.RandomSampler,), torch, "Generator", Photos),
+    "a dataset": ((ROWS,), data.TensorDataset, "__getitem__", data.Subset.__getitem__),
+    "a new method": ((ROWS,), data.Dataset, "__getitems__", method),
+    "a function": ((data.default_collate,), data._utils.collate, "collate", corner),
+    "a module's function": ((Image, "open"), Image, "open", disguised(corner, Image.open)),
+    "a library's object": ((F1, "hflip"), F1, "hflip", v1.RandomVerticalFlip(1)),
+    "a named method": ((Image.Image, "resize"), Image.Image, "resize", method),
+    "a compiled library": ((h5py.Dataset,), h5py.Dataset, "__getitem__", mock.Mock()),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LIBRARIES)
+def test_a_patch_in_any_library_is_noticed_until_it_is_undone(name):
+    question, *change = OTHER_LIBRARIES[name]
+    assert is_as_shipped(*question)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*change, raising=False)
+        assert not is_as_shipped(*question)
+    assert is_as_shipped(*question)
+
+
+def test_the_users_code_is_never_as_shipped():
+    subclass = type("Sampler", (data.RandomSampler,), {})
+    assert not any(map(is_as_shipped, [subclass, subclass(ROWS), corner, disguised(corner, len)]))

@@ -1,0 +1,130 @@
+"""Walks the bytecode of functions, and hides how it differs between versions of Python."""
+
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+MISSING: Any = object()  # the value of a variable that has none yet
+
+Scope = Literal["global", "closure", "local", "computed"]
+
+# Instructions that some versions spell in another way. From 3.13, one may stand for two.
+_SPELLINGS = {
+    "EXTENDED_ARG": [],
+    "LOAD_METHOD": ["LOAD_ATTR"],
+    "LOAD_SMALL_INT": ["LOAD_CONST"],
+    "RETURN_CONST": ["LOAD_CONST"],
+    "LOAD_FAST_BORROW": ["LOAD_FAST"],
+    "LOAD_FAST_CHECK": ["LOAD_FAST"],
+    "LOAD_FAST_LOAD_FAST": ["LOAD_FAST", "LOAD_FAST"],
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ["LOAD_FAST", "LOAD_FAST"],
+    "STORE_FAST_LOAD_FAST": ["STORE_FAST", "LOAD_FAST"],
+}
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """An `operation` such as "LOAD_ATTR", and the name or constant that is its `argument`."""
+
+    operation: str
+    argument: Any
+    is_jump_target: bool
+
+
+@dataclass(frozen=True)
+class Load:
+    """A variable that code loads and the attributes that it then takes, as in `np.linalg.norm`.
+
+    In `f(x).shape`, the attribute is taken from a computed value, which has no name.
+    """
+
+    scope: Scope
+    name: str
+    attributes: tuple[str, ...] = ()
+
+
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """Return the globals, attributes and imports that code names."""
+    return [name for inner in codes_in(code) for name in inner.co_names]
+
+
+def instructions_in(code: types.CodeType) -> Iterator[Instruction]:
+    """Yield the instructions of a function, and then those of the code inside it.
+
+    An operator that works in place, such as `+=`, has the operation "IN_PLACE_OP".
+    """
+    for inner in codes_in(code):
+        for found in dis.get_instructions(inner):
+            operations = _SPELLINGS.get(found.opname, [found.opname])
+            if found.opname == "BINARY_OP" and found.argrepr.endswith("="):
+                operations = ["IN_PLACE_OP"]
+            arguments = found.argval if len(operations) > 1 else [found.argval]
+            for operation, argument in zip(operations, arguments, strict=False):
+                yield Instruction(operation, argument, found.is_jump_target)
+
+
+@functools.lru_cache(4096)
+def loads_in(code: types.CodeType) -> tuple[Load, ...]:
+    """Return every variable and attribute that code loads."""
+    loads: list[Load] = []
+    follows_load = False
+    for instruction in instructions_in(code):
+        scope = _scope_of(instruction, code)
+        if scope is not None:
+            loads.append(Load(scope, instruction.argument))
+        elif instruction.operation == "LOAD_ATTR":
+            # In `(a if c else b).name`, the attribute is not only that of `b`.
+            if not follows_load or instruction.is_jump_target:
+                loads.append(Load("computed", ""))
+            loads[-1] = replace(loads[-1], attributes=(*loads[-1].attributes, instruction.argument))
+        follows_load = scope is not None or instruction.operation == "LOAD_ATTR"
+    return tuple(dict.fromkeys(loads))
+
+
+def _scope_of(instruction: Instruction, code: types.CodeType) -> Scope | None:
+    if re.fullmatch(r"LOAD_\w*(GLOBALS?|NAME)", instruction.operation):
+        return "global"
+    if re.fullmatch(r"LOAD_\w*DEREF", instruction.operation):
+        return "closure" if instruction.argument in code.co_freevars else "local"
+    return "local" if instruction.operation == "LOAD_FAST" else None
+
+
+def outer_loads(function: types.FunctionType) -> list[Load]:
+    """Return the loads of a function's globals, builtins and closure."""
+    return [load for load in loads_in(function.__code__) if load.scope in ("global", "closure")]
+
+
+def value_of(load: Load, function: types.FunctionType) -> Any:
+    """Return what the variable of one of a function's `outer_loads` holds now, or `MISSING`."""
+    if load.scope == "global":
+        return function.__globals__.get(load.name, function.__builtins__.get(load.name, MISSING))
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    with suppress(ValueError):
+        return cells[load.name].cell_contents
+    return MISSING
+
+
+def assigns_outer_variables(code: types.CodeType) -> bool:
+    """Whether code assigns or deletes a variable that it declares `global` or `nonlocal`."""
+    return any(
+        each.operation in ("STORE_GLOBAL", "DELETE_GLOBAL")
+        or (each.operation in ("STORE_DEREF", "DELETE_DEREF") and each.argument in code.co_freevars)
+        for each in instructions_in(code)
+    )
+
+
+def operations_in(code: types.CodeType) -> set[str]:
+    return {instruction.operation for instruction in instructions_in(code)}
