@@ -16,10 +16,10 @@ from unittest import mock
 from torch.utils import data
 
 from stoker.cli.outcome import Outcome, UsageError, capitalized
-from stoker.diagnosis import bare_reads, places
+from stoker.diagnosis import bare_reads, user_lines
 from stoker.diagnosis.doctor import examine
-from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
+from stoker.diagnosis.user_lines import Line
 from stoker.loader.loader import DataLoader
 
 
@@ -56,7 +56,7 @@ class _LoopWatcher:
             # Stoker's inner loaders, and loops in child processes, are not the script's.
             if called_by_stoker or os.getpid() != self.process:
                 return original(loader)
-            use = self.uses.setdefault(id(loader), _LoaderUse(loader, places.caller()))
+            use = self.uses.setdefault(id(loader), _LoaderUse(loader, user_lines.caller()))
             return _SizedIterator(self._batches(original(loader), use), loader)
 
         self.patches.enter_context(mock.patch.object(kind, "__iter__", watched))
@@ -157,7 +157,7 @@ def _run_script(main: ModuleType) -> str | None:
         if end.code:
             return f"the script exited with {end.code!r}"
     except Exception as error:
-        line = places.raised_at(error)
+        line = user_lines.raised_at(error)
         where = f" (at {line.file}:{line.number})" if line else ""
         return f"the script raised {type(error).__name__}: {error}{where}"
     return None

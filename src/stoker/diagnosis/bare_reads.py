@@ -11,11 +11,11 @@ from unittest import mock
 import numpy as np
 
 from stoker.datasets.lifting.equality import identical
-from stoker.diagnosis import places
+from stoker.diagnosis import user_lines
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import isolated
-from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
+from stoker.diagnosis.user_lines import Line
 
 _FEWEST = 100  # reads that make a loop
 _CHECKED = 64  # rows
@@ -51,7 +51,9 @@ def watching_rows(after_each: Callable[[RowReads], None]) -> Iterator[Reads]:
         if isinstance(row, int | np.integer):
             if (own := by_handle.get(dataset.id.id)) is None:
                 key = os.path.abspath(dataset.file.filename), dataset.name.lstrip("/")
-                own = by_handle[dataset.id.id] = reads.setdefault(key, RowReads(places.caller()))
+                own = by_handle[dataset.id.id] = reads.setdefault(
+                    key, RowReads(user_lines.caller())
+                )
             own.rows.append(int(row))
             own.seconds += seconds
             after_each(own)

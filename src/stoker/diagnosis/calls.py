@@ -13,8 +13,8 @@ from unittest import mock
 import numpy as np
 import torch
 
-from stoker.diagnosis import places
-from stoker.diagnosis.places import Line
+from stoker.diagnosis import user_lines
+from stoker.diagnosis.user_lines import Line
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Calls:
         if not dataset.shape:
             return
         key = os.path.abspath(dataset.file.filename), dataset.name.lstrip("/")
-        read = self.reads.setdefault(key, Read(places.caller(), len(dataset)))
+        read = self.reads.setdefault(key, Read(user_lines.caller(), len(dataset)))
         size = np.asarray(result).nbytes
         read.calls += 1
         read.delivered += size
@@ -62,7 +62,7 @@ class Stacking(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.tensor, torch.as_tensor) and args and _is_list_of_arrays(args[0]):
-            self.line = places.caller()
+            self.line = user_lines.caller()
             args = (np.array(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
 

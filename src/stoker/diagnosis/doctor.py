@@ -15,15 +15,15 @@ from torch.utils import data
 
 from stoker.batch import generators
 from stoker.batch.collation import map_tensors
-from stoker.diagnosis import findings, places, remedies, streams, trials
+from stoker.diagnosis import findings, remedies, streams, trials, user_lines
 from stoker.diagnosis.anatomy import LoaderMeasurements, inspect_loader
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import ExperimentFailure
 from stoker.diagnosis.loaders import copy_of, has_length, is_ours, spawns
-from stoker.diagnosis.places import Line
 from stoker.diagnosis.report import Report
 from stoker.diagnosis.time_budget import WORKER_START_SECONDS, TimeBudget
 from stoker.diagnosis.timing import Timing, timed
+from stoker.diagnosis.user_lines import Line
 from stoker.runtime.progress import progress
 
 TrainingStep = Callable[[Any], object]
@@ -46,7 +46,7 @@ def doctor(
         raise TypeError(f"expected a DataLoader, found {type(loader).__name__}")
     if not seconds > 0:
         raise ValueError(f"seconds must be positive, not {seconds}")
-    return examine(loader, step, seconds, places.caller())
+    return examine(loader, step, seconds, user_lines.caller())
 
 
 def examine(

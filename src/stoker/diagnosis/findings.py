@@ -10,8 +10,8 @@ from stoker.diagnosis import remedies
 from stoker.diagnosis.anatomy import LoaderMeasurements
 from stoker.diagnosis.comparing import Verdict
 from stoker.diagnosis.loaders import has_worker_processes, is_iterable, is_ours, is_sequential
-from stoker.diagnosis.places import Line, definition
 from stoker.diagnosis.timing import Timing
+from stoker.diagnosis.user_lines import Line, definition
 from stoker.loader.loader import DataLoader
 from stoker.runtime.settings import size_text
 

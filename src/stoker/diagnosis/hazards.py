@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from stoker.batch import own_generators
 from stoker.diagnosis.loaders import is_iterable, is_ours
 from stoker.loader.loader import DataLoader
+from stoker.usercode import local_generators
 from stoker.usercode.reach import names_reached_by
 from stoker.usercode.source import source_of
 
@@ -27,7 +27,7 @@ def has_own_iter(loader: Any) -> bool:
 def keeps_generators(loader: Any) -> bool:
     """Whether worker processes would get copies of a random generator that Stoker does not seed."""
     collate_fn = None if is_ours(loader) else loader.collate_fn
-    return bool(own_generators.reached_by(loader.dataset, collate_fn))
+    return bool(local_generators.reached_by(loader.dataset, collate_fn))
 
 
 def may_seed_its_workers(loader: Any) -> bool:
@@ -75,8 +75,8 @@ def _next_draws(collate_fn: Any, samples: Any) -> set[int]:
 
 def _draws_of(*code: Any) -> set[int]:
     """The draw that each generator which the code can reach would make next."""
-    copies = map(copy.deepcopy, own_generators.reached_by(*code))
-    return set(map(own_generators.next_draw, copies))
+    copies = map(copy.deepcopy, local_generators.reached_by(*code))
+    return set(map(local_generators.next_draw, copies))
 
 
 def reads_each_file_alone(dataset: Any) -> bool:

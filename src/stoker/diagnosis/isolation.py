@@ -23,8 +23,8 @@ import psutil
 import torch
 
 from stoker.batch import generators
-from stoker.diagnosis import places
-from stoker.diagnosis.places import Line
+from stoker.diagnosis import user_lines
+from stoker.diagnosis.user_lines import Line
 from stoker.loader.workers import raised_on_starting
 
 Result = TypeVar("Result")
@@ -124,7 +124,7 @@ def _attempt(work: Callable[[], Result]) -> Result | ExperimentFailure:
         return work()
     except BaseException as error:
         starting = raised_on_starting(error) or "could not start" in str(error)
-        return ExperimentFailure("raises", _last_line(error), places.raised_at(error), starting)
+        return ExperimentFailure("raises", _last_line(error), user_lines.raised_at(error), starting)
 
 
 def _last_line(error: BaseException) -> str:
@@ -137,7 +137,9 @@ def _last_line(error: BaseException) -> str:
 
 def _describe_hang(thread: threading.Thread, timeout: float) -> ExperimentFailure:
     frame = sys._current_frames().get(thread.ident or 0)
-    return ExperimentFailure("hangs", f"no batch came in {timeout:.1f} s", places.leading_to(frame))
+    return ExperimentFailure(
+        "hangs", f"no batch came in {timeout:.1f} s", user_lines.leading_to(frame)
+    )
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import psutil
 
-from stoker.diagnosis import places, timing
+from stoker.diagnosis import timing, user_lines
 from stoker.diagnosis.known_calls import BUILT_IN, FunctionId, known_functions
-from stoker.diagnosis.places import Line
+from stoker.diagnosis.user_lines import Line
 from stoker.runtime import threads
 
 _STAGES = ("fetching", "transforms", "collate", "hand-over")
@@ -54,7 +54,7 @@ def summary(records: list[tuple[list[str], float]], collate: str) -> Profile:
     for stack, seconds in records:
         if frames := _loaders_frames(stack):
             kind = _kind(frames, known)
-            line = places.innermost([(frame.file, frame.number) for frame in frames])
+            line = user_lines.innermost([(frame.file, frame.number) for frame in frames])
             samples.append(_Sample(_stage(frames, kind, collate, known), kind, line, seconds))
     total = sum(sample.seconds for sample in samples) or math.inf
 

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from stoker.diagnosis.findings import Finding
-from stoker.diagnosis.places import Line
+from stoker.diagnosis.user_lines import Line
 from stoker.errors import printable
 
 _BAR_WIDTH = 30  # characters

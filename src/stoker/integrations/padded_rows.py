@@ -16,7 +16,7 @@ from stoker.datasets.known import hugging_face
 from stoker.integrations.collators import Collator, is_from_hugging_face
 from stoker.query.fill_values import IGNORED_LABEL, conventional_fill
 from stoker.query.step import Step
-from stoker.steps.cache import Cache
+from stoker.steps.cache.step import Cache
 from stoker.steps.cast import Cast
 from stoker.steps.concat import Concat
 from stoker.steps.join import Join

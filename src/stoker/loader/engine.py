@@ -18,7 +18,7 @@ from stoker.query.step import Request, Step, bytes_per_row, can_read_batches_tog
 from stoker.runtime import budget
 from stoker.runtime.threads import Task, ThreadPool
 from stoker.sources.segments import HIDDEN
-from stoker.steps.cache import Cache
+from stoker.steps.cache.step import Cache
 from stoker.steps.stored import without_data
 
 _JOB_BYTES = 32 << 20  # bytes: enough to outweigh a thread switch and the planning of a read

@@ -14,7 +14,7 @@ from stoker.media.image.operations.registry import name_of
 from stoker.query.plan import Plan
 from stoker.query.step import Request, Step
 from stoker.runtime import machine, settings
-from stoker.steps.cache import Cache
+from stoker.steps.cache.step import Cache
 from stoker.steps.mix.step import Mix
 from stoker.steps.stored import Stored
 from stoker.streams.stream import Stream

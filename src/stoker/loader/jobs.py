@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import default_convert
 
 from stoker.arrays import Ints, Keys
-from stoker.batch import generators, own_generators
+from stoker.batch import generators
 from stoker.batch.box import Wanted
 from stoker.batch.keys import key_of
 from stoker.batch.tensors import to_torch
@@ -21,6 +21,7 @@ from stoker.query.randomness import generators_of
 from stoker.query.step import Request, Step
 from stoker.runtime.once import Once
 from stoker.table.output import Output, Rows
+from stoker.usercode import local_generators
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Recipe:
                 if self.seeds_own_generators and (own := self._find_own_generators()):
                     # The stages of a stream see the same keys.
                     key = int(key_of(key, self.step.schema.depth))
-                    stack.enter_context(own_generators.seeded(own, key))
+                    stack.enter_context(local_generators.seeded(own, key))
             return self.results(job, plan.finish())[0]
 
     def _find_own_generators(self) -> list[generators.AnyGenerator]:

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from stoker.arrays import Keys
-from stoker.batch import own_generators
 from stoker.batch.box import LOOSE
 from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
@@ -28,6 +27,7 @@ from stoker.sources.stream_source import Block
 from stoker.streams import flow
 from stoker.streams.rows import StreamRows, rebatched
 from stoker.streams.stream import plan_of
+from stoker.usercode import local_generators
 
 _READ_AHEAD = 32  # blocks that a worker may read beyond the file that is being used
 _END = object()
@@ -161,10 +161,10 @@ class _ReaderDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         is_copy = get_worker_info() is not None  # threads share the user's own generators
-        own = own_generators.reached_by(self.files[0].streamed.blocks) if is_copy else []
+        own = local_generators.reached_by(self.files[0].streamed.blocks) if is_copy else []
         try:
             for file in self.files:
-                with own_generators.seeded(own, file.seed):
+                with local_generators.seeded(own, file.seed):
                     for block in file.blocks():
                         yield block.parse(slice(0, block.count)), block.count
                 yield None

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from stoker.batch import generators, own_generators
+from stoker.batch import generators
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
 from stoker.query import plan
 from stoker.query.step import Request, Step
+from stoker.usercode import local_generators
 
 _own_generators: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = weakref.WeakKeyDictionary()
 
@@ -20,7 +21,7 @@ _own_generators: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = weakref.W
 def generators_of(step: Step, *others: Any) -> list[AnyGenerator]:
     """Return the generators that are kept by the user's code up to a step, or by `others`."""
     code = (part.user_code for part in step.walk() if part.user_code is not None)
-    return own_generators.reached_by(*code, *others)
+    return local_generators.reached_by(*code, *others)
 
 
 def read_outside_loader(step: Step, request: Request) -> Batch:
@@ -33,7 +34,7 @@ def read_outside_loader(step: Step, request: Request) -> Batch:
         return plan.read(step, request)
     # torch's generator tells workers and epochs apart, and the rows tell ranks apart.
     row = request.rows[0] if request.keys is None else request.keys[0] ^ np.uint64(request.rows[0])
-    with own_generators.seeded(own, int(key_of(generators.draw_seed(), int(row)))):
+    with local_generators.seeded(own, int(key_of(generators.draw_seed(), int(row)))):
         return plan.read(step, request)
 
 

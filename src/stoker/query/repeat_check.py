@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.batch import generators, own_generators
+from stoker.batch import generators
 from stoker.batch.field import OBJECTS
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Ragged, private, take
 from stoker.query.step import Request
 from stoker.runtime.once import Once
+from stoker.usercode import local_generators
 from stoker.usercode.bytecode import names_in
 from stoker.usercode.libraries import is_library
 from stoker.usercode.reach import reachable
@@ -75,7 +76,7 @@ class RepeatCheck:
                 names.append(item.__name__)
             elif type(item) is types.FunctionType and not is_library(item.__module__):
                 names += names_in(item.__code__)
-        watched = [*generators.GLOBAL, *own_generators.reached_by(self._code)]
+        watched = [*generators.GLOBAL, *local_generators.reached_by(self._code)]
         return watched, any(map(_MAKES_GENERATORS.search, names))
 
     def _compare(self, first: Batch, second: Batch, request: Request, exact: bool) -> None:

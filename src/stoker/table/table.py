@@ -19,7 +19,7 @@ from stoker.query.lengths import read_lengths
 from stoker.query.step import Step
 from stoker.steps import join
 from stoker.steps.align import aligned
-from stoker.steps.cache import Cache
+from stoker.steps.cache.step import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop import Crop
 from stoker.steps.filter import passing_rows

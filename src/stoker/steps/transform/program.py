@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.batch import generators, own_generators
+from stoker.batch import generators
 from stoker.media.image.operations.casts import Convert, Pointwise
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.operations.registry import Composed, is_random, name_of
@@ -30,6 +30,7 @@ from stoker.steps.transform.stretches import (
     fit_stretch,
     items_of,
 )
+from stoker.usercode import local_generators
 
 Sample = tuple[Any, ...]  # a Python object for each field
 _MOST_GROWTH = 2  # a cached image may have this many times the pixels of the decoded one
@@ -187,7 +188,7 @@ class Program:
         replay = None
         replays = rows.frames is not None or len(samples[0]) > 1
         # They are looked for in each batch that needs them, since a transform may make new ones.
-        find_generators = cache(partial(own_generators.reached_by, transforms))
+        find_generators = cache(partial(local_generators.reached_by, transforms))
 
         def new_replay() -> generators.Replay:
             return generators.Replay(find_generators())

@@ -23,7 +23,7 @@ from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
-from stoker.steps.fingerprint import Unknown, fingerprint
+from stoker.steps.cache.fingerprint import Unknown, fingerprint
 from stoker.steps.stored import Stored
 from stoker.storage import cache
 

@@ -1,0 +1,1 @@
+"""The cache step, and the key under which it keeps rows on disk."""
