@@ -21,7 +21,7 @@ import torch
 import stoker
 from stoker.codecs import limits
 from stoker.runtime import budget
-from stoker.runtime.block_cache import BlockCache
+from stoker.runtime.kept import Kept
 from tests.support import counting, ids, same
 
 ROWS, WIDTH = 3000, 20_000  # 60 MB
@@ -92,11 +92,12 @@ def test_a_column_that_outgrows_its_estimate_is_dropped_and_gives_the_room_back(
     stoker.configure(memory=10**12)
     stoker.configure(memory=8 * (10**12 - budget.free()) + 10**6)  # whatever other tests hold
     free = budget.free()
-    cache = BlockCache({"x": 10}, lambda size: size)
-    assert cache.get(["x"], 0, lambda names: {"x": free // 2}) == {"x": free // 2}
-    assert budget.free() == free - free // 2 and list(cache.blocks("x")) == [0]
-    assert cache.get(["x"], 1, lambda names: {"x": free}) == {"x": free}
-    assert budget.free() == free and not cache.keeps("x") and not cache.blocks("x")
+    kept = Kept(10)
+    column = kept.get(object)
+    kept.count(free // 2)
+    assert budget.free() == free - free // 2 and kept.peek() is column
+    kept.count(free)
+    assert budget.free() == free and not kept.reserve() and kept.get(object) is None
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "num_fds"), reason="counts POSIX descriptors")

@@ -23,7 +23,7 @@ def count_reads(monkeypatch):
 @pytest.mark.parametrize("memory", ["1GB", "1"])
 def test_stack(tmp_path, monkeypatch, memory):
     monkeypatch.setenv("STOKER_MEMORY", memory)
-    monkeypatch.setattr(stoker.steps.stack, "_LEAST_BLOCK", 500)
+    monkeypatch.setattr(stoker.steps.stack, "_LEAST_CHUNK", 500)
     matrix, names = numbers(300, 4), list("abcd")
     frame = pd.DataFrame(matrix, columns=names).astype({"b": "i2"}).assign(y=range(300))
     frame.to_parquet(tmp_path / "a.parquet", row_group_size=70)

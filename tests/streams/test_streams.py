@@ -45,7 +45,7 @@ def cut(row, rng):
 def test_each_record_comes_once(
     tmp_path_factory, monkeypatch, lengths, world, workers, own_reader, shuffled
 ):
-    monkeypatch.setattr(records, "_BLOCK", 99)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 99)
     monkeypatch.setattr(compression, "CHUNK", 99)
     stream = stoker.stream(
         write(tmp_path_factory.mktemp("s"), lengths), reader=reader if own_reader else None

@@ -48,7 +48,7 @@ def on_ranks(stream, world, rows=None, field="i", **options):
 def test_a_round_of_passes_gives_each_row_equally_often(
     tmp_path_factory, monkeypatch, lengths, world, is_small, own_reader
 ):
-    monkeypatch.setattr(records, "_BLOCK", 199)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 199)
     monkeypatch.setattr(stream_shards, "_COUNTED_BYTES", 10**6 * is_small)
     lengths = lengths + [3] * (world - len(lengths))
     stream = stoker.stream(write(tmp_path_factory.mktemp("s"), lengths), reader=own_reader)

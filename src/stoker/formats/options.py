@@ -44,6 +44,15 @@ class Options:
         return list(dict.fromkeys(holder(name, known, path) for name in self.fields))
 
 
+def check_same_columns(
+    names: Iterable[str], path: str, first_names: Iterable[str], first_path: str
+) -> None:
+    """Raise if a file's columns differ from those of the first file."""
+    if odd := set(names) ^ set(first_names):
+        message = f"only one of this file and {first_path} has this column."
+        raise DataError(f"{message} Choose shared ones with fields=.", path, min(odd))
+
+
 def holder(name: str, known: Collection[str], path: str | None = None) -> str:
     """Return the stored field that holds `name`: itself, or "a" for a member such as "a/b"."""
     for prefix in prefixes(name):

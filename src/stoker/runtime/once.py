@@ -24,6 +24,9 @@ class PerProcess(Generic[Value]):
     def __init__(self, make: Callable[[], Value]) -> None:
         self._make, self._values = make, dict[int, Value]()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerProcess, (self._make,)
+
     def get(self) -> Value:
         if (process := os.getpid()) not in self._values:
             self._values.setdefault(process, self._make())

@@ -105,9 +105,8 @@ class Arrays(Source):
         return "; ".join(reader.explain() for reader in self.columns[name].readers)
 
     def wasted(self, name: str) -> int:
-        return sum(
-            reader.size for reader in self._multi_row_chunk_readers(name) if not reader.keeps()
-        )
+        readers = self._multi_row_chunk_readers(name)
+        return sum(reader.kept.size for reader in readers if not reader.kept.reserve())
 
     @property
     def is_downloaded_again(self) -> bool:
@@ -131,7 +130,7 @@ class Arrays(Source):
 
     def room_to_keep(self) -> int:
         return sum(
-            reader.lacking()
+            reader.kept.lacking()
             for name in self.columns
             for reader in self._multi_row_chunk_readers(name)
         )

@@ -58,6 +58,10 @@ class Boxes:
             raise IndexError("the part that was asked for reaches outside the stored array")
         return places
 
+    def check_within(self, shapes: Ints) -> None:
+        """Raise IndexError for a box outside its array, given the shape of each segment."""
+        self.locate(np.zeros(len(shapes), np.int64), shapes, shapes)
+
     def gather(self, sources: Ints, strides: Ints, heights: Ints | None = None) -> None:
         """Copy the boxes from their addresses, given each segment's strides.
 

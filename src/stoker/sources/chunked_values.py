@@ -1,16 +1,13 @@
 """Gathers rows from a column that lies in memory in many chunks, with no Python for each chunk."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
-from stoker.batch.values import Batch, Ragged, Values, take
-from stoker.runtime.block_cache import BlockCache
-from stoker.runtime.once import Once
+from stoker.batch.values import Ragged, Values, take
 
 
 class BadOffsets(Exception):
@@ -79,27 +76,6 @@ class ChunkedValues:
         sources, targets = self._bases[numbers] + starts * size, address(out) + offsets[:-1] * size
         kernels.io.copy.copy_ranges(sources, lengths * size, targets)
         return out
-
-
-class KeptColumns:
-    """Gives the columns of a `BlockCache` as `ChunkedValues`, once it has all `count` blocks."""
-
-    def __init__(self, cache: BlockCache[Values], count: int) -> None:
-        self._cache, self._count = cache, count
-        self._columns = {name: Once[ChunkedValues | None]() for name in cache.sizes}
-
-    def take(self, rows: Ints, names: Iterable[str]) -> Batch:
-        """Return these rows of those columns that are ready."""
-        batch = {}
-        for name in names:
-            if self._count and len(blocks := self._cache.blocks(name)) == self._count:
-                if column := self._columns[name].get(partial(_in_order, blocks)):
-                    batch[name] = column.take(rows)
-        return batch
-
-
-def _in_order(blocks: dict[int, Values]) -> ChunkedValues | None:
-    return ChunkedValues.of([blocks[number] for number in range(len(blocks))])
 
 
 def _outer_array(chunk: Values) -> Array:

@@ -1,7 +1,6 @@
 """How a format describes one stored array: where its bytes are, or how to get them."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,7 +10,7 @@ import numpy as np
 from stoker.arrays import Array, DType, Ints, address, ints
 from stoker.batch.conversion import Conversion, Picks
 from stoker.batch.field import Field
-from stoker.runtime.block_cache import BlockCache
+from stoker.runtime.kept import Kept
 from stoker.runtime.once import Once
 from stoker.storage.files import File, Folder
 from stoker.storage.spool import Spool
@@ -66,14 +65,14 @@ class Compressed:
         self.dtype, self.shape, self.file = dtype, shape, file
         self._pieces, self._order = pieces, "F" if fortran else "C"
         self._size = math.prod(shape) * dtype.itemsize
-        self._cache = BlockCache[Array]({"array": self._size}, operator.attrgetter("nbytes"))
+        self._kept = Kept[Array](self._size)
         self._spilled: Once[Array] = Once()
 
     @property
     def array(self) -> Array:
         """The array, inflated once: into memory, or into the cache folder if it does not fit."""
-        if self._spilled.peek() is None and self._cache.keeps("array"):
-            return self._cache.get(["array"], 0, lambda _: {"array": self.inflate()})["array"]
+        if self._spilled.peek() is None and (kept := self._kept.get(self.inflate)) is not None:
+            return kept
         return self._spilled.get(self._spill)
 
     def inflate(self) -> Array:
@@ -124,6 +123,11 @@ class InSlices:
     how: str
     item: Field | None = None
     file: File | Folder | None = None  # if its values depend on nothing else
+
+    @property
+    def keep(self) -> bool:
+        """What is not in a file may change unnoticed."""
+        return self.file is not None
 
 
 @dataclass(frozen=True, eq=False)

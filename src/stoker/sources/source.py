@@ -23,7 +23,6 @@ class Source:
     spans: frozenset[str] = frozenset()  # those that can be read with `Box.span`
     effort = 0  # the bytes that could be copied in the time that a row takes to get at
     copies = 1  # how many times over a read holds its result for a moment
-    per_batch = False  # whether rows read together must be one batch
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         """Read the wanted part of each wanted field, for these rows."""

@@ -25,8 +25,7 @@ class SparseReader:
         return f"sparse rows made dense, from {self.inner[0].explain()}"
 
     def read(self, boxes: Boxes) -> None:
-        # Called only for its bounds check.
-        boxes.locate(np.zeros(len(self._layouts), np.int64), self._shapes, self._shapes)
+        boxes.check_within(self._shapes)
         for number, picks in groups(boxes.segments):
             self._read_matrix(number, boxes[picks])
 

@@ -1,6 +1,5 @@
 """`stack`: several fields become one. Plain columns are laid out as a matrix once."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, casts_exactly, slices
+from stoker.arrays import Array, Ints, casts_exactly, ints, slices
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.field import Field
@@ -17,28 +16,25 @@ from stoker.errors import DataError
 from stoker.query import plan
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
-from stoker.runtime.block_cache import BlockCache
-from stoker.runtime.once import WorkClaims
-from stoker.runtime.threads import parallel_map
+from stoker.runtime.kept import Kept
 from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InMemory
+from stoker.sources.lazy_arrays import Chunks, LazyArrays
 from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
-from stoker.storage.memory_maps import huge_pages
 
 _WIDEST_COLUMN = 256  # bytes of a row, above which a field is gathered quickly enough by itself
-_LEAST_BLOCK = 1 << 23  # bytes of the matrix that are filled together
+_LEAST_CHUNK = 1 << 23  # bytes of the matrix that are filled together
 _MOST_READ = 1 << 26  # bytes that are read at a time to fill it
 _TILE = 1 << 19  # bytes that are transposed at a time, so that they stay in the CPU's cache
 
 
 @dataclass
 class _Matrix:
-    """The stacked field for all rows, which is filled block by block as rows are asked for."""
+    """The stacked field for all rows, which is filled chunk by chunk as rows are asked for."""
 
-    array: Array
-    source: Arrays  # reads from `array`
-    edges: Ints  # of the blocks
-    blocks: WorkClaims
+    lazy: LazyArrays
+    source: Arrays  # reads from `lazy`
+    edges: Ints  # of the chunks
     has_failed: bool = False
 
 
@@ -62,24 +58,25 @@ class StackFields(Step):
         self._field = _stacked_field({n: before.field(n) for n in names}, len(names), dtype)
         repeatable = not (before.python or before.random or before.overlaps or before.per_batch)
         narrow = not self._field.ragged and 0 < self._field.size <= _WIDEST_COLUMN * len(names)
-        self._cache: BlockCache[_Matrix] | None = None
-        if repeatable and narrow and not is_stream:
-            size = self._field.size * before.length
-            self._cache = BlockCache({name: size}, operator.attrgetter("array.nbytes"))
+        may_keep = repeatable and narrow and not is_stream
+        self._kept = Kept[_Matrix](self._field.size * before.length, allowed=may_keep)
         # Hidden fields, such as `_row`, stay within reach.
         gone = set(names) - before.hidden
         self.schema = before.next(
             fields={n: f for n, f in before.fields.items() if n not in gone} | {name: self._field},
             hidden=before.hidden - {name},
-            spans=before.spans - gone - {name} | ({name} if self._cache else set()),
+            spans=before.spans - gone - {name} | ({name} if may_keep else set()),
         )
 
     def read(self, request: Request) -> Reading:
         inner, box = self.inputs[0], request.wanted.get(self._name)
         others = {name: each for name, each in request.wanted.items() if name != self._name}
-        if box is None or self._uses_matrix(request):
+        if box is None:
             [batch] = yield Needs([(inner, request.of(others))])
-            return batch if box is None else batch | {self._name: self._from_matrix(request, box)}
+            return batch
+        if matrix := self._matrix_for(request):
+            [batch] = yield Needs([(inner, request.of(others))])
+            return batch | {self._name: self._from_matrix(matrix, request, box)}
         columns = self._columns_request(request, box)
         if box.span is None and not others.keys() & columns.wanted.keys():
             # One request, so that the user's code runs once.
@@ -92,7 +89,7 @@ class StackFields(Step):
     def describe(self, wanted: Wanted) -> str:
         if self._name not in wanted:
             return ""
-        kept = self._cache is not None and self._cache.would_keep(self._name)
+        kept = self._kept.would_fit()
         return f"stack of {len(self._names)} fields" + ", laid out once and kept" * kept
 
     def parameters(self) -> object:
@@ -103,13 +100,14 @@ class StackFields(Step):
 
     def for_one_pass(self) -> Step:
         step = self.over(self.inputs)
-        step._cache = None
+        step._kept = Kept(0, allowed=False)
         return step
 
-    def _uses_matrix(self, request: Request) -> bool:
-        if self._cache is None or request.probe or not len(request.rows):
-            return False
-        return self._cache.keeps(self._name) and not self._matrix().has_failed
+    def _matrix_for(self, request: Request) -> _Matrix | None:
+        if request.probe or not len(request.rows):
+            return None
+        matrix = self._kept.get(self._allocate)
+        return None if matrix is None or matrix.has_failed else matrix
 
     def _columns_request(self, request: Request, box: Box) -> Request:
         """Return the request for all columns of these rows, or of the spans that start at them."""
@@ -164,45 +162,39 @@ class StackFields(Step):
             message = f"{out.dtype} would round {column[place]}. Pass dtype= if that is all right."
             raise plan.error_at(self.inputs[0], request, place, name, message)
 
-    def _matrix(self) -> _Matrix:
-        assert self._cache is not None
-        return self._cache.get([self._name], 0, self._allocate)[self._name]
-
-    def _allocate(self, _: list[str]) -> dict[str, _Matrix]:
+    def _allocate(self) -> _Matrix:
         length, field = self.schema.length, self._field
-        shape: Any = (length, *field.shape)
-        array = huge_pages(length * field.size).view(field.dtype).reshape(shape)
-        # Blocks are whole chunks of the input, so that none is decoded twice.
-        chunks = self.inputs[0].edges("chunks")
-        firsts = np.unique(chunks // max(_LEAST_BLOCK // field.size, 1), return_index=True)[1]
-        edges = np.union1d(chunks[firsts], [length])
-        source = Arrays([SegmentArrays("", {self._name: InMemory(array)})], 0)
-        return {self._name: _Matrix(array, source, edges, WorkClaims(len(edges) - 1))}
+        # Its chunks are made of whole chunks of the input, so that none is decoded twice.
+        inner = self.inputs[0].edges("chunks")
+        firsts = np.unique(inner // max(_LEAST_CHUNK // field.size, 1), return_index=True)[1]
+        edges = np.union1d(inner[firsts], [length])
+        shapes = ints([(length, *field.shape)])
+        lazy = LazyArrays(shapes, field.dtype, [len(edges) - 1], f"Stacking {self._name}")
+        source = Arrays([SegmentArrays("", {self._name: InMemory(lazy.arrays[0])})], 0)
+        return _Matrix(lazy, source, edges)
 
-    def _from_matrix(self, request: Request, box: Box) -> Values:
-        matrix = self._matrix()
-        if not matrix.blocks.done.all():
-            rows = self._columns_request(request, box).rows
-            needed = np.unique(np.searchsorted(matrix.edges, rows, "right") - 1)
+    def _from_matrix(self, matrix: _Matrix, request: Request, box: Box) -> Values:
+        if not matrix.lazy.is_filled:
+            columns = self._columns_request(request, box)
+            numbers = np.unique(np.searchsorted(matrix.edges, columns.rows, "right") - 1)
+            needed = [Chunks(0, one) for one in numbers[:, None]]
             try:
-                # First the blocks that no other thread has begun, so that none sits idle.
-                fill = partial(matrix.blocks.do, work=partial(self._fill, matrix), wait=False)
-                parallel_map(fill, list(needed[:, None]), f"Stacking {self._name}")
-                matrix.blocks.do(needed, partial(self._fill, matrix), wait=True)
+                matrix.lazy.fill(needed, partial(self._load, matrix))
             except DataError:  # a bad row must fail only the batches that hold it
                 matrix.has_failed = True
-                columns = self._columns_request(request, box)
                 return self._from_columns(plan.read(self.inputs[0], columns), columns, box)
         return matrix.source.read(request.rows, {self._name: box})[self._name]
 
-    def _fill(self, matrix: _Matrix, blocks: Ints) -> None:
-        for block in blocks.tolist():
-            start, stop = matrix.edges[block : block + 2].tolist()
-            rows, out = np.arange(start, stop), matrix.array[start:stop]
-            for part in slices(len(self._names), _MOST_READ // out[:, 0].nbytes):
-                names = self._names[part]
+    def _load(self, matrix: _Matrix, chunks: Chunks) -> None:
+        for number in chunks.numbers.tolist():
+            start, stop = matrix.edges[number : number + 2].tolist()
+            rows = np.arange(start, stop)
+            out = matrix.lazy.arrays[0][start:stop]
+            for columns in slices(len(self._names), _MOST_READ // out[:, 0].nbytes):
+                names = self._names[columns]
                 request = Request(rows, dict.fromkeys(names, WHOLE))
-                self._stack_into(out[:, part], names, plan.read(self.inputs[0], request), request)
+                batch = plan.read(self.inputs[0], request)
+                self._stack_into(out[:, columns], names, batch, request)
 
 
 def _stacked_field(fields: dict[str, Field], count: int, dtype: Any) -> Field:

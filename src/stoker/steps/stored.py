@@ -34,7 +34,6 @@ class Stored(Step):
             source.hidden | self._keys.hidden | placing.keys(),
             source.spans,
             source.effort,
-            per_batch=source.per_batch,
         )
 
     def read(self, request: Request) -> Reading:

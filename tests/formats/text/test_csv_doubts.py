@@ -20,7 +20,7 @@ from tests.support import same
 
 @pytest.fixture(autouse=True)
 def small_blocks_and_cached_indexes(monkeypatch):
-    monkeypatch.setattr(records, "_BLOCK", 16)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 16)
     monkeypatch.setattr(compression, "CHUNK", 16)
     monkeypatch.setattr(index, "_SMALLEST_CACHED", 0)
 

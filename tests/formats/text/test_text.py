@@ -61,7 +61,7 @@ def memory(request):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(records, "_BLOCK", 64)
+    monkeypatch.setattr(records, "_CHUNK_BYTES", 64)
     monkeypatch.setattr(compression, "CHUNK", 64)
 
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from stoker.arrays import DType, ints
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Blobs, Ragged, Text, Values, objects
-from stoker.errors import DataError
+from stoker.errors import DataError, no_such_field
 
 _OBJECT = np.dtype(object)
 _LARGEST_EXACT_INT = 2**53  # floats hold every int up to this
@@ -242,6 +242,17 @@ def column_of(items: list[Any]) -> ArrowColumn:
         except (pa.ArrowException, OverflowError, UnicodeError):
             pass
     return items
+
+
+def member_of(column: Any, top: str, name: str, path: str | None = None) -> Any:
+    """Return the column `top` itself, or the member of its structs that a name like "a/b" means."""
+    for member in name[len(top) :].split("/")[1:]:
+        members = [each.name for each in column.type] if pa.types.is_struct(column.type) else []
+        if member not in members:
+            raise no_such_field(name, [f"{top}/{each}" for each in members] or [top], path)
+        column = pc.struct_field(column, [members.index(member)])
+        top = f"{top}/{member}"
+    return column
 
 
 def leaves_of(column: Any) -> Any:

@@ -36,17 +36,17 @@ def looks_aligned(sample: bytes, skip: int) -> bool:
 
 
 class Tabulated:
-    """The chunks of an aligned table, with one tab between cells. Comments become blank lines."""
+    """The pieces of an aligned table, with one tab between cells. Comments become blank lines."""
 
     changed = True
 
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = chunks
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._pieces = pieces
 
     def __iter__(self) -> Iterator[bytes]:
         rest = b""
-        for chunk in self._chunks:
-            *lines, rest = (rest + chunk).split(b"\n")
+        for piece in self._pieces:
+            *lines, rest = (rest + piece).split(b"\n")
             yield b"".join(map(_tabulated, lines))
             if len(rest) > LONGEST_LINE:  # which the next stage reports
                 break

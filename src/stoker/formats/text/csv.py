@@ -17,7 +17,13 @@ from stoker.formats.options import Options
 from stoker.formats.text import footers, numbers, quoting
 from stoker.formats.text.aligned import Tabulated
 from stoker.formats.text.decoding import DecodedText, not_text
-from stoker.formats.text.records import ColumnRequest, Records, TextChunks, blocks_to_end, split
+from stoker.formats.text.records import (
+    ColumnRequest,
+    Records,
+    TextPieces,
+    record_chunks_to_end,
+    split,
+)
 from stoker.formats.text.sample import cells_of
 from stoker.formats.text.sniffing import sniff
 from stoker.formats.text.streamed import streamed
@@ -70,14 +76,14 @@ class Csv:
             if style.names and name not in style.names:
                 raise no_such_field(name, style.names, path)
 
-    def decoded(self, limited: bool = False) -> TextChunks:
+    def decoded(self, limited: bool = False) -> TextPieces:
         text = DecodedText(File(self.path), self._encoding, limited)
         return Tabulated(text) if self._style.is_aligned else text
 
-    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
+    def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
         if self._footer is None and len(self._style.names) == 1:  # a total needs a label
-            return blocks
-        return footers.without_footer(blocks, self.marks, self._footer, self._sums)
+            return chunks
+        return footers.without_footer(chunks, self.marks, self._footer, self._sums)
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None
@@ -106,7 +112,7 @@ class Csv:
         if closed < len(records):
             message = "a quote opens here and never closes. Close it, or pass quote=None."
             raise records.error(closed, message)
-        # All the text goes into one Arrow block, whose size must fit an int32.
+        # All the text goes into one Arrow buffer, whose size must fit an int32.
         source, size = pa.BufferReader(pa.py_buffer(text.data)), min(len(text) + 1, 2**31 - 1)
         reading = ReadOptions(use_threads=False, block_size=size, column_names=self._style.names)
         delimiter, quote = self.marks.delimiter, self.marks.quote or False
@@ -147,7 +153,7 @@ class Csv:
 
     def _whole_rows(self) -> Iterator[Records]:
         """Another pass over the file, with its totals, but without the notes below them."""
-        for records in blocks_to_end(self.decoded(), self):
+        for records in record_chunks_to_end(self.decoded(), self):
             rows = [cells_of(record, self.marks) for record in records[-footers.TAIL :].each()]
             short = takewhile(lambda row: len(row) != len(self._style.names), reversed(rows))
             if count := len(records) - len(list(short)):
@@ -156,8 +162,8 @@ class Csv:
     def _sums(self, rows: range) -> dict[int, footers.Sums]:
         """Add up the columns of numbers. It costs a pass, which only a likely total calls for."""
         sums: dict[int, footers.Sums] = {}
-        for block in self._whole_rows() if self._numeric else ():
-            records = block[max(rows.start - block.row, 0) : max(rows.stop - block.row, 0)]
+        for chunk in self._whole_rows() if self._numeric else ():
+            records = chunk[max(rows.start - chunk.row, 0) : max(rows.stop - chunk.row, 0)]
             if not len(records):
                 continue
             table = self._cells(records, list(self._style.numeric))

@@ -17,7 +17,7 @@ _NOT_ASCII = re.compile(rb"[\0\x80-\xff]")
 
 
 class DecodedText:
-    """Yields a file's text in UTF-8 chunks, decompressed and transcoded as needed.
+    """Yields a file's text in UTF-8 pieces, decompressed and transcoded as needed.
 
     Afterwards, `changed` says whether that differs from the file's bytes. Without an `encoding`,
     chardet chooses among the `candidates` once the text is no longer ASCII. `limited` is passed to
@@ -41,29 +41,29 @@ class DecodedText:
         self.changed = compression.codec_of(file) is not None
 
     def __iter__(self) -> Iterator[bytes]:
-        chunks: Iterator[bytes] = filter(None, compression.chunks(self._file, self._limited))
+        pieces: Iterator[bytes] = filter(None, compression.chunks(self._file, self._limited))
         line, before = 1, b""
-        for chunk in chunks:
-            if self._given or not chunk.isascii() or b"\0" in chunk:
+        for piece in pieces:
+            if self._given or not piece.isascii() or b"\0" in piece:
                 break
-            line += chunk.count(b"\n")
-            before = (before + chunk[-_LEAD:])[-_LEAD:]
-            yield chunk
+            line += piece.count(b"\n")
+            before = (before + piece[-_LEAD:])[-_LEAD:]
+            yield piece
         else:
             return
         encoding = self._given
         if not encoding:
-            # Neither end of the window may depend on the chunks, which differ from codec to codec.
-            start = first.start() if (first := _NOT_ASCII.search(chunk)) else 0
-            while len(chunk) < start + _WINDOW and (more := next(chunks, None)):
-                chunk += more
-            before = (before + chunk[:start])[-_LEAD:]
-            encoding = self._detect(before + chunk[start : start + _WINDOW], line)
-        chunks = chain([chunk], chunks)
+            # Neither end of the window may depend on the pieces, which differ from codec to codec.
+            start = first.start() if (first := _NOT_ASCII.search(piece)) else 0
+            while len(piece) < start + _WINDOW and (more := next(pieces, None)):
+                piece += more
+            before = (before + piece[:start])[-_LEAD:]
+            encoding = self._detect(before + piece[start : start + _WINDOW], line)
+        pieces = chain([piece], pieces)
         if encoding in ("ascii", "utf-8", "utf-8-sig"):
-            yield from chunks  # the parsers check it, and know the line
+            yield from pieces  # the parsers check it, and know the line
         else:
-            yield from self._transcode(chunks, encoding, line)
+            yield from self._transcode(pieces, encoding, line)
 
     def _detect(self, window: bytes, line: int) -> str:
         import chardet
@@ -78,14 +78,14 @@ class DecodedText:
             raise not_text(self._file.path, line)
         return codecs.lookup(found["encoding"]).name
 
-    def _transcode(self, chunks: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
+    def _transcode(self, pieces: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
         self.changed, path = True, self._file.path
         decoder = codecs.getincrementaldecoder(encoding)()
-        for chunk in chain(chunks, [b""]):
+        for piece in chain(pieces, [b""]):
             try:
-                text = decoder.decode(chunk, not chunk)
+                text = decoder.decode(piece, not piece)
             except UnicodeError as error:
-                before = chunk[: getattr(error, "start", 0)].count(b"\n")
+                before = piece[: getattr(error, "start", 0)].count(b"\n")
                 raise not_text(path, line + before, encoding) from error
             line += text.count("\n")
             yield text.encode()

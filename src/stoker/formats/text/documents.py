@@ -18,8 +18,8 @@ _SPACE, _EMPTY = re.compile(_BLANK), re.compile(rb"\{\s*(?=\})")
 _PIECE = 1 << 20
 
 
-def is_blank(chunk: bytes) -> bool:
-    return _SPACE.fullmatch(chunk) is not None
+def is_blank(piece: bytes) -> bool:
+    return _SPACE.fullmatch(piece) is not None
 
 
 def has_other_lines(start: bytes) -> bool:
@@ -27,25 +27,25 @@ def has_other_lines(start: bytes) -> bool:
     return bool(_ARRAY.match(start) or _INDENTED.match(start))
 
 
-def as_lines(chunks: Iterator[bytes], path: str) -> Iterator[bytearray]:
+def as_lines(pieces: Iterator[bytes], path: str) -> Iterator[bytearray]:
     """Yield text with a line for each item of an array, or else for each object."""
-    first = next(chunks)
+    first = next(pieces)
     rewrite = kernels.text.lines.unwrap if _ARRAY.match(first) else kernels.text.lines.join_lines
     # `state` is the nesting depth, and whether the text so far ends in a string or an escape.
     state = np.zeros(3, np.int64)
-    for text in map(bytearray, chain([first], chunks)):
+    for text in map(bytearray, chain([first], pieces)):
         rewrite(np.frombuffer(text, np.uint8), state)
         yield text
     if state.any():
         raise DataError("a bracket never closes, so the file is truncated. Copy it again.", path)
 
 
-def under_key(chunks: Iterable[bytes], group: str, path: str) -> Iterator[bytearray]:
+def under_key(pieces: Iterable[bytes], group: str, path: str) -> Iterator[bytearray]:
     """Yield a line for each record in the list that each document has at `group`, such as "a/b".
 
     The text is held whole, but nothing outside that list is parsed.
     """
-    text, at = b"".join(chunks), 0
+    text, at = b"".join(pieces), 0
     while (at := _skip_space(text, at)) < len(text):
         members, at = _members(text, at, path)
         *outer, last = [group] if group in members else group.strip("/").split("/")

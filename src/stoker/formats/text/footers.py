@@ -119,12 +119,12 @@ def _are_sums(cells: list[_Cell]) -> bool:
 
 
 def without_footer(
-    blocks: Iterator[Records], marks: Marks, count: int | None, summer: Summer
+    chunks: Iterator[Records], marks: Marks, count: int | None, summer: Summer
 ) -> Iterator[Records]:
-    """Yield the blocks without their last `count` rows, or without the footer that they have."""
+    """Yield the chunks without their last `count` rows, or without the footer that they have."""
     held: deque[Records] = deque()
-    for block in blocks:
-        held.append(block)
+    for chunk in chunks:
+        held.append(chunk)
         while held and sum(map(len, held)) - len(held[0]) >= (TAIL if count is None else count):
             yield held.popleft()
     if not held:
@@ -133,25 +133,25 @@ def without_footer(
     if count is None:
         tail = [(own, n) for own in held for n in range(len(own))[-TAIL:] if own.row + n]
         count = _count_footer(tail[-TAIL:], marks, summer)
-    for block in held:
-        if (kept := end - count - block.row) >= len(block):
-            yield block
+    for chunk in held:
+        if (kept := end - count - chunk.row) >= len(chunk):
+            yield chunk
         elif kept > 0:  # the index takes the last row to end where the text does
-            yield replace(block[:kept], text=block.text[: block.starts[kept]])
+            yield replace(chunk[:kept], text=chunk.text[: chunk.starts[kept]])
 
 
 def _count_footer(tail: list[tuple[Records, int]], marks: Marks, summer: Summer) -> int:
     """How many of the last rows are totals, and notes below those."""
-    rows = [cells_of(block.at(place), marks) for block, place in tail]
+    rows = [cells_of(chunk.at(place), marks) for chunk, place in tail]
     count = 0
     while count < len(rows) and _may_be_footer(rows[-1 - count]):
         count += 1
     for left in range(count, 0, -1):
-        row, (block, place) = rows[-left], tail[-left]
+        row, (chunk, place) = rows[-left], tail[-left]
         if _is_note(row):
             problem = "looks like a note below the table"
         else:
-            number = block.row + place
+            number = chunk.row + place
             above, own = summer(range(number)), summer(range(number, number + 1))
             cells = [_Cell(own[n].total, _rounding(row[n]), above[n]) for n in own if n in above]
             if _is_total(row) and _are_sums(cells):
@@ -160,7 +160,7 @@ def _count_footer(tail: list[tuple[Records, int]], marks: Marks, summer: Summer)
                 continue
             problem = "may be a total or an average of the rows above"
         remedy = f"Pass skip_footer={left} to leave it out, or skip_footer=0 if it is data."
-        raise block.error(place, f"{row[:5]!r:.200} {problem}. {remedy}")
+        raise chunk.error(place, f"{row[:5]!r:.200} {problem}. {remedy}")
     return 0
 
 

@@ -13,13 +13,13 @@ from stoker.batch.values import Batch, size_of
 from stoker.errors import DataError, shown
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
-from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks
+from stoker.formats.text.records import ColumnRequest, Dialect, Records, record_chunks
 from stoker.runtime.threads import current_pool
 from stoker.storage import cache
 from stoker.storage.files import File
 
 _VERSION = 5
-_SAMPLE = 16  # Python objects of a block that are measured
+_SAMPLE = 16  # Python objects of a chunk that are measured
 # The index of a file with fewer bytes is not saved.
 _SMALLEST_CACHED = 1 << 16
 
@@ -30,20 +30,20 @@ Columns = dict[str, arrow.ColumnType]
 class Index:
     """Where the records of one text file are, and the types of its columns.
 
-    `starts` has, for each block, the offset in it of each record, and then the block's size.
+    `starts` has, for each chunk, the offset in it of each record, and then the chunk's size.
     """
 
     starts: Ints
-    counts: list[int]  # of records, by block
-    offsets: list[int]  # of blocks in the decoded text
+    counts: list[int]  # of records, by chunk
+    offsets: list[int]  # of chunks in the decoded text
     columns: Columns
     sizes: dict[str, int]  # the bytes of each column, once parsed
     in_place: bool  # whether that text is the file itself
 
 
 @dataclass(frozen=True)
-class _ScannedBlock:
-    """The types, sizes and values of one block's columns. `values` omits Python objects."""
+class _ScannedChunk:
+    """The types, sizes and values of one chunk's columns. `values` omits Python objects."""
 
     records: Records
     columns: Columns
@@ -67,7 +67,7 @@ def scan(
 ) -> Index:
     """Parse a whole file and return its index.
 
-    `store_values` gets each block's values. `store_text` gets each block's text, from the point
+    `store_values` gets each chunk's values. `store_text` gets each chunk's text, from the point
     where the decoded text is known to differ from the file's bytes.
     """
     text = dialect.decoded(limited=True)
@@ -75,7 +75,10 @@ def scan(
     index = Index(starts=ints([]), counts=[], offsets=[], columns={}, sizes={}, in_place=True)
     starts = [index.starts]
     with current_pool() as pool:
-        jobs = (partial(_scan_block, dialect, wanted, records) for records in blocks(text, dialect))
+        jobs = (
+            partial(_scan_chunk, dialect, wanted, records)
+            for records in record_chunks(text, dialect)
+        )
         for scanned in pool.prefetch(jobs, pool.size):
             records, before = scanned.records, index.columns if index.counts else scanned.columns
             index.columns = merged(before, scanned.columns, dialect.clash)
@@ -91,8 +94,8 @@ def scan(
     return index
 
 
-def _scan_block(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> _ScannedBlock:
-    scanned = _ScannedBlock(records, {}, {}, {})
+def _scan_chunk(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> _ScannedChunk:
+    scanned = _ScannedChunk(records, {}, {}, {})
     for name, column in dialect.columns(records, wanted).items():
         scanned.columns[name] = seen = arrow.seen(column)
         if (field := seen.field(ragged=True)).kind == "object":

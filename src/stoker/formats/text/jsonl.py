@@ -20,7 +20,7 @@ from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import documents
 from stoker.formats.text.decoding import UTF, DecodedText, not_text
-from stoker.formats.text.records import ColumnRequest, Marks, Records, blocks
+from stoker.formats.text.records import ColumnRequest, Marks, Records, record_chunks
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.sources.source import Source
@@ -54,7 +54,7 @@ def _refuse_wrapped_records(paths: Paths, options: Options, dialect: "JsonLines"
     is_lines = re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", dialect.path)
     if len(paths) > 1 or is_lines or options.fields or options.group is not None:
         return
-    found = list(islice(blocks(dialect.decoded(), dialect), 2))
+    found = list(islice(record_chunks(dialect.decoded(), dialect), 2))
     if sum(map(len, found)) != 1:
         return
     record = _parse_record(found[0].at(0), found[0], 0)
@@ -92,8 +92,8 @@ class JsonLines:
     def decoded(self, limited: bool = False) -> "_Lines":
         return _Lines(self, limited)
 
-    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
-        return blocks
+    def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
+        return chunks
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None
@@ -119,20 +119,20 @@ class _Lines:
         return self._text.changed or not self._dialect.numbered
 
     def __iter__(self) -> Iterator[bytes | bytearray]:
-        dialect, chunks = self._dialect, iter(self._text)
+        dialect, pieces = self._dialect, iter(self._text)
         if dialect.group is not None:
             dialect.numbered = False
-            yield from documents.under_key(chunks, dialect.group, dialect.path)
+            yield from documents.under_key(pieces, dialect.group, dialect.path)
             return
-        for chunk in chunks:
-            if not documents.is_blank(chunk):
-                dialect.numbered, chunks = (
-                    not documents.has_other_lines(chunk),
-                    chain([chunk], chunks),
+        for piece in pieces:
+            if not documents.is_blank(piece):
+                dialect.numbered, pieces = (
+                    not documents.has_other_lines(piece),
+                    chain([piece], pieces),
                 )
                 break
-            yield chunk
-        yield from chunks if dialect.numbered else documents.as_lines(chunks, dialect.path)
+            yield piece
+        yield from pieces if dialect.numbered else documents.as_lines(pieces, dialect.path)
 
 
 def _parse_with_json(

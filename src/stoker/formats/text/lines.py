@@ -47,8 +47,8 @@ class PlainLines:
     def decoded(self, limited: bool = False) -> DecodedText:
         return DecodedText(File(self.path), self.encoding, limited)
 
-    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
-        return blocks
+    def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
+        return chunks
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

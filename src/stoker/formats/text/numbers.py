@@ -1,7 +1,7 @@
 """Which cells of a CSV file are numbers, and what their points and commas mean.
 
 Whether a cell is a number must depend on that cell and on the file's `Notation` alone. Otherwise
-`1,234` would be one thing when its block is parsed, and another when its batch is.
+`1,234` would be one thing when its chunk is parsed, and another when its batch is.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Cuts text into blocks of whole records, and says what a text format must supply."""
+"""Cuts text into chunks of whole records, and says what a text format must supply."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from stoker.errors import DataError
 from stoker.formats.columns.arrow import ArrowColumn, ColumnType
 
 LONGEST_LINE = 1 << 27
-_BLOCK = 1 << 19
+_CHUNK_BYTES = 1 << 19
 
 ColumnRequest = dict[str, Field | None]  # columns to parse, each with its field if that is known
 
@@ -28,7 +28,7 @@ class Marks(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Records:
-    """Some records of a file, as byte ranges in a block of text.
+    """Some records of a file, as byte ranges in a chunk of text.
 
     `text` starts at byte `offset` and on line `line` of the decoded file. The first record is row
     `row`. `line` is None where line numbers are unknown.
@@ -87,18 +87,18 @@ class Dialect(Protocol):
     hidden: frozenset[str]  # columns without a name, which are hidden if they are empty
     header: tuple[str, ...] | None  # the fields, if the file declares them
 
-    def decoded(self, limited: bool = False) -> "TextChunks":
+    def decoded(self, limited: bool = False) -> "TextPieces":
         """Return the file's text as UTF-8. `limited` is passed to `compression.chunks`."""
 
-    def without_footer(self, blocks: Iterator[Records]) -> Iterator[Records]:
+    def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
         """Leave out the rows below the data."""
 
     def columns(self, records: Records, wanted: ColumnRequest | None) -> dict[str, ArrowColumn]:
         """The wanted columns, or all. One without a field gets the type that its values suggest."""
 
 
-class TextChunks(Protocol):
-    """The decoded text of a file, in chunks that may end anywhere."""
+class TextPieces(Protocol):
+    """The decoded text of a file, in pieces that may end anywhere."""
 
     @property
     def changed(self) -> bool:
@@ -127,20 +127,23 @@ def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, in
         room *= 8
 
 
-def blocks(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
-    """Yield the records of a file's decoded text in blocks, without titles, header and footer."""
-    return dialect.without_footer(blocks_to_end(chunks, dialect))
+def record_chunks(pieces: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
+    """Yield the records of a file's decoded text in chunks, without titles, header and footer."""
+    return dialect.without_footer(record_chunks_to_end(pieces, dialect))
 
 
-def blocks_to_end(chunks: Iterable[bytes | bytearray], dialect: Dialect) -> Iterator[Records]:
-    """Do as `blocks`, but go on through the footer."""
-    pieces, pending = iter(chunks), bytearray()
+def record_chunks_to_end(
+    pieces: Iterable[bytes | bytearray], dialect: Dialect
+) -> Iterator[Records]:
+    """Do as `record_chunks`, but go on through the footer."""
+    pieces = iter(pieces)
+    pending = bytearray()
     offset, line, row = 0, 1, -dialect.skipped  # where `pending` starts
     while True:
         # The goal doubles while a record is unfinished, so that rescanning it takes linear time.
-        goal = min(max(_BLOCK, 2 * len(pending)), LONGEST_LINE + 1)
-        while len(pending) < goal and (chunk := next(pieces, None)) is not None:
-            pending += chunk
+        goal = min(max(_CHUNK_BYTES, 2 * len(pending)), LONGEST_LINE + 1)
+        while len(pending) < goal and (piece := next(pieces, None)) is not None:
+            pending += piece
         final = len(pending) < goal
         text = np.frombuffer(pending, np.uint8)
         starts, ends, used = split(text, dialect.marks, final)

@@ -94,8 +94,8 @@ def sniff(path: str, given: dict[str, Any], fields: Sequence[str] | None) -> Csv
 def _sample(path: str, encoding: str | None) -> bytes:
     """The start of the text, and more of it if lines are so long that this holds few."""
     sample = b""
-    for chunk in DecodedText(File(path), encoding):
-        sample += chunk
+    for piece in DecodedText(File(path), encoding):
+        sample += piece
         if len(sample) > _LONGEST_SAMPLE:
             break
         if len(sample) > _SAMPLE and sample.count(b"\n") > _FEW_LINES:

@@ -17,15 +17,15 @@ from stoker.errors import DataError, no_such_field
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.index import Columns, merged
-from stoker.formats.text.records import ColumnRequest, Dialect, Records, blocks, no_records
+from stoker.formats.text.records import ColumnRequest, Dialect, Records, no_records, record_chunks
 from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage.paths import Paths
 
-_SAMPLE_BLOCKS = 16  # blocks that are looked at, at most, to learn the fields
+_SAMPLE_CHUNKS = 16  # chunks that are looked at, at most, to learn the fields
 
 
 def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect]) -> StreamSource:
-    """Open text files as a stream, whose fields are inferred from the first blocks."""
+    """Open text files as a stream, whose fields are inferred from the first chunks."""
     names = dict.fromkeys(options.fields) if options.fields else None
     columns, dialect, records = _sample(paths, dialect_of, names)
     if names and dialect.header is None:
@@ -46,10 +46,12 @@ def streamed(paths: Paths, options: Options, dialect_of: Callable[[str], Dialect
 def _sample(
     paths: Paths, dialect_of: Callable[[str], Dialect], names: ColumnRequest | None
 ) -> tuple[Columns, Dialect, Records]:
-    """What the first blocks show of each column, and the last one that had to be read."""
+    """What the first chunks show of each column, and the last one that had to be read."""
     columns: Columns | None = None
-    everything = ((d, block) for d in map(dialect_of, paths) for block in blocks(d.decoded(), d))
-    samples = islice(everything, _SAMPLE_BLOCKS)
+    everything = (
+        (d, chunk) for d in map(dialect_of, paths) for chunk in record_chunks(d.decoded(), d)
+    )
+    samples = islice(everything, _SAMPLE_CHUNKS)
     for dialect, records in samples:
         parsed = dialect.columns(records, names)
         found = {name: arrow.seen(column) for name, column in parsed.items()}
@@ -64,8 +66,8 @@ def _sample(
 
 
 def _widened(columns: Columns, samples: Iterator[tuple[Dialect, Records]]) -> Columns:
-    """The types after more blocks. Cells have no type, so one `007` makes text of their column."""
-    with suppress(DataError):  # which is raised again when that block's turn comes
+    """The types after more chunks. Cells have no type, so one `007` makes text of their column."""
+    with suppress(DataError):  # which is raised again when that chunk's turn comes
         while numbers := [name for name, seen in columns.items() if seen.kind != "text"]:
             if (sample := next(samples, None)) is None:
                 break
@@ -96,8 +98,8 @@ def _blocks(
     kinds = ("object", "text") if dialect.header else ("object",)
     exact: ColumnRequest = {name: field for name, field in fields.items() if field.kind in kinds}
 
-    def parse(block: Records, rows: slice) -> Batch:
-        records, batch = block[rows], {}
+    def parse(chunk: Records, rows: slice) -> Batch:
+        records, batch = chunk[rows], {}
         columns = dialect.columns(records, dict.fromkeys(fields) if chosen else None)
         for name in columns.keys() - fields.keys():
             if name not in dialect.hidden or arrow.seen(columns[name]).dtype is not None:
@@ -116,7 +118,7 @@ def _blocks(
             batch[name] = arrow.values_of(column, wide)
         return batch
 
-    for records in blocks(dialect.decoded(), dialect):
+    for records in record_chunks(dialect.decoded(), dialect):
         yield Block(len(records), partial(parse, records))
 
 

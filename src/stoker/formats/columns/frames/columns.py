@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from stoker.arrays import Ints, offsets_of
 from stoker.batch.field import Field
 from stoker.batch.values import Values, concatenate, private, size_of, take
-from stoker.errors import DataError, no_such_field
+from stoker.errors import DataError
 from stoker.formats.columns import arrow
 from stoker.formats.columns.frames import categories
 from stoker.formats.columns.frames.categories import Categories
 from stoker.formats.columns.frames.declared import Declared, DeclaredColumn
 from stoker.formats.columns.frames.features import PLAIN, Features, feature_of, in_schema
 from stoker.formats.columns.frames.source import ColumnReader
-from stoker.formats.options import Options, holder
-from stoker.runtime.block_cache import BlockCache
+from stoker.formats.options import Options, check_same_columns, holder
+from stoker.runtime.kept import Kept
 from stoker.sources.chunked_values import ChunkedValues
 from stoker.sources.segments import Segments
 
@@ -56,13 +55,13 @@ class ArrowChunks:
         views = [arrow.view_of(chunk, field) for chunk in self._chunks]
         found = [view for view in views if view is not None]
         self._views = ChunkedValues.of(found) if len(found) == len(views) else None
-        self._cache = BlockCache[Values]({"all": self.field.size * length}, size_of)
+        self._kept = Kept[Values](self.field.size * length, allowed=field.kind != "object")
 
     @property
     def how(self) -> str:
         if self._views is not None:
             return "gathered from Arrow's memory"
-        kept = self.field.kind != "object" and self._cache.would_keep("all")
+        kept = self._kept.would_fit()
         return "converted from Arrow " + ("once, and kept" if kept else "a batch at a time")
 
     def take(self, rows: Ints) -> Values:
@@ -70,16 +69,18 @@ class ArrowChunks:
             return arrow.values_of(pa.nulls(0), self.field)
         if self._views is not None:
             return self._views.take(rows)
-        if self.field.kind != "object" and self._cache.keeps("all"):
-            return take(self._cache.get(["all"], 0, self._convert_all)["all"], rows)
+        if (values := self._kept.get(self._convert_all)) is not None:
+            return take(values, rows)
         return self._convert(self._slices(rows))
 
     def lengths(self, rows: Ints) -> Ints | None:
         views = self._views
         return views.lengths(rows) if views is not None and views.is_ragged else None
 
-    def _convert_all(self, _: list[str]) -> dict[str, Values]:
-        return {"all": concatenate([self._convert([chunk]) for chunk in self._chunks])}
+    def _convert_all(self) -> Values:
+        values = concatenate([self._convert([chunk]) for chunk in self._chunks])
+        self._kept.count(size_of(values))
+        return values
 
     def _slices(self, rows: Ints) -> list[Any]:
         """Return a slice for each run of rows. Arrow's `take` would join all chunks first."""
@@ -131,9 +132,8 @@ def readers_of(
     schemas = [(declared or in_schema(table.schema), table.schema) for table in tables]
     for table, path in zip(tables, paths, strict=True):
         check_distinct(table.column_names, path)
-        if options.fields is None and (odd := {*table.column_names} ^ {*tables[0].column_names}):
-            message = f"only one of this file and {paths[0]} has this column."
-            raise DataError(f"{message} Choose shared ones with fields=.", path, min(odd))
+        if options.fields is None:
+            check_same_columns(table.column_names, path, tables[0].column_names, paths[0])
     for name in options.fields or options.pick(tables[0].column_names, paths[0] or None):
         columns = [_column(table, name, path) for table, path in zip(tables, paths, strict=True)]
         reader = reader_of(columns, paths, name, name in options.ragged)
@@ -161,13 +161,8 @@ def check_distinct(names: Sequence[str], path: str = "") -> None:
 
 
 def _column(table: Any, name: str, path: str) -> Any:
-    column = table[top := holder(name, table.column_names, path or None)]
-    for member in name[len(top) :].split("/")[1:]:
-        members = [each.name for each in column.type] if pa.types.is_struct(column.type) else []
-        if member not in members:
-            raise no_such_field(name, [f"{top}/{each}" for each in members] or [top], path or None)
-        column, top = pc.struct_field(column, [members.index(member)]), f"{top}/{member}"
-    return column
+    top = holder(name, table.column_names, path or None)
+    return arrow.member_of(table[top], top, name, path or None)
 
 
 def _stored_size(chunk: Any) -> int:

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
 from typing import Any
 
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from stoker.formats.columns import arrow
@@ -36,9 +34,4 @@ def pieces(handle: Any, group: int, names: list[str], height: int) -> Iterator[d
         height, [group], [*dict.fromkeys(tops.values())], use_threads=False
     ):
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        yield {name: member(columns[top], name[len(top) :]) for name, top in tops.items()}
-
-
-def member(column: Any, path: str) -> Any:
-    """The part of a column that a path such as "/a/b" leads to. An empty path is all of it."""
-    return reduce(pc.struct_field, path.split("/")[1:], column)
+        yield {name: arrow.member_of(columns[top], top, name) for name, top in tops.items()}

@@ -12,11 +12,10 @@ import pyarrow.compute as pc
 
 from stoker.batch.field import Field
 from stoker.batch.values import size_of
-from stoker.errors import DataError
 from stoker.formats.columns import arrow
 from stoker.formats.columns.frames.features import Feature, feature_of, in_schema
-from stoker.formats.columns.parquet.access import member, opened, pieces
-from stoker.formats.options import Options, holder
+from stoker.formats.columns.parquet.access import opened, pieces
+from stoker.formats.options import Options, check_same_columns, holder
 from stoker.runtime import settings
 from stoker.runtime.threads import parallel_map
 from stoker.storage.files import File
@@ -53,7 +52,7 @@ class Footer:
             return False
         with opened(self.file, metadata=self.metadata) as handle:
             paths = handle.read([f"{leaf}.path"], use_threads=False)
-        return bool(member(paths[top], name[len(top) :]).null_count)
+        return bool(arrow.member_of(paths[top], top, name).null_count)
 
     def height(self, names: list[str]) -> int:
         """How many rows of these columns to decode at a time."""
@@ -83,7 +82,8 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
     chunks = _chunks_by_column(metadata, stored)
     for name in options.fields or options.pick(stored, path):
         top = holder(name, stored, path)
-        types[name] = declared = arrow.seen(member(pa.nulls(0, stored[top].type), name[len(top) :]))
+        empty = arrow.member_of(pa.nulls(0, stored[top].type), top, name, path)
+        types[name] = declared = arrow.seen(empty)
         nullable = declared.shape or stored[top].nullable or name != top
         may_have_nulls = bool(nullable) and not all(map(_free_of_nulls, chunks[top]))
         if metadata.num_rows and _depends_on_values(declared, may_have_nulls, lengths_vary):
@@ -113,9 +113,7 @@ def fields_of(footers: list[Footer], options: Options) -> dict[str, Field]:
     footers = [footer for footer in footers if footer.metadata.num_rows] or footers
     first, rows = footers[0], sum(footer.metadata.num_rows for footer in footers)
     for footer in footers:
-        for name in first.types.keys() ^ footer.types.keys():
-            message = f"only one of this file and {first.file.path} has this column."
-            raise DataError(f"{message} Choose shared ones with fields=.", footer.file.path, name)
+        check_same_columns(footer.types, footer.file.path, first.types, first.file.path)
     fields = {}
     for name in first.types:
         size = sum(footer.sizes[name].total for footer in footers)
