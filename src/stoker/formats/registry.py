@@ -94,7 +94,7 @@ _ALL = [
         decompresses=True,
     ),
     Format("text", "text.lines", ".txt .text", keywords=_TEXT, minor=True, decompresses=True),
-    Format("csv", "text.csv", ".csv .tsv", keywords=_CSV, decompresses=True),
+    Format("csv", "text.csv.dialect", ".csv .tsv", keywords=_CSV, decompresses=True),
     Format("parquet", "columns.parquet.table", ".parquet .pq", (b"PAR1",), ("mode",)),
     Format(
         "arrow",

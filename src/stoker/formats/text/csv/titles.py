@@ -5,9 +5,9 @@ A header or data that is taken for a title is lost, so a row is skipped only wit
 
 from itertools import pairwise
 
-from stoker.formats.text import likeness
-from stoker.formats.text.likeness import is_surely_header
-from stoker.formats.text.sample import NUMBER, Row, RowSample, is_prose, is_word, usual_width
+from stoker.formats.text.csv import likeness
+from stoker.formats.text.csv.likeness import is_surely_header
+from stoker.formats.text.csv.sample import NUMBER, Row, RowSample, is_prose, is_word, usual_width
 
 
 def count_titles(sample: RowSample, delimiter: str) -> int:

@@ -2,7 +2,7 @@
 
 import re
 
-from stoker.formats.text.sample import MISSING, Row, is_numeric, is_word, present_cells
+from stoker.formats.text.csv.sample import MISSING, Row, is_numeric, is_word, present_cells
 
 _NAME = re.compile(r"[^\W\d]\w*([ .-]\w+)?")
 _WORD = re.compile(r"[A-Z][a-z]+|[A-Z]+|[^\W\d_]+")

@@ -12,11 +12,18 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from stoker.errors import DataError
-from stoker.formats.text import likeness
-from stoker.formats.text.footers import is_summary
-from stoker.formats.text.likeness import Column, is_odd_name, is_of_a_series, is_usual_name
-from stoker.formats.text.sample import NUMBER, Row, RowSample, is_numeric, is_word, present_cells
-from stoker.formats.text.titles import count_titles, is_one_short
+from stoker.formats.text.csv import likeness
+from stoker.formats.text.csv.footers import is_summary
+from stoker.formats.text.csv.likeness import Column, is_odd_name, is_of_a_series, is_usual_name
+from stoker.formats.text.csv.sample import (
+    NUMBER,
+    Row,
+    RowSample,
+    is_numeric,
+    is_word,
+    present_cells,
+)
+from stoker.formats.text.csv.titles import count_titles, is_one_short
 
 _YEAR = re.compile(r"(1[89]|2[01])\d\d")
 

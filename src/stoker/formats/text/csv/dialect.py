@@ -14,8 +14,10 @@ from stoker.batch.field import Field
 from stoker.errors import DataError, no_such_field
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
-from stoker.formats.text import footers, numbers, quoting
-from stoker.formats.text.aligned import Tabulated
+from stoker.formats.text.csv import footers, numbers, quoting
+from stoker.formats.text.csv.aligned import Tabulated
+from stoker.formats.text.csv.sample import cells_of
+from stoker.formats.text.csv.sniffing import sniff
 from stoker.formats.text.decoding import DecodedText, not_text
 from stoker.formats.text.records import (
     ColumnRequest,
@@ -24,8 +26,6 @@ from stoker.formats.text.records import (
     record_chunks_to_end,
     split,
 )
-from stoker.formats.text.sample import cells_of
-from stoker.formats.text.sniffing import sniff
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.runtime.notices import notice

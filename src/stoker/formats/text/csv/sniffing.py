@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.formats.text import aligned, numbers, quoting
+from stoker.formats.text.csv import aligned, numbers, quoting
+from stoker.formats.text.csv.footers import is_summary, refuse_inner_totals
+from stoker.formats.text.csv.headers import heading
+from stoker.formats.text.csv.likeness import is_surely_header
+from stoker.formats.text.csv.sample import (
+    NUMBER,
+    Row,
+    RowSample,
+    is_prose,
+    present_cells,
+    usual_width,
+)
 from stoker.formats.text.decoding import DecodedText
-from stoker.formats.text.footers import is_summary, refuse_inner_totals
-from stoker.formats.text.headers import heading
-from stoker.formats.text.likeness import is_surely_header
 from stoker.formats.text.records import Marks
-from stoker.formats.text.sample import NUMBER, Row, RowSample, is_prose, present_cells, usual_width
 from stoker.storage.files import File
 
 _SAMPLE, _LONGEST_SAMPLE = 1 << 18, 1 << 24

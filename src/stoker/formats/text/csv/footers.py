@@ -13,9 +13,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from stoker.arrays import Array
-from stoker.formats.text.numbers import floats
+from stoker.formats.text.csv.numbers import floats
+from stoker.formats.text.csv.sample import NUMBER, Row, RowSample, cells_of, is_word, present_cells
 from stoker.formats.text.records import Marks, Records
-from stoker.formats.text.sample import NUMBER, Row, RowSample, cells_of, is_word, present_cells
 
 TAIL = 4  # rows at the end that may be totals or notes
 _TOTAL = re.compile(

@@ -15,7 +15,7 @@ from pyarrow.csv import ConvertOptions
 
 from stoker.arrays import Array
 from stoker.batch.field import Field
-from stoker.formats.text.sample import NUMBER, PLAIN_SIGNS, TYPESET, RowSample
+from stoker.formats.text.csv.sample import NUMBER, PLAIN_SIGNS, TYPESET, RowSample
 
 _FLOAT = Field(np.dtype(float))
 _MISSING = pa.array(ConvertOptions().null_values)

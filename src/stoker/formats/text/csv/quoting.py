@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from stoker.arrays import offsets_of
-from stoker.formats.text.likeness import series_of
+from stoker.formats.text.csv.likeness import series_of
+from stoker.formats.text.csv.sample import NUMBER, ROWS, RowSample
 from stoker.formats.text.records import Marks, Records
-from stoker.formats.text.sample import NUMBER, ROWS, RowSample
 
 _REMEDY = "Pass quote=None if quotation marks are plain text, or quote='\"' if they enclose cells."
 _INNER_QUOTE = re.compile(rb'[^\t\r\n ] *" *[^\t\r\n ]')
