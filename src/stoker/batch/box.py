@@ -24,7 +24,7 @@ class Box:
     span: int | None = None  # read this many consecutive rows for each row, along a new axis 1
     batch_axis: int = 0  # where the row axis should lie in memory; readers may ignore it
     unscaled: bool = False  # leave out the last cast and normalisation, for a device to do
-    # "loose": rows may differ in shape. "encoded": the same, and images may stay undecoded.
+    # "loose": rows may differ in shape. "encoded": the same, and items may stay undecoded.
     # "shape": not the values but each row's shape.
     form: Literal["dense", "loose", "encoded", "shape"] = "dense"
 
@@ -50,6 +50,14 @@ class Box:
     def whole(self) -> bool:
         """Whether the box selects all of each row."""
         return self.origins is None and all(axis is None for axis in self.axes)
+
+    def slices(self, count: int) -> list[tuple[slice, ...]] | None:
+        """Return the box of each of `count` rows as slices, or None if it is whole or has gaps."""
+        runs = [axis for axis in self.axes if isinstance(axis, range) and axis.step == 1]
+        if not runs or len(runs) + self.axes.count(None) < len(self.axes):
+            return None
+        origins = [[0] * len(self.axes)] * count if self.origins is None else self.origins.tolist()
+        return [tuple(map(_shifted, self.axes, origin)) for origin in origins]
 
     def within(self, axes: tuple[Axis, ...]) -> "Box | None":
         """Express this box, which indexes `row[axes]`, as a box of the whole row.
@@ -182,6 +190,10 @@ def positions(index: Any, size: int) -> Ints:
         raise IndexError(f"index {high if high >= size else low} is out of range for length {size}")
     array = array.astype(np.int64, order="C")
     return np.where(array < 0, array + size, array) if low < 0 else array
+
+
+def _shifted(axis: Axis, shift: int) -> slice:
+    return slice(axis.start + shift, axis.stop + shift) if isinstance(axis, range) else slice(None)
 
 
 def _compose(first: Axis, second: Axis) -> Axis:

@@ -1,8 +1,8 @@
 """What is known of a field before any of its rows is read."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +15,14 @@ _ASSUMED_SIZE = 64
 _MEANING = [each.name for each in fields(Meaning)]
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """Which medium decodes a field, or None if its files tell, and with which options."""
+
+    medium: str | None = None
+    options: Mapping[str, object] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False)
 class Field(Meaning):
     """The type, shape and meaning of one row. A ragged axis is `None`.
@@ -24,12 +32,13 @@ class Field(Meaning):
 
     dtype: DType
     shape: tuple[int | None, ...] = ()
-    kind: Literal["array", "text", "bytes", "image", "object"] = "array"
+    # An "item" is an array that was decoded from one file, and can still be asked for encoded.
+    kind: Literal["array", "text", "bytes", "item", "object"] = "array"
     guessed: bool = False  # the shape was seen in a sample of rows only
     optional: bool = False  # text that may be None
     stacked: bool = False  # a batch has one size, even on a None axis
     measured: int = 0  # the mean bytes of a row, where rows differ
-    mode: str | None = None  # how its images were decoded
+    decoding: Decoding | None = None  # how it was decoded or, as a source declares, is to be
 
     def __post_init__(self) -> None:
         if self.dimensions and len(self.dimensions) != len(self.shape):
@@ -123,10 +132,10 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
     kinds = {first.kind, second.kind}
     if dtype is None or len(first.shape) != len(second.shape):
         return None
-    if len(kinds) > 1 and kinds != {"image", "array"}:
+    if len(kinds) > 1 and kinds != {"item", "array"}:
         return None
-    # Images can stay encoded for a later step only if that step can decode them all in one way.
-    alike = len(kinds) == 1 and (first.kind != "image" or first.mode == second.mode)
+    # Items can stay encoded for a later step only if that step can decode them all in one way.
+    alike = len(kinds) == 1 and (first.kind != "item" or first.decoding == second.decoding)
     meaning = _parts_of(first)
     return Field(
         dtype,
@@ -136,7 +145,7 @@ def unify(first: Field, second: Field, *, widen: bool = False) -> Field | None:
         optional=first.optional or second.optional,
         stacked=first.stacked or second.stacked,
         measured=max(first.size, second.size),
-        mode=first.mode if first.mode == second.mode else None,
+        decoding=first.decoding if first.decoding == second.decoding else None,
         **(meaning if meaning == _parts_of(second) else _parts_of(NO_MEANING)),
     )
 

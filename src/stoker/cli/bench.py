@@ -42,8 +42,8 @@ def run(options: Namespace) -> Outcome:
     table, arguments, _ = opened(options)
     if not len(table):
         raise UsageError(f"{without_secrets(options.path)[0]} has no rows")
-    if any(field.kind == "image" for field in table.fields.values()):
-        table = opening.open(options.path, **arguments, ragged=["image"])
+    if items := [name for name, field in table.fields.items() if field.kind == "item"]:
+        table = opening.open(options.path, **arguments, ragged=items)
     size = options.batch_size
     # Three loaders are timed: Stoker's, and PyTorch's with and without workers.
     seconds = options.seconds / 3

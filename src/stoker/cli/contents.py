@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from stoker.batch.box import Box
-from stoker.codecs.images import open_image
+from stoker.codecs.pillow import open_image
 from stoker.errors import BadItem, DataError, listing
 from stoker.media.encoded import EncodedItems
+from stoker.media.image.decoding import mode_of
 from stoker.query import plan
 from stoker.query.step import Step
-from stoker.storage.page_cache import ColdDetector
 from stoker.table.chain import last_step
 from stoker.table.table import Table
 
@@ -28,7 +28,7 @@ def counts(table: Table) -> dict[str, Any]:
             codes = Counter(field.places_in_names(table[name][:]).tolist())
             names = [*map(str, field.names), "missing"]
             found[name] = {"classes": {names[code]: n for code, n in sorted(codes.items())}}
-        elif field.kind == "image" and len(table):
+        elif field.kind == "item" and mode_of(field) and len(table):
             found[name] = _of_images(last_step(table), name)
     return found
 
@@ -48,11 +48,10 @@ def _of_images(step: Step, name: str) -> dict[str, Any]:
     length, sizes, modes = step.schema.length, Counter[str](), Counter[str]()
     rows = np.linspace(0, length - 1, min(length, _SAMPLED_IMAGES)).astype(np.int64)
     images = EncodedItems.of(plan.read_field(step, name, rows, Box(form="encoded")))
-    versions, cold = images.versions(), ColdDetector("")
-    for place in np.arange(len(images))[:, None]:
+    for position in np.arange(len(images))[:, None]:
         size = mode = "unreadable"
         with suppress(BadItem, DataError):
-            data = images.take(place).read(versions[place], cold).values
+            data = images.take(position).read_first()
             with open_image(data) as image:
                 size, mode = f"{image.width}x{image.height}", image.mode
         sizes[size] += 1

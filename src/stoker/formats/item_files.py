@@ -1,15 +1,13 @@
-"""Image files, a row each, labelled by their folders. `steps/decode/step.py` turns them into pixels."""
+"""Files of a medium, such as images: a row each, labelled by their folders, and still encoded."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from stoker.arrays import Ints
 from stoker.batch.box import Wanted
-from stoker.batch.field import INDEX, TEXT
+from stoker.batch.field import INDEX, TEXT, Decoding
 from stoker.batch.values import Batch, FilePaths, take
-from stoker.codecs.images import is_image_data
 from stoker.formats.folders.class_folders import labels_of
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
@@ -19,34 +17,32 @@ from stoker.storage.paths import Paths
 
 
 def open_source(paths: Paths, options: Options) -> Source:
-    labels = None if options.fields == ("image",) else labels_of(paths, options)
-    fields = options.pick(["image"] if labels is None else ["image", "label"], options.folder)
-    codes, names = labels or (None, None)
-    return ItemFiles(paths, codes, fields, names)
-
-
-def is_image(file: File) -> bool:
-    """Whether a file starts like an image."""
-    return is_image_data(np.frombuffer(file.head(1 << 20), np.uint8))
+    medium = options.format
+    labels = None if options.fields == (medium,) else labels_of(paths, options)
+    source = ItemFiles(paths, medium, *labels or ())
+    picked = options.pick(source.fields, options.folder)
+    source.fields = {name: source.fields[name] for name in picked}
+    return source
 
 
 class ItemFiles(Source):
-    """A table with a row for each image file. Its field "image" holds the files' paths."""
+    """A row for each file. The field that is named after the `medium` holds the files' paths."""
 
     def __init__(
         self,
         paths: Paths,
-        labels: Ints | None,
-        fields: Sequence[str],
+        medium: str,
+        labels: Ints | None = None,
         classes: list[str] | None = None,
     ) -> None:
-        self._paths, self._labels = paths, labels
+        self._paths, self._medium, self._labels = paths, medium, labels
         self.segments = Segments(paths, np.arange(len(paths) + 1))
-        label = replace(INDEX, names=classes, is_label=True)
-        self.fields = {name: TEXT if name == "image" else label for name in fields}
+        self.fields = {medium: replace(TEXT, decoding=Decoding(medium))}
+        if labels is not None:
+            self.fields["label"] = replace(INDEX, names=classes, is_label=True)
 
     def explain(self, name: str) -> str:
-        return "a file a row" if name == "image" else "numbered class folders"
+        return "a file a row" if name == self._medium else "numbered class folders"
 
     def contents(self) -> list[object]:
         return [self._labels, *map(File, self._paths)]
@@ -55,6 +51,6 @@ class ItemFiles(Source):
         batch: Batch = {}
         if "label" in wanted and self._labels is not None:
             batch["label"] = wanted["label"].cut(self._labels[rows])
-        if "image" in wanted:
-            batch["image"] = take(FilePaths(self._paths.text, self._paths.starts), rows)
+        if self._medium in wanted:
+            batch[self._medium] = take(FilePaths(self._paths.text, self._paths.starts), rows)
         return batch

@@ -28,6 +28,7 @@ class Options:
     ragged: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # if the source was one
+    format: str = ""  # its name, once that is known
     roots: tuple[str, ...] = ()  # the source's folders and those of its globs, if it names no file
 
     @property

@@ -1,9 +1,13 @@
 """The formats that Stoker knows, and how a file's format is told."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
+import numpy as np
+
+from stoker.arrays import Array
 from stoker.codecs.foreign import refuse_zip
 from stoker.errors import DataError, listing
 from stoker.storage.files import File, RemoteFile
@@ -23,7 +27,6 @@ _CSV = (
 )
 _CONVENTIONS = ("unpack", "ignore")
 _HDF5 = ".h5 .hdf5 .hdf .he5 .h5ad .nc .nc4 .mat"
-_IMAGES = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
 _ANY_ROWS = (int, "file", "group")
 COMPRESSED = (".gz", ".bz2", ".zst", ".zstd", ".xz")
 
@@ -46,6 +49,11 @@ class Format:
     has_groups: bool = False
     minor: bool = False
     decompresses: bool = False
+    recognizes: Callable[[Array], bool] | None = None  # a medium's test of a file's first bytes
+
+    @property
+    def is_medium(self) -> bool:
+        return self.recognizes is not None
 
     def load(self) -> ModuleType:
         return import_module(f"stoker.formats.{self.module}")
@@ -76,14 +84,6 @@ _ALL = [
     ),
     Format("safetensors", "arrays.safetensors", ".safetensors", rows=(int, "file"), minor=True),
     Format("raw", "arrays.raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
-    Format(
-        "image",
-        "item_files",
-        _IMAGES,
-        (b"\xff\xd8\xff", b"\x89PNG", b"GIF8"),
-        rows=("file",),
-        keywords=("mode", "classes"),
-    ),
     Format("tar", "archives.tar", ".tar .tgz", decompresses=True),
     Format(
         "jsonl",
@@ -109,6 +109,12 @@ FORMATS = {form.name: form for form in _ALL}
 _ALIASES = {"h5": "hdf5", "json": "jsonl", "tsv": "csv", "pth": "pt", "images": "image"}
 _ALIASES |= {"h5ad": "hdf5", "feather": "arrow", "txt": "text"}
 _BY_EXTENSION = {extension: form for form in _ALL for extension in form.extensions.split()}
+
+
+def register(form: Format) -> None:
+    """Add a format that a higher layer defines, as each medium does."""
+    FORMATS[form.name] = form
+    _BY_EXTENSION.update(dict.fromkeys(form.extensions.split(), form))
 
 
 def named(name: str) -> Format:
@@ -144,7 +150,7 @@ def of_path(path: str) -> Format:
         name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
         if name.endswith((b".npy", b"/data.pkl")):
             return FORMATS["npz" if name.endswith(b".npy") else "pt"]
-    signed = (form for form in _ALL if form.signatures and head.startswith(form.signatures))
+    signed = (form for form in FORMATS.values() if head.startswith(form.signatures))
     if (form := next(signed, None) or by_extension(path)) and form.name != "text":
         return form
     if head[257:262] == b"ustar":
@@ -155,8 +161,10 @@ def of_path(path: str) -> Format:
         return form
     if head[4:10] == b'\0\0\0\0{"':  # the length of a header, and its start
         return FORMATS["safetensors"]
-    if FORMATS["image"].load().is_image(file):
-        return FORMATS["image"]
+    start = np.frombuffer(file.head(1 << 20), np.uint8)
+    for form in FORMATS.values():
+        if form.recognizes and form.recognizes(start):
+            return form
     refuse_zip(file)
     raise DataError(
         f"cannot tell the format of this file. Pass format= (one of: {listing(FORMATS)}), or "

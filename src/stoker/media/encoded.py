@@ -1,7 +1,10 @@
-"""A batch of encoded images: files that are yet to be read, or bytes."""
+"""A batch of encoded items: files that are yet to be read, or bytes."""
 
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,17 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
+from stoker.batch.keys import key_of
 from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
 from stoker.errors import BadItem, DataError, shown
+from stoker.runtime import machine
 from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.listing import absolute
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
+
+_cold_detectors: dict[str, ColdDetector] = {}  # by the type of file system
 
 
 def bytes_of(item: Any) -> Any:
@@ -29,19 +36,19 @@ def bytes_of(item: Any) -> Any:
     remedy = "Replace or remove it, or pass on_error='replace' to the loader."
     if isinstance(item, str | dict):
         remedy = "If it names a file, call .decode(field, root=...) first."
-    raise BadItem(f"expected an encoded image, found {item!r:.60}. {remedy}")
+    raise BadItem(f"expected an encoded file, found {item!r:.60}. {remedy}")
 
 
 @dataclass(frozen=True)
 class EncodedItems:
-    """`blobs` holds the path of each image for which `is_file` is true, and else its bytes."""
+    """`blobs` holds the path of each item for which `is_file` is true, and else its bytes."""
 
     blobs: Blobs
     is_file: Array
 
     @staticmethod
     def of(values: Values) -> "EncodedItems":
-        """Wrap the values of a field, one image after another if a row has several."""
+        """Wrap the values of a field, one item after another if a row has several."""
         if isinstance(values, Blobs) and not isinstance(values, Text):
             return EncodedItems(values, np.full(len(values), isinstance(values, FilePaths)))
         if type(values) is Ragged and getattr(values.values, "dtype", None) == np.uint8:
@@ -58,16 +65,16 @@ class EncodedItems:
     def __len__(self) -> int:
         return len(self.is_file)
 
-    def path(self, place: int) -> str | None:
-        """Return an image's path, if it is a file. A URL comes without its password and query."""
-        return absolute(self._paths()[place]) if self.is_file[place] else None
+    def path(self, position: int) -> str | None:
+        """Return an item's path, if it is a file. A URL comes without its password and query."""
+        return absolute(self._paths()[position]) if self.is_file[position] else None
 
-    def take(self, places: Ints) -> "EncodedItems":
-        if len(places) == len(self):
+    def take(self, positions: Ints) -> "EncodedItems":
+        if len(positions) == len(self):
             return self
-        blobs = take(self.blobs, places)
+        blobs = take(self.blobs, positions)
         assert isinstance(blobs, Blobs)
-        return EncodedItems(blobs, self.is_file[places])
+        return EncodedItems(blobs, self.is_file[positions])
 
     def versions(self) -> Ints:
         """Return the size and times of each file, and zeros for bytes."""
@@ -76,11 +83,11 @@ class EncodedItems:
             found[files] = small_files.versions(self.take(files)._paths())
         return found
 
-    def keys(self, versions: Ints) -> Ints:
-        """Return a key of two words for each image, which changes when the image does."""
+    def keys(self, versions: Ints, recipe: str = "") -> Ints:
+        """Return a key of two words for each item, which changes when it or `recipe` does."""
         keys = np.empty((len(self), 2), np.int64)
         kernels.io.item_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
-        return keys
+        return keys ^ key_of(recipe).astype(np.int64)
 
     def lasting_keys(self) -> Ints:
         """Return keys for files that are the same in every process, which a URL's tag is not."""
@@ -89,8 +96,13 @@ class EncodedItems:
             return self.keys(versions)
         return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)
 
-    def read(self, versions: Ints, cold: ColdDetector) -> Blobs:
-        """Return the bytes of all images, or raise `BadItem`."""
+    def read_first(self) -> Array:
+        """Return the bytes of the first item, or raise `BadItem`."""
+        first = self.take(ints([0]))
+        return each_file(first.read(first.versions()))[0]
+
+    def read(self, versions: Ints) -> Blobs:
+        """Return the bytes of all items, or raise `BadItem`."""
         files, others = np.flatnonzero(self.is_file), np.flatnonzero(~self.is_file)
         if not len(files):
             return self.blobs
@@ -98,7 +110,7 @@ class EncodedItems:
         try:
             for number in np.flatnonzero(sizes < 0).tolist():
                 sizes[number] = File(paths[number]).size  # which says why it cannot be found
-            found: Values = _read_files(paths, sizes, cold)
+            found: Values = _read_files(paths, sizes)
         except DataError as error:
             bad = BadItem(error.args[0])
             bad.position = int(files[_number_of(error.tagged_path, paths)])
@@ -112,20 +124,37 @@ class EncodedItems:
         return Paths.over(self.blobs.values, self.blobs.offsets)
 
 
+def each_file(files: Blobs) -> list[Array]:
+    """Return a view of the bytes of each."""
+    return [files.values[start:stop] for start, stop in pairwise(files.offsets.tolist())]
+
+
+@contextmanager
+def among(positions: Ints | Sequence[int]) -> Iterator[None]:
+    """Change the `position` of a `BadItem` from an index of `positions` to one in the batch."""
+    try:
+        yield
+    except BadItem as error:
+        error.position = int(positions[error.position])
+        raise
+
+
 def _of_objects(items: list[Any]) -> EncodedItems:
     found = []
-    for place, item in enumerate(items):
+    for position, item in enumerate(items):
         try:
             found.append(bytes_of(item))
         except BadItem as error:
-            error.position = place
+            error.position = position
             raise
     is_file = np.array([isinstance(item, FilePath) for item in found], bool)
     data = [os.fsencode(item) + b"\0" if isinstance(item, FilePath) else item for item in found]
     return EncodedItems(Blobs.of(data), is_file)
 
 
-def _read_files(paths: Paths, sizes: Ints, cold: ColdDetector) -> Blobs:
+def _read_files(paths: Paths, sizes: Ints) -> Blobs:
+    file_system = machine.file_system(paths[0])
+    cold = _cold_detectors.setdefault(file_system, ColdDetector(paths[0], cold=False))
     offsets = offsets_of(sizes)
     data = buffers.scratch(int(offsets[-1]))
     small_files.read_all(paths, sizes, address(data) + offsets[:-1], cold)
@@ -133,5 +162,5 @@ def _read_files(paths: Paths, sizes: Ints, cold: ColdDetector) -> Blobs:
 
 
 def _number_of(path: str | None, paths: Paths) -> int:
-    found, own = list(map(absolute, paths)), absolute(path or "")
-    return found.index(own) if own in found else 0  # a failure of the store names no file
+    found, wanted = list(map(absolute, paths)), absolute(path or "")
+    return found.index(wanted) if wanted in found else 0  # a failure of the store names no file

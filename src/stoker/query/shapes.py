@@ -14,8 +14,12 @@ UNEVEN_WINDOW = "the rows of its window differ in shape. Crop or pad them before
 
 def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Values:
     """Cut whole rows of a field of `step` to a box. Only a ragged field may come out ragged."""
+    return in_form(box.cut(values), box, step, request, name)
+
+
+def in_form(values: Values, box: Box, step: Step, request: Request, name: str) -> Values:
+    """Like `fit`, for rows that are cut already."""
     field = step.schema.fields[name]
-    values = box.cut(values)
     if box.form == "shape" or field.dtype.hasobject or isinstance(values, Blobs):
         return values
     if isinstance(values, np.ndarray) and values.dtype == object and values.ndim > 1:
@@ -34,7 +38,7 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
         return values if isinstance(values, Ragged) else rows
     odd = next(place for place, shape in enumerate(shapes) if shape != shapes[0])
     later_axes_agree = len({shape[1:] for shape in shapes}) == 1
-    if field.kind == "image" or field.stacked:
+    if field.kind == "item" or field.stacked:
         remedies = ["Give them one size with Resize or RandomResizedCrop in .transform"]
     elif later_axes_agree:
         remedies = [f"Use .pad({name!r})"]
@@ -47,5 +51,5 @@ def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Va
 
 
 def decoded(box: Box) -> Box:
-    """The same box, but with no images left encoded."""
+    """The same box, but with no items left encoded."""
     return replace(box, form="loose") if box.form == "encoded" else box

@@ -14,6 +14,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
 from stoker.errors import no_such_field
+from stoker.media.item_cache import ItemCache
 from stoker.query.runs import Runs
 
 Edges = Literal["segments", "chunks"]
@@ -112,7 +113,7 @@ class Request:
 class Needs:
     """What a step asks of its inputs. With `python`, it will then run the user's code.
 
-    A `bulky` step makes far more bytes than it is given, as decoding images does, so if a worker
+    A `bulky` step makes far more bytes than it is given, as decoding does, so if a worker
     process needs its result, the step should run in that worker.
     """
 
@@ -183,6 +184,10 @@ class Step:
         """This step, or one like it that has taken note of changes to the user's objects."""
         return self
 
+    def keeping_in(self, cache: ItemCache) -> "Step":
+        """This step, or a copy for a loader, which keeps the items that it decodes in `cache`."""
+        return self
+
     def for_one_pass(self) -> "Step":
         """This step, or one like it that keeps nothing, as its rows will be read only once."""
         return self
@@ -220,6 +225,11 @@ def rewritten(step: Step, change: Callable[[Step], Step]) -> Step:
     return change(step)
 
 
+def with_item_cache(step: Step, cache: ItemCache) -> Step:
+    """Return the steps that a loader runs. The table's own never hold a cache, or its memory."""
+    return rewritten(step, lambda each: each.keeping_in(cache))
+
+
 def with_inputs(step: Step, inputs: Sequence[Step]) -> Step:
     """Like `step.over`, for inputs that may run Python or be random where the old ones did not."""
     step = step.over(inputs)
@@ -238,8 +248,8 @@ def can_read_batches_together(step: Step) -> bool:
             and step.is_rowwise
             and all(map(can_read_batches_together, step.inputs))
         )
-    # Images are decoded where the user's code runs, and their size may depend on the batch.
-    return not any(field.kind == "image" for field in step.schema.fields.values())
+    # Items are decoded where the user's code runs, and their size may depend on the batch.
+    return not any(field.kind == "item" for field in step.schema.fields.values())
 
 
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:

@@ -38,8 +38,10 @@ def free_memory() -> int:
             if (limit := _words(folder / name)) and limit[0].isdigit():
                 stat = _words(folder / "memory.stat")
                 usage = dict(zip(stat[::2], stat[1::2], strict=False))
-                # The page cache counts as used too, but gives way when memory is needed.
+                # The page cache gives way when memory is needed. Shared memory, which cgroups count
+                # as a part of it, does not.
                 used = int(usage.get("anon") or usage.get("total_rss", "0"))
+                used += int(usage.get("total_shmem") or usage.get("shmem", "0"))
                 free = min(free, int(limit[0]) - used)
     return max(free, 0)
 

@@ -145,7 +145,7 @@ class Window(Step):
         fields = {}
         for name, offsets in self._offsets.items():
             field = schema.field(name)
-            kind = "array" if field.kind == "image" else field.kind
+            kind = "array" if field.kind == "item" else field.kind
             window = replace(field.with_leading_axes(offsets.shape), kind=kind)
             fields[name] = window.with_measured_size(field.size * offsets.size)
         for mask, name in self._masks.items():

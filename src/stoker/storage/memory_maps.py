@@ -26,15 +26,20 @@ def huge_pages(size: int) -> Array:
     return np.frombuffer(block, np.uint8, size)
 
 
-def shared_with_forks(size: int) -> Array:
-    """Allocate zeros that forked processes can write to as well. Untouched pages take no memory."""
+def shared_with_forks(size: int, descriptor: int = -1) -> Array:
+    """Allocate zeros that forked processes can write to as well. Untouched pages take no memory.
+
+    With the `descriptor` of a file in memory, that file is mapped instead.
+    """
+    if descriptor >= 0 and _linux() is None:
+        return np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
     memory = np.frombuffer(mmap.mmap(-1, size + _HUGE_PAGE), np.uint8)
     memory = memory[-address(memory) % _HUGE_PAGE :][:size]
     # A huge page needs an address that is aligned like its offset in the map, so a new map replaces
     # the aligned part of this one. Python unmaps both together.
     if (libc := _linux()) is not None:
-        flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        if libc.mmap(address(memory), size, _READ_WRITE, flags, -1, 0) != address(memory):
+        flags = mmap.MAP_SHARED | _MAP_FIXED | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0)
+        if libc.mmap(address(memory), size, _READ_WRITE, flags, descriptor, 0) != address(memory):
             raise OSError("cannot map shared memory")
     return memory
 

@@ -42,7 +42,7 @@ from stoker.table.opening import (
     chosen_fields,
     selected,
     stored_fields,
-    with_declared_images,
+    with_declared_items,
 )
 from stoker.table.output import Output
 
@@ -95,7 +95,7 @@ def stream(
     placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
     schema = Schema(_SAMPLE, streamed.fields | placing, streamed.hidden.union(placing))
     stored = Stream(flow.StreamPlan(paths, streamed), StreamBlock(schema, how))
-    step = with_declared_images(stored._step, asked, stored._origins, stored._sample)
+    step = with_declared_items(stored._step, asked, stored._origins, stored._sample)
     return stored._with(selected(step, chosen), stored._output)
 
 

@@ -7,10 +7,9 @@ from typing import Any, Literal, Self
 
 from torch.utils.data import IterableDataset
 
-from stoker.batch.field import Field
+from stoker.batch.field import Decoding, Field
 from stoker.batch.values import Batch
 from stoker.errors import printable
-from stoker.media.image.decoding import ImageDecoder
 from stoker.query.fill_values import fill_values
 from stoker.query.step import Step
 from stoker.steps.cast import Cast
@@ -148,7 +147,7 @@ class Chain:
             fields = [name] if storage_options is None else names
             origins = [origin for each in fields for origin in self._origins(each)]
             under = Root.of(os.fspath(root or "."), storage_options, origins)
-            step = Decode(step, ImageDecoder.of(name, mode), under, self._sample(), ragged)
+            step = Decode(step, name, Decoding(None, {"mode": mode}), under, self._sample(), ragged)
         return self._then(step)
 
     def transform(

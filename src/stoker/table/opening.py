@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.batch.field import Decoding
 from stoker.batch.values import Batch
 from stoker.codecs.foreign import naming_foreign_files
 from stoker.errors import listing
@@ -19,7 +20,7 @@ from stoker.formats.columns.frames.libraries import opener_of
 from stoker.formats.folders import finding, partitions
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
-from stoker.media.image.decoding import ImageDecoder
+from stoker.media.registry import MEDIA
 from stoker.query.step import Step
 from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
@@ -69,10 +70,7 @@ def open(
     with naming_foreign_files():
         opened, form, keys = _open_source(source, format, asked, catalog)
     step: Step = Stored(opened, (form, *vars(asked).values(), _h5py_names(source)), catalog, keys)
-    if form == "image" and "image" in opened.fields:
-        decoder = ImageDecoder.of("image", options.get("mode"))
-        step = Decode(step, decoder, ragged="image" in asked.ragged)
-    step = with_declared_images(step, asked, partial(origins_of, step))
+    step = with_declared_items(step, asked, partial(origins_of, step))
     for name in asked.ragged:
         step.schema.field(name)
     return Table(selected(step, chosen))
@@ -101,23 +99,28 @@ def _open_source(
         format = "raw"
     found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
-    asked = replace(asked, folder=found.folder, roots=found.roots)
+    asked = replace(asked, folder=found.folder, format=found.form.name, roots=found.roots)
     opened, keys = partitions.open_with_keys(found.form.load().open_source, found, asked)
     return opened, found.form.name, keys
 
 
-def with_declared_images(
+def with_declared_items(
     step: Step,
     asked: Options,
     origins: Callable[[str], list[Origin]],
     sample: Callable[[], Batch | None] = lambda: None,
 ) -> Step:
-    """Decode the fields that their dataset declares as images. A stream gives a `sample`."""
+    """Decode the fields that their source declares as a medium. A stream gives a `sample`."""
     for name, field in step.schema.fields.items():
-        if field.mode is not None and field.kind != "image":
-            decoder = ImageDecoder.of(name, asked.extra.get("mode") or field.mode)
-            root = Root.of(".", None, origins(name))
-            step = Decode(step, decoder, root, sample(), name in asked.ragged)
+        if field.decoding and (medium := field.decoding.medium) and field.kind != "item":
+            options = dict(field.decoding.options)
+            for option in MEDIA[medium].options:
+                if asked.extra.get(option) is not None:
+                    options[option] = asked.extra[option]
+            # A source of files gives whole paths, but those in records may be relative.
+            root = None if field.kind == "text" else Root.of(".", None, origins(name))
+            decoding = Decoding(medium, options)
+            step = Decode(step, name, decoding, root, sample(), name in asked.ragged)
     return step
 
 

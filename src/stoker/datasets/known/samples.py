@@ -16,7 +16,7 @@ from stoker.batch.values import Batch, as_array, objects
 from stoker.media.image.operations.registry import name_of
 from stoker.media.image.pixels import Pixels
 from stoker.query.step import Needs, Reading, Request, Schema, Step
-from stoker.steps.transform.step import PixelCaches, Transform, TransformOptions
+from stoker.steps.transform.step import Transform, TransformOptions
 from stoker.steps.transform.stretches import Result, items_of
 from stoker.table.output import Output, arranged
 
@@ -64,11 +64,9 @@ class DatasetTransform(Transform):
     stay together in one array.
     """
 
-    def __init__(
-        self, inner: Step, options: TransformOptions, caches: PixelCaches, one_by_one: bool
-    ) -> None:
+    def __init__(self, inner: Step, options: TransformOptions, one_by_one: bool) -> None:
         self._one_by_one = one_by_one
-        super().__init__(inner, options, caches=caches)
+        super().__init__(inner, options)
 
     def _decodes(self, inner: Step, name: str) -> bool:
         return False

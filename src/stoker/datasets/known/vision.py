@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +11,13 @@ import torch
 
 from stoker.arrays import ints
 from stoker.batch import transport
+from stoker.batch.field import Decoding
 from stoker.batch.tensors import from_tensor
 from stoker.datasets.known.samples import DatasetTransform, Items
 from stoker.errors import NoFastPath
 from stoker.formats.arrays import memory
 from stoker.formats.item_files import ItemFiles
 from stoker.formats.options import Options
-from stoker.media.image.decoding import ImageDecoder
 from stoker.media.image.operations.registry import Composed
 from stoker.query.step import Step
 from stoker.steps.decode.step import Decode
@@ -26,7 +25,7 @@ from stoker.steps.select import Select
 from stoker.steps.stored import Stored
 from stoker.steps.transform import parts
 from stoker.steps.transform.sharing import footprint
-from stoker.steps.transform.step import PixelCaches, TransformOptions
+from stoker.steps.transform.step import TransformOptions
 from stoker.storage.paths import Paths
 from stoker.usercode.shipped import is_as_shipped
 
@@ -40,10 +39,6 @@ _CLASSES = {
     "timm.data.dataset": ("ImageDataset",),
 }
 _ALTERED_DATA = "its data is not what the class loads"
-
-# A dataset is converted again for each epoch, since users may change it. This keeps its decoded
-# pixels from one epoch to the next.
-_caches: "weakref.WeakKeyDictionary[Any, PixelCaches]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -98,8 +93,7 @@ def convert(dataset: Any, image: str, label: str, one_by_one: bool) -> Step:
         Composed(transforms), (image,), channels_last=data.channels_last, pil=True
     )
     step: Step
-    step = transform = DatasetTransform(data.step, options, _caches.get(dataset, {}), one_by_one)
-    _caches[dataset] = transform.caches
+    step = transform = DatasetTransform(data.step, options, one_by_one)
     if function is not None:
         own = footprint(function)
         if own.seeds or any(
@@ -131,8 +125,8 @@ def _folder(dataset: Any, image: str, label: str, as_objects: bool) -> _Data:
             targets if labels is None else None,
             loader=loader,
         )
-    source = ItemFiles(Paths(paths), numbers if labels is None else labels, ["image", "label"])
-    step = Decode(Stored(source), ImageDecoder("image", mode))
+    source = ItemFiles(Paths(paths), "image", numbers if labels is None else labels)
+    step = Decode(Stored(source), "image", Decoding("image", {"mode": mode}))
     return _Data(
         Select(step, {image: "image", label: "label"}), targets if labels is None else None
     )

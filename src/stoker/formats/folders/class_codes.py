@@ -22,7 +22,7 @@ def class_names(class_folders: set[str], options: Options) -> list[str]:
     found = defaultdict[str, set[str]](set)
     for folder in class_folders:
         found[os.path.dirname(folder)].add(os.path.basename(folder))
-    if (opened := options.folder) and opened in found:  # a folder without images keeps its code
+    if (opened := options.folder) and opened in found:  # a folder without files keeps its code
         found[opened] |= _subfolders(opened)
         if (name := split_of(os.path.basename(opened))) and name.split == "train":
             return sorted(found[opened])
@@ -34,7 +34,9 @@ def class_names(class_folders: set[str], options: Options) -> list[str]:
             training.update(*map(_subfolders, trained))
         elif class_folders.isdisjoint(options.roots):  # files were chosen, and may miss a class
             missed = _subfolders(parent) - names
-            training |= names | {n for n in missed if _has_images(os.path.join(parent, n))}
+            training |= names | {
+                n for n in missed if _has_files(os.path.join(parent, n), options.format)
+            }
         else:
             training |= names
         others += splits.keys() - trained
@@ -82,8 +84,8 @@ def _digits(name: str) -> Sequence[str]:
     return list(filter(str.isdigit, name))
 
 
-def _has_images(folder: str) -> bool:
-    return any(by_extension(name) is FORMATS["image"] for name in _entries(folder))
+def _has_files(folder: str, format: str) -> bool:
+    return any(by_extension(name) is FORMATS[format] for name in _entries(folder))
 
 
 def _subfolders(folder: str) -> set[str]:

@@ -11,7 +11,7 @@ from stoker.formats.registry import Format
 from stoker.runtime.notices import log
 from stoker.storage.files import File
 
-_SAMPLE_FORMATS = ("image", "pt", "npy", "npz", "tar")  # these may have labels beside them
+_SAMPLE_FORMATS = ("pt", "npy", "npz", "tar")  # these, and media, may have labels beside them
 _LABEL_FORMATS = ("csv", "jsonl", "text")
 _DOCUMENTS = tuple(
     f"{os.sep}{name}{extension}"
@@ -80,7 +80,8 @@ def _main_format(counts: Counter[str], folder: str) -> str:
     name = counts.most_common(1)[0][0]
     if len(counts) > 1:
         summary = listing(f"{count} {name}" for name, count in counts.most_common())
-        if name not in _SAMPLE_FORMATS or counts.keys() - {name, *_LABEL_FORMATS}:
+        are_samples = name in _SAMPLE_FORMATS or registry.FORMATS[name].is_medium
+        if not are_samples or counts.keys() - {name, *_LABEL_FORMATS}:
             message = f"the folder holds files of several formats ({summary})."
             raise DataError(f"{message} Choose with a glob, or with format=.", folder)
         log.warning("%s holds %s files. Only the %s files are read.", folder, summary, name)

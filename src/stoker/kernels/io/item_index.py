@@ -1,23 +1,20 @@
-"""A hash table of decoded images, in memory that threads and forked processes share.
+"""A hash table of decoded items, in memory that threads and processes share.
 
-`words` is that memory as int64s: the bytes in use, the number of entries, the slots, and then the
-images. A slot is 0, or the index of an entry's header. The header holds the key, and then a view
-whose address counts from the start of `words`.
+`words` is that memory as int64s: some counters, the buckets, and then the entries. An entry has a
+header and then the item's bytes. The header holds the next entry of its bucket, the key, and the
+item's description. Zeroed memory is an empty table.
 
 Nothing is locked or removed. An entry is written whole before one atomic exchange puts it in a
-slot, so a worker that is killed leaves only unused space behind.
+bucket, so a worker that is killed leaves only unused space behind.
 """
-
-from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import exchange_if, fence, inline, kernel, load_word, start_of
+from stoker.kernels.native import exchange_if, fence, kernel, load_word, start_of
 from stoker.kernels.shuffle import mix
 
-USED, ENTRIES, SLOTS = range(3)
-HEADER_WORDS = 16
+_NEXT, _KEY, _DESCRIPTION, _HEADER_WORDS = 0, 1, 3, 16
 
 
 @kernel
@@ -37,53 +34,52 @@ def digest(data: Array, offsets: Ints, extra: Ints, keys: Ints) -> None:
         keys[i, 0], keys[i, 1] = first, second
 
 
-@inline
-def _add(words: Ints, counter: int, amount: int, limit: int) -> Any:
-    """Add to a counter unless that takes it over `limit`. Return its old value, or else -1."""
-    seen = words[counter]
-    while seen + amount <= limit:
-        found = exchange_if(start_of(words) + 8 * counter, seen, seen + amount)
-        if found == seen:
-            return seen
-        seen = found
-    return -1
-
-
 @kernel
-def claim(words: Ints, slots: int, sizes: Ints, limit: int, out: Ints) -> None:
-    """Write to `out` the address of room for each image, or 0 if it would exceed `limit` bytes."""
+def claim(used: Ints, entries: int, sizes: Ints, limit: int, out: Ints) -> None:
+    """Write to `out` the address of room for each item, if `used[0]` stays within `limit`.
+
+    `used[0]` counts the bytes that are taken after the address `entries`.
+    """
     for i in range(len(sizes)):
-        size = 8 * HEADER_WORDS + (sizes[i] + 63) // 64 * 64
-        start = _add(words, USED, size, limit) if words[ENTRIES] < slots // 2 else -1
-        # With half of the slots free, every search ends soon.
-        fits = start >= 0 and _add(words, ENTRIES, 1, slots // 2) >= 0
-        out[i] = start_of(words) + start + 8 * HEADER_WORDS if fits else 0
-
-
-@kernel
-def publish(words: Ints, slots: int, keys: Ints, views: Ints) -> None:
-    """Make images findable that have been written to the room from `claim`."""
-    for i in range(len(keys)):
-        offset = views[i, 0] - start_of(words)
-        entry, slot = offset // 8 - HEADER_WORDS, keys[i, 0] % slots
-        words[entry], words[entry + 1], words[entry + 2] = keys[i, 0], keys[i, 1], offset
-        for column in range(1, views.shape[1]):
-            words[entry + 2 + column] = views[i, column]
-        while exchange_if(start_of(words) + 8 * (SLOTS + slot), 0, entry):
-            slot = (slot + 1) % slots
-
-
-@kernel
-def find(words: Ints, slots: int, keys: Ints, views: Ints) -> None:
-    """Fill in the view of each key that has an entry, and leave the others."""
-    for i in range(len(keys)):
-        slot = keys[i, 0] % slots
-        while words[SLOTS + slot]:
-            entry = words[SLOTS + slot]
-            fence()  # or some CPUs could read the entry as it was before it was published
-            if words[entry] == keys[i, 0] and words[entry + 1] == keys[i, 1]:
-                views[i, 0] = start_of(words) + words[entry + 2]
-                for column in range(1, views.shape[1]):
-                    views[i, column] = words[entry + 2 + column]
+        size = 8 * _HEADER_WORDS + (sizes[i] + 63) // 64 * 64
+        seen = used[0]
+        while seen + size <= limit:
+            found = exchange_if(start_of(used), seen, seen + size)
+            if found == seen:
+                out[i] = entries + seen + 8 * _HEADER_WORDS
                 break
-            slot = (slot + 1) % slots
+            seen = found
+
+
+@kernel
+def publish(words: Ints, buckets: Ints, keys: Ints, records: Ints) -> None:
+    """Make items findable. A record is an address from `claim`, and up to 13 words about it."""
+    for i in range(len(keys)):
+        entry = (records[i, 0] - start_of(words)) // 8 - _HEADER_WORDS
+        words[entry + _KEY], words[entry + _KEY + 1] = keys[i, 0], keys[i, 1]
+        for column in range(1, records.shape[1]):
+            words[entry + _DESCRIPTION + column - 1] = records[i, column]
+        bucket = keys[i, 0] % len(buckets)
+        while True:
+            first = buckets[bucket]
+            words[entry + _NEXT] = first
+            if exchange_if(start_of(buckets) + 8 * bucket, first, entry) == first:
+                break
+
+
+@kernel
+def find(words: Ints, buckets: Ints, keys: Ints, records: Ints) -> int:
+    """Fill in each record that has no address yet and whose key has an entry. Return how many."""
+    found = 0
+    for i in range(len(keys)):
+        entry = 0 if records[i, 0] else buckets[keys[i, 0] % len(buckets)]
+        while entry:
+            fence()  # or some CPUs could read the entry as it was before it was published
+            if words[entry + _KEY] == keys[i, 0] and words[entry + _KEY + 1] == keys[i, 1]:
+                records[i, 0] = start_of(words) + 8 * (entry + _HEADER_WORDS)
+                for column in range(1, records.shape[1]):
+                    records[i, column] = words[entry + _DESCRIPTION + column - 1]
+                found += 1
+                break
+            entry = words[entry + _NEXT]
+    return found

@@ -1,245 +1,158 @@
-"""Decodes a batch of images just before their passes run, unless they are in the cache."""
+"""Images as a medium. A batch is decoded just before its passes run, unless it is kept."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import struct
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, DType, Ints, address, offsets_of
+from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
-from stoker.batch.values import Blobs, Values
-from stoker.codecs.images import UNSET_MODE, Loss, decode_into, open_image, read_headers
+from stoker.batch.box import WHOLE, Box
+from stoker.batch.field import Field
+from stoker.batch.values import Values
+from stoker.codecs.pillow import open_image
 from stoker.errors import BadItem
-from stoker.media.encoded import EncodedItems
+from stoker.media.encoded import EncodedItems, among, each_file
 from stoker.media.image.canvas import Canvas
-from stoker.media.image.pixel_cache import PixelCache
+from stoker.media.image.converted import Loss, decode_into, is_image_data, read_headers
+from stoker.media.image.operations.operation import Operation
 from stoker.media.image.pixels import Form, Infos
 from stoker.media.image.stored import decode_stored
+from stoker.media.item_cache import KeptItems
+from stoker.media.medium import Header, Medium, Slices
 from stoker.runtime.notices import notice
-from stoker.runtime.threads import parallel_map
-from stoker.storage.page_cache import ColdDetector
 
 MODES = ("RGB", "L", "stored")
 BYTES = np.dtype(np.uint8)
+_VIEW_WORDS = 7  # an address, a shape and strides, as the passes take an image
 # Costs are given as the number of bytes that could be copied in the same time.
 _DECODE_COST = 4  # of decoding one byte
 _CALL_COST = 1 << 16  # of opening a file and calling a decoder
 
 
-@dataclass
-class ImageDecoder:
-    """Decodes the images of the field `name`.
+@dataclass(frozen=True)
+class ImageDecoder(Medium):
+    """Decodes images to [channels, height, width], with an axis of pages first if they have any.
 
     It `refuses` images for which `mode` means certain kinds of `Loss`, and `tells` of others.
     """
 
-    name: str
+    name = "image"
+    extensions = ".jpg .jpeg .png .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .jp2 .avif .jfif"
+    signatures: ClassVar[tuple[bytes, ...]] = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
+    options = ("mode",)
+    remedy = "Open the two kinds apart, or pass mode='L' or 'RGB' to stoker.open or .decode."
+
     mode: str
     refuses: tuple[str, ...] = ()
     tells: bool = False
-    salt: int = 0  # keeps apart the keys of pipelines that share a cache
     as_stored: bool = False  # whether only files that already have the mode are accepted
     turns_tiffs: bool = False  # whether "stored" follows a TIFF's orientation, as other modes do
-    failed: set[int] = field(default_factory=set)  # the first words of bad images' keys
-    _told: set[str] = field(default_factory=set)
-    _cold: ColdDetector | None = None
+    # The first words of the keys of bad images.
+    failed: set[int] = field(default_factory=set, init=False, repr=False, compare=False)
+    _told: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
-    @staticmethod
-    def of(name: str, mode: str | None) -> "ImageDecoder":
-        """Return the decoder for a user's `mode`. Without one, only photos become RGB."""
-        if mode is None or mode == UNSET_MODE:
-            return ImageDecoder(name, "RGB", refuses=("values",), tells=True)
-        if mode not in MODES:
-            raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
-        return ImageDecoder(name, mode)
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Without a mode, only photos become RGB."""
+        if "mode" not in options:
+            return cls("RGB", refuses=("values",), tells=True)
+        if options["mode"] not in MODES:
+            raise ValueError(f"mode must be one of {MODES}, not {options['mode']!r}")
+        return cls(**options)
+
+    @classmethod
+    def recognizes(cls, start: Array) -> bool:
+        return is_image_data(start)
 
     @property
     def form(self) -> Form:
         return Form("pil", BYTES, len(self.mode))
 
-    def read(self, images: EncodedItems, versions: Ints) -> Blobs:
-        if self._cold is None:
-            self._cold = ColdDetector(images.path(0) or "", cold=False)
-        return images.read(versions, self._cold)
+    def recipe(self) -> str:
+        from PIL import Image, ImageFile
+
+        return f"{self} {Image.MAX_IMAGE_PIXELS} {ImageFile.LOAD_TRUNCATED_IMAGES}"
+
+    def usual_header(self) -> Header | None:
+        return None if self.mode == "stored" else Header(BYTES, (len(self.mode), 256, 256), (1, 2))
+
+    def read_header(self, data: Array) -> Header:
+        if self.mode == "stored":  # what a file holds shows only once it is decoded
+            image = self.decode(data, ())
+            return Header(image.dtype, image.shape, (1, 2) if image.ndim == 3 else (0, 2, 3))
+        [header] = read_headers(data, offsets_of([len(data)]), self.mode).tolist()
+        return Header(BYTES, (len(self.mode), *header[1:3]), (1, 2))
+
+    def decode(self, data: Array, box: Slices) -> Array:
+        if self.mode == "stored":
+            pages = decode_stored(data, self.turns_tiffs)
+            return (pages if len(pages) > 1 else pages[0])[box]
+        images = LazyImages(EncodedItems.of(data[None]), self, None)
+        return Canvas(images).render().values[0, *box]
+
+    def read_shapes(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> Ints:
+        if self.mode == "stored":
+            return super().read_shapes(items, field, kept)
+        return np.insert(LazyImages(items, self, kept).sizes, 0, len(self.mode), axis=1)
+
+    def decode_batch(
+        self, items: EncodedItems, field: Field, box: Box, kept: KeptItems | None
+    ) -> Values:
+        if self.mode == "stored":
+            return box.cut(super().decode_batch(items, field, WHOLE, kept))
+        return box.cut(Canvas(LazyImages(items, self, kept)).render().values)
 
     def check(self, loss: Loss, path: str | None) -> None:
         """Raise `BadItem` for a loss that it refuses."""
         remedy = "Pass mode='stored' to stoker.open or .decode to get what the file holds"
         if loss.kind in self.refuses:
-            other = ", or mode='RGB' to convert it as Pillow does" * (self.mode == "RGB")
+            other = ", or mode='RGB' to convert it as Pillow does" if self.mode == "RGB" else ""
             raise BadItem(f"it has {loss.description}. {remedy}{other}.")
         if self.tells and loss.kind not in self._told:
             self._told.add(loss.kind)
-            notice(f"{path or f'An image in {self.name!r}'} has {loss.description}. {remedy}.")
-
-    def stored(self, values: Values, cache: PixelCache | None, dtype: DType | None) -> list[Array]:
-        """Return each image as its file holds it, as [pages, channels, height, width].
-
-        The arrays may be the cache's own memory. Only images of `dtype` are cached, and their
-        entries hold a shape and a size in bytes where other entries hold a view.
-        """
-        images = EncodedItems.of(values)
-        versions = images.versions()
-        keys = images.keys(versions)
-        views = cache.find(keys) if cache else np.zeros((len(images), 7), np.int64)
-        missing = np.flatnonzero(views[:, 0] == 0)
-        with _places_among(missing):
-            files = self.read(images.take(missing), versions[missing]) if len(missing) else None
-
-        def load(place: int) -> Array:
-            start, *shape, size = views[place, :6].tolist()
-            if cache and start and dtype is not None:
-                return cache.at(start, size).view(dtype).reshape(shape)
-            assert files is not None
-            with _places_among(np.array([place])):
-                array = decode_stored(
-                    _blob(files, int(np.searchsorted(missing, place))), self.turns_tiffs
-                )
-            if (
-                cache
-                and array.dtype == dtype
-                and (start := cache.claim(np.array([array.nbytes]))[0])
-            ):
-                cache.at(start, array.nbytes).view(dtype).reshape(array.shape)[...] = array
-                cache.publish(keys[[place]], np.array([[start, *array.shape, array.nbytes, 0]]))
-            return array
-
-        return parallel_map(load, range(len(images)))
+            notice(f"{path or 'An image'} has {loss.description}. {remedy}.")
 
 
-@contextmanager
-def _places_among(places: Ints) -> Iterator[None]:
-    """Change the `place` of a `BadItem` from an index of `places` to an index in the batch."""
-    try:
-        yield
-    except BadItem as error:
-        error.position = int(places[error.position])
-        raise
-
-
-def _blob(blobs: Blobs, number: int) -> Array:
-    return blobs.values[blobs.offsets[number] : blobs.offsets[number + 1]]  # type: ignore[no-any-return]
-
-
-def _interleaved(sizes: Ints, channels: int) -> Ints:
-    views = np.empty((len(sizes), 7), np.int64)
-    views[:, 0], views[:, 1], views[:, 2:4] = 0, channels, sizes
-    views[:, 4], views[:, 5], views[:, 6] = 1, sizes[:, 1] * channels, channels
-    return views
-
-
-def _make_room(views: Ints, cache: PixelCache | None) -> tuple[Array, Array]:
-    """Allocate memory for images of bytes, and write each address into its view.
-
-    Returns a mask of the images that got room in the cache, and the buffer that holds the others.
-    """
-    sizes = views[:, 1:4].prod(axis=1)
-    claimed = cache.claim(sizes) if cache else np.zeros_like(sizes)
-    offsets = offsets_of(sizes * (claimed == 0))
-    scratch = buffers.scratch(int(offsets[-1]))
-    views[:, 0] = np.where(claimed, claimed, address(scratch) + offsets[:-1])
-    return claimed != 0, scratch
-
-
-class _Undecoded:
-    """An `ImageSource` of the images at `places` in a batch. Making it reads files and headers.
-
-    An image is decoded straight into `cache`, under its key, if that has room. Otherwise it is
-    decoded only down to the last row that is needed.
-    """
-
-    infos: Infos | None = None
-
-    def __init__(self, batch: "LazyImages", places: Ints, cache: PixelCache | None) -> None:
-        self._images, self._decoder = batch.images.take(places), batch.decoder
-        self._places, self._keys, self._cache = places, batch.keys[places], cache
-        with _places_among(places):
-            self._files = self._decoder.read(self._images, batch.versions[places])
-            self._headers = read_headers(
-                self._files.values, self._files.offsets, self._decoder.mode
-            )
-        self.form = self._decoder.form
-        is_plain = self._headers[:, kernels.image.headers.FORMAT] != kernels.image.headers.OTHER
-        is_plain &= self._headers[:, kernels.image.headers.CHANNELS] == self.form.channels
-        if self._decoder.as_stored and not is_plain.all():
-            raise BadItem(f"it is not a plain JPEG or PNG in {self._decoder.mode}")
-        self.sizes = self._headers[
-            :, kernels.image.headers.HEIGHT : kernels.image.headers.WIDTH + 1
-        ]
-
-    def cost(self) -> Ints | int:
-        return _DECODE_COST * self.form.channels * self.sizes[:, 0] * self.sizes[:, 1] + _CALL_COST
-
-    def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
-        channels, cache, data = self.form.channels, self._cache, self._files.values
-        views = _interleaved(self.sizes[part], channels)
-        # Room that is claimed for a bad image is lost, so each gets only one try.
-        if cache and not self._decoder.failed.isdisjoint(self._keys[part, 0].tolist()):
-            cache = None
-        kept, scratch = _make_room(views, cache)
-        rows = np.where(kept, views[:, 2], rows_needed).tolist()
-        offsets = self._files.offsets[part.start : part.stop + 1].tolist()
-        memories = scratch, cache.memory if cache else scratch
-        starts = (views[:, 0] - np.where(kept, address(memories[1]), address(scratch))).tolist()
-        for number, (header, is_kept) in enumerate(
-            zip(self._headers[part].tolist(), kept.tolist(), strict=True)
-        ):
-            shape = (*header[1:3], 3) if channels == 3 else header[1:3]
-            out: Array = np.ndarray(shape, BYTES, memories[is_kept], starts[number])
-            try:
-                loss = decode_into(
-                    out, data[offsets[number] : offsets[number + 1]], header, rows[number]
-                )
-                if loss:
-                    self._decoder.check(loss, self._images.path(part.start + number))
-            except BadItem as error:
-                error.position = int(self._places[part.start + number])
-                self._decoder.failed.add(int(self._keys[part.start + number, 0]))
-                raise
-        if cache:
-            cache.publish(self._keys[part][kept], views[kept])
-        return views, scratch
+def mode_of(field: Field) -> str | None:
+    """Return the mode in which a field's images were decoded, if that is known."""
+    decoding = field.decoding
+    return decoding.options.get("mode") if decoding and decoding.medium == "image" else None
 
 
 class LazyImages:
-    """An `ImageSource` that decodes only the images that are not in the cache.
+    """An `ImageSource` that decodes only the images that are not kept.
 
-    `head` runs the deterministic operations at the start of a transform. If it is given, its
-    results, which have the form `form`, are cached and returned in place of the decoded images.
+    `head` is the start of a transform, which draws nothing and gives bytes in the form `form`. With
+    one, its results are kept and returned in place of the decoded images.
     """
 
     def __init__(
         self,
-        images: EncodedItems,
+        items: EncodedItems,
         decoder: ImageDecoder,
-        cache: PixelCache | None,
-        head: Callable[[Canvas], None] | None = None,
+        kept: KeptItems | None,
+        head: Operation | None = None,
         form: Form | None = None,
     ) -> None:
-        self.images, self.decoder, self._cache = images, decoder, cache
+        self.items, self.decoder, self._kept = items, decoder, kept
         self.form = form or decoder.form
-        self.versions = images.versions()
-        self.infos: Infos | None = partial(_read_infos, images, decoder, self.versions)
-        self.keys = images.keys(self.versions) ^ decoder.salt if cache else self.versions
-        self._views = cache.find(self.keys) if cache else np.zeros((len(images), 7), np.int64)
+        self.versions = items.versions()
+        self.infos: Infos | None = partial(_read_infos, items, decoder, self.versions)
+        self._views = np.zeros((len(items), _VIEW_WORDS), np.int64)
+        if kept:
+            self.keys = items.keys(self.versions, f"{decoder.recipe()} then {head}")
+            self._views = kept.find(self.keys, _VIEW_WORDS)
         self.sizes = self._views[:, 2:4]
-        self._missing = missing = np.flatnonzero(self._views[:, 0] == 0)
-        if len(missing) and head:
-            head(canvas := Canvas(_Undecoded(self, missing, None)))
-            canvas.render()  # first, since room that is claimed for a bad image would be lost
-            fresh = canvas.contiguous_views()
-            kept, self._scratch = _make_room(fresh, cache)
-            canvas.render_to(fresh[:, 0].copy())
-            if cache:
-                cache.publish(self.keys[missing[kept]], fresh[kept])
-            self._views[missing], self._missing = fresh, missing[:0]
-        elif len(missing):
-            self._undecoded = _Undecoded(self, missing, cache)
-            self.sizes[missing] = self._undecoded.sizes
+        self._missing = np.flatnonzero(self._views[:, 0] == 0)
+        if len(self._missing) and head is not None:
+            self._run_head(head)
+        elif len(self._missing):
+            self._undecoded = _Undecoded(self, self._missing, kept)
+            self.sizes[self._missing] = self._undecoded.sizes
 
     def cost(self) -> Ints:
         cost = np.zeros(len(self.sizes), np.int64)
@@ -247,22 +160,127 @@ class LazyImages:
             cost[self._missing] = self._undecoded.cost()
         return cost
 
-    def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
-        first, stop = np.searchsorted(self._missing, [part.start, part.stop]).tolist()
+    def load(self, run: slice, rows_needed: Ints) -> tuple[Ints, object]:
+        first, stop = np.searchsorted(self._missing, [run.start, run.stop]).tolist()
         if first == stop:
-            return self._views[part], None
-        views, places = self._views[part].copy(), self._missing[first:stop] - part.start
-        views[places], owner = self._undecoded.load(slice(first, stop), rows_needed[places])
+            return self._views[run], None
+        views = self._views[run].copy()
+        missing = self._missing[first:stop] - run.start
+        views[missing], owner = self._undecoded.load(slice(first, stop), rows_needed[missing])
         return views, owner
 
+    def _run_head(self, head: Operation) -> None:
+        """Decode the missing images and take them through `head`, so that none is missing."""
+        missing = self._missing
+        canvas = Canvas(_Undecoded(self, missing, None))
+        head.run(canvas, np.empty((len(missing), 0)))
+        # Room is claimed only afterwards, since that of a bad image would be lost.
+        views, self._results = canvas.render().load(slice(None), canvas.sizes[:, 0])
+        self._views[missing] = views
+        self._missing = missing[:0]
+        if self._kept:
+            sizes = views[:, 1:4].prod(axis=1)
+            claimed = self._kept.claim(sizes)
+            room = np.flatnonzero(claimed)
+            records = views[room]
+            kernels.io.copy.copy_ranges(ints(records[:, 0]), sizes[room], claimed[room])
+            records[:, 0] = claimed[room]
+            self._kept.publish(self.keys[missing[room]], records)
 
-def _read_infos(
-    images: EncodedItems, decoder: ImageDecoder, versions: Ints
-) -> list[dict[Any, Any]]:
-    files, infos = decoder.read(images, versions), []
-    for place in range(len(files)):
-        with _places_among(np.array([place])), open_image(_blob(files, place)) as image:
+
+class _Undecoded:
+    """An `ImageSource` of the images at `positions` in a batch. Making it reads files and headers.
+
+    An image is decoded straight into the cache if it is to be kept. Otherwise it is decoded only
+    down to the last row that is needed.
+    """
+
+    infos: Infos | None = None
+
+    def __init__(self, batch: LazyImages, positions: Ints, kept: KeptItems | None) -> None:
+        self._items, self._decoder = batch.items.take(positions), batch.decoder
+        self._positions, self._kept = positions, kept
+        if kept:
+            self._keys = batch.keys[positions]
+        self.form = self._decoder.form
+        with among(positions):
+            self._files = files = self._items.read(batch.versions[positions])
+            self._headers = read_headers(files.values, files.offsets, self._decoder.mode)
+        columns = kernels.image.headers
+        is_plain = self._headers[:, columns.FORMAT] != columns.OTHER
+        is_plain &= self._headers[:, columns.CHANNELS] == self.form.channels
+        if self._decoder.as_stored and not is_plain.all():
+            raise BadItem(f"it is not a plain JPEG or PNG in {self._decoder.mode}")
+        self.sizes = self._headers[:, columns.HEIGHT : columns.WIDTH + 1]
+
+    def cost(self) -> Ints | int:
+        return _DECODE_COST * self.form.channels * self.sizes[:, 0] * self.sizes[:, 1] + _CALL_COST
+
+    def load(self, run: slice, rows_needed: Ints) -> tuple[Ints, object]:
+        kept, channels = self._kept, self.form.channels
+        # Room that is claimed for a bad image is lost, so each gets only one try.
+        if kept and not self._decoder.failed.isdisjoint(self._keys[run, 0].tolist()):
+            kept = None
+        views = _interleaved(self.sizes[run], channels)
+        sizes = views[:, 1:4].prod(axis=1)
+        claimed = kept.claim(sizes) if kept else np.zeros_like(sizes)
+        is_kept = claimed != 0
+        starts = offsets_of(sizes * ~is_kept)
+        scratch = buffers.scratch(int(starts[-1]))
+        views[:, 0] = np.where(is_kept, claimed, address(scratch) + starts[:-1])
+        rows = np.where(is_kept, views[:, 2], rows_needed)
+        headers = self._headers[run].tolist()
+        offsets = self._files.offsets[run.start : run.stop + 1].tolist()
+        each = np.stack([claimed, starts[:-1], sizes, rows], axis=1).tolist()
+        for number, (room, start, size, last_row) in enumerate(each):
+            memory = kept.bytes_at(room, size) if kept and room else scratch[start : start + size]
+            data = self._files.values[offsets[number] : offsets[number + 1]]
+            self._decode(run.start + number, data, headers[number], memory, last_row)
+        if kept:
+            kept.publish(self._keys[run][is_kept], views[is_kept])
+        return views, scratch
+
+    def _decode(self, number: int, data: Array, header: list[int], out: Array, rows: int) -> None:
+        shape = (*header[1:3], 3) if self.form.channels == 3 else header[1:3]
+        try:
+            if loss := decode_into(out.reshape(shape), data, header, rows):
+                self._decoder.check(loss, self._items.path(number))
+        except BadItem as error:
+            error.position = int(self._positions[number])
+            if self._kept:
+                self._decoder.failed.add(int(self._keys[number, 0]))
+            raise
+
+
+def _interleaved(sizes: Ints, channels: int) -> Ints:
+    """Return views, without addresses, of images whose channels are last in memory."""
+    views = np.zeros((len(sizes), _VIEW_WORDS), np.int64)
+    views[:, 1] = views[:, 6] = channels
+    views[:, 2:4] = sizes
+    views[:, 4] = 1
+    views[:, 5] = sizes[:, 1] * channels
+    return views
+
+
+def _read_infos(items: EncodedItems, decoder: ImageDecoder, versions: Ints) -> list[dict[Any, Any]]:
+    infos = []
+    for position, data in enumerate(each_file(items.read(versions))):
+        with among([position]), open_image(data) as image:
+            if image.format == "PNG" and _has_late_metadata(data):
+                image.load()
             if image.mode != decoder.mode:
                 image.info.pop("transparency", None)  # it is of the mode that the file has
             infos.append(image.info)
     return infos
+
+
+def _has_late_metadata(png: Array) -> bool:
+    """Whether chunks lie between a PNG's pixels and its end. Pillow finds them only by decoding."""
+    start, previous = 8, b""
+    while start + 8 <= len(png):
+        length, name = struct.unpack_from(">I4s", png.data, start)
+        if previous == b"IDAT" and name != b"IDAT":
+            return bool(name != b"IEND")
+        start += length + 12
+        previous = name
+    return False

@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array
-from stoker.codecs.images import (
-    MOST_PIXELS,
-    PPM_HEADER,
-    TIFF_SIGNATURES,
-    bad_image,
-    bits_of,
-    open_image,
-)
+from stoker.codecs.pillow import TIFF_SIGNATURES, bad_image, open_image
 from stoker.errors import BadItem
+from stoker.media.image.converted import MOST_PIXELS, PPM_HEADER, bits_of
 
 _MOST_VALUES = 16 * MOST_PIXELS  # in all pages and bands, against decompression bombs
 _ORIENTATION = 274  # TIFF's tag. From 5 on, rows and columns are swapped before these axes flip.

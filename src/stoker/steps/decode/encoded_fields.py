@@ -8,8 +8,8 @@ from stoker.batch import generators
 from stoker.batch.box import LOOSE, Box
 from stoker.batch.field import Field
 from stoker.batch.values import Batch
-from stoker.codecs.images import has_signature, is_image_data
 from stoker.errors import DataError
+from stoker.media.image.converted import SIGNATURES, is_image_data
 from stoker.media.image.decoding import BYTES
 from stoker.query import plan
 from stoker.query.step import Request, Step
@@ -23,9 +23,9 @@ def is_decoded(row: Any) -> bool:
     return isinstance(row, np.ndarray) and row.ndim >= 3
 
 
-def can_hold_images(field: Field) -> bool:
-    """Whether a field's type is one that paths or encoded images are stored as."""
-    run_of_bytes = field.dtype == np.uint8 and bool(field.shape) and field.kind != "image"
+def can_hold_items(field: Field) -> bool:
+    """Whether a field's type is one that paths or encoded items are stored as."""
+    run_of_bytes = field.dtype == np.uint8 and bool(field.shape) and field.kind != "item"
     return run_of_bytes or (
         field.dtype.kind in "OSUV" and not field.dtype.names and field.dtype.isbuiltin != 2
     )
@@ -37,7 +37,7 @@ def holds_encoded_images(step: Step, name: str, given: Batch | None) -> bool:
     Runs of bytes with one length look like any array, so the first rows decide.
     """
     field = step.schema.field(name)
-    if not can_hold_images(field) or (field.kind == "array" and field.dtype.hasobject):
+    if not can_hold_items(field) or (field.kind == "array" and field.dtype.hasobject):
         return False
     if (
         field.kind in ("bytes", "text")
@@ -56,7 +56,8 @@ def holds_encoded_images(step: Step, name: str, given: Batch | None) -> bool:
         for item in Clips.apart(values, axes)[0][:1]:
             if field.dtype != np.uint8:
                 return isinstance(item, bytes | str) or (isinstance(item, dict) and "bytes" in item)
-            if has_signature(data := np.ascontiguousarray(item)) and is_image_data(data):
+            data = np.ascontiguousarray(item)
+            if data[:4].tobytes().startswith(SIGNATURES) and is_image_data(data):
                 return True
         if step.schema.python or len(field.shape) > 1:  # not worth more calls, or likely pixels
             break

@@ -96,7 +96,7 @@ def sample_text(step: Step, name: str, given: Batch | None = None) -> list[str]:
     rows = np.linspace(0, length - 1, count).astype(np.int64)
     # A bad row fails when it is read, where `on_error` applies.
     with generators.preserve_rng_state(), suppress(DataError):
-        if count and step.schema.field(name).kind != "image":
+        if count and step.schema.field(name).kind != "item":
             batch = plan.read(step, Request(rows, {name: LOOSE}, probe=True, given=given))
             return list(texts_in(as_array(batch[name])))
     return []

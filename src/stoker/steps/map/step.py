@@ -278,7 +278,7 @@ class Map(Step):
         if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
             if name in probe.ragged:
                 field = replace(field, shape=(None, *field.shape[1:]))
-            if _is_empty(values) and before.kind != "image":  # empty lists show no type
+            if _is_empty(values) and before.kind != "item":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
         if self._ragged is not None and field.shape and not field.dtype.hasobject:
             if name in self._ragged:

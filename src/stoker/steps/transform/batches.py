@@ -16,7 +16,7 @@ from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import LazyImages
 from stoker.media.image.operations.resizes import Resize
-from stoker.media.image.pixel_cache import PixelCache
+from stoker.media.item_cache import KeptItems
 from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.steps.decode.clips import Clips
@@ -33,10 +33,10 @@ Images = Input | list[Any]  # Python objects if they have no form in common
 
 @dataclass(frozen=True)
 class Keeping:
-    """The first parts of a transform for an encoded field, and the cache for their result."""
+    """The first parts of a transform for an encoded field, and where their result is kept."""
 
     head: Stretch
-    cache: PixelCache | None
+    kept: KeptItems | None
 
 
 @dataclass(frozen=True)
@@ -165,11 +165,11 @@ class BatchTransform:
     def _decoded(self, field: TransformField, values: Values) -> Input:
         assert field.decoder is not None
         images, keeping = EncodedItems.of(values), self.keeping.get(field.name)
-        cache = None if keeping is None or self.request.probe else keeping.cache
+        kept = keeping.kept if keeping else None
         if keeping is not None and (head := keeping.head).stop:
-            source = LazyImages(images, field.decoder, cache, head.run_on, head.forms[0])
+            source = LazyImages(images, field.decoder, kept, head.operation, head.forms[0])
             return Input(source, skip=head.stop, original=field.decoder.form)
-        source = LazyImages(images, field.decoder, cache)
+        source = LazyImages(images, field.decoder, kept)
         # A bad image may show only when it is decoded, and the error must name the right field.
         return Input(source if field is self.fields[0] else Canvas(source).render())
 
@@ -208,7 +208,7 @@ def _check_boxes(values: Values) -> None:
 
 
 def _may_have_entries(field: Field, count: int) -> bool:
-    if field.kind == "image":
+    if field.kind == "item":
         return False
     may_vary = field.ragged or (field.guessed and bool(field.shape))
     return field.kind == "object" or may_vary or count in field.shape

@@ -79,7 +79,7 @@ class TransformField:
         channels = () if form.flat else (None,) if varies else (form.channels,)
         shape = (*clips, *channels, *(size or (None, None)))
         # Images that were opened with `ragged` stay a list for as long as their sizes may differ.
-        stacks = before.stacked or (None not in shape[:-2] and before.kind != "image")
+        stacks = before.stacked or (None not in shape[:-2] and before.kind != "item")
         stacked = None in shape and stacks
         guessed = before.guessed and (not fixed or len(shape) > 2)  # channels may differ still
         result = Field(form.dtype, shape, guessed=guessed, stacked=stacked)

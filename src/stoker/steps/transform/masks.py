@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker.batch.box import LOOSE
+from stoker.batch.field import Decoding
 from stoker.batch.values import Batch
-from stoker.media.image.decoding import ImageDecoder
+from stoker.media.image.decoding import ImageDecoder, mode_of
 from stoker.query import plan
 from stoker.query.step import Request, Step, rewritten
 from stoker.steps.decode.encoded_fields import holds_encoded_images
@@ -20,14 +21,16 @@ def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch 
     `images` are the fields that it goes with.
     """
     field, decodes = step.schema.field(name), decodes_of(step, name)
-    if field.mode == "L":
+    if mode_of(field) == "L":
         return _with_checked_grey(step, decodes, given)
-    is_colours = field.mode == "RGB"
-    can_decode_again = is_colours and decodes and field.kind == "image"
+    is_colours = mode_of(field) == "RGB"
+    can_decode_again = is_colours and decodes and field.kind == "item"
     if can_decode_again or holds_encoded_images(step, name, given):
         # Pillow turns a TIFF as its tag says, so the mask of an image that it decodes must follow.
-        turns = step.schema.field(images[0]).mode in ("RGB", "L")
-        return Decode(step, ImageDecoder(name, "stored", turns_tiffs=turns), given=given)
+        turns = mode_of(step.schema.field(images[0])) in ("RGB", "L")
+        return Decode(
+            step, name, Decoding("image", {"mode": "stored", "turns_tiffs": turns}), given=given
+        )
     if is_colours or _may_be_mapped_colours(step, name, len(images)):
         raise decoded_too_early(name)
     return step
@@ -36,25 +39,30 @@ def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch 
 def _may_be_mapped_colours(step: Step, name: str, images: int) -> bool:
     """A `map` forgets the mode of what it passes on, and may give it another name."""
     field = step.schema.field(name)
-    if field.mode or field.dtype != np.uint8 or field.shape[-3:-2] != (3,):
+    if mode_of(field) or field.dtype != np.uint8 or field.shape[-3:-2] != (3,):
         return False
     if decodes := decodes_of(step, name):
-        return any(each.decoder.refuses for each in decodes)
+        return any(map(_lacks_a_mode, decodes))
     mapped = (part.inputs[0] for part in step.walk() if isinstance(part, Map))
     return field.guessed and any(len(_unasked_colours(part)) > images for part in mapped)
 
 
 def _unasked_colours(step: Step) -> list[str]:
     """Return the fields that are RGB only because no mode was given."""
-    coloured = (name for name, field in step.schema.fields.items() if field.mode == "RGB")
-    return [n for n in coloured if any(each.decoder.refuses for each in decodes_of(step, n))]
+    coloured = (name for name, field in step.schema.fields.items() if mode_of(field) == "RGB")
+    return [n for n in coloured if any(map(_lacks_a_mode, decodes_of(step, n)))]
+
+
+def _lacks_a_mode(step: Decode) -> bool:
+    return isinstance(step.medium, ImageDecoder) and bool(step.medium.refuses)
 
 
 def _with_checked_grey(step: Step, decodes: list[Decode], given: Batch | None) -> Step:
     """Grey is asked for where masks are saved in black and white. It must not merge classes."""
-    checked: dict[Step, Step] = {each: each.refusing(("values", "palette")) for each in decodes}
+    strict = ImageDecoder("L", refuses=("values", "palette"))
+    checked: dict[Step, Step] = {each: each.with_medium(strict) for each in decodes}
     for each in decodes:
         if each.schema.length and any(part.is_sealed for part in step.walk()):
-            request = Request(np.array([0]), {each.decoder.name: LOOSE}, probe=True, given=given)
+            request = Request(np.array([0]), {each.name: LOOSE}, probe=True, given=given)
             plan.read(checked[each], request)  # a cache holds its rows, so the first must do
     return rewritten(step, lambda part: checked.get(part, part))

@@ -1,6 +1,7 @@
 """`transform`: runs a torchvision transform on images, and on their masks and boxes."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,21 +10,21 @@ import numpy as np
 from stoker.arrays import Array
 from stoker.batch import generators
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.field import Field
+from stoker.batch.field import Decoding, Field
 from stoker.batch.rows import field_of
 from stoker.batch.values import Batch, take
 from stoker.errors import DataError
-from stoker.media.image.decoding import ImageDecoder
+from stoker.media.image.decoding import ImageDecoder, mode_of
 from stoker.media.image.operations import registry
-from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Kind
+from stoker.media.item_cache import ItemCache
 from stoker.query import plan
 from stoker.query.randomness import generators_of
 from stoker.query.repeat_check import RepeatCheck
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.decode.encoded_fields import ENCODED, holds_encoded_images
-from stoker.steps.decode.step import Decode, decodes_of
+from stoker.steps.decode.step import Decode, decodes_of, kept_items
 from stoker.steps.probing import TRIES
 from stoker.steps.transform import parts
 from stoker.steps.transform.batches import BatchTransform, Keeping
@@ -33,8 +34,6 @@ from stoker.steps.transform.program import Program
 from stoker.steps.transform.stretches import Forms, Result, Stretch
 
 _UNMEASURED = 4 << 20  # bytes that are assumed for an image that Python has yet to load
-
-PixelCaches = dict[str, PixelCache]  # by a description of what they keep
 
 
 @dataclass(frozen=True)
@@ -51,20 +50,12 @@ class TransformOptions:
 
 
 class Transform(Step):
-    """Applies a transform with one draw for all of a row's fields and frames.
-
-    `caches` are the pixel caches of an earlier step over the same data. Those that fit are reused.
-    """
+    """Applies a transform with one draw for all of a row's fields and frames."""
 
     _check: RepeatCheck | None = None
+    _cache: ItemCache | None = None
 
-    def __init__(
-        self,
-        inner: Step,
-        options: TransformOptions,
-        given: Batch | None = None,
-        caches: PixelCaches | None = None,
-    ) -> None:
+    def __init__(self, inner: Step, options: TransformOptions, given: Batch | None = None) -> None:
         names = [*options.images, *options.masks, *options.boxes]
         if not options.images or len(set(names)) < len(names):
             raise ValueError(f"a transform needs an image field, and takes no field twice: {names}")
@@ -72,7 +63,7 @@ class Transform(Step):
         self._options, self._given = options, given and _first_rows(given)
         for name in options.images:
             if self._decodes(inner, name):
-                inner = Decode(inner, ImageDecoder.of(name, None), given=given)
+                inner = Decode(inner, name, Decoding("image"), given=given)
         for name in options.masks:
             inner = with_stored_mask(inner, name, options.images, given)
         self.inputs, self.program = (inner,), Program(_parts_of(options))
@@ -83,7 +74,7 @@ class Transform(Step):
         if self._python and self._fields[0].kind == "tensor" and self._fields[0].clip_axes:
             # Python parts may want a clip as one tensor, as torchvision would be given it.
             self._fields, self._forms = [replace(each, clip_axes=0) for each in self._fields], None
-        self._heads, self.caches = self._plan_keeping(caches or {})
+        self._heads = self._choose_heads()
         self._current: dict[bool, Transform] = {}  # by `optimize`, if they differ from this one
         self.schema = inner.schema.changing(
             {}, random=inner.schema.random or self.program.first_random()
@@ -141,13 +132,12 @@ class Transform(Step):
         options = replace(self._options, optimize=optimize)
         step = self._current.get(optimize, self if optimize else None)
         if step is None or step.program.signature() != Program(_parts_of(options)).signature():
-            caches = {} if step is None else step.caches
-            step = self._current[optimize] = Transform(self.inputs[0], options, self._given, caches)
+            step = self._current[optimize] = Transform(self.inputs[0], options, self._given)
         return step if step.inputs == self.inputs else with_inputs(step, self.inputs)
 
-    def for_one_pass(self) -> Step:
+    def keeping_in(self, cache: ItemCache) -> Step:
         step = copy.copy(self)
-        step.caches = {}
+        step._cache = cache
         return step
 
     def for_cache(self) -> Step:
@@ -168,8 +158,8 @@ class Transform(Step):
         found: list[TransformField] = []
         for name in names:
             field = inner.schema.field(name)
-            is_picture = field.mode in ("RGB", "L") and name in options.images
-            is_whole = is_picture and field.kind == "image"
+            is_picture = mode_of(field) in ("RGB", "L") and name in options.images
+            is_whole = is_picture and field.kind == "item"
             decoder = _decoder_for(inner, name) if is_whole else None
             is_pil = is_whole or (is_picture and converts and field.dtype == np.uint8)
             kind: Kind = "pil" if is_pil or options.pil else "tensor"
@@ -177,7 +167,7 @@ class Transform(Step):
             # Beside masks or boxes, `fill=` and `ToDtype` recognise an image as `tv_tensors.Image`.
             kind = "image" if kind == "tensor" and (options.masks or options.boxes) else kind
             clip_axes = found[0].clip_axes if found else max(len(field.shape) - 3, 0)
-            last = options.channels_last and field.mode is None and name in options.images
+            last = options.channels_last and mode_of(field) is None and name in options.images
             if kind == "mask" and found[0].channels_last and len(field.shape) - clip_axes == 3:
                 # Beside such images, masks are as often [objects, height, width].
                 fits_first = field.shape[-3:-1] == found[0].size != field.shape[-2:]
@@ -185,24 +175,16 @@ class Transform(Step):
             found.append(TransformField(name, field, kind, clip_axes, last, decoder))
         return found
 
-    def _plan_keeping(
-        self, earlier: PixelCaches
-    ) -> tuple[dict[str, tuple[str, Stretch]], PixelCaches]:
-        """For each encoded field, choose the parts whose result is cached, and make the cache."""
-        heads, caches, schema = {}, {}, self.inputs[0].schema
+    def _choose_heads(self) -> dict[str, Stretch]:
+        """For each encoded field, choose the first parts, whose result is kept."""
+        heads = {}
         for each in self._fields:
             if each.decoder is not None:
                 head = self.program.head_to_keep(each.decoder.form, each.typical_size)
                 if len(self._fields) > 1:  # masks and boxes need the size that an image starts with
                     head = self.program.stretch(0, (each.decoder.form,), 0)
-                key = f"{each.name} {each.decoder.mode} {head.operation}"
-                heads[each.name] = key, head
-                if self._given is None and not schema.random:
-                    frames = int(np.prod([size or 1 for size in each.field.shape[:-3]]))
-                    caches[key] = earlier.get(key) or PixelCache(
-                        schema.length * frames, each.field.size // frames
-                    )
-        return heads, caches
+                heads[each.name] = head
+        return heads
 
     def _asked(self) -> Wanted:
         return {each.name: ENCODED if each.decoder else LOOSE for each in self._fields}
@@ -235,9 +217,12 @@ class Transform(Step):
         return {}
 
     def _transformed(self, batch: Batch, request: Request) -> Batch:
-        keeping = {
-            name: Keeping(head, self.caches.get(key)) for name, (key, head) in self._heads.items()
-        }
+        keeping = {}
+        for each in self._fields:
+            if head := self._heads.get(each.name):
+                frames = math.prod(size or 1 for size in each.field.shape[:-3])
+                kept = kept_items(self._cache, self.inputs[0], each.name, frames, request)
+                keeping[each.name] = Keeping(head, kept)
         work = BatchTransform(
             self,
             request,
@@ -267,8 +252,8 @@ def _parts_of(options: TransformOptions) -> list[parts.TransformPart]:
 
 def _decoder_for(step: Step, name: str) -> ImageDecoder | None:
     """Return the decoder of the steps that decode a field, if they all do it in one way."""
-    decoders = [each.decoder for each in decodes_of(step, name)]
-    return decoders[0] if len({(each.mode, each.refuses) for each in decoders}) == 1 else None
+    media = [each.medium for each in decodes_of(step, name)]
+    return media[0] if len(set(media)) == 1 and isinstance(media[0], ImageDecoder) else None
 
 
 def _first_rows(batch: Batch) -> Batch:

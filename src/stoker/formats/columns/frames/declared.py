@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Ints, groups
-from stoker.batch.field import OBJECTS, Field
+from stoker.batch.field import OBJECTS, Decoding, Field
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Ragged, Values, as_array, merge, objects, take
-from stoker.codecs.images import UNSET_MODE
 from stoker.errors import BadItem, DataError
 from stoker.formats.columns.frames import image_records
 from stoker.formats.columns.frames.features import Feature
@@ -26,7 +25,7 @@ _DECODED_MODES = (None, "RGB", "L")  # those that the decoder converts to itself
 class Declared:
     """One column of the files in `segments`, each of which has a feature for it.
 
-    A column of images stays encoded, and the `mode` of its field says that it is to be decoded.
+    A column of images stays encoded, and its field says how it is to be decoded.
     Images in lists or records, or that `have_gaps`, fit no array, and become Pillow's.
     """
 
@@ -70,7 +69,7 @@ class Declared:
     def _field(self, stored: Field, features: list[Feature]) -> Field:
         if self._image:
             mode = self._image.mode if self._image.mode in _DECODED_MODES else "stored"
-            return replace(stored, mode=mode or UNSET_MODE)
+            return replace(stored, decoding=Decoding("image", {"mode": mode}))
         if any(feature.decode for feature in features):
             return OBJECTS.with_measured_size(stored.size)
         lengths = {feature.length for feature in features}

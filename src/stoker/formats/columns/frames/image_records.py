@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.codecs.images import open_image
+from stoker.codecs.pillow import open_image
 from stoker.errors import BadItem, DataError
 from stoker.storage.files import File
 

@@ -3,27 +3,23 @@
 import io
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, Ints
-from stoker.codecs import foreign
+from stoker.codecs.pillow import TIFF_SIGNATURES, open_image
 from stoker.errors import BadItem
 
 MOST_PIXELS = 178_956_970  # where Pillow, too, calls an image a decompression bomb
-TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", *TIFF_SIGNATURES)
+SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"BM", *TIFF_SIGNATURES)
 PPM_HEADER = re.compile(rb"P6(?:(?:\s|#.*\n)+(\d+)){3}\s")  # captures the highest value
 _CONTEXT_ROWS = 32  # rows below a pixel that are enough for its colour to be interpolated
 _BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL, _SAMPLE_FORMAT = 258, 277, 339  # TIFF's tags
 # Where further frames are data. In others they are previews, as in a phone's MPO, or layers.
 _PAGED_FORMATS = ("AVIF", "DCX", "FLI", "GIF", "IM", "MIC", "PNG", "SPIDER", "TIFF", "WEBP")
-UNSET_MODE = "unset"  # of a source's field of images, if its dataset asks for no mode
-_REMEDY = "Replace or remove it, or pass on_error='replace' to the loader."
 
 
 class Loss(NamedTuple):
@@ -31,48 +27,6 @@ class Loss(NamedTuple):
 
     kind: Literal["values", "palette", "alpha"]
     description: str
-
-
-@contextmanager
-def open_image(data: Array) -> Iterator[Any]:
-    """Open a file's bytes with Pillow. Any error inside the block becomes a `BadItem`."""
-    from PIL import Image
-
-    Image.init()
-    # Pillow hands EPS to Ghostscript, which would run the program in it.
-    formats = [name for name in Image.ID if name != "EPS"]
-    try:
-        with Image.open(io.BytesIO(data.data), formats=formats) as image:
-            yield image
-    except Exception as error:  # Pillow's plugins raise all kinds
-        raise bad_image(data, error) from error
-
-
-def bad_image(data: Array, error: Exception) -> BadItem:
-    """Make the error for bytes that could not be decoded."""
-    if isinstance(error, BadItem):
-        return error
-    if not len(data):
-        return BadItem(f"it is empty. {_REMEDY}")
-    if message := foreign.what_it_is(data[: foreign.HEAD].tobytes()):
-        return BadItem(message)
-    if type(error).__name__ != "UnidentifiedImageError":
-        return BadItem(f"it is truncated, damaged or too large ({error}). {_REMEDY}")
-    if data[:4].tobytes() in TIFF_SIGNATURES:
-        import tifffile
-
-        with suppress(Exception), tifffile.TiffFile(io.BytesIO(data.data)) as file:
-            page = file.pages.first
-            return BadItem(
-                f"this TIFF has {page.samplesperpixel} bands of {page.dtype}, which Pillow cannot "
-                "turn into 'RGB' or grey. Pass mode='stored' to stoker.open or .decode."
-            )
-    return BadItem(f"this is no image that Pillow knows. {_REMEDY}")
-
-
-def has_signature(data: Array) -> bool:
-    """Whether bytes start like one of the common formats."""
-    return data[:4].tobytes().startswith(_SIGNATURES)
 
 
 def is_image_data(data: Array) -> bool:
@@ -87,18 +41,23 @@ def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
 
     Its format is `OTHER` if the file must go through Pillow to give the right bytes in `mode`.
     """
+    from PIL import Image
+
     columns = kernels.image.headers
     headers = np.zeros((len(offsets) - 1, 5), np.int64)
-    columns.read(data, offsets, MOST_PIXELS // 2, headers)  # above that, Pillow warns
+    most_pixels = int(min(MOST_PIXELS // 2, Image.MAX_IMAGE_PIXELS or MOST_PIXELS))
+    columns.read(data, offsets, most_pixels, headers)  # above that, Pillow warns or refuses
     formats, channels = headers[:, columns.FORMAT], headers[:, columns.CHANNELS]
     # libjpeg can repeat grey as RGB, but its own grey is not Pillow's.
     formats[(channels != len(mode)) & ((formats == columns.PNG) | (mode == "L"))] = columns.OTHER
-    for place in np.flatnonzero(formats == columns.OTHER).tolist():
+    for position in np.flatnonzero(formats == columns.OTHER).tolist():
         try:
-            with open_image(data[offsets[place] : offsets[place + 1]]) as image:
-                headers[place, columns.HEIGHT], headers[place, columns.WIDTH] = image.size[::-1]
+            with open_image(data[offsets[position] : offsets[position + 1]]) as image:
+                headers[position, columns.HEIGHT], headers[position, columns.WIDTH] = image.size[
+                    ::-1
+                ]
         except BadItem as error:
-            error.position = place
+            error.position = position
             raise
     return headers
 
