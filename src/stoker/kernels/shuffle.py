@@ -32,11 +32,10 @@ def derive(keys: Keys, values: Ints, out: Keys) -> None:
 
 
 @kernel
-def uniform(keys: Keys, out: Array) -> None:
-    """Fill a row of `out` with numbers in [0, 1) for each key, as `keys.uniform` does."""
+def uniform(positions: Ints, out: Array) -> None:
+    """Hash each position to a number in [0, 1), as `keys.uniform` does for the key 0."""
     for i in range(len(out)):
-        for draw in range(out.shape[1]):
-            out[i, draw] = np.int64(mix(keys[i], draw) >> np.uint64(11)) * 2.0**-53
+        out[i] = np.int64(mix(0, positions[i]) >> np.uint64(11)) * 2.0**-53
 
 
 @kernel

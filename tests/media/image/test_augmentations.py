@@ -20,6 +20,7 @@ from torchvision.transforms import functional as F
 
 import stoker
 from stoker.media.image.canvas import Canvas
+from stoker.media.image.draws import Draws, HashedWords
 from stoker.media.image.operations.registry import operation_for
 from stoker.media.image.pixels import Pixels, form_of
 from tests.vision_files import encoded, pictures, textured
@@ -34,10 +35,22 @@ def as_array(image):
     return np.asarray(F.pil_to_tensor(image) if isinstance(image, Image.Image) else image)
 
 
-def ours(transform, image, *draws):
-    """Run one transform's operation on one image, with these draws and then halves."""
+class GivenWords(HashedWords):
+    """Words that stand for these fractions, and then for halves."""
+
+    can_jump = False
+
+    def __init__(self, fractions):
+        self.fractions = np.array([*fractions, *[0.5] * 99])
+
+    def _fractions(self, positions):
+        return self.fractions[positions]
+
+
+def ours(transform, image, *fractions):
+    """Run one transform's operation on one image, with these draws."""
     operation, canvas = operation_for(transform), Canvas(Pixels.of([image], form_of(image)))
-    operation.run(canvas, np.array([[*draws, *[0.5] * operation.draws][: operation.draws]]))
+    operation.run(canvas, Draws(GivenWords(fractions), np.zeros(1, np.int64)))
     return canvas.render().values[0]
 
 
@@ -185,13 +198,9 @@ def test_every_augmentation_at_every_magnitude(tv, kind, mode):
                 expected = transform._apply_image_or_video_transform(
                     image, name, value, mode, transform._fill
                 )
-            found = ours(
-                transform,
-                image,
-                (number + 0.5) / len(space),
-                (level + 0.5) / 31,
-                0.9 - level % 2 * 0.8,
-            )
+            bins = [(level + 0.5) / 31] * (kind == "TrivialAugmentWide")
+            negates = 0.9 if (level % 2 == 1) == (tv is v1) else 0.1
+            found = ours(transform, image, (number + 0.5) / len(space), *bins, negates)
             assert difference(found, expected).max() <= EXACT, (name, level)
 
 

@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from stoker.datasets.lifting.exact_transforms import ExactPlan, ExactPlans
 from stoker.datasets.lifting.pictures import (
-    ExactPlan,
-    ExactPlans,
     ImageFiles,
     PictureBatch,
     Pictures,
 )
 from stoker.datasets.lifting.purity import are_inert, is_inert
-from stoker.datasets.lifting.torch_draws import ExactStep
 from stoker.datasets.lifting.varying import Stack, Varying, varies
 from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
-from stoker.media.image.operations.operation import filter_of
+from stoker.media.image.operations.options import filter_of
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Form, Pixels
@@ -113,7 +111,7 @@ class ImageCalls:
         ):
             how = Resampling(filter_of((*options, Image.Resampling.BICUBIC)[1]))
             return images.then(
-                ExactPlan((ExactStep(Resize(how, (options[0][1], options[0][0]))),), images.form)
+                ExactPlan((Resize(how, (options[0][1], options[0][0])),), images.form)
             )
         if name == "copy" and not options:
             return images

@@ -181,3 +181,25 @@ def add_noise(address: int) -> int:
                 value = np.float32(np.int32(value) & 255)
             target[c, at] = clipped(value, white) if clips else value
     return WRITTEN
+
+
+@image_pass()
+def erase_with_noise(address: int) -> int:
+    """Overwrite a rectangle of float32 with standard normal noise.
+
+    Numbers: its top, left, height and width, a seed, and whether each pixel gets noise of its own,
+    and not each channel. Constants: the `QUANTILES` as float32.
+    """
+    job = job_at(address)
+    source, target = images(job, np.float32)
+    move(start_of(target), start_of(source), 4 * source.size)
+    top, left = int(number(job, 0)), int(number(job, 1))
+    quantiles, seed = array_at(job[CONSTANTS], QUANTILES, np.float32), np.uint64(number(job, 4))
+    per_pixel, drawn = int(number(job, 5)), 0
+    for c in range(len(target)):
+        for y in range(top, top + int(number(job, 2))):
+            for x in range(left, left + int(number(job, 3))):
+                target[c, y, x] = quantiles[mix(seed, drawn) >> np.uint64(48)]
+                drawn += per_pixel
+        drawn += 1
+    return WRITTEN

@@ -61,10 +61,10 @@ class Surface:
         return not len(self._sizes)
 
     @contextmanager
-    def only(self, places: Ints) -> Iterator[None]:
-        """Choose only the images at these ascending places among the chosen, inside the block."""
+    def only(self, indices: Ints) -> Iterator[None]:
+        """Choose only the images at these ascending indices among the chosen, inside the block."""
         outer, form = self._chosen, self.form
-        self._chosen = places if isinstance(outer, slice) else outer[places]
+        self._chosen = indices if isinstance(outer, slice) else outer[indices]
         try:
             yield
         finally:
@@ -88,5 +88,24 @@ class Surface:
         raise NotImplementedError
 
     def warp(self, matrices: Array, sizes: Ints, how: Warp) -> None:
-        """`matrices` is [images, 8]: Pillow's coefficients, which map new places to old ones."""
+        """`matrices` is [images, 8]: Pillow's coefficients, which map new points to old ones."""
         raise NotImplementedError
+
+
+class Outline(Surface):
+    """Images that have a size and nothing else, which is all that their draws depend on."""
+
+    def crop(self, starts: Ints, sizes: Ints) -> None:
+        self._sizes[self._chosen] = sizes
+
+    def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
+        self._sizes[self._chosen] = sizes
+
+    def flip(self, axis: int) -> None:
+        pass
+
+    def resize(self, sizes: Ints, how: Resampling) -> None:
+        self._sizes[self._chosen] = sizes
+
+    def warp(self, matrices: Array, sizes: Ints, how: Warp) -> None:
+        self._sizes[self._chosen] = sizes

@@ -26,7 +26,6 @@ from stoker.steps.transform.stretches import (
     Result,
     RowContext,
     Stretch,
-    draw,
     fit_stretch,
     items_of,
 )
@@ -63,7 +62,7 @@ class Program:
             head = self.stretch(0, (form,), stop)
             last = head.operation.operations[-1]
             if (
-                last.draws
+                last.is_random
                 or isinstance(last, Pointwise | Convert)
                 or head.forms[0].dtype != np.uint8
             ):
@@ -74,7 +73,7 @@ class Program:
 
     def first_random(self) -> str | None:
         """Return the name of the first part that is known to be random, or None."""
-        drawing = [part.name for part in self.parts if part.operation and part.operation.draws]
+        drawing = [part.name for part in self.parts if part.operation and part.operation.is_random]
         named = [name_of(each) for each in transforms_in(self.parts) if is_random(each)]
         inner = [each.first_random() for programs in self._views.values() for each in programs]
         return next(filter(None, [*named, *drawing, *inner]), None)
@@ -126,8 +125,8 @@ class Program:
     def run(self, inputs: Sequence[Input], rows: RowContext, start: int = 0) -> list[Result]:
         """Run the parts from `start` on, with one draw for all fields of a row."""
         stretch = self.stretch(start, tuple(each.form for each in inputs))
-        draws = draw(rows.keyed(start).keys if start else rows.keys, stretch.operation.draws)
-        results: list[Result] = [each.through(stretch, draws, rows) for each in inputs]
+        keyed = rows.keyed(start)
+        results: list[Result] = [each.through(stretch, keyed) for each in inputs]
         if stretch.stop == len(self.parts):
             return results
         if stretch.stop in self._views:

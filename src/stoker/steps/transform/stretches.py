@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stoker import kernels
-from stoker.arrays import Array, Ints, Keys
+from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.errors import NoFastPath
 from stoker.media.image.boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
+from stoker.media.image.draws import NO_DRAWS, Draws
 from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.casts import ApplyLookup, Convert
 from stoker.media.image.operations.containers import InTurn
@@ -41,7 +41,7 @@ class Stretch:
 
     def run_on(self, canvas: Canvas) -> None:
         """Run a stretch that needs no random numbers."""
-        self.operation.run(canvas, np.empty((len(canvas.sizes), 0)))
+        self.operation.run(canvas, NO_DRAWS)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ class Input:
         source = self.source
         return (source if isinstance(source, BoundingBoxes) else Canvas(source).render()).items()
 
-    def through(self, stretch: Stretch, draws: Array, rows: RowContext) -> Pixels | BoundingBoxes:
+    def through(self, stretch: Stretch, rows: RowContext) -> Pixels | BoundingBoxes:
+        draws = Draws.from_keys(rows.keys)
         operation = InTurn(stretch.operation.operations[self.skip :])
         if isinstance(self.source, BoundingBoxes):
             operation.run(self.source, draws)
@@ -112,13 +113,6 @@ def items_of(result: Result) -> list[Any]:
     return result if isinstance(result, list) else result.items()
 
 
-def draw(row_keys: Keys, count: int) -> Array:
-    """Draw `count` uniform numbers for each key."""
-    draws = np.empty((len(row_keys), count))
-    kernels.shuffle.uniform(np.ascontiguousarray(row_keys), draws)
-    return draws
-
-
 def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch:
     """Find how far the operations take these forms, by running them on no images."""
     operations: list[Operation] = []
@@ -133,7 +127,7 @@ def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch
             for surface in surfaces:
                 if surface.form.kind == "array" and not isinstance(part.operation, Convert):
                     raise NoFastPath("it is given a NumPy array")
-                part.operation.run(surface, np.empty((0, part.operation.draws)))
+                part.operation.run(surface, NO_DRAWS)
             # In a real batch the operation may pass over all images. The table is applied even so,
             # or the rounding of what follows would depend on the other images of the batch.
             needs_values = any(canvas.lookup is None for canvas in pending)

@@ -13,9 +13,13 @@ from stoker.batch.tensors import from_tensor, to_torch
 from stoker.errors import NoFastPath
 from stoker.media.image.boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
+from stoker.media.image.draws import Draws
 from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.colors import has_colors
-from stoker.media.image.operations.operation import Operation, is_v2
+from stoker.media.image.operations.operation import Operation
+from stoker.media.image.operations.options import (
+    is_v2,
+)
 from stoker.media.image.pixels import Kind, as_kind
 from stoker.media.image.surface import Surface
 
@@ -32,7 +36,7 @@ class Pointwise(Operation):
         kind = Normalize if type(transform).__name__ == "Normalize" else Pointwise
         return kind(copy.deepcopy(transform))  # so that a change cannot reach a running epoch
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         form = surface.form
         if form.kind == "image" and not is_v2(self.transform):  # v1 computes a plain tensor
             form = surface.form = replace(form, kind="tensor")
@@ -41,18 +45,20 @@ class Pointwise(Operation):
         if isinstance(surface, BoundingBoxes):
             [boxes] = BoundingBoxes([np.zeros((1, 4))], form.dtype, np.ones((1, 2), int)).items()
             surface.cast(from_tensor(self.transform(boxes)).dtype)
-            return
-        assert isinstance(surface, Canvas)
+        elif isinstance(surface, Canvas):
+            self._run_on_canvas(surface)
+
+    def _run_on_canvas(self, canvas: Canvas) -> None:
+        form = canvas.form
         if form.kind == "pil":
             raise NoFastPath("it is given a PIL image")
-        if (values := surface.byte_values()) is None:
-            self._run_on_others(surface)
+        if (values := canvas.byte_values()) is None:
+            self._run_on_others(canvas)
             return
-        if (key := (surface.lookup, form)) not in self._tables:
-            self._tables[key] = LookupTable.of(
-                self._call(form.kind, values[None, :, None].copy())[0, :, 0]
-            )
-        surface.map_bytes(self._tables[key])
+        if (key := (canvas.lookup, form)) not in self._tables:
+            results = self._call(form.kind, values[None, :, None].copy())
+            self._tables[key] = LookupTable.of(results[0, :, 0])
+        canvas.map_bytes(self._tables[key])
 
     def _run_on_others(self, canvas: Canvas) -> None:
         form = canvas.form
@@ -116,7 +122,7 @@ class Convert(Operation):
             raise NoFastPath(f"it has mode={transform.mode!r}")
         return Convert("pil", ("array", *tensors))
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         form = surface.form
         if not has_colors(surface) or form.kind in self.skips:
             return
@@ -128,7 +134,8 @@ class Convert(Operation):
             )
         if self.kind == "pil" and (surface.form.dtype != np.uint8 or form.channels not in (1, 3)):
             raise NoFastPath(f"it is given {form.channels} channels of {form.dtype}")
-        surface.form, surface.keeps_info = replace(surface.form, kind=self.kind, flat=False), False
+        surface.form = replace(surface.form, kind=self.kind, flat=False)
+        surface.keeps_info = False
         if self.then is not None:
             self.then.run(surface, draws)
 
@@ -137,6 +144,6 @@ class Convert(Operation):
 class ApplyLookup(Operation):
     """Computes the casts that are still pending as a table."""
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         if isinstance(surface, Canvas):
             surface.apply_lookup()

@@ -6,27 +6,32 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array
 from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
-from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn
-from stoker.media.image.operations.operation import Limits, Operation, between, limits_of
+from stoker.media.image.draws import Draws, Limits, Numbers
+from stoker.media.image.operations.containers import ByChance
+from stoker.media.image.operations.operation import Operation
+from stoker.media.image.operations.options import (
+    limits_of,
+)
 from stoker.media.image.surface import Surface
 
 # For these, torchvision gives a tensor of bytes what Pillow gives an image.
 _SAME_FOR_TENSORS = ("solarize", "posterize", "equalize")
+_JITTERS = ("brightness", "contrast", "saturation", "hue")
 _TO_BYTES = 255.999  # torchvision's scale from floats, which it then truncates
 
 
 def has_colors(surface: Surface) -> TypeGuard[Canvas]:
-    return surface.form.kind not in ("mask", "boxes")
+    return isinstance(surface, Canvas) and surface.form.kind != "mask"
 
 
-def adjust(surface: Surface, name: str, amounts: Any = 0, **changes: Any) -> None:
+def adjust(surface: Surface, name: str, amounts: Numbers = 0, **changes: Any) -> None:
     """Add the pass `name`, with Pillow's or torch's arithmetic, as torchvision would choose."""
     if not has_colors(surface):
         return
-    form, surface.keeps_info = surface.form, False
+    form = surface.form
+    surface.keeps_info = False
     if changes.get("channels", 1) > 1:
         changes["flat"] = False
     if form.channels not in (1, 3):
@@ -58,36 +63,47 @@ def invert(surface: Surface) -> None:
 
 @dataclass(frozen=True)
 class Adjust(Operation):
-    """One pass of `kernels.image.colors`, by an amount that is drawn between two limits."""
+    """One pass of `kernels.image.colors`, by a fixed amount."""
 
     name: str
-    limits: Limits = (0, 0)
+    amount: float = 0.0
 
     @staticmethod
     def by_chance(name: str, option: str | None, transform: Any) -> Operation:
         """For the transforms that have a `p`, and at most one `option`."""
         amount = float(getattr(transform, option)) if option else 0.0
-        return ByChance(transform.p, Adjust(name, (amount, amount)))
+        return ByChance(transform.p, Adjust(name, amount))
 
-    @property
-    def draws(self) -> int:
-        return int(self.limits[0] != self.limits[1])
-
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         if self.name == "invert":
             invert(surface)
         else:
-            adjust(surface, self.name, between(self.limits, draws[:, 0] if self.draws else 0))
+            adjust(surface, self.name, self.amount)
 
 
-def color_jitter(transform: Any) -> Operation:
-    options = {
-        name: getattr(transform, name) for name in ("brightness", "contrast", "saturation", "hue")
-    }
-    parts = tuple(
-        Adjust(name, limits_of(pair)) for name, pair in options.items() if pair is not None
-    )
-    return InRandomOrder(parts) if len(parts) > 1 else InTurn(parts)
+@dataclass(frozen=True)
+class ColorJitter(Operation):
+    """`limits` has those of each adjustment that is made, by its index in `_JITTERS`."""
+
+    limits: dict[int, Limits]
+
+    is_random = True
+
+    @staticmethod
+    def of(transform: Any) -> Operation:
+        given = enumerate(getattr(transform, name) for name in _JITTERS)
+        return ColorJitter({index: limits_of(pair) for index, pair in given if pair is not None})
+
+    def run(self, surface: Surface, draws: Draws) -> None:
+        orders = draws.permutation(len(_JITTERS))
+        amounts = {index: draws.uniform(*limits) for index, limits in self.limits.items()}
+        if not has_colors(surface):
+            return
+        orders = orders[np.isin(orders, list(amounts))].reshape(len(orders), len(amounts))
+        for picks in orders.T:
+            for index in amounts:
+                with surface.only(images := np.flatnonzero(picks == index)):
+                    adjust(surface, _JITTERS[index], amounts[index][images])
 
 
 @dataclass(frozen=True)
@@ -102,12 +118,12 @@ class Grayscale(Operation):
             raise NoFastPath(f"it has num_output_channels={transform.num_output_channels}")
         return Grayscale(transform.num_output_channels)
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         adjust(surface, "grayscale", channels=self.channels or surface.form.channels)
 
 
 @dataclass(frozen=True)
 class ToRgb(Operation):
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         if surface.form.channels != 3 and has_colors(surface):
             adjust(surface, "grayscale", channels=3)

@@ -1,21 +1,12 @@
 """Operations that run others: in turn, by chance, by choice, or in a random order."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
-from stoker.arrays import Array
+from stoker.media.image.draws import Draws
 from stoker.media.image.operations.operation import Operation, Size
 from stoker.media.image.surface import Surface
-
-
-def _shares(operations: tuple[Operation, ...], draws: Array) -> list[Array]:
-    """Give each operation its own columns of the draws."""
-    stops = accumulate(operation.draws for operation in operations)
-    return [
-        draws[:, stop - each.draws : stop] for each, stop in zip(operations, stops, strict=True)
-    ]
 
 
 def _common(sizes: set[Size | None]) -> Size | None:
@@ -24,17 +15,17 @@ def _common(sizes: set[Size | None]) -> Size | None:
 
 @dataclass(frozen=True)
 class InTurn(Operation):
-    """`Compose`. The order of the draws' columns is fixed, so that a seed keeps its results."""
+    """`Compose`."""
 
     operations: tuple[Operation, ...] = ()
 
     @property
-    def draws(self) -> int:
-        return sum(operation.draws for operation in self.operations)
+    def is_random(self) -> bool:
+        return any(operation.is_random for operation in self.operations)
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        for operation, share in zip(self.operations, _shares(self.operations, draws), strict=True):
-            operation.run(surface, share)
+    def run(self, surface: Surface, draws: Draws) -> None:
+        for operation in self.operations:
+            operation.run(surface, draws.branch() if operation.is_random else draws)
 
     def size_after(self, size: Size | None) -> Size | None:
         for operation in self.operations:
@@ -49,12 +40,10 @@ class ByChance(Operation):
     chance: float
     operation: Operation
 
-    @property
-    def draws(self) -> int:
-        return 1 + self.operation.draws
+    is_random = True
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        self.operation.run_where(draws[:, 0] < self.chance, surface, draws[:, 1:])
+    def run(self, surface: Surface, draws: Draws) -> None:
+        self.operation.run_where(draws.is_below(self.chance), surface, draws)
 
     def size_after(self, size: Size | None) -> Size | None:
         after = self.operation.size_after(size)
@@ -68,15 +57,13 @@ class OneOf(Operation):
     operations: tuple[Operation, ...]
     weights: tuple[float, ...] | None = None
 
-    @property
-    def draws(self) -> int:
-        return 1 + max(operation.draws for operation in self.operations)
+    is_random = True
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         sums = np.cumsum(self.weights or [1] * len(self.operations))
-        picks = np.searchsorted(sums[:-1], draws[:, 0] * sums[-1], "right")
+        picks = np.searchsorted(sums[:-1], draws.uniform(0, sums[-1]), "right")
         for number in range(len(sums)) if surface.is_trial else set(picks.tolist()):
-            self.operations[number].run_where(picks == number, surface, draws[:, 1:])
+            self.operations[number].run_where(picks == number, surface, draws)
 
     def size_after(self, size: Size | None) -> Size | None:
         return _common({operation.size_after(size) for operation in self.operations})
@@ -90,18 +77,18 @@ class InRandomOrder(Operation):
     weights: tuple[float, ...] | None = None
     count: int | None = None
 
-    @property
-    def draws(self) -> int:
-        return sum(1 + operation.draws for operation in self.operations)
+    is_random = True
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
+        if not self.operations:
+            return
         # Sorting exponential times, with the weights as rates, samples without replacement.
+        fractions = np.column_stack([draws.uniform() for _ in self.operations])
         with np.errstate(divide="ignore"):
-            waits = -np.log1p(-draws[:, : len(self.operations)]) / (self.weights or 1)
-        shares = _shares(self.operations, draws[:, len(self.operations) :])
+            waits = -np.log1p(-fractions) / (self.weights or 1)
         for picks in np.argsort(waits, axis=1).T[: self.count]:
             for number, operation in enumerate(self.operations):
-                operation.run_where(picks == number, surface, shares[number])
+                operation.run_where(picks == number, surface, draws)
 
     def size_after(self, size: Size | None) -> Size | None:
         return _common({size, *(operation.size_after(size) for operation in self.operations)})

@@ -7,14 +7,13 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, ints
 from stoker.errors import NoFastPath
+from stoker.media.image.draws import Draws
 from stoker.media.image.operations.containers import ByChance, InTurn
-from stoker.media.image.operations.operation import (
-    Operation,
-    Size,
-    below,
+from stoker.media.image.operations.operation import Operation, Size
+from stoker.media.image.operations.options import (
+    fill_in_use,
     fill_of,
     is_v2,
-    own_fill,
     size_of,
 )
 from stoker.media.image.surface import Fill, Surface
@@ -28,7 +27,7 @@ class Flip(Operation):
     def of(transform: Any) -> Operation:
         return ByChance(transform.p, Flip(int("Horizontal" in type(transform).__name__)))
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         surface.flip(self.axis)
 
 
@@ -49,9 +48,9 @@ class Padding(Operation):
             raise NoFastPath(f"it has padding={padding!r}")
         # torchvision takes one value for all sides, two for (across, down), or four.
         left, top, right, bottom = (sides * 4)[:4]
-        return Padding((top, left), (bottom, right), transform.padding_mode, own_fill(transform))
+        return Padding((top, left), (bottom, right), transform.padding_mode, fill_in_use(transform))
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         before, after = ints(self.before), ints(self.after)
         self.cut(surface, -before, surface.sizes + before + after, np.maximum(before, after))
 
@@ -82,27 +81,23 @@ class Padding(Operation):
 class RandomCrop(Operation):
     size: Size
     padding: Padding
-    pad_if_needed: bool = False
+    pad_if_needed: bool
+    v2: bool
 
-    draws = 2
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
-        sides = transform.padding
-        if sides and is_v2(transform):  # v2 stores left, right, top, bottom
+        sides, v2 = transform.padding, is_v2(transform)
+        if sides and v2:  # v2 stores left, right, top, bottom
             sides = [sides[0], sides[2], sides[1], sides[3]]
         size, padding = size_of(transform), Padding.of(transform, sides or 0)
-        if (
-            sides
-            and transform.pad_if_needed
-            and padding.mode != "constant"
-            and not is_v2(transform)
-        ):
+        if sides and transform.pad_if_needed and padding.mode != "constant" and not v2:
             # v1 pads twice, and so mirrors its own padding.
-            return InTurn((padding, RandomCrop(size, Padding.of(transform, 0), True)))
-        return RandomCrop(size, padding, transform.pad_if_needed)
+            return InTurn((padding, RandomCrop(size, Padding.of(transform, 0), True, v2)))
+        return RandomCrop(size, padding, transform.pad_if_needed, v2)
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         before, after = ints(self.padding.before), ints(self.padding.after)
         slack = surface.sizes + (before + after - self.size)
         if slack.min(initial=0) < 0:
@@ -112,7 +107,10 @@ class RandomCrop(Operation):
             before, after, slack = before + shortfalls, after + shortfalls, np.abs(slack)
         if self.pad_if_needed:
             self.padding.check(surface)
-        starts = below(slack + 1, draws[:, :2]) - before
+        has_room = slack.T > 0
+        if not self.v2:  # v1 draws for both axes unless neither has room
+            has_room[:] = has_room[0] | has_room[1]
+        starts = _draw_starts(slack, has_room, draws) - before
         self.padding.cut(surface, starts, ints(self.size), np.maximum(before, after))
 
     def size_after(self, size: Size | None) -> Size:
@@ -132,7 +130,7 @@ class CenterCrop(Operation):
         padding = Padding.of(transform, 0) if hasattr(transform, "padding_mode") else zeros
         return CenterCrop(size_of(transform), padding)
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         slack = surface.sizes - self.size
         starts = ints(np.rint(slack / 2))
         if surface.form.kind != "boxes":  # torchvision rounds padding down, except for boxes
@@ -151,17 +149,25 @@ class RandomCropOrPad(Operation):
     size: Size
     padding: Padding
 
-    draws = 2
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
         return RandomCropOrPad(size_of(transform), Padding.of(transform, 0))
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         slack = surface.sizes - self.size
-        starts = np.sign(slack) * below(np.abs(slack) + 1, draws[:, :2])
+        starts = np.sign(slack) * _draw_starts(np.abs(slack), slack.T != 0, draws)
         self.padding.check(surface)
         self.padding.cut(surface, starts, ints(self.size), np.maximum(-slack, 0))
 
     def size_after(self, size: Size | None) -> Size:
         return self.size
+
+
+def _draw_starts(slack: Ints, has_room: Array, draws: Draws) -> Ints:
+    """Draw a top and a left from 0 to `slack`. `has_room` says by axis which images use a word."""
+    starts = np.empty_like(slack)
+    for axis in (0, 1):
+        starts[:, axis] = draws.below(slack[:, axis] + 1, where=has_room[axis])
+    return starts

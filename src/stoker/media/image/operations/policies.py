@@ -4,17 +4,21 @@ Their policies and magnitudes are read from the transform, since v1 and v2 round
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.arrays import Array, groups, ints
+from stoker.arrays import Array, Ints, groups, ints
 from stoker.errors import NoFastPath
+from stoker.media.image.draws import Draws
 from stoker.media.image.operations import warps
 from stoker.media.image.operations.colors import adjust, invert
 from stoker.media.image.operations.containers import InTurn
-from stoker.media.image.operations.operation import Operation, below, is_v2
-from stoker.media.image.surface import Surface, Warp
+from stoker.media.image.operations.operation import Operation, Size
+from stoker.media.image.operations.options import (
+    is_v2,
+)
+from stoker.media.image.surface import Outline, Surface, Warp
 
 _ENHANCEMENTS = {
     "Brightness": "brightness",
@@ -27,51 +31,68 @@ _AUTO_AUGMENT_BINS = 10
 _MOST_SIZES = 4096  # for which the magnitudes are remembered
 
 
+class _Augmentations(NamedTuple):
+    """Each augmentation's name, its magnitude in each bin, and whether it has these or a sign."""
+
+    names: list[str]
+    magnitudes: Array
+    has_magnitude: Array
+    is_signed: Array
+
+
 @dataclass(frozen=True)
 class _Space:
-    """A transform's augmentations by name, each with a magnitude for each of `bins` bins."""
+    """A transform's augmentations, each with a magnitude for each of `bins` bins."""
 
     transform: Any = field(repr=False)
     bins: int
     how: Warp
-    _by_size: dict[tuple[int, int], Any] = field(default_factory=dict, repr=False)
+    _by_size: dict[Size, _Augmentations] = field(default_factory=dict, repr=False)
 
-    def at(self, height: int, width: int) -> dict[str, tuple[Array, bool]]:
-        """Return the magnitudes for a size of image, and whether they get a random sign."""
+    def at(self, height: int = 1, width: int = 1) -> _Augmentations:
+        """Return the augmentations for a size of image. Only translations depend on it."""
         if (known := self._by_size.get((height, width))) is not None:
-            return known  # type: ignore[no-any-return]
-        if is_v2(self.transform):
+            return known
+        if self.how.v2:
             functions = self.transform._AUGMENTATION_SPACE.items()
             space = {name: (f(self.bins, height, width), sign) for name, (f, sign) in functions}
         else:
             sized = type(self.transform).__name__ != "TrivialAugmentWide"
             space = self.transform._augmentation_space(self.bins, *[(height, width)] * sized)
-        found = {
-            name: (np.resize(0.0 if values is None else values.double().numpy(), self.bins), signed)
-            for name, (values, signed) in space.items()
-        }
+        tensors, signs = zip(*space.values(), strict=True)
+        values = [0.0 if each is None else each.double().numpy() for each in tensors]
+        found = _Augmentations(
+            list(space),
+            np.array([np.resize(each, self.bins) for each in values]),
+            np.array([np.ndim(each) > 0 for each in values]),
+            np.array(signs),
+        )
         if len(self._by_size) < _MOST_SIZES:
             self._by_size[height, width] = found
         return found
 
-    def augment(self, surface: Surface, picks: Array, bins: Array, signs: Array) -> None:
+    def augment(self, surface: Surface, picks: Ints, bins: Ints, negated: Array) -> None:
         """Give each image the augmentation at the index `picks`, or none for -1."""
-        names = list(self.at(1, 1))
-        shares = [(n, picks) for n in range(len(names))] if surface.is_trial else groups(picks)
-        for pick, places in shares:
-            if pick >= 0 and (name := names[pick]) != "Identity":
-                with surface.only(places):
-                    self._apply(
-                        surface, name, self._magnitudes(surface, name, bins[places], signs[places])
-                    )
+        if isinstance(surface, Outline):  # none changes the size
+            return
+        names, magnitudes, _, is_signed = self.at()
+        by_pick = [(n, picks) for n in range(len(names))] if surface.is_trial else groups(picks)
+        for pick, images in by_pick:
+            if pick < 0 or names[pick] == "Identity":
+                continue
+            with surface.only(images):
+                amounts = magnitudes[pick, bins[images]]
+                if names[pick].startswith("Translate"):
+                    amounts = self._translations(surface.sizes, pick, bins[images])
+                if is_signed[pick]:
+                    amounts = np.where(negated[images], -amounts, amounts)
+                self._apply(surface, names[pick], amounts)
 
-    def _magnitudes(self, surface: Surface, name: str, bins: Array, signs: Array) -> Array:
-        values, signed = self.at(1, 1)[name]
-        found: Array = values[bins]
-        if name.startswith("Translate"):  # only these depend on the size
-            for size, places in groups(surface.sizes @ ints([1 << 32, 1])):
-                found[places] = self.at(*divmod(size, 1 << 32))[name][0][bins[places]]
-        return np.where(signs < 0.5, -found, found) if signed else found
+    def _translations(self, sizes: Ints, pick: int, bins: Ints) -> Array:
+        found = np.empty(len(bins))
+        for size, images in groups(sizes @ ints([1 << 32, 1])):
+            found[images] = self.at(*divmod(size, 1 << 32)).magnitudes[pick, bins[images]]
+        return found
 
     def _apply(self, surface: Surface, name: str, magnitudes: Array) -> None:
         order = -1 if name.endswith("Y") else 1
@@ -87,7 +108,7 @@ class _Space:
         elif name in _LEVELS:
             adjust(surface, _LEVELS[name], magnitudes)
         elif name == "Solarize":
-            is_share = is_v2(self.transform) and surface.form.dtype == np.uint8
+            is_share = self.how.v2 and surface.form.dtype == np.uint8
             adjust(surface, "solarize", 255.0 * magnitudes if is_share else magnitudes)
         elif name == "Invert":
             invert(surface)
@@ -102,7 +123,7 @@ class AnyAugmentation(Operation):
     space: _Space
     bin: int | None
 
-    draws = 3
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
@@ -111,14 +132,18 @@ class AnyAugmentation(Operation):
         once = AnyAugmentation(space, None if magnitude is None else range(space.bins)[magnitude])
         return InTurn((once,) * getattr(transform, "num_ops", 1))
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        picks = below(len(self.space.at(1, 1)), draws[:, 0])
-        bins = (
-            below(self.space.bins, draws[:, 1])
-            if self.bin is None
-            else np.full_like(picks, self.bin)
-        )
-        self.space.augment(surface, picks, bins, draws[:, 2])
+    def run(self, surface: Surface, draws: Draws) -> None:
+        known = self.space.at()
+        picks = draws.below(len(known.names))
+        if self.bin is None:
+            bins = draws.below(self.space.bins, where=known.has_magnitude[picks])
+        else:
+            bins = np.full_like(picks, self.bin)
+        if self.space.how.v2:
+            negated = draws.is_below(0.5, where=known.is_signed[picks])
+        else:
+            negated = draws.below(2, where=known.is_signed[picks]) == 1
+        self.space.augment(surface, picks, bins, negated)
 
 
 @dataclass(frozen=True)
@@ -128,12 +153,12 @@ class AutoAugment(Operation):
     space: _Space
     policies: tuple[tuple[tuple[int, float, int], ...], ...]
 
-    draws = 5
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
         space = _Space(transform, _AUTO_AUGMENT_BINS, warps.warp_of(transform))
-        names = list(space.at(1, 1))
+        names = space.at().names
         policies = tuple(
             tuple((names.index(name), chance, bin or 0) for name, chance, bin in policy)
             for policy in (transform._policies if is_v2(transform) else transform.policies)
@@ -142,9 +167,18 @@ class AutoAugment(Operation):
             raise NoFastPath("it has policies of other than two steps")
         return AutoAugment(space, policies)
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        chosen = np.array(self.policies)[below(len(self.policies), draws[:, 0])]
+    def run(self, surface: Surface, draws: Draws) -> None:
+        chosen = np.array(self.policies)[draws.below(len(self.policies))]
+        picks, bins = ints(chosen[..., 0].T), ints(chosen[..., 2].T)  # by step, and then by image
+        chances, is_signed = chosen[..., 1].T, self.space.at().is_signed[picks]
+        if self.space.how.v2:
+            applied, negated = [], []
+            for step in (0, 1):
+                applied.append(draws.is_below(chances[step]))
+                negated.append(draws.is_below(0.5, where=applied[step] & is_signed[step]))
+        else:
+            applied = [draws.is_below(each) for each in chances]
+            negated = [draws.below(2) == 0 for _ in chances]
         for step in (0, 1):
-            picks, chances, bins = chosen[:, step].T
-            picks = np.where(draws[:, 1 + step] < chances, picks, -1)
-            self.space.augment(surface, ints(picks), ints(bins), draws[:, 3 + step])
+            picked = np.where(applied[step], picks[step], -1)
+            self.space.augment(surface, picked, bins[step], negated[step])

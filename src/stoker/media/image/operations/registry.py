@@ -55,7 +55,7 @@ def _random_choice(transform: Any) -> Operation:
 TORCHVISION: dict[str, Builder] = {
     "AutoAugment": policies.AutoAugment.of,
     "CenterCrop": crops.CenterCrop.of,
-    "ColorJitter": colors.color_jitter,
+    "ColorJitter": colors.ColorJitter.of,
     "ConvertImageDtype": casts.Pointwise.of,
     "GaussianBlur": noise.GaussianBlur.of,
     "GaussianNoise": noise.GaussianNoise.of,

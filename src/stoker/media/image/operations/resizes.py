@@ -1,26 +1,22 @@
-"""Resizing: to a size, by the short side, or of a random part."""
+"""Resizing: to a size, by the short side, or of a random rectangle."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, ints
+from stoker.arrays import Ints, ints
 from stoker.errors import NoFastPath
+from stoker.media.image.draws import Draws, Limits
 from stoker.media.image.operations.containers import OneOf
-from stoker.media.image.operations.operation import (
-    ATTEMPTS,
-    Limits,
-    Operation,
-    Size,
-    below,
-    between,
+from stoker.media.image.operations.operation import Operation, Size
+from stoker.media.image.operations.options import (
     filter_of,
     is_v2,
     limits_of,
-    ratio_of,
     size_of,
 )
+from stoker.media.image.operations.rectangles import RandomRectangle
 from stoker.media.image.surface import Resampling, Surface
 
 
@@ -56,7 +52,7 @@ class Resize(Operation):
             raise NoFastPath(f"it has size={transform.size!r} and max_size={transform.max_size}")
         return Resize(how, None, short, transform.max_size)
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         surface.resize(ints(self.size) if self.size else self._scaled(surface.sizes), self.how)
 
     def size_after(self, size: Size | None) -> Size | None:
@@ -78,30 +74,24 @@ class Resize(Operation):
 class RandomResizedCrop(Operation):
     how: Resampling
     size: Size
-    scale: Limits
+    rectangle: RandomRectangle
     ratio: Limits
 
-    draws = 2 + 2 * ATTEMPTS  # top and left; then an area and a ratio for each attempt
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
-        options = size_of(transform), limits_of(transform.scale), ratio_of(transform)
+        options = size_of(transform), RandomRectangle.of(transform), limits_of(transform.ratio)
         return _any_of([RandomResizedCrop(how, *options) for how in _resamplings(transform)])
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        sizes, draws = surface.sizes, draws[:, : self.draws]
-        areas = sizes[:, :1] * sizes[:, 1:] * between(self.scale, draws[:, 2::2])
-        ratios = np.exp(between(np.log(self.ratio), draws[:, 3::2]))
-        tried = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)))
-        fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
-        parts = ints(tried[np.arange(len(tried)), fits.argmax(axis=1)])
-        starts = below(sizes - parts + 1, draws[:, :2])
-        if len(failed := np.flatnonzero(~fits.any(axis=1))):
-            parts[failed] = self.central(sizes[failed])
-            starts[failed] = (sizes[failed] - parts[failed]) // 2
-        if parts.min(initial=1) < 1:
+    def run(self, surface: Surface, draws: Draws) -> None:
+        starts, sizes, found = self.rectangle.draw(surface.sizes, draws)
+        if len(failed := np.flatnonzero(~found)):
+            sizes[failed] = self._central(surface.sizes[failed])
+            starts[failed] = (surface.sizes[failed] - sizes[failed]) // 2
+        if sizes.min(initial=1) < 1:
             raise NoFastPath("an image is too thin for these ratios")
-        surface.crop(starts, parts)
+        surface.crop(starts, sizes)
         # torchvision gives the masks of this transform the plain "nearest", whatever the filter.
         how = Resampling("nearest") if surface.form.kind == "mask" else self.how
         surface.resize(ints(self.size), how)
@@ -109,7 +99,7 @@ class RandomResizedCrop(Operation):
     def size_after(self, size: Size | None) -> Size:
         return self.size
 
-    def central(self, sizes: Ints) -> Ints:
+    def _central(self, sizes: Ints) -> Ints:
         """Return the largest crops with an allowed ratio, which are taken if no attempt fits."""
         heights, widths = sizes.T
         rows = np.where(widths / heights < min(self.ratio), widths / min(self.ratio), heights)
@@ -144,17 +134,17 @@ class ResizeKeepRatio(Operation):
         return _any_of([ResizeKeepRatio(how, *options) for how in _resamplings(transform)])
 
     @property
-    def draws(self) -> int:
-        return 4 if self.scale_chance or self.aspect_chance else 0
+    def is_random(self) -> bool:
+        return bool(self.scale_chance or self.aspect_chance)
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         sizes, shares = surface.sizes.astype(float), surface.sizes / self.size
         ratios = shares.max(axis=1) * self.longest + shares.min(axis=1) * (1.0 - self.longest)
-        if self.draws:
-            scales = np.where(draws[:, 0] < self.scale_chance, between(self.scale, draws[:, 1]), 1)
+        if self.is_random:
+            scales = np.where(draws.is_below(self.scale_chance), draws.uniform(*self.scale), 1)
             scales = scales**-0.5 if self.scales_area else scales
-            aspects = np.exp(between(np.log(self.aspect), draws[:, 3]) / 2)
-            aspects = np.where(draws[:, 2] < self.aspect_chance, aspects, 1)
+            aspects = np.sqrt(draws.log_uniform(*np.log(self.aspect)))
+            aspects = np.where(draws.is_below(self.aspect_chance), aspects, 1)
             sizes *= np.c_[scales / aspects, scales * aspects]
         surface.resize(ints(np.rint(sizes / ratios[:, None])), self.how)
 

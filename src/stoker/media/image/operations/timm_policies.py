@@ -14,9 +14,14 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array
 from stoker.errors import NoFastPath
+from stoker.media.image.draws import Draws
 from stoker.media.image.operations.colors import adjust, has_colors, invert
-from stoker.media.image.operations.containers import InRandomOrder, InTurn, OneOf
-from stoker.media.image.operations.operation import Operation, below, between, fill_of, filter_of
+from stoker.media.image.operations.containers import ByChance, InRandomOrder, InTurn, OneOf
+from stoker.media.image.operations.operation import Operation
+from stoker.media.image.operations.options import (
+    fill_of,
+    filter_of,
+)
 from stoker.media.image.operations.warps import rotate, warp_by
 from stoker.media.image.surface import Surface, Warp
 from stoker.usercode.shipped import is_as_shipped
@@ -92,14 +97,13 @@ class TimmAugmentation(Operation):
 
     name: str
     argument: str
-    chance: float
     magnitude: float
     spread: float
     highest: float
     options: dict[str, Any]
     warps: tuple[Warp, ...]
 
-    draws = 5  # whether to apply it, two for the level, the sign, and the filter or blur radius
+    is_random = True
 
     @staticmethod
     def of(op: Any) -> Operation:
@@ -113,42 +117,42 @@ class TimmAugmentation(Operation):
         filters = op.kwargs["resample"]
         filters = filters if isinstance(filters, tuple | list) else [filters]
         fill = {**fill_of(op.kwargs["fillcolor"]), "mask": None}  # a colour is no class
-        return TimmAugmentation(
+        augmentation = TimmAugmentation(
             _name_among(op.aug_fn, _WARPS | _ADJUSTMENTS),
             _name_among(function, _ARGUMENTS) if function else "",
-            op.prob,
             op.magnitude,
             op.magnitude_std,
             op.magnitude_max or _TOP_LEVEL,
             {name: given.get(name, default) for name, default in _DEFAULTS.items()},
             tuple(Warp(filter_of(each), fill) for each in filters),
         )
+        return ByChance(op.prob, augmentation)
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         if surface.form.kind not in ("pil", "mask", "boxes"):
             raise NoFastPath("it is given a tensor")
         surface.keeps_info = False
-        is_warp = self.name in _WARPS
-        picks = below(len(self.warps) if is_warp else 1, draws[:, 4])
-        for number, how in enumerate(self.warps if is_warp else self.warps[:1]):
-            places = np.flatnonzero((draws[:, 0] < self.chance) & (picks == number))
-            if len(places) or surface.is_trial:
-                with surface.only(places):
-                    if is_warp:
-                        _WARPS[self.name](surface, how, self._arguments(draws[places]))
-                    else:
-                        _ADJUSTMENTS[self.name](surface, self._arguments(draws[places]))
+        arguments = self._draw_arguments(draws)
+        if self.name in _ADJUSTMENTS:
+            _ADJUSTMENTS[self.name](surface, arguments)
+            return
+        picks = draws.below(len(self.warps))
+        for number, how in enumerate(self.warps):
+            if len(images := np.flatnonzero(picks == number)) or surface.is_trial:
+                with surface.only(images):
+                    _WARPS[self.name](surface, how, arguments[images])
 
-    def _arguments(self, draws: Array) -> Array:
+    def _draw_arguments(self, draws: Draws) -> Array:
         if self.spread == np.inf:
-            levels = self.magnitude * draws[:, 1]
+            levels = draws.uniform(0, self.magnitude)
         else:  # by Box and Muller's method
-            normal = np.sqrt(-2 * np.log1p(-draws[:, 1])) * np.cos(2 * np.pi * draws[:, 2])
+            radii = np.sqrt(-2 * np.log1p(-draws.uniform()))
+            normal = radii * np.cos(draws.uniform(0, 2 * np.pi))
             levels = self.magnitude + max(self.spread, 0) * normal
         shares = np.minimum(np.maximum(levels, 0), self.highest) / _TOP_LEVEL
-        found = _ARGUMENTS[self.argument](shares, np.where(draws[:, 3] < 0.5, -1, 1), self.options)
-        is_limit = self.name == "gaussian_blur_rand"
-        return between((0.1, 2 * found), draws[:, 4]) if is_limit else found
+        signs = np.where(draws.is_below(0.5), -1, 1)
+        found = _ARGUMENTS[self.argument](shares, signs, self.options)
+        return draws.uniform(0.1, 2 * found) if self.name == "gaussian_blur_rand" else found
 
 
 def rand_augment(transform: Any) -> Operation:

@@ -4,24 +4,22 @@ Pillow truncates, so the last bit of a matrix can decide a byte. The formulas he
 their arithmetic in the order that Pillow and torchvision do.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, ints
+from stoker.arrays import Array, Ints, ints
 from stoker.errors import NoFastPath
+from stoker.media.image.draws import Draws, Limits, Numbers
 from stoker.media.image.operations.containers import ByChance
-from stoker.media.image.operations.operation import (
-    Limits,
-    Operation,
-    Size,
-    below,
-    between,
+from stoker.media.image.operations.operation import Operation, Size
+from stoker.media.image.operations.options import (
+    fill_in_use,
     filter_of,
     is_v2,
     limits_of,
-    own_fill,
 )
 from stoker.media.image.surface import Surface, Warp
 
@@ -29,14 +27,14 @@ Point = tuple[float, float]  # x and y
 
 
 def warp_of(transform: Any) -> Warp:
-    return Warp(filter_of(transform.interpolation), own_fill(transform), is_v2(transform))
+    return Warp(filter_of(transform.interpolation), fill_in_use(transform), is_v2(transform))
 
 
-def _center_of(transform: Any) -> Point | None:
-    return None if transform.center is None else limits_of(transform.center)
+def _pair_or_none(option: Any) -> tuple[float, float] | None:
+    return None if option is None else limits_of(option)
 
 
-def warp_by(surface: Surface, how: Warp, *coefficients: Any, sizes: Any = None) -> None:
+def warp_by(surface: Surface, how: Warp, *coefficients: Numbers, sizes: Ints | None = None) -> None:
     """Warp by Pillow's first six or all eight coefficients, each a scalar or one for each image."""
     sizes = surface.sizes.copy() if sizes is None else sizes
     matrices = np.zeros((len(sizes), 8))
@@ -75,10 +73,10 @@ def rotate(surface: Surface, how: Warp, degrees: Array, center: Point | None = N
 def affine(
     surface: Surface,
     how: Warp,
-    degrees: Any = 0.0,
-    shift: Any = (0, 0),
-    scale: Any = 1.0,
-    shear: Any = (0.0, 0.0),
+    degrees: Numbers = 0.0,
+    shift: Sequence[Numbers] = (0, 0),
+    scale: Numbers = 1.0,
+    shear: Sequence[Numbers] = (0.0, 0.0),
     center: Point | None = None,
 ) -> None:
     """Apply torchvision's `affine`. `shift` and `shear` are for x and then y."""
@@ -106,17 +104,17 @@ class RandomRotation(Operation):
     degrees: Limits
     center: Point | None
 
-    draws = 1
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
         if transform.expand and transform.center is not None:
             raise NoFastPath("it has both expand and center")
         how = replace(warp_of(transform), expand=bool(transform.expand))
-        return RandomRotation(how, limits_of(transform.degrees), _center_of(transform))
+        return RandomRotation(how, limits_of(transform.degrees), _pair_or_none(transform.center))
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        rotate(surface, self.how, between(self.degrees, draws[:, 0]), self.center)
+    def run(self, surface: Surface, draws: Draws) -> None:
+        rotate(surface, self.how, draws.uniform(*self.degrees), self.center)
 
     def size_after(self, size: Size | None) -> Size | None:
         return None if self.how.expand else size
@@ -126,29 +124,34 @@ class RandomRotation(Operation):
 class RandomAffine(Operation):
     how: Warp
     degrees: Limits
-    translate: Point  # the largest shift, as a share of the width and of the height
-    scale: Limits
-    shear: tuple[float, ...]  # the limits for x, and then those for y
+    translate: Point | None  # the largest shift, as a share of the width and of the height
+    scale: Limits | None
+    shear: tuple[float, ...]  # none, the limits for x, or those and the limits for y
     center: Point | None
 
-    draws = 6
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
         return RandomAffine(
             warp_of(transform),
             limits_of(transform.degrees),
-            limits_of(transform.translate or (0, 0)),
-            limits_of(transform.scale or (1, 1)),
-            (*map(float, transform.shear or ()), 0.0, 0.0, 0.0, 0.0)[:4],
-            _center_of(transform),
+            _pair_or_none(transform.translate),
+            _pair_or_none(transform.scale),
+            tuple(map(float, transform.shear or ())),
+            _pair_or_none(transform.center),
         )
 
-    def run(self, surface: Surface, draws: Array) -> None:
-        shift = np.rint(surface.sizes[:, ::-1] * self.translate * (2 * draws[:, 1:3] - 1))
-        shear = between(self.shear[:2], draws[:, 4]), between(self.shear[2:], draws[:, 5])
-        degrees, scale = between(self.degrees, draws[:, 0]), between(self.scale, draws[:, 3])
-        affine(surface, self.how, degrees, shift.T, scale, shear, self.center)
+    def run(self, surface: Surface, draws: Draws) -> None:
+        degrees = draws.uniform(*self.degrees)
+        shift: list[Numbers] = [0.0, 0.0]
+        if self.translate is not None:
+            furthest = (surface.sizes[:, ::-1] * self.translate).T
+            shift = [np.rint(draws.uniform(-most, most)) for most in furthest]
+        scale = 1.0 if self.scale is None else draws.uniform(*self.scale)
+        shear_x = draws.uniform(*self.shear[:2]) if self.shear else 0.0
+        shear_y = draws.uniform(*self.shear[2:]) if len(self.shear) == 4 else 0.0
+        affine(surface, self.how, degrees, shift, scale, (shear_x, shear_y), self.center)
 
 
 @dataclass(frozen=True)
@@ -156,17 +159,19 @@ class RandomPerspective(Operation):
     how: Warp
     distortion: float
 
-    draws = 8
+    is_random = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
         how = replace(warp_of(transform), perspective=True)
         return ByChance(transform.p, RandomPerspective(how, transform.distortion_scale))
 
-    def run(self, surface: Surface, draws: Array) -> None:
+    def run(self, surface: Surface, draws: Draws) -> None:
         extents = surface.sizes[:, None, ::-1]
         is_far = ints([[0, 0], [1, 0], [1, 1], [0, 1]])  # x and y of the corners, clockwise
-        inwards = below(ints(self.distortion * (extents // 2)) + 1, draws[:, :8].reshape(-1, 4, 2))
+        choices = ints(self.distortion * (extents[:, 0] // 2)) + 1
+        drawn = [[draws.below(each) for each in choices.T] for _ in is_far]
+        inwards = np.moveaxis(np.array(drawn), 2, 0)
         corners = is_far * (extents - 1)
         warp_by(surface, self.how, *_homographies(corners + inwards * (1 - 2 * is_far), corners).T)
 
