@@ -6,7 +6,6 @@ import json
 import re
 import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -18,6 +17,7 @@ import torch
 
 import stoker
 from stoker.media.image.canvas import Canvas
+from stoker.media.image.draws import Draws
 from stoker.media.image.pixels import Form, Pixels
 from tests import vision_files
 from tests.formats.test_per_file import write_tar
@@ -328,10 +328,13 @@ def test_the_new_step_and_operation_of_the_architecture_page():
     images = numbers(40, 3, 4, 5)
     table = stoker.open({"x": images})
     same(table._then(names["Negate"](table._inner(), "x"))["x"][:], -images)
-    canvas = Canvas(Pixels(images[:2], Form("tensor", images.dtype, 3)))
-    names["HalfTurn"].of(SimpleNamespace(p=0.5)).run(canvas, np.array([[0.1], [0.9]]))
-    turned = canvas.render().values
-    same(turned, np.stack([images[0, :, ::-1, ::-1], images[1]]))
+    squares = np.arange(32 * 9, dtype="u1").reshape(32, 1, 3, 3)
+    canvas, keys = Canvas(Pixels(squares, Form("pil", squares.dtype, 1))), np.arange(32, dtype="u8")
+    names["RandomQuarterTurns"].of(None).run(canvas, Draws.from_keys(keys))
+    turns = Draws.from_keys(keys).below(4)
+    turned = [np.rot90(image, count, (1, 2)) for image, count in zip(squares, turns, strict=True)]
+    assert len(set(turns)) == 4
+    same(canvas.render().values, np.stack(turned))
 
 
 def test_the_recipes_for_images(files):

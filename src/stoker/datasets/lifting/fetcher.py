@@ -18,10 +18,10 @@ from stoker.batch import generators
 from stoker.batch.collation import collate
 from stoker.datasets.lifting import varying
 from stoker.datasets.lifting.equality import identical, is_due, with_end_state
+from stoker.datasets.lifting.exact_transforms import ExactPlans
 from stoker.datasets.lifting.hooks import Hooks
 from stoker.datasets.lifting.interpreter import Lifter
 from stoker.datasets.lifting.memory_order import ordered_like, orders_of
-from stoker.datasets.lifting.pictures import ExactPlans
 from stoker.datasets.lifting.semantics import Readers
 from stoker.datasets.lifting.varying import Stack, Varying
 from stoker.errors import NoFastPath

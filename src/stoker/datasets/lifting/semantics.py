@@ -18,9 +18,10 @@ import numpy as np
 import torch
 
 from stoker.datasets.lifting import array_rules, frames, purity
+from stoker.datasets.lifting.exact_transforms import ExactPlans
 from stoker.datasets.lifting.files import Hdf5Sources, SavedFiles, is_h5py
 from stoker.datasets.lifting.image_calls import ImageCalls, made_transform
-from stoker.datasets.lifting.pictures import ExactPlans, Pictures
+from stoker.datasets.lifting.pictures import Pictures
 from stoker.datasets.lifting.purity import is_any
 from stoker.datasets.lifting.varying import (
     Each,
