@@ -206,15 +206,13 @@ def test_every_augmentation_at_every_magnitude(tv, kind, mode):
 
 @pytest.mark.parametrize("name", sorted(auto_augment.NAME_TO_OP.keys() - {"GaussianBlurRand"}))
 @pytest.mark.parametrize("filter", [Image.BILINEAR, Image.BICUBIC])
-def test_timms_augmentations(monkeypatch, name, filter):
+def test_timms_augmentations(name, filter):
     options = {"translate_const": 20, "img_mean": (124, 116, 104), "interpolation": filter}
     for magnitude, sign in [(0, 0.1), (3, 0.1), (7, 0.9), (10, 0.9)]:
-        transform = auto_augment.AutoAugment(
-            [[auto_augment.AugmentOp(name, 1, magnitude, options)]]
-        )
-        monkeypatch.setattr(random, "random", lambda sign=sign: 1 - sign)
-        found = ours(transform, IMAGES[0], 0, 0, 0, 0, sign)
-        assert difference(found, transform(IMAGES[0])).max() <= EXACT, magnitude
+        op = auto_augment.AugmentOp(name, 1, magnitude, options)
+        found = ours(auto_augment.AutoAugment([[op]]), IMAGES[0], 0, 0, 0, 0, sign)
+        random.seed(0 if sign < 0.5 else 1)  # timm negates after the first, and not the second
+        assert difference(found, op(IMAGES[0])).max() <= EXACT, magnitude
 
 
 @pytest.mark.parametrize("size", [24, (20, 40), 90])
