@@ -17,6 +17,7 @@ from benchmarks.images import cifar_dataset
 from stoker import kernels
 from stoker.arrays import address, ints
 from stoker.media.image.canvas import Canvas
+from stoker.media.image.draws import Draws
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.registry import operation_for
 from stoker.media.image.pixels import Form, Pixels
@@ -94,12 +95,13 @@ def cifar(folder):
     planes = np.ascontiguousarray(cifar_dataset(folder).data.transpose(0, 3, 1, 2))
     parts = [operation_for(each) for each in cifar_dataset(folder).transform.transforms]
     operation = InTurn(tuple(parts))
-    draws, form = np.random.random((256, operation.draws)), Form("pil", planes.dtype, 3)
+    form = Form("pil", planes.dtype, 3)
+    keys = np.random.default_rng().integers(1 << 63, size=256, dtype=np.uint64)
 
     def make_reader():
         batch, out = np.empty_like(planes[:256]), np.empty((256, 3, 32, 32), np.float32)
         offsets = np.arange(256) * out[0].nbytes
-        operation.run(canvas := Canvas(Pixels(batch, form)), draws)
+        operation.run(canvas := Canvas(Pixels(batch, form)), Draws.from_keys(keys))
 
         def read(rows):
             np.take(planes, rows, 0, batch, "wrap")

@@ -153,7 +153,7 @@ def test_a_subclass_with_its_parents_name(root):
     [
         (v2.Pad(2), "fill", 9),
         (v2.RandomRotation((30, 30)), "fill", 9),
-        (v2.RandomResizedCrop(4, (0.5, 0.5), (1, 1)), "ratio", (2, 2)),
+        (v2.RandomResizedCrop(4, (1, 1), (1, 1)), "ratio", (2, 2)),
     ],
 )
 def test_options_that_v2_reads_only_when_it_is_made(root, part, name, value):
