@@ -99,7 +99,7 @@ def ours(folder, name, workers):
             and 0.6 < batch[0].std() / expected.std() < 1.6
         )
 
-    # Loads the kernels. It has a dataset of its own, so the pixels that it keeps go with it.
+    # Loads the kernels. The pixels that these loaders keep go with them.
     for _ in range(2):
         list(zip(loader(stoker.DataLoader, folder, name, 0), range(3), strict=False))
     timed = loader(stoker.DataLoader, folder, name, workers)

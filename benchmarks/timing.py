@@ -34,11 +34,15 @@ def rate(batches, check=None, start=None, patience=None, axis=0):
 
 
 def epochs(make_loader, check, later=3, **options):
-    """The first epoch, from the call that opens the data, and the median of later ones."""
+    """The first epoch, from the call that opens the data, and the median from the third on.
+
+    The second is neither, since it may fill the cache of decoded items.
+    """
     start = time.perf_counter()
     loader = make_loader()
     rates = {"first": rate(loader, check, start, **options)}
     if later:
+        rates["second"] = rate(loader, check, **options)
         rates["later"] = statistics.median(rate(loader, check, **options) for _ in range(later))
     return rates
 

@@ -64,6 +64,23 @@ def test_a_cgroups_high_mark_and_cpuset(tmp_path, monkeypatch):
     assert (machine.free_memory(), machine._cpuset.__wrapped__()) == (800, {0, 1, 2, 7})
 
 
+@pytest.mark.parametrize(
+    ("membership", "limit", "stat"),
+    [
+        ("0::/", "memory.max", "anon 100 file 500 shmem 300"),
+        ("4:memory:/", "memory/memory.limit_in_bytes", "shmem 7 total_rss 100 total_shmem 300"),
+    ],
+)
+def test_a_cgroups_shared_memory_is_used(tmp_path, monkeypatch, membership, limit, stat):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / "self").write_text(membership)
+    (tmp_path / limit).write_text("900")
+    (tmp_path / limit).with_name("memory.stat").write_text(stat)
+    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "CGROUP_MEMBERSHIP", tmp_path / "self")
+    assert machine.free_memory() == 500
+
+
 @linux
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])

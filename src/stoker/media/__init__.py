@@ -1,1 +1,1 @@
-"""Decodes items such as images, and keeps them for later epochs."""
+"""Decodes items, such as images, behind one protocol, and keeps them for later epochs."""

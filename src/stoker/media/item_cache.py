@@ -10,7 +10,7 @@ Nothing is evicted, since under a true shuffle no item is likelier to come next.
 import math
 import pickle
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -26,6 +26,7 @@ from stoker.runtime.once import Once
 FIRST_PASS_BYTES = 256 * 10**6  # more would burden inference and a single epoch, for nothing
 # A decoded photo pushes five encoded ones out of the page cache, so keeping a few does harm.
 _LEAST_SHARE = 1 / 4
+_ASKED_TWICE = 1.1  # for checks and bad rows, one pass asks for a few items again
 _MOST_BYTES_PER_ROW = 1 << 28  # this only bounds the address space
 
 _by_dataset: "weakref.WeakValueDictionary[int, ItemCache]" = weakref.WeakValueDictionary()
@@ -73,16 +74,17 @@ class ItemCache:
         if has_workers:  # they can share only what exists when they start
             self._store.get(self._new_store)
 
-    def items(self, name: str, count: int | None = None) -> "KeptItems | None":
+    def items(self, name: str, rows: int | None = None, per_row: int = 1) -> "KeptItems | None":
         """Return the access to one kind of item for one batch, or None if nothing can be kept.
 
-        The data has `count` of them, by default one for each row. `name` tells the kinds apart only
-        to estimate their total size, and is no part of any key.
+        They come from `rows` rows, by default the dataset's, of which the dataset may be a subset.
+        `name` tells the kinds apart only to estimate their total size, and is no part of any key.
         """
         if (store := self._store.get(self._new_store)) is None:
             return None
-        count = self.length if count is None else count
-        estimate = self._estimates.setdefault((name, count), _Estimate(count))
+        rows = self.length if rows is None else rows
+        fresh = _Estimate(min(rows, self.length) * per_row, rows * per_row)
+        estimate = self._estimates.setdefault((name, rows), fresh)
         return KeptItems(store, self._borrowed, estimate, self._estimates)
 
     def _end_pass(self, store: ItemStore) -> None:
@@ -121,12 +123,13 @@ class _Estimate:
     """What `count` items will take, to judge by those that this process has offered."""
 
     count: int
+    most: int  # the items that one pass could ask for
     offered: int = 0
     offered_bytes: int = 0
 
     @property
-    def total(self) -> float:
-        return self.count * self.offered_bytes / max(self.offered, 1)
+    def usual_size(self) -> float:
+        return self.offered_bytes / max(self.offered, 1)
 
 
 @dataclass(frozen=True)
@@ -141,12 +144,16 @@ class KeptItems:
     _borrowed: set[ItemStore]
     _estimate: _Estimate
     _all_estimates: dict[tuple[str, int], _Estimate]
+    _is_counted: bool = True
+
+    def peeking(self) -> "KeptItems":
+        """Return the same for a look at items that will then be asked for, as for their shapes."""
+        return replace(self, _is_counted=False)
 
     @property
     def has_room(self) -> bool:
         """Whether one more item of the usual size would be kept."""
-        usual_size = self._estimate.offered_bytes / max(self._estimate.offered, 1)
-        return self._store.used + usual_size < self._limit()
+        return self._store.used + self._estimate.usual_size < self._limit()
 
     def get(self, keys: Ints) -> list[Array | None]:
         """Return a read-only view of the array that was `put` under each key, or None."""
@@ -181,8 +188,9 @@ class KeptItems:
             if other is not self._store and (more := other.find(keys, records)):
                 self._borrowed.add(other)
                 found += more
-        self._store.counters[Counter.ASKED] += len(keys)
-        self._store.counters[Counter.SERVED] += found
+        if self._is_counted:
+            self._store.counters[Counter.ASKED] += len(keys)
+            self._store.counters[Counter.SERVED] += found
         return records
 
     def claim(self, sizes: Ints) -> Ints:
@@ -204,8 +212,11 @@ class KeptItems:
 
     def _limit(self) -> int:
         """Return the bytes up to which the store may be filled."""
-        needed = sum(each.total for each in list(self._all_estimates.values()))
-        allowed = math.inf if self._store.counters[Counter.PASSES] else FIRST_PASS_BYTES
+        estimates, counters = list(self._all_estimates.values()), self._store.counters
+        needed = sum(each.count * each.usual_size for each in estimates)
+        # An endless sampler makes many passes in one epoch.
+        has_come_round = counters[Counter.ASKED] > _ASKED_TWICE * sum(x.most for x in estimates)
+        allowed = math.inf if counters[Counter.PASSES] or has_come_round else FIRST_PASS_BYTES
         if needed >= allowed:
             return 0
         room = self._store.room

@@ -31,6 +31,7 @@ from stoker.steps.probing import TRIES
 from stoker.storage.listing import absolute
 
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their items kept.
+_HEADER_OF_NO_ROWS = Header(np.dtype(np.uint8), (3, 1, 1), ragged=(1, 2))
 
 
 class Decode(Step):
@@ -163,7 +164,9 @@ class Decode(Step):
                 joined = joined_clips(clips, decoded, self, request, name)
                 return fit(joined, box, self, request, name)
             if box.form == "shape":
-                return box.cut_shapes(medium.read_shapes(items, self._item, kept))
+                return box.cut_shapes(
+                    medium.read_shapes(items, self._item, kept and kept.peeking())
+                )
             return in_form(
                 medium.decode_batch(items, self._item, box, kept), box, self, request, name
             )
@@ -197,7 +200,7 @@ class Decode(Step):
         header = medium.usual_header()
         if errors and not (is_declared and header):
             raise errors[0]
-        return medium, header or Header(np.dtype(np.uint8), (3, 256, 256), (1, 2))
+        return medium, header or _HEADER_OF_NO_ROWS
 
 
 def kept_items(
@@ -209,8 +212,8 @@ def kept_items(
     """
     if cache is None or request.probe or inner.schema.random:
         return None
-    rows = min(inner.schema.length, cache.length)
-    return cache.items(name, rows if inner.schema.overlaps else rows * frames)
+    schema = inner.schema
+    return cache.items(name, schema.length, 1 if schema.overlaps else frames)
 
 
 def decodes_of(step: Step, name: str) -> list[Decode]:
