@@ -11,7 +11,7 @@ from stoker.batch.field import Field
 from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Batch
-from stoker.errors import DataError, listing
+from stoker.errors import listing
 from stoker.sources.converted import in_line
 from stoker.sources.dense import Dense
 from stoker.sources.in_chunks import ChunkReader
@@ -54,43 +54,36 @@ class SegmentArrays:
 
 
 class Arrays(Source):
-    """A source whose fields are arrays. `axis` is the row axis, or None if a part is one row."""
+    """A source whose fields are arrays. `axis` is the row axis, or None if a segment is one row."""
 
     def __init__(
-        self, parts: list[SegmentArrays], axis: int | None, ragged: Collection[str] = ()
+        self, by_segment: list[SegmentArrays], axis: int | None, ragged: Collection[str] = ()
     ) -> None:
-        first = parts[0]
-        names = None if first.group is None else [part.group or "" for part in parts]
-        unplaced = Segments.of([part.path for part in parts], [0] * len(parts), names)
-        for number, part in enumerate(parts):
-            for name in first.layouts.keys() ^ part.layouts.keys():
-                lacks, has = (part, first) if name in first.layouts else (first, part)
-                message = (
-                    f"this field is missing, though {has.group or has.path} has it. The fields "
-                    f"here are: {listing(lacks.layouts)}. Choose shared ones with fields=."
-                )
-                raise unplaced.error(message, number if lacks is part else 0, name, None)
-        lengths = [_length(part, axis, unplaced, number) for number, part in enumerate(parts)]
-        self.segments = Segments.of(unplaced.paths, lengths, names)
-        self._parts = parts
-        if axis is not None and any(lengths) and not all(lengths):
+        first = by_segment[0]
+        self.segments = _count_rows(by_segment, axis)
+        self._by_segment = by_segment
+        self._constants = first.constants
+        has_rows = np.diff(self.segments.offsets) > 0
+        if axis is not None and has_rows.any() and not has_rows.all():
             # An empty array often has the default type and no other axes, and must not count.
-            blank = _without_rows(parts[np.flatnonzero(lengths)[0]], axis)
-            parts = [part if rows else blank for part, rows in zip(parts, lengths, strict=True)]
-        self.columns, self._chunk_heights = {}, np.zeros(len(parts), np.int64)
+            blank = _without_rows(by_segment[has_rows.argmax()], axis)
+            by_segment = [each if has_rows[n] else blank for n, each in enumerate(by_segment)]
+        self.columns: dict[str, Dense] = {}
+        self._chunk_heights = np.zeros(len(by_segment), np.int64)
         self._layouts: list[Layout] = []
         for name in first.layouts:
-            axes = len(parts[0].layouts[name].shape)
-            own = None if axis is None or name in first.constants else axis % axes
-            layouts, meaning = _in_line(parts, name, own, self.segments)
+            axes = len(by_segment[0].layouts[name].shape)
+            row_axis = None if axis is None or name in first.constants else axis % axes
+            layouts, meaning = _in_line(by_segment, name, row_axis, self.segments)
             self._layouts += layouts
             if not any(layout.shape for layout in layouts):  # readers need an axis
-                layouts, own = [_with_axis(layout) for layout in layouts], 0
-            self.columns[name] = Dense(name, layouts, own, self.segments, name in ragged, meaning)
-            if own is not None:
-                heights = [chunk[own] if (chunk := chunk_of(x)) else 0 for x in layouts]
+                layouts = [_with_axis(layout) for layout in layouts]
+                row_axis = 0
+            is_ragged = name in ragged
+            self.columns[name] = Dense(name, layouts, row_axis, self.segments, is_ragged, meaning)
+            if row_axis is not None:
+                heights = [chunk[row_axis] if (chunk := chunk_of(x)) else 0 for x in layouts]
                 self._chunk_heights = np.maximum(self._chunk_heights, ints(heights))
-        self._constants = first.constants
         self.fields = {name: column.field for name, column in self.columns.items()}
         self.spans = frozenset(() if axis is None else self.fields.keys() - first.constants)
 
@@ -115,18 +108,18 @@ class Arrays(Source):
 
     @staticmethod
     def chained(sources: list[Source]) -> "Arrays | None":
-        """Return one source over the parts of all, if all are read in place and keep nothing."""
+        """Return one source over the segments of all, if all are read in place and keep nothing."""
         plain = [source for source in sources if isinstance(source, Arrays)]
-        parts = [part for source in plain for part in source._parts]
+        by_segment = [arrays for source in plain for arrays in source._by_segment]
         axes = {column.axis for source in plain for column in source.columns.values()}
-        kinds = {(part.group is None, part.constants) for part in parts}
+        kinds = {(arrays.group is None, arrays.constants) for arrays in by_segment}
         if len(plain) < len(sources) or len(axes) > 1 or len(kinds) > 1:
             return None
         layouts = (layout for source in plain for layout in source._layouts)
         is_dense = not any(field.ragged for field in plain[0].fields.values())
         if not is_dense or not all(isinstance(layout, InFile) for layout in layouts):
             return None
-        return Arrays([replace(part, meanings={}) for part in parts], axes.pop())
+        return Arrays([replace(arrays, meanings={}) for arrays in by_segment], axes.pop())
 
     def room_to_keep(self) -> int:
         return sum(
@@ -151,11 +144,9 @@ class Arrays(Source):
         return None if any(origin is None for origin in origins) else origins
 
     def chunk_edges(self) -> Ints:
-        return (
-            self.edges_every(self._chunk_heights)
-            if self._chunk_heights.any()
-            else super().chunk_edges()
-        )
+        if self._chunk_heights.any():
+            return self.edges_every(self._chunk_heights)
+        return super().chunk_edges()
 
     def _stored_rows(self, name: str, rows: Ints) -> Ints:
         """Return the stored rows to read for a field. A constant has only row 0."""
@@ -163,27 +154,30 @@ class Arrays(Source):
 
 
 def _in_line(
-    parts: list[SegmentArrays], name: str, axis: int | None, segments: Segments
+    by_segment: list[SegmentArrays], name: str, axis: int | None, segments: Segments
 ) -> tuple[list[Layout], Meaning]:
     """Return a field's layouts, converted so that they have one meaning, and that meaning."""
-    layouts = [part.layouts[name] for part in parts]
-    meanings = [part.meanings.get(name, NO_MEANING) for part in parts]
+    layouts = [arrays.layouts[name] for arrays in by_segment]
+    meanings = [arrays.meanings.get(name, NO_MEANING) for arrays in by_segment]
     if meanings.count(meanings[0]) == len(meanings):
         return layouts, meanings[0]
-    fields, paths = [part.row_field(name, axis) for part in parts], [part.path for part in parts]
+    fields, paths = (
+        [arrays.row_field(name, axis) for arrays in by_segment],
+        [arrays.path for arrays in by_segment],
+    )
     conversions = reconcile(name, fields, paths, place=segments.name)
     pairs = zip(layouts, conversions, strict=True)
     return [in_line(*pair, axis) for pair in pairs], conversions[0].field.meaning
 
 
-def _without_rows(part: SegmentArrays, axis: int) -> SegmentArrays:
-    """Return an empty part with the same dtypes and row shapes."""
-    layouts = dict(part.layouts)
-    for name in layouts.keys() - part.constants:
+def _without_rows(arrays: SegmentArrays, axis: int) -> SegmentArrays:
+    """Return an empty segment with the same dtypes and row shapes."""
+    layouts = dict(arrays.layouts)
+    for name in layouts.keys() - arrays.constants:
         shape = list(layouts[name].shape)
         shape[axis] = 0
         layouts[name] = InMemory(np.empty(shape, layouts[name].dtype), item_of(layouts[name]))
-    return replace(part, layouts=layouts)
+    return replace(arrays, layouts=layouts)
 
 
 def _with_axis(layout: Layout) -> Layout:
@@ -196,24 +190,34 @@ def _with_axis(layout: Layout) -> Layout:
     return InMemory(layout.array[None], item_of(layout))
 
 
-def _length(part: SegmentArrays, axis: int | None, segments: Segments, number: int) -> int:
-    """Return a part's number of rows, on which all its fields must agree."""
-    shapes = {name: x.shape for name, x in part.layouts.items() if name not in part.constants}
+def _count_rows(by_segment: list[SegmentArrays], axis: int | None) -> Segments:
+    """Raise unless all segments have the same fields, and those of each have the same length."""
+    first = by_segment[0]
+    paths = [arrays.path for arrays in by_segment]
+    groups = None if first.group is None else [arrays.group or "" for arrays in by_segment]
+    uncounted = Segments.of(paths, [0] * len(paths), groups)
+    for number, arrays in enumerate(by_segment):
+        for name in first.layouts.keys() ^ arrays.layouts.keys():
+            lacks, has = (arrays, first) if name in first.layouts else (first, arrays)
+            message = (
+                f"this field is missing, though {has.group or has.path} has it. The fields "
+                f"here are: {listing(lacks.layouts)}. Choose shared ones with fields=."
+            )
+            raise uncounted.error(message, number if lacks is arrays else 0, name, None)
+    lengths = [_length(arrays, axis, uncounted, n) for n, arrays in enumerate(by_segment)]
+    return Segments.of(paths, lengths, groups)
+
+
+def _length(arrays: SegmentArrays, axis: int | None, segments: Segments, number: int) -> int:
+    shapes = {name: x.shape for name, x in arrays.layouts.items() if name not in arrays.constants}
     if axis is None or not shapes:
         return 1
     lengths = {s[axis] if -len(s) <= axis < len(s) else None for s in shapes.values()}
     if len(lengths) == 1 and (length := lengths.pop()) is not None:
         return length
-    raise unequal_lengths(shapes, axis, segments, number)
-
-
-def unequal_lengths(
-    shapes: dict[str, tuple[int, ...]], axis: int, segments: Segments, number: int
-) -> DataError:
-    """Make the error for a segment whose fields differ in their number of rows."""
     found = listing(f"{name} {shape}" for name, shape in shapes.items())
     message = (
         f"expected fields of one length on axis {axis}, found: {found}. Choose those that belong "
         "together with fields=[...], or say what a row is with rows= or group=."
     )
-    return segments.error(message, number, None, None)
+    raise segments.error(message, number, None, None)

@@ -30,8 +30,12 @@ class Boxes:
     def __len__(self) -> int:
         return len(self.segments)
 
-    def __getitem__(self, picks: Ints | slice) -> "Boxes":
-        segments, starts, targets = self.segments[picks], self.starts[picks], self.targets[picks]
+    def __getitem__(self, positions: Ints | slice) -> "Boxes":
+        segments, starts, targets = (
+            self.segments[positions],
+            self.starts[positions],
+            self.targets[positions],
+        )
         return Boxes(segments, starts, self.extents, self.out, targets, self.strides)
 
     @property
@@ -52,11 +56,11 @@ class Boxes:
 
         Raises IndexError for a box outside its array. The copy kernels rely on this check.
         """
-        places = np.empty(len(self), np.int64)
-        arguments = (self.segments, self.starts, self.extents, places)
+        found = np.empty(len(self), np.int64)
+        arguments = (self.segments, self.starts, self.extents, found)
         if not kernels.io.copy.locate(bases, shapes, strides, *arguments):
             raise IndexError("the part that was asked for reaches outside the stored array")
-        return places
+        return found
 
     def check_within(self, shapes: Ints) -> None:
         """Raise IndexError for a box outside its array, given the shape of each segment."""
@@ -69,19 +73,19 @@ class Boxes:
         """
         targets, item = self.targets + address(self.out), self.out.itemsize
 
-        def copy(part: slice) -> None:
-            boxes = (self.segments[part], self.extents, targets[part], self.strides)
-            own = None if heights is None else heights[part]
-            kernels.io.copy.gather(sources[part], strides, *boxes, item, own)
+        def copy(task: slice) -> None:
+            boxes = (self.segments[task], self.extents, targets[task], self.strides)
+            limits = None if heights is None else heights[task]
+            kernels.io.copy.gather(sources[task], strides, *boxes, item, limits)
 
         parallel_map(copy, slices(len(self), _BYTES_PER_TASK // self.size))
 
     def gather_objects(self, array: Array) -> None:
         """Copy from one array through NumPy, which counts references."""
         grid = np.indices(self.extents.tolist()).reshape(len(self.extents), -1)
-        places = (self.targets[:, None] + self.strides @ grid) // self.out.itemsize
+        positions = (self.targets[:, None] + self.strides @ grid) // self.out.itemsize
         index = tuple(self.starts[:, axis, None] + steps for axis, steps in enumerate(grid))
-        self.out.reshape(-1)[places] = array[index]
+        self.out.reshape(-1)[positions] = array[index]
 
 
 class BoxReader(Protocol):

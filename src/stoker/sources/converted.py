@@ -34,14 +34,15 @@ def in_line(layout: Layout, conversion: Conversion, row_axis: int | None) -> Lay
 
 
 class ConvertedReader:
-    """Reads boxes of the stored values, and converts each by its own file's rule.
+    """Reads boxes of the stored values, and converts each by its file's rule.
 
     All its layouts have their axes arranged alike. Caches below it hold the stored values, which
     are smaller if they are packed.
     """
 
     def __init__(self, layouts: list[Converted], stored: BoxReader) -> None:
-        self._layouts, self.inner = layouts, [stored]
+        self._layouts = layouts
+        self.inner = [stored]
 
     def explain(self) -> str:
         return f"{self.inner[0].explain()}, then {self._layouts[0].how}"
@@ -52,8 +53,8 @@ class ConvertedReader:
         stored = _arranged(self._layouts[0], read.out, boxes.starts, shape)
         strides = ints([c_strides(shape, boxes.out.itemsize)] * len(self._layouts))
         for number, picks in groups(boxes.segments):
-            own = stored if len(picks) == len(stored) else stored[picks]
-            values = self._layouts[number].items.convert_items(own)
+            alike = stored if len(picks) == len(stored) else stored[picks]
+            values = self._layouts[number].items.convert_items(alike)
             values = np.ascontiguousarray(values, boxes.out.dtype)
             boxes[picks].gather(address(values) + np.arange(len(picks)) * values[0].nbytes, strides)
 
@@ -94,7 +95,7 @@ def _arranged(layout: Converted, stored: Array, starts: Ints, shape: tuple[int, 
         elif picks is not None and shape[axis] == len(picks):
             array = np.take(array, ints(picks), axis + 1)
         elif picks is not None:
-            places = ints(picks)[starts[:, axis, None] + np.arange(shape[axis])]
+            positions = ints(picks)[starts[:, axis, None] + np.arange(shape[axis])]
             others = tuple(other + 1 for other in range(len(shape)) if other != axis)
-            array = np.take_along_axis(array, np.expand_dims(places, others), axis + 1)
+            array = np.take_along_axis(array, np.expand_dims(positions, others), axis + 1)
     return array

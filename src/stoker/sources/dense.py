@@ -54,7 +54,10 @@ class Dense:
         ragged: bool = False,
         meaning: Meaning = NO_MEANING,
     ) -> None:
-        self.name, self.axis, self.ragged, self._segments = name, axis, ragged, segments
+        self.name = name
+        self.axis = axis
+        self.ragged = ragged
+        self._segments = segments
         self._dtype = _shared_type(name, layouts, segments)
         shapes = shapes_of(layouts)
         self.shapes = shapes if axis is None else np.delete(shapes, axis, 1)
@@ -77,8 +80,8 @@ class Dense:
         self._stored_types = [layouts[numbers[0]].dtype for numbers in alike.values()]
         for kind, numbers in enumerate(alike.values()):
             self._reader_of_segment[numbers], self._numbers[numbers] = kind, np.arange(len(numbers))
-            own = [layouts[number] for number in numbers]
-            self.readers.append(_reader(name, own, item_size, rows_first=not axis))
+            stored_alike = [layouts[number] for number in numbers]
+            self.readers.append(_reader(name, stored_alike, item_size, rows_first=not axis))
 
     def all_readers(self) -> list[BoxReader]:
         """Its readers, and those through which they read."""
@@ -88,7 +91,7 @@ class Dense:
         return found
 
     def read(self, segments: Ints, rows: Ints, box: Box) -> Values:
-        """Read the part `box` of each row. `rows` count from the start of their `segments`."""
+        """Read `box` from each row. `rows` count from the start of their `segments`."""
         if self._item.shape and (box.axes or box.form == "shape"):  # items are arrays themselves
             return box.cut(self.read(segments, rows, Box(span=box.span)))
         if box.form == "shape":
@@ -101,17 +104,18 @@ class Dense:
         if len(self.readers) == 1 and None not in shape:
             return self._read_alike(segments, rows, box)
         labels = segments if None in shape else self._reader_of_segment[segments]
-        places = [picks for _, picks in groups(labels)]
-        parts = [self._read_alike(segments[p], rows[p], box.for_rows(p)) for p in places]
-        return as_ragged(merge(parts, places)) if None in shape else merge(parts, places)
+        positions = [picks for _, picks in groups(labels)]
+        found = [self._read_alike(segments[p], rows[p], box.for_rows(p)) for p in positions]
+        return as_ragged(merge(found, positions)) if None in shape else merge(found, positions)
 
-    def read_into(self, out: Array, places: Ints, box: Box) -> None:
-        """Fill some rows of `out` with parts of the first row of the first segment."""
-        zeros, (dtype, geometry) = np.zeros_like(places), self._geometry(0, box)
+    def read_into(self, out: Array, positions: Ints, box: Box) -> None:
+        """Fill some rows of `out` with boxes from the first row of the first segment."""
+        zeros = np.zeros_like(positions)
+        dtype, geometry = self._geometry(0, box)
         if geometry.surplus or dtype != out.dtype or geometry.shape != out.shape[1:]:
-            out[places] = self.read(zeros, zeros, box)
+            out[positions] = self.read(zeros, zeros, box)
         elif out.size:
-            boxes = geometry.boxes(zeros, zeros, box.origins, out, out.strides, places)
+            boxes = geometry.boxes(zeros, zeros, box.origins, out, out.strides, positions)
             self.readers[0].read(boxes)
 
     def cost(self, segments: Ints, rows: Ints, box: Box) -> int:
@@ -142,15 +146,13 @@ class Dense:
         """The stored boxes, the array that they fill, and what to pick from it on which axis."""
         dtype, geometry = self._geometry(segments[0], box)
         out, result = geometry.allocate(len(rows), dtype, box.batch_axis)
-        numbers, places = self._numbers[segments], np.arange(len(rows))
-        boxes = geometry.boxes(numbers, rows, box.origins, out, result.strides, places)
+        numbers, positions = self._numbers[segments], np.arange(len(rows))
+        boxes = geometry.boxes(numbers, rows, box.origins, out, result.strides, positions)
         return boxes, result, geometry.surplus
 
     def _geometry(self, segment: int, box: Box) -> tuple[DType, Geometry]:
-        dtype, sizes = (
-            self._stored_types[self._reader_of_segment[segment]],
-            self.shapes[segment].tolist(),
-        )
+        dtype = self._stored_types[self._reader_of_segment[segment]]
+        sizes = self.shapes[segment].tolist()
         return dtype, geometry_of(tuple(sizes), dtype.itemsize, self.axis, box.axes, box.span)
 
     def _shape_mismatch_error(self) -> Exception:
@@ -201,8 +203,8 @@ def _item_size(layouts: list[Layout], dtype: DType) -> int:
         count = math.prod(layout.shape)
         if isinstance(layout, InMemory | InSlices) and count:
             with suppress(DataError):  # it fails when it is read
-                for place in range(0, count, count // _SAMPLED_ITEMS + 1):
-                    index = tuple(slice(at, at + 1) for at in np.unravel_index(place, layout.shape))
+                for flat in range(0, count, count // _SAMPLED_ITEMS + 1):
+                    index = tuple(slice(at, at + 1) for at in np.unravel_index(flat, layout.shape))
                     sizes.append(size_of(np.asarray(layout.array[index])))
     return sum(sizes) // len(sizes) if sizes else dtype.itemsize
 

@@ -1,4 +1,4 @@
-"""How a part of each row becomes boxes of the stored array. Most of it is the same every batch."""
+"""Maps the wanted box of each row to boxes of the stored array, mostly alike in every batch."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _MIN_SPLIT_BYTES = 256  # bytes: listed positions are read one by one if each st
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
-    """Maps a part of each row to boxes of the stored array, and to their places in the result.
+    """Maps the box of each row to boxes of the stored array, and to their targets in the result.
 
     Positions that are not a plain range are either read one by one (`split`), or read with all that
     lies between them and picked out afterwards (`surplus`).
@@ -45,9 +45,9 @@ class Geometry:
         origins: Ints | None,
         out: Array,
         steps: tuple[int, ...],
-        places: Ints,
+        positions: Ints,
     ) -> Boxes:
-        """Return the boxes that fill the rows `places` of `out`, viewed with strides `steps`."""
+        """Return the boxes that fill the rows `positions` of `out`, viewed with strides `steps`."""
         strides = ints([steps[axis] for axis in self.out_axes])
         starts = np.empty((len(rows), len(self.corner)), np.int64)
         starts[:] = self.corner
@@ -55,7 +55,7 @@ class Geometry:
             starts[:, self.columns[: origins.shape[1]]] += origins
         if self.row_axis is not None:
             starts[:, self.row_axis] = rows
-        targets = places * steps[0]
+        targets = positions * steps[0]
         if self.split is not None:
             axis, picks = self.split
             segments, starts = np.repeat(segments, len(picks)), np.repeat(starts, len(picks), 0)
@@ -72,20 +72,20 @@ def geometry_of(
     axes: tuple[Axis, ...],
     span: int | None,
 ) -> Geometry:
-    """Work out how to read the part `axes` of rows of shape `sizes`, `span` rows at a time.
+    """Work out how to read `axes` from rows of shape `sizes`, `span` rows at a time.
 
     `item` is the size of an element in bytes.
     """
     shape = [] if span is None else [span]
     corner, extents, out_axes, lists = [], [], [], []
     for number, size in enumerate(sizes):
-        part = axes[number] if number < len(axes) else None
-        low, extent, picks = _bounds(range(size) if part is None else part)
+        selection = axes[number] if number < len(axes) else None
+        low, extent, picks = _bounds(range(size) if selection is None else selection)
         corner.append(low)
         extents.append(extent)
-        if not isinstance(part, int):
+        if not isinstance(selection, int):
             shape.append(extent)
-        out_axes.append(0 if isinstance(part, int) else len(shape))
+        out_axes.append(0 if isinstance(selection, int) else len(shape))
         if picks is not None:
             lists.append((number, picks))
 
@@ -105,11 +105,11 @@ def geometry_of(
     return Geometry(tuple(shape), row_axis, columns, *stored, split, surplus)
 
 
-def _bounds(part: int | range | tuple[int, ...]) -> tuple[int, int, Ints | None]:
+def _bounds(selection: int | range | tuple[int, ...]) -> tuple[int, int, Ints | None]:
     """The start and length of the range round some positions, and which of it they are."""
-    if isinstance(part, int):
-        return part, 1, None
-    if isinstance(part, range) and part.step == 1:
-        return part.start if part else 0, len(part), None
-    low = min(part, default=0)
-    return low, max(part, default=-1) - low + 1, ints(part) - low
+    if isinstance(selection, int):
+        return selection, 1, None
+    if isinstance(selection, range) and selection.step == 1:
+        return selection.start if selection else 0, len(selection), None
+    low = min(selection, default=0)
+    return low, max(selection, default=-1) - low + 1, ints(selection) - low

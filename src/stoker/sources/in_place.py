@@ -55,8 +55,8 @@ class FileReader:
         bases = self.files.bases()
         if bases is None:
             size = _BYTES_PER_TASK * (16 if self.files.are_downloaded_again else 1)
-            parts = slices(len(boxes), size // boxes.byte_span(self._strides))
-            parallel_map(lambda part: self._read(boxes[part], offsets[part]), parts)
+            tasks = slices(len(boxes), size // boxes.byte_span(self._strides))
+            parallel_map(lambda task: self._read(boxes[task], offsets[task]), tasks)
             return
         numbers = self._numbers[boxes.segments]
         reach = boxes.byte_span(self._strides)
@@ -91,12 +91,12 @@ class FileReader:
         if in_place:
             self.files.read(numbers, offsets, sizes, targets + address(boxes.out))
             return
-        for part in slices(len(offsets), _BYTES_PER_TASK // size):
-            pieces = np.empty((part.stop - part.start, size), np.uint8)
+        for task in slices(len(offsets), _BYTES_PER_TASK // size):
+            pieces = np.empty((task.stop - task.start, size), np.uint8)
             sources = address(pieces) + np.arange(len(pieces)) * size
-            self.files.read(numbers[part], offsets[part], sizes[part], sources)
+            self.files.read(numbers[task], offsets[task], sizes[task], sources)
             zeros = np.zeros(len(pieces), np.int64)
-            shape = (extents[inner], boxes.out, targets[part], boxes.strides[inner])
+            shape = (extents[inner], boxes.out, targets[task], boxes.strides[inner])
             Boxes(zeros, zeros, *shape).gather(sources, strides[None, inner].copy())
 
 

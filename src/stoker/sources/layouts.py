@@ -62,8 +62,11 @@ class Compressed:
         pieces: Callable[[], Iterator[bytes]],
         file: File,
     ) -> None:
-        self.dtype, self.shape, self.file = dtype, shape, file
-        self._pieces, self._order = pieces, "F" if fortran else "C"
+        self.dtype = dtype
+        self.shape = shape
+        self.file = file
+        self._pieces = pieces
+        self._order = "F" if fortran else "C"
         self._size = math.prod(shape) * dtype.itemsize
         self._kept = Kept[Array](self._size)
         self._spilled: Once[Array] = Once()
@@ -226,8 +229,12 @@ def in_object(value: object) -> InMemory:
     return InMemory(array, Field(array.dtype, (), kind) if kind else None)
 
 
-def read_whole(layout: InFile) -> Array:
-    """Read a whole array from its file."""
+def read_whole(layout: InFile | InMemory | Compressed) -> Array:
+    """Return a whole array. One that has to be read or inflated is not kept."""
+    if isinstance(layout, InMemory):
+        return layout.array
+    if isinstance(layout, Compressed):
+        return layout.inflate()
     axes = zip(layout.shape, layout.strides, strict=True)
     reach = layout.dtype.itemsize + sum((size - 1) * stride for size, stride in axes)
     data = layout.file.read(layout.offset, reach)
@@ -259,7 +266,7 @@ def origin_of(layout: Layout) -> object:
 
 
 def chunk_of(layout: Layout) -> tuple[int, ...] | None:
-    """Return the shape of the parts that are decoded together, or None if there are none."""
+    """Return the shape of a chunk, or None if the array has none."""
     if isinstance(layout, Converted):
         chunk = chunk_of(layout.stored)
         return tuple(chunk[old] for old in layout.order) if chunk and layout.order else chunk

@@ -14,7 +14,7 @@ from stoker.sources.layouts import InChunks, c_strides, shapes_of
 from stoker.storage.files import File, Files, RemoteFile
 
 _LARGEST_HINT = 1 << 20  # bytes
-_MOST_PIECES = 1 << 17  # parts of boxes that are planned at a time
+_MOST_PIECES = 1 << 17  # pieces of boxes that are planned at a time
 
 
 class PlainChunks:
@@ -24,7 +24,8 @@ class PlainChunks:
     """
 
     def __init__(self, layouts: list[InChunks], files: list[File]) -> None:
-        self._layouts, self._item = layouts, layouts[0].dtype.itemsize
+        self._layouts = layouts
+        self._item = layouts[0].dtype.itemsize
         self._files, self._numbers = Files.of_segments(files)
         self._shapes = shapes_of(layouts)
         self._strides = ints([c_strides(layout.shape, self._item) for layout in layouts])
@@ -64,20 +65,20 @@ class PlainChunks:
         if not (is_complete := self._are_complete(boxes.segments)).all():
             boxes, left = boxes[np.flatnonzero(is_complete)], boxes[np.flatnonzero(~is_complete)]
         most_chunks = int(boxes.extents[0] - 1) // self._least_height + 2  # that one box meets
-        for part in slices(len(boxes), _MOST_PIECES // most_chunks):
-            self._copy(boxes[part], most_chunks)
+        for section in slices(len(boxes), _MOST_PIECES // most_chunks):
+            self._copy(boxes[section], most_chunks)
         return left
 
     def _copy(self, boxes: Boxes, most_chunks: int) -> None:
         bases = self._files.bases()
         assert bases is not None
         # The kernel relies on this check of the bounds, and on the size of the table.
-        places = boxes.locate(np.zeros_like(self._heights), self._shapes, self._strides)
+        in_array = boxes.locate(np.zeros_like(self._heights), self._shapes, self._strides)
         table = np.empty((5, most_chunks * len(boxes)), np.int64)
         count = kernels.io.chunks.cut(
             (self._firsts, self._heights, self._sizes),
             self._offsets,
-            (boxes.segments, boxes.starts, places, boxes.targets),
+            (boxes.segments, boxes.starts, in_array, boxes.targets),
             int(boxes.extents[0]),
             int(boxes.strides[0]),
             table,

@@ -76,7 +76,7 @@ class Segments:
         segments, inside = self.locate(rows)
         if name == "_row":
             return inside.copy()
-        numbers, places = np.unique(segments, return_inverse=True)
+        numbers, positions = np.unique(segments, return_inverse=True)
         names: Iterable[str]
         if name == "_segment":
             names = map(self.name, numbers.tolist())
@@ -86,7 +86,7 @@ class Segments:
             names = map(self.paths.__getitem__, numbers.tolist())
         if name == "_file" and self._may_be_tagged:
             names = map(shown, names)
-        return objects(map(stem, names) if name == "_stem" else names)[places]
+        return objects(map(stem, names) if name == "_stem" else names)[positions]
 
     @cached_property
     def _may_be_tagged(self) -> bool:

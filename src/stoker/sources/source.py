@@ -9,8 +9,8 @@ from stoker.batch.values import Batch
 from stoker.sources.segments import Segments
 from stoker.storage.files import File
 
-_BLOCK = 1 << 18  # bytes that count as a chunk where data has none
-_MOST_BLOCKS = 1 << 20
+_CHUNK_BYTES = 1 << 18  # bytes that count as a chunk where data has none
+_MOST_CHUNKS = 1 << 20
 _SAMPLED_ITEMS = 1024
 
 
@@ -25,7 +25,7 @@ class Source:
     copies = 1  # how many times over a read holds its result for a moment
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
-        """Read the wanted part of each wanted field, for these rows."""
+        """Read the wanted box of each wanted field, for these rows."""
         raise NotImplementedError
 
     def explain(self, name: str) -> str:
@@ -66,13 +66,13 @@ class Source:
 
     def chunk_edges(self) -> Ints:
         """The rows at which chunks start, and the end."""
-        return self.edges_every(_BLOCK // max(sum(f.size for f in self.fields.values()), 1))
+        return self.edges_every(_CHUNK_BYTES // max(sum(f.size for f in self.fields.values()), 1))
 
     def edges_every(self, height: int | Ints) -> Ints:
-        """Return the edges that cut each segment into blocks of about `height` rows."""
+        """Return the edges that cut each segment into chunks of about `height` rows."""
         offsets = self.segments.offsets
         height = np.broadcast_to(np.maximum(height, 1), len(offsets) - 1)
-        height = height * (1 + self.segments.length // (height * _MOST_BLOCKS))
+        height = height * (1 + self.segments.length // (height * _MOST_CHUNKS))
         counts = -(-np.diff(offsets) // height)
         steps = ranges(np.zeros_like(counts), counts) * np.repeat(height, counts)
         return np.append(np.repeat(offsets[:-1], counts) + steps, offsets[-1])

@@ -18,7 +18,9 @@ class SparseReader:
     def __init__(
         self, name: str, layouts: list[SparseRows], values: BoxReader, columns: BoxReader
     ) -> None:
-        self._name, self._layouts, self._shapes = name, layouts, shapes_of(layouts)
+        self._name = name
+        self._layouts = layouts
+        self._shapes = shapes_of(layouts)
         self.inner = [values, columns]
 
     def explain(self) -> str:
@@ -59,17 +61,17 @@ class SparseReader:
         piece = min(total // (2 * layout.shape[0]) + 1, _LONGEST_PIECE)  # half of an average row
         lows = np.minimum(starts, total - piece)
         sizes = np.where(stops > starts, np.maximum(stops - lows, piece), 0)
-        places, counts = offsets_of(sizes), -(-sizes // piece)
+        firsts, counts = offsets_of(sizes), -(-sizes // piece)
         shifts = ranges(np.zeros_like(counts), counts) * piece
         shifts = np.minimum(shifts, np.repeat(sizes - piece, counts))
-        sources, targets = np.repeat(lows, counts) + shifts, np.repeat(places[:-1], counts) + shifts
+        sources, targets = np.repeat(lows, counts) + shifts, np.repeat(firsts[:-1], counts) + shifts
         found = []
         for reader, stored in zip(self.inner, (layout.values, layout.columns), strict=True):
             item = stored.dtype.itemsize
-            out = buffers.scratch(int(places[-1]) * item).view(stored.dtype)
+            out = buffers.scratch(int(firsts[-1]) * item).view(stored.dtype)
             if len(out):
                 segments = np.full_like(sources, number)
                 geometry = ints([piece]), out, targets * item, ints([item])
                 reader.read(Boxes(segments, sources[:, None], *geometry))
             found.append(out.astype(stored.dtype.newbyteorder("="), copy=False))
-        return found[0], found[1], places[:-1] + starts - lows
+        return found[0], found[1], firsts[:-1] + starts - lows

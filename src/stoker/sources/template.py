@@ -1,7 +1,7 @@
 """Learns the layout of one small file, and reads all files that are provably laid out like it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stoker.arrays import Array, Ints, address, ints, offsets_of
-from stoker.sources.layouts import InFile, c_strides
+from stoker.sources.layouts import InFile, Layout, c_strides
 from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
@@ -17,11 +17,8 @@ from stoker.storage.paths import Paths
 _MOST_CHECKED = 1 << 16
 _SMALL = 1 << 16  # bytes that the disk gives about as quickly as one
 _SLACK = 1024  # bytes by which files that are alike may differ, for their names
-_KINDS = (
-    "plain",
-    "zip",
-    "zip with folder",
-)  # in the order of the constants in `kernels.io.members`
+# In the order of the constants in `kernels.io.members`.
+_KINDS = ("plain", "zip", "zip with folder")
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,12 @@ class FileStructure:
     arrays: dict[str, InFile]
     constants: dict[str, Array] = field(default_factory=dict)  # values that the checked bytes fix
 
+    @staticmethod
+    def of_plain_file(file: File, layouts: Mapping[str, Layout]) -> "FileStructure":
+        """Describe a file that is no archive, with those of the arrays that lie in it."""
+        arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
+        return FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
+
 
 class ByteRange(NamedTuple):
     """Bytes in a member, which is given by its number."""
@@ -60,20 +63,20 @@ class ByteRange(NamedTuple):
 class Template:
     """The layout of one file, with which files like it are read without being parsed.
 
-    `places` says where the arrays are. `checks` has the bytes around them, such as headers, which
-    another file must share.
+    `locations` says where the arrays are. `checks` has the bytes around them, such as headers,
+    which another file must share.
     """
 
     structure: FileStructure
-    places: dict[str, ByteRange]
+    locations: dict[str, ByteRange]
     checks: dict[ByteRange, bytes]
 
     @staticmethod
     def of(structure: FileStructure) -> "Template | None":
         """Make a file's template, or return None if there are no bytes or too many to check."""
-        found = {name: _place_of(array, structure) for name, array in structure.arrays.items()}
-        places = {name: place for name, place in found.items() if place is not None}
-        gaps = _gaps(structure.members, sorted(places.values()))
+        found = {name: _locate(array, structure) for name, array in structure.arrays.items()}
+        locations = {name: location for name, location in found.items() if location is not None}
+        gaps = _gaps(structure.members, sorted(locations.values()))
         if not 0 < sum(gap.size for gap in gaps) <= _MOST_CHECKED:
             return None
         checks = {
@@ -83,11 +86,11 @@ class Template:
             for gap in gaps
         }
         structure.file.check()
-        return Template(structure, places, checks)
+        return Template(structure, locations, checks)
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """Return a field's shape, or None if the template cannot read that field."""
-        if name in self.places:
+        if name in self.locations:
             return self.structure.arrays[name].shape
         return self.structure.constants[name].shape if name in self.structure.constants else None
 
@@ -104,23 +107,23 @@ class Template:
         """Fill the arrays in `out`, a row from each file. Returns which of the files were alike."""
         if small_files.are_read_whole(paths) and not self._is_mostly(out):
             return np.zeros(len(files), bool)
-        found = {place: np.empty(len(files), f"V{place.size}") for place in self.checks}
-        pieces = [(*place, address(array)) for place, array in found.items()]
+        found = {location: np.empty(len(files), f"V{location.size}") for location in self.checks}
+        pieces = [(*location, address(array)) for location, array in found.items()]
         stored = dict(out)
         for name, array in out.items():
-            if name not in self.places:
+            if name not in self.locations:
                 array[:] = self.structure.constants[name]
                 continue
             if (dtype := self.structure.arrays[name].dtype) != array.dtype:
                 stored[name] = np.empty(array.shape, dtype)
-            pieces.append((*self.places[name], address(stored[name])))
+            pieces.append((*self.locations[name], address(stored[name])))
         members = _KINDS.index(self.structure.kind), *self._directory
         alike = small_files.read_pieces(
             paths, files, self._most_bytes, members, ints(sorted(pieces))
         )
-        for place, expected in self.checks.items():
-            if found[place].tobytes() != expected * len(files):
-                alike &= found[place] == np.void(expected)
+        for location, expected in self.checks.items():
+            if found[location].tobytes() != expected * len(files):
+                alike &= found[location] == np.void(expected)
         for name, array in out.items():
             if stored[name] is not array:
                 array[alike] = stored[name][alike]
@@ -132,7 +135,7 @@ class Template:
 
     def _is_mostly(self, names: Iterable[str]) -> bool:
         """Whether reading a whole file costs little more than reading these fields of it."""
-        wanted = sum(self.places[name].size for name in names if name in self.places)
+        wanted = sum(self.locations[name].size for name in names if name in self.locations)
         return self.structure.file.size <= 2 * wanted + _SMALL
 
     @cached_property
@@ -144,7 +147,7 @@ class Template:
         return np.frombuffer(bytearray().join(names), np.uint8), ints(table)
 
 
-def _place_of(array: InFile, structure: FileStructure) -> ByteRange | None:
+def _locate(array: InFile, structure: FileStructure) -> ByteRange | None:
     """None unless the array lies in one member of the file, in C order."""
     packed = c_strides(array.shape, array.dtype.itemsize)
     axes = zip(array.shape, array.strides, packed, strict=True)
@@ -157,13 +160,13 @@ def _place_of(array: InFile, structure: FileStructure) -> ByteRange | None:
     return None
 
 
-def _gaps(members: list[Member], places: list[ByteRange]) -> list[ByteRange]:
-    """What the sorted places leave of the members that are checked."""
+def _gaps(members: list[Member], locations: list[ByteRange]) -> list[ByteRange]:
+    """What the sorted ranges of arrays leave of the members that are checked."""
     gaps = []
     for number, member in enumerate(members):
         if member.checked:
-            at, inside = 0, [place for place in places if place.member == number]
-            for place in [*inside, ByteRange(number, member.size, 0)]:
-                gaps.append(ByteRange(number, at, place.offset - at))
-                at = max(at, place.offset + place.size)
+            at, inside = 0, [location for location in locations if location.member == number]
+            for location in [*inside, ByteRange(number, member.size, 0)]:
+                gaps.append(ByteRange(number, at, location.offset - at))
+                at = max(at, location.offset + location.size)
     return [gap for gap in gaps if gap.size > 0]

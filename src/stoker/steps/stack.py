@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, casts_exactly, ints, slices
+from stoker.arrays import Array, Ints, casts_exactly, slices
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.field import Field
@@ -168,7 +168,7 @@ class StackFields(Step):
         inner = self.inputs[0].edges("chunks")
         firsts = np.unique(inner // max(_LEAST_CHUNK // field.size, 1), return_index=True)[1]
         edges = np.union1d(inner[firsts], [length])
-        shapes = ints([(length, *field.shape)])
+        shapes = np.array([(length, *field.shape)], np.int64)
         lazy = LazyArrays(shapes, field.dtype, [len(edges) - 1], f"Stacking {self._name}")
         source = Arrays([SegmentArrays("", {self._name: InMemory(lazy.arrays[0])})], 0)
         return _Matrix(lazy, source, edges)

@@ -1,10 +1,9 @@
 """Entries of the cache folder. One appears whole or not at all, and is rebuilt if in any doubt.
 
-`entry.json` gives the size of each binary file and a checksum for each block of it. The bulk of the
-data is tested block by block as it is first read, so that opening a large entry reads little.
+`entry.json` gives the size of each binary file and a checksum for each stripe of it. The bulk of
+the data is tested stripe by stripe as it is first read, so that opening a large entry reads little.
 """
 
-import hashlib
 import json
 import uuid
 import zlib
@@ -20,10 +19,10 @@ from stoker.errors import DataError, printable
 from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
 from stoker.storage import cache_folder
-from stoker.storage.files import File, Files, RemoteFile
+from stoker.storage.files import File, Files
 from stoker.storage.locks import locked
 from stoker.storage.memory_maps import map_file
-from stoker.storage.spool import CHECKED_BLOCK, Spool
+from stoker.storage.spool import STRIPE, Spool
 
 VERSION = 4
 
@@ -39,54 +38,58 @@ class DamagedEntry(Exception):
     """An entry has failed a checksum while in use, and has been removed."""
 
 
-class _MappedPart:
-    """One binary file of an entry, and which of its blocks have passed their checksums."""
+class _MappedArray:
+    """One binary file of an entry, and which of its stripes have passed their checksums."""
 
     def __init__(self, path: Path, size: int, checksums: list[int]) -> None:
-        self.files, self.array = Files([File(str(path))]), map_file(path)
-        self._checksums, self._verified = checksums, np.zeros(len(checksums), bool)
-        self.intact = len(self.array) == size and len(checksums) == -(-size // CHECKED_BLOCK)
+        self.files = Files([File(str(path))])
+        self.array = map_file(path)
+        self._checksums = checksums
+        self._verified = np.zeros(len(checksums), bool)
+        self.intact = len(self.array) == size and len(checksums) == -(-size // STRIPE)
         self.all_verified = not checksums
 
     def test(self, offsets: Ints, sizes: Ints) -> None:
-        """Verify the blocks under some ranges. Two threads may harmlessly verify the same one."""
-        first = offsets // CHECKED_BLOCK
-        blocks = ranges(first, -(-(offsets + sizes) // CHECKED_BLOCK) - first)
-        for block in distinct(blocks[~self._verified[blocks]]).tolist():
+        """Verify the stripes under some ranges. Two threads may harmlessly verify the same one."""
+        first = offsets // STRIPE
+        stripes = ranges(first, -(-(offsets + sizes) // STRIPE) - first)
+        for stripe in distinct(stripes[~self._verified[stripes]]).tolist():
             check_stopped()
-            data = self.array[block * CHECKED_BLOCK : (block + 1) * CHECKED_BLOCK]
-            self._verified[block] = zlib.crc32(data.data) == self._checksums[block]
-            self.intact = self.intact and bool(self._verified[block])
+            data = self.array[stripe * STRIPE : (stripe + 1) * STRIPE]
+            self._verified[stripe] = zlib.crc32(data.data) == self._checksums[stripe]
+            self.intact = self.intact and bool(self._verified[stripe])
         self.all_verified = bool(self._verified.all())
 
 
 class Entry:
     """A finished cache entry: the `notes` that its builder returned, and its `arrays` in order."""
 
-    def __init__(self, notes: Any, arrays: list[Array], parts: list[_MappedPart]) -> None:
-        self.notes, self.arrays, self._parts = notes, arrays, parts
+    def __init__(self, notes: Any, arrays: list[Array], all_mapped: list[_MappedArray]) -> None:
+        self.notes = notes
+        self.arrays = arrays
+        self._mapped = all_mapped
 
     @contextmanager
     def reading(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> Iterator[None]:
-        """Verify part of bulk array `number` before the `with` block reads it.
+        """Verify ranges of bulk array `number`, which are then read inside `with`.
 
         `extents` returns the byte offsets and sizes to be read, and is called only if they are
         needed. Raises `DamagedEntry` if the file is truncated or fails a checksum.
         """
-        if not self._parts:
+        if not self._mapped:
             yield
             return
-        part = self._parts[number]
-        file = part.files.files[0]
+        mapped = self._mapped[number]
+        file = mapped.files.files[0]
         with suppress(DataError):  # a map outlives its file's removal, but not its truncation
-            part.intact = part.intact and File(file.path).size >= file.size
-        with part.files.cold.reading() as cold:
-            if part.intact and (cold or not part.all_verified):
+            mapped.intact = mapped.intact and File(file.path).size >= file.size
+        with mapped.files.cold.reading() as cold:
+            if mapped.intact and (cold or not mapped.all_verified):
                 offsets, sizes = extents()
                 if cold:
-                    part.files.hint(np.zeros_like(offsets), offsets, sizes)
-                part.test(offsets, sizes)
-            if not part.intact:
+                    mapped.files.hint(np.zeros_like(offsets), offsets, sizes)
+                mapped.test(offsets, sizes)
+            if not mapped.intact:
                 cache_folder.delete(Path(file.path).parent)
                 raise DamagedEntry
             yield
@@ -115,33 +118,6 @@ def get(
     return entry or unnamed(about, build)
 
 
-def kept_if_remote(file: File, what: str, make: Callable[[], list[Array]]) -> list[Array]:
-    """Return the arrays that `make` finds in a file. An object's are kept by its version."""
-    if not isinstance(file, RemoteFile):
-        return make()
-    made: list[Array] = []
-    making = False
-
-    def build(new_spool: NewSpool) -> Any:
-        nonlocal making
-        making = True
-        made[:] = made or make()  # if the entry is evicted at once, this is called again
-        making = False
-        for array in made:
-            new_spool().write(array)
-        return [(array.dtype.str, array.shape) for array in made]
-
-    key = hashlib.blake2b(ascii((what, file.identity)).encode(), digest_size=16).hexdigest()
-    try:
-        entry = get(key, f"{what} in {file.path}", build)
-    except DataError:
-        if making:  # the fault is the file's, and not the cache folder's
-            raise
-        return made or make()
-    pairs = zip(entry.arrays, entry.notes, strict=True)
-    return made or [data.view(dtype).reshape(shape).copy() for data, (dtype, shape) in pairs]
-
-
 def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
     """Build an entry for this process alone, in memory or, beyond the budget, in unlinked files."""
     spools: list[Spool] = []
@@ -160,7 +136,7 @@ class _BuilderFailed(Exception):
 
 @contextmanager
 def _reporting_write_errors(about: str) -> Iterator[None]:
-    """Turn an `OSError` in the block into an error about the cache folder."""
+    """Turn an `OSError` inside `with` into an error about the cache folder."""
     try:
         yield
     except OSError as error:
@@ -183,12 +159,12 @@ def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], An
             notes = build(new_spool)
         except OSError as error:
             raise _BuilderFailed(error) from error
-        parts = [[spool.size, spool.checksums, bulk] for spool, bulk in spools]
+        files = [[spool.size, spool.checksums, bulk] for spool, bulk in spools]
         body = {
             "version": VERSION,
             "key": folder.name,
             "about": printable(about),
-            "parts": parts,
+            "parts": files,
             "notes": notes,
         }
         (draft / "entry.json").write_text(json.dumps({"body": body, "checksum": _checksum(body)}))
@@ -203,19 +179,19 @@ def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
     """Open an entry. Returns None if it is missing, out of date or damaged."""
     try:
         saved = json.loads((folder / "entry.json").read_bytes())
-        body, parts = saved["body"], []
+        body, all_mapped = saved["body"], []
         ours = body["version"] == VERSION and body["key"] == folder.name
         if not ours or saved["checksum"] != _checksum(body) or not usable(body["notes"]):
             return None
         for number, (size, checksums, bulk) in enumerate(body["parts"]):
-            parts.append(part := _MappedPart(folder / f"{number}.bin", size, checksums))
-            if part.intact and (not bulk or size <= CHECKED_BLOCK):
-                part.test(np.array([0]), np.array([size]))
-            if not part.intact:
+            all_mapped.append(mapped := _MappedArray(folder / f"{number}.bin", size, checksums))
+            if mapped.intact and (not bulk or size <= STRIPE):
+                mapped.test(np.array([0]), np.array([size]))
+            if not mapped.intact:
                 return None
     except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
         return None
-    entry = Entry(body["notes"], [part.array for part in parts], parts)
+    entry = Entry(body["notes"], [mapped.array for mapped in all_mapped], all_mapped)
     cache_folder.mark_used(folder, entry)
     return entry
 

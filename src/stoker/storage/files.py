@@ -68,7 +68,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[BufferedReader]:
-        """Open it as a binary stream. An `OSError` inside the block becomes a `DataError`."""
+        """Open it as a binary stream. An `OSError` inside `with` becomes a `DataError`."""
         with ranges.opened(self.path) as stream:
             if self._start is None:
                 self._start = _checksum_of_start(stream)
@@ -151,7 +151,8 @@ class RemoteFile(File):
     def __init__(self, path: str) -> None:
         bucket, key = catalog.locate(path)
         self.stored = StoredObject(bucket.group_of(key), key)
-        self.path, self.size = urls.join(bucket.store.root, key), self.stored.info.size
+        self.path = urls.join(bucket.store.root, key)
+        self.size = self.stored.info.size
 
     @property
     def identity(self) -> str:
@@ -239,7 +240,7 @@ class Files:
 
     @contextmanager
     def reading_maps(self, numbers: Ints, offsets: Ints, reach: int, dense: bool) -> Iterator[None]:
-        """Prepare for a block that reads up to `reach` bytes from each offset.
+        """Prepare to read, inside `with`, up to `reach` bytes from each offset.
 
         Only `dense` reads, which skip few of those bytes, are worth a hint to the disk.
         """
@@ -269,8 +270,8 @@ class Files:
         if self._is_remote is not None:
             far, wanted = self._is_remote[numbers], (offsets, sizes, targets)
             # A mirror is read through a map, with no check of the bounds.
-            for place in np.flatnonzero(far & (offsets + sizes > self._sizes[numbers]))[:1]:
-                self.files[numbers[place]].require(offsets[place] + sizes[place])
+            for position in np.flatnonzero(far & (offsets + sizes > self._sizes[numbers]))[:1]:
+                self.files[numbers[position]].require(offsets[position] + sizes[position])
             among_remote = (np.cumsum(self._is_remote) - 1)[numbers[far]]
             self._remote().read(among_remote, *(each[far] for each in wanted))
             if far.all():
@@ -313,7 +314,8 @@ class Folder:
     """
 
     def __init__(self, path: str) -> None:
-        self.path, self._opened = path, time.time_ns()
+        self.path = path
+        self._opened = time.time_ns()
         self._files: Once[dict[str, File]] = Once()
         if is_url(path):
             browsing.entries(path, whole_tree=True)  # a listing fixes the objects' versions
@@ -321,7 +323,7 @@ class Folder:
 
     @property
     def files(self) -> dict[str, File]:
-        """The files at any depth, by their relative paths with "/" between the parts."""
+        """The files at any depth, by their relative paths with "/" between the names."""
         return self._files.get(self._list)
 
     @property

@@ -15,7 +15,7 @@ class _NoLocks(Exception):
 
 @contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """Hold an entry's lock for the block. Yields False if the file system has no locks."""
+    """Hold an entry's lock inside `with`. Yields False if the file system has no locks."""
     import filelock
 
     lock = None

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from stoker.runtime import machine
 
 _UNCOUNTED = ("fuse", "9p", "virtiofs")  # file systems whose reads Linux charges to no thread
-_BLOCKS_PER_PAGE = 8
+_SECTORS_PER_PAGE = 8
 _HINTS_PER_MISS = 512  # this many hints take about as long as waiting for one page from the disk
 
 
 def disk_reads() -> int:
-    """The blocks of 512 bytes that this thread has had the disk read so far. 0 off Linux."""
+    """The sectors of 512 bytes that this thread has had the disk read so far. 0 off Linux."""
     if sys.platform != "linux":
         return 0
     import resource
@@ -31,12 +31,13 @@ class ColdDetector:
     """
 
     def __init__(self, path: str, cold: bool = True) -> None:
-        self._path, self._cold = path, cold
+        self._path = path
+        self._cold = cold
         self._uncounted: bool | None = None
 
     @contextmanager
     def reading(self, ranges: int = 1) -> Iterator[bool]:
-        """Watch the read in the block. Yields whether it should prefetch its `ranges` first.
+        """Watch the read inside `with`. Yields whether it should prefetch its `ranges` first.
 
         A few misses among many ranges do not count: a hint for each range would cost more.
         """
@@ -44,4 +45,4 @@ class ColdDetector:
             self._uncounted = any(name in machine.file_system(self._path) for name in _UNCOUNTED)
         before = disk_reads()
         yield self._cold or self._uncounted
-        self._cold = (disk_reads() - before) / _BLOCKS_PER_PAGE > ranges / _HINTS_PER_MISS
+        self._cold = (disk_reads() - before) / _SECTORS_PER_PAGE > ranges / _HINTS_PER_MISS

@@ -22,7 +22,7 @@ def memory_at(address: int, size: int) -> Array:
 
 @contextmanager
 def opened(path: str) -> Iterator[BufferedReader]:
-    """Open a file for reading. An `OSError` inside the block becomes a `DataError`."""
+    """Open a file for reading. An `OSError` inside `with` becomes a `DataError`."""
     try:
         with open(path, "rb") as file:
             yield file

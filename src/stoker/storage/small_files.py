@@ -16,7 +16,7 @@ from stoker.storage.files import File, Files, RemoteFile
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 from stoker.storage.remote import browsing, catalog
-from stoker.storage.remote.messages import BLOCK
+from stoker.storage.remote.messages import EXTENT
 from stoker.storage.remote.object_set import ObjectSet
 from stoker.storage.remote.store import MissingObject
 from stoker.storage.remote.urls import is_url
@@ -34,7 +34,7 @@ def download(paths: Paths, files: Ints) -> None:
     if paths.has_urls:
         browsing.look_up(named := list(filter(is_url, map(paths.__getitem__, files.tolist()))))
         found = filter(None, map(_object_or_none, named))
-        if small := [file.stored for file in found if file.size <= BLOCK]:
+        if small := [file.stored for file in found if file.size <= EXTENT]:
             sizes = ints([each.info.size for each in small])
             with suppress(DataError):  # the row that needs the bad one will say so
                 ObjectSet(small).need(np.arange(len(small)), np.zeros_like(sizes), sizes)
@@ -95,10 +95,10 @@ def read_pieces(
     if (libc := libraries.libc()) is not None and not paths.has_urls:
         return kernels.io.members.read(libc, paths.text, paths.starts[files], *members, pieces)
     # Python reads a few files at a time, and the kernel takes them apart while the CPU has them.
-    parts = slices(len(files), _CPU_CACHE // most_bytes)
-    memory, alike = np.empty((parts[0].stop, most_bytes), np.uint8), []
-    for part in parts:
-        pairs = zip(files[part].tolist(), memory, strict=False)
+    sections = slices(len(files), _CPU_CACHE // most_bytes)
+    memory, alike = np.empty((sections[0].stop, most_bytes), np.uint8), []
+    for section in sections:
+        pairs = zip(files[section].tolist(), memory, strict=False)
         sizes = [_read_whole(paths[file], row) for file, row in pairs]
         loaded = np.stack([address(memory) + most_bytes * np.arange(len(sizes)), sizes], 1)
         alike.append(kernels.io.members.extract(loaded, *members, pieces))

@@ -32,8 +32,8 @@ def open_or_create(folder: Path, about: str, sizes: list[int], number: int) -> i
             return None
         draft = cache_folder.new_draft(f"{folder.name}.{number:032x}.partial")
         try:
-            for own, size in enumerate(sizes, number):
-                with (draft / f"{own}.bin").open("wb") as file:
+            for each, size in enumerate(sizes, number):
+                with (draft / f"{each}.bin").open("wb") as file:
                     file.truncate(size)
             (draft / "entry.json").write_text(
                 json.dumps({"body": {"about": about, "first": number}})

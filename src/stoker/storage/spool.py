@@ -14,7 +14,7 @@ from stoker.runtime.notices import notice
 from stoker.storage import cache_folder
 from stoker.storage.memory_maps import map_file
 
-CHECKED_BLOCK = 1 << 18  # bytes that have a checksum of their own
+STRIPE = 1 << 18  # bytes that have a checksum of their own
 _EVICTION_INTERVAL = 1 << 26  # bytes after which the cache folder is held to its cap again
 
 
@@ -35,7 +35,9 @@ class Spool:
     def __init__(self, what: str, path: Path | None = None) -> None:
         self.size = 0
         self.checksums: list[int] = []
-        self._what, self._path, self._persistent = what, path, path is not None
+        self._what = what
+        self._path = path
+        self._persistent = path is not None
         self._memory = _ReservedBytes()
         self._remove_file: Callable[[], object] = lambda: None
 
@@ -93,7 +95,7 @@ class Spool:
     def _add_to_checksums(self, view: memoryview) -> None:
         at = self.size
         while len(view):
-            room = CHECKED_BLOCK - at % CHECKED_BLOCK
-            so_far = self.checksums.pop() if room < CHECKED_BLOCK else 0
+            room = STRIPE - at % STRIPE
+            so_far = self.checksums.pop() if room < STRIPE else 0
             self.checksums.append(zlib.crc32(view[:room], so_far))
             view, at = view[room:], at + room

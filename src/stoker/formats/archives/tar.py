@@ -21,7 +21,7 @@ from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.sources.stream_source import Block, StreamSource
-from stoker.storage import cache
+from stoker.storage import file_indexes
 from stoker.storage.files import File, Files
 from stoker.storage.paths import Paths
 
@@ -47,19 +47,20 @@ class Shards(Source):
         indexes = for_each_file(_index, paths)
         lengths = [len(stems) for stems, _ in indexes]
         found: dict[str, list[Ints]] = defaultdict(list)  # the row, offset and size of each member
-        for (_, own), first_row in zip(indexes, offsets_of(lengths).tolist(), strict=False):
-            for name, triples in own.items():
+        for (_, by_field), first_row in zip(indexes, offsets_of(lengths).tolist(), strict=False):
+            for name, triples in by_field.items():
                 found[name].append(triples + ints([first_row, 0, 0]))
         self._stems = Paths(chain.from_iterable(stems for stems, _ in indexes))
-        self._files, self._known = Files(files), list(found)
+        self._files = Files(files)
+        self._known = list(found)
         self.segments = Segments.of(paths, lengths)
         self.fields = dict.fromkeys(_pick(options, found, paths[0]), _BYTES)
-        self._places = {name: np.full((self.segments.length, 2), -1) for name in self.fields}
-        for name, places in self._places.items():
+        self._ranges = {name: np.full((self.segments.length, 2), -1) for name in self.fields}
+        for name, ranges in self._ranges.items():
             for extension in reversed(_extensions(name)):
                 triples = np.concatenate([np.zeros((0, 3), np.int64), *found[extension]])
-                places[triples[:, 0]] = triples[:, 1:]
-            sizes = places[places[:, 1] >= 0, 1]
+                ranges[triples[:, 0]] = triples[:, 1:]
+            sizes = ranges[ranges[:, 1] >= 0, 1]
             self.fields[name] = _BYTES.with_measured_size(sizes.sum(), len(sizes))
         self.fields["_stem"] = TEXT
 
@@ -79,7 +80,7 @@ class Shards(Source):
             if name == "_stem":
                 batch[name] = objects(map(self._stems.__getitem__, rows.tolist()))
                 continue
-            starts, sizes = ints(self._places[name][rows].T)
+            starts, sizes = ints(self._ranges[name][rows].T)
             if (sizes < 0).any():
                 row = int(rows[sizes.argmin()])
                 raise self.segments.error_at(
@@ -106,7 +107,9 @@ def _pick(options: Options, known: Collection[str], path: str) -> list[str]:
 def _index(path: str) -> tuple[Paths, dict[str, Ints]]:
     """Return the rows' stems, and for each field the row, offset and size of its members."""
     file = File(path)
-    *names, triples = cache.kept_if_remote(file, "The members", partial(_scan, file))
+    *names, triples = file_indexes.saved_if_remote(
+        file, "The list of members", partial(_scan, file)
+    )
     stems, fields = Paths.over(*names[:2]), Paths.over(*names[2:])
     return stems, {name: triples[triples[:, 0] == n, 1:] for n, name in enumerate(fields)}
 
@@ -120,26 +123,26 @@ def _scan(file: File) -> list[Array]:
             file.path,
         )
     rows, fields, found = dict[str, int](), dict[str, int](), array("q")
-    places: dict[str, tuple[int, int]] = {}
+    ranges: dict[str, tuple[int, int]] = {}
     with file.open() as stream:
         for member in members(stream, file.path, file.size):
-            if (name := f"{member.key}.{member.field}") in places:
+            if (name := f"{member.key}.{member.field}") in ranges:
                 raise DataError(_duplicate_member_message(member.path), file.path, member.field)
-            places[name] = _place(member, places, file.path)
+            ranges[name] = _range_of(member, ranges, file.path)
             row = rows.setdefault(member.key, len(rows))
-            found.extend((fields.setdefault(member.field, len(fields)), row, *places[name]))
+            found.extend((fields.setdefault(member.field, len(fields)), row, *ranges[name]))
     stems, names = Paths(map(posixpath.basename, rows)), Paths(fields)
     return [stems.text, stems.starts, names.text, names.starts, ints(found).reshape(-1, 4)]
 
 
-def _place(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) -> tuple[int, int]:
+def _range_of(member: TarMember, earlier: dict[str, tuple[int, int]], path: str) -> tuple[int, int]:
     """The offset and size of a member's data, which for a link is that of its target."""
     if member.target is None:
         return member.offset, member.size
     folder, name = posixpath.split(member.target)
     stem, dot, field = name.partition(".")
-    if place := earlier.get(posixpath.join(folder, stem + dot + field.lower())):
-        return place
+    if found := earlier.get(posixpath.join(folder, stem + dot + field.lower())):
+        return found
     message = f"{member.path} is a link to {member.target}, which is no earlier member."
     raise DataError(f"{message} Write the archive with tar -h.", path, member.field)
 
@@ -215,8 +218,8 @@ def _refuse_scattered_rows(path: str) -> None:
                     member.field,
                 )
             earlier.add(key := member.key)
-            for part in slices(member.size, compression.CHUNK):
-                stream.read(part.stop - part.start)
+            for piece in slices(member.size, 1 << 20):
+                stream.read(piece.stop - piece.start)
 
 
 def _blocks(names: list[str], chosen: bool, path: str) -> Iterator[Block]:

@@ -8,9 +8,9 @@ from typing import IO, NamedTuple
 from stoker.errors import DataError
 from stoker.runtime.threads import check_stopped
 
-BLOCK = 512
+_UNIT = 512  # bytes of a header, and to a multiple of which data is padded
 _LONGEST_HEADER = 1 << 20
-_ZEROS = bytes(BLOCK)
+_ZEROS = bytes(_UNIT)
 _METADATA_PATH = re.compile(r"__\w*__(/|$)|__MACOSX/")
 
 # Kinds of member, by the type flag in the header.
@@ -48,26 +48,26 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[T
 
     while True:
         check_stopped()
-        header = read(BLOCK)
+        header = read(_UNIT)
         if header == _ZEROS:  # the end, unless archives were concatenated
-            while (header := stream.read(BLOCK)) and not header.strip(b"\0"):
+            while (header := stream.read(_UNIT)) and not header.strip(b"\0"):
                 at += len(header)
             if not header:
                 return
-            at, header = at + BLOCK, header.ljust(BLOCK, b"\1")
+            at, header = at + _UNIT, header.ljust(_UNIT, b"\1")
         try:
             kind, length = _kind_and_length(header)
             if kind in _EXTENSIONS:
                 if length > _LONGEST_HEADER:
                     raise damaged("damaged, or has a header beyond the limit of 1 MiB,")
                 data = read(_padded(length))[:length]
-                at += BLOCK + _padded(length)
+                at += _UNIT + _padded(length)
                 extra |= _extension(kind, data)
                 continue
             length = _data_length(kind, length, extra)
         except ValueError:
             raise damaged("damaged, sparse or not tar") from None
-        at += BLOCK
+        at += _UNIT
         if size is not None and at + length > size:
             raise damaged("truncated")
         if member := _member(header, kind, extra, at, length):
@@ -83,7 +83,7 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[T
 
 
 def _padded(length: int) -> int:
-    return length + -length % BLOCK
+    return length + -length % _UNIT
 
 
 def _kind_and_length(header: bytes) -> tuple[bytes, int]:

@@ -24,7 +24,7 @@ _DAMAGE_ERRORS = (
 
 @contextmanager
 def opened(file: File) -> Iterator[tuple[zipfile.ZipFile, IO[bytes]]]:
-    """Yield a zip archive and its raw stream. Damage found in the block is a `DataError`."""
+    """Yield a zip archive and its raw stream. Damage found inside `with` is a `DataError`."""
     with file.open() as stream:
         try:
             with zipfile.ZipFile(stream) as archive:

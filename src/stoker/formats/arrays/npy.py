@@ -4,27 +4,32 @@ import ast
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
-from stoker.arrays import DType, slices
+from stoker.arrays import DType
 from stoker.codecs import compression, limits
 from stoker.errors import DataError
 from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.options import Options
 from stoker.runtime.once import PerProcess
+from stoker.runtime.threads import check_stopped
 from stoker.sources.arrays import SegmentArrays
-from stoker.sources.layouts import Compressed, InFile, in_file
+from stoker.sources.layouts import Compressed, in_file
 from stoker.sources.source import Source
-from stoker.sources.template import FileStructure, Member
+from stoker.sources.template import FileStructure
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]
+
 _LONGEST_HEADER = 1 << 17
+_PIECE = 1 << 22  # bytes that are inflated at a time
 # Python 3.11 counts the depth of all threads' syntax trees together, and raises `SystemError` if
 # two are built at once.
 _parse_lock = PerProcess(threading.Lock)
@@ -38,6 +43,10 @@ class Header:
     dtype: DType
     shape: tuple[int, ...]
     fortran: bool
+
+    @property
+    def data_size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -53,27 +62,32 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
         header = read_header(stream, path, "data")
     layout = in_file(file, header.size, header.dtype, header.shape, header.fortran)
     options.pick(["data"], path)
-    arrays = {"data": layout} if isinstance(layout, InFile) else {}
-    structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
+    structure = FileStructure.of_plain_file(file, {"data": layout})
     return [SegmentArrays(path, {"data": layout}, structure=structure)]
 
 
 def _compressed(file: File) -> Compressed:
     with compression.open_decompressed(file) as stream:
         header = read_header(stream, file.path, "data")
-    size = math.prod(header.shape) * header.dtype.itemsize
-    limits.check_inflation(size, file.size, file.path, "data")
-    pieces = partial(_decompressed, file, header.size, size)
+    limits.check_inflation(header.data_size, file.size, file.path, "data")
+    return compressed_layout(file, "data", header, partial(compression.open_decompressed, file))
+
+
+def compressed_layout(file: File, name: str, header: Header, open_npy: Opener) -> Compressed:
+    """Return the layout of an array whose .npy bytes can only be read from their start."""
+    pieces = partial(_data_pieces, file, name, header, open_npy)
     return Compressed(header.dtype, header.shape, header.fortran, pieces, file)
 
 
-def _decompressed(file: File, start: int, size: int) -> Iterator[bytes]:
+def _data_pieces(file: File, name: str, header: Header, open_npy: Opener) -> Iterator[bytes]:
     file.check()
-    with compression.open_decompressed(file) as stream:
-        stream.read(start)
-        for part in slices(size, compression.CHUNK):
-            if len(piece := stream.read(part.stop - part.start)) < part.stop - part.start:
-                raise DataError("the array ends early. Write the file again.", file.path, "data")
+    with open_npy() as stream:
+        stream.read(header.size)
+        for start in range(0, header.data_size, _PIECE):
+            check_stopped()
+            size = min(_PIECE, header.data_size - start)
+            if len(piece := stream.read(size)) < size:
+                raise DataError("the array ends early. Write the file again.", file.path, name)
             yield piece
         stream.read(1)  # the checksum is tested at the end
 

@@ -1,19 +1,18 @@
 """NumPy's .npz: a zip archive of .npy files, which are read in place unless compressed."""
 
-import math
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import IO
 
-from stoker.arrays import slices
 from stoker.codecs import limits
 from stoker.formats.archives import zips
-from stoker.formats.arrays.npy import Header, read_header
+from stoker.formats.arrays.npy import Header, compressed_layout, read_header
 from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.options import Options
-from stoker.runtime.threads import check_stopped
 from stoker.sources.arrays import SegmentArrays
-from stoker.sources.layouts import Compressed, InFile, Layout, in_file
+from stoker.sources.layouts import InFile, Layout, in_file
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
@@ -38,8 +37,8 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
                 header = read_header(member, path, name)
             _check_size(info, header, path, name)
             if info.compress_type:
-                pieces = partial(_inflate, file, info.filename, header)
-                layouts[name] = Compressed(header.dtype, header.shape, header.fortran, pieces, file)
+                open_npy = partial(_open_member, file, info.filename)
+                layouts[name] = compressed_layout(file, name, header, open_npy)
             else:
                 at = starts[info] + header.size
                 layouts[name] = in_file(file, at, header.dtype, header.shape, header.fortran)
@@ -56,7 +55,8 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
 
 def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> None:
     """Refuse a header that claims more data than its zip member can hold."""
-    size, room = header.size + math.prod(header.shape) * header.dtype.itemsize, info.file_size
+    size = header.size + header.data_size
+    room = info.file_size
     if info.compress_type == zipfile.ZIP_DEFLATED:
         room = min(room, _MAX_DEFLATE_RATIO * (info.compress_size + 1))
     if size > room:
@@ -65,15 +65,7 @@ def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> 
         limits.check_inflation(size, info.compress_size, path, name)
 
 
-def _inflate(file: File, name: str, header: Header) -> Iterator[bytes]:
-    """Yield the decompressed bytes of one array, in pieces."""
-    file.check()
-    size = math.prod(header.shape) * header.dtype.itemsize
+@contextmanager
+def _open_member(file: File, name: str) -> Iterator[IO[bytes]]:
     with zips.opened(file) as (archive, _), archive.open(name) as member:
-        member.read(header.size)
-        for part in slices(size, 1 << 22):
-            check_stopped()
-            if len(piece := member.read(part.stop - part.start)) < part.stop - part.start:
-                raise EOFError(f"{name} ends early")
-            yield piece
-        member.read(1)  # the checksum is tested at the end
+        yield member

@@ -16,16 +16,18 @@ Parse = Callable[[str, Options], list[SegmentArrays]]
 
 def open_arrays(parse: Parse, paths: Paths, options: Options) -> Source:
     if options.rows == "file":
-        parse_row = partial(_only_part, parse, options)
+        parse_row = partial(_only_segment, parse, options)
         return PerFile(paths, parse_row, options.ragged, bool(options.fields))
     found = for_each_file(lambda path: parse(path, options), paths)
-    return Arrays([part for parts in found for part in parts], options.axis, options.ragged)
+    return Arrays(
+        [segment for segments in found for segment in segments], options.axis, options.ragged
+    )
 
 
-def _only_part(parse: Parse, options: Options, path: str) -> SegmentArrays:
+def _only_segment(parse: Parse, options: Options, path: str) -> SegmentArrays:
     with naming_foreign_files():
-        parts = parse(path, options)
-    if len(parts) > 1:
-        message = f"{len(parts)} groups match {options.group!r}, but a file is to be one row."
+        segments = parse(path, options)
+    if len(segments) > 1:
+        message = f"{len(segments)} groups match {options.group!r}, but a file is to be one row."
         raise DataError(f"{message} Pass rows='group'.", path)
-    return parts[0]
+    return segments[0]

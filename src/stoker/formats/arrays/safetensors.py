@@ -12,9 +12,9 @@ from stoker.errors import DataError
 from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.options import Options
 from stoker.sources.arrays import SegmentArrays
-from stoker.sources.layouts import InFile, Layout, in_file, in_object
+from stoker.sources.layouts import Layout, in_file, in_object
 from stoker.sources.source import Source
-from stoker.sources.template import FileStructure, Member
+from stoker.sources.template import FileStructure
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
@@ -48,8 +48,7 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         message = f"the safetensors header is damaged or missing ({error}). Write the file again."
         raise DataError(message, path) from error
-    arrays = {name: layout for name, layout in layouts.items() if isinstance(layout, InFile)}
-    structure = FileStructure(file, "plain", [Member("", 0, file.size)], arrays)
+    structure = FileStructure.of_plain_file(file, layouts)
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
     return [SegmentArrays(path, layouts, constants=scalars, structure=structure)]
 

@@ -71,10 +71,10 @@ def _given_type(array: Any, shape: tuple[int, ...]) -> DType:
     return first.dtype
 
 
-def _loaded(part: Any) -> Array:
+def _loaded(sliced: Any) -> Array:
     """NumPy would take a sparse matrix for one object, and drop the mask of Dask's array."""
-    part = part.compute() if hasattr(part, "compute") else part
-    dense: Array = np.asanyarray(part.todense() if hasattr(part, "todense") else part)
+    sliced = sliced.compute() if hasattr(sliced, "compute") else sliced
+    dense: Array = np.asanyarray(sliced.todense() if hasattr(sliced, "todense") else sliced)
     return dense
 
 

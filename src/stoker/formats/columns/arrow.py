@@ -291,8 +291,8 @@ def _tensors_to_lists(tensors: Any) -> Any:
     count, size = len(storage), math.prod(shape)
     items = storage.values.slice(storage.offset * size, count * size)
     if order and order != sorted(order):
-        places = np.arange(count * size).reshape(count, *shape)
-        items = items.take(places.transpose(0, *np.add(order, 1)).ravel())
+        positions = np.arange(count * size).reshape(count, *shape)
+        items = items.take(positions.transpose(0, *np.add(order, 1)).ravel())
         shape = [shape[axis] for axis in order]
     for length in reversed(shape[1:]):
         items = pa.FixedSizeListArray.from_arrays(items, length)

@@ -73,9 +73,9 @@ def _classes_among(homes: list[str], root: str, names: set[str]) -> dict[str, st
     classes: dict[str, str] = {}
     for home in homes:
         # The root itself comes last: it is the class only if one class folder was opened.
-        for part in [*_parts_below(root, home), os.path.basename(os.path.normpath(root))]:
-            if part in names:
-                classes.setdefault(home, part)
+        for name in [*_names_below(root, home), os.path.basename(os.path.normpath(root))]:
+            if name in names:
+                classes.setdefault(home, name)
     return classes
 
 
@@ -86,7 +86,7 @@ def _class_folders(homes: list[str], root: str, options: Options) -> dict[str, s
         return {root: root}  # a glob over a split that has only one of the classes
     if root in homes:
         return {}
-    tops = {home: os.path.join(root, _parts_below(root, home)[0]) for home in homes}
+    tops = {home: os.path.join(root, _names_below(root, home)[0]) for home in homes}
     if len(listed) > 1 and listed.isdisjoint(homes):
         sites = {home: _nearest_among(listed, home) for home in homes}
         if _are_splits(listed) or _repeats(_inner_names(sites, 0)):
@@ -106,7 +106,7 @@ def _refuse_two_readings(tops: dict[str, str], root: str, listed: set[str]) -> N
     is_list = len(listed) > 1
     if not is_list and any(home == top for home, top in tops.items()):
         return
-    for depth in range(max(len(_parts_below(top, home)) for home, top in tops.items())):
+    for depth in range(max(len(_names_below(top, home)) for home, top in tops.items())):
         inner = _inner_names(tops, depth)
         if _repeats(inner) or (is_list and len(inner) > 1 and not _all_hold_files(listed, tops)):
             outer = sorted({os.path.basename(top) for top in tops.values()})
@@ -126,7 +126,7 @@ def _all_hold_files(listed: set[str], tops: dict[str, str]) -> bool:
 def _inner_names(outer: dict[str, str], depth: int) -> Counter[str]:
     """Count in how many of the outer folders each name is found, `depth` further down."""
     pairs = {
-        (top, name) for home, top in outer.items() for name in _parts_below(top, home)[depth:][:1]
+        (top, name) for home, top in outer.items() for name in _names_below(top, home)[depth:][:1]
     }
     return Counter(name for _, name in pairs)
 
@@ -143,7 +143,7 @@ def _are_splits(folders: Collection[str]) -> bool:
 
 
 def _one_below(outer: dict[str, str]) -> dict[str, str]:
-    return {home: os.path.join(top, _parts_below(top, home)[0]) for home, top in outer.items()}
+    return {home: os.path.join(top, _names_below(top, home)[0]) for home, top in outer.items()}
 
 
 def _nearest_among(folders: set[str], home: str) -> str:
@@ -152,5 +152,5 @@ def _nearest_among(folders: set[str], home: str) -> str:
     return home
 
 
-def _parts_below(root: str, folder: str) -> list[str]:
+def _names_below(root: str, folder: str) -> list[str]:
     return list(filter(None, folder[len(root) :].replace(os.sep, "/").split("/")))

@@ -88,14 +88,14 @@ def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
     if not listings:
         raise DataError("the list of files is empty. Name at least one.")
     found = list(files)
-    for each, own in zip(listings, found, strict=True):
-        if not own and each.pattern is None:
+    for each, paths in zip(listings, found, strict=True):
+        if not paths and each.pattern is None:
             raise DataError("the folder holds no data files. Check the path.", each.root)
-        if not own:
+        if not paths:
             pattern = os.path.join(each.root, str(each.pattern).lstrip(os.sep))
             where = "its spelling" if is_url(pattern) else "it and the working folder"
             remedy = f"Check {where}. If it matches folders, add '/**' for the files in them."
             raise DataError(f"no file matches this pattern. {remedy}", pattern)
         if each.kind != "file":
-            refuse_mixed_splits(own, each.root, _ONE_SPLIT)
+            refuse_mixed_splits(paths, each.root, _ONE_SPLIT)
     return Paths(chain.from_iterable(found))

@@ -18,17 +18,17 @@ def data_files(found: Listing) -> Listing:
     """Remove all but the data of saved datasets from a listing, or raise if it mixes splits."""
     files = found.files
     for folder in dict.fromkeys(os.path.dirname(p) for p in files if p.endswith(".arrow")):
-        if (own := _saved_files(folder)) is None:
+        if (saved := _saved_files(folder)) is None:
             continue
         if found.pattern is not None:
-            files = [p for p in files if p in own or not _is_arrow_in(p, folder)]
+            files = [p for p in files if p in saved or not _is_arrow_in(p, folder)]
             continue
         if folder != found.root and "dataset_dict.json" in list_folder(os.path.dirname(folder)):
             parent = os.path.dirname(folder)
             splits = sorted(name for name, is_folder in list_folder(parent).items() if is_folder)
             message = f"this DatasetDict holds several splits ({listing(splits)})."
             raise DataError(f"{message} Open the folder of one of them.", parent)
-        files = [p for p in files if os.path.dirname(p) != folder] + list(own)
+        files = [p for p in files if os.path.dirname(p) != folder] + list(saved)
     return replace(found, files=files)
 
 

@@ -31,7 +31,9 @@ class DecodedText:
         limited: bool = False,
         candidates: tuple[str, ...] = UTF + _CODE_PAGES,
     ) -> None:
-        self._file, self._candidates, self._limited = file, candidates, limited
+        self._file = file
+        self._candidates = candidates
+        self._limited = limited
         try:
             self._given = encoding and codecs.lookup(encoding).name
         except LookupError:
@@ -79,7 +81,8 @@ class DecodedText:
         return codecs.lookup(found["encoding"]).name
 
     def _transcode(self, pieces: Iterator[bytes], encoding: str, line: int) -> Iterator[bytes]:
-        self.changed, path = True, self._file.path
+        self.changed = True
+        path = self._file.path
         decoder = codecs.getincrementaldecoder(encoding)()
         for piece in chain(pieces, [b""]):
             try:

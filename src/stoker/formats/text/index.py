@@ -1,24 +1,22 @@
 """One pass over a text file: where its records start, and what its columns hold."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints
 from stoker.batch.values import Batch, size_of
-from stoker.errors import DataError, shown
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, record_chunks
 from stoker.runtime.threads import current_pool
-from stoker.storage import cache
+from stoker.storage import file_indexes
+from stoker.storage.file_indexes import FileIndex
 from stoker.storage.files import File
 
-_VERSION = 5
+_VERSION = 6
 _SAMPLE = 16  # Python objects of a chunk that are measured
 # The index of a file with fewer bytes is not saved.
 _SMALLEST_CACHED = 1 << 16
@@ -111,61 +109,23 @@ def cached(file: File, dialect: Dialect, options: Options, make: Callable[[], In
     """Load an uncompressed file's index from the cache folder, or `make` and save it."""
     if file.size < _SMALLEST_CACHED:
         return make()
-    # The key leaves out the file's version, so that a new index replaces the old one.
-    stamp = (
-        _VERSION,
-        type(dialect).__name__,
-        shown(file.path),
-        options.fields,
-        options.group,
-        options.extra,
-    )
-    key = hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
-    made: Index | None = None
-    scanning = False
-
-    def build(new_spool: cache.NewSpool) -> dict[str, Any]:
-        nonlocal made, scanning
-        scanning = True
-        made = make()
-        scanning = False
-        new_spool().write(made.starts)
-        return _notes_of(made) | {"file": file.identity}
-
-    try:
-        entry = cache.get(
-            key,
-            f"The line index of {file.path}",
-            build,
-            lambda notes: notes["file"] == file.identity,
-        )
-    except DataError:
-        if scanning:  # the fault is the file's
-            raise
-        entry = None  # without a cache folder, the file is indexed each time
-    return made or (make() if entry is None else _index_from_entry(entry))
+    recipe = _VERSION, type(dialect).__name__, options.fields, options.group, options.extra
+    return _unpack(file_indexes.saved(file, "The line index", lambda: _pack(make()), recipe))
 
 
-def _notes_of(index: Index) -> dict[str, Any]:
+def _pack(index: Index) -> FileIndex:
     columns = [
         (name, None if seen.dtype is None else seen.dtype.str, *astuple(seen)[1:])
         for name, seen in index.columns.items()
     ]
-    return {
-        "counts": index.counts,
-        "offsets": index.offsets,
-        "columns": columns,
-        "sizes": index.sizes,
-        "in_place": index.in_place,
-    }
+    notes = index.counts, index.offsets, columns, index.sizes, index.in_place
+    return FileIndex([index.starts], notes)
 
 
-def _index_from_entry(entry: cache.Entry) -> Index:
-    starts, notes = entry.arrays[0].view(np.int64).copy(), entry.notes
-    columns = {
+def _unpack(saved: FileIndex) -> Index:
+    counts, offsets, columns, sizes, in_place = saved.notes
+    types = {
         name: arrow.ColumnType(dtype and np.dtype(dtype), tuple(shape), *rest)
-        for name, dtype, shape, *rest in notes["columns"]
+        for name, dtype, shape, *rest in columns
     }
-    return Index(
-        starts, notes["counts"], notes["offsets"], columns, notes["sizes"], notes["in_place"]
-    )
+    return Index(saved.arrays[0], counts, offsets, types, sizes, in_place)

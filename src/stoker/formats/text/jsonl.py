@@ -20,7 +20,7 @@ from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text import documents
 from stoker.formats.text.decoding import UTF, DecodedText, not_text
-from stoker.formats.text.records import ColumnRequest, Marks, Records, record_chunks
+from stoker.formats.text.records import ColumnRequest, Dialect, Records, record_chunks
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.sources.source import Source
@@ -30,7 +30,6 @@ from stoker.storage.paths import Paths
 
 DEEPEST = 200
 MOST_FIELDS = 1000  # if each record has under a hundredth of them
-_LINES = Marks()
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -76,24 +75,16 @@ def _refuse_wrapped_records(paths: Paths, options: Options, dialect: "JsonLines"
 
 
 @dataclass
-class JsonLines:
-    """The `Dialect` of one JSON file. `group` is the key under which it has its records, if any."""
+class JsonLines(Dialect):
+    """One JSON file. `group` is the key under which it has its records, if any."""
 
     encoding: str | None
     group: str | None
     path: str
-    marks: Marks = _LINES
-    skipped: int = 0
-    numbered: bool = True
-    clash: arrow.ColumnType = arrow.ANYTHING
-    hidden: frozenset[str] = frozenset()
-    header: tuple[str, ...] | None = None
+    clash = arrow.ANYTHING
 
     def decoded(self, limited: bool = False) -> "_Lines":
         return _Lines(self, limited)
-
-    def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
-        return chunks
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None
@@ -126,10 +117,8 @@ class _Lines:
             return
         for piece in pieces:
             if not documents.is_blank(piece):
-                dialect.numbered, pieces = (
-                    not documents.has_other_lines(piece),
-                    chain([piece], pieces),
-                )
+                dialect.numbered = not documents.has_other_lines(piece)
+                pieces = chain([piece], pieces)
                 break
             yield piece
         yield from pieces if dialect.numbered else documents.as_lines(pieces, dialect.path)
@@ -139,7 +128,7 @@ def _parse_with_json(
     records: Records, wanted: ColumnRequest | None
 ) -> dict[str, arrow.ArrowColumn]:
     """Parse records with Python's `json`, which also pinpoints any error."""
-    rows = [_parse_record(line, records, place) for place, line in enumerate(records.each())]
+    rows = [_parse_record(line, records, position) for position, line in enumerate(records.each())]
     if wanted is None:
         wanted = dict.fromkeys(name for row in rows for name in row)
         if len(wanted) > MOST_FIELDS and len(wanted) * len(rows) > 100 * sum(map(len, rows)):
@@ -154,20 +143,20 @@ def _parse_with_json(
     return columns
 
 
-def _parse_record(line: bytes, records: Records, place: int) -> dict[str, Any]:
+def _parse_record(line: bytes, records: Records, position: int) -> dict[str, Any]:
     try:
         row = json.loads(line.decode("utf-8", "surrogatepass"))
     except UnicodeError as error:
-        raise not_text(records.path, records.line_of(place) or 1) from error
+        raise not_text(records.path, records.line_of(position) or 1) from error
     except ValueError as error:
         problem = str(error)
         if isinstance(error, json.JSONDecodeError):
             problem = f"{error.msg}, at column {error.colno}"
         message = f"expected one JSON record on the line, found {line[:60]!r} ({problem})."
-        raise records.error(place, f"{message} Mend or remove it.") from None
+        raise records.error(position, f"{message} Mend or remove it.") from None
     if not isinstance(row, dict):
         message = f"expected a record in braces, found {line[:60]!r}."
-        raise records.error(place, f"{message} Mend or remove it.")
+        raise records.error(position, f"{message} Mend or remove it.")
     return row
 
 

@@ -1,6 +1,5 @@
 """Plain text with a line a row. Blank lines are rows too, so that parallel files stay aligned."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +10,7 @@ from stoker.errors import no_such_field
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import DecodedText, not_text
-from stoker.formats.text.records import ColumnRequest, Marks, Records
+from stoker.formats.text.records import ColumnRequest, Dialect, Marks, Records
 from stoker.formats.text.streamed import streamed
 from stoker.formats.text.table import TextTable
 from stoker.sources.blobs import read_blobs
@@ -19,8 +18,6 @@ from stoker.sources.source import Source
 from stoker.sources.stream_source import StreamSource
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
-
-_ALL_LINES = Marks(keeps_blank=True)
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -32,23 +29,16 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
 
 
 @dataclass
-class PlainLines:
-    """The `Dialect` of one text file. Its field "text" has each line without the line end."""
+class PlainLines(Dialect):
+    """One text file. Its field "text" has each line without the line end."""
 
     encoding: str | None
     path: str
-    marks: Marks = _ALL_LINES
-    skipped: int = 0
-    numbered: bool = True
-    clash: arrow.ColumnType = arrow.WORDS
-    hidden: frozenset[str] = frozenset()
-    header: tuple[str, ...] | None = ("text",)
+    marks = Marks(keeps_blank=True)
+    header = ("text",)
 
     def decoded(self, limited: bool = False) -> DecodedText:
         return DecodedText(File(self.path), self.encoding, limited)
-
-    def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
-        return chunks
 
     def columns(
         self, records: Records, wanted: ColumnRequest | None

@@ -10,7 +10,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, offsets_of
 from stoker.batch.field import Field
 from stoker.errors import DataError
-from stoker.formats.columns.arrow import ArrowColumn, ColumnType
+from stoker.formats.columns.arrow import WORDS, ArrowColumn
 
 LONGEST_LINE = 1 << 27
 _CHUNK_BYTES = 1 << 19
@@ -49,8 +49,8 @@ class Records:
         row = self.row + (rows.start or 0)
         return replace(self, starts=self.starts[rows], ends=self.ends[rows], row=row)
 
-    def at(self, place: int) -> bytes:
-        return self.text[self.starts[place] : self.ends[place]].tobytes()
+    def at(self, position: int) -> bytes:
+        return self.text[self.starts[position] : self.ends[position]].tobytes()
 
     def each(self) -> Iterator[bytes]:
         view, starts, ends = self.text.data, self.starts.tolist(), self.ends.tolist()
@@ -67,34 +67,37 @@ class Records:
         kernels.io.copy.copy_ranges(sources, sizes, targets)
         return text
 
-    def line_of(self, place: int) -> int | None:
-        """Return the line number of the record at index `place`, if it is known."""
-        return self.line and self.line + _line_ends(self.text[: self.starts[place]])
+    def line_of(self, position: int) -> int | None:
+        """Return the line number of the record at `position`, if it is known."""
+        return self.line and self.line + _line_ends(self.text[: self.starts[position]])
 
-    def error(self, place: int, message: str, field: str | None = None) -> DataError:
-        """Make an error that points at the record at index `place`."""
-        return DataError(message, self.path, field, self.row + place, self.line_of(place))
+    def error(self, position: int, message: str, field: str | None = None) -> DataError:
+        """Make an error that points at the record at `position`."""
+        return DataError(message, self.path, field, self.row + position, self.line_of(position))
 
 
-class Dialect(Protocol):
-    """Decodes and parses one text file. Each text format implements this."""
+class Dialect:
+    """Decodes and parses one text file. Each text format gives `decoded` and `columns`."""
 
     path: str
-    marks: Marks
-    skipped: int  # records before the data
-    numbered: bool  # whether lines of the decoded text are those of the file
-    clash: ColumnType  # what a column is if its values are of different kinds
-    hidden: frozenset[str]  # columns without a name, which are hidden if they are empty
-    header: tuple[str, ...] | None  # the fields, if the file declares them
+    marks = Marks()
+    skipped = 0  # records before the data
+    numbered = True  # whether lines of the decoded text are those of the file
+    clash = WORDS  # what a column is if its values are of different kinds
+    hidden: frozenset[str] = frozenset()  # columns without a name, which are hidden if empty
+    header: tuple[str, ...] | None = None  # the fields, if the file declares them
 
     def decoded(self, limited: bool = False) -> "TextPieces":
-        """Return the file's text as UTF-8. `limited` is passed to `compression.chunks`."""
+        """Return the file's text as UTF-8. If `limited`, it may inflate only so far."""
+        raise NotImplementedError
 
     def without_footer(self, chunks: Iterator[Records]) -> Iterator[Records]:
         """Leave out the rows below the data."""
+        return chunks
 
     def columns(self, records: Records, wanted: ColumnRequest | None) -> dict[str, ArrowColumn]:
         """The wanted columns, or all. One without a field gets the type that its values suggest."""
+        raise NotImplementedError
 
 
 class TextPieces(Protocol):
@@ -112,17 +115,17 @@ def split(text: Array, marks: Marks, final: bool = True) -> tuple[Ints, Ints, in
 
     Unless `final`, more text may follow, so an unfinished last record is left out.
     """
-    parts, used, room = [], 0, len(text) // 64 + 16
+    found, used, room = [], 0, len(text) // 64 + 16
     codes = [ord(mark) if mark else -1 for mark in (marks.delimiter, marks.quote)]
     while True:
         starts, ends = np.empty((2, room), np.int64)
         count, taken = kernels.text.lines.split(
             text[used:], codes[0], codes[1], marks.keeps_blank, final, starts, ends
         )
-        parts.append(np.stack([starts[:count], ends[:count]]) + used)
+        found.append(np.stack([starts[:count], ends[:count]]) + used)
         used += taken
         if count < room:
-            starts, ends = np.concatenate(parts, axis=1)
+            starts, ends = np.concatenate(found, axis=1)
             return starts, ends, used
         room *= 8
 

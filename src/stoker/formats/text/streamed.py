@@ -124,9 +124,9 @@ def _blocks(
 
 def _new_field_error(records: Records, name: str, column: arrow.ArrowColumn) -> DataError:
     """Make the error for a field that the first rows did not have."""
-    place = next((n for n, item in enumerate(arrow.items_of(column)) if item is not None), 0)
+    position = next((n for n, item in enumerate(arrow.items_of(column)) if item is not None), 0)
     message = "the first rows lack this field, and a stream cannot look ahead."
-    return records.error(place, f"{message} Name all that you want in fields=[...].", name)
+    return records.error(position, f"{message} Name all that you want in fields=[...].", name)
 
 
 def _type_error(
@@ -140,11 +140,11 @@ def _type_error(
         wide = arrow.widen(known, seen, dialect.clash).field()
         return (wide.kind, len(wide.shape)) != (field.kind, len(field.shape))
 
-    place = min(bisect_left(range(len(records)), True, key=clashes), len(records) - 1)
-    [item] = arrow.items_of(dialect.columns(records[place : place + 1], {name: None})[name])
+    position = min(bisect_left(range(len(records)), True, key=clashes), len(records) - 1)
+    [item] = arrow.items_of(dialect.columns(records[position : position + 1], {name: None})[name])
     problem = f"expected {field} as in the first rows, found {item!r:.60}."
     option = (
         f"pass text=[{name!r}] to keep words and leading zeros, " if dialect.marks.delimiter else ""
     )
     remedy = f"Mend it, {option}or use stoker.open, which looks at all rows first."
-    return records.error(place, f"{problem} {remedy}", name)
+    return records.error(position, f"{problem} {remedy}", name)

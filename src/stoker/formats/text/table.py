@@ -42,7 +42,9 @@ class _ScannedValues:
             self.release()
 
     def release(self) -> list[list[Batch]]:
-        held, self.by_file, self._reservation = self.by_file, [[] for _ in self.by_file], None
+        held = self.by_file
+        self.by_file = [[] for _ in self.by_file]
+        self._reservation = None
         return held
 
 

@@ -11,7 +11,7 @@ from stoker.runtime import settings
 from stoker.runtime.notices import notice
 from stoker.runtime.once import Once
 from stoker.storage.remote import mirror, urls
-from stoker.storage.remote.messages import BLOCK, ListFolder, ObjectInfo, Stat, StoreFailure
+from stoker.storage.remote.messages import EXTENT, ListFolder, ObjectInfo, Stat, StoreFailure
 from stoker.storage.remote.mirror import Mirror
 from stoker.storage.remote.store import MissingObject, Store, error_for, results
 
@@ -97,11 +97,11 @@ class Bucket:
         if (info := self.info(key)) is None:
             raise error_for(StoreFailure("missing"), urls.join(root, key))
         listed = self.folders.get(folder, {}).get(key.rpartition("/")[2])
-        is_shared = info.size <= BLOCK and listed == info
+        is_shared = info.size <= EXTENT and listed == info
         name = f"{folder}/" if is_shared else key
         if (group := self._groups.get(name)) is None:
             entries = self.folders[folder].items() if is_shared else ()
-            small = {posixpath.join(folder, n): i for n, i in entries if i and i.size <= BLOCK}
+            small = {posixpath.join(folder, n): i for n, i in entries if i and i.size <= EXTENT}
             group = ObjectGroup(self.store, urls.join(root, name), small or {key: info})
             group = self._groups.setdefault(name, group)
         return group

@@ -60,11 +60,11 @@ class Catalog:
         return mark
 
     def _locate(self, mark: str, url: str) -> tuple[Bucket, str]:
-        public, own = urls.without_secrets(url)
-        if any(own):  # under a root, it keeps the root's password and signature
+        public, secret = urls.without_secrets(url)
+        if any(secret):  # under a root, it keeps the root's password and signature
             above = self.access.secret_part(mark, public)
-            query = "&".join(filter(None, (own.query[1:], above.query[1:])))
-            mark = self._keep(SecretPart(own.user or above.user, query and f"?{query}"))
+            query = "&".join(filter(None, (secret.query[1:], above.query[1:])))
+            mark = self._keep(SecretPart(secret.user or above.user, query and f"?{query}"))
         root, key = urls.split(urls.tagged(self._name, mark, public))
         if root not in self._buckets:
             self._buckets.setdefault(root, Bucket(Store(self.access, root)))

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, Protocol
 
 from stoker.storage.remote import pages, urls
 from stoker.storage.remote.messages import (
-    BLOCK,
+    EXTENT,
     Connection,
     GetRange,
     PagesTarget,
@@ -82,7 +82,8 @@ class Downloader:
             self._outbox[number] = answer
 
     def _flush(self) -> None:
-        data, self._outbox = pickle.dumps(self._outbox), {}
+        data = pickle.dumps(self._outbox)
+        self._outbox = {}
         self._replies.write(len(data).to_bytes(8))
         self._replies.write(data)
         self._replies.flush()
@@ -161,7 +162,7 @@ class Downloader:
     async def _hedged(self, client: Client, query: Query, large: bool) -> Any:
         """Ask, and ask a second time if the answer is late. The first to end counts."""
         # A listing takes as long as it is, and so does an object that comes whole.
-        if not isinstance(query, GetRange) or query.stop - query.start > BLOCK:
+        if not isinstance(query, GetRange) or query.stop - query.start > EXTENT:
             return await client.answer(query)
         began, attempts = time.monotonic(), [asyncio.create_task(client.answer(query))]
         try:

@@ -28,7 +28,8 @@ class Grant:
             raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}")
         given = {n: dict(v) if isinstance(v, Mapping) else v for n, v in (options or {}).items()}
         self.is_given = options is not None
-        self._options, self._environments = Private(given, urls.public_options(given)), Private({})
+        self._options = Private(given, urls.public_options(given))
+        self._environments = Private({})
         self._is_for_buckets = bool(given.keys() - _FOR_ANY_STORE - {"headers"})
         self._is_for_web = "headers" in given or not self._is_for_buckets
         self._has_secrets = self._is_for_buckets or urls.has_secret_headers(given)
@@ -83,10 +84,10 @@ class Grant:
         return self._is_for_buckets or not urls.headers_of(self._options.values)
 
 
-def choose(own: Grant, inherited: Sequence[Grant], root: str) -> tuple[dict[str, Any], Grant]:
+def choose(given: Grant, inherited: Sequence[Grant], root: str) -> tuple[dict[str, Any], Grant]:
     """Return the options for a store, and whose they are: a call's own, or else its tables'."""
     audience = urls.audience_of(root)
-    grants = [own] if own.is_given or not inherited else inherited
+    grants = [given] if given.is_given or not inherited else inherited
     # A host is the same for all tables, whereas a bucket's name depends on the endpoint.
     claims = [
         (options or {}, grant)
@@ -95,7 +96,7 @@ def choose(own: Grant, inherited: Sequence[Grant], root: str) -> tuple[dict[str,
         or (_is_service(audience) and audience in grant.in_rows)
     ]
     if not claims:
-        return grants[0].harmless_options() if urls.is_web(root) else {}, own
+        return grants[0].harmless_options() if urls.is_web(root) else {}, given
     if urls.is_web(root):
         claims = [claim for claim in claims if claim[0]] or claims
     meanings = [(options, grant.environment(root)) for options, grant in claims]

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any, Literal, NamedTuple
 
-BLOCK = 1 << 22  # bytes that one request gets at most
+EXTENT = 1 << 22  # bytes of an aligned range of an object, the most that one request gets
 MOST_WHOLE = 1 << 26  # except for an object that comes only whole
 _NO_VERSION = "unknown:"
 
@@ -99,4 +99,5 @@ class StoreFailure(Exception):
 
     def __init__(self, cause: Cause, detail: str = "") -> None:
         super().__init__(cause, detail)
-        self.cause, self.detail = cause, detail
+        self.cause = cause
+        self.detail = detail

@@ -17,12 +17,12 @@ from stoker.runtime import settings
 from stoker.storage import cache_folder, sparse_entry
 from stoker.storage.memory_maps import map_file
 from stoker.storage.remote import pages
-from stoker.storage.remote.messages import BLOCK, GetRange, ObjectInfo, PagesTarget
+from stoker.storage.remote.messages import EXTENT, GetRange, ObjectInfo, PagesTarget
 from stoker.storage.remote.pages import ALIGNMENT, PAGE
 from stoker.storage.remote.store import Reply, Store, results
 
 _VERSION = 2
-_BLOCK_PAGES = BLOCK // PAGE
+_EXTENT_PAGES = EXTENT // PAGE
 _GAP_PAGES = 4  # unwanted pages that are cheaper than another request
 SINGLE = 1 << 17  # bytes from which a range is worth a request of its own
 _REQUEST_COST = 1 << 18  # bytes that could be downloaded for the work of one request
@@ -30,8 +30,8 @@ _FREE_REQUESTS = 1024  # enough for the first batches
 
 
 def key_of(store: Store, objects: dict[str, ObjectInfo]) -> str:
-    parts = (_VERSION, store.identity, sorted(objects.items()))
-    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+    stamp = (_VERSION, store.identity, sorted(objects.items()))
+    return hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
 
 
 class Mirror:
@@ -89,47 +89,47 @@ class Mirror:
         if info.comes_whole:  # a web server's objects have a mirror each
             target = PagesTarget(self.path, 0, self._table_path, 0)
             return store.ask([GetRange(key, info, 0, info.size, target)])
-        if not exact and sizes.mean() < SINGLE and self._prefers_blocks(missing):
-            missing = self._missing(self._whole_blocks(missing))
-            return store.ask(self._queries(missing, _BLOCK_PAGES))
+        if not exact and sizes.mean() < SINGLE and self._prefers_extents(missing):
+            missing = self._missing(self._whole_extents(missing))
+            return store.ask(self._queries(missing, _EXTENT_PAGES))
         return store.ask(self._queries(missing, _GAP_PAGES))
 
-    def _prefers_blocks(self, missing: Ints) -> bool:
+    def _prefers_extents(self, missing: Ints) -> bool:
         """Small ranges are fetched singly until that has cost a tenth of downloading it all.
 
         So the first batch comes soon, and a rank that reads few rows of a vast object gets no more.
-        Their pages come again with the blocks, so they may also cover no more than a quarter of
+        Their pages come again with the extents, so they may also cover no more than a quarter of
         the mirror, counting the gaps that a request spans.
         """
         steps = np.diff(missing)
         self._small_requests += len(missing)
         self._small_pages += len(missing) + int((steps[steps <= _GAP_PAGES] - 1).sum())
         return (
-            len(self.data) <= BLOCK
+            len(self.data) <= EXTENT
             or self._small_requests > max(len(self.data) // (10 * _REQUEST_COST), _FREE_REQUESTS)
             or self._small_pages > len(self._table) // 4
         )
 
-    def _places(self, numbers: Ints) -> tuple[Ints, Ints]:
+    def _locate(self, numbers: Ints) -> tuple[Ints, Ints]:
         """Return the object that each page is of, and the page's number in it."""
         owners = np.searchsorted(self._first_pages, numbers, "right") - 1
         return owners, numbers - self._first_pages[owners]
 
-    def _whole_blocks(self, numbers: Ints) -> Ints:
-        starts = distinct(numbers - self._places(numbers)[1] % _BLOCK_PAGES)
-        ends = self._first_pages[self._places(starts)[0] + 1]
-        return ranges(starts, np.minimum(ends - starts, _BLOCK_PAGES))
+    def _whole_extents(self, numbers: Ints) -> Ints:
+        starts = distinct(numbers - self._locate(numbers)[1] % _EXTENT_PAGES)
+        ends = self._first_pages[self._locate(starts)[0] + 1]
+        return ranges(starts, np.minimum(ends - starts, _EXTENT_PAGES))
 
     def _queries(self, missing: Ints, gap: int) -> list[GetRange]:
-        """Join pages into requests, across small gaps and within one block."""
+        """Join pages into requests, across small gaps and within one extent."""
         if not len(missing):
             return []
-        owners, inside = self._places(missing)
-        blocks = missing - inside % _BLOCK_PAGES
-        starts = np.flatnonzero(np.append(True, (np.diff(blocks) != 0) | (np.diff(missing) > gap)))
+        owners, inside = self._locate(missing)
+        extents = missing - inside % _EXTENT_PAGES
+        starts = np.flatnonzero(np.append(True, (np.diff(extents) != 0) | (np.diff(missing) > gap)))
         lasts = inside[np.append(starts[1:], len(missing)) - 1]
-        if gap == _BLOCK_PAGES:  # exactly the block, as other threads and ranks ask for it
-            missing, inside, lasts = blocks, inside - inside % gap, lasts | (gap - 1)
+        if gap == _EXTENT_PAGES:  # exactly the extent, as other threads and ranks ask for it
+            missing, inside, lasts = extents, inside - inside % gap, lasts | (gap - 1)
         queries = []
         columns = (owners[starts], missing[starts], inside[starts] * PAGE, (lasts + 1) * PAGE)
         for owner, page, start, stop in zip(*(column.tolist() for column in columns), strict=True):
@@ -152,7 +152,7 @@ class Mirror:
         return numbers[~self._is_sound[numbers]]
 
     def _checksums(self, numbers: Ints) -> Array:
-        owners, inside = self._places(numbers)
+        owners, inside = self._locate(numbers)
         starts = self.bases[owners] + inside * PAGE
         stops = np.minimum(starts + PAGE, self.bases[owners + 1])
         out = np.empty(len(numbers), np.uint64)

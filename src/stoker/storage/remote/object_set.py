@@ -6,10 +6,9 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Ints, address, groups, ints
-from stoker.storage.remote.bucket import ObjectGroup
 from stoker.storage.remote.mirror import Mirror
 from stoker.storage.remote.reading import StoredObject, read_straight
-from stoker.storage.remote.store import results
+from stoker.storage.remote.store import Store, results
 
 
 class ObjectSet:
@@ -23,25 +22,28 @@ class ObjectSet:
         self._group_numbers = ints([numbers[each.group] for each in objects])
         self._is_mirrored = np.array([mirror is not None for mirror in mirrors])
         pairs = list(zip(mirrors, objects, strict=True))
-        self._places = ints([mirror.numbers[each.key] if mirror else 0 for mirror, each in pairs])
+        self._in_mirror = ints(
+            [mirror.numbers[each.key] if mirror else 0 for mirror, each in pairs]
+        )
         starts = {mirror: address(mirror.data) for mirror in set(mirrors) if mirror}
-        places = zip(mirrors, self._places.tolist(), strict=True)
-        self.addresses = ints([starts[m] + m.bases[place] if m else 0 for m, place in places])
+        numbered = zip(mirrors, self._in_mirror.tolist(), strict=True)
+        self.addresses = ints([starts[m] + m.bases[number] if m else 0 for m, number in numbered])
         self.all_mirrored = bool(self._is_mirrored.all())
 
     def need(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
         """Return when these ranges of mirrored objects can be read at `addresses`."""
-        shares = list(self._incomplete(numbers))
-        wanted = [(self._places[numbers[own]], offsets[own], sizes[own]) for _, _, own in shares]
-        pairs = list(zip(shares, wanted, strict=True))
+        lacking = list(self._lacking(numbers, offsets, sizes))
         # All mirrors are asked before any is waited for.
-        results([r for (group, mirror, _), w in pairs for r in mirror.request(group.store, *w)])
-        for (group, mirror, _), ranges in pairs:
-            mirror.need(group.store, *ranges)
+        replies = []
+        for store, mirror, ranges in lacking:
+            replies += mirror.request(store, *ranges)
+        results(replies)
+        for store, mirror, ranges in lacking:
+            mirror.need(store, *ranges)
 
     def prefetch(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
-        for group, mirror, own in self._incomplete(numbers):
-            mirror.request(group.store, self._places[numbers[own]], offsets[own], sizes[own])
+        for store, mirror, ranges in self._lacking(numbers, offsets, sizes):
+            mirror.request(store, *ranges)
 
     def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
         """Copy each range to its target. It must lie within its object."""
@@ -52,9 +54,17 @@ class ObjectSet:
         self.need(numbers, offsets, sizes)
         kernels.io.copy.copy_ranges(self.addresses[numbers] + offsets, ints(sizes), ints(targets))
 
-    def _incomplete(self, numbers: Ints) -> Iterator[tuple[ObjectGroup, Mirror, Ints]]:
+    def _lacking(
+        self, numbers: Ints, offsets: Ints, sizes: Ints
+    ) -> Iterator[tuple[Store, Mirror, tuple[Ints, Ints, Ints]]]:
+        """Yield each mirror that is not yet whole, with those of the ranges that lie in it."""
         if len(self._groups) > 8 or not all(g.mirror and g.mirror.is_whole for g in self._groups):
-            for number, own in groups(self._group_numbers[numbers]):
+            for number, positions in groups(self._group_numbers[numbers]):
                 group = self._groups[number]
                 if group.mirror is not None and not group.mirror.is_whole:
-                    yield group, group.mirror, own
+                    in_mirror = self._in_mirror[numbers[positions]]
+                    yield (
+                        group.store,
+                        group.mirror,
+                        (in_mirror, offsets[positions], sizes[positions]),
+                    )

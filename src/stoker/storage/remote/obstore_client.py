@@ -48,7 +48,8 @@ class ObstoreClient:
     """Tries each query once. A failure that is final raises `StoreFailure`."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._renewed = connection, -_RENEWAL_PAUSE
+        self._connection = connection
+        self._renewed = -_RENEWAL_PAUSE
         self._store = self._connect()
 
     def _connect(self) -> Any:
@@ -71,7 +72,8 @@ class ObstoreClient:
                 raise
             is_due = is_expired or time.monotonic() - self._renewed > _RENEWAL_PAUSE
             if store is self._store and is_due:
-                self._store, self._renewed = self._connect(), time.monotonic()
+                self._store = self._connect()
+                self._renewed = time.monotonic()
             if store is self._store:
                 raise
         return await self._answer(query)

@@ -37,10 +37,12 @@ class _Pipe:
             start_new_session=True,  # so that Ctrl-C reaches only this process
         )
         assert self.process.stdin and self.process.stdout
-        self._queries, self._replies = self.process.stdin, self.process.stdout
+        self._queries = self.process.stdin
+        self._replies = self.process.stdout
         self._waiting: dict[int, Future[Any]] = {}
         self._outbox: list[bytes] = []
-        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
         self._is_reading = self._is_writing = self.is_broken = False
 
     def submit(self, connection: bytes, queries: Sequence[Query]) -> list[Future[Any]]:
@@ -75,7 +77,8 @@ class _Pipe:
     def _write(self) -> None:
         while True:
             with self._lock:
-                data, self._outbox = memoryview(b"".join(self._outbox)), []
+                data = memoryview(b"".join(self._outbox))
+                self._outbox = []
                 if not data:
                     self._is_writing = False
                     return

@@ -16,7 +16,9 @@ class Private:
     """A dict that only this process and those it starts can see. Elsewhere it is `public`."""
 
     def __init__(self, values: dict[str, Any], public: dict[str, Any] | None = None) -> None:
-        self.values, self._public, self._name = values, public or {}, uuid.uuid4().hex
+        self.values = values
+        self._public = public or {}
+        self._name = uuid.uuid4().hex
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.values:

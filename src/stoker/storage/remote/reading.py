@@ -11,11 +11,11 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Ints, address, ints
 from stoker.storage.remote.bucket import ObjectGroup
-from stoker.storage.remote.messages import BLOCK, GetRange, ObjectInfo
+from stoker.storage.remote.messages import EXTENT, GetRange, ObjectInfo
 from stoker.storage.remote.store import Reply, results
 
 _GAP = 1 << 16  # unwanted bytes that are cheaper than another request
-_CELLS = (1 << 16, 1 << 19, BLOCK)  # the sizes of the aligned pieces that a stream fetches
+_CELLS = (1 << 16, 1 << 19, EXTENT)  # the sizes of the aligned pieces that a stream fetches
 _MOST_AHEAD = 1 << 26  # bytes
 _KEPT_BYTES = 1 << 24  # of the pieces that a stream has read, for a library that goes back
 _ROUND_TRIP_COST = 1 << 23  # bytes that a parallel download gets in the time of one request
@@ -37,7 +37,7 @@ class StoredObject:
     def start_reading(self, start: int, stop: int) -> "PendingBytes":
         store, mirror = self.group.store, self.group.mirror
         if mirror is None:
-            edges = pairwise([*range(start, stop, BLOCK), stop])
+            edges = pairwise([*range(start, stop, EXTENT), stop])
             replies = store.ask([GetRange(self.key, self.info, *pair) for pair in edges])
             return PendingBytes(replies, lambda: b"".join(results(replies)))
         number = mirror.numbers[self.key]
@@ -56,7 +56,9 @@ class PendingBytes:
     """Bytes that are on their way."""
 
     def __init__(self, replies: list[Reply], finish: Callable[[], Any]) -> None:
-        self.replies, self._finish, self._data = replies, finish, None
+        self.replies = replies
+        self._finish = finish
+        self._data = None
 
     @property
     def is_late(self) -> bool:
@@ -100,8 +102,11 @@ class ObjectStream(io.RawIOBase):
     def __init__(
         self, stored: StoredObject, url: str, follow: Follow | None = None, reads_ahead: bool = True
     ) -> None:
-        self._stored, self._url, self._reads_ahead = stored, url, reads_ahead
-        self._size, self._at = stored.info.size, 0
+        self._stored = stored
+        self._url = url
+        self._reads_ahead = reads_ahead
+        self._size = stored.info.size
+        self._at = 0
         self._cells: dict[tuple[int, int], PendingBytes] = {}  # by size and start
         self._run_start = self._run_stop = self._stalls = self._swept = 0
         self._follow = follow
@@ -177,10 +182,11 @@ class ObjectStream(io.RawIOBase):
         # whole object would, it is downloaded.
         if is_mirrored and self._stalls == max(self._size // _ROUND_TRIP_COST, 8):
             self._stalls += 1
-            for start in range(0, self._size, BLOCK):
-                self._stored.start_reading(start, min(start + BLOCK, self._size))
+            for start in range(0, self._size, EXTENT):
+                self._stored.start_reading(start, min(start + EXTENT, self._size))
         data = memoryview(pending.result())[offset - cell[1] :]
         if offset // _KEPT_BYTES != self._swept:
-            self._swept, near = offset // _KEPT_BYTES, range(offset - _KEPT_BYTES, self._size)
+            self._swept = offset // _KEPT_BYTES
+            near = range(offset - _KEPT_BYTES, self._size)
             self._cells = {c: each for c, each in self._cells.items() if sum(c) - 1 in near}
         return data

@@ -138,8 +138,8 @@ class Store:
         marks = r"(?i)endpoint|account|url|host|port|user|headers|connection|profile|config_file"
         given |= environment | options.get("client_options", {})
         found = [(n, v) for n, v in sorted(given.items()) if re.search(marks, n)]
-        parts = root, found, user.partition(":")[0], urls.unsigned(query)
-        return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+        stamp = root, found, user.partition(":")[0], urls.unsigned(query)
+        return hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
 
     def ask(self, queries: Sequence[Query]) -> list[Reply]:
         root = self.root

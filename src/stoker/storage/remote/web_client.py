@@ -23,7 +23,7 @@ from yarl import URL
 
 from stoker.storage.remote import urls
 from stoker.storage.remote.messages import (
-    BLOCK,
+    EXTENT,
     MOST_WHOLE,
     Cause,
     Connection,
@@ -47,7 +47,8 @@ class WebClient:
         options, (user, self._query) = connection.options, connection.secret_part
         if unknown := sorted(options.keys() - _OPTIONS):
             raise StoreFailure("options", f"a web server takes headers, and no {unknown[0]!r}")
-        self._root, self._settings = connection.root, options.get("client_options", {})
+        self._root = connection.root
+        self._settings = options.get("client_options", {})
         given = urls.headers_of(options)
         self._headers = {n: v.decode() if isinstance(v, bytes) else v for n, v in given.items()}
         if user:
@@ -87,7 +88,7 @@ class WebClient:
     async def _get(self, query: GetRange) -> bytes:
         info = query.info
         is_whole = query.stop - query.start == info.size or (
-            info.comes_whole and info.size <= BLOCK
+            info.comes_whole and info.size <= EXTENT
         )
         span = None if is_whole else f"{query.start}-{query.stop - 1}"
         async with self._request(query.key, span) as response:
@@ -112,16 +113,16 @@ class WebClient:
         if agent := self._settings.get("user_agent"):
             plain["User-Agent"] = agent
         # The way from http to https leads to the same host, and the way back would be in clear.
-        own = set(map(urls.audience_of, {self._root, self._root.replace("http:", "https:", 1)}))
+        trusted = set(map(urls.audience_of, {self._root, self._root.replace("http:", "https:", 1)}))
         for _ in range(_MOST_REDIRECTS):
-            parts = urlsplit(url)
-            root = f"{parts.scheme}://{parts.netloc}"
+            address = urlsplit(url)
+            root = f"{address.scheme}://{address.netloc}"
             async with _session().get(
                 URL(str(URL(root)) + _escaped(url[len(root) :].partition("#")[0]), encoded=True),
-                headers=plain | self._headers if urls.audience_of(root) in own else plain,
+                headers=plain | self._headers if urls.audience_of(root) in trusted else plain,
                 allow_redirects=False,
                 timeout=self._timeout,
-                proxy=self._settings.get("proxy_url") or _proxy(parts.scheme, parts.netloc),
+                proxy=self._settings.get("proxy_url") or _proxy(address.scheme, address.netloc),
                 ssl=_tls(self._settings),
             ) as response:
                 status = f"{response.status} {response.reason}"
@@ -144,7 +145,7 @@ def _session() -> aiohttp.ClientSession:
         connector=aiohttp.TCPConnector(limit=0),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
-        read_bufsize=BLOCK,
+        read_bufsize=EXTENT,
     )
 
 

@@ -12,7 +12,7 @@ from stoker.formats.arrays.conventions.node import NamedAxis, Node, text_of
 from stoker.sources.layouts import Converted, InMemory
 
 # Axes of which a file that is one sample may cover any stretch: those of maps, and counters.
-_PLACES = re.compile(
+_SHIFTING_AXES = re.compile(
     r"[xy]c?|r?lat|r?lon|latitude|longitude|easting|northing|index|sample|obs|frame", re.IGNORECASE
 )
 _TIME = re.compile(r"t|(.*_)?time(s|stamps?|_.*)?", re.IGNORECASE)
@@ -58,7 +58,7 @@ def dimensions_of(node: Node, row_axis: int | None) -> list[Dimension]:
         if holder is None or " since " in (text_of(holder, "units") or ""):
             found.append(Dimension(axis.name))
             continue
-        varies = row_axis is None and bool(_PLACES.fullmatch(axis.name or ""))
+        varies = row_axis is None and bool(_SHIFTING_AXES.fullmatch(axis.name or ""))
         found.append(replace(_with_coordinates(axis.name, holder), varies=varies))
     return found
 

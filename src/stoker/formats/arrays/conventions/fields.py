@@ -20,7 +20,7 @@ class Found:
     meaning: Meaning
 
 
-def part_of(
+def segment_of(
     group: Node,
     label: str | None,
     names: Iterable[str],
@@ -78,8 +78,8 @@ def describe(array: Node, name: str, options: Options, indexed: Layout | None = 
 
 def _meaning_of(array: Node, name: str, layout: Layout, options: Options) -> Meaning:
     """Return the units, names of codes and axes of an array whose stored layout is given."""
-    is_own_job = "units" in _ignored(options) or _has_asked_for(["units"], name, options)
-    meaning = NO_MEANING if is_own_job else cf.units_of(array)
+    is_left_to_user = "units" in _ignored(options) or _has_asked_for(["units"], name, options)
+    meaning = NO_MEANING if is_left_to_user else cf.units_of(array)
     notes = layout.dtype.metadata  # where h5py keeps the names of an enumerated type
     if names := cf.by_code(notes["enum"]) if notes and "enum" in notes else cf.flag_names(array):
         meaning = replace(meaning, names=names, is_label=True)

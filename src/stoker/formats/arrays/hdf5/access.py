@@ -17,7 +17,7 @@ from stoker.storage.files import File
 
 @contextmanager
 def opened(file: File) -> Iterator[Any]:
-    """Open a file with h5py. Its failures inside the block become `DataError`s."""
+    """Open a file with h5py. Its failures inside `with` become `DataError`s."""
     try:
         with file.for_library(addresses_in) as source, _open(source) as handle:
             yield handle
@@ -80,7 +80,7 @@ def _why_not_read(missing: list[str], index: tuple[slice, ...], error: Exception
             "plugin and set HDF5_PLUGIN_PATH, or rewrite the file with h5repack."
         )
     return (
-        f"the chunk at {tuple(part.start for part in index)} is damaged, fails its "
+        f"the chunk at {tuple(axis.start for axis in index)} is damaged, fails its "
         f"checksum or is in a missing file ({error}). Restore the file from a good copy."
     )
 

@@ -18,7 +18,7 @@ from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import check_stopped
 from stoker.sources.layouts import SliceDecoder
-from stoker.storage import cache
+from stoker.storage import file_indexes
 from stoker.storage.files import File, Files
 
 _SAMPLE_CHUNKS = 8  # chunks that are compared with h5py's on opening
@@ -61,10 +61,10 @@ class ChunkDecoder:
         if found is None:
             return self.h5py.decode(origins)
         numbers = np.ravel_multi_index(tuple((origins // self.h5py.chunk).T), self._grid)
-        places = np.searchsorted(found.numbers, numbers)
-        exists = found.numbers[places] == numbers
+        entries = np.searchsorted(found.numbers, numbers)
+        exists = found.numbers[entries] == numbers
         addresses = np.zeros(len(origins), np.int64)
-        addresses[exists], owners = self._decode_stored(found, places[exists], origins[exists])
+        addresses[exists], owners = self._decode_stored(found, entries[exists], origins[exists])
         if not exists.all():
             origin = origins[~exists][0]
             addresses[~exists] = address(self._fill.get(lambda: self._make_fill(origin)))
@@ -83,16 +83,16 @@ class ChunkDecoder:
         return found.offsets if (found.sizes == size).all() else None
 
     def _decode_stored(
-        self, found: _ChunkIndex, places: Ints, origins: Ints
+        self, found: _ChunkIndex, entries: Ints, origins: Ints
     ) -> tuple[Ints, list[Any]]:
         """Decode chunks that exist in the file. An address is 0 where h5py must do it."""
         raw = math.prod(self.h5py.chunk) * self.h5py.dtype.itemsize
-        sizes, masks = found.sizes[places], found.masks[places]
+        sizes, masks = found.sizes[entries], found.masks[entries]
         starts = offsets_of(sizes)
         stored = np.empty(starts[-1], np.uint8)
         addresses = address(stored) + starts[:-1]
         owners: list[Any] = [stored]
-        found.files.read(np.zeros_like(sizes), found.offsets[places], sizes, addresses)
+        found.files.read(np.zeros_like(sizes), found.offsets[entries], sizes, addresses)
         if self.filters:  # an edge chunk may be stored unfiltered, and its mask does not say so
             sizes[(sizes == raw) & (origins + self.h5py.chunk > self.shape).any(axis=1)] = -1
         for number, step in reversed(list(enumerate(self.filters))):
@@ -123,7 +123,9 @@ class ChunkDecoder:
     def _make_index(self) -> _ChunkIndex | None:
         """Index the chunks. Returns None if HDF5's list is unavailable or unreliable."""
         self.file.check()
-        [table] = cache.kept_if_remote(self.file, f"The chunk map of {self.name}", self._list)
+        [table] = file_indexes.saved_if_remote(
+            self.file, f"The chunk map of {self.name}", self._list
+        )
         if table.ndim == 1:
             return None
         origins = np.zeros((len(table), len(self.shape)), np.int64)
@@ -173,14 +175,14 @@ def _list_chunks(dataset: Any) -> Ints | None:
     if dataset.file.driver != "fileobj" and _MANY_CHUNKS < total < dataset.file.id.get_filesize():
         if (table := _list_in_c(dataset, total)) is not None:
             return table
-    blocks: list[Ints] = []
+    tables: list[Ints] = []
     flat: list[int] = []
     width = 3 + dataset.ndim
 
     def flush() -> None:
         check_stopped()
-        blocks.append(np.fromiter(flat, np.int64, len(flat)).reshape(-1, width))
-        advance(len(blocks[-1]))
+        tables.append(np.fromiter(flat, np.int64, len(flat)).reshape(-1, width))
+        advance(len(tables[-1]))
         flat.clear()
 
     def note(chunk: Any) -> None:
@@ -195,7 +197,7 @@ def _list_chunks(dataset: Any) -> Ints | None:
             flush()
     except (OSError, RuntimeError, TypeError, OverflowError):
         return None
-    return np.concatenate(blocks)
+    return np.concatenate(tables)
 
 
 def _list_in_c(dataset: Any, most: int) -> Ints | None:

@@ -21,7 +21,7 @@ from stoker.formats.options import Options
 from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InFile, Layout, in_object, read_whole
 from stoker.sources.source import Source
-from stoker.sources.template import FileStructure, Member
+from stoker.sources.template import FileStructure
 from stoker.storage.files import File, RemoteFile
 from stoker.storage.listing import natural
 from stoker.storage.paths import Paths
@@ -38,27 +38,27 @@ def open_handle(handle: Any, options: Options) -> Source:
     """Open a source on the user's h5py file or group. A read-only one may then be closed."""
     if not handle:
         raise DataError("this h5py object is closed. Pass its path, or open it again.")
-    parts = _parts(handle, handle.file.filename, None, options)
-    return Arrays(parts, options.axis, options.ragged)
+    segments = _segments(handle, handle.file.filename, None, options)
+    return Arrays(segments, options.axis, options.ragged)
 
 
 def parse(path: str, options: Options) -> list[SegmentArrays]:
-    """Describe the wanted datasets of one file, with a part for each matching group."""
+    """Describe the wanted datasets of one file, with a segment for each matching group."""
     file = File(path)
     file.head(1)  # now, since h5py lets only one thread at a time wait for a bucket
     with opened(file) as handle:
-        return _parts(handle, path, file, options)
+        return _segments(handle, path, file, options)
 
 
-def _parts(root: Any, path: str, file: File | None, options: Options) -> list[SegmentArrays]:
+def _segments(root: Any, path: str, file: File | None, options: Options) -> list[SegmentArrays]:
     def layout(dataset: Any) -> Layout:
-        return layout_of(dataset, _own_file(dataset, root, file))
+        return layout_of(dataset, _file_holding(dataset, root, file))
 
     top = Hdf5Node(root, path, layout)
     names = matching_groups(options, partial(_subgroups, root), path)
     if names is None:
-        return [_part(top, file, None, options)]
-    return [_part(top.get(name) or top, file, name or "/", options) for name in names]
+        return [_segment(top, file, None, options)]
+    return [_segment(top.get(name) or top, file, name or "/", options) for name in names]
 
 
 def _subgroups(root: Any, name: str) -> list[str]:
@@ -67,27 +67,29 @@ def _subgroups(root: Any, name: str) -> list[str]:
     return [posixpath.join(name, key) for key in sorted(keys, key=natural)]
 
 
-def _part(group: Hdf5Node, file: File | None, label: str | None, options: Options) -> SegmentArrays:
+def _segment(
+    group: Hdf5Node, file: File | None, label: str | None, options: Options
+) -> SegmentArrays:
     names = options.fields or _default_fields(group, options)
     attribute = partial(_attribute, group.item, path=group.path, label=label)
-    part = fields.part_of(group, label, names, options, attribute)
+    segment = fields.segment_of(group, label, names, options, attribute)
     if not options.fields:  # a scalar holds for all rows only if it is named
-        part = replace(part, constants=frozenset())
+        segment = replace(segment, constants=frozenset())
     if file and options.rows == "file":
-        return replace(part, structure=_structure(file, part))
-    return part
+        return replace(segment, structure=_structure(file, segment))
+    return segment
 
 
-def _structure(file: File, part: SegmentArrays) -> FileStructure | None:
+def _structure(file: File, segment: SegmentArrays) -> FileStructure | None:
     """Coordinates decide how other arrays are read, so a file that is alike must have the same."""
-    arrays = {name: each for name, each in part.layouts.items() if isinstance(each, InFile)}
-    if len(arrays) < len(part.layouts):
+    arrays = {name: each for name, each in segment.layouts.items() if isinstance(each, InFile)}
+    if len(arrays) < len(segment.layouts):
         return None
-    axes = (each for meaning in part.meanings.values() for each in meaning.dimensions)
+    axes = (each for meaning in segment.meanings.values() for each in meaning.dimensions)
     named = {each.name for each in axes if each.coordinates is not None}
     fixed = [name for name in arrays if posixpath.basename(name) in named]
     constants = {name: read_whole(arrays.pop(name)) for name in fixed}
-    return FileStructure(file, "plain", [Member("", 0, file.size)], arrays, constants)
+    return replace(FileStructure.of_plain_file(file, arrays), constants=constants)
 
 
 def _default_fields(group: Hdf5Node, options: Options) -> list[str]:
@@ -108,7 +110,7 @@ def _default_fields(group: Hdf5Node, options: Options) -> list[str]:
     return options.pick(names, group.path)
 
 
-def _own_file(dataset: Any, group: Any, file: File | None) -> File | None:
+def _file_holding(dataset: Any, group: Any, file: File | None) -> File | None:
     """Return `file`, or None if the dataset or its group is behind an external link."""
     together = dataset.id.fileno == group.file.id.fileno == group.id.fileno
     if isinstance(file, RemoteFile):

@@ -46,12 +46,12 @@ def open_source(paths: Paths, options: Options) -> Source:
 def _parse(path: str, options: Options, rows_given: bool = True) -> list[SegmentArrays]:
     file = File(path)
     try:
-        return _parts(_describe(file), options, rows_given)
+        return _segments(_describe(file), options, rows_given)
     except NoFastPath:
-        return _parts(_Contents(file, _load_with_torch(file)), options, rows_given)
+        return _segments(_Contents(file, _load_with_torch(file)), options, rows_given)
 
 
-def _parts(contents: "_Contents", options: Options, rows_given: bool) -> list[SegmentArrays]:
+def _segments(contents: "_Contents", options: Options, rows_given: bool) -> list[SegmentArrays]:
     path, saved, named = contents.file.path, contents.saved, options.fields or ()
     if tree.is_list_of_samples(saved) and not any(map(_POSITION.match, named)):
         if options.axis == 0:
@@ -87,7 +87,7 @@ class _Contents:
     members: dict[str, Member] | None = None
 
     def layouts(self, value: Any) -> tuple[dict[str, Layout], FileStructure | None]:
-        """Return the layout of each leaf of `saved`, or of a part of it, and the structure."""
+        """Return the layout of each leaf of `saved`, or of a value in it, and the structure."""
         file, members, leaves = self.file, self.members, tree.leaves(value, self.file.path)
         if members is None:
             return {name: _in_memory(leaf) for name, leaf in leaves.items()}, None

@@ -118,7 +118,7 @@ def _run(data: bytes) -> Any:
                 stack.append(_call(*pop(2)))
             case "BUILD":
                 [state] = pop(1)
-                numpy_values.set_state(stack[-1], _without_places(state))
+                numpy_values.set_state(stack[-1], _plain_numbers(state))
             case "READONLY_BUFFER":
                 pass
             case _:
@@ -134,11 +134,11 @@ def _plain(item: Any) -> Any:
     return item
 
 
-def _without_places(item: Any) -> Any:
+def _plain_numbers(item: Any) -> Any:
     """Replace each `Number` in nested tuples by its value."""
     if isinstance(item, Number):
         return item.value
-    return tuple(map(_without_places, item)) if type(item) is tuple else item
+    return tuple(map(_plain_numbers, item)) if type(item) is tuple else item
 
 
 def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
@@ -150,7 +150,7 @@ def _call(function: _Name, arguments: tuple[Any, ...]) -> Any:
     # A further argument would hold the `conj` and `neg` flags, which change the values.
     if function.text == "torch._utils _rebuild_tensor_v2" and len(arguments) == 6:
         return _tensor(*arguments[:4])
-    return numpy_values.call(function.text, _without_places(arguments))
+    return numpy_values.call(function.text, _plain_numbers(arguments))
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any) -> Tensor:

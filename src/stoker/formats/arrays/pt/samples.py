@@ -66,4 +66,4 @@ def _pieces(rows: list[Layout], file: File) -> Iterator[bytes]:
 
 def _array(layout: Layout) -> np.ndarray:
     assert isinstance(layout, InFile | InMemory)
-    return read_whole(layout) if isinstance(layout, InFile) else layout.array
+    return read_whole(layout)

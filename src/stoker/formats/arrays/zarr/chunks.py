@@ -88,8 +88,8 @@ class ZarrDecoder:
             if number >= 0:
                 if number not in stored.indexes:
                     stored.indexes[number] = self._read_index(stored.files.files[number], sharding)
-                places = tuple((in_file[picks] // self.encoding.chunk).T)
-                offsets[picks], sizes[picks] = stored.indexes[number][places].T
+                in_shard = tuple((in_file[picks] // self.encoding.chunk).T)
+                offsets[picks], sizes[picks] = stored.indexes[number][in_shard].T
         return files, offsets, sizes
 
     def _list_files(self) -> _StoredFiles:
@@ -98,9 +98,11 @@ class ZarrDecoder:
         pattern = re.compile(re.escape(encoding.prefix) + digits)
         strides = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
         for name, file in self.folder.files.items():
-            place = list(map(int, match.groups())) if (match := pattern.fullmatch(name)) else grid
-            if all(map(operator.lt, place, grid)):  # an array that was shrunk may leave files
-                found[sum(map(operator.mul, place, strides))] = file
+            coordinates = (
+                list(map(int, match.groups())) if (match := pattern.fullmatch(name)) else grid
+            )
+            if all(map(operator.lt, coordinates, grid)):  # an array that was shrunk may leave files
+                found[sum(map(operator.mul, coordinates, strides))] = file
         numbers = sorted(found)
         files = [found[number] for number in numbers]
         # The last entry matches no chunk, so that a search ends inside.

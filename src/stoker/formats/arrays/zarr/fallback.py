@@ -52,7 +52,7 @@ class ZarrSlices:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
         array = self.array
-        with self._reporting(f"the chunks at {tuple(part.start for part in index)}"):
+        with self._reporting(f"the chunks at {tuple(axis.start for axis in index)}"):
             found = np.asarray(array[index])
         return found.astype(object) if found.dtype.kind == "T" else found
 

@@ -50,7 +50,7 @@ class Sharding:
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """How an array's chunks are stored. A file's name is `prefix` and its place in the grid."""
+    """How an array's chunks are stored. A file's name is `prefix` and its grid coordinates."""
 
     dtype: DType
     shape: tuple[int, ...]

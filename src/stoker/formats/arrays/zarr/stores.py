@@ -21,7 +21,7 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 
 def parse(path: str, options: Options) -> list[SegmentArrays]:
-    """Describe the wanted arrays of one store, with a part for each matching group."""
+    """Describe the wanted arrays of one store, with a segment for each matching group."""
     if (metadata := Metadata.at(path)) is None:
         raise DataError("this is no Zarr store. Open the folder with zarr.json or .zgroup.", path)
     root = ZarrNode(metadata, path)
@@ -31,8 +31,8 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
         return [SegmentArrays(path, {name: found.layout}, meanings={name: found.meaning})]
     names = matching_groups(options, partial(_subgroups, root), path)
     if names is None:
-        return [_part(root, None, options)]
-    return [_part(root.get(name) or root, name or "/", options) for name in names]
+        return [_segment(root, None, options)]
+    return [_segment(root.get(name) or root, name or "/", options) for name in names]
 
 
 def _subgroups(root: ZarrNode, name: str) -> list[str]:
@@ -40,9 +40,9 @@ def _subgroups(root: ZarrNode, name: str) -> list[str]:
     return [node.name for node in children if not node.metadata.is_array]
 
 
-def _part(group: ZarrNode, label: str | None, options: Options) -> SegmentArrays:
+def _segment(group: ZarrNode, label: str | None, options: Options) -> SegmentArrays:
     names = options.fields or _default_fields(group, options)
-    return fields.part_of(group, label, names, options, partial(_attribute, group))
+    return fields.segment_of(group, label, names, options, partial(_attribute, group))
 
 
 def _default_fields(group: ZarrNode, options: Options) -> list[str]:

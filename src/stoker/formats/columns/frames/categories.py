@@ -41,7 +41,7 @@ class Categories:
         return replace(self, codes=None)
 
     def numbered_as(self, names: list[Any]) -> "Categories":
-        """Return the column with the codes of `names`, which include its own."""
+        """Return the column with the codes of `names`, which include all of its present ones."""
         numbers = {name: code for code, name in enumerate(names)}
         codes = ints([*(numbers.get(name, -1) for name in self.field.names or ()), -1])
         codes = codes if self.codes is None else codes[self.codes]

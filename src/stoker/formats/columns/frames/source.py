@@ -104,8 +104,8 @@ class Frame(Source):
     def _digest(self, rows: Ints, names: Iterable[str]) -> str:
         digest = hashlib.blake2b()
         for name in names:
-            for part in slices(len(rows), (1 << 24) // max(self.fields[name].size, 1)):
-                values = self.read(rows[part], {name: WHOLE})[name]
+            for section in slices(len(rows), (1 << 24) // max(self.fields[name].size, 1)):
+                values = self.read(rows[section], {name: WHOLE})[name]
                 while isinstance(values, Ragged):
                     digest.update(values.offsets.tobytes())
                     values = values.values

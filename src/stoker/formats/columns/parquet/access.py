@@ -13,7 +13,7 @@ from stoker.storage.files import File, RemoteFile
 
 @contextmanager
 def opened(file: File, **options: Any) -> Iterator[Any]:
-    """Open a Parquet file. Arrow's failures inside the block become `DataError`s."""
+    """Open a Parquet file. Arrow's failures inside `with` become `DataError`s."""
     # Without a buffer size, Arrow reads all of a column's bytes in a row group before it decodes.
     # From a bucket, it had better ask for all columns together than wait for one after another.
     buffering = {"pre_buffer": isinstance(file, RemoteFile), "buffer_size": 1 << 20}

@@ -144,12 +144,12 @@ def _chunks_by_column(metadata: Any, stored: Collection[str]) -> dict[str, list[
     chunks: dict[str, list[Any]] = defaultdict(list)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
     for number in range(metadata.num_columns if groups else 0):
-        own = [group.column(number) for group in groups]
-        parts = own[0].path_in_schema.split(".")
+        of_leaf = [group.column(number) for group in groups]
+        names = of_leaf[0].path_in_schema.split(".")
         for top in filter(
-            stored.__contains__, (".".join(parts[: n + 1]) for n in range(len(parts)))
+            stored.__contains__, (".".join(names[: n + 1]) for n in range(len(names)))
         ):
-            chunks[top] += own
+            chunks[top] += of_leaf
     return chunks
 
 

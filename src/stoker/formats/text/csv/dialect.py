@@ -21,6 +21,7 @@ from stoker.formats.text.csv.sniffing import sniff
 from stoker.formats.text.decoding import DecodedText, not_text
 from stoker.formats.text.records import (
     ColumnRequest,
+    Dialect,
     Records,
     TextPieces,
     record_chunks_to_end,
@@ -50,17 +51,15 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
     return streamed(paths, options, partial(Csv, options.extra, options.fields))
 
 
-class Csv:
-    """The `Dialect` of one CSV file. `given` has the user's keywords, and the rest is detected."""
-
-    numbered = True
-    clash = arrow.WORDS
+class Csv(Dialect):
+    """One CSV file. `given` has the user's keywords, and the rest is detected."""
 
     def __init__(self, given: dict[str, Any], fields: Sequence[str] | None, path: str) -> None:
         text = given.get("text") or ()
         self._text = [text] if isinstance(text, str) else list(text)
         self._explained = set(self._text)
-        self.path, self._encoding = path, given.get("encoding")
+        self.path = path
+        self._encoding = given.get("encoding")
         self._style = style = sniff(path, given | {"text": self._text}, fields)
         self.marks = style.marks
         self._checks_quotes = "quote" not in given and bool(style.marks.quote)
@@ -69,8 +68,9 @@ class Csv:
         if self._footer is not None and not (isinstance(self._footer, int) and self._footer >= 0):
             raise ValueError(f"skip_footer must be a number of rows, not {self._footer!r}")
         self._numeric = [style.names.index(name) for name in style.numeric]
-        self.skipped, self.hidden = style.skipped, style.idle
-        self.header: tuple[str, ...] | None = style.names or None
+        self.skipped = style.skipped
+        self.hidden = style.idle
+        self.header = style.names or None
         self._late_decimal: Once[str] = Once()
         for name in self._text:
             if style.names and name not in style.names:
@@ -145,8 +145,8 @@ class Csv:
                 if len(marks := numbers.marks_that_fit(marked)) == 1:
                     return marks
                 if marked and marks and not doubt:
-                    place = pc.index(values, marked[0]).as_py()
-                    doubt = records.error(place, numbers.mark_doubt(marked[0], name), name)
+                    position = pc.index(values, marked[0]).as_py()
+                    doubt = records.error(position, numbers.mark_doubt(marked[0], name), name)
         if doubt:
             raise doubt
         return "."
@@ -167,34 +167,34 @@ class Csv:
             if not len(records):
                 continue
             table = self._cells(records, list(self._style.numeric))
-            for place, column in zip(self._numeric, table.columns, strict=True):
+            for position, column in zip(self._numeric, table.columns, strict=True):
                 values = numbers.trimmed(column.combine_chunks()).drop_null()
                 with suppress(pa.ArrowInvalid):
                     if len(found := numbers.floats(values, self._decimal(values))):
-                        sums[place] = sums.get(place, footers.Sums()).including(found)
+                        sums[position] = sums.get(position, footers.Sums()).including(found)
         return sums
 
     def _refuse_repeated_header(self, records: Records, name: str, cells: Any) -> None:
         header = self._style.header
         head = header[self._style.names.index(name)]
-        for place in pc.indices_nonzero(pc.equal(cells, head)).to_pylist() if head else ():
-            if tuple(map(str.strip, cells_of(records.at(place), self.marks))) == header:
+        for position in pc.indices_nonzero(pc.equal(cells, head)).to_pylist() if head else ():
+            if tuple(map(str.strip, cells_of(records.at(position), self.marks))) == header:
                 remedy = "Remove the line, or pass header=True if it is data."
-                raise records.error(place, f"the header occurs again here. {remedy}")
+                raise records.error(position, f"the header occurs again here. {remedy}")
 
     def _explain_text(self, records: Records, name: str, cells: Any) -> None:
         """Says why a column that looks like numbers is text."""
         if 2 * pc.sum(pc.match_substring_regex(cells, _LOOKS_NUMERIC)).as_py() <= len(cells):
             return
         plain = rf"^\s*([-+]?\d{{1,15}}([{self._style.notation.decimal or '.,'}]\d*)?)?\s*$"
-        if (place := pc.index(pc.match_substring_regex(cells, plain), False).as_py()) < 0:
+        if (position := pc.index(pc.match_substring_regex(cells, plain), False).as_py()) < 0:
             return  # codes, such as 007
         self._explained.add(name)
         message = (
-            f"{cells[place].as_py()!r:.40} is not a plain number, so this column is text. Mend "
+            f"{cells[position].as_py()!r:.40} is not a plain number, so this column is text. Mend "
             f"it, or pass decimal= if a mark groups thousands, or text=[{name!r}] if that is right."
         )
-        notice(str(records.error(place, message, name)))
+        notice(str(records.error(position, message, name)))
 
     def _convert(self, cells: Any, name: str, field: Field | None) -> Any:
         """Convert cells to booleans or numbers if all allow it, and otherwise keep them as text."""
@@ -214,14 +214,14 @@ class Csv:
     def _parse_error(self, records: Records, reason: object) -> DataError:
         """Make the error for the first record that may have caused Arrow's failure."""
         expected = len(self._style.names)
-        for place, record in enumerate(records.each()):
+        for position, record in enumerate(records.each()):
             try:
                 record.decode()
             except UnicodeError:
-                return not_text(self.path, records.line_of(place) or 1)
+                return not_text(self.path, records.line_of(position) or 1)
             if (found := len(cells_of(record, self.marks))) != expected:
                 return records.error(
-                    place,
+                    position,
                     f"expected {expected} cells split by {self.marks.delimiter!r}, found {found} "
                     f"in {record[:60]!r}. Mend the line, or pass delimiter=, quote=None, "
                     "skip_rows=, skip_footer= or names=.",

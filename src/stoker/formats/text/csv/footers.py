@@ -89,28 +89,28 @@ def refuse_inner_totals(body: RowSample, columns: list[int], mark: str) -> None:
     rows = body.rows
     totals = [n for n, row in enumerate(rows) if _is_total(row)]
     edges = [-1, *totals, len(rows)]
-    for before, place, after in zip(edges, totals, edges[2:], strict=False):
-        if all(map(_may_be_footer, rows[place:])):
+    for before, position, after in zip(edges, totals, edges[2:], strict=False):
+        if all(map(_may_be_footer, rows[position:])):
             break
-        for group in (rows[before + 1 : place], rows[place + 1 : after]):
-            cells = [c for n in columns if (c := _cell(rows[place], group, n, mark))]
+        for group in (rows[before + 1 : position], rows[position + 1 : after]):
+            cells = [c for n in columns if (c := _cell(rows[position], group, n, mark))]
             is_on_top = totals == [0]  # of more rows, perhaps, than the sample has
             if _are_sums(cells) or (is_on_top and cells and all(c.exceeds for c in cells)):
-                problem = f"{rows[place][:5]!r:.200} may be a total of the rows beside it."
+                problem = f"{rows[position][:5]!r:.200} may be a total of the rows beside it."
                 remedy = (
                     "Remove such rows, or pass skip_footer=0 to read them, and filter them out."
                 )
-                raise body.error(place, f"{problem} {remedy}")
+                raise body.error(position, f"{problem} {remedy}")
 
 
 def _cell(row: Row, group: list[Row], column: int, mark: str) -> _Cell | None:
     try:
-        own, others = (floats(present_cells(rows, column), mark) for rows in ([row], group))
+        total, others = (floats(present_cells(rows, column), mark) for rows in ([row], group))
     except ValueError:
         return None
-    if not len(own) or not len(others):
+    if not len(total) or not len(others):
         return None
-    return _Cell(own[0], _rounding(row[column]), Sums().including(others))
+    return _Cell(total[0], _rounding(row[column]), Sums().including(others))
 
 
 def _are_sums(cells: list[_Cell]) -> bool:
@@ -131,7 +131,7 @@ def without_footer(
         return
     end = held[-1].row + len(held[-1])
     if count is None:
-        tail = [(own, n) for own in held for n in range(len(own))[-TAIL:] if own.row + n]
+        tail = [(each, n) for each in held for n in range(len(each))[-TAIL:] if each.row + n]
         count = _count_footer(tail[-TAIL:], marks, summer)
     for chunk in held:
         if (kept := end - count - chunk.row) >= len(chunk):
@@ -142,25 +142,25 @@ def without_footer(
 
 def _count_footer(tail: list[tuple[Records, int]], marks: Marks, summer: Summer) -> int:
     """How many of the last rows are totals, and notes below those."""
-    rows = [cells_of(chunk.at(place), marks) for chunk, place in tail]
+    rows = [cells_of(chunk.at(position), marks) for chunk, position in tail]
     count = 0
     while count < len(rows) and _may_be_footer(rows[-1 - count]):
         count += 1
     for left in range(count, 0, -1):
-        row, (chunk, place) = rows[-left], tail[-left]
+        row, (chunk, position) = rows[-left], tail[-left]
         if _is_note(row):
             problem = "looks like a note below the table"
         else:
-            number = chunk.row + place
-            above, own = summer(range(number)), summer(range(number, number + 1))
-            cells = [_Cell(own[n].total, _rounding(row[n]), above[n]) for n in own if n in above]
+            number = chunk.row + position
+            above, last = summer(range(number)), summer(range(number, number + 1))
+            cells = [_Cell(last[n].total, _rounding(row[n]), above[n]) for n in last if n in above]
             if _is_total(row) and _are_sums(cells):
                 return left
             if not _may_be_summary(row, cells):
                 continue
             problem = "may be a total or an average of the rows above"
         remedy = f"Pass skip_footer={left} to leave it out, or skip_footer=0 if it is data."
-        raise chunk.error(place, f"{row[:5]!r:.200} {problem}. {remedy}")
+        raise chunk.error(position, f"{row[:5]!r:.200} {problem}. {remedy}")
     return 0
 
 

@@ -200,11 +200,11 @@ def _stands_out(head: str, cells: list[str]) -> bool:
     """Whether a number is whole above fractions, or far from the numbers below it."""
     if head.isdecimal() and not any(cell.lstrip("-+").isdecimal() for cell in cells):
         return True
-    own, below = _floats([head]), _floats(cells)
-    if not own or len(below) < 2:
+    above, below = _floats([head]), _floats(cells)
+    if not above or len(below) < 2:
         return False
     margin = 5 * (max(below) - min(below))
-    return not min(below) - margin <= own[0] <= max(below) + margin
+    return not min(below) - margin <= above[0] <= max(below) + margin
 
 
 def _refuse_second_header(table: RowSample, skip: int, text: list[str]) -> None:

@@ -138,7 +138,7 @@ def parse(values: Any, mark: str, is_grouped: bool, field: Field | None) -> Any:
         values = pc.replace_substring(values, other, "")
     if not (field and field.dtype.kind == "f"):
         # The first cells spare most columns of floats the search.
-        if all(_all(pc.match_substring_regex(part, _INT)) for part in (values[:8], values)):
+        if all(_all(pc.match_substring_regex(some, _INT)) for some in (values[:8], values)):
             return pc.utf8_ltrim(values, "+").cast(pa.int64())
     if mark == ",":
         values = pc.replace_substring(values, ",", ".")

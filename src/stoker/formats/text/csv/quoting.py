@@ -80,12 +80,12 @@ def check(records: Records, marks: Marks, width: int, numeric: list[int], needle
         return
     counts = pc.count_substring(lines, marks.delimiter).to_numpy()
     line_counts = pc.count_substring_regex(lines, r"[^\r\n]+").to_numpy()
-    for place in np.flatnonzero(merged & (counts == line_counts * (width - 1))).tolist():
-        own = records.at(place).splitlines()
-        rows = [line.decode(errors="replace").split(marks.delimiter) for line in own if line]
+    for position in np.flatnonzero(merged & (counts == line_counts * (width - 1))).tolist():
+        physical = records.at(position).splitlines()
+        rows = [line.decode(errors="replace").split(marks.delimiter) for line in physical if line]
         if _are_rows(rows, width, numeric, marks.delimiter):
             problem = f"a quote joins {len(rows)} lines here, each of which looks like a row."
-            raise records.error(place, f"{problem} {_REMEDY}")
+            raise records.error(position, f"{problem} {_REMEDY}")
 
 
 def _are_rows(lines: list[list[str]], width: int, numeric: list[int], delimiter: str) -> bool:
@@ -98,4 +98,4 @@ def _are_rows(lines: list[list[str]], width: int, numeric: list[int], delimiter:
     if numeric:
         return all(NUMBER.fullmatch(cells[n].strip() or "0") for cells in lines for n in numeric)
     kinds = ({series_of(cell) for cell in column} for column in zip(*lines, strict=True))
-    return delimiter == "\t" or any(len(own) == 1 and all(own) for own in kinds)
+    return delimiter == "\t" or any(len(each) == 1 and all(each) for each in kinds)

@@ -73,9 +73,9 @@ def sniff(path: str, given: dict[str, Any], fields: Sequence[str] | None) -> Csv
     )
     cells = {name: present_cells(rows, n) for n, name in enumerate(names)}
     numeric = {
-        name: own
-        for name, own in cells.items()
-        if name not in given["text"] and all(map(NUMBER.fullmatch, own))
+        name: column
+        for name, column in cells.items()
+        if name not in given["text"] and all(map(NUMBER.fullmatch, column))
     }
     if decimal:
         notation = numbers.Notation(decimal, frozenset(names))

@@ -24,9 +24,9 @@ def count_titles(sample: RowSample, delimiter: str) -> int:
         return count
     if _is_title_of(rows[unmarked[-1]], rows[count:]):
         return count
-    place, found = unmarked[0], len(rows[unmarked[0]])
+    position, found = unmarked[0], len(rows[unmarked[0]])
     problem = (
-        f"{delimiter.join(rows[place])!r:.60} may be a title, a header or data: it has {found} "
+        f"{delimiter.join(rows[position])!r:.60} may be a title, a header or data: it has {found} "
         f"cells split by {delimiter!r}, and the rows below have {width}."
     )
     if found == width:
@@ -38,7 +38,7 @@ def count_titles(sample: RowSample, delimiter: str) -> int:
         remedy = "mend the row"
     if found == width - 1:
         remedy += f". If the rows start with row names, pass skip_rows={count} and names=[...]"
-    raise sample.error(place, f"{problem} Pass skip_rows={count} if it is a title, or {remedy}.")
+    raise sample.error(position, f"{problem} Pass skip_rows={count} if it is a title, or {remedy}.")
 
 
 def _is_title_of(title: Row, table: list[Row]) -> bool:
