@@ -6,7 +6,6 @@ import random
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 # Before netCDF4, whose import points HDF5 at plugins that do not work with h5py.
 import hdf5plugin  # noqa: F401
@@ -16,7 +15,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from stoker.codecs import filters
-from stoker.datasets.lifting import fetcher, hooks
 from stoker.runtime import libraries
 from stoker.runtime.notices import notice
 from tests import support
@@ -75,12 +73,6 @@ def no_trace_of_earlier_tests():
     support.earlier_threads = set(threading.enumerate())
     notice.cache_clear()
     random.seed(0), np.random.seed(0), torch.default_generator.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def no_path_is_given_up_for_its_time(monkeypatch):
-    for module in (fetcher, hooks):
-        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=float))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """Speeds up a Dataset class of the user's own, with batches that equal PyTorch's bit for bit.
 
-`fetcher.py` is the way in. For each batch it first tries to *lift* `__getitem__`: `interpreter.py`
-runs its source once for all rows, provided that no step has a side effect. Otherwise it calls a
-copy of the function for each row, in which `hooks.py` has replaced a few costly calls.
+To *lift* `__getitem__` is to run its source once for all rows of a batch. `fetcher.py` decides when
+that pays, `interpreter.py` walks the source, and `semantics.py` and `calls.py` carry out its steps.
+No step has a side effect, so a batch that is refused halfway can still run as it is written.
 """

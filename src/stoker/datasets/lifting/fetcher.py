@@ -1,11 +1,15 @@
-"""Fetches the batches of a user's own Dataset in the quickest way that gives the same values.
+"""Fetches the batches of a user's own Dataset: lifted where that pays, and else as it is written.
 
-It tries to lift `__getitem__` (run it once for the whole batch), then a copy of it with hooks, and
-otherwise calls it as it is written.
+Lifting is tried on a few rows first, whose steps show what it would save. Each epoch's first lifted
+batch is then checked against the user's own code, so it waits until the epoch has had enough rows
+to pay for that. Small batches of cheap rows, and short epochs of them, are never lifted.
 """
 
-import time
-from collections.abc import Sequence
+import math
+import random
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,28 +17,24 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from stoker.arrays import ints
 from stoker.batch import generators
-from stoker.batch.collation import collate
-from stoker.datasets.lifting import varying
-from stoker.datasets.lifting.equality import identical, is_due, with_end_state
+from stoker.datasets.lifting.batches import Lifted, lift
+from stoker.datasets.lifting.equality import identical
 from stoker.datasets.lifting.exact_transforms import ExactPlans
-from stoker.datasets.lifting.hooks import Hooks
-from stoker.datasets.lifting.interpreter import Lifter
 from stoker.datasets.lifting.memory_order import ordered_like, orders_of
-from stoker.datasets.lifting.semantics import Readers
-from stoker.datasets.lifting.varying import Stack, Varying
+from stoker.datasets.lifting.readers import Readers
+from stoker.datasets.lifting.stacking import with_quick_stacking
+from stoker.datasets.lifting.trace import Trace
 from stoker.errors import NoFastPath
-from stoker.media.image.pixel_cache import PixelCache
+from stoker.media.item_cache import ItemCache
 from stoker.runtime.notices import notice
 from stoker.usercode.source import source_of
 
-_CHECKED_ROWS = 3
-_PATIENCE = 2  # lifting is given up after this many refused batches in a row
-_IMAGE_BYTES = 1 << 20  # a guess per image, which only bounds the pixel cache's address space
-_QUICK = 5e-5  # seconds per row, below which the time to collate is measured as well
-_COLLATED_COPIES = 16
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic)
+_FEW_ROWS = 3  # for a trial or a check
+_CHECK_MICROSECONDS = 400  # besides its rows, mostly to save and compare the random generators
+# The batches to run as written after so many refusals in a row. The first is none, since many
+# classes open a file in their first call.
+_PAUSES = (0, 8, 64, 512, 2048)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,17 @@ class Collated:
     """A batch that needs no collating."""
 
     batch: Any
+
+
+@dataclass(frozen=True)
+class _Check:
+    """A check that has passed, which holds for batches whose traces have the same `layouts`.
+
+    `example` is the user's own result if it lies in memory unlike a lifted one, and else None.
+    """
+
+    layouts: list[object]
+    example: Any
 
 
 def can_fetch(dataset: Any) -> bool:
@@ -56,7 +67,8 @@ def can_fetch(dataset: Any) -> bool:
 
 def _without_subsets(dataset: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
     while type(dataset) is data.Subset:
-        dataset, rows = dataset.dataset, [dataset.indices[row] for row in rows]
+        rows = [dataset.indices[row] for row in rows]
+        dataset = dataset.dataset
     return dataset, rows
 
 
@@ -66,172 +78,155 @@ class Fetcher:
     With `collates`, the loader has the default collate, and a lifted batch comes as `Collated`.
     """
 
-    def __init__(self, dataset: Any, collates: bool) -> None:
-        self.dataset, self.collates = dataset, collates
-        length = len(dataset) if hasattr(dataset, "__len__") else 1 << 20
-        self._readers = Readers(PixelCache(length, _IMAGE_BYTES))  # before any worker is forked
-        self.hooks = Hooks(self._readers)
-        self._obstacle = ""  # what a check has found that rules lifting out for good
-        self._example: Any = None  # the user's own result, if it lies in memory unlike a lifted one
+    hooks = types.SimpleNamespace(copy_of=with_quick_stacking)
+    is_of_no_use = False
+
+    def __init__(self, dataset: Any, collates: bool, items: ItemCache | None = None) -> None:
+        self.dataset = dataset
+        self.collates = collates
+        self._readers = Readers(items or ItemCache())
+        self._batches = 0
+        self._trial: Trace | None = None
+        self._refusals = 0  # in a row
+        self._last_refusal = ""
+        self._paused_until: float = 0  # a number of batches
         self._is_warm = False
         self.begin_epoch()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fetcher, (self.dataset, self.collates)
+        return Fetcher, (self.dataset, self.collates, self._readers.items)
 
     def begin_epoch(self) -> None:
-        self._batches = self._lifted = 0
-        self._misses = 0.0
-        self._row_seconds = 0.0  # what the user's own function took per row at the last check
+        self._rows_in_epoch = 0
+        self._check: _Check | None = None
         self._readers.plans = ExactPlans()  # a transform's class may have been patched since
-        self.hooks.begin_epoch()
-
-    @property
-    def is_of_no_use(self) -> bool:
-        """Whether the last epoch has run in this process, and gained nothing."""
-        return self._batches > _PATIENCE and not self._lifted and not self.hooks.used
 
     def warm_up(self) -> None:
         """Load and compile here, once, what each forked worker would in every epoch."""
         if not self._is_warm:
             self._is_warm = True
             self.describe()
-            self.hooks.copy_of(type(_without_subsets(self.dataset, [])[0]).__getitem__)
 
     def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
         dataset, rows = _without_subsets(self.dataset, list(indices))
         self._batches += 1
-        if not self._obstacle and (self._misses < _PATIENCE or _is_retry(self._batches)):
-            state = torch.get_rng_state()
+        self._rows_in_epoch += len(rows)
+        if self._batches > self._paused_until:
             try:
-                return self._lift_and_check(dataset, rows, state)
-            except Exception:  # the user's own code gets further, or raises what the user expects
-                self._misses += 1
-                torch.set_rng_state(state)
-        # Hooks cost a little time, so until one has been of use they are only tried now and then.
-        if self.hooks.used or self._batches <= _PATIENCE or _is_retry(self._batches):
-            get = self.hooks.copy_of(type(dataset).__getitem__)
-            return [get(dataset, row) for row in rows]
+                if self._pays(dataset, rows):
+                    batch = self._lift_and_check(dataset, rows)
+                    self._refusals = 0
+                    return Collated(batch) if self.collates else batch
+            except Exception as error:  # the user's code gets further, or raises what they expect
+                self._pause(error)
         return [dataset[row] for row in rows]
 
-    def _lift_and_check(
-        self, dataset: Any, rows: list[Any], state: torch.Tensor
-    ) -> Collated | list[Any]:
-        start, kept = time.perf_counter(), self._readers.kept_bytes
-        batch = self._lift(dataset, rows)[0]
-        seconds = time.perf_counter() - start
-        if is_due(self._lifted):
-            # Only now is the function known to be pure, so that calling it leaves no trace.
-            with generators.preserve_rng_state():
-                torch.set_rng_state(state)
-                self._check(dataset, rows[:_CHECKED_ROWS])
-        batch = self._in_users_order(batch)
-        self._lifted += 1
-        allowed = self._row_seconds * len(rows) * self._readers.slack_since(kept)
-        is_slower = seconds > allowed and self._lifted > 1  # the first batch loads kernels
-        # One slow batch may be the machine's doing, so it counts for less than a refusal.
-        self._misses = self._misses + 0.25 if is_slower else 0
-        return Collated(batch) if self.collates else batch
+    def _pause(self, error: Exception) -> None:
+        pause = _PAUSES[min(self._refusals, len(_PAUSES) - 1)]
+        self._paused_until = max(self._paused_until, self._batches + pause)
+        self._refusals += 1
+        self._last_refusal = _reason_for(error)
 
-    def _in_users_order(self, batch: Any) -> Any:
-        if self._example is None:
-            return batch
-        if self.collates:
-            return ordered_like(batch, self._example)
-        return [ordered_like(sample, self._example[0]) for sample in batch]
+    def _pays(self, dataset: Any, rows: list[Any]) -> bool:
+        if self._trial is None or _is_due(self._batches):
+            self._trial = self._try(dataset, rows[:_FEW_ROWS])
+        trial = self._trial
+        check = _CHECK_MICROSECONDS + trial.per_batch + _FEW_ROWS * trial.saved_per_row
+        # Twice over, since the epoch may end with this batch.
+        pays_for_check = self._rows_in_epoch >= trial.rows_to_save(2 * check)
+        return pays_for_check and len(rows) >= trial.least_batch_size
 
-    def _lift(self, dataset: Any, rows: list[Any]) -> tuple[Any, set[str]]:
-        """Return the batch or its samples, and the names of what was done in bulk.
-
-        After an error, the caller only has to restore torch's random generator.
-        """
-        kinds = set(map(type, rows))
-        if kinds != {int} and kinds != {np.int64}:
-            raise NoFastPath("its indices are not ints")
-        lifter = Lifter(len(rows), self._readers)
-        steps = lifter.semantics
+    def _try(self, dataset: Any, rows: list[Any]) -> Trace:
+        state = torch.get_rng_state()
         try:
-            index = Stack(ints(rows), "int" if kinds == {int} else "numpy")
-            sample = lifter.follow(type(dataset).__getitem__, [dataset, index], {})
-            if not steps.gains:
-                raise NoFastPath("nothing in it can be done in bulk")
-            batch = (
-                varying.collated(sample, len(rows), [])
-                if self.collates
-                else _samples(sample, len(rows))
-            )
-            steps.images.finish()
+            return self._lift(dataset, rows).trace
         finally:
-            steps.close()
-        return batch, steps.gains
+            torch.set_rng_state(state)
 
-    def _check(self, dataset: Any, rows: list[Any]) -> None:
-        times: list[float] = []
-        samples: list[Any] = []
+    def _lift(self, dataset: Any, rows: list[Any]) -> Lifted:
+        return lift(dataset, rows, self._readers, self.collates)
 
-        def real() -> Any:
-            for row in rows:
-                start = time.perf_counter()
-                samples.append(dataset[row])
-                times.append(time.perf_counter() - start)
+    def _lift_and_check(self, dataset: Any, rows: list[Any]) -> Any:
+        with _draws_undone_on_error():
+            lifted = self._lift(dataset, rows)
+            layouts = lifted.trace.layouts
+            # Only now is the function known to be pure, so that calling it leaves no trace.
+            if self._check is None or self._check.layouts != layouts or _is_due(self._batches):
+                self._check = None
+                self._check = _Check(layouts, self._compare(dataset, rows[:_FEW_ROWS]))
+            return self._ordered_like(lifted.batch, self._check.example)
+
+    def _compare(self, dataset: Any, rows: list[Any]) -> Any:
+        """Refuse unless lifting gives what the user's code does. Return a `_Check`'s example."""
+
+        def as_written() -> Any:
+            samples = [dataset[row] for row in rows]
             return data.default_collate(samples) if self.collates else samples
 
-        ours = with_end_state(lambda: self._lift(dataset, rows)[0])
-        if not identical(ours, theirs := with_end_state(real)):
-            self._obstacle = "a check has found other values than its own"
+        ours, our_states = _with_random_states(lambda: self._lift(dataset, rows).batch)
+        theirs, their_states = _with_random_states(as_written)
+        if not identical((ours, our_states), (theirs, their_states)):
+            self._paused_until = math.inf
             notice(
                 f"Reading {type(dataset).__name__} in bulk gave other values than its __getitem__ "
                 "does, so it runs as it is written."
             )
-            raise NoFastPath
-        self._example = None if orders_of(ours[0]) == orders_of(theirs[0]) else theirs[0]
-        if orders_of(self._in_users_order(ours[0])) != orders_of(theirs[0]):
-            self._obstacle = "its samples are views with gaps, and go to a collate_fn"
-            raise NoFastPath
-        self._row_seconds = min(times)
-        if self.collates and self._row_seconds < _QUICK:
-            many, start = samples * _COLLATED_COPIES, time.perf_counter()
-            collate(many)
-            self._row_seconds += (time.perf_counter() - start) / len(many)
+            raise NoFastPath("a check has found other values than its own")
+        if orders_of(ours) == orders_of(theirs):
+            return None
+        if orders_of(self._ordered_like(ours, theirs)) != orders_of(theirs):
+            raise NoFastPath("its samples are views with gaps, and go to a collate_fn")
+        return theirs
+
+    def _ordered_like(self, batch: Any, example: Any) -> Any:
+        if example is None:
+            return batch
+        if self.collates:
+            return ordered_like(batch, example)
+        return [ordered_like(sample, example[0]) for sample in batch]
 
     def describe(self) -> str:
-        """Say how the first rows would be fetched. Of the user's code, only `__len__` is called."""
+        """Say how the first row would be fetched. None of the user's code is called."""
+        plain = "Its __getitem__ takes the plain path, a row at a time."
+        if self._paused_until == math.inf:
+            return f"{plain} {self._last_refusal}."
         try:
-            count = min(len(self.dataset), _CHECKED_ROWS) if hasattr(self.dataset, "__len__") else 1
-            dataset, rows = _without_subsets(self.dataset, list(range(count)))
-            if self._obstacle:
-                raise NoFastPath(self._obstacle)
-            with generators.preserve_rng_state():
-                gains = ", ".join(sorted(self._lift(dataset, rows)[1]))
-            way = f"is lifted to whole batches, with these in bulk: {gains}"
-            if self._misses >= _PATIENCE:
-                way += ". Lately batches were refused or took longer that way, and ran as written"
-        except NoFastPath as refusal:
-            way = (
-                f"takes the plain path, a row at a time. {refusal.where or 'The reason'}: {refusal}"
-            )
+            trace = self._try(*_without_subsets(self.dataset, [0]))
         except Exception as error:
-            way = f"takes the plain path, a row at a time, after {type(error).__name__}: {error}"
-        hooked = f" Hooked so far: {', '.join(sorted(self.hooks.used))}." * bool(self.hooks.used)
-        return f"Its __getitem__ {way}.{hooked}"
+            return f"{plain} {_reason_for(error)}."
+        if trace.least_batch_size == math.inf:
+            return f"{plain} The reason: too little of it can be done in bulk."
+        text = (
+            f"Its __getitem__ is lifted to whole batches of {math.ceil(trace.least_batch_size)} "
+            f"rows or more, with these in bulk: {', '.join(sorted(trace.in_bulk))}."
+        )
+        if self._refusals:
+            text += f" The last batches ran as written. {self._last_refusal}."
+        return text
 
 
-def _is_retry(batches: int) -> bool:
-    """Whether what has been given up gets another try in this batch, since things change."""
-    return batches in (32, 256) or batches % 2048 == 0
+def _is_due(batches: int) -> bool:
+    """Whether to try and check anew, since things change: early on, and then rarely."""
+    return batches in (32, 256) or batches % 4096 == 0
 
 
-def _samples(sample: Any, count: int) -> list[Any]:
-    """Return the separate samples for a user's `collate_fn`.
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, NoFastPath):
+        return f"{error.where or 'The reason'}: {error}"
+    return f"The reason: {type(error).__name__}: {error}"
 
-    It may change them in place, so samples that would share memory are refused.
-    """
-    for leaf in varying.leaves_of(sample):
-        if getattr(leaf, "is_copy", False) or not isinstance(leaf, (Varying, *_IMMUTABLE)):
-            raise NoFastPath(
-                "its samples share memory with the dataset or each other, and go to a collate_fn"
-            )
-    arrays = [leaf.array for leaf in varying.leaves_of(sample) if isinstance(leaf, Stack)]
-    if any(np.may_share_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n]):
-        raise NoFastPath("the parts of a sample share memory, and go to a collate_fn")
-    return list(varying.rows_of(sample, count))
+
+@contextmanager
+def _draws_undone_on_error() -> Iterator[None]:
+    state = torch.get_rng_state()
+    try:
+        yield
+    except BaseException:
+        torch.set_rng_state(state)
+        raise
+
+
+def _with_random_states(make: Callable[[], Any]) -> tuple[Any, Any]:
+    """Return the result of `make` and the global random states after it, then restore those."""
+    with generators.preserve_rng_state():
+        return make(), (torch.get_rng_state(), hash(random.getstate()), np.random.get_state())

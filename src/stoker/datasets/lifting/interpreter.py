@@ -1,4 +1,4 @@
-"""Runs the source of `__getitem__` once for all rows of a batch.
+"""Runs the source of a function once for all rows of a batch.
 
 It works on the real `self` and globals, anew for each batch, so it sees every change that the user
 makes. It can only read: a statement that would change anything refuses the batch, as does any
@@ -10,18 +10,26 @@ import builtins
 import inspect
 import operator
 import types
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from stoker.datasets.lifting import branches, frames
-from stoker.datasets.lifting.files import is_h5py
+from stoker.datasets.lifting import branches, calls, frames
+from stoker.datasets.lifting.attributes import Super
 from stoker.datasets.lifting.image_calls import OpenFiles
 from stoker.datasets.lifting.pictures import Pictures
-from stoker.datasets.lifting.purity import PATHS
-from stoker.datasets.lifting.semantics import Method, Readers, Semantics, unanimous
-from stoker.datasets.lifting.varying import MOST_ITEMS, Each, Stack, Varying, varies
+from stoker.datasets.lifting.purity import is_any
+from stoker.datasets.lifting.semantics import Method, Semantics, UserCall
+from stoker.datasets.lifting.varying import (
+    CONTAINERS,
+    MOST_ITEMS,
+    Each,
+    Stack,
+    is_immutable,
+    varies,
+)
 from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import name_of
 from stoker.usercode.source import source_of
@@ -34,9 +42,43 @@ _OPERATORS: dict[type, Any] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
-_CONVERSIONS = {-1: lambda value: value, ord("s"): str, ord("r"): repr, ord("a"): ascii}
-_SCALARS = (type(None), bool, int, float, str, *PATHS)
+# Those of f-strings: none, `!s`, `!r` and `!a`.
+_CONVERSIONS: dict[int, Any] = {-1: lambda x: x, ord("s"): str, ord("r"): repr, ord("a"): ascii}
 _DEEPEST = 16  # calls inside calls
+
+
+def interpret(call: UserCall, semantics: Semantics, depth: int = 0) -> Any:
+    """Return what a function or method of the user's gives. `depth` counts the calls around it."""
+    function, args = call.function, call.args
+    if isinstance(function, types.MethodType):
+        args = [function.__self__, *args]
+        function = function.__func__
+    if (source := source_of(function)) is None:
+        raise NoFastPath(
+            f"it calls {name_of(function)}, whose source is a library's or not at hand"
+        )
+    if depth >= _DEEPEST:
+        raise NoFastPath("its calls are nested too deeply")
+    if function.__code__.co_flags & inspect.CO_GENERATOR:
+        raise NoFastPath(f"{name_of(function)} is a generator")
+    scope = _Scope(semantics, function, _parameters(function, args, call.keywords), depth)
+    body = source.definition.body
+    if not isinstance(body, list):  # a lambda's
+        body = [ast.Return(body, lineno=body.lineno)]
+    returned = scope.run(body)
+    return None if returned is None else returned.value
+
+
+def _parameters(
+    function: types.FunctionType, args: list[Any], keywords: dict[str, Any]
+) -> dict[str, Any]:
+    code = function.__code__
+    has_stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    if len(args) == code.co_argcount and not (keywords or code.co_kwonlyargcount or has_stars):
+        return dict(zip(code.co_varnames, args, strict=False))  # many times quicker than `bind`
+    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
+    bound.apply_defaults()
+    return dict(bound.arguments)
 
 
 @dataclass(frozen=True)
@@ -44,85 +86,30 @@ class _Returned:
     value: Any
 
 
-@dataclass(frozen=True)
-class _Super:
-    """What `super()` gives."""
-
-    proxy: Any
-
-
-class Lifter:
-    """Lifts the calls of one batch. `semantics` has what they have done so far."""
-
-    def __init__(self, count: int, readers: Readers) -> None:
-        self.semantics, self._depth = Semantics(count, readers, self.follow), 0
-
-    def follow(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        """Return what a function or method of the user's gives."""
-        if isinstance(function, types.MethodType):
-            function, args = function.__func__, [function.__self__, *args]
-        if (source := source_of(function)) is None or self._depth >= _DEEPEST:
-            raise NoFastPath(
-                f"it calls {name_of(function)}, whose source is a library's or not at hand"
-            )
-        code = function.__code__
-        if (
-            keywords
-            or len(args) != code.co_argcount
-            or code.co_kwonlyargcount
-            or code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-        ):
-            bound = inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
-            bound.apply_defaults()
-            variables = dict(bound.arguments)
-        else:
-            variables = dict(zip(code.co_varnames, args, strict=False))
-        if code.co_flags & inspect.CO_GENERATOR:
-            raise NoFastPath(f"{name_of(function)} is a generator")
-        self._depth += 1
-        try:
-            frame = _CallFrame(self.semantics, function, variables, self._depth == 1)
-            return frame.run(source.definition)
-        finally:
-            self._depth -= 1
-
-
-class _CallFrame:
+@dataclass
+class _Scope:
     """One call of a function: its variables, and the meaning of its statements and expressions."""
 
-    def __init__(
-        self,
-        semantics: Semantics,
-        function: types.FunctionType,
-        variables: dict[str, Any],
-        is_outermost: bool = False,
-    ) -> None:
-        self._steps, self._function, self._variables = semantics, function, variables
-        self._is_outermost = is_outermost
+    semantics: Semantics
+    function: types.FunctionType
+    variables: dict[str, Any]
+    depth: int
 
-    def run(self, definition: ast.FunctionDef | ast.Lambda) -> Any:
-        body = definition.body
-        returned = self._block(
-            body if isinstance(body, list) else [ast.Return(body, lineno=body.lineno)]
-        )
-        return returned and returned.value
-
-    def _block(self, statements: list[ast.stmt]) -> _Returned | None:
+    def run(self, statements: list[ast.stmt]) -> _Returned | None:
         for statement in statements:
             try:
-                if returned := self._statement(statement):
+                if returned := self._run_statement(statement):
                     return returned
             except NoFastPath as refusal:
-                refusal.where = (
-                    refusal.where or f"{self._function.__code__.co_filename}:{statement.lineno}"
-                )
+                filename = self.function.__code__.co_filename
+                refusal.where = refusal.where or f"{filename}:{statement.lineno}"
                 raise
         return None
 
-    def _statement(self, node: ast.stmt) -> _Returned | None:
+    def _run_statement(self, node: ast.stmt) -> _Returned | None:
         match node:
             case ast.Return(value):
-                return _Returned(value and self._value(value))
+                return _Returned(self._optional(value))
             case ast.Assign(targets, value):
                 found = self._value(value)
                 for target in targets:
@@ -130,69 +117,89 @@ class _CallFrame:
             case ast.AnnAssign(target, _, value) if value is not None:
                 self._assign(target, self._value(value))
             case ast.AugAssign(ast.Name(name) as target, op, value) if type(op) in _OPERATORS:
-                self._assign(target, self._update(name, _OPERATORS[type(op)], self._value(value)))
+                self._assign(target, self._updated(name, _OPERATORS[type(op)], self._value(value)))
             case ast.Expr(value):
                 self._value(value)
             case ast.If():
-                return self._if(node)
+                return self._run_if(node)
             case ast.Assert(test):
-                if not self._is_true(test):
+                if not self._is_true(self._value(test)):
                     raise NoFastPath("an assertion fails")
-            case ast.For(target, items, body, []):
-                turns = self._items(looped := self._value(items))
-                if id(looped) in self._steps.own_containers:  # a change would alter the loop
-                    del self._steps.own_containers[id(looped)]
-                for item in turns:
-                    self._assign(target, item)
-                    if returned := self._block(body):
-                        return returned
-            case ast.With(items, body):
-                return self._with(items, body)
+            case ast.For(orelse=[]):
+                return self._run_for(node)
+            case ast.With():
+                return self._run_with(node)
             case ast.Try(body, _, orelse, []):
                 # An error refuses the batch, so the handlers are never needed.
-                return self._block(body) or self._block(orelse)
+                return self.run(body) or self.run(orelse)
             case ast.Pass():
                 pass
             case _:
                 raise NoFastPath(f"it has a statement of the kind {type(node).__name__}")
         return None
 
-    def _if(self, node: ast.If) -> _Returned | None:
+    def _run_if(self, node: ast.If) -> _Returned | None:
         name = branches.image_converted_if_needed(node)
-        if name and isinstance(self._variables.get(name), Pictures):
-            return self._block(node.body)
-        truth = self._steps.truths(self._value(node.test))
+        if name and isinstance(self.variables.get(name), Pictures):
+            return self.run(node.body)
+        truth = self.semantics.truth(self._value(node.test))
         if isinstance(truth, Each) and (found := branches.as_choice(node)):
             target, choice = found
-            self._assign(target, self._choice(choice, truth))
+            self._assign(target, self._chosen(choice, truth))
             return None
-        return self._block(node.body if unanimous(truth) else node.orelse)
+        return self.run(node.body if _unanimous(truth) else node.orelse)
 
-    def _choice(self, node: ast.IfExp, truth: bool | Each) -> Any:
-        """`truth` is the test's value. Evaluating a test again would repeat its random draws."""
-        steps = self._steps
-        if not isinstance(truth, Each) or not branches.is_choice(node):
-            return self._value(node.body if unanimous(truth) else node.orelse)
-        pictures = len(steps.images.batch.pictures)
-        options = self._value(node.body), self._value(node.orelse)
-        if len(steps.images.batch.pictures) > pictures:  # they might draw for rows that would not
-            raise NoFastPath("it transforms the images of only some rows")
-        # The rows would share one object, where the user's code makes each its own.
-        if not all(map(_is_scalar, options)):
-            raise NoFastPath("it chooses between things other than numbers or text, by the row")
-        return steps.row_by_row(lambda test, a, b: a if test else b, truth, *options)
+    def _run_for(self, node: ast.For) -> _Returned | None:
+        iterable = self._value(node.iter)
+        self.semantics.freeze(iterable)  # a change would alter the loop
+        for item in self._items(iterable):
+            self._assign(node.target, item)
+            if returned := self.run(node.body):
+                return returned
+        return None
 
-    def _update(self, name: str, function: Any, operand: Any) -> Any:
+    def _run_with(self, node: ast.With) -> _Returned | None:
+        to_close = []
+        for item in node.items:
+            manager = self._value(item.context_expr)
+            if is_any(manager, *self.semantics.open_files):
+                to_close.append(manager)
+            elif not isinstance(manager, Pictures | OpenFiles):
+                raise NoFastPath("it has a `with` of something other than a file that it opens")
+            if item.optional_vars is not None:
+                self._assign(item.optional_vars, manager)
+        returned = self.run(node.body)
+        for file in to_close:
+            file.close()
+        return returned
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name) if self._is_local(name):
+                self.variables[name] = value
+            case ast.Tuple(targets) | ast.List(targets):
+                for inner, item in zip(targets, self._items(value), strict=True):
+                    self._assign(inner, item)
+            case ast.Subscript(owner, index):
+                container, key = self._value(owner), self._value(index)
+                if not self.semantics.may_change(container) or type(key) not in (str, int):
+                    raise NoFastPath("it assigns into something other than a new list or dict")
+                container[key] = value
+                _require_short(container)
+            case _:
+                raise NoFastPath(f"it assigns to {ast.unparse(target)}")
+
+    def _updated(self, name: str, function: Callable[[Any, Any], Any], operand: Any) -> Any:
         """Return what `name += operand` and the like leave in the variable.
 
         An array is not changed, but replaced. That is the same if nothing else can see its memory.
         """
-        before = self._name(name)
-        after = self._steps.binary(function, before, operand)
-        if _is_scalar(before) or type(before) is tuple:
+        before = self._variable(name)
+        after = self.semantics.binary(function, before, operand)
+        if is_immutable(before) or type(before) is tuple:
             return after
-        others = [value for other, value in self._variables.items() if other != name]
-        is_alone = self._is_outermost and all(_is_scalar(x) for x in others if varies(x))
+        others = [value for other, value in self.variables.items() if other != name]
+        is_alone = self.depth == 0 and all(is_immutable(each) for each in others if varies(each))
         is_fresh = isinstance(before, Stack) and not before.is_copy
         if not (is_alone and is_fresh and isinstance(after, Stack)):
             raise NoFastPath(f"it changes {name} in place")
@@ -200,245 +207,216 @@ class _CallFrame:
             raise NoFastPath(f"it changes {name} in place, by a value of another type")
         return after
 
-    def _with(self, items: list[ast.withitem], body: list[ast.stmt]) -> _Returned | None:
-        managers = []
-        for item in items:
-            managers.append(manager := self._value(item.context_expr))
-            is_own_file = is_h5py(manager, "File") and any(manager is f for f in self._steps.opened)
-            if not is_own_file and not isinstance(manager, Pictures | OpenFiles):
-                raise NoFastPath("it has a `with` of something other than a file that it opens")
-            if item.optional_vars is not None:
-                self._assign(item.optional_vars, manager)
-        returned = self._block(body)
-        for manager in managers:
-            if not isinstance(manager, Varying):
-                manager.close()
-        return returned
-
-    def _assign(self, target: ast.expr, value: Any) -> None:
-        match target:
-            case ast.Name(name) if self._is_local(name):
-                self._variables[name] = value
-            case ast.Tuple(parts) | ast.List(parts):
-                for part, item in zip(parts, self._items(value), strict=True):
-                    self._assign(part, item)
-            case ast.Subscript(owner, key):
-                container, place = self._value(owner), self._value(key)
-                if id(container) not in self._steps.own_containers or type(place) not in (str, int):
-                    raise NoFastPath(
-                        "it assigns into something other than a list or dict of its own"
-                    )
-                container[place] = value
-                self._checked(container)
-            case _:
-                raise NoFastPath(f"it assigns to {ast.unparse(target)}")
-
-    def _is_local(self, name: str) -> bool:
-        code = self._function.__code__
-        return name in code.co_varnames or name in code.co_cellvars or name in self._variables
-
-    def _items(self, value: Any) -> list[Any]:
-        """Return what iterating gives, which must be as many items in every row."""
-        if type(value) in (tuple, list, dict, range, type({}.keys())) and len(value) <= MOST_ITEMS:
-            return list(value)
-        if (cells := frames.unpacked(value)) is not None:
-            return cells
-        if isinstance(value, Stack) and value.row_shape and value.kind != "image":
-            length = value.row_shape[0]
-        elif isinstance(value, Each) and set(map(type, value.items)) <= {tuple, list, np.ndarray}:
-            length = len(value.items[0]) if len(set(map(len, value.items))) == 1 else MOST_ITEMS + 1
-        else:
-            raise NoFastPath("it loops over something that is long, or differs between rows")
-        return [self._steps.item(value, at) for at in self._items(range(length))]
-
-    def _is_true(self, node: ast.expr) -> bool:
-        return self._steps.truth(self._value(node))
-
-    def _name(self, name: str) -> Any:
-        function = self._function
-        if self._is_local(name):
-            return self._variables[name]
-        if name in (free := function.__code__.co_freevars):
-            return (function.__closure__ or ())[free.index(name)].cell_contents
-        if name.startswith("__") and not name.endswith("__"):
-            raise NoFastPath("it uses a private name")
-        return (
-            function.__globals__[name] if name in function.__globals__ else getattr(builtins, name)
-        )
-
     def _value(self, node: ast.expr) -> Any:
-        steps = self._steps
+        semantics = self.semantics
         match node:
             case ast.Name(name):
-                return self._name(name)
+                return self._variable(name)
             case ast.Attribute():
                 # A method stands only for a call. As a value it would pass for true, and not None.
                 found = self._attribute(node)
-                return steps.attribute_of_each(found) if isinstance(found, Method) else found
+                is_method = isinstance(found, Method)
+                return semantics.field_of_records(found.owner, found.name) if is_method else found
             case ast.Constant(value):
                 return value
             case ast.Subscript(owner, key):
-                return steps.item(self._value(owner), self._value(key))
+                return self._follow(semantics.item(self._value(owner), self._value(key)))
             case ast.Call():
                 return self._call(node)
-            case ast.Tuple(parts):
-                return self._checked(tuple(self._values(parts)))
-            case ast.List(parts):
-                return steps.built(self._checked(self._values(parts)))
-            case ast.Dict(keys, values):
-                return self._dict(
-                    [
-                        (key and self._value(key), self._value(v))
-                        if key
-                        else _refuse("it unpacks a dict")
-                        for key, v in zip(keys, values, strict=True)
-                    ]
-                )
+            case ast.Tuple(items):
+                return _require_short(tuple(self._values(items)))
+            case ast.List(items):
+                return self._new_list(self._values(items))
+            case ast.ListComp(element, [loop]):
+                return self._new_list([scope._value(element) for scope in self._turns(loop)])
+            case ast.Dict(keys, values) if None not in keys:
+                pairs = zip(keys, values, strict=True)
+                return self._new_dict([(self._optional(k), self._value(v)) for k, v in pairs])
+            case ast.DictComp(key, value, [loop]):
+                turns = self._turns(loop)
+                return self._new_dict([(each._value(key), each._value(value)) for each in turns])
             case ast.Slice(lower, upper, step):
-                return slice(*(part and self._value(part) for part in (lower, upper, step)))
+                return slice(self._optional(lower), self._optional(upper), self._optional(step))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return steps.binary(_OPERATORS[type(op)], self._value(left), self._value(right))
+                return semantics.binary(_OPERATORS[type(op)], self._value(left), self._value(right))
             case ast.UnaryOp(ast.Not(), operand):
-                return not self._is_true(operand)
+                return not self._is_true(self._value(operand))
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                return steps.row_by_row(_OPERATORS[type(op)], self._value(operand))
-            case ast.BoolOp(op, parts):
-                for part in parts[:-1]:
-                    if steps.truth(found := self._value(part)) == isinstance(op, ast.Or):
+                return semantics.row_by_row(_OPERATORS[type(op)], self._value(operand))
+            case ast.BoolOp(op, [*operands, last]):
+                for operand in operands:
+                    if self._is_true(found := self._value(operand)) == isinstance(op, ast.Or):
                         return found
-                return self._value(parts[-1])
-            case ast.Compare(left, [op], [right]):
-                return self._compare(op, self._value(left), self._value(right))
-            case ast.Compare(left, [op, *ops], [right, *rights]):
-                first = self._compare(op, self._value(left), self._value(right))
-                return self._value(ast.Compare(right, ops, rights)) if steps.truth(first) else first
+                return self._value(last)
+            case ast.Compare():
+                return self._compare_all(node)
             case ast.IfExp(test):
-                return self._choice(node, steps.truths(self._value(test)))
-            case ast.JoinedStr(parts):
-                return steps.row_by_row(lambda *texts: "".join(texts), *self._values(parts))
+                return self._chosen(node, semantics.truth(self._value(test)))
+            case ast.JoinedStr(pieces):
+                return semantics.row_by_row(lambda *texts: "".join(texts), *self._values(pieces))
             case ast.FormattedValue(value, conversion, spec):
                 convert = _CONVERSIONS[conversion]
-                return steps.row_by_row(
-                    lambda x, how: format(convert(x), how),
-                    self._value(value),
-                    self._value(spec) if spec else "",
-                )
-            case ast.ListComp(element, [loop]):
-                return steps.built(
-                    self._checked([each._value(element) for each in self._loop(loop)])
-                )
-            case ast.DictComp(key, value, [loop]):
-                return self._dict(
-                    [(each._value(key), each._value(value)) for each in self._loop(loop)]
-                )
+                operands = [self._value(value), self._value(spec) if spec else ""]
+                return semantics.row_by_row(lambda x, how: format(convert(x), how), *operands)
         raise NoFastPath(f"it has an expression of the kind {type(node).__name__}")
 
-    def _attribute(self, node: Any) -> Any:
-        owner = self._value(node.value)
-        if isinstance(owner, _Super):
-            return _inherited(owner, node.attr)
-        return self._steps.attribute(owner, node.attr)
+    def _optional(self, node: ast.expr | None) -> Any:
+        return None if node is None else self._value(node)
 
     def _values(self, nodes: list[ast.expr]) -> list[Any]:
         found = []
         for node in nodes:
-            found += (
-                self._items(self._value(node.value))
-                if isinstance(node, ast.Starred)
-                else [self._value(node)]
-            )
+            if isinstance(node, ast.Starred):
+                found += self._items(self._value(node.value))
+            else:
+                found.append(self._value(node))
         return found
 
-    def _dict(self, pairs: list[tuple[Any, Any]]) -> Any:
+    def _is_true(self, value: Any) -> bool:
+        return _unanimous(self.semantics.truth(value))
+
+    def _is_local(self, name: str) -> bool:
+        code = self.function.__code__
+        return name in code.co_varnames or name in code.co_cellvars or name in self.variables
+
+    def _variable(self, name: str) -> Any:
+        function = self.function
+        _require_public(name)
+        if self._is_local(name):
+            return self.variables[name]
+        if name in (free := function.__code__.co_freevars):
+            found = (function.__closure__ or ())[free.index(name)].cell_contents
+        elif name in function.__globals__:
+            found = function.__globals__[name]
+        else:
+            found = getattr(builtins, name)
+        return self.semantics.note_existing(found)
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        _require_public(node.attr)
+        return self._follow(self.semantics.attribute(self._value(node.value), node.attr))
+
+    def _follow(self, result: Any) -> Any:
+        """Return the result of a step, after interpreting it if it is a call of the user's code."""
+        if isinstance(result, UserCall):
+            return interpret(result, self.semantics, self.depth + 1)
+        return result
+
+    def _call(self, node: ast.Call) -> Any:
+        callee = node.func
+        is_method = isinstance(callee, ast.Attribute)
+        function = self._attribute(callee) if is_method else self._value(callee)  # type: ignore[arg-type]
+        if function is super:
+            if node.args:
+                return Super(*self._values(node.args))
+            instance = self.variables[self.function.__code__.co_varnames[0]]
+            return Super(self._variable("__class__"), instance)
+        match node.args:
+            case [ast.GeneratorExp(element, loops)] if is_any(function, tuple, list):
+                args = [self._value(ast.ListComp(element, loops))]  # they take all of it at once
+            case _:
+                args = self._values(node.args)
+        return self._follow(calls.call(self.semantics, function, args, self._keywords(node)))
+
+    def _keywords(self, node: ast.Call) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self._value(keyword.value)
+            given = {keyword.arg: value} if keyword.arg else value
+            if type(given) is not dict or given.keys() & keywords.keys():
+                raise NoFastPath("it unpacks something other than a dict of further keywords")
+            keywords |= given
+        return keywords
+
+    def _new_list(self, items: list[Any]) -> Any:
+        return self.semantics.note_built(_require_short(items))
+
+    def _new_dict(self, pairs: list[tuple[Any, Any]]) -> Any:
         if not all(type(key) in (str, int) for key, _ in pairs):
             raise NoFastPath("it builds a dict with keys other than fixed text or ints")
-        return self._steps.built(self._checked(dict(pairs)))
+        return self.semantics.note_built(_require_short(dict(pairs)))
 
-    def _checked(self, container: Any) -> Any:
-        if len(container) > MOST_ITEMS:
-            raise NoFastPath("it builds a long container")
-        return container
+    def _items(self, value: Any) -> list[Any]:
+        """Return what iterating gives, which must be as many items in every row."""
+        if type(value) in (*CONTAINERS, range, type({}.keys())):
+            return list(_require_short(value))
+        if (cells := frames.unpacked(value)) is not None:
+            return cells
+        lengths = set()
+        if isinstance(value, Stack) and value.row_shape and value.kind != "image":
+            lengths = {value.row_shape[0]}
+        elif isinstance(value, Each) and set(map(type, value.items)) <= {tuple, list, np.ndarray}:
+            lengths = set(map(len, value.items))
+        if len(lengths) != 1:
+            raise NoFastPath("it loops over something that is unknown, or differs between rows")
+        return [self.semantics.item(value, at) for at in _require_short(range(lengths.pop()))]
 
-    def _loop(self, loop: ast.comprehension) -> list["_CallFrame"]:
-        """Return a frame for each turn of a comprehension, which has variables of its own."""
-        frames, names = (
-            [],
-            [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)],
-        )
+    def _turns(self, loop: ast.comprehension) -> list["_Scope"]:
+        """Return a scope for each turn of a comprehension, which has variables of its own."""
+        names = [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
+        scopes = []
         for item in self._items(self._value(loop.iter)):
-            frame = _CallFrame(self._steps, self._function, self._variables | dict.fromkeys(names))
-            frame._assign(loop.target, item)
-            if all(map(frame._is_true, loop.ifs)):
-                frames.append(frame)
-        return frames
+            scope = replace(self, variables=self.variables | dict.fromkeys(names))
+            scope._assign(loop.target, item)
+            if all(scope._is_true(scope._value(test)) for test in loop.ifs):
+                scopes.append(scope)
+        return scopes
+
+    def _chosen(self, node: ast.IfExp, truth: bool | Each) -> Any:
+        """`truth` is the test's value. Evaluating a test again would repeat its random draws."""
+        if not isinstance(truth, Each) or not branches.is_choice(node):
+            return self._value(node.body if _unanimous(truth) else node.orelse)
+        images = self.semantics.images.batch.pictures
+        count_before = len(images)
+        options = self._value(node.body), self._value(node.orelse)
+        if len(images) > count_before:  # they might draw for rows that would not
+            raise NoFastPath("it transforms the images of only some rows")
+        if not is_immutable(options):
+            raise NoFastPath("it chooses between things other than numbers or text, by the row")
+        return self.semantics.row_by_row(lambda test, a, b: a if test else b, truth, *options)
+
+    def _compare_all(self, node: ast.Compare) -> Any:
+        left, result = self._value(node.left), True
+        for op, operand in zip(node.ops, node.comparators, strict=True):
+            if not self._is_true(result):
+                break
+            right = self._value(operand)
+            result = self._compare(op, left, right)
+            left = right
+        return result
 
     def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
-        steps = self._steps
+        row_by_row = self.semantics.row_by_row
         if isinstance(op, ast.Is | ast.IsNot):
             if right is not None and (varies(left) or varies(right)):
                 raise NoFastPath("it compares identities")
             test = operator.is_ if isinstance(op, ast.Is) else operator.is_not
-            return (
-                steps.row_by_row(test, left, None, unchecked=1)
-                if isinstance(left, Each)
-                else test(left, right)
-            )
+            if isinstance(left, Each):
+                return row_by_row(test, left, None, trusts_first=True)
+            return test(left, right)
         if isinstance(op, ast.In | ast.NotIn):
-            is_wanted = isinstance(op, ast.In)
-            return steps.row_by_row(
-                lambda owner, key: (key in owner) == is_wanted,
-                right,
-                left,
-                unchecked=int(type(right) in (dict, set)),
-            )
-        return steps.row_by_row(_OPERATORS[type(op)], left, right)
-
-    def _call(self, node: ast.Call) -> Any:
-        is_method = isinstance(node.func, ast.Attribute)
-        function = self._attribute(node.func) if is_method else self._value(node.func)
-        if function is super:
-            first = self._variables[self._function.__code__.co_varnames[0]]
-            return _Super(super(*(self._values(node.args) or (self._name("__class__"), first))))
-        # A generator is made a list, which is the same to a call that takes all of it at once.
-        takes_all = any(function is each for each in (tuple, list))
-        args = self._values(
-            [
-                ast.ListComp(a.elt, a.generators)
-                if takes_all and isinstance(a, ast.GeneratorExp)
-                else a
-                for a in node.args
-            ]
-        )
-        keywords: dict[str, Any] = {}
-        for keyword in node.keywords:
-            value = self._value(keyword.value)
-            keywords |= (
-                {keyword.arg: value}
-                if keyword.arg
-                else value
-                if type(value) is dict
-                else _refuse("it unpacks a mapping")
-            )
-        return self._steps.call(function, args, keywords)
+            test = operator.contains if isinstance(op, ast.In) else _lacks
+            return row_by_row(test, right, left, trusts_first=type(right) in (dict, set))
+        return row_by_row(_OPERATORS[type(op)], left, right)
 
 
-def _inherited(parent: _Super, name: str) -> Any:
-    kinds = type(parent.proxy.__self__).__mro__
-    later = kinds[kinds.index(parent.proxy.__thisclass__) + 1 :]
-    found = next((vars(kind)[name] for kind in later if name in vars(kind)), None)
-    return (
-        getattr(parent.proxy, name)
-        if isinstance(found, types.FunctionType)
-        else _refuse(f"it uses super().{name}")
-    )
+def _lacks(container: Any, item: Any, /) -> bool:
+    return item not in container
 
 
-def _is_scalar(value: Any) -> bool:
-    if isinstance(value, Stack):
-        return value.kind == "int" or (value.kind == "numpy" and not value.row_shape)
-    items = value.items if isinstance(value, Each) else [value]
-    return all(type(item) in _SCALARS or isinstance(item, np.number) for item in items)
+def _unanimous(truth: bool | Each) -> bool:
+    if isinstance(truth, Each):
+        raise NoFastPath("a condition differs between the rows of a batch")
+    return truth
 
 
-def _refuse(reason: str) -> Any:
-    raise NoFastPath(reason)
+def _require_short(container: Any) -> Any:
+    if len(container) > MOST_ITEMS:
+        raise NoFastPath(f"it builds or loops over more than {MOST_ITEMS} items")
+    return container
+
+
+def _require_public(name: str) -> None:
+    """Within a class, Python renames `__name`, and the syntax tree does not show that."""
+    if name.startswith("__") and not name.endswith("__"):
+        raise NoFastPath("it uses a private name")

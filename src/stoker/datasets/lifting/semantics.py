@@ -1,15 +1,10 @@
-"""What each kind of step means when it is made for all rows at once: indexing, attributes, calls.
+"""What operators, indexing and attributes mean when they are applied to all rows at once.
 
-A step is made in bulk if there is a rule for it, row by row on real objects if it is on the
-allow-list, and otherwise the batch is refused. No step changes anything that outlives the batch.
+A step is made in bulk if there is a rule for it, row by row on real objects if it is known to be
+pure, and otherwise the batch is refused. No step changes anything that outlives the batch.
 """
 
-import collections
-import inspect
 import operator
-import os
-import sys
-import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,405 +12,265 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.datasets.lifting import array_rules, frames, purity
-from stoker.datasets.lifting.exact_transforms import ExactPlans
-from stoker.datasets.lifting.files import Hdf5Sources, SavedFiles, is_h5py
-from stoker.datasets.lifting.image_calls import ImageCalls, made_transform
+from stoker.datasets.lifting import array_rules, attributes, frames, purity, trace
+from stoker.datasets.lifting.hdf5 import is_h5py
+from stoker.datasets.lifting.image_calls import ImageCalls
 from stoker.datasets.lifting.pictures import Pictures
-from stoker.datasets.lifting.purity import is_any
+from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.varying import (
+    CONTAINERS,
     Each,
     Stack,
     Varying,
     as_indices,
-    leaves_of,
+    is_immutable,
+    resolved,
     rows_of,
+    values_in,
     varies,
 )
 from stoker.errors import NoFastPath
-from stoker.media.image.operations import registry
-from stoker.media.image.pixel_cache import PixelCache
-from stoker.usercode.libraries import is_library
-
-_MISSING = object()
-_FRAME_ROWS = (frames.FrameRows, frames.FrameWindows, frames.CastRows)
-_FRAME_PARTS = (*_FRAME_ROWS, frames.Indexer, frames.RowIndexer)
-_TUPLE_FIELD = type(vars(collections.namedtuple("Pair", "first"))["first"])
-_INDEXABLE = {list, tuple, dict, str}
 
 
-@dataclass
-class Readers:
-    """What outlives a batch. Each part checks, whenever it is used, that it is still up to date."""
+@dataclass(frozen=True)
+class UserCall:
+    """The result of a step that is a call of the user's code, which the interpreter follows."""
 
-    pixels: PixelCache | None = None
-    plans: ExactPlans = field(default_factory=ExactPlans)
-    hdf5: Hdf5Sources = field(default_factory=Hdf5Sources)
-    saved: SavedFiles = field(default_factory=SavedFiles)
-
-    @property
-    def kept_bytes(self) -> int:
-        return self.pixels.used if self.pixels else 0
-
-    def slack_since(self, kept_bytes: int) -> int:
-        """Return how many times slower than the user's code a step may have been.
-
-        Decoding into the cache takes longer than just decoding, and pays from the next epoch on.
-        """
-        return 4 if self.kept_bytes > kept_bytes else 1
+    function: Any
+    args: list[Any] = field(default_factory=list)
+    keywords: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Method:
-    """A method of a library's object, which can only be called."""
+    """An attribute of a library's object or of a varying value, until it is called."""
 
     owner: Any
     name: str
 
 
 class Semantics:
-    """Carries out the steps of one batch of `count` rows.
+    """Carries out the steps of one batch of `count` rows, within a `with` block."""
 
-    `follow` interprets a call of one of the user's functions. `gains` names what was done in bulk.
-    """
+    def __init__(self, count: int, readers: Readers) -> None:
+        self.count = count
+        self.readers = readers
+        self.images = ImageCalls(readers.plans, readers.items)
+        self.trace = trace.Trace()
+        self.open_files: list[Any] = []  # the h5py files that the function has opened
+        self.is_relaid = False  # whether some rows lie in memory otherwise than the user's would
+        # Both are by `id`, and keep their objects alive, so that no id is used again.
+        self._changeable: dict[int, object] = {}
+        self._existing: dict[int, object] = {}
 
-    def __init__(self, count: int, readers: Readers, follow: Callable[..., Any]) -> None:
-        self.count, self._readers, self._follow = count, readers, follow
-        self.images = ImageCalls(readers.plans, readers.pixels)
-        self.gains: set[str] = set()
-        self.opened: list[Any] = []  # HDF5 files, to be closed with the batch
-        self.own_containers: dict[int, Any] = {}  # by `id`: those that the function has built
-        self._is_relaid = False  # whether some rows have another memory layout than the user's
+    def __enter__(self) -> "Semantics":
+        return self
 
-    def close(self) -> None:
-        """Close the files that the function has opened, and let go of the batch's memory."""
-        for file in self.opened:
+    def __exit__(self, *_: object) -> None:
+        for file in self.open_files:
             file.close()
         self.images.batch.pictures.clear()
-        self.own_containers.clear()
 
-    def row_by_row(self, function: Callable[..., Any], *values: Any, unchecked: int = 0) -> Any:
-        """Make a pure step on real objects. All but the first `unchecked` values must be inert."""
-        if self._is_relaid and getattr(function, "__name__", "") in purity.DEPEND_ON_LAYOUT:
-            raise NoFastPath("it sums rows that are not contiguous")
-        count = self.count if any(map(varies, values)) else 1
-        columns = [list(rows_of(value, count)) for value in values]
-        for value, column in zip(values[unchecked:], columns[unchecked:], strict=True):
-            if not purity.are_inert(column if varies(value) else column[:1]):
+    def note_built(self, container: Any) -> Any:
+        """Note a list or dict that the function has built, and so may change."""
+        self._changeable[id(container)] = container
+        return container
+
+    def may_change(self, container: object) -> bool:
+        return id(container) in self._changeable
+
+    def freeze(self, container: object) -> None:
+        self._changeable.pop(id(container), None)
+
+    def note_existing(self, value: Any) -> Any:
+        """Note an object that the function has not made, so that the user's rows share it too."""
+        self._existing[id(value)] = value
+        return value
+
+    def row_by_row(
+        self, function: Callable[..., Any], *values: Any, trusts_first: bool = False
+    ) -> Any:
+        """Make a pure step on real objects, which must be inert.
+
+        With `trusts_first`, the caller knows that the step runs no code of the first value's.
+        """
+        is_varying = any(map(varies, values))
+        arguments = [list(rows_of(value, self.count if is_varying else 1)) for value in values]
+        for value, rows in list(zip(values, arguments, strict=True))[trusts_first:]:
+            if not purity.are_inert(rows if varies(value) else rows[:1]):
                 raise NoFastPath(
-                    f"it uses a {type(column[0]).__name__}, which may run code of its own"
+                    f"it uses a {type(rows[0]).__name__}, which may run code of its own"
                 )
-        if not any(map(varies, values)):
+        if not is_varying:
+            self.trace.add(trace.ONCE_FOR_ALL_ROWS)
             return function(*values)
-        for value in values:  # each row gets a copy of a container, which must not change later
-            self.own_containers.pop(id(value), None)
-        is_copy = any(
-            getattr(leaf, "is_copy", False) for value in values for leaf in leaves_of(value)
-        )
-        items = list(map(function, *columns))
-        # A view of a stack's row may share memory with what the user takes for a copy of that row.
-        if any(isinstance(value, Stack) and value.row_shape for value in values):
-            is_copy |= isinstance(items[0], np.ndarray | torch.Tensor) and _is_view(items[0])
+        on_arrays = any(isinstance(rows[0], np.ndarray | torch.Tensor) for rows in arguments)
+        self.trace.add(trace.ROW_BY_ROW_ON_ARRAYS if on_arrays else trace.ROW_BY_ROW)
+        return self._results(list(map(function, *arguments)), values)
+
+    def _results(self, items: list[Any], arguments: tuple[Any, ...]) -> Each:
+        """Wrap a step's result for each row, which may be or hold any of its arguments."""
+        is_copy = False
+        for value in (value for argument in arguments for value in values_in(argument)):
+            self.freeze(value)  # the rows have copies of it, which a change would not reach
+            if isinstance(value, Each | Stack) and value.is_copy:
+                is_copy = True
+            elif isinstance(value, Stack) and value.row_shape:
+                is_copy = is_copy or not all(map(_shares_nothing, items))
+            elif not varies(value) and id(value) not in self._existing:
+                # It was made once for all rows, where the user's code makes one for each.
+                is_copy = is_copy or not is_immutable(value)
         return Each(items, is_copy)
 
-    def truth(self, value: Any) -> bool:
-        """Return a condition's value, which must be the same for all rows."""
-        return unanimous(self.truths(value))
+    def require_users_layout(self, operation: str) -> None:
+        """Refuse an operation whose last bits depend on a layout that may not be the user's."""
+        if self.is_relaid and operation in purity.DEPEND_ON_LAYOUT:
+            raise NoFastPath(f"it computes {operation} of rows that are not contiguous")
 
-    def truths(self, value: Any) -> bool | Each:
+    def truth(self, value: Any) -> bool | Each:
         """Return a condition's value: one for each row if they differ."""
-        if type(value) in (list, tuple, dict) or value is None:
+        kind = type(value)
+        if kind in CONTAINERS or kind is bool or value is None:
             return bool(value)
         if not isinstance(value, Varying) and not purity.is_inert(value):
-            if hasattr(type(value), "__bool__") or (
-                hasattr(type(value), "__len__") and type(value) is not torch.nn.Sequential
-            ):
-                raise NoFastPath(f"it tests a {type(value).__name__}")
+            has_test = hasattr(kind, "__bool__") or hasattr(kind, "__len__")
+            if has_test and kind is not torch.nn.Sequential:
+                raise NoFastPath(f"it tests a {kind.__name__}")
             return bool(value)
         found = self.row_by_row(bool, value)
-        if isinstance(found, Each) and len(set(found.items)) > 1:
-            return found
-        return bool(found.items[0] if isinstance(found, Each) else found)
+        if not isinstance(found, Each):
+            return bool(found)
+        return found if len(set(found.items)) > 1 else bool(found.items[0])
 
     def binary(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-        left, right = _resolved(left), _resolved(right)
+        left, right = resolved(left), resolved(right)
         if function is operator.add and type(left) is type(right) and type(left) in (tuple, list):
             return left + right
-        return array_rules.arithmetic(function, left, right) or self.row_by_row(
-            function, left, right
-        )
+        if (stack := array_rules.arithmetic(function, left, right)) is not None:
+            return self.note_operation(stack)
+        self.require_users_layout(function.__name__)
+        return self.row_by_row(function, left, right)
+
+    def note_operation(self, result: Stack) -> Stack:
+        """Note a step that one of `array_rules` has made on a stack."""
+        price = trace.NUMBER_ARITHMETIC if is_immutable(result) else trace.ARRAY_OPERATION
+        self.trace.add(price, result.array.strides[1:])
+        return result
 
     def item(self, owner: Any, key: Any) -> Any:
         """`owner[key]`."""
-        owner, key = _resolved(owner), _resolved(key)
-        if isinstance(owner, _FRAME_PARTS) or frames.is_frame(owner):
-            self._gain("rows of a frame", relaid=True)
-            return frames.item_of(owner, key)
-        if is_h5py(owner, "File", "Group") and type(key) is str:
-            return owner[key]
-        if is_h5py(owner, "Dataset"):
-            self._gain("rows of HDF5")
-            return self._readers.hdf5.read(owner, key)
-        if type(owner) in (list, tuple, dict) and not varies(key) and purity.is_inert(key):
-            return owner[key]
-        if varies(key) and (found := array_rules.gathered(owner, key)):
-            self._gain("rows of an array", relaid=not found[1])
-            return found[0]
-        if isinstance(owner, Stack) and (part := array_rules.sliced(owner, key)):
-            return part
+        owner, key = resolved(owner), resolved(key)
+        if type(owner) in CONTAINERS and not varies(key) and purity.is_inert(key):
+            is_existing = id(owner) in self._existing and type(key) is not slice
+            return self.note_existing(owner[key]) if is_existing else owner[key]
+        if (frame := frames.as_frame_value(owner)) is not None:
+            return self._item_of_frame(frame, key)
+        if (found := self._item_in_bulk(owner, key)) is not None:
+            return found
         if not isinstance(owner, Varying) and not purity.can_be_indexed(owner):
-            return self._follow(self._special_method(owner, "__getitem__"), [key], {})
-        if isinstance(owner, Each) and not set(map(type, owner.items)) <= _INDEXABLE:
+            return UserCall(attributes.special_method(owner, "__getitem__"), [key])
+        if isinstance(owner, Each) and not set(map(type, owner.items)) <= {*CONTAINERS, str}:
             if not all(map(purity.can_be_indexed, owner.items)):
                 raise NoFastPath(f"it indexes a {type(owner.items[0]).__name__}")
-        if (
-            type(owner) in (list, tuple)
-            and not varies(owner)
-            and (rows := as_indices(key)) is not None
-        ):
-            return Each(list(map(owner.__getitem__, rows.tolist())))
-        return self.row_by_row(operator.getitem, owner, key, unchecked=1)
+        is_fixed_sequence = type(owner) in (list, tuple) and not varies(owner)
+        if is_fixed_sequence and (rows := as_indices(key)) is not None:
+            self.trace.add(trace.NUMBER_ARITHMETIC)
+            return self._results(list(map(owner.__getitem__, rows.tolist())), (owner,))
+        return self.row_by_row(operator.getitem, owner, key, trusts_first=True)
+
+    def _item_of_frame(self, frame: frames.FrameValue, key: Any) -> Any:
+        found = frame.item(key)
+        has_rows = isinstance(found, frames.FrameRows | frames.FrameWindows)
+        self.trace.add(trace.ROWS_OF_FRAME if has_rows else trace.CELLS_OF_FRAME)
+        self.is_relaid = True
+        return found
+
+    def _item_in_bulk(self, owner: Any, key: Any) -> Any:
+        """Return `owner[key]` if a rule for HDF5 or arrays applies, and else None."""
+        if is_h5py(owner, "File", "Group") and type(key) is str:
+            self.trace.add(trace.HDF5_LOOKUP)
+            return owner[key]
+        if is_h5py(owner, "Dataset"):
+            return self.readers.hdf5.read(owner, key, self.trace)
+        if varies(key) and (gathered := array_rules.gathered(owner, key)) is not None:
+            price = trace.NUMBERS_OF_ARRAY if is_immutable(gathered.stack) else trace.ROWS_OF_ARRAY
+            self.trace.add(price, gathered.source_strides)
+            self.is_relaid |= not gathered.was_contiguous
+            return gathered.stack
+        if isinstance(owner, Stack) and (stack := array_rules.sliced(owner, key)) is not None:
+            return self.note_operation(stack)
+        return None
 
     def attribute(self, owner: Any, name: str) -> Any:
-        owner = _resolved(owner)
-        if name.startswith("__") and not name.endswith("__"):
-            raise NoFastPath("it uses a private name")
-        if isinstance(owner, _FRAME_ROWS) and name in frames.METHODS:
-            return Method(owner, name)
-        if isinstance(owner, _FRAME_ROWS) or frames.is_frame(owner):
-            return frames.attribute_of(owner, name)
+        """`owner.name`."""
+        owner = resolved(owner)
+        if (frame := frames.as_frame_value(owner)) is not None:
+            return Method(frame, name) if name in frames.METHODS else frame.attribute(name)
         if isinstance(owner, Pictures):
             return self.images.mode_of(owner) if name == "mode" else Method(owner, name)
         if is_h5py(owner, "Dataset") and name in ("shape", "dtype"):
             return getattr(owner, name)
         if isinstance(owner, Stack) and name == "T":
-            return self._method(Method(owner, name), [], {})
-        if (
-            isinstance(owner, Varying)
-            or type(owner) in (list, tuple, dict)
-            or is_h5py(owner, "File")
-            or (type(owner) is not type and purity.is_inert(owner))
-        ):
-            is_record = isinstance(owner, Each) and not purity.is_inert(owner.items[0])
-            if name in purity.ATTRIBUTES and not is_record:
-                return self.row_by_row(operator.attrgetter(name), owner)
-            return Method(owner, name)
-        return self._attribute_of_object(owner, name)
+            return self.apply(name, operator.attrgetter(name), [owner], {})
+        if _is_users_object(owner):
+            found = attributes.look_up(owner, name)
+            if isinstance(found, attributes.Property):
+                return UserCall(found.getter, [owner])
+            return self.note_existing(found)
+        is_record = isinstance(owner, Each) and not purity.is_inert(owner.items[0])
+        if name in purity.ATTRIBUTES and not is_record:
+            return self.row_by_row(operator.attrgetter(name), owner)
+        return Method(owner, name)
 
-    def attribute_of_each(self, method: Method) -> Each:
-        """Return a plain attribute of records, such as dataclasses or named tuples."""
-        if not isinstance(method.owner, Each):
-            raise NoFastPath(f"it uses the attribute {method.name}")
-        return Each([self._attribute_of_object(item, method.name) for item in method.owner.items])
+    def field_of_records(self, records: Any, name: str) -> Each:
+        """`record.name`, where each row has a record such as a dataclass or a named tuple."""
+        if not isinstance(records, Each):
+            raise NoFastPath(f"it uses the attribute {name}")
+        fields = [attributes.look_up(record, name) for record in records.items]
+        if attributes.Property in set(map(type, fields)):
+            raise NoFastPath(f"it uses the property {name} of each row's object")
+        self.trace.add(trace.ROW_BY_ROW_ON_ARRAYS)
+        return Each(fields, records.is_copy)
 
-    def _attribute_of_object(self, owner: Any, name: str) -> Any:
-        """Look up an attribute as Python does. Properties are interpreted, other code refused."""
-        if isinstance(owner, types.ModuleType):
-            return (
-                vars(owner)[name]
-                if name in vars(owner)
-                else _refuse(f"it uses a module's lazy {name}")
-            )
-        kind = type(owner)
-        if isinstance(owner, type):
-            found = inspect.getattr_static(owner, name)
-            is_plain = isinstance(
-                found, types.FunctionType | staticmethod | classmethod
-            ) or not hasattr(type(found), "__get__")
-            return getattr(owner, name) if is_plain else _refuse(f"it uses {owner.__name__}.{name}")
-        if isinstance(kind.__getattribute__, types.FunctionType):
-            raise NoFastPath(f"{kind.__name__} has a __getattribute__")
-        found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _MISSING)
-        if type(found) is property:
-            return self._follow(types.MethodType(found.fget, owner), [], {})  # type: ignore[arg-type]
-        if not hasattr(type(found), "__set__") and kind.__dictoffset__ and name in vars(owner):
-            return vars(owner)[name]
-        is_plain = isinstance(
-            found, types.FunctionType | staticmethod | classmethod | types.MemberDescriptorType
-        )
-        is_plain |= type(found) is _TUPLE_FIELD
-        if found is _MISSING or not (is_plain or not hasattr(type(found), "__get__")):
-            raise NoFastPath(f"{kind.__name__}.{name} is missing, or computed")
-        return getattr(owner, name)
-
-    def _special_method(self, owner: Any, name: str) -> Any:
-        function = getattr(type(owner), name, None)
-        if not isinstance(function, types.FunctionType):
-            raise NoFastPath(f"it uses the {name} of a {type(owner).__name__}")
-        return types.MethodType(function, owner)
-
-    def call(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        if isinstance(function, Method):
-            return self._method(function, args, keywords)
-        if isinstance(function, Varying):
-            raise NoFastPath("it calls something that differs between rows")
-        if args and is_any(function, np.array, np.asarray):
-            args = [self._as_array(args[0]), *args[1:]]
-            if isinstance(args[0], frames.MixedValues):
-                return frames.method_of(args[0], "astype", args[1:], keywords)
-        if (transform := made_transform(function, args, keywords)) is not None:
-            return transform
-        if (images := self.images.function(function, args, keywords)) is not None:
-            self._gain("images", relaid=True)
-            return images
-        if registry.is_from_library(function) and len(args) == 1 and not keywords:
-            self._gain("transforms", relaid=True)
-            return self.images.transformed(function, args[0])
-        if (
-            (function is torch.load or function is np.load)
-            and len(args) == 1
-            and varies(args)
-            and purity.are_inert(list(keywords.values()))
-        ):
-            self._gain("saved arrays")
-            return self._readers.saved.read(
-                function, self.row_by_row(os.fspath, args[0]).items, keywords
-            )
-        if (found := self._builtin(function, args, keywords)) is not _MISSING:
-            return found
-        if purity.is_pure_call(function, len(args), keywords):
-            return self._pure(function.__name__, function, args, keywords)
-        if isinstance(function, types.FunctionType | types.MethodType):
-            return self._follow(function, args, keywords)
-        if isinstance(function, type | torch.nn.Module) or is_library(type(function).__module__):
-            raise NoFastPath(f"it calls {registry.name_of(function)}")
-        return self._follow(self._special_method(function, "__call__"), args, keywords)
-
-    def _as_array(self, value: Any) -> Any:
-        """Return what NumPy takes from a frame's row or a PIL image, and all else as it is."""
-        if isinstance(value, frames.FrameRows):
-            return self.attribute(value, "values")
-        is_pil = isinstance(value, Pictures) and value.form.kind == "pil"
-        return value.as_array() if is_pil else value
-
-    def _builtin(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
-        """The calls that look at a container or an object as a whole, and not at what is in it."""
-        first, is_container = (
-            args[0] if args else None,
-            bool(args) and type(args[0]) in (list, tuple, dict),
-        )
-        file_class: Any = getattr(sys.modules.get("h5py"), "File", _MISSING)
-        if function is dict and not args:
-            return self.built(dict(keywords))
-        if (
-            function is file_class
-            and not varies(args)
-            and purity.are_inert([*args, *keywords.values()])
-        ):
-            if [*args[1:], keywords.get("mode", "r")] in (["r"], ["r", "r"]):
-                self.opened.append(function(*args, **keywords))
-                return self.opened[-1]
-        if keywords or not args:
-            return _MISSING
-        if function is len and (
-            is_container
-            or type(first) is np.ndarray
-            or frames.is_frame(first)
-            or is_h5py(first, "Dataset")
-        ):
-            return len(first)
-        if function is len and not isinstance(first, Varying) and not purity.is_inert(first):
-            return self._follow(self._special_method(first, "__len__"), [], {})
-        if (
-            is_any(function, list, tuple, dict)
-            and is_container
-            and len(args) == 1
-            and (function is not dict or type(first) is dict)
-        ):
-            return self.built(function(first))
-        if function is torch.is_tensor and isinstance(first, Stack):
-            return first.kind in ("tensor", "image")
-        if function is isinstance and isinstance(first, Stack) and purity.is_inert(args[1]):
-            return isinstance(first.first(), args[1])
-        return _MISSING
-
-    def built(self, container: Any) -> Any:
-        """Note a container that the function has built, and so may change."""
-        self.own_containers[id(container)] = container
-        return container
-
-    def _method(self, method: Method, args: list[Any], keywords: dict[str, Any]) -> Any:
-        owner, name = method.owner, method.name
-        if isinstance(owner, Pictures):
-            return self.images.method(owner, name, args, keywords)
-        if isinstance(owner, (*_FRAME_ROWS, frames.MixedValues)):
-            return frames.method_of(owner, name, args, keywords)
-        if name == "append" and id(owner) in self.own_containers:
-            return owner.append(*args)
-        if name == "close" and any(owner is file for file in self.opened):
-            return owner.close()
-        if name == "T":
-            return self._pure(name, operator.attrgetter(name), [owner], {})
-        if type(owner) is dict and name in ("keys", "values", "items") and not args:
-            return list(getattr(owner, name)())
-        examples = (
-            [owner.first()]
-            if isinstance(owner, Stack)
-            else rows_of(owner, self.count if varies(owner) else 1)
-        )
-        if not all(purity.is_pure_method(each, name, len(args), keywords) for each in examples):
-            raise NoFastPath(f"it calls {type(examples[0]).__name__}.{name}")
-
-        def call(each: Any, *args: Any, **keywords: Any) -> Any:
-            return getattr(each, name)(*args, **keywords)
-
-        call.__name__ = name
-        return self._pure(name, call, [owner, *args], keywords, unchecked=1)
-
-    def _pure(
+    def apply(
         self,
         name: str,
         function: Callable[..., Any],
         args: list[Any],
         keywords: dict[str, Any],
-        unchecked: int = 0,
+        trusts_first: bool = False,
     ) -> Any:
-        args, names = list(map(_resolved, args)), list(keywords)
-        others = [*args[1:], *keywords.values()]
-        if args and isinstance(args[0], Stack) and not varies(others) and purity.are_inert(others):
-            if found := array_rules.converted(
-                name,
-                lambda row: function(row, *args[1:], **keywords),
-                args[0],
-                others,
-                self._is_relaid,
-            ):
-                self._is_relaid |= not args[0].array.flags.c_contiguous
-                return found
-
-        def call(*values: Any) -> Any:
-            found = function(
-                *values[: len(args)], **dict(zip(names, values[len(args) :], strict=True))
+        """Call a pure function, which `array_rules` may know by its `name`."""
+        args = list(map(resolved, args))
+        options = [*args[1:], *keywords.values()]
+        stack = args[0] if args else None
+        if isinstance(stack, Stack) and not varies(options) and purity.are_inert(options):
+            call = array_rules.RowCall(
+                name, lambda row: function(row, *args[1:], **keywords), options
             )
-            return list(found) if is_any(function, zip, enumerate) else found
+            if (found := array_rules.converted(call, stack, self.is_relaid)) is not None:
+                self.is_relaid |= not stack.array.flags.c_contiguous
+                return self.note_operation(found)
 
-        call.__name__ = name
-        return self.row_by_row(
-            call if names or is_any(function, zip, enumerate) else function,
-            *args,
-            *keywords.values(),
-            unchecked=unchecked,
-        )
+        def call_with_keywords(*values: Any) -> Any:
+            named = dict(zip(keywords, values[len(args) :], strict=True))
+            return function(*values[: len(args)], **named)
 
-    def _gain(self, name: str, relaid: bool = False) -> None:
-        self.gains.add(name)
-        self._is_relaid |= relaid
+        self.require_users_layout(name)
+        per_row = call_with_keywords if keywords else function
+        return self.row_by_row(per_row, *args, *keywords.values(), trusts_first=trusts_first)
 
 
-def unanimous(truth: bool | Each) -> bool:
-    """Return what `Semantics.truths` gave, if that is one value for all rows."""
-    if isinstance(truth, Each):
-        raise NoFastPath("a condition differs between the rows of a batch")
-    return truth
+def _is_users_object(value: object) -> bool:
+    """Whether a value's attributes can be looked up, as can those of modules and classes."""
+    if isinstance(value, Varying) or type(value) in CONTAINERS or is_h5py(value, "File"):
+        return False
+    return type(value) is type or not purity.is_inert(value)
 
 
-def _resolved(value: Any) -> Any:
-    return value.resolved() if isinstance(value, Varying) else value
-
-
-def _is_view(row: Any) -> bool:
-    return bool(row._is_view() if isinstance(row, torch.Tensor) else row.base is not None)
-
-
-def _refuse(reason: str) -> Any:
-    raise NoFastPath(reason)
+def _shares_nothing(row: object) -> bool:
+    if isinstance(row, np.ndarray):
+        return row.base is None
+    if isinstance(row, torch.Tensor):  # a stack's memory is NumPy's, which torch cannot resize
+        return row.untyped_storage().resizable()
+    return is_immutable(row)

@@ -1,4 +1,4 @@
-"""Dataset classes as users write them. Those marked `@lifted` must gain, and the others are traps.
+"""Dataset classes as users write them. Those marked `@lifted` must be, and the others are traps.
 
 Each is built on a `Data` folder, and must give under Stoker's loader what it gives under PyTorch's.
 """
