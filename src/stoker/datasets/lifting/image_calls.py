@@ -20,9 +20,9 @@ from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations.options import filter_of
 from stoker.media.image.operations.resizes import Resize
-from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Form, Pixels
 from stoker.media.image.surface import Resampling
+from stoker.media.item_cache import ItemCache
 
 # Functions of torchvision's v1, and the transforms that do nothing but call them.
 _FUNCTIONAL = {
@@ -67,7 +67,7 @@ def _is_option(value: Any) -> bool:
 class ImageCalls:
     """Makes the `Pictures` of one batch. `function` returns None for a call it does not know."""
 
-    def __init__(self, plans: ExactPlans, cache: PixelCache | None) -> None:
+    def __init__(self, plans: ExactPlans, cache: ItemCache | None) -> None:
         self._plans, self._cache, self.batch = plans, cache, PictureBatch()
         self.open_files: list[OpenFiles] = []
 

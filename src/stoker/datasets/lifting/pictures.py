@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from stoker.batch.keys import key_of
 from stoker.batch.values import FilePaths
 from stoker.datasets.lifting.exact_transforms import ExactPlan
 from stoker.datasets.lifting.varying import Each, Stack, Varying, numbers_in
@@ -23,9 +22,9 @@ from stoker.media.image.operations.casts import Convert, Pointwise
 from stoker.media.image.operations.colors import Grayscale
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.pixel_cache import PixelCache
 from stoker.media.image.pixels import Form, ImageSource, Pixels
 from stoker.media.image.torch_words import run_on_torchs_generator
+from stoker.media.item_cache import ItemCache
 from stoker.storage.paths import Paths
 
 
@@ -35,7 +34,7 @@ class ImageFiles:
 
     paths: list[Any]
     mode: str | None
-    cache: PixelCache | None
+    cache: ItemCache | None
 
 
 @dataclass(eq=False)
@@ -144,20 +143,13 @@ def _decoded(files: ImageFiles, steps: list[Operation]) -> LazyImages:
     )
     del steps[: len(head)]
     operation, paths = InTurn(tuple(head)), Paths(files.paths)
-    # One cache holds the results of all pipelines, so each has keys of its own.
-    salt = int(key_of(repr(files.mode), repr(operation)) >> np.uint64(1))
-    decoder = ImageDecoder("image", files.mode or "RGB", salt=salt, as_stored=files.mode is None)
-    images = EncodedItems.of(FilePaths(paths.text, paths.starts))
+    decoder = ImageDecoder(files.mode or "RGB", as_stored=files.mode is None)
+    items = EncodedItems.of(FilePaths(paths.text, paths.starts))
+    kept = files.cache.items(f"{decoder} then {operation}") if files.cache else None
     if not head:
-        return LazyImages(images, decoder, files.cache)
+        return LazyImages(items, decoder, kept)
     operation.run(trial := Canvas.trial(decoder.form), NO_DRAWS)
-    return LazyImages(
-        images,
-        decoder,
-        files.cache,
-        lambda c: operation.run(c, NO_DRAWS),
-        trial.form,
-    )
+    return LazyImages(items, decoder, kept, operation, trial.form)
 
 
 @dataclass
