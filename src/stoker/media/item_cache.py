@@ -36,7 +36,7 @@ class ItemCache:
     """The items that the loaders of one dataset keep. It takes no memory until it is used."""
 
     def __init__(self) -> None:
-        self.length = 0  # of the dataset
+        self.length = 0  # of the dataset, once a pass has begun
         self._rows = 0  # that the loader reads in a pass
         self._passes = 0
         self._store: Once[ItemStore | None] = Once()
@@ -80,7 +80,7 @@ class ItemCache:
         They come from `rows` rows, by default the dataset's, of which the dataset may be a subset.
         `name` tells the kinds apart only to estimate their total size, and is no part of any key.
         """
-        if (store := self._store.get(self._new_store)) is None:
+        if not self.length or (store := self._store.get(self._new_store)) is None:
             return None
         rows = self.length if rows is None else rows
         fresh = _Estimate(min(rows, self.length) * per_row, rows * per_row)
@@ -98,7 +98,7 @@ class ItemCache:
 
     def _new_store(self) -> ItemStore | None:
         # What a worker kept for itself would be unknown to the budget, and be lost with the epoch.
-        if not self.length or get_worker_info() is not None:
+        if get_worker_info() is not None:
             return None
         memory = min(settings.memory(), psutil.virtual_memory().total)
         capacity = min(memory, self.length * _MOST_BYTES_PER_ROW)

@@ -245,14 +245,6 @@ class Canvas(Surface):
         self._start_from(Pixels(images, self.form))
         self._rendered = True
 
-    def contiguous_views(self) -> Ints:
-        """Return the views, without addresses, that the images will have once rendered."""
-        views, item = np.zeros((len(self._sizes), 7), np.int64), self.form.dtype.itemsize
-        views[:, 1], views[:, 2:4], views[:, 6] = self.form.channels, self._sizes, item
-        views[:, 5] = item * views[:, 3]
-        views[:, 4] = views[:, 5] * views[:, 2]
-        return views
-
     def render(self) -> Pixels:
         """Run the pending passes into new memory: one array if the images have one size."""
         self.apply_lookup()

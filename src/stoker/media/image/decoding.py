@@ -18,6 +18,7 @@ from stoker.errors import BadItem
 from stoker.media.encoded import EncodedItems, among, each_file
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.converted import Loss, decode_into, is_image_data, read_headers
+from stoker.media.image.draws import NO_DRAWS
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.pixels import Form, Infos
 from stoker.media.image.stored import decode_stored
@@ -92,7 +93,8 @@ class ImageDecoder(Medium):
             pages = decode_stored(data, self.turns_tiffs)
             return (pages if len(pages) > 1 else pages[0])[box]
         images = LazyImages(EncodedItems.of(data[None]), self, None)
-        return Canvas(images).render().values[0, *box]
+        image: Array = Canvas(images).render().values[0]
+        return image[box]
 
     def read_shapes(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> Ints:
         if self.mode == "stored":
@@ -120,7 +122,8 @@ class ImageDecoder(Medium):
 def mode_of(field: Field) -> str | None:
     """Return the mode in which a field's images were decoded, if that is known."""
     decoding = field.decoding
-    return decoding.options.get("mode") if decoding and decoding.medium == "image" else None
+    mode = decoding.options.get("mode") if decoding and decoding.medium == "image" else None
+    return mode if isinstance(mode, str) else None
 
 
 class LazyImages:
@@ -173,7 +176,7 @@ class LazyImages:
         """Decode the missing images and take them through `head`, so that none is missing."""
         missing = self._missing
         canvas = Canvas(_Undecoded(self, missing, None))
-        head.run(canvas, np.empty((len(missing), 0)))
+        head.run(canvas, NO_DRAWS)
         # Room is claimed only afterwards, since that of a bad image would be lost.
         views, self._results = canvas.render().load(slice(None), canvas.sizes[:, 0])
         self._views[missing] = views

@@ -1,20 +1,11 @@
-"""Tells a field of paths or encoded images from one of pixels."""
+"""Tells what may hold paths or encoded items from what has been decoded."""
 
 from typing import Any
 
 import numpy as np
 
-from stoker.batch import generators
-from stoker.batch.box import LOOSE, Box
+from stoker.batch.box import Box
 from stoker.batch.field import Field
-from stoker.batch.values import Batch
-from stoker.errors import DataError
-from stoker.media.image.converted import SIGNATURES, is_image_data
-from stoker.media.image.decoding import BYTES
-from stoker.query import plan
-from stoker.query.step import Request, Step
-from stoker.steps.decode.clips import Clips
-from stoker.steps.probing import TRIES
 
 ENCODED = Box(form="encoded")
 
@@ -29,36 +20,3 @@ def can_hold_items(field: Field) -> bool:
     return run_of_bytes or (
         field.dtype.kind in "OSUV" and not field.dtype.names and field.dtype.isbuiltin != 2
     )
-
-
-def holds_encoded_images(step: Step, name: str, given: Batch | None) -> bool:
-    """Whether a field that is to be transformed must be decoded first.
-
-    Runs of bytes with one length look like any array, so the first rows decide.
-    """
-    field = step.schema.field(name)
-    if not can_hold_items(field) or (field.kind == "array" and field.dtype.hasobject):
-        return False
-    if (
-        field.kind in ("bytes", "text")
-        or field.dtype.kind in "SV"
-        or (field.dtype, field.shape) == (BYTES, (None,))
-    ):
-        return True
-    for row in range(min(step.schema.length, TRIES) if len(field.shape) < 3 else 0):
-        try:
-            with generators.preserve_rng_state():
-                request = Request(np.array([row]), {name: LOOSE}, probe=True, given=given)
-                values = plan.read(step, request)[name]
-        except DataError:
-            continue
-        axes = len(field.shape) - (field.dtype == np.uint8)
-        for item in Clips.apart(values, axes)[0][:1]:
-            if field.dtype != np.uint8:
-                return isinstance(item, bytes | str) or (isinstance(item, dict) and "bytes" in item)
-            data = np.ascontiguousarray(item)
-            if data[:4].tobytes().startswith(SIGNATURES) and is_image_data(data):
-                return True
-        if step.schema.python or len(field.shape) > 1:  # not worth more calls, or likely pixels
-            break
-    return False

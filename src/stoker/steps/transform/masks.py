@@ -10,9 +10,9 @@ from stoker.batch.values import Batch
 from stoker.media.image.decoding import ImageDecoder, mode_of
 from stoker.query import plan
 from stoker.query.step import Request, Step, rewritten
-from stoker.steps.decode.encoded_fields import holds_encoded_images
 from stoker.steps.decode.step import Decode, decoded_too_early, decodes_of
 from stoker.steps.map.step import Map
+from stoker.steps.transform.encoded_images import holds_encoded_images
 
 
 def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch | None) -> Step:

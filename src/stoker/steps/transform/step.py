@@ -23,11 +23,12 @@ from stoker.query.randomness import generators_of
 from stoker.query.repeat_check import RepeatCheck
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step, with_inputs
-from stoker.steps.decode.encoded_fields import ENCODED, holds_encoded_images
+from stoker.steps.decode.encoded_fields import ENCODED
 from stoker.steps.decode.step import Decode, decodes_of, kept_items
 from stoker.steps.probing import TRIES
 from stoker.steps.transform import parts
 from stoker.steps.transform.batches import BatchTransform, Keeping
+from stoker.steps.transform.encoded_images import holds_encoded_images
 from stoker.steps.transform.fields import TransformField, as_rows
 from stoker.steps.transform.masks import with_stored_mask
 from stoker.steps.transform.program import Program

@@ -39,10 +39,6 @@ class Stretch:
     lookups: tuple[LookupTable | None, ...]
     keeps_info: bool
 
-    def run_on(self, canvas: Canvas) -> None:
-        """Run a stretch that needs no random numbers."""
-        self.operation.run(canvas, NO_DRAWS)
-
 
 @dataclass(frozen=True)
 class RowContext:
