@@ -4,7 +4,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 READY := .venv/.ready
 
 # They run with one heap for all threads, and freed memory overwritten, so that a use after free shows.
-KERNEL_TESTS := $(addprefix tests/,kernels media formats/arrays/test_hdf5.py formats/test_per_file.py formats/text/test_text.py)
+KERNEL_TESTS := $(addprefix tests/,kernels media formats/arrays/test_hdf5.py sources formats/text/test_jsonl.py)
 
 .PHONY: demo test test-slow lint bench
 

@@ -20,7 +20,7 @@ from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import Draws
 from stoker.media.image.pixels import Form, Pixels
 from tests import vision_files
-from tests.formats.test_per_file import write_tar
+from tests.formats.helpers import write_tar
 from tests.servers import Server
 from tests.support import ids, numbers, same, write_h5
 
@@ -62,7 +62,7 @@ def write_images(jpeg):
 def write_tables():
     import zarr
 
-    from tests.formats.arrays.test_anndata import cells
+    from tests.formats.helpers import cells
 
     rows = np.arange(50)
     columns = {

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stoker
-from tests.formats.arrays.test_unpacking import FORMS, write
+from tests.formats.helpers import FORMS, write_xarray
 from tests.support import numbers, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr|[cC]onsolidated)")
@@ -36,7 +36,7 @@ def weather(seed=0, **coordinates):
 
 
 def write_all(folder, parts, form="nc"):
-    return [write(data, folder / f"{number}.{form}") for number, data in enumerate(parts)]
+    return [write_xarray(data, folder / f"{number}.{form}") for number, data in enumerate(parts)]
 
 
 def kinds(*names, **options):

@@ -10,20 +10,8 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import stoker
+from tests.formats.helpers import cells
 from tests.support import numbers, same
-
-
-def cells(n=30, genes=400, kinds=("B", "T"), form=sparse.csr_matrix):
-    counts = numbers(n, genes) * (numbers(n, genes, seed=1) < np.arange(n)[:, None] * 4)
-    obs = pd.DataFrame(
-        {
-            "kind": pd.Categorical([None, *(kinds * n)[: n - 1]], categories=kinds),
-            "depth": np.arange(n, dtype="f4"),
-            "age": pd.array([None, *range(n - 1)], "Int32"),
-        },
-        index=pd.Index([f"cell{i}" for i in range(n)], dtype=object),
-    )
-    return anndata.AnnData(form(counts), obs, layers={"ints": form(counts.astype("i4"))})
 
 
 @pytest.mark.parametrize("memory", ["1GB", "1"])

@@ -1,4 +1,6 @@
-"""Other libraries' arrays in a dict are read as they index, or refused by name."""
+"""Dicts of arrays, tensors, lists and other libraries' arrays."""
+
+import pickle
 
 import anndata
 import h5py
@@ -14,8 +16,56 @@ import xarray
 import zarr
 
 import stoker
+from tests.support import Counted, numbers, same
+
+
+def test_bfloat16_under_pytorchs_loader():
+    columns = {"x": torch.ones(4, 3, dtype=torch.bfloat16), "y": torch.arange(4).bfloat16()}
+    for kind in (torch.utils.data.DataLoader, stoker.DataLoader):
+        same(list(kind(torch.utils.data.ConcatDataset([stoker.open(columns)]), 4)), [columns])
+
+
+def test_a_dict_of_all_kinds():
+    x = numbers(8, 4)
+    zarr, plain = Counted(x, (3, 2)), Counted(x, None)
+    tensor = torch.arange(8).bfloat16()
+    table = stoker.open(
+        {
+            "back": x[::-1, ::2],
+            "zarr": zarr,
+            "plain": plain,
+            "tensor": tensor,
+            "list": list(range(8)),
+            "text": list("abcdefgh"),
+            "runs": [[n] * n for n in range(8)],
+        }
+    )
+    zarr.reads.clear()
+    [batch] = stoker.DataLoader(table, batch_sampler=[[7, 2, 6]])
+    rows, picked = [7, 2, 6], torch.from_numpy(x[[7, 2, 6]])
+    same(
+        batch,
+        {
+            "back": torch.from_numpy(x[::-1, ::2][rows]),
+            "zarr": picked,
+            "plain": picked,
+            "tensor": tensor[rows],
+            "list": torch.tensor(rows),
+            "text": list("hcg"),
+            "runs": [torch.full((n,), n) for n in rows],
+        },
+    )
+    assert sorted(zarr.reads) == [(0, 0), (0, 2), (6, 0), (6, 2)]
+
+
+def test_a_big_endian_array_survives_pickling():
+    table = pickle.loads(pickle.dumps(stoker.open({"x": np.arange(3, dtype=">i4")})))
+    assert table["x"][:].tolist() == [0, 1, 2]
+
 
 MATRIX = np.arange(12.0).reshape(4, 3) % 5
+
+
 ROWS = [3, 0, 0, 2]
 
 

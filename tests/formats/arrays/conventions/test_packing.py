@@ -12,18 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
+from tests.formats.helpers import FORMS, write_xarray
 from tests.support import numbers, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Zarr|[cC]onsolidated|fill value|_FillValue)")
-FORMS = ["nc", "v2.zarr", "v3.zarr"]
-
-
-def write(data, path):
-    if path.suffix == ".nc":
-        data.to_netcdf(path)
-    else:
-        data.to_zarr(path, zarr_format=2 if ".v2" in path.name else 3)
-    return path
 
 
 def by_xarray(path, **options):
@@ -51,7 +43,7 @@ def packings(draw):
 def test_values_and_types_are_those_of_xarray(tmp_path_factory, packing, form):
     stored, attributes = packing
     data = xr.Dataset({"v": (("time", "x"), stored, attributes)})
-    path = write(data, tmp_path_factory.mktemp("packed") / f"a.{form}")
+    path = write_xarray(data, tmp_path_factory.mktemp("packed") / f"a.{form}")
     table, expected = stoker.open(path), by_xarray(path)["v"].values
     assert table.fields["v"].dtype == expected.dtype
     same(table["v"][:], expected)
@@ -71,7 +63,9 @@ def test_files_that_are_packed_in_different_ways_or_not_at_all(tmp_path, form):
     for number, encoding in enumerate(encodings):
         data = xr.Dataset({"v": (("time", "x"), values), "wet": ("time", [True, False])})
         data["v"].encoding = encoding
-        write(data.assign(gain=xr.Variable((), 2.5, None, encoding)), tmp_path / f"{number}.{form}")
+        write_xarray(
+            data.assign(gain=xr.Variable((), 2.5, None, encoding)), tmp_path / f"{number}.{form}"
+        )
     paths = sorted(tmp_path.iterdir())
     table = stoker.open(paths, ["v", "wet", "gain"])
     same(table["v"][:], np.tile(values, (4, 1)).astype("f8"))
@@ -83,7 +77,7 @@ def test_files_that_are_packed_in_different_ways_or_not_at_all(tmp_path, form):
 def test_an_array_of_a_store_is_unpacked_and_lined_up_by_itself(tmp_path):
     for name, lat in (("a", [1, 2]), ("b", [2, 1])):
         data = xr.Dataset({"v": (("time", "lat"), [lat], {"scale_factor": 0.5})}, {"lat": lat})
-        write(data, tmp_path / f"{name}.zarr")
+        write_xarray(data, tmp_path / f"{name}.zarr")
     table = stoker.open([tmp_path / "a.zarr/v", tmp_path / "b.zarr/v"])
     assert table["data"][:].tolist() == [[0.5, 1], [0.5, 1]]
 
@@ -112,7 +106,7 @@ def test_plain_hdf5_keeps_the_values_of_h5py_while_they_agree(tmp_path):
 
 
 def test_netcdf_is_told_by_its_contents_and_attributes_by_their_use(tmp_path):
-    path = write(xr.Dataset({"v": ("time", [4], {"scale_factor": 0.5})}), tmp_path / "a.nc")
+    path = write_xarray(xr.Dataset({"v": ("time", [4], {"scale_factor": 0.5})}), tmp_path / "a.nc")
     path = path.rename(tmp_path / "a.h5")
     with h5py.File(path) as file:
         assert stoker.open(path)[0]["v"] == stoker.open(file)[0]["v"] == 2

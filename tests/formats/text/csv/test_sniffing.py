@@ -19,7 +19,7 @@ from tests.support import same
 
 
 @pytest.fixture(autouse=True)
-def small_blocks_and_cached_indexes(monkeypatch):
+def small_chunks_and_cached_indexes(monkeypatch):
     monkeypatch.setattr(records, "_CHUNK_BYTES", 16)
     monkeypatch.setattr(compression, "CHUNK", 16)
     monkeypatch.setattr(index, "_SMALLEST_CACHED", 0)
@@ -283,7 +283,7 @@ def test_the_row_names_of_r_are_a_column(save, content, sep):
 
 
 @given(st.lists(st.integers(1, 999), min_size=2, max_size=12), st.integers(0, 13), st.booleans())
-def test_a_footer_is_left_out_wherever_the_blocks_end(save, values, count, crlf):
+def test_a_footer_is_left_out_wherever_the_chunks_end(save, values, count, crlf):
     lines = ["shop,n", *(f"s,{value}" for value in values), f"Total,{sum(values)}"]
     path = save("".join(line + ("\r\n" if crlf else "\n") for line in lines))
     rows = [["shop", "n"], *(["s", value] for value in values)]

@@ -1,13 +1,10 @@
-"""NumPy's formats against `np.load`, dicts of arrays, and finding files."""
-
-import pickle
+"""NumPy's .npy and .npz, against `np.load`."""
 
 import numpy as np
 import pytest
-import torch
 
 import stoker
-from tests.support import Counted, numbers, same
+from tests.support import numbers, same
 
 ARRAYS = {
     "plain": numbers(7, 3, 2),
@@ -18,6 +15,8 @@ ARRAYS = {
     "dates": np.arange(7).astype("M8[D]"),
     "no columns": np.zeros((7, 0)),
 }
+
+
 ROWS = [6, 0, 3, 3, -1]
 
 
@@ -66,59 +65,3 @@ def test_bad_files(tmp_path):
         for name, words in {"objects": "run code", "cut": "truncated", "empty": "damaged"}.items():
             with pytest.raises(stoker.DataError, match=f"{name}.{kind}.*{words}"):
                 stoker.open(tmp_path / f"{name}.{kind}")
-
-
-def test_a_dict_of_all_kinds():
-    x = numbers(8, 4)
-    zarr, plain = Counted(x, (3, 2)), Counted(x, None)
-    tensor = torch.arange(8).bfloat16()
-    table = stoker.open(
-        {
-            "back": x[::-1, ::2],
-            "zarr": zarr,
-            "plain": plain,
-            "tensor": tensor,
-            "list": list(range(8)),
-            "text": list("abcdefgh"),
-            "runs": [[n] * n for n in range(8)],
-        }
-    )
-    zarr.reads.clear()
-    [batch] = stoker.DataLoader(table, batch_sampler=[[7, 2, 6]])
-    rows, picked = [7, 2, 6], torch.from_numpy(x[[7, 2, 6]])
-    same(
-        batch,
-        {
-            "back": torch.from_numpy(x[::-1, ::2][rows]),
-            "zarr": picked,
-            "plain": picked,
-            "tensor": tensor[rows],
-            "list": torch.tensor(rows),
-            "text": list("hcg"),
-            "runs": [torch.full((n,), n) for n in rows],
-        },
-    )
-    assert sorted(zarr.reads) == [(0, 0), (0, 2), (6, 0), (6, 2)]
-
-
-def test_finding_files(tmp_path):
-    (folder := tmp_path / "my [data] é").mkdir()
-    for number in (10, 9, 1):
-        with open(folder / f"part{number}.NPY", "wb") as file:
-            np.save(file, [number])
-    for litter in (".hidden.npy", "._part1.NPY", "Thumbs.db", "README.txt"):
-        (folder / litter).write_text("no")
-    for source in (folder, folder / "part*"):
-        assert stoker.open(source)["data"][:].tolist() == [1, 9, 10]
-    assert stoker.open([folder / "part9.NPY", folder / "part1.NPY"])["data"][:].tolist() == [9, 1]
-    np.savez(folder / "other.npz", x=[1])
-    with pytest.raises(stoker.DataError, match="several formats.*format="):
-        stoker.open(folder)
-    assert len(stoker.open(folder, format="npy")) == 3
-    with pytest.raises(TypeError, match="no option 'delimiter'"):
-        stoker.open(folder / "other.npz", delimiter=";")
-
-
-def test_a_big_endian_array_survives_pickling():
-    table = pickle.loads(pickle.dumps(stoker.open({"x": np.arange(3, dtype=">i4")})))
-    assert table["x"][:].tolist() == [0, 1, 2]
