@@ -1,6 +1,7 @@
 """A batch of encoded items: files that are yet to be read, or bytes."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from stoker.storage.files import File
 from stoker.storage.listing import absolute
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
+
+_SECOND = 10**9
 
 _cold_detectors: dict[str, ColdDetector] = {}  # by the type of file system
 
@@ -77,10 +80,16 @@ class EncodedItems:
         return EncodedItems(blobs, self.is_file[positions])
 
     def versions(self) -> Ints:
-        """Return the size and times of each file, and zeros for bytes."""
-        found = np.zeros((len(self), 3), np.int64)
+        """Return the size, times and inode of each file, and zeros for bytes.
+
+        The inode tells twins apart whose path is the same, after a `chdir` or a change of a link.
+        """
+        found = np.zeros((len(self), 4), np.int64)
         if len(files := np.flatnonzero(self.is_file)):
             found[files] = small_files.versions(self.take(files)._paths())
+            # Where times are in whole seconds, a fresh file may change again and keep them.
+            now, changed = time.time_ns(), found[:, 2]
+            found[(changed % _SECOND == 0) & (abs(now - changed) < 3 * _SECOND), 3] = now
         return found
 
     def keys(self, versions: Ints, recipe: str = "") -> Ints:
@@ -91,7 +100,7 @@ class EncodedItems:
 
     def lasting_keys(self) -> Ints:
         """Return keys for files that are the same in every process, which a URL's tag is not."""
-        versions, paths = self.versions(), self._paths()
+        versions, paths = ints(self.versions()[:, :3]), self._paths()
         if not paths.has_urls:
             return self.keys(versions)
         return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)

@@ -1,6 +1,7 @@
 """Reads many small files, without the cost of a `File` for each."""
 
 import hashlib
+import os
 from contextlib import suppress
 from itertools import islice
 
@@ -64,8 +65,8 @@ def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
 
 
 def versions(paths: Paths) -> Ints:
-    """Return each file's size and two words for its version. The size is -1 if it is missing."""
-    found, done = np.full((len(paths), 3), -1), 0
+    """Return each file's size, two words for its version, and its inode. A missing file has -1s."""
+    found, done = np.full((len(paths), 4), -1), 0
     if paths.has_urls:
         browsing.look_up(filter(is_url, paths))
     elif (statx := libraries.statx()) is not None:
@@ -78,10 +79,10 @@ def versions(paths: Paths) -> Ints:
             if info := bucket.info(key):
                 version = ascii((bucket.store.identity, key, info.version)).encode()
                 words = np.frombuffer(hashlib.blake2b(version, digest_size=16).digest(), np.int64)
-                found[number] = info.size, *words
+                found[number] = info.size, *words, 0
             continue
         with suppress(OSError):
-            found[number] = version_of(path)
+            found[number] = *version_of(path), os.stat(path).st_ino % 2**63
     return found
 
 

@@ -76,7 +76,7 @@ def hint(libc: Ints, paths: Array, starts: Ints, files: Ints, offsets: Ints, siz
 
 @kernel
 def status(statx: int, paths: Array, starts: Ints, scratch: Ints, out: Ints) -> int:
-    """Write each file's size, `mtime` and `ctime` to `out`. Return how many came before a failure.
+    """Write each file's size, `mtime`, `ctime` and inode to `out`. Return how many had no failure.
 
     It calls Linux's `statx`, whose result of 32 words, unlike that of `stat`, has one layout on
     every CPU. A time is a word of seconds and half a word of nanoseconds.
@@ -88,4 +88,5 @@ def status(statx: int, paths: Array, starts: Ints, scratch: Ints, out: Ints) -> 
         out[i, 0] = scratch[5]
         out[i, 1] = scratch[14] * 10**9 + (scratch[15] & 0xFFFFFFFF)
         out[i, 2] = scratch[12] * 10**9 + (scratch[13] & 0xFFFFFFFF)
+        out[i, 3] = scratch[4]
     return len(out)
