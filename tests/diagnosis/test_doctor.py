@@ -17,9 +17,10 @@ from torch.utils import data
 from torchvision import transforms as tv
 
 import stoker
-from stoker.diagnosis import findings, hazards, isolation, remedies, time_budget, trials
+from stoker.diagnosis import findings, isolation, remedies, time_budget, trials
 from stoker.diagnosis.comparing import compare, first_batches
 from stoker.diagnosis.timing import Timing, timed
+from stoker.usercode.file_loops import reads_each_file_alone
 from tests import vision_files
 from tests.support import counting, ids, numbers, same, write_h5
 
@@ -322,9 +323,9 @@ class AllButLast(Corpus):
 
 @pytest.mark.parametrize("kind", [Labelled, HeldOut, AllButLast])
 def test_files_that_depend_on_each_other_are_not_split(tmp_path, kind):
-    assert hazards.reads_each_file_alone(Corpus(tmp_path, split=True))
+    assert reads_each_file_alone(Corpus(tmp_path, split=True))
     dataset = kind(tmp_path, split=False)
-    assert not hazards.reads_each_file_alone(dataset)
+    assert not reads_each_file_alone(dataset)
     loader = data.DataLoader(dataset, 50, num_workers=2)
     split = remedies.for_stream(loader, [str(dataset.files[0])], is_unsplit=True)[0]
     assert "own_files" in split and "not shown" in trials._check_and_time(loader, split, 1, True)

@@ -12,9 +12,9 @@ import torch
 
 from stoker.batch import generators
 from stoker.datasets.lifting.equality import identical
-from stoker.diagnosis.hazards import reads_each_file_alone
 from stoker.diagnosis.loaders import copy_of, has_length, is_iterable
 from stoker.loader.repeats import digest
+from stoker.usercode.file_loops import reads_each_file_alone
 
 Verdict = Literal["identical", "same rows", "sketch"]
 MakeLoader = Callable[[], Any]

@@ -5,21 +5,22 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import psutil
 
 from stoker.diagnosis import timing, user_lines
-from stoker.diagnosis.known_calls import BUILT_IN, FunctionId, known_functions
+from stoker.diagnosis.kinds_of_work import BUILT_IN, FunctionId, functions_by_work
 from stoker.diagnosis.user_lines import Line
 from stoker.runtime import threads
+from stoker.usercode.known_calls import Work
 
 _STAGES = ("fetching", "transforms", "collate", "hand-over")
 _MOST_LINES = 6
 _HOT_SHARE = 0.03  # the share of the time from which a line is listed
 
 _NOT_LOADING = ("<frozen importlib", os.path.dirname(psutil.__file__))
-_KINDS = ("transform", "h5py", "frame", "parse", "load", "tensor")
+_KINDS = get_args(Work)  # where they are nested, the first one counts
 
 Known = dict[str, set[FunctionId]]
 
@@ -50,7 +51,7 @@ class _Sample(NamedTuple):
 
 def summary(records: list[tuple[list[str], float]], collate: str) -> Profile:
     """Sums up pyinstrument's records of a call of `timed`. `collate` names the `collate_fn`."""
-    samples, known = [], known_functions()
+    samples, known = [], functions_by_work()
     for stack, seconds in records:
         if frames := _loaders_frames(stack):
             kind = _kind(frames, known)
@@ -96,8 +97,11 @@ def _parse(text: str) -> _StackFrame:
     identity, *attributes = text.split("\x01")
     function, file, first = [*identity.split("\x00"), "", "0"][:3]
     number = next((each[1:] for each in attributes if each.startswith("l")), first)
-    own: FunctionId = (file, function.rpartition(".")[2] if file == BUILT_IN else _int(first))
-    return _StackFrame(file, function, _int(number), own)
+    function_id: FunctionId = (
+        file,
+        function.rpartition(".")[2] if file == BUILT_IN else _int(first),
+    )
+    return _StackFrame(file, function, _int(number), function_id)
 
 
 def _int(text: str) -> int:

@@ -3,16 +3,15 @@
 import inspect
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-_STOKER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_STOKER, sysconfig.get_path("stdlib") + os.sep, "<frozen", "<built-in", "<thread")
-_ISOLATION = os.path.join(_STOKER, "diagnosis", "isolation.py")
+from stoker.usercode.libraries import is_library_file
+
+_ISOLATION = os.path.join(os.path.dirname(__file__), "isolation.py")
 
 
 class Line(NamedTuple):
@@ -55,5 +54,4 @@ def definition(thing: Any, method: str) -> Line | None:
 
 
 def _is_users(file: str) -> bool:
-    installed = file.startswith(_LIBRARIES) or "-packages" + os.sep in file
-    return not installed and file != "<string>"
+    return not is_library_file(file) and file != "<string>"  # as a dataclass's methods have

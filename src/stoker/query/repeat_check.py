@@ -18,7 +18,7 @@ from stoker.query.step import Request
 from stoker.runtime.once import Once
 from stoker.usercode import local_generators
 from stoker.usercode.bytecode import names_in
-from stoker.usercode.libraries import is_library
+from stoker.usercode.libraries import is_library, module_of
 from stoker.usercode.reach import reachable
 
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
@@ -74,7 +74,7 @@ class RepeatCheck:
         for item in reachable(self._code):
             if type(item) is types.ModuleType and item.__name__ != "random":
                 names.append(item.__name__)
-            elif type(item) is types.FunctionType and not is_library(item.__module__):
+            elif type(item) is types.FunctionType and not is_library(module_of(item)):
                 names += names_in(item.__code__)
         watched = [*generators.GLOBAL, *local_generators.reached_by(self._code)]
         return watched, any(map(_MAKES_GENERATORS.search, names))

@@ -117,6 +117,15 @@ def value_of(load: Load, function: types.FunctionType) -> Any:
     return MISSING
 
 
+def through_modules(value: Any, attributes: tuple[str, ...]) -> Any:
+    """Take attributes for as long as they are a module's, so `np.pi.real` gives `np.pi`."""
+    for name in attributes:
+        if type(value) is not types.ModuleType:
+            break
+        value = vars(value).get(name, MISSING)
+    return value
+
+
 def assigns_outer_variables(code: types.CodeType) -> bool:
     """Whether code assigns or deletes a variable that it declares `global` or `nonlocal`."""
     return any(
@@ -128,3 +137,9 @@ def assigns_outer_variables(code: types.CodeType) -> bool:
 
 def operations_in(code: types.CodeType) -> set[str]:
     return {instruction.operation for instruction in instructions_in(code)}
+
+
+def keywords_in(code: types.CodeType) -> set[str]:
+    """Return the keywords of the calls in code, among other strings that stand in tuples."""
+    tuples = [each for inner in codes_in(code) for each in inner.co_consts if type(each) is tuple]
+    return {item for each in tuples for item in each if type(item) is str}

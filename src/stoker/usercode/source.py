@@ -37,6 +37,20 @@ def source_of(function: object) -> SourceCode | None:
     )
 
 
+def rewritten(
+    function: types.FunctionType, transformer: ast.NodeTransformer
+) -> types.CodeType | None:
+    """Return a function's code after a change to its definition, or None if it has no source."""
+    if (source := source_of(function)) is None:
+        return None
+    original, tree = function.__code__, parsed(source.text)
+    transformer.visit(definitions_of(original, tree)[0])
+    for code in codes_in(compiled(ast.fix_missing_locations(tree), original)):
+        if (code.co_name, code.co_firstlineno) == (original.co_name, original.co_firstlineno):
+            return code
+    return None
+
+
 @functools.lru_cache(256)
 def _source(code: types.CodeType, filename: str) -> SourceCode | None:
     """`filename` is part of the key, since code from different files can be equal."""

@@ -14,20 +14,20 @@ def tokenizer_state(value: Any) -> str | None:
     kind = type(value)
     library = sys.modules.get(kind.__module__.partition(".")[0])
     backend_type = getattr(sys.modules.get("tokenizers"), "Tokenizer", None)
-    # A part that is written in Python cannot be serialised, and raises a plain Exception.
+    # A component that is written in Python cannot be serialised, and raises a plain Exception.
     with suppress(Exception):
         if kind is backend_type:
-            parts = [value, value.encode_special_tokens]
+            state = [value, value.encode_special_tokens]
         elif library is sys.modules["transformers"] and getattr(library, kind.__name__) is kind:
-            parts = _parts_of_wrapper(value, backend_type)
+            state = _state_of_wrapper(value, backend_type)
         else:
             return None
         versions = [library.__version__, sys.modules["tokenizers"].__version__]  # type: ignore[union-attr]
-        return json.dumps([versions, parts], sort_keys=True, default=_state_of_part)
+        return json.dumps([versions, state], sort_keys=True, default=_state_of_component)
     return None
 
 
-def _parts_of_wrapper(tokenizer: Any, backend_type: Any) -> list[Any]:
+def _state_of_wrapper(tokenizer: Any, backend_type: Any) -> list[Any]:
     attributes = dict(vars(tokenizer))
     if type(backend := attributes.pop("_tokenizer")) is not backend_type:
         raise TypeError
@@ -36,8 +36,8 @@ def _parts_of_wrapper(tokenizer: Any, backend_type: Any) -> list[Any]:
     return [settings, attributes | {"deprecation_warnings": None}]
 
 
-def _state_of_part(part: Any) -> Any:
-    if type(part).__module__.partition(".")[0] != "tokenizers":
+def _state_of_component(component: Any) -> Any:
+    if type(component).__module__.partition(".")[0] != "tokenizers":
         raise TypeError
-    state = part.__getstate__()
+    state = component.__getstate__()
     return json.loads(state) if isinstance(state, bytes) else state

@@ -24,7 +24,6 @@ from stoker.steps.decode.step import Decode
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
 from stoker.steps.transform import parts
-from stoker.steps.transform.sharing import footprint
 from stoker.steps.transform.step import TransformOptions
 from stoker.storage.paths import Paths
 from stoker.usercode.shipped import is_as_shipped
@@ -92,14 +91,9 @@ def convert(dataset: Any, image: str, label: str, one_by_one: bool) -> Step:
     options = TransformOptions(
         Composed(transforms), (image,), channels_last=data.channels_last, pil=True
     )
-    step: Step
-    step = transform = DatasetTransform(data.step, options, one_by_one)
-    if function is not None:
-        own = footprint(function)
-        if own.seeds or any(
-            own.meets(parts.footprint_of(part)) for part in transform.program.parts
-        ):
-            raise NoFastPath("its transform and target_transform share state or a seed")
+    if function is not None and parts.are_tied([transforms, [function]]):
+        raise NoFastPath("its transform and target_transform may share state or a seed")
+    step = DatasetTransform(data.step, options, one_by_one)
     return step if data.targets is None else Items(step, label, data.targets, function)
 
 

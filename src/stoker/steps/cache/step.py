@@ -23,9 +23,10 @@ from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
-from stoker.steps.cache.fingerprint import Unknown, fingerprint
+from stoker.steps.cache.fingerprint import fingerprint
 from stoker.steps.stored import Stored
 from stoker.storage import cache
+from stoker.usercode.digest import UnknownValue
 
 _SLICE = 1 << 24  # bytes that are read at a time while filling
 _MAX_LEADING_BAD_ROWS = 100  # bad rows before any good one, after which filling gives up
@@ -123,7 +124,7 @@ class Cache(Step):
         """Return the input's fingerprint, or warn and return None if it has none."""
         try:
             return fingerprint(self.inputs[0], self._label)
-        except Unknown as unknown:
+        except UnknownValue as unknown:
             log.warning(
                 "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
                 "cache lasts for this run only. To keep it, pass a label, as in cache(disk='v1'), "

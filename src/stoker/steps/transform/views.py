@@ -5,7 +5,6 @@ callable. The copy can reach nothing else but plain values and a few builtins, s
 effects, and if it does anything more with the image than pass it on, it fails and is left alone.
 """
 
-import dis
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,11 +14,12 @@ import torch
 
 from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import flattened, is_from_library
-from stoker.usercode.bytecode import codes_in
+from stoker.usercode import bytecode
 from stoker.usercode.shipped import has_hooks, is_as_shipped
 
 _BUILTINS = {each.__name__: each for each in (range, len, list, tuple, dict, enumerate, zip, map)}
-_FORBIDDEN = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "PUSH_EXC_INFO")
+# These could act on more than the recorders, or catch their errors.
+_UNSAFE_OPERATIONS = {"STORE_ATTR", "IMPORT_NAME", "PUSH_EXC_INFO"}
 _MOST_CALLS = 256
 
 
@@ -113,14 +113,14 @@ def _sandboxed(transform: Any, calls: list[tuple[Any, int]]) -> Callable[[_Resul
 
     is_function = isinstance(transform, types.FunctionType)
     function = transform if is_function else _method_of(transform)
-    code, names = function.__code__, {}
-    for step in (step for part in codes_in(code) for step in dis.get_instructions(part)):
-        if step.opname in _FORBIDDEN or (
-            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-        ):
-            raise NoFastPath
-        if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-            names[step.argval] = stand_in(function.__globals__[step.argval])
+    code = function.__code__
+    if bytecode.assigns_outer_variables(code) or _UNSAFE_OPERATIONS & bytecode.operations_in(code):
+        raise NoFastPath("it may have side effects")
+    names = {
+        load.name: stand_in(function.__globals__[load.name])
+        for load in bytecode.loads_in(code)
+        if load.scope == "global" and load.name in function.__globals__
+    }
     cells = [types.CellType(stand_in(cell.cell_contents)) for cell in function.__closure__ or ()]
     defaults = stand_in(function.__defaults__)
     copy = types.FunctionType(
