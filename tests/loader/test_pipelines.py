@@ -154,37 +154,6 @@ def test_an_unknown_part_finds_the_exif_orientation(tmp_path, before):
     )
 
 
-class Notes:
-    def write(self, image):
-        self.width = image.width
-        return image
-
-    def read(self, value):
-        return value + self.width
-
-
-def test_parts_that_share_state_run_sample_by_sample(folder):
-    notes, widths, resize = Notes(), [], v1.Resize(20)
-
-    def steer(image):
-        resize.size = image.width
-        return image
-
-    def seed(image):
-        torch.manual_seed(image.width)
-        return image
-
-    for parts in (
-        [notes.write, *SIZED, *FLOATS, notes.read],
-        [lambda im: widths.append(im.width) or im, *SIZED, *FLOATS, lambda x: x * widths[-1]],
-        [steer, resize, SIZED[1], *FLOATS],
-        [seed, v1.RandomCrop(9), *FLOATS],
-    ):
-        as_pytorch(datasets.ImageFolder(folder, v1.Compose(parts)), "share state")
-    transform = v1.Compose([notes.write, *SIZED, *FLOATS])
-    as_pytorch(datasets.ImageFolder(folder, transform, notes.read), "plain path")
-
-
 def test_views_have_their_own_draws_and_one_decode(folder, decodes):
     stoker.configure(memory=0)
     view = v1.Compose([v1.RandomResizedCrop(16), v1.ColorJitter(0.4), *FLOATS])

@@ -96,7 +96,7 @@ def _part(transform: Any, takes_views: bool) -> TransformPart:
             return part
         behaviour = Behaviour(transform, prove_pure(transform))
         return TransformPart((transform,), obstacle=str(obstacle), behaviours=(behaviour,))
-    dependencies = Dependencies(variables=False, generators=bool(operation.draws))
+    dependencies = Dependencies(variables=False, generators=operation.is_random)
     behaviour = Behaviour(transform, dependencies, is_fused=True)
     return TransformPart((transform,), operation, behaviours=(behaviour,))
 

@@ -5,21 +5,19 @@ later parts can run as kernels. That depends on the sample's own form, never on 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import cache, partial
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
-import torch
 
-from stoker.batch import generators
+from stoker.arrays import ints
 from stoker.media.image.operations.casts import Convert, Pointwise
 from stoker.media.image.operations.operation import Size
-from stoker.media.image.operations.registry import Composed, is_random, name_of
-from stoker.media.image.pixels import Form, as_kind, form_of
-from stoker.steps.transform.parts import TransformPart, split, transforms_in
+from stoker.media.image.operations.registry import is_random, name_of
+from stoker.media.image.pixels import Form, form_of
+from stoker.steps.transform.parts import TransformPart, transforms_in
+from stoker.steps.transform.python_calls import Sample, call_on_each, copied
 from stoker.steps.transform.stretches import (
     Forms,
     Input,
@@ -29,9 +27,7 @@ from stoker.steps.transform.stretches import (
     fit_stretch,
     items_of,
 )
-from stoker.usercode import local_generators
 
-Sample = tuple[Any, ...]  # a Python object for each field
 _MOST_GROWTH = 2  # a cached image may have this many times the pixels of the decoded one
 
 
@@ -42,7 +38,7 @@ class Program:
         self.parts = parts
         self._stretches: dict[tuple[int, Forms], Stretch] = {}
         self._views = {
-            number: [Program(split([transform])) for transform, _ in part.views.calls]
+            number: list(map(Program, part.pipelines))
             for number, part in enumerate(parts)
             if part.views is not None
         }
@@ -122,43 +118,69 @@ class Program:
         runs = groupby(zip(ways, self.parts, strict=True), lambda pair: pair[0])
         return "; ".join(f"{', '.join(part.name for _, part in run)} {way}" for way, run in runs)
 
-    def run(self, inputs: Sequence[Input], rows: RowContext, start: int = 0) -> list[Result]:
-        """Run the parts from `start` on, with one draw for all fields of a row."""
+    def run(self, inputs: Sequence[Input], rows: RowContext) -> list[Result]:
+        """Run all parts, with one draw for all fields of a row."""
+        results, stop = self._run_kernels(0, inputs, rows)
+        return results if stop == len(self.parts) else self.resume(_samples_of(results), rows, stop)
+
+    def resume(self, samples: list[Sample], rows: RowContext, start: int = 0) -> list[Result]:
+        """Like `run`, for samples that are Python objects. There must be at least one.
+
+        Samples of different forms go different ways, but meet again at each Python part, which so
+        gets them in their order.
+        """
+        samples = samples.copy()
+        next_parts = np.full(len(samples), start)
+        for number in range(start, len(self.parts)):
+            groups: dict[Forms | None, list[int]] = {}
+            for index in np.flatnonzero(next_parts == number).tolist():
+                groups.setdefault(self._forms_for_kernels(number, samples[index]), []).append(index)
+            for forms, indices in groups.items():
+                group = [samples[index] for index in indices]
+                if forms is None:
+                    results, stop = self._run_python(number, group, rows[ints(indices)])
+                else:
+                    inputs = list(map(Input.of, zip(*group, strict=True), forms))
+                    results, stop = self._run_kernels(number, inputs, rows[ints(indices)])
+                if stop == len(self.parts) and len(group) == len(samples):
+                    return results
+                for index, sample in zip(indices, _samples_of(results), strict=True):
+                    samples[index] = sample
+                next_parts[indices] = stop
+        return _columns_of(samples)
+
+    def _forms_for_kernels(self, number: int, sample: Sample) -> Forms | None:
+        """Return a sample's forms, or None if the part of this number must take it as Python."""
+        if self.parts[number].runs_as_python:
+            return None
+        forms = tuple(form for form in map(form_of, sample) if form is not None)
+        if len(forms) < len(sample):
+            return None
+        return forms if number in self._views or self.stretch(number, forms).stop > number else None
+
+    def _run_kernels(
+        self, start: int, inputs: Sequence[Input], rows: RowContext
+    ) -> tuple[list[Result], int]:
+        """Run a stretch and any views after it. Return the results and the next part's number."""
         stretch = self.stretch(start, tuple(each.form for each in inputs))
         keyed = rows.keyed(start)
         results: list[Result] = [each.through(stretch, keyed) for each in inputs]
-        if stretch.stop == len(self.parts):
-            return results
         if stretch.stop in self._views:
-            samples = self._run_views(stretch.stop, results[0], rows)
-        else:
-            samples = self._call(
-                stretch.stop, list(zip(*map(items_of, results), strict=True)), rows
-            )
-        return self.resume(samples, rows, stretch.stop + 1)
+            return [self._run_views(stretch.stop, results[0], rows)], stretch.stop + 1
+        return results, stretch.stop
 
-    def resume(self, samples: list[Sample], rows: RowContext, start: int = 0) -> list[Result]:
-        """Like `run`, for samples that are Python objects. There must be at least one."""
-        if start == len(self.parts):
-            return [list(column) for column in zip(*samples, strict=True)]
-        by_forms: dict[tuple[Form | None, ...], list[int]] = {}
-        is_known = self.parts[start].operation is not None or start in self._views
-        for place, sample in enumerate(samples):
-            by_forms.setdefault(tuple(map(form_of, sample)) if is_known else (None,), []).append(
-                place
-            )
-        if len(by_forms) > 1:
-            merged: list[Any] = [None] * len(samples)
-            for places in by_forms.values():
-                results = self.resume([samples[p] for p in places], rows[np.array(places)], start)
-                for place, *items in zip(places, *map(items_of, results), strict=True):
-                    merged[place] = items
-            return self.resume(merged, rows, len(self.parts))
-        [found] = by_forms
-        forms = tuple(form for form in found if form is not None)
-        if forms == found and (start in self._views or self.stretch(start, forms).stop > start):
-            return self.run(list(map(Input.of, zip(*samples, strict=True), forms)), rows, start)
-        return self.resume(self._call(start, samples, rows), rows, start + 1)
+    def _run_python(
+        self, start: int, samples: list[Sample], rows: RowContext
+    ) -> tuple[list[Result], int]:
+        """Run a part as Python, or several unknown ones in a row. Return as `_run_kernels` does."""
+        unknown = list(takewhile(lambda part: part.runs_as_python, self.parts[start:]))
+        parts = unknown or [self.parts[start]]
+        stop = start + len(parts)
+        transforms = tuple(transform for part in parts for transform in part.transforms)
+        # Under PyTorch the next part would be done with a result before this one could reuse it.
+        if stop < len(self.parts) and not all(part.is_pure for part in parts):
+            transforms += (copied,)
+        return _columns_of(call_on_each(transforms, samples, rows)), stop
 
     def _calls(self, number: int) -> list[tuple["Program", int]]:
         """Return each call in a multi-view part: its program, and the number of its input."""
@@ -166,77 +188,28 @@ class Program:
         assert views is not None
         return list(zip(self._views[number], (source for _, source in views.calls), strict=True))
 
-    def _run_views(self, number: int, images: Result, rows: RowContext) -> list[Sample]:
-        results, views, rows = [images], self.parts[number].views, rows.keyed(number + 1)
+    def _run_views(self, number: int, images: Result, rows: RowContext) -> list[Any]:
+        views = self.parts[number].views
         assert views is not None
+        rows = rows.keyed(number + 1)
+        results = [images]
         for call, (program, source) in enumerate(self._calls(number), 1):
-            given, own = results[source], rows.keyed(call)
+            given = results[source]
             if isinstance(given, list):
-                results += program.resume([(item,) for item in given], own)
+                results += program.resume(_samples_of([given]), rows.keyed(call))
             else:
-                results += program.run([Input(given)], own)
+                results += program.run([Input(given)], rows.keyed(call))
         used = views.used()
         columns = [
-            items_of(r) if n in used else [None] * len(rows.keys) for n, r in enumerate(results)
+            items_of(result) if call in used else [None] * len(rows.keys)
+            for call, result in enumerate(results)
         ]
-        return [(views.arranged(row),) for row in zip(*columns, strict=True)]
-
-    def _call(self, number: int, samples: list[Sample], rows: RowContext) -> list[Sample]:
-        """Call a part as Python, on each sample."""
-        transforms, results = self.parts[number].transforms, []
-        replay = None
-        replays = rows.frames is not None or len(samples[0]) > 1
-        # They are looked for in each batch that needs them, since a transform may make new ones.
-        find_generators = cache(partial(local_generators.reached_by, transforms))
-
-        def new_replay() -> generators.Replay:
-            return generators.Replay(find_generators())
-
-        with generators.Replay.lock() if replays else nullcontext():
-            for index, sample in enumerate(samples):
-                try:
-                    if rows.frames is not None:
-                        replay = replay if replay and rows.frames[index] else new_replay()
-                        replay.rewind()
-                    if len(sample) == 1:
-                        results.append((Composed(transforms)(sample[0]),))
-                    else:
-                        results.append(_call_with_one_draw(transforms, sample, new_replay))
-                except Exception as error:
-                    rows.on_error(error, int(rows.places[index]), sample[0])
-                    raise
-        return results
+        return [views.arranged(row) for row in zip(*columns, strict=True)]
 
 
-def _call_together(transform: Any, sample: Sample) -> Any:
-    try:
-        return transform(*sample)
-    except TypeError as error:
-        if "positional argument" not in str(error):
-            raise
-        raise TypeError(
-            f"{name_of(transform)} runs as Python here, and takes one image alone, so masks and "
-            "boxes cannot follow it. If it only changes colours, give it a .transform of its own, "
-            "without masks= and boxes=. Otherwise use a transform of torchvision's v2, or a "
-            "function that takes and returns all the fields."
-        ) from error
+def _samples_of(results: list[Result]) -> list[Sample]:
+    return list(zip(*map(items_of, results), strict=True))
 
 
-def _call_with_one_draw(
-    transforms: tuple[Any, ...], sample: Sample, new_replay: Callable[[], generators.Replay]
-) -> Sample:
-    """Call transforms on several fields: on all at once if they can take that, or else on each."""
-    kinds = [form and form.kind for form in map(form_of, sample)]
-    if {"mask", "boxes"} & set(kinds):
-        # Of several plain tensors, v2 would transform only the first.
-        results = tuple(as_kind(x, "image") if type(x) is torch.Tensor else x for x in sample)
-        for transform in transforms:
-            results = _call_together(transform, results)
-            if not isinstance(results, tuple | list) or len(results) != len(sample):
-                raise TypeError(f"a transform of {len(sample)} fields must return as many values")
-        return tuple(results)
-    replay, found = new_replay(), []
-    for item in sample:
-        replay.rewind()
-        found.append(Composed(transforms)(item))
-    return tuple(found)
+def _columns_of(samples: list[Sample]) -> list[Result]:
+    return [list(column) for column in zip(*samples, strict=True)]
