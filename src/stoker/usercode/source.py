@@ -3,92 +3,89 @@
 import __future__
 
 import ast
+import copy
 import functools
 import linecache
 import types
 import warnings
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from stoker.usercode.bytecode import codes_in
-from stoker.usercode.libraries import is_library
+from stoker.usercode.libraries import is_library, module_of
 
 Definition = ast.FunctionDef | ast.Lambda
-# The libraries whose functions are followed, since users' classes extend or wrap theirs.
+# The libraries whose functions are read too, since users' classes extend or wrap theirs.
 _FOLLOWED = ("torchvision.datasets.", "torch.utils.data.dataset")
 
 
 @dataclass(frozen=True)
 class SourceCode:
-    """The `text` of a whole file or notebook cell, and the `definition` of one function in it."""
+    """A function's `code`, its `definition`, and the shared `tree` of its file or notebook cell."""
 
-    text: str
+    code: types.CodeType
     definition: Definition
+    tree: ast.Module
 
 
 def source_of(function: object) -> SourceCode | None:
     """Return the source of a function of the user's, or None if it is missing or was edited."""
     if type(function) is not types.FunctionType:
         return None
-    module = function.__globals__.get("__name__", "")
-    return (
-        _source(function.__code__, function.__code__.co_filename)
-        if module.startswith(_FOLLOWED) or not is_library(module)
-        else None
-    )
-
-
-def rewritten(
-    function: types.FunctionType, transformer: ast.NodeTransformer
-) -> types.CodeType | None:
-    """Return a function's code after a change to its definition, or None if it has no source."""
-    if (source := source_of(function)) is None:
+    if is_library(module := module_of(function)) and not module.startswith(_FOLLOWED):
         return None
-    original, tree = function.__code__, parsed(source.text)
-    transformer.visit(definitions_of(original, tree)[0])
-    for code in codes_in(compiled(ast.fix_missing_locations(tree), original)):
-        if (code.co_name, code.co_firstlineno) == (original.co_name, original.co_firstlineno):
-            return code
-    return None
+    return _source_of_code(function.__code__, function.__code__.co_filename)
+
+
+@functools.lru_cache(64)
+def rewritten(source: SourceCode, transformer: type[ast.NodeTransformer]) -> types.CodeType:
+    """Return a function's code after a change to a private copy of its definition."""
+    tree, definition = copy.deepcopy((source.tree, source.definition))
+    transformer().visit(definition)
+    compiled = _compile(tree, source.code.co_filename, _future_flags(source.code))
+    return next(code for code in codes_in(compiled) if _may_define(definition, code))
 
 
 @functools.lru_cache(256)
-def _source(code: types.CodeType, filename: str) -> SourceCode | None:
+def _source_of_code(code: types.CodeType, filename: str) -> SourceCode | None:
     """`filename` is part of the key, since code from different files can be equal."""
     text = "".join(linecache.getlines(filename))
     try:
-        tree = parsed(text)
-        if code not in codes_in(compiled(tree, code)):
-            return None
-    except (
-        SyntaxError,
-        ValueError,
-        SystemError,
-        RecursionError,
-    ):  # SystemError: 3.11, with threads
+        tree, codes = _parse(text, filename, _future_flags(code))
+    except (SyntaxError, ValueError, RecursionError):
         return None
-    found = definitions_of(code, tree)
-    return SourceCode(text, found[0]) if len(found) == 1 else None
+    except SystemError:  # from Python 3.11, if another thread parses at the same time
+        return None
+    definitions = [node for node in ast.walk(tree) if _may_define(node, code)]
+    if code not in codes or len(definitions) != 1:  # lambdas on one line cannot be told apart
+        return None
+    return SourceCode(code, definitions[0], tree)
 
 
-def parsed(text: str) -> ast.Module:
+@functools.lru_cache(16)
+def _parse(text: str, filename: str, flags: int) -> tuple[ast.Module, set[types.CodeType]]:
+    """Return the tree of a file, and the code of all functions in it."""
     with warnings.catch_warnings(action="ignore"):  # they were given when the file was imported
-        return ast.parse(text)
+        tree = ast.parse(text)
+    return tree, set(codes_in(_compile(tree, filename, flags)))
 
 
-def compiled(tree: ast.Module, like: types.CodeType) -> types.CodeType:
+def _compile(tree: ast.Module, filename: str, flags: int) -> types.CodeType:
     """Compile the whole file, so that closures, `super()` and private names keep their meaning."""
-    flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):
-        code: types.CodeType = compile(tree, like.co_filename, "exec", flags, dont_inherit=True)
+        code: types.CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
     return code
 
 
-def definitions_of(code: types.CodeType, tree: ast.Module) -> list[Definition]:
-    """Return the definitions with this name and first line. Lambdas may share both."""
-    return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, Definition)
-        and getattr(node, "name", "<lambda>") == code.co_name
-        and [*getattr(node, "decorator_list", []), node][0].lineno == code.co_firstlineno
-    ]
+def _future_flags(code: types.CodeType) -> int:
+    """In a notebook, an earlier cell may have made the import."""
+    return code.co_flags & __future__.annotations.compiler_flag
+
+
+def _may_define(node: ast.AST, code: types.CodeType) -> TypeGuard[Definition]:
+    if isinstance(node, ast.Lambda):
+        return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno)
+    if isinstance(node, ast.FunctionDef):
+        first_line = [*node.decorator_list, node][0].lineno
+        return (code.co_name, code.co_firstlineno) == (node.name, first_line)
+    return False

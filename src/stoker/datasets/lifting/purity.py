@@ -44,15 +44,6 @@ def is_any(function: Any, *known: Any) -> bool:
     return any(function is each for each in known)
 
 
-def is_immutable(value: Any) -> bool:
-    """Whether all rows can share a value, since nothing can change it."""
-    if type(value) is slice:
-        return is_immutable((value.start, value.stop, value.step))
-    if type(value) is tuple:
-        return all(map(is_immutable, value))
-    return type(value) in _ATOMS or isinstance(value, np.dtype)
-
-
 def is_inert(value: Any, depth: int = 3) -> bool:
     """Whether using a value in any way runs only the code of Python, NumPy or torch."""
     kind = type(value)

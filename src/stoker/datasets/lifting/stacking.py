@@ -18,8 +18,8 @@ from stoker.batch import transport
 from stoker.batch.collation import collate
 from stoker.datasets.lifting.equality import identical
 from stoker.datasets.lifting.varying import numbers_in
-from stoker.usercode import source
-from stoker.usercode.bytecode import codes_in
+from stoker.usercode.bytecode import names_in
+from stoker.usercode.source import rewritten, source_of
 
 _CONVERTERS = {"tensor": torch.tensor, "as_tensor": torch.as_tensor}
 _PLACEHOLDER = "<prepare_call>"  # a syntax tree cannot hold a function, but compiled code can
@@ -42,24 +42,10 @@ def with_quick_stacking(collate_fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _rewritten(function: types.FunctionType) -> types.CodeType | None:
-    if not any(_CONVERTERS.keys() & code.co_names for code in codes_in(function.__code__)):
+    if _CONVERTERS.keys().isdisjoint(names_in(function.__code__)):
         return None
-    found = source.source_of(function)
-    return found and _compile(function.__code__, function.__code__.co_filename, found.text)
-
-
-@functools.lru_cache(64)
-def _compile(original: types.CodeType, filename: str, text: str) -> types.CodeType | None:
-    tree = source.parsed(text)
-    [definition] = source.definitions_of(original, tree)
-    _Rewriter().visit(definition)
-    for code in codes_in(source.compiled(tree, original)):
-        if (code.co_qualname, code.co_firstlineno) == (
-            original.co_qualname,
-            original.co_firstlineno,
-        ):
-            return _without_placeholders(code)
-    return None
+    source = source_of(function)
+    return source and _without_placeholders(rewritten(source, _Rewriter))
 
 
 class _Rewriter(ast.NodeTransformer):
