@@ -10,8 +10,8 @@ import torch
 
 from stoker.datasets.lifting import attributes, frames, purity, trace
 from stoker.datasets.lifting.hdf5 import is_h5py
-from stoker.datasets.lifting.image_calls import made_transform
-from stoker.datasets.lifting.pictures import Pictures
+from stoker.datasets.lifting.images.calls import made_transform
+from stoker.datasets.lifting.images.lifted import LiftedImages
 from stoker.datasets.lifting.purity import is_any
 from stoker.datasets.lifting.semantics import Method, Semantics, UserCall
 from stoker.datasets.lifting.varying import CONTAINERS, Each, Stack, Varying, rows_of, varies
@@ -51,7 +51,7 @@ def _as_array(value: Any) -> Any:
     """Return what NumPy takes from a frame's row or a PIL image, and all else as it is."""
     if isinstance(value, frames.FrameRows):
         return value.attribute("values")
-    is_pil = isinstance(value, Pictures) and value.form.kind == "pil"
+    is_pil = isinstance(value, LiftedImages) and value.form.kind == "pil"
     return value.as_array() if is_pil else value
 
 
@@ -124,7 +124,7 @@ def _length_of(value: Any) -> int | UserCall | None:
 
 def _call_method(semantics: Semantics, method: Method, args: list[Any], keywords: Keywords) -> Any:
     owner, name = method.owner, method.name
-    if isinstance(owner, Pictures):
+    if isinstance(owner, LiftedImages):
         return semantics.images.method(owner, name, args, keywords)
     if isinstance(owner, frames.FrameValue):
         return frames.call_method(owner, name, args, keywords)

@@ -20,7 +20,7 @@ from torch.utils import data
 from stoker.batch import generators
 from stoker.datasets.lifting.batches import Lifted, lift
 from stoker.datasets.lifting.equality import identical
-from stoker.datasets.lifting.exact_transforms import ExactPlans
+from stoker.datasets.lifting.images.exact import ExactPlans
 from stoker.datasets.lifting.memory_order import ordered_like, orders_of
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.stacking import with_quick_stacking

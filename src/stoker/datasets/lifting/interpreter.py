@@ -18,8 +18,8 @@ import numpy as np
 
 from stoker.datasets.lifting import branches, calls, frames
 from stoker.datasets.lifting.attributes import Super
-from stoker.datasets.lifting.image_calls import OpenFiles
-from stoker.datasets.lifting.pictures import Pictures
+from stoker.datasets.lifting.images.calls import OpenFiles
+from stoker.datasets.lifting.images.lifted import LiftedImages
 from stoker.datasets.lifting.purity import is_any
 from stoker.datasets.lifting.semantics import Method, Semantics, UserCall
 from stoker.datasets.lifting.varying import (
@@ -140,7 +140,7 @@ class _Scope:
 
     def _run_if(self, node: ast.If) -> _Returned | None:
         name = branches.image_converted_if_needed(node)
-        if name and isinstance(self.variables.get(name), Pictures):
+        if name and isinstance(self.variables.get(name), LiftedImages):
             return self.run(node.body)
         truth = self.semantics.truth(self._value(node.test))
         if isinstance(truth, Each) and (found := branches.as_choice(node)):
@@ -164,7 +164,7 @@ class _Scope:
             manager = self._value(item.context_expr)
             if is_any(manager, *self.semantics.open_files):
                 to_close.append(manager)
-            elif not isinstance(manager, Pictures | OpenFiles):
+            elif not isinstance(manager, LiftedImages | OpenFiles):
                 raise NoFastPath("it has a `with` of something other than a file that it opens")
             if item.optional_vars is not None:
                 self._assign(item.optional_vars, manager)

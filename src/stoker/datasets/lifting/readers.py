@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from stoker.datasets.lifting.exact_transforms import ExactPlans
 from stoker.datasets.lifting.hdf5 import Hdf5Sources
+from stoker.datasets.lifting.images.exact import ExactPlans
 from stoker.datasets.lifting.saved_files import SavedFiles
 from stoker.media.item_cache import ItemCache
 

@@ -14,8 +14,8 @@ import torch
 
 from stoker.datasets.lifting import array_rules, attributes, frames, purity, trace
 from stoker.datasets.lifting.hdf5 import is_h5py
-from stoker.datasets.lifting.image_calls import ImageCalls
-from stoker.datasets.lifting.pictures import Pictures
+from stoker.datasets.lifting.images.calls import ImageCalls
+from stoker.datasets.lifting.images.lifted import LiftedImages
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.varying import (
     CONTAINERS,
@@ -206,7 +206,7 @@ class Semantics:
         owner = resolved(owner)
         if (frame := frames.as_frame_value(owner)) is not None:
             return Method(frame, name) if name in frames.METHODS else frame.attribute(name)
-        if isinstance(owner, Pictures):
+        if isinstance(owner, LiftedImages):
             return self.images.mode_of(owner) if name == "mode" else Method(owner, name)
         if is_h5py(owner, "Dataset") and name in ("shape", "dtype"):
             return getattr(owner, name)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.batch.values import FilePaths
-from stoker.datasets.lifting.exact_transforms import ExactPlan
+from stoker.datasets.lifting.images.exact import ExactPlan
 from stoker.datasets.lifting.varying import Each, Stack, Varying, numbers_in
 from stoker.errors import NoFastPath
 from stoker.media.encoded import EncodedItems
@@ -38,17 +38,17 @@ class ImageFiles:
 
 
 @dataclass(eq=False)
-class Pictures(Varying):
+class LiftedImages(Varying):
     """One image for each row, computed lazily by applying `operations` to `origin`.
 
-    `form` describes the result, and `batch` holds all `Pictures` of the same batch.
+    `form` describes the result, and `batch` holds all `LiftedImages` of the same batch.
     """
 
     origin: ImageFiles | Pixels
     form: Form
     batch: "PictureBatch"
     operations: tuple[Operation, ...] = ()
-    parent: "Pictures | None" = None
+    parent: "LiftedImages | None" = None
     is_read: bool = False
     is_copy: bool = False  # as for a `Stack`: a crop or a flip may return a view of its input
     _pixels: Pixels | None = None
@@ -60,11 +60,11 @@ class Pictures(Varying):
     def is_random(self) -> bool:
         return any(operation.is_random for operation in self.operations)
 
-    def then(self, plan: ExactPlan) -> "Pictures":
+    def then(self, plan: ExactPlan) -> "LiftedImages":
         """Return these images after some more steps."""
         origin, earlier = (self.pixels(), ()) if self.is_random else (self.origin, self.operations)
         return self.batch.add(
-            Pictures(
+            LiftedImages(
                 origin,
                 plan.form,
                 self.batch,
@@ -74,7 +74,7 @@ class Pictures(Varying):
             )
         )
 
-    def converted(self, mode: str) -> "Pictures":
+    def converted(self, mode: str) -> "LiftedImages":
         """`image.convert(mode)`."""
         if mode not in ("RGB", "L") or self.form.kind != "pil":
             raise NoFastPath(f"it converts an image to {mode!r}")
@@ -86,7 +86,7 @@ class Pictures(Varying):
         ):
             form = replace(self.form, channels=len(mode))
             return self.batch.add(
-                Pictures(replace(self.origin, mode=mode), form, self.batch, parent=self)
+                LiftedImages(replace(self.origin, mode=mode), form, self.batch, parent=self)
             )
         operations = () if len(mode) == self.form.channels else (Grayscale(len(mode)),)
         return self.then(ExactPlan(operations, replace(self.form, channels=len(mode))))
@@ -154,13 +154,13 @@ def _decoded(files: ImageFiles, steps: list[Operation]) -> LazyImages:
 
 @dataclass
 class PictureBatch:
-    """All `Pictures` of one batch, in the order of the calls that made them."""
+    """All `LiftedImages` of one batch, in the order of the calls that made them."""
 
-    pictures: list[Pictures] = field(default_factory=list)
+    pictures: list[LiftedImages] = field(default_factory=list)
     assumes_rgb: bool = False  # whether the function was told that an opened image is RGB
     _has_drawn: bool = False
 
-    def add(self, pictures: Pictures) -> Pictures:
+    def add(self, pictures: LiftedImages) -> LiftedImages:
         if pictures.is_random and self._has_drawn:
             raise NoFastPath("a random transform follows the use of another's result")
         self.pictures.append(pictures)

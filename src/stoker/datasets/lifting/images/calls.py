@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from stoker.datasets.lifting.exact_transforms import ExactPlan, ExactPlans
-from stoker.datasets.lifting.pictures import (
+from stoker.datasets.lifting.images.exact import ExactPlan, ExactPlans
+from stoker.datasets.lifting.images.lifted import (
     ImageFiles,
+    LiftedImages,
     PictureBatch,
-    Pictures,
 )
 from stoker.datasets.lifting.purity import are_inert, is_inert
 from stoker.datasets.lifting.varying import Stack, Varying, varies
@@ -65,7 +65,7 @@ def _is_option(value: Any) -> bool:
 
 
 class ImageCalls:
-    """Makes the `Pictures` of one batch. `function` returns None for a call it does not know."""
+    """Makes the `LiftedImages` of one batch. `function` returns None for a call it does not know."""
 
     def __init__(self, plans: ExactPlans, cache: ItemCache | None) -> None:
         self._plans, self._cache, self.batch = plans, cache, PictureBatch()
@@ -97,8 +97,8 @@ class ImageCalls:
         return None
 
     def method(
-        self, images: Pictures, name: str, args: list[Any], keywords: dict[str, Any]
-    ) -> Pictures:
+        self, images: LiftedImages, name: str, args: list[Any], keywords: dict[str, Any]
+    ) -> LiftedImages:
         options = [*args, *keywords.values()]
         if varies(options) or not are_inert(options) or keywords.keys() - {"mode", "resample"}:
             raise NoFastPath(f"it calls an image's {name} with unusual options")
@@ -117,7 +117,7 @@ class ImageCalls:
             return images
         raise NoFastPath(f"it calls an image's {name}")
 
-    def mode_of(self, images: Pictures) -> str:
+    def mode_of(self, images: LiftedImages) -> str:
         """Return `image.mode`. Unconverted files are assumed to be RGB, which decoding checks."""
         if any(
             each.parent is images and each.origin is not images.origin
@@ -127,10 +127,10 @@ class ImageCalls:
         self.batch.assumes_rgb = True
         return "RGB" if images.form.channels == 3 else "L"
 
-    def transformed(self, transform: Any, given: Any) -> Pictures:
+    def transformed(self, transform: Any, given: Any) -> LiftedImages:
         if isinstance(given, Stack):
             given = self._from_stack(given, "array" if given.kind == "numpy" else given.kind)
-        if not isinstance(given, Pictures):
+        if not isinstance(given, LiftedImages):
             raise NoFastPath("a transform is given something other than images of one shape")
         return given.then(self._plans.get(transform, given.form))
 
@@ -139,16 +139,16 @@ class ImageCalls:
             raise NoFastPath("it opens a file for something other than an image")
         self.batch.finish()
 
-    def _opened(self, given: Varying, mode: str | None) -> Pictures:
+    def _opened(self, given: Varying, mode: str | None) -> LiftedImages:
         if isinstance(given, OpenFiles) and not given.is_used:
             paths, given.is_used = given.paths, True
         else:
             paths = _paths(given)
         return self.batch.add(
-            Pictures(ImageFiles(paths, mode, self._cache), Form("pil", BYTES, 3), self.batch)
+            LiftedImages(ImageFiles(paths, mode, self._cache), Form("pil", BYTES, 3), self.batch)
         )
 
-    def _from_arrays(self, given: Varying, options: list[Any]) -> Pictures:
+    def _from_arrays(self, given: Varying, options: list[Any]) -> LiftedImages:
         if (
             not isinstance(given, Stack)
             or given.kind != "numpy"
@@ -162,7 +162,7 @@ class ImageCalls:
             raise NoFastPath("it makes images of another mode than their shape has")
         return images
 
-    def _from_stack(self, stack: Stack, kind: Any) -> Pictures:
+    def _from_stack(self, stack: Stack, kind: Any) -> LiftedImages:
         array, is_tensor = stack.array, kind in ("tensor", "image")
         if array.ndim not in ((4,) if is_tensor else (3, 4)) or not (
             is_tensor or array.dtype == BYTES
@@ -174,7 +174,7 @@ class ImageCalls:
         form = Form(kind, array.dtype, planes.shape[1])
         pixels = Pixels(planes, replace(form, flat=kind == "array" and array.ndim == 3))
         return self.batch.add(
-            Pictures(
+            LiftedImages(
                 pixels,
                 pixels.form,
                 self.batch,
