@@ -1,11 +1,18 @@
 """Lifted images and transforms have torchvision's bytes and draws."""
 
+import numpy as np
 import pytest
+import timm.data.random_erasing
+import torch
+from PIL import Image
+from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+import stoker
 from tests.datasets.lifting import corpus
 from tests.datasets.lifting.comparing import check
+from tests.support import same
 
 pytestmark = pytest.mark.usefixtures("always_lifted")
 
@@ -56,3 +63,69 @@ def test_transforms_take_torchs_own_draws(root, tv, make, caplog):
         return found
 
     assert "is lifted" in check(dataset, size=7).explain() and not caplog.text
+
+
+class TwoTransforms(corpus.Data):
+    def __getitem__(self, i):
+        image = Image.open(self.paths[i]).convert("RGB")
+        return self.first(image), self.second(image)
+
+
+def two_transforms(root, *second):
+    dataset = TwoTransforms(root)
+    dataset.first = v1.Compose([v1.Resize((8, 8)), v1.ToTensor(), v1.Normalize(0.4, 0.3)])
+    dataset.second = v1.Compose([v1.Resize((12, 12)), *second])
+    return dataset
+
+
+@pytest.fixture
+def _doubles():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("_doubles")
+@pytest.mark.parametrize(
+    "second", [v1.RandomResizedCrop(4), v2.RandomHorizontalFlip(), v1.CenterCrop(4)], ids=repr
+)
+def test_floats_that_are_doubles(root, second, caplog):
+    """A double takes two words of the generator, so only what draws nothing is lifted."""
+    loader = check(lambda: two_transforms(root, second, v1.ToTensor()))
+    assert ("is lifted" in loader.explain()) == isinstance(second, v1.CenterCrop)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        [v1.RandomChoice([v1.Grayscale(3), v1.RandomInvert()]), v1.ToTensor()],
+        [v2.RandomApply([v2.GaussianBlur(3, (1, 1))]), v1.ToTensor()],
+        [v1.ToTensor(), v1.RandomErasing(1, value="random")],
+        [v1.ToTensor(), v2.RandomErasing(1, value="random")],
+        [v1.ToTensor(), timm.data.random_erasing.RandomErasing(1, device="cpu")],
+        [v1.ToTensor(), v1.ColorJitter(0.5)],
+    ],
+    ids=["choice", "blur", "noise", "v2's noise", "timm", "jitter of tensors"],
+)
+def test_operations_with_other_draws_or_bytes_are_not_used(root, second, caplog):
+    assert "no exact kernel" in check(lambda: two_transforms(root, *second)).explain()
+    assert not caplog.text
+
+
+class Forgiving(corpus.Data):
+    def __getitem__(self, i):
+        try:
+            image = Image.open(self.paths[i]).convert("RGB")
+        except Image.DecompressionBombError:
+            image = Image.new("RGB", (2, 2))
+        return np.array(image.resize((2, 2)))
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_pillows_limit_also_holds_for_images_that_were_kept(root, monkeypatch):
+    ours, theirs = (each.DataLoader(Forgiving(root), 4) for each in (stoker, data))
+    same(list(ours), list(theirs))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    same(list(ours), refused := list(theirs))
+    assert not torch.cat(refused).any()

@@ -9,11 +9,10 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from stoker.errors import NoFastPath
-from stoker.media.image.canvas import Canvas
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.registry import flattened, operation_for
 from stoker.media.image.pixels import Pixels, form_of
-from stoker.media.image.torch_words import run_on_torchs_generator
+from stoker.media.image.torch_words import Call, run_on_torchs_generator
 from tests.support import same
 from tests.vision_files import textured
 
@@ -47,10 +46,9 @@ def check(transforms, images, seed=0):
     torch.manual_seed(seed)
     pixels = Pixels.of(images, form_of(images[0]))
     operations = [InTurn(tuple(map(operation_for, flattened(each)))) for each in transforms]
-    calls = [(operation, Canvas(pixels, exact=True)) for operation in operations]
-    run_on_torchs_generator(calls)
+    canvases = run_on_torchs_generator([Call(operation, pixels) for operation in operations])
     same(torch.get_rng_state(), end_state)
-    for (_, canvas), views in zip(calls, zip(*expected, strict=True), strict=True):
+    for canvas, views in zip(canvases, zip(*expected, strict=True), strict=True):
         for found, view in zip(canvas.render().items(), views, strict=True):
             np.testing.assert_array_equal(np.asarray(found), np.asarray(view))
 

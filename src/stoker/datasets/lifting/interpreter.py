@@ -366,10 +366,9 @@ class _Scope:
         """`truth` is the test's value. Evaluating a test again would repeat its random draws."""
         if not isinstance(truth, Each) or not branches.is_choice(node):
             return self._value(node.body if _unanimous(truth) else node.orelse)
-        images = self.semantics.images.batch.pictures
-        count_before = len(images)
+        count_before = self.semantics.images.count
         options = self._value(node.body), self._value(node.orelse)
-        if len(images) > count_before:  # they might draw for rows that would not
+        if self.semantics.images.count > count_before:  # they might draw for rows that would not
             raise NoFastPath("it transforms the images of only some rows")
         if not is_immutable(options):
             raise NoFastPath("it chooses between things other than numbers or text, by the row")

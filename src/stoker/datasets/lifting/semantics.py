@@ -69,7 +69,7 @@ class Semantics:
     def __exit__(self, *_: object) -> None:
         for file in self.open_files:
             file.close()
-        self.images.batch.pictures.clear()
+        self.images.close()
 
     def note_built(self, container: Any) -> Any:
         """Note a list or dict that the function has built, and so may change."""
@@ -207,7 +207,7 @@ class Semantics:
         if (frame := frames.as_frame_value(owner)) is not None:
             return Method(frame, name) if name in frames.METHODS else frame.attribute(name)
         if isinstance(owner, LiftedImages):
-            return self.images.mode_of(owner) if name == "mode" else Method(owner, name)
+            return owner.mode() if name == "mode" else Method(owner, name)
         if is_h5py(owner, "Dataset") and name in ("shape", "dtype"):
             return getattr(owner, name)
         if isinstance(owner, Stack) and name == "T":

@@ -8,7 +8,8 @@ crop is tried until it fits. So the operations first run on outlines, which have
 pixels, from all the positions at which a row is likely to start. That tells where it would end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,25 +19,33 @@ from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import Draws, Numbers
 from stoker.media.image.operations.operation import Operation
+from stoker.media.image.pixels import ImageSource
 from stoker.media.image.surface import Outline
-
-Call = tuple[Operation, Canvas]  # an operation, and the image of each row that it is applied to
 
 _LEAST_WORDS = 1024  # that are made at a time
 _NEARBY = np.arange(-16, 17)  # how far from its expected start a row is tried
 _ROWS_AHEAD = 64  # after about so many, the rows have drifted further than that
 
 
-def run_on_torchs_generator(calls: Sequence[Call]) -> None:
+class Call(NamedTuple):
+    """An operation, and the image of each row that it is applied to."""
+
+    operation: Operation
+    images: ImageSource
+
+
+def run_on_torchs_generator(calls: Sequence[Call]) -> list[Canvas]:
     """Run operations with the draws that they would get if each row made all its calls in turn."""
     words = TorchWords()
-    starts = _find_starts(calls, words)
-    draws = Draws(words, starts[:-1].copy())
-    for operation, canvas in calls:
-        operation.run(canvas, draws)
-    if (draws.positions != starts[1:]).any():
-        raise NoFastPath("a transform has drawn other numbers for an image than for its outline")
-    torch.empty(int(starts[-1]), dtype=torch.int32).random_()  # moves the generator on
+    for starts in _likely_starts(calls, words):
+        draws = Draws(words, starts[:-1].copy())
+        canvases = [Canvas(call.images, exact=True) for call in calls]
+        for call, canvas in zip(calls, canvases, strict=True):
+            call.operation.run(canvas, draws)
+        if (draws.positions == starts[1:]).all():  # each row ends where the next one starts
+            torch.empty(int(starts[-1]), dtype=torch.int32).random_()  # moves the generator on
+            return canvases
+    raise NoFastPath("a transform has drawn other numbers for an image than for its outline")
 
 
 class TorchWords:
@@ -90,39 +99,40 @@ class TorchWords:
         return self._floats[low, high][positions]
 
 
-def _find_starts(calls: Sequence[Call], words: TorchWords) -> Ints:
-    """Return the position of each row's first word, and then the one after the last row's last."""
-    rows = np.arange(len(calls[0][1].sizes))
-    counts = _ends(calls, words, rows, rows) - rows  # from anywhere, since it is only a first guess
+def _likely_starts(calls: Sequence[Call], words: TorchWords) -> Iterator[Ints]:
+    """Yield where the rows start and the last one ends: first a cheap guess, then the truth."""
+    sizes = [call.images.sizes for call in calls]
+
+    def ends_of(rows: Ints, starts: Ints) -> Ints:
+        draws = Draws(words, starts.copy())
+        for call, each in zip(calls, sizes, strict=True):
+            call.operation.run(Outline(call.images.form, each[rows]), draws)
+        return draws.positions
+
+    rows = np.arange(len(sizes[0]))
+    counts = ends_of(rows, rows) - rows  # from anywhere, since it is only a guess
     if counts.min() == counts.max():
-        starts = offsets_of(counts)
-        if (_ends(calls, words, rows, starts[:-1]) == starts[1:]).all():
-            return starts
-    return _follow_rows(calls, words, float(counts.mean()))
+        yield offsets_of(counts)
+    are_alike = all((each == each[0]).all() for each in sizes)
+    yield _follow_rows(ends_of, len(rows), are_alike, float(counts.mean()))
 
 
-def _follow_rows(calls: Sequence[Call], words: TorchWords, mean_count: float) -> Ints:
-    """Find the starts one after another. Each time that one was not tried, try many more."""
-    count = len(calls[0][1].sizes)
-    # If the rows have the same sizes, the first can stand for all.
-    are_alike = all((canvas.sizes == canvas.sizes[0]).all() for _, canvas in calls)
+def _follow_rows(
+    ends_of: Callable[[Ints, Ints], Ints], count: int, are_alike: bool, mean_words: float
+) -> Ints:
+    """Find the starts one after another. Each time that one was not tried, try many more.
+
+    If the rows `are_alike` in their sizes, the first stands for all.
+    """
     rows = np.zeros(count, np.int64) if are_alike else np.arange(count)
     starts = [0]
     ends: dict[int, int] = {}  # by start * count + row
     for number, row in enumerate(rows.tolist()):
         if starts[-1] * count + row not in ends:
             ahead = rows[number : None if are_alike else number + _ROWS_AHEAD, None]
-            expected = starts[-1] + ints(mean_count * np.arange(len(ahead)))[:, None]
+            expected = starts[-1] + ints(mean_words * np.arange(len(ahead)))[:, None]
             tries = distinct(np.maximum(expected + _NEARBY, starts[-1]) * count + ahead)
-            found = _ends(calls, words, tries % count, tries // count)
+            found = ends_of(tries % count, tries // count)
             ends = dict(zip(tries.tolist(), found.tolist(), strict=True))
         starts.append(ends[starts[-1] * count + row])
     return ints(starts)
-
-
-def _ends(calls: Sequence[Call], words: TorchWords, rows: Ints, starts: Ints) -> Ints:
-    """Return where each of `rows` would end, if it began at its position in `starts`."""
-    draws = Draws(words, starts.copy())
-    for operation, canvas in calls:
-        operation.run(Outline(canvas.form, canvas.sizes[rows]), draws)
-    return draws.positions

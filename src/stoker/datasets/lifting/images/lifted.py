@@ -6,7 +6,6 @@ and can take their draws in the order that they would have: row by row.
 
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,12 @@ from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import ImageDecoder, LazyImages
 from stoker.media.image.draws import NO_DRAWS
-from stoker.media.image.operations.casts import Convert, Pointwise
+from stoker.media.image.operations.casts import can_be_kept
 from stoker.media.image.operations.colors import Grayscale
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.pixels import Form, ImageSource, Pixels
-from stoker.media.image.torch_words import run_on_torchs_generator
+from stoker.media.image.pixels import Form, Pixels
+from stoker.media.image.torch_words import Call, run_on_torchs_generator
 from stoker.media.item_cache import ItemCache
 from stoker.storage.paths import Paths
 
@@ -32,27 +31,22 @@ from stoker.storage.paths import Paths
 class ImageFiles:
     """Opened image files. Without a `mode` they were not converted, and must be stored as RGB."""
 
-    paths: list[Any]
+    paths: Paths
     mode: str | None
-    cache: ItemCache | None
 
 
 @dataclass(eq=False)
 class LiftedImages(Varying):
-    """One image for each row, computed lazily by applying `operations` to `origin`.
+    """One image for each row: `origin` after `operations`, which leave it in `form`."""
 
-    `form` describes the result, and `batch` holds all `LiftedImages` of the same batch.
-    """
-
+    batch: "ImageBatch"
     origin: ImageFiles | Pixels
     form: Form
-    batch: "PictureBatch"
     operations: tuple[Operation, ...] = ()
-    parent: "LiftedImages | None" = None
-    is_read: bool = False
     is_copy: bool = False  # as for a `Stack`: a crop or a flip may return a view of its input
+    has_successor: bool = False  # whether other images are made from these
+    may_have_any_mode: bool = False  # whether files were converted without a look at their mode
     _pixels: Pixels | None = None
-    canvas: Canvas | None = None  # once its operations have run on it
 
     what = "a PIL image"
 
@@ -61,35 +55,31 @@ class LiftedImages(Varying):
         return any(operation.is_random for operation in self.operations)
 
     def then(self, plan: ExactPlan) -> "LiftedImages":
-        """Return these images after some more steps."""
-        origin, earlier = (self.pixels(), ()) if self.is_random else (self.origin, self.operations)
-        return self.batch.add(
-            LiftedImages(
-                origin,
-                plan.form,
-                self.batch,
-                earlier + plan.operations,
-                self,
-                is_copy=self.is_copy and plan.form.dtype == self.form.dtype,
-            )
-        )
+        """Return these images after some more operations."""
+        self.has_successor = True
+        is_copy = self.is_copy and plan.form.dtype == self.form.dtype
+        if self.is_random:  # its draws must be made once, however many images come of it
+            return self.batch.add(self.pixels(), plan.form, plan.operations, is_copy)
+        return self.batch.add(self.origin, plan.form, self.operations + plan.operations, is_copy)
 
     def converted(self, mode: str) -> "LiftedImages":
         """`image.convert(mode)`."""
         if mode not in ("RGB", "L") or self.form.kind != "pil":
             raise NoFastPath(f"it converts an image to {mode!r}")
-        if (
-            isinstance(self.origin, ImageFiles)
-            and not self.operations
-            and self.origin.mode is None
-            and not self.batch.assumes_rgb
-        ):
-            form = replace(self.form, channels=len(mode))
-            return self.batch.add(
-                LiftedImages(replace(self.origin, mode=mode), form, self.batch, parent=self)
-            )
-        operations = () if len(mode) == self.form.channels else (Grayscale(len(mode)),)
-        return self.then(ExactPlan(operations, replace(self.form, channels=len(mode))))
+        form = replace(self.form, channels=len(mode))
+        if isinstance(self.origin, ImageFiles) and self.origin.mode is None:
+            if not self.operations and not self.batch.assumes_rgb:
+                self.has_successor = self.may_have_any_mode = True
+                return self.batch.add(replace(self.origin, mode=mode), form)
+        return self.then(ExactPlan(() if form == self.form else (Grayscale(len(mode)),), form))
+
+    def mode(self) -> str:
+        """`image.mode`. Unconverted files are assumed to be RGB, which decoding checks."""
+        if self.may_have_any_mode:
+            raise NoFastPath("it asks for an image's mode after converting it")
+        if isinstance(self.origin, ImageFiles) and self.origin.mode is None:
+            self.batch.assumes_rgb = True
+        return "RGB" if self.form.channels == 3 else "L"
 
     def resolved(self) -> Varying:
         if self.form.kind not in ("tensor", "image"):
@@ -101,80 +91,75 @@ class LiftedImages(Varying):
 
     def as_array(self) -> Varying:
         """`np.array(image)`."""
-        values = self.pixels().values
+        values, is_grey = self.pixels().values, self.form.channels == 1
         if values.dtype == object:
-            return Each(
-                Pixels(
-                    values,
-                    Form("array", values[0].dtype, self.form.channels, self.form.channels == 1),
-                ).items()
-            )
-        return Stack(
-            values[:, 0] if self.form.channels == 1 else np.moveaxis(values, 1, -1).copy(), "numpy"
-        )
-
-    def source(self) -> tuple[ImageSource, Operation]:
-        """Return the images from where they are kept, and what is left to do to them."""
-        operations, origin = list(self.operations), self.origin
-        source = origin if isinstance(origin, Pixels) else _decoded(origin, operations)
-        return source, InTurn(tuple(operations))
-
-    def start(self) -> Operation:
-        source, operation = self.source()
-        self.canvas = Canvas(source, exact=True)
-        return operation
+            return Each(Pixels(values, replace(self.form, kind="array", flat=is_grey)).items())
+        return Stack(values[:, 0] if is_grey else np.moveaxis(values, 1, -1).copy(), "numpy")
 
     def pixels(self) -> Pixels:
         if self._pixels is None:
-            if not self.is_random:
-                self.start().run(self.canvas, NO_DRAWS)
-            elif self.canvas is None:
-                self.batch.draw()
-            self._pixels, picture = self.canvas.render(), self
-            while picture is not None:
-                picture.is_read, picture = True, picture.parent  # type: ignore[assignment]
+            self._pixels = self.batch.canvas_of(self).render()
         return self._pixels
 
 
-def _decoded(files: ImageFiles, steps: list[Operation]) -> LazyImages:
-    """Return a source for image files, and remove from `steps` those whose result it caches."""
-    head = list(
-        takewhile(lambda s: not s.is_random and not isinstance(s, Pointwise | Convert), steps)
-    )
-    del steps[: len(head)]
-    operation, paths = InTurn(tuple(head)), Paths(files.paths)
-    decoder = ImageDecoder(files.mode or "RGB", as_stored=files.mode is None)
-    items = EncodedItems.of(FilePaths(paths.text, paths.starts))
-    kept = files.cache.items(f"{decoder} then {operation}") if files.cache else None
-    if not head:
-        return LazyImages(items, decoder, kept)
-    operation.run(trial := Canvas.trial(decoder.form), NO_DRAWS)
-    return LazyImages(items, decoder, kept, operation, trial.form)
-
-
 @dataclass
-class PictureBatch:
-    """All `LiftedImages` of one batch, in the order of the calls that made them."""
+class ImageBatch:
+    """All the images of one batch, in the order of the calls that made them."""
 
-    pictures: list[LiftedImages] = field(default_factory=list)
-    assumes_rgb: bool = False  # whether the function was told that an opened image is RGB
-    _has_drawn: bool = False
+    cache: ItemCache | None
+    images: list[LiftedImages] = field(default_factory=list)
+    assumes_rgb: bool = False  # whether the function was told that an opened file is RGB
+    _drawn: dict[LiftedImages, Canvas] = field(default_factory=dict)
 
-    def add(self, pictures: LiftedImages) -> LiftedImages:
-        if pictures.is_random and self._has_drawn:
+    def add(
+        self,
+        origin: ImageFiles | Pixels,
+        form: Form,
+        operations: tuple[Operation, ...] = (),
+        is_copy: bool = False,
+    ) -> LiftedImages:
+        images = LiftedImages(self, origin, form, operations, is_copy)
+        if self._drawn and images.is_random:
             raise NoFastPath("a random transform follows the use of another's result")
-        self.pictures.append(pictures)
-        return pictures
+        self.images.append(images)
+        return images
 
-    def draw(self) -> None:
-        """Take the draws of all random transforms so far."""
-        waiting = [each for each in self.pictures if each.is_random]
-        run_on_torchs_generator([(each.start(), each.canvas) for each in waiting])
-        self._has_drawn = True
+    def canvas_of(self, images: LiftedImages) -> Canvas:
+        """Run the operations of `images`. If they are random, run all random ones so far."""
+        if not images.is_random:
+            call = self._call_for(images)
+            call.operation.run(canvas := Canvas(call.images, exact=True), NO_DRAWS)
+            return canvas
+        if not self._drawn:
+            waiting = [each for each in self.images if each.is_random]
+            canvases = run_on_torchs_generator(list(map(self._call_for, waiting)))
+            self._drawn = dict(zip(waiting, canvases, strict=True))
+        return self._drawn[images]
 
     def finish(self) -> None:
         """Compute what the function has left unused, since that too draws numbers and can fail."""
-        for pictures in reversed(self.pictures):
-            if not pictures.is_read or pictures.is_random:
-                pictures.pixels()
-        self.pictures.clear()  # they refer to this object, and would wait for the collector
+        for images in self.images:
+            if not images.has_successor:
+                images.pixels()
+
+    def close(self) -> None:
+        """Let go of the images, which refer to this object and would wait for the collector."""
+        self.images.clear()
+        self._drawn.clear()
+
+    def _call_for(self, images: LiftedImages) -> Call:
+        """Return the images from where they are kept, and what is left to do to them."""
+        if isinstance(images.origin, Pixels):
+            return Call(InTurn(images.operations), images.origin)
+        head = InTurn(tuple(takewhile(can_be_kept, images.operations)))
+        rest = InTurn(images.operations[len(head.operations) :])
+        return Call(rest, self._decoded(images.origin, head))
+
+    def _decoded(self, files: ImageFiles, head: InTurn) -> LazyImages:
+        decoder = ImageDecoder(files.mode or "RGB", as_stored=files.mode is None)
+        items = EncodedItems.of(FilePaths(files.paths.text, files.paths.starts))
+        kept = self.cache.items(f"{decoder} then {head}") if self.cache else None
+        if not head.operations:
+            return LazyImages(items, decoder, kept)
+        head.run(trial := Canvas.trial(decoder.form), NO_DRAWS)
+        return LazyImages(items, decoder, kept, head, trial.form)

@@ -147,3 +147,8 @@ class ApplyLookup(Operation):
     def run(self, surface: Surface, draws: Draws) -> None:
         if isinstance(surface, Canvas):
             surface.apply_lookup()
+
+
+def can_be_kept(operation: Operation) -> bool:
+    """Whether what it makes of a decoded image is the same each time, and still Pillow's bytes."""
+    return not operation.is_random and not isinstance(operation, Pointwise | Convert)
