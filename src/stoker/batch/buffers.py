@@ -1,4 +1,4 @@
-"""A pool of memory for batches. A block is reused once no array refers to it any more.
+"""A pool of memory for batches. An allocation is reused once no array refers to it any more.
 
 Faulting in fresh pages costs more than copying a batch into them.
 """
@@ -15,13 +15,13 @@ import numpy as np
 from stoker.arrays import Array, DType, address
 from stoker.runtime import settings
 
-_MIN_POOLED_BYTES = 1 << 16  # malloc recycles smaller blocks well by itself
+_MIN_POOLED_BYTES = 1 << 16  # malloc recycles smaller ones well by itself
 _MAX_IDLE_BYTES = 1 << 29
 
 # Newest last. Finalizers run on any thread at any time, so there is no lock, only atomic steps.
 _idle: deque["_Allocation"] = deque()
 _max_idle = 0  # bytes
-_leased: dict[int, int] = {}  # the size of each block in use, by its address or owner
+_leased: dict[int, int] = {}  # the size of each allocation in use, by its address or owner
 
 
 class _ThisThread(threading.local):
@@ -32,7 +32,7 @@ _this_thread = _ThisThread()
 
 
 class _Allocation:
-    """A block of `size` bytes from the address `start`, which is aligned to a cache line."""
+    """`size` bytes from the address `start`, which is aligned to a cache line."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -41,17 +41,17 @@ class _Allocation:
 
 
 class _Lease:
-    """Owns a block while it is in use, and returns it to the pool when it is collected.
+    """Owns an allocation while it is in use, and returns it to the pool when it is collected.
 
     It is the `.base` of a batch, so every view of the batch keeps it alive. It is no array, because
     NumPy skips over arrays when it sets the base of a view.
     """
 
-    def __init__(self, block: _Allocation, size: int, max_idle: int) -> None:
-        self._block, self._max_idle, self._pools = block, max_idle, (_idle, _leased)
-        _leased[block.start] = block.size
+    def __init__(self, allocation: _Allocation, size: int, max_idle: int) -> None:
+        self._allocation, self._max_idle, self._pools = allocation, max_idle, (_idle, _leased)
+        _leased[allocation.start] = allocation.size
         self.__array_interface__ = {
-            "data": (block.start, False),
+            "data": (allocation.start, False),
             "shape": (size,),
             "typestr": "|u1",
             "version": 3,
@@ -59,9 +59,9 @@ class _Lease:
 
     def __del__(self) -> None:
         idle, leased = self._pools  # the module's names may be gone at exit
-        del leased[self._block.start]
-        if self._block.size <= self._max_idle:
-            idle.append(self._block)
+        del leased[self._allocation.start]
+        if self._allocation.size <= self._max_idle:
+            idle.append(self._allocation)
             try:
                 while len(idle) > 64 or sum(b.size for b in idle.copy()) > self._max_idle:
                     idle.popleft()
@@ -77,9 +77,9 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
         return np.empty(shape, dtype)
     if _this_thread.allocate is not None:
         return _this_thread.allocate(size).view(dtype).reshape(shape)
-    granularity = 1 << (size.bit_length() - 4)  # sizes within an eighth share blocks
-    block = _take_block(-(-size // granularity) * granularity)
-    lease = _Lease(block, size, _max_idle)
+    granularity = 1 << (size.bit_length() - 4)  # sizes within an eighth share allocations
+    allocation = _take_allocation(-(-size // granularity) * granularity)
+    lease = _Lease(allocation, size, _max_idle)
     return np.asarray(lease).view(dtype).reshape(shape)
 
 
@@ -94,7 +94,7 @@ def scratch(size: int) -> Array:
 
 @contextmanager
 def use_allocator(allocate: Callable[[int], Array] | None) -> Iterator[None]:
-    """Make `empty` on this thread get its large buffers from `allocate(size)`, inside the block."""
+    """Make `empty` on this thread get its large buffers from `allocate(size)`, inside `with`."""
     before, _this_thread.allocate = _this_thread.allocate, allocate
     try:
         yield
@@ -120,13 +120,13 @@ def copy(array: Array) -> Array:
     return result
 
 
-def _take_block(size: int) -> _Allocation:
+def _take_allocation(size: int) -> _Allocation:
     global _max_idle
-    for block in reversed(_idle.copy()):
-        if block.size == size:
+    for allocation in reversed(_idle.copy()):
+        if allocation.size == size:
             with suppress(ValueError):  # another thread was quicker
-                _idle.remove(block)
-                return block
-    # Only a new block makes the pool grow, and looking the budget up is too slow for every batch.
+                _idle.remove(allocation)
+                return allocation
+    # Only a new allocation makes the pool grow, and the budget is too slow to look up for each.
     _max_idle = min(_MAX_IDLE_BYTES, settings.memory() // 8)
     return _Allocation(size)

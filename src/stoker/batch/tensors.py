@@ -92,8 +92,8 @@ def tensor_of_buffer(buffer: Array) -> torch.Tensor:
     owner: Any = buffer
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    block = getattr(owner, "tensor", None)
-    return tensor if block is None else block.view(tensor.dtype).view(tensor.shape)
+    pinned = getattr(owner, "tensor", None)
+    return tensor if pinned is None else pinned.view(tensor.dtype).view(tensor.shape)
 
 
 def _convert_item(item: Any, text: bool) -> Any:

@@ -38,10 +38,10 @@ class ChunkFilter:
         return self.name in _SYMBOLS
 
     def undo(self, sources: Ints, sizes: Ints, room: int) -> tuple[Ints, Ints, Array | None]:
-        """Undo the filter on the blocks at `sources`, allowing `room` bytes for each result.
+        """Undo the filter on the chunks at `sources`, allowing `room` bytes for each result.
 
-        Returns the results' addresses, their sizes (-1 for a bad block), and the array that owns
-        them, which the caller must keep alive. It is None if the results are in the source blocks.
+        Returns the results' addresses, their sizes (-1 for a bad chunk), and the array that owns
+        them, which the caller must keep alive. It is None if the results are in the source chunks.
         """
         sizes = sizes.copy()
         if self.name == "fletcher32":
@@ -60,13 +60,13 @@ class ChunkFilter:
         return targets, sizes, memory
 
 
-def _decompress(name: str, block: Array, target: Array) -> int:
-    """Decompress one block with imagecodecs. Return the size of the result, or -1."""
-    # Blosc believes the size in bytes 12 to 16 of its header, and could read past the block.
-    if name == "blosc" and not 16 <= int.from_bytes(block[12:16], "little") <= len(block):
+def _decompress(name: str, chunk: Array, target: Array) -> int:
+    """Decompress one chunk with imagecodecs. Return the size of the result, or -1."""
+    # Blosc believes the size in bytes 12 to 16 of its header, and could read past the chunk.
+    if name == "blosc" and not 16 <= int.from_bytes(chunk[12:16], "little") <= len(chunk):
         return -1
     try:
-        return len(_imagecodec(name, "decode")(block, out=target))
+        return len(_imagecodec(name, "decode")(chunk, out=target))
     except (RuntimeError, ValueError):
         return -1
 
@@ -85,8 +85,8 @@ def _functions(name: str) -> Ints | None:
         return None
     plain = bytes(range(64)) * 8
     encode = zlib.compress if name == "deflate" else _imagecodec(name, "encode")
-    block, result = np.frombuffer(encode(plain), np.uint8), np.zeros(len(plain) + 8, np.uint8)
-    sources, sizes, targets = ints([address(block)]), ints([len(block)]), ints([address(result)])
+    chunk, result = np.frombuffer(encode(plain), np.uint8), np.zeros(len(plain) + 8, np.uint8)
+    sources, sizes, targets = ints([address(chunk)]), ints([len(chunk)]), ints([address(result)])
     codec = list(_SYMBOLS).index(name)
     kernels.io.codecs.decompress(codec, functions, sources, sizes, targets, len(result))
     return functions if result[: max(sizes[0], 0)].tobytes() == plain else None

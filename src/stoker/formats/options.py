@@ -64,8 +64,8 @@ def holder(name: str, known: Collection[str], path: str | None = None) -> str:
 
 def prefixes(name: str) -> Iterable[str]:
     """Yield a path and its parents, longest first: "a/b/c", "a/b" and "a"."""
-    parts = str(name).split("/")
-    return ("/".join(parts[:count]) for count in range(len(parts), 0, -1))
+    names = str(name).split("/")
+    return ("/".join(names[:count]) for count in range(len(names), 0, -1))
 
 
 def for_each_file(

@@ -1,1 +1,1 @@
-"""What the process has: threads, the memory budget, decoded blocks, settings and notices."""
+"""What the process has: threads, the memory budget, kept columns, settings and notices."""

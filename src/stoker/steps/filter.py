@@ -18,7 +18,7 @@ from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 
 KEEP = "_keep"
-_BLOCK, _MOST_ROWS = 1 << 26, 1 << 16  # the most bytes and rows that are tested at a time
+_MOST_BYTES, _MOST_ROWS = 1 << 26, 1 << 16  # the most bytes and rows that are tested at a time
 
 Test = Callable[[Any], Any]
 
@@ -36,12 +36,12 @@ class Predicate(Step):
         inner = self.inputs[0]
         wanted = dict.fromkeys(inner.schema.fields, LOOSE)
         [batch] = yield Needs([(inner, request.of(wanted))], python=True)
-        places = np.arange(len(request.rows))
-        copies = {name: take(batch[name], places) for name in inner.schema.visible}
+        positions = np.arange(len(request.rows))
+        copies = {name: take(batch[name], positions) for name in inner.schema.visible}
         if self._batched:
             columns = {name: for_batched_function(values) for name, values in copies.items()}
-            return batch | {KEEP: _as_mask(self.test(columns), len(places))}
-        rows = to_rows(copies, len(places))
+            return batch | {KEEP: _as_mask(self.test(columns), len(positions))}
+        rows = to_rows(copies, len(positions))
         return batch | {KEEP: np.array([bool(self.test(row)) for row in rows], bool)}
 
 
@@ -54,13 +54,13 @@ def passing_rows(step: Step, test: Test, batched: bool) -> Ints:
         )
     if schema.pads_to_longest:
         raise ValueError("padding to the longest row depends on the batch: pad after .filter")
-    height = _BLOCK // max(bytes_per_row(step, schema.visible), 1)
+    height = _MOST_BYTES // max(bytes_per_row(step, schema.visible), 1)
     masks = [np.zeros(0, bool)]
     with current_pool() as pool, progress("Filtering", schema.length) as advance:
-        for part in slices(schema.length, min(height, 256 if schema.python else _MOST_ROWS)):
-            block = _LazyBatch(step, np.arange(part.start, part.stop), batched)
-            masks.append(pool.run(partial(_test_block, block, test, batched)))
-            advance(part.stop - part.start)
+        for section in slices(schema.length, min(height, 256 if schema.python else _MOST_ROWS)):
+            batch = _LazyBatch(step, np.arange(section.start, section.stop), batched)
+            masks.append(pool.run(partial(_test_batch, batch, test, batched)))
+            advance(section.stop - section.start)
     return np.flatnonzero(np.concatenate(masks))
 
 
@@ -91,16 +91,16 @@ class _LazyBatch(dict[str, Any]):
 
 
 class _LazyView(Mapping[str, Any]):
-    """What the test is given: the row at `place` of a `_LazyBatch`, or with None all of it."""
+    """What the test is given: the row at `position` of a `_LazyBatch`, or with None all of it."""
 
-    __slots__ = ("_batch", "_place")
+    __slots__ = ("_batch", "_position")
 
-    def __init__(self, batch: _LazyBatch, place: int | None) -> None:
-        self._batch, self._place = batch, place
+    def __init__(self, batch: _LazyBatch, position: int | None) -> None:
+        self._batch, self._position = batch, position
 
     def __getitem__(self, name: str) -> Any:
         column = self._batch[name]
-        return column if self._place is None else column[self._place]
+        return column if self._position is None else column[self._position]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._batch.visible)
@@ -112,18 +112,18 @@ class _LazyView(Mapping[str, Any]):
         return repr(dict(self))
 
 
-def _test_block(block: _LazyBatch, test: Test, batched: bool) -> Array:
-    count, place = len(block.request.rows), 0
+def _test_batch(batch: _LazyBatch, test: Test, batched: bool) -> Array:
+    count, position = len(batch.request.rows), 0
     try:
         if batched:
-            return _as_mask(test(_LazyView(block, None)), count)
+            return _as_mask(test(_LazyView(batch, None)), count)
         mask = np.empty(count, bool)
-        for place in range(count):
-            mask[place] = bool(test(_LazyView(block, place)))
+        for position in range(count):
+            mask[position] = bool(test(_LazyView(batch, position)))
         return mask
     except Exception as error:
         if not isinstance(error, DataError):
-            error.add_note(plan.note_at(block.step, block.request, place, ".filter", batched))
+            error.add_note(plan.note_at(batch.step, batch.request, position, ".filter", batched))
         raise
 
 

@@ -20,10 +20,10 @@ def huge_pages(size: int) -> Array:
     """Allocate `size` bytes, in huge pages if possible, so that random reads miss the TLB less."""
     if not hasattr(mmap, "MAP_PRIVATE"):
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8, size)
-    block = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(block, np.uint8, size)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
 
 
 def shared_with_forks(size: int, descriptor: int = -1) -> Array:

@@ -2,32 +2,48 @@
 
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import Protocol, Self, TypeVar
 
 from stoker.errors import DataError, listing
 from stoker.formats.folders.splits import refuse_mixed_splits
 from stoker.formats.options import Options
 
 
-def matching_groups(
-    options: Options, subgroups: Callable[[str], list[str]], path: str
-) -> list[str] | None:
-    """Return the groups of a file that `group=` matches, or None if it is not read by groups.
+class HasSubgroups(Protocol):
+    @property
+    def path(self) -> str:
+        """The file or store."""
 
-    `subgroups` gives the paths of the groups in a group, of which the root has the path "".
-    """
+    def subgroups(self) -> Mapping[str, Self]:
+        """The groups in this one, in the natural order of their names."""
+
+
+Group = TypeVar("Group", bound=HasSubgroups)
+
+
+def matching_groups(root: Group, options: Options) -> dict[str | None, Group]:
+    """Return the groups that `group=` matches by their paths, or else `root` under None."""
     pattern = "*" if options.group is None and options.rows == "group" else options.group
     if pattern is None:
-        return None
-    names = [""]
+        return {None: root}
+    matches = {"": root}
     for step in filter(None, pattern.split("/")):
-        near = {each: posixpath.basename(each) for name in names for each in subgroups(name)}
-        names = [name for name, last in near.items() if last == step or fnmatchcase(last, step)]
-        if not names:
+        near = {
+            posixpath.join(name, key): subgroup
+            for name, group in matches.items()
+            for key, subgroup in group.subgroups().items()
+        }
+        matches = {name: group for name, group in near.items() if _matches(name, step)}
+        if not matches:
             message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
-            raise DataError(f"{message} Correct group=.", path)
-    refuse_mixed_splits(
-        [os.path.join(path, name) for name in names], path, "Name one of them in group=."
-    )
-    return names
+            raise DataError(f"{message} Correct group=.", root.path)
+    paths = [os.path.join(root.path, name) for name in matches]
+    refuse_mixed_splits(paths, root.path, "Name one of them in group=.")
+    return {name or "/": group for name, group in matches.items()}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    last = posixpath.basename(name)
+    return last == pattern or fnmatchcase(last, pattern)

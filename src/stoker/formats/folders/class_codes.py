@@ -66,12 +66,12 @@ def split_folders(folder: str) -> dict[str, str]:
 
 def _splits_beside(folder: str) -> dict[str, str]:
     parent, name = parent_of(folder), os.path.basename(folder)
-    if parent is None or (own := split_of(name)) is None:
+    if parent is None or (this := split_of(name)) is None:
         return {}
     found = {
         each: other.split
         for each in _subfolders(parent)
-        if (other := split_of(each)) and other.rest == own.rest
+        if (other := split_of(each)) and other.rest == this.rest
     }
     # "val2017" belongs to "train2017", and not to a "train2014" that is there too.
     fold = {each: split for each, split in found.items() if _digits(each) == _digits(name)}

@@ -23,7 +23,6 @@ from stoker.sources.layouts import InFile, Layout, in_object, read_whole
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure
 from stoker.storage.files import File, RemoteFile
-from stoker.storage.listing import natural
 from stoker.storage.paths import Paths
 
 _MOST_LINKS = 1000  # paths to one group, beyond one for each other group
@@ -54,17 +53,8 @@ def _segments(root: Any, path: str, file: File | None, options: Options) -> list
     def layout(dataset: Any) -> Layout:
         return layout_of(dataset, _file_holding(dataset, root, file))
 
-    top = Hdf5Node(root, path, layout)
-    names = matching_groups(options, partial(_subgroups, root), path)
-    if names is None:
-        return [_segment(top, file, None, options)]
-    return [_segment(top.get(name) or top, file, name or "/", options) for name in names]
-
-
-def _subgroups(root: Any, name: str) -> list[str]:
-    group = root[name or "."]
-    keys = (key for key in group if isinstance(group.get(key), h5py.Group))
-    return [posixpath.join(name, key) for key in sorted(keys, key=natural)]
+    groups = matching_groups(Hdf5Node(root, path, layout), options)
+    return [_segment(group, file, label, options) for label, group in groups.items()]
 
 
 def _segment(

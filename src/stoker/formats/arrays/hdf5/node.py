@@ -13,6 +13,7 @@ from stoker.arrays import Array
 from stoker.formats.arrays.conventions.node import NamedAxis, text_of
 from stoker.formats.arrays.hdf5.access import Slices
 from stoker.sources.layouts import Layout
+from stoker.storage.listing import natural
 
 _NETCDF_MARKS = ("_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates")
 
@@ -67,6 +68,10 @@ class Hdf5Node:
 
     def keys(self) -> list[str]:
         return list(self.item)
+
+    def subgroups(self) -> dict[str, "Hdf5Node"]:
+        nodes = ((key, self.get(key)) for key in sorted(self.item, key=natural))
+        return {key: node for key, node in nodes if node and isinstance(node.item, h5py.Group)}
 
     def axes(self) -> list[NamedAxis]:
         if text_of(self, "CLASS") == "DIMENSION_SCALE" and len(self.shape or ()) == 1:

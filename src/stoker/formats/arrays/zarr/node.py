@@ -75,6 +75,9 @@ class ZarrNode:
         names = [name for name, is_folder in list_folder(self.metadata.folder).items() if is_folder]
         return {name: node for name in sorted(names, key=natural) if (node := self.get(name))}
 
+    def subgroups(self) -> dict[str, "ZarrNode"]:
+        return {name: node for name, node in self.children().items() if not node.metadata.is_array}
+
     def axes(self) -> list[NamedAxis]:
         return [NamedAxis(name, self._coordinates(name)) for name in self._axis_names]
 

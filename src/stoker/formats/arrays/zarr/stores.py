@@ -29,15 +29,8 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
         [name] = options.pick(["data"], path)
         found = fields.describe(root, name, options)
         return [SegmentArrays(path, {name: found.layout}, meanings={name: found.meaning})]
-    names = matching_groups(options, partial(_subgroups, root), path)
-    if names is None:
-        return [_segment(root, None, options)]
-    return [_segment(root.get(name) or root, name or "/", options) for name in names]
-
-
-def _subgroups(root: ZarrNode, name: str) -> list[str]:
-    children = (root.get(name) or root).children().values()
-    return [node.name for node in children if not node.metadata.is_array]
+    groups = matching_groups(root, options)
+    return [_segment(group, label, options) for label, group in groups.items()]
 
 
 def _segment(group: ZarrNode, label: str | None, options: Options) -> SegmentArrays:

@@ -17,26 +17,25 @@ from stoker.arrays import Array, Ints, ints
 from stoker.batch.field import INDEX, Field
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Values
+from stoker.formats.columns.frames.column_reader import ColumnReader
 from stoker.runtime import budget
 
 _POLARS_NAMES: dict[str, list[str]] = {}  # by column
 
 
 @dataclass(frozen=True, eq=False)
-class Categories:
+class Categories(ColumnReader):
     """Reads a column of categories. `codes` has the field's code for each stored one, and -1."""
 
     stored: Array
     field: Field
     codes: Ints | None = None
-    how = "gathered from memory"
 
     def take(self, rows: Ints) -> Values:
         stored = self.stored[rows]
         return ints(stored) if self.codes is None else self.codes[stored]
 
-    @property
-    def sampled(self) -> "Categories":
+    def for_sample(self) -> "Categories":
         """The stored codes, since the field's may depend on what else the process has opened."""
         return replace(self, codes=None)
 

@@ -14,11 +14,11 @@ from stoker.batch.field import Field
 from stoker.batch.values import Values, concatenate, private, size_of, take
 from stoker.errors import DataError
 from stoker.formats.columns import arrow
+from stoker.formats.columns.features.declared import Declared
+from stoker.formats.columns.features.parsing import PLAIN, Features, feature_of, in_schema
 from stoker.formats.columns.frames import categories
 from stoker.formats.columns.frames.categories import Categories
-from stoker.formats.columns.frames.declared import Declared, DeclaredColumn
-from stoker.formats.columns.frames.features import PLAIN, Features, feature_of, in_schema
-from stoker.formats.columns.frames.source import ColumnReader
+from stoker.formats.columns.frames.column_reader import ColumnReader
 from stoker.formats.options import Options, check_same_columns, holder
 from stoker.runtime.kept import Kept
 from stoker.sources.chunked_values import ChunkedValues
@@ -26,12 +26,11 @@ from stoker.sources.segments import Segments
 
 
 @dataclass(frozen=True, eq=False)
-class ArrayColumn:
+class ArrayColumn(ColumnReader):
     """Values in memory, which may be the user's. Numbers are widened to the field's dtype."""
 
     values: Values
     field: Field
-    how = "gathered from memory"
 
     def take(self, rows: Ints) -> Values:
         found = take(self.values, rows)
@@ -40,7 +39,7 @@ class ArrayColumn:
         return private(found, self.field)
 
 
-class ArrowChunks:
+class ArrowChunks(ColumnReader):
     """A column of Arrow arrays, end to end.
 
     Numbers and text without nulls are gathered where they lie. Other values are converted once if
@@ -57,8 +56,7 @@ class ArrowChunks:
         self._views = ChunkedValues.of(found) if len(found) == len(views) else None
         self._kept = Kept[Values](self.field.size * length, allowed=field.kind != "object")
 
-    @property
-    def how(self) -> str:
+    def explain(self) -> str:
         if self._views is not None:
             return "gathered from Arrow's memory"
         kept = self._kept.would_fit()
@@ -96,6 +94,25 @@ class ArrowChunks:
             with suppress(pa.ArrowException):
                 arrays = [pa.concat_arrays(arrays)]
         return concatenate([arrow.values_of(array, self.field) for array in arrays])
+
+
+class DeclaredColumn(ColumnReader):
+    """Reads a column as Hugging Face's features declare it."""
+
+    def __init__(self, stored: ColumnReader, declared: Declared) -> None:
+        self.field = declared.field
+        self._stored = stored
+        self._declared = declared
+
+    def take(self, rows: Ints) -> Values:
+        return self._declared.finish(self._stored.take(rows), rows)
+
+    def explain(self) -> str:
+        return self._stored.explain()
+
+    def for_sample(self) -> ColumnReader:
+        """Saved states know lists by their stored values."""
+        return self._stored if self._stored.field.shape else self
 
 
 def reader_of(

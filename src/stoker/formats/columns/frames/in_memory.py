@@ -12,8 +12,9 @@ from stoker.batch.field import INDEX, Field
 from stoker.batch.rows import field_of, from_rows
 from stoker.batch.values import objects
 from stoker.formats.columns.frames.categories import Categories
+from stoker.formats.columns.frames.column_reader import ColumnReader
 from stoker.formats.columns.frames.columns import ArrayColumn, check_distinct, reader_of, readers_of
-from stoker.formats.columns.frames.source import ColumnReader, Frame
+from stoker.formats.columns.frames.source import Frame
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
 

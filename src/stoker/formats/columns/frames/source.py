@@ -4,35 +4,24 @@ import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Ints, slices
 from stoker.batch.box import WHOLE, Box, Wanted
-from stoker.batch.field import Field
 from stoker.batch.values import Batch, Ragged, Values
 from stoker.errors import DataError
 from stoker.formats.columns.frames.categories import Categories
+from stoker.formats.columns.frames.column_reader import ColumnReader
 from stoker.sources.chunked_values import BadOffsets
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.storage.files import File
 
 
-class ColumnReader(Protocol):
-    """Reads any rows of one column. `how` says in which way, for people."""
-
-    @property
-    def field(self) -> Field: ...
-    @property
-    def how(self) -> str: ...
-    def take(self, rows: Ints) -> Values: ...
-
-
 def _read_column(column: ColumnReader, rows: Ints, box: Box) -> Values:
-    """A reader may have a method `lengths`, which gives those of lists from their offsets."""
-    if box.form == "shape" and column.field.shape == (None,) and hasattr(column, "lengths"):
+    if box.form == "shape" and column.field.shape == (None,):
         if (lengths := column.lengths(rows)) is not None:
             return box.cut_shapes(lengths[:, None])
     return box.cut(column.take(rows))
@@ -76,7 +65,7 @@ class Frame(Source):
         return batch
 
     def explain(self, name: str) -> str:
-        return self.columns[name].how
+        return self.columns[name].explain()
 
     def contents(self) -> list[object]:
         names = [field.names for field in self.fields.values()]
@@ -85,8 +74,7 @@ class Frame(Source):
         return [self._digest(np.arange(self.segments.length), self.fields), names]
 
     def sample(self) -> list[object]:
-        """A reader may have a `sampled` one, whose values do not depend on how it is decoded."""
-        columns = {name: getattr(each, "sampled", each) for name, each in self.columns.items()}
+        columns = {name: each.for_sample() for name, each in self.columns.items()}
         frame, length = replace(self, columns=columns), self.segments.length
         # Equal objects need not pickle alike.
         names = [name for name, f in frame.fields.items() if f.kind != "object" and not f.optional]

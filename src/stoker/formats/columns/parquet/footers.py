@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from stoker.batch.field import Field
 from stoker.batch.values import size_of
 from stoker.formats.columns import arrow
-from stoker.formats.columns.frames.features import Feature, feature_of, in_schema
+from stoker.formats.columns.features.parsing import Feature, feature_of, in_schema
 from stoker.formats.columns.parquet.access import opened, pieces
 from stoker.formats.options import Options, check_same_columns, holder
 from stoker.runtime import settings

@@ -12,8 +12,8 @@ from stoker.batch.field import Field
 from stoker.batch.values import Batch, concatenate, merge, take
 from stoker.formats.columns import arrow
 from stoker.formats.columns.chunked import ChunkedColumns
-from stoker.formats.columns.frames.declared import Declared
-from stoker.formats.columns.frames.features import PLAIN
+from stoker.formats.columns.features.declared import Declared
+from stoker.formats.columns.features.parsing import PLAIN
 from stoker.formats.columns.parquet.access import opened, pieces
 from stoker.formats.columns.parquet.footers import Footer, fields_of, read_footer
 from stoker.formats.options import Options, for_each_file

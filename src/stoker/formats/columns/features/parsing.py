@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.formats.columns import arrow
-from stoker.formats.columns.frames import image_records
+from stoker.formats.columns.features import image_records
 from stoker.formats.options import holder
 
 Features = dict[str, Any]  # as `datasets.Features.to_dict` gives them

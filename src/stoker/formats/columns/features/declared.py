@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,8 @@ from stoker.batch.field import OBJECTS, Decoding, Field
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Ragged, Values, as_array, merge, objects, take
 from stoker.errors import BadItem, DataError
-from stoker.formats.columns.frames import image_records
-from stoker.formats.columns.frames.features import Feature
-from stoker.formats.columns.frames.source import ColumnReader
+from stoker.formats.columns.features import image_records
+from stoker.formats.columns.features.parsing import Feature
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
 
@@ -62,9 +61,11 @@ class Declared:
             return self._as_arrays(values, rows)
         if not len(rows) or not (self._conversions or self._parses):
             return objects([]) if self._parses else values
-        shares = list(groups(self._segments.locate(rows)[0]))
-        parts = [self._of_file(file, take(values, own), rows[own]) for file, own in shares]
-        return merge(parts, [own for _, own in shares])
+        found, positions = [], []
+        for file, in_file in groups(self._segments.locate(rows)[0]):
+            found.append(self._of_file(file, take(values, in_file), rows[in_file]))
+            positions.append(in_file)
+        return merge(found, positions)
 
     def _field(self, stored: Field, features: list[Feature]) -> Field:
         if self._image:
@@ -83,15 +84,17 @@ class Declared:
         if not self._parses:
             return values
         items = values.tolist()
-        for place, item in enumerate(items):
+        for position, item in enumerate(items):
             if item is not None and (decode := self._decodes[file]):
                 try:
-                    items[place] = decode(item)
+                    items[position] = decode(item)
                 except BadItem as error:
-                    raise self._error(f"an image cannot be read: {error}", rows[place]) from error
+                    raise self._error(
+                        f"an image cannot be read: {error}", rows[position]
+                    ) from error
                 except json.JSONDecodeError as error:
                     problem = f"it is declared as Json, but is not ({error}). Write it again."
-                    raise self._error(problem, rows[place]) from error
+                    raise self._error(problem, rows[position]) from error
         return objects(items)
 
     def _as_arrays(self, values: Values, rows: Ints) -> Values:
@@ -103,11 +106,11 @@ class Declared:
 
     def _upright(self, image: Feature, records: Any, rows: Ints) -> Values:
         mode = None if image.mode in _DECODED_MODES else image.mode
-        for place in np.flatnonzero(~self._is_upright[rows]).tolist():
-            if (data := image_records.rewrite(mode, records[place])) is None:
-                self._is_upright[rows[place]] = True
+        for position in np.flatnonzero(~self._is_upright[rows]).tolist():
+            if (data := image_records.rewrite(mode, records[position])) is None:
+                self._is_upright[rows[position]] = True
             else:
-                records[place]["bytes"] = data
+                records[position]["bytes"] = data
         return records  # type: ignore[no-any-return]
 
     def _error(self, message: str, row: Any) -> DataError:
@@ -123,27 +126,3 @@ def _image_feature(name: str, by_path: dict[str, Feature]) -> Feature | None:
             remedy = "Open the files apart with one mode=, and use stoker.concat."
             raise DataError(f"{modes} {remedy}", path, name)
     return images[0][1] if images else None
-
-
-@dataclass(frozen=True)
-class DeclaredColumn:
-    """Reads a column of a frame as it is declared."""
-
-    stored: ColumnReader
-    declared: Declared
-
-    @property
-    def field(self) -> Field:
-        return self.declared.field
-
-    @property
-    def how(self) -> str:
-        return self.stored.how
-
-    @property
-    def sampled(self) -> ColumnReader:
-        """Saved states know lists by their stored values."""
-        return self.stored if self.stored.field.shape else self
-
-    def take(self, rows: Ints) -> Values:
-        return self.declared.finish(self.stored.take(rows), rows)

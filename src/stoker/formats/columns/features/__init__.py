@@ -1,0 +1,1 @@
+"""What Hugging Face declares for the columns of Parquet files, Arrow files and datasets."""
