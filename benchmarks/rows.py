@@ -210,7 +210,7 @@ ROWS = [
     ),
     Row("photos, first epoch", FIRST_PHOTOS, "SPDL, uint8", peer("photos", "images.photos_spdl")),
     Row("sentences, plain, first epoch", sentences(".jsonl", "table", "first"), "stock", PLAIN, 3),
-    Row("sentences, bz2, first epoch", sentences(".bz2", "table", "first"), "stock", BZ2, 3),
+    Row("sentences, bz2, first epoch", sentences(".bz2", "table", "first"), "stock", BZ2, 7),
     Row("sentences, later epochs", sentences(".jsonl", "table", "later"), "stock", PLAIN, 30),
     Row(
         "sentences, tokens shuffled in Python",

@@ -15,4 +15,4 @@ def memory(request):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(records, "_CHUNK_BYTES", 64)
-    monkeypatch.setattr(compression, "CHUNK", 64)
+    monkeypatch.setattr(compression, "PIECE", 64)

@@ -46,7 +46,7 @@ def test_each_record_comes_once(
     tmp_path_factory, monkeypatch, lengths, world, workers, own_reader, shuffled
 ):
     monkeypatch.setattr(records, "_CHUNK_BYTES", 99)
-    monkeypatch.setattr(compression, "CHUNK", 99)
+    monkeypatch.setattr(compression, "PIECE", 99)
     stream = stoker.stream(
         write(tmp_path_factory.mktemp("s"), lengths), reader=reader if own_reader else None
     )

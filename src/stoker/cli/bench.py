@@ -18,6 +18,7 @@ from stoker.codecs import compression
 from stoker.diagnosis.isolation import ExperimentFailure, isolated
 from stoker.diagnosis.timing import Timing, timed
 from stoker.formats import registry
+from stoker.importing import require_extra
 from stoker.loader.loader import DataLoader
 from stoker.runtime import machine
 from stoker.storage.files import File
@@ -145,7 +146,7 @@ def _contents(form: str, path: str, group: str, names: tuple[str, ...], process:
     """
     if form == "jsonl":
         return [
-            line for line in b"".join(compression.chunks(File(path))).split(b"\n") if line.strip()
+            line for line in b"".join(compression.pieces(File(path))).split(b"\n") if line.strip()
         ]
     # The baseline reads as a user would, not through Stoker.
     if form in ("csv", "parquet"):
@@ -159,10 +160,12 @@ def _contents(form: str, path: str, group: str, names: tuple[str, ...], process:
         return [np.load(path)[name] for name in names]  # noqa: TID251
     import h5py
 
-    # Importing it registers its compression filters with HDF5.
-    import hdf5plugin  # noqa: F401
+    from stoker.formats.arrays.hdf5.access import missing_filters
 
-    return [h5py.File(path)[group or "/"][name] for name in names]
+    datasets = [h5py.File(path)[group or "/"][name] for name in names]
+    if any(missing_filters(each) for each in datasets if isinstance(each, h5py.Dataset)):
+        require_extra("hdf5plugin", "hdf5plugin", "Timing h5py on this file")
+    return datasets
 
 
 def _collate_if_possible(rows: list[Any]) -> Any:

@@ -1,86 +1,73 @@
-"""Decodes one bzip2 file on many threads, by handing each of its blocks to `bz2` as a stream.
+"""Decodes bzip2 with `indexed_bzip2`, which takes a fifth of the time of libbz2 or less.
 
-Blocks start at any bit, with a marker and a checksum. A stream ends with another marker and a
-checksum of those checksums, so a block that is lost or falsely found cannot go unnoticed.
+Its serial reader is used. That is the one that notices a damaged later stream, and it has no
+threads to be lost in a fork or to outlive the interpreter.
 """
 
-import bz2
-import re
+import io
 from collections.abc import Iterator
-from functools import partial
-from itertools import pairwise
+from contextlib import contextmanager
 from typing import IO
 
-import numpy as np
-
-from stoker import kernels
-from stoker.runtime.threads import current_pool
-
-# Each marker is 48 bits, and is followed by a 32-bit checksum: 80 bits together.
-_BLOCK_MARKER, _END_MARKER = 0x314159265359, 0x177245385090
-_READ_BYTES = 1 << 20
+from stoker.errors import NoFastPath
+from stoker.runtime.threads import check_stopped
 
 
-class ParallelDecodeFailed(Exception):
-    """Parallel decoding failed. A sequential decode will tell whether the file is damaged."""
+def pieces(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yield the decoded bytes, or raise `NoFastPath` unless the file is whole streams to its end.
 
+    The reader gives out a bzip2 block's bytes before it has compared their checksum. So pieces are
+    held back until it has moved on to the next block.
+    """
+    import indexed_bzip2
 
-def chunks(file: IO[bytes]) -> Iterator[bytes]:
-    """Yield the blocks in order, decoded ahead in parallel, or raise `ParallelDecodeFailed`."""
-    with current_pool() as pool:
-        jobs = (partial(_decode, *block) for block in _blocks(file))
-        yield from pool.prefetch(jobs, pool.size)
-
-
-def _blocks(file: IO[bytes]) -> Iterator[tuple[int, int]]:
-    """Yield each block as an integer that holds its bits, and the number of those bits."""
-    # A stream starts with a header of 32 bits: "BZh" and a digit for the block size.
-    data, first, combined = b"", 32, 0  # `first` is the bit at which the next marker must be
-    while more := file.read(_READ_BYTES):
-        data += more
-        found = np.empty(len(data) // 6 + 1, np.int64)
-        count = kernels.text.lines.find_bits(
-            np.frombuffer(data, np.uint8), _BLOCK_MARKER, _END_MARKER, found
-        )
-        markers = found[:count].tolist()
-        # A block holds at most about 900 kB, so the next marker is never several reads away.
-        if markers[:1] != [first] or len(data) > 4 * _READ_BYTES:
-            raise ParallelDecodeFailed
-        for start, stop in pairwise(markers):
-            marker, checksum = divmod(_bits(data, start, start + 80), 1 << 32)
-            if marker == _BLOCK_MARKER:
-                combined = (combined << 1 & 0xFFFFFFFF | combined >> 31) ^ checksum
-                yield _bits(data, start, stop), stop - start
-                continue
-            # The end of a stream is padded to a whole byte, and another stream may follow it.
-            after = (start + 87) // 8
-            has_header = re.match(rb"BZh[1-9]", data[after : after + 4])
-            if checksum != combined or stop != 8 * after + 32 or not has_header:
-                raise ParallelDecodeFailed
-            combined = 0
-        data, first = data[markers[-1] // 8 :], markers[-1] % 8
-    if (
-        len(data) != (first + 87) // 8
-        or _bits(data, first, first + 80) != _END_MARKER << 32 | combined
-    ):
-        raise ParallelDecodeFailed
-
-
-def _bits(data: bytes, start: int, stop: int) -> int:
-    """Return bits `start` to `stop` as an integer. Each byte's most significant bit is first."""
-    return int.from_bytes(data[start // 8 : (stop + 7) // 8]) >> -stop % 8 & (1 << stop - start) - 1
-
-
-def _decode(bits: int, count: int) -> bytes:
-    """Decode one block of `count` bits, by wrapping it in a stream of its own."""
-    decoder = bz2.BZ2Decompressor()
+    compressed = _CompressedInput(file)
+    unchecked: list[bytes] = []
+    position = 0
     try:
-        # The checksum of a stream with one block is that of the block. "BZh9" allows any size.
-        ending = _END_MARKER << 32 | bits >> count - 80 & 0xFFFFFFFF
-        stream = ((bits << 80 | ending) << -count % 8).to_bytes((count + 87) // 8)
-        data = decoder.decompress(b"BZh9" + stream)
-    except (OSError, ValueError) as error:
-        raise ParallelDecodeFailed from error
-    if not decoder.eof or decoder.unused_data:
-        raise ParallelDecodeFailed
-    return data
+        with indexed_bzip2.open(compressed, parallelization=1) as reader:
+            while piece := reader.read(size):
+                check_stopped()
+                if reader.tell_compressed() != position:
+                    position = reader.tell_compressed()
+                    yield from unchecked
+                    unchecked.clear()
+                unchecked.append(piece)
+            last_bit = max(reader.block_offsets())
+    except (RuntimeError, ValueError) as error:
+        if str(error).startswith("Python call failed"):
+            raise compressed.failure from None
+        raise NoFastPath(str(error)) from error
+    if last_bit != 8 * file.seek(0, io.SEEK_END):  # the reader drops whatever starts no stream
+        raise NoFastPath("other bytes follow a stream")
+    yield from unchecked
+
+
+class _CompressedInput(io.RawIOBase):
+    """A file without its descriptor, which the reader would wait on while it holds the GIL.
+
+    The reader turns whatever a call raises into a `ValueError`, so `failure` keeps the original.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.failure: BaseException = KeyboardInterrupt()  # only a signal escapes `_noting_failure`
+
+    def read(self, size: int = -1) -> bytes:
+        with self._noting_failure():
+            return self._file.read(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        with self._noting_failure():
+            return self._file.seek(offset, whence)
+
+    def seekable(self) -> bool:
+        return True
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.failure = error
+            raise

@@ -10,11 +10,11 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
 
 from stoker.codecs import bzip2, limits
-from stoker.errors import DataError
+from stoker.errors import DataError, NoFastPath
 from stoker.runtime.threads import check_stopped
 from stoker.storage.files import File
 
-CHUNK = 1 << 20
+PIECE = 1 << 20
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     # The header is ordinary text, so the marker of a block or of the end must follow it.
@@ -35,7 +35,7 @@ def codec_of(source: File) -> str | None:
     return codec
 
 
-def chunks(source: File, limited: bool = False) -> Generator[bytes, None, None]:
+def pieces(source: File, limited: bool = False) -> Generator[bytes, None, None]:
     """Yield a file's decompressed bytes, in pieces whose sizes do not depend on timing.
 
     A caller that keeps them all passes `limited`. The limit goes by the bytes read so far, and not
@@ -43,36 +43,42 @@ def chunks(source: File, limited: bool = False) -> Generator[bytes, None, None]:
     """
     codec, decoded = codec_of(source), 0
     with source.open() as file:
-        for chunk in _decompressed(file, codec, source.path):
-            decoded += len(chunk)
+        for piece in _decompressed(file, codec, source.path):
+            decoded += len(piece)
             if limited and codec:
                 limits.check_inflation(decoded, file.tell(), source.path)
-            yield chunk
+            yield piece
 
 
 def _decompressed(file: IO[bytes], codec: str | None, path: str) -> Iterator[bytes]:
-    done = 0
     if codec is None:
-        yield from iter(lambda: file.read(CHUNK), b"")
+        return iter(lambda: file.read(PIECE), b"")
+    return _bzip2_pieces(file, path) if codec == "bz2" else _in_order(file, codec, path)
+
+
+def _bzip2_pieces(file: IO[bytes], path: str) -> Iterator[bytes]:
+    done = 0
+    with suppress(NoFastPath):
+        for piece in bzip2.pieces(file, PIECE):
+            done += len(piece)
+            yield piece
         return
-    if codec == "bz2":
-        with suppress(bzip2.ParallelDecodeFailed):
-            for chunk in bzip2.chunks(file):
-                done += len(chunk)
-                yield chunk
-            return
-        # Start again sequentially, and skip the bytes that have been yielded already.
-        file.seek(0)
-    for chunk in _in_order(file, codec, path):
-        yield chunk[done:]
-        done = max(done - len(chunk), 0)
+    # libbz2 tells padding and old kinds of streams from damage. It gives out bytes before it has
+    # checked them, so it goes through the whole file first.
+    file.seek(0)
+    for _ in _in_order(file, "bz2", path):
+        pass
+    file.seek(0)
+    for piece in _in_order(file, "bz2", path):
+        yield piece[done:]
+        done = max(done - len(piece), 0)
 
 
 @contextmanager
 def open_decompressed(source: File) -> Iterator[IO[bytes]]:
     """Open a file for reading its decompressed bytes from start to end."""
-    with closing(chunks(source)) as pieces:
-        yield io.BufferedReader(_PieceReader(pieces), CHUNK)
+    with closing(pieces(source)) as decoded:
+        yield io.BufferedReader(_PieceReader(decoded), PIECE)
 
 
 class _PieceReader(io.RawIOBase):
@@ -95,20 +101,20 @@ class _PieceReader(io.RawIOBase):
 def _in_order(file: IO[bytes], codec: str, path: str) -> Iterator[bytes]:
     """Decompress the streams of a file one after the other, on this thread."""
     data = b""
-    while data or (data := file.read(CHUNK >> 2)):
+    while data or (data := file.read(PIECE >> 2)):
         if not (data := data.lstrip(b"\0")):  # padding between streams
             continue
         decoder = _new_decoder(codec)
         while not decoder.eof:
             check_stopped()
-            out_of_input = decoder.needs_input and not (data := data or file.read(CHUNK >> 2))
+            out_of_input = decoder.needs_input and not (data := data or file.read(PIECE >> 2))
             try:
-                chunk, data = decoder.decompress(data, CHUNK), b""
+                piece, data = decoder.decompress(data, PIECE), b""
             except Exception as error:  # each library has its own
                 raise _damaged(path, f"{codec}: {error}") from error
-            if out_of_input and not chunk and not decoder.eof:
+            if out_of_input and not piece and not decoder.eof:
                 raise _damaged(path, f"it ends in the middle of a {codec} stream")
-            yield chunk
+            yield piece
         data = decoder.unused_data
 
 

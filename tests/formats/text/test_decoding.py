@@ -5,12 +5,9 @@ import gzip
 import lzma
 
 import imagecodecs
-import numpy as np
 import pytest
 
 import stoker
-from stoker.codecs import compression
-from stoker.storage.files import File
 from tests.formats.helpers import ROWS, json_lines, read_all
 
 CODECS = {
@@ -40,15 +37,6 @@ def test_several_streams_in_one_file_and_damage_to_any(tmp_path, memory, extensi
         for attempt in (stoker.open, lambda path: list(stoker.DataLoader(stoker.stream(path), 8))):
             with pytest.raises(stoker.DataError, match="a.jsonl"):
                 attempt(path)
-
-
-def test_a_large_bz2_file_is_decoded_block_by_block(tmp_path, monkeypatch):
-    data = np.random.default_rng(0).integers(97, 123, 2_500_000, np.uint8).tobytes()
-    (path := tmp_path / "a.bz2").write_bytes(
-        bz2.compress(data, 1) + bz2.compress(b"") + bz2.compress(b"end")
-    )
-    monkeypatch.setattr(compression, "_in_order", None)
-    assert b"".join(compression.chunks(File(str(path)))) == data + b"end"
 
 
 @pytest.mark.parametrize(

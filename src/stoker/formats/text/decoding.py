@@ -21,7 +21,7 @@ class DecodedText:
 
     Afterwards, `changed` says whether that differs from the file's bytes. Without an `encoding`,
     chardet chooses among the `candidates` once the text is no longer ASCII. `limited` is passed to
-    `compression.chunks`.
+    `compression.pieces`.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class DecodedText:
         self.changed = compression.codec_of(file) is not None
 
     def __iter__(self) -> Iterator[bytes]:
-        pieces: Iterator[bytes] = filter(None, compression.chunks(self._file, self._limited))
+        pieces: Iterator[bytes] = filter(None, compression.pieces(self._file, self._limited))
         line, before = 1, b""
         for piece in pieces:
             if self._given or not piece.isascii() or b"\0" in piece:

@@ -1,4 +1,4 @@
-"""Scans bytes for the boundaries of text records, the structure of JSON, and bzip2's markers."""
+"""Scans bytes for the boundaries of text records, and for the structure of JSON."""
 
 import numpy as np
 
@@ -175,27 +175,3 @@ def value_end(text: Array, start: int) -> int:
             inside = byte == _QUOTE
             depth += (byte | 32 == _OPEN) - (byte | 32 == _CLOSE)
     return len(text)
-
-
-def find_bits(data: Array, first: int, second: int, out: Ints) -> int:
-    """Write the bit offsets of two 48-bit patterns to `out` while it has room, and count them."""
-    # A quick filter: the values that the two bytes before the last can have when a pattern ends in
-    # the last byte, at any of the 8 bit alignments.
-    likely = np.zeros(1 << 16, np.bool_)
-    for shift in range(8):
-        likely[first << shift >> 8 & 0xFFFF] = likely[second << shift >> 8 & 0xFFFF] = True
-    return _find_bits(data, first, second, likely, out)
-
-
-@kernel
-def _find_bits(data: Array, first: int, second: int, likely: Array, out: Ints) -> int:
-    window = count = 0
-    for i in range(len(data)):
-        window = (window << 8 | data[i]) & (1 << 56) - 1
-        if likely[np.uint64(window >> 8 & 0xFFFF)]:
-            for shift in range(7, -1, -1):
-                found, at = window >> shift & (1 << 48) - 1, 8 * (i + 1) - shift - 48
-                if found in (first, second) and at >= 0 and count < len(out):
-                    out[count] = at
-                    count += 1
-    return count

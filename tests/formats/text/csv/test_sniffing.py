@@ -21,7 +21,7 @@ from tests.support import same
 @pytest.fixture(autouse=True)
 def small_chunks_and_cached_indexes(monkeypatch):
     monkeypatch.setattr(records, "_CHUNK_BYTES", 16)
-    monkeypatch.setattr(compression, "CHUNK", 16)
+    monkeypatch.setattr(compression, "PIECE", 16)
     monkeypatch.setattr(index, "_SMALLEST_CACHED", 0)
 
 

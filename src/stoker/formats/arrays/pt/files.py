@@ -185,7 +185,7 @@ def _tensor(file: File, name: str, tensor: Tensor, storage: Member | None) -> La
 
 def _load_with_torch(file: File) -> Any:
     """Load a whole file into memory with `torch.load`."""
-    data = io.BytesIO(b"".join(compression.chunks(file, limited=True)))
+    data = io.BytesIO(b"".join(compression.pieces(file, limited=True)))
     try:
         with _load_lock.get():
             return torch.load(data, map_location="cpu", weights_only=True)
