@@ -11,8 +11,18 @@ def import_extra(module: str, extra: str, subject: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        message = f"{subject} needs {module}. Install it with: pip install 'stoker[{extra}]'"
-        raise ModuleNotFoundError(message, name=module) from error
+        raise _missing_extra(module, extra, subject) from error
+
+
+def require_extra(module: str, extra: str, subject: str) -> None:
+    """Raise as `import_extra` does, for a library that another process will import."""
+    if find_spec(module) is None:
+        raise _missing_extra(module, extra, subject)
+
+
+def _missing_extra(module: str, extra: str, subject: str) -> ModuleNotFoundError:
+    message = f"{subject} needs {module}. Install it with: pip install 'stoker[{extra}]'"
+    return ModuleNotFoundError(message, name=module)
 
 
 def lazy_submodules(package: str) -> Callable[[str], ModuleType]:

@@ -17,7 +17,7 @@ from torch.utils import data
 
 from stoker.cli.outcome import Outcome, UsageError, capitalized
 from stoker.diagnosis import bare_reads, user_lines
-from stoker.diagnosis.doctor import examine
+from stoker.diagnosis.doctor import examine, require_profiler
 from stoker.diagnosis.report import Report
 from stoker.diagnosis.user_lines import Line
 from stoker.loader.loader import DataLoader
@@ -108,6 +108,7 @@ def run(options: Namespace) -> Outcome:
     script = options.script
     if not os.path.isfile(script):  # noqa: TID251 (not data)
         raise UsageError(f"{script}: no such script")
+    require_profiler()
     watch = _LoopWatcher(options.seconds)
     path = [os.path.dirname(os.path.abspath(script)), *sys.path]
     with (

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         outcome: Outcome = import_module(f"stoker.cli.{options.command}").run(options)
-    except (DataError, UsageError, OSError, ValueError, TypeError) as error:
+    except (DataError, UsageError, ImportError, OSError, ValueError, TypeError) as error:
         print(f"stoker: {printable(str(error))}", file=sys.stderr)
         if options.json:
             print(json.dumps({"error": str(error)}))

@@ -24,6 +24,7 @@ from stoker.diagnosis.report import Report
 from stoker.diagnosis.time_budget import WORKER_START_SECONDS, TimeBudget
 from stoker.diagnosis.timing import Timing, timed
 from stoker.diagnosis.user_lines import Line
+from stoker.importing import require_extra
 from stoker.runtime.progress import progress
 
 TrainingStep = Callable[[Any], object]
@@ -46,7 +47,13 @@ def doctor(
         raise TypeError(f"expected a DataLoader, found {type(loader).__name__}")
     if not seconds > 0:
         raise ValueError(f"seconds must be positive, not {seconds}")
+    require_profiler()
     return examine(loader, step, seconds, user_lines.caller())
+
+
+def require_profiler() -> None:
+    """Raise before any time is spent, if the doctor's extra is not installed."""
+    require_extra("pyinstrument", "doctor", "The doctor")
 
 
 def examine(

@@ -111,7 +111,8 @@ def test_deltas_keys_have_the_types_of_its_log(tmp_path, checkpoint):
 
 def test_a_delta_table_that_needs_a_newer_reader_is_refused(tmp_path):
     deltalake.write_deltalake(tmp_path, TABLE)
-    protocol = {"minReaderVersion": 3, "readerFeatures": ["catalogManaged"]}
+    features = dict.fromkeys(["readerFeatures", "writerFeatures"], ("notInventedYet",))
+    protocol = {"minReaderVersion": 3, "minWriterVersion": 7, **features}
     (tmp_path / "_delta_log" / f"{1:020}.json").write_text(json.dumps({"protocol": protocol}))
-    with pytest.raises(stoker.DataError, match="catalogManaged"):
+    with pytest.raises(stoker.DataError, match="notInventedYet"):
         stoker.open(tmp_path)

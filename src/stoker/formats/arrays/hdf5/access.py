@@ -1,7 +1,8 @@
 """Opens files with h5py for a moment at a time, so that no handle outlives a fork or a read."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,10 +75,12 @@ class Slices:
 
 
 def _why_not_read(missing: list[str], index: tuple[slice, ...], error: Exception) -> str:
-    if missing:
+    # Only HDF5's message tells of the filters behind a virtual dataset.
+    if missing or re.search("plugin|is not registered|can't open directory", str(error)):
         return (
-            f"the data needs the filter {missing[0]}, which is not installed. Install its "
-            "plugin and set HDF5_PLUGIN_PATH, or rewrite the file with h5repack."
+            f"the data needs the filter {missing[0] if missing else 'of its source'}, which is "
+            "not installed. The common ones come with: pip install 'stoker[hdf5plugin]'. For "
+            "others, set HDF5_PLUGIN_PATH, or rewrite the file with h5repack."
         )
     return (
         f"the chunk at {tuple(axis.start for axis in index)} is damaged, fails its "
@@ -92,10 +95,16 @@ def filters_of(dataset: Any) -> list[tuple[int, tuple[int, ...], str]]:
     return [(code, values, name.decode(errors="replace")) for code, _, values, name in found]
 
 
+def register_plugins() -> None:
+    """Give HDF5 the filters of `hdf5plugin`, if that extra is installed."""
+    with suppress(ImportError):
+        import hdf5plugin  # noqa: F401
+
+
 def missing_filters(dataset: Any) -> list[str]:
     """List the filters that a dataset needs and HDF5 lacks, after trying `hdf5plugin`."""
     filters = filters_of(dataset)
     if dataset.is_virtual or not all(h5py.h5z.filter_avail(code) for code, _, _ in filters):
-        import hdf5plugin  # noqa: F401  (importing it registers its filters)
+        register_plugins()
     missing = ((code, name) for code, _, name in filters if not h5py.h5z.filter_avail(code))
     return [f"{code} {name}".strip() for code, name in missing]
