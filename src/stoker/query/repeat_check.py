@@ -1,8 +1,6 @@
 """Keeps a cache from freezing an augmentation, by running the user's code twice."""
 
-import re
 import time
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,15 +15,10 @@ from stoker.batch.values import Batch, Ragged, private, take
 from stoker.query.step import Request
 from stoker.runtime.once import Once
 from stoker.usercode import local_generators
-from stoker.usercode.bytecode import names_in
-from stoker.usercode.libraries import is_library, module_of
-from stoker.usercode.reach import reachable
 
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
 # Code that draws gets so many more tries, since an augmentation may seldom change a row.
 _MORE_ROWS, _MORE_SECONDS = 5_000, 1.0
-# Names by which code gets a new generator, whose draws leave no trace in any other.
-_MAKES_GENERATORS = re.compile("random|rng|seed|secrets|albumentations", re.IGNORECASE)
 
 
 class RepeatCheck:
@@ -70,14 +63,8 @@ class RepeatCheck:
 
     def _find_signs(self) -> tuple[list[AnyGenerator], bool]:
         """The generators that the code can draw from, and whether it may make new ones."""
-        names = []
-        for item in reachable(self._code):
-            if type(item) is types.ModuleType and item.__name__ != "random":
-                names.append(item.__name__)
-            elif type(item) is types.FunctionType and not is_library(module_of(item)):
-                names += names_in(item.__code__)
         watched = [*generators.GLOBAL, *local_generators.reached_by(self._code)]
-        return watched, any(map(_MAKES_GENERATORS.search, names))
+        return watched, local_generators.may_be_made_by(self._code)
 
     def _compare(self, first: Batch, second: Batch, request: Request, exact: bool) -> None:
         for name in request.wanted.keys() & first.keys():

@@ -1,5 +1,6 @@
 """Walks the bytecode of functions, and hides how it differs between versions of Python."""
 
+import builtins
 import dis
 import functools
 import re
@@ -110,7 +111,7 @@ def outer_loads(function: types.FunctionType) -> list[Load]:
 def value_of(load: Load, function: types.FunctionType) -> Any:
     """Return what the variable of one of a function's `outer_loads` holds now, or `MISSING`."""
     if load.scope == "global":
-        return function.__globals__.get(load.name, function.__builtins__.get(load.name, MISSING))
+        return function.__globals__.get(load.name, vars(builtins).get(load.name, MISSING))
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     with suppress(ValueError):
         return cells[load.name].cell_contents
@@ -143,3 +144,30 @@ def keywords_in(code: types.CodeType) -> set[str]:
     """Return the keywords of the calls in code, among other strings that stand in tuples."""
     tuples = [each for inner in codes_in(code) for each in inner.co_consts if type(each) is tuple]
     return {item for each in tuples for item in each if type(item) is str}
+
+
+def literals_in(code: types.CodeType) -> set[str]:
+    """Return the `repr` of each number, string and comparison that is written in code.
+
+    Saved states hold a checksum of these, which must be the same in all versions of Python.
+    """
+    return {
+        repr(each.argument)
+        for each in instructions_in(code)
+        if each.operation in ("LOAD_CONST", "COMPARE_OP")
+        and type(each.argument) in (int, float, str)
+    }
+
+
+def attributes_set_to_argument(method: types.CodeType) -> list[str]:
+    """Return each `name` for which a method has `self.name = x`, with its first argument `x`."""
+    if len(method.co_varnames) < 2:
+        return []
+    owner, argument = method.co_varnames[:2]
+    steps = [(each.operation, each.argument) for each in instructions_in(method)]
+    return [
+        name
+        for first, second, (operation, name) in zip(steps, steps[1:], steps[2:], strict=False)
+        if (first, second, operation)
+        == (("LOAD_FAST", argument), ("LOAD_FAST", owner), "STORE_ATTR")
+    ]

@@ -295,6 +295,7 @@ CALLS = (
     Call("torch:Tensor.div_", WRITES),
     Call("torch:Tensor.double", PURE, lifts=ANY),
     Call("torch:Tensor.expand", PURE),
+    Call("torch:Tensor.expand_as", PURE),
     Call("torch:Tensor.flatten", PURE, lifts=ANY),
     Call("torch:Tensor.flip", PURE),
     Call("torch:Tensor.float", PURE, lifts=ANY),

@@ -30,8 +30,10 @@ def package_of(module: str) -> str:
 
 def is_library(module: str) -> bool:
     """Whether the module of this name is a library's."""
+    if module == "__main__":  # whose file may be that of a launcher, which runs the user's script
+        return False
     file = getattr(sys.modules.get(module), "__file__", None)
-    if file is None:  # built in, made by an extension, or a notebook
+    if file is None:  # built in, or made by other code
         return package_of(module) in _WELL_KNOWN or package_of(module) in sys.builtin_module_names
     return is_library_file(file)
 

@@ -5,8 +5,10 @@ the same draws, and make them again in the next epoch.
 """
 
 import random
+import re
 import threading
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +20,11 @@ from stoker.batch import generators
 from stoker.batch.generators import AnyGenerator
 from stoker.batch.keys import key_of
 from stoker.runtime.once import PerProcess
+from stoker.usercode.bytecode import names_in
+from stoker.usercode.libraries import is_library, module_of
 from stoker.usercode.reach import reachable
+
+_SIGNS_OF_GENERATORS = re.compile("random|rng|seed|secrets|albumentations", re.IGNORECASE)
 
 
 def reached_by(*code: Any) -> list[AnyGenerator]:
@@ -31,6 +37,17 @@ def reached_by(*code: Any) -> list[AnyGenerator]:
         and not isinstance(item, random.SystemRandom)  # which has no state to copy
         and not (isinstance(item, torch.Generator) and item.device.type != "cpu")
     ]
+
+
+def may_be_made_by(code: Any) -> bool:
+    """Whether code shows a sign of making new generators, whose draws leave no trace in others."""
+    names = []
+    for item in reachable(code):
+        if type(item) is types.ModuleType and item.__name__ != "random":
+            names.append(item.__name__)
+        elif type(item) is types.FunctionType and not is_library(module_of(item)):
+            names += names_in(item.__code__)
+    return any(map(_SIGNS_OF_GENERATORS.search, names))
 
 
 @dataclass
@@ -46,25 +63,25 @@ _loans = PerProcess(_Loans)
 
 
 @contextmanager
-def seeded(own: Iterable[AnyGenerator], key: int) -> Iterator[None]:
+def seeded(local: Collection[AnyGenerator], key: int) -> Iterator[None]:
     """Inside the block, each generator follows from its own state and `key`. Then it is put back.
 
     So the user's seed still counts, and two generators that were seeded alike stay in step. One
     that another thread has seeded already goes on as it is, since that thread is drawing from it.
     """
-    loans, own = _loans.get(), list(own)
+    loans = _loans.get()
     with loans.lock:
-        fresh = [generator for generator in own if generator not in loans.users]
+        fresh = [generator for generator in local if generator not in loans.users]
         # All are saved before any is changed, since two may share a bit generator.
         loans.states.update({generator: generators.state_of(generator) for generator in fresh})
-        loans.users.update({generator: loans.users.get(generator, 0) + 1 for generator in own})
+        loans.users.update({generator: loans.users.get(generator, 0) + 1 for generator in local})
         for generator in fresh:
             _seed(generator, int(key_of(key, next_draw(generator))))
     try:
         yield
     finally:
         with loans.lock:
-            for generator in own:
+            for generator in local:
                 loans.users[generator] -= 1
                 if not loans.users[generator]:
                     del loans.users[generator]

@@ -5,6 +5,7 @@ This is a search, and no proof: it can miss what code looks up by a computed nam
 
 import gc
 import heapq
+import inspect
 import sys
 import types
 from collections import deque
@@ -17,7 +18,7 @@ import torch
 from stoker.usercode.bytecode import names_in, outer_loads, through_modules, value_of
 from stoker.usercode.known_calls import CALLS, SEEDS
 from stoker.usercode.libraries import is_library, is_well_known, module_of, package_of
-from stoker.usercode.lookup import functions_by_id
+from stoker.usercode.lookup import objects_of
 from stoker.usercode.shipped import ENTRY_POINTS
 
 # Their code keeps nothing of the user's, and no random generator but the global ones.
@@ -55,16 +56,16 @@ def names_reached_by(*roots: Any) -> set[str]:
 
 def can_seed(reached: list[Any]) -> bool:
     """Whether code that has `reached` these objects can set a global generator."""
-    seeders = functions_by_id(call for call in CALLS if call.effect is SEEDS)
+    known = [each.value for each in objects_of(call for call in CALLS if call.effect is SEEDS)]
+    # Importing torch's compiler wraps `manual_seed`, and code may hold it from before or after.
+    seeders = set(map(id, [*known, *map(inspect.unwrap, known), torch.default_generator]))
     # The search does not leave a library's module, but `seed_everything` calls `torch.manual_seed`.
     named = (
         through_modules(value_of(load, function), load.attributes)
         for function in _functions_among(reached)
         for load in outer_loads(function)
     )
-    return any(
-        id(item) in seeders or item is torch.default_generator for item in [*reached, *named]
-    )
+    return not seeders.isdisjoint(map(id, [*reached, *named]))
 
 
 def _functions_among(items: Iterable[Any]) -> list[types.FunctionType]:

@@ -86,6 +86,6 @@ def _may_define(node: ast.AST, code: types.CodeType) -> TypeGuard[Definition]:
     if isinstance(node, ast.Lambda):
         return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno)
     if isinstance(node, ast.FunctionDef):
-        first_line = [*node.decorator_list, node][0].lineno
+        first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
         return (code.co_name, code.co_firstlineno) == (node.name, first_line)
     return False

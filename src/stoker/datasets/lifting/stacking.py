@@ -45,7 +45,7 @@ def _rewritten(function: types.FunctionType) -> types.CodeType | None:
     if _CONVERTERS.keys().isdisjoint(names_in(function.__code__)):
         return None
     source = source_of(function)
-    return source and _without_placeholders(rewritten(source, _Rewriter))
+    return None if source is None else _without_placeholders(rewritten(source, _Rewriter))
 
 
 class _Rewriter(ast.NodeTransformer):
