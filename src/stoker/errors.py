@@ -29,11 +29,11 @@ class DataError(Exception):
         self.tagged_path = path  # by which Stoker itself can open the file
 
     def __str__(self) -> str:
-        place = [] if self.path is None else [self.path]
+        where = [] if self.path is None else [self.path]
         if self.line is not None or self.row is not None:
-            place.append(f"row {self.row}" if self.line is None else f"line {self.line}")
-        place += [] if self.field is None else [f"field {self.field!r}"]
-        return printable(f"{', '.join(place)}: {self.args[0]}" if place else str(self.args[0]))
+            where.append(f"row {self.row}" if self.line is None else f"line {self.line}")
+        where += [] if self.field is None else [f"field {self.field!r}"]
+        return printable(f"{', '.join(where)}: {self.args[0]}" if where else str(self.args[0]))
 
 
 class BadItem(Exception):

@@ -28,9 +28,9 @@ class Box:
     # "shape": not the values but each row's shape.
     form: Literal["dense", "loose", "encoded", "shape"] = "dense"
 
-    def for_rows(self, places: Ints | slice) -> "Box":
+    def for_rows(self, rows: Ints | slice) -> "Box":
         """Return the box for a subset of the rows that it was made for."""
-        return self if self.origins is None else replace(self, origins=self.origins[places])
+        return self if self.origins is None else replace(self, origins=self.origins[rows])
 
     def shape(self, row: Shape) -> Shape:
         """Return the shape that a row of shape `row` has once it is cut."""
@@ -136,39 +136,39 @@ def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
 
     Returns None if the index cuts a ragged axis, or adds or reorders axes.
     """
-    parts = list(index) if isinstance(index, tuple) else [index]
-    if _reshapes(parts):
+    selectors = list(index) if isinstance(index, tuple) else [index]
+    if _reshapes(selectors):
         return None
-    ellipses = [i for i, part in enumerate(parts) if part is Ellipsis] or [len(parts)]
-    omitted = len(shape) - sum(part is not Ellipsis for part in parts)
+    ellipses = [i for i, each in enumerate(selectors) if each is Ellipsis] or [len(selectors)]
+    omitted = len(shape) - sum(selector is not Ellipsis for selector in selectors)
     if omitted < 0 or len(ellipses) > 1:
         raise IndexError(f"too many indices for a row of shape {shape}: {index!r}")
-    parts[ellipses[0] : ellipses[0] + 1] = [slice(None)] * omitted
-    if sum(np.ndim(part) > 0 for part in parts) > 1:
+    selectors[ellipses[0] : ellipses[0] + 1] = [slice(None)] * omitted
+    if sum(np.ndim(selector) > 0 for selector in selectors) > 1:
         raise IndexError(f"at most one axis of a row can take a list of positions: {index!r}")
     axes: list[Axis] = []
-    for part, size in zip(parts, shape, strict=True):
-        if isinstance(part, slice) and part == slice(None):
+    for selector, size in zip(selectors, shape, strict=True):
+        if isinstance(selector, slice) and selector == slice(None):
             axes.append(None)
         elif size is None:
             return None
-        elif isinstance(part, slice):
-            axes.append(range(size)[part])
+        elif isinstance(selector, slice):
+            axes.append(range(size)[selector])
         else:
-            found = positions(part, size)
+            found = positions(selector, size)
             axes.append(tuple(found.tolist()) if found.ndim else int(found))
     return tuple(axes)
 
 
-def _reshapes(parts: list[Any]) -> bool:
+def _reshapes(selectors: list[Any]) -> bool:
     """Return whether NumPy would add or reorder axes for this index.
 
     `None` adds an axis. A list's axis comes first if a slice separates the list from an int.
     """
-    if any(part is None for part in parts):
+    if any(selector is None for selector in selectors):
         return True
-    picks = [i for i, part in enumerate(parts) if part is not ... and not isinstance(part, slice)]
-    one_list = sum(np.ndim(parts[i]) > 0 for i in picks) == 1
+    picks = [i for i, x in enumerate(selectors) if x is not ... and not isinstance(x, slice)]
+    one_list = sum(np.ndim(selectors[i]) > 0 for i in picks) == 1
     return one_list and picks[-1] - picks[0] >= len(picks)
 
 

@@ -115,8 +115,10 @@ class Conversion:
         if isinstance(values, Ragged):
             return Ragged(self._items(values.values), values.offsets)
         if isinstance(values, dict):
-            own = {n: each._items(values[n]) for n, each in self.members.items() if n in values}
-            return values | own
+            converted = {
+                n: each._items(values[n]) for n, each in self.members.items() if n in values
+            }
+            return values | converted
         if isinstance(values, list):
             return [self._items(item) for item in values]
         if not isinstance(values, np.ndarray):
@@ -147,13 +149,17 @@ class Conversion:
         missing = values == _NOT_A_TIME
         if dtype.kind == "f":
             return np.where(missing, np.nan, rough)
-        parts = self.scale.denominator * self.shift.denominator
-        if (np.abs(rough[~missing]) * parts >= 2**63).any() or abs(self.shift * parts) >= 2**63:
+        denominator = self.scale.denominator * self.shift.denominator
+        if (np.abs(rough[~missing]) * denominator >= 2**63).any() or abs(
+            self.shift * denominator
+        ) >= 2**63:
             raise self._error("do not fit int64")
-        exact = values.astype(np.int64) * int(self.scale * parts) + int(self.shift * parts)
-        if (exact % parts)[~missing].any():
+        exact = values.astype(np.int64) * int(self.scale * denominator) + int(
+            self.shift * denominator
+        )
+        if (exact % denominator)[~missing].any():
             raise self._error("are no whole numbers")
-        return np.where(missing, _NOT_A_TIME, exact // parts)
+        return np.where(missing, _NOT_A_TIME, exact // denominator)
 
     def _error(self, problem: str) -> DataError:
         if self.field.names is not None:

@@ -77,35 +77,35 @@ def _order(common: Field, field: Field) -> list[int]:
 
 def _picks(ours: Dimension, size: int | None, theirs: Dimension, their_size: int | None) -> Picks:
     """Return our positions in their order, or None if nothing has to move."""
-    own, other, name = ours.coordinates, theirs.coordinates, ours.name or theirs.name
-    if own is None or other is None or own is other:
+    values, other, name = ours.coordinates, theirs.coordinates, ours.name or theirs.name
+    if values is None or other is None or values is other:
         return None
-    found = _positions(own, other)
-    if found is None and name in _LONGITUDES and _is_numeric(own, other):
-        found = _positions(own.astype(float) % 360, other.astype(float) % 360)
-    forwards, backwards = range(len(own)), range(len(own) - 1, -1, -1)
+    found = _positions(values, other)
+    if found is None and name in _LONGITUDES and _is_numeric(values, other):
+        found = _positions(values.astype(float) % 360, other.astype(float) % 360)
+    forwards, backwards = range(len(values)), range(len(values) - 1, -1, -1)
     if found == list(forwards):
         return None
     # Sequences of different lengths, on one scale.
-    if _is_numeric(own, other) and np.array_equal(own[: len(other)], other[: len(own)]):
+    if _is_numeric(values, other) and np.array_equal(values[: len(other)], other[: len(values)]):
         return None
-    is_whole = size == len(own) and their_size == len(other)
+    is_whole = size == len(values) and their_size == len(other)
     if is_whole and found is not None:
         return backwards if found == list(backwards) else tuple(found)
     # Tiles and crops lie anywhere on their grids, which then need only run the same way.
     varies = ours.varies or theirs.varies
-    if _is_numeric(own, other) and (varies or not is_whole):
-        agreement = _direction(own) * _direction(other)
+    if _is_numeric(values, other) and (varies or not is_whole):
+        agreement = _direction(values) * _direction(other)
         if agreement > 0 or (varies and not agreement):
             return None
-        if varies and size == len(own):
+        if varies and size == len(values):
             return backwards
-    start = next((n for n, (a, b) in enumerate(zip(own, other, strict=False)) if a != b), 0)
-    kind = "coordinates" if _is_numeric(own, other) else "columns"
+    start = next((n for n, (a, b) in enumerate(zip(values, other, strict=False)) if a != b), 0)
+    kind = "coordinates" if _is_numeric(values, other) else "columns"
     shown = [
         f"{len(each):,} {kind} on the axis {name!r} ({'..., ' * bool(start)}"
         f"{listing(each[start:], 4)})"
-        for each in (own, other)
+        for each in (values, other)
     ]
     remedy = (
         "Join them before any crop or padding."

@@ -15,9 +15,9 @@ from stoker import kernels
 from stoker.arrays import Ints, Keys
 
 
-def key_of(*parts: int | str) -> np.uint64:
+def key_of(*words: int | str) -> np.uint64:
     """Hash a seed, an epoch and the like to one key, which is the same in every process."""
-    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(repr(words).encode(), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
 
 
@@ -73,14 +73,14 @@ class _PremixedSeed(ISpawnableSeedSequence):
         return np.random.SeedSequence(self._words).spawn(n_children)
 
 
-def permute(keys: Keys | np.uint64, lengths: Ints | int, places: Ints) -> Ints:
-    """Return the element at each of `places` in the permutation of `range(length)` for its key."""
-    count = len(places)
+def permute(keys: Keys | np.uint64, lengths: Ints | int, positions: Ints) -> Ints:
+    """Return what stands at `positions` in the permutation of `range(length)` for each key."""
+    count = len(positions)
     out = np.empty(count, np.int64)
     kernels.shuffle.permute(
         _broadcast(keys, count, np.uint64),
         _broadcast(lengths, count, np.int64),
-        _broadcast(places, count, np.int64),
+        _broadcast(positions, count, np.int64),
         out,
     )
     return out

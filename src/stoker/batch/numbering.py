@@ -23,8 +23,8 @@ def with_one_numbering(found: list[Conversion], keep_first: bool) -> list[Conver
     first = min(keys)
     shown = [f"the categories {listing(field.names or (), 5)}" for field in fields]
     numbers = _numbering(keys, [n for n in keys if fields[n].ordered], shown)
-    codes = {n: ints([numbers[key] for key in own]) for n, own in keys.items()}
-    moved = {n for n, own in codes.items() if (own != np.arange(len(own))).any()}
+    codes = {n: ints([numbers[key] for key in listed]) for n, listed in keys.items()}
+    moved = {n for n, listed in codes.items() if (listed != np.arange(len(listed))).any()}
     if keep_first and (len(numbers) > len(keys[first]) or first in moved):
         remedy = "Open the files without rows='file', or give all the same categories."
         raise Mismatch(max(keys), shown[max(keys)], first, shown[first], remedy)
@@ -58,7 +58,7 @@ def _keys(names: list[Any]) -> list[tuple[Any, int]]:
 
 def _numbering(keys: dict[int, list[Any]], ordered: list[int], shown: list[str]) -> dict[Any, int]:
     """Number names as they come, or if that breaks an order, in one that all agree with."""
-    merged = dict.fromkeys(key for own in keys.values() for key in own)
+    merged = dict.fromkeys(key for listed in keys.values() for key in listed)
     numbers = {key: code for code, key in enumerate(merged)}
     broken = [n for n in ordered if keys[n] != sorted(keys[n], key=numbers.__getitem__)]
     if not broken:

@@ -18,7 +18,7 @@ def reconcile(
     fields: Sequence[Field],
     paths: Sequence[str] | None = None,
     *,
-    place: Callable[[int], str] | None = None,
+    name_of: Callable[[int], str] | None = None,
     keep_first: bool = False,
 ) -> list[Conversion]:
     """Return a conversion for each field, after which all mean the same. Or raise `DataError`.
@@ -26,15 +26,15 @@ def reconcile(
     The first field decides, and what one leaves unsaid is taken to agree. Each conversion's `field`
     has the common meaning; whether types and shapes then agree is for the caller to check.
 
-    Errors name the `place` of a field by its number: by default its path, or else "table 1". With
+    Errors name the `name_of` of a field by its number: by default its path, or else "table 1". With
     `keep_first`, the first field's values are in use already, and must stay as they are.
     """
     first = fields[0].meaning
     if all(field.meaning == first for field in fields):
         return [Conversion(field) for field in fields]
-    place = place or (paths.__getitem__ if paths else "table {}".format)
+    name_of = name_of or (paths.__getitem__ if paths else "table {}".format)
     found = [Conversion(f, name, paths[n] if paths else None) for n, f in enumerate(fields)]
-    reconcile_member = partial(reconcile, paths=paths, place=place, keep_first=keep_first)
+    reconcile_member = partial(reconcile, paths=paths, name_of=name_of, keep_first=keep_first)
     try:
         _check_packing(fields)
         found = with_one_numbering(found, keep_first)
@@ -42,8 +42,8 @@ def reconcile(
         found = with_one_layout(found)
         found = _with_members(found, reconcile_member)
     except Mismatch as error:
-        ours = f"{place(error.number)} has {error.ours}"
-        message = f"{ours}, but {place(error.other)} has {error.theirs}. {error.remedy}"
+        ours = f"{name_of(error.number)} has {error.ours}"
+        message = f"{ours}, but {name_of(error.other)} has {error.theirs}. {error.remedy}"
         raise DataError(message, found[error.number].path, name) from None
     pairs = zip(found, fields, strict=True)
     found = [replace(each, retypes=each.field.dtype != old.dtype) for each, old in pairs]
@@ -51,7 +51,7 @@ def reconcile(
     for number, conversion in enumerate(found if is_presumed else ()):
         if replace(conversion, retypes=False).changes:
             raise DataError(
-                f"its categories, units or coordinates differ in {place(number)}, and .map may "
+                f"its categories, units or coordinates differ in {name_of(number)}, and .map may "
                 "have changed what its numbers mean. Join the tables before .map. Or make them "
                 "alike yourself: with .lookup for categories, and else in .map, with the axis or "
                 "'units' in ignore= of stoker.open.",
@@ -75,8 +75,8 @@ def _with_members(
     fields = [each.field for each in found]
     by_member = {}
     for member in dict.fromkeys(name for field in fields for name in field.members or ()):
-        own = [OBJECTS.meaning_as(field.member(member)) for field in fields]
-        by_member[member] = reconcile_member(f"{found[0].name}/{member}", own)
+        of_member = [OBJECTS.meaning_as(field.member(member)) for field in fields]
+        by_member[member] = reconcile_member(f"{found[0].name}/{member}", of_member)
     meanings = {name: each[0].field.meaning for name, each in by_member.items()}
     common = {name: each for name, each in meanings.items() if each != NO_MEANING}
     results = []

@@ -143,13 +143,13 @@ class SerializedField:
 
 
 def deserialize(
-    form: str, field: Field, parts: list[Array], length: int, trusted: bool
+    form: str, field: Field, arrays: list[Array], length: int, trusted: bool
 ) -> SerializedField:
-    """Open the `length` rows that a `Serializer` of this `form` wrote as `parts`.
+    """Open the `length` rows that a `Serializer` of this `form` wrote as `arrays`.
 
     Unless `trusted` is set, pickled rows may hold only plain data and NumPy arrays.
     """
-    data, sizes, inner_sizes = parts[0], parts[1].view(np.int64), parts[2].view(np.int64)
+    data, sizes, inner_sizes = arrays[0], arrays[1].view(np.int64), arrays[2].view(np.int64)
     if form.endswith("objects") or not length:
         return SerializedField(
             Blobs(data, offsets_of(sizes)), trusted=trusted, stacks=form != "objects"

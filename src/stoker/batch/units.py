@@ -88,7 +88,7 @@ def with_one_unit(found: list[Conversion], keep_first: bool) -> list[Conversion]
     if not units:
         return found
     fields, first = [each.field for each in found], min(units)
-    clocks = {n: _clock_of(own, fields[n].calendar) for n, own in units.items()}
+    clocks = {n: _clock_of(unit, fields[n].calendar) for n, unit in units.items()}
     common: dict[str, Any] = {"units": units[first], "calendar": fields[first].calendar}
     base, other = clocks[first], {}
     is_numeric = all(field.dtype.kind in "iuf" and not field.packing for field in fields)

@@ -198,7 +198,7 @@ def _deep_copy(item: Any) -> Any:
     if kind is dict:
         return {key: _deep_copy(value) for key, value in item.items()}
     if kind is list:
-        return [_deep_copy(part) for part in item]
+        return [_deep_copy(each) for each in item]
     if kind is np.ndarray and not item.dtype.hasobject:
         return item.copy()
     with suppress(TypeError):  # handles, such as h5py's references, cannot be copied
@@ -206,42 +206,45 @@ def _deep_copy(item: Any) -> Any:
     return item
 
 
-def concatenate(parts: Sequence[Values]) -> Values:
-    """Join the rows of all parts. Parts that differ in shape give an array of objects."""
-    first = parts[0]
-    if len(parts) == 1:
+def concatenate(pieces: Sequence[Values]) -> Values:
+    """Join the rows of all pieces. Pieces that differ in shape give an array of objects."""
+    first = pieces[0]
+    if len(pieces) == 1:
         return first
-    ragged = [part for part in parts if isinstance(part, Ragged) and type(part) is type(first)]
-    if len(ragged) == len(parts):
-        bases = offsets_of([part.offsets[-1] for part in ragged])
-        edges = offsets_of([len(part) for part in ragged])
+    ragged = [piece for piece in pieces if isinstance(piece, Ragged) and type(piece) is type(first)]
+    if len(ragged) == len(pieces):
+        bases = offsets_of([piece.offsets[-1] for piece in ragged])
+        edges = offsets_of([len(piece) for piece in ragged])
         offsets = np.empty(edges[-1] + 1, np.int64)
-        for part, base, edge in zip(ragged, bases, edges, strict=False):
-            np.add(part.offsets, base, out=offsets[edge : edge + len(part) + 1])
-        return type(ragged[0])(concatenate([part.values for part in ragged]), offsets)
-    arrays = [as_array(part) for part in parts]
+        for piece, base, edge in zip(ragged, bases, edges, strict=False):
+            np.add(piece.offsets, base, out=offsets[edge : edge + len(piece) + 1])
+        return type(ragged[0])(concatenate([piece.values for piece in ragged]), offsets)
+    arrays = [as_array(piece) for piece in pieces]
     arrays = [array for array in arrays if len(array)] or arrays[:1]
     if len({(array.shape[1:], array.dtype.hasobject) for array in arrays}) > 1:
         return objects(row for array in arrays for row in array)
     return np.concatenate(arrays)
 
 
-def merge(parts: Sequence[Values], places: Sequence[Ints]) -> Values:
-    """Interleave parts, so that row `j` of `parts[i]` becomes row `places[i][j]` of the result."""
-    if len(parts) == 1 and (np.diff(places[0]) == 1).all():
-        return parts[0]
-    dense = [part for part in parts if isinstance(part, np.ndarray)]
-    if len(dense) == len(parts) and len({(part.shape[1:], part.dtype) for part in dense}) == 1:
+def merge(pieces: Sequence[Values], positions: Sequence[Ints]) -> Values:
+    """Interleave pieces, so that row `j` of `pieces[i]` becomes row `positions[i][j]`."""
+    if len(pieces) == 1 and (np.diff(positions[0]) == 1).all():
+        return pieces[0]
+    dense = [piece for piece in pieces if isinstance(piece, np.ndarray)]
+    if len(dense) == len(pieces) and len({(piece.shape[1:], piece.dtype) for piece in dense}) == 1:
         out = buffers.empty((sum(map(len, dense)), *dense[0].shape[1:]), dense[0].dtype)
-        for part, place in zip(dense, places, strict=True):
-            if part.flags.c_contiguous and not part.dtype.hasobject:
-                size, rows = out[:1].nbytes, np.arange(len(part))
-                sources, targets = address(part) + rows * size, address(out) + ints(place) * size
+        for piece, targeted in zip(dense, positions, strict=True):
+            if piece.flags.c_contiguous and not piece.dtype.hasobject:
+                size, rows = out[:1].nbytes, np.arange(len(piece))
+                sources, targets = (
+                    address(piece) + rows * size,
+                    address(out) + ints(targeted) * size,
+                )
                 kernels.io.copy.copy_ranges(sources, np.full_like(rows, size), targets)
             else:
-                out[place] = part
+                out[targeted] = piece
         return out
-    order, values = np.concatenate(places), concatenate(parts)
+    order, values = np.concatenate(positions), concatenate(pieces)
     return values if (np.diff(order) == 1).all() else take(values, np.argsort(order))
 
 
@@ -264,6 +267,6 @@ def size_of_object(item: Any, depth: int = 8) -> int:
     """
     size: int = sys.getsizeof(item)
     if type(item) in (dict, list, tuple) and depth:
-        parts = item.values() if type(item) is dict else item
-        return size + sum(size_of_object(part, depth - 1) for part in parts)
+        members = item.values() if type(item) is dict else item
+        return size + sum(size_of_object(each, depth - 1) for each in members)
     return max(size, nbytes) if type(nbytes := getattr(item, "nbytes", 0)) is int else size

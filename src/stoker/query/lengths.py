@@ -24,19 +24,19 @@ def read_lengths(step: Step, names: Sequence[str]) -> dict[str, Ints]:
     schema = step.schema
     wanted = {name: _box_for(name, schema.field(name)) for name in names}
     height = min(_SLICE, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
-    parts = slices(schema.length, min(height, 256 if schema.python else 1 << 18))
+    sections = slices(schema.length, min(height, 256 if schema.python else 1 << 18))
     if schema.python:
         notice(
             f"To learn the lengths of {names[0]!r}, your function is run on all rows now, and "
             "again in every epoch. Put .cache() after the .map to run it once."
         )
     lengths = {name: np.empty(schema.length, np.int64) for name in names}
-    with current_pool() as pool, progress("Reading lengths", len(parts)) as advance:
-        for part in parts:
-            plan = Plan(step, Request(np.arange(part.start, part.stop), wanted))
+    with current_pool() as pool, progress("Reading lengths", len(sections)) as advance:
+        for section in sections:
+            plan = Plan(step, Request(np.arange(section.start, section.stop), wanted))
             for name, values in pool.run(plan.finish).items():
                 is_shapes = wanted[name] is SHAPE
-                lengths[name][part] = as_array(values)[:, 0] if is_shapes else lengths_of(values)
+                lengths[name][section] = as_array(values)[:, 0] if is_shapes else lengths_of(values)
             advance(1)
     return lengths
 

@@ -105,21 +105,21 @@ def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE
 
 
 def error_at(
-    step: Step, request: Request, place: int, field: str | None, message: str
+    step: Step, request: Request, position: int, field: str | None, message: str
 ) -> DataError:
-    """An error that names where row `place` of a request came from."""
+    """An error that names where row `position` of a request came from."""
     wanted = dict.fromkeys(("_file", "_segment", "_row"), WHOLE)
     if not wanted.keys() <= step.schema.fields.keys() or not len(request.rows):
         return DataError(message, field=field)
-    found = read(step, request.of(wanted).part(ints([place])))
+    found = read(step, request.of(wanted).part(ints([position])))
     path, segment, row = (as_array(found[name])[0] for name in wanted)
     inside = "" if segment == path else f"in group {str(segment).removeprefix(f'{path}:')!r}, "
     return DataError(inside + message, path or None, field, int(row))
 
 
-def note_at(step: Step, request: Request, place: int, method: str, batched: bool) -> str:
+def note_at(step: Step, request: Request, position: int, method: str, batched: bool) -> str:
     """Return a note for an error in the user's function, which says where its row came from."""
-    where = str(error_at(step, request, place, None, "here")).removesuffix(": here")
+    where = str(error_at(step, request, position, None, "here")).removesuffix(": here")
     return (
         f"Raised by the function in {method}, at {where}" + " and the rest of its batch" * batched
     )

@@ -15,12 +15,14 @@ from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.usercode import local_generators
 
-_own_generators: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = weakref.WeakKeyDictionary()
+_generators_by_step: weakref.WeakKeyDictionary[Step, list[AnyGenerator]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def generators_of(step: Step, *others: Any) -> list[AnyGenerator]:
     """Return the generators that are kept by the user's code up to a step, or by `others`."""
-    code = (part.user_code for part in step.walk() if part.user_code is not None)
+    code = (each.user_code for each in step.walk() if each.user_code is not None)
     return local_generators.reached_by(*code, *others)
 
 
@@ -28,13 +30,13 @@ def read_outside_loader(step: Step, request: Request) -> Batch:
     """Answer a request that Stoker's loader has not seeded, as in PyTorch's workers or on ranks."""
     if not (step.schema.python and len(request.rows) and _is_one_of_several_processes()):
         return plan.read(step, request)
-    if (own := _own_generators.get(step)) is None:
-        own = _own_generators[step] = generators_of(step)
-    if not own:
+    if (found := _generators_by_step.get(step)) is None:
+        found = _generators_by_step[step] = generators_of(step)
+    if not found:
         return plan.read(step, request)
     # torch's generator tells workers and epochs apart, and the rows tell ranks apart.
     row = request.rows[0] if request.keys is None else request.keys[0] ^ np.uint64(request.rows[0])
-    with local_generators.seeded(own, int(key_of(generators.draw_seed(), int(row)))):
+    with local_generators.seeded(found, int(key_of(generators.draw_seed(), int(row)))):
         return plan.read(step, request)
 
 

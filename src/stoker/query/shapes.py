@@ -36,7 +36,7 @@ def in_form(values: Values, box: Box, step: Step, request: Request, name: str) -
         return no_dense_rows(box.shape(field.shape), field.dtype)
     if box.form != "dense":
         return values if isinstance(values, Ragged) else rows
-    odd = next(place for place, shape in enumerate(shapes) if shape != shapes[0])
+    odd = next(position for position, shape in enumerate(shapes) if shape != shapes[0])
     later_axes_agree = len({shape[1:] for shape in shapes}) == 1
     if field.kind == "item" or field.stacked:
         remedies = ["Give them one size with Resize or RandomResizedCrop in .transform"]

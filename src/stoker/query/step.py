@@ -90,11 +90,11 @@ class Request:
         """Return a request for as many other rows, with the same fields and keys."""
         return Request(rows, self.wanted, self.keys, self.probe, self.given, self.cuts)
 
-    def part(self, places: Ints) -> "Request":
-        """Return a request for the rows at `places` in this one."""
-        wanted = {name: box.for_rows(places) for name, box in self.wanted.items()}
-        picked = None if self.keys is None else self.keys[places]
-        return Request(self.rows[places], wanted, picked, self.probe, self.given)
+    def part(self, positions: Ints) -> "Request":
+        """Return a request for the rows at `positions` in this one."""
+        wanted = {name: box.for_rows(positions) for name, box in self.wanted.items()}
+        picked = None if self.keys is None else self.keys[positions]
+        return Request(self.rows[positions], wanted, picked, self.probe, self.given)
 
     def keyed(self, values: Ints | int) -> "Request":
         """Return the request with new random keys, derived from its own and from `values`."""
@@ -105,8 +105,8 @@ class Request:
 
     def keys_for(self, step: "Step") -> Keys:
         """Return a random key for each row, which differs between steps of different depths."""
-        own = np.zeros(len(self.rows), np.uint64) if self.keys is None else self.keys
-        return keys.derive(own, -step.schema.depth)
+        row_keys = np.zeros(len(self.rows), np.uint64) if self.keys is None else self.keys
+        return keys.derive(row_keys, -step.schema.depth)
 
 
 @dataclass(frozen=True)

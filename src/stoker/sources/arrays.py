@@ -165,7 +165,7 @@ def _in_line(
         [arrays.row_field(name, axis) for arrays in by_segment],
         [arrays.path for arrays in by_segment],
     )
-    conversions = reconcile(name, fields, paths, place=segments.name)
+    conversions = reconcile(name, fields, paths, name_of=segments.name)
     pairs = zip(layouts, conversions, strict=True)
     return [in_line(*pair, axis) for pair in pairs], conversions[0].field.meaning
 

@@ -26,14 +26,14 @@ class Align(Step):
         self.inputs, self.schema, self._conversions = (inner,), inner.schema, conversions
 
     def read(self, request: Request) -> Reading:
-        own = {
+        stored = {
             name: conversion.source_box(request.wanted[name])
             for name, conversion in self._conversions.items()
             if name in request.wanted
         }
-        wanted = request.wanted | {name: box for name, (box, _) in own.items()}
+        wanted = request.wanted | {name: box for name, (box, _) in stored.items()}
         [batch] = yield Needs([(self.inputs[0], request.of(wanted))])
-        for name, (_, is_cut) in own.items():
+        for name, (_, is_cut) in stored.items():
             batch[name] = self._conversions[name].finish(batch[name], request.wanted[name], is_cut)
         return batch
 
@@ -58,7 +58,7 @@ def aligned(steps: Sequence[Step]) -> list[Step]:
             continue
         fields = [schema.fields[name] for schema in schemas]
         try:
-            found = reconcile(name, fields, place=lambda number: f"table {filled[number]}")
+            found = reconcile(name, fields, name_of=lambda number: f"table {filled[number]}")
         except DataError:
             # A hidden field, such as a partition key, must not keep tables from being chained.
             if not all(name in schema.hidden for schema in schemas):
@@ -82,9 +82,9 @@ def aligned_beside(left: Step, right: Step, names: Iterable[str]) -> Step:
         if dimension.coordinates is not None
     }
     for name in names:
-        for axis, own in enumerate(right.schema.fields[name].dimensions):
+        for axis, stored in enumerate(right.schema.fields[name].dimensions):
             field = right.schema.fields[name]
-            if own.name in axes and (model := _with_axis_of(field, axis, *axes[own.name])):
+            if stored.name in axes and (model := _with_axis_of(field, axis, *axes[stored.name])):
                 right = _converted(right, {name: reconcile(name, [model, field])[1]})
     return right
 
@@ -106,7 +106,7 @@ def with_common_units(left: Step, right: Step, on: tuple[str, str]) -> tuple[Ste
     fields = [step.schema.field(name) for step, name in zip((left, right), on, strict=True)]
     if not all(field.units for field in fields):
         return left, right
-    ours, theirs = reconcile(on[0], fields, place=("this table", "the other").__getitem__)
+    ours, theirs = reconcile(on[0], fields, name_of=("this table", "the other").__getitem__)
     return _converted(left, {on[0]: ours}), _converted(right, {on[1]: theirs})
 
 

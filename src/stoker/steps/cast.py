@@ -23,13 +23,13 @@ _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
 
 
 class DoesNotFit(Exception):
-    """A value in the row at `place` of a batch cannot have the dtype."""
+    """A value in the row at `position` of a batch cannot have the dtype."""
 
-    def __init__(self, place: int, value: Any, dtype: DType) -> None:
+    def __init__(self, position: int, value: Any, dtype: DType) -> None:
         super().__init__(
             f"{value!r:.60} does not fit {dtype}. Choose a wider dtype, or mend it in .map first."
         )
-        self.place = place
+        self.position = position
 
 
 class Cast(Step):
@@ -47,14 +47,14 @@ class Cast(Step):
         self.schema = inner.schema.next(fields=inner.schema.fields | fields)
 
     def read(self, request: Request) -> Reading:
-        own = {n: decoded(box) for n, box in request.wanted.items() if n in self._dtypes}
-        [batch] = yield Needs([(self.inputs[0], request.of(request.wanted | own))])
-        for name, box in own.items():
+        inner_boxes = {n: decoded(box) for n, box in request.wanted.items() if n in self._dtypes}
+        [batch] = yield Needs([(self.inputs[0], request.of(request.wanted | inner_boxes))])
+        for name, box in inner_boxes.items():
             try:
                 if box.form != "shape":
                     batch[name] = self._cast(batch[name], name)
             except DoesNotFit as error:
-                raise error_at(self, request, error.place, name, str(error)) from None
+                raise error_at(self, request, error.position, name, str(error)) from None
         return batch
 
     def describe(self, wanted: Wanted) -> str:
@@ -68,17 +68,17 @@ class Cast(Step):
             try:
                 return Ragged(self._cast(values.values, name), values.offsets)
             except DoesNotFit as error:
-                error.place = int(np.searchsorted(values.offsets, error.place, "right")) - 1
+                error.position = int(np.searchsorted(values.offsets, error.position, "right")) - 1
                 raise
         array, dtype = as_array(values), self._dtypes[name]
         if array.dtype == object and array.ndim <= len(self.schema.fields[name].shape):
             # Rows that differ in shape, with an array in each item.
             rows = []
-            for place, row in enumerate(array.flat):
+            for position, row in enumerate(array.flat):
                 try:
                     rows.append(converted(np.asarray(row), dtype))
                 except DoesNotFit as error:
-                    error.place = place * len(array) // array.size
+                    error.position = position * len(array) // array.size
                     raise
             return objects(rows).reshape(array.shape)
         return converted(array, dtype)
@@ -149,11 +149,11 @@ def _parse_into(out: Array, array: Array) -> None:
             if out.dtype.kind not in "biuMm" and gaps.any():
                 _parse_into(out, np.where(gaps, "nan", array))
                 return
-            for place in range(len(array)):
+            for position in range(len(array)):
                 try:
-                    out[place] = array[place : place + 1].astype(out.dtype)[0]
+                    out[position] = array[position : position + 1].astype(out.dtype)[0]
                 except failures:
-                    raise DoesNotFit(place, array[place], out.dtype) from None
+                    raise DoesNotFit(position, array[position], out.dtype) from None
 
 
 def _is_missing(item: object) -> bool:

@@ -56,14 +56,16 @@ class Concat(Step):
         labels = np.searchsorted(self._offsets, request.rows, "right") - 1
         # A request for no rows goes to the longest input, to get arrays of the right type.
         shares = list(groups(labels)) or [(int(np.diff(self._offsets).argmax()), labels)]
-        parts = []
-        for number, places in shares:
-            part = request.part(places)
-            parts.append((self.inputs[number], part.at(part.rows - self._offsets[number])))
-        batches = yield Needs(parts)
+        requests = []
+        for number, positions in shares:
+            part = request.part(positions)
+            requests.append((self.inputs[number], part.at(part.rows - self._offsets[number])))
+        batches = yield Needs(requests)
         batch = {}
         for name, box in request.wanted.items():
-            batch[name] = merge([each[name] for each in batches], [places for _, places in shares])
+            batch[name] = merge(
+                [each[name] for each in batches], [positions for _, positions in shares]
+            )
             field = self.schema.fields[name]
             if field.dtype.kind in "SUV" and box.form not in ("shape", "encoded"):
                 batch[name] = _widened(batch[name], field.dtype)

@@ -95,10 +95,10 @@ class Crop(Step):
         if not len(rows) or not (cropped or "_origin" in request.wanted):
             others = {name: box for name, box in wanted.items() if name not in cropped}
             [batch] = yield Needs([(inner, asked.of(others))])
-            own = {
+            cropped = {
                 n: self._empty_values(n, box) for n, box in request.wanted.items() if n not in batch
             }
-            return own | batch
+            return cropped | batch
 
         if self._crop_after_read:
             [batch] = yield Needs([(inner, asked.of(wanted | dict.fromkeys(self._names, LOOSE)))])
@@ -149,9 +149,9 @@ class Crop(Step):
         if isinstance(values, Ragged) or values.dtype != object or values.ndim == 1:
             return values
         rows = objects(map(stacked_if_alike, values))
-        for place, row in enumerate(rows):
+        for position, row in enumerate(rows):
             if row.ndim < len(self.schema.fields[name].shape):
-                raise plan.error_at(self.inputs[0], request, place, name, UNEVEN_WINDOW)
+                raise plan.error_at(self.inputs[0], request, position, name, UNEVEN_WINDOW)
         return rows
 
     def _empty_values(self, name: str, box: Box) -> Array:
@@ -161,24 +161,24 @@ class Crop(Step):
     def _origins(self, request: Request, extents: Ints, stretch: Ints, numbers: Ints) -> Ints:
         """Where each crop begins: at random, or at the position `numbers` of its row's grid."""
         if self._stride is None:
-            own = request.keys_for(self)
+            row_keys = request.keys_for(self)
             room = extents - self._size + 1
-            draws = [keys.below(own, axis, room[:, axis]) for axis in range(room.shape[1])]
+            draws = [keys.below(row_keys, axis, room[:, axis]) for axis in range(room.shape[1])]
             return np.stack(draws, 1)
         changed = (extents != self._extents[stretch]).any(axis=1)
         if changed.any():
-            place = int(changed.argmax())
+            position = int(changed.argmax())
             message = (
-                f"its last axes are {tuple(extents[place].tolist())}, but the grid was made for "
-                f"{tuple(self._extents[stretch[place]].tolist())}. Put .cache() before .crop, so "
-                "that all rows are measured, and random steps after it."
+                f"its last axes are {tuple(extents[position].tolist())}, but the grid was made for "
+                f"{tuple(self._extents[stretch[position]].tolist())}. Put .cache() before .crop, "
+                "so that all rows are measured, and random steps after it."
             )
-            raise plan.error_at(self.inputs[0], request, place, self._names[0], message)
+            raise plan.error_at(self.inputs[0], request, position, self._names[0], message)
         grid = self._grid(extents)
-        places = np.empty_like(grid)
+        cells = np.empty_like(grid)
         for axis in reversed(range(grid.shape[1])):
-            numbers, places[:, axis] = np.divmod(numbers, grid[:, axis])
-        return ints(np.minimum(places * self._stride, extents - self._size))
+            numbers, cells[:, axis] = np.divmod(numbers, grid[:, axis])
+        return ints(np.minimum(cells * self._stride, extents - self._size))
 
     def _grid(self, extents: Ints) -> Ints:
         """The number of positions on each axis. The last is flush with the end."""
@@ -193,11 +193,11 @@ class Crop(Step):
 
     def _within(self, name: str, box: Box, origins: Ints) -> Box | None:
         """`box` of each crop as a box of the input's rows, if it can be one."""
-        own = self._box(name, origins)
-        merged = None if box.form == "shape" else box.within(own.axes)
-        if merged is None or own.origins is None:
+        crop = self._box(name, origins)
+        merged = None if box.form == "shape" else box.within(crop.axes)
+        if merged is None or crop.origins is None:
             return None
-        shifts = own.origins if merged.origins is None else own.origins + merged.origins
+        shifts = crop.origins if merged.origins is None else crop.origins + merged.origins
         return decoded(replace(merged, origins=shifts))
 
     def _measure(self, request: Request, batch: Batch | None = None) -> Ints:
@@ -207,9 +207,9 @@ class Crop(Step):
         for name, extents in zip(self._names, found, strict=True):
             wrong = ((extents != first) | (extents < self._size)).any(axis=1)
             if wrong.any():
-                place = int(wrong.argmax())
-                message = self._size_mismatch_message(extents[place], first[place])
-                raise plan.error_at(self.inputs[0], request, place, name, message)
+                position = int(wrong.argmax())
+                message = self._size_mismatch_message(extents[position], first[position])
+                raise plan.error_at(self.inputs[0], request, position, name, message)
         return ints(first)
 
     def _shapes(self, request: Request, batch: Batch | None) -> list[Values]:

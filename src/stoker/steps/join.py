@@ -51,8 +51,8 @@ class Join(Step):
         ours = {name: box for name, box in request.wanted.items() if name not in theirs}
         left, right = self.inputs
         # The right side gets other keys, or random steps on both sides would draw alike.
-        parts = [(left, request.of(ours)), (right, request.of(theirs).keyed(1))]
-        first, second = yield Needs(parts)
+        requests = [(left, request.of(ours)), (right, request.of(theirs).keyed(1))]
+        first, second = yield Needs(requests)
         return first | second
 
     def describe(self, wanted: Wanted) -> str:

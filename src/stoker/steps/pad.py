@@ -158,21 +158,21 @@ class Pad(Step):
         row_widths = np.repeat(widths, counts)
         lengths, offsets = np.minimum(lengths, row_widths), offsets_of(row_widths)
         gaps, is_left = row_widths - lengths, self.side == "left"
-        places = offsets[:-1] + gaps if is_left else offsets[:-1]
+        positions = offsets[:-1] + gaps if is_left else offsets[:-1]
         out = buffers.empty((int(offsets[-1]), *flat.shape[1:]), flat.dtype)
         if flat.dtype.hasobject:
             out[...] = value
-            out[ranges(places, lengths)] = flat[ranges(starts, lengths)]
+            out[ranges(positions, lengths)] = flat[ranges(starts, lengths)]
         else:
             filler, item = (
                 np.full((widths.max(), *flat.shape[1:]), value, flat.dtype),
                 out[:1].nbytes,
             )
-            gap_places = offsets[:-1] if is_left else offsets[:-1] + lengths
+            gap_positions = offsets[:-1] if is_left else offsets[:-1] + lengths
             sources = np.stack(
                 [address(flat) + starts * item, np.full_like(gaps, address(filler))], 1
             )
-            sizes, targets = np.stack([lengths, gaps], 1), np.stack([places, gap_places], 1)
+            sizes, targets = np.stack([lengths, gaps], 1), np.stack([positions, gap_positions], 1)
             kernels.io.copy.copy_ranges(
                 sources.ravel(), sizes.ravel() * item, address(out) + targets.ravel() * item
             )
@@ -185,8 +185,8 @@ class Pad(Step):
 def _joined(arrays: list[Array], cuts: list[int], box: Box) -> Any:
     if len(arrays) == 1:
         return box.cut(arrays[0])
-    parts = (
+    batches = (
         box.for_rows(slice(*rows)).cut(array)
         for array, rows in zip(arrays, pairwise(cuts), strict=True)
     )
-    return ByBatch(dict(zip(cuts, map(as_array, parts), strict=False)))
+    return ByBatch(dict(zip(cuts, map(as_array, batches), strict=False)))

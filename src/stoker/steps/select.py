@@ -101,7 +101,7 @@ class Select(Step):
                 try:
                     values = fit(pick.cut(values), box, self, request, name)
                 except RowIndexError as error:
-                    raise error_at(self, request, error.place, name, str(error)) from None
+                    raise error_at(self, request, error.position, name, str(error)) from None
             batch[name] = values
         return batch
 
@@ -160,10 +160,10 @@ class Select(Step):
             return Ragged(self._member(values.values, member, request, name), values.offsets)
         if values.dtype.names:
             return buffers.copy(values[member])
-        for place, row in enumerate(values):
+        for position, row in enumerate(values):
             if not isinstance(row, np.ndarray) and not (isinstance(row, Mapping) and member in row):
                 message = f"expected a record with {member!r}, found {row!r:.80}. Use .map instead."
-                raise error_at(self, request, place, name, message)
+                raise error_at(self, request, position, name, message)
         return objects(row[member] for row in values)
 
 

@@ -121,8 +121,8 @@ class StackFields(Step):
         arrays = [as_array(columns[name]) for name in self._names]
         if any(array.ndim < len(self._field.shape) for array in arrays):  # rows differ in shape
             rows = objects(
-                self._stacked([row[None] for row in parts], request.part(np.array([place])))[0]
-                for place, parts in enumerate(zip(*arrays, strict=True))
+                self._stacked([row[None] for row in items], request.part(np.array([position])))[0]
+                for position, items in enumerate(zip(*arrays, strict=True))
             )
             return fit(rows, box, self, request, self._name)
         out = self._stacked(arrays, request)
@@ -139,15 +139,17 @@ class StackFields(Step):
         columns = [as_array(batch[name]) for name in names]
         for name, column in zip(names, columns, strict=True):
             self._check(name, column, out, request)
-        for part in slices(len(out), max(_TILE // max(out[:1].nbytes, 1), 1024)):
-            tile = np.empty((len(names), *out[part, 0].shape), out.dtype)
+        for section in slices(len(out), max(_TILE // max(out[:1].nbytes, 1), 1024)):
+            tile = np.empty((len(names), *out[section, 0].shape), out.dtype)
             for name, column, target in zip(names, columns, tile, strict=True):
                 try:
-                    convert_into(target, column[part])
+                    convert_into(target, column[section])
                 except DoesNotFit as error:
-                    place = part.start + error.place
-                    raise plan.error_at(self.inputs[0], request, place, name, str(error)) from None
-            out[part] = tile.swapaxes(0, 1)
+                    position = section.start + error.position
+                    raise plan.error_at(
+                        self.inputs[0], request, position, name, str(error)
+                    ) from None
+            out[section] = tile.swapaxes(0, 1)
 
     def _check(self, name: str, column: Array, out: Array, request: Request) -> None:
         if column.shape[1:] != out.shape[2:]:
@@ -158,9 +160,11 @@ class StackFields(Step):
         # NumPy's common type of int64 and a float is float64, which rounds large ints.
         may_round = self._exact and column.dtype.kind in "iu" and out.dtype.kind in "fc"
         if may_round and column.itemsize == 8 and not casts_exactly(column, np.dtype(float)):
-            place = next(n for n, row in enumerate(column) if not casts_exactly(row, out.dtype))
-            message = f"{out.dtype} would round {column[place]}. Pass dtype= if that is all right."
-            raise plan.error_at(self.inputs[0], request, place, name, message)
+            position = next(n for n, row in enumerate(column) if not casts_exactly(row, out.dtype))
+            message = (
+                f"{out.dtype} would round {column[position]}. Pass dtype= if that is all right."
+            )
+            raise plan.error_at(self.inputs[0], request, position, name, message)
 
     def _allocate(self) -> _Matrix:
         length, field = self.schema.length, self._field

@@ -51,5 +51,5 @@ class Subset(Step):
         return [Runs.of(self._locate(rows.rows()))]
 
     def _locate(self, rows: Ints) -> Ints:
-        own = self.rows
-        return own.start + rows * own.step if isinstance(own, range) else own[rows]
+        chosen = self.rows
+        return chosen.start + rows * chosen.step if isinstance(chosen, range) else chosen[rows]

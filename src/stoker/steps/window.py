@@ -30,8 +30,8 @@ class _Anchors(NamedTuple):
 
     def inside(self, offsets: Ints) -> Array:
         """For each row and offset, whether it stays in the row's segment."""
-        places = self.rows + offsets.ravel()
-        inside = (self.first <= places) & (places <= self.last)
+        targets = self.rows + offsets.ravel()
+        inside = (self.first <= targets) & (targets <= self.last)
         return np.reshape(inside, (len(self.rows), *offsets.shape))
 
 
@@ -91,15 +91,15 @@ class Window(Step):
             reads = [({name: each.box for name, each in field_reads.items()}, union)]
         else:
             reads = [({name: each.box}, each.offsets.ravel()) for name, each in field_reads.items()]
-        parts = [self._request(request.of(boxes), offsets, anchors) for boxes, offsets in reads]
-        batches = yield Needs([(self.inputs[0], part) for part in parts])
+        requests = [self._request(request.of(boxes), offsets, anchors) for boxes, offsets in reads]
+        batches = yield Needs([(self.inputs[0], asked) for asked in requests])
 
         batch: Batch = {}
-        for part, found in zip(parts, batches, strict=True):
-            for name, box in part.wanted.items():
+        for asked, found in zip(requests, batches, strict=True):
+            for name, box in asked.wanted.items():
                 values = found[name]
                 if together:
-                    values = take(values, _places(field_reads[name].offsets, union, count))
+                    values = take(values, _positions(field_reads[name].offsets, union, count))
                     values = private(values, self.schema.fields[name])
                 if box.form == "shape":
                     shapes = self._shapes(name, as_array(values), request)
@@ -186,8 +186,8 @@ class Window(Step):
         if len(offsets) == 1 and not offsets[0] and request.keys is None:
             return request.at(self._rows_at(rows[:, 0]))
         spread = request.part(np.repeat(np.arange(len(rows)), len(offsets)))
-        places = np.clip(rows + offsets, first, last)
-        return spread.at(self._rows_at(places.ravel())).keyed((places - rows).ravel())
+        targets = np.clip(rows + offsets, first, last)
+        return spread.at(self._rows_at(targets.ravel())).keyed((targets - rows).ravel())
 
     def _can_span(self, wanted: Wanted, offsets: Ints, anchors: _Anchors) -> bool:
         """Return whether every window is a run of stored rows that can be read as one box."""
@@ -226,8 +226,8 @@ class Window(Step):
         """The shape of each window, given those of all or one of its rows."""
         if count := len(request.rows):
             shapes = shapes.reshape(count, len(shapes) // count, shapes.shape[1])
-            for place in np.flatnonzero((shapes != shapes[:, :1]).any(axis=(1, 2))).tolist():
-                raise error_at(self, request, place, name, UNEVEN_WINDOW)
+            for position in np.flatnonzero((shapes != shapes[:, :1]).any(axis=(1, 2))).tolist():
+                raise error_at(self, request, position, name, UNEVEN_WINDOW)
             shapes = shapes[:, 0]
         sizes = self._offsets.get(name, _NO_OFFSET).shape
         return ints(np.hstack([np.tile(ints(sizes), (len(shapes), 1)), shapes]))
@@ -257,7 +257,7 @@ def _parse(name: str, given: Any) -> Ints:
     return ints([operator.index(offset) for offset in given])
 
 
-def _places(offsets: Ints, union: Ints, count: int) -> Ints:
+def _positions(offsets: Ints, union: Ints, count: int) -> Ints:
     """Where the rows at `offsets` lie among `count` windows that were read at all of `union`."""
     starts = np.arange(count)[:, None] * len(union)
     return np.ravel(starts + np.searchsorted(union, offsets.ravel()))
@@ -265,8 +265,8 @@ def _places(offsets: Ints, union: Ints, count: int) -> Ints:
 
 def _zero_outside(values: Array, outside: Array) -> Values:
     if values.dtype == object:
-        for place in np.argwhere(outside).tolist():
-            values[*place] = _zero_like(values[*place])
+        for position in np.argwhere(outside).tolist():
+            values[*position] = _zero_like(values[*position])
     else:
         values[outside] = np.zeros((), values.dtype)
     return values

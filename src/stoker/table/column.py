@@ -61,8 +61,8 @@ class Column:
         return np.asarray(self[:], dtype)
 
     def __iter__(self) -> Iterator[Any]:
-        for part in slices(len(self), (1 << 22) // max(self._field.size, 1)):
-            yield from self._read(positions(part, len(self)), LOOSE)
+        for selector in slices(len(self), (1 << 22) // max(self._field.size, 1)):
+            yield from self._read(positions(selector, len(self)), LOOSE)
 
     def __eq__(self, other: object) -> Any:
         return self[:] == other
@@ -72,22 +72,22 @@ class Column:
 
     def __getitem__(self, index: Any) -> Any:
         # Read the positions that each axis needs, then let NumPy combine them by its own rules.
-        # For that, each part of the index is replaced by one into what has been read.
-        parts = _expand_index(index, self.ndim)
-        first, *later = (n for n, part in enumerate(parts) if _takes_axis(part))
-        rows = positions(parts[first], len(self))
-        if isinstance(parts[first], slice):
-            parts[first] = slice(None)
+        # For that, each selector is replaced by one into what has been read.
+        selectors = _expand_index(index, self.ndim)
+        first, *later = (n for n, selector in enumerate(selectors) if _takes_axis(selector))
+        rows = positions(selectors[first], len(self))
+        if isinstance(selectors[first], slice):
+            selectors[first] = slice(None)
         else:
-            parts[first] = np.arange(rows.size).reshape(rows.shape)[()]
-        inside = tuple(parts[n] for n in later)
-        whole = all(isinstance(part, slice) and part == slice(None) for part in inside)
+            selectors[first] = np.arange(rows.size).reshape(rows.shape)[()]
+        inside = tuple(selectors[n] for n in later)
+        whole = all(isinstance(selector, slice) and selector == slice(None) for selector in inside)
         box = WHOLE if rows.ndim else LOOSE
 
         if self._field.ragged or not (whole or self._step.takes_boxes(self._name)):
             found = self._read(rows.reshape(-1), box if self._field.ragged else LOOSE)
             if found.ndim > (1 if whole else len(inside)):
-                return found[tuple(parts)]
+                return found[tuple(selectors)]
             if not whole:
                 found = index_rows(found, inside, len(inside))
             found = found.reshape(rows.shape)
@@ -96,48 +96,50 @@ class Column:
         if not whole:
             axes = []
             for number, size in zip(later, self._field.shape, strict=True):
-                axis, parts[number] = _narrow_axis(parts[number], size or 0)
+                axis, selectors[number] = _narrow_axis(selectors[number], size or 0)
                 axes.append(axis)
             box = Box(tuple(axes))
         found = self._read(rows.reshape(-1), box)
-        only_slices = all(isinstance(part, slice) or part is ... for part in parts[1:])
+        only_slices = all(
+            isinstance(selector, slice) or selector is ... for selector in selectors[1:]
+        )
         if first == 0 and rows.ndim == 1 and only_slices:
             return found
-        return found[tuple(parts)]
+        return found[tuple(selectors)]
 
     def _read(self, rows: Ints, box: Box) -> Array:
         own_keys = fresh_keys(self._step.schema, len(rows))
         return as_array(fetch(self._step, rows, own_keys, {self._name: box})[self._name])
 
 
-def _takes_axis(part: Any) -> bool:
-    return part is not None and part is not ...
+def _takes_axis(selector: Any) -> bool:
+    return selector is not None and selector is not ...
 
 
-def _narrow_axis(part: Any, size: int) -> tuple[Axis, Any]:
-    """The positions to read on one axis, and the index that picks `part` out of them."""
-    if isinstance(part, slice):
-        return (None if part == slice(None) else range(size)[part]), slice(None)
-    picked = positions(part, size)
-    distinct, places = np.unique(picked, return_inverse=True)
-    return tuple(distinct.tolist()), places.reshape(picked.shape)[()]
+def _narrow_axis(selector: Any, size: int) -> tuple[Axis, Any]:
+    """The positions to read on one axis, and the index that picks `selector` out of them."""
+    if isinstance(selector, slice):
+        return (None if selector == slice(None) else range(size)[selector]), slice(None)
+    picked = positions(selector, size)
+    distinct, inverse = np.unique(picked, return_inverse=True)
+    return tuple(distinct.tolist()), inverse.reshape(picked.shape)[()]
 
 
 def _expand_index(index: Any, count: int) -> list[Any]:
-    """The index with a part for each of `count` axes. `...` stays only if it stands for none."""
-    parts: list[Any] = []
-    for part in index if isinstance(index, tuple) else [index]:
-        if _takes_axis(part) and not isinstance(part, slice):
-            array = np.asarray(part)
+    """The index with a selector for each of `count` axes. `...` stays if it stands for none."""
+    selectors: list[Any] = []
+    for selector in index if isinstance(index, tuple) else [index]:
+        if _takes_axis(selector) and not isinstance(selector, slice):
+            array = np.asarray(selector)
             if array.dtype == bool and array.ndim > 1:
-                parts += array.nonzero()
+                selectors += array.nonzero()
                 continue
-        parts.append(part)
-    dots = [n for n, part in enumerate(parts) if part is ...]
-    spare = count - sum(map(_takes_axis, parts))
+        selectors.append(selector)
+    dots = [n for n, selector in enumerate(selectors) if selector is ...]
+    spare = count - sum(map(_takes_axis, selectors))
     if spare < 0 or len(dots) > 1:
         raise IndexError(f"too many indices for a column with {count} axes: {index!r:.80}")
     if spare:
-        at = dots[0] if dots else len(parts)
-        parts[at : at + 1] = [slice(None)] * spare
-    return parts
+        at = dots[0] if dots else len(selectors)
+        selectors[at : at + 1] = [slice(None)] * spare
+    return selectors

@@ -170,9 +170,9 @@ class Cache(Step):
         inner = rewritten(inner, methodcaller("for_cache"))
         size = max(bytes_per_row(inner, self._names), schema.effort, 1)
         height = min(_SLICE, settings.memory() // 32) // size
-        parts = slices(schema.length, min(height, 256) if schema.python else height)
+        sections = slices(schema.length, min(height, 256) if schema.python else height)
         wanted = dict.fromkeys(self._names, LOOSE)
-        requests = (Request(np.arange(part.start, part.stop), wanted) for part in parts)
+        requests = (Request(np.arange(rows.start, rows.stop), wanted) for rows in sections)
         errors: list[list[Any]] = []
 
         def add(batch: Batch | BaseException, rows: range) -> None:
@@ -189,9 +189,9 @@ class Cache(Step):
                 for name, writer in writers.items():
                     writer.add(batch[name])
 
-        with progress("Filling the cache", len(parts)) as advance:
-            for batch, part in zip(runner(inner, requests), parts, strict=True):
-                add(batch, range(part.start, part.stop))
+        with progress("Filling the cache", len(sections)) as advance:
+            for batch, rows in zip(runner(inner, requests), sections, strict=True):
+                add(batch, range(rows.start, rows.stop))
                 advance(1)
         return {"forms": [writer.form for writer in writers.values()], "errors": errors}
 
@@ -201,7 +201,7 @@ def _with_empty_caches(step: Step) -> Step:
 
     Such a cache holds what the files and functions gave earlier, and a key says what they are now.
     """
-    if not any(isinstance(part, Cache) and part._kept.peek() for part in step.walk()):
+    if not any(isinstance(each, Cache) and each._kept.peek() for each in step.walk()):
         return step
     step = step.over(map(_with_empty_caches, step.inputs))
     if isinstance(step, Cache):

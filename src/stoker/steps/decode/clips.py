@@ -57,10 +57,10 @@ class Clips:
         """Put frames back into their rows. The frames of each row must have one shape."""
         if frames.dtype != object and len(set(self.shapes)) == 1:
             return frames.reshape(len(self.shapes), *self.shapes[0], *frames.shape[1:])
-        parts = np.split(frames, offsets_of(self.counts)[1:-1])
+        clips = np.split(frames, offsets_of(self.counts)[1:-1])
         rows = (
-            np.stack(part.tolist()) if part.dtype == object and len(part) else part
-            for part in parts
+            np.stack(clip.tolist()) if clip.dtype == object and len(clip) else clip
+            for clip in clips
         )
         return objects(
             r.reshape(*shape, *r.shape[1:]) for r, shape in zip(rows, self.shapes, strict=True)

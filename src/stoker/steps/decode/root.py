@@ -85,7 +85,7 @@ def _traced(step: Step, name: str) -> list[Origin]:
 
 
 def _grants(step: Step) -> list[Grant]:
-    opened = (part for part in step.walk() if isinstance(part, Stored))
+    opened = (each for each in step.walk() if isinstance(each, Stored))
     return list(dict.fromkeys(s.catalog.access.grant if s.catalog else Grant(None) for s in opened))
 
 

@@ -18,10 +18,10 @@ from stoker.steps.lookup.vocabulary import NOT_FOUND, Vocabulary
 
 
 class _UnknownValue(Exception):
-    """The value at `place` has no id."""
+    """The value at `position` has no id."""
 
-    def __init__(self, place: int, message: str) -> None:
-        self.place, self.message = place, message
+    def __init__(self, position: int, message: str) -> None:
+        self.position, self.message = position, message
 
 
 class Lookup(Step):
@@ -34,12 +34,12 @@ class Lookup(Step):
         self._unknown = None if unknown is None else operator.index(unknown)
         self._ids = np.append(vocab.ids, self._unknown or 0)  # `NOT_FOUND` picks the last
         field = inner.schema.field(name)
-        # Codes are looked up by what they stand for. Their last place is for the missing code, -1.
+        # Codes are looked up by what they stand for. Their last entry is for the missing code, -1.
         self._categories = field.names if field.is_keyed_by_names(vocab.has_words) else None
         if self._categories is None:
             _check_kinds(name, field, vocab)
         else:
-            self._places_of_codes = vocab.find_objects([*self._categories, None])
+            self._positions_of_codes = vocab.find_objects([*self._categories, None])
         axes = Meaning(dimensions=field.dimensions, row_dimension=field.row_dimension)
         made = replace(
             field.meaning_as(axes), dtype=np.dtype(np.int64), kind="array", optional=False
@@ -54,7 +54,7 @@ class Lookup(Step):
             try:
                 ids = self._ids_of(batch[self._name])
             except _UnknownValue as miss:
-                raise error_at(self, request, miss.place, self._name, miss.message) from None
+                raise error_at(self, request, miss.position, self._name, miss.message) from None
             batch[self._name] = fit(ids, box, self, request, self._name)
         return batch
 
@@ -71,32 +71,32 @@ class Lookup(Step):
             try:
                 return Ragged(self._ids_of(values.values), values.offsets)
             except _UnknownValue as miss:
-                row = int(np.searchsorted(values.offsets, miss.place, "right")) - 1
+                row = int(np.searchsorted(values.offsets, miss.position, "right")) - 1
                 raise _UnknownValue(row, miss.message) from None
         flat = values.ravel()
         if self._categories is not None and flat.dtype.kind in "biuf":
             flat = self.inputs[0].schema.fields[self._name].places_in_names(flat)
-            places = self._places_of_codes[flat]
+            positions = self._positions_of_codes[flat]
         elif flat.dtype.kind in "biuf":
-            places = self._vocab.find_numbers(flat)
+            positions = self._vocab.find_numbers(flat)
         else:
             items = flat.tolist()
             lists = values.ndim == 1 and self.schema.fields[self._name].shape
             if lists and items and all(isinstance(x, list | tuple | np.ndarray) for x in items):
                 return self._ids_of(Ragged.of_lists(items))
-            places = self._vocab.find_objects(items)
-        return self._checked(places, flat, values[:1].size).reshape(values.shape)
+            positions = self._vocab.find_objects(items)
+        return self._checked(positions, flat, values[:1].size).reshape(values.shape)
 
-    def _checked(self, places: Ints, values: Values, row_size: int) -> Ints:
-        """Return the ids at these places, or raise for a value that has none and may not."""
+    def _checked(self, positions: Ints, values: Values, row_size: int) -> Ints:
+        """Return the ids at these positions, or raise for a value that lacks one and may not."""
         if self._unknown is not None and (isinstance(values, Ragged) or values.dtype != object):
-            return self._ids[places]
-        missed = np.flatnonzero(places == NOT_FOUND).tolist()
+            return self._ids[positions]
+        missed = np.flatnonzero(positions == NOT_FOUND).tolist()
         if self._unknown is not None and isinstance(values, np.ndarray):
             # `unknown` stands for a value, and not for a list or a record in its place.
             missed = [n for n in missed if isinstance(values[n], list | dict)]
         if not missed:
-            return self._ids[places]
+            return self._ids[positions]
         [value] = values[missed[0] : missed[0] + 1].tolist()
         if self._categories is not None:
             value = [*self._categories, None][value]

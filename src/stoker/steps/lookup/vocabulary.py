@@ -16,7 +16,7 @@ NOT_FOUND = -1
 
 
 class Vocabulary:
-    """Finds the place of each value among its entries. `ids` has the id at each place.
+    """Finds the position of each value among its entries. `ids` has the id at each.
 
     `None` and NaN are the same entry, which stands for all missing values.
     """
@@ -25,12 +25,14 @@ class Vocabulary:
         self.entries = _entries(vocab)
         ids = vocab.values() if isinstance(vocab, Mapping) else range(len(self.entries))
         self.ids = ints(list(map(operator.index, ids)))
-        self._places = {entry: place for place, entry in enumerate(self.entries)}
+        self._positions = {entry: position for position, entry in enumerate(self.entries)}
         is_word = [isinstance(entry, str | bytes) for entry in self.entries]
         self.has_words = any(is_word)
         self.has_numbers = any(isinstance(entry, int | float) for entry in self.entries)
-        self._word_places = np.append(np.flatnonzero(is_word), NOT_FOUND)
-        self._words = _encoded(self.entries[place] for place in self._word_places[:-1].tolist())
+        self._word_positions = np.append(np.flatnonzero(is_word), NOT_FOUND)
+        self._words = _encoded(
+            self.entries[position] for position in self._word_positions[:-1].tolist()
+        )
         # The number of slots is a power of two, and more than twice the number of words.
         self._slots = np.full((2 << len(self._words).bit_length(), 4), -1, np.int64)
         kernels.text.words.fill(self._words.values, self._words.offsets, self._slots)
@@ -41,41 +43,41 @@ class Vocabulary:
         kernels.text.words.find(
             known.values, known.offsets, self._slots, text.values, text.offsets, found
         )
-        return self._word_places[found]
+        return self._word_positions[found]
 
     def find_numbers(self, values: Array) -> Ints:
         if values.dtype not in self._numbers:
             self._numbers[values.dtype] = self._sorted_numbers(values.dtype)
-        numbers, places = self._numbers[values.dtype]
+        numbers, positions = self._numbers[values.dtype]
         found = np.full(len(values), NOT_FOUND)
         if len(numbers):
             nearest = np.minimum(np.searchsorted(numbers, values), len(numbers) - 1)
-            found = np.where(numbers[nearest] == values, places[nearest], NOT_FOUND)
-        found[values != values] = self._places.get(None, NOT_FOUND)
+            found = np.where(numbers[nearest] == values, positions[nearest], NOT_FOUND)
+        found[values != values] = self._positions.get(None, NOT_FOUND)
         return found
 
     def find_objects(self, items: list[Any]) -> Ints:
         """Search for Python objects of any kind. Text is the same as its UTF-8 bytes."""
         if set(map(type, items)) <= {str, bytes}:
             return self.find_words(_encoded(items))
-        found = ints([self._places.get(_as_entry(item), NOT_FOUND) for item in items])
-        words = [place for place, item in enumerate(items) if isinstance(item, str | bytes)]
-        found[words] = self.find_words(_encoded(items[place] for place in words))
+        found = ints([self._positions.get(_as_entry(item), NOT_FOUND) for item in items])
+        words = [position for position, item in enumerate(items) if isinstance(item, str | bytes)]
+        found[words] = self.find_words(_encoded(items[position] for position in words))
         return found
 
     def _sorted_numbers(self, dtype: DType) -> tuple[Array, Ints]:
-        """Return the entries that `dtype` can hold, sorted, and their places.
+        """Return the entries that `dtype` can hold, sorted, and their positions.
 
         Comparing in a common type would make large ints equal to their neighbours. A Python float
         stands for the nearest value of a narrower type, as in NumPy, unless an entry is that value.
         """
         held = []
-        for place, entry in enumerate(self.entries):
+        for position, entry in enumerate(self.entries):
             with suppress(ArithmeticError), np.errstate(over="raise"):
                 if isinstance(entry, int | float):
                     value = dtype.type(entry).item()
                     if value == entry or (isinstance(entry, float) and dtype.kind == "f"):
-                        held.append((value, value != entry, place))
+                        held.append((value, value != entry, position))
         held.sort()
         return np.array([each[0] for each in held], dtype), ints([each[2] for each in held])
 

@@ -74,8 +74,8 @@ class Map(Step):
     def read(self, request: Request) -> Reading:
         others = {name: box for name, box in request.wanted.items() if name not in self._made}
         runs = len(others) < len(request.wanted)
-        parts = [request.of(others), request.of(self._given_fields if runs else {})]
-        batch, given = yield Needs([(self.inputs[0], part) for part in parts], python=runs)
+        requests = [request.of(others), request.of(self._given_fields if runs else {})]
+        batch, given = yield Needs([(self.inputs[0], each) for each in requests], python=runs)
         if runs:
             call = self._call if self._check is None else partial(self._check.run, self._call)
             made = call(given, request) if len(request.rows) else None
@@ -106,10 +106,10 @@ class Map(Step):
     def _call(self, batch: Batch, request: Request) -> Batch:
         """Run the function on a batch, and return its results as columns."""
         count = len(request.rows)
-        own = request.keys_for(self) if self._rng else None
-        if own is not None and self._batched:
-            own = np.bitwise_xor.reduce(own, keepdims=True)
-        rngs = repeat(None) if own is None else keys.generators(own)
+        row_keys = request.keys_for(self) if self._rng else None
+        if row_keys is not None and self._batched:
+            row_keys = np.bitwise_xor.reduce(row_keys, keepdims=True)
+        rngs = repeat(None) if row_keys is None else keys.generators(row_keys)
         batch = {name: batch[name] for name in self._given_fields}
         if (
             before := self.inputs[0].schema
@@ -120,12 +120,12 @@ class Map(Step):
             result = self._apply(lists, next(rngs), request, 0)
             return {name: self._column(name, values, request) for name, values in result.items()}
         rows = [
-            self._apply(row, next(rngs), request, place)
-            for place, row in enumerate(to_rows(batch, count))
+            self._apply(row, next(rngs), request, position)
+            for position, row in enumerate(to_rows(batch, count))
         ]
-        for place, row in enumerate(rows):
+        for position, row in enumerate(rows):
             if row.keys() != rows[0].keys():
-                raise self._different_fields_error(request, place, row, rows[0])
+                raise self._different_fields_error(request, position, row, rows[0])
         return {name: self._from_rows(name, [row[name] for row in rows]) for name in rows[0]}
 
     def _from_rows(self, name: str, items: list[Any]) -> Values:
@@ -139,13 +139,13 @@ class Map(Step):
         return values
 
     def _apply(
-        self, argument: dict[str, Any], rng: Any, request: Request, place: int
+        self, argument: dict[str, Any], rng: Any, request: Request, position: int
     ) -> Mapping[str, Any]:
         """Call the function once, adding the row's file and number to any error."""
         try:
             result = self.user_code(argument) if rng is None else self.user_code(argument, rng)
         except Exception as error:
-            error.add_note(plan.note_at(self.inputs[0], request, place, ".map", self._batched))
+            error.add_note(plan.note_at(self.inputs[0], request, position, ".map", self._batched))
             # An iterator further up would take it for the end of the data.
             if isinstance(error, StopIteration):
                 raise RuntimeError("the function in .map raised StopIteration") from error
@@ -168,13 +168,13 @@ class Map(Step):
         return self._from_rows(name, list(values))
 
     def _different_fields_error(
-        self, request: Request, place: int, found: Mapping[str, Any], expected: Mapping[str, Any]
+        self, request: Request, position: int, found: Mapping[str, Any], expected: Mapping[str, Any]
     ) -> DataError:
         message = (
             f"the function in .map returned {listing(found)} here, and {listing(expected)} before. "
             "Return the same fields."
         )
-        return plan.error_at(self.inputs[0], request, place, None, message)
+        return plan.error_at(self.inputs[0], request, position, None, message)
 
     def _typed(self, values: Values, name: str, request: Request) -> Values:
         """Cast values to the field's learnt dtype, or raise if that would change them."""
@@ -196,12 +196,14 @@ class Map(Step):
             if isinstance(flat, np.ndarray) and _can_cast(flat, known.dtype):
                 flat = flat.astype(known.dtype)
                 return Ragged(flat, values.offsets) if isinstance(values, Ragged) else flat
-        place = next((n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0)
+        position = next(
+            (n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0
+        )
         message = (
             f"the function in .map returned {found} here, but {known} for the first row. Have it "
             "return one type, for example with float(...) or np.asarray(..., dtype)."
         )
-        raise plan.error_at(self.inputs[0], request, place, name, message)
+        raise plan.error_at(self.inputs[0], request, position, name, message)
 
     def _learn(self, given: Batch | None) -> dict[str, Field]:
         """The fields that the function makes: from rows of all lengths, or else from any one."""

@@ -97,8 +97,8 @@ class Mix(Step):
         """Return each position's source, and its row among the chained sources."""
         sources, before = self._shares.locate(positions)
         sizes = self._sizes[sources]
-        passes, places = np.divmod(before, sizes)
-        rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, places)
+        passes, in_pass = np.divmod(before, sizes)
+        rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, in_pass)
         return sources, self._starts[sources] + rows
 
     def _by_source(self) -> list[tuple[Any, int, int, float]]:

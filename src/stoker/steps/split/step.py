@@ -30,15 +30,15 @@ def split(
     # A row's place is that of its group in a random order. Without `by`, each row is a group.
     numbers = _groups(step, by) if by else np.arange(length)
     count = int(numbers.max(initial=-1)) + 1
-    places = keys.permute(key, count, np.arange(count))[numbers]
+    positions = keys.permute(key, count, np.arange(count))[numbers]
     if stratify and by:
-        parts = _stratify_groups(sizes, places, _classes(step, stratify), by)
+        parts = _stratify_groups(sizes, positions, _classes(step, stratify), by)
     elif stratify:
-        parts = _stratify_rows(_counts(sizes, length), places, _classes(step, stratify), key)
+        parts = _stratify_rows(_counts(sizes, length), positions, _classes(step, stratify), key)
     else:
-        rows = np.bincount(places, minlength=count)
+        rows = np.bincount(positions, minlength=count)
         bounds = _bounds(sizes, rows, by) if by else offsets_of(_counts(sizes, length))
-        parts = np.searchsorted(bounds, places, "right") - 1
+        parts = np.searchsorted(bounds, positions, "right") - 1
     members = [np.flatnonzero(parts == number) for number in range(len(sizes))]
     refuse_leaks(step, members, grouped=bool(by))
     return members
@@ -111,7 +111,7 @@ def _classes(step: Step, stratify: Sequence[str]) -> Ints:
     return classes
 
 
-def _stratify_rows(counts: list[int], places: Ints, classes: Ints, key: np.uint64) -> Ints:
+def _stratify_rows(counts: list[int], positions: Ints, classes: Ints, key: np.uint64) -> Ints:
     """Return each row's part. A part has exactly its count, and each class to within one row."""
     class_sizes = np.bincount(classes)
     # Python's ints, since the product may not fit 64 bits.
@@ -125,19 +125,19 @@ def _stratify_rows(counts: list[int], places: Ints, classes: Ints, key: np.uint6
         lacking[neediest] -= 1
     parts = np.empty(len(classes), np.int64)
     part_numbers = np.tile(np.arange(len(counts)), len(shares))
-    parts[np.lexsort((places, classes))] = np.repeat(part_numbers, shares.ravel())
+    parts[np.lexsort((positions, classes))] = np.repeat(part_numbers, shares.ravel())
     return parts
 
 
 def _stratify_groups(
-    sizes: Sequence[float], places: Ints, classes: Ints, by: Sequence[str]
+    sizes: Sequence[float], positions: Ints, classes: Ints, by: Sequence[str]
 ) -> Ints:
     """Return each row's part, with groups kept whole. A group counts for its commonest class."""
-    rows = np.bincount(places)
+    rows = np.bincount(positions)
     _bounds(sizes, rows, by)  # only for its checks of the sizes
     fractions = np.array(sizes) / sum(sizes)
     weights = np.ones_like(rows) if _are_counts(sizes) and sum(sizes) == len(rows) else rows
-    pairs, votes = np.unique(np.stack([places, classes], 1), axis=0, return_counts=True)
+    pairs, votes = np.unique(np.stack([positions, classes], 1), axis=0, return_counts=True)
     pairs = pairs[np.lexsort((-votes, pairs[:, 0]))]
     group_classes = pairs[np.unique(pairs[:, 0], return_index=True)[1], 1]
     parts, lacking = np.empty(len(rows), np.int64), np.zeros(len(sizes))
@@ -153,4 +153,4 @@ def _stratify_groups(
     if len(np.unique(parts)) < np.count_nonzero(fractions):
         message = f"its {len(rows)} distinct values are too few to stratify, as a part stays empty."
         raise DataError(f"{message} Leave out stratify=.", field=by[0])
-    return parts[places]
+    return parts[positions]
