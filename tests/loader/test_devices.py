@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import time
 import types
 from contextlib import contextmanager, nullcontext
 from itertools import islice
@@ -15,8 +14,8 @@ from torch.utils import data
 from torchvision.transforms import v2
 
 import stoker
-from stoker.loader import device, engine, routing
-from stoker.loader.loader import config_of
+from stoker.datasets.tables import TableFetcher
+from stoker.loader import device, read_ahead
 from stoker.runtime import budget, machine
 from tests.support import counting, ids, numbers, run_script, same
 from tests.vision_files import pictures
@@ -193,14 +192,6 @@ def test_a_container_that_pins_itself_holds_tracked_views(cuda):
     assert batch["x"].is_pinned()
 
 
-def test_what_a_collate_fn_makes_is_pinned_while_the_loop_works(cuda):
-    dataset, options = PIPELINES["collate"]()
-    next(batches := iter(stoker.DataLoader(dataset, 16, pin_memory=True, **options)))
-    while len(cuda.blocks) < 2:  # the second batch, which nobody has asked for
-        time.sleep(0.01)
-    assert cuda.pinning_threads - {threading.current_thread()} and next(batches)["x"].is_pinned()
-
-
 @pytest.mark.parametrize("name", ["table", "map", "Dataset"])
 def test_pinning_is_no_second_copy(cuda, monkeypatch, name):
     monkeypatch.setattr(np, "copyto", None)
@@ -210,13 +201,14 @@ def test_pinning_is_no_second_copy(cuda, monkeypatch, name):
 
 def test_pinned_read_ahead_is_bounded_on_many_cores(cuda, monkeypatch):
     monkeypatch.setattr(machine, "cpus", lambda: 64)
-    monkeypatch.setattr(engine, "_MAX_PINNED_BYTES", 1 << 20)
+    monkeypatch.setattr(read_ahead, "_MOST_PINNED_BYTES", 1 << 20)
     table = stoker.open({"x": X}).subset(np.arange(6400) % 64).batch_axis("x", 1)
     started = []
-    monkeypatch.setattr(engine.Engine, "_prepare", lambda *_: started.append(1) or [(None, 0)])
-    next(batches := iter(stoker.DataLoader(table, 16, pin_memory=True)))
-    batches.close()
-    assert 1 <= len(started) <= 3  # of half a megabyte each
+    read = TableFetcher._read
+    monkeypatch.setattr(TableFetcher, "_read", lambda *given: started.append(1) or read(*given))
+    batches = iter(stoker.DataLoader(table, 16, pin_memory=True))
+    next(batches), next(batches), batches.close()
+    assert 2 <= len(started) <= 4  # of half a megabyte each, and two of them handed out
 
 
 class Resuming(data.IterableDataset):
@@ -280,16 +272,12 @@ def normalised():
 
 def test_bytes_go_to_the_device_and_are_normalised_there(normalised, monkeypatch):
     expected = list(stoker.DataLoader(normalised, 16, seed=0))
-    recipe, scalings = device.defer_scaling(
-        routing.route(config_of(stoker.DataLoader(normalised, 16, seed=0))).recipe
-    )
-    assert [
-        x.device.type for x in next(iter(stoker.DataLoader(normalised, 16, device="meta")))
-    ] == ["meta"] * 2
-    monkeypatch.setattr(routing, "route", lambda config: routing.Routing(recipe))
-    sent = list(stoker.DataLoader(normalised, 16, seed=0))
-    assert sent[0][1].dtype == torch.uint8
-    same(list(device.move_batches(iter(sent), torch.device("cpu"), scalings)), expected, atol=1e-5)
+    loader, sent = stoker.DataLoader(normalised, 16, seed=0, device="meta"), []
+    assert [x.device.type for x in next(iter(loader))] == ["meta"] * 2
+    monkeypatch.setattr(device, "_to_device", lambda _, leaf: sent.append(leaf.dtype) or leaf)
+    loader.set_epoch(0)
+    same(list(loader), expected, atol=1e-5)
+    assert set(sent) == {torch.int64, torch.uint8}
 
 
 @needs_gpu

@@ -3,7 +3,6 @@
 import copy
 from collections import UserList
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,19 @@ from stoker.batch.tensors import tensor_of_buffer, to_torch
 
 def collate(batch: Sequence[Any]) -> Any:
     """Collate samples as `default_collate` does, but faster. A table's rows become one batch."""
-    return _collate(batch, _FASTER)
-
-
-def collate_to_send(batch: Sequence[Any]) -> Any:
-    """Collate in a worker process. The result holds tensors only once it has been unpickled."""
-    return _collate(batch, _FOR_SENDING)
+    if hasattr(batch, "collated") and (whole := batch.collated()) is not None:
+        return whole
+    # Users may have added to PyTorch's table, or replaced what is in it.
+    table = {
+        kind: _FASTER.get(collate_fn, collate_fn)
+        for kind, collate_fn in stock.default_collate_fn_map.items()
+    }
+    try:
+        return stock.collate(batch, collate_fn_map=table)
+    except RuntimeError as error:
+        if (difference := _shape_mismatch(list(batch), "")) is None:
+            raise
+        raise RuntimeError(f"{difference} ({error})") from None
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
@@ -56,23 +62,6 @@ def map_leaves(function: Callable[[Any], Any], batch: Any, method: str | None) -
         parts = [map_leaves(function, part, method) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     return batch
-
-
-def _collate(batch: Any, replacements: dict[Any, Any]) -> Any:
-    """Run PyTorch's collate, with the functions for leaves swapped as `replacements` says."""
-    if hasattr(batch, "collated") and (whole := batch.collated()) is not None:
-        return whole
-    # Users may have added to PyTorch's table, or replaced what is in it.
-    table = {
-        kind: replacements.get(collate_fn, collate_fn)
-        for kind, collate_fn in stock.default_collate_fn_map.items()
-    }
-    try:
-        return stock.collate(batch, collate_fn_map=table)
-    except RuntimeError as error:
-        if (difference := _shape_mismatch(list(batch), "")) is None:
-            raise
-        raise RuntimeError(f"{difference} ({error})") from None
 
 
 def _collate_arrays(batch: Sequence[Any], **options: Any) -> Any:
@@ -115,21 +104,10 @@ def _collate_tensors(batch: Sequence[torch.Tensor], **options: Any) -> Any:
     return torch.stack(list(batch), out=out)
 
 
-def _collate_for_sending(
-    collate_fn: Callable[..., Any], batch: Sequence[Any], **options: Any
-) -> Any:
-    result = collate_fn(batch, **options)
-    return transport.for_sending(result) if isinstance(result, torch.Tensor) else result
-
-
 _FASTER: dict[Any, Any] = {
     stock.collate_numpy_array_fn: _collate_arrays,
     stock.collate_numpy_scalar_fn: _collate_scalars,
     stock.collate_tensor_fn: _collate_tensors,
-}
-_FOR_SENDING = {
-    collate_fn: partial(_collate_for_sending, _FASTER.get(collate_fn, collate_fn))
-    for collate_fn in (*_FASTER, stock.collate_int_fn, stock.collate_float_fn)
 }
 
 

@@ -25,7 +25,7 @@ import torch
 from stoker.batch import generators
 from stoker.diagnosis import user_lines
 from stoker.diagnosis.user_lines import Line
-from stoker.loader.workers import raised_on_starting
+from stoker.loader.workers.processes import raised_on_starting
 
 Result = TypeVar("Result")
 

@@ -17,7 +17,8 @@ FunctionId = tuple[str, int | str]  # a file and a first line, or `BUILT_IN` and
 _FETCHING = (
     "torch.utils.data._utils.fetch:_MapDatasetFetcher.fetch",
     "torch.utils.data._utils.fetch:_IterableDatasetFetcher.fetch",
-    "stoker.loader.jobs:Recipe.results",
+    "stoker.datasets.tables:TableFetcher._batches",
+    "stoker.datasets.plain:PlainFetcher.finish",
 )
 _MAPPING = "stoker.steps.map.step:Map._apply"
 _TRANSFORM_MODULES = {

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.loader import routing
+from stoker.datasets.fetcher import Traits
+from stoker.loader.fetchers import choose_fetcher, fetch_options
 from stoker.loader.loader import DataLoader, config_of
 
 _CHANGED_BY_AN_EPOCH = {
@@ -16,19 +17,18 @@ _CHANGED_BY_AN_EPOCH = {
     "generator",
     "_checkpointer",
     "_meter",
-    "_warned",
+    "_resources",
 }
 
 
 def is_ours(loader: Any) -> bool:
     """Whether Stoker's own engine reads the data."""
-    return _recipe(loader) is not None
+    return _traits(loader).takes_rows
 
 
 def needs_no_workers(loader: Any) -> bool:
     """Whether Stoker's own engine reads the data, and runs none of the user's Python."""
-    recipe = _recipe(loader)
-    return recipe is not None and not recipe.python
+    return not _traits(loader).needs_workers
 
 
 def is_iterable(loader: Any) -> bool:
@@ -83,8 +83,11 @@ def copy_of(loader: Any, workers: int | None = None, threads: bool = False) -> A
     return clone
 
 
-def _recipe(loader: Any) -> Any:
-    return routing.route(config_of(loader)).recipe if isinstance(loader, DataLoader) else None
+def _traits(loader: Any) -> Traits:
+    if not isinstance(loader, DataLoader):
+        return Traits()
+    config = config_of(loader)
+    return choose_fetcher(config, fetch_options(config), None).traits
 
 
 def _own_state(loader: Any) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from stoker.errors import DataError, listing
 from stoker.integrations import collators, padded_rows
 from stoker.integrations.collators import Collator
 from stoker.loader.loader import DataLoader
-from stoker.order.sampler import OrderSampler, ResumePoint
+from stoker.order.position import Position
+from stoker.order.sampler import OrderSampler
 from stoker.streams.stream import Stream
 from stoker.table.chain import Chain, output_of
 from stoker.table.table import Table, concat
@@ -78,7 +79,7 @@ class TrainerMixin:
         dataloader.set_epoch(epoch := self.state.global_step // updates)
         position = num_batches * (dataloader.batch_size or 1)
         if isinstance(sampler := dataloader.sampler, OrderSampler):
-            position = sampler.share(epoch, ResumePoint()).after(num_batches)
+            position = sampler.share(Position(epoch)).after(num_batches)
         place = {"batch": num_batches, "position": position}
         dataloader.load_state_dict(dataloader.state_dict() | place)
         return dataloader

@@ -1,1 +1,1 @@
-"""DataLoader, and the engine behind it."""
+"""DataLoader, and the one way through an epoch: order, fetch, the user's code, pin, device."""

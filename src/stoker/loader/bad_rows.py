@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker.arrays import Ints
-from stoker.batch import keys
+from stoker.batch import generators, keys
+from stoker.datasets.fetcher import Failure, Fetcher
 from stoker.errors import DataError
-from stoker.loader.jobs import Failure, Job, Recipe
-from stoker.query import plan
-from stoker.runtime.notices import log
+from stoker.order.jobs import IndexJob, Job, RowJob
+from stoker.runtime.notices import Notices, log
 
 _MIN_TRIES = 60  # after so many replacements for a batch, it gives up if over 90% were bad too
 
-PickReplacements = Callable[[Any], Ints | None]
+FindError = Callable[[int, int], Exception | None]  # of reading a row in a slot of the batch
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,22 @@ class BadRowReplacer:
     replacements come from the batch itself.
     """
 
-    pick_replacements: PickReplacements
-    warned: set[Any]
+    pick_replacements: Callable[[Any], Ints | None]
+    notices: Notices
 
-    def rows(
-        self, rows: Ints, key: np.uint64, check: Callable[[int, int], Exception | None]
-    ) -> Ints | None:
-        """Returns the rows with each bad one replaced, or None if no row fails by itself.
+    def fetch_again(self, fetcher: Fetcher, job: Job, failure: Failure) -> Any:
+        """Return a failed job's batch with its bad rows replaced, or the failure if it has none."""
+        if job.key is None or not isinstance(failure.error, fetcher.traits.bad_row):
+            return failure
+        rows = job.rows if isinstance(job, RowJob) else np.atleast_1d(job.index)
+        # The batches after this one must get the draws that they would have without a bad row.
+        with generators.preserve_rng_state(int(job.key)):
+            replaced = self._replace(rows, job.key, partial(_find_error, fetcher, job))
+            return failure if replaced is None else fetcher.finish(_with_rows(job, replaced), None)
 
-        `check` takes a slot in the batch and a row, and returns the error of reading it, if any.
-        `key` decides the replacements.
-        """
-        errors = {slot: check(slot, row) for slot, row in enumerate(rows.tolist())}
+    def _replace(self, rows: Ints, key: np.uint64, find_error: FindError) -> Ints | None:
+        """Return the rows with each bad one replaced, or None if no row fails by itself."""
+        errors = {slot: find_error(slot, row) for slot, row in enumerate(rows.tolist())}
         bad = {slot: error for slot, error in errors.items() if error is not None}
         replaced = rows.copy()
         tries = failures = 0
@@ -50,39 +55,31 @@ class BadRowReplacer:
                 draw = keys.uniform(key, np.array([tries]))
                 picked = self.pick_replacements(draw)
                 replaced[slot] = rows[int(draw[0] * len(rows))] if picked is None else picked[0]
-                error = check(slot, int(replaced[slot]))
+                error = find_error(slot, int(replaced[slot]))
                 tries += 1
                 if error is not None:
                     failures += 1
         return replaced if bad else None
 
-    def batch(self, recipe: Recipe, job: Job, failure: Failure, bad: type[Exception]) -> Any:
-        """Runs a table's failed job again with the rows replaced that raise `bad`. It may fail."""
-        assert job.keys is not None
-        request = recipe.request(job)
-
-        def check(slot: int, row: int) -> Exception | None:
-            try:
-                plan.read(recipe.step, request.part(np.array([slot])).at(np.array([row])))
-            except bad as error:
-                return error
-            return None
-
-        try:
-            rows = self.rows(job.rows, job.keys[0], check)
-            if rows is None:
-                return failure
-            job = replace(job, rows=rows)
-            return recipe.finish(job, recipe.plan(job))
-        except Exception as error:
-            return Failure(error)
-
     def _log(self, error: Exception, row: int) -> None:
         known = isinstance(error, DataError) and error.path is not None
         subject = str(error) if known else f"index {row}: {type(error).__name__}: {error}"
-        if subject not in self.warned:
-            self.warned.add(subject)
+        if self.notices.is_new(subject):
             log.warning("Replacing a bad row. %s", subject)
+
+
+def _find_error(fetcher: Fetcher, job: Job, slot: int, row: int) -> Exception | None:
+    try:
+        fetcher.check_row(job, slot, row)
+    except fetcher.traits.bad_row as error:
+        return error
+    return None
+
+
+def _with_rows(job: Job, rows: Ints) -> Job:
+    if isinstance(job, RowJob):
+        return replace(job, rows=rows)
+    return IndexJob(rows.tolist() if np.ndim(job.index) else rows.item(), job.key)
 
 
 def _too_many(failures: int, tries: int, first: Exception) -> DataError:

@@ -2,40 +2,21 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from stoker.batch.collation import map_leaves
-from stoker.loader.jobs import Failure, Recipe
-from stoker.loader.workers import attempt
+from stoker.datasets.fetcher import Failure, attempt
+from stoker.datasets.scaling import apply_scalings
 from stoker.runtime.threads import look_ahead
-from stoker.table.output import arranged
-
-
-def defer_scaling(recipe: Recipe) -> tuple[Recipe, Any]:
-    """Defers the scaling of images to the device, so that they are copied as uint8.
-
-    That is a quarter of the bytes of float32. Returns the new recipe, and the scalings for `moved`
-    in the structure of a batch, or None if there are none.
-    """
-    output, schema = recipe.output, recipe.step.schema
-    if output is None or recipe.collate_fn is not None or not recipe.batched:
-        return recipe, None
-    found = {name: recipe.step.scaling(name) for name in recipe.wanted if name not in output.axes}
-    scalings = {name: _Scaling(*scaling) for name, scaling in found.items() if scaling is not None}
-    wanted = {name: replace(box, unscaled=name in scalings) for name, box in recipe.wanted.items()}
-    structure = output.structure or {name: name for name in schema.visible}
-    deferred = arranged(structure, scalings.get) if scalings else None
-    return replace(recipe, wanted=wanted), deferred
 
 
 def move_batches(
     batches: Iterator[Any], device: torch.device, scalings: Any = None, *, ahead: bool = True
 ) -> Iterator[Any]:
-    """Yields the batches on the device, with the `scalings` from `deferring` applied.
+    """Yields the batches on the device, with the `scalings` that their fetcher has left to it.
 
     With `ahead`, a batch is taken and copied while the one before it is being used.
     """
@@ -43,7 +24,7 @@ def move_batches(
     def move(batch: Any) -> Any:
         if isinstance(batch, Failure):
             return batch
-        return _apply_scalings(map_leaves(partial(_to_device, device), batch, "to"), scalings)
+        return apply_scalings(map_leaves(partial(_to_device, device), batch, "to"), scalings)
 
     if device.type != "cuda":
         yield from map(partial(attempt, move), batches)
@@ -82,24 +63,3 @@ def _to_device(device: torch.device, leaf: Any) -> Any:
         return leaf.to(device, non_blocking=True)
     except TypeError:  # a `.to` of the user's own that takes nothing but the device
         return leaf.to(device)
-
-
-class _Scaling:
-    """Casts and normalises uint8 images on their device."""
-
-    def __init__(self, *arrays: Any) -> None:
-        self._tensors = [torch.from_numpy(array) for array in arrays]
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        if images.dtype != torch.uint8:  # torchvision itself has finished this batch
-            return images
-        scale, shift = self._tensors = [tensor.to(images.device) for tensor in self._tensors]
-        return torch.addcmul(shift, images, scale)
-
-
-def _apply_scalings(batch: Any, scalings: Any) -> Any:
-    if isinstance(scalings, dict):
-        return {key: _apply_scalings(batch[key], part) for key, part in scalings.items()}
-    if isinstance(scalings, list | tuple):
-        return type(batch)(map(_apply_scalings, batch, scalings))
-    return batch if scalings is None else scalings(batch)

@@ -1,15 +1,17 @@
 """Writes the text of `DataLoader.explain()`: how each field is read, and why."""
 
-from typing import Any
-
 import numpy as np
 
 from stoker.batch import keys
 from stoker.batch.box import WHOLE
+from stoker.datasets.fetcher import Fetcher
+from stoker.datasets.known.fetcher import KnownFetcher
+from stoker.datasets.lifting.epoch_fetcher import LiftingFetcher
+from stoker.datasets.plain import PlainFetcher
+from stoker.datasets.tables import TableFetcher
 from stoker.errors import printable
 from stoker.loader.config import LoaderConfig
-from stoker.loader.fetching import fetcher_for
-from stoker.loader.routing import route
+from stoker.loader.fetchers import choose_fetcher, fetch_options
 from stoker.media.image.operations.registry import name_of
 from stoker.query.plan import Plan
 from stoker.query.step import Request, Step
@@ -18,7 +20,6 @@ from stoker.steps.cache.step import Cache
 from stoker.steps.mix.step import Mix
 from stoker.steps.stored import Stored
 from stoker.streams.stream import Stream
-from stoker.table.chain import Chain
 
 
 class Explanation(str):
@@ -28,23 +29,25 @@ class Explanation(str):
         return str(self)
 
 
-def explain(config: LoaderConfig, kept: dict[Any, Any]) -> str:
-    recipe, reason = route(config)
+def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
+    fetcher = choose_fetcher(config, fetch_options(config), previous)
     name, workers = type(config.dataset).__name__, _workers_text(config)
-    if recipe is None and (fetcher := fetcher_for(config, kept)) is not None:
+    if isinstance(fetcher, LiftingFetcher):
         return (
-            f"{name} is read on {workers}. It is not made a table, since {reason}.\n"
+            f"{name} is read on {workers}. It is not made a table, since {fetcher.obstacle}.\n"
             f"{printable(fetcher.describe())}"
         )
-    if recipe is None:
+    if isinstance(fetcher, PlainFetcher):
         return (
-            f"{name} takes the plain path, since {reason}.\n"
+            f"{name} takes the plain path, since {fetcher.obstacle}.\n"
             f"It is read sample by sample on {workers}."
         )
 
-    schema, stream = recipe.step.schema, isinstance(config.dataset, Stream)
+    table = fetcher.table if isinstance(fetcher, KnownFetcher) else fetcher
+    assert isinstance(table, TableFetcher)
+    schema, stream = table.step.schema, isinstance(config.dataset, Stream)
     what = "A stream" if stream else f"A table of {schema.length:,} rows"
-    if not isinstance(config.dataset, Chain):
+    if table is not fetcher:
         what = f"{name} is a known dataset. {what}"
     threads = min(config.threads or machine.cpus(), machine.cpus())
     budget = settings.size_text(settings.memory())
@@ -54,14 +57,14 @@ def explain(config: LoaderConfig, kept: dict[Any, Any]) -> str:
     indices = np.arange(0 if stream else min(config.batch_size or 1, schema.length))
     rows = keys.permute(keys.key_of(), schema.length, indices)
     row_keys = keys.derive(keys.key_of(), indices)
-    for field in recipe.wanted:
+    for field in table.wanted:
         request = Request(rows, {field: WHOLE}, row_keys, probe=True)
-        lines.append(f"  {field}: {schema.fields[field]}: {_describe_field(recipe.step, request)}")
-    for step in recipe.step.walk():
+        lines.append(f"  {field}: {schema.fields[field]}: {_describe_field(table.step, request)}")
+    for step in table.step.walk():
         lines += [f"  {line}" for line in step.describe_passes()] if isinstance(step, Mix) else []
-    if recipe.collate_fn is not None:
-        lines.append(f"  collate_fn: {name_of(recipe.collate_fn)} in Python")
-    if recipe.python:
+    if table.collate_fn is not None:
+        lines.append(f"  collate_fn: {name_of(table.collate_fn)} in Python")
+    if fetcher.traits.needs_workers:
         lines.append(f"Python code runs on {workers}.")
     return "\n".join(map(printable, lines))
 

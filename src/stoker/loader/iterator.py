@@ -1,18 +1,28 @@
-"""The iterator of a loader: starts an epoch, counts its batches, and stops it."""
+"""The iterator of a loader: starts an epoch, hands out and counts its batches, and stops it."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator
 from contextlib import ExitStack
 from time import perf_counter
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
-from stoker.loader.checkpoints import Checkpointer
-from stoker.loader.epoch import EpochState
-from stoker.loader.jobs import Failure
+from stoker.datasets.fetcher import Failure
+from stoker.loader.state.checkpoints import Checkpointer
+from stoker.loader.state.epoch import Epoch
 from stoker.loader.stats import Meter
 
-# Begins an epoch and gives its batches. What must be stopped at its end goes on the stack.
-StartEpoch = Callable[[ExitStack], tuple[EpochState, Iterator[Any]]]
+
+class Loader(Protocol):
+    """What an iterator needs of its loader."""
+
+    _checkpointer: Checkpointer
+    _meter: Meter
+
+    def __len__(self) -> int: ...
+
+    def _begin_epoch(self) -> Epoch: ...
+
+    def _start_batches(self, epoch: Epoch, stack: ExitStack) -> Iterator[Any]: ...
 
 
 class LoaderIterator(Iterator[Any]):
@@ -22,15 +32,12 @@ class LoaderIterator(Iterator[Any]):
     them.
     """
 
-    def __init__(
-        self, loader: Sized, start: StartEpoch, checkpointer: Checkpointer, meter: Meter
-    ) -> None:
-        self._loader, self._start_epoch = loader, start
-        self._checkpointer, self._meter = checkpointer, meter
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
         self._stack = ExitStack()
         self._stop = weakref.finalize(self, self._stack.close)
         self._batches: Iterator[Any] | None = None
-        self._interrupted = False
+        self._is_interrupted = False
         self._returned_at = perf_counter()  # when the user's loop last had control back
         self._rows = 0
         self.successor: LoaderIterator | None = None  # the one that took over persistent workers
@@ -47,61 +54,67 @@ class LoaderIterator(Iterator[Any]):
     def __next__(self) -> Any:
         if self.successor is not None:
             return next(self.successor)
-        if self._interrupted:
+        if self._is_interrupted:
             raise RuntimeError("this iterator was interrupted. Call iter(loader) for a new one.")
+        if not self._stop.alive:
+            raise StopIteration
         began = perf_counter()
         try:
-            batch = next(self._batches or self._start())
+            batch = next(self._prepare_next())
         except StopIteration:
-            self._end()
-            raise
-        except BaseException:  # a generator that has raised would seem to have ended normally
-            self._interrupted = True
+            self._epoch.has_ended = True
             self.close()
             raise
-        self._count_batch(began)
-        if isinstance(batch, Failure):
-            try:
-                raise batch.error
-            finally:
-                del batch, self  # the traceback must not keep this iterator's threads alive
-        return batch
+        except BaseException:  # a generator that has raised would seem to have ended normally
+            self._is_interrupted = True
+            self.close()
+            raise
+        if not isinstance(batch, Failure):
+            self._count_batch(began)
+            return batch
+        if batch.is_batch:
+            self._count_batch(began)
+        try:
+            raise batch.error
+        finally:
+            del batch, self  # the traceback must not keep this iterator's threads alive
 
     def start_now(self) -> None:
-        """Begins the epoch at `iter()`, as PyTorch does, and not at the first batch."""
-        self._start()
+        """Begin the epoch at `iter()`, as PyTorch does, and not at the first batch."""
+        self._begin()
         now = perf_counter()
-        self._meter.waiting += now - self._returned_at
+        self._loader._meter.waiting += now - self._returned_at
         self._returned_at = now
 
     def close(self) -> None:
-        """Stops the epoch's threads and workers. The iterator then yields nothing more."""
-        self._batches = iter(())
+        """Stop the epoch's threads and workers. The iterator then yields nothing more."""
+        self._batches = None
         self._stop()
 
-    def _start(self) -> Iterator[Any]:
-        self._epoch, self._batches = self._start_epoch(self._stack)
+    def _begin(self) -> Iterator[Any]:
+        self._epoch = self._loader._begin_epoch()
         self._batches_ahead = self._epoch.config.batches_ahead
+        self._batches = self._loader._start_batches(self._epoch, self._stack)
         return self._batches
 
+    def _prepare_next(self) -> Iterator[Any]:
+        """Tell the schedule that another batch is asked for, and return the batches to come."""
+        batches = self._batches or self._begin()
+        epoch = self._epoch
+        if (schedule := epoch.schedule) is not None:
+            schedule.request(epoch.delivered + 1 + self._batches_ahead)
+            if schedule.outdated_from == epoch.delivered:  # the loop has changed the batch size
+                self._stack.close()
+                batches = self._batches = self._loader._start_batches(epoch, self._stack)
+        return batches
+
     def _count_batch(self, began: float) -> None:
-        epoch, meter = self._epoch, self._meter
+        epoch, meter = self._epoch, self._loader._meter
         epoch.delivered += 1
-        if self._checkpointer.counter.running is not epoch:
-            self._checkpointer.make_current(epoch)
-        if epoch.schedule is not None:
-            epoch.schedule.note_requested(epoch.delivered + self._batches_ahead)
+        self._loader._checkpointer.make_current(epoch)
         rows, now = epoch.rows_delivered(), perf_counter()
         meter.batches += 1
         meter.rows += rows - self._rows
         meter.working += began - self._returned_at
         meter.waiting += now - began
         self._rows, self._returned_at = rows, now
-
-    def _end(self) -> None:
-        epoch = self._epoch
-        if not epoch.ended and epoch.schedule is not None:
-            # PyTorch asks the sampler once more, to find that it has run out.
-            epoch.schedule.note_requested(epoch.delivered + 1 + self._batches_ahead)
-        epoch.ended = True
-        self.close()

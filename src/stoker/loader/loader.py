@@ -1,12 +1,13 @@
 """DataLoader: PyTorch's signature, with a few more keywords."""
 
+import copy
 import operator
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -15,14 +16,19 @@ from torch.utils import data
 
 from stoker.batch import generators
 from stoker.batch.collation import collate
-from stoker.loader import explaining, frameworks
-from stoker.loader.checkpoints import Checkpointer
-from stoker.loader.config import LoaderConfig, check, check_ranks
-from stoker.loader.epoch import EpochState, given_samplers
+from stoker.loader import accelerate, explaining, lightning
+from stoker.loader.checks import check, check_ranks
+from stoker.loader.config import LoaderConfig
 from stoker.loader.grouping import grouping_for
 from stoker.loader.iterator import LoaderIterator
-from stoker.loader.pipeline import Pipeline
+from stoker.loader.pipeline import start_batches
+from stoker.loader.resources import Resources
+from stoker.loader.seeds import Seeds, choose_seeds
+from stoker.loader.state.checkpoints import Checkpointer
+from stoker.loader.state.epoch import Epoch, samplers_with_epochs
+from stoker.loader.state.upgrade import upgrade
 from stoker.loader.stats import Meter, Stats
+from stoker.media.item_cache import ItemCache
 from stoker.order import orders, sampler_epochs
 from stoker.order.by_length import LengthGrouping
 from stoker.order.sampler import (
@@ -32,7 +38,6 @@ from stoker.order.sampler import (
     ShardSampler,
     find_rank,
 )
-from stoker.steps.mix.step import Mix
 from stoker.streams.stream import Stream
 from stoker.table.chain import last_step
 from stoker.table.table import Table
@@ -61,14 +66,6 @@ class DataLoader(data.DataLoader[Sample_co]):
     """
 
     use_stateful_dataloader = True  # has Accelerate save and load the state
-    # For a loader that was pickled before it had these attributes.
-    optimize = True
-    by_length: str | int | None = None
-    max_tokens: int | None = None
-    _grouping: LengthGrouping | None = None
-    _draws_follow_torch = False  # whether `_seed` is only there for the ranks to agree on an order
-    _draw_seed: int | None = None  # once it is fixed, as by a loaded state
-    _evens_shards = True
 
     def __init__(
         self,
@@ -109,7 +106,7 @@ class DataLoader(data.DataLoader[Sample_co]):
                 "a stream has no index to shuffle. Use stoker.open for a true shuffle, or "
                 "stream.shuffle(buffer) for one within a buffer."
             )
-        sampler = frameworks.unwrap_lightning_sampler(sampler, batch_sampler, seed)
+        sampler = lightning.unwrap_sampler(sampler, batch_sampler, seed)
         super().__init__(
             dataset,
             batch_size=1 if max_tokens and batch_size is None else batch_size,
@@ -148,42 +145,39 @@ class DataLoader(data.DataLoader[Sample_co]):
         self.max_tokens = max_tokens
         self._shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self._sampler_given = sampler is not None or batch_sampler is not None
-        self._seed: int | None = None  # the one in effect
-        self._seed_is_drawn = False
+        self._seeds = Seeds()
         check(config := config_of(self))
 
+        self._grouping: LengthGrouping | None = None
         if by_length is not None and not self._sampler_given:
             self._grouping = grouping_for(config)
+        self._seeds = choose_seeds(config, seed)
         self._accelerated = False
         self._meter = Meter()
-        self._warned: set[Any] = set()  # what the user has been warned of
-        self._kept: dict[Any, Any] = {}  # what lives on from epoch to epoch, such as workers
-        self._seed = self._choose_seed(given := config.row_sampler)
-        self._seed_is_drawn = seed is None and shard is None and self._seed is not None
-        self._draws_follow_torch = seed is None and bool(shard or isinstance(given, OrderSampler))
-        for part in given_samplers(config).values():
-            sampler_epochs.watch(part)
+        self._resources = Resources(items=ItemCache.of(dataset))
+        for each in samplers_with_epochs(config).values():
+            sampler_epochs.watch(each)
+        given = config.row_sampler
         counter = given.counter if isinstance(given, OrderSampler) else EpochCounter()
         self._checkpointer = Checkpointer(counter)
-        if self._seed is not None and not self._sampler_given:
+        if self._seeds.order is not None and not self._sampler_given:
             self._use_own_order()
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         check_ranks(config_of(self))
         self._warn_if_unsplit()
-        if self._checkpointer.loaded is not None:
-            frameworks.resume_fabric(self, self._checkpointer.loaded["epoch"])
-        earlier = self._kept.pop("iterator", lambda: None)()
-        if earlier is not None:  # persistent workers serve one iterator, as in PyTorch
-            earlier.close()
-        iterator = LoaderIterator(self, self._start_epoch, self._checkpointer, self._meter)
+        if (loaded := self._checkpointer.loaded) is not None:
+            lightning.resume_fabric(self, loaded.epoch)
+        iterator = LoaderIterator(self)
+        if self.persistent_workers:  # they serve one iterator, as in PyTorch
+            earlier = self._resources.iterator and self._resources.iterator()
+            if earlier is not None:
+                earlier.close()
+                earlier.successor = iterator
+            self._resources.iterator = weakref.ref(iterator)
         # With a seed or a state the first batch fixes the epoch, since Lightning sets it late.
-        if self._seed is None and self._checkpointer.loaded is None:
+        if self._seeds.order is None and loaded is None:
             iterator.start_now()
-        if self.persistent_workers:
-            self._kept["iterator"] = weakref.ref(iterator)
-        if earlier is not None:
-            earlier.successor = iterator
         return iterator
 
     def __len__(self) -> int:
@@ -193,7 +187,7 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the workers, so that a copy starts at the next epoch without any."""
-        return vars(self) | {"_kept": {}}
+        return vars(self) | {"_resources": copy.copy(self._resources)}
 
     def set_epoch(self, epoch: int) -> None:
         """Set the number of the next epoch. Without this, each iteration advances it by one."""
@@ -204,17 +198,14 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state after the batches delivered so far, as plain JSON values."""
-        if (epoch := self._checkpointer.running) is not None:
-            return epoch.state_dict()
-        return self._checkpointer.between_epochs(config_of(self))
+        return self._checkpointer.save(config_of(self))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next iteration resume from a saved state."""
-        self._checkpointer.load(config_of(self), state_dict)
-        if self._seed_is_drawn:
-            self._seed = state_dict["seed"]
-        self._draw_seed = state_dict.get("draw_seed", self._seed)
-        self._evens_shards = state_dict.get("evens_shards", False)
+        state = upgrade(state_dict)
+        self._checkpointer.load(config_of(self), state)
+        order = state["seed"] if self._seeds.is_drawn else self._seeds.order
+        self._seeds = replace(self._seeds, order=order, draws=state["draw_seed"])
 
     def stats(self) -> Stats:
         """Return the rows per second so far, and the share of the loop spent waiting for data."""
@@ -222,54 +213,34 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     def explain(self) -> str:
         """Return a description of how each field is read, and why."""
-        return explaining.Explanation(explaining.explain(config_of(self), self._kept))
+        return explaining.Explanation(explaining.explain(config_of(self), self._resources.fetcher))
 
-    def _start_epoch(self, stack: ExitStack) -> tuple[EpochState, Iterator[Any]]:
+    def _begin_epoch(self) -> Epoch:
         if self.timeout and not self.num_workers:  # PyTorch's own error
             raise AssertionError("_SingleProcessDataLoaderIter requires timeout == 0")
         epoch = self._checkpointer.begin(config_of(self))
-        if isinstance(self.dataset, Stream) and self.num_batches:  # it runs on across epochs
-            self._draw_seed = epoch.config.draw_seed
-        batches = Pipeline(epoch, stack, self._kept, self._warned).batches()
+        if self.num_batches and isinstance(self.dataset, Stream):  # it runs on across epochs
+            self._seeds = replace(self._seeds, draws=epoch.config.draw_seed)
+        return epoch
+
+    def _start_batches(self, epoch: Epoch, stack: ExitStack) -> Iterator[Any]:
+        batches = start_batches(epoch, self._resources, stack)
         self._checkpointer.base_seed = epoch.seeds.base if self.persistent_workers else None
         if self._accelerated:
-            announced = frameworks.for_accelerate(batches, self, epoch.schedule)
-            batches = stack.enter_context(closing(announced))
-        return epoch, batches
-
-    def _choose_seed(self, sampler: Any) -> int | None:
-        """The seed in effect, or None if order and randomness are drawn as in PyTorch."""
-        seed = None if self.seed is None else operator.index(self.seed)
-        if isinstance(sampler, OrderSampler):
-            return sampler.seed
-        if seed is not None:
-            return seed
-        if self.shard:
-            return 0
-        special = self.weights is not None or self.num_batches or self._shuffle == "block"
-        if special or self._grouping or (self._shuffle and _is_vast_mixture(self.dataset)):
-            return generators.draw_seed(self.generator)
-        return None
-
-    def _choose_draw_seed(self) -> int | None:
-        """Reads torch's seed without drawing, so that ranks that seed alike save the same state."""
-        if self._draw_seed is not None:
-            return self._draw_seed
-        if self._draws_follow_torch:
-            return (self.generator or torch.default_generator).initial_seed()
-        return self._seed
+            return stack.enter_context(closing(accelerate.announce(batches, self, epoch)))
+        return batches
 
     def _use_own_order(self) -> None:
         """Replaces PyTorch's default sampler with an `OrderSampler`."""
         dataset: Any = self.dataset
         if isinstance(dataset, data.IterableDataset):
             return
-        assert self._seed is not None
+        assert self._seeds.order is not None
         kind = ShardSampler if self.shard else OrderSampler
         sampler = kind(
             dataset,
             shuffle=self._shuffle,
-            seed=self._seed,
+            seed=self._seeds.order,
             batch_size=self.batch_size or 1,
             drop_last=self.drop_last,
             shard=self.shard,
@@ -293,12 +264,12 @@ class DataLoader(data.DataLoader[Sample_co]):
             vars(self.batch_sampler).update(sampler=sampler, set_epoch=sampler.set_epoch)
 
     def _warn_if_unsplit(self) -> None:
-        if self.shard or self._sampler_given or "unsplit" in self._warned:
+        if self.shard or self._sampler_given:
             return
         if isinstance(self.dataset, data.IterableDataset) and not isinstance(self.dataset, Stream):
             return  # it may split itself
-        if (world := find_rank(self.rank, self.world_size)[1]) > 1:
-            self._warned.add("unsplit")
+        world = find_rank(self.rank, self.world_size)[1]
+        if world > 1 and self._resources.notices.is_new("unsplit"):
             warnings.warn(
                 f"each of the {world} ranks will get all rows. To split them, pass shard='equal' "
                 "for training or shard='exact' for evaluation.",
@@ -319,7 +290,7 @@ class DataLoader(data.DataLoader[Sample_co]):
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
         """Takes on Accelerate's device, sharding and seed when `prepare` assigns this."""
-        asked = frameworks.preparation(self)
+        asked = accelerate.preparation(self)
         self._accelerated = True
         if self.device is None:
             self.device = asked.device
@@ -336,9 +307,11 @@ class DataLoader(data.DataLoader[Sample_co]):
         if asked.split_batches:
             self._split_batches(self.world_size)
         if self.seed is None:
-            drawn = generators.draw_seed(self.generator) if self._seed is None else self._seed
-            self._seed = frameworks.broadcast_seed(drawn) if asked.seed is None else asked.seed
-            self._seed_is_drawn, self._draws_follow_torch = True, asked.seed is not None
+            drawn = self._seeds.order
+            if drawn is None:
+                drawn = generators.draw_seed(self.generator)
+            order = accelerate.broadcast_seed(drawn) if asked.seed is None else asked.seed
+            self._seeds = Seeds(order, True, asked.seed is not None, self._seeds.draws)
         self._use_own_order()
 
     def _split_batches(self, ranks: int) -> None:
@@ -359,7 +332,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         That function keeps the device only for a loader of Accelerate's own type.
         """
         if sys._getframe(1).f_code.co_name == "skip_first_batches" and self._accelerated:
-            return frameworks.prepare_for_skipping(
+            return accelerate.prepare_for_skipping(
                 self, config_of(self), self._checkpointer.counter
             )
         return type(self)
@@ -369,22 +342,19 @@ class DataLoader(data.DataLoader[Sample_co]):
         vars(object)["__class__"].__set__(self, kind)
 
 
-def _is_vast_mixture(dataset: Any) -> bool:
-    """Whether it is a mixture so long that PyTorch's stored permutation would fill the memory."""
-    is_long = isinstance(dataset, Table) and len(dataset) > 1 << 24
-    return is_long and any(isinstance(step, Mix) for step in last_step(dataset).walk())
+_public_options = operator.attrgetter(
+    *LoaderConfig._fields[: LoaderConfig._fields.index("shuffle")]
+)
 
 
 def config_of(loader: DataLoader[Any]) -> LoaderConfig:
-    """Returns the loader's current options, which users and frameworks change between epochs."""
-    private: dict[str, Any] = {
-        "shuffle": loader._shuffle,
-        "seed": loader._seed,
-        "seed_is_drawn": loader._seed_is_drawn,
-        "draw_seed": loader._choose_draw_seed(),
-        "evens_shards": loader._evens_shards,
-        "sampler_given": loader._sampler_given,
-        "reported_length": loader._IterableDataset_len_called,
-    }
-    names = (each.name for each in fields(LoaderConfig))
-    return LoaderConfig(**{n: private[n] if n in private else getattr(loader, n) for n in names})
+    """Return the loader's current options, which users and frameworks change between epochs."""
+    return LoaderConfig(  # type: ignore[misc]
+        *_public_options(loader),
+        shuffle=loader._shuffle,
+        seed=loader._seeds.order,
+        seed_is_drawn=loader._seeds.is_drawn,
+        draw_seed=loader._seeds.of_draws(loader.generator),
+        sampler_given=loader._sampler_given,
+        reported_length=loader._IterableDataset_len_called,
+    )

@@ -6,7 +6,8 @@ own included. It can track those only for views of its own tensors, and not for 
 `torch.from_numpy` makes, so each tensor of a finished batch is turned into such a view.
 
 A batch is pinned by the thread that finishes it: one of the pool, a worker thread, or for a worker
-process PyTorch's pinning thread. Without workers, a Dataset's batch is pinned on the user's thread.
+process PyTorch's pinning thread. Without workers, what the user's code makes is pinned on the
+thread of the training loop, as in PyTorch.
 """
 
 import weakref
@@ -71,10 +72,10 @@ class Pinner:
         """Returns a context in which the large buffers that this thread allocates are pinned."""
         return buffers.use_allocator(self._array) if self.finds_all else nullcontext()
 
-    def call(self, make: Callable[[Any], Any], argument: Any) -> Any:
-        """Returns the batch `make(argument)`, pinned."""
+    def call(self, make: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns the batch that a function makes, pinned."""
         with self.filling():
-            return self.pin(make(argument))
+            return self.pin(make(*arguments))
 
     def pin(self, batch: Any) -> Any:
         """Returns the batch with its tensors pinned. Those in pinned buffers are not copied."""

@@ -1,194 +1,188 @@
-"""Builds an epoch: from a table, a stream or a plain Dataset, through pinning, to a device."""
+"""The way through an epoch: from the order to jobs, through the runner, and onto the device."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+from itertools import islice, repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from stoker.batch import generators
-from stoker.batch.collation import collate
-from stoker.datasets.known.known_datasets import skips_bad_rows
-from stoker.datasets.known.tensor_datasets import holds_only_tensors, snapshot
-from stoker.loader import device, pinning, routing
+from stoker.datasets.fetcher import Fetcher
+from stoker.datasets.plain import PlainFetcher
+from stoker.datasets.tables import TableFetcher
+from stoker.loader import device, pinning, repeats
 from stoker.loader.bad_rows import BadRowReplacer
+from stoker.loader.caches import fill_caches
 from stoker.loader.config import LoaderConfig
-from stoker.loader.dataset_workers import DatasetWorker
-from stoker.loader.datasets import DatasetEpoch, fetch_batch
-from stoker.loader.engine import Engine
-from stoker.loader.epoch import EpochState
-from stoker.loader.fetching import fetcher_for
-from stoker.loader.jobs import Recipe
-from stoker.loader.live_datasets import LiveDataset
+from stoker.loader.fetchers import choose_fetcher, fetch_options, is_ours
 from stoker.loader.pinning import Pinner
+from stoker.loader.read_ahead import ReadAhead
+from stoker.loader.resources import Resources
+from stoker.loader.runner import Runner
+from stoker.loader.state.epoch import Epoch
 from stoker.loader.streams import stream_batches
-from stoker.loader.tables import TableEpoch
-from stoker.loader.workers import Workers
-from stoker.order.schedules import ComputedSchedule, stateful
+from stoker.loader.workers.processes import Processes
+from stoker.loader.workers.threads import Threads
+from stoker.loader.workers.workers import WorkerOptions, Workers
+from stoker.media.item_cache import ItemCache
+from stoker.order.computed_schedule import ComputedSchedule
+from stoker.order.given_samplers import stateful
+from stoker.order.sampler_schedule import SamplerSchedule
+from stoker.order.schedules import Schedule
 from stoker.runtime.threads import ThreadPool
-from stoker.table.chain import Chain
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """Connects the stages of one epoch: reading, the user's code, pinning and the device copy.
+def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Iterator[Any]:
+    """Return the batches that an epoch still has, with a `Failure` for each that raises.
 
-    `stack` takes what must stop with the epoch. `kept` and `warned` outlive it.
+    `stack` takes all that must stop with the epoch.
     """
+    config, schedule = epoch.config, epoch.schedule
+    if schedule is None:
+        options = fetch_options(config)
+    else:
+        resources.items = ItemCache.of(config.dataset)
+        options = fetch_options(config, schedule.is_known_ahead, resources.items)
+    fetcher = resources.fetcher = choose_fetcher(config, options, resources.fetcher)
+    generator = _draw_as_pytorch_does(epoch, fetcher, resources)
+    workers = _workers(config, fetcher, generator, resources)
+    runner = Runner(
+        stack.enter_context(ThreadPool(config.threads)), workers, stack, resources.notices
+    )
 
-    epoch: EpochState
-    stack: ExitStack
-    kept: dict[Any, Any]
-    warned: set[Any]
+    if schedule is not None:
+        if resources.items is not None and fetcher.traits.keeps_items:
+            _begin_pass(resources.items, config, schedule)
+        batches = _scheduled_batches(epoch, schedule, fetcher, runner)
+    elif isinstance(fetcher, TableFetcher):
+        batches = stream_batches(epoch, fetcher, runner, resources)
+    else:
+        assert isinstance(fetcher, PlainFetcher)
+        batches = _iterable_batches(epoch, fetcher, runner)
 
-    def batches(self) -> Iterator[Any]:
-        config = self.epoch.config
-        target = None if config.device is None else torch.device(config.device)
-        recipe, scalings = routing.route(_at_start(config)).recipe, None
-        if recipe is not None and target is not None and target.type != "cpu":
-            recipe, scalings = device.defer_scaling(recipe)
-        pinner = _pinner(config, target, recipe)
-        batches = (
-            self._from_dataset(pinner) if recipe is None else self._from_engine(recipe, pinner)
-        )
-        if self.epoch.schedule is not None and config.num_workers:
-            self.epoch.schedule.note_requested(config.batches_ahead)
-        if target is None:
-            return batches
-        # A dataset's own state would count a batch that was taken ahead as handed out.
-        return device.move_batches(
-            batches, target, scalings, ahead=stateful(config.dataset) is None
-        )
+    if config.device is None:
+        return batches
+    # A dataset's own state would count a batch that was taken ahead as handed out.
+    ahead = stateful(config.dataset) is None
+    return device.move_batches(
+        batches, torch.device(config.device), fetcher.traits.scalings, ahead=ahead
+    )
 
-    def _workers(self) -> Workers:
-        config = self.epoch.config
-        return Workers(
-            count=config.num_workers,
-            method=config.worker_method,
-            prefetch=config.prefetch_factor or 2,
-            init=config.worker_init_fn,
-            context=config.multiprocessing_context,
-            timeout=config.timeout,
-            kept=self.kept if config.persistent_workers else None,
-        )
 
-    def _from_engine(self, recipe: Recipe, pinner: Pinner | None) -> Iterator[Any]:
-        """The batches of a table, a stream or a known dataset."""
-        epoch, config, schedule = self.epoch, self.epoch.config, self.epoch.schedule
-        as_in_pytorch = self._draw_as_pytorch_does()
-        key, is_foreign = epoch.rows_key(), not isinstance(config.dataset, Chain)
-        generator = (
-            as_in_pytorch
-            if is_foreign and as_in_pytorch
-            else torch.Generator().manual_seed(epoch.workers_seed())
-        )
-        workers = replace(self._workers(), generator=generator)
-        if schedule is None:
-            start_engine = partial(
-                _start_engine, config, replace(workers, kept=None), pinner, self.warned
-            )
-            return stream_batches(epoch, recipe, start_engine, self.stack, self.kept)
-        size = getattr(config.batch_sampler, "batch_size", None)
-        size = schedule.share.size if isinstance(schedule, ComputedSchedule) else size
-        engine = _start_engine(config, workers, pinner, self.warned, self.stack)
-        if is_foreign and recipe.python and workers.processes:
-            engine.whole_jobs = worker = DatasetWorker(config, recipe)
-            engine.workers = replace(workers, init=worker.start)
-        table_epoch = TableEpoch(
-            engine,
-            recipe,
-            schedule,
-            key,
-            batch_size=size if isinstance(size, int) and size > 0 else 1,
-            by_block=getattr(config.row_sampler, "shuffle", None) == "block",
-            replaces_bad_rows=config.on_error == "replace",
-            fallback=partial(fetch_batch, config) if is_foreign else None,
-            falls_back_on_bad_rows=is_foreign and skips_bad_rows(config.dataset),
-            live=LiveDataset.watching(config, pinner) if is_foreign and not workers.count else None,
-        )
-        return table_epoch.batches() if workers.count else _lazily(table_epoch)
+def _begin_pass(items: ItemCache, config: LoaderConfig, schedule: Schedule) -> None:
+    rows = (schedule.length or 0) * schedule.batch_size
+    # A Dataset's `__len__` may be missing or costly, so it is called only if PyTorch would.
+    is_sized = isinstance(schedule, ComputedSchedule) or is_ours(config.dataset)
+    length = len(config.dataset) if is_sized else rows
+    items.begin_pass(length, rows or length, config.has_processes)
 
-    def _draw_as_pytorch_does(self) -> torch.Generator | None:
-        """Starts the sampler and draws the base seed in the same sequence as PyTorch's `iter()`.
 
-        That starts the sampler, draws the seed, and with workers starts the sampler again. If the
-        seed is drawn now, it returns a generator that will give it once more.
-        """
-        config, schedule, seeds = self.epoch.config, self.epoch.schedule, self.epoch.seeds
-        if schedule is not None:
-            schedule.restart()
-        if config.seed is not None or seeds.base is not None:
-            return None
-        before = (config.generator or torch.default_generator).clone_state()
+def _scheduled_batches(
+    epoch: Epoch, schedule: Schedule, fetcher: Fetcher, runner: Runner
+) -> Iterator[Any]:
+    """The batches of a table or a map-style Dataset."""
+    if epoch.config.on_error == "replace":
+        runner.replacer = BadRowReplacer(schedule.pick_replacements, runner.notices)
+    if isinstance(fetcher, TableFetcher):
+        fill_caches(runner, fetcher.options, fetcher.step)
+    traits = fetcher.traits
+    key = epoch.rows_key() if traits.needs_keys or runner.replacer else None
+
+    if traits.read_cost is not None and schedule.is_known_ahead:
+        pins = runner.pinner is not None
+        ahead = ReadAhead.fitting(traits.read_cost, schedule.batch_size, runner.pool.size, pins)
+        jobs, depth = schedule.joined(ahead.job_lengths(), key), ahead.depth
+    else:  # the sampler may depend on the training, so it runs no further ahead than in PyTorch
+        as_rows = traits.takes_rows and isinstance(schedule, SamplerSchedule)
+        jobs = schedule.joined(repeat(1), key) if as_rows else schedule.batches(key)
+        depth = 0 if traits.needs_workers else runner.workers.options.depth
+    results = runner.run(fetcher, jobs, depth)
+    if epoch.config.num_workers:
+        schedule.request(epoch.delivered + epoch.config.batches_ahead)
+    return map(attrgetter("value"), results)
+
+
+def _iterable_batches(epoch: Epoch, fetcher: PlainFetcher, runner: Runner) -> Iterator[Any]:
+    """The batches of an `IterableDataset`. To resume, it skips those that have been delivered."""
+    config, workers = epoch.config, runner.workers
+    resumes_itself = stateful(config.dataset) is not None and not config.has_processes
+    if resumes_itself:  # a thread that read ahead would take its state beyond the batches given
+        workers = workers.with_options(number=0)
+    batches = workers.iterate(
+        config.dataset,
+        runner.stack,
+        batch_size=config.batch_size,
+        drop_last=config.drop_last,
+        collate_fn=fetcher.collate_fn,
+        reported_length=config.reported_length,
+    )
+    if config.has_processes and "repeats" not in runner.notices and repeats.may_repeat(config):
+        batches = repeats.watched(batches, config.num_workers, runner.notices)
+    return batches if resumes_itself else islice(batches, epoch.start.batch, None)
+
+
+def _draw_as_pytorch_does(
+    epoch: Epoch, fetcher: Fetcher, resources: Resources
+) -> torch.Generator | None:
+    """Do as PyTorch's `iter()`: start the sampler, draw a base seed, and for workers restart it.
+
+    Returns the generator from which the PyTorch loader behind the workers draws their base seed.
+    """
+    config, schedule, seeds = epoch.config, epoch.schedule, epoch.seeds
+    draws = config.seed is None and seeds.base is None
+    if draws and config.iterable and not is_ours(config.dataset):
+        seeds.base = 0  # PyTorch's loader draws it, and a resumed epoch need only know not to
+        return config.generator
+    if schedule is not None:
+        schedule.restart()
+    generator = None
+    if draws:
+        if config.has_processes and not is_ours(config.dataset):  # they get PyTorch's very seeds
+            generator = (config.generator or torch.default_generator).clone_state()
         seeds.base = generators.draw_seed(config.generator)
-        if schedule is not None and config.num_workers:
-            schedule.restart()
-        return before
-
-    def _from_dataset(self, pinner: Pinner | None) -> Iterator[Any]:
-        """The batches of a dataset that must be read sample by sample."""
-        epoch, config, schedule = self.epoch, self.epoch.config, self.epoch.schedule
-        key = None if config.seed is None else epoch.rows_key()
-        generator = config.generator
-        if config.seed is not None or epoch.seeds.base is not None:
-            generator = torch.Generator().manual_seed(epoch.workers_seed())
-        else:  # PyTorch's loader draws the base seed, and a resumed epoch need only know not to
-            epoch.seeds.base = 0
-        workers = replace(self._workers(), pinner=pinner)
-        reading = DatasetEpoch(
-            config, workers, self.stack, generator, key, fetcher_for(config, self.kept)
-        )
-        if schedule is not None:
-            replaces = config.on_error == "replace"
-            return reading.mapped(
-                schedule,
-                BadRowReplacer(schedule.pick_replacements, self.warned) if replaces else None,
-            )
-        resumes_itself = stateful(config.dataset) is not None and not workers.processes
-        return islice(
-            reading.iterable(self.warned), 0 if resumes_itself else epoch.start.batch, None
-        )
+    starts_workers = config.num_workers and resources.workers.loader is None
+    if schedule is not None and starts_workers and (draws or isinstance(fetcher, PlainFetcher)):
+        schedule.restart()
+    if generator is None and (config.num_workers or config.iterable):
+        generator = torch.Generator().manual_seed(epoch.workers_seed())
+    return generator
 
 
-def _at_start(config: LoaderConfig) -> LoaderConfig:
-    """What is read ahead comes from the dataset as it is at `iter()`, as for PyTorch's workers."""
-    is_read_ahead = config.num_workers or not holds_only_tensors(config.dataset)
-    return replace(config, dataset=snapshot(config.dataset)) if is_read_ahead else config
+def _workers(
+    config: LoaderConfig, fetcher: Fetcher, generator: torch.Generator | None, resources: Resources
+) -> Workers:
+    options = WorkerOptions(
+        number=config.num_workers,
+        prefetch=config.prefetch_factor or 2,
+        timeout=config.timeout,
+        init=config.worker_init_fn,
+        context=config.multiprocessing_context,
+        # Elsewhere little is gained, and a saved position would not be exact.
+        in_order=config.in_order or not isinstance(fetcher, PlainFetcher),
+        generator=generator,
+        pinner=_pinner(config, fetcher),
+    )
+    if not config.has_processes:
+        return Threads(options)
+    return Processes(options, resources.workers if config.persistent_workers else None)
 
 
-def _start_engine(
-    config: LoaderConfig,
-    workers: Workers,
-    pinner: Pinner | None,
-    warned: set[Any],
-    stack: ExitStack,
-) -> Engine:
-    return Engine(stack.enter_context(ThreadPool(config.threads)), workers, stack, pinner, warned)
-
-
-def _lazily(table_epoch: TableEpoch) -> Iterator[Any]:
-    """Delays all work until the first batch, as PyTorch without workers delays its sampler."""
-    yield from table_epoch.batches()
-
-
-def _pinner(
-    config: LoaderConfig, target: torch.device | None, recipe: Recipe | None
-) -> Pinner | None:
-    """Returns a `Pinner` if `pin_memory` or a CUDA device calls for one, and torch can pin."""
-    to_gpu = target is not None and target.type == "cuda"
-    if (config.pin_memory or to_gpu) and pinning.can_pin():
-        index = target.index if target is not None and to_gpu else None
-        fields = [recipe.step.schema.fields[name] for name in recipe.wanted] if recipe else []
-        plain = config.collate_fn is collate and all(field.kind != "object" for field in fields)
-        return Pinner(torch.accelerator.current_device_index() if index is None else index, plain)
+def _pinner(config: LoaderConfig, fetcher: Fetcher) -> Pinner | None:
+    """Return a `Pinner` if `pin_memory` or a CUDA device calls for one, and torch can pin."""
+    target = None if config.device is None else torch.device(config.device)
+    gpu = target if target is not None and target.type == "cuda" else None
+    if (config.pin_memory or gpu is not None) and pinning.can_pin():
+        index = None if gpu is None else gpu.index
+        if index is None:
+            index = torch.accelerator.current_device_index()
+        return Pinner(index, finds_all=not fetcher.traits.hides_tensors)
     if config.pin_memory:
         warnings.warn(
             "'pin_memory' argument is set as true but no accelerator is found, then "
             "device pinned memory won't be used.",
-            stacklevel=7,
+            stacklevel=8,
         )
     return None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.datasets.fetcher import Failure
 from stoker.loader.config import LoaderConfig
-from stoker.loader.jobs import Failure
+from stoker.runtime.notices import Notices
 from stoker.usercode.reach import names_reached_by
 
 
@@ -25,14 +26,13 @@ def may_repeat(config: LoaderConfig) -> bool:
     return not names_reached_by(config.dataset, config.worker_init_fn) >= {"get_worker_info", "id"}
 
 
-def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[Any]:
+def watched(batches: Iterator[Any], workers: int, notices: Notices) -> Iterator[Any]:
     """Yields the batches, and warns if the first two from each worker show that all are alike."""
     digests: list[bytes] = []
 
     def warn_if_repeated() -> None:
         whole_rounds = len(digests) % workers == 0
-        if whole_rounds and are_repeats(digests, workers) and "repeats" not in warned:
-            warned.add("repeats")
+        if whole_rounds and are_repeats(digests, workers) and notices.is_new("repeats"):
             warnings.warn(
                 f"each of the {workers} workers gives the same batches, so every sample comes "
                 f"{workers} times an epoch. Split the work in __iter__ by get_worker_info(), or "
@@ -41,11 +41,7 @@ def watched(batches: Iterator[Any], workers: int, warned: set[Any]) -> Iterator[
             )
 
     for batch in batches:
-        if (
-            len(digests) < 2 * workers
-            and "repeats" not in warned
-            and not isinstance(batch, Failure)
-        ):
+        if len(digests) < 2 * workers and not isinstance(batch, Failure):
             digests.append(digest(batch))
             if len(digests) == 2 * workers:
                 warn_if_repeated()

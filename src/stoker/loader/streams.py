@@ -1,11 +1,10 @@
-"""Runs an epoch over a stream: cuts its rows into jobs, and runs them through the engine."""
+"""Cuts a stream's rows into jobs, and has the workers run the user's code in its stages."""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,18 @@ from stoker.arrays import Keys
 from stoker.batch.box import LOOSE
 from stoker.batch.keys import key_of
 from stoker.batch.values import Batch
+from stoker.datasets.fetcher import Failure, FetchOptions
+from stoker.datasets.tables import TableFetcher
 from stoker.errors import DataError
-from stoker.loader.engine import Engine
-from stoker.loader.epoch import EpochState
-from stoker.loader.jobs import Failure, Job, Recipe
-from stoker.loader.workers import same
+from stoker.loader.read_ahead import ReadAhead
+from stoker.loader.resources import EndlessStream, Resources
+from stoker.loader.runner import Runner
+from stoker.loader.state.epoch import Epoch
+from stoker.loader.workers.processes import same
+from stoker.order.jobs import RowJob
 from stoker.query.plan import read
 from stoker.query.step import Step
+from stoker.runtime.threads import ThreadPool
 from stoker.sources.stream_source import Block
 from stoker.streams import flow
 from stoker.streams.rows import StreamRows, rebatched
@@ -33,44 +37,29 @@ _READ_AHEAD = 32  # blocks that a worker may read beyond the file that is being 
 _END = object()
 
 
-@dataclass
-class _EndlessBatches:
-    """The iterator that epochs of `num_batches` share, and how many batches it has delivered."""
-
-    begun_with: object  # the options that loading a state may change
-    batches: Iterator[Any] = field(default_factory=lambda: iter(()))
-    delivered: int = 0
-
-
 def stream_batches(
-    epoch: EpochState,
-    recipe: Recipe,
-    start_engine: Callable[[ExitStack], Engine],
-    stack: ExitStack,
-    kept: dict[Any, Any],
+    epoch: Epoch, fetcher: TableFetcher, runner: Runner, resources: Resources
 ) -> Iterator[Any]:
-    """Yields one epoch of a stream.
+    """Yield one epoch of a stream.
 
     A stream cannot seek, so a resumed epoch reads and discards the rows before its position.
     """
-    config, plan = epoch.config, plan_of(epoch.config.dataset)
-    ranks = config.ranks if config.shard else (0, 1)
-    size, salt = config.batch_size or 1, epoch.salt()
-    batching = _Batching(plan, recipe, ranks, size, config.drop_last, salt, config.evens_shards)
+    config, start, plan = epoch.config, epoch.start, plan_of(epoch.config.dataset)
+    runner = replace(runner, workers=runner.workers.with_options())  # each stage starts its own
     if config.num_batches is None:
-        yield from batching.batches(start_engine(stack), epoch.order_key(), epoch.start.batch)
+        yield from _batches(epoch, plan, fetcher, runner, epoch.order_key(), start.batch)
         return
-    first = epoch.number * config.num_batches + epoch.start.batch
-    endless = kept.get("stream")
-    options = salt, config.evens_shards, config.seed
+    first = start.epoch * config.num_batches + start.batch
+    endless, options = resources.stream, (epoch.salt(), start.evens_shards, config.seed)
     if endless is None or (endless.delivered, endless.begun_with) != (first, options):
-        endless = kept["stream"] = _EndlessBatches(options, delivered=first)
-        own_stack = ExitStack()  # its threads outlive the epoch, and stop with the loader
-        weakref.finalize(endless, own_stack.close)
-        repeated = replace(batching, plan=replace(plan, stages=(*plan.stages, flow.Repeat(None))))
+        endless = resources.stream = EndlessStream(options, delivered=first)
+        stack = ExitStack()  # its threads outlive the epoch, and stop with the loader
+        weakref.finalize(endless, stack.close)
+        runner = replace(runner, pool=stack.enter_context(ThreadPool(config.threads)), stack=stack)
+        plan = replace(plan, stages=(*plan.stages, flow.Repeat(None)))
         key = key_of("stream", config.seed or 0)
-        endless.batches = repeated.batches(start_engine(own_stack), key, first)
-    for _ in range(config.num_batches - epoch.start.batch):
+        endless.batches = _batches(epoch, plan, fetcher, runner, key, first)
+    for _ in range(config.num_batches - start.batch):
         delivered = endless.delivered
         endless.delivered = -1  # if it fails, the next epoch starts it again
         if (batch := next(endless.batches, _END)) is _END:
@@ -79,82 +68,99 @@ def stream_batches(
         yield batch
 
 
-@dataclass(frozen=True)
-class _Batching:
-    """Cuts a stream into batches. It does not refer to the loader, which may keep it running."""
-
-    plan: flow.StreamPlan
-    recipe: Recipe
-    ranks: tuple[int, int]
-    size: int
-    drop_last: bool
-    salt: np.uint64
-    evens_shards: bool
-
-    def batches(self, engine: Engine, key: np.uint64, skipped: int) -> Iterator[Any]:
-        """Yields the stream's batches, except the first `skipped`."""
-        source = self.plan.flow(engine.pool, *self.ranks)
-        source.salt, source.evens_shards = int(self.salt), self.evens_shards
-        source.apply = partial(_apply_step, engine, self.recipe)
-        source.seeds_reader = self.recipe.reseed and not engine.workers.threads
-        source.read = partial(_read_on_workers, engine) if engine.workers.count else None
-        jobs = self._jobs(
-            engine, partial(source.chunks, self.plan.stages, key), skipped * self.size
-        )
-        for _, result in engine.run(self.recipe, jobs, engine.pool.size):
-            if isinstance(result, _FatalFailure):
-                raise result.error  # rows are lost, so the epoch must not end as if it were whole
-            yield result
-
-    def _jobs(
-        self, engine: Engine, chunks: Callable[[], Iterator[StreamRows]], skip: int
-    ) -> Iterator[Any]:
-        size, single = self.size, not self.recipe.batched
-        # Each batch that goes to a worker would take the places of its whole job's rows along.
-        most = 1 if self.recipe.python else engine.batches_per_job(self.recipe, size)
-        try:
-            for chunk in rebatched(chunks(), size, most):
-                if len(chunk) <= skip or (len(chunk) < size and self.drop_last):
-                    skip = max(skip - len(chunk), 0)
-                    continue
-                chunk, skip = chunk[skip:], 0
-                cuts = [*range(0, len(chunk), size), len(chunk)]
-                yield Job(np.arange(len(chunk)), cuts, chunk.keys, single, chunk.batch)
-        except Exception as error:
-            yield _FatalFailure(error)
-
-
-class _FatalFailure(Failure):
-    """An error of the flow itself, kept until the batches before it have been handed out."""
-
-
-def _apply_step(
-    engine: Engine, last: Recipe, step: Step, chunks: Iterator[StreamRows]
-) -> Iterator[tuple[Keys, Batch]]:
-    """Runs a step on each chunk through the engine, and yields the chunk's keys and the result."""
-    wanted, seeds_own = dict.fromkeys(step.schema.fields, LOOSE), last.seeds_own_generators
-    recipe = Recipe(step, wanted, reseed=last.reseed, seeds_own_generators=seeds_own)
-    if not recipe.python:  # the engine's results would not say which job they are of
-
-        def apply(chunk: StreamRows) -> tuple[Keys, Batch]:
-            return chunk.keys, read(step, chunk.request(recipe.wanted))
-
-        yield from engine.pool.prefetch((partial(apply, chunk) for chunk in chunks), 1)
-        return
-    jobs = (
-        Job(np.arange(len(chunk)), [0, len(chunk)], chunk.keys, given=chunk.batch)
-        for chunk in chunks
+def _batches(
+    epoch: Epoch,
+    plan: flow.StreamPlan,
+    fetcher: TableFetcher,
+    runner: Runner,
+    key: np.uint64,
+    skipped: int,
+) -> Iterator[Any]:
+    """Yield the stream's batches, except the first `skipped`."""
+    config, size = epoch.config, epoch.config.batch_size or 1
+    rank, ranks = config.ranks if config.shard else (0, 1)
+    reader = flow.Reader(
+        rank,
+        ranks,
+        executor=_OnWorkers(runner, fetcher.options),
+        seeds_files=fetcher.options.seeds_global_generators,
+        salt=int(epoch.salt()),
+        evens_shards=epoch.start.evens_shards,
     )
-    with ExitStack() as stack:
-        for job, result in replace(engine, stack=stack, pinner=None).run(recipe, jobs, 1):
-            if isinstance(result, Failure):
-                raise result.error
-            assert job is not None and job.keys is not None
-            yield job.keys, result
+    # A job's rows travel with each of its batches, so one that goes to a worker has only one.
+    most = 1
+    if (cost := fetcher.traits.read_cost) is not None and not fetcher.traits.needs_workers:
+        most = ReadAhead.fitting(cost, size, runner.pool.size, pins=False).batches_per_job
+
+    def jobs(skip: int) -> Iterator[RowJob]:
+        for block in rebatched(plan.rows(runner.pool, key, reader), size, most):
+            if len(block) <= skip or (len(block) < size and config.drop_last):
+                skip = max(skip - len(block), 0)
+                continue
+            block, skip = block[skip:], 0
+            cuts = [*range(0, len(block), size), len(block)]
+            yield RowJob(np.arange(len(block)), cuts, block.keys, not config.batched, block.batch)
+
+    for value, job in runner.run(fetcher, jobs(skipped * size), runner.pool.size):
+        if isinstance(value, Failure) and job is None:
+            raise value.error  # rows are lost, so the epoch must not end as if it were whole
+        yield value
+
+
+@dataclass(frozen=True)
+class _OnWorkers:
+    """A stream's `Executor`, which runs the user's code on the loader's workers."""
+
+    runner: Runner
+    options: FetchOptions
+
+    def apply(self, step: Step, blocks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
+        wanted = dict.fromkeys(step.schema.fields, LOOSE)
+        if not step.schema.python:
+
+            def apply(block: StreamRows) -> tuple[Keys, Batch]:
+                return block.keys, read(step, block.request(wanted))
+
+            yield from self.runner.pool.prefetch((partial(apply, block) for block in blocks), 1)
+            return
+        fetcher = TableFetcher(step, wanted, self.options)
+        jobs = (RowJob(np.arange(len(x)), [0, len(x)], x.keys, given=x.batch) for x in blocks)
+        with ExitStack() as stack:
+            for value, job in self.runner.for_inner_step(stack).run(fetcher, jobs, 1):
+                if isinstance(value, Failure):
+                    raise value.error
+                assert isinstance(job, RowJob) and job.keys is not None
+                yield job.keys, value
+
+    def read(self, files: list[flow.FileToRead]) -> Iterator[Iterator[Block]]:
+        """Each of n workers takes every nth file. They come in order, however many workers read."""
+        workers = self.runner.workers
+        count, init, generator = (
+            workers.options.number,
+            workers.options.init,
+            workers.options.generator,
+        )
+        if not count or generator is None:
+            yield from map(flow.FileToRead.blocks, files)
+            return
+        with ExitStack() as stack:
+            readers = []
+            for number in range(min(count, len(files))):
+                worker = workers.with_options(
+                    number=1,
+                    prefetch=_READ_AHEAD,
+                    init=init and partial(_init_worker, init, number),
+                    generator=torch.Generator().manual_seed(generator.initial_seed() ^ number),
+                    pinner=None,
+                )
+                dataset = _ParsedFiles(files[number::count])
+                readers.append(worker.iterate(dataset, stack, batch_size=None, collate_fn=same))
+            for number in range(len(files)):
+                yield _next_file(readers[number % len(readers)])
 
 
 @dataclass
-class _ReaderDataset(IterableDataset[Any]):
+class _ParsedFiles(IterableDataset[Any]):
     """Yields the parsed blocks of some files, with None after each file."""
 
     files: list[flow.FileToRead]
@@ -172,37 +178,13 @@ class _ReaderDataset(IterableDataset[Any]):
             yield Failure(error)
 
 
-def _read_on_workers(engine: Engine, files: list[flow.FileToRead]) -> Iterator[Iterator[Block]]:
-    """Reads the files on workers, and yields an iterator over each file's blocks.
-
-    Each of n workers takes every nth file. The files come in order, however many workers there are.
-    """
-    workers = engine.workers
-    readers = []
-
-    def file(reader: Iterator[Any]) -> Iterator[Block]:
-        while (found := next(reader)) is not None:
-            if isinstance(found, Failure):
-                raise found.error
-            yield Block.ready(*found)
-
-    with ExitStack() as stack:
-        for number in range(min(workers.count, len(files))):
-            init = workers.init and partial(_init_worker, workers.init, number)
-            one_worker = replace(workers, count=1, prefetch=_READ_AHEAD, init=init)
-            reading = _ReaderDataset(files[number :: workers.count])
-            if workers.processes:
-                generator = torch.Generator().manual_seed(workers.generator.initial_seed() ^ number)
-                loader = one_worker.loader(
-                    None, reading, batch_size=None, collate_fn=same, generator=generator
-                )
-                readers.append(one_worker.results(loader))
-            else:
-                readers.append(one_worker.map(partial(next, iter(reading)), repeat(None), stack))
-        for number in range(len(files)):
-            yield file(readers[number % len(readers)])
+def _next_file(reader: Iterator[Any]) -> Iterator[Block]:
+    while (found := next(reader)) is not None:
+        if isinstance(found, Failure):
+            raise found.error
+        yield Block.ready(*found)
 
 
 def _init_worker(init: Callable[[int], None], number: int, _: int) -> None:
-    """Calls `init` with the worker's real number, since each is worker 0 of its own loader."""
+    """Call `init` with the worker's real number, since each is worker 0 of its own loader."""
     init(number)

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -16,6 +17,7 @@ from stoker.arrays import Ints
 from stoker.batch.keys import key_of
 from stoker.order import orders
 from stoker.order.by_length import EpochLayout, LengthGrouping
+from stoker.order.position import Position
 from stoker.order.share import BatchShare, RankShare, Share
 
 _DEFAULT_CHUNK_ROWS = 256  # rows that stand for a chunk, in a dataset that has none
@@ -23,13 +25,14 @@ _DEFAULT_CHUNK_ROWS = 256  # rows that stand for a chunk, in a dataset that has 
 
 @dataclass
 class EpochCounter:
-    """Holds the number of the next epoch, and the state of the running one, if any.
+    """The number of the next epoch.
 
-    The loader and its sampler share one, since Lightning sets the epoch on the sampler alone.
+    The loader and its sampler share one, since Lightning sets the epoch on the sampler alone. A
+    loader that Lightning has rebuilt shares it too, so both can save the epoch that is `running`.
     """
 
     epoch: int = 0
-    running: Any = None
+    running: "weakref.ref[Any] | None" = None  # weak, since an epoch refers to its sampler
     # Set when another loader is about to finish this epoch by iterating over the sampler. The
     # sampler then moves on to the next epoch, which is otherwise the loader's task.
     advance_on_iter: bool = False
@@ -40,18 +43,6 @@ class EpochCounter:
     def set_epoch(self, epoch: int) -> None:
         self.epoch = operator.index(epoch)
         self.running = None
-
-
-@dataclass(frozen=True)
-class ResumePoint:
-    """The point in an epoch at which to resume. The default is its start.
-
-    `batch` counts the batches already delivered, and `position` is an index into the epoch's order.
-    """
-
-    batch: int = 0
-    position: int = 0
-    lanes: list[int] | None = None  # the world size and batch size that a laid-out epoch began with
 
 
 def find_rank(rank: int | None, world: int | None) -> tuple[int, int]:
@@ -108,13 +99,13 @@ class OrderSampler(Sampler[int]):
         self.counter.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return self.share(self.epoch, ResumePoint()).rows
+        return self.share(Position(self.epoch)).rows
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self.batches())
 
     def batches(self) -> Iterator[list[int]]:
-        share, order = self.share(self.epoch, ResumePoint()), self.order(self.epoch, ResumePoint())
+        share, order = self.share(Position(self.epoch)), self.order(Position(self.epoch))
         if self.counter.advance_on_iter:
             self.counter.advance_on_iter = False
             self.counter.set_epoch(self.epoch + 1)
@@ -124,14 +115,14 @@ class OrderSampler(Sampler[int]):
             rows = order(share.positions(first, count)).tolist()
             yield from (rows[start:stop] for start, stop in pairwise(share.cuts(first, count)))
 
-    def share(self, epoch: int, resume: ResumePoint) -> Share:
+    def share(self, resume: Position) -> Share:
         """Returns the positions that this rank reads, from `resume` to the end of the epoch."""
         rank, world = self.ranks
         # Under `max_tokens` no batch is shorter than it should be, so none is dropped.
         drops = self.drop_last and not (self.grouping and self.grouping.max_tokens)
         tail: Any = "drop" if drops else self.shard or "exact"
         if self.grouping:
-            return BatchShare(self._layout(epoch, resume).cuts, resume.position, rank, world, tail)
+            return BatchShare(self._layout(resume).cuts, resume.position, rank, world, tail)
         stop = len(self.dataset)
         if self.num_batches is not None and stop:
             stop = (
@@ -143,10 +134,10 @@ class OrderSampler(Sampler[int]):
         """Returns the position in the endless order at which an epoch of `num_batches` starts."""
         return epoch * (self.num_batches or 0) * self.batch_size * self.ranks[1] + self.shift
 
-    def order(self, epoch: int, resume: ResumePoint) -> orders.Order:
+    def order(self, resume: Position) -> orders.Order:
         """Returns the function that maps the epoch's positions to rows."""
         if self.grouping:
-            rows = self._layout(epoch, resume).rows
+            rows = self._layout(resume).rows
             return lambda positions: rows[positions % len(rows)]
         length = len(self.dataset)
 
@@ -160,10 +151,10 @@ class OrderSampler(Sampler[int]):
             return orders.shuffled(key, length) if self.shuffle else orders.sequential
 
         if self.num_batches is None:
-            order = order_of_cycle(epoch)
+            order = order_of_cycle(resume.epoch)
             # With shard="equal", positions past the end wrap round to pad the last batch.
             return lambda positions: order(positions % length)
-        endless_order, start = orders.endless(order_of_cycle, length), self.start(epoch)
+        endless_order, start = orders.endless(order_of_cycle, length), self.start(resume.epoch)
         return lambda positions: endless_order(positions + start)
 
     @property
@@ -171,9 +162,9 @@ class OrderSampler(Sampler[int]):
         """The world size and batch size that block shuffles and groups are laid out for."""
         return [self.ranks[1], self.batch_size]
 
-    def _layout(self, epoch: int, resume: ResumePoint) -> EpochLayout:
+    def _layout(self, resume: Position) -> EpochLayout:
         assert self.grouping is not None
-        key = key_of("order", self.seed, epoch) if self.shuffle else None
+        key = key_of("order", self.seed, resume.epoch) if self.shuffle else None
         return self.grouping.layout(key, (resume.lanes or self.lanes)[0], self.drop_last)
 
     def _chunk_edges(self, length: int) -> Ints:
@@ -203,7 +194,7 @@ class GroupedBatchSampler(BatchSampler):
         return self.sampler.batches()
 
     def __len__(self) -> int:
-        return len(self.sampler.share(self.sampler.epoch, ResumePoint()))
+        return len(self.sampler.share(Position(self.sampler.epoch)))
 
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)

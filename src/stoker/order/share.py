@@ -1,6 +1,6 @@
 """Splits the positions of an epoch's order between ranks, batch by batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -31,7 +31,7 @@ class RankShare:
     strided: bool = False
 
     @cached_property
-    def _full_batches(self) -> int:
+    def full_batches(self) -> int:
         """How many global batches are full."""
         return (self.stop - self.start) // (self.size * self.world)
 
@@ -54,15 +54,15 @@ class RankShare:
     @cached_property
     def rows(self) -> int:
         """How many positions this rank takes."""
-        return self._full_batches * self.size + len(self._last_batch)
+        return self.full_batches * self.size + len(self._last_batch)
 
     def __len__(self) -> int:
-        return self._full_batches + bool(self._last_batch)
+        return self.full_batches + bool(self._last_batch)
 
     @property
     def steps(self) -> int:
         """How many batches the rank with the most has."""
-        return self._full_batches + (self.rest > 0 and self.tail != "drop")
+        return self.full_batches + (self.rest > 0 and self.tail != "drop")
 
     def positions(self, first: int, count: int) -> Ints:
         """Returns the positions of `count` batches from batch `first` on, as one array."""
@@ -72,7 +72,7 @@ class RankShare:
             return np.arange(origin + low * self.world, origin + high * self.world, self.world)
         batches = np.arange(first, -(-high // self.size))
         shifts = np.where(
-            batches < self._full_batches, self.rank * self.size, self._last_batch.start
+            batches < self.full_batches, self.rank * self.size, self._last_batch.start
         )
         starts = self.start + batches * (self.size * self.world) + shifts
         return np.add.outer(starts, np.arange(min(self.size, high))).ravel()[: high - low]
@@ -113,6 +113,7 @@ class BatchShare:
         self._offsets = offsets_of(np.diff(edges)[rank::world])
         self.steps, self.rows = -(-(len(edges) - 1) // world), int(self._offsets[-1])
         self.size = max(self.rows // max(len(self), 1), 1)  # the mean
+        self.full_batches = len(self)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -131,7 +132,47 @@ class BatchShare:
         return min(int(self._edges[min(batches * self._world, len(self._edges) - 1)]), self.stop)
 
 
-Share = RankShare | BatchShare
+class ResizedShare:
+    """A share whose batches have another `size` after the first `kept`.
+
+    It has the interface of `RankShare`. No call of `positions` or `cuts` spans both sizes.
+    """
+
+    def __init__(self, before: "Share", kept: int, size: int) -> None:
+        last = before._after if isinstance(before, ResizedShare) else before
+        assert isinstance(last, RankShare)
+        self._before, self._kept = before, kept
+        self._after: RankShare = replace(last, start=before.after(kept), size=size)
+        self.size, self.stop, self.tail = size, last.stop, last.tail
+        self.rest = self._after.rest
+        self.full_batches = kept + self._after.full_batches
+        self.steps = kept + self._after.steps
+        self.rows = self.rows_in(len(self))
+
+    def __len__(self) -> int:
+        return self._kept + len(self._after)
+
+    def positions(self, first: int, count: int) -> Ints:
+        if first < self._kept:
+            return self._before.positions(first, min(count, self._kept - first))
+        return self._after.positions(first - self._kept, count)
+
+    def cuts(self, first: int, count: int) -> list[int]:
+        if first < self._kept:
+            return self._before.cuts(first, min(count, self._kept - first))
+        return self._after.cuts(first - self._kept, count)
+
+    def rows_in(self, batches: int) -> int:
+        later = max(batches - self._kept, 0)
+        return self._before.rows_in(batches - later) + self._after.rows_in(later)
+
+    def after(self, batches: int) -> int:
+        if batches < self._kept:
+            return self._before.after(batches)
+        return self._after.after(batches - self._kept)
+
+
+Share = RankShare | BatchShare | ResizedShare
 
 
 def with_whole_steps(edges: Ints, world: int) -> Ints:

@@ -21,3 +21,19 @@ log.addFilter(_escape)
 def notice(message: str) -> None:
     """Logs a message once, however often the file that it is about is read."""
     log.warning("%s", message)
+
+
+class Notices:
+    """Remembers what one loader has told its user, so that later epochs do not say it again."""
+
+    def __init__(self, *known: str) -> None:
+        self._subjects = set(known)
+
+    def __contains__(self, subject: str) -> bool:
+        return subject in self._subjects
+
+    def is_new(self, subject: str) -> bool:
+        """Return True the first time that it is asked about a subject."""
+        is_new = subject not in self._subjects
+        self._subjects.add(subject)
+        return is_new

@@ -18,7 +18,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -92,7 +92,7 @@ class ThreadPool:
     """
 
     def __init__(self, size: int | None = None) -> None:
-        self.size = machine.cpus() if size is None else min(size, machine.cpus())
+        self._most = size
         self.stopped = False
         self.spare = 0  # threads beyond `size`, in place of those that wait for the network
         self._pid = os.getpid()
@@ -100,6 +100,10 @@ class ThreadPool:
         self._threads: list[threading.Thread] = []
         self._starting = threading.Lock()
         _pools.add(self)
+
+    @cached_property
+    def size(self) -> int:
+        return machine.cpus() if self._most is None else min(self._most, machine.cpus())
 
     def __enter__(self) -> "ThreadPool":
         return self

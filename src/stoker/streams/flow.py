@@ -1,12 +1,13 @@
 """Runs a stream: parses files into chunks of rows, then runs them through its stages.
 
-The result depends on the key and on the part that is asked for, never on threads or timing.
+The result depends on the key and on the reader, never on threads or timing.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, count, islice
+from typing import Protocol
 
 import numpy as np
 
@@ -87,10 +88,35 @@ class FileToRead:
         return generators.seeded(blocks, self.seed) if self.seeds_global_generators else blocks
 
 
-def _apply_serially(step: Step, chunks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
-    """Apply a step to each chunk, on this thread."""
-    wanted = dict.fromkeys(step.schema.fields, LOOSE)
-    return ((chunk.keys, read_outside_loader(step, chunk.request(wanted))) for chunk in chunks)
+class Executor(Protocol):
+    """Runs the user's code in a stream's stages. A loader has one that uses its workers."""
+
+    def apply(self, step: Step, blocks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
+        """Run a step on each block, and yield the block's keys with the result."""
+
+    def read(self, files: list[FileToRead]) -> Iterator[Iterator[Block]]:
+        """Yield the blocks that the user's reader gives for each file."""
+
+
+class _OnThisThread:
+    def apply(self, step: Step, blocks: Iterator[StreamRows]) -> Iterator[tuple[Keys, Batch]]:
+        wanted = dict.fromkeys(step.schema.fields, LOOSE)
+        return ((block.keys, read_outside_loader(step, block.request(wanted))) for block in blocks)
+
+    def read(self, files: list[FileToRead]) -> Iterator[Iterator[Block]]:
+        return map(FileToRead.blocks, files)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One of the `count` ranks or workers that share a stream, and how it reads."""
+
+    number: int = 0
+    count: int = 1
+    executor: Executor = field(default_factory=_OnThisThread)
+    seeds_files: bool = False  # whether the user's reader gets global generators for each file
+    salt: int = 0  # varies the rows' draws, and not their order
+    evens_shards: bool = True  # see `Position`
 
 
 @dataclass(frozen=True)
@@ -112,32 +138,22 @@ class StreamPlan:
                 yield from inner.all_stages()
             yield stage
 
-    def flow(self, pool: ThreadPool, part: int = 0, parts: int = 1) -> "Flow":
+    def rows(self, pool: ThreadPool, key: np.uint64, reader: Reader) -> Iterator[StreamRows]:
+        """Return one reader's share of the rows that have passed all stages."""
         stage_types = frozenset(map(type, self.all_stages()))
-        return Flow(self.paths, self.source, pool, part, parts, stage_types)
+        return _Flow(self.paths, self.source, pool, reader, stage_types).chunks(self.stages, key)
 
 
 @dataclass
-class Flow:
-    """Produces the rows of shard `part` of `parts` of a stream.
-
-    A loader replaces `apply` and `read` to run them on its workers.
-    """
+class _Flow:
+    """One run of a stream, or of one source of a mixture."""
 
     paths: Paths
     streamed: StreamSource
     pool: ThreadPool
-    part: int = 0
-    parts: int = 1
-    stage_types: frozenset[type] = frozenset()  # also those of the streams that it mixes
-    apply: Callable[[Step, Iterator[StreamRows]], Iterator[tuple[Keys, Batch]]] = _apply_serially
-    read: Callable[[list[FileToRead]], Iterator[Iterator[Block]]] | None = None
-    seeds_reader: bool = False  # whether the user's reader gets global generators for each file
-    salt: int = 0  # varies the rows' draws, and not their order
-    evens_shards: bool = True  # False for a state that was saved with whole files for each part
-    shardings: dict[Paths, StreamSharding] = field(
-        default_factory=dict
-    )  # a mixture's flows share it
+    reader: Reader
+    stage_types: frozenset[type]  # also those of the streams that it mixes
+    shardings: dict[Paths, StreamSharding] = field(default_factory=dict)  # a mixture shares it
 
     def __post_init__(self) -> None:
         self._widening = Widening(self.streamed.fields)
@@ -159,7 +175,7 @@ class Flow:
         if isinstance(stage, Repeat):
             return self._repeat_passes(stage.times, before, key, shuffled, turn)
         if isinstance(stage, Shuffle):
-            own = keys.key_of("buffer", int(key), len(stages), self.part)
+            own = keys.key_of("buffer", int(key), len(stages), self.reader.number)
             chunks = self.chunks(before, key, shuffled=True, turn=turn)
             return buffer_shuffle(chunks, stage.buffer, own)
         if isinstance(stage, Mixture):
@@ -167,13 +183,15 @@ class Flow:
         chunks = rebatched(self.chunks(before, key, shuffled, turn), 256)
         if isinstance(stage, PackRows):
             return packed(chunks, stage.documents, stage.options)
-        results = (StreamRows(batch, own) for own, batch in self.apply(stage.step, chunks))
+        results = (
+            StreamRows(batch, own) for own, batch in self.reader.executor.apply(stage.step, chunks)
+        )
         return _kept_rows(results) if isinstance(stage, Filter) else results
 
     def _mixed(
         self, mixture: Mixture, key: np.uint64, shuffled: bool, turn: int
     ) -> Iterator[StreamRows]:
-        """Each part mixes its own shards of the sources, and gives its share of `rows`."""
+        """Each reader mixes its own shards of the sources, and gives its share of `rows`."""
 
         def one_pass(source: int, number: int) -> Iterator[StreamRows]:
             inner = mixture.plans[source]
@@ -185,13 +203,13 @@ class Flow:
             for chunk in chain([first], chunks):
                 yield StreamRows({name: chunk.batch[name] for name in mixture.fields}, chunk.keys)
 
-        rows = mixture.rows and len(range(self.part, mixture.rows, self.parts))
+        rows = mixture.rows and len(range(self.reader.number, mixture.rows, self.reader.count))
         return interleaved(one_pass, mixture.shares, rows)
 
     def _no_rows_error(self, purpose: str) -> DataError:
         return DataError(
-            f"part {self.part} of {self.parts} of this stream has no rows, so it cannot "
-            f"{purpose}. Use fewer ranks or workers, more data, or a wider filter.",
+            f"part {self.reader.number} of {self.reader.count} of this stream has no rows, so it "
+            f"cannot {purpose}. Use fewer ranks or workers, more data, or a wider filter.",
             self.paths[0],
         )
 
@@ -211,16 +229,16 @@ class Flow:
             for chunk in self.chunks(stages, own_key, shuffled, own_turn):
                 empty_passes = 0
                 yield chunk
-            if empty_passes == self.parts and times is None:
+            if empty_passes == self.reader.count and times is None:
                 raise self._no_rows_error("go on for ever")
 
     def _shard(self, turn: int | None) -> Shard:
         filters, packs = Filter in self.stage_types, PackRows in self.stage_types
-        new = StreamSharding(self.paths, self.streamed, self.parts, filters, packs)
+        new = StreamSharding(self.paths, self.streamed, self.reader.count, filters, packs)
         sharding = self.shardings.setdefault(self.paths, new)
-        if turn is None or not self.evens_shards:
-            return sharding.once(self.part)
-        return self.pool.run(partial(sharding.in_turn, self.part, turn))
+        if turn is None or not self.reader.evens_shards:
+            return sharding.once(self.reader.number)
+        return self.pool.run(partial(sharding.in_turn, self.reader.number, turn))
 
     def _parsed(self, key: np.uint64, shuffled: bool, shard: Shard) -> Iterator[StreamRows]:
         numbers = list(shard)
@@ -235,12 +253,11 @@ class Flow:
         self, numbers: list[int], shard: Shard, key: np.uint64
     ) -> Iterator[Callable[[], StreamRows]]:
         """For each block of these files, a function that parses the shard's rows of it."""
-        seeded = self.seeds_reader and self.streamed.python
+        seeded = self.reader.seeds_files and self.streamed.python
         # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
         seeds = {n: int(keys.key_of("reader", int(key), n)) for n in numbers}
         to_read = [FileToRead(self.streamed, self.paths[n], seeds[n], seeded) for n in numbers]
-        read = self.read if self.streamed.python else None
-        files = read(to_read) if read else map(FileToRead.blocks, to_read)
+        files = (self.reader.executor if self.streamed.python else _OnThisThread()).read(to_read)
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
             for place, block in enumerate(blocks):
@@ -258,7 +275,7 @@ class Flow:
         names = {"_file": path, "_segment": path, "_stem": stem(path)}
         batch: Batch = {name: objects([text]).repeat(len(inside)) for name, text in names.items()}
         batch |= {"_row": inside, **block.parse(rows)}
-        of_file = keys.key_of("rows", int(key), number) ^ np.uint64(self.salt)
+        of_file = keys.key_of("rows", int(key), number) ^ np.uint64(self.reader.salt)
         return StreamRows(batch, keys.derive(of_file, inside))
 
     def _widen_dtypes(self, chunk: StreamRows) -> StreamRows:

@@ -117,12 +117,12 @@ class Stream(Chain, IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         """Yield rows. Each worker of PyTorch's `DataLoader` reads its own shard."""
         worker = get_worker_info()
-        place = (0, 1) if worker is None else (worker.id, worker.num_workers)
+        reader = flow.Reader() if worker is None else flow.Reader(worker.id, worker.num_workers)
         random = self._plan.shuffles or self._step.schema.random
         key = keys.key_of(generators.draw_seed() if random else 0)
         wanted = self._output.wanted(self._step.schema, as_rows=True)
         with ThreadPool() as pool:
-            chunks = self._plan.flow(pool, *place).chunks(self._plan.stages, key)
+            chunks = self._plan.rows(pool, key, reader)
             for chunk in rebatched(chunks, 64):
                 batch = pool.run(partial(read_outside_loader, self._step, chunk.request(wanted)))
                 yield from self._output.rows(self._step.schema, batch, len(chunk))
@@ -190,7 +190,9 @@ class Stream(Chain, IterableDataset[Any]):
         stages = self._plan.stages
         shaping = tuple(each for each in stages if not isinstance(each, flow.Shuffle | flow.Repeat))
         with ThreadPool() as pool, generators.preserve_rng_state():
-            chunk = next(self._plan.flow(pool).chunks(shaping, keys.key_of()), None)
+            chunk = next(
+                replace(self._plan, stages=shaping).rows(pool, keys.key_of(), flow.Reader()), None
+            )
         if chunk is None:
             raise DataError(
                 "no row passes the filter, so later steps cannot learn their fields. Check it."

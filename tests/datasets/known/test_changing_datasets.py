@@ -10,7 +10,7 @@ from torchvision import transforms
 
 import stoker
 from stoker.datasets.known import changes
-from stoker.loader import live_datasets
+from stoker.datasets.plain import PlainFetcher
 from tests import vision_files
 
 ROWS = 40
@@ -162,6 +162,6 @@ def test_a_class_that_is_lifted(name):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_nothing_is_read_by_sample_without_a_change(images, monkeypatch, wrapper):
-    monkeypatch.setattr(live_datasets, "fetch_batch", None)
+    monkeypatch.setattr(PlainFetcher, "fetch", None)
     check(lambda: WRAPPERS[wrapper](images("CIFAR10")), lambda *_: None)
     check(lambda: WRAPPERS[wrapper](tensors()), lambda *_: None)

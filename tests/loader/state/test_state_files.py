@@ -11,7 +11,7 @@ import zarr
 from PIL import Image
 
 import stoker
-from stoker.loader import file_marks
+from stoker.loader.state import file_marks
 from tests.servers import Server
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 import stoker
-from stoker.loader import workers
+from stoker.loader.workers.processes import Processes
 from tests.support import counting, ids, numbers
 
 pytestmark = pytest.mark.timeout(60)
@@ -73,7 +73,7 @@ def test_other_things_that_cannot_be_sent(tmp_path):
     cases = {
         "cannot be rebuilt": ([0], {"collate_fn": lambda _: Unbuildable(1, 2)}),
         "field 'y'.*grad": ([0], {"collate_fn": lambda _: {"y": weight * 2}}),
-        "sampler's generator": ([0], {"batch_sampler": [(n for n in [0])]}),
+        "a generator.*cannot be sent": ([0], {"batch_sampler": [(n for n in [0])]}),
         "Local: no": (counting(2).map(fail), {}),
         "Local: n": ([{"i": 1}], {"collate_fn": lambda rows: fail(rows[0])}),
         "field 'g': a Group": ([0], {"collate_fn": lambda _: {"tree": tree, "g": closed}}),
@@ -86,13 +86,13 @@ def test_other_things_that_cannot_be_sent(tmp_path):
 def test_spawned_workers_get_no_copy_of_a_tables_arrays(monkeypatch):
     x, sizes = numbers(64, 128, 128), []
     table = stoker.open({"x": x}).map(dict).crop("x", (127, 127), stride=127)
-    start = workers.Workers.results
+    start = Processes._results
 
     def measured(self, loader):
         sizes.append(len(ForkingPickler.dumps(loader.dataset)))
         return start(self, loader)
 
-    monkeypatch.setattr(workers.Workers, "results", measured)
+    monkeypatch.setattr(Processes, "_results", measured)
     loader = stoker.DataLoader(table, 64, num_workers=1, multiprocessing_context="spawn")
     np.testing.assert_array_equal(torch.cat([b["x"] for b in loader])[::4], x[:, :127, :127])
     assert sizes[0] < x.nbytes // 100

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from stoker.arrays import Array, address
-from stoker.batch import transport
 from stoker.storage import memory_maps
 
 _LEAST_BYTES = 1 << 20
@@ -46,19 +45,19 @@ class SharedSlots:
         """A spawned worker shares no memory, and gets no slots."""
         return SharedSlots, (0, 0)
 
-    def for_sending(self, worker: int, tensor: torch.Tensor) -> Any:
-        """Like `transport.for_sending`, but through one of this worker's slots if one is free."""
-        fits = transport.is_plain(tensor) and _LEAST_BYTES <= tensor.nbytes <= _SLOT_BYTES - _PAGE
-        if fits and self._slots and not tensor.untyped_storage().is_shared():
+    def put(self, worker: int, data: Array) -> tuple[Any, ...] | None:
+        """Copy bytes to a free slot of this worker, if any suits them.
+
+        Returns a function and its arguments, which give them as a tensor in the main process.
+        """
+        if self._slots and _LEAST_BYTES <= len(data) <= _SLOT_BYTES - _PAGE:
             for index in range(worker * self._count, (worker + 1) * self._count):
                 if not (slot := self._slots[index])[0]:
                     slot[0] = 1
-                    self._prefault(index, _PAGE + tensor.nbytes)
-                    _tensor_in(slot[_PAGE:][: tensor.nbytes], tensor.dtype, tensor.shape).copy_(
-                        tensor
-                    )
-                    return _InSlot(self._number, index, tensor)
-        return transport.for_sending(tensor)
+                    self._prefault(index, _PAGE + len(data))
+                    slot[_PAGE:][: len(data)] = data
+                    return _receive, (self._number, index, len(data))
+        return None
 
     def _prefault(self, index: int, size: int) -> None:
         if size > (done := self._prefaulted.get(index, 0)):
@@ -66,29 +65,13 @@ class SharedSlots:
             memory_maps.prefault(start + done, start + size)
 
 
-class _InSlot:
-    """Unpickles as the tensor that a slot holds."""
-
-    def __init__(self, number: int, index: int, tensor: torch.Tensor) -> None:
-        self._arguments = number, index, tensor.nbytes, tensor.dtype, tuple(tensor.shape)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, self._arguments
-
-
-def _receive(
-    number: int, index: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]
-) -> torch.Tensor:
+def _receive(number: int, index: int, size: int) -> torch.Tensor:
     slot = _by_number[number]._slots[index]
     data = slot[_PAGE:][:size]  # the tensor's storage keeps this very object alive
     weakref.finalize(data, _release, slot, os.getpid()).atexit = False
-    return _tensor_in(data, dtype, shape)
+    return torch.from_numpy(data)
 
 
 def _release(slot: Array, pid: int) -> None:
     if os.getpid() == pid:  # a later fork drops its copy of a batch that its parent may still hold
         slot[0] = 0
-
-
-def _tensor_in(data: Array, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(data).view(dtype).view(shape)

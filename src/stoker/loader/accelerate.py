@@ -1,64 +1,21 @@
-"""Integrates the loader with Lightning and Accelerate, which takes some of their private names.
-
-Tests pin each of those names.
-"""
+"""What the loader does for Accelerate, by some of its private names. Tests pin each of them."""
 
 import sys
 import traceback
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, cast
 
 import torch
 
 from stoker.loader.config import LoaderConfig
-from stoker.order.sampler import EpochCounter, GroupedBatchSampler, OrderSampler, ShardSampler
-from stoker.order.schedules import ComputedSchedule, Schedule
+from stoker.loader.state.epoch import Epoch
+from stoker.order.computed_schedule import ComputedSchedule
+from stoker.order.sampler import EpochCounter
 from stoker.streams.stream import Stream, plan_of
 
 _END = object()
-
-
-def _wrapped_sampler(sampler: Any) -> OrderSampler | None:
-    """Our own sampler, if Lightning has put it inside a distributed one."""
-    inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
-    return inner if isinstance(inner, OrderSampler) else None
-
-
-def unwrap_lightning_sampler(sampler: Any, batch_sampler: Any, seed: int | None) -> Any:
-    """Returns the sampler for a loader that Lightning may have rebuilt.
-
-    If Lightning has wrapped an `OrderSampler` to distribute it, a `ShardSampler` replaces the
-    wrapper. If it has rebuilt the `batch_sampler`, the sampler inside that is replaced in place.
-    """
-    predicting = type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
-    rebuilt = predicting or isinstance(batch_sampler, GroupedBatchSampler)
-    given: Any = getattr(batch_sampler, "sampler", None) if rebuilt else sampler
-    ours = given if isinstance(given, OrderSampler) else None
-    # Lightning's wrapper would list and shuffle the whole order on every rank.
-    if inner := _wrapped_sampler(given):
-        ranks = given.rank, given.num_replicas
-        split = replace(inner, shard="equal", given_rank=ranks, seed=seed or 0)
-        ours = ShardSampler(**vars(split))
-    if predicting and ours:  # each row once: no padding, and nothing dropped
-        ours = replace(ours, shard=ours.shard and "exact", drop_last=False)
-        batch_sampler._batch_sampler.sampler = ours
-    if rebuilt and ours:
-        batch_sampler.sampler = ours
-    return ours if ours and not rebuilt else sampler
-
-
-def resume_fabric(loader: Any, epoch: int) -> None:
-    """If Fabric's wrapper is iterating over the loader, have it count on from a restored epoch.
-
-    It counts from 0 in each process, and sets the sampler to that count before each pass.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_qualname == "_FabricDataLoader.__iter__":
-            if (wrapper := frame.f_locals["self"])._dataloader is loader:
-                wrapper._num_iter_calls = epoch + 1
-                loader.set_epoch(epoch)
 
 
 @dataclass(frozen=True)
@@ -120,23 +77,20 @@ def prepare_for_skipping(loader: Any, config: LoaderConfig, counter: EpochCounte
                 "skip_first_batches would read this stream unsplit or in another order. Resume it "
                 "with accelerator.load_state or loader.load_state_dict, which skip by themselves."
             )
-    counter.advance_on_iter = (
-        True  # so that this loader goes on with the epoch after the skipped one
-    )
+    counter.advance_on_iter = True  # so that this loader goes on with the next epoch
     vars(loader).update(rng_types=None, synchronized_generator=None, torch_device_mesh=None)
     vars(loader).update(_drop_last=loader.drop_last, _non_blocking=False, iteration=counter.epoch)
     return cast(type, sys.modules["accelerate.data_loader"].DataLoaderShard)
 
 
-def for_accelerate(
-    batches: Iterator[Any], loader: Any, schedule: Schedule | None
-) -> Generator[Any, None, None]:
+def announce(batches: Iterator[Any], loader: Any, epoch: Epoch) -> Generator[Any, None, None]:
     """Yields the batches, and tells Accelerate which is last and how many of its rows are real."""
+    schedule = epoch.schedule
     share = schedule.share if isinstance(schedule, ComputedSchedule) else None
     if share is None:
         marked = ((batch, after is _END) for batch, after in pairwise(chain(batches, [_END])))
     else:  # without looking ahead, which a dataset's own state would count
-        marked = ((batch, number == len(share)) for number, batch in enumerate(batches, 1))
+        marked = ((batch, epoch.delivered + 1 == len(share)) for batch in batches)
     state = sys.modules["accelerate.state"].GradientState()
     loader.end_of_dataloader = False
     # `gather_for_metrics` cuts the last batch to `remainder` rows, or not at all if it is -1.

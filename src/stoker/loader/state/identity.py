@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from stoker.errors import DataError
 from stoker.loader.config import LoaderConfig
-from stoker.loader.file_marks import mark_files
+from stoker.loader.state.file_marks import mark_files
 from stoker.order.sampler import OrderSampler
 from stoker.order.torch_samplers import name_of_order
 from stoker.query.step import Step
@@ -27,7 +27,6 @@ from stoker.streams.stream import Stream, plan_of
 from stoker.table.chain import Chain, last_step
 from stoker.usercode.bytecode import codes_in
 
-VERSION = 1
 _SAMPLE = 1024  # bytes each side of a file's middle that go into a checksum
 _SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
 
@@ -71,12 +70,11 @@ def describe_order(config: LoaderConfig) -> dict[str, Any]:
     return found | {"order": "as it comes" if config.iterable else type(sampler).__name__}
 
 
-def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
+def check(saved: Mapping[str, Any], current: Mapping[str, Any], any_seed: bool) -> None:
     """Raises unless `saved` is a valid state that agrees with the description `current`.
 
     With `any_seed`, the saved seed may differ, as the loader is going to adopt it.
     """
-    _check_format(saved)
     ignored = set()
     if any_seed and saved.get("seed") is not None:
         ignored.add("seed")
@@ -93,19 +91,6 @@ def check(saved: Any, current: Mapping[str, Any], any_seed: bool) -> None:
             f"the state is from a loader with other data or another order:\n{differences}"
             "Make the loader and its files as they were, or start the epoch again with set_epoch."
         )
-
-
-def _check_format(saved: Any) -> None:
-    if not isinstance(saved, Mapping) or not isinstance(saved.get("version"), int):
-        raise ValueError("this is not the state of a stoker.DataLoader: it has no 'version'")
-    if saved["version"] > VERSION:
-        raise ValueError(
-            f"the state is of a newer format (version: saved {saved['version']}, current "
-            f"{VERSION}). Upgrade Stoker."
-        )
-    for name in ("epoch", "batch", "position"):
-        if type(saved.get(name)) is not int or saved[name] < 0:
-            raise ValueError(f"the state is damaged: its {name!r} is {saved.get(name)!r}")
 
 
 def _files_of(plan: flow.StreamPlan) -> str:

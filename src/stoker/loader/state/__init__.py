@@ -1,0 +1,1 @@
+"""The running epoch, and the saving, checking and loading of a loader's state."""

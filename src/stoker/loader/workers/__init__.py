@@ -1,0 +1,1 @@
+"""Runs the user's code on worker processes or threads, and carries its batches back."""
