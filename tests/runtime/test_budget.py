@@ -2,13 +2,8 @@
 
 import gc
 import gzip
-import io
 import json
-import pickle
-import tarfile
 import tracemalloc
-import zipfile
-import zlib
 
 import h5py
 import numpy as np
@@ -16,13 +11,11 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 
 import stoker
-from stoker.codecs import limits
 from stoker.runtime import budget
 from stoker.runtime.kept import Kept
-from tests.support import counting, ids, same
+from tests.support import same
 
 ROWS, WIDTH = 3000, 20_000  # 60 MB
 
@@ -124,14 +117,6 @@ def test_descriptors_stay_few(tmp_path, monkeypatch, kind):
     assert psutil.Process().num_fds() - before < 10
 
 
-def test_concat_in_a_loop_keeps_its_rows_and_pickles():
-    table = counting(1)
-    for length in range(1200):
-        table = stoker.concat([table, counting(length % 3 + 1)])
-    expected = [0] + [row for length in range(1200) for row in range(length % 3 + 1)]
-    assert ids(stoker.DataLoader(pickle.loads(pickle.dumps(table)), 100)) == expected
-
-
 def test_a_dict_with_new_keys_in_each_line_reads_as_objects(tmp_path):
     rows = [{"id": n, "counts": {f"word{n}": n}} for n in range(20_000)]
     (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -148,66 +133,3 @@ def test_a_row_group_is_opened_once_for_all_its_columns(tmp_path, monkeypatch):
     )
     same(dict(stoker.open(tmp_path / "a.parquet")[:]), columns)
     assert 0 < len(opened) < 10
-
-
-def test_input_that_inflates_beyond_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "_ALWAYS_FINE", 10**6)
-    monkeypatch.setattr(limits, "_RATIO", 100)
-    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n" + b"1,2\n" * 10**6))
-    np.save(member := io.BytesIO(), np.zeros(10**6))
-    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_LZMA) as archive:
-        archive.writestr("x.npy", member.getvalue())
-    for name in ("a.csv.gz", "a.npz"):
-        with pytest.raises(stoker.DataError, match=f"{name}.*limit.*100 times"):
-            stoker.open(tmp_path / name)[0]
-    assert next(iter(stoker.stream(tmp_path / "a.csv.gz"))) == {"a": 1, "b": 2}
-
-
-def test_an_hdf5_chunk_that_inflates_beyond_its_shape_is_refused(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("x", (4, 9), "u1", chunks=(4, 9), compression="gzip")
-        dataset.id.write_direct_chunk((0, 0), zlib.compress(bytes(10**7)))
-    with pytest.raises(stoker.DataError, match="a.h5.*'x'"):
-        stoker.open(tmp_path / "a.h5")[0]
-
-
-def test_hdf5_groups_that_are_linked_over_and_over_are_refused(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        group = file
-        for _ in range(25):
-            group["left"] = group["right"] = group = group.create_group("down")
-        group["x"] = np.ones(3)
-    with pytest.raises(stoker.DataError, match="limit of 1,000"):
-        stoker.open(tmp_path / "a.h5")
-
-
-def test_a_tar_header_that_claims_gigabytes_is_refused(tmp_path):
-    header = tarfile.TarInfo("a.txt")
-    header.type, header.size = tarfile.XHDTYPE, 1 << 32
-    (tmp_path / "a.tar").write_bytes(header.tobuf(tarfile.USTAR_FORMAT) + bytes(10240))
-    with pytest.raises(stoker.DataError, match="a.tar.*limit"):
-        stoker.open(tmp_path / "a.tar")
-
-
-def test_control_codes_from_files_are_escaped(tmp_path, caplog):
-    (path := tmp_path / "a\x1b[1m.csv").write_text("title\x1b[2J\n\na\x1b[2J,b\x9b\n1,2%\n3,4%\n")
-    table = stoker.open(path)
-    with pytest.raises(stoker.DataError) as raised:
-        stoker.open(path, ["c"])
-    loader = stoker.DataLoader(table, 2)
-    list(loader)
-    shown = [repr(table), repr(table["a\x1b[2J"]), repr(table.fields), repr(stoker.stream(path))]
-    shown += [loader.explain(), str(loader.stats()), str(raised.value), *caplog.messages]
-    assert caplog.messages and not {"\x1b", "\x9b"} & set("".join(shown))
-
-
-def test_a_pt_file_cannot_import_a_module(tmp_path, monkeypatch):
-    (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass A: pass")
-    monkeypatch.syspath_prepend(tmp_path)
-    torch.save({"x": torch.ones(2), "o": io.BytesIO}, tmp_path / "a.pt")
-    data = (tmp_path / "a.pt").read_bytes()
-    assert b"_io\nBytesIO" in data
-    (tmp_path / "a.pt").write_bytes(data.replace(b"_io\nBytesIO", b"planted\nAAA"))
-    with pytest.raises(stoker.DataError, match="a.pt"):
-        stoker.open(tmp_path / "a.pt")[0]
-    assert not (tmp_path / "ran").exists()

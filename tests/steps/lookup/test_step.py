@@ -1,6 +1,7 @@
 """`lookup`, against plain Python."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -47,3 +48,42 @@ def test_lookup_names_an_unknown_word(tmp_path):
         stoker.open(path).lookup("w", ["a"])[:]
     with pytest.raises(stoker.DataError, match="lookup"):
         stoker.open(path).pad("w")
+
+
+def test_lookup_of_numbers_missing_values_and_categories():
+    frame = pd.DataFrame(
+        {
+            "n": [2**60 + 1, 7, 2**60],
+            "f": [7, np.nan, 0.5],
+            "t": ["b", None, "c"],
+            "c": pd.Categorical(["b", None, "c"]),
+            "r": [[7, 7], [], [8]],
+        }
+    )
+    table, vocab = stoker.open(frame), [2**60, 7, None, "b"]
+    found = table.lookup(list(frame.columns), vocab, unknown=-1)[:]
+    assert [found[name].tolist() for name in "nftc"] == [[-1, 1, 0], [1, 2, -1], *[[3, 2, -1]] * 2]
+    assert [row.tolist() for row in found["r"]] == [[1, 1], [], [-1]]
+    assert table.lookup("f", frame["f"].unique())["f"][:].tolist() == [0, 1, 2]
+    for name in "tc":
+        with pytest.raises(stoker.DataError, match="row 1.*Add None"):
+            table.lookup(name, ["b", "c"])[:]
+    with pytest.raises(stoker.DataError, match="expected text"):
+        table.lookup("n", ["7"], unknown=0)
+
+
+def test_codes_stand_for_their_names_in_keys_and_maps():
+    text = stoker.open(pd.DataFrame({"id": pd.Categorical(["1", "0", "1"], ["1", "0"])}))
+    assert text.join({"y": [10, 11]}, on="id", key=int)["y"][:].tolist() == [11, 10, 11]
+    other = stoker.open({"id": np.array([0, 1]), "y": np.array([10, 11])})
+    assert text.join(other, on="id", key=int)["y"][:].tolist() == [11, 10, 11]
+    table = stoker.open(pd.DataFrame({"c": pd.Categorical([30, 10, 20])}))
+    for batched in (False, True):
+        assert table.map(dict, batched).lookup("c", [30, 20, 10])["c"][:].tolist() == [0, 2, 1]
+        assert table.map(lambda x: {"c": x["c"] + 1}, batched).fields["c"].names is None
+
+
+def test_python_floats_find_narrower_ones():
+    table = stoker.open({"x": np.array([0.1, 0.3, np.inf], "f4")})
+    vocab = [0.1, 0.3, float(np.float32(0.3)), 1e300]
+    assert table.lookup("x", vocab, unknown=9)["x"][:].tolist() == [0, 2, 9]

@@ -1,25 +1,57 @@
-"""Windows and crops against plain NumPy, and what they refuse."""
+"""Windows against plain Python, and what they refuse."""
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import stoker
-from tests.support import Counted, ids, numbers, same, write_h5
+from tests.steps.helpers import BEFORE
+from tests.support import Counted, counting, ids, numbers, same, write_h5
 
 OFFSETS = st.one_of(
     st.integers(-2, 2), st.lists(st.integers(-3, 3), min_size=1, max_size=3), st.just(range(3))
 )
-BEFORE = [
-    lambda t: t,
-    lambda t: t.map(dict),
-    lambda t: t.cache(),
-    lambda t: t.select({"x": ("x", np.s_[::-1]), "y": "y"}).select(
-        {"x": ("x", np.s_[::-1]), "y": "y"}
-    ),
-]
+
+
+@given(
+    st.lists(st.integers(0, 2), min_size=1, max_size=30),
+    st.booleans(),
+    st.sampled_from([[0, 1, 2], [-2, 0], [1]]),
+    st.sampled_from(["drop", "repeat"]),
+    st.integers(1, 3),
+)
+def test_windows_by_a_field_stay_in_their_series(series, is_sorted, offsets, edge, stride):
+    series = np.array([0, 0, 0, *(sorted(series) if is_sorted else series)])
+    halves = np.array_split(np.arange(len(series)), 2)
+    table = stoker.concat([stoker.open({"x": rows, "s": series[rows]}) for rows in halves])
+    expected = []
+    for _, group in pd.DataFrame({"s": series}).groupby("s", sort=False):
+        rows = group.index.to_numpy()
+        fits = [n for n in range(len(rows)) if n + offsets[0] >= 0 and n + offsets[-1] < len(rows)]
+        for anchor in (fits if edge == "drop" else range(len(rows)))[::stride]:
+            expected.append(rows[np.clip(anchor + np.array(offsets), 0, len(rows) - 1)].tolist())
+    windows = table.window({"x": offsets}, edge, by="s", stride=stride)
+    assert windows["x"][:].tolist() == [row["x"].tolist() for row in windows] == expected
+    assert sorted(ids(stoker.DataLoader(windows, 3, "block", seed=0), "x")) == sorted(expected)
+
+
+def test_windows_by_several_fields_run_across_files(tmp_path):
+    for day in range(4):
+        frame = pd.DataFrame(
+            {"shop": list("aabb"), "item": [0, 1] * 2, "x": np.arange(4) * 10 + day}
+        )
+        frame.assign(y=-frame["x"]).to_parquet(tmp_path / f"{day}.parquet")
+    windows = stoker.open(tmp_path).window({("x", "y"): range(3)}, by=["shop", "item"])
+    assert windows["x"][:3].tolist() == [[0, 1, 2], [1, 2, 3], [10, 11, 12]]
+    same(windows["y"][:], -windows["x"][:])
+    with pytest.raises(ValueError, match="leak"):
+        windows.split([0.5, 0.5], by="_file")
+    for part in windows.split([0.5, 0.5], by=["shop", "item"]):
+        assert len(set(part["x"][:, 0] // 10)) == 2
+    assert counting(9).window({"i": [0, 1]}, stride=3)["i"][:, 0].tolist() == [0, 3, 6]
 
 
 @given(
@@ -60,47 +92,6 @@ def test_windows_equal_plain_python(lengths, first, second, edge, before, gap):
     same(windows[len(expected) // 2], expected[len(expected) // 2])
     same(windows["x"][:, ..., 1:], windows[:]["x"][..., 1:])
     same(windows["x"][:, 0], windows[:]["x"][:, 0])
-
-
-@given(
-    st.sampled_from([None, 2, (3, 1)]),
-    st.sampled_from([{}, {"chunks": (1, 2, 2)}]),
-    st.sampled_from([0, "file"]),
-    st.sampled_from(BEFORE[:3]),
-    st.sampled_from([0, "1GB"]),
-)
-def test_crops_lie_where_their_origin_says(tmp_path_factory, stride, storage, rows, before, memory):
-    stoker.configure(memory=memory)
-    folder, late = tmp_path_factory.mktemp("crop"), before is BEFORE[1]
-    volumes = [numbers(2, 7, 6), numbers(2, *((7, 6) if late and stride else (4, 9)), seed=1)]
-    for number, volume in enumerate(volumes):
-        write_h5(folder / f"{number}.h5", {"x": volume, "y": -volume}, **storage)
-    table = before(stoker.open(folder, rows=rows)).crop(
-        ["x", "y"], (3, 4), 1 if stride else 5, stride
-    )
-    table = table.select(
-        {"x": ("x", np.s_[..., 1:]), "y": "y", "at": "_origin", "file": "_stem", "row": "_row"}
-    )
-    seen = [np.zeros_like(volume, bool) for volume in volumes]
-    for batch in stoker.DataLoader(table, 7, True):
-        for x, y, (top, left), file, row in zip(*batch.values(), strict=True):
-            box = np.s_[slice(None) if rows == "file" else row, top : top + 3, left : left + 4]
-            same(x.numpy(), volumes[int(file)][box][..., 1:])
-            same(y.numpy(), -volumes[int(file)][box])
-            seen[int(file)][box] = True
-    assert (
-        all(mask.all() for mask in seen) if stride else len(table) == (10 if rows == "file" else 20)
-    )
-
-
-def test_random_crops_reach_every_place_and_only_their_chunks_are_read():
-    source = Counted(numbers(1, 40, 40), (1, 4, 4))
-    table = stoker.open({"x": source}).crop("x", (38, 39), count=200)
-    assert set(map(tuple, table["_origin"][:].tolist())) == {
-        (top, left) for top in range(3) for left in range(2)
-    }
-    stoker.open({"x": source}).crop("x", (4, 4))[0]
-    assert 1 <= len(source.reads) <= 4
 
 
 @pytest.mark.parametrize("shuffle", [True, "block"])

@@ -1,0 +1,5 @@
+"""Fixtures for the tests in this folder."""
+
+from tests.table.helpers import table
+
+__all__ = ["table"]

@@ -1,0 +1,36 @@
+"""`filter`, on tables and streams."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import stoker
+from tests.steps.helpers import count_reads
+from tests.support import ids
+
+
+def test_filter_reads_only_what_it_looks_at(monkeypatch):
+    table = stoker.open({"i": np.arange(20), "x": np.ones((20, 9)), "t": list("ab" * 10)})
+    reads = count_reads(monkeypatch)
+    kept = table.filter(lambda row: row["i"] > 12 and row["t"] == "a")
+    assert reads == [{"i"}, {"t"}] and kept["_index"][:].tolist() == [14, 16, 18]
+    assert table.filter(lambda batch: batch["i"] % 9 == 0, batched=True)["i"][:].tolist() == [
+        0,
+        9,
+        18,
+    ]
+    assert len(table.map(dict).filter(lambda row: len({**row}) == 2)) == 0
+    with pytest.raises(ValueError, match="a boolean for each of the 20 rows"):
+        table.filter(lambda batch: [1, 2], batched=True)
+    with pytest.raises(ZeroDivisionError) as error:
+        table.filter(lambda row: 1 / (int(row["i"]) - 5))
+    assert "row 5" in error.value.__notes__[0]
+    with pytest.raises(ValueError, match="Filter before"):
+        table.map(lambda row, rng: row, rng=True).filter(bool)
+
+
+def test_a_batched_filter_on_a_stream(tmp_path):
+    pq.write_table(pa.table({"i": range(600)}), tmp_path / "a.parquet")
+    stream = stoker.stream(tmp_path).filter(lambda batch: batch["i"] % 250 == 0, batched=True)
+    assert ids(stoker.DataLoader(stream, 2)) == [0, 250, 500]
