@@ -20,6 +20,7 @@ from stoker.media.item_cache import ItemCache, KeptItems
 from stoker.media.medium import Header, Medium
 from stoker.media.registry import medium_for
 from stoker.query import plan
+from stoker.query.probing import TRIES
 from stoker.query.shapes import fit, in_form
 from stoker.query.step import Needs, Reading, Request, Step, rewritten
 from stoker.sources.segments import HIDDEN
@@ -27,7 +28,6 @@ from stoker.steps.decode.clips import Clips
 from stoker.steps.decode.encoded_fields import ENCODED, can_hold_items, is_decoded
 from stoker.steps.decode.paths import PathFinder, is_path_as_bytes
 from stoker.steps.decode.root import Root
-from stoker.steps.probing import TRIES
 from stoker.storage.listing import absolute
 
 _EFFORT = 2  # for each byte. Decoding takes more, but most epochs find their items kept.

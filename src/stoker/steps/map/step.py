@@ -20,15 +20,14 @@ from stoker.batch.rows import field_of, for_batched_function, from_rows, to_rows
 from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
 from stoker.errors import DataError, listing, no_such_field
-from stoker.query import plan
+from stoker.query import plan, probing
+from stoker.query.probing import Probe
 from stoker.query.randomness import generators_of
 from stoker.query.repeat_check import RepeatCheck
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
 from stoker.sources.segments import HIDDEN
-from stoker.steps import probing
 from stoker.steps.map.passed_on import PassedOn, with_last_codes
-from stoker.steps.probing import Probe
 
 
 class Map(Step):

@@ -9,10 +9,10 @@ from stoker.errors import DataError
 from stoker.media.image.converted import SIGNATURES, is_image_data
 from stoker.media.image.decoding import BYTES
 from stoker.query import plan
+from stoker.query.probing import TRIES
 from stoker.query.step import Request, Step
 from stoker.steps.decode.clips import Clips
 from stoker.steps.decode.encoded_fields import can_hold_items
-from stoker.steps.probing import TRIES
 
 
 def holds_encoded_images(step: Step, name: str, given: Batch | None) -> bool:

@@ -19,13 +19,13 @@ from stoker.media.image.operations import registry
 from stoker.media.image.pixels import Kind
 from stoker.media.item_cache import ItemCache
 from stoker.query import plan
+from stoker.query.probing import TRIES
 from stoker.query.randomness import generators_of
 from stoker.query.repeat_check import RepeatCheck
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.decode.encoded_fields import ENCODED
 from stoker.steps.decode.step import Decode, decodes_of, kept_items
-from stoker.steps.probing import TRIES
 from stoker.steps.transform import parts
 from stoker.steps.transform.batches import BatchTransform, Keeping
 from stoker.steps.transform.encoded_images import holds_encoded_images
