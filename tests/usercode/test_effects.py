@@ -25,6 +25,7 @@ READS_AND_DRAWS = Dependencies(variables=True, generators=True)
 MEAN, ARRAY, LOG, NAMES = torch.zeros(3), np.zeros(3), [], {"cat": 0}
 SCALE, OPTIONS = 2, argparse.Namespace(size=3)
 COUNTER, DEFAULTS, RNG = itertools.count(), collections.defaultdict(list), np.random.default_rng()
+NORMALIZE = v1.Normalize([0], [1])
 KEYWORDS = {"out": MEAN}
 
 
@@ -116,6 +117,19 @@ def imports(value):
     os.putenv("LAST", value)
 
 
+def steers(value):
+    alias = NORMALIZE
+    alias.mean[0] = value
+
+
+class PassesItself:
+    def __init__(self):
+        self.values = []
+
+    def __call__(self, value):
+        (lambda me: me.values.append(value))(self)
+
+
 def hooked():
     (module := Shift()).register_forward_hook(Remembers())
     return module
@@ -165,6 +179,15 @@ UNPROVED = {
     "a seed": lambda x: torch.manual_seed(x),
     "the environment": lambda x: os.environ.get(x),
     "a file": lambda image: image.save("last.png"),
+    "a saved array": lambda x: np.save("last.npy", x),
+    "a mapped file": lambda x: np.copyto(np.load("last.npy", "r+"), x),
+    "a method by name": lambda image: operator.methodcaller("save", "last.png")(image),
+    "another transform's option": steers,
+    "itself under another name": PassesItself(),
+    "an unlisted builtin": lambda x: os.putenv("LAST", x),
+    "open": lambda path: open(path, "w"),  # noqa: SIM115
+    "one of torch's": lambda x: torch.set_num_threads(x),
+    "setattr on a function": lambda x: setattr(in_place, "last", x),
     "setattr": lambda x: setattr(OPTIONS, "size", x),
     "a special name": lambda x: x.__class__,
     "a module passed on": lambda x: x(np),

@@ -11,6 +11,7 @@ import inspect
 import re
 import sys
 import types
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ from stoker.usercode.shipped import has_hooks, is_as_shipped
 _CONSTANTS = {types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range}
 _CONSTANTS |= {slice, torch.dtype, torch.device, torch.Size}
 _CONTAINERS = {tuple, frozenset, list, set, dict}
+_FUNCTIONS = {types.FunctionType, types.MethodType, types.BuiltinMethodType}
 _ARRAYS = {np.ndarray, torch.Tensor}
 _DATA_ATTRIBUTES = {"shape", "ndim", "dtype", "device", "T", "width", "height", "mode"}
 
@@ -56,7 +58,7 @@ def prove_pure(function: Any) -> Dependencies | None:
     """Return what a callable depends on, or None if it may change anything but its arguments."""
     proof = _Proof()
     try:
-        proof.use(function)
+        proof.call(function)
     except _Unproved:
         return None
     if proof.writes and proof.reaches_mutable_data:
@@ -92,45 +94,54 @@ class _Proof:
         self.writes = False
         self.draws = False
         self._known = _known_functions(tuple(module in sys.modules for module in _MODULES))
-        self._seen: dict[tuple[int, int], object] = {}  # holding each keeps its id from reuse
+        self._seen: dict[Hashable, object] = {}  # holding each keeps its id from reuse
 
-    def use(self, value: Any, owner: Any = MISSING) -> None:
-        """Check a value that the code can get hold of. A method comes with its `owner`."""
+    def use(self, value: Any) -> None:
+        """Check a value that the code can get hold of."""
         kind = type(value)
-        if _is_constant(value) or (id(value), id(owner)) in self._seen:
+        if _is_constant(value) or id(value) in self._seen:
             return
-        self._seen[id(value), id(owner)] = value
+        self._seen[id(value)] = value
         if kind in _CONTAINERS:
             self.reaches_mutable_data |= kind not in (tuple, frozenset)
             for item in (*value, *value.values()) if kind is dict else value:
                 self.use(item)
         elif kind in _ARRAYS and value.dtype != object:
             self.reaches_mutable_data = True
-        elif known := self._known.get(id(value)):
+        else:
+            # Any other object has attributes, which may be lists.
+            is_plain = kind in _FUNCTIONS and not getattr(value, "__dict__", None)
+            self.reaches_mutable_data |= not is_plain and id(value) not in self._known
+            self.call(value)
+
+    def call(self, value: Any) -> None:
+        """Check all that calling a value runs."""
+        kind = type(value)
+        if known := self._known.get(id(value)):
             self._note(known.call.effect)
             self.draws |= isinstance(value, type) and known.call.module.startswith("torchvision")
         elif kind is functools.partial:
             self.writes |= not _WRITING_KEYWORDS.isdisjoint(value.keywords)
             self.use((value.func, *value.args, *value.keywords.values()))
-        elif kind is types.MethodType:
-            self.use(value.__func__, value.__self__)
-        elif kind is types.BuiltinMethodType:  # such as `names.index`
-            self._use_attributes(value.__self__, (value.__name__,))
         elif kind is types.FunctionType:
-            self._use_function(value, owner)
+            self._call_function(value, MISSING)
+        elif kind is types.MethodType and type(value.__func__) is types.FunctionType:
+            self._call_function(value.__func__, value.__self__)
+        elif kind is types.BuiltinMethodType and _is_data(value.__self__):  # as in `names.index`
+            self._use_attributes(value.__self__, (value.__name__,))
         elif is_library_transform(value):
-            self._use_library_transform(value)
+            self._call_library_transform(value)
         else:
-            self._use_callable_object(value)
+            self._call_object(value)
 
     def _note(self, effect: Effect) -> None:
         if effect not in (PURE, WRITES, READS, DRAWS):
             raise _Unproved
         self.writes |= effect is WRITES
-        self.reads_variables |= effect is READS
+        self.reaches_mutable_data |= effect is READS  # a file can be mapped for writing
         self.draws |= effect is DRAWS
 
-    def _use_library_transform(self, transform: Any) -> None:
+    def _call_library_transform(self, transform: Any) -> None:
         """As shipped, it keeps nothing. It may hold code of the user's."""
         for setting in settings_of(transform):
             if is_library_transform(setting):
@@ -139,25 +150,28 @@ class _Proof:
                 self.writes |= bool(getattr(setting, "inplace", False))
                 self.draws |= type(setting).__name__ not in _NEVER_DRAW
             elif callable(setting):
-                self.use(setting)
+                self.call(setting)
 
-    def _use_callable_object(self, value: Any) -> None:
+    def _call_object(self, value: Any) -> None:
         self.reads_variables = True
         method = _attribute(type(value), "__call__")
         if method is torch.nn.Module.__call__ and not has_hooks(value):
             self._use_attributes(value, ("forward",))
         elif type(method) is types.FunctionType and not _has_hidden_methods(type(value)):
-            self.use(method, value)
+            self._call_function(method, value)
         else:
             raise _Unproved
 
-    def _use_function(self, function: types.FunctionType, owner: Any) -> None:
+    def _call_function(self, function: types.FunctionType, owner: Any) -> None:
+        """A method has an `owner`, which its first argument stands for."""
+        if (id(function), id(owner)) in self._seen:
+            return
+        self._seen[id(function), id(owner)] = function, owner
         code = function.__code__
         operations = bytecode.operations_in(code)
         others = operations - _WRITING_OPERATIONS
-        if bytecode.assigns_outer_variables(code) or not all(
-            map(_HARMLESS_OPERATIONS.fullmatch, others)
-        ):
+        is_harmless = all(map(_HARMLESS_OPERATIONS.fullmatch, others))
+        if not is_harmless or bytecode.assigns_outer_variables(code):
             raise _Unproved
         self.writes |= others != operations
         self.writes |= not _WRITING_KEYWORDS.isdisjoint(bytecode.keywords_in(code))
@@ -183,7 +197,7 @@ class _Proof:
 
     def _use_attributes(self, value: Any, names: tuple[str, ...]) -> Any:
         """Follow attributes through modules and objects, and return the value at the end."""
-        if not names or _is_constant(value) or type(value) in _CONTAINERS | _ARRAYS:
+        if not names or _is_data(value):
             self.use(value)
             self._use_members(names)
             return value
@@ -224,6 +238,11 @@ def _is_constant(value: Any) -> bool:
     kind = type(value)
     is_member = issubclass(kind, enum.Enum) and is_well_known(kind.__module__)
     return kind in _CONSTANTS or is_member or issubclass(kind, np.number | np.bool_ | np.dtype)
+
+
+def _is_data(value: Any) -> bool:
+    """None is left out, which torch's compiled functions have for their `__self__`."""
+    return value is not None and (_is_constant(value) or type(value) in _CONTAINERS | _ARRAYS)
 
 
 def _attribute(owner: Any, name: str) -> Any:

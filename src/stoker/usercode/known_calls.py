@@ -384,6 +384,13 @@ CALLS = (
     Call("albumentations:Compose.__call__", UNKNOWN, work="transform"),
     Call("kornia.augmentation:AugmentationSequential.forward", UNKNOWN, work="transform"),
     Call("torchvision.transforms.v2:Transform.forward", UNKNOWN, work="transform"),
+    # Exceptions to the stars below, which write files or reach attributes by name
+    Call("numpy:save", UNKNOWN),
+    Call("numpy:savetxt", UNKNOWN),
+    Call("numpy:savez", UNKNOWN),
+    Call("numpy:savez_compressed", UNKNOWN),
+    Call("operator:attrgetter", UNKNOWN),
+    Call("operator:methodcaller", UNKNOWN),
     # Whole modules. SciPy is last: it exports some of NumPy's functions again, which must keep
     # their names in the keys of disk caches whether or not it has been imported.
     Call("builtins:*", PURE),

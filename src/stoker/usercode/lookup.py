@@ -74,7 +74,7 @@ def _is_librarys(value: Any) -> bool:
 def _starred(owner: Any) -> dict[str, Any]:
     """Return the public callables of a module or class.
 
-    Of NumPy's and torch's, only those count that arrays can override: they open no file.
+    Of NumPy's and torch's, only those count that arrays can override: they read no file.
     """
     members = vars(owner)
     if owner is builtins:
