@@ -35,8 +35,8 @@ class BoundingBoxes(Surface):
         return BoundingBoxes(list(map(from_tensor, items)), form.dtype, sizes)
 
     def arrays(self) -> Array:
-        parts = zip(np.split(self._boxes, self._offsets[1:-1]), self._shapes, strict=False)
-        return objects(part.reshape(shape) for part, shape in parts)
+        rows = zip(np.split(self._boxes, self._offsets[1:-1]), self._shapes, strict=False)
+        return objects(row.reshape(shape) for row, shape in rows)
 
     def items(self) -> list[Any]:
         from torchvision import tv_tensors
@@ -47,7 +47,8 @@ class BoundingBoxes(Surface):
         ]
 
     def cast(self, dtype: DType) -> None:
-        self._boxes, self.form = self._boxes.astype(dtype), replace(self.form, dtype=dtype)
+        self._boxes = self._boxes.astype(dtype)
+        self.form = replace(self.form, dtype=dtype)
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
         self._set(self._corners() - self._for_corners(starts), sizes, clip=True)
@@ -78,12 +79,12 @@ class BoundingBoxes(Surface):
         # Rounding off the error of the inverse keeps whole numbers from being truncated.
         self._set(moved.round(9), sizes, clip=True)
 
-    def _places(self) -> Ints:
+    def _indices(self) -> Ints:
         return ranges(self._offsets[:-1][self._chosen], self._counts[self._chosen])
 
     def _corners(self) -> Array:
         """Return [boxes, 2, 2]: the x and y of both corners of the chosen images' boxes."""
-        return self._boxes[self._places()].reshape(-1, 2, 2).astype(np.float64)
+        return self._boxes[self._indices()].reshape(-1, 2, 2).astype(np.float64)
 
     def _for_corners(self, pairs: Array) -> Array:
         """Repeat each chosen image's (y, x) as an (x, y) for each of its boxes."""
@@ -92,7 +93,7 @@ class BoundingBoxes(Surface):
 
     def _set(self, corners: Array, sizes: Ints, clip: bool) -> None:
         corners = corners.clip(0, self._for_corners(sizes)) if clip else corners
-        self._boxes[self._places()] = corners.reshape(-1, 4)
+        self._boxes[self._indices()] = corners.reshape(-1, 4)
         self._sizes[self._chosen] = sizes
 
 

@@ -47,7 +47,9 @@ class Canvas(Surface):
         return Canvas(Pixels(np.empty((0, form.channels, 1, 1), form.dtype), form))
 
     def _start_from(self, source: ImageSource) -> None:
-        self._source, self._passes, self._rendered = source, PassList(), False
+        self._source = source
+        self._passes = PassList()
+        self._rendered = False
         self._rows_needed = self._sizes[:, 0].copy()
         self.lookup: LookupTable | None = None
 
@@ -75,8 +77,7 @@ class Canvas(Surface):
             self._sizes[self._chosen] = sizes
         if len(chosen := self.chosen):
             records = np.empty((len(chosen), 3 + len(numbers)))
-            records[:, 0], records[:, 1:3] = chosen, self.sizes
-            for column, number in enumerate(numbers, 3):
+            for column, number in enumerate([chosen, *self.sizes.T, *numbers]):
                 records[:, column] = number
             item = 1 if self.lookup else self.form.dtype.itemsize
             self._passes.add(kernel, records, constants, self.form.channels, item)
@@ -90,9 +91,10 @@ class Canvas(Surface):
         )
 
     def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
-        constant, self.keeps_info = mode == "constant", False
+        self.keeps_info = False
+        constant = mode == "constant"
         numbers = starts[..., 0], starts[..., 1], kernels.image.pixels.PADDING_MODES.index(mode)
-        values = self.fill_values(fill, self.form.dtype) if constant else None
+        values = self._fill_values(fill, self.form.dtype) if constant else None
         self.add_pass(
             kernels.image.pixels.window,
             *numbers,
@@ -138,8 +140,8 @@ class Canvas(Surface):
                 )
         else:
             images = objects(self.render().values)
-            for place, size in zip(self.chosen.tolist(), sizes.tolist(), strict=True):
-                images[place] = resizing.with_torch(images[place], size, how)
+            for index, size in zip(self.chosen.tolist(), sizes.tolist(), strict=True):
+                images[index] = resizing.with_torch(images[index], size, how)
             self._sizes[self._chosen] = sizes
             self._start_from(Pixels(images, self.form))
 
@@ -147,12 +149,10 @@ class Canvas(Surface):
         warps, kind = kernels.image.warps, self.form.kind
         if kind == "pil":
             way = "perspective" if how.perspective else "affine"
+        elif how.fill.get(kind, how.fill["others"]) is None:
+            way = "tensor without fill"
         else:
-            way = (
-                "tensor"
-                if how.fill.get(kind, how.fill["others"]) is not None
-                else "tensor without fill"
-            )
+            way = "tensor"
         numbers = *matrices.T, warps.KINDS.index(way)
         run = functools.partial(
             self.add_pass,
@@ -160,17 +160,17 @@ class Canvas(Surface):
             scratch=warps.scratch_size(self.sizes, sizes, self.form.channels),
         )
         if how.filter == "nearest" or kind == "mask":
-            run(warps.nearest, *numbers, constants=self.fill_values(how.fill, self.form.dtype))
+            run(warps.nearest, *numbers, constants=self._fill_values(how.fill, self.form.dtype))
         elif kind == "pil" and how.filter in ("bilinear", "bicubic"):
             kernel = warps.bilinear if how.filter == "bilinear" else warps.bicubic
-            run(kernel, *numbers, constants=self.fill_values(how.fill, _BYTES))
+            run(kernel, *numbers, constants=self._fill_values(how.fill, _BYTES))
         elif how.filter == "bilinear":
             with self.as_floats(rounded=True):
-                run(warps.bilinear_floats, *numbers, constants=self.fill_values(how.fill, _FLOATS))
+                run(warps.bilinear_floats, *numbers, constants=self._fill_values(how.fill, _FLOATS))
         else:
             raise NoFastPath(f"it has interpolation={how.filter}")
 
-    def fill_values(self, fill: Fill, dtype: DType) -> Array:
+    def _fill_values(self, fill: Fill, dtype: DType) -> Array:
         """Return a value for each channel."""
         given = fill.get(self.form.kind, fill["others"])
         wanted = np.resize(0 if given is None else given, self.form.channels)
@@ -187,7 +187,8 @@ class Canvas(Surface):
         """Replace `lookup`. The new table must have taken the old one into account."""
         if not isinstance(self._chosen, slice):
             raise NoFastPath("it would change the type of only some images")
-        self.lookup, self.form = lookup, replace(self.form, dtype=lookup.table.dtype)
+        self.lookup = lookup
+        self.form = replace(self.form, dtype=lookup.table.dtype)
 
     @contextmanager
     def as_floats(self, rounded: bool = False) -> Iterator[int]:
@@ -208,7 +209,9 @@ class Canvas(Surface):
     def apply_lookup(self) -> None:
         if (lookup := self.lookup) is None:
             return
-        chosen, self._chosen, self.lookup = self._chosen, slice(None), None
+        self.lookup = None
+        chosen = self._chosen
+        self._chosen = slice(None)  # a table is for all images
         if lookup.affine is not None and not self._exact:
             self.add_pass(kernels.image.pixels.scale, constants=lookup.affine)
         else:
@@ -226,7 +229,8 @@ class Canvas(Surface):
     def drop_lookup(self) -> None:
         """Discard the pending lookup table, for a caller that applies it later, as on a GPU."""
         assert self.lookup is not None  # or the last pass would write more than bytes
-        self.lookup, self.form = None, replace(self.form, dtype=_BYTES)
+        self.lookup = None
+        self.form = replace(self.form, dtype=_BYTES)
 
     def look_up_exactly(self) -> None:
         """Apply the pending lookup table exactly, and not as a quicker scale and shift."""
@@ -259,8 +263,8 @@ class Canvas(Surface):
         if (sizes[1:] == sizes[:-1]).all():
             values = flat.reshape(len(sizes), channels, *(sizes[0] if len(sizes) else (0, 0)))
         else:
-            parts = zip(np.split(flat, offsets[1:-1]), sizes.tolist(), strict=True)
-            values = objects(part.reshape(channels, *size) for part, size in parts)
+            images = zip(np.split(flat, offsets[1:-1]), sizes.tolist(), strict=True)
+            values = objects(image.reshape(channels, *size) for image, size in images)
         self._start_from(result := Pixels(values, self.form))
         self._rendered = True
         return result

@@ -42,7 +42,7 @@ class ImageSource(Protocol):
     def cost(self) -> Ints | int:
         """Return the bytes that could be copied in the time that each image takes to load."""
 
-    def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
+    def load(self, run: slice, rows_needed: Ints) -> tuple[Ints, object]:
         """Return views of some images, as the passes take them, and their memory's owner."""
 
 
@@ -53,14 +53,16 @@ class Pixels:
     """
 
     def __init__(self, values: Array, form: Form, infos: Infos | None = None) -> None:
-        self.values, self.form, self.infos = values, form, infos
+        self.values = values
+        self.form = form
+        self.infos = infos
 
     @cached_property
     def _views(self) -> Ints:
         values = self.values
         if values.dtype == object:
             return ints([(address(x), *x.shape, *x.strides) for x in values]).reshape(-1, 7)
-        views = np.tile(ints([0, *values.shape[1:], *values.strides[1:]]), (len(values), 1))
+        views = np.repeat(ints([[0, *values.shape[1:], *values.strides[1:]]]), len(values), axis=0)
         views[:, 0] = address(values) + np.arange(len(values)) * values.strides[0]
         return views
 
@@ -68,13 +70,13 @@ class Pixels:
     def sizes(self) -> Ints:
         if self.values.dtype == object:
             return self._views[:, 2:4]
-        return np.tile(ints(self.values.shape[2:]), (len(self.values), 1))
+        return np.repeat(ints([self.values.shape[2:]]).T, len(self.values), axis=1).T
 
     def cost(self) -> int:
         return 0
 
-    def load(self, part: slice, rows_needed: Ints) -> tuple[Ints, object]:
-        return self._views[part], self.values
+    def load(self, run: slice, rows_needed: Ints) -> tuple[Ints, object]:
+        return self._views[run], self.values
 
     @staticmethod
     def of(items: Sequence[Any], form: Form) -> "Pixels":

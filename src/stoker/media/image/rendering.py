@@ -37,10 +37,10 @@ class PassList:
         self, kernel: "Pass", records: Array, constants: Array | None, channels: int, item: int
     ) -> None:
         """Add a pass that makes images of `channels` channels, with `item` bytes a value."""
-        start = address(records)
-        places = start, start + records.nbytes, records.shape[1] * records.itemsize
-        fixed = 0 if constants is None else address(constants)
-        self.rows.append([kernel.address, kernel.reads, *places, fixed, channels, item])
+        start, record_size = address(records), records.shape[1] * records.itemsize
+        constants_at = 0 if constants is None else address(constants)
+        records_at = start, start + records.nbytes, record_size
+        self.rows.append([kernel.address, kernel.reads, *records_at, constants_at, channels, item])
         self.arrays += records, constants
         self.room = max(self.room, int((records[:, 1] * records[:, 2]).max()) * channels * item)
 
@@ -51,17 +51,15 @@ class PassList:
         room = (max(self.room, largest) + 63) // 64 * 64
         gather = kernels.image.pixels.gather.address
 
-        def run(part: slice) -> None:
-            views, _owner = source.load(part, rows_needed[part])
+        def render(run: slice) -> None:
+            views, _owner = source.load(run, rows_needed[run])
             memory = buffers.scratch(2 * room + self.scratch + 64)
-            scratch, job = (
-                memory[-address(memory) % 64 :],
-                np.empty(kernels.image.passes.JOB_SIZE, np.int64),
-            )
+            scratch = memory[-address(memory) % 64 :]
+            job = np.empty(kernels.image.passes.JOB_SIZE, np.int64)
             kernels.image.passes.run(
-                table.copy(), gather, part.start, views, item, targets[part], scratch, room, job
+                table.copy(), gather, run.start, views, item, targets[run], scratch, room, job
             )
 
         tasks = np.cumsum(costs + source.cost()) // _TASK_BYTES
         cuts = [0, *(np.flatnonzero(tasks[1:] != tasks[:-1]) + 1).tolist(), len(targets)]
-        parallel_map(run, [slice(*pair) for pair in pairwise(cuts)])
+        parallel_map(render, [slice(*pair) for pair in pairwise(cuts)])

@@ -42,7 +42,9 @@ class Surface:
     """
 
     def __init__(self, form: Form, sizes: Ints) -> None:
-        self.form, self._sizes = form, sizes.copy()
+        self.form = form
+        # In this order NumPy's inner loops run over all images, and not over two numbers.
+        self._sizes = np.array(sizes, order="F")
         self._chosen: Ints | slice = slice(None)
         self.keeps_info = True  # whether Pillow would have passed the images' `info` on
 
