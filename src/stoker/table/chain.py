@@ -21,7 +21,8 @@ from stoker.steps.map.step import Map
 from stoker.steps.pad import Pad
 from stoker.steps.select import Select
 from stoker.steps.stack import StackFields
-from stoker.steps.transform.step import Transform, TransformOptions
+from stoker.steps.transform.options import TransformOptions
+from stoker.steps.transform.step import Transform
 from stoker.table.output import Output
 
 Names = str | Iterable[str]  # one field or several

@@ -16,7 +16,8 @@ from stoker.batch.values import Batch, as_array, objects
 from stoker.media.image.operations.registry import name_of
 from stoker.media.image.pixels import Pixels
 from stoker.query.step import Needs, Reading, Request, Schema, Step
-from stoker.steps.transform.step import Transform, TransformOptions
+from stoker.steps.transform.options import TransformOptions
+from stoker.steps.transform.step import Transform
 from stoker.steps.transform.stretches import Result, items_of
 from stoker.table.output import Output, arranged
 

@@ -23,8 +23,8 @@ from stoker.query.step import Step
 from stoker.steps.decode.step import Decode
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
-from stoker.steps.transform import parts
-from stoker.steps.transform.step import TransformOptions
+from stoker.steps.transform import stages
+from stoker.steps.transform.options import TransformOptions
 from stoker.storage.paths import Paths
 from stoker.usercode.shipped import is_as_shipped
 
@@ -91,7 +91,7 @@ def convert(dataset: Any, image: str, label: str, one_by_one: bool) -> Step:
     options = TransformOptions(
         Composed(transforms), (image,), channels_last=data.channels_last, pil=True
     )
-    if function is not None and parts.are_tied([transforms, [function]]):
+    if function is not None and stages.are_tied([transforms, [function]]):
         raise NoFastPath("its transform and target_transform may share state or a seed")
     step = DatasetTransform(data.step, options, one_by_one)
     return step if data.targets is None else Items(step, label, data.targets, function)

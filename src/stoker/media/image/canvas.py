@@ -13,7 +13,7 @@ from stoker.arrays import Array, DType, Ints, address, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import objects
 from stoker.errors import NoFastPath
-from stoker.media.image import resizing
+from stoker.media.image import resampling
 from stoker.media.image.lookup_tables import LookupTable, all_bytes
 from stoker.media.image.pixels import Form, ImageSource, Pixels
 from stoker.media.image.rendering import PassList
@@ -111,7 +111,7 @@ class Canvas(Surface):
         sizes = np.broadcast_to(sizes, old.shape)
         if sizes.min(initial=1) < 1:
             raise NoFastPath("a side would be shorter than one pixel")
-        if (rule := resizing.nearest_rule(how, kind)) is not None:
+        if (rule := resampling.nearest_rule(how, kind)) is not None:
             scratch = 16 * int(sizes.max(initial=0))
             self.add_pass(
                 kernels.image.pixels.resize_nearest,
@@ -121,11 +121,11 @@ class Canvas(Surface):
                 only_moves=True,
             )
             return
-        numbers = resizing.filter_numbers(how, kind)
+        numbers = resampling.filter_numbers(how, kind)
         scratch = kernels.image.resampling.scratch_size(old, sizes, self.form.channels, 4)
         # Between the two axes, bicubic overshoots. Only torchvision's v1 does not clip that.
         if dtype == _BYTES and (kind == "pil" or how.v2 or how.filter == "bilinear"):
-            height_first = resizing.height_goes_first(old, sizes) if kind == "pil" else False
+            height_first = resampling.height_goes_first(old, sizes) if kind == "pil" else False
             self.add_pass(
                 kernels.image.resampling.resize_bytes,
                 *numbers,
@@ -141,7 +141,7 @@ class Canvas(Surface):
         else:
             images = objects(self.render().values)
             for index, size in zip(self.chosen.tolist(), sizes.tolist(), strict=True):
-                images[index] = resizing.with_torch(images[index], size, how)
+                images[index] = resampling.with_torch(images[index], size, how)
             self._sizes[self._chosen] = sizes
             self._start_from(Pixels(images, self.form))
 

@@ -1,222 +1,141 @@
-"""Takes one batch through a transform: from a table's values to a program's inputs, and back."""
+"""Takes one batch through a transform's program, and says in which row an error arose."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, slices
+from stoker.arrays import Array, slices
 from stoker.batch import generators
-from stoker.batch.field import Field
-from stoker.batch.values import Batch, Values, as_array, concatenate, objects
-from stoker.errors import BadItem, DataError, NoFastPath
-from stoker.media.encoded import EncodedItems
+from stoker.batch.values import Batch, Values, concatenate, objects
+from stoker.errors import DataError, NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.decoding import LazyImages
-from stoker.media.image.operations.resizes import Resize
-from stoker.media.item_cache import KeptItems
 from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.steps.decode.clips import Clips
 from stoker.steps.decode.step import joined_clips, locating
-from stoker.steps.transform import parts
+from stoker.steps.transform import stages
+from stoker.steps.transform.boxes import check_box_counts
 from stoker.steps.transform.fields import TransformField
+from stoker.steps.transform.inputs import Images, Keeping, boxes_of, images_of, sizes_of
+from stoker.steps.transform.masks import check_mask_sizes
 from stoker.steps.transform.program import Program
-from stoker.steps.transform.stretches import Input, Result, RowContext, Stretch
+from stoker.steps.transform.stretches import Input, Result, RowContext
 
-_MOST_FOR_PYTHON = 256 << 20  # bytes of whole images that wait for a Python part at a time
-
-Images = Input | list[Any]  # Python objects if they have no form in common
-
-
-@dataclass(frozen=True)
-class Keeping:
-    """The first parts of a transform for an encoded field, and where their result is kept."""
-
-    head: Stretch
-    kept: KeptItems | None
+_MOST_FOR_PYTHON = 256 << 20  # bytes of whole images that wait for a Python stage at a time
+_UNMEASURED = 4 << 20  # bytes that are assumed for an image that Python has yet to load
 
 
 @dataclass(frozen=True)
 class BatchTransform:
     """Runs `program` on the `fields` of the batch that `request` asks of `step`.
 
-    `transform` is the user's own, and `as_rows` turns what the program makes into values.
+    `as_rows` turns what the program makes into values.
     """
 
     step: Step
     request: Request
     program: Program
-    transform: Any
     fields: list[TransformField]
     keeping: dict[str, Keeping]
     as_rows: Callable[[Result], Array]
     runs_python: bool
 
-    def run_in_shares(self, batch: Batch, row_size: int) -> Batch:
-        """Like `run`, but a few rows of `row_size` bytes at a time, to limit the memory in use."""
-        count = len(self.request.rows)
-        if len(shares := slices(count, _MOST_FOR_PYTHON // max(row_size, 1))) < 2:
-            return self.run(batch)
-        made = []
-        for share in shares:
-            some = replace(self, request=self.request.part(np.arange(count)[share]))
-            made.append(some.run({each.name: batch[each.name][share] for each in self.fields}))
-        return {name: concatenate([each[name] for each in made]) for name in made[0]}
-
     def run(self, batch: Batch) -> Batch:
-        """Return the transformed fields."""
-        names, request = [each.name for each in self.fields], self.request
+        """Return the transformed fields. Python gets a few rows at a time, to limit the memory."""
+        field, count = self.fields[0].field, len(self.request.rows)
+        row_size = field.measured or _UNMEASURED * field.dtype.hasobject
+        if not self.runs_python or count * row_size <= _MOST_FOR_PYTHON:
+            return self._run_rows(batch)
+        made = []
+        for rows in slices(count, _MOST_FOR_PYTHON // row_size):
+            some = replace(self, request=self.request.part(np.arange(count)[rows]))
+            made.append(some._run_rows({name: batch[name][rows] for name in self._names}))
+        return {name: concatenate([each[name] for each in made]) for name in self._names}
+
+    @property
+    def _names(self) -> list[str]:
+        return [each.name for each in self.fields]
+
+    def _run_rows(self, batch: Batch) -> Batch:
+        names, keys = self._names, self.request.keys_for(self.step)
         if not (axes := self.fields[0].clip_axes):
-            made = self._run_images(
-                [batch[name] for name in names], np.arange(len(request.rows)), None
-            )
-            return dict(zip(names, made, strict=True))
+            rows = RowContext(keys, np.arange(len(keys)), None, self._add_note)
+            return dict(zip(names, self._run_images([batch[n] for n in names], rows), strict=True))
         frames, (clips, *others) = zip(*(Clips.apart(batch[n], axes) for n in names), strict=True)
         for name, other in zip(names[1:], others, strict=True):
-            for place in (n for n, shape in enumerate(other.shapes) if shape != clips.shapes[n]):
-                message = (
-                    f"it has the frames {other.shapes[place]}, but {names[0]!r} has "
-                    f"{clips.shapes[place]}."
-                )
-                raise plan.error_at(
-                    self.step, request, place, name, f"{message} Give both one window."
-                )
-        pairs = zip(names, self._run_images(frames, clips.rows, clips.frames), strict=True)
-        return {name: joined_clips(clips, made, self.step, request, name) for name, made in pairs}
+            self._check_frames(name, other, clips)
+        rows = RowContext(keys[clips.rows], clips.rows, clips.frames, self._add_note)
+        pairs = zip(names, self._run_images(frames, rows), strict=True)
+        return {n: joined_clips(clips, made, self.step, self.request, n) for n, made in pairs}
 
-    def _run_images(
-        self, values: Sequence[Values], places: Ints, frames: Ints | None
-    ) -> list[Array]:
-        """Transform single images, given the row of each and its frame number in that row."""
-        if not len(places):
+    def _check_frames(self, name: str, clips: Clips, first: Clips) -> None:
+        for position, (shape, expected) in enumerate(zip(clips.shapes, first.shapes, strict=True)):
+            if shape != expected:
+                message = (
+                    f"it has the frames {shape}, but {self._names[0]!r} has {expected}. "
+                    "Give both one window."
+                )
+                raise plan.error_at(self.step, self.request, position, name, message)
+
+    def _run_images(self, values: Sequence[Values], rows: RowContext) -> list[Array]:
+        """Transform single images. `values` has those of each field."""
+        if not len(rows.keys):
             return [objects([]) for _ in values]
-        rows = RowContext(self.request.keys_for(self.step)[places], places, frames, self._add_note)
         try:
             results = self._run_program(values, rows)
         except NoFastPath as reason:  # such as a crop that is larger than an image
-            if len(places) > 1:  # one by one, the image in question raises its error
-                for place in range(len(places)):
-                    part = slice(place, place + 1)
-                    self._run_images(
-                        [v[part] for v in values],
-                        places[part],
-                        None if frames is None else frames[part],
-                    )
+            if len(rows.keys) > 1:  # one by one, the image in question raises its error
+                for one in slices(len(rows.keys), 1):
+                    self._run_images([each[one] for each in values], rows[one])
             raise self._refusal(values, rows, reason) from None
         made = list(map(self.as_rows, results))
-        for each, before, after in zip(self.fields, values, made, strict=True):
-            if each.kind == "boxes" and self.runs_python:
-                self._check_box_counts(each.name, before, after)
+        for field, before, after in zip(self.fields, values, made, strict=True):
+            if field.kind == "boxes" and self.runs_python:
+                check_box_counts(field.name, before, after, self.step.schema, self._names)
         return made
-
-    def _check_box_counts(self, name: str, before: Values, after: Array) -> None:
-        """Raise if boxes were dropped beside fields that may have an entry for each of them.
-
-        It is no `DataError`, with which `on_error` would quietly leave such rows out.
-        """
-        schema, own = self.step.schema, {each.name for each in self.fields}
-        for given, kept in zip(as_array(before), after, strict=True):
-            if (count := np.size(given) // 4) == np.size(kept) // 4:
-                continue
-            others = [n for n in schema.visible if n not in own]
-            if labels := [n for n in others if _may_have_entries(schema.fields[n], count)]:
-                raise ValueError(
-                    f"the transform changed the number of boxes in {name!r} from {count} to "
-                    f"{np.size(kept) // 4}, so labels in {labels[0]!r} would no longer match "
-                    "them. Leave out the part that drops boxes, such as SanitizeBoundingBoxes, and "
-                    "drop them with their labels in a .map afterwards."
-                )
-
-    def _refusal(self, values: Sequence[Values], rows: RowContext, reason: NoFastPath) -> DataError:
-        """Return the error for an image that kernels cannot take, or raise torchvision's own."""
-        plain = replace(self, program=Program(parts.as_one_part(self.transform, "")), keeping={})
-        with generators.preserve_rng_state():
-            plain._run_program(values, rows)
-        message = f"the transform cannot take this image: {reason}. Resize or pad it first."
-        return plan.error_at(
-            self.step, self.request, int(rows.places[0]), self.fields[0].name, message
-        )
 
     def _run_program(self, values: Sequence[Values], rows: RowContext) -> list[Result]:
         inputs: list[Images] = []
-        for each, given in zip(self.fields, values, strict=True):
-            with locating(self.step, each.name, self.request, given, rows.places):
-                if each.kind == "boxes":
-                    _check_boxes(given)
-                if each.is_encoded(given):
-                    inputs.append(self._decoded(each, given))
-                else:
-                    inputs.append(
-                        each.as_input(given, _sizes(inputs[0]) if each.kind == "boxes" else None)
-                    )
-        self._check_masks(inputs, rows.places)
-        with locating(self.step, self.fields[0].name, self.request, values[0], rows.places):
+        for field, given in zip(self.fields, values, strict=True):
+            with locating(self.step, field.name, self.request, given, rows.positions):
+                inputs.append(self._input_of(field, given, inputs[0] if inputs else None))
+        with locating(self.step, self._names[0], self.request, values[0], rows.positions):
             if len(ready := [each for each in inputs if isinstance(each, Input)]) < len(inputs):
                 columns = [each if isinstance(each, list) else each.items() for each in inputs]
                 return self.program.resume(list(zip(*columns, strict=True)), rows)
-            box = self.request.wanted.get(self.fields[0].name)
+            box = self.request.wanted.get(self._names[0])
             if box and box.unscaled:
                 ready[0] = replace(ready[0], unscaled=True)
             return self.program.run(ready, rows)
 
-    def _decoded(self, field: TransformField, values: Values) -> Input:
-        assert field.decoder is not None
-        images, keeping = EncodedItems.of(values), self.keeping.get(field.name)
-        kept = keeping.kept if keeping else None
-        if keeping is not None and (head := keeping.head).stop:
-            source = LazyImages(images, field.decoder, kept, head.operation, head.forms[0])
-            return Input(source, skip=head.stop, original=field.decoder.form)
-        source = LazyImages(images, field.decoder, kept)
-        # A bad image may show only when it is decoded, and the error must name the right field.
-        return Input(source if field is self.fields[0] else Canvas(source).render())
+    def _input_of(self, field: TransformField, values: Values, first: Images | None) -> Images:
+        """Return one field for the program. `first` is the first one, unless this is."""
+        if first is not None and field.kind == "boxes":
+            return boxes_of(field, values, first)
+        images = images_of(field, values, self.keeping.get(field.name))
+        if first is None:
+            return images
+        if field.kind == "mask" and not self.program.starts_with_one_size():
+            check_mask_sizes(sizes_of(images), sizes_of(first))
+        if isinstance(images, Input) and isinstance(images.source, LazyImages):
+            # A bad image may show only when it is decoded, and the error must name the right field.
+            return Input(Canvas(images.source).render())
+        return images
 
-    def _check_masks(self, inputs: list[Images], places: Ints) -> None:
-        first = self.program.parts[0].operation if self.program.parts else None
-        if isinstance(first, Resize) and first.size:
-            return
-        for each, found in zip(self.fields, inputs, strict=True):
-            if each.kind == "mask":
-                sizes, expected = _sizes(found), _sizes(inputs[0])
-                for odd in np.flatnonzero((sizes != expected).any(axis=1)):
-                    message = (
-                        f"this mask is {tuple(sizes[odd].tolist())}, but its image is "
-                        f"{tuple(expected[odd].tolist())}. Check that they belong together, or "
-                        "start the transform with Resize((height, width))."
-                    )
-                    raise plan.error_at(
-                        self.step, self.request, int(places[odd]), each.name, message
-                    )
+    def _refusal(self, values: Sequence[Values], rows: RowContext, reason: NoFastPath) -> DataError:
+        """Return the error for an image that kernels cannot take, or raise torchvision's own."""
+        as_python = Program(stages.as_one_stage(self.step.user_code, ""))
+        with generators.preserve_rng_state():
+            replace(self, program=as_python, keeping={})._run_program(values, rows)
+        message = f"the transform cannot take this image: {reason}. Resize or pad it first."
+        position = int(rows.positions[0])
+        return plan.error_at(self.step, self.request, position, self._names[0], message)
 
-    def _add_note(self, error: Exception, place: int, given: Any) -> None:
-        where = str(plan.error_at(self.step, self.request, place, self.fields[0].name, "here"))
+    def _add_note(self, error: Exception, position: int, given: Any) -> None:
+        where = str(plan.error_at(self.step, self.request, position, self.fields[0].name, "here"))
         is_pil = type(given).__module__.startswith("PIL.")
         kind = "PIL image" if is_pil else type(given).__name__.lower()
         error.add_note(f"Raised by .transform, given a {kind}, at {where.removesuffix(': here')}")
-
-
-def _check_boxes(values: Values) -> None:
-    for place, row in enumerate(as_array(values)):
-        with suppress(TypeError, ValueError):
-            if not len(row) or np.asarray(row, float).shape[-1] == 4:
-                continue
-        error = BadItem(f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first.")
-        error.position = place
-        raise error
-
-
-def _may_have_entries(field: Field, count: int) -> bool:
-    if field.kind == "item":
-        return False
-    may_vary = field.ragged or (field.guessed and bool(field.shape))
-    return field.kind == "object" or may_vary or count in field.shape
-
-
-def _sizes(images: Images) -> Ints:
-    if isinstance(images, Input):
-        return images.source.sizes
-    frames = (each[0] if isinstance(each, list) else each for each in images)
-    sizes = [each.shape[-2:] if hasattr(each, "shape") else each.size[::-1] for each in frames]
-    return np.array(sizes, np.int64)

@@ -1,25 +1,17 @@
-"""The fields that a transform takes: what each is to torchvision, and how its values go in."""
+"""The fields that a transform takes: what each is to torchvision, and what it will become."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import torch
 
-from stoker.arrays import Array, Ints
 from stoker.batch.field import Field
-from stoker.batch.rows import from_rows
-from stoker.batch.tensors import from_tensor, to_torch
-from stoker.batch.values import Values, as_array, objects
-from stoker.media.encoded import EncodedItems
-from stoker.media.image.boxes import BoundingBoxes
-from stoker.media.image.canvas import Canvas
-from stoker.media.image.decoding import ImageDecoder, LazyImages
-from stoker.media.image.operations.operation import Size
-from stoker.media.image.pixels import Form, Kind, Pixels, as_kind
-from stoker.steps.decode.encoded_fields import is_decoded
-from stoker.steps.transform.stretches import Input, Result
+from stoker.media.image.decoding import ImageDecoder, mode_of
+from stoker.media.image.operations.operation import Operation, Size
+from stoker.media.image.pixels import Form, Kind
+from stoker.query.step import Step
+from stoker.steps.decode.step import decodes_of
+from stoker.steps.transform.options import TransformOptions
 
 
 @dataclass(frozen=True)
@@ -51,9 +43,8 @@ class TransformField:
         if len(shape) not in (2, 3) or dtype.hasobject:
             return None
         usual = 1 if self.kind == "mask" or len(shape) == 2 else 3
-        return Form(
-            self.kind, dtype, usual if len(shape) == 2 else shape[0] or usual, self._is_flat(shape)
-        )
+        channels = usual if len(shape) == 2 else shape[0] or usual
+        return Form(self.kind, dtype, channels, self.is_flat(shape))
 
     @property
     def size(self) -> Size | None:
@@ -64,129 +55,79 @@ class TransformField:
     def typical_size(self) -> Size:
         """The size of a square image with the bytes of the one that was measured."""
         frames = math.prod(size or 1 for size in self.field.shape[:-2])
-        return (side := max(math.isqrt(self.field.size // frames), 1)), side
+        side = max(math.isqrt(self.field.size // frames), 1)
+        return side, side
 
-    def _is_flat(self, shape: tuple[int | None, ...]) -> bool:
+    def is_flat(self, shape: tuple[int | None, ...]) -> bool:
         return len(shape) == 2 and self.kind != "pil"
 
-    def after(self, form: Form, size: Size | None, fixed: bool) -> Field:
-        """Return the field once kernels have given its images this form and size."""
+    def after_kernels(self, operation: Operation, form: Form) -> Field:
+        """Return the field once `operation` has left its images in `form`."""
         before, clips = self.field, self.field.shape[: self.clip_axes]
         if self.kind == "boxes":
             one_shape = not before.ragged and not before.dtype.hasobject
             return Field(form.dtype, before.shape if one_shape else (*clips, None, 4))
         varies = len(self.image_shape) == 3 and self.image_shape[0] is None
         channels = () if form.flat else (None,) if varies else (form.channels,)
-        shape = (*clips, *channels, *(size or (None, None)))
+        shape = (*clips, *channels, *(operation.size_after(self.size) or (None, None)))
         # Images that were opened with `ragged` stay a list for as long as their sizes may differ.
         stacks = before.stacked or (None not in shape[:-2] and before.kind != "item")
         stacked = None in shape and stacks
-        guessed = before.guessed and (not fixed or len(shape) > 2)  # channels may differ still
+        fixes_size = operation.size_after(None) is not None
+        guessed = before.guessed and (not fixes_size or len(shape) > 2)  # channels may differ still
         result = Field(form.dtype, shape, guessed=guessed, stacked=stacked)
         growth = form.dtype.itemsize / before.dtype.itemsize
         return result.with_measured_size(before.size * growth) if result.ragged else result
 
-    def like(self, seen: Field) -> Field:
-        """Return the field after Python parts, given what they have made of one row."""
-        counts_vary = self.kind == "boxes" or (
-            self.kind == "mask" and self.image_shape[:-2] == (None,)
-        )
-        if (
-            counts_vary
-            and (self.field.ragged or self.field.dtype.hasobject)
-            and len(seen.shape) > 1
-        ):
+    def after_python(self, seen: Field) -> Field:
+        """Return the field after Python stages, given what they have made of one row."""
+        is_stack_of_masks = self.kind == "mask" and self.image_shape[:-2] == (None,)
+        is_ragged = self.field.ragged or self.field.dtype.hasobject
+        if (self.kind == "boxes" or is_stack_of_masks) and is_ragged and len(seen.shape) > 1:
             return Field(seen.dtype, (None, *seen.shape[1:]), guessed=True)
         return replace(seen, guessed=True)
 
-    def is_encoded(self, values: Values) -> bool:
-        """Whether all values are still encoded. Values from `.cache`, for example, are not."""
-        if self.decoder is None or not isinstance(values, np.ndarray):
-            return self.decoder is not None and not _has_pixels(values)
-        return not any(map(is_decoded, values if values.dtype == object else values[:1]))
 
-    def as_input(self, values: Values, sizes: Ints | None) -> Input | list[Any]:
-        """Return decoded values as a program's input, or as Python objects if their forms differ.
+def describe_fields(
+    step: Step, options: TransformOptions, expects_pil: bool
+) -> list[TransformField]:
+    """Return the fields of `step` that `options` name. The first image says which axes are frames.
 
-        `sizes` are those of the images that boxes belong to.
-        """
-        array, form = as_array(values), self.form
-        if self.kind == "pil" and self.field.dtype.hasobject:  # for a dataset's own loader to open
-            return list(array)
-        if self.kind == "boxes":
-            assert form is not None and sizes is not None
-            return Input(
-                BoundingBoxes([np.asarray(row, form.dtype) for row in array], form.dtype, sizes)
-            )
-        if array.dtype == object and _are_pillows(array):
-            if self.kind != "mask":
-                return list(array)
-            return replace(self, channels_last=False).as_input(
-                objects(map(_as_array, array)), sizes
-            )
-        if array.dtype != object:
-            images, shapes = self._channels_first(array, 1), {(array.dtype, array.ndim - 1)}
-        else:
-            rows = (self._decoded(row) for row in array)
-            images = objects(self._channels_first(row, 0) for row in rows)
-            shapes = {(row.dtype, row.ndim) for row in images}
-        first = images[0]
-        channels = (
-            {len(row) for row in images} if first.ndim == 3 and images.dtype == object else {0}
-        )
-        if len(shapes) > 1 or len(channels) > 1 or first.ndim not in (2, 3):
-            return [as_kind(to_torch(np.array(row, order="C")), self.kind) for row in images]
-        if first.ndim == 2:
-            images = (
-                objects(row[None] for row in images) if images.dtype == object else images[:, None]
-            )
-        if not first.dtype.isnative:
-            images = objects(row.astype(row.dtype.newbyteorder("=")) for row in images)
-        found = Form(self.kind, images[0].dtype, len(images[0]), self._is_flat(first.shape))
-        return Input(Pixels(images, found))
-
-    def _decoded(self, row: Any) -> Array:
-        if self.decoder is None or is_decoded(row):
-            return np.asarray(row)
-        source = LazyImages(EncodedItems.of(objects([row])), self.decoder, None)
-        return Canvas(source).render().values[0]  # type: ignore[no-any-return]
-
-    def _channels_first(self, array: Array, batch_axes: int) -> Array:
-        has_channels = self.channels_last and array.ndim - batch_axes > 2
-        return np.moveaxis(array, -1, -3) if has_channels else array
+    Decoded frames in a window are a tensor, unless the transform shows that it `expects_pil`.
+    """
+    clip_axes = max(len(step.schema.field(options.images[0]).shape) - 3, 0)
+    images = [_image(step, name, options, expects_pil, clip_axes) for name in options.images]
+    masks = [_mask(name, step.schema.field(name), images[0]) for name in options.masks]
+    boxes = [TransformField(n, step.schema.field(n), "boxes", clip_axes) for n in options.boxes]
+    return [*images, *masks, *boxes]
 
 
-def _are_pillows(rows: Array) -> bool:
-    """Whether the rows are Pillow's images, or lists of them."""
-    from PIL import Image
-
-    items = (item for row in rows for item in (row if isinstance(row, list) else [row]))
-    return isinstance(next(filter(lambda item: item is not None, items), None), Image.Image)
-
-
-def _has_pixels(values: Any) -> bool:
-    return isinstance(values.values, np.ndarray) and values.values.ndim > 1
-
-
-def as_rows(result: Result) -> Array:
-    """Return what a program has made as the rows of a table."""
-    if not isinstance(result, list):
-        return result.arrays()
-    return as_array(from_rows(list(map(_as_array, result))))
+def _image(
+    step: Step, name: str, options: TransformOptions, expects_pil: bool, clip_axes: int
+) -> TransformField:
+    field = step.schema.field(name)
+    has_pillows_mode = mode_of(field) in ("RGB", "L")
+    is_whole = has_pillows_mode and field.kind == "item"
+    kind: Kind = "tensor"
+    if options.pil or is_whole or (has_pillows_mode and expects_pil and field.dtype == np.uint8):
+        kind = "pil"
+    elif options.masks or options.boxes:
+        kind = "image"  # beside these, `fill=` and `ToDtype` know an image as `tv_tensors.Image`
+    channels_last = options.channels_last and mode_of(field) is None
+    decoder = _decoder_of(step, name) if is_whole else None
+    return TransformField(name, field, kind, clip_axes, channels_last, decoder)
 
 
-def _as_array(item: Any) -> Array:
-    from PIL import Image
+def _mask(name: str, field: Field, image: TransformField) -> TransformField:
+    channels_last = False
+    if image.channels_last and len(field.shape) - image.clip_axes == 3:
+        # Beside such images, masks are as often [objects, height, width].
+        fits_only_so = field.shape[-3:-1] == image.size != field.shape[-2:]
+        channels_last = fits_only_so or field.shape[-1] == 1
+    return TransformField(name, field, "mask", image.clip_axes, channels_last)
 
-    if isinstance(item, Image.Image):
-        return np.moveaxis(np.atleast_3d(np.array(item)), -1, 0)
-    if isinstance(item, torch.Tensor | np.ndarray):
-        return from_tensor(item) if isinstance(item, torch.Tensor) else item
-    if isinstance(item, list | tuple) and item:
-        views = [_as_array(view) for view in item]
-        if len({(view.shape, view.dtype) for view in views}) == 1:
-            return np.stack(views)
-    raise TypeError(
-        f"the transform returned a {type(item).__name__}, not one image or several of one shape. "
-        "Use .map, or give the field several names with .select and transform each."
-    )
+
+def _decoder_of(step: Step, name: str) -> ImageDecoder | None:
+    """Return the decoder of the steps that decode a field, if they all do it in one way."""
+    media = [each.medium for each in decodes_of(step, name)]
+    return media[0] if len(set(media)) == 1 and isinstance(media[0], ImageDecoder) else None

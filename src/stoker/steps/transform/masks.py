@@ -1,12 +1,14 @@
-"""Gives a transform's masks the values that their files hold, however they were opened."""
+"""Gives a transform's masks the values that their files hold, and checks their sizes."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from stoker.arrays import Ints
 from stoker.batch.box import LOOSE
 from stoker.batch.field import Decoding
 from stoker.batch.values import Batch
+from stoker.errors import BadItem
 from stoker.media.image.decoding import ImageDecoder, mode_of
 from stoker.query import plan
 from stoker.query.step import Request, Step, rewritten
@@ -36,6 +38,18 @@ def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch 
     return step
 
 
+def check_mask_sizes(sizes: Ints, image_sizes: Ints) -> None:
+    """Raise `BadItem` for a mask that is not as large as its image."""
+    for odd in np.flatnonzero((sizes != image_sizes).any(axis=1)).tolist():
+        error = BadItem(
+            f"this mask is {tuple(sizes[odd].tolist())}, but its image is "
+            f"{tuple(image_sizes[odd].tolist())}. Check that they belong together, or start the "
+            "transform with Resize((height, width))."
+        )
+        error.position = odd
+        raise error
+
+
 def _may_be_mapped_colours(step: Step, name: str, images: int) -> bool:
     """A `map` forgets the mode of what it passes on, and may give it another name."""
     field = step.schema.field(name)
@@ -43,8 +57,8 @@ def _may_be_mapped_colours(step: Step, name: str, images: int) -> bool:
         return False
     if decodes := decodes_of(step, name):
         return any(map(_lacks_a_mode, decodes))
-    mapped = (part.inputs[0] for part in step.walk() if isinstance(part, Map))
-    return field.guessed and any(len(_unasked_colours(part)) > images for part in mapped)
+    mapped = (each.inputs[0] for each in step.walk() if isinstance(each, Map))
+    return field.guessed and any(len(_unasked_colours(each)) > images for each in mapped)
 
 
 def _unasked_colours(step: Step) -> list[str]:
@@ -62,7 +76,7 @@ def _with_checked_grey(step: Step, decodes: list[Decode], given: Batch | None) -
     strict = ImageDecoder("L", refuses=("values", "palette"))
     checked: dict[Step, Step] = {each: each.with_medium(strict) for each in decodes}
     for each in decodes:
-        if each.schema.length and any(part.is_sealed for part in step.walk()):
+        if each.schema.length and any(inner.is_sealed for inner in step.walk()):
             request = Request(np.array([0]), {each.name: LOOSE}, probe=True, given=given)
             plan.read(checked[each], request)  # a cache holds its rows, so the first must do
-    return rewritten(step, lambda part: checked.get(part, part))
+    return rewritten(step, lambda each: checked.get(each, each))

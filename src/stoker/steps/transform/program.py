@@ -1,7 +1,7 @@
-"""Runs a transform on a batch: its known parts as kernels, and the others as Python.
+"""Runs a transform on a batch: its known stages as kernels, and the others as Python.
 
-What a Python part returns is known only once it has run, so only then is it decided which of the
-later parts can run as kernels. That depends on the sample's own form, never on its batch.
+What a Python stage returns is known only once it has run, so only then is it decided which of the
+later stages can run as kernels. That depends on the sample's own form, never on its batch.
 """
 
 import math
@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import ints
-from stoker.media.image.operations.casts import Convert, Pointwise
+from stoker.media.image.operations.casts import can_be_kept
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.operations.registry import is_random, name_of
+from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixels import Form, form_of
-from stoker.steps.transform.parts import TransformPart, transforms_in
 from stoker.steps.transform.python_calls import Sample, call_on_each, copied
+from stoker.steps.transform.stages import Stage, transforms_in
 from stoker.steps.transform.stretches import (
     Forms,
     Input,
@@ -32,64 +33,71 @@ _MOST_GROWTH = 2  # a cached image may have this many times the pixels of the de
 
 
 class Program:
-    """The parts of a transform, and the stretches of them that have been fitted to forms so far."""
+    """The stages of a transform, and the stretches of them that have been fitted to forms so far."""
 
-    def __init__(self, parts: list[TransformPart]) -> None:
-        self.parts = parts
+    def __init__(self, stages: list[Stage]) -> None:
+        self.stages = stages
         self._stretches: dict[tuple[int, Forms], Stretch] = {}
         self._views = {
-            number: list(map(Program, part.pipelines))
-            for number, part in enumerate(parts)
-            if part.views is not None
+            number: list(map(Program, stage.pipelines))
+            for number, stage in enumerate(stages)
+            if stage.views is not None
         }
 
     def stretch(self, start: int, forms: Forms, stop: int | None = None) -> Stretch:
-        """Return the longest stretch from the part `start` on, or only up to `stop`."""
+        """Return the longest stretch from the stage `start` on, or only up to `stop`."""
         if stop is not None:
-            return fit_stretch(self.parts[:stop], start, forms)
+            return fit_stretch(self.stages[:stop], start, forms)
         if (start, forms) not in self._stretches:
-            self._stretches[start, forms] = fit_stretch(self.parts, start, forms)
+            self._stretches[start, forms] = fit_stretch(self.stages, start, forms)
         return self._stretches[start, forms]
 
     def head_to_keep(self, form: Form, size: Size) -> Stretch:
-        """Return the deterministic parts at the start whose result is worth caching."""
+        """Return the deterministic stages at the start whose result is worth caching."""
         best = self.stretch(0, (form,), 0)
         for stop in range(1, self.stretch(0, (form,)).stop + 1):
             head = self.stretch(0, (form,), stop)
-            last = head.operation.operations[-1]
-            if (
-                last.is_random
-                or isinstance(last, Pointwise | Convert)
-                or head.forms[0].dtype != np.uint8
-            ):
+            if not can_be_kept(head.operation.operations[-1]) or head.forms[0].dtype != np.uint8:
                 break
             if math.prod(head.operation.size_after(size) or size) <= _MOST_GROWTH * math.prod(size):
                 best = head
         return best
 
+    def expects_pil(self) -> bool:
+        """Whether it shows that it is written for PIL images, by making tensors of them."""
+        return any(name_of(each).endswith("ToTensor") for each in transforms_in(self.stages))
+
+    def starts_with_one_size(self) -> bool:
+        """Whether its first stage resizes all images, and so their masks, to one size."""
+        first = self.stages[0].operation if self.stages else None
+        return isinstance(first, Resize) and first.size is not None
+
     def first_random(self) -> str | None:
-        """Return the name of the first part that is known to be random, or None."""
-        drawing = [part.name for part in self.parts if part.operation and part.operation.is_random]
-        named = [name_of(each) for each in transforms_in(self.parts) if is_random(each)]
+        """Return the name of the first stage that is known to be random, or None."""
+        drawing = [
+            stage.name for stage in self.stages if stage.operation and stage.operation.is_random
+        ]
+        named = [name_of(each) for each in transforms_in(self.stages) if is_random(each)]
         inner = [each.first_random() for programs in self._views.values() for each in programs]
         return next(filter(None, [*named, *drawing, *inner]), None)
 
     def signature(self, with_ids: bool = True) -> str:
-        """Describe the known parts by their options and, if `with_ids`, the others by `id`."""
+        """Describe the known stages by their options and, if `with_ids`, the others by `id`."""
         words = [
-            repr(part.operation or [*map(id, part.transforms * with_ids)]) for part in self.parts
+            repr(stage.operation or [*map(id, stage.transforms * with_ids)])
+            for stage in self.stages
         ]
         inner = [each.signature(with_ids) for programs in self._views.values() for each in programs]
-        views = [(p.views.structure, [n for _, n in p.views.calls]) for p in self.parts if p.views]
+        views = [(p.views.structure, [n for _, n in p.views.calls]) for p in self.stages if p.views]
         return " ".join([*words, *inner, repr(views)])
 
     def runs_python(self, forms: Forms | None) -> bool:
-        """Whether any part runs as Python, for inputs of these forms."""
+        """Whether any stage runs as Python, for inputs of these forms."""
         if forms is None:
-            return bool(self.parts)
+            return bool(self.stages)
         stretch = self.stretch(0, forms)
-        if stretch.stop != len(self.parts) - 1 or stretch.stop not in self._views:
-            return stretch.stop < len(self.parts)
+        if stretch.stop != len(self.stages) - 1 or stretch.stop not in self._views:
+            return stretch.stop < len(self.stages)
         results = [stretch.forms]
         for program, source in self._calls(stretch.stop):
             if program._views or program.runs_python(results[source]):
@@ -98,10 +106,10 @@ class Program:
         return False
 
     def describe(self, forms: Forms | None) -> str:
-        """List the parts and how each runs. Known parts after Python are assumed to be fused."""
+        """List the stages and how each runs. Known stages after Python are assumed to be fused."""
         first = None if forms is None else self.stretch(0, forms)
         ways = []
-        for number, part in enumerate(self.parts):
+        for number, stage in enumerate(self.stages):
             at_first = first is not None and number == first.stop
             if number in self._views:
                 given = first.forms if first and at_first else None
@@ -109,31 +117,33 @@ class Program:
                     each.describe(None if source else given) for each, source in self._calls(number)
                 ]
                 ways.append(f"as views: [{'], ['.join(inner)}]")
-            elif part.operation is None or at_first:
+            elif stage.operation is None or at_first:
                 ways.append(
-                    f"in Python, since {first.obstacle if first and at_first else part.obstacle}"
+                    f"in Python, since {first.obstacle if first and at_first else stage.obstacle}"
                 )
             else:
                 ways.append("fused")
-        runs = groupby(zip(ways, self.parts, strict=True), lambda pair: pair[0])
-        return "; ".join(f"{', '.join(part.name for _, part in run)} {way}" for way, run in runs)
+        runs = groupby(zip(ways, self.stages, strict=True), lambda pair: pair[0])
+        return "; ".join(f"{', '.join(stage.name for _, stage in run)} {way}" for way, run in runs)
 
     def run(self, inputs: Sequence[Input], rows: RowContext) -> list[Result]:
-        """Run all parts, with one draw for all fields of a row."""
+        """Run all stages, with one draw for all fields of a row."""
         results, stop = self._run_kernels(0, inputs, rows)
-        return results if stop == len(self.parts) else self.resume(_samples_of(results), rows, stop)
+        return (
+            results if stop == len(self.stages) else self.resume(_samples_of(results), rows, stop)
+        )
 
     def resume(self, samples: list[Sample], rows: RowContext, start: int = 0) -> list[Result]:
         """Like `run`, for samples that are Python objects. There must be at least one.
 
-        Samples of different forms go different ways, but meet again at each Python part, which so
+        Samples of different forms go different ways, but meet again at each Python stage, which so
         gets them in their order.
         """
         samples = samples.copy()
-        next_parts = np.full(len(samples), start)
-        for number in range(start, len(self.parts)):
+        next_stages = np.full(len(samples), start)
+        for number in range(start, len(self.stages)):
             groups: dict[Forms | None, list[int]] = {}
-            for index in np.flatnonzero(next_parts == number).tolist():
+            for index in np.flatnonzero(next_stages == number).tolist():
                 groups.setdefault(self._forms_for_kernels(number, samples[index]), []).append(index)
             for forms, indices in groups.items():
                 group = [samples[index] for index in indices]
@@ -142,16 +152,16 @@ class Program:
                 else:
                     inputs = list(map(Input.of, zip(*group, strict=True), forms))
                     results, stop = self._run_kernels(number, inputs, rows[ints(indices)])
-                if stop == len(self.parts) and len(group) == len(samples):
+                if stop == len(self.stages) and len(group) == len(samples):
                     return results
                 for index, sample in zip(indices, _samples_of(results), strict=True):
                     samples[index] = sample
-                next_parts[indices] = stop
+                next_stages[indices] = stop
         return _columns_of(samples)
 
     def _forms_for_kernels(self, number: int, sample: Sample) -> Forms | None:
-        """Return a sample's forms, or None if the part of this number must take it as Python."""
-        if self.parts[number].runs_as_python:
+        """Return a sample's forms, or None if the stage of this number must take it as Python."""
+        if self.stages[number].runs_as_python:
             return None
         forms = tuple(form for form in map(form_of, sample) if form is not None)
         if len(forms) < len(sample):
@@ -161,10 +171,10 @@ class Program:
     def _run_kernels(
         self, start: int, inputs: Sequence[Input], rows: RowContext
     ) -> tuple[list[Result], int]:
-        """Run a stretch and any views after it. Return the results and the next part's number."""
+        """Run a stretch and any views after it. Return the results and the next stage's number."""
         stretch = self.stretch(start, tuple(each.form for each in inputs))
         keyed = rows.keyed(start)
-        results: list[Result] = [each.through(stretch, keyed) for each in inputs]
+        results: list[Result] = [stretch.run(each, keyed) for each in inputs]
         if stretch.stop in self._views:
             return [self._run_views(stretch.stop, results[0], rows)], stretch.stop + 1
         return results, stretch.stop
@@ -172,24 +182,24 @@ class Program:
     def _run_python(
         self, start: int, samples: list[Sample], rows: RowContext
     ) -> tuple[list[Result], int]:
-        """Run a part as Python, or several unknown ones in a row. Return as `_run_kernels` does."""
-        unknown = list(takewhile(lambda part: part.runs_as_python, self.parts[start:]))
-        parts = unknown or [self.parts[start]]
-        stop = start + len(parts)
-        transforms = tuple(transform for part in parts for transform in part.transforms)
-        # Under PyTorch the next part would be done with a result before this one could reuse it.
-        if stop < len(self.parts) and not all(part.is_pure for part in parts):
+        """Run a stage as Python, or several unknown ones in a row. Return as `_run_kernels` does."""
+        unknown = list(takewhile(lambda stage: stage.runs_as_python, self.stages[start:]))
+        stages = unknown or [self.stages[start]]
+        stop = start + len(stages)
+        transforms = tuple(transform for stage in stages for transform in stage.transforms)
+        # Under PyTorch the next stage would be done with a result before this one could reuse it.
+        if stop < len(self.stages) and not all(stage.is_pure for stage in stages):
             transforms += (copied,)
         return _columns_of(call_on_each(transforms, samples, rows)), stop
 
     def _calls(self, number: int) -> list[tuple["Program", int]]:
-        """Return each call in a multi-view part: its program, and the number of its input."""
-        views = self.parts[number].views
+        """Return each call in a multi-view stage: its program, and the number of its input."""
+        views = self.stages[number].views
         assert views is not None
         return list(zip(self._views[number], (source for _, source in views.calls), strict=True))
 
     def _run_views(self, number: int, images: Result, rows: RowContext) -> list[Any]:
-        views = self.parts[number].views
+        views = self.stages[number].views
         assert views is not None
         rows = rows.keyed(number + 1)
         results = [images]

@@ -38,7 +38,7 @@ def call_on_each(
                     replay.rewind()
                 results.append(_call_with_one_draw(transforms, sample, new_replay))
             except Exception as error:
-                rows.on_error(error, int(rows.places[index]), sample[0])
+                rows.on_error(error, int(rows.positions[index]), sample[0])
                 raise
     return results
 

@@ -1,4 +1,4 @@
-"""Finds and runs stretches: consecutive parts of a transform that can all run as kernels."""
+"""Finds and runs stretches: consecutive stages of a transform that can all run as kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.errors import NoFastPath
-from stoker.media.image.boxes import BoundingBoxes
+from stoker.media.image.bounding_boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import NO_DRAWS, Draws
 from stoker.media.image.lookup_tables import LookupTable
@@ -18,47 +18,33 @@ from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.pixels import Form, ImageSource, Pixels
 from stoker.media.image.surface import Surface
-from stoker.steps.transform.parts import TransformPart
+from stoker.steps.transform.stages import Stage
 
 Forms = tuple[Form, ...]  # one for each field that is transformed
 Result = Pixels | BoundingBoxes | list[Any]
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Consecutive parts, ending before the index `stop`, that run as kernels.
-
-    `obstacle` says why the part at `stop` cannot, if there is such a part. `forms` has each field's
-    form afterwards, and `lookups` has the lookup table that is then still pending for it, if any.
-    """
-
-    operation: InTurn
-    stop: int
-    obstacle: str
-    forms: Forms
-    lookups: tuple[LookupTable | None, ...]
-    keeps_info: bool
-
-
-@dataclass(frozen=True)
 class RowContext:
     """What a run needs to know of its images besides their pixels.
 
-    `places` are their indices in the batch, for `on_error`, which is told of a Python part's error
+    `positions` are their indices in the batch, for `on_error`, which is told of a Python stage's error
     before that is raised. The `frames` of a clip have the same key, and so the same draws.
     """
 
     keys: Keys
-    places: Ints
+    positions: Ints
     frames: Ints | None
     on_error: Callable[[Exception, int, Any], None]
 
-    def __getitem__(self, picks: Ints) -> "RowContext":
+    def __getitem__(self, picks: Ints | slice) -> "RowContext":
         frames = None if self.frames is None else self.frames[picks]
-        return RowContext(self.keys[picks], self.places[picks], frames, self.on_error)
+        return RowContext(self.keys[picks], self.positions[picks], frames, self.on_error)
 
     def keyed(self, number: int) -> "RowContext":
-        return RowContext(keys.derive(self.keys, -number), self.places, self.frames, self.on_error)
+        return RowContext(
+            keys.derive(self.keys, -number), self.positions, self.frames, self.on_error
+        )
 
 
 @dataclass(frozen=True)
@@ -87,21 +73,37 @@ class Input:
         source = self.source
         return (source if isinstance(source, BoundingBoxes) else Canvas(source).render()).items()
 
-    def through(self, stretch: Stretch, rows: RowContext) -> Pixels | BoundingBoxes:
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive stages, ending before the index `stop`, that run as kernels.
+
+    `obstacle` says why the stage at `stop` cannot, if there is such a stage. `forms` has each field's
+    form afterwards, and `lookups` has the lookup table that is then still pending for it, if any.
+    """
+
+    operation: InTurn
+    stop: int
+    obstacle: str
+    forms: Forms
+    lookups: tuple[LookupTable | None, ...]
+    keeps_info: bool
+
+    def run(self, given: Input, rows: RowContext) -> Pixels | BoundingBoxes:
+        """Run it on one field. Each field of a row starts from the same key."""
+        operation = InTurn(self.operation.operations[given.skip :])
         draws = Draws.from_keys(rows.keys)
-        operation = InTurn(stretch.operation.operations[self.skip :])
-        if isinstance(self.source, BoundingBoxes):
-            operation.run(self.source, draws)
-            return self.source
-        operation.run(
-            canvas := Canvas(self.source, 0 if rows.frames is None else rows.frames), draws
-        )
-        if self.unscaled:
+        if isinstance(given.source, BoundingBoxes):
+            operation.run(given.source, draws)
+            return given.source
+        canvas = Canvas(given.source, 0 if rows.frames is None else rows.frames)
+        operation.run(canvas, draws)
+        if given.unscaled:
             canvas.drop_lookup()
-        elif stretch.obstacle:  # Python comes next, and may compare or round what it is given
+        elif self.obstacle:  # Python comes next, and may compare or round what it is given
             canvas.look_up_exactly()
         pixels = canvas.render()
-        pixels.infos = self.source.infos if stretch.keeps_info else None
+        pixels.infos = given.source.infos if self.keeps_info else None
         return pixels
 
 
@@ -109,30 +111,30 @@ def items_of(result: Result) -> list[Any]:
     return result if isinstance(result, list) else result.items()
 
 
-def fit_stretch(parts: list[TransformPart], start: int, forms: Forms) -> Stretch:
+def fit_stretch(stages: list[Stage], start: int, forms: Forms) -> Stretch:
     """Find how far the operations take these forms, by running them on no images."""
     operations: list[Operation] = []
     obstacle, surfaces = "", []
     try:
         surfaces = list(map(_trial, forms))
-        for part in parts[start:]:
-            if part.operation is None:
-                obstacle = part.obstacle
+        for stage in stages[start:]:
+            if stage.operation is None:
+                obstacle = stage.obstacle
                 break
             pending = [each for each in surfaces if isinstance(each, Canvas) and each.lookup]
             for surface in surfaces:
-                if surface.form.kind == "array" and not isinstance(part.operation, Convert):
+                if surface.form.kind == "array" and not isinstance(stage.operation, Convert):
                     raise NoFastPath("it is given a NumPy array")
-                part.operation.run(surface, NO_DRAWS)
+                stage.operation.run(surface, NO_DRAWS)
             # In a real batch the operation may pass over all images. The table is applied even so,
             # or the rounding of what follows would depend on the other images of the batch.
             needs_values = any(canvas.lookup is None for canvas in pending)
             operations.append(
-                InTurn((ApplyLookup(), part.operation)) if needs_values else part.operation
+                InTurn((ApplyLookup(), stage.operation)) if needs_values else stage.operation
             )
-    except Exception as error:  # if it is torchvision's own, the part raises it again as Python
+    except Exception as error:  # if it is torchvision's own, the stage raises it again as Python
         # The operation may have got halfway, so the trial starts anew without it.
-        fewer = fit_stretch(parts[: start + len(operations)], start, forms) if operations else None
+        fewer = fit_stretch(stages[: start + len(operations)], start, forms) if operations else None
         return replace(fewer or Stretch(InTurn(), start, "", forms, (), True), obstacle=str(error))
     canvases = [surface if isinstance(surface, Canvas) else None for surface in surfaces]
     return Stretch(

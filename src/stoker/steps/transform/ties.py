@@ -41,7 +41,7 @@ def tied_among(behaviours: Sequence[Behaviour]) -> set[Behaviour]:
         tied.update(each for each in in_python if each.dependencies and each.dependencies.variables)
         reached = reachable(*(each.transform for each in impure))
         if can_seed(reached):
-            tied.update(each for each in behaviours if each.may_draw)
+            tied.update(each for each in behaviours if each.may_draw or not each.is_fused)
         ids = set(map(id, reached))
         tied.update(each for each in behaviours if not ids.isdisjoint(_mutable_settings(each)))
     return tied if len(tied) > 1 else set()

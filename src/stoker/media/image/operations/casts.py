@@ -11,7 +11,7 @@ from stoker import kernels
 from stoker.arrays import Array
 from stoker.batch.tensors import from_tensor, to_torch
 from stoker.errors import NoFastPath
-from stoker.media.image.boxes import BoundingBoxes
+from stoker.media.image.bounding_boxes import BoundingBoxes
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import Draws
 from stoker.media.image.lookup_tables import LookupTable

@@ -1,4 +1,4 @@
-"""Splits a transform into parts: those with an operation, and those that must run as Python."""
+"""Splits a transform into stages: those with an operation, and those that must run as Python."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,11 @@ from stoker.usercode.effects import Dependencies, prove_pure
 
 
 @dataclass(frozen=True)
-class TransformPart:
+class Stage:
     """Transforms that run in turn: as an `operation`, as `views`, or else as Python.
 
     Attributes:
-        pipelines: The parts of each call that `views` makes.
+        pipelines: The stages of each call that `views` makes.
         obstacle: Why it has no operation.
         behaviours: What is known of its transforms, and of those in its pipelines.
     """
@@ -26,7 +26,7 @@ class TransformPart:
     transforms: tuple[Any, ...]
     operation: Operation | None = None
     views: Views | None = None
-    pipelines: tuple[list["TransformPart"], ...] = ()
+    pipelines: tuple[list["Stage"], ...] = ()
     obstacle: str = ""
     behaviours: tuple[Behaviour, ...] = ()
 
@@ -43,81 +43,83 @@ class TransformPart:
         return all(behaviour.dependencies for behaviour in self.behaviours)
 
 
-def as_one_part(transform: Any, obstacle: str) -> list[TransformPart]:
-    return [TransformPart((transform,), obstacle=obstacle)]
+def as_one_stage(transform: Any, obstacle: str) -> list[Stage]:
+    return [Stage((transform,), obstacle=obstacle)]
 
 
-def split(transforms: Iterable[Any], takes_views: bool = True) -> list[TransformPart]:
-    """Return the parts of transforms that run in turn.
+def split(transforms: Iterable[Any], takes_views: bool = True) -> list[Stage]:
+    """Return the stages of transforms that run in turn.
 
-    All from the first transform that is tied to another up to the last become one part.
+    All from the first transform that is tied to another up to the last become one stage.
     """
-    parts = _single_parts(transforms, takes_views)
-    tied = tied_among(_behaviours_in(parts))
-    numbers = [number for number, part in enumerate(parts) if not tied.isdisjoint(part.behaviours)]
+    stages = _single_stages(transforms, takes_views)
+    tied = tied_among(_behaviours_in(stages))
+    numbers = [
+        number for number, stage in enumerate(stages) if not tied.isdisjoint(stage.behaviours)
+    ]
     if not numbers:
-        return parts
+        return stages
     start, stop = numbers[0], numbers[-1] + 1
-    together = TransformPart(
-        tuple(transform for part in parts[start:stop] for transform in part.transforms),
+    together = Stage(
+        tuple(transform for stage in stages[start:stop] for transform in stage.transforms),
         obstacle="they may share state or a seed, and so run together for each sample",
-        behaviours=_behaviours_in(parts[start:stop]),
+        behaviours=_behaviours_in(stages[start:stop]),
     )
-    return [*parts[:start], together, *parts[stop:]]
+    return [*stages[:start], together, *stages[stop:]]
 
 
 def are_tied(pipelines: Iterable[Iterable[Any]]) -> bool:
     """Whether transforms of different pipelines, such as for images and labels, may interact."""
-    behaviours = [_behaviours_in(_single_parts(pipeline, True)) for pipeline in pipelines]
+    behaviours = [_behaviours_in(_single_stages(pipeline, True)) for pipeline in pipelines]
     tied = tied_among([behaviour for pipeline in behaviours for behaviour in pipeline])
     return sum(not tied.isdisjoint(pipeline) for pipeline in behaviours) > 1
 
 
-def transforms_in(parts: Iterable[TransformPart]) -> Iterator[Any]:
-    """Yield all single transforms, also those inside views and parts that are left whole."""
-    for part in parts:
-        for whole in [each for each, _ in part.views.calls] if part.views else part.transforms:
+def transforms_in(stages: Iterable[Stage]) -> Iterator[Any]:
+    """Yield all single transforms, also those inside views and stages that are left whole."""
+    for stage in stages:
+        for whole in [each for each, _ in stage.views.calls] if stage.views else stage.transforms:
             yield from registry.flattened(whole)
 
 
-def _single_parts(transforms: Iterable[Any], takes_views: bool) -> list[TransformPart]:
-    return [_part(each, takes_views) for whole in transforms for each in registry.flattened(whole)]
+def _single_stages(transforms: Iterable[Any], takes_views: bool) -> list[Stage]:
+    return [_stage(each, takes_views) for whole in transforms for each in registry.flattened(whole)]
 
 
-def _behaviours_in(parts: Iterable[TransformPart]) -> tuple[Behaviour, ...]:
-    return tuple(behaviour for part in parts for behaviour in part.behaviours)
+def _behaviours_in(stages: Iterable[Stage]) -> tuple[Behaviour, ...]:
+    return tuple(behaviour for stage in stages for behaviour in stage.behaviours)
 
 
-def _part(transform: Any, takes_views: bool) -> TransformPart:
+def _stage(transform: Any, takes_views: bool) -> Stage:
     try:
         operation = registry.operation_for(transform)
     except NoFastPath as obstacle:
-        if takes_views and (part := _as_views(transform, str(obstacle))):
-            return part
+        if takes_views and (stage := _as_views(transform, str(obstacle))):
+            return stage
         behaviour = Behaviour(transform, prove_pure(transform))
-        return TransformPart((transform,), obstacle=str(obstacle), behaviours=(behaviour,))
+        return Stage((transform,), obstacle=str(obstacle), behaviours=(behaviour,))
     dependencies = Dependencies(variables=False, generators=operation.is_random)
     behaviour = Behaviour(transform, dependencies, is_fused=True)
-    return TransformPart((transform,), operation, behaviours=(behaviour,))
+    return Stage((transform,), operation, behaviours=(behaviour,))
 
 
-def _as_views(transform: Any, obstacle: str) -> TransformPart | None:
+def _as_views(transform: Any, obstacle: str) -> Stage | None:
     if (views := views_of(transform)) is None:
         return None
-    pipelines = tuple(_single_parts([each], True) for each, _ in views.calls)
+    pipelines = tuple(_single_stages([each], True) for each, _ in views.calls)
     if _may_alter_shared(views, pipelines):
         return None
     # Which calls it makes was found with the values that its variables have now.
     caller = Behaviour(transform, Dependencies(variables=True, generators=False))
-    behaviours = (caller, *(each for parts in pipelines for each in _behaviours_in(parts)))
-    return TransformPart((transform,), None, views, pipelines, obstacle, behaviours)
+    behaviours = (caller, *(each for stages in pipelines for each in _behaviours_in(stages)))
+    return Stage((transform,), None, views, pipelines, obstacle, behaviours)
 
 
-def _may_alter_shared(views: Views, pipelines: Iterable[list[TransformPart]]) -> bool:
+def _may_alter_shared(views: Views, pipelines: Iterable[list[Stage]]) -> bool:
     """Whether a view may change, in place, an image that another view is or is made from."""
     uses = Counter([*(source for _, source in views.calls), *views.used()])
     return any(
         uses[source] > 1 and (not first.operation or getattr(first.transforms[0], "inplace", False))
-        for (_, source), parts in zip(views.calls, pipelines, strict=True)
-        for first in parts[:1]
+        for (_, source), stages in zip(views.calls, pipelines, strict=True)
+        for first in stages[:1]
     )
