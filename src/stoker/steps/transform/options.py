@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TransformOptions:
-    """`images`, `masks` and `boxes` name fields. With `pil`, arrays are PIL images to the transform."""
+    """A transform and the names of its fields. With `pil`, arrays are PIL images to it."""
 
     transform: Any
     images: tuple[str, ...]

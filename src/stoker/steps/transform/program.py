@@ -33,7 +33,7 @@ _MOST_GROWTH = 2  # a cached image may have this many times the pixels of the de
 
 
 class Program:
-    """The stages of a transform, and the stretches of them that have been fitted to forms so far."""
+    """The stages of a transform, and the stretches of them that were fitted to forms so far."""
 
     def __init__(self, stages: list[Stage]) -> None:
         self.stages = stages
@@ -182,7 +182,7 @@ class Program:
     def _run_python(
         self, start: int, samples: list[Sample], rows: RowContext
     ) -> tuple[list[Result], int]:
-        """Run a stage as Python, or several unknown ones in a row. Return as `_run_kernels` does."""
+        """Run a stage as Python, or several unknown ones in turn. Return as `_run_kernels`."""
         unknown = list(takewhile(lambda stage: stage.runs_as_python, self.stages[start:]))
         stages = unknown or [self.stages[start]]
         stop = start + len(stages)

@@ -28,7 +28,7 @@ Result = Pixels | BoundingBoxes | list[Any]
 class RowContext:
     """What a run needs to know of its images besides their pixels.
 
-    `positions` are their indices in the batch, for `on_error`, which is told of a Python stage's error
+    `positions` are their rows in the batch, for `on_error`, which is told of a Python stage's error
     before that is raised. The `frames` of a clip have the same key, and so the same draws.
     """
 
@@ -78,7 +78,7 @@ class Input:
 class Stretch:
     """Consecutive stages, ending before the index `stop`, that run as kernels.
 
-    `obstacle` says why the stage at `stop` cannot, if there is such a stage. `forms` has each field's
+    `obstacle` says why the stage at `stop` cannot, if there is one. `forms` has each field's
     form afterwards, and `lookups` has the lookup table that is then still pending for it, if any.
     """
 
