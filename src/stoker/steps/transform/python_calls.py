@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from stoker.batch import generators
+from stoker.batch.nested import map_leaves
 from stoker.media.image.operations.registry import Composed, name_of
 from stoker.media.image.pixels import as_kind, form_of
 from stoker.steps.transform.stretches import RowContext
@@ -45,18 +46,17 @@ def call_on_each(
 
 def copied(*items: Any) -> Any:
     """A transform that copies images, so that the one before it may use its buffer again."""
+    return map_leaves(_copy_of, items[0] if len(items) == 1 else items)
+
+
+def _copy_of(item: Any) -> Any:
     from PIL import Image
 
-    item = items[0] if len(items) == 1 else items
     if isinstance(item, torch.Tensor):
         return item.clone()
     if isinstance(item, np.ndarray):
         return item.copy(order="K")
-    if isinstance(item, Image.Image):
-        return item.copy()
-    if type(item) is dict:
-        return {key: copied(value) for key, value in item.items()}
-    return type(item)(map(copied, item)) if type(item) in (list, tuple) else item
+    return item.copy() if isinstance(item, Image.Image) else item
 
 
 def _call_with_one_draw(

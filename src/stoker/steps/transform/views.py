@@ -61,9 +61,9 @@ def _arranged(structure: Any, result: Callable[[int], Any]) -> Any:
     if type(structure) is _Result:
         return result(structure.number)
     if type(structure) is dict and all(type(key) in (str, int) for key in structure):
-        return {key: _arranged(part, result) for key, part in structure.items()}
+        return {key: _arranged(child, result) for key, child in structure.items()}
     if type(structure) in (list, tuple):
-        return type(structure)(_arranged(part, result) for part in structure)
+        return type(structure)(_arranged(child, result) for child in structure)
     raise NoFastPath
 
 
@@ -79,7 +79,7 @@ def views_of(transform: Any) -> Views | None:
         _arranged(structure, int)
     except Exception:
         return None
-    is_worthwhile = any(is_from_library(part) for each, _ in calls for part in flattened(each))
+    is_worthwhile = any(is_from_library(one) for each, _ in calls for one in flattened(each))
     views = Views(calls, structure)
     # A result that goes nowhere was made for a side effect, or to be tested.
     needed = views.used() | {0, *(source for _, source in calls)}
