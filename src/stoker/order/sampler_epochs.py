@@ -1,12 +1,13 @@
 """Finds the epoch that a user's sampler was set to, so that a checkpoint can restore it."""
 
-import dis
 import functools
 import operator
 import re
 from contextlib import suppress
 from types import CodeType
 from typing import Any
+
+from stoker.usercode.bytecode import attributes_set_to_argument
 
 # Matches names such as `epoch`, `_current_epoch`, `epoch_idx` and the mangled `_Sampler__epoch`.
 _EPOCH_NAME = re.compile(r"_*(\w+__)?((cur|curr|current)_)?epoch(_(id|idx|index|num))?")
@@ -56,12 +57,4 @@ def _epoch_attributes(code: CodeType) -> list[str]:
 
     They are those with a name like `_epoch`, and those that are assigned its argument unchanged.
     """
-    names, loaded = list(filter(_EPOCH_NAME.fullmatch, code.co_names)), list[Any]()
-    for op in dis.get_instructions(code):
-        # `self.x = epoch` loads `epoch` and then `self`: the first two arguments, reversed.
-        if op.opname == "STORE_ATTR" and loaded[-2:] == list(code.co_varnames[1::-1]):
-            names.append(op.argval)
-        # From Python 3.13, one instruction may load two variables.
-        variables = op.argval if isinstance(op.argval, tuple) else [op.argval]
-        loaded += variables if op.opname.startswith("LOAD_FAST") else [None]
-    return names
+    return [*filter(_EPOCH_NAME.fullmatch, code.co_names), *attributes_set_to_argument(code)]

@@ -1,6 +1,5 @@
 """Describes a loader's data and order for `state_dict`, and checks a saved state against them."""
 
-import dis
 import os
 import zlib
 from collections.abc import Mapping
@@ -25,7 +24,7 @@ from stoker.storage.files import File
 from stoker.streams import flow
 from stoker.streams.stream import Stream, plan_of
 from stoker.table.chain import Chain, last_step
-from stoker.usercode.bytecode import codes_in
+from stoker.usercode.bytecode import literals_in
 
 _SAMPLE = 1024  # bytes each side of a file's middle that go into a checksum
 _SHUFFLES = {False: "sequential", True: "shuffle", "block": "block"}
@@ -128,10 +127,10 @@ def _function_fingerprint(function: Any) -> str:
         found += [*function.args, *function.keywords.values()]
         function = function.func
     found += getattr(function, "__defaults__", None) or ()
-    for code in codes_in(function.__code__) if hasattr(function, "__code__") else ():
-        written = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST", "COMPARE_OP")
-        found += [op.argval for op in dis.get_instructions(code) if op.opname in written]
-    return _checksum(sorted({repr(value) for value in found if type(value) in (int, float, str)}))
+    literals = {repr(value) for value in found if type(value) in (int, float, str)}
+    if hasattr(function, "__code__"):
+        literals |= literals_in(function.__code__)
+    return _checksum(sorted(literals))
 
 
 def _order_name(sampler: OrderSampler) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from stoker.batch.nested import leaves, map_leaves
 from stoker.errors import NoFastPath
 from stoker.media.image.operations.registry import flattened, is_from_library
 from stoker.usercode import bytecode
@@ -48,23 +49,11 @@ class Views:
 
     def used(self) -> set[int]:
         """Return the numbers of the results that the function returns."""
-        numbers: set[int] = set()
-        _arranged(self.structure, numbers.add)
-        return numbers
+        return {result.number for result in leaves(self.structure)}
 
     def arranged(self, results: Sequence[Any]) -> Any:
         """Return what the function would, given the image and then the result of each call."""
-        return _arranged(self.structure, results.__getitem__)
-
-
-def _arranged(structure: Any, result: Callable[[int], Any]) -> Any:
-    if type(structure) is _Result:
-        return result(structure.number)
-    if type(structure) is dict and all(type(key) in (str, int) for key in structure):
-        return {key: _arranged(child, result) for key, child in structure.items()}
-    if type(structure) in (list, tuple):
-        return type(structure)(_arranged(child, result) for child in structure)
-    raise NoFastPath
+        return map_leaves(lambda result: results[result.number], self.structure)
 
 
 def views_of(transform: Any) -> Views | None:
@@ -76,8 +65,9 @@ def views_of(transform: Any) -> Views | None:
     calls: list[tuple[Any, int]] = []
     try:
         structure = _sandboxed(transform, calls)(_Result(0))
-        _arranged(structure, int)
     except Exception:
+        return None
+    if any(type(leaf) is not _Result for leaf in leaves(structure)):
         return None
     is_worthwhile = any(is_from_library(one) for each, _ in calls for one in flattened(each))
     views = Views(calls, structure)
