@@ -129,3 +129,23 @@ def test_pillows_limit_also_holds_for_images_that_were_kept(root, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     same(list(ours), refused := list(theirs))
     assert not torch.cat(refused).any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "name"),
+    [
+        (corpus.Photos, Image, "open"),
+        (corpus.Photos, Image.Image, "convert"),
+        (corpus.TwoViews, Image, "fromarray"),
+        (corpus.TwoViews, Image.Image, "transpose"),
+    ],
+)
+def test_a_patch_to_pillow_is_run(root, monkeypatch, kind, owner, name, caplog):
+    shipped = getattr(owner, name)
+
+    def patched(*args, **keywords):
+        return shipped(*args, **keywords).point(lambda value: value // 2)
+
+    monkeypatch.setattr(owner, name, patched)
+    assert "replaced" in check(lambda: kind(root)).explain()
+    assert not caplog.text

@@ -49,7 +49,7 @@ class HashedWords:
         return low + (high - low) * self._fractions(positions)
 
     def log_uniform(self, positions: Ints, low: float, high: float) -> Array:
-        return np.exp(self.uniform(positions, low, high))  # type: ignore[no-any-return]
+        return np.exp(self.uniform(positions, low, high))
 
     def _fractions(self, positions: Ints) -> Array:
         fractions = np.empty(len(positions))

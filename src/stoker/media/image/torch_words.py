@@ -68,7 +68,7 @@ class TorchWords:
         # Only then does it matter whether a transform compares with < or <=, and in what precision.
         if (fractions == np.float32(chances)).any():
             raise NoFastPath("a draw equals a transform's p")
-        return fractions < chances  # type: ignore[no-any-return]
+        return fractions < chances
 
     def uniform(self, positions: Ints, low: Numbers, high: Numbers) -> Array:
         if np.ndim(low) == np.ndim(high) == 0:

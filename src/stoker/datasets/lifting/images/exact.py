@@ -1,7 +1,6 @@
 """Says which transforms have operations with torchvision's very bytes and draws."""
 
 import enum
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +78,7 @@ class ExactPlans:
     """Remembers plans by the options of their transforms, which users change at any time."""
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, ExactPlan | str] = {}  # or why there is none
+        self._plans: dict[object, ExactPlan | str] = {}  # or why there is none
 
     def get(self, transform: Any, form: Form) -> ExactPlan:
         """Return the plan for images of `form`, or raise `NoFastPath`."""
@@ -133,7 +132,7 @@ def _check_exact(transform: Any, form: Form) -> None:
                 _check_exact(each, form)
 
 
-def _snapshot(value: Any) -> Hashable:
+def _snapshot(value: Any) -> object:
     """Return the options of a known transform as they are now, or one of these options."""
     if value is None or isinstance(value, _PLAIN):
         return type(value), value

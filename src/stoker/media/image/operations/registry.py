@@ -1,5 +1,6 @@
 """Says which operation stands in for which transform. Only the libraries' exact types are known."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -39,11 +40,11 @@ class Composed:
 
 def _inner(container: Any) -> tuple[Operation, ...]:
     found = []
-    for part in container.transforms:
+    for inner in container.transforms:
         try:
-            found.append(InTurn(tuple(map(operation_for, flattened(part)))))
+            found.append(InTurn(tuple(map(operation_for, flattened(inner)))))
         except NoFastPath as reason:
-            raise NoFastPath(f"it holds {name_of(part)}, and {reason}") from None
+            raise NoFastPath(f"it holds {name_of(inner)}, and {reason}") from None
     return tuple(found)
 
 
@@ -132,13 +133,20 @@ def is_random(transform: Any) -> bool:
     return is_from_library(transform) and type(transform).__name__.startswith(_RANDOM)
 
 
+def pillow_is_as_shipped() -> bool:
+    """Whether the methods of Pillow's images that kernels stand in for are unpatched."""
+    pillow = sys.modules.get("PIL.Image")
+    methods = "convert", "copy", "crop", "point", "resize", "rotate", "transform", "transpose"
+    return pillow is None or is_as_shipped(pillow.Image, *methods)
+
+
 def flattened(transform: Any) -> Iterator[Any]:
     """Yield the transforms inside nested `Compose` and `Sequential` containers, in order."""
     is_compose = is_from_library(transform) and type(transform).__name__ == "Compose"
     is_container = is_compose or type(transform) is torch.nn.Sequential
     if type(transform) is Composed or (is_container and is_as_shipped(transform)):
-        for part in getattr(transform, "transforms", transform):
-            yield from flattened(part)
+        for inner in getattr(transform, "transforms", transform):
+            yield from flattened(inner)
     else:
         yield transform
 
@@ -150,7 +158,7 @@ def operation_for(transform: Any) -> Operation:
     build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)
     if build is None:
         raise NoFastPath("it is not a known transform")
-    if not is_as_shipped(transform):
+    if not is_as_shipped(transform) or not pillow_is_as_shipped():
         raise NoFastPath("it has hooks, or code that was replaced")
     try:
         return build(transform)
