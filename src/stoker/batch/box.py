@@ -131,47 +131,6 @@ def ragged_shapes(lengths: Ints, rest: Shape) -> Ints:
     return shapes
 
 
-def parse_axes(index: Any, shape: Shape) -> tuple[Axis, ...] | None:
-    """Convert a NumPy index into one row to the axes of a box.
-
-    Returns None if the index cuts a ragged axis, or adds or reorders axes.
-    """
-    selectors = list(index) if isinstance(index, tuple) else [index]
-    if _reshapes(selectors):
-        return None
-    ellipses = [i for i, each in enumerate(selectors) if each is Ellipsis] or [len(selectors)]
-    omitted = len(shape) - sum(selector is not Ellipsis for selector in selectors)
-    if omitted < 0 or len(ellipses) > 1:
-        raise IndexError(f"too many indices for a row of shape {shape}: {index!r}")
-    selectors[ellipses[0] : ellipses[0] + 1] = [slice(None)] * omitted
-    if sum(np.ndim(selector) > 0 for selector in selectors) > 1:
-        raise IndexError(f"at most one axis of a row can take a list of positions: {index!r}")
-    axes: list[Axis] = []
-    for selector, size in zip(selectors, shape, strict=True):
-        if isinstance(selector, slice) and selector == slice(None):
-            axes.append(None)
-        elif size is None:
-            return None
-        elif isinstance(selector, slice):
-            axes.append(range(size)[selector])
-        else:
-            found = positions(selector, size)
-            axes.append(tuple(found.tolist()) if found.ndim else int(found))
-    return tuple(axes)
-
-
-def _reshapes(selectors: list[Any]) -> bool:
-    """Return whether NumPy would add or reorder axes for this index.
-
-    `None` adds an axis. A list's axis comes first if a slice separates the list from an int.
-    """
-    if any(selector is None for selector in selectors):
-        return True
-    picks = [i for i, x in enumerate(selectors) if x is not ... and not isinstance(x, slice)]
-    one_list = sum(np.ndim(selectors[i]) > 0 for i in picks) == 1
-    return one_list and picks[-1] - picks[0] >= len(picks)
-
-
 def positions(index: Any, size: int) -> Ints:
     """Convert an int, slice, ints or mask to positions in `range(size)`, or raise IndexError."""
     if isinstance(index, slice):

@@ -1,8 +1,6 @@
 """`stoker.collate`: PyTorch's default collate, with one copy for each leaf and errors that help."""
 
-import copy
-from collections import UserList
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,39 +27,6 @@ def collate(batch: Sequence[Any]) -> Any:
         if (difference := _shape_mismatch(list(batch), "")) is None:
             raise
         raise RuntimeError(f"{difference} ({error})") from None
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """Apply `function` to each tensor in a nested batch, and keep the structure."""
-    return map_leaves(function, batch, None)
-
-
-def map_leaves(function: Callable[[Any], Any], batch: Any, method: str | None) -> Any:
-    """Apply `function` to each tensor, and each object that has `method`, in a nested batch.
-
-    Such an object knows better than we do which of its parts to treat: `PackedSequence` is a
-    tuple of tensors, of which one must stay on the CPU.
-    """
-    if isinstance(batch, torch.Tensor):
-        return function(batch)
-    has_method = method is not None and callable(getattr(batch, method, None))
-    if isinstance(batch, Mapping) and not (has_method and method == "pin_memory"):
-        items = {key: map_leaves(function, value, method) for key, value in batch.items()}
-        if not isinstance(batch, MutableMapping):
-            return items
-        clone = copy.copy(batch)
-        clone.update(items)
-        return function(clone) if has_method else clone  # a tokenizer's `.to` skips nested lists
-    if has_method:
-        return function(batch)
-    if isinstance(batch, list | UserList) and type(batch) is not list:
-        other = copy.copy(batch)
-        other[:] = [map_leaves(function, part, method) for part in batch]
-        return other
-    if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
-        parts = [map_leaves(function, part, method) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    return batch
 
 
 def _collate_arrays(batch: Sequence[Any], **options: Any) -> Any:
@@ -123,7 +88,7 @@ def _shape_mismatch(samples: list[Any], path: str) -> str | None:
                     f"and {shape} in sample {number}. Pad, crop or resize them to one shape, or "
                     "pass a collate_fn."
                 )
-    for key, suffix in _parts(first).items():
+    for key, suffix in _accessors(first).items():
         if difference := _shape_mismatch([sample[key] for sample in samples], path + suffix):
             return difference
     return None
@@ -139,8 +104,8 @@ def _shape(sample: Any) -> tuple[int, ...]:
     return (len(sample),) if hasattr(sample, "__len__") else ()
 
 
-def _parts(sample: Any) -> dict[Any, str]:
-    """Map the key of each part of a sample to the Python syntax that accesses it."""
+def _accessors(sample: Any) -> dict[Any, str]:
+    """Map the key of each item of a sample to the Python syntax that accesses it."""
     if isinstance(sample, Mapping):
         return {key: f"[{key!r}]" for key in sample}
     if hasattr(sample, "shape") or not _is_sequence(sample):

@@ -1,7 +1,11 @@
 """Walks samples and batches, whose values lie in nested mappings, lists and tuples."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+from collections import UserList
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
+
+import torch
 
 
 def children(container: Any) -> Iterable[Any]:
@@ -27,3 +31,34 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if kind is list or kind is tuple:
         return kind([map_leaves(function, child) for child in value])
     return function(value)
+
+
+def map_tensors(function: Callable[[Any], Any], batch: Any, method: str | None = None) -> Any:
+    """Apply `function` to each tensor, and each object that has `method`, in a user's batch.
+
+    Such an object knows best which of its tensors to treat: `PackedSequence` is a tuple of
+    tensors, of which one must stay on the CPU. Containers keep their types, as far as they can.
+    """
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    has_method = method is not None and callable(getattr(batch, method, None))
+    if isinstance(batch, Mapping) and not (has_method and method == "pin_memory"):
+        items = {key: map_tensors(function, child, method) for key, child in batch.items()}
+        if not isinstance(batch, MutableMapping):
+            return items
+        mapping = copy.copy(batch)
+        mapping.update(items)
+        return function(mapping) if has_method else mapping  # a tokenizer's `to` skips nested lists
+    if has_method:
+        return function(batch)
+    is_named_tuple = isinstance(batch, tuple) and hasattr(batch, "_fields")
+    if not (type(batch) is tuple or is_named_tuple or isinstance(batch, list | UserList)):
+        return batch
+    mapped = [map_tensors(function, child, method) for child in batch]
+    if is_named_tuple:
+        return type(batch)(*mapped)
+    if type(batch) in (list, tuple):
+        return type(batch)(mapped)
+    sequence = copy.copy(batch)
+    sequence[:] = mapped
+    return sequence

@@ -45,11 +45,11 @@ def from_rows(items: Sequence[Any]) -> Values:
 
 
 def _from_lists(items: Sequence[Any]) -> Values:
-    flat = [part for item in items for part in item]
+    flat = [each for item in items for each in item]
     inner = from_rows(flat) if flat else np.zeros(0)
     lengths = [len(item) for item in items]
     if isinstance(inner, Ragged) or inner.dtype.hasobject:
-        text = all(isinstance(part, str) for part in flat)
+        text = all(isinstance(each, str) for each in flat)
         return Ragged(inner, offsets_of(lengths)) if text else objects(items)
     if min(lengths) == max(lengths):
         return inner.reshape(len(items), lengths[0], *inner.shape[1:])

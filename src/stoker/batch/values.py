@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -99,6 +99,23 @@ class ByBatch:
 
     def __getitem__(self, rows: slice) -> Array:
         return self.arrays[rows.start]
+
+
+class RowError(Exception):
+    """The row at `position` of a batch is at fault. Its step adds where that row is stored."""
+
+    def __init__(self, position: int, message: str) -> None:
+        super().__init__(message)
+        self.position = position
+
+
+def map_items(function: Callable[[Values], Values], rows: Ragged) -> Ragged:
+    """Apply `function` to the items of all rows at once. A `RowError` then names the item's row."""
+    try:
+        return Ragged(function(rows.values), rows.offsets)
+    except RowError as error:
+        error.position = int(np.searchsorted(rows.offsets, error.position, "right")) - 1
+        raise
 
 
 def objects(items: Iterable[Any]) -> Array:

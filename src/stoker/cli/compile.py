@@ -41,11 +41,11 @@ def run(options: Namespace) -> Outcome:
     words, none = np.zeros(0, np.uint64), np.zeros(0, np.int64)
     words.flags.writeable = False  # as a mirror's map is
     kernels.io.checksums.sum_words(words, none, none, np.zeros(0, np.uint64))
-    seconds, place = time.perf_counter() - began, kernels.io.copy.copy_ranges.stats.cache_path  # type: ignore[attr-defined]
-    lines = [f"The kernels are compiled, in {seconds:.0f} s, and kept in {place}."]
-    if place is None:
+    seconds, cache_path = time.perf_counter() - began, kernels.io.copy.copy_ranges.stats.cache_path  # type: ignore[attr-defined]
+    lines = [f"The kernels are compiled, in {seconds:.0f} s, and kept in {cache_path}."]
+    if cache_path is None:
         lines = ["No folder for compiled kernels is writable. Set NUMBA_CACHE_DIR to one."]
-    return Outcome({"folder": place, "seconds": seconds}, lines, int(place is None))
+    return Outcome({"folder": cache_path, "seconds": seconds}, lines, int(cache_path is None))
 
 
 def _arrays() -> Iterator[Any]:

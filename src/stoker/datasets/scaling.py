@@ -7,8 +7,9 @@ import torch
 
 from stoker.arrays import Array
 from stoker.batch.box import Wanted
+from stoker.batch.nested import map_leaves
 from stoker.query.step import Step
-from stoker.table.output import Output, arranged
+from stoker.table.output import Output
 
 
 class Scaling:
@@ -32,7 +33,7 @@ def defer_scaling(step: Step, wanted: Wanted, output: Output) -> tuple[Wanted, A
         return wanted, None
     unscaled = {name: replace(box, unscaled=name in scalings) for name, box in wanted.items()}
     structure = output.structure or {name: name for name in step.schema.visible}
-    return unscaled, arranged(structure, scalings.get)
+    return unscaled, map_leaves(scalings.get, structure)
 
 
 def apply_scalings(batch: Any, scalings: Any) -> Any:

@@ -173,7 +173,7 @@ def _read_together(run: list[StagedJob]) -> None:
         requests = [leaf.request for _, leaf in pairs]
         # In stored order, the parts that a source decodes need only be joined, and not sorted too.
         order = np.argsort((joined := _join_requests(requests)).rows, kind="stable")
-        held, slots = _HeldRows(read(step, joined.part(order))), np.empty_like(order)
+        held, slots = _HeldRows(read(step, joined.subset(order))), np.empty_like(order)
         slots[order] = np.arange(len(order))
         bounds = offsets_of([len(request.rows) for request in requests]).tolist()
         for (item, leaf), (start, stop) in zip(pairs, pairwise(bounds), strict=True):

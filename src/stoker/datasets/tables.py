@@ -143,7 +143,7 @@ class TableFetcher(Fetcher):
 
     def check_row(self, job: Job, slot: int, row: int) -> None:
         request = self._request(self._as_rows(job))
-        read(self.step, request.part(np.array([slot])).at(np.array([row])))
+        read(self.step, request.subset(np.array([slot])).at(np.array([row])))
 
     def for_processes(self) -> "TableFetcher":
         return replace(self, step=without_data(self.step))

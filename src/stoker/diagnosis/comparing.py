@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from stoker.batch import generators
+from stoker.batch.nested import leaves
 from stoker.datasets.lifting.equality import identical
 from stoker.diagnosis.loaders import copy_of, has_length, is_iterable
 from stoker.loader.repeats import digest
@@ -55,15 +56,6 @@ def _compare_batches(loader: Any, make_remedy: MakeLoader) -> Verdict:
 def first_batches(loader: Any, seed: int, count: int = _BATCHES) -> list[Any]:
     with generators.preserve_rng_state(seed):
         return list(islice(loader, count))
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """Yields the tensors, arrays and other single values in a batch or a sample."""
-    if isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(part)
-    else:
-        yield value
 
 
 def _indices(loader: Any) -> list[Any]:

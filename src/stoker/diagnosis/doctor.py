@@ -14,7 +14,7 @@ import torch
 from torch.utils import data
 
 from stoker.batch import generators
-from stoker.batch.collation import map_tensors
+from stoker.batch.nested import map_tensors
 from stoker.diagnosis import findings, remedies, streams, trials, user_lines
 from stoker.diagnosis.anatomy import LoaderMeasurements, inspect_loader
 from stoker.diagnosis.findings import Finding, finding

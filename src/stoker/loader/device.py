@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stoker.batch.collation import map_leaves
+from stoker.batch.nested import map_tensors
 from stoker.datasets.fetcher import Failure, attempt
 from stoker.datasets.scaling import apply_scalings
 from stoker.runtime.threads import look_ahead
@@ -24,7 +24,7 @@ def move_batches(
     def move(batch: Any) -> Any:
         if isinstance(batch, Failure):
             return batch
-        return apply_scalings(map_leaves(partial(_to_device, device), batch, "to"), scalings)
+        return apply_scalings(map_tensors(partial(_to_device, device), batch, "to"), scalings)
 
     if device.type != "cuda":
         yield from map(partial(attempt, move), batches)

@@ -21,7 +21,7 @@ import torch
 
 from stoker.arrays import Array
 from stoker.batch import buffers, transport
-from stoker.batch.collation import map_leaves
+from stoker.batch.nested import map_tensors
 from stoker.batch.tensors import from_tensor
 from stoker.runtime import budget
 
@@ -80,7 +80,7 @@ class Pinner:
     def pin(self, batch: Any) -> Any:
         """Returns the batch with its tensors pinned. Those in pinned buffers are not copied."""
         with torch.get_device_module().device(self.index):
-            return map_leaves(self._pin_leaf, batch, "pin_memory")
+            return map_tensors(self._pin_leaf, batch, "pin_memory")
 
     def _pin_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.utils.rnn.PackedSequence):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.batch.nested import children
 from stoker.datasets.fetcher import Failure
 from stoker.loader.config import LoaderConfig
 from stoker.runtime.notices import Notices
@@ -67,7 +68,7 @@ def digest(batch: Any) -> bytes:
     elif isinstance(batch, np.ndarray) and not batch.dtype.hasobject:
         data = batch.tobytes()
     elif isinstance(batch, Mapping | list | tuple):
-        data = b"".join(map(digest, batch.values() if isinstance(batch, Mapping) else batch))
+        data = b"".join(map(digest, children(batch)))
     else:  # its `repr` comes last, since that of a graph shows nothing but sizes
         try:
             data = pickle.dumps(batch)

@@ -12,7 +12,7 @@ from stoker.query.step import Request, Step
 from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
 
-Route = tuple[int, ...]  # which part to take at each level, from the root down
+Route = tuple[int, ...]  # which input to take at each level, from the root down
 
 
 class Plan:
@@ -27,7 +27,7 @@ class Plan:
     ) -> None:
         self.step, self.request = step, request
         self.batch: Batch | None = known.get(()) if known else None
-        self.parts: list[Plan] = []
+        self.inputs: list[Plan] = []
         self._python = self._bulky = False
         if not request.wanted:
             self.batch = {}
@@ -35,9 +35,9 @@ class Plan:
             self._reading = step.read(request)
             needs = next(self._reading)
             self._python, self._bulky = needs.python, needs.bulky
-            for number, part in enumerate(needs.parts):
+            for number, (inner, asked) in enumerate(needs.requests):
                 below = {r[1:]: batch for r, batch in (known or {}).items() if r[0] == number}
-                self.parts.append(Plan(*part, below))
+                self.inputs.append(Plan(inner, asked, below))
 
     def advance(self, *, python: bool, bulky: bool = True) -> Batch | None:
         """Run the steps that are ready.
@@ -46,11 +46,11 @@ class Plan:
         Returns the batch, or None if there are steps left.
         """
         if self.batch is None:
-            batches = [part.advance(python=python, bulky=bulky) for part in self.parts]
+            batches = [inner.advance(python=python, bulky=bulky) for inner in self.inputs]
             ready = [batch for batch in batches if batch is not None]
             waits = (self._python and not python) or (self._bulky and not bulky)
             if len(ready) == len(batches) and not waits:
-                self.parts = []
+                self.inputs = []
                 try:
                     self._reading.send(ready)
                 except StopIteration as stop:
@@ -59,7 +59,7 @@ class Plan:
 
     def advance_shared(self) -> Batch | None:
         """Run the steps that can take several batches at once. Returns the batch if that is all."""
-        ready = [part.advance_shared() is not None for part in self.parts]
+        ready = [inner.advance_shared() is not None for inner in self.inputs]
         return self.finish() if all(ready) and self.step.takes_many_batches() else self.batch
 
     def finish(self) -> Batch:
@@ -74,15 +74,15 @@ class Plan:
             return {(): self.batch}
         return {
             (number, *route): batch
-            for number, part in enumerate(self.parts)
-            for route, batch in part.known().items()
+            for number, inner in enumerate(self.inputs)
+            for route, batch in inner.known().items()
         }
 
     def walk(self) -> Iterator["Plan"]:
-        """The parts that are still to be done, each after its own parts."""
+        """The plans that are still to be run, each after its inputs."""
         if self.batch is None:
-            for part in self.parts:
-                yield from part.walk()
+            for inner in self.inputs:
+                yield from inner.walk()
             yield self
 
 
@@ -97,11 +97,11 @@ def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE
     costly = name not in HIDDEN and (step.schema.python or step.schema.effort)
     size = 256 if costly else 1 << 20
     with current_pool() as pool:
-        parts = [
-            pool.run(Plan(step, Request(rows[part], {name: box}, probe=True)).finish)[name]
-            for part in slices(len(rows), size) or [slice(0, 0)]
+        batches = [
+            pool.run(Plan(step, Request(rows[section], {name: box}, probe=True)).finish)[name]
+            for section in slices(len(rows), size) or [slice(0, 0)]
         ]
-    return concatenate(parts)
+    return concatenate(batches)
 
 
 def error_at(
@@ -111,7 +111,7 @@ def error_at(
     wanted = dict.fromkeys(("_file", "_segment", "_row"), WHOLE)
     if not wanted.keys() <= step.schema.fields.keys() or not len(request.rows):
         return DataError(message, field=field)
-    found = read(step, request.of(wanted).part(ints([position])))
+    found = read(step, request.of(wanted).subset(ints([position])))
     path, segment, row = (as_array(found[name])[0] for name in wanted)
     inside = "" if segment == path else f"in group {str(segment).removeprefix(f'{path}:')!r}, "
     return DataError(inside + message, path or None, field, int(row))

@@ -12,6 +12,7 @@ import numpy as np
 from stoker.arrays import Ints, ints
 from stoker.batch.box import LOOSE
 from stoker.batch.field import Field
+from stoker.batch.nested import children
 from stoker.batch.values import Batch, as_array, size_of
 from stoker.query import plan
 from stoker.query.step import Request, Step
@@ -95,7 +96,7 @@ def _size(row: Any) -> int:
     if isinstance(row, np.ndarray) and not row.dtype.hasobject:
         return row.size
     if isinstance(row, Mapping | list | tuple):
-        return len(row) + sum(map(_size, row.values() if isinstance(row, Mapping) else row))
+        return len(row) + sum(map(_size, children(row)))
     return _length(row)
 
 

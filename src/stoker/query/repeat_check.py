@@ -38,10 +38,12 @@ class RepeatCheck:
         """Return `make(given, request)`."""
 
         def make_first(count: int) -> Batch:
-            places = np.arange(count)
+            positions = np.arange(count)
             # The code may write to what it is given.
-            batch = {name: private(take(values, places), OBJECTS) for name, values in given.items()}
-            return make(batch, request.part(places))
+            batch = {
+                name: private(take(values, positions), OBJECTS) for name, values in given.items()
+            }
+            return make(batch, request.subset(positions))
 
         watched, makes_generators = self._signs.get(self._find_signs)
         count, states = len(request.rows), list(map(generators.state_of, watched))

@@ -90,7 +90,7 @@ class Request:
         """Return a request for as many other rows, with the same fields and keys."""
         return Request(rows, self.wanted, self.keys, self.probe, self.given, self.cuts)
 
-    def part(self, positions: Ints) -> "Request":
+    def subset(self, positions: Ints) -> "Request":
         """Return a request for the rows at `positions` in this one."""
         wanted = {name: box.for_rows(positions) for name, box in self.wanted.items()}
         picked = None if self.keys is None else self.keys[positions]
@@ -117,12 +117,12 @@ class Needs:
     process needs its result, the step should run in that worker.
     """
 
-    parts: list[tuple["Step", Request]]
+    requests: list[tuple["Step", Request]]
     python: bool = False
     bulky: bool = False
 
 
-# A reading yields once, is sent a batch for each part, and returns its own batch. Pausing there
+# A reading yields once, is sent a batch for each request, and returns its own batch. Pausing there
 # lets the engine see all reads before any is made, and choose the thread for what follows.
 Reading = Generator[Needs, list[Batch], Batch]
 
@@ -255,7 +255,7 @@ def can_read_batches_together(step: Step) -> bool:
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:
     """The most that a row takes on its way: as these fields, or as the input of the user's code."""
     sizes = [sum(step.schema.fields[name].size for name in names)]
-    for part in step.walk():
-        for inner in part.inputs if part.schema.python else ():
+    for each in step.walk():
+        for inner in each.inputs if each.schema.python else ():
             sizes.append(sum(inner.schema.fields[name].size for name in inner.schema.visible))
     return max(sizes)

@@ -42,14 +42,3 @@ def statx() -> int | None:
     """Return the address of Linux's `statx`, or None."""
     found = exported(None, "statx") if sys.platform == "linux" and libc() is not None else None
     return None if found is None else int(found[0])
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, which it would hand back and fault in again for every batch.
-
-    This holds for the rest of the process, so it is only for workers.
-    """
-    if sys.platform == "linux" and exported(None, "mallopt", "gnu_get_libc_version") is not None:
-        mallopt, trim_threshold, most_maps = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(most_maps, 0)
-        mallopt(trim_threshold, 1 << 30)

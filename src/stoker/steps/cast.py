@@ -12,7 +12,7 @@ from stoker.batch import buffers
 from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.tensors import numpy_type
-from stoker.batch.values import Blobs, Ragged, Values, as_array, objects
+from stoker.batch.values import Blobs, Ragged, RowError, Values, as_array, map_items, objects
 from stoker.errors import DataError
 from stoker.query.plan import error_at
 from stoker.query.shapes import decoded
@@ -20,16 +20,6 @@ from stoker.query.step import Needs, Reading, Request, Step
 
 # What stands for a missing number in a CSV file, whose column may be text for a code such as 007.
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
-
-
-class DoesNotFit(Exception):
-    """A value in the row at `position` of a batch cannot have the dtype."""
-
-    def __init__(self, position: int, value: Any, dtype: DType) -> None:
-        super().__init__(
-            f"{value!r:.60} does not fit {dtype}. Choose a wider dtype, or mend it in .map first."
-        )
-        self.position = position
 
 
 class Cast(Step):
@@ -53,7 +43,7 @@ class Cast(Step):
             try:
                 if box.form != "shape":
                     batch[name] = self._cast(batch[name], name)
-            except DoesNotFit as error:
+            except RowError as error:
                 raise error_at(self, request, error.position, name, str(error)) from None
         return batch
 
@@ -65,11 +55,7 @@ class Cast(Step):
 
     def _cast(self, values: Values, name: str) -> Values:
         if isinstance(values, Ragged) and not isinstance(values, Blobs):
-            try:
-                return Ragged(self._cast(values.values, name), values.offsets)
-            except DoesNotFit as error:
-                error.position = int(np.searchsorted(values.offsets, error.position, "right")) - 1
-                raise
+            return map_items(lambda items: self._cast(items, name), values)
         array, dtype = as_array(values), self._dtypes[name]
         if array.dtype == object and array.ndim <= len(self.schema.fields[name].shape):
             # Rows that differ in shape, with an array in each item.
@@ -77,7 +63,7 @@ class Cast(Step):
             for position, row in enumerate(array.flat):
                 try:
                     rows.append(converted(np.asarray(row), dtype))
-                except DoesNotFit as error:
+                except RowError as error:
                     error.position = position * len(array) // array.size
                     raise
             return objects(rows).reshape(array.shape)
@@ -95,7 +81,7 @@ def parse_dtype(given: Any) -> DType:
 
 
 def converted(array: Array, dtype: DType) -> Array:
-    """Return `array.astype(dtype)`, or raise `DoesNotFit` where that would wrap or overflow."""
+    """Return `array.astype(dtype)`, or raise `RowError` where that would wrap or overflow."""
     if array.dtype == dtype:
         return array
     out = buffers.empty(array.shape, dtype)
@@ -115,7 +101,7 @@ def convert_into(out: Array, array: Array) -> None:
         bad = _out_of_range(array, out)
     if bad is not None and bad.any():
         index = np.unravel_index(bad.argmax(), bad.shape)
-        raise DoesNotFit(int(index[0]), array[index].item(), out.dtype)
+        raise _does_not_fit(int(index[0]), array[index].item(), out.dtype)
 
 
 def _out_of_range(array: Array, out: Array) -> Array | None:
@@ -153,7 +139,12 @@ def _parse_into(out: Array, array: Array) -> None:
                 try:
                     out[position] = array[position : position + 1].astype(out.dtype)[0]
                 except failures:
-                    raise DoesNotFit(position, array[position], out.dtype) from None
+                    raise _does_not_fit(position, array[position], out.dtype) from None
+
+
+def _does_not_fit(position: int, value: object, dtype: DType) -> RowError:
+    remedy = "Choose a wider dtype, or mend it in .map first."
+    return RowError(position, f"{value!r:.60} does not fit {dtype}. {remedy}")
 
 
 def _is_missing(item: object) -> bool:

@@ -58,8 +58,8 @@ class Concat(Step):
         shares = list(groups(labels)) or [(int(np.diff(self._offsets).argmax()), labels)]
         requests = []
         for number, positions in shares:
-            part = request.part(positions)
-            requests.append((self.inputs[number], part.at(part.rows - self._offsets[number])))
+            share = request.subset(positions)
+            requests.append((self.inputs[number], share.at(share.rows - self._offsets[number])))
         batches = yield Needs(requests)
         batch = {}
         for name, box in request.wanted.items():

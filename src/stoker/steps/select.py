@@ -8,10 +8,10 @@ import numpy as np
 
 from stoker.arrays import Array
 from stoker.batch import buffers
-from stoker.batch.box import LOOSE, Axis, Box, Wanted, parse_axes
+from stoker.batch.box import LOOSE, Axis, Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.indexing import RowIndexError, index_rows, indexed_dimensions, indexed_shape
-from stoker.batch.values import Ragged, Values, objects, private, take
+from stoker.batch.indexing import index_rows, indexed_dimensions, indexed_shape, parse_axes
+from stoker.batch.values import Ragged, RowError, Values, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
 from stoker.query.plan import error_at
@@ -61,17 +61,17 @@ class Select(Step):
             name, index = old if isinstance(old, tuple) else (old, ...)
             self._picks[new], fields[new] = _resolve(inner, name, index)
         # `_index` and its kind stay within reach, whether or not they were shown before.
-        placing = {
+        hidden = {
             n for n in schema.fields if n in schema.hidden or n in _POSITION_FIELDS
         } - fields.keys()
-        for name in sorted(placing):
+        for name in sorted(hidden):
             self._picks[name], fields[name] = _Pick(name), schema.fields[name]
         spans = frozenset(
             new
             for new, pick in self._picks.items()
             if pick.name in schema.spans and pick.index is None and not pick.members
         )
-        self.schema = schema.next(fields=fields, hidden=frozenset(placing), spans=spans)
+        self.schema = schema.next(fields=fields, hidden=frozenset(hidden), spans=spans)
 
     def read(self, request: Request) -> Reading:
         inner = self.inputs[0]
@@ -100,7 +100,7 @@ class Select(Step):
             if input_box is None:
                 try:
                     values = fit(pick.cut(values), box, self, request, name)
-                except RowIndexError as error:
+                except RowError as error:
                     raise error_at(self, request, error.position, name, str(error)) from None
             batch[name] = values
         return batch
@@ -133,9 +133,8 @@ class Select(Step):
 
     def takes_many_batches(self) -> bool:
         picks = self._picks.values()
-        only_renames = all(pick.plain for pick in picks) and len({p.name for p in picks}) == len(
-            picks
-        )
+        are_distinct = len({pick.name for pick in picks}) == len(picks)
+        only_renames = are_distinct and all(pick.plain for pick in picks)
         return only_renames or super().takes_many_batches()
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:

@@ -11,7 +11,7 @@ from stoker.arrays import Array, Ints, casts_exactly, slices
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, Values, as_array, objects
+from stoker.batch.values import Batch, RowError, Values, as_array, objects
 from stoker.errors import DataError
 from stoker.query import plan
 from stoker.query.shapes import fit
@@ -20,7 +20,7 @@ from stoker.runtime.kept import Kept
 from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InMemory
 from stoker.sources.lazy_arrays import Chunks, LazyArrays
-from stoker.steps.cast import DoesNotFit, convert_into, parse_dtype
+from stoker.steps.cast import convert_into, parse_dtype
 
 _WIDEST_COLUMN = 256  # bytes of a row, above which a field is gathered quickly enough by itself
 _LEAST_CHUNK = 1 << 23  # bytes of the matrix that are filled together
@@ -121,7 +121,7 @@ class StackFields(Step):
         arrays = [as_array(columns[name]) for name in self._names]
         if any(array.ndim < len(self._field.shape) for array in arrays):  # rows differ in shape
             rows = objects(
-                self._stacked([row[None] for row in items], request.part(np.array([position])))[0]
+                self._stacked([row[None] for row in items], request.subset(np.array([position])))[0]
                 for position, items in enumerate(zip(*arrays, strict=True))
             )
             return fit(rows, box, self, request, self._name)
@@ -144,7 +144,7 @@ class StackFields(Step):
             for name, column, target in zip(names, columns, tile, strict=True):
                 try:
                     convert_into(target, column[section])
-                except DoesNotFit as error:
+                except RowError as error:
                     position = section.start + error.position
                     raise plan.error_at(
                         self.inputs[0], request, position, name, str(error)

@@ -185,7 +185,7 @@ class Window(Step):
             return request.of(spans).at(self._rows_at(rows[:, 0] + offsets[0]))
         if len(offsets) == 1 and not offsets[0] and request.keys is None:
             return request.at(self._rows_at(rows[:, 0]))
-        spread = request.part(np.repeat(np.arange(len(rows)), len(offsets)))
+        spread = request.subset(np.repeat(np.arange(len(rows)), len(offsets)))
         targets = np.clip(rows + offsets, first, last)
         return spread.at(self._rows_at(targets.ravel())).keyed((targets - rows).ravel())
 

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.arrays import Array, DType, Ints, Keys, slices
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, positions
-from stoker.batch.indexing import index_rows
+from stoker.batch.indexing import index_rows, selectors_of, takes_axis
 from stoker.batch.values import Batch, as_array, stacked_if_alike
 from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Request, Schema, Step
@@ -26,10 +26,10 @@ def fresh_keys(schema: Schema, count: int) -> Keys | None:
     return keys.derive(keys.key_of(generators.draw_seed()), np.arange(count))
 
 
-def fetch(step: Step, rows: Ints, own_keys: Keys | None, wanted: Wanted) -> Batch:
+def fetch(step: Step, rows: Ints, row_keys: Keys | None, wanted: Wanted) -> Batch:
     """Read rows now, with a thread pool for the steps that can use one."""
     with current_pool() as pool:
-        return pool.run(partial(read_outside_loader, step, Request(rows, wanted, own_keys)))
+        return pool.run(partial(read_outside_loader, step, Request(rows, wanted, row_keys)))
 
 
 class Column:
@@ -73,8 +73,8 @@ class Column:
     def __getitem__(self, index: Any) -> Any:
         # Read the positions that each axis needs, then let NumPy combine them by its own rules.
         # For that, each selector is replaced by one into what has been read.
-        selectors = _expand_index(index, self.ndim)
-        first, *later = (n for n, selector in enumerate(selectors) if _takes_axis(selector))
+        selectors = selectors_of(_without_nested_masks(index), self.ndim)
+        first, *later = (n for n, selector in enumerate(selectors) if takes_axis(selector))
         rows = positions(selectors[first], len(self))
         if isinstance(selectors[first], slice):
             selectors[first] = slice(None)
@@ -108,12 +108,8 @@ class Column:
         return found[tuple(selectors)]
 
     def _read(self, rows: Ints, box: Box) -> Array:
-        own_keys = fresh_keys(self._step.schema, len(rows))
-        return as_array(fetch(self._step, rows, own_keys, {self._name: box})[self._name])
-
-
-def _takes_axis(selector: Any) -> bool:
-    return selector is not None and selector is not ...
+        row_keys = fresh_keys(self._step.schema, len(rows))
+        return as_array(fetch(self._step, rows, row_keys, {self._name: box})[self._name])
 
 
 def _narrow_axis(selector: Any, size: int) -> tuple[Axis, Any]:
@@ -125,21 +121,11 @@ def _narrow_axis(selector: Any, size: int) -> tuple[Axis, Any]:
     return tuple(distinct.tolist()), inverse.reshape(picked.shape)[()]
 
 
-def _expand_index(index: Any, count: int) -> list[Any]:
-    """The index with a selector for each of `count` axes. `...` stays if it stands for none."""
+def _without_nested_masks(index: Any) -> tuple[Any, ...]:
+    """Replace each mask over several axes by positions on each of them, as NumPy does."""
     selectors: list[Any] = []
-    for selector in index if isinstance(index, tuple) else [index]:
-        if _takes_axis(selector) and not isinstance(selector, slice):
-            array = np.asarray(selector)
-            if array.dtype == bool and array.ndim > 1:
-                selectors += array.nonzero()
-                continue
-        selectors.append(selector)
-    dots = [n for n, selector in enumerate(selectors) if selector is ...]
-    spare = count - sum(map(_takes_axis, selectors))
-    if spare < 0 or len(dots) > 1:
-        raise IndexError(f"too many indices for a column with {count} axes: {index!r:.80}")
-    if spare:
-        at = dots[0] if dots else len(selectors)
-        selectors[at : at + 1] = [slice(None)] * spare
-    return selectors
+    for selector in np.index_exp[index]:
+        array = np.asarray(selector)
+        is_nested_mask = array.dtype == bool and array.ndim > 1
+        selectors += array.nonzero() if is_nested_mask else [selector]
+    return tuple(selectors)

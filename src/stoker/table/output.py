@@ -10,6 +10,7 @@ import torch
 
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
+from stoker.batch.nested import map_leaves
 from stoker.batch.rows import to_rows
 from stoker.batch.tensors import collatable, is_numeric, to_torch
 from stoker.batch.values import Batch, Ragged, Values, as_array
@@ -64,7 +65,7 @@ class Output:
     def arrange(self, schema: Schema, value_of: Callable[[str], Any]) -> Any:
         if self.structure is None:
             return {name: value_of(name) for name in schema.visible}
-        return arranged(self.structure, value_of)
+        return map_leaves(value_of, self.structure)
 
     def arrays(self, schema: Schema, batch: Batch) -> Any:
         return self.arrange(schema, lambda name: as_array(self._with_batch_axis(name, batch[name])))
@@ -86,7 +87,7 @@ class Output:
         batches = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
         if self.structure is None:
             return batches or [{} for _ in bounds]
-        return [arranged(self.structure, each.__getitem__) for each in batches]
+        return [map_leaves(each.__getitem__, self.structure) for each in batches]
 
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
         batch = {n: v if isinstance(v, Ragged) else collatable(v) for n, v in batch.items()}
@@ -97,15 +98,6 @@ class Output:
             return values
         values = np.moveaxis(values, 0, self.axes.get(name, 0))
         return values if values.flags.c_contiguous else buffers.copy(values)
-
-
-def arranged(structure: Any, value_of: Callable[[str], Any]) -> Any:
-    """Return `structure` with each field name replaced by `value_of(name)`."""
-    if isinstance(structure, str):
-        return value_of(structure)
-    if isinstance(structure, dict):
-        return {key: arranged(part, value_of) for key, part in structure.items()}
-    return type(structure)([arranged(part, value_of) for part in structure])
 
 
 class Rows(Sequence[Any]):

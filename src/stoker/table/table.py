@@ -74,8 +74,8 @@ class Table(Chain, Dataset[Any]):
         return Rows(self._output, schema, read, len(rows))
 
     def __iter__(self) -> Iterator[Any]:
-        for part in slices(len(self), 1 if self._step.schema.per_batch else 64):
-            yield from self.__getitems__(range(part.start, part.stop))
+        for rows in slices(len(self), 1 if self._step.schema.per_batch else 64):
+            yield from self.__getitems__(range(rows.start, rows.stop))
 
     def subset(self, rows: Any) -> Self:
         """The rows that a slice, a list or array of ints, or a mask picks."""

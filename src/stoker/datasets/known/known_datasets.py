@@ -12,6 +12,7 @@ from torch.utils import data
 
 from stoker.batch import transport
 from stoker.batch.box import positions
+from stoker.batch.nested import map_leaves
 from stoker.datasets.known import hugging_face, vision
 from stoker.datasets.known.samples import DatasetOutput
 from stoker.errors import NoFastPath
@@ -23,7 +24,6 @@ from stoker.steps.join import Join
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
-from stoker.table.output import arranged
 from stoker.table.table import Table
 
 Converted = tuple[Step, Any]  # a step, and its fields as `default_collate` would arrange them
@@ -109,7 +109,7 @@ def _convert_concat(dataset: Any, names: Iterator[str], one_by_one: bool) -> Con
         raise NoFastPath("the parts of its ConcatDataset differ")
     renamed = {old: next(names) for old in steps[0].schema.visible}
     step = Select(Concat(steps), {new: old for old, new in renamed.items()})
-    return step, arranged(structures[0], renamed.__getitem__)
+    return step, map_leaves(renamed.__getitem__, structures[0])
 
 
 def _convert_stack(dataset: Any, names: Iterator[str], one_by_one: bool) -> Converted:

@@ -12,6 +12,7 @@ from stoker.arrays import Array
 from stoker.batch.box import WHOLE, Wanted
 from stoker.batch.collation import collate
 from stoker.batch.field import OBJECTS, Field
+from stoker.batch.nested import map_leaves
 from stoker.batch.values import Batch, as_array, objects
 from stoker.media.image.operations.registry import name_of
 from stoker.media.image.pixels import Pixels
@@ -19,7 +20,7 @@ from stoker.query.step import Needs, Reading, Request, Schema, Step
 from stoker.steps.transform.options import TransformOptions
 from stoker.steps.transform.step import Transform
 from stoker.steps.transform.stretches import Result, items_of
-from stoker.table.output import Output, arranged
+from stoker.table.output import Output
 
 
 class Items(Step):
@@ -106,7 +107,7 @@ class DatasetOutput(Output):
                 items = _alike(values[start:stop].tolist())
                 # Text is passed on as it comes: in a list from dicts, and from tuples in a tuple.
                 found[name] = collate(list(items) if name in in_dicts else items)
-            batches.append(arranged(self.structure, found.__getitem__))
+            batches.append(map_leaves(found.__getitem__, self.structure))
         return batches
 
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
@@ -131,7 +132,7 @@ def _alike(items: list[Any]) -> tuple[Any, ...]:
 
 
 def _as_sample(structure: Any, row: dict[str, Any]) -> Any:
-    """Like `arranged`, but with tuples, which only `default_collate` turns into lists."""
+    """Return a sample with tuples, which only `default_collate` turns into lists."""
     if isinstance(structure, dict):
         return {key: _as_sample(part, row) for key, part in structure.items()}
     return (

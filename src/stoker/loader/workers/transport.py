@@ -19,7 +19,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import get_worker_info
 
 from stoker.batch import transport
-from stoker.batch.collation import map_tensors
+from stoker.batch.nested import map_tensors
 from stoker.datasets.fetcher import Failure
 from stoker.errors import DataError
 from stoker.loader.workers.slots import SharedSlots

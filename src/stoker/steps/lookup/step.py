@@ -9,19 +9,12 @@ from stoker.arrays import Ints
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.meaning import Meaning
-from stoker.batch.values import Blobs, Ragged, Values
+from stoker.batch.values import Blobs, Ragged, RowError, Values, map_items
 from stoker.errors import DataError
 from stoker.query.plan import error_at
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
 from stoker.steps.lookup.vocabulary import NOT_FOUND, Vocabulary
-
-
-class _UnknownValue(Exception):
-    """The value at `position` has no id."""
-
-    def __init__(self, position: int, message: str) -> None:
-        self.position, self.message = position, message
 
 
 class Lookup(Step):
@@ -53,8 +46,8 @@ class Lookup(Step):
         if box is not None:
             try:
                 ids = self._ids_of(batch[self._name])
-            except _UnknownValue as miss:
-                raise error_at(self, request, miss.position, self._name, miss.message) from None
+            except RowError as error:
+                raise error_at(self, request, error.position, self._name, str(error)) from None
             batch[self._name] = fit(ids, box, self, request, self._name)
         return batch
 
@@ -68,11 +61,7 @@ class Lookup(Step):
         if isinstance(values, Blobs):
             return self._checked(self._vocab.find_words(values), values, 1)
         if isinstance(values, Ragged):
-            try:
-                return Ragged(self._ids_of(values.values), values.offsets)
-            except _UnknownValue as miss:
-                row = int(np.searchsorted(values.offsets, miss.position, "right")) - 1
-                raise _UnknownValue(row, miss.message) from None
+            return map_items(self._ids_of, values)
         flat = values.ravel()
         if self._categories is not None and flat.dtype.kind in "biuf":
             flat = self.inputs[0].schema.fields[self._name].places_in_names(flat)
@@ -100,7 +89,7 @@ class Lookup(Step):
         [value] = values[missed[0] : missed[0] + 1].tolist()
         if self._categories is not None:
             value = [*self._categories, None][value]
-        raise _UnknownValue(missed[0] // row_size, _why_unknown(value))
+        raise RowError(missed[0] // row_size, _why_unknown(value))
 
 
 def _why_unknown(value: object) -> str:

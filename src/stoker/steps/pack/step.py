@@ -121,8 +121,8 @@ class Pack(Step):
         )
         # A row is placed by its first document.
         firsts = pieces.documents[offsets_of(pieces.counts)[:-1]]
-        places = dict.fromkeys(wanted.keys() & self.schema.hidden - {"_index"}, WHOLE)
-        of_firsts = Request(firsts, places, probe=request.probe, given=request.given)
+        hidden = dict.fromkeys(wanted.keys() & self.schema.hidden - {"_index"}, WHOLE)
+        of_firsts = Request(firsts, hidden, probe=request.probe, given=request.given)
         found, batch = yield Needs([(self.inputs[0], of_documents), (self.inputs[0], of_firsts)])
         for name in names:
             rows = self._checked(found, name, of_documents)
@@ -181,12 +181,12 @@ class Pack(Step):
         tokens_before = offsets_of(pieces.sizes)
         row_edges = tokens_before[offsets_of(pieces.counts)]
         row_starts, used = np.arange(len(out)) * length, np.diff(row_edges)
-        places = tokens_before[:-1] + np.repeat(row_starts - row_edges[:-1], pieces.counts)
+        starts_in_out = tokens_before[:-1] + np.repeat(row_starts - row_edges[:-1], pieces.counts)
         sources = address(flat) + (rows.offsets[numbers] + pieces.starts) * item
         kernels.io.copy.copy_ranges(
             np.append(sources, np.full_like(used, address(filler))),
             np.append(pieces.sizes, length - used) * item,
-            address(out) + np.append(places, row_starts + used) * item,
+            address(out) + np.append(starts_in_out, row_starts + used) * item,
         )
         return out
 
