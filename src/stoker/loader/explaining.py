@@ -6,7 +6,7 @@ from stoker.batch import keys
 from stoker.batch.box import WHOLE
 from stoker.datasets.fetcher import Fetcher
 from stoker.datasets.known.fetcher import KnownFetcher
-from stoker.datasets.lifting.epoch_fetcher import LiftingFetcher
+from stoker.datasets.lifting.fetcher import LiftingFetcher
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.tables import TableFetcher
 from stoker.errors import printable

@@ -4,7 +4,7 @@ import torch
 
 from stoker.datasets.fetcher import Fetcher, FetchOptions
 from stoker.datasets.known import fetcher as known
-from stoker.datasets.lifting import epoch_fetcher as lifting
+from stoker.datasets.lifting import fetcher as lifting
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.tables import TableFetcher
 from stoker.errors import NoFastPath

@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.datasets.lifting import fetcher
+from stoker.datasets.lifting import fetcher, history
 from stoker.datasets.lifting.trace import Trace
 from tests.datasets.lifting import corpus
 
@@ -15,4 +15,5 @@ def root(tmp_path_factory):
 def always_lifted(monkeypatch):
     """Every batch is tried, however small, and however many have been refused."""
     monkeypatch.setattr(Trace, "rows_to_save", lambda *_: 0)
-    monkeypatch.setattr(fetcher, "_PAUSES", (0,))
+    monkeypatch.setattr(fetcher, "_CHEAP_ROWS", 0)
+    monkeypatch.setattr(history, "_PAUSES", (0,))

@@ -50,6 +50,9 @@ class Rows(data.Dataset):
 
 
 class Unliftable(Rows):
+    def __init__(self, length):
+        self.x = list(range(length))
+
     def __getitem__(self, index):
         return self.x[index] + torch.rand(1)
 
@@ -65,6 +68,12 @@ def test_one_batch_of_cheap_rows_at_each_step_is_tried_once():
         for _ in range(20):
             next(iter(loader))
     assert counts == {"lifts": 1, "rows": 20 * 128}
+
+
+def test_a_new_loader_over_a_few_cheap_rows_tries_nothing():
+    with counted() as counts:
+        list(stoker.DataLoader(Rows(256), 64))
+    assert counts == {"rows": 256}
 
 
 @pytest.mark.parametrize(

@@ -1,68 +1,144 @@
 """Fetches the batches of a user's own Dataset: lifted where that pays, and else as it is written.
 
 Lifting is tried on a few rows first, whose steps show what it would save. Each epoch's first lifted
-batch is then checked against the user's own code, so it waits until the epoch has had enough rows
-to pay for that. Small batches of cheap rows, and short epochs of them, are never lifted.
+batch is checked against the user's own code, so it waits until the epoch has had enough rows to pay
+for that. Small batches of cheap rows, and short epochs of them, are never lifted.
 """
 
 import math
-import random
-import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from stoker.batch import generators
+from stoker.datasets.fetcher import Fetcher, FetchOptions
 from stoker.datasets.lifting.batches import Lifted, lift
-from stoker.datasets.lifting.equality import identical
-from stoker.datasets.lifting.images.exact import ExactPlans
-from stoker.datasets.lifting.memory_order import ordered_like, orders_of
+from stoker.datasets.lifting.checks import FEW_ROWS, Check, run_check
+from stoker.datasets.lifting.history import History, reason_for
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.stacking import with_quick_stacking
 from stoker.datasets.lifting.trace import Trace
-from stoker.errors import NoFastPath
-from stoker.media.item_cache import ItemCache
-from stoker.runtime.notices import notice
+from stoker.datasets.plain import PlainFetcher
 from stoker.usercode.source import source_of
 
-_FEW_ROWS = 3  # for a trial or a check
 _CHECK_MICROSECONDS = 400  # besides its rows, mostly to save and compare the random generators
-# The batches to run as written after so many refusals in a row. The first is none, since many
-# classes open a file in their first call.
-_PAUSES = (0, 8, 64, 512, 2048)
+_CHEAP_ROWS = 512  # of arrays in memory, which take about ten times as long as a trial
+_ARRAYS = {np.ndarray, torch.Tensor}
 
 
-@dataclass(frozen=True)
-class Collated:
-    """A batch that needs no collating."""
-
-    batch: Any
-
-
-@dataclass(frozen=True)
-class _Check:
-    """A check that has passed, which holds for batches whose traces have the same `layouts`.
-
-    `example` is the user's own result if it lies in memory unlike a lifted one, and else None.
-    """
-
-    layouts: list[object]
-    example: Any
+def fetcher_for(
+    dataset: Any, options: FetchOptions, obstacle: str, previous: Fetcher | None
+) -> PlainFetcher:
+    """Return a `LiftingFetcher` if one could be of use. `previous` is the last epoch's fetcher."""
+    # Threads share the global generators, and a lifted batch takes all of its draws at once.
+    if options.threads or not _has_source(_without_subsets(dataset, [])[0]):
+        return PlainFetcher(dataset, options, obstacle)
+    if isinstance(previous, LiftingFetcher) and previous.dataset is dataset:
+        return LiftingFetcher(dataset, options, obstacle, previous.history)
+    return LiftingFetcher(dataset, options, obstacle, History())
 
 
-def can_fetch(dataset: Any) -> bool:
-    """Whether a map-style dataset is read by a `__getitem__` whose source is at hand."""
-    dataset = _without_subsets(dataset, [])[0]
-    if getattr(dataset, "__getitems__", None) or isinstance(
-        dataset, data.IterableDataset | data.MapDataPipe
-    ):
-        return False
-    return source_of(getattr(type(dataset), "__getitem__", None)) is not None
+class LiftingFetcher(PlainFetcher):
+    """Serves one epoch. What it learns goes into `history`, which the next epoch takes over."""
+
+    def __init__(
+        self, dataset: Any, options: FetchOptions, obstacle: str, history: History
+    ) -> None:
+        super().__init__(dataset, options, obstacle)
+        self.traits = self.traits._replace(keeps_items=True)
+        self.history = history
+        self._collates = options.users_collate is None
+        if not self._collates:
+            self.collate_fn = with_quick_stacking(self.collate_fn)
+        self._readers = Readers(options.items, history.hdf5, history.saved)
+        self._rows = 0
+        self._check: Check | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Open files and a rewritten function cannot be pickled, so a copy starts afresh."""
+        return fetcher_for, (self.dataset, self.options, self.obstacle, None)
+
+    def for_processes(self) -> Fetcher:
+        """Load and compile here, once, what each forked worker would in every epoch."""
+        if not self.history.is_warm:
+            self.history.is_warm = True
+            self.describe()
+        return self
+
+    def fetch(self, index: Any) -> Any:
+        index = list(index)
+        self._rows += len(index)
+        if not self.history.begin_batch(len(index)) or (lifted := self._attempt(index)) is None:
+            return super().fetch(index)
+        return lifted.batch if self._collates else self.collate_fn(lifted.batch)
+
+    def _attempt(self, index: list[Any]) -> Lifted | None:
+        """Return the batch if lifting pays and succeeds, and else leave no mark."""
+        try:
+            return self._lift_and_check(index) if self._pays(index) else None
+        except Exception as error:  # the user's own code gets further, or raises what they expect
+            self.history.note_refusal(error)
+            return None
+
+    def _pays(self, index: list[Any]) -> bool:
+        history = self.history
+        if history.trial is None or history.is_review_due:
+            if history.rows < _CHEAP_ROWS and _holds_only_arrays(self.dataset):
+                return False
+            history.trial = self._try(index[:FEW_ROWS])
+        trial = history.trial
+        check = _CHECK_MICROSECONDS + trial.per_batch + FEW_ROWS * trial.saved_per_row
+        # Twice over, since the epoch may end with this batch.
+        return len(index) >= trial.least_batch_size and self._rows >= trial.rows_to_save(2 * check)
+
+    def _try(self, index: list[Any]) -> Trace:
+        state = torch.get_rng_state()
+        try:
+            return self._lift(index).trace
+        finally:
+            torch.set_rng_state(state)
+
+    def _lift(self, index: list[Any]) -> Lifted:
+        return lift(*_without_subsets(self.dataset, index), self._readers, self._collates)
+
+    def _lift_and_check(self, index: list[Any]) -> Lifted:
+        state = torch.get_rng_state()
+        try:
+            lifted = self._lift(index)
+            # Only now is the function known to be pure, so that calling it leaves no mark.
+            check = self._check_for(index, lifted.trace.layouts)
+            lifted = Lifted(check.in_users_order(lifted.batch), lifted.trace)
+        except Exception:
+            torch.set_rng_state(state)
+            raise
+        self.history.refusals = 0
+        return lifted
+
+    def _check_for(self, index: list[Any], layouts: list[object]) -> Check:
+        if self._check is None or self._check.layouts != layouts or self.history.is_review_due:
+            dataset, rows = _without_subsets(self.dataset, index[:FEW_ROWS])
+            self._check = run_check(dataset, rows, self._readers, self._collates, layouts)
+        return self._check
+
+    def describe(self) -> str:
+        """Say how the first row would be fetched. None of the user's code is called."""
+        plain = "Its __getitem__ takes the plain path, a row at a time."
+        if self.history.has_given_up:
+            return f"{plain} {self.history.last_refusal}."
+        try:
+            trace = self._try([0])
+        except Exception as error:
+            return f"{plain} {reason_for(error)}."
+        if trace.least_batch_size == math.inf:
+            return f"{plain} The reason: too little of it can be done in bulk."
+        text = (
+            f"Its __getitem__ is lifted to whole batches of {math.ceil(trace.least_batch_size)} "
+            f"rows or more, with these in bulk: {', '.join(sorted(trace.in_bulk))}."
+        )
+        if self.history.refusals:
+            text += f" The last batches ran as written. {self.history.last_refusal}."
+        return text
 
 
 def _without_subsets(dataset: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
@@ -72,161 +148,17 @@ def _without_subsets(dataset: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
     return dataset, rows
 
 
-class Fetcher:
-    """Fetches from one `dataset`, over all of a loader's epochs.
-
-    With `collates`, the loader has the default collate, and a lifted batch comes as `Collated`.
-    """
-
-    hooks = types.SimpleNamespace(copy_of=with_quick_stacking)
-    is_of_no_use = False
-
-    def __init__(self, dataset: Any, collates: bool, items: ItemCache | None = None) -> None:
-        self.dataset = dataset
-        self.collates = collates
-        self._readers = Readers(items or ItemCache())
-        self._batches = 0
-        self._trial: Trace | None = None
-        self._refusals = 0  # in a row
-        self._last_refusal = ""
-        self._paused_until: float = 0  # a number of batches
-        self._is_warm = False
-        self.begin_epoch()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fetcher, (self.dataset, self.collates, self._readers.items)
-
-    def begin_epoch(self) -> None:
-        self._rows_in_epoch = 0
-        self._check: _Check | None = None
-        self._readers.plans = ExactPlans()  # a transform's class may have been patched since
-
-    def warm_up(self) -> None:
-        """Load and compile here, once, what each forked worker would in every epoch."""
-        if not self._is_warm:
-            self._is_warm = True
-            self.describe()
-
-    def fetch(self, indices: Sequence[Any]) -> Collated | list[Any]:
-        dataset, rows = _without_subsets(self.dataset, list(indices))
-        self._batches += 1
-        self._rows_in_epoch += len(rows)
-        if self._batches > self._paused_until:
-            try:
-                if self._pays(dataset, rows):
-                    batch = self._lift_and_check(dataset, rows)
-                    self._refusals = 0
-                    return Collated(batch) if self.collates else batch
-            except Exception as error:  # the user's code gets further, or raises what they expect
-                self._pause(error)
-        return [dataset[row] for row in rows]
-
-    def _pause(self, error: Exception) -> None:
-        pause = _PAUSES[min(self._refusals, len(_PAUSES) - 1)]
-        self._paused_until = max(self._paused_until, self._batches + pause)
-        self._refusals += 1
-        self._last_refusal = _reason_for(error)
-
-    def _pays(self, dataset: Any, rows: list[Any]) -> bool:
-        if self._trial is None or _is_due(self._batches):
-            self._trial = self._try(dataset, rows[:_FEW_ROWS])
-        trial = self._trial
-        check = _CHECK_MICROSECONDS + trial.per_batch + _FEW_ROWS * trial.saved_per_row
-        # Twice over, since the epoch may end with this batch.
-        pays_for_check = self._rows_in_epoch >= trial.rows_to_save(2 * check)
-        return pays_for_check and len(rows) >= trial.least_batch_size
-
-    def _try(self, dataset: Any, rows: list[Any]) -> Trace:
-        state = torch.get_rng_state()
-        try:
-            return self._lift(dataset, rows).trace
-        finally:
-            torch.set_rng_state(state)
-
-    def _lift(self, dataset: Any, rows: list[Any]) -> Lifted:
-        return lift(dataset, rows, self._readers, self.collates)
-
-    def _lift_and_check(self, dataset: Any, rows: list[Any]) -> Any:
-        with _draws_undone_on_error():
-            lifted = self._lift(dataset, rows)
-            layouts = lifted.trace.layouts
-            # Only now is the function known to be pure, so that calling it leaves no trace.
-            if self._check is None or self._check.layouts != layouts or _is_due(self._batches):
-                self._check = None
-                self._check = _Check(layouts, self._compare(dataset, rows[:_FEW_ROWS]))
-            return self._ordered_like(lifted.batch, self._check.example)
-
-    def _compare(self, dataset: Any, rows: list[Any]) -> Any:
-        """Refuse unless lifting gives what the user's code does. Return a `_Check`'s example."""
-
-        def as_written() -> Any:
-            samples = [dataset[row] for row in rows]
-            return data.default_collate(samples) if self.collates else samples
-
-        ours, our_states = _with_random_states(lambda: self._lift(dataset, rows).batch)
-        theirs, their_states = _with_random_states(as_written)
-        if not identical((ours, our_states), (theirs, their_states)):
-            self._paused_until = math.inf
-            notice(
-                f"Reading {type(dataset).__name__} in bulk gave other values than its __getitem__ "
-                "does, so it runs as it is written."
-            )
-            raise NoFastPath("a check has found other values than its own")
-        if orders_of(ours) == orders_of(theirs):
-            return None
-        if orders_of(self._ordered_like(ours, theirs)) != orders_of(theirs):
-            raise NoFastPath("its samples are views with gaps, and go to a collate_fn")
-        return theirs
-
-    def _ordered_like(self, batch: Any, example: Any) -> Any:
-        if example is None:
-            return batch
-        if self.collates:
-            return ordered_like(batch, example)
-        return [ordered_like(sample, example[0]) for sample in batch]
-
-    def describe(self) -> str:
-        """Say how the first row would be fetched. None of the user's code is called."""
-        plain = "Its __getitem__ takes the plain path, a row at a time."
-        if self._paused_until == math.inf:
-            return f"{plain} {self._last_refusal}."
-        try:
-            trace = self._try(*_without_subsets(self.dataset, [0]))
-        except Exception as error:
-            return f"{plain} {_reason_for(error)}."
-        if trace.least_batch_size == math.inf:
-            return f"{plain} The reason: too little of it can be done in bulk."
-        text = (
-            f"Its __getitem__ is lifted to whole batches of {math.ceil(trace.least_batch_size)} "
-            f"rows or more, with these in bulk: {', '.join(sorted(trace.in_bulk))}."
-        )
-        if self._refusals:
-            text += f" The last batches ran as written. {self._last_refusal}."
-        return text
+def _has_source(dataset: object) -> bool:
+    """Whether PyTorch would read a dataset by a `__getitem__` whose source is at hand."""
+    if getattr(dataset, "__getitems__", None):
+        return False
+    if isinstance(dataset, data.IterableDataset | data.MapDataPipe):
+        return False
+    return source_of(getattr(type(dataset), "__getitem__", None)) is not None
 
 
-def _is_due(batches: int) -> bool:
-    """Whether to try and check anew, since things change: early on, and then rarely."""
-    return batches in (32, 256) or batches % 4096 == 0
-
-
-def _reason_for(error: Exception) -> str:
-    if isinstance(error, NoFastPath):
-        return f"{error.where or 'The reason'}: {error}"
-    return f"The reason: {type(error).__name__}: {error}"
-
-
-@contextmanager
-def _draws_undone_on_error() -> Iterator[None]:
-    state = torch.get_rng_state()
-    try:
-        yield
-    except BaseException:
-        torch.set_rng_state(state)
-        raise
-
-
-def _with_random_states(make: Callable[[], Any]) -> tuple[Any, Any]:
-    """Return the result of `make` and the global random states after it, then restore those."""
-    with generators.preserve_rng_state():
-        return make(), (torch.get_rng_state(), hash(random.getstate()), np.random.get_state())
+def _holds_only_arrays(dataset: Any) -> bool:
+    """Whether its attributes are arrays and numbers, which suggests that its rows are cheap."""
+    attributes = getattr(_without_subsets(dataset, [])[0], "__dict__", {})
+    kinds = set(map(type, attributes.values())) - {type(None), bool, int, float}
+    return bool(kinds) and kinds <= _ARRAYS

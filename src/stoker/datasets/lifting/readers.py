@@ -12,7 +12,8 @@ from stoker.media.item_cache import ItemCache
 class Readers:
     """Each of these checks, whenever it is used, that what it has kept is still up to date."""
 
-    items: ItemCache
+    items: ItemCache | None
+    hdf5: Hdf5Sources
+    saved: SavedFiles
+    # These last one epoch, since a transform's class may be patched before the next.
     plans: ExactPlans = field(default_factory=ExactPlans)
-    hdf5: Hdf5Sources = field(default_factory=Hdf5Sources)
-    saved: SavedFiles = field(default_factory=SavedFiles)

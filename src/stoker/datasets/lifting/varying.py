@@ -14,6 +14,7 @@ import torch
 
 from stoker.arrays import Array, DType, Ints, ints
 from stoker.batch import buffers, transport
+from stoker.batch.nested import children
 from stoker.errors import NoFastPath
 from stoker.media.image.pixels import as_kind
 
@@ -98,7 +99,7 @@ def resolved(value: Any) -> Any:
     return value.resolved() if isinstance(value, Varying) else value
 
 
-def varies(value: object, depth: int = 4) -> bool:
+def varies(value: Any, depth: int = 4) -> bool:
     """Whether a value is or holds a `Varying`. Only the function's own small containers can."""
     if isinstance(value, Varying):
         return True
@@ -106,19 +107,14 @@ def varies(value: object, depth: int = 4) -> bool:
         return varies(value.start) or varies(value.stop) or varies(value.step)
     if type(value) not in CONTAINERS or not depth:
         return False
-    items = _items_of(value)
-    return len(items) <= MOST_ITEMS and any(varies(item, depth - 1) for item in items)
-
-
-def _items_of(container: Any) -> Any:
-    return container.values() if type(container) is dict else container
+    return len(value) <= MOST_ITEMS and any(varies(item, depth - 1) for item in children(value))
 
 
 def values_in(value: Any) -> Iterator[Any]:
     """Yield a value, and if it is a container that varies, the values in it."""
     yield resolved(value)
     if type(value) in CONTAINERS and varies(value):
-        for item in _items_of(value):
+        for item in children(value):
             yield from values_in(item)
 
 
@@ -130,7 +126,7 @@ def rows_of(value: Any, count: int) -> Sequence[Any]:
         return [value] * count
     if type(value) is slice:
         return [slice(*row) for row in rows_of((value.start, value.stop, value.step), count)]
-    rows = zip(*(rows_of(item, count) for item in _items_of(value)), strict=True)
+    rows = zip(*(rows_of(item, count) for item in children(value)), strict=True)
     if type(value) is dict:
         return [dict(zip(value, row, strict=True)) for row in rows]
     return list(map(type(value), rows))
