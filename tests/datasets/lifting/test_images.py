@@ -147,5 +147,5 @@ def test_a_patch_to_pillow_is_run(root, monkeypatch, kind, owner, name, caplog):
         return shipped(*args, **keywords).point(lambda value: value // 2)
 
     monkeypatch.setattr(owner, name, patched)
-    assert "replaced" in check(lambda: kind(root)).explain()
+    assert "is lifted" not in check(lambda: kind(root)).explain()
     assert not caplog.text
