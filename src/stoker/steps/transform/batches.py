@@ -51,7 +51,7 @@ class BatchTransform:
             return self._run_rows(batch)
         made = []
         for rows in slices(count, _MOST_FOR_PYTHON // row_size):
-            some = replace(self, request=self.request.part(np.arange(count)[rows]))
+            some = replace(self, request=self.request.subset(np.arange(count)[rows]))
             made.append(some._run_rows({name: batch[name][rows] for name in self._names}))
         return {name: concatenate([each[name] for each in made]) for name in self._names}
 
