@@ -3,7 +3,6 @@
 import __future__
 
 import ast
-import copy
 import functools
 import linecache
 import types
@@ -21,11 +20,11 @@ _FOLLOWED = ("torchvision.datasets.", "torch.utils.data.dataset")
 
 @dataclass(frozen=True)
 class SourceCode:
-    """A function's `code`, its `definition`, and the shared `tree` of its file or notebook cell."""
+    """A function's `code`, its `definition`, and the `text` of its whole file or notebook cell."""
 
     code: types.CodeType
     definition: Definition
-    tree: ast.Module
+    text: str
 
 
 def source_of(function: object) -> SourceCode | None:
@@ -40,7 +39,8 @@ def source_of(function: object) -> SourceCode | None:
 @functools.lru_cache(64)
 def rewritten(source: SourceCode, transformer: type[ast.NodeTransformer]) -> types.CodeType:
     """Return a function's code after a change to a private copy of its definition."""
-    tree, definition = copy.deepcopy((source.tree, source.definition))
+    tree = _new_tree(source.text)
+    [definition] = [node for node in ast.walk(tree) if _may_define(node, source.code)]
     transformer().visit(definition)
     compiled = _compile(tree, source.code.co_filename, _future_flags(source.code))
     return next(code for code in codes_in(compiled) if _may_define(definition, code))
@@ -59,15 +59,19 @@ def _source_of_code(code: types.CodeType, filename: str) -> SourceCode | None:
     definitions = [node for node in ast.walk(tree) if _may_define(node, code)]
     if code not in codes or len(definitions) != 1:  # lambdas on one line cannot be told apart
         return None
-    return SourceCode(code, definitions[0], tree)
+    return SourceCode(code, definitions[0], text)
 
 
 @functools.lru_cache(16)
 def _parse(text: str, filename: str, flags: int) -> tuple[ast.Module, set[types.CodeType]]:
     """Return the tree of a file, and the code of all functions in it."""
-    with warnings.catch_warnings(action="ignore"):  # they were given when the file was imported
-        tree = ast.parse(text)
+    tree = _new_tree(text)
     return tree, set(codes_in(_compile(tree, filename, flags)))
+
+
+def _new_tree(text: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # they were given when the file was imported
+        return ast.parse(text)
 
 
 def _compile(tree: ast.Module, filename: str, flags: int) -> types.CodeType:

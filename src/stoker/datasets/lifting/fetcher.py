@@ -31,12 +31,15 @@ def fetcher_for(
     dataset: Any, options: FetchOptions, obstacle: str, previous: Fetcher | None
 ) -> PlainFetcher:
     """Return a `LiftingFetcher` if one could be of use. `previous` is the last epoch's fetcher."""
+    inner = _without_subsets(dataset, [])[0]
     # Threads share the global generators, and a lifted batch takes all of its draws at once.
-    if options.threads or not _has_source(_without_subsets(dataset, [])[0]):
+    if options.threads or getattr(inner, "__getitems__", None):
         return PlainFetcher(dataset, options, obstacle)
-    if isinstance(previous, LiftingFetcher) and previous.dataset is dataset:
+    if type(previous) is LiftingFetcher and previous.dataset is dataset:
         return LiftingFetcher(dataset, options, obstacle, previous.history)
-    return LiftingFetcher(dataset, options, obstacle, History())
+    if _has_source(inner):
+        return LiftingFetcher(dataset, options, obstacle, History())
+    return PlainFetcher(dataset, options, obstacle)
 
 
 class LiftingFetcher(PlainFetcher):
@@ -150,8 +153,6 @@ def _without_subsets(dataset: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
 
 def _has_source(dataset: object) -> bool:
     """Whether PyTorch would read a dataset by a `__getitem__` whose source is at hand."""
-    if getattr(dataset, "__getitems__", None):
-        return False
     if isinstance(dataset, data.IterableDataset | data.MapDataPipe):
         return False
     return source_of(getattr(type(dataset), "__getitem__", None)) is not None

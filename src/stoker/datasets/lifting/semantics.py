@@ -7,6 +7,7 @@ pure, and otherwise the batch is refused. No step changes anything that outlives
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -111,7 +112,8 @@ class Semantics:
     def _results(self, items: list[Any], arguments: tuple[Any, ...]) -> Each:
         """Wrap a step's result for each row, which may be or hold any of its arguments."""
         is_copy = False
-        for value in (value for argument in arguments for value in values_in(argument)):
+        made = [argument for argument in arguments if id(argument) not in self._existing]
+        for value in chain.from_iterable(map(values_in, made)):
             self.freeze(value)  # the rows have copies of it, which a change would not reach
             if isinstance(value, Each | Stack) and value.is_copy:
                 is_copy = True
@@ -160,9 +162,10 @@ class Semantics:
     def item(self, owner: Any, key: Any) -> Any:
         """`owner[key]`."""
         owner, key = resolved(owner), resolved(key)
+        is_existing = id(owner) in self._existing
         if type(owner) in CONTAINERS and not varies(key) and purity.is_inert(key):
-            is_existing = id(owner) in self._existing and type(key) is not slice
-            return self.note_existing(owner[key]) if is_existing else owner[key]
+            found = owner[key]
+            return self.note_existing(found) if is_existing and type(key) is not slice else found
         if (frame := frames.as_frame_value(owner)) is not None:
             return self._item_of_frame(frame, key)
         if (found := self._item_in_bulk(owner, key)) is not None:
@@ -172,7 +175,7 @@ class Semantics:
         if isinstance(owner, Each) and not set(map(type, owner.items)) <= {*CONTAINERS, str}:
             if not all(map(purity.can_be_indexed, owner.items)):
                 raise NoFastPath(f"it indexes a {type(owner.items[0]).__name__}")
-        is_fixed_sequence = type(owner) in (list, tuple) and not varies(owner)
+        is_fixed_sequence = type(owner) in (list, tuple) and (is_existing or not varies(owner))
         if is_fixed_sequence and (rows := as_indices(key)) is not None:
             self.trace.add(trace.NUMBER_ARITHMETIC)
             return self._results(list(map(owner.__getitem__, rows.tolist())), (owner,))

@@ -44,8 +44,12 @@ def with_quick_stacking(collate_fn: Callable[..., Any]) -> Callable[..., Any]:
 def _rewritten(function: types.FunctionType) -> types.CodeType | None:
     if _CONVERTERS.keys().isdisjoint(names_in(function.__code__)):
         return None
-    source = source_of(function)
-    return None if source is None else _without_placeholders(rewritten(source, _Rewriter))
+    if (source := source_of(function)) is None:
+        return None
+    try:
+        return _without_placeholders(rewritten(source, _Rewriter))
+    except (RecursionError, SystemError):  # the latter if another thread parses at the same time
+        return None
 
 
 class _Rewriter(ast.NodeTransformer):
