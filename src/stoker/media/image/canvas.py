@@ -91,7 +91,6 @@ class Canvas(Surface):
         )
 
     def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
-        self.keeps_info = False
         constant = mode == "constant"
         numbers = starts[..., 0], starts[..., 1], kernels.image.pixels.PADDING_MODES.index(mode)
         values = self._fill_values(fill, self.form.dtype) if constant else None

@@ -46,7 +46,8 @@ class Surface:
         # In this order NumPy's inner loops run over all images, and not over two numbers.
         self._sizes = np.array(sizes, order="F")
         self._chosen: Ints | slice = slice(None)
-        self.keeps_info = True  # whether Pillow would have passed the images' `info` on
+        self.lacks_info = np.zeros(len(sizes), bool)
+        self.drops_all_info = False  # which a trial run shows too
 
     @property
     def sizes(self) -> Ints:
@@ -73,6 +74,12 @@ class Surface:
             self._chosen = outer
         if self.form != form:
             raise NoFastPath("it would change the type or channels of only some images")
+
+    def drop_info(self, where: bool | Array = True) -> None:
+        """Note that Pillow would start a new image here, without the `info` that has the EXIF."""
+        self.lacks_info[self._chosen] |= where
+        if np.ndim(where) == 0 and where and isinstance(self._chosen, slice):
+            self.drops_all_info = True
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
         """Keep a rectangle that lies inside each image."""

@@ -91,6 +91,8 @@ def _lazily_decoded(decoder: ImageDecoder, values: Values, keeping: Keeping | No
         return Input(LazyImages(items, decoder, keeping.kept if keeping else None))
     head = keeping.head
     source = LazyImages(items, decoder, keeping.kept, head.operation, head.forms[0])
+    if not head.keeps_info:
+        source.infos = None
     return Input(source, skip=head.stop, original=decoder.form)
 
 

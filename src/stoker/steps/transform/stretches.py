@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Ints, Keys
+from stoker.arrays import Array, Ints, Keys
 from stoker.batch import keys
 from stoker.errors import NoFastPath
 from stoker.media.image.bounding_boxes import BoundingBoxes
@@ -16,7 +17,7 @@ from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.casts import ApplyLookup, Convert
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.pixels import Form, ImageSource, Pixels
+from stoker.media.image.pixels import Form, ImageSource, Infos, Pixels
 from stoker.media.image.surface import Surface
 from stoker.steps.transform.stages import Stage
 
@@ -103,8 +104,13 @@ class Stretch:
         elif self.obstacle:  # Python comes next, and may compare or round what it is given
             canvas.look_up_exactly()
         pixels = canvas.render()
-        pixels.infos = given.source.infos if self.keeps_info else None
+        if (infos := given.source.infos) is not None and not canvas.drops_all_info:
+            pixels.infos = partial(_remaining, infos, canvas.lacks_info)
         return pixels
+
+
+def _remaining(infos: Infos, is_dropped: Array) -> list[dict[Any, Any]]:
+    return [{} if dropped else info for info, dropped in zip(infos(), is_dropped, strict=True)]
 
 
 def items_of(result: Result) -> list[Any]:
@@ -143,7 +149,7 @@ def fit_stretch(stages: list[Stage], start: int, forms: Forms) -> Stretch:
         obstacle,
         tuple(surface.form for surface in surfaces),
         tuple(canvas.lookup if canvas else None for canvas in canvases),
-        all(canvas.keeps_info for canvas in canvases if canvas),
+        not any(surface.drops_all_info for surface in surfaces),
     )
 
 

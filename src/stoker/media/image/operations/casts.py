@@ -135,7 +135,7 @@ class Convert(Operation):
         if self.kind == "pil" and (surface.form.dtype != np.uint8 or form.channels not in (1, 3)):
             raise NoFastPath(f"it is given {form.channels} channels of {form.dtype}")
         surface.form = replace(surface.form, kind=self.kind, flat=False)
-        surface.keeps_info = False
+        surface.drop_info()
         if self.then is not None:
             self.then.run(surface, draws)
 

@@ -31,7 +31,8 @@ def adjust(surface: Surface, name: str, amounts: Numbers = 0, **changes: Any) ->
     if not has_colors(surface):
         return
     form = surface.form
-    surface.keeps_info = False
+    if name in ("brightness", "contrast") or (name == "hue" and form.channels == 3):
+        surface.drop_info()
     if changes.get("channels", 1) > 1:
         changes["flat"] = False
     if form.channels not in (1, 3):
@@ -120,6 +121,8 @@ class Grayscale(Operation):
 
     def run(self, surface: Surface, draws: Draws) -> None:
         adjust(surface, "grayscale", channels=self.channels or surface.form.channels)
+        if surface.form.channels == 3:
+            surface.drop_info()
 
 
 @dataclass(frozen=True)

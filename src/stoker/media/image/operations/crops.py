@@ -65,6 +65,7 @@ class Padding(Operation):
             if (margins > surface.sizes - (self.mode == "reflect")).any():
                 raise NoFastPath("torch mirrors a tensor only once")
         if margins.any():
+            surface.drop_info(where=margins.any(axis=-1))
             surface.window(starts, sizes, self.mode, self.fill)
         else:
             surface.crop(starts, sizes)
@@ -72,9 +73,7 @@ class Padding(Operation):
     def check(self, surface: Surface) -> None:
         """In a trial run, check that padding is supported, in case an image is too small."""
         if surface.is_trial:
-            keeps_info = surface.keeps_info  # most images are large enough
             surface.window(surface.sizes, surface.sizes, self.mode, self.fill)
-            surface.keeps_info = keeps_info
 
 
 @dataclass(frozen=True)

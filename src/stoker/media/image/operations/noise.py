@@ -44,7 +44,7 @@ class GaussianBlur(Operation):
         if (surface.sizes <= ints(self.kernel_size) // 2).any():
             raise NoFastPath("an image is too small to be mirrored under the kernel")
         scratch = 32 * int(surface.sizes.max(initial=0))
-        surface.keeps_info = False
+        surface.drop_info()
         with surface.as_floats(rounded=True):
             surface.add_pass(
                 kernels.image.filters.gaussian_blur, sigmas, *self.kernel_size, scratch=scratch

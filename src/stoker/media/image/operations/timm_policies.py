@@ -131,7 +131,6 @@ class TimmAugmentation(Operation):
     def run(self, surface: Surface, draws: Draws) -> None:
         if surface.form.kind not in ("pil", "mask", "boxes"):
             raise NoFastPath("it is given a tensor")
-        surface.keeps_info = False
         arguments = self._draw_arguments(draws)
         if self.name in _ADJUSTMENTS:
             _ADJUSTMENTS[self.name](surface, arguments)
