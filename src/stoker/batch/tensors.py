@@ -101,4 +101,4 @@ def _convert_item(item: Any, text: bool) -> Any:
         return to_torch(item, text)
     if text and isinstance(item, bytes):
         return item.decode("utf-8", "surrogateescape")  # as h5py does for attributes
-    return [_convert_item(part, text) for part in item] if isinstance(item, list) else item
+    return [_convert_item(each, text) for each in item] if isinstance(item, list) else item

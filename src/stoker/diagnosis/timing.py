@@ -151,11 +151,11 @@ def _lengths(batch: Any) -> Iterator[int]:
     if getattr(batch, "shape", None):
         yield batch.shape[0]
     elif isinstance(batch, Mapping):
-        for part in batch.values():
-            yield from [len(part)] if isinstance(part, list) else _lengths(part)
+        for child in batch.values():
+            yield from [len(child)] if isinstance(child, list) else _lengths(child)
     elif isinstance(batch, list | tuple):
         if len(batch) > _MOST_FIELDS:
             yield len(batch)
         else:
-            for part in batch:
-                yield from _lengths(part)
+            for child in batch:
+                yield from _lengths(child)

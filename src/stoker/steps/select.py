@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from stoker.batch import buffers
 from stoker.batch.box import LOOSE, Axis, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.indexing import index_rows, indexed_dimensions, indexed_shape, parse_axes
-from stoker.batch.values import Ragged, RowError, Values, objects, private, take
+from stoker.batch.values import Ragged, RowError, Values, map_items, objects, private, take
 from stoker.errors import no_such_field
 from stoker.formats.options import holder
 from stoker.query.plan import error_at
@@ -93,15 +94,15 @@ class Select(Step):
             values = batches[number][pick.name]
             if used_before and not pick.members:
                 values = take(values, np.arange(len(values)))
-            for member in pick.members:
-                values = self._member(values, member, request, name)
-            if used_before:
-                values = private(values, self.schema.fields[name])
-            if input_box is None:
-                try:
+            try:
+                for member in pick.members:
+                    values = _member_of(member, values)
+                if used_before:
+                    values = private(values, self.schema.fields[name])
+                if input_box is None:
                     values = fit(pick.cut(values), box, self, request, name)
-                except RowError as error:
-                    raise error_at(self, request, error.position, name, str(error)) from None
+            except RowError as error:
+                raise error_at(self, request, error.position, name, str(error)) from None
             batch[name] = values
         return batch
 
@@ -154,16 +155,17 @@ class Select(Step):
         box = decoded(replace(box, batch_axis=0) if pick.members else box)
         return box.within(pick.axes) if pick.axes else box
 
-    def _member(self, values: Values, member: str, request: Request, name: str) -> Values:
-        if isinstance(values, Ragged):
-            return Ragged(self._member(values.values, member, request, name), values.offsets)
-        if values.dtype.names:
-            return buffers.copy(values[member])
-        for position, row in enumerate(values):
-            if not isinstance(row, np.ndarray) and not (isinstance(row, Mapping) and member in row):
-                message = f"expected a record with {member!r}, found {row!r:.80}. Use .map instead."
-                raise error_at(self, request, position, name, message)
-        return objects(row[member] for row in values)
+
+def _member_of(member: str, records: Values) -> Values:
+    if isinstance(records, Ragged):
+        return map_items(partial(_member_of, member), records)
+    if records.dtype.names:
+        return buffers.copy(records[member])
+    for position, row in enumerate(records):
+        if not isinstance(row, np.ndarray) and not (isinstance(row, Mapping) and member in row):
+            message = f"expected a record with {member!r}, found {row!r:.80}. Use .map instead."
+            raise RowError(position, message)
+    return objects(row[member] for row in records)
 
 
 def _add_to_round(rounds: list[Wanted], name: str, box: Box) -> tuple[int, bool]:

@@ -10,6 +10,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, casts_exactly, slices
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
+from stoker.batch.casting import convert_into, parse_dtype
 from stoker.batch.field import Field
 from stoker.batch.values import Batch, RowError, Values, as_array, objects
 from stoker.errors import DataError
@@ -20,7 +21,6 @@ from stoker.runtime.kept import Kept
 from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InMemory
 from stoker.sources.lazy_arrays import Chunks, LazyArrays
-from stoker.steps.cast import convert_into, parse_dtype
 
 _WIDEST_COLUMN = 256  # bytes of a row, above which a field is gathered quickly enough by itself
 _LEAST_CHUNK = 1 << 23  # bytes of the matrix that are filled together

@@ -1,1 +1,1 @@
-"""`map`, and what its function keeps of the meaning of fields."""
+"""`map`, and how it learns the fields that its function makes, with their meaning."""

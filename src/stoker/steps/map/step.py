@@ -1,9 +1,7 @@
 """`map`: the user's own function, from a dict to a dict."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -11,23 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.arrays import Array, DType, casts_exactly, ints, spread
+from stoker.arrays import Array, DType, casts_exactly
 from stoker.batch import buffers, generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import Field, unify
-from stoker.batch.meaning import Meaning
 from stoker.batch.rows import field_of, for_batched_function, from_rows, to_rows, type_of
 from stoker.batch.tensors import from_tensor
-from stoker.batch.values import Batch, Blobs, Ragged, Values, as_array, objects, private
+from stoker.batch.values import Batch, Ragged, Values, as_array, objects, private
 from stoker.errors import DataError, listing, no_such_field
-from stoker.query import plan, probing
-from stoker.query.probing import Probe
+from stoker.query import plan
 from stoker.query.randomness import generators_of
 from stoker.query.repeat_check import RepeatCheck
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
 from stoker.sources.segments import HIDDEN
-from stoker.steps.map.passed_on import PassedOn, with_last_codes
+from stoker.steps.map.learning import FieldLearner, UserFunction
 
 
 class Map(Step):
@@ -43,7 +39,7 @@ class Map(Step):
     def __init__(
         self,
         inner: Step,
-        function: Callable[..., Any],
+        function: UserFunction,
         batched: bool,
         rng: bool,
         ragged: str | Collection[str] | None = None,
@@ -56,14 +52,15 @@ class Map(Step):
         self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
         self.schema = before.next()
         self._made: dict[str, Field] = {}
+        learner = FieldLearner(inner, self._given_fields, given, function, self._call, self._ragged)
         with generators.preserve_rng_state(others=generators_of(self)):
-            self._made = self._learn(given)
+            self._made = learner.learn()
         if before.length:
             self._check_ragged()
-        placing = (before.hidden | HIDDEN.keys()) & (before.fields.keys() - self._made.keys())
+        hidden = (before.hidden | HIDDEN.keys()) & (before.fields.keys() - self._made.keys())
         self.schema = before.next(
-            fields=self._made | {name: before.fields[name] for name in sorted(placing)},
-            hidden=frozenset(placing),
+            fields=self._made | {name: before.fields[name] for name in sorted(hidden)},
+            hidden=frozenset(hidden),
             spans=frozenset(),
             python=True,
             per_batch=True,
@@ -76,7 +73,9 @@ class Map(Step):
         requests = [request.of(others), request.of(self._given_fields if runs else {})]
         batch, given = yield Needs([(self.inputs[0], each) for each in requests], python=runs)
         if runs:
-            call = self._call if self._check is None else partial(self._check.run, self._call)
+            call = partial(self._call, self.user_code)
+            if self._check is not None:
+                call = partial(self._check.run, call)
             made = call(given, request) if len(request.rows) else None
             if made is not None and made.keys() != self._made.keys():
                 raise self._different_fields_error(request, 0, made, self._made)
@@ -102,7 +101,7 @@ class Map(Step):
             return None
         return f"pass ragged=[{name!r}] to the .map that makes it"
 
-    def _call(self, batch: Batch, request: Request) -> Batch:
+    def _call(self, function: UserFunction, batch: Batch, request: Request) -> Batch:
         """Run the function on a batch, and return its results as columns."""
         count = len(request.rows)
         row_keys = request.keys_for(self) if self._rng else None
@@ -110,16 +109,15 @@ class Map(Step):
             row_keys = np.bitwise_xor.reduce(row_keys, keepdims=True)
         rngs = repeat(None) if row_keys is None else keys.generators(row_keys)
         batch = {name: batch[name] for name in self._given_fields}
-        if (
-            before := self.inputs[0].schema
-        ).python:  # which may have returned objects that it keeps
+        before = self.inputs[0].schema
+        if before.python:  # which may have returned objects that it keeps
             batch = {name: private(values, before.fields[name]) for name, values in batch.items()}
         if self._batched:
             lists = {name: for_batched_function(values) for name, values in batch.items()}
-            result = self._apply(lists, next(rngs), request, 0)
+            result = self._apply(function, lists, next(rngs), request, 0)
             return {name: self._column(name, values, request) for name, values in result.items()}
         rows = [
-            self._apply(row, next(rngs), request, position)
+            self._apply(function, row, next(rngs), request, position)
             for position, row in enumerate(to_rows(batch, count))
         ]
         for position, row in enumerate(rows):
@@ -138,11 +136,16 @@ class Map(Step):
         return values
 
     def _apply(
-        self, argument: dict[str, Any], rng: Any, request: Request, position: int
+        self,
+        function: UserFunction,
+        argument: dict[str, Any],
+        rng: Any,
+        request: Request,
+        position: int,
     ) -> Mapping[str, Any]:
         """Call the function once, adding the row's file and number to any error."""
         try:
-            result = self.user_code(argument) if rng is None else self.user_code(argument, rng)
+            result = function(argument) if rng is None else function(argument, rng)
         except Exception as error:
             error.add_note(plan.note_at(self.inputs[0], request, position, ".map", self._batched))
             # An iterator further up would take it for the end of the data.
@@ -204,93 +207,6 @@ class Map(Step):
         )
         raise plan.error_at(self.inputs[0], request, position, name, message)
 
-    def _learn(self, given: Batch | None) -> dict[str, Field]:
-        """The fields that the function makes: from rows of all lengths, or else from any one."""
-        inner, probes = self.inputs[0], []
-        if not inner.schema.length:
-            return self._learn_without_rows()
-        # A row may be bad, or be one that a later subset leaves out. It fails when it is read.
-        with suppress(Exception):
-            probes = probing.probes(inner, given)
-        for probe in probes:
-            with suppress(Exception):
-                return self._with_varying_axes(self._probe_fields(probe, given), given)
-        errors = []
-        for row in range(min(inner.schema.length, probing.TRIES)):
-            try:
-                fields = self._probe_fields(probing.one_row(inner, row), given)
-                return self._with_varying_axes(fields, given)
-            except DataError as error:
-                errors.append(error)
-        raise errors[0]
-
-    def _with_varying_axes(self, fields: dict[str, Field], given: Batch | None) -> dict[str, Field]:
-        """Try more rows, to see on which later axes the fields named in `ragged=` vary."""
-        names = [name for name in fields if name in (self._ragged or ()) and fields[name].shape[1:]]
-        for row in spread(self.inputs[0].schema.length) if names else ():
-            with suppress(Exception):
-                seen = self._probe_fields(probing.one_row(self.inputs[0], row), given)
-                for name in names:
-                    sizes = zip(fields[name].shape, seen[name].shape, strict=True)
-                    shape = tuple(a if a == b else None for a, b in sizes)
-                    fields[name] = replace(fields[name], shape=shape)
-        return fields
-
-    def _probe_fields(self, probe: Probe, given: Batch | None) -> dict[str, Field]:
-        """Run the function on a probe's rows, and return the fields of its result."""
-        request = Request(probe.rows, self._given_fields, probe=True, given=given)
-        before = self.inputs[0].schema.fields
-        made, meanings = self._try(plan.read(self.inputs[0], request), request)
-        if any(meaning.names for meaning in meanings.values()):
-            with suppress(Exception):
-                batch = with_last_codes(plan.read(self.inputs[0], request), before)
-                again = self._try(batch, request)[1]
-                meanings = {n: m for n, m in meanings.items() if n in again or not m.names}
-        fields = {name: self._field(name, values, probe) for name, values in made.items()}
-        fields |= {name: fields[name].meaning_as(meaning) for name, meaning in meanings.items()}
-        # Empty lists show no type, and would be taken for floats.
-        untyped = [name for name in made if fields[name].dtype == float and _is_empty(made[name])]
-        if untyped and len(probe.rows) < len(more := probing.first_rows(self.inputs[0])):
-            with suppress(Exception):
-                wider = self._probe_fields(replace(probe, rows=np.union1d(more, probe.rows)), given)
-                fields |= {name: wider[name] for name in untyped}
-        return fields
-
-    def _try(self, batch: Batch, request: Request) -> tuple[Batch, dict[str, Meaning]]:
-        """Return the function's results, and the meanings of those that it only passes on."""
-        step = copy.copy(self)
-        step.user_code = watcher = PassedOn(self.user_code, self.inputs[0].schema.fields, batch)
-        made = step._call(batch, request)
-        return made, watcher.meanings(made)
-
-    def _learn_without_rows(self) -> dict[str, Field]:
-        """Learn the fields from a made-up row. If that fails, assume the input's fields."""
-        inner = self.inputs[0]
-        fields = {name: inner.schema.fields[name] for name in self._given_fields}
-        with suppress(Exception), np.errstate(all="ignore"):
-            blank = {name: _blank(field) for name, field in fields.items()}
-            made, probe = self._call(blank, Request(ints([0]), {})), probing.one_row(inner, 0)
-            fields = {name: self._field(name, values, probe) for name, values in made.items()}
-        return fields
-
-    def _field(self, name: str, values: Values, probe: Probe) -> Field:
-        field = field_of(values)
-        before = self.inputs[0].schema.fields.get(name)
-        if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
-            if name in probe.ragged:
-                field = replace(field, shape=(None, *field.shape[1:]))
-            if _is_empty(values) and before.kind != "item":  # empty lists show no type
-                field = replace(before, shape=(None, *before.shape[1:]))
-        if self._ragged is not None and field.shape and not field.dtype.hasobject:
-            if name in self._ragged:
-                field = replace(field, shape=(None, *field.shape[1:]))
-            else:
-                field = replace(field, shape=np.shape(as_array(values)[0]))
-        if field.kind == "text":  # missing text in the input may well be passed on
-            inputs = self.inputs[0].schema.fields.values()
-            field = replace(field, optional=any(each.optional for each in inputs))
-        return replace(field, guessed=True)
-
     def _check_ragged(self) -> None:
         for name in self._ragged or ():
             if name not in self._made:
@@ -298,10 +214,6 @@ class Map(Step):
             if not (field := self._made[name]).shape and field.kind != "object":
                 message = f"the function in .map returns {field}, which has no length to vary."
                 raise DataError(f"{message} Leave it out of ragged=.", field=name)
-
-
-def _is_empty(values: Values) -> bool:
-    return not np.size(values.values if isinstance(values, Ragged) else values)
 
 
 def _is_text_or_none(values: Values) -> bool:
@@ -318,11 +230,6 @@ def _can_cast(array: Array, dtype: DType) -> bool:
     kinds = array.dtype.kind + dtype.kind
     numbers = kinds == "ff" or (kinds[0] in "biu" and kinds[1] in "iuf")
     return numbers and casts_exactly(array, dtype)
-
-
-def _blank(field: Field) -> Values:
-    shape = (1, *(1 if size is None else size for size in field.shape))
-    return np.full(shape, "", object) if field.kind == "text" else np.zeros(shape, field.dtype)
 
 
 def _is_like(row: Any, known: Field) -> bool:
