@@ -95,10 +95,10 @@ class Crop(Step):
         if not len(rows) or not (cropped or "_origin" in request.wanted):
             others = {name: box for name, box in wanted.items() if name not in cropped}
             [batch] = yield Needs([(inner, asked.of(others))])
-            cropped = {
+            computed = {
                 n: self._empty_values(n, box) for n, box in request.wanted.items() if n not in batch
             }
-            return cropped | batch
+            return computed | batch
 
         if self._crop_after_read:
             [batch] = yield Needs([(inner, asked.of(wanted | dict.fromkeys(self._names, LOOSE)))])

@@ -1,4 +1,4 @@
-"""Runs a stream: parses files into chunks of rows, then runs them through its stages.
+"""Runs a stream: parses files into blocks of rows, then runs them through its stages.
 
 The result depends on the key and on the reader, never on threads or timing.
 """
@@ -56,7 +56,7 @@ class Apply:
 
 @dataclass(frozen=True)
 class PackRows:
-    """Packs documents, which `documents` reads from a chunk."""
+    """Packs documents, which `documents` reads from a block."""
 
     documents: Step
     options: PackOptions
@@ -141,7 +141,7 @@ class StreamPlan:
     def rows(self, pool: ThreadPool, key: np.uint64, reader: Reader) -> Iterator[StreamRows]:
         """Return one reader's share of the rows that have passed all stages."""
         stage_types = frozenset(map(type, self.all_stages()))
-        return _Flow(self.paths, self.source, pool, reader, stage_types).chunks(self.stages, key)
+        return _Flow(self.paths, self.source, pool, reader, stage_types).blocks(self.stages, key)
 
 
 @dataclass
@@ -158,7 +158,7 @@ class _Flow:
     def __post_init__(self) -> None:
         self._widening = Widening(self.streamed.fields)
 
-    def chunks(
+    def blocks(
         self,
         stages: tuple[Stage, ...],
         key: np.uint64,
@@ -175,16 +175,17 @@ class _Flow:
         if isinstance(stage, Repeat):
             return self._repeat_passes(stage.times, before, key, shuffled, turn)
         if isinstance(stage, Shuffle):
-            own = keys.key_of("buffer", int(key), len(stages), self.reader.number)
-            chunks = self.chunks(before, key, shuffled=True, turn=turn)
-            return buffer_shuffle(chunks, stage.buffer, own)
+            buffer_key = keys.key_of("buffer", int(key), len(stages), self.reader.number)
+            blocks = self.blocks(before, key, shuffled=True, turn=turn)
+            return buffer_shuffle(blocks, stage.buffer, buffer_key)
         if isinstance(stage, Mixture):
             return self._mixed(stage, key, shuffled, turn or 0)
-        chunks = rebatched(self.chunks(before, key, shuffled, turn), 256)
+        blocks = rebatched(self.blocks(before, key, shuffled, turn), 256)
         if isinstance(stage, PackRows):
-            return packed(chunks, stage.documents, stage.options)
+            return packed(blocks, stage.documents, stage.options)
         results = (
-            StreamRows(batch, own) for own, batch in self.reader.executor.apply(stage.step, chunks)
+            StreamRows(batch, row_keys)
+            for row_keys, batch in self.reader.executor.apply(stage.step, blocks)
         )
         return _kept_rows(results) if isinstance(stage, Filter) else results
 
@@ -196,12 +197,12 @@ class _Flow:
         def one_pass(source: int, number: int) -> Iterator[StreamRows]:
             inner = mixture.plans[source]
             flow = replace(self, paths=inner.paths, streamed=inner.source)
-            own_key = keys.key_of("mix", int(key), mixture.seed, source, number)
-            chunks = flow.chunks(inner.stages, own_key, shuffled, turn + number)
-            if (first := next(chunks, None)) is None:
+            pass_key = keys.key_of("mix", int(key), mixture.seed, source, number)
+            blocks = flow.blocks(inner.stages, pass_key, shuffled, turn + number)
+            if (first := next(blocks, None)) is None:
                 raise flow._no_rows_error("be mixed")
-            for chunk in chain([first], chunks):
-                yield StreamRows({name: chunk.batch[name] for name in mixture.fields}, chunk.keys)
+            for block in chain([first], blocks):
+                yield StreamRows({name: block.batch[name] for name in mixture.fields}, block.keys)
 
         rows = mixture.rows and len(range(self.reader.number, mixture.rows, self.reader.count))
         return interleaved(one_pass, mixture.shares, rows)
@@ -224,11 +225,11 @@ class _Flow:
         empty_passes = 0  # in a row. The next shard may have rows.
         for number in islice(count(), times):
             empty_passes += 1
-            own_key = keys.key_of("repeat", int(key), number)
-            own_turn = (turn or 0) + number if times is None else turn
-            for chunk in self.chunks(stages, own_key, shuffled, own_turn):
+            pass_key = keys.key_of("repeat", int(key), number)
+            pass_turn = (turn or 0) + number if times is None else turn
+            for block in self.blocks(stages, pass_key, shuffled, pass_turn):
                 empty_passes = 0
-                yield chunk
+                yield block
             if empty_passes == self.reader.count and times is None:
                 raise self._no_rows_error("go on for ever")
 
@@ -260,13 +261,13 @@ class _Flow:
         files = (self.reader.executor if self.streamed.python else _OnThisThread()).read(to_read)
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
-            for place, block in enumerate(blocks):
-                rows = shard[number].rows(place, block.count)
+            for position, block in enumerate(blocks):
+                rows = shard[number].rows(position, block.count)
                 if rows.stop > rows.start:
-                    yield partial(self._chunk, block, rows, number, first, key)
+                    yield partial(self._parse, block, rows, number, first, key)
                 first += block.count
 
-    def _chunk(
+    def _parse(
         self, block: Block, rows: slice, number: int, first: int, key: np.uint64
     ) -> StreamRows:
         """Some rows of the block that starts at row `first` of file `number`."""
@@ -278,13 +279,13 @@ class _Flow:
         of_file = keys.key_of("rows", int(key), number) ^ np.uint64(self.reader.salt)
         return StreamRows(batch, keys.derive(of_file, inside))
 
-    def _widen_dtypes(self, chunk: StreamRows) -> StreamRows:
-        self._widening.convert(chunk.batch)
-        return chunk
+    def _widen_dtypes(self, block: StreamRows) -> StreamRows:
+        self._widening.convert(block.batch)
+        return block
 
 
 def _kept_rows(tested: Iterator[StreamRows]) -> Iterator[StreamRows]:
     """The rows that a filter has marked to be kept."""
-    for chunk in tested:
-        if len(rows := np.flatnonzero(as_array(chunk.batch.pop(KEEP)))):
-            yield chunk.take(rows)
+    for block in tested:
+        if len(rows := np.flatnonzero(as_array(block.batch.pop(KEEP)))):
+            yield block.take(rows)

@@ -20,12 +20,12 @@ class _Cursor:
 
     def __init__(self, one_pass: Callable[[int], Iterator[StreamRows]]) -> None:
         self.size: int | None = None  # the rows of its first pass, once that has ended
-        self._chunks, self._waiting = self._passes(one_pass), list[StreamRows]()
+        self._blocks, self._waiting = self._passes(one_pass), list[StreamRows]()
 
     def look_past(self, rows: int) -> None:
         """Read more than `rows`, so that `size` is known by the time the last row is taken."""
         while sum(map(len, self._waiting)) <= rows:
-            self._waiting.append(next(self._chunks))
+            self._waiting.append(next(self._blocks))
 
     def take(self, rows: int) -> list[StreamRows]:
         taken = []
@@ -37,16 +37,16 @@ class _Cursor:
         return [*taken, first[:rows]] if rows else taken
 
     def close(self) -> None:
-        self._chunks.close()
+        self._blocks.close()
 
     def _passes(
         self, one_pass: Callable[[int], Iterator[StreamRows]]
     ) -> Generator[StreamRows, None, None]:
         for number in count():
             size = 0
-            for chunk in one_pass(number):
-                size += len(chunk)
-                yield chunk
+            for block in one_pass(number):
+                size += len(block)
+                yield block
             self.size = self.size or size
 
 
@@ -62,15 +62,17 @@ def interleaved(
     try:
         while stop is None or start < stop:
             sources, _ = shares.locate(np.arange(start, min(start + _TURN, stop or start + _TURN)))
-            for source, places in groups(sources):
-                cursors[source].look_past(len(places))
+            for source, positions in groups(sources):
+                cursors[source].look_past(len(positions))
             if stop is None and all(cursor.size for cursor in cursors.values()):
                 sizes = [n in cursors and cursors[n].size for n in range(len(shares.weights))]
                 stop = shares.length_to_cover(ints(sizes))  # type: ignore[arg-type]
                 continue
-            parts = [part for n, places in groups(sources) for part in cursors[n].take(len(places))]
-            chunk = joined(parts).take(np.argsort(np.argsort(sources, kind="stable")))
-            yield StreamRows(chunk.batch | {SOURCE: sources}, chunk.keys)
+            blocks = []
+            for source, positions in groups(sources):
+                blocks += cursors[source].take(len(positions))
+            block = joined(blocks).take(np.argsort(np.argsort(sources, kind="stable")))
+            yield StreamRows(block.batch | {SOURCE: sources}, block.keys)
             start += len(sources)
         counts = shares.counts(start)
         if short := [n for n, cursor in cursors.items() if (cursor.size or np.inf) > counts[n]]:

@@ -31,8 +31,8 @@ def mix(
     if isinstance(sources, Table | Stream):
         raise TypeError("mix takes a list or a dict of sources, not a single one")
     names = list(sources) if isinstance(sources, Mapping) else None
-    parts: list[Any] = list(sources.values() if isinstance(sources, Mapping) else sources)
-    if not parts:
+    inputs: list[Any] = list(sources.values() if isinstance(sources, Mapping) else sources)
+    if not inputs:
         raise DataError("there are no sources to mix. Pass at least one.")
     if isinstance(weights, Mapping):
         if set(weights) != set(names or ()):
@@ -42,9 +42,9 @@ def mix(
         weights = [weights[name] for name in names or ()]
     if rows is not None and (rows := operator.index(rows)) < 1:
         raise ValueError(f"rows must be positive or None, not {rows}")
-    options = Shares(weights, len(parts)), rows, operator.index(seed), names
-    if all(isinstance(part, Table) for part in parts):
-        return Table(Mix([part._inner() for part in parts], *options))
-    if all(isinstance(part, Stream) for part in parts):
-        return mix_streams(parts, *options)
+    options = Shares(weights, len(inputs)), rows, operator.index(seed), names
+    if all(isinstance(each, Table) for each in inputs):
+        return Table(Mix([each._inner() for each in inputs], *options))
+    if all(isinstance(each, Stream) for each in inputs):
+        return mix_streams(inputs, *options)
     raise TypeError("the sources must all be tables from stoker.open, or all be streams")

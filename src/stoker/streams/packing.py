@@ -20,25 +20,25 @@ _BUFFER_TOKENS, _FEWEST_ROWS, _MOST_ROWS = 1 << 21, 32, 512
 
 
 def packed(
-    chunks: Iterator[StreamRows], documents: Step, options: PackOptions
+    blocks: Iterator[StreamRows], documents: Step, options: PackOptions
 ) -> Iterator[StreamRows]:
     """Yield packed rows. The documents of rows that are not yet full wait for the next buffer."""
     length, first = options.length, next(iter(options.values))
     room = min(max(_BUFFER_TOKENS // length, _FEWEST_ROWS), _MOST_ROWS) * length
     waiting: list[StreamRows] = []
     tokens = skipped = 0  # `skipped` tokens of the first waiting document have been given already
-    for chunk in chain(chunks, [None]):
-        if chunk is not None:
-            waiting.append(chunk)
+    for block in chain(blocks, [None]):
+        if block is not None:
+            waiting.append(block)
             # An empty document counts too, or any number of them could pile up.
-            tokens += int(lengths_of(chunk.batch[first]).sum()) + len(chunk)
-        if not waiting or (chunk is not None and tokens < room):
+            tokens += int(lengths_of(block.batch[first]).sum()) + len(block)
+        if not waiting or (block is not None and tokens < room):
             continue
         buffer = joined(waiting)
         lengths = {name: lengths_of(buffer.batch[name]) for name in options.values}
         placement = options.place(documents, lengths, buffer.batch, skipped)
         rows = np.arange(len(placement))
-        late = rows[:0] if chunk is None else _unfinished(placement, options.split)
+        late = rows[:0] if block is None else _unfinished(placement, options.split)
         yield from _read(Pack(documents, options, placement), np.delete(rows, late), buffer)
         left = placement.pieces(late)
         waiting = [buffer.take(left.documents)] if len(late) else []
@@ -55,8 +55,10 @@ def _unfinished(placement: Placement, split: bool) -> Ints:
 
 def _read(step: Pack, rows: Ints, buffer: StreamRows) -> Iterator[StreamRows]:
     wanted = dict.fromkeys(step.schema.fields, LOOSE)
-    for part in slices(len(rows), 64):
-        pieces = step.placement.pieces(rows[part])
+    for section in slices(len(rows), 64):
+        pieces = step.placement.pieces(rows[section])
         firsts = offsets_of(pieces.counts)[:-1]
         row_keys = keys.derive(buffer.keys[pieces.documents[firsts]], pieces.starts[firsts])
-        yield StreamRows(plan.read(step, Request(rows[part], wanted, given=buffer.batch)), row_keys)
+        yield StreamRows(
+            plan.read(step, Request(rows[section], wanted, given=buffer.batch)), row_keys
+        )

@@ -1,4 +1,4 @@
-"""The chunks of rows that pass between the stages of a stream, and ways to regroup them."""
+"""The blocks of rows that pass between the stages of a stream, and ways to regroup them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,41 +37,41 @@ class StreamRows:
         return Request(np.arange(len(self)), wanted, self.keys, given=self.batch)
 
 
-def joined(chunks: Sequence[StreamRows]) -> StreamRows:
-    """Concatenate chunks of rows."""
-    batch = {name: concatenate([chunk.batch[name] for chunk in chunks]) for name in chunks[0].batch}
-    return StreamRows(batch, np.concatenate([chunk.keys for chunk in chunks]))
+def joined(blocks: Sequence[StreamRows]) -> StreamRows:
+    """Concatenate blocks of rows."""
+    batch = {name: concatenate([block.batch[name] for block in blocks]) for name in blocks[0].batch}
+    return StreamRows(batch, np.concatenate([block.keys for block in blocks]))
 
 
-def rebatched(chunks: Iterable[StreamRows], size: int, most: int = 1) -> Iterator[StreamRows]:
-    """Regroup rows into chunks of up to `most` batches of `size` rows. The remainder comes last."""
+def rebatched(blocks: Iterable[StreamRows], size: int, most: int = 1) -> Iterator[StreamRows]:
+    """Regroup rows into blocks of up to `most` batches of `size` rows. The remainder comes last."""
     pending: list[StreamRows] = []
-    for chunk in chunks:
+    for block in blocks:
         missing = -sum(map(len, pending)) % size
-        start = min(missing, len(chunk))
+        start = min(missing, len(block))
         if start:
-            pending.append(chunk[:start])
+            pending.append(block[:start])
         if sum(map(len, pending)) == size:
             yield joined(pending)
             pending = []
-        stop = len(chunk) - (len(chunk) - start) % size
+        stop = len(block) - (len(block) - start) % size
         for at in range(start, stop, size * most):
-            yield chunk[at : min(at + size * most, stop)]
-        if stop < len(chunk):
-            pending.append(chunk[stop:])
+            yield block[at : min(at + size * most, stop)]
+        if stop < len(block):
+            pending.append(block[stop:])
     if pending:
         yield joined(pending)
 
 
 def buffer_shuffle(
-    chunks: Iterator[StreamRows], buffer: int, key: np.uint64
+    blocks: Iterator[StreamRows], buffer: int, key: np.uint64
 ) -> Iterator[StreamRows]:
     """Shuffle through a buffer: each turn adds rows, and yields all but `buffer` at random."""
     pool: list[StreamRows] = []
-    for turn, chunk in enumerate(chain(rebatched(chunks, max(buffer, 16)), [None])):
-        if chunk is not None:
-            pool.append(chunk)
-        staying = 0 if chunk is None else buffer
+    for turn, block in enumerate(chain(rebatched(blocks, max(buffer, 16)), [None])):
+        if block is not None:
+            pool.append(block)
+        staying = 0 if block is None else buffer
         size = sum(map(len, pool))
         if size > staying:
             whole = joined(pool)

@@ -38,14 +38,14 @@ class Cut:
 
 @dataclass(frozen=True)
 class Slot:
-    """One of `parts` equal stretches of each block of a file: `first`, and then each in turn."""
+    """One of `readers` equal stretches of each block of a file: `first`, and then each in turn."""
 
     first: int
-    parts: int
+    readers: int
 
     def rows(self, block: int, count: int) -> slice:
-        slot = (self.first + block) % self.parts
-        return slice(count * slot // self.parts, count * (slot + 1) // self.parts)
+        slot = (self.first + block) % self.readers
+        return slice(count * slot // self.readers, count * (slot + 1) // self.readers)
 
 
 Shard = dict[int, Cut | Slot]  # by the number of each file that it has rows of
@@ -57,30 +57,30 @@ class StreamSharding:
 
     paths: Paths
     source: StreamSource
-    parts: int
+    readers: int
     filters: bool
     packs: bool
 
-    def once(self, part: int) -> Shard:
+    def once(self, reader: int) -> Shard:
         """Return the shard for a stream that ends when all have been read."""
-        if self.parts == 1:
+        if self.readers == 1:
             return dict.fromkeys(range(len(self.paths)), Cut())
-        if len(self.paths) < self.parts:
-            return {n: Slot(part + n, self.parts) for n in range(len(self.paths))}
-        return dict.fromkeys(self._whole_files[part], Cut())
+        if len(self.paths) < self.readers:
+            return {n: Slot(reader + n, self.readers) for n in range(len(self.paths))}
+        return dict.fromkeys(self._whole_files[reader], Cut())
 
-    def in_turn(self, part: int, turn: int) -> Shard:
+    def in_turn(self, reader: int, turn: int) -> Shard:
         """Return the shard for pass number `turn` of a reader that repeats."""
-        passed_on = (part + turn) % self.parts
-        if self.parts == 1 or len(self.paths) < self.parts:
-            return self.once(passed_on if self.filters else part)
+        passed_on = (reader + turn) % self.readers
+        if self.readers == 1 or len(self.paths) < self.readers:
+            return self.once(passed_on if self.filters else reader)
         sizes = self._bytes if self._rows is None else self._rows
         loads = [sum(sizes[number] for number in files) for files in self._whole_files]
         spread = (max(loads) - min(loads)) / max(*loads, 1)
         if spread > _NEARLY_EVEN:
-            return _cut_evenly(sizes, passed_on, self.parts)
+            return _cut_evenly(sizes, passed_on, self.readers)
         is_measured = not self.filters and (self.packs or self._rows is not None)
-        return self.once(part if is_measured and spread <= _EVEN else passed_on)
+        return self.once(reader if is_measured and spread <= _EVEN else passed_on)
 
     @cached_property
     def _bytes(self) -> list[int]:
@@ -98,7 +98,7 @@ class StreamSharding:
     @cached_property
     def _whole_files(self) -> list[list[int]]:
         """The files of each shard. The largest go first, each to the one with the fewest bytes."""
-        loads = [(0, part) for part in range(self.parts)]
+        loads = [(0, reader) for reader in range(self.readers)]
         shards: list[list[int]] = [[] for _ in loads]
         for number in sorted(range(len(self.paths)), key=lambda number: -self._bytes[number]):
             load, lightest = loads[0]
@@ -114,14 +114,14 @@ def _size_or_zero(path: str) -> int:
     return 0
 
 
-def _cut_evenly(sizes: Sequence[int], part: int, parts: int) -> Shard:
-    """Lay the files end to end, and return one of `parts` stretches. It cuts two files at most."""
+def _cut_evenly(sizes: Sequence[int], reader: int, readers: int) -> Shard:
+    """Lay the files end to end, and return one reader's stretch. It cuts two files at most."""
     total, shard = sum(sizes), Shard()
     for number, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
         low, high = (
-            min(max(edge * total - (end - size) * parts, 0), size * parts)
-            for edge in (part, part + 1)
+            min(max(edge * total - (end - size) * readers, 0), size * readers)
+            for edge in (reader, reader + 1)
         )
         if high > low:
-            shard[number] = Cut(low / (size * parts), high / (size * parts))
+            shard[number] = Cut(low / (size * readers), high / (size * readers))
     return shard

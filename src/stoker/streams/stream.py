@@ -122,10 +122,10 @@ class Stream(Chain, IterableDataset[Any]):
         key = keys.key_of(generators.draw_seed() if random else 0)
         wanted = self._output.wanted(self._step.schema, as_rows=True)
         with ThreadPool() as pool:
-            chunks = self._plan.rows(pool, key, reader)
-            for chunk in rebatched(chunks, 64):
-                batch = pool.run(partial(read_outside_loader, self._step, chunk.request(wanted)))
-                yield from self._output.rows(self._step.schema, batch, len(chunk))
+            blocks = self._plan.rows(pool, key, reader)
+            for block in rebatched(blocks, 64):
+                batch = pool.run(partial(read_outside_loader, self._step, block.request(wanted)))
+                yield from self._output.rows(self._step.schema, batch, len(block))
 
     def filter(self, fn: Callable[[dict[str, Any]], Any], batched: bool = False) -> Self:
         """Keep the rows for which `fn` is true, or with `batched` those in the mask it returns."""
@@ -190,14 +190,14 @@ class Stream(Chain, IterableDataset[Any]):
         stages = self._plan.stages
         shaping = tuple(each for each in stages if not isinstance(each, flow.Shuffle | flow.Repeat))
         with ThreadPool() as pool, generators.preserve_rng_state():
-            chunk = next(
+            block = next(
                 replace(self._plan, stages=shaping).rows(pool, keys.key_of(), flow.Reader()), None
             )
-        if chunk is None:
+        if block is None:
             raise DataError(
                 "no row passes the filter, so later steps cannot learn their fields. Check it."
             )
-        return chunk.take(np.arange(_SAMPLE) % len(chunk)).batch
+        return block.take(np.arange(_SAMPLE) % len(block)).batch
 
 
 def mix_streams(

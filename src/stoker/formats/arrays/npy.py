@@ -21,10 +21,8 @@ from stoker.runtime.once import PerProcess
 from stoker.runtime.threads import check_stopped
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Compressed, in_file
-from stoker.sources.source import Source
 from stoker.sources.template import FileStructure
 from stoker.storage.files import File
-from stoker.storage.paths import Paths
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -49,10 +47,6 @@ class Header:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def open_source(paths: Paths, options: Options) -> Source:
-    return open_arrays(parse, paths, options)
-
-
 def parse(path: str, options: Options) -> list[SegmentArrays]:
     file = File(path)
     if compression.codec_of(file):
@@ -64,6 +58,9 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
     options.pick(["data"], path)
     structure = FileStructure.of_plain_file(file, {"data": layout})
     return [SegmentArrays(path, {"data": layout}, structure=structure)]
+
+
+open_source = partial(open_arrays, parse)
 
 
 def _compressed(file: File) -> Compressed:

@@ -13,16 +13,10 @@ from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.options import Options
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import InFile, Layout, in_file
-from stoker.sources.source import Source
 from stoker.sources.template import FileStructure, Member
 from stoker.storage.files import File
-from stoker.storage.paths import Paths
 
 _MAX_DEFLATE_RATIO = 1100  # deflate cannot shrink data more
-
-
-def open_source(paths: Paths, options: Options) -> Source:
-    return open_arrays(parse, paths, options)
 
 
 def parse(path: str, options: Options) -> list[SegmentArrays]:
@@ -51,6 +45,9 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
     named = frozenset(name for name in options.fields or () if name in layouts)
     scalars = frozenset(name for name in named if not layouts[name].shape)
     return [SegmentArrays(path, layouts, constants=scalars, structure=structure)]
+
+
+open_source = partial(open_arrays, parse)
 
 
 def _check_size(info: zipfile.ZipInfo, header: Header, path: str, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,8 @@ from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.options import Options
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Layout, in_file, in_object
-from stoker.sources.source import Source
 from stoker.sources.template import FileStructure
 from stoker.storage.files import File
-from stoker.storage.paths import Paths
 
 _LONGEST_HEADER = 100_000_000  # the library's own limit
 _DTYPES = {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
@@ -24,10 +23,6 @@ _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
 _DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-
-
-def open_source(paths: Paths, options: Options) -> Source:
-    return open_arrays(parse, paths, options)
 
 
 def parse(path: str, options: Options) -> list[SegmentArrays]:
@@ -51,6 +46,9 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
     structure = FileStructure.of_plain_file(file, layouts)
     scalars = frozenset(name for name, layout in layouts.items() if not layout.shape)
     return [SegmentArrays(path, layouts, constants=scalars, structure=structure)]
+
+
+open_source = partial(open_arrays, parse)
 
 
 def _tensor(file: File, data_start: int, name: str, entry: dict[str, Any]) -> Layout:

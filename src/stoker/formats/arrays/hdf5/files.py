@@ -23,14 +23,9 @@ from stoker.sources.layouts import InFile, Layout, in_object, read_whole
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure
 from stoker.storage.files import File, RemoteFile
-from stoker.storage.paths import Paths
 
 _MOST_LINKS = 1000  # paths to one group, beyond one for each other group
 _MATLAB = re.compile("#.*#")  # it keeps what its cells refer to in groups such as "#refs#"
-
-
-def open_source(paths: Paths, options: Options) -> Source:
-    return open_arrays(parse, paths, options)
 
 
 def open_handle(handle: Any, options: Options) -> Source:
@@ -47,6 +42,9 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
     file.head(1)  # now, since h5py lets only one thread at a time wait for a bucket
     with opened(file) as handle:
         return _segments(handle, path, file, options)
+
+
+open_source = partial(open_arrays, parse)
 
 
 def _segments(root: Any, path: str, file: File | None, options: Options) -> list[SegmentArrays]:

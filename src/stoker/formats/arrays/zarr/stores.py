@@ -12,12 +12,6 @@ from stoker.formats.arrays.zarr.node import ZarrNode
 from stoker.formats.options import Options
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Layout, in_object
-from stoker.sources.source import Source
-from stoker.storage.paths import Paths
-
-
-def open_source(paths: Paths, options: Options) -> Source:
-    return open_arrays(parse, paths, options)
 
 
 def parse(path: str, options: Options) -> list[SegmentArrays]:
@@ -31,6 +25,9 @@ def parse(path: str, options: Options) -> list[SegmentArrays]:
         return [SegmentArrays(path, {name: found.layout}, meanings={name: found.meaning})]
     groups = matching_groups(root, options)
     return [_segment(group, label, options) for label, group in groups.items()]
+
+
+open_source = partial(open_arrays, parse)
 
 
 def _segment(group: ZarrNode, label: str | None, options: Options) -> SegmentArrays:
