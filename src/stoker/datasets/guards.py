@@ -141,6 +141,7 @@ _GUARDS: dict[Task, list[Guard]] = {
     "load files": [_shipped("numpy", "load"), _shipped("torch", "load")],
     "index tables": [
         _shipped("h5py:Dataset", "__getitem__"),
+        _shipped("h5py:Group", "__getitem__"),
         Guard(_has_usual_pandas_indexers, "code of pandas's indexers was replaced"),
     ],
 }

@@ -1,20 +1,25 @@
 """Batches are lifted once that pays, by counts alone, and are checked against the user's code."""
 
+import gc
 import sys
 import traceback
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 
+import h5py
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils import data
 
 import stoker
 from stoker.datasets.lifting import array_rules
 from stoker.datasets.lifting.batches import lift
+from stoker.media.item_cache import ItemCache
 from tests.datasets.lifting import corpus
-from tests.datasets.lifting.comparing import check
+from tests.datasets.lifting.comparing import check, from_cell
 from tests.support import same
 
 
@@ -176,3 +181,95 @@ def test_a_rule_that_is_wrong_is_caught_and_retired(root, monkeypatch, caplog):
     monkeypatch.setattr(array_rules, "take", lambda array, rows: array[rows] * 2)
     assert "a check has found" in check(lambda: corpus.Pairs(root)).explain()
     assert "Pairs in bulk gave other values" in caplog.text
+
+
+@pytest.mark.usefixtures("always_lifted")
+@pytest.mark.parametrize(
+    ("owner", "name", "make"),
+    [
+        (torch, "load", corpus.Saved),
+        (np, "load", corpus.SavedArrays),
+        (Image, "open", corpus.AnyMode),
+        (Image, "fromarray", corpus.TwoViews),
+        (Image.Image, "resize", corpus.PhotosToArrays),
+        (h5py, "File", corpus.Hdf5EachTime),
+        (h5py.Group, "__getitem__", corpus.Hdf5EachTime),
+        (h5py.Dataset, "__getitem__", corpus.Hdf5),
+        (data.Subset, "__getitems__", lambda root: data.Subset(corpus.Pairs(root), range(9))),
+    ],
+)
+def test_code_that_is_patched_between_epochs_runs_as_often_as_it_would(
+    root, monkeypatch, owner, name, make
+):
+    def counting(*args, **keywords):
+        calls[kind] += 1
+        return real(*args, **keywords)
+
+    real, calls = getattr(owner, name), Counter()
+    for kind in (stoker.DataLoader, data.DataLoader):
+        list(loader := kind(make(root), 7))
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, counting)
+            list(loader)
+    assert calls[stoker.DataLoader] == calls[data.DataLoader] > 0
+
+
+class Forgiving(corpus.Data):
+    def __getitem__(self, i):
+        try:
+            image = Image.open(self.paths[i]).convert("RGB")
+        except Image.DecompressionBombError:
+            image = Image.new("RGB", (2, 2))
+        return np.array(image.resize((2, 2)))
+
+
+@pytest.mark.usefixtures("always_lifted")
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("limit", [None, 10_450])
+def test_pillows_limit_on_pixels_is_obeyed_also_for_kept_images(root, monkeypatch, limit):
+    loaders = [kind(Forgiving(root), 7) for kind in (stoker.DataLoader, data.DataLoader)]
+    list(loaders[0])
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+    same(*map(list, loaders))
+    assert ("is lifted" in loaders[0].explain()) == (limit is None)
+
+
+@pytest.mark.usefixtures("always_lifted")
+def test_a_registered_collate_function_is_called_once_for_each_batch(root, monkeypatch):
+    class Marker:
+        pass
+
+    def collate_markers(batch, **_):
+        sizes.append(len(batch))
+        return 0
+
+    sizes, dataset = [], from_cell(["return self.x[i], self.markers[i]"])(root)
+    dataset.markers = [Marker()] * corpus.ROWS
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, Marker, collate_markers)
+    list(stoker.DataLoader(dataset, 7))
+    assert sizes == [7, 7]
+
+
+@pytest.mark.usefixtures("always_lifted")
+@pytest.mark.parametrize("kind", [corpus.TwoViews, corpus.Casts, corpus.Windows])
+def test_the_default_dtype_is_obeyed(root, kind, caplog):
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(lambda: kind(root))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "other values" not in caplog.text
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_decoded_images_are_kept_and_go_with_their_loader(root, workers):
+    dataset = data.Subset(corpus.Photos(root), [*range(corpus.ROWS)] * 4)
+    gc.disable()
+    try:
+        list(loader := stoker.DataLoader(dataset, 28, num_workers=workers))
+        cache = weakref.ref(ItemCache.of(dataset))
+        assert cache().used > corpus.ROWS * 150 * 127 * 3
+        del loader
+        assert cache() is None
+    finally:
+        gc.enable()

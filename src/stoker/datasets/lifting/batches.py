@@ -9,7 +9,9 @@ import torch
 
 from stoker.arrays import Array, ints
 from stoker.batch.collation import collate
+from stoker.batch.nested import leaves
 from stoker.datasets.lifting.interpreter import interpret
+from stoker.datasets.lifting.purity import are_inert
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.semantics import Semantics, UserCall
 from stoker.datasets.lifting.trace import Trace
@@ -42,6 +44,7 @@ def lift(dataset: object, rows: list[Any], readers: Readers, collates: bool) -> 
     index_types = set(map(type, rows))
     if index_types != {int} and index_types != {np.int64}:
         raise NoFastPath("its indices are not ints")
+    readers.require("make tensors")
     index = Stack(ints(rows), "int" if index_types == {int} else "numpy")
     call = UserCall(type(dataset).__getitem__, [dataset, index])  # type: ignore[attr-defined]
     # What NumPy would warn of refuses the batch, so that the warning comes from the user's line.
@@ -50,7 +53,11 @@ def lift(dataset: object, rows: list[Any], readers: Readers, collates: bool) -> 
         sample = interpret(call, semantics)
         if not semantics.trace.in_bulk:
             raise NoFastPath("nothing in it can be done in bulk")
-        batch = _collated(sample, len(rows), []) if collates else _samples(sample, len(rows))
+        if collates:
+            readers.require("collate")
+            batch = _collated(sample, len(rows), [])
+        else:
+            batch = _samples(sample, len(rows))
         semantics.images.finish()
     return Lifted(batch, semantics.trace)
 
@@ -74,7 +81,11 @@ def _collated(value: Any, count: int, taken: list[Array], sequence: type = list)
         return {key: _collated(item, count, taken) for key, item in value.items()}
     if type(value) in (tuple, list) and varies(value):
         return [_collated(item, count, taken, tuple) for item in value]
-    return collate(sequence(rows_of(value, count)))
+    rows = list(rows_of(value, count))
+    # The user may have registered a function for their class, which a trial must not call.
+    if not are_inert(rows) and not are_inert(list(leaves(rows))):
+        raise NoFastPath("its samples hold objects that PyTorch may collate by the user's code")
+    return collate(sequence(rows))
 
 
 def _samples(sample: Any, count: int) -> list[Any]:

@@ -1,7 +1,6 @@
 """What a call means when it is made for all rows at once."""
 
 import os
-import sys
 import types
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.datasets.lifting import attributes, frames, purity, trace
-from stoker.datasets.lifting.hdf5 import is_h5py
+from stoker.datasets.lifting.hdf5 import is_h5py, is_h5py_class
 from stoker.datasets.lifting.images.calls import made_transform
 from stoker.datasets.lifting.images.lifted import LiftedImages
 from stoker.datasets.lifting.purity import is_any
@@ -63,30 +62,30 @@ def _call_for_images(
 ) -> Any:
     if (transform := made_transform(function, args, keywords)) is not None:
         return transform
-    if (images := semantics.images.function(function, args, keywords)) is not None:
-        semantics.trace.add(_price_of_images(args[0]))
-    elif registry.is_from_library(function) and len(args) == 1 and not keywords:
+    if registry.is_from_library(function) and len(args) == 1 and not keywords:
         images = semantics.images.transformed(function, args[0])
         semantics.trace.add(trace.TRANSFORMS, list(map(type, registry.flattened(function))))
-    semantics.is_relaid |= images is not None
+    elif (images := semantics.images.function(function, args, keywords)) is None:
+        return None
+    elif isinstance(paths := args[0], Each):
+        semantics.readers.require("decode images")
+        semantics.trace.add(trace.price_of_image_files(os.path.getsize(paths.items[0])))
+    else:
+        semantics.trace.add(trace.IMAGES, function)
+    semantics.readers.require("edit images")  # nothing has been computed yet
+    semantics.is_relaid = True
     return images
-
-
-def _price_of_images(given: object) -> trace.Price:
-    if isinstance(given, Each) and isinstance(given.items[0], str | os.PathLike):
-        return trace.price_of_image_files(os.path.getsize(given.items[0]))
-    return trace.IMAGES
 
 
 def _read_file(semantics: Semantics, function: Any, args: list[Any], keywords: Keywords) -> Any:
     if not args or not purity.are_inert(list(keywords.values())):
         return None
     if is_any(function, torch.load, np.load) and len(args) == 1 and varies(args):
+        semantics.readers.require("load files")
         semantics.trace.add(trace.TORCH_FILES if function is torch.load else trace.NUMPY_FILES)
         paths = semantics.row_by_row(os.fspath, args[0]).items
         return semantics.readers.saved.read(function, paths, keywords)
-    h5py = sys.modules.get("h5py")
-    if h5py and function is h5py.File and not varies(args) and purity.are_inert(args):
+    if is_h5py_class(function, "File") and not varies(args) and purity.are_inert(args):
         if all(mode == "r" for mode in (*args[1:], keywords.get("mode", "r"))):
             semantics.trace.add(trace.HDF5_FILE)
             semantics.open_files.append(file := function(*args, **keywords))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from stoker.datasets import guards
 from stoker.datasets.fetcher import Fetcher, FetchOptions
 from stoker.datasets.lifting.batches import Lifted, lift
 from stoker.datasets.lifting.checks import FEW_ROWS, Check, run_check
@@ -103,6 +104,8 @@ class LiftingFetcher(PlainFetcher):
             torch.set_rng_state(state)
 
     def _lift(self, index: list[Any]) -> Lifted:
+        if type(self.dataset) is data.Subset:
+            guards.check_code(data.Subset)
         return lift(*_without_subsets(self.dataset, index), self._readers, self._collates)
 
     def _lift_and_check(self, index: list[Any]) -> Lifted:

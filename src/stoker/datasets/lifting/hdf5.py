@@ -1,7 +1,6 @@
 """Reads a batch's rows of an h5py dataset in bulk, through Stoker's own reader of HDF5."""
 
 import math
-import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,9 +23,13 @@ _LEAST_SHARE = 1 / 8  # h5py does the read if less of each row is wanted
 
 
 def is_h5py(value: object, *names: str) -> bool:
-    """Whether a value is exactly one of these classes of h5py. This does not import h5py."""
-    kind = type(value)
-    return kind.__name__ in names and kind is getattr(sys.modules.get("h5py"), kind.__name__, None)
+    """Whether a value is of exactly one of these classes of h5py."""
+    return is_h5py_class(type(value), *names)
+
+
+def is_h5py_class(kind: object, *names: str) -> bool:
+    """This goes by name, so that h5py need not be imported, and a patch is not taken for it."""
+    return isinstance(kind, type) and kind.__name__ in names and kind.__module__.startswith("h5py.")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""Holds what lifting keeps from batch to batch."""
+"""Holds what the lifted batches of an epoch share."""
 
 from dataclasses import dataclass, field
 
+from stoker.datasets import guards
 from stoker.datasets.lifting.hdf5 import Hdf5Sources
 from stoker.datasets.lifting.images.exact import ExactPlans
 from stoker.datasets.lifting.saved_files import SavedFiles
@@ -17,3 +18,11 @@ class Readers:
     saved: SavedFiles
     # These last one epoch, since a transform's class may be patched before the next.
     plans: ExactPlans = field(default_factory=ExactPlans)
+    _held: set[guards.Task] = field(default_factory=set)
+
+    def require(self, *tasks: guards.Task) -> None:
+        """Raise `NoFastPath` unless the tasks' guards hold. They are checked once an epoch."""
+        for task in tasks:
+            if task not in self._held:
+                guards.check(task)
+                self._held.add(task)

@@ -182,6 +182,7 @@ class Semantics:
         return self.row_by_row(operator.getitem, owner, key, trusts_first=True)
 
     def _item_of_frame(self, frame: frames.FrameValue, key: Any) -> Any:
+        self.readers.require("index tables")
         found = frame.item(key)
         has_rows = isinstance(found, frames.FrameRows | frames.FrameWindows)
         self.trace.add(trace.ROWS_OF_FRAME if has_rows else trace.CELLS_OF_FRAME)
@@ -191,9 +192,11 @@ class Semantics:
     def _item_in_bulk(self, owner: Any, key: Any) -> Any:
         """Return `owner[key]` if a rule for HDF5 or arrays applies, and else None."""
         if is_h5py(owner, "File", "Group") and type(key) is str:
+            self.readers.require("index tables")
             self.trace.add(trace.HDF5_LOOKUP)
             return owner[key]
         if is_h5py(owner, "Dataset"):
+            self.readers.require("index tables")
             return self.readers.hdf5.read(owner, key, self.trace)
         if varies(key) and (gathered := array_rules.gathered(owner, key)) is not None:
             price = trace.NUMBERS_OF_ARRAY if is_immutable(gathered.stack) else trace.ROWS_OF_ARRAY

@@ -99,8 +99,7 @@ class ImageCalls:
             return self._from_arrays(first.resolved(), options)
         if _is_torchvisions(function, "datasets.folder", "default_loader", "pil_loader"):
             _check_unpatched(function)
-            is_pillow = sys.modules["torchvision"].get_image_backend() == "PIL"
-            return self._open(first, "RGB") if is_pillow and not options else None
+            return None if options else self._open(first, "RGB")
         for name, transform in _FUNCTIONAL.items():
             if _is_torchvisions(function, "transforms.functional", name):
                 kind = getattr(sys.modules["torchvision.transforms.transforms"], transform)
