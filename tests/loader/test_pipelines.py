@@ -268,13 +268,13 @@ def test_kept_and_fresh_pixels_give_equal_batches(folder, decodes, parts):
     for memory, workers in [(0, 0), (25_000, 0), (10**8, 0), (10**8, 2)]:
         stoker.configure(memory=(total := int((taken + memory) / 0.875)))
         dataset = datasets.ImageFolder(folder, v1.Compose(parts))
-        found.append(epochs(stoker.DataLoader(dataset, 5, True, seed=0, num_workers=workers), 3))
+        loader = stoker.DataLoader(dataset, 5, True, seed=0, num_workers=workers)
+        found.append(epochs(loader, 3))
         decodes.clear()
         list(stoker.DataLoader(dataset, 5))
         counts.append(len(decodes))
         assert total - budget.free() <= taken + memory
-        del dataset
-        gc.collect()
+        del loader
     for other in found[1:]:
         same(other, found[0])
     assert counts[0] == 12 > counts[1] > counts[2] == counts[3] == 0

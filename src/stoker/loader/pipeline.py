@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice, repeat
 from operator import attrgetter
 from typing import Any
@@ -74,9 +74,11 @@ def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Itera
 
 def _begin_pass(items: ItemCache, config: LoaderConfig, schedule: Schedule) -> None:
     rows = (schedule.length or 0) * schedule.batch_size
-    # A Dataset's `__len__` may be missing or costly, so it is called only if PyTorch would.
-    is_sized = isinstance(schedule, ComputedSchedule) or is_ours(config.dataset)
-    length = len(config.dataset) if is_sized else rows
+    # A Dataset's `__len__` may be missing or costly, so the sampler's length will often do.
+    length = rows
+    if not rows or isinstance(schedule, ComputedSchedule) or is_ours(config.dataset):
+        with suppress(Exception):
+            length = len(config.dataset)
     items.begin_pass(length, rows or length, config.has_processes)
 
 

@@ -26,7 +26,6 @@ from stoker.runtime.once import Once
 FIRST_PASS_BYTES = 256 * 10**6  # more would burden inference and a single epoch, for nothing
 # A decoded photo pushes five encoded ones out of the page cache, so keeping a few does harm.
 _LEAST_SHARE = 1 / 4
-_ASKED_TWICE = 1.1  # for checks and bad rows, one pass asks for a few items again
 _MOST_BYTES_PER_ROW = 1 << 28  # this only bounds the address space
 
 _by_dataset: "weakref.WeakValueDictionary[int, ItemCache]" = weakref.WeakValueDictionary()
@@ -214,8 +213,9 @@ class KeptItems:
         """Return the bytes up to which the store may be filled."""
         estimates, counters = list(self._all_estimates.values()), self._store.counters
         needed = sum(each.count * each.usual_size for each in estimates)
-        # An endless sampler makes many passes in one epoch.
-        has_come_round = counters[Counter.ASKED] > _ASKED_TWICE * sum(x.most for x in estimates)
+        # An endless sampler makes many passes in one epoch. Checks ask for a few items twice.
+        one_pass = 1.1 * sum(each.most for each in estimates) + 16
+        has_come_round = counters[Counter.ASKED] > one_pass
         allowed = math.inf if counters[Counter.PASSES] or has_come_round else FIRST_PASS_BYTES
         if needed >= allowed:
             return 0

@@ -35,8 +35,8 @@ def labels_of(paths: Paths, options: Options) -> Labels | None:
         classes = _classes_among(distinct, root, set(names))
         for home in (home for home in distinct if home not in classes):
             message = (
-                f"this image is in no folder of classes= ({listing(names, 10)}). Add its class, or "
-                "open a list of the class folders alone."
+                f"this {options.format} is in no folder of classes= ({listing(names, 10)}). Add "
+                "its class, or open a list of the class folders alone."
             )
             raise DataError(message, paths[homes.index(home)], "label")
     elif folders := _class_folders(distinct, root, options):
@@ -45,8 +45,8 @@ def labels_of(paths: Paths, options: Options) -> Labels | None:
     else:
         if root in distinct and len(distinct) > 1:
             notice(
-                f"{paths[homes.index(root)]} lies beside folders of images, so they are not taken "
-                "for classes and there is no 'label'. To get labels, open "
+                f"{paths[homes.index(root)]} lies beside folders of {options.format}s, so they "
+                "are not taken for classes and there is no 'label'. To get labels, open "
                 f"{os.path.join(root, '*', '*')!r}."
             )
         return None
