@@ -40,6 +40,7 @@ from stoker.query.step import (
     Step,
     bytes_per_row,
     can_read_batches_together,
+    has_items,
     rewritten,
     with_item_cache,
 )
@@ -94,7 +95,7 @@ class TableFetcher(Fetcher):
         seeds_code = options.seeds_global_generators or options.seeds_own_generators
         return Traits(
             ReadCost(row_bytes, schema.effort, joins, stages=self._staging == "runs"),
-            keeps_items=True,
+            keeps_items=any(map(has_items, self.step.walk())),
             takes_rows=True,
             needs_workers=self.runs_users_code,
             needs_keys=bool(schema.random) or (self.runs_users_code and seeds_code),

@@ -249,7 +249,12 @@ def can_read_batches_together(step: Step) -> bool:
             and all(map(can_read_batches_together, step.inputs))
         )
     # Items are decoded where the user's code runs, and their size may depend on the batch.
-    return not any(field.kind == "item" for field in step.schema.fields.values())
+    return not has_items(step)
+
+
+def has_items(step: Step) -> bool:
+    """Whether it gives a field that is decoded from files, such as images."""
+    return any(field.kind == "item" for field in step.schema.fields.values())
 
 
 def bytes_per_row(step: Step, names: Iterable[str]) -> int:
