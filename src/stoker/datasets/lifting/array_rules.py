@@ -62,7 +62,7 @@ class RowIndex:
 def row_index(key: Any, length: int) -> RowIndex | None:
     """Recognise `[index, ...]`, or `[start:stop, ...]` with windows of one size within `length`."""
     first, *rest = key if type(key) is tuple and key else [key]
-    if not _is_basic(rest):
+    if rest and not _is_basic(rest):
         return None
     if (rows := as_indices(first)) is not None:
         return RowIndex(positions(rows, length), None, tuple(rest))

@@ -36,7 +36,7 @@ class Lifted:
     trace: Trace
 
 
-def lift(dataset: object, rows: list[Any], readers: Readers, collates: bool) -> Lifted:
+def lift(dataset: Any, rows: list[Any], readers: Readers, collates: bool) -> Lifted:
     """Run the dataset's `__getitem__` once for all rows.
 
     Any exception means that the batch is refused. It leaves no mark but on torch's generator.
@@ -46,7 +46,7 @@ def lift(dataset: object, rows: list[Any], readers: Readers, collates: bool) -> 
         raise NoFastPath("its indices are not ints")
     readers.require("make tensors")
     index = Stack(ints(rows), "int" if index_types == {int} else "numpy")
-    call = UserCall(type(dataset).__getitem__, [dataset, index])  # type: ignore[attr-defined]
+    call = UserCall(type(dataset).__getitem__, [dataset, index])
     # What NumPy would warn of refuses the batch, so that the warning comes from the user's line.
     errors: Any = {name: "raise" for name, action in np.geterr().items() if action != "ignore"}
     with np.errstate(**errors), Semantics(len(rows), readers) as semantics:

@@ -62,6 +62,7 @@ def _call_for_images(
 ) -> Any:
     if (transform := made_transform(function, args, keywords)) is not None:
         return transform
+    images: Varying | None
     if registry.is_from_library(function) and len(args) == 1 and not keywords:
         images = semantics.images.transformed(function, args[0])
         semantics.trace.add(trace.TRANSFORMS, list(map(type, registry.flattened(function))))

@@ -19,7 +19,7 @@ def identical(ours: Any, theirs: Any) -> bool:
         return identical(from_tensor(ours), from_tensor(theirs))
     if isinstance(ours, np.ndarray | np.generic):
         is_alike = ours.dtype == theirs.dtype and ours.shape == theirs.shape
-        return is_alike and ours.tobytes() == theirs.tobytes()
+        return bool(is_alike and ours.tobytes() == theirs.tobytes())
     if isinstance(ours, Image.Image):
         return bool(ours == theirs)
     if isinstance(ours, dict):

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.batch.box import WHOLE
 from stoker.batch.values import as_array
 from stoker.datasets.lifting.array_rules import row_index, sliced
-from stoker.datasets.lifting.trace import ROWS_OF_COMPRESSED_HDF5, ROWS_OF_HDF5, Trace
+from stoker.datasets.lifting.trace import Price, Trace, price_of_hdf5_rows
 from stoker.datasets.lifting.varying import Stack, numbers_in
 from stoker.errors import NoFastPath
 from stoker.formats.arrays import memory
@@ -37,7 +37,7 @@ class _Opened:
     file: File
     source: Source
     shape: tuple[int, ...]
-    is_compressed: bool
+    price: Price
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Hdf5Sources:
         if index.window is not None:
             rows = rows[:, None] + np.arange(index.window)
             rest = (slice(None), *rest)
-        trace.add(ROWS_OF_COMPRESSED_HDF5 if opened.is_compressed else ROWS_OF_HDF5)
+        trace.add(opened.price)
         values = as_array(opened.source.read(rows.ravel(), {"x": WHOLE})["x"])
         whole_rows = Stack(values.reshape(*rows.shape, *row_shape), "numpy")
         if (found := sliced(whole_rows, rest) if rest else whole_rows) is None:
@@ -76,7 +76,7 @@ class Hdf5Sources:
     def _find(self, dataset: Any) -> _Opened:
         if id(dataset) in self._by_handle:
             handle, opened = self._by_handle[id(dataset)]
-            if handle() is dataset and dataset.id.valid:
+            if dataset.id.valid and handle() is dataset:
                 return opened
         opened = self._open(dataset)
         if len(self._by_handle) >= _MOST_DATASETS:
@@ -99,5 +99,7 @@ class Hdf5Sources:
             if len(self._by_name) >= _MOST_DATASETS:
                 raise NoFastPath("it reads too many HDF5 datasets")
             source = memory.open_source({"x": dataset}, Options())
-            self._by_name[key] = _Opened(file, source, dataset.shape, bool(dataset.compression))
+            row_bytes = math.prod(dataset.shape[1:]) * dataset.dtype.itemsize
+            price = price_of_hdf5_rows(row_bytes, bool(dataset.compression))
+            self._by_name[key] = _Opened(file, source, dataset.shape, price)
         return self._by_name[key]

@@ -256,8 +256,8 @@ class _Scope:
                 return semantics.row_by_row(lambda *texts: "".join(texts), *self._values(pieces))
             case ast.FormattedValue(value, conversion, spec):
                 convert = _CONVERSIONS[conversion]
-                operands = [self._value(value), self._value(spec) if spec else ""]
-                return semantics.row_by_row(lambda x, how: format(convert(x), how), *operands)
+                fields = [self._value(value), self._value(spec) if spec else ""]
+                return semantics.row_by_row(lambda x, how: format(convert(x), how), *fields)
         raise NoFastPath(f"it has an expression of the kind {type(node).__name__}")
 
     def _optional(self, node: ast.expr | None) -> Any:
@@ -303,9 +303,10 @@ class _Scope:
         return result
 
     def _call(self, node: ast.Call) -> Any:
-        callee = node.func
-        is_method = isinstance(callee, ast.Attribute)
-        function = self._attribute(callee) if is_method else self._value(callee)  # type: ignore[arg-type]
+        if isinstance(node.func, ast.Attribute):
+            function = self._attribute(node.func)
+        else:
+            function = self._value(node.func)
         if function is super:
             if node.args:
                 return Super(*self._values(node.args))
@@ -394,8 +395,8 @@ class _Scope:
                 return row_by_row(test, left, None, trusts_first=True)
             return test(left, right)
         if isinstance(op, ast.In | ast.NotIn):
-            test = operator.contains if isinstance(op, ast.In) else _lacks
-            return row_by_row(test, right, left, trusts_first=type(right) in (dict, set))
+            search = operator.contains if isinstance(op, ast.In) else _lacks
+            return row_by_row(search, right, left, trusts_first=type(right) in (dict, set))
         return row_by_row(_OPERATORS[type(op)], left, right)
 
 

@@ -31,12 +31,15 @@ CELLS_OF_FRAME = Price(80, 4, "rows of a frame")
 ROWS_OF_FRAME = Price(300, 30, "rows of a frame")
 HDF5_FILE = Price(150, 150)
 HDF5_LOOKUP = Price(30, 30)
-ROWS_OF_HDF5 = Price(100, 12, "rows of HDF5")
-ROWS_OF_COMPRESSED_HDF5 = Price(200, 100, "rows of HDF5")
 NUMPY_FILES = Price(200, 60, "saved arrays")
 TORCH_FILES = Price(200, 200, "saved arrays")
 IMAGES = Price(50, 20, "images")
 TRANSFORMS = Price(400, 50, "transforms")
+
+
+def price_of_hdf5_rows(size: int, is_compressed: bool) -> Price:
+    """Return the price of reading rows of `size` bytes."""
+    return Price(100, (100 if is_compressed else 12) + size / 5000, "rows of HDF5")
 
 
 def price_of_image_files(size: int) -> Price:
