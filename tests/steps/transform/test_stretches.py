@@ -9,7 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import stoker
-from tests.vision_files import encoded, textured
+from tests.vision_files import encoded, pictures, textured
 
 ORIENTATION = 0x112
 
@@ -68,3 +68,11 @@ def test_exif_goes_only_from_the_images_that_an_operation_is_applied_to():
     blacken = v1.RandomApply([v1.ColorJitter(brightness=(0, 0))])
     found = ours([upside_down((9, 9))] * 20, blacken).tolist()
     assert {(orientation, corner > 0) for orientation, corner in found} == {(1, False), (3, True)}
+
+
+def test_a_patch_to_pillows_resize_is_run(monkeypatch):
+    monkeypatch.setattr(Image.Image, "resize", lambda image, size, *_: image.crop((0, 0, *size)))
+    transform = v1.Compose([v1.Resize((2, 3)), v1.PILToTensor()])
+    pixels = pictures(9, 9, 3)
+    table = stoker.open({"x": [encoded(pixels)]}).transform("x", transform)
+    np.testing.assert_array_equal(table["x"][0], pixels[:2, :3].transpose(2, 0, 1))

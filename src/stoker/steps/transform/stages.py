@@ -52,6 +52,8 @@ def split(transforms: Iterable[Any], takes_views: bool = True) -> list[Stage]:
 
     All from the first transform that is tied to another up to the last become one stage.
     """
+    if not registry.pillow_is_as_shipped():
+        return [Stage(tuple(transforms), obstacle="Pillow has code that was replaced")]
     stages = _single_stages(transforms, takes_views)
     tied = tied_among(_behaviours_in(stages))
     numbers = [

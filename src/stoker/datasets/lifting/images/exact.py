@@ -97,6 +97,8 @@ class ExactPlans:
 
 
 def _plan(transforms: list[Any], form: Form) -> ExactPlan:
+    if not registry.pillow_is_as_shipped():
+        raise NoFastPath("Pillow has code that was replaced")
     canvas, operations = Canvas.trial(form), []
     for transform in transforms:
         try:

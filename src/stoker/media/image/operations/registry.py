@@ -158,7 +158,7 @@ def operation_for(transform: Any) -> Operation:
     build = TORCHVISION["Identity"] if kind is torch.nn.Identity else known.get(kind.__name__)
     if build is None:
         raise NoFastPath("it is not a known transform")
-    if not is_as_shipped(transform) or not pillow_is_as_shipped():
+    if not is_as_shipped(transform):
         raise NoFastPath("it has hooks, or code that was replaced")
     try:
         return build(transform)
