@@ -16,13 +16,11 @@ from stoker.datasets.lifting.varying import Stack, Varying, varies
 from stoker.errors import NoFastPath
 from stoker.media.image.decoding import BYTES
 from stoker.media.image.operations.options import filter_of
-from stoker.media.image.operations.registry import name_of, pillow_is_as_shipped
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixels import Form, Kind, Pixels
 from stoker.media.image.surface import Resampling
 from stoker.media.item_cache import ItemCache
 from stoker.storage.paths import Paths
-from stoker.usercode.shipped import is_as_shipped
 
 # Functions of torchvision's v1, and the transforms that do nothing but call them.
 _FUNCTIONAL = {
@@ -49,11 +47,6 @@ def _is_torchvisions(function: object, module: str, *names: str) -> bool:
     """Whether it is one of these functions. A module that is not imported has none in use."""
     members = getattr(sys.modules.get(f"torchvision.{module}"), "__dict__", {})
     return any(function is members[name] for name in names if name in members)
-
-
-def _check_unpatched(function: Any) -> None:
-    if not is_as_shipped(function):
-        raise NoFastPath(f"{name_of(function)} has code that was replaced")
 
 
 def made_transform(kind: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
@@ -95,10 +88,10 @@ class ImageCalls:
         if function is Image.open and not options:
             return self._open(first, None)
         if function is Image.fromarray or _is_torchvisions(function, "utils", "_Image_fromarray"):
-            _check_unpatched(function)
+            self._plans.check_unpatched(function)
             return self._from_arrays(first.resolved(), options)
         if _is_torchvisions(function, "datasets.folder", "default_loader", "pil_loader"):
-            _check_unpatched(function)
+            self._plans.check_unpatched(function)
             return None if options else self._open(first, "RGB")
         for name, transform in _FUNCTIONAL.items():
             if _is_torchvisions(function, "transforms.functional", name):
@@ -114,8 +107,7 @@ class ImageCalls:
             raise NoFastPath(f"it calls an image's {name} with unusual options")
         if images.form.kind != "pil":
             raise NoFastPath(f"it calls {name} on a {images.form.kind}")
-        if not pillow_is_as_shipped():
-            raise NoFastPath("Pillow has code that was replaced")
+        self._plans.check_unpatched(Image.Image.convert)
         match name, options:
             case "convert", [mode]:
                 return images.converted(mode)
@@ -142,8 +134,7 @@ class ImageCalls:
         self._batch.close()
 
     def _open(self, given: Varying, mode: str | None) -> LiftedImages:
-        if not is_as_shipped(Image, "open") or not pillow_is_as_shipped():
-            raise NoFastPath("Pillow has code that was replaced")
+        self._plans.check_unpatched(Image.open)
         if isinstance(given, OpenFiles) and not given.is_used:
             given.is_used = True
             paths = given.paths

@@ -14,6 +14,7 @@ from stoker.media.image.operations import registry
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.operations.options import is_v2
 from stoker.media.image.pixels import Form
+from stoker.usercode.shipped import has_hooks, is_as_shipped
 
 _FOR_ARRAYS = {"ToImage", "ToPILImage", "ToTensor"}
 # On tensors, only what moves or looks up values is exact.
@@ -63,6 +64,7 @@ _EXACT = {
 }
 _PLAIN = (int, float, str, enum.Enum, torch.dtype, type, np.generic)
 _TORCH_TRANSFORMS = (torch.nn.Identity, torch.nn.Sequential)
+_NO_OPTIONS = vars(torch.nn.Module()).keys() - {"_buffers", "_modules", "_parameters"}
 _MOST_PLANS = 64
 
 
@@ -75,10 +77,21 @@ class ExactPlan:
 
 
 class ExactPlans:
-    """Remembers plans by the options of their transforms, which users change at any time."""
+    """Remembers plans by the options of their transforms, which users change at any time.
+
+    Patches to the libraries are looked for only once, so each epoch needs a new one.
+    """
 
     def __init__(self) -> None:
         self._plans: dict[object, ExactPlan | str] = {}  # or why there is none
+        self._unpatched: set[object] = set()
+
+    def check_unpatched(self, function: Any) -> None:
+        """Raise `NoFastPath` if a library's function, or a method of PIL images, is patched."""
+        if function not in self._unpatched:
+            if not is_as_shipped(function) or not registry.pillow_is_as_shipped():
+                raise NoFastPath(f"{registry.name_of(function)} runs code that was replaced")
+            self._unpatched.add(function)
 
     def get(self, transform: Any, form: Form) -> ExactPlan:
         """Return the plan for images of `form`, or raise `NoFastPath`."""
@@ -146,6 +159,5 @@ def _snapshot(value: Any) -> object:
         return value.dtype, repr(value.tolist())
     if not registry.is_from_library(value) and type(value) not in _TORCH_TRANSFORMS:
         raise NoFastPath(f"{registry.name_of(value)} is not a known transform")
-    # Most of a module's attributes are empty containers for hooks.
-    options = {n: v for n, v in vars(value).items() if not isinstance(v, (dict, set)) or v}
-    return type(value), _snapshot(options)
+    options = [(name, _snapshot(x)) for name, x in vars(value).items() if name not in _NO_OPTIONS]
+    return type(value), has_hooks(value), *options
