@@ -75,7 +75,7 @@ class Surface:
         if self.form != form:
             raise NoFastPath("it would change the type or channels of only some images")
 
-    def drop_info(self, where: bool | Array = True) -> None:
+    def drop_info(self, where: bool | np.bool_ | Array = True) -> None:
         """Note that Pillow would start a new image here, without the `info` that has the EXIF."""
         self.lacks_info[self._chosen] |= where
         if np.ndim(where) == 0 and where and isinstance(self._chosen, slice):
