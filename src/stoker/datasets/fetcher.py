@@ -62,6 +62,10 @@ class FetchOptions(NamedTuple):
     scales_on_device: bool = False  # whether images may leave as bytes: see `Traits.scalings`
 
     @property
+    def has_workers(self) -> bool:
+        return self.processes or self.threads
+
+    @property
     def users_collate(self) -> Callable[[Any], Any] | None:
         """The `collate_fn`, unless it is the default."""
         defaults = (collate, default_collate) if self.batched else (default_convert,)

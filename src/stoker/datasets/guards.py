@@ -17,12 +17,20 @@ import torch
 from torch.utils.data._utils import collate as stock
 
 from stoker.errors import NoFastPath
+from stoker.media.image.operations.registry import pillow_is_as_shipped
 from stoker.usercode.libraries import module_of
 from stoker.usercode.shipped import is_as_shipped
 
 # What a fast path does in a library's place.
 Task = Literal[
-    "collate", "make tensors", "draw", "decode images", "edit images", "load files", "index tables"
+    "collate",
+    "make tensors",
+    "draw",
+    "decode images",
+    "edit images",
+    "load files",
+    "index tables",
+    "format rows",
 ]
 
 _PILLOWS_LIMIT = 1024**3 // 4 // 3  # the default of `Image.MAX_IMAGE_PIXELS`
@@ -136,12 +144,19 @@ _GUARDS: dict[Task, list[Guard]] = {
     ],
     "edit images": [
         _shipped("PIL.Image", "fromarray"),
-        _shipped("PIL.Image:Image", "convert", "crop", "resize", "rotate", "transpose"),
+        Guard(pillow_is_as_shipped, "code of PIL.Image.Image was replaced"),
     ],
     "load files": [_shipped("numpy", "load"), _shipped("torch", "load")],
     "index tables": [
         _shipped("h5py:Dataset", "__getitem__"),
         _shipped("h5py:Group", "__getitem__"),
         Guard(_has_usual_pandas_indexers, "code of pandas's indexers was replaced"),
+    ],
+    "format rows": [  # of a Hugging Face Dataset
+        _shipped("datasets.formatting.formatting:PythonFormatter", "format_row", "format_batch"),
+        _shipped("datasets.formatting.np_formatter:NumpyFormatter", "format_row", "format_batch"),
+        _shipped(
+            "datasets.formatting.torch_formatter:TorchFormatter", "format_row", "format_batch"
+        ),
     ],
 }

@@ -1,7 +1,7 @@
 """Leaves the scaling of images to their device, so that a quarter of the bytes are copied."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,12 @@ class Scaling:
         return torch.addcmul(self._shift, images, self._scale)
 
 
+class Scaled(NamedTuple):
+    """A batch that was made in another way than its epoch's scalings are for, and needs none."""
+
+    batch: Any
+
+
 def defer_scaling(step: Step, wanted: Wanted, output: Output) -> tuple[Wanted, Any]:
     """Return a request for unscaled images, and their scalings in the structure of a batch."""
     found = {name: step.scaling(name) for name in wanted if name not in output.axes}
@@ -37,6 +43,8 @@ def defer_scaling(step: Step, wanted: Wanted, output: Output) -> tuple[Wanted, A
 
 
 def apply_scalings(batch: Any, scalings: Any) -> Any:
+    if isinstance(batch, Scaled):
+        return batch.batch
     if isinstance(scalings, dict):
         return {key: apply_scalings(batch[key], inner) for key, inner in scalings.items()}
     if isinstance(scalings, list | tuple):

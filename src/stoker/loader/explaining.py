@@ -5,7 +5,9 @@ import numpy as np
 from stoker.batch import keys
 from stoker.batch.box import WHOLE
 from stoker.datasets.fetcher import Fetcher
-from stoker.datasets.known.fetcher import KnownFetcher
+from stoker.datasets.known.converted import ConvertedFetcher
+from stoker.datasets.known.fetcher import WorkerFetcher
+from stoker.datasets.known.gathering import GatheringFetcher
 from stoker.datasets.lifting.fetcher import LiftingFetcher
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.tables import TableFetcher
@@ -32,6 +34,11 @@ class Explanation(str):
 def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
     fetcher = choose_fetcher(config, fetch_options(config), previous)
     name, workers = type(config.dataset).__name__, _workers_text(config)
+    needs_workers = fetcher.traits.needs_workers
+    if isinstance(fetcher, WorkerFetcher):
+        fetcher = fetcher.chosen
+    if isinstance(fetcher, GatheringFetcher):
+        return f"{name} is a known dataset. Each batch is gathered straight from its tensors."
     if isinstance(fetcher, LiftingFetcher):
         return (
             f"{name} is read on {workers}. It is not made a table, since {fetcher.obstacle}.\n"
@@ -43,7 +50,7 @@ def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
             f"It is read sample by sample on {workers}."
         )
 
-    table = fetcher.table if isinstance(fetcher, KnownFetcher) else fetcher
+    table = fetcher.table if isinstance(fetcher, ConvertedFetcher) else fetcher
     assert isinstance(table, TableFetcher)
     schema, stream = table.step.schema, isinstance(config.dataset, Stream)
     what = "A stream" if stream else f"A table of {schema.length:,} rows"
@@ -64,7 +71,7 @@ def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
         lines += [f"  {line}" for line in step.describe_passes()] if isinstance(step, Mix) else []
     if table.collate_fn is not None:
         lines.append(f"  collate_fn: {name_of(table.collate_fn)} in Python")
-    if fetcher.traits.needs_workers:
+    if needs_workers:
         lines.append(f"Python code runs on {workers}.")
     return "\n".join(map(printable, lines))
 

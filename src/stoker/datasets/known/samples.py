@@ -1,6 +1,6 @@
-"""Steps and an output that give a known dataset's samples as the Python objects it would give."""
+"""A step and an output that give a known dataset's samples as the Python objects it would give."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,54 +9,16 @@ import numpy as np
 import torch
 
 from stoker.arrays import Array
-from stoker.batch.box import WHOLE, Wanted
 from stoker.batch.collation import collate
 from stoker.batch.field import OBJECTS, Field
-from stoker.batch.nested import map_leaves
+from stoker.batch.nested import children, map_leaves
 from stoker.batch.values import Batch, as_array, objects
-from stoker.media.image.operations.registry import name_of
 from stoker.media.image.pixels import Pixels
-from stoker.query.step import Needs, Reading, Request, Schema, Step
+from stoker.query.step import Schema, Step
 from stoker.steps.transform.options import TransformOptions
 from stoker.steps.transform.step import Transform
 from stoker.steps.transform.stretches import Result, items_of
 from stoker.table.output import Output
-
-
-class Items(Step):
-    """Replaces a field of row numbers with the items of a sequence, passed through a `function`."""
-
-    def __init__(
-        self,
-        inner: Step,
-        name: str,
-        items: Sequence[Any],
-        function: Callable[[Any], Any] | None = None,
-    ) -> None:
-        self.inputs, self._name, self._items, self._function = (inner,), name, items, function
-        python = inner.schema.python or function is not None
-        self.schema = inner.schema.changing({name: OBJECTS}, python=python)
-
-    def read(self, request: Request) -> Reading:
-        if self._name not in request.wanted:
-            [batch] = yield Needs([(self.inputs[0], request)])
-            return batch
-        asked = request.of(request.wanted | {self._name: WHOLE})
-        [batch] = yield Needs([(self.inputs[0], asked)], python=self._function is not None)
-        items = map(self._items.__getitem__, batch[self._name].tolist())
-        batch[self._name] = objects(items if self._function is None else map(self._function, items))
-        return batch
-
-    def describe(self, wanted: Wanted) -> str:
-        if self._name not in wanted or self._function is None:
-            return ""
-        return f"{name_of(self._function)} in Python"
-
-    def parameters(self) -> object:
-        return self._name, self._items, self._function
-
-    def scaling(self, name: str) -> tuple[Array, Array] | None:
-        return None if name == self._name else self.inputs[0].scaling(name)
 
 
 class DatasetTransform(Transform):
@@ -70,6 +32,9 @@ class DatasetTransform(Transform):
         self._one_by_one = one_by_one
         super().__init__(inner, options)
 
+    def for_epoch(self, optimize: bool) -> Step:
+        return self  # once it is not current, the whole dataset is converted anew
+
     def _decodes(self, inner: Step, name: str) -> bool:
         return False
 
@@ -82,10 +47,8 @@ class DatasetTransform(Transform):
 
     def _as_rows(self, result: Result) -> Array:
         if isinstance(result, Pixels) and result.form.kind != "pil" and not self._one_by_one:
-            if (
-                result.values.dtype != object
-                or not self.schema.fields[self._fields[0].name].dtype.hasobject
-            ):
+            promises_arrays = not self.schema.fields[self._fields[0].name].dtype.hasobject
+            if promises_arrays or result.values.dtype != object:
                 return result.arrays()
         return objects(items_of(result))
 
@@ -120,23 +83,23 @@ class DatasetOutput(Output):
 
 def _values_of_dicts(structure: Any) -> Iterator[str]:
     """Yield the fields that stand directly in a dict."""
-    is_dict = isinstance(structure, dict)
-    for part in structure.values() if is_dict else structure:
-        yield from _values_of_dicts(part) if not isinstance(part, str) else [part] * is_dict
+    for child in children(structure):
+        if not isinstance(child, str):
+            yield from _values_of_dicts(child)
+        elif isinstance(structure, dict):
+            yield child
 
 
 def _alike(items: list[Any]) -> tuple[Any, ...]:
-    """Turn a mix of arrays and tensors into tensors. A batch read in parts can have both."""
+    """Turn a mix of arrays and tensors into tensors. A batch read in pieces can have both."""
     is_mixed = {np.ndarray, torch.Tensor} <= set(map(type, items))
     return tuple(map(torch.as_tensor, items) if is_mixed else items)
 
 
 def _as_sample(structure: Any, row: dict[str, Any]) -> Any:
     """Return a sample with tuples, which only `default_collate` turns into lists."""
+    if isinstance(structure, str):
+        return row[structure]
     if isinstance(structure, dict):
-        return {key: _as_sample(part, row) for key, part in structure.items()}
-    return (
-        row[structure]
-        if isinstance(structure, str)
-        else tuple(_as_sample(p, row) for p in structure)
-    )
+        return {key: _as_sample(child, row) for key, child in structure.items()}
+    return tuple(_as_sample(child, row) for child in structure)

@@ -109,10 +109,14 @@ class Transform(Step):
         scale, shift = lookup.affine.T.astype(np.float32)[..., None, None]
         return scale, shift
 
+    def is_current(self) -> bool:
+        """Whether the transform still has the stages and the settings that it was read with."""
+        return self.program.signature() == _program_of(self._options).signature()
+
     def for_epoch(self, optimize: bool) -> Step:
-        options = replace(self._options, optimize=optimize)
         step = self._current.get(optimize, self if optimize else None)
-        if step is None or step.program.signature() != _program_of(options).signature():
+        if step is None or not step.is_current():
+            options = replace(self._options, optimize=optimize)
             step = self._current[optimize] = Transform(self.inputs[0], options, self._given)
         return step if step.inputs == self.inputs else with_inputs(step, self.inputs)
 

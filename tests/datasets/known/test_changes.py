@@ -71,17 +71,6 @@ def test_workers_see_tensors_as_they_were_at_the_start(wrapper):
     check(lambda: WRAPPERS[wrapper](tensors()), lambda x, _: write(innermost(x)), workers=1)
 
 
-@pytest.fixture
-def images(tmp_path_factory, monkeypatch):
-    vision_files.trust_any_checksum(monkeypatch)
-
-    def make(name):
-        steps = transforms.Compose([transforms.CenterCrop(4), transforms.PILToTensor()])
-        return vision_files.make(name, tmp_path_factory.mktemp("images"), steps)
-
-    return make
-
-
 def relabel(dataset):
     for row in range(0, len(dataset), 2):
         if hasattr(dataset, "samples"):
