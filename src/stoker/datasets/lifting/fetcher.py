@@ -56,7 +56,7 @@ class LiftingFetcher(PlainFetcher):
         if not self._collates:
             self.collate_fn = with_quick_stacking(self.collate_fn)
         self._readers = Readers(options.items, history.hdf5, history.saved)
-        self._rows = 0
+        self._rows = 0  # in this epoch
         self._check: Check | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,15 +133,14 @@ class LiftingFetcher(PlainFetcher):
         if self.history.has_given_up:
             return f"{plain} {self.history.last_refusal}."
         try:
-            trace = self._try([0])
+            trace = self._try([0] * FEW_ROWS)  # the dataset may have no length, or only one row
         except Exception as error:
             return f"{plain} {reason_for(error)}."
         if trace.least_batch_size == math.inf:
             return f"{plain} The reason: too little of it can be done in bulk."
-        text = (
-            f"Its __getitem__ is lifted to whole batches of {math.ceil(trace.least_batch_size)} "
-            f"rows or more, with these in bulk: {', '.join(sorted(trace.in_bulk))}."
-        )
+        least, in_bulk = math.ceil(trace.least_batch_size), ", ".join(sorted(trace.in_bulk))
+        sizes = f" of {least} rows or more" if least > 1 else ""
+        text = f"Its __getitem__ is lifted to whole batches{sizes}, with these in bulk: {in_bulk}."
         if self.history.refusals:
             text += f" The last batches ran as written. {self.history.last_refusal}."
         return text

@@ -7,7 +7,7 @@ pure, and otherwise the batch is refused. No step changes anything that outlives
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,7 @@ class Semantics:
         return id(container) in self._changeable
 
     def freeze(self, container: object) -> None:
+        """Refuse later changes to a container."""
         self._changeable.pop(id(container), None)
 
     def note_existing(self, value: Any) -> Any:
@@ -97,7 +98,7 @@ class Semantics:
         """
         is_varying = any(map(varies, values))
         arguments = [list(rows_of(value, self.count if is_varying else 1)) for value in values]
-        for value, rows in list(zip(values, arguments, strict=True))[trusts_first:]:
+        for value, rows in islice(zip(values, arguments, strict=True), int(trusts_first), None):
             if not purity.are_inert(rows if varies(value) else rows[:1]):
                 raise NoFastPath(
                     f"it uses a {type(rows[0]).__name__}, which may run code of its own"
