@@ -60,10 +60,6 @@ def check(*tasks: Task) -> None:
                 raise NoFastPath(guard.failure)
 
 
-def hold(task: Task) -> bool:
-    return all(guard.holds() for guard in _GUARDS[task])
-
-
 def check_code(*items: object) -> None:
     """Raise `NoFastPath` if any of these datasets or classes runs other code than its library's."""
     for item in items:

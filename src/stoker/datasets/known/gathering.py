@@ -47,6 +47,7 @@ class GatheringFetcher(Fetcher):
     def __init__(self, dataset: Any, options: FetchOptions) -> None:
         self.dataset = dataset
         self._plain = PlainFetcher(dataset, options)
+        self._can_gather = True
         try:
             first_row = gather(dataset, ints([0]), values.take)
         except Exception as error:
@@ -69,11 +70,11 @@ class GatheringFetcher(Fetcher):
         return list(map(Unfinished, job.split()))
 
     def finish(self, job: Job, progress: Any) -> Any:
-        if isinstance(job, RowJob):
+        if isinstance(job, RowJob) and self._can_gather:
             try:
                 return map_leaves(to_torch, gather(self.dataset, job.rows, _take_on_torchs_threads))
-            except Exception:
-                pass
+            except Exception as error:
+                self._can_gather = not isinstance(error, NoFastPath)  # which would come again
         return self._plain.finish(job, None)
 
     def check_row(self, job: Job, slot: int, row: int) -> None:

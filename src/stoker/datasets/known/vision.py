@@ -45,7 +45,7 @@ def check_guards(dataset: Any) -> None:
         if type(dataset.reader).__name__ != "ReaderImageFolder":
             raise NoFastPath(f"it reads with {type(dataset.reader).__name__}")
         guards.check_code(dataset.reader)
-    if _has_files(dataset) and _users_loader(dataset) is None:
+    if _has_files(dataset):
         guards.check("decode images")
 
 

@@ -49,13 +49,14 @@ def run_on_torchs_generator(calls: Sequence[Call]) -> list[Canvas]:
 
 
 class TorchWords:
-    """The words that torch's global generator will give next. Reading them does not move it."""
+    """The words that torch's global generator will give next. Reading them does not move it.
+
+    They are made into numbers as torch does when its defaults are float32 and the CPU.
+    """
 
     can_jump = False
 
     def __init__(self) -> None:
-        if torch.get_default_dtype() != torch.float32 or torch.empty(0).device.type != "cpu":
-            raise NoFastPath("torch draws other than float32 on the CPU by default")
         self._generator = torch.default_generator.clone_state()
         self._words: Array = np.empty(0, np.uint32)
         self._floats: dict[tuple[float, float], Array] = {}

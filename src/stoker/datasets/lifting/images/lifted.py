@@ -12,6 +12,7 @@ import numpy as np
 from stoker.batch.values import FilePaths
 from stoker.datasets.lifting.images.exact import ExactPlan
 from stoker.datasets.lifting.varying import Each, Stack, Varying, numbers_in
+from stoker.datasets import guards
 from stoker.errors import NoFastPath
 from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
@@ -131,6 +132,7 @@ class ImageBatch:
             call.operation.run(canvas := Canvas(call.images, exact=True), NO_DRAWS)
             return canvas
         if not self._drawn:
+            guards.check("draw")
             waiting = [each for each in self.images if each.is_random]
             canvases = run_on_torchs_generator(list(map(self._call_for, waiting)))
             self._drawn = dict(zip(waiting, canvases, strict=True))
