@@ -19,7 +19,7 @@ from stoker.datasets.lifting.checks import FEW_ROWS, Check, run_check
 from stoker.datasets.lifting.history import History, reason_for
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.stacking import with_quick_stacking
-from stoker.datasets.lifting.trace import Trace
+from stoker.datasets.lifting.trace import IMAGES, Trace
 from stoker.datasets.plain import PlainFetcher
 from stoker.usercode.source import source_of
 
@@ -50,7 +50,8 @@ class LiftingFetcher(PlainFetcher):
         self, dataset: Any, options: FetchOptions, obstacle: str, history: History
     ) -> None:
         super().__init__(dataset, options, obstacle)
-        self.traits = self.traits._replace(keeps_items=True)
+        if history.trial is None or IMAGES.in_bulk in history.trial.in_bulk:
+            self.traits = self.traits._replace(keeps_items=True)
         self.history = history
         self._collates = options.users_collate is None
         if not self._collates:
