@@ -102,7 +102,7 @@ def _copy_dataset(dataset: Any, copy_of: Callable[[Any], Any]) -> Any:
 def _copy_column(column: Any) -> Any:
     if isinstance(column, torch.Tensor):
         # PyTorch's workers, too, see the writes to a shared tensor.
-        is_private = is_plain(column) and not column.is_shared()
+        is_private = is_plain(column) and not column.is_shared()  # type: ignore[no-untyped-call]
         return column.clone() if is_private and _is_small(column) else column
     is_copied = type(column) is list or (type(column) is np.ndarray and _is_small(column))
     return copy.copy(column) if is_copied else column

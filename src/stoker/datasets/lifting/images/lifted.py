@@ -10,9 +10,9 @@ from itertools import takewhile
 import numpy as np
 
 from stoker.batch.values import FilePaths
+from stoker.datasets import guards
 from stoker.datasets.lifting.images.exact import ExactPlan
 from stoker.datasets.lifting.varying import Each, Stack, Varying, numbers_in
-from stoker.datasets import guards
 from stoker.errors import NoFastPath
 from stoker.media.encoded import EncodedItems
 from stoker.media.image.canvas import Canvas
