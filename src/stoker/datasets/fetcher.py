@@ -112,7 +112,7 @@ class Fetcher(Protocol):
 
         Errors become the `Failure` of the batch that they belong to.
         """
-        raise NotImplementedError
+        raise TypeError(f"{type(self).__name__} has no read stage")
 
     def finish(self, job: Job, progress: Any) -> Any:
         """Return the batch of a one-batch job. Without `progress`, all the work is done here."""
