@@ -42,11 +42,15 @@ class BadRowReplacer:
 
     def _replace(self, rows: Ints, key: np.uint64, find_error: FindError) -> Ints | None:
         """Return the rows with each bad one replaced, or None if no row fails by itself."""
-        errors = {slot: find_error(slot, row) for slot, row in enumerate(rows.tolist())}
-        bad = {slot: error for slot, error in errors.items() if error is not None}
+        errors = [find_error(slot, row) for slot, row in enumerate(rows.tolist())]
+        bad = {slot: error for slot, error in enumerate(errors) if error is not None}
+        del errors  # any that stayed in this frame would form a cycle, and keep the loader's memory
+        if not bad:
+            return None
         replaced = rows.copy()
         tries = failures = 0
-        for slot, first in bad.items():
+        for slot in list(bad):
+            first = bad.pop(slot)
             error: Exception | None = first
             while error is not None:
                 self._log(error, int(replaced[slot]))
@@ -59,7 +63,8 @@ class BadRowReplacer:
                 tries += 1
                 if error is not None:
                     failures += 1
-        return replaced if bad else None
+            del first
+        return replaced
 
     def _log(self, error: Exception, row: int) -> None:
         known = isinstance(error, DataError) and error.path is not None

@@ -240,12 +240,17 @@ def locating(
         yield
     except BadItem as bad:
         position = bad.position if rows is None else int(rows[bad.position])
-        error = plan.error_at(step, request, position, name, str(bad))
         [item] = as_array(frames[bad.position : bad.position + 1])
-        if isinstance(item, FilePath) and item != error.tagged_path:
-            listed = f" (It is listed in {error.path}.)" if error.path else ""
-            error = DataError(f"{bad}{listed}", absolute(item), name, error.row)
-        raise error from bad
+        # In a variable the error would form a cycle with this frame, and keep the cache alive.
+        raise _with_file(plan.error_at(step, request, position, name, str(bad)), item) from bad
+
+
+def _with_file(error: DataError, item: object) -> DataError:
+    """Return an error that names the item's own file, if the row only lists that."""
+    if not isinstance(item, FilePath) or item == error.tagged_path:
+        return error
+    listed = f" (It is listed in {error.path}.)" if error.path else ""
+    return DataError(f"{error.args[0]}{listed}", absolute(item), error.field, error.row)
 
 
 def joined_clips(clips: Clips, frames: Array, step: Step, request: Request, name: str) -> Array:
