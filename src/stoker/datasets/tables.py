@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import methodcaller
 from typing import Any
 
@@ -164,7 +164,8 @@ class TableFetcher(Fetcher):
             if isinstance(job, IndexJob) or len(job.cuts) == 2:
                 return [Finished(Failure(error), job)]
         # One bad row must not cost the other batches of its job.
-        return [item for single in job.split() for item in self._read(single)]
+        # A comprehension's frame would hold the failure, whose traceback holds that frame.
+        return list(chain.from_iterable(map(self._read, job.split())))
 
     def _pause(self, job: RowJob, plan: Plan) -> Unfinished:
         """Run a plan up to the user's code."""
