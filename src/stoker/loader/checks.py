@@ -26,9 +26,8 @@ def check(config: LoaderConfig) -> None:
 
 
 def check_ranks(config: LoaderConfig) -> None:
-    """Raises if a rank is given that nothing uses. Until an epoch, Accelerate may set `shard`."""
-    is_split = config.shard or isinstance(config.row_sampler, DistributedSampler)
-    if is_split or (config.rank is None and config.world_size is None):
+    """Raises unless the rank that was given is used. Until an epoch, Accelerate may set `shard`."""
+    if config.shard or isinstance(config.row_sampler, DistributedSampler):
         return
     remedy = "Pass shard='equal' for training or shard='exact' for evaluation."
     if config.sampler_given or (config.iterable and not isinstance(config.dataset, Stream)):

@@ -51,7 +51,7 @@ def fetch_options(
         # Threads share the global generators, so those cannot be seeded for each batch.
         seeds_global_generators=has_seed and not threads,
         # In a lone process without a seed, a generator that the user's code keeps just runs on.
-        seeds_own_generators=has_seed or processes or config.ranks[1] > 1,
+        seeds_own_generators=is_ours(config.dataset) and (has_seed or processes or config.ranks[1] > 1),
         knows_order=knows_order,
         items=items,
         shuffles_blocks=getattr(config.row_sampler, "shuffle", None) == "block",

@@ -1,6 +1,5 @@
 """The iterator of a loader: starts an epoch, hands out and counts its batches, and stops it."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
 from time import perf_counter
@@ -28,16 +27,14 @@ class Loader(Protocol):
 class LoaderIterator(Iterator[Any]):
     """Iterates over the batches of one epoch.
 
-    Its threads and workers hold no reference to it, so dropping it runs the finalizer that stops
-    them.
+    Its threads and workers hold no reference to it, so dropping it stops them.
     """
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._stack = ExitStack()
-        self._stop = weakref.finalize(self, self._stack.close)
         self._batches: Iterator[Any] | None = None
-        self._is_interrupted = False
+        self._is_closed = self._is_interrupted = False
         self._returned_at = perf_counter()  # when the user's loop last had control back
         self._rows = 0
         self.successor: LoaderIterator | None = None  # the one that took over persistent workers
@@ -56,7 +53,7 @@ class LoaderIterator(Iterator[Any]):
             return next(self.successor)
         if self._is_interrupted:
             raise RuntimeError("this iterator was interrupted. Call iter(loader) for a new one.")
-        if not self._stop.alive:
+        if self._is_closed:
             raise StopIteration
         began = perf_counter()
         try:
@@ -88,8 +85,10 @@ class LoaderIterator(Iterator[Any]):
 
     def close(self) -> None:
         """Stop the epoch's threads and workers. The iterator then yields nothing more."""
-        self._batches = None
-        self._stop()
+        self._is_closed, self._batches = True, None
+        self._stack.close()
+
+    __del__ = close
 
     def _begin(self) -> Iterator[Any]:
         self._epoch = self._loader._begin_epoch()

@@ -164,13 +164,14 @@ class DataLoader(data.DataLoader[Sample_co]):
             self._use_own_order()
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
-        check_ranks(config_of(self))
+        if self.rank is not None or self.world_size is not None:
+            check_ranks(config_of(self))
         self._warn_if_unsplit()
         if (loaded := self._checkpointer.loaded) is not None:
             lightning.resume_fabric(self, loaded.epoch)
         iterator = LoaderIterator(self)
         if self.persistent_workers:  # they serve one iterator, as in PyTorch
-            earlier = self._resources.iterator and self._resources.iterator()
+            earlier = None if self._resources.iterator is None else self._resources.iterator()
             if earlier is not None:
                 earlier.close()
                 earlier.successor = iterator

@@ -27,7 +27,7 @@ class _Snapshot(NamedTuple):
 
 
 class _Sampled(NamedTuple):
-    index: Any  # type: ignore[assignment]
+    index: Any
     position: int
 
 

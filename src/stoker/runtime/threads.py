@@ -99,7 +99,6 @@ class ThreadPool:
         self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._starting = threading.Lock()
-        _pools.add(self)
 
     @cached_property
     def size(self) -> int:
@@ -149,6 +148,8 @@ class ThreadPool:
         if self._pid != os.getpid():
             return
         self._queue.put(None)
+        if not self._threads:
+            return
         deadline = time.monotonic() + _JOIN_TIMEOUT
         # The garbage collector can stop a pool from one of its own threads, which cannot join
         # itself.
@@ -166,6 +167,7 @@ class ThreadPool:
         if len(self._threads) < self.size + self.spare:
             with self._starting:
                 if len(self._threads) < self.size + self.spare and not self.stopped:
+                    _pools.add(self)
                     thread = threading.Thread(target=self._worker_loop, name="stoker", daemon=True)
                     thread.start()
                     # Listed only after it has started, since joining an unstarted thread raises.

@@ -9,8 +9,9 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import call, is_
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ ENTRY_POINTS = ("__call__", "forward", "__getitem__", "__getitems__", "__iter__"
 _V2_UTILS = "torchvision.transforms.v2.functional._utils"
 
 Namespace = type | types.ModuleType
+_Start = Namespace | types.FunctionType
 
 
 def is_as_shipped(item: Any, *names: str) -> bool:
@@ -31,12 +33,12 @@ def is_as_shipped(item: Any, *names: str) -> bool:
     Of a class or an instance, the `ENTRY_POINTS` count, unless `names` gives other methods. Of a
     module, the functions in `names` do, as in `is_as_shipped(PIL.Image, "open")`.
     """
-    is_instance = not isinstance(item, Namespace | types.FunctionType)
+    is_instance = not isinstance(item, _Start)
     start = type(item) if is_instance else item
-    if not is_library(_home_of(start)):
-        return False
     audit = _audits.get((start, names))
     if audit is None or not audit.is_current():
+        if not is_library(_home_of(start)):
+            return False
         audit = _audits[start, names] = _Audit(start, names or ENTRY_POINTS)
     if is_instance and not audit.members.isdisjoint(getattr(item, "__dict__", ())):
         return False
@@ -57,12 +59,15 @@ def has_hooks(item: Any) -> bool:
 class _Audit:
     """Follows the names that `start` leads to, and notes what each stood for."""
 
-    def __init__(self, start: Namespace | types.FunctionType, names: tuple[str, ...]) -> None:
+    def __init__(self, start: _Start, names: tuple[str, ...]) -> None:
         self.passed = True
         self.members: set[str] = set()  # which an instance could override
         self._bases = start.__mro__[:-1] if isinstance(start, type) else ()
         self._packages = {package_of(_home_of(start)), "torchvision"}  # which timm builds on
-        self._lookups: dict[tuple[Namespace, str], tuple[Mapping[str, Any], str, Any]] = {}
+        self._seen: set[tuple[Namespace, str]] = set()
+        self._getters: list[Callable[[str], Any]] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
         self._followed: set[types.FunctionType] = set()
         self._waiting: list[types.FunctionType] = []
         if isinstance(start, types.FunctionType):
@@ -77,7 +82,8 @@ class _Audit:
             self._follow(self._waiting.pop())
 
     def is_current(self) -> bool:
-        return all(space.get(name) is value for space, name, value in self._lookups.values())
+        # This runs at each `iter()`, so the loop is left to C.
+        return all(map(is_, map(call, self._getters, self._names), self._values))
 
     def _follow(self, function: types.FunctionType) -> None:
         module = module_of(function)
@@ -102,8 +108,11 @@ class _Audit:
 
     def _look_up(self, owner: Namespace, name: str) -> Any:
         value = vars(owner).get(name)
-        if (owner, name) not in self._lookups:
-            self._lookups[owner, name] = vars(owner), name, value
+        if (owner, name) not in self._seen:
+            self._seen.add((owner, name))
+            self._getters.append(vars(owner).get)
+            self._names.append(name)
+            self._values.append(value)
             self.passed &= _belongs(value, owner, name)
             self._waiting += _functions_in(value)
         return value
@@ -176,7 +185,7 @@ def _defined_in(module: str) -> set[str]:
     return set()
 
 
-def _home_of(item: Namespace | types.FunctionType) -> str:
+def _home_of(item: _Start) -> str:
     if isinstance(item, types.FunctionType):
         return module_of(item)
     return item.__module__ if isinstance(item, type) else item.__name__

@@ -55,7 +55,7 @@ class Checkpointer:
 
     def save(self, config: LoaderConfig) -> State:
         """Return the state after the batches delivered so far, as plain JSON values."""
-        epoch: Epoch | None = self.counter.running and self.counter.running()
+        epoch = None if self.counter.running is None else self.counter.running()
         is_resuming = self.loaded is not None and self.loaded.epoch == self.counter.epoch
         if epoch is None or epoch.is_over or is_resuming:
             position = self._position_between_epochs(config, epoch)

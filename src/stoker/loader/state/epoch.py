@@ -87,7 +87,7 @@ class Epoch:
     def position(self) -> Position:
         """Return the position after the batches delivered so far."""
         config, start, sampler = self.config, self.start, self.config.row_sampler
-        found = self._progress() | {"draws": self._draws()}
+        found: dict[str, Any] = self._progress() | {"draws": self._draws()}
         found |= {key: epoch_of(each) for key, each in samplers_with_epochs(config).items()}
         if isinstance(sampler, OrderSampler):
             if (sampler.shuffle == "block" or sampler.grouping) and self.schedule is not None:
@@ -96,8 +96,8 @@ class Epoch:
                 found["start"] = sampler.start(start.epoch) if start.start is None else start.start
         if (dataset := stateful(config.dataset)) is not None:
             found["dataset"] = copy.deepcopy(dataset.state_dict())
-        rules = {"seeds_sampler": start.seeds_sampler, "evens_shards": start.evens_shards}
-        return Position(start.epoch, **found, **rules)
+        found |= {"seeds_sampler": start.seeds_sampler, "evens_shards": start.evens_shards}
+        return Position(start.epoch, **found)
 
     def _progress(self) -> dict[str, Any]:
         if self.schedule is not None:

@@ -99,7 +99,7 @@ class Processes:
     def _sender(self) -> Sender:
         options = self.options
         slots = SharedSlots(options.number, options.prefetch + _SPARE_SLOTS)
-        return Sender(slots, options.pinner and partial(Unpinned, options.pinner))
+        return Sender(slots, None if options.pinner is None else partial(Unpinned, options.pinner))
 
     def _loader(self, dataset: Any, init: Any, **batching: Any) -> DataLoader[Any]:
         options = self.options

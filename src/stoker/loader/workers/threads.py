@@ -48,7 +48,7 @@ class Threads:
             return map(function, items)
         pool = ThreadPoolExecutor(self.options.number, "stoker-worker", self._init, (count(),))
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        futures = map(partial(pool.submit, function), items)
+        futures = (pool.submit(function, item) for item in items)
         return map(self._wait_for, look_ahead(futures, self.options.depth))
 
     def _init(self, numbers: Iterator[int]) -> None:

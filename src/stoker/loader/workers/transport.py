@@ -83,7 +83,7 @@ class _Pickled:
 
 def _pack(value: Any, reduce: Callable[..., Any], on_arrival: Any) -> Reduced:
     pickler = ForkingPickler(buffer := io.BytesIO())
-    pickler.dispatch_table[torch.Tensor] = reduce  # type: ignore[index]
+    pickler.dispatch_table[torch.Tensor] = reduce
     try:
         pickler.dump(value)
     except Exception as error:
@@ -104,7 +104,7 @@ def _unpack(data: bytes, on_arrival: Callable[[Any], Any] | None) -> Any:
 
 def _from_bytes(data: bytes) -> torch.Tensor:
     tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
-    tensor.numpy().data[:] = data  # type: ignore[call-overload]
+    tensor.numpy().data[:] = data
     return tensor
 
 
