@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
 
 from stoker.order.given_samplers import Samplers
 from stoker.order.sampler import find_rank
@@ -19,8 +18,6 @@ class LoaderConfig(NamedTuple):
 
     dataset: Any
     batch_size: int | None
-    sampler: Any
-    batch_sampler: Any
     collate_fn: Callable[[Any], Any]
     drop_last: bool
     generator: torch.Generator | None
@@ -46,6 +43,7 @@ class LoaderConfig(NamedTuple):
     max_tokens: int | None
 
     shuffle: bool | str
+    samplers: Samplers
     seed: int | None  # the one in effect. None if order and randomness are drawn as in PyTorch.
     seed_is_drawn: bool  # so that a saved state may bring another
     draw_seed: int | None  # that of augmentations, where `seed` was not the user's choice for them
@@ -54,7 +52,7 @@ class LoaderConfig(NamedTuple):
 
     @property
     def batched(self) -> bool:
-        return self.batch_sampler is not None
+        return self.samplers.batched
 
     @property
     def optimizes(self) -> bool:
@@ -62,7 +60,7 @@ class LoaderConfig(NamedTuple):
 
     @property
     def iterable(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+        return self.samplers.outer is None
 
     @property
     def has_processes(self) -> bool:
@@ -75,17 +73,7 @@ class LoaderConfig(NamedTuple):
 
     @property
     def row_sampler(self) -> Any:
-        """The sampler of single rows, which PyTorch reaches only through the batch sampler."""
-        if self.batch_sampler is None:
-            return self.sampler
-        return getattr(self.batch_sampler, "sampler", self.batch_sampler)
-
-    @property
-    def samplers(self) -> Samplers:
-        if self.iterable:
-            return Samplers(None, None, self.batched)
-        outer = self.batch_sampler if self.batched else self.sampler
-        return Samplers(outer, self.row_sampler, self.batched)
+        return self.samplers.rows
 
     @property
     def ranks(self) -> tuple[int, int]:

@@ -41,6 +41,8 @@ def fetch_options(
 ) -> FetchOptions:
     has_seed, processes = config.seed is not None, config.has_processes
     threads = config.num_workers > 0 and not processes
+    # In a lone process without a seed, a generator that a table's code keeps just runs on.
+    seeds_own = is_ours(config.dataset) and (has_seed or processes or config.ranks[1] > 1)
     return FetchOptions(
         collate_fn=config.collate_fn,
         batched=config.batched,
@@ -50,8 +52,7 @@ def fetch_options(
         has_worker_init=config.num_workers > 0 and config.worker_init_fn is not None,
         # Threads share the global generators, so those cannot be seeded for each batch.
         seeds_global_generators=has_seed and not threads,
-        # In a lone process without a seed, a generator that the user's code keeps just runs on.
-        seeds_own_generators=is_ours(config.dataset) and (has_seed or processes or config.ranks[1] > 1),
+        seeds_own_generators=seeds_own,
         knows_order=knows_order,
         items=items,
         shuffles_blocks=getattr(config.row_sampler, "shuffle", None) == "block",

@@ -31,6 +31,7 @@ from stoker.loader.stats import Meter, Stats
 from stoker.media.item_cache import ItemCache
 from stoker.order import orders, sampler_epochs
 from stoker.order.by_length import LengthGrouping
+from stoker.order.given_samplers import Samplers
 from stoker.order.sampler import (
     EpochCounter,
     GroupedBatchSampler,
@@ -66,6 +67,27 @@ class DataLoader(data.DataLoader[Sample_co]):
     """
 
     use_stateful_dataloader = True  # has Accelerate save and load the state
+
+    seed: int | None
+    threads: int | None
+    worker_method: Literal["process", "thread"]
+    device: torch.device | str | int | None
+    shard: Literal["equal", "exact"] | None
+    rank: int | None
+    world_size: int | None
+    weights: Any
+    num_batches: int | None
+    on_error: Literal["raise", "replace"]
+    optimize: bool
+    by_length: str | int | None
+    max_tokens: int | None
+    _shuffle: bool | str
+    _sampler_given: bool
+    _seeds: Seeds
+    _grouping: LengthGrouping | None
+    _accelerated: bool
+    _meter: Meter
+    _resources: Resources
 
     def __init__(
         self,
@@ -130,31 +152,34 @@ class DataLoader(data.DataLoader[Sample_co]):
             self.collate_fn = collate
 
         # Lightning rebuilds a loader from plain attributes that are named like its parameters.
-        self.seed = seed
-        self.threads = threads
-        self.worker_method = worker_method
-        self.device = device
-        self.shard = shard
-        self.rank = rank
-        self.world_size = world_size
-        self.weights = weights
-        self.num_batches = num_batches
-        self.on_error = on_error
-        self.optimize = optimize
-        self.by_length = by_length
-        self.max_tokens = max_tokens
-        self._shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self._sampler_given = sampler is not None or batch_sampler is not None
-        self._seeds = Seeds()
+        # They bypass PyTorch's `__setattr__`, which takes longer than the rest of this.
+        vars(self).update(
+            seed=seed,
+            threads=threads,
+            worker_method=worker_method,
+            device=device,
+            shard=shard,
+            rank=rank,
+            world_size=world_size,
+            weights=weights,
+            num_batches=num_batches,
+            on_error=on_error,
+            optimize=optimize,
+            by_length=by_length,
+            max_tokens=max_tokens,
+            _shuffle=shuffle if isinstance(shuffle, str) else bool(shuffle),
+            _sampler_given=sampler is not None or batch_sampler is not None,
+            _seeds=Seeds(),
+            _grouping=None,
+            _accelerated=False,
+            _meter=Meter(),
+            _resources=Resources(items=ItemCache.of(dataset)),
+        )
         check(config := config_of(self))
 
-        self._grouping: LengthGrouping | None = None
         if by_length is not None and not self._sampler_given:
             self._grouping = grouping_for(config)
         self._seeds = choose_seeds(config, seed)
-        self._accelerated = False
-        self._meter = Meter()
-        self._resources = Resources(items=ItemCache.of(dataset))
         for each in samplers_with_epochs(config).values():
             sampler_epochs.watch(each)
         given = config.row_sampler
@@ -267,10 +292,11 @@ class DataLoader(data.DataLoader[Sample_co]):
     def _warn_if_unsplit(self) -> None:
         if self.shard or self._sampler_given:
             return
+        if (world := find_rank(self.rank, self.world_size)[1]) == 1:
+            return
         if isinstance(self.dataset, data.IterableDataset) and not isinstance(self.dataset, Stream):
             return  # it may split itself
-        world = find_rank(self.rank, self.world_size)[1]
-        if world > 1 and self._resources.notices.is_new("unsplit"):
+        if self._resources.notices.is_new("unsplit"):
             warnings.warn(
                 f"each of the {world} ranks will get all rows. To split them, pass shard='equal' "
                 "for training or shard='exact' for evaluation.",
@@ -353,9 +379,18 @@ def config_of(loader: DataLoader[Any]) -> LoaderConfig:
     return LoaderConfig(  # type: ignore[misc]
         *_public_options(loader),
         shuffle=loader._shuffle,
+        samplers=_samplers_of(loader),
         seed=loader._seeds.order,
         seed_is_drawn=loader._seeds.is_drawn,
         draw_seed=loader._seeds.of_draws(loader.generator),
         sampler_given=loader._sampler_given,
         reported_length=loader._IterableDataset_len_called,
     )
+
+
+def _samplers_of(loader: DataLoader[Any]) -> Samplers:
+    """Return the samplers as PyTorch reaches them: that of rows only through the batch sampler."""
+    outer, batched = loader._index_sampler, loader.batch_sampler is not None
+    if loader._dataset_kind == data._DatasetKind.Iterable:
+        return Samplers(None, None, batched)
+    return Samplers(outer, getattr(outer, "sampler", outer) if batched else outer, batched)

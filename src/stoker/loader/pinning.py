@@ -10,6 +10,7 @@ process PyTorch's pinning thread. Without workers, what the user's code makes is
 thread of the training loop, as in PyTorch.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -31,7 +32,7 @@ _SMALL = 1 << 16  # bytes below which a tensor is simply copied
 _blocks: "weakref.WeakValueDictionary[int, _PinnedBlock]" = weakref.WeakValueDictionary()
 
 
-def can_pin() -> bool:
+def _can_pin() -> bool:
     """Whether there is an accelerator for which memory can be pinned.
 
     Asking makes CUDA unusable in every later fork, so ask only if the user wants pinning.
@@ -109,6 +110,24 @@ class Pinner:
         budget.hold(tensor.untyped_storage(), rounded(size))
         buffers.count_as_in_use(tensor.untyped_storage(), size)
         return tensor
+
+
+def pinner_for(pin_memory: bool, device: Any, finds_all: bool) -> Pinner | None:
+    """Returns a `Pinner` if `pin_memory` or a CUDA device calls for one, and torch can pin."""
+    target = None if device is None else torch.device(device)
+    gpu = target if target is not None and target.type == "cuda" else None
+    if (pin_memory or gpu is not None) and _can_pin():
+        index = None if gpu is None else gpu.index
+        return Pinner(
+            torch.accelerator.current_device_index() if index is None else index, finds_all
+        )
+    if pin_memory:
+        warnings.warn(
+            "'pin_memory' argument is set as true but no accelerator is found, then "
+            "device pinned memory won't be used.",
+            stacklevel=8,
+        )
+    return None
 
 
 @dataclass(frozen=True)

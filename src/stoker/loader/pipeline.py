@@ -1,6 +1,5 @@
 """The way through an epoch: from the order to jobs, through the runner, and onto the device."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import islice, repeat
@@ -9,24 +8,20 @@ from typing import Any
 
 import torch
 
-from stoker.batch import generators
 from stoker.datasets.fetcher import Fetcher
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.tables import TableFetcher
-from stoker.loader import device, pinning, repeats
+from stoker.loader import device, repeats
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.caches import fill_caches
 from stoker.loader.config import LoaderConfig
 from stoker.loader.fetchers import choose_fetcher, fetch_options, is_ours
-from stoker.loader.pinning import Pinner
 from stoker.loader.read_ahead import ReadAhead
 from stoker.loader.resources import Resources
 from stoker.loader.runner import Runner
+from stoker.loader.starting import start_workers
 from stoker.loader.state.epoch import Epoch
 from stoker.loader.streams import stream_batches
-from stoker.loader.workers.processes import Processes
-from stoker.loader.workers.threads import Threads
-from stoker.loader.workers.workers import WorkerOptions, Workers
 from stoker.media.item_cache import ItemCache
 from stoker.order.computed_schedule import ComputedSchedule
 from stoker.order.given_samplers import stateful
@@ -47,11 +42,9 @@ def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Itera
         resources.items = ItemCache.of(config.dataset)
         options = fetch_options(config, schedule.is_known_ahead, resources.items)
     fetcher = resources.fetcher = choose_fetcher(config, options, resources.fetcher)
-    generator = _draw_as_pytorch_does(epoch, fetcher, resources)
-    workers = _workers(config, fetcher, generator, resources)
-    runner = Runner(
-        stack.enter_context(ThreadPool(config.threads)), workers, stack, resources.notices
-    )
+    workers = start_workers(epoch, fetcher, resources.workers)
+    pool = stack.enter_context(ThreadPool(config.threads))
+    runner = Runner(pool, workers, stack, resources.notices)
 
     if schedule is not None:
         if resources.items is not None and fetcher.traits.keeps_items:
@@ -124,67 +117,3 @@ def _iterable_batches(epoch: Epoch, fetcher: PlainFetcher, runner: Runner) -> It
     if config.has_processes and "repeats" not in runner.notices and repeats.may_repeat(config):
         batches = repeats.watched(batches, config.num_workers, runner.notices)
     return batches if resumes_itself else islice(batches, epoch.start.batch, None)
-
-
-def _draw_as_pytorch_does(
-    epoch: Epoch, fetcher: Fetcher, resources: Resources
-) -> torch.Generator | None:
-    """Do as PyTorch's `iter()`: start the sampler, draw a base seed, and for workers restart it.
-
-    Returns the generator from which the PyTorch loader behind the workers draws their base seed.
-    """
-    config, schedule, seeds = epoch.config, epoch.schedule, epoch.seeds
-    draws = config.seed is None and seeds.base is None
-    if draws and config.iterable and not is_ours(config.dataset):
-        seeds.base = 0  # PyTorch's loader draws it, and a resumed epoch need only know not to
-        return config.generator
-    if schedule is not None:
-        schedule.restart()
-    generator = None
-    if draws:
-        if config.has_processes and not is_ours(config.dataset):  # they get PyTorch's very seeds
-            generator = (config.generator or torch.default_generator).clone_state()
-        seeds.base = generators.draw_seed(config.generator)
-    starts_workers = config.num_workers and resources.workers.loader is None
-    if schedule is not None and starts_workers and (draws or isinstance(fetcher, PlainFetcher)):
-        schedule.restart()
-    if generator is None and (config.num_workers or config.iterable):
-        generator = torch.Generator().manual_seed(epoch.workers_seed())
-    return generator
-
-
-def _workers(
-    config: LoaderConfig, fetcher: Fetcher, generator: torch.Generator | None, resources: Resources
-) -> Workers:
-    options = WorkerOptions(
-        number=config.num_workers,
-        prefetch=config.prefetch_factor or 2,
-        timeout=config.timeout,
-        init=config.worker_init_fn,
-        context=config.multiprocessing_context,
-        # Elsewhere little is gained, and a saved position would not be exact.
-        in_order=config.in_order or not isinstance(fetcher, PlainFetcher),
-        generator=generator,
-        pinner=_pinner(config, fetcher),
-    )
-    if not config.has_processes:
-        return Threads(options)
-    return Processes(options, resources.workers if config.persistent_workers else None)
-
-
-def _pinner(config: LoaderConfig, fetcher: Fetcher) -> Pinner | None:
-    """Return a `Pinner` if `pin_memory` or a CUDA device calls for one, and torch can pin."""
-    target = None if config.device is None else torch.device(config.device)
-    gpu = target if target is not None and target.type == "cuda" else None
-    if (config.pin_memory or gpu is not None) and pinning.can_pin():
-        index = None if gpu is None else gpu.index
-        if index is None:
-            index = torch.accelerator.current_device_index()
-        return Pinner(index, finds_all=not fetcher.traits.hides_tensors)
-    if config.pin_memory:
-        warnings.warn(
-            "'pin_memory' argument is set as true but no accelerator is found, then "
-            "device pinned memory won't be used.",
-            stacklevel=8,
-        )
-    return None

@@ -1,12 +1,10 @@
 """Where a loader stands in its data: all that it takes to go on with the same rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """A point between two batches. Its fields are the keys of a saved state.
 
     With only an `epoch`, it is that epoch's start.
@@ -33,8 +31,8 @@ class Position:
     evens_shards: bool = True  # whether ranks that repeat a stream take turns with its files
 
     def save(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
     @classmethod
-    def load(cls, state: Mapping[str, Any]) -> Self:
-        return cls(**{each.name: state[each.name] for each in fields(cls) if each.name in state})
+    def load(cls, state: Mapping[str, Any]) -> "Position":
+        return cls(**{name: state[name] for name in cls._fields if name in state})

@@ -4,7 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import groupby, islice, repeat, takewhile
+from itertools import chain, groupby, islice, repeat, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class _Snapshot(NamedTuple):
     batches: int
     position: int
     state: Any
+    last_index: Any = None
 
 
 class _Sampled(NamedTuple):
@@ -37,8 +38,6 @@ class SamplerSchedule:
     To resume, it skips the batches already delivered, unless the sampler restores its own state.
     """
 
-    outdated_from = None
-
     def __init__(
         self, samplers: Samplers, seeds: SamplerSeeds, start: Position, *, is_known_ahead: bool
     ) -> None:
@@ -49,6 +48,8 @@ class SamplerSchedule:
             self.length: int | None = len(samplers.outer) - start.batch
         except (TypeError, NotImplementedError, OverflowError):
             self.length = None
+        self.outdated_from: int | None = None  # as in `ComputedSchedule`
+        self._requested = 0
         self._samplers, self._seeds, self._start = samplers, seeds, start
         self._generator, self._stateful = samplers.generator, samplers.stateful
         self._skip = start.batch if self._stateful is None else 0
@@ -63,7 +64,9 @@ class SamplerSchedule:
 
     def restart(self) -> None:
         """Call `iter` on the sampler, which PyTorch does once, or twice with workers."""
-        if self._replays:
+        if self.outdated_from is not None:
+            self._cut_again(self.outdated_from)
+        if self._replays or self._requested:
             return
         self._private_generator, self._seeds.order = self._seeds.private_generator(), None
         with self._private_generator, self._seeds.first_draws(self._generator):
@@ -71,7 +74,12 @@ class SamplerSchedule:
         self._has_drawn = self._seeds.order is not None  # true if it drew in `__iter__`
 
     def request(self, count: int) -> None:
-        """Do nothing, since the sampler itself is asked."""
+        """Notice if batches have been read ahead with a size that has changed since."""
+        outer = self._samplers.outer
+        if self.is_known_ahead and self._samplers.batched and outer.batch_size != self.batch_size:
+            if self._snapshots[-1].batches > self._requested and not outer.drop_last:
+                self.is_known_ahead, self.outdated_from, self.length = False, self._requested, None
+        self._requested = count
 
     def batches(self, key: np.uint64 | None) -> Iterator[Job]:
         """Yield a job for each batch."""
@@ -102,7 +110,7 @@ class SamplerSchedule:
 
     def progress(self, delivered: int) -> dict[str, Any]:
         """Return the fields of the `Position` that change from batch to batch."""
-        _, position, state = self._snapshot_after(delivered)
+        _, position, state, _ = self._snapshot_after(delivered)
         found = {"batch": self._start.batch + delivered, "position": position, "sampler": state}
         if self._draws_as_it_goes:
             drawn = self._generator_states.get(delivered)
@@ -129,13 +137,23 @@ class SamplerSchedule:
                 self._skip = 0
             taken = []
             for index in islice(self._iterator, count):
-                batches, position, _ = self._snapshots[-1]
+                batches, position, *_ = self._snapshots[-1]
                 taken.append(_Sampled(index, position))
                 is_sized = isinstance(index, list | tuple) or bool(getattr(index, "ndim", 0))
                 position += len(index) if is_sized else 1
-                self._snapshots.append(_Snapshot(batches + 1, position, self._copy_state()))
+                self._snapshots.append(_Snapshot(batches + 1, position, self._copy_state(), index))
                 self._note_draws(batches + 1)
         return taken
+
+    def _cut_again(self, kept: int) -> None:
+        """Take back the batches after the first `kept`, and cut their rows as they are asked for."""
+        taken_back = []
+        while self._snapshots[-1].batches > kept:
+            taken_back.append(self._snapshots.pop().last_index)
+        rows = chain.from_iterable(chain(reversed(taken_back), self._iterator or ()))
+        outer = self._samplers.outer
+        self._iterator = iter(lambda: list(islice(rows, outer.batch_size)), [])
+        self.outdated_from = None
 
     def _begin(self) -> Iterator[Any]:
         """Start the sampler, and wrap its iterator so that only `next` is ever called on it.

@@ -1,7 +1,6 @@
 """Splits the positions of an epoch's order between ranks, batch by batch."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -11,7 +10,7 @@ from stoker.arrays import Ints, offsets_of, ranges
 Tail = Literal["equal", "exact", "drop"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RankShare:
     """One rank's share of the positions from `start` to `stop`.
 
@@ -29,32 +28,19 @@ class RankShare:
     world: int = 1
     tail: Tail = "exact"
     strided: bool = False
+    full_batches: int = field(init=False)  # global ones
+    rest: int = field(init=False)  # the positions of a last, short global batch
+    rows: int = field(init=False)  # the positions that this rank takes
+    _last_batch: range = field(init=False)  # this rank's part of the `rest`
 
-    @cached_property
-    def full_batches(self) -> int:
-        """How many global batches are full."""
-        return (self.stop - self.start) // (self.size * self.world)
-
-    @property
-    def rest(self) -> int:
-        """How many positions are left over for a last, short global batch."""
-        return (self.stop - self.start) % (self.size * self.world)
-
-    @cached_property
-    def _last_batch(self) -> range:
-        """This rank's part of the last, short global batch, counted from its start."""
-        if self.tail == "drop":
-            return range(0)
-        per_rank, extra = divmod(self.rest, self.world)
+    def __post_init__(self) -> None:
+        self.full_batches, self.rest = divmod(self.stop - self.start, self.size * self.world)
+        per_rank, extra = divmod(0 if self.tail == "drop" else self.rest, self.world)
         if self.tail == "equal" and extra:
             per_rank, extra = per_rank + 1, 0
         first = self.rank * per_rank + min(self.rank, extra)
-        return range(first, first + per_rank + (self.rank < extra))
-
-    @cached_property
-    def rows(self) -> int:
-        """How many positions this rank takes."""
-        return self.full_batches * self.size + len(self._last_batch)
+        self._last_batch = range(first, first + per_rank + (self.rank < extra))
+        self.rows = self.full_batches * self.size + len(self._last_batch)
 
     def __len__(self) -> int:
         return self.full_batches + bool(self._last_batch)

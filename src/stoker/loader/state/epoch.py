@@ -1,7 +1,7 @@
 """One epoch of a loader: its random keys, its schedule, and the position that it has reached."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,7 +51,7 @@ class Epoch:
         is_endless = isinstance(sampler, OrderSampler) and sampler.num_batches
         if is_endless and start.batch and isinstance(schedule, ComputedSchedule):
             # With other ranks this epoch has another length, and the next starts after it.
-            self.start = replace(start, start=sampler.start(start.epoch))
+            self.start = start._replace(start=sampler.start(start.epoch))
             schedule.order = sampler.order(start)
             sampler.shift += schedule.share.stop - (sampler.start(1) - sampler.start(0))
 

@@ -37,6 +37,7 @@ class PersistentWorkers:
     """Holds the workers from epoch to epoch, with `persistent_workers`."""
 
     loader: DataLoader[Any] | None = None
+    dataset: Any = None  # that of the last epoch
 
 
 @dataclass(frozen=True)
