@@ -26,7 +26,7 @@ def choose_fetcher(
     if not options.batched:
         return PlainFetcher(dataset, options, "the loader has batch_size=None")
     try:
-        return known.fetcher_for(dataset, options)
+        return known.fetcher_for(dataset, options, previous)
     except NoFastPath as obstacle:
         return lifting.fetcher_for(dataset, options, str(obstacle), previous)
 

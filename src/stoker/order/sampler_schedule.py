@@ -49,6 +49,7 @@ class SamplerSchedule:
         except (TypeError, NotImplementedError, OverflowError):
             self.length = None
         self.outdated_from: int | None = None  # as in `ComputedSchedule`
+        self._sizes_due: list[int] = []  # of the batches requested since `outdated_from`
         self._requested = 0
         self._samplers, self._seeds, self._start = samplers, seeds, start
         self._generator, self._stateful = samplers.generator, samplers.stateful
@@ -77,8 +78,11 @@ class SamplerSchedule:
         """Notice if batches have been read ahead with a size that has changed since."""
         outer = self._samplers.outer
         if self.is_known_ahead and self._samplers.batched and outer.batch_size != self.batch_size:
+            self.batch_size, self.length = outer.batch_size, None
             if self._snapshots[-1].batches > self._requested and not outer.drop_last:
-                self.is_known_ahead, self.outdated_from, self.length = False, self._requested, None
+                self.is_known_ahead, self.outdated_from = False, self._requested
+        if self.outdated_from is not None:
+            self._sizes_due += [outer.batch_size] * (count - self._requested)
         self._requested = count
 
     def batches(self, key: np.uint64 | None) -> Iterator[Job]:
@@ -146,13 +150,13 @@ class SamplerSchedule:
         return taken
 
     def _cut_again(self, kept: int) -> None:
-        """Take back the batches after the first `kept`, and cut their rows as they are asked for."""
+        """Take back the batches after the first `kept`, and cut their rows anew."""
         taken_back = []
         while self._snapshots[-1].batches > kept:
             taken_back.append(self._snapshots.pop().last_index)
         rows = chain.from_iterable(chain(reversed(taken_back), self._iterator or ()))
-        outer = self._samplers.outer
-        self._iterator = iter(lambda: list(islice(rows, outer.batch_size)), [])
+        outer, sizes = self._samplers.outer, iter(self._sizes_due)
+        self._iterator = iter(lambda: list(islice(rows, next(sizes, outer.batch_size))), [])
         self.outdated_from = None
 
     def _begin(self) -> Iterator[Any]:

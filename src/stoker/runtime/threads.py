@@ -145,16 +145,16 @@ class ThreadPool:
     def stop(self) -> None:
         """Tell the threads to end, and wait for them for up to `_JOIN_TIMEOUT`."""
         self.stopped = True
-        if self._pid != os.getpid():
-            return
         self._queue.put(None)
-        if not self._threads:
+        # Forgotten, since a second call may come when the interpreter has cleared its modules.
+        threads, self._threads = self._threads, []
+        if not threads or self._pid != os.getpid():
             return
         deadline = time.monotonic() + _JOIN_TIMEOUT
         # The garbage collector can stop a pool from one of its own threads, which cannot join
         # itself.
-        if threading.current_thread() not in self._threads:
-            for thread in self._threads:
+        if threading.current_thread() not in threads:
+            for thread in threads:
                 thread.join(max(deadline - time.monotonic(), 0))
 
     def _enqueue(self, call: Callable[[], object]) -> None:

@@ -131,13 +131,16 @@ class Processes:
 
 
 @dataclass
-class _Feed:
-    """A sampler whose items can be replaced while the workers persist."""
+class _Feed(Iterator[Any]):
+    """A sampler whose items can be replaced while the workers persist.
+
+    It is its own iterator, or PyTorch would hold on to an epoch that was left early.
+    """
 
     items: Iterator[Any] = field(default_factory=lambda: iter(()))
 
-    def __iter__(self) -> Iterator[Any]:
-        return self.items
+    def __next__(self) -> Any:
+        return next(self.items)
 
 
 @dataclass
