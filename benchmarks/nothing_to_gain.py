@@ -75,6 +75,6 @@ def compare(folder, name):
             start = time.process_time()
             found = loop()
             seconds[key].append(time.process_time() - start)
-            batches[key] = found
+            batches[key] = found  # only now, since it frees the last turn's
         torch.testing.assert_close(*batches.values(), rtol=0, atol=0)
     return {key: len(batches[key]) / float(np.median(seconds[key])) for key in loops}

@@ -89,6 +89,13 @@ def own(title, workload, name, first, later, workers=0):
     ]
 
 
+def nothing_to_gain(title, name):
+    ours, theirs = (
+        Run("nothing", "nothing_to_gain.compare", (name,), key) for key in ("stoker", "torch")
+    )
+    return Row(f"nothing to gain: {title}", ours, "same arguments", (theirs,), 0.7)
+
+
 GATHER = peer("fragments", "fragments.gather")
 COMPRESSED = ("gzip_row", "lzf_64", "gzip_auto")
 PLAIN, BZ2 = (stock("sentences", "sentences.pytorch", suffix) for suffix in (".jsonl", ".bz2"))
@@ -195,6 +202,11 @@ ROWS = [
     *own("np.load", "arrays", "SavedArrays", 3, 3),
     *own("words", "arrays", "Words", 0.95, 0.95),
     *own("words on 2 workers", "arrays", "Words", 0.95, 0.95, workers=2),
+    nothing_to_gain("`next(iter(loader))` at each step", "one_batch_a_step"),
+    nothing_to_gain("a new loader for each 4 batches", "new_loaders"),
+    nothing_to_gain("150 rows an epoch", "short_epochs"),
+    nothing_to_gain("1,000 small `TensorDataset`s", "many_members"),
+    nothing_to_gain("a `collate_fn` with a call for each token", "helper_in_collate"),
     *pipeline("CIFAR-10: crop, flip, rotation, jitter", "cifar", "small jitter", 30, 30),
     *pipeline("CIFAR-10: crop, flip, AutoAugment", "cifar", "small policy", 30, 30),
     *pipeline("small JPEGs: crop, flip", "thumbnails", "small", 4, 50),

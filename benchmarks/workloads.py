@@ -187,6 +187,10 @@ def cells(out, scale, rng):
     anndata.AnnData(matrix, obs).write_h5ad(out / "cells.h5ad")
 
 
+def nothing(out, scale, rng):
+    """For rows whose data is in memory."""
+
+
 def ensure(root, name, scale):
     """The folder of a workload, which is written if it is not there."""
     if not (root / name).exists():

@@ -122,3 +122,8 @@ def test_persistent_workers_never_run_the_steps_of_an_earlier_table():
     assert ids(loader) == [10, 11, 12, 13]
     object.__setattr__(loader, "dataset", counting(4).map(lambda row: {"i": -row["i"]}))
     assert ids(loader) == (-np.arange(4)).tolist()
+
+
+def test_a_patched_default_collate_is_run(monkeypatch):
+    monkeypatch.setattr(data._utils.collate, "default_collate", len)
+    as_under_pytorch(lambda kind: list(kind(DATASETS["tensors"](8), 3)))

@@ -22,6 +22,7 @@ GLOBAL: list[AnyGenerator] = [
     torch.default_generator,
 ]
 
+_SEED = torch.empty((), dtype=torch.int64, device="cpu")
 _replay_lock = PerProcess(threading.RLock)
 
 
@@ -109,7 +110,7 @@ def _set_states(states: dict[AnyGenerator, Any]) -> None:
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """Draw a seed in the way that PyTorch's `DataLoader` and samplers draw theirs."""
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
+    return int(torch.empty_like(_SEED).random_(generator=generator).item())
 
 
 class PrivateTorchGenerator:

@@ -21,6 +21,8 @@ class PlainFetcher(Fetcher):
         )
 
     def finish(self, job: Job, progress: Any) -> Any:
+        if job.key is None:
+            return self.fetch(job.index)
         with self.options.seeded(job):
             return self.fetch(job.index)
 

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
+from torch.utils.data import default_collate
 
 from stoker.batch import generators
 from stoker.batch.collation import collate
@@ -148,12 +149,12 @@ class DataLoader(data.DataLoader[Sample_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        if collate_fn is None and self.batch_sampler is not None:
-            self.collate_fn = collate
 
         # Lightning rebuilds a loader from plain attributes that are named like its parameters.
         # They bypass PyTorch's `__setattr__`, which takes longer than the rest of this.
+        is_default = collate_fn is None and self.collate_fn is default_collate  # and not patched
         vars(self).update(
+            collate_fn=collate if is_default else self.collate_fn,
             seed=seed,
             threads=threads,
             worker_method=worker_method,
@@ -191,7 +192,8 @@ class DataLoader(data.DataLoader[Sample_co]):
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         if self.rank is not None or self.world_size is not None:
             check_ranks(config_of(self))
-        self._warn_if_unsplit()
+        if not self._meter.batches:
+            self._warn_if_unsplit()
         if (loaded := self._checkpointer.loaded) is not None:
             lightning.resume_fabric(self, loaded.epoch)
         iterator = LoaderIterator(self)

@@ -81,7 +81,7 @@ def _scheduled_batches(
     """The batches of a table or a map-style Dataset."""
     if epoch.config.on_error == "replace":
         runner.replacer = BadRowReplacer(schedule.pick_replacements, runner.notices)
-    if isinstance(fetcher, TableFetcher):
+    if type(fetcher) is TableFetcher:
         fill_caches(runner, fetcher.options, fetcher.step)
     traits = fetcher.traits
     key = epoch.rows_key() if traits.needs_keys or runner.replacer else None

@@ -45,7 +45,7 @@ class ItemCache:
     @staticmethod
     def of(dataset: object) -> "ItemCache":
         """Return the cache of the dataset's other loaders, or else a new one."""
-        return _by_dataset.setdefault(id(dataset), ItemCache())
+        return _by_dataset.get(id(dataset)) or _by_dataset.setdefault(id(dataset), ItemCache())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker that is being spawned shares the items. Any other copy starts empty."""

@@ -32,6 +32,8 @@ from stoker.usercode.shipped import is_as_shipped
 
 Schedule = ComputedSchedule | SamplerSchedule
 
+_METHODS = ("__iter__", "__len__")
+
 
 def schedule_for(samplers: Samplers, seeds: SamplerSeeds, start: Position) -> Schedule:
     """Return an epoch's schedule: a computed one if that is sure to match the samplers."""
@@ -39,7 +41,7 @@ def schedule_for(samplers: Samplers, seeds: SamplerSeeds, start: Position) -> Sc
     if not samplers.batched:
         size, drop_last, batch_sampler = 1, False, None
     elif type(outer) is GroupedBatchSampler or (
-        type(outer) is BatchSampler and is_as_shipped(outer)
+        type(outer) is BatchSampler and is_as_shipped(outer, *_METHODS)
     ):
         size, drop_last, batch_sampler = outer.batch_size, outer.drop_last, outer
     else:
@@ -49,7 +51,7 @@ def schedule_for(samplers: Samplers, seeds: SamplerSeeds, start: Position) -> Sc
         if (sampler.batch_size, sampler.drop_last) == (size, drop_last):
             make_order = partial(sampler.order, start)
             return ComputedSchedule(sampler.share(start), make_order, start, samplers.batched)
-    if not is_torch_sampler(sampler) or not is_as_shipped(sampler):
+    if not is_torch_sampler(sampler) or not is_as_shipped(sampler, *_METHODS):
         return SamplerSchedule(samplers, seeds, start, is_known_ahead=False)
 
     computed = partial(
@@ -62,8 +64,8 @@ def schedule_for(samplers: Samplers, seeds: SamplerSeeds, start: Position) -> Sc
     if type(sampler) is SequentialSampler:
         return computed(share, lambda: orders.sequential)
     if is_permutation(sampler) and share.stop:
-        make_order = partial(random_order, share.stop, samplers.generator, seeds)
-        return computed(share, make_order, final_generator=samplers.generator)
+        make_order = partial(random_order, share.stop, sampler.generator, seeds)
+        return computed(share, make_order, final_generator=sampler.generator)
     # A `RandomSampler` draws from a given generator as it goes, so reading further ahead would
     # change that generator's state. Torch's other samplers draw everything at their start.
     is_lazy = type(sampler) is RandomSampler and samplers.generator is not None
