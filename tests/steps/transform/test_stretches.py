@@ -30,7 +30,7 @@ def ours(files, transform, mode="RGB"):
     table = stoker.open({"x": files}).decode("x", mode=mode).transform("x", whole)
     loader = stoker.DataLoader(table, len(files), seed=0)
     assert "fused" in loader.explain()
-    return next(iter(loader))["x"][:, 0, 0]
+    return [batch["x"][:, 0, 0] for _ in ("fresh", "kept") for batch in loader]
 
 
 def fixed(tv):
@@ -41,6 +41,7 @@ def fixed(tv):
     yield from (tv.RandomInvert(1), tv.RandomSolarize(9, 1), tv.RandomPosterize(3, 1))
     yield from (tv.RandomEqualize(1), tv.RandomAutocontrast(1), tv.RandomAdjustSharpness(2, 1))
     yield from (tv.Resize(5), tv.CenterCrop(5), tv.Pad(1), tv.Pad(1, padding_mode="edge"))
+    yield from (tv.CenterCrop(8), tv.Compose([tv.Resize(8), tv.CenterCrop((8, 9))]))
     yield from (tv.RandomCrop(8, pad_if_needed=True), tv.RandomCrop(6, 1), tv.RandomResizedCrop(4))
     yield from (tv.RandomRotation(9), tv.RandomAffine(9), tv.RandomPerspective(p=1))
     yield from (tv.RandomHorizontalFlip(1), tv.GaussianBlur(3, 1))
@@ -61,12 +62,13 @@ def test_exif_survives_the_operations_that_pillow_passes_it_through(tmp_path, li
             (tmp_path / "a.png").write_bytes(file)
             image = transform(Image.open(tmp_path / "a.png").convert(mode))
             expected.append(image.getexif().get(ORIENTATION, 1))
-        assert ours(files, transform, mode)[:, 0].tolist() == expected, transform
+        for found in ours(files, transform, mode):
+            assert found[:, 0].tolist() == expected, transform
 
 
 def test_exif_goes_only_from_the_images_that_an_operation_is_applied_to():
     blacken = v1.RandomApply([v1.ColorJitter(brightness=(0, 0))])
-    found = ours([upside_down((9, 9))] * 20, blacken).tolist()
+    found = ours([upside_down((9, 9))] * 20, blacken)[0].tolist()
     assert {(orientation, corner > 0) for orientation, corner in found} == {(1, False), (3, True)}
 
 

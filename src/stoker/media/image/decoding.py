@@ -20,7 +20,7 @@ from stoker.media.image.canvas import Canvas
 from stoker.media.image.converted import Loss, decode_into, is_image_data, read_headers
 from stoker.media.image.draws import NO_DRAWS
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.pixels import Form, Infos
+from stoker.media.image.pixels import Form, Infos, without_dropped
 from stoker.media.image.stored import decode_stored
 from stoker.media.item_cache import KeptItems
 from stoker.media.medium import Header, Medium, Slices
@@ -144,7 +144,7 @@ class LazyImages:
         self.items, self.decoder, self._kept = items, decoder, kept
         self.form = form or decoder.form
         self.versions = items.versions()
-        self.infos: Infos | None = partial(_read_infos, items, decoder, self.versions)
+        self.infos: Infos | None = partial(_read_infos, items, decoder, self.versions, head)
         self._views = np.zeros((len(items), _VIEW_WORDS), np.int64)
         if kept:
             self.keys = items.keys(self.versions, f"{decoder.recipe()} then {head}")
@@ -265,16 +265,23 @@ def _interleaved(sizes: Ints, channels: int) -> Ints:
     return views
 
 
-def _read_infos(items: EncodedItems, decoder: ImageDecoder, versions: Ints) -> list[dict[Any, Any]]:
-    infos = []
-    for position, data in enumerate(each_file(items.read(versions))):
+def _read_infos(
+    items: EncodedItems, decoder: ImageDecoder, versions: Ints, head: Operation | None
+) -> list[dict[Any, Any]]:
+    """Return the `info` that each image has after `head`, which drops it if it pads, for one."""
+    files, infos = items.read(versions), []
+    for position, data in enumerate(each_file(files)):
         with among([position]), open_image(data) as image:
             if image.format == "PNG" and _has_late_metadata(data):
                 image.load()
             if image.mode != decoder.mode:
                 image.info.pop("transparency", None)  # it is of the mode that the file has
             infos.append(image.info)
-    return infos
+    if head is None:
+        return infos
+    canvas = Canvas(LazyImages(EncodedItems.of(files), decoder, None))
+    head.run(canvas, NO_DRAWS)  # it is never rendered, so nothing is decoded
+    return without_dropped(infos, canvas.lacks_info)
 
 
 def _has_late_metadata(png: Array) -> bool:

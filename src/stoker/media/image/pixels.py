@@ -108,6 +108,10 @@ class Pixels:
         return images
 
 
+def without_dropped(infos: list[dict[Any, Any]], is_dropped: Array) -> list[dict[Any, Any]]:
+    return [{} if dropped else info for info, dropped in zip(infos, is_dropped, strict=True)]
+
+
 def as_kind(tensor: torch.Tensor, kind: Kind) -> Any:
     """Wrap a tensor as one of torchvision's `tv_tensors`, if `kind` is one."""
     if kind not in ("image", "mask"):

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, Keys
+from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.errors import NoFastPath
 from stoker.media.image.bounding_boxes import BoundingBoxes
@@ -17,7 +16,7 @@ from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.casts import ApplyLookup, Convert
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.pixels import Form, ImageSource, Infos, Pixels
+from stoker.media.image.pixels import Form, ImageSource, Pixels, without_dropped
 from stoker.media.image.surface import Surface
 from stoker.steps.transform.stages import Stage
 
@@ -105,12 +104,9 @@ class Stretch:
             canvas.look_up_exactly()
         pixels = canvas.render()
         if (infos := given.source.infos) is not None and not canvas.drops_all_info:
-            pixels.infos = partial(_remaining, infos, canvas.lacks_info)
+            is_dropped = canvas.lacks_info
+            pixels.infos = lambda: without_dropped(infos(), is_dropped)
         return pixels
-
-
-def _remaining(infos: Infos, is_dropped: Array) -> list[dict[Any, Any]]:
-    return [{} if dropped else info for info, dropped in zip(infos(), is_dropped, strict=True)]
 
 
 def items_of(result: Result) -> list[Any]:
