@@ -140,6 +140,10 @@ def operations_in(code: types.CodeType) -> set[str]:
     return {instruction.operation for instruction in instructions_in(code)}
 
 
+def imports_in(code: types.CodeType) -> set[str]:
+    return {each.argument for each in instructions_in(code) if each.operation == "IMPORT_NAME"}
+
+
 def keywords_in(code: types.CodeType) -> set[str]:
     """Return the keywords of the calls in code, among other strings that stand in tuples."""
     tuples = [each for inner in codes_in(code) for each in inner.co_consts if type(each) is tuple]

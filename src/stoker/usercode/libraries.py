@@ -16,6 +16,11 @@ _WELL_KNOWN = {
     *("stoker", "numpy", "torch", "torchvision", "timm", "PIL"),
     *("scipy", "pandas", "h5py", "cv2", "transformers", "tokenizers"),
 }
+_TRUSTED = {
+    *("albucore", "albumentations", "imgaug", "kornia", "monai", "skimage", "sklearn"),
+    *("einops", "numba", "torchaudio"),
+    *("annotated_types", "pydantic", "pydantic_core", "typing_extensions"),  # for albumentations
+}
 _WITHOUT_FILE = ("<frozen", "<built-in", "<thread")
 
 
@@ -42,6 +47,14 @@ def is_well_known(module: str) -> bool:
     """Whether it is Python's, or belongs to one of the libraries that Stoker is written for."""
     package = package_of(module)
     return package in _WELL_KNOWN or (package in sys.stdlib_module_names and is_library(package))
+
+
+def is_trusted(module: str) -> bool:
+    """Whether it is a library's that touches no object of the user's but those that it is given.
+
+    Any other may be the user's own project, from a private index.
+    """
+    return is_well_known(module) or (package_of(module) in _TRUSTED and is_library(module))
 
 
 @functools.cache

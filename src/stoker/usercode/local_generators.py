@@ -8,7 +8,7 @@ import random
 import re
 import threading
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,11 +27,11 @@ from stoker.usercode.reach import reachable
 _SIGNS_OF_GENERATORS = re.compile("random|rng|seed|secrets|albumentations", re.IGNORECASE)
 
 
-def reached_by(*code: Any) -> list[AnyGenerator]:
+def reached_by(*code: Any, is_skimmed: Callable[[str], bool] = is_library) -> list[AnyGenerator]:
     """Return the generators that functions or objects can reach, other than the global ones."""
     return [
         item
-        for item in reachable(*code)
+        for item in reachable(*code, is_skimmed=is_skimmed)
         if issubclass(type(item), AnyGenerator)
         and item not in generators.GLOBAL
         and not isinstance(item, random.SystemRandom)  # which has no state to copy

@@ -1,6 +1,7 @@
 """Finds the objects that a piece of code can reach, without running any of it.
 
-This is a search, and no proof: it can miss what code looks up by a computed name.
+This is a search, and no proof: it can miss what code looks up by a computed name. `confinement.py`
+says when it has missed nothing.
 """
 
 import gc
@@ -8,8 +9,9 @@ import heapq
 import inspect
 import sys
 import types
+import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -23,29 +25,39 @@ from stoker.usercode.shipped import ENTRY_POINTS
 
 # Their code keeps nothing of the user's, and no random generator but the global ones.
 _STATELESS_PACKAGES = sys.stdlib_module_names | {"numpy", "torch", "stoker"}
-_ATOMS = {type(None), bool, int, float, complex, str, bytes}
+# A logger leads to all others, and an abstract class to each class that it was asked about.
+_NOT_ENTERED = {"stoker", "logging", "_abc"}
+ATOMS = {type(None), bool, int, float, complex, str, bytes}
 # The search must be quick, and must not make a forked worker copy the pages of a dataset.
-_MOST_ITEMS = 2_000
-_MOST_OBJECTS = 50_000
+MOST_ITEMS = 2_000
+MOST_OBJECTS = 50_000
 
 
-def reachable(*roots: Any) -> list[Any]:
+def reachable(*roots: Any, is_skimmed: Callable[[str], bool] = is_library) -> list[Any]:
     """Return the objects that `roots` lead to.
 
     It follows attributes, items, classes, closures, defaults and the globals that code names. Of a
     long container it takes the first items. Stoker's tables and loaders are not entered.
     """
-    found: dict[int, Any] = {}
+    return [item for item, _ in search(roots, is_skimmed)]
+
+
+def search(root: Any, is_skimmed: Callable[[str], bool]) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield `root` and each object that it leads to, with those that the object refers to.
+
+    The code of a module that `is_skimmed` is followed only within that module.
+    """
+    seen: dict[int, Any] = {}  # holding each keeps its id from reuse
     # What has the fewest siblings on its way comes first, so that data cannot use up the search.
-    waiting: list[tuple[int, int, Any]] = [(1, 0, roots)]
-    while waiting and len(found) < _MOST_OBJECTS:
+    waiting: list[tuple[int, int, Any]] = [(1, 0, root)]
+    while waiting:
         crowd, _, item = heapq.heappop(waiting)
-        referents = [each for each in _referents_of(item) if type(each) not in _ATOMS]
-        for referent in referents:
-            if id(referent) not in found:
-                found[id(referent)] = referent
-                heapq.heappush(waiting, (crowd * len(referents), len(found), referent))
-    return list(found.values())
+        referents = [each for each in _referents_of(item, is_skimmed) if type(each) not in ATOMS]
+        yield item, referents
+        for referent in referents if len(seen) < MOST_OBJECTS else ():
+            if id(referent) not in seen:
+                seen[id(referent)] = referent
+                heapq.heappush(waiting, (crowd * len(referents), len(seen), referent))
 
 
 def names_reached_by(*roots: Any) -> set[str]:
@@ -72,30 +84,35 @@ def _functions_among(items: Iterable[Any]) -> list[types.FunctionType]:
     return [item for item in items if type(item) is types.FunctionType]
 
 
-def _referents_of(item: Any) -> list[Any]:
+def _referents_of(item: Any, is_skimmed: Callable[[str], bool]) -> list[Any]:
     # A proxy can fool `isinstance`, and runs code when it is asked.
     kind = type(item)
     if kind is types.FunctionType:
         held = [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
-        return [*filter(None, held), *_globals_of(item)]
+        return [*filter(None, held), *_globals_of(item, is_skimmed)]
     if issubclass(kind, type):
-        return [] if _is_stateless(str(item.__module__)) else [*_members_of(item), *item.__bases__]
+        if _is_stateless(module := str(item.__module__)):
+            return []
+        members = _members_in_use(item) if is_skimmed(module) else vars(item).values()
+        return [*members, *item.__bases__]
     if issubclass(kind, types.ModuleType | types.FrameType | types.CodeType):
         return []
-    if str(kind.__module__).startswith("stoker."):
+    if package_of(str(kind.__module__)) in _NOT_ENTERED:
         return []
+    if "cython_function" in kind.__name__ and is_skimmed(str(item.__module__)):
+        return []  # or it would lead to all the globals of its module
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(item)]
     if kind is dict:
-        return list(islice(item.values(), _MOST_ITEMS))
+        return list(islice(item.values(), MOST_ITEMS))
     if kind is list or kind is tuple or kind is deque:
-        return list(islice(item, _MOST_ITEMS))
-    return gc.get_referents(item)[-_MOST_ITEMS:]
+        return list(islice(item, MOST_ITEMS))
+    return gc.get_referents(item)[-MOST_ITEMS:]
 
 
-def _members_of(kind: type) -> list[Any]:
-    """A class's variables and methods. Of a library's methods, those that loading a row can run."""
+def _members_in_use(kind: type) -> list[Any]:
+    """A class's variables, and those of its methods that loading a row can run."""
     members = vars(kind)
-    if not is_library(str(kind.__module__)):
-        return list(members.values())
     names = list(ENTRY_POINTS)
     for name in names:
         if type(method := members.get(name)) is types.FunctionType:
@@ -103,17 +120,14 @@ def _members_of(kind: type) -> list[Any]:
     return [x for name, x in members.items() if name in names or not hasattr(type(x), "__get__")]
 
 
-def _globals_of(function: types.FunctionType) -> list[Any]:
-    """The globals that a function names, and what it names in the modules that it uses.
-
-    A library's functions are followed within their own module only.
-    """
+def _globals_of(function: types.FunctionType, is_skimmed: Callable[[str], bool]) -> list[Any]:
+    """The globals that a function names, and what it names in the modules that it uses."""
     module = module_of(function)
     if _is_stateless(module):
         return []
-    names = dict.fromkeys(names_in(function.__code__))
+    names = [name for name in dict.fromkeys(names_in(function.__code__)) if name != "__spec__"]
     values = [function.__globals__[name] for name in names if name in function.__globals__]
-    if is_library(module):
+    if is_skimmed(module):
         return [x for x in values if not _is_definition(x) or x.__module__ == module]
     values += [sys.modules[name] for name in names if name in sys.modules]  # imports in its body
     entered = set()

@@ -129,11 +129,11 @@ def _belongs(value: Any, owner: Namespace, name: str) -> bool:
     if not callable(inner):
         return True
     if isinstance(inner, type):
-        return is_library(inner.__module__)
+        return _may_use(home, inner.__module__)
     if isinstance(inner, types.BuiltinFunctionType):  # `torch.linalg.lstsq` is "linalg_lstsq"
         return inner.__name__.endswith(name.lstrip("_"))
     if not isinstance(inner, types.FunctionType):
-        return _is_library_callable(inner) and path not in _defined_in(home)
+        return _is_library_callable(inner, home) and path not in _defined_in(home)
     if (module_of(inner), inner.__code__.co_qualname) == (home, path):
         decorators = [module_of(x) for x in wrappers if isinstance(x, types.FunctionType)]
         return all(is_well_known(x) or package_of(x) == package_of(home) for x in decorators)
@@ -141,15 +141,20 @@ def _belongs(value: Any, owner: Namespace, name: str) -> bool:
         return True
     # An import or an alias, unless it displaces another function, as after `F.hflip = F.vflip`.
     is_renamed = inner.__name__ != name and name in _defined_in(module_of(inner))
-    return not is_renamed and path not in _defined_in(home)
+    return _may_use(home, module_of(inner)) and not is_renamed and path not in _defined_in(home)
 
 
-def _is_library_callable(value: Any) -> bool:
+def _may_use(home: str, module: str) -> bool:
+    """Whether a library may have taken code from this module. A patch can come from an index."""
+    return is_well_known(module) if is_well_known(home) else is_library(module)
+
+
+def _is_library_callable(value: Any, home: str) -> bool:
     """Of Python's own callable objects only a few count, since a mock is one too."""
     module = type(value).__module__
     if module in ("builtins", "typing", "types") or module.startswith("_cython"):
         return True
-    return is_library(module) and package_of(module) not in sys.stdlib_module_names
+    return _may_use(home, module) and package_of(module) not in sys.stdlib_module_names
 
 
 def _layers_of(value: Any) -> Iterator[Any]:

@@ -1,11 +1,16 @@
 """Transforms that pass something to each other give PyTorch's batches, and others stay fused."""
 
+import contextvars
 import importlib
+import inspect
 import itertools
+import logging
 import os
 import random
 import sys
+import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -158,25 +163,18 @@ def test_on_workers_and_in_a_table(folder):
     same(next(iter(stoker.DataLoader(table, 6)))["image"], expected, atol=1e-5)
 
 
-def test_a_project_that_came_from_an_index_is_not_trusted(folder, tmp_path, monkeypatch):
-    (info := tmp_path / "site" / "notebook-1.dist-info").mkdir(parents=True)
-    (info / "RECORD").write_text("width_notes.py,,\n")
-    (info.parent / "width_notes.py").write_text(
-        "widths = []\n"
-        "def write(image): return widths.append(image.width) or image\n"
-        "def read(value): return value + widths[-1]\n"
-    )
-    monkeypatch.syspath_prepend(info.parent)
-    module = importlib.import_module("width_notes")
-    as_pytorch(folder, lambda: ([module.write, SIZED, FLOATS, module.read],))
-
-
 def seeding(seed):
     def part(image):
         seed(image.width)
         return image
 
     return lambda: [part, v1.RandomCrop(5), FLOATS]
+
+
+def seed_after_import(seed):
+    from torch import manual_seed
+
+    manual_seed(seed)
 
 
 def steers_a_transform():
@@ -197,6 +195,16 @@ def steers_an_option():
         return image
 
     return [steer, SIZED, FLOATS, v1.Normalize(mean, [1.0])]
+
+
+def steers_a_view(zeros):
+    statistics = zeros((2, 1)) + 1
+
+    def steer(image):
+        statistics[0] = image.width
+        return image
+
+    return [steer, SIZED, FLOATS, v1.Normalize(statistics[0], [1.0])]
 
 
 def reuses_an_image():
@@ -230,6 +238,10 @@ SINGLE_PARTS = {
     "seeds under another name": seeding(start_from),
     "seeds the generator itself": seeding(lambda n: torch.default_generator.manual_seed(n)),
     "seeds through a library": seeding(random_seed),
+    "seeds by a computed name": seeding(lambda n: getattr(torch, f"manual_{'seed'}")(n)),
+    "seeds through an import": seeding(seed_after_import),
+    "steers a view of an array": lambda: steers_a_view(np.zeros),
+    "steers a view of a tensor": lambda: steers_a_view(torch.zeros),
     "steers a transform": steers_a_transform,
     "steers an option": steers_an_option,
     "reuses an image": reuses_an_image,
@@ -243,6 +255,102 @@ SINGLE_PARTS = {
 @pytest.mark.parametrize("name", SINGLE_PARTS)
 def test_one_part_with_state_among_others_without(folder, name):
     as_pytorch(folder, lambda: (SINGLE_PARTS[name](),))
+
+
+STEERED = v1.Resize(20)
+THIS_MODULE, WEAKLY_HELD = sys.modules[__name__], weakref.ref(STEERED)
+IN_CONTEXT = contextvars.ContextVar("steered")
+IN_AN_ARRAY = np.array([None, STEERED])
+FAR_DOWN = {**dict.fromkeys(range(5_000)), "last": STEERED}
+IN_A_LOADER = stoker.DataLoader([STEERED])
+NAME = "STEERED"
+
+
+def by_import():
+    import sys as system
+
+    return getattr(system.modules[__name__], NAME)
+
+
+# Each gets hold of a known transform that no name in its code leads to.
+LOOKUPS = {
+    "globals": lambda: globals()[NAME],
+    "eval": lambda: eval(NAME),
+    "getattr": lambda: getattr(THIS_MODULE, NAME),
+    "a module's dict": lambda: THIS_MODULE.__dict__[NAME],
+    "sys.modules": lambda: getattr(sys.modules[__name__], NAME),
+    "importlib": lambda: getattr(importlib.import_module(__name__), NAME),
+    "an import": by_import,
+    "a frame": lambda: inspect.currentframe().f_globals[NAME],
+    "a function's globals": lambda: closure.__globals__[NAME],
+    "a weak reference": lambda: WEAKLY_HELD(),
+    "a context variable": lambda: IN_CONTEXT.get(),
+    "an array of objects": lambda: IN_AN_ARRAY[1],
+    "a long registry": lambda: FAR_DOWN["last"],
+    "a loader": lambda: IN_A_LOADER.dataset[0],
+}
+
+
+def steering(find):
+    def steer(image):
+        find().size = image.width
+        return image
+
+    return steer
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_part_that_steers_a_known_one_without_naming_it(folder, name):
+    IN_CONTEXT.set(STEERED)
+    parts = [steering(LOOKUPS[name]), STEERED, v1.CenterCrop(5), FLOATS]
+    as_pytorch(folder, lambda: (parts,))
+    table = stoker.open(folder).transform("image", v1.Compose(parts))
+    [(expected, _)] = data.DataLoader(datasets.ImageFolder(folder, v1.Compose(parts)), 6)
+    same(next(iter(stoker.DataLoader(table, 6)))["image"], expected, atol=1e-5)
+
+
+def test_a_part_that_steers_through_its_workers_dataset(folder):
+    steer = steering(lambda: data.get_worker_info().dataset.transform.transforms[1])
+    as_pytorch(folder, lambda: ([steer, v1.Resize(20), v1.CenterCrop(5), FLOATS],), workers=1)
+
+
+PROJECT = {
+    "__init__": "",
+    "state": """
+import random
+from torchvision.transforms import Resize
+resize, widths, rng = Resize(20), [], random.Random(0)
+""",
+    "helpers": "import torch\ndef seed(image): return torch.manual_seed(image.width) and image",
+    "parts": """
+from . import state
+from .helpers import seed
+def write(image): return state.widths.append(image.width) or image
+def read(value): return value + state.widths[-1]
+def steer(image): return setattr(state.resize, "size", image.width) or image
+def seeds(image): return seed(image)
+def turn(image): return image.rotate(state.rng.uniform(0, 90))
+def unchanged(self, image): return image
+""",
+}
+
+
+def test_a_project_that_came_from_an_index_is_not_trusted(folder, tmp_path, monkeypatch):
+    (info := tmp_path / "site" / "widths-1.dist-info").mkdir(parents=True)
+    (info / "RECORD").write_text("widths/__init__.py,,\n")
+    (package := info.parent / "widths").mkdir()
+    for name, text in PROJECT.items():
+        (package / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(info.parent)
+    own = importlib.import_module("widths.parts")
+    as_pytorch(folder, lambda: ([own.write, SIZED, FLOATS, own.read],))
+    as_pytorch(folder, lambda: ([own.steer, own.state.resize, v1.CenterCrop(5), FLOATS],))
+    as_pytorch(folder, lambda: ([own.seeds, v1.RandomCrop(5), FLOATS],))
+    pairs = stoker.open(folder).select({"left": "image", "right": "image"})
+    pair = pairs.transform(["left", "right"], own.turn)[0]
+    same(pair["left"], pair["right"])
+    monkeypatch.setattr(v2.RandomInvert, "forward", own.unchanged)
+    as_pytorch(folder, lambda: ([SIZED, v2.RandomInvert(1), FLOATS],))
 
 
 def test_two_parts_that_draw_do_so_in_pytorchs_order(folder):
@@ -262,6 +370,26 @@ def test_what_cannot_share_anything_stays_fused(folder):
         ([Notes().write, SIZED, FLOATS, v1.Lambda(lambda x: x * 2 - 1)], lambda y: y + 1),
     ]:
         assert "Resize, ToTensor fused" in as_pytorch(folder, lambda: (parts, target))  # noqa: B023
+
+
+class Everyday(v2.Transform):
+    """It is not pure, but all that it can get hold of is in plain sight."""
+
+    def __init__(self):
+        super().__init__()
+        self.paths, self.rng = [f"{n}.png" for n in range(5_000)], np.random.default_rng(0)
+
+    def transform(self, image, _):
+        import math
+
+        self.last = time.time(), math.pi, os.path.basename(self.paths[0]), self.rng.random()
+        logging.debug("%s", self.__class__.__name__)
+        return getattr(ImageOps, f"mir{'ror'}")(Image.fromarray(np.array(image)))
+
+
+def test_one_unproved_part_leaves_the_others_fused(folder):
+    explained = as_pytorch(folder, lambda: ([Everyday(), SIZED, FLOATS],))
+    assert "Resize, ToTensor fused" in explained
 
 
 def test_views_with_random_parts_of_the_users_stay_views(folder):

@@ -14,6 +14,7 @@ from stoker.media.image.operations.registry import Composed, name_of
 from stoker.media.image.pixels import as_kind, form_of
 from stoker.steps.transform.stretches import RowContext
 from stoker.usercode import local_generators
+from stoker.usercode.libraries import is_trusted
 
 Sample = tuple[Any, ...]  # a Python object for each field
 
@@ -26,7 +27,7 @@ def call_on_each(
     replay = None
     replays = rows.frames is not None or len(samples[0]) > 1
     # They are looked for in each batch that needs them, since a transform may make new ones.
-    find_generators = cache(partial(local_generators.reached_by, transforms))
+    find_generators = cache(partial(local_generators.reached_by, transforms, is_skimmed=is_trusted))
 
     def new_replay() -> generators.Replay:
         return generators.Replay(find_generators())

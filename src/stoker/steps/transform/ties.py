@@ -2,18 +2,24 @@
 
 Stoker runs one transform on a whole batch before the next. That would go wrong if one noted, say,
 an angle for a later one to use: every row would get the angle of the last. So Python transforms run
-apart only where `usercode/effects.py` proves that nothing can pass between them.
+apart only where `usercode/effects.py` proves that nothing can pass between them. A known
+transform joins them unless `usercode/confinement.py` shows that they cannot get hold of it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.arrays import Array
+from stoker.batch import transport
+from stoker.batch.tensors import from_tensor
+from stoker.usercode.confinement import all_reachable
 from stoker.usercode.effects import Dependencies, is_library_transform, settings_of
-from stoker.usercode.reach import can_seed, reachable
+from stoker.usercode.reach import can_seed
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,19 +45,26 @@ def tied_among(behaviours: Sequence[Behaviour]) -> set[Behaviour]:
         tied.update(each for each in in_python if each.may_draw)
     if impure and len(behaviours) > 1:
         tied.update(each for each in in_python if each.dependencies and each.dependencies.variables)
-        reached = reachable(*(each.transform for each in impure))
+        reached = all_reachable(*(each.transform for each in impure))
+        if reached is None:
+            return set(behaviours)
         if can_seed(reached):
             tied.update(each for each in behaviours if each.may_draw or not each.is_fused)
-        ids = set(map(id, reached))
-        tied.update(each for each in behaviours if not ids.isdisjoint(_mutable_settings(each)))
+        ids, arrays = set(map(id, reached)), _arrays_among(reached)
+        tied.update(each for each in behaviours if _can_be_steered(each.transform, ids, arrays))
     return tied if len(tied) > 1 else set()
 
 
-def _mutable_settings(behaviour: Behaviour) -> list[int]:
-    """Return the ids of the objects through which other code could change a library's transform."""
-    return [
-        id(setting)
-        for setting in settings_of(behaviour.transform)
-        if is_library_transform(setting)
-        or isinstance(setting, list | dict | np.ndarray | torch.Tensor)
-    ]
+def _can_be_steered(transform: Any, ids: set[int], arrays: list[Array]) -> bool:
+    """Whether code that holds these objects and arrays could change a library's transform."""
+    settings = settings_of(transform)
+    mutable = [x for x in settings if is_library_transform(x) or isinstance(x, list | dict)]
+    return not ids.isdisjoint(map(id, mutable)) or any(
+        np.may_share_memory(*pair) for pair in product(_arrays_among(settings), arrays)
+    )
+
+
+def _arrays_among(items: list[Any]) -> list[Array]:
+    tensors = [x.detach() for x in items if type(x) in (torch.Tensor, torch.nn.Parameter)]
+    arrays = [x for x in items if issubclass(type(x), np.ndarray)]
+    return arrays + [from_tensor(tensor) for tensor in tensors if transport.is_plain(tensor)]
