@@ -37,12 +37,14 @@ class DataError(Exception):
 
 
 class BadItem(Exception):
-    """An item, such as an image, cannot be decoded. The message says why and what to do.
+    """The value at `position` of a batch is at fault, such as an image that cannot be decoded.
 
-    The step that knows its file and row turns it into a `DataError`.
+    The message says why and what to do. The step that knows its file and row makes a `DataError`.
     """
 
-    position = 0  # of the item in its batch
+    def __init__(self, message: str, position: int = 0) -> None:
+        super().__init__(message)
+        self.position = position
 
 
 class NoFastPath(Exception):

@@ -8,7 +8,7 @@ import torch
 from stoker.arrays import Array, DType
 from stoker.batch import buffers
 from stoker.batch.tensors import numpy_type
-from stoker.batch.values import RowError
+from stoker.errors import BadItem
 
 # What stands for a missing number in a CSV file, whose column may be text for a code such as 007.
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null"})
@@ -25,7 +25,7 @@ def parse_dtype(given: Any) -> DType:
 
 
 def converted(array: Array, dtype: DType) -> Array:
-    """Return `array.astype(dtype)`, or raise `RowError` where that would wrap or overflow."""
+    """Return `array.astype(dtype)`, or raise `BadItem` where that would wrap or overflow."""
     if array.dtype == dtype:
         return array
     out = buffers.empty(array.shape, dtype)
@@ -86,9 +86,9 @@ def _parse_into(out: Array, array: Array) -> None:
                     raise _does_not_fit(position, array[position], out.dtype) from None
 
 
-def _does_not_fit(position: int, value: object, dtype: DType) -> RowError:
+def _does_not_fit(position: int, value: object, dtype: DType) -> BadItem:
     remedy = "Choose a wider dtype, or mend it in .map first."
-    return RowError(position, f"{value!r:.60} does not fit {dtype}. {remedy}")
+    return BadItem(f"{value!r:.60} does not fit {dtype}. {remedy}", position)
 
 
 def _is_missing(item: object) -> bool:

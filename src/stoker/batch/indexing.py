@@ -8,10 +8,11 @@ from stoker.arrays import Array
 from stoker.batch.box import Axis, Box, Shape, positions
 from stoker.batch.field import Field
 from stoker.batch.meaning import Dimension
-from stoker.batch.values import RowError, Values, as_array, objects, stacked_if_alike
+from stoker.batch.values import Values, as_array, objects, stacked_if_alike
+from stoker.errors import BadItem
 
 
-class RowIndexError(RowError, IndexError):
+class RowIndexError(BadItem, IndexError):
     """The index does not fit one row."""
 
 
@@ -83,7 +84,7 @@ def index_rows(values: Values, index: Any, axes: int) -> Array:
             rows[position] = _index_row(np.asarray(row), selectors_of(index, axes), axes)
     except IndexError as error:
         remedy = "Leave out such rows with .filter, or use a slice."
-        raise RowIndexError(position, f"{error}. {remedy}") from None
+        raise RowIndexError(f"{error}. {remedy}", position) from None
     return rows
 
 

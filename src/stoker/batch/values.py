@@ -15,6 +15,7 @@ from stoker import kernels
 from stoker.arrays import Array, DType, Ints, address, ints, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.field import Field
+from stoker.errors import BadItem
 
 _SAMPLE_SIZE = 64  # the most nested objects that `size_of` measures
 
@@ -101,19 +102,11 @@ class ByBatch:
         return self.arrays[rows.start]
 
 
-class RowError(Exception):
-    """The row at `position` of a batch is at fault. Its step adds where that row is stored."""
-
-    def __init__(self, position: int, message: str) -> None:
-        super().__init__(message)
-        self.position = position
-
-
 def map_items(function: Callable[[Values], Values], rows: Ragged) -> Ragged:
-    """Apply `function` to the items of all rows at once. A `RowError` then names the item's row."""
+    """Apply `function` to the items of all rows at once. A `BadItem` then names the item's row."""
     try:
         return Ragged(function(rows.values), rows.offsets)
-    except RowError as error:
+    except BadItem as error:
         error.position = int(np.searchsorted(rows.offsets, error.position, "right")) - 1
         raise
 

@@ -121,9 +121,8 @@ class EncodedItems:
                 sizes[number] = File(paths[number]).size  # which says why it cannot be found
             found: Values = _read_files(paths, sizes)
         except DataError as error:
-            bad = BadItem(error.args[0])
-            bad.position = int(files[_number_of(error.tagged_path, paths)])
-            raise bad from error
+            position = int(files[_number_of(error.tagged_path, paths)])
+            raise BadItem(error.args[0], position) from error
         if len(others):
             found = merge([found, self.take(others).blobs], [files, others])
         assert isinstance(found, Blobs)

@@ -10,8 +10,8 @@ from stoker.arrays import DType
 from stoker.batch.box import Wanted
 from stoker.batch.casting import converted, parse_dtype
 from stoker.batch.field import Field
-from stoker.batch.values import Blobs, Ragged, RowError, Values, as_array, map_items, objects
-from stoker.errors import DataError
+from stoker.batch.values import Blobs, Ragged, Values, as_array, map_items, objects
+from stoker.errors import BadItem, DataError
 from stoker.query.plan import error_at
 from stoker.query.shapes import decoded
 from stoker.query.step import Needs, Reading, Request, Step
@@ -38,7 +38,7 @@ class Cast(Step):
             try:
                 if box.form != "shape":
                     batch[name] = self._cast(batch[name], name)
-            except RowError as error:
+            except BadItem as error:
                 raise error_at(self, request, error.position, name, str(error)) from None
         return batch
 
@@ -58,7 +58,7 @@ class Cast(Step):
             for position, row in enumerate(array.flat):
                 try:
                     rows.append(converted(np.asarray(row), dtype))
-                except RowError as error:
+                except BadItem as error:
                     error.position = position * len(array) // array.size
                     raise
             return objects(rows).reshape(array.shape)

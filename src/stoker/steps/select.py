@@ -12,8 +12,8 @@ from stoker.batch import buffers
 from stoker.batch.box import LOOSE, Axis, Box, Wanted
 from stoker.batch.field import Field
 from stoker.batch.indexing import index_rows, indexed_dimensions, indexed_shape, parse_axes
-from stoker.batch.values import Ragged, RowError, Values, map_items, objects, private, take
-from stoker.errors import no_such_field
+from stoker.batch.values import Ragged, Values, map_items, objects, private, take
+from stoker.errors import BadItem, no_such_field
 from stoker.formats.options import holder
 from stoker.query.plan import error_at
 from stoker.query.shapes import decoded, fit
@@ -101,7 +101,7 @@ class Select(Step):
                     values = private(values, self.schema.fields[name])
                 if input_box is None:
                     values = fit(pick.cut(values), box, self, request, name)
-            except RowError as error:
+            except BadItem as error:
                 raise error_at(self, request, error.position, name, str(error)) from None
             batch[name] = values
         return batch
@@ -164,7 +164,7 @@ def _member_of(member: str, records: Values) -> Values:
     for position, row in enumerate(records):
         if not isinstance(row, np.ndarray) and not (isinstance(row, Mapping) and member in row):
             message = f"expected a record with {member!r}, found {row!r:.80}. Use .map instead."
-            raise RowError(position, message)
+            raise BadItem(message, position)
     return objects(row[member] for row in records)
 
 

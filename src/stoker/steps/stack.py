@@ -12,8 +12,8 @@ from stoker.batch import buffers
 from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.casting import convert_into, parse_dtype
 from stoker.batch.field import Field
-from stoker.batch.values import Batch, RowError, Values, as_array, objects
-from stoker.errors import DataError
+from stoker.batch.values import Batch, Values, as_array, objects
+from stoker.errors import BadItem, DataError
 from stoker.query import plan
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
@@ -144,7 +144,7 @@ class StackFields(Step):
             for name, column, target in zip(names, columns, tile, strict=True):
                 try:
                     convert_into(target, column[section])
-                except RowError as error:
+                except BadItem as error:
                     position = section.start + error.position
                     raise plan.error_at(
                         self.inputs[0], request, position, name, str(error)

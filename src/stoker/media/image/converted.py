@@ -53,9 +53,7 @@ def read_headers(data: Array, offsets: Ints, mode: str) -> Ints:
     for position in np.flatnonzero(formats == columns.OTHER).tolist():
         try:
             with open_image(data[offsets[position] : offsets[position + 1]]) as image:
-                headers[position, columns.HEIGHT], headers[position, columns.WIDTH] = image.size[
-                    ::-1
-                ]
+                headers[position, [columns.WIDTH, columns.HEIGHT]] = image.size
         except BadItem as error:
             error.position = position
             raise

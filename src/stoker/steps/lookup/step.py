@@ -9,8 +9,8 @@ from stoker.arrays import Ints
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.meaning import Meaning
-from stoker.batch.values import Blobs, Ragged, RowError, Values, map_items
-from stoker.errors import DataError
+from stoker.batch.values import Blobs, Ragged, Values, map_items
+from stoker.errors import BadItem, DataError
 from stoker.query.plan import error_at
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
@@ -46,7 +46,7 @@ class Lookup(Step):
         if box is not None:
             try:
                 ids = self._ids_of(batch[self._name])
-            except RowError as error:
+            except BadItem as error:
                 raise error_at(self, request, error.position, self._name, str(error)) from None
             batch[self._name] = fit(ids, box, self, request, self._name)
         return batch
@@ -89,7 +89,7 @@ class Lookup(Step):
         [value] = values[missed[0] : missed[0] + 1].tolist()
         if self._categories is not None:
             value = [*self._categories, None][value]
-        raise RowError(missed[0] // row_size, _why_unknown(value))
+        raise BadItem(_why_unknown(value), missed[0] // row_size)
 
 
 def _why_unknown(value: object) -> str:

@@ -18,9 +18,8 @@ def check_boxes(values: Values) -> None:
         with suppress(TypeError, ValueError):
             if not len(row) or np.asarray(row, float).shape[-1] == 4:
                 continue
-        error = BadItem(f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first.")
-        error.position = position
-        raise error
+        message = f"expected boxes of [x1, y1, x2, y2], found {row!r:.80}. Use .map first."
+        raise BadItem(message, position)
 
 
 def check_box_counts(

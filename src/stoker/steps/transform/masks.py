@@ -41,13 +41,12 @@ def with_stored_mask(step: Step, name: str, images: Sequence[str], given: Batch 
 def check_mask_sizes(sizes: Ints, image_sizes: Ints) -> None:
     """Raise `BadItem` for a mask that is not as large as its image."""
     for odd in np.flatnonzero((sizes != image_sizes).any(axis=1)).tolist():
-        error = BadItem(
+        message = (
             f"this mask is {tuple(sizes[odd].tolist())}, but its image is "
             f"{tuple(image_sizes[odd].tolist())}. Check that they belong together, or start the "
             "transform with Resize((height, width))."
         )
-        error.position = odd
-        raise error
+        raise BadItem(message, odd)
 
 
 def _may_be_mapped_colours(step: Step, name: str, images: int) -> bool:
