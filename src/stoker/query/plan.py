@@ -28,13 +28,14 @@ class Plan:
         self.step, self.request = step, request
         self.batch: Batch | None = known.get(()) if known else None
         self.inputs: list[Plan] = []
-        self._python = self._bulky = False
+        self._python = self._bulky = self._reads_directly = False
         if not request.wanted:
             self.batch = {}
         if self.batch is None:
             self._reading = step.read(request)
             needs = next(self._reading)
             self._python, self._bulky = needs.python, needs.bulky
+            self._reads_directly = needs.reads_directly
             for number, (inner, asked) in enumerate(needs.requests):
                 below = {r[1:]: batch for r, batch in (known or {}).items() if r[0] == number}
                 self.inputs.append(Plan(inner, asked, below))
@@ -46,6 +47,7 @@ class Plan:
         Returns the batch, or None if there are steps left.
         """
         if self.batch is None:
+            bulky = bulky or self._reads_directly
             batches = [inner.advance(python=python, bulky=bulky) for inner in self.inputs]
             ready = [batch for batch in batches if batch is not None]
             waits = (self._python and not python) or (self._bulky and not bulky)

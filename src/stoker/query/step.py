@@ -115,11 +115,15 @@ class Needs:
 
     A `bulky` step makes far more bytes than it is given, as decoding does, so if a worker
     process needs its result, the step should run in that worker.
+
+    A step that `reads_directly` also reads from its inputs besides these requests. A worker process
+    has no data to read, so that step runs in the main process, with any bulky ones before it.
     """
 
     requests: list[tuple["Step", Request]]
     python: bool = False
     bulky: bool = False
+    reads_directly: bool = False
 
 
 # A reading yields once, is sent a batch for each request, and returns its own batch. Pausing there

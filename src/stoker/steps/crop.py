@@ -42,9 +42,7 @@ class Crop(Step):
         old = {name: inner.schema.field(name) for name in names}
         fields = {"_origin": Field(np.dtype(np.int64), (len(size),))}
         fields |= {name: self._cropped(name, field) for name, field in old.items()}
-        # What the user's code makes can be measured only when it is read, and is checked then.
-        self._crop_after_read = inner.schema.python
-        # A grid needs all sizes now, and runs that code for them only if they are known to vary.
+        # A grid needs all sizes now, and runs the user's code for them only if they surely vary.
         self._varies = any(
             None in field.shape[-len(size) :]
             or (field.guessed and (field.ragged or not self._crop_after_read))
@@ -58,6 +56,14 @@ class Crop(Step):
             random=inner.schema.random or ("crop" if stride is None else None),
             overlaps=True,
         )
+
+    @property
+    def _crop_after_read(self) -> bool:
+        """What the user's code makes can be measured only when it is read, and is checked then.
+
+        A loader may give this step another input, which runs a transform in Python.
+        """
+        return self.inputs[0].schema.python
 
     def _cropped(self, name: str, field: Field) -> Field:
         axes = len(self._size)
@@ -106,11 +112,12 @@ class Crop(Step):
             origins = self._origins(asked, self._measure(asked, batch), stretch, numbers)
             unfitted = {name: self._box(name, origins).cut(batch[name]) for name in cropped}
         else:
+            measures = self._stride is None and self._varies
             extents = self._measure(asked) if self._stride is None else self._extents[stretch]
             origins = self._origins(asked, extents, stretch, numbers)
             merged = {name: self._within(name, wanted[name], origins) for name in cropped}
             boxes = {name: box or self._box(name, origins) for name, box in merged.items()}
-            [batch] = yield Needs([(inner, asked.of(wanted | boxes))])
+            [batch] = yield Needs([(inner, asked.of(wanted | boxes))], reads_directly=measures)
             unfitted = {name: batch[name] for name, box in merged.items() if box is None}
         for name, values in unfitted.items():
             batch[name] = fit(values, wanted[name], self, request, name)

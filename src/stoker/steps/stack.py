@@ -75,7 +75,7 @@ class StackFields(Step):
             [batch] = yield Needs([(inner, request.of(others))])
             return batch
         if matrix := self._matrix_for(request):
-            [batch] = yield Needs([(inner, request.of(others))])
+            [batch] = yield Needs([(inner, request.of(others))], reads_directly=True)
             return batch | {self._name: self._from_matrix(matrix, request, box)}
         columns = self._columns_request(request, box)
         if box.span is None and not others.keys() & columns.wanted.keys():
@@ -104,7 +104,8 @@ class StackFields(Step):
         return step
 
     def _matrix_for(self, request: Request) -> _Matrix | None:
-        if request.probe or not len(request.rows):
+        # A loader may give this step another input, which runs a transform in Python.
+        if request.probe or not len(request.rows) or self.inputs[0].schema.python:
             return None
         matrix = self._kept.get(self._allocate)
         return None if matrix is None or matrix.has_failed else matrix
