@@ -24,8 +24,8 @@ class Box:
     span: int | None = None  # read this many consecutive rows for each row, along a new axis 1
     batch_axis: int = 0  # where the row axis should lie in memory; readers may ignore it
     unscaled: bool = False  # leave out the last cast and normalisation, for a device to do
-    # "loose": rows may differ in shape. "encoded": the same, and items may stay undecoded.
-    # "shape": not the values but each row's shape.
+    # "dense": one array, unless the field is declared ragged. "loose": rows may differ in shape.
+    # "encoded": like "loose", and items may stay undecoded. "shape": each row's shape, not values.
     form: Literal["dense", "loose", "encoded", "shape"] = "dense"
 
     def for_rows(self, rows: Ints | slice) -> "Box":
@@ -119,6 +119,7 @@ class Box:
 # The fields to read, and the part of each.
 Wanted = dict[str, Box]
 
+# All of each row: as one array, as rows that may differ in shape, or only their shapes.
 WHOLE = Box()
 LOOSE = Box(form="loose")
 SHAPE = Box(form="shape")

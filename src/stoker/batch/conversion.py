@@ -21,7 +21,10 @@ _NOT_A_TIME = np.iinfo(np.int64).min  # as xarray stores a missing time
 
 @dataclass
 class Mismatch(Exception):
-    """Among the fields that are joined, that at `number` has `ours`, and the `other` `theirs`."""
+    """Two of the fields that are joined disagree: field `number` and field `other`.
+
+    `ours` and `theirs` say in words what each of them has.
+    """
 
     number: int
     ours: str
@@ -138,7 +141,7 @@ class Conversion:
         return values.astype(dtype, copy=False)
 
     def _renumbered(self, values: Array, codes: Ints) -> Array:
-        """Numbers that are no codes mark what is missing or to be ignored, and stay."""
+        """Numbers outside the codes, such as -1 or 255, mark missing values, and are kept."""
         named = (values >= 0) & (values < len(codes))
         if ((values >= len(codes)) & (values < len(self.field.names or ()))).any():
             raise self._error("include a code without a name, which would get one")
@@ -150,13 +153,10 @@ class Conversion:
         if dtype.kind == "f":
             return np.where(missing, np.nan, rough)
         denominator = self.scale.denominator * self.shift.denominator
-        if (np.abs(rough[~missing]) * denominator >= 2**63).any() or abs(
-            self.shift * denominator
-        ) >= 2**63:
+        scale, shift = int(self.scale * denominator), int(self.shift * denominator)
+        if (np.abs(rough[~missing]) * denominator >= 2**63).any() or abs(shift) >= 2**63:
             raise self._error("do not fit int64")
-        exact = values.astype(np.int64) * int(self.scale * denominator) + int(
-            self.shift * denominator
-        )
+        exact = values.astype(np.int64) * scale + shift
         if (exact % denominator)[~missing].any():
             raise self._error("are no whole numbers")
         return np.where(missing, _NOT_A_TIME, exact // denominator)

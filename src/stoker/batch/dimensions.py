@@ -38,7 +38,10 @@ def with_one_layout(found: list[Conversion]) -> list[Conversion]:
 
 
 def lined_up(common: Field, conversion: Conversion) -> Conversion:
-    """Return the conversion to the axes of `common`, with what only its own field knows of them."""
+    """Return the conversion to the axes of `common`, adding any names and coordinates it lacks.
+
+    A `Mismatch` calls `common` field 0, and the other field 1.
+    """
     field = conversion.field
     order = _order(common, field)
     dimensions, picks = [], []

@@ -37,8 +37,8 @@ class Field(Meaning):
     guessed: bool = False  # the shape was seen in a sample of rows only
     optional: bool = False  # text that may be None
     stacked: bool = False  # a batch has one size, even on a None axis
-    measured: int = 0  # the mean bytes of a row, where rows differ
-    decoding: Decoding | None = None  # how it was decoded or, as a source declares, is to be
+    measured: int = 0  # the mean bytes of a row, where rows differ. 0 if none was measured.
+    decoding: Decoding | None = None  # how an item was decoded, or how its source says it is to be
 
     def __post_init__(self) -> None:
         if self.dimensions and len(self.dimensions) != len(self.shape):

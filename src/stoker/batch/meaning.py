@@ -56,7 +56,7 @@ class Meaning:
     """What must agree before rows from several places are one field. See `reconciling.py`."""
 
     names: list[Any] | None = None  # of a categorical field's codes, which are negative if missing
-    is_label: bool = False  # to its own library, a code is the value
+    is_label: bool = False  # its library shows the codes, as for class labels, and not the names
     ordered: bool = False  # whether a higher code means more
     units: str | None = None
     calendar: str | None = None  # for units such as "days since 2000-01-01"
@@ -64,7 +64,7 @@ class Meaning:
     dimensions: tuple[Dimension, ...] = ()  # one for each axis of a row, or none
     row_dimension: str | None = None  # the name of the stored axis along which rows lie
     members: "dict[str, Meaning] | None" = None  # of records, or of the records in a list
-    is_presumed: bool = False  # it seemed to last through the user's code, on a few rows
+    is_presumed: bool = False  # `map` seemed to keep this meaning, judging by a few rows
 
     def member(self, name: str) -> "Meaning":
         return (self.members or {}).get(name, NO_MEANING)

@@ -1,4 +1,4 @@
-"""Serialises the values of a field to three byte streams, batch by batch, and reads them back."""
+"""Serialises the values of a field to three byte arrays, batch by batch, and reads them back."""
 
 import io
 import math
@@ -23,6 +23,8 @@ from stoker.batch.values import (
 )
 from stoker.errors import DataError
 from stoker.storage.cache import NewSpool
+
+ARRAYS_PER_FIELD = 3  # its bytes, their sizes, and the sizes of its lists
 
 # The functions that NumPy's pickles of arrays and scalars call. Their module differs by version.
 _REBUILDERS = (np.empty(0).__reduce__()[0], np.float64().__reduce__()[0])
@@ -107,11 +109,11 @@ class SerializedField:
 
     values: Values
     shapes: Ints | None = None  # of the rows, if `values` holds them flattened
-    trusted: bool | None = None  # None unless `values` holds pickles
+    unpickler: type[pickle.Unpickler] | None = None  # if `values` holds pickles
     stacks: bool = False  # whether the unpickled rows form one array
 
     def extents(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Return the byte offset and the size of each row in the first of the three streams."""
+        """Return the byte offset and the size of each row in the first of the field's arrays."""
         values, starts, stops = self.values, rows, rows + 1
         while isinstance(values, Ragged):
             values, starts, stops = values.values, values.offsets[starts], values.offsets[stops]
@@ -134,10 +136,9 @@ class SerializedField:
         if self.shapes is not None:
             pairs = zip(as_array(values), self.shapes[rows].tolist(), strict=True)
             return objects(row.reshape(shape) for row, shape in pairs)
-        if self.trusted is None:
+        if self.unpickler is None:
             return values
-        reader = pickle.Unpickler if self.trusted else _RestrictedUnpickler
-        items = [reader(io.BytesIO(data)).load() for data in as_array(values)]
+        items = [self.unpickler(io.BytesIO(data)).load() for data in as_array(values)]
         stacks = self.stacks and len({item.shape for item in items}) == 1
         return np.stack(items) if stacks else objects(items)
 
@@ -151,8 +152,9 @@ def deserialize(
     """
     data, sizes, inner_sizes = arrays[0], arrays[1].view(np.int64), arrays[2].view(np.int64)
     if form.endswith("objects") or not length:
+        unpickler = pickle.Unpickler if trusted else _RestrictedUnpickler
         return SerializedField(
-            Blobs(data, offsets_of(sizes)), trusted=trusted, stacks=form != "objects"
+            Blobs(data, offsets_of(sizes)), unpickler=unpickler, stacks=form != "objects"
         )
     if form == "array":
         return _view_arrays(data.view(field.dtype), sizes, field, length)

@@ -246,10 +246,8 @@ def merge(pieces: Sequence[Values], positions: Sequence[Ints]) -> Values:
         for piece, targeted in zip(dense, positions, strict=True):
             if piece.flags.c_contiguous and not piece.dtype.hasobject:
                 size, rows = out[:1].nbytes, np.arange(len(piece))
-                sources, targets = (
-                    address(piece) + rows * size,
-                    address(out) + ints(targeted) * size,
-                )
+                sources = address(piece) + rows * size
+                targets = address(out) + ints(targeted) * size
                 kernels.io.copy.copy_ranges(sources, np.full_like(rows, size), targets)
             else:
                 out[targeted] = piece

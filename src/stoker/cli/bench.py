@@ -24,6 +24,7 @@ from stoker.runtime import machine
 from stoker.storage.files import File
 from stoker.storage.remote.urls import is_url, without_secrets
 from stoker.table import opening
+from stoker.table.chain import last_step
 from stoker.table.table import Table
 
 _FIRST_BATCH_TIMEOUT = 60  # seconds for a first batch
@@ -94,7 +95,7 @@ class _BaselineDataset(data.Dataset[Any]):
 
     def __init__(self, table: Table, arguments: dict[str, Any]) -> None:
         self._names = tuple(table.fields)
-        self._edges = np.unique(table._step.edges("segments"))
+        self._edges = np.unique(last_step(table).edges("segments"))
         starts = table.select(["_file", "_segment"])[self._edges[:-1]]
         self._files, self._segments = starts["_file"], starts["_segment"]
         self._grouped = "group" in arguments

@@ -18,7 +18,7 @@ from stoker.table.chain import Chain
 
 
 @dataclass(frozen=True)
-class LoaderMeasurements:
+class Anatomy:
     """What a loader does in one process: its timing, its profile and its costly calls."""
 
     timing: Timing
@@ -26,7 +26,7 @@ class LoaderMeasurements:
     calls: Calls
 
 
-def inspect_loader(loader: Any, seconds: float) -> LoaderMeasurements:
+def inspect_loader(loader: Any, seconds: float) -> Anatomy:
     """Profiles a copy without workers, and then watches the calls behind a few of its batches."""
     from pyinstrument import Profiler
 
@@ -41,7 +41,7 @@ def inspect_loader(loader: Any, seconds: float) -> LoaderMeasurements:
         profile = summary(records, getattr(clone.collate_fn, "__name__", "__call__"))
         with watching() as calls:
             calls.rows = _load(clone, seconds * 0.2, most_batches=8)
-    return LoaderMeasurements(timing, profile, calls)
+    return Anatomy(timing, profile, calls)
 
 
 def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:

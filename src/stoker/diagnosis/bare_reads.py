@@ -44,10 +44,8 @@ def watching_rows(after_each: Callable[[RowReads], None]) -> Iterator[Reads]:
     def noting(dataset: Any, index: Any, *more: Any, **options: Any) -> Any:
         began = time.perf_counter()
         result = plain(dataset, index, *more, **options)
-        seconds, row = (
-            time.perf_counter() - began,
-            index[0] if type(index) is tuple and index else index,
-        )
+        seconds = time.perf_counter() - began
+        row = index[0] if type(index) is tuple and index else index
         if isinstance(row, int | np.integer):
             if (own := by_handle.get(dataset.id.id)) is None:
                 key = os.path.abspath(dataset.file.filename), dataset.name.lstrip("/")

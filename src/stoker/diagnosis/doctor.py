@@ -16,10 +16,10 @@ from torch.utils import data
 from stoker.batch import generators
 from stoker.batch.nested import map_tensors
 from stoker.diagnosis import findings, remedies, streams, trials, user_lines
-from stoker.diagnosis.anatomy import LoaderMeasurements, inspect_loader
+from stoker.diagnosis.anatomy import Anatomy, inspect_loader
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import ExperimentFailure
-from stoker.diagnosis.loaders import copy_of, has_length, is_ours, spawns
+from stoker.diagnosis.loaders import copy_of, has_length, reads_a_table, spawns
 from stoker.diagnosis.report import Report
 from stoker.diagnosis.time_budget import WORKER_START_SECONDS, TimeBudget
 from stoker.diagnosis.timing import Timing, timed
@@ -73,7 +73,7 @@ def _run(time_budget: TimeBudget, step: TrainingStep | float | None) -> Report:
     baseline = partial(_baseline, loader, time_budget.seconds * 0.2, keep_first=callable(step))
     base = time_budget.attempt(baseline, time_budget.seconds + _seconds_to_start(loader))
     if isinstance(base, ExperimentFailure):
-        return _report_of_trouble(time_budget, base)
+        return _report_of_failure(time_budget, base)
     if not base.total_batches:
         return Report("empty", ["The loader is empty: it ended without a batch."])
     report = _report_of_timing(loader, base)
@@ -123,13 +123,13 @@ def _baseline(loader: Any, seconds: float, keep_first: bool) -> Timing:
     return timing
 
 
-def _report_of_trouble(time_budget: TimeBudget, trouble: ExperimentFailure) -> Report:
-    where = f" at {trouble.line.file}:{trouble.line.number}" if trouble.line else ""
-    report = Report(trouble.kind, [f"The loader {trouble.kind}{where}: {trouble.text}"])
+def _report_of_failure(time_budget: TimeBudget, failure: ExperimentFailure) -> Report:
+    where = f" at {failure.line.file}:{failure.line.number}" if failure.line else ""
+    report = Report(failure.kind, [f"The loader {failure.kind}{where}: {failure.text}"])
     loader = time_budget.loader
-    if trouble.starting or (spawns(loader) and "exited unexpectedly" in trouble.text):
+    if failure.starting or (spawns(loader) and "exited unexpectedly" in failure.text):
         remedy = remedies.with_workers(loader, loader.num_workers, threads=True)
-        found = [finding("workers-cannot-start", trouble.line, trouble.text, remedy)]
+        found = [finding("workers-cannot-start", failure.line, failure.text, remedy)]
         seconds = max(time_budget.left, 0.5) / 4
         alone = time_budget.attempt(lambda: timed(copy_of(loader, workers=0), seconds))
         if isinstance(alone, Timing):
@@ -177,20 +177,20 @@ def _time_step(
     return statistics.median(times[1:])
 
 
-def _anatomy(time_budget: TimeBudget) -> LoaderMeasurements | None:
+def _anatomy(time_budget: TimeBudget) -> Anatomy | None:
     if not time_budget.left:
         return None
     outcome = time_budget.attempt(
         partial(inspect_loader, time_budget.loader, time_budget.seconds * 0.2)
     )
-    return outcome if isinstance(outcome, LoaderMeasurements) else None
+    return outcome if isinstance(outcome, Anatomy) else None
 
 
-def _stages(loader: Any, base: Timing, anatomy: LoaderMeasurements) -> dict[str, float]:
+def _stages(loader: Any, base: Timing, anatomy: Anatomy) -> dict[str, float]:
     """The seconds that a batch spends in each stage."""
     batch_seconds = anatomy.timing.batch_seconds
     stages = {name: share * batch_seconds for name, share in anatomy.profile.stages.items()}
-    if loader.num_workers and not is_ours(loader):  # the profile was taken without workers
+    if loader.num_workers and not reads_a_table(loader):  # the profile was taken without workers
         stages["hand-over"] = base.consumer / max(base.batches, 1)
     return stages
 
@@ -198,7 +198,7 @@ def _stages(loader: Any, base: Timing, anatomy: LoaderMeasurements) -> dict[str,
 def _ceiling(loader: Any, batch_seconds: float, step_seconds: float) -> float:
     """How many times quicker the loop would be if loading took no time."""
     ratio = batch_seconds / step_seconds
-    loads_during_step = loader.num_workers or is_ours(loader)
+    loads_during_step = loader.num_workers or reads_a_table(loader)
     return max(ratio, 1) if loads_during_step else 1 + ratio
 
 

@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from stoker.diagnosis import remedies
-from stoker.diagnosis.anatomy import LoaderMeasurements
+from stoker.diagnosis.anatomy import Anatomy
 from stoker.diagnosis.comparing import Verdict
-from stoker.diagnosis.loaders import has_worker_processes, is_iterable, is_ours, is_sequential
+from stoker.diagnosis.loaders import has_worker_processes, is_iterable, is_sequential, reads_a_table
 from stoker.diagnosis.timing import Timing
 from stoker.diagnosis.user_lines import Line, definition
 from stoker.loader.loader import DataLoader
@@ -51,9 +51,7 @@ def finding(code: str, line: Line | None, evidence: str, remedy: str) -> Finding
     return Finding(code, None, None, evidence, remedy).at(line)
 
 
-def from_timing(
-    loader: Any, timing: Timing, anatomy: LoaderMeasurements | None
-) -> Iterator[Finding]:
+def from_timing(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Iterator[Finding]:
     """Yields the findings that show when the loader runs unchanged."""
     if timing.repeats:
         yield _repeated_stream(loader, anatomy)
@@ -64,9 +62,9 @@ def from_timing(
         yield _worker_memory(dataset, name, timing)
 
 
-def from_anatomy(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
+def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
     """Yields the findings that show in the loader's profile and calls."""
-    if is_ours(loader):
+    if reads_a_table(loader):
         return
     # Stoker's loader has done what it can for this dataset already, and says why in `explain`.
     is_stokers = isinstance(loader, DataLoader)
@@ -81,9 +79,7 @@ def from_anatomy(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
     yield from _frame_row_reads(anatomy, remedy)
 
 
-def redundant_decode(
-    loader: Any, alone: float, shared: float, anatomy: LoaderMeasurements | None
-) -> Finding:
+def redundant_decode(loader: Any, alone: float, shared: float, anatomy: Anatomy | None) -> Finding:
     """Returns the finding that each worker reads the whole stream to keep only its share.
 
     `alone` and `shared` are the bytes read for a row by a lone worker and by one of all.
@@ -101,7 +97,7 @@ def not_input_bound(step_seconds: float, batch_seconds: float) -> Finding:
     return finding("not-input-bound", None, evidence, remedy)
 
 
-def _repeated_stream(loader: Any, anatomy: LoaderMeasurements | None) -> Finding:
+def _repeated_stream(loader: Any, anatomy: Anatomy | None) -> Finding:
     workers = loader.num_workers
     evidence = (
         f"all {workers} workers give the same rows, so each sample comes {workers} times an epoch"
@@ -109,16 +105,14 @@ def _repeated_stream(loader: Any, anatomy: LoaderMeasurements | None) -> Finding
     return _unsplit_stream("repeated-stream", evidence, loader, anatomy)
 
 
-def _unsplit_stream(
-    code: str, evidence: str, loader: Any, anatomy: LoaderMeasurements | None
-) -> Finding:
+def _unsplit_stream(code: str, evidence: str, loader: Any, anatomy: Anatomy | None) -> Finding:
     opened = anatomy.calls.opened if anatomy else ()
     remedy, *others = remedies.for_stream(loader, opened, is_unsplit=True)
     found = finding(code, definition(loader.dataset, "__iter__"), evidence, remedy)
     return replace(found, alternatives=tuple(others))
 
 
-def _per_row_parsing(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Finding]:
+def _per_row_parsing(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
     if (share := anatomy.profile.kinds["parse"]) > _MIN_SHARE:
         evidence = f"decompressing and parsing, a line at a time, take {share:.0%} of the time"
         ways = remedies.for_stream(loader, anatomy.calls.opened, is_unsplit=False)
@@ -129,7 +123,7 @@ def _per_row_parsing(loader: Any, anatomy: LoaderMeasurements) -> Iterator[Findi
         )
 
 
-def _disk_bound(loader: Any, timing: Timing, anatomy: LoaderMeasurements | None) -> Finding:
+def _disk_bound(loader: Any, timing: Timing, anatomy: Anatomy | None) -> Finding:
     evidence = (
         f"{size_text(timing.disk_bytes)} came from the disk, "
         f"and loading was running {timing.cpu_share:.0%} of the time"
@@ -166,7 +160,7 @@ def _worker_memory(dataset: Any, name: str, timing: Timing) -> Finding:
     return finding("worker-memory", definition(dataset, "__init__"), evidence, remedy)
 
 
-def _tensor_from_list(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
+def _tensor_from_list(anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
     line, share = anatomy.calls.listed, anatomy.profile.kinds["tensor"]
     if line and share > _MIN_SHARE / 2:
         evidence = f"a tensor is made of a list of arrays, value by value: {share:.0%} of the time"
@@ -174,7 +168,7 @@ def _tensor_from_list(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Find
         yield finding("tensor-from-list", line, evidence, remedy)
 
 
-def _per_sample_load(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
+def _per_sample_load(anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
     calls, share = anatomy.calls, anatomy.profile.kinds["load"]
     per_row = calls.opened.total() / max(calls.rows, 1)
     if per_row > 0.5 and share > _MIN_SHARE:
@@ -185,7 +179,7 @@ def _per_sample_load(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Findi
         yield finding("per-sample-load", anatomy.profile.lines.get("load"), evidence, remedy)
 
 
-def _h5py_row_reads(loader: Any, anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
+def _h5py_row_reads(loader: Any, anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
     """Yields findings for h5py reads of single rows, and for chunks that they decode in vain."""
     calls, share = anatomy.calls, anatomy.profile.kinds["h5py"]
     per_row = sum(read.calls for read in calls.reads.values()) / max(calls.rows, 1)
@@ -206,14 +200,14 @@ def _h5py_row_reads(loader: Any, anatomy: LoaderMeasurements, remedy: str) -> It
         yield finding("chunk-waste", worst.line, evidence, remedy)
 
 
-def _per_sample_transform(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
+def _per_sample_transform(anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
     line, share = anatomy.profile.lines.get("transform"), anatomy.profile.kinds["transform"]
     if share > _MIN_SHARE:
         evidence = f"transforms run on one sample at a time: {share:.0%} of the time"
         yield finding("per-sample-transform", line, evidence, remedy)
 
 
-def _frame_row_reads(anatomy: LoaderMeasurements, remedy: str) -> Iterator[Finding]:
+def _frame_row_reads(anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
     if (share := anatomy.profile.kinds["frame"]) > _MIN_SHARE:
         evidence = f"a data frame is indexed for each sample: {share:.0%} of the time"
         yield finding("frame-row-reads", anatomy.profile.lines.get("frame"), evidence, remedy)

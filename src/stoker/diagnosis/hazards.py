@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from stoker.diagnosis.loaders import is_iterable, is_ours
+from stoker.diagnosis.loaders import is_iterable, reads_a_table
 from stoker.loader.loader import DataLoader
 from stoker.usercode import local_generators
 from stoker.usercode.reach import names_reached_by
@@ -21,7 +21,7 @@ def has_own_iter(loader: Any) -> bool:
 
 def keeps_generators(loader: Any) -> bool:
     """Whether worker processes would get copies of a random generator that Stoker does not seed."""
-    collate_fn = None if is_ours(loader) else loader.collate_fn
+    collate_fn = None if reads_a_table(loader) else loader.collate_fn
     return bool(local_generators.reached_by(loader.dataset, collate_fn))
 
 

@@ -21,13 +21,13 @@ _CHANGED_BY_AN_EPOCH = {
 }
 
 
-def is_ours(loader: Any) -> bool:
-    """Whether Stoker's own engine reads the data."""
+def reads_a_table(loader: Any) -> bool:
+    """Whether it is Stoker's, over a table, a stream or a Dataset that it reads as a table."""
     return _traits(loader).takes_rows
 
 
 def needs_no_workers(loader: Any) -> bool:
-    """Whether Stoker's own engine reads the data, and runs none of the user's Python."""
+    """Whether it is Stoker's, and makes its batches without any of the user's code."""
     return not _traits(loader).needs_workers
 
 

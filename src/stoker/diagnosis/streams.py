@@ -6,12 +6,12 @@ from typing import Any
 from stoker.diagnosis.anatomy import as_worker, bytes_for_a_row
 from stoker.diagnosis.comparing import rows_of, stable_leaves
 from stoker.diagnosis.isolation import ExperimentFailure
-from stoker.diagnosis.loaders import copy_of, has_worker_processes, is_iterable, is_ours
+from stoker.diagnosis.loaders import copy_of, has_worker_processes, is_iterable, reads_a_table
 from stoker.diagnosis.time_budget import TimeBudget
 
 
 def has_several_workers(loader: Any) -> bool:
-    return loader.num_workers > 1 and is_iterable(loader) and not is_ours(loader)
+    return loader.num_workers > 1 and is_iterable(loader) and not reads_a_table(loader)
 
 
 def workers_repeat_rows(time_budget: TimeBudget) -> bool:
@@ -33,8 +33,8 @@ def workers_repeat_rows(time_budget: TimeBudget) -> bool:
             return False
         runs.append(run)
     first, alike, apart = runs
-    is_deaf_to_its_id = first[: len(alike)] == alike[: len(first)]
-    return is_deaf_to_its_id and len(set(first) & set(apart)) > len(set(apart)) / 100
+    ignores_worker_id = first[: len(alike)] == alike[: len(first)]
+    return ignores_worker_id and len(set(first) & set(apart)) > len(set(apart)) / 100
 
 
 def bytes_read_in_vain(time_budget: TimeBudget) -> tuple[float, float] | None:

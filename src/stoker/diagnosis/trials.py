@@ -13,8 +13,8 @@ from stoker.diagnosis.loaders import (
     has_worker_processes,
     has_worker_threads,
     is_iterable,
-    is_ours,
     needs_no_workers,
+    reads_a_table,
 )
 from stoker.diagnosis.time_budget import TimeBudget
 from stoker.diagnosis.timing import Timing, timed
@@ -68,7 +68,7 @@ def other_workers(loader: Any) -> list[WorkerSetting]:
         return []
     cpus = machine.cpus()
     settings = [WorkerSetting(0), WorkerSetting(cpus)]
-    if is_ours(loader) or not is_iterable(loader):
+    if reads_a_table(loader) or not is_iterable(loader):
         settings.append(WorkerSetting(cpus, threads=True))
     settings += [WorkerSetting(2 * cpus), WorkerSetting(max(cpus // 2, 2))]
     current = WorkerSetting(loader.num_workers, has_worker_threads(loader))

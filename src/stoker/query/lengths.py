@@ -10,21 +10,22 @@ from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array
 from stoker.errors import DataError
 from stoker.query.plan import Plan
-from stoker.query.step import Request, Step, bytes_per_row
+from stoker.query.step import PYTHON_ROWS, Request, Step, bytes_per_row
 from stoker.runtime import settings
 from stoker.runtime.notices import notice
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 
-_SLICE = 1 << 25  # bytes of values in one read, should the format have no offsets
+_MOST_BYTES = 1 << 25  # of values in one read, should the format have no offsets
 
 
 def read_lengths(step: Step, names: Sequence[str]) -> dict[str, Ints]:
     """Return the size of each row's first axis. Sources with offsets read nothing else."""
     schema = step.schema
     wanted = {name: _box_for(name, schema.field(name)) for name in names}
-    height = min(_SLICE, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
-    sections = slices(schema.length, min(height, 256 if schema.python else 1 << 18))
+    rows_per_read = min(_MOST_BYTES, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
+    rows_per_read = min(rows_per_read, PYTHON_ROWS if schema.python else 1 << 18)
+    sections = slices(schema.length, rows_per_read)
     if schema.python:
         notice(
             f"To learn the lengths of {names[0]!r}, your function is run on all rows now, and "

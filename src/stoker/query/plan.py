@@ -8,7 +8,7 @@ from stoker.arrays import Ints, ints, slices
 from stoker.batch.box import WHOLE, Box
 from stoker.batch.values import Batch, Values, as_array, concatenate
 from stoker.errors import DataError
-from stoker.query.step import Request, Step
+from stoker.query.step import PYTHON_ROWS, Request, Step
 from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
 
@@ -18,8 +18,9 @@ Route = tuple[int, ...]  # which input to take at each level, from the root down
 class Plan:
     """The tree of reads that answers one request, with a node for each step that is asked.
 
-    Making a plan runs each step up to its `yield`, and `advance` runs the rest. `known` has batches
-    that are computed already, by route, whose steps are not asked again.
+    Making a plan runs each step up to its `yield`, and `advance` runs the rest. A paused generator
+    cannot be pickled, so a worker process makes the plan anew. `known` then has the batches that
+    are computed already, by route, whose steps are not asked again.
     """
 
     def __init__(
@@ -97,7 +98,7 @@ def read_field(step: Step, name: str, rows: Ints | None = None, box: Box = WHOLE
     """Read one field, by default of all rows, for steps that need it in order to be built."""
     rows = np.arange(step.schema.length) if rows is None else rows
     costly = name not in HIDDEN and (step.schema.python or step.schema.effort)
-    size = 256 if costly else 1 << 20
+    size = PYTHON_ROWS if costly else 1 << 20
     with current_pool() as pool:
         batches = [
             pool.run(Plan(step, Request(rows[section], {name: box}, probe=True)).finish)[name]

@@ -19,8 +19,8 @@ from stoker.query.step import Request, Step
 from stoker.sources.segments import HIDDEN
 
 TRIES = 16  # rows that may be unreadable before one shows what a field holds
-_SURVEY = 64  # rows whose lengths are compared at first
-_MOST_ROWS, _MOST_BYTES = 1 << 16, 1 << 24  # of one look for a row that differs from those
+_FIRST_ROWS = 64  # rows whose lengths are compared at first
+_MOST_ROWS, _MOST_BYTES = 1 << 16, 1 << 24  # how far to search for a row of another length
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Probe:
 
 
 def first_rows(step: Step) -> Ints:
-    return np.arange(min(step.schema.length, _SURVEY))
+    return np.arange(min(step.schema.length, _FIRST_ROWS))
 
 
 def one_row(step: Step, row: int) -> Probe:

@@ -1,4 +1,4 @@
-"""Interleaves sources in given shares, as a pure function of the position.
+"""Interleaves sources in given proportions, as a pure function of the position.
 
 Saved loader states depend on the results, so they must never change.
 """
@@ -15,7 +15,7 @@ from stoker.arrays import Ints, ints
 _MOST_ROWS = 1 << 50  # a float64 counts exactly well beyond this
 
 
-class Shares:
+class Proportions:
     """Says which source each position of a mixture takes its row from.
 
     The sources are the leaves of a binary tree. Each node deals its positions to its two children

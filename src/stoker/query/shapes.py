@@ -13,12 +13,15 @@ UNEVEN_WINDOW = "the rows of its window differ in shape. Crop or pad them before
 
 
 def fit(values: Values, box: Box, step: Step, request: Request, name: str) -> Values:
-    """Cut whole rows of a field of `step` to a box. Only a ragged field may come out ragged."""
+    """Cut a box out of whole rows of the field `name`, and return them in the box's form."""
     return in_form(box.cut(values), box, step, request, name)
 
 
 def in_form(values: Values, box: Box, step: Step, request: Request, name: str) -> Values:
-    """Like `fit`, for rows that are cut already."""
+    """Return rows that are cut already as `Ragged` if their field is, and else stacked.
+
+    Rows that do not stack are an error for a "dense" box, and stay apart for the others.
+    """
     field = step.schema.fields[name]
     if box.form == "shape" or field.dtype.hasobject or isinstance(values, Blobs):
         return values

@@ -1,4 +1,8 @@
-"""What every step is: a schema, and a way to answer requests by asking its inputs."""
+"""What every step is: a schema, and a way to answer requests by asking its inputs.
+
+A table is a tree of steps, whose leaves read stored data and whose root is the last call in the
+user's chain. A `Request` travels from the root to the leaves, and batches travel back.
+"""
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -17,7 +21,10 @@ from stoker.errors import no_such_field
 from stoker.media.item_cache import ItemCache
 from stoker.query.runs import Runs
 
+# A segment is the rows of one file or group. A chunk is rows that are stored and decoded together.
 Edges = Literal["segments", "chunks"]
+
+PYTHON_ROWS = 256  # the most rows that the user's code gets at once, where no batch size applies
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,11 @@ class Schema:
 
     length: int
     fields: dict[str, Field]  # the hidden ones too
-    hidden: frozenset[str] = frozenset()
+    hidden: frozenset[str] = frozenset()  # fields that are left out of batches unless selected
     spans: frozenset[str] = frozenset()  # fields that can be read with `Box.span`
-    effort: int = 0  # the bytes that could be copied in the time that a row takes to get at
-    depth: int = 0  # the number of this step, which keys its randomness
-    random: str | None = None  # a step so far that is known to be random
+    effort: int = 0  # the time to decode or parse a row, as the bytes that take as long to copy
+    depth: int = 0  # how many steps come before this one, which gives each its own draws
+    random: str | None = None  # for messages, the name of a step so far that is known to be random
     python: bool = False  # whether a step so far runs the user's code
     per_batch: bool = False  # whether a row's values depend on which rows are read with it
     pads_to_longest: bool = False  # whether a step so far pads to the longest row of a batch
@@ -78,7 +85,7 @@ class Request:
     rows: Ints
     wanted: Wanted
     keys: Keys | None = None  # one a row, to seed its randomness
-    probe: bool = False  # a look at a few rows, for which no cache should be filled
+    probe: bool = False  # a read that a step makes to set itself up, which must fill no cache
     given: Batch | None = None  # in a stream, the block that `rows` refer to
     cuts: list[int] | None = None  # if `rows` are several batches, where each starts, and the end
 
@@ -127,7 +134,7 @@ class Needs:
 
 
 # A reading yields once, is sent a batch for each request, and returns its own batch. Pausing there
-# lets the engine see all reads before any is made, and choose the thread for what follows.
+# lets the loader see all reads before any is made, and choose the thread for what follows.
 Reading = Generator[Needs, list[Batch], Batch]
 
 
@@ -137,7 +144,7 @@ class Step:
     schema: Schema
     inputs: tuple["Step", ...] = ()
     is_rowwise = False  # whether row `i` of each request that it makes is for its own row `i`
-    is_sealed = False  # whether it holds its rows, so that no change before it matters
+    is_sealed = False  # whether it holds its rows, so that `rewritten` stops at it
     passes_boxes_on = False  # whether it asks its inputs for the very boxes that it is asked for
     user_code: Any = None  # the user's function or transform that it calls
 
@@ -154,7 +161,7 @@ class Step:
         raise NotImplementedError
 
     def edges(self, kind: Edges) -> Ints:
-        """The rows at which segments or chunks start, and the end."""
+        """The rows at which segments or chunks start, and then the length."""
         return self.inputs[0].edges(kind)
 
     def rows_behind(self, rows: Runs) -> list[Runs]:
@@ -166,10 +173,10 @@ class Step:
         return [(inner, name) for inner in self.inputs if name in inner.schema.fields]
 
     def takes_boxes(self, name: str) -> bool:
-        """Whether an index into a field's rows may be fitted to its `shape`, and sent as a box.
+        """Whether an index such as `[-3:]` may be resolved against a field's `shape`, as a box.
 
-        A guessed shape will do only if the box gets to the source, which refuses a file that
-        differs.
+        A guessed shape may be wrong for some rows. It will do only if the box gets to the source,
+        which refuses a file of another shape.
         """
         if not self.schema.fields[name].guessed:
             return True
@@ -181,11 +188,11 @@ class Step:
         return None
 
     def takes_many_batches(self) -> bool:
-        """Whether it can answer a request for several batches, if its inputs have."""
+        """Whether it can answer one request for several batches, once its inputs have done so."""
         return not self.schema.per_batch and not self.schema.python
 
     def for_epoch(self, optimize: bool) -> "Step":
-        """This step, or one like it that has taken note of changes to the user's objects."""
+        """This step, or a rebuilt one if `optimize` or the user's transform has changed."""
         return self
 
     def keeping_in(self, cache: ItemCache) -> "Step":
@@ -242,9 +249,9 @@ def with_inputs(step: Step, inputs: Sequence[Step]) -> Step:
 
 
 def can_read_batches_together(step: Step) -> bool:
-    """Whether what precedes the steps that need one batch can be read for many, and then cut up.
+    """Whether several batches can be read as one, and cut up before any step that needs just one.
 
-    Those steps are the user's code, and padding to the longest row.
+    The user's code needs one batch at a time, and so does padding to the longest row.
     """
     if step.schema.python or step.schema.per_batch:
         return (

@@ -42,7 +42,7 @@ class Kept(Generic[Column]):
         return Kept, (self.size, self._allowed)
 
     def lacking(self) -> int:
-        """Return the bytes that the budget must still grant for the column to be kept."""
+        """Return the bytes that the budget must still grant to keep it, or `_NEVER`."""
         if self._room is not None:
             return 0
         return self.size if self._allowed else _NEVER

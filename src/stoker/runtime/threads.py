@@ -57,7 +57,7 @@ class Task(Generic[Result]):
         self._pid = os.getpid()
         self._claim, self._done = threading.Lock(), threading.Lock()
         self._done.acquire()
-        self._outcome: list[Any] = []
+        self._outcome: list[Any] = []  # [result, error], once the call has ended
 
     def run(self) -> None:
         """Make the call and store its outcome, unless another thread has claimed it."""
@@ -76,7 +76,7 @@ class Task(Generic[Result]):
         Call this only once: the task drops the result, so that it does not keep a batch alive.
         """
         if self._pid != os.getpid() and self._work is not None:
-            return self._work()  # its thread stayed behind in the parent
+            return self._work()  # after a fork, the thread that claimed it does not exist
         self.run()
         if not self._outcome:
             self._done.acquire()
@@ -117,22 +117,22 @@ class ThreadPool:
         return task
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """Call `work` on this thread, with this pool as the one that `current_pool` gives."""
+        """Call `work` on this thread, not on the pool's, but let it hand work to this pool."""
         outer, _current.pool = _current.pool, self
         try:
             return work()
         finally:
             _current.pool = outer
 
-    def prefetch(self, jobs: Iterable[Callable[[], Result]], depth: int) -> Iterator[Result]:
-        """Yield the results of `jobs` in order, with `depth` more jobs submitted in advance."""
-        jobs = map(_unless_stopped, jobs)
+    def prefetch(self, calls: Iterable[Callable[[], Result]], depth: int) -> Iterator[Result]:
+        """Yield the results of `calls` in order, with `depth` more calls submitted in advance."""
+        calls = map(_unless_stopped, calls)
         if depth == 0:
-            return map(self.run, jobs)
-        return map(Task.result, look_ahead(map(self.submit, jobs), partial(self._depth, depth)))
+            return map(self.run, calls)
+        return map(Task.result, look_ahead(map(self.submit, calls), partial(self._depth, depth)))
 
     def _depth(self, usual: int) -> int:
-        """Spare threads need jobs too. Callers leave room in the budget for four times `usual`."""
+        """Spare threads need calls too. Callers leave room in the budget for four times `usual`."""
         return min(usual + self.spare, 4 * usual)
 
     def in_background(self, items: Iterator[Item]) -> Iterator[Item]:
@@ -217,7 +217,7 @@ def check_stopped() -> None:
 def note_waiting() -> None:
     """Tell this thread's pool that it is about to wait for the network, so another may start."""
     if (pool := _current.pool) is not None and pool._pid == os.getpid():
-        pool.spare += pool.spare < _MOST_SPARE
+        pool.spare = min(pool.spare + 1, _MOST_SPARE)
         pool._add_thread()
 
 

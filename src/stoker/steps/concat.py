@@ -53,18 +53,18 @@ class Concat(Step):
         )
 
     def read(self, request: Request) -> Reading:
-        labels = np.searchsorted(self._offsets, request.rows, "right") - 1
+        numbers = np.searchsorted(self._offsets, request.rows, "right") - 1
         # A request for no rows goes to the longest input, to get arrays of the right type.
-        shares = list(groups(labels)) or [(int(np.diff(self._offsets).argmax()), labels)]
+        by_input = list(groups(numbers)) or [(int(np.diff(self._offsets).argmax()), numbers)]
         requests = []
-        for number, positions in shares:
-            share = request.subset(positions)
-            requests.append((self.inputs[number], share.at(share.rows - self._offsets[number])))
+        for number, positions in by_input:
+            asked = request.subset(positions)
+            requests.append((self.inputs[number], asked.at(asked.rows - self._offsets[number])))
         batches = yield Needs(requests)
         batch = {}
         for name, box in request.wanted.items():
             batch[name] = merge(
-                [each[name] for each in batches], [positions for _, positions in shares]
+                [each[name] for each in batches], [positions for _, positions in by_input]
             )
             field = self.schema.fields[name]
             if field.dtype.kind in "SUV" and box.form not in ("shape", "encoded"):

@@ -19,7 +19,10 @@ from stoker.query.step import Edges, Needs, Reading, Request, Step
 
 
 class Crop(Step):
-    """Turns each row into several crops. A row's *extents* are the sizes of its cropped axes."""
+    """Turns each row into several crops, and asks its input for only the boxes that they cover.
+
+    A row's *extents* are the sizes of its cropped axes, and a crop's *origin* is its first corner.
+    """
 
     def __init__(
         self,
@@ -43,12 +46,12 @@ class Crop(Step):
         fields = {"_origin": Field(np.dtype(np.int64), (len(size),))}
         fields |= {name: self._cropped(name, field) for name, field in old.items()}
         # A grid needs all sizes now, and runs the user's code for them only if they surely vary.
-        self._varies = any(
+        self._extents_vary = any(
             None in field.shape[-len(size) :]
-            or (field.guessed and (field.ragged or not self._crop_after_read))
+            or (field.guessed and (field.ragged or not self._crops_after_reading))
             for field in old.values()
         )
-        self._plan_rows(costly=any(field.guessed or field.stacked for field in old.values()))
+        self._count_crops(is_slow_to_measure=any(f.guessed or f.stacked for f in old.values()))
         self.schema = inner.schema.changing(
             fields,
             length=int(self._starts[-1]),
@@ -58,7 +61,7 @@ class Crop(Step):
         )
 
     @property
-    def _crop_after_read(self) -> bool:
+    def _crops_after_reading(self) -> bool:
         """What the user's code makes can be measured only when it is read, and is checked then.
 
         A loader may give this step another input, which runs a transform in Python.
@@ -72,7 +75,7 @@ class Crop(Step):
             raise DataError(message, field=name)
         return replace(field, shape=(*field.shape[:-axes], *self._size.tolist()), kind="array")
 
-    def _plan_rows(self, *, costly: bool) -> None:
+    def _count_crops(self, *, is_slow_to_measure: bool) -> None:
         """Cut the input into stretches of rows that have the same number of crops each.
 
         A stretch begins at `_bounds` among the input's rows, and at `_starts` among the crops.
@@ -80,15 +83,14 @@ class Crop(Step):
         inner = self.inputs[0]
         length = inner.schema.length
         self._bounds = ints([0, length])
-        if self._stride is not None and self._varies:
+        if self._stride is not None and self._extents_vary:
             self._bounds = np.arange(length + 1)
         self._counts = np.full(len(self._bounds) - 1, self._count)
         if length and self._stride is not None:
             self._extents = self._measure(Request(self._bounds[:-1], {}, probe=True))
             self._counts = self._grid(self._extents).prod(axis=1)
-        elif (
-            length and not costly and not self._crop_after_read
-        ):  # so that a bad size shows at once
+        elif length and not is_slow_to_measure and not self._crops_after_reading:
+            # The first row of each segment is checked now, so that a bad size shows at once.
             self._measure(Request(np.unique(inner.edges("segments"))[:-1], {}, probe=True))
         self._starts = offsets_of(self._counts * np.diff(self._bounds))
 
@@ -106,20 +108,21 @@ class Crop(Step):
             }
             return computed | batch
 
-        if self._crop_after_read:
+        if self._crops_after_reading:
             [batch] = yield Needs([(inner, asked.of(wanted | dict.fromkeys(self._names, LOOSE)))])
             batch |= {name: self._whole_rows(batch[name], name, asked) for name in self._names}
             origins = self._origins(asked, self._measure(asked, batch), stretch, numbers)
-            unfitted = {name: self._box(name, origins).cut(batch[name]) for name in cropped}
+            uncut = {name: self._box(name, origins).cut(batch[name]) for name in cropped}
         else:
-            measures = self._stride is None and self._varies
+            measures = self._stride is None and self._extents_vary
             extents = self._measure(asked) if self._stride is None else self._extents[stretch]
             origins = self._origins(asked, extents, stretch, numbers)
-            merged = {name: self._within(name, wanted[name], origins) for name in cropped}
+            # A wanted box that cannot be merged with the crop is cut from the crop afterwards.
+            merged = {name: self._merged_box(name, wanted[name], origins) for name in cropped}
             boxes = {name: box or self._box(name, origins) for name, box in merged.items()}
             [batch] = yield Needs([(inner, asked.of(wanted | boxes))], reads_directly=measures)
-            unfitted = {name: batch[name] for name, box in merged.items() if box is None}
-        for name, values in unfitted.items():
+            uncut = {name: batch[name] for name, box in merged.items() if box is None}
+        for name, values in uncut.items():
             batch[name] = fit(values, wanted[name], self, request, name)
         batch["_origin"] = request.wanted.get("_origin", LOOSE).cut(origins)
         return {name: batch[name] for name in request.wanted}
@@ -198,7 +201,7 @@ class Crop(Step):
         axes: tuple[Axis, ...] = (*[None] * leading, *map(range, self._size.tolist()))
         return Box(axes, np.pad(origins, ((0, 0), (leading, 0))))
 
-    def _within(self, name: str, box: Box, origins: Ints) -> Box | None:
+    def _merged_box(self, name: str, box: Box, origins: Ints) -> Box | None:
         """`box` of each crop as a box of the input's rows, if it can be one."""
         crop = self._box(name, origins)
         merged = None if box.form == "shape" else box.within(crop.axes)
@@ -224,7 +227,7 @@ class Crop(Step):
         inner = self.inputs[0]
         if batch is not None:
             return [SHAPE.cut(batch[name]) for name in self._names]
-        if not (self._varies or self._crop_after_read):
+        if not (self._extents_vary or self._crops_after_reading):
             known = (inner.schema.fields[name].shape[-len(self._size) :] for name in self._names)
             return [np.tile(np.array(shape, np.int64), (len(request.rows), 1)) for shape in known]
         if request.probe and request.keys is None:

@@ -13,7 +13,7 @@ from stoker.batch.rows import for_batched_function, to_rows
 from stoker.batch.values import Ragged, take
 from stoker.errors import DataError
 from stoker.query import plan
-from stoker.query.step import Needs, Reading, Request, Step, bytes_per_row
+from stoker.query.step import PYTHON_ROWS, Needs, Reading, Request, Step, bytes_per_row
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 
@@ -54,10 +54,11 @@ def passing_rows(step: Step, test: Test, batched: bool) -> Ints:
         )
     if schema.pads_to_longest:
         raise ValueError("padding to the longest row depends on the batch: pad after .filter")
-    height = _MOST_BYTES // max(bytes_per_row(step, schema.visible), 1)
+    rows_per_read = _MOST_BYTES // max(bytes_per_row(step, schema.visible), 1)
+    rows_per_read = min(rows_per_read, PYTHON_ROWS if schema.python else _MOST_ROWS)
     masks = [np.zeros(0, bool)]
     with current_pool() as pool, progress("Filtering", schema.length) as advance:
-        for section in slices(schema.length, min(height, 256 if schema.python else _MOST_ROWS)):
+        for section in slices(schema.length, rows_per_read):
             batch = _LazyBatch(step, np.arange(section.start, section.stop), batched)
             masks.append(pool.run(partial(_test_batch, batch, test, batched)))
             advance(section.stop - section.start)

@@ -78,19 +78,19 @@ class Select(Step):
         inner = self.inputs[0]
         sources = [self._picks[name].name for name in request.wanted]
         rounds: list[Wanted] = [{}]  # a request has one box for a field, so there may be several
-        routes = {}
+        reads = {}
         for name, box in request.wanted.items():
             pick = self._picks[name]
             # The user's code must run once, so a field with several uses is then read whole.
             shared = inner.schema.python and sources.count(pick.name) > 1
-            input_box = None if shared else self._input_read(pick, box)
+            input_box = None if shared else self._input_box(pick, box)
             number, used_before = _add_to_round(rounds, pick.name, input_box or LOOSE)
-            routes[name] = number, used_before, input_box
+            reads[name] = number, used_before, input_box
         batches = yield Needs([(inner, request.of(wanted)) for wanted in rounds])
         batch = {}
         for name, box in request.wanted.items():
             pick = self._picks[name]
-            number, used_before, input_box = routes[name]
+            number, used_before, input_box = reads[name]
             values = batches[number][pick.name]
             if used_before and not pick.members:
                 values = take(values, np.arange(len(values)))
@@ -143,7 +143,7 @@ class Select(Step):
         alone = sum(other.name == pick.name for other in self._picks.values()) == 1
         return self.inputs[0].scaling(pick.name) if pick.plain and alone else None
 
-    def _input_read(self, pick: _Pick, box: Box) -> Box | None:
+    def _input_box(self, pick: _Pick, box: Box) -> Box | None:
         """The box to ask of the input, if that leaves only members to be taken."""
         if pick.plain:
             return box

@@ -1,4 +1,4 @@
-"""The first step of every table: the rows of a source, and the hidden fields that place them."""
+"""The first step of every table: the rows of a source, and the hidden fields that locate them."""
 
 from stoker.arrays import Ints
 from stoker.batch.box import Wanted
@@ -13,8 +13,8 @@ from stoker.storage.remote.catalog import Catalog
 class Stored(Step):
     """Reads from a source. `options` are those it was opened with, for the key of a disk cache.
 
-    It keeps alive the `catalog` that the source's URLs are tagged with. `keys` are those
-    of its files' folders.
+    It keeps alive the `catalog` that the source's URLs are tagged with. `partition_keys` are the
+    fields that folders such as `year=2024` give its files.
     """
 
     def __init__(
@@ -22,16 +22,16 @@ class Stored(Step):
         source: Source,
         options: object = None,
         catalog: Catalog | None = None,
-        keys: FileFields | None = None,
+        partition_keys: FileFields | None = None,
     ) -> None:
         self.source, self.options, self.catalog = source, options, catalog
-        self._keys = keys or FileFields()
-        placing = {name: field for name, field in HIDDEN.items() if name not in source.fields}
-        self._position_fields = self._keys.fields | placing
+        self._partition_keys = partition_keys or FileFields()
+        locating = {name: field for name, field in HIDDEN.items() if name not in source.fields}
+        self._computed = self._partition_keys.fields | locating
         self.schema = Schema(
             source.segments.length,
-            source.fields | self._position_fields,
-            source.hidden | self._keys.hidden | placing.keys(),
+            source.fields | self._computed,
+            source.hidden | self._partition_keys.hidden | locating.keys(),
             source.spans,
             source.effort,
         )
@@ -41,17 +41,17 @@ class Stored(Step):
         stored = self.stored(request.wanted)
         batch = self.source.read(request.rows, stored) if stored else {}
         for name in request.wanted.keys() - stored.keys():
-            batch[name] = request.wanted[name].cut(self._of_position(name, request.rows))
+            batch[name] = request.wanted[name].cut(self._compute(name, request.rows))
         return batch
 
-    def _of_position(self, name: str, rows: Ints) -> Values:
-        if name in self._keys.values:
-            return take(self._keys.values[name], self.source.segments.locate(rows)[0])
+    def _compute(self, name: str, rows: Ints) -> Values:
+        if name in self._partition_keys.values:
+            return take(self._partition_keys.values[name], self.source.segments.locate(rows)[0])
         return self.source.segments.hidden(name, rows)
 
     def stored(self, wanted: Wanted) -> Wanted:
         """Return the wanted fields that the source reads, without the computed ones."""
-        return {name: box for name, box in wanted.items() if name not in self._position_fields}
+        return {name: box for name, box in wanted.items() if name not in self._computed}
 
     def takes_boxes(self, name: str) -> bool:
         field = self.schema.fields[name]
@@ -69,7 +69,7 @@ class Stored(Step):
 
 
 def without_data(step: Step) -> Step:
-    """The same steps over sources that can place rows, for error messages, but not read them."""
+    """Return steps for a worker process, whose sources locate rows for errors but read none."""
     step = step.over(map(without_data, step.inputs))
     if isinstance(step, Stored):
         segments, step.source = step.source.segments, Source()

@@ -212,15 +212,15 @@ class Window(Step):
         return bool((np.diff(ends) == len(offsets) - 1).all() and not np.diff(segments).any())
 
     def _windows(
-        self, values: Values, field_reads: _FieldRead, anchors: _Anchors, span: int | None
+        self, values: Values, read: _FieldRead, anchors: _Anchors, span: int | None
     ) -> Values:
         """The values that were read for a field, as one window a row."""
-        if field_reads.offsets.ndim and span is None:
+        if read.offsets.ndim and span is None:
             values = as_array(values)
-            values = values.reshape(len(anchors.rows), len(field_reads.offsets), *values.shape[1:])
-        if self._edge == "zero" and not (inside := anchors.inside(field_reads.offsets)).all():
+            values = values.reshape(len(anchors.rows), len(read.offsets), *values.shape[1:])
+        if self._edge == "zero" and not (inside := anchors.inside(read.offsets)).all():
             values = _zero_outside(as_array(values), ~inside)
-        return values if field_reads.rest is None else field_reads.rest.cut(values)
+        return values if read.rest is None else read.rest.cut(values)
 
     def _shapes(self, name: str, shapes: Array, request: Request) -> Ints:
         """The shape of each window, given those of all or one of its rows."""

@@ -1,6 +1,9 @@
 """Runs a stream: parses files into blocks of rows, then runs them through its stages.
 
-The result depends on the key and on the reader, never on threads or timing.
+A `Reader` is a rank or worker that takes a shard of the stream. "The user's reader" is another
+thing: the function in `stream(reader=)`.
+
+The result depends on the key and on the `Reader`, never on threads or timing.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +19,7 @@ from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array, objects
 from stoker.errors import DataError, shown
-from stoker.query.proportions import Shares
+from stoker.query.proportions import Proportions
 from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Step
 from stoker.runtime.threads import ThreadPool
@@ -31,6 +34,9 @@ from stoker.streams.rows import StreamRows, buffer_shuffle, rebatched
 from stoker.streams.shards import Shard, StreamSharding
 from stoker.streams.widening import Widening
 
+# The rows that a stage gets at once. Packed rows depend on this, and so do saved loader states.
+_STAGE_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Filter:
@@ -44,12 +50,12 @@ class Shuffle:
 
 @dataclass(frozen=True)
 class Repeat:
-    times: int | None
+    times: int | None  # None for ever
 
 
 @dataclass(frozen=True)
 class Apply:
-    """Runs the steps that were waiting, for a stage that needs their results."""
+    """Runs the steps since the last stage, for a later stage that needs their results."""
 
     step: Step
 
@@ -67,10 +73,10 @@ class Mixture:
     """A first stage, which takes its rows from other streams and not from files."""
 
     plans: tuple["StreamPlan", ...]
-    shares: Shares
-    rows: int | None
+    proportions: Proportions
+    rows: int | None  # None for as many as it takes each source to end once
     seed: int
-    fields: tuple[str, ...]  # those that all have
+    fields: tuple[str, ...]  # those that all sources have
 
 
 Stage = Filter | Shuffle | Repeat | Apply | PackRows | Mixture
@@ -116,7 +122,7 @@ class Reader:
     executor: Executor = field(default_factory=_OnThisThread)
     seeds_files: bool = False  # whether the user's reader gets global generators for each file
     salt: int = 0  # varies the rows' draws, and not their order
-    evens_shards: bool = True  # see `Position`
+    evens_shards: bool = True  # whether repeating readers take turns with the shards
 
 
 @dataclass(frozen=True)
@@ -149,14 +155,14 @@ class _Flow:
     """One run of a stream, or of one source of a mixture."""
 
     paths: Paths
-    streamed: StreamSource
+    source: StreamSource
     pool: ThreadPool
     reader: Reader
     stage_types: frozenset[type]  # also those of the streams that it mixes
     shardings: dict[Paths, StreamSharding] = field(default_factory=dict)  # a mixture shares it
 
     def __post_init__(self) -> None:
-        self._widening = Widening(self.streamed.fields)
+        self._widening = Widening(self.source.fields)
 
     def blocks(
         self,
@@ -167,7 +173,8 @@ class _Flow:
     ) -> Iterator[StreamRows]:
         """The rows after `stages`. With `shuffled`, the files are read in a random order.
 
-        `turn` counts the passes so far, if a later stage asks for as many as it needs.
+        Under an endless repeat or a mixture, `turn` is the number of this pass over the files, by
+        which readers take turns with the shards. Otherwise it is None, and each keeps its own.
         """
         if not stages:
             return map(self._widen_dtypes, self._parsed(key, shuffled, self._shard(turn)))
@@ -180,7 +187,7 @@ class _Flow:
             return buffer_shuffle(blocks, stage.buffer, buffer_key)
         if isinstance(stage, Mixture):
             return self._mixed(stage, key, shuffled, turn or 0)
-        blocks = rebatched(self.blocks(before, key, shuffled, turn), 256)
+        blocks = rebatched(self.blocks(before, key, shuffled, turn), _STAGE_ROWS)
         if isinstance(stage, PackRows):
             return packed(blocks, stage.documents, stage.options)
         results = (
@@ -196,7 +203,7 @@ class _Flow:
 
         def one_pass(source: int, number: int) -> Iterator[StreamRows]:
             inner = mixture.plans[source]
-            flow = replace(self, paths=inner.paths, streamed=inner.source)
+            flow = replace(self, paths=inner.paths, source=inner.source)
             pass_key = keys.key_of("mix", int(key), mixture.seed, source, number)
             blocks = flow.blocks(inner.stages, pass_key, shuffled, turn + number)
             if (first := next(blocks, None)) is None:
@@ -204,8 +211,10 @@ class _Flow:
             for block in chain([first], blocks):
                 yield StreamRows({name: block.batch[name] for name in mixture.fields}, block.keys)
 
-        rows = mixture.rows and len(range(self.reader.number, mixture.rows, self.reader.count))
-        return interleaved(one_pass, mixture.shares, rows)
+        rows = mixture.rows
+        if rows is not None:
+            rows = len(range(self.reader.number, rows, self.reader.count))
+        return interleaved(one_pass, mixture.proportions, rows)
 
     def _no_rows_error(self, purpose: str) -> DataError:
         return DataError(
@@ -235,7 +244,7 @@ class _Flow:
 
     def _shard(self, turn: int | None) -> Shard:
         filters, packs = Filter in self.stage_types, PackRows in self.stage_types
-        new = StreamSharding(self.paths, self.streamed, self.reader.count, filters, packs)
+        new = StreamSharding(self.paths, self.source, self.reader.count, filters, packs)
         sharding = self.shardings.setdefault(self.paths, new)
         if turn is None or not self.reader.evens_shards:
             return sharding.once(self.reader.number)
@@ -245,20 +254,20 @@ class _Flow:
         numbers = list(shard)
         if shuffled:
             numbers = [numbers[n] for n in keys.permute(key, len(numbers), np.arange(len(numbers)))]
-        jobs = self._jobs(numbers, shard, key)
-        if self.streamed.python:
-            return (job() for job in jobs)
-        return self.pool.prefetch(self.pool.in_background(jobs), self.pool.size + 1)
+        calls = self._parse_calls(numbers, shard, key)
+        if self.source.python:
+            return (call() for call in calls)
+        return self.pool.prefetch(self.pool.in_background(calls), self.pool.size + 1)
 
-    def _jobs(
+    def _parse_calls(
         self, numbers: list[int], shard: Shard, key: np.uint64
     ) -> Iterator[Callable[[], StreamRows]]:
         """For each block of these files, a function that parses the shard's rows of it."""
-        seeded = self.reader.seeds_files and self.streamed.python
+        seeded = self.reader.seeds_files and self.source.python
         # Not by rank: ranks that share a file must agree on its rows, even if the reader shuffles.
         seeds = {n: int(keys.key_of("reader", int(key), n)) for n in numbers}
-        to_read = [FileToRead(self.streamed, self.paths[n], seeds[n], seeded) for n in numbers]
-        files = (self.reader.executor if self.streamed.python else _OnThisThread()).read(to_read)
+        to_read = [FileToRead(self.source, self.paths[n], seeds[n], seeded) for n in numbers]
+        files = (self.reader.executor if self.source.python else _OnThisThread()).read(to_read)
         for number, blocks in zip(numbers, files, strict=True):
             first = 0
             for position, block in enumerate(blocks):

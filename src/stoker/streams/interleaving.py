@@ -7,12 +7,12 @@ from itertools import count
 import numpy as np
 
 from stoker.arrays import groups, ints
-from stoker.query.proportions import Shares
+from stoker.query.proportions import Proportions
 from stoker.runtime.notices import notice
 from stoker.steps.mix.step import SOURCE
 from stoker.streams.rows import StreamRows, joined
 
-_TURN = 1024  # rows that are mixed at a time
+_ROWS_AT_ONCE = 1024
 
 
 class _Cursor:
@@ -51,22 +51,26 @@ class _Cursor:
 
 
 def interleaved(
-    one_pass: Callable[[int, int], Iterator[StreamRows]], shares: Shares, rows: int | None
+    one_pass: Callable[[int, int], Iterator[StreamRows]], proportions: Proportions, rows: int | None
 ) -> Iterator[StreamRows]:
     """Yield `rows` rows, or as many as it takes for each source to end once.
 
     `one_pass(source, number)` gives the rows of a pass, of which there must be some.
     """
-    cursors = {int(n): _Cursor(partial(one_pass, int(n))) for n in np.flatnonzero(shares.weights)}
+    cursors = {
+        int(n): _Cursor(partial(one_pass, int(n))) for n in np.flatnonzero(proportions.weights)
+    }
     start, stop = 0, rows
     try:
         while stop is None or start < stop:
-            sources, _ = shares.locate(np.arange(start, min(start + _TURN, stop or start + _TURN)))
+            end = start + _ROWS_AT_ONCE
+            end = end if stop is None else min(end, stop)
+            sources, _ = proportions.locate(np.arange(start, end))
             for source, positions in groups(sources):
                 cursors[source].look_past(len(positions))
             if stop is None and all(cursor.size for cursor in cursors.values()):
-                sizes = [n in cursors and cursors[n].size for n in range(len(shares.weights))]
-                stop = shares.length_to_cover(ints(sizes))  # type: ignore[arg-type]
+                sizes = [n in cursors and cursors[n].size for n in range(len(proportions.weights))]
+                stop = proportions.length_to_cover(ints(sizes))  # type: ignore[arg-type]
                 continue
             blocks = []
             for source, positions in groups(sources):
@@ -74,7 +78,7 @@ def interleaved(
             block = joined(blocks).take(np.argsort(np.argsort(sources, kind="stable")))
             yield StreamRows(block.batch | {SOURCE: sources}, block.keys)
             start += len(sources)
-        counts = shares.counts(start)
+        counts = proportions.counts(start)
         if short := [n for n, cursor in cursors.items() if (cursor.size or np.inf) > counts[n]]:
             taken = ", ".join(f"{counts[n]:,} rows of source {n}" for n in short)
             notice(f"The mixture ended at its rows=, after only the first {taken}.")

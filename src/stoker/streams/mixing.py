@@ -1,11 +1,11 @@
-"""`stoker.mix`: one table or stream from several, in given shares."""
+"""`stoker.mix`: one table or stream from several, in given proportions."""
 
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stoker.errors import DataError, listing
-from stoker.query.proportions import Shares
+from stoker.query.proportions import Proportions
 from stoker.steps.mix.step import Mix
 from stoker.streams.stream import Stream, mix_streams
 from stoker.table.table import Table
@@ -42,7 +42,7 @@ def mix(
         weights = [weights[name] for name in names or ()]
     if rows is not None and (rows := operator.index(rows)) < 1:
         raise ValueError(f"rows must be positive or None, not {rows}")
-    options = Shares(weights, len(inputs)), rows, operator.index(seed), names
+    options = Proportions(weights, len(inputs)), rows, operator.index(seed), names
     if all(isinstance(each, Table) for each in inputs):
         return Table(Mix([each._inner() for each in inputs], *options))
     if all(isinstance(each, Stream) for each in inputs):

@@ -66,17 +66,17 @@ def rebatched(blocks: Iterable[StreamRows], size: int, most: int = 1) -> Iterato
 def buffer_shuffle(
     blocks: Iterator[StreamRows], buffer: int, key: np.uint64
 ) -> Iterator[StreamRows]:
-    """Shuffle through a buffer: each turn adds rows, and yields all but `buffer` at random."""
-    pool: list[StreamRows] = []
-    for turn, block in enumerate(chain(rebatched(blocks, max(buffer, 16)), [None])):
+    """Shuffle through a buffer: after each refill, yield all but `buffer` rows at random."""
+    held: list[StreamRows] = []
+    for refill, block in enumerate(chain(rebatched(blocks, max(buffer, 16)), [None])):
         if block is not None:
-            pool.append(block)
+            held.append(block)
         staying = 0 if block is None else buffer
-        size = sum(map(len, pool))
+        size = sum(map(len, held))
         if size > staying:
-            whole = joined(pool)
-            order = keys.permute(keys.key_of(int(key), turn), size, np.arange(size))
-            pool = [whole.take(order[:staying])] if staying else []
+            whole = joined(held)
+            order = keys.permute(keys.key_of(int(key), refill), size, np.arange(size))
+            held = [whole.take(order[:staying])] if staying else []
             for start in range(staying, size, 4096):
                 yield whole.take(order[start : start + 4096])
             del whole

@@ -24,7 +24,7 @@ _GOLDEN = 0.6180339887498949  # its multiples spread evenly between 0 and 1
 
 
 @dataclass(frozen=True)
-class Cut:
+class FixedStretch:
     """The same stretch of each block of a file, from `low` to `high`, which are from 0 to 1."""
 
     low: float = 0
@@ -37,18 +37,18 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Slot:
+class RotatingStretch:
     """One of `readers` equal stretches of each block of a file: `first`, and then each in turn."""
 
     first: int
     readers: int
 
     def rows(self, block: int, count: int) -> slice:
-        slot = (self.first + block) % self.readers
-        return slice(count * slot // self.readers, count * (slot + 1) // self.readers)
+        stretch = (self.first + block) % self.readers
+        return slice(count * stretch // self.readers, count * (stretch + 1) // self.readers)
 
 
-Shard = dict[int, Cut | Slot]  # by the number of each file that it has rows of
+Shard = dict[int, FixedStretch | RotatingStretch]  # by the number of each file that it has rows of
 
 
 @dataclass
@@ -64,10 +64,10 @@ class StreamSharding:
     def once(self, reader: int) -> Shard:
         """Return the shard for a stream that ends when all have been read."""
         if self.readers == 1:
-            return dict.fromkeys(range(len(self.paths)), Cut())
+            return dict.fromkeys(range(len(self.paths)), FixedStretch())
         if len(self.paths) < self.readers:
-            return {n: Slot(reader + n, self.readers) for n in range(len(self.paths))}
-        return dict.fromkeys(self._whole_files[reader], Cut())
+            return {n: RotatingStretch(reader + n, self.readers) for n in range(len(self.paths))}
+        return dict.fromkeys(self._whole_files[reader], FixedStretch())
 
     def in_turn(self, reader: int, turn: int) -> Shard:
         """Return the shard for pass number `turn` of a reader that repeats."""
@@ -123,5 +123,5 @@ def _cut_evenly(sizes: Sequence[int], reader: int, readers: int) -> Shard:
             for edge in (reader, reader + 1)
         )
         if high > low:
-            shard[number] = Cut(low / (size * readers), high / (size * readers))
+            shard[number] = FixedStretch(low / (size * readers), high / (size * readers))
     return shard

@@ -18,7 +18,7 @@ from stoker.formats import registry, user_records
 from stoker.formats.folders import finding, partitions
 from stoker.formats.options import Options
 from stoker.query.fill_values import fill_values
-from stoker.query.proportions import Shares
+from stoker.query.proportions import Proportions
 from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Schema, Step
 from stoker.runtime.once import Once
@@ -46,7 +46,7 @@ from stoker.table.opening import (
 )
 from stoker.table.output import Output
 
-_SAMPLE = 64  # rows from which steps learn their fields
+_SAMPLE_ROWS = 64  # from which steps learn their fields
 
 
 def stream(
@@ -78,7 +78,7 @@ def stream(
                 f"reader= does the parsing, so {listing(options or ['format'])} cannot apply"
             )
         paths = finding.find_all(source, catalog)
-        streamed = user_records.open_stream(paths, asked, reader)
+        opened = user_records.open_stream(paths, asked, reader)
         how = "from the reader, in Python"
     else:
         found = finding.find(source, registry.named(format) if format else None, catalog)
@@ -88,13 +88,14 @@ def stream(
         if not hasattr(module, "open_stream"):
             message = f"{found.form.name} files need no stream: use stoker.open, or pass reader=."
             raise DataError(message, paths[0])
-        streamed, folder_keys = partitions.open_with_keys(module.open_stream, found, asked)
-        streamed = partitions.stream_with_keys(streamed, paths, folder_keys)
+        opened, folder_keys = partitions.open_with_keys(module.open_stream, found, asked)
+        opened = partitions.stream_with_keys(opened, paths, folder_keys)
         how = f"{found.form.name}, parsed a block at a time"
-    streamed = replace(streamed, recipe=(reader, *sorted(options.items())), catalog=catalog)
-    placing = {n: field for n, field in HIDDEN.items() if n not in ("_index", *streamed.fields)}
-    schema = Schema(_SAMPLE, streamed.fields | placing, streamed.hidden.union(placing))
-    stored = Stream(flow.StreamPlan(paths, streamed), StreamBlock(schema, how))
+    opened = replace(opened, recipe=(reader, *sorted(options.items())), catalog=catalog)
+    locating = {n: field for n, field in HIDDEN.items() if n not in ("_index", *opened.fields)}
+    # A stream has no length. Its steps get that of the sample, which is all that they can probe.
+    schema = Schema(_SAMPLE_ROWS, opened.fields | locating, opened.hidden.union(locating))
+    stored = Stream(flow.StreamPlan(paths, opened), StreamBlock(schema, how))
     step = with_declared_items(stored._step, asked, stored._origins, stored._sample)
     return stored._with(selected(step, chosen), stored._output)
 
@@ -104,9 +105,10 @@ class Stream(Chain, IterableDataset[Any]):
 
     def __init__(self, stream_plan: flow.StreamPlan, step: Step) -> None:
         self._plan = stream_plan
-        # Steps work row by row, so they wait for the next filter or for the end.
+        # The plan has the stages, such as filters, which change what rows there are. Steps
+        # change only values, so they wait here until a stage needs them or a batch is made.
         self._step, self._output = step, Output()
-        self._example: Once[Batch] = Once()
+        self._sample_rows: Once[Batch] = Once()
 
     def __repr__(self) -> str:
         first = next(iter(self._plan.stages), None)
@@ -141,7 +143,7 @@ class Stream(Chain, IterableDataset[Any]):
         options.check(schema)
         ready = self._applied()
         nothing = CutDocuments(ints([]), length)
-        schema = replace(Pack(ready._step, options, nothing).schema, length=_SAMPLE)
+        schema = replace(Pack(ready._step, options, nothing).schema, length=_SAMPLE_ROWS)
         return ready._after(flow.PackRows(ready._step, options), schema, "packed in a buffer")
 
     def shuffle(self, buffer: int) -> Self:
@@ -165,7 +167,7 @@ class Stream(Chain, IterableDataset[Any]):
     def _after(self, stage: flow.Stage, schema: Schema, how: str) -> Self:
         """Add a stage that runs the waiting steps, and whose rows have this schema."""
         result = self._with_stage(stage)
-        result._step, result._example = _first_step(schema, how), Once()
+        result._step, result._sample_rows = _first_step(schema, how), Once()
         return result
 
     def _with_stage(self, stage: flow.Stage) -> Self:
@@ -180,8 +182,8 @@ class Stream(Chain, IterableDataset[Any]):
         return result
 
     def _sample(self) -> Batch:
-        """`_SAMPLE` rows as they are when the waiting steps get them."""
-        return self._example.get(self._first_rows)
+        """`_SAMPLE_ROWS` rows as they are when the waiting steps get them."""
+        return self._sample_rows.get(self._first_rows)
 
     def _origins(self, name: str) -> list[Origin]:
         return _origins(self._plan, name, lambda: sample_text(self._step, name, self._sample()))
@@ -197,28 +199,32 @@ class Stream(Chain, IterableDataset[Any]):
             raise DataError(
                 "no row passes the filter, so later steps cannot learn their fields. Check it."
             )
-        return block.take(np.arange(_SAMPLE) % len(block)).batch
+        return block.take(np.arange(_SAMPLE_ROWS) % len(block)).batch
 
 
 def mix_streams(
-    streams: list[Stream], shares: Shares, rows: int | None, seed: int, names: list[Any] | None
+    streams: list[Stream],
+    proportions: Proportions,
+    rows: int | None,
+    seed: int,
+    names: list[Any] | None,
 ) -> Stream:
     steps = aligned([each._inner() for each in streams])
     streams = [each._with(step, each._output) for each, step in zip(streams, steps, strict=True)]
     chained = Concat(steps).schema
     plans = tuple(each._applied()._plan for each in streams)
-    mixture = flow.Mixture(plans, shares, rows, seed, tuple(chained.fields))
-    first = _first_step(replace(mixed_schema(chained, names), length=_SAMPLE), "mixed")
+    mixture = flow.Mixture(plans, proportions, rows, seed, tuple(chained.fields))
+    first = _first_step(replace(mixed_schema(chained, names), length=_SAMPLE_ROWS), "mixed")
     return Stream(replace(plans[0], stages=(mixture,)), first)
 
 
-def _origins(source: flow.StreamPlan, name: str, sample: Callable[[], list[str]]) -> list[Origin]:
+def _origins(plan: flow.StreamPlan, name: str, sample: Callable[[], list[str]]) -> list[Origin]:
     """Each source of a mixture is sampled by itself, so that its options stay with its rows."""
-    if not isinstance(mixture := next(iter(source.stages), None), flow.Mixture):
-        return [Origin(source.source.catalog.access.grant, sample)]
+    if not isinstance(mixture := next(iter(plan.stages), None), flow.Mixture):
+        return [Origin(plan.source.catalog.access.grant, sample)]
 
     def sample_of(inner: flow.StreamPlan) -> list[str]:
-        first = Stream(inner, StreamBlock(Schema(_SAMPLE, {}), ""))._sample()
+        first = Stream(inner, StreamBlock(Schema(_SAMPLE_ROWS, {}), ""))._sample()
         return list(texts_in(as_array(first[name]))) if name in mixture.fields else sample()
 
     return [o for inner in mixture.plans for o in _origins(inner, name, partial(sample_of, inner))]

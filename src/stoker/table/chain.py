@@ -38,7 +38,7 @@ class Chain:
         raise NotImplementedError
 
     def _sample(self) -> Batch | None:
-        """In a stream, a block from which steps can learn their fields."""
+        """In a stream, a few rows from which steps learn their fields. None for a table."""
         return None
 
     def _origins(self, name: str) -> list[Origin]:
@@ -49,7 +49,7 @@ class Chain:
         return self._with(step, self._output)
 
     def _inner(self) -> Step:
-        """The last step, for another to follow."""
+        """The last step, as the input of a new one. It raises if no step may follow."""
         self._check_extensible()
         return self._step
 

@@ -68,18 +68,19 @@ def open(
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
     catalog = Catalog(storage_options)
     with naming_foreign_files():
-        opened, form, keys = _open_source(source, format, asked, catalog)
-    step: Step = Stored(opened, (form, *vars(asked).values(), _h5py_names(source)), catalog, keys)
+        opened, format_name, partition_keys = _open_source(source, format, asked, catalog)
+    opened_with = (format_name, *vars(asked).values(), _h5py_names(source))
+    step: Step = Stored(opened, opened_with, catalog, partition_keys)
     step = with_declared_items(step, asked, partial(origins_of, step))
     for name in asked.ragged:
-        step.schema.field(name)
+        step.schema.field(name)  # raises if there is no such field
     return Table(selected(step, chosen))
 
 
 def _open_source(
     source: Any, format: str | None, asked: Options, catalog: Catalog
 ) -> tuple[Source, str, FileFields | None]:
-    """The opened source, the name of its format, and the keys of its folders."""
+    """The opened source, the name of its format, and the keys of `year=2024` folders."""
     if _is_one_array(source):
         source = {"data": source}
     if memory.is_h5py(source):
@@ -100,8 +101,8 @@ def _open_source(
     found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
     asked = replace(asked, folder=found.folder, format=found.form.name, roots=found.roots)
-    opened, keys = partitions.open_with_keys(found.form.load().open_source, found, asked)
-    return opened, found.form.name, keys
+    opened, partition_keys = partitions.open_with_keys(found.form.load().open_source, found, asked)
+    return opened, found.form.name, partition_keys
 
 
 def with_declared_items(

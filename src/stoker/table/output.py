@@ -55,19 +55,21 @@ class Output:
         self.arrange(schema, names.append)
         return list(dict.fromkeys(names))
 
-    def wanted(self, schema: Schema, *, as_rows: bool = False, placed: bool = True) -> Wanted:
-        """Return what to read. With `placed`, readers put the batch axes where they belong."""
+    def wanted(self, schema: Schema, *, as_rows: bool = False) -> Wanted:
+        """Return what to read for a batch, or with `as_rows` for rows that may differ in shape."""
         if as_rows:
             return dict.fromkeys(self.names(schema), LOOSE)
-        axes = self.axes if placed else {}
+        axes = self.axes
         return {n: Box(batch_axis=axes[n]) if n in axes else WHOLE for n in self.names(schema)}
 
     def arrange(self, schema: Schema, value_of: Callable[[str], Any]) -> Any:
+        """Return the structure, with `value_of(name)` in place of each name."""
         if self.structure is None:
             return {name: value_of(name) for name in schema.visible}
         return map_leaves(value_of, self.structure)
 
     def arrays(self, schema: Schema, batch: Batch) -> Any:
+        """Return a batch as NumPy arrays, as `table[rows]` gives it."""
         return self.arrange(schema, lambda name: as_array(self._with_batch_axis(name, batch[name])))
 
     def tensors(self, schema: Schema, batch: Batch, cuts: list[int]) -> list[Any]:
@@ -90,6 +92,7 @@ class Output:
         return [map_leaves(each.__getitem__, self.structure) for each in batches]
 
     def rows(self, schema: Schema, batch: Batch, count: int) -> list[Any]:
+        """Return a batch as samples, as `table[row]` gives them and a `collate_fn` takes them."""
         batch = {n: v if isinstance(v, Ragged) else collatable(v) for n, v in batch.items()}
         return [self.arrange(schema, row.__getitem__) for row in to_rows(batch, count)]
 

@@ -11,12 +11,12 @@ from torch.utils.data import get_worker_info
 
 from stoker.arrays import slices
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.serializing import SerializedField, Serializer, deserialize
+from stoker.batch.serializing import ARRAYS_PER_FIELD, SerializedField, Serializer, deserialize
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.query import plan
 from stoker.query.shapes import decoded, fit
-from stoker.query.step import Needs, Reading, Request, Step, bytes_per_row, rewritten
+from stoker.query.step import PYTHON_ROWS, Needs, Reading, Request, Step, bytes_per_row, rewritten
 from stoker.runtime import settings
 from stoker.runtime.notices import log
 from stoker.runtime.once import Once
@@ -28,11 +28,11 @@ from stoker.steps.stored import Stored
 from stoker.storage import cache
 from stoker.usercode.digest import UnknownValue
 
-_SLICE = 1 << 24  # bytes that are read at a time while filling
+_MOST_BYTES = 1 << 24  # that are read at a time while filling
 _MAX_LEADING_BAD_ROWS = 100  # bad rows before any good one, after which filling gives up
 
 # Answers requests in order, each with a batch or with the error that it raised.
-Runner = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
+ReadAll = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class _CachedRows:
 
     entry: cache.Entry
     columns: dict[str, SerializedField]
-    errors: dict[int, list[Any]]
+    errors: dict[int, list[Any]]  # by row, the arguments of its `DataError`
 
 
 class Cache(Step):
@@ -62,55 +62,53 @@ class Cache(Step):
         schema = inner.schema
         self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
         self._numbers = {name: number for number, name in enumerate(self._names)}
-        self._kept: Once[_CachedRows] = Once()
+        self._filled: Once[_CachedRows] = Once()
         self._key = self._find_key() if disk else None
         self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=False)
 
     def read(self, request: Request) -> Reading:
         ours = {name: box for name, box in request.wanted.items() if name in self._numbers}
         # Each of PyTorch's workers would fill a cache of its own, and lose it with the epoch.
-        wasted = request.probe or (get_worker_info() is not None and self._key is None)
-        if not ours or (wasted and self._kept.peek() is None):
+        must_not_fill = request.probe or (get_worker_info() is not None and self._key is None)
+        if not ours or (must_not_fill and self._filled.peek() is None):
             wanted = {name: decoded(box) for name, box in request.wanted.items()}
             [batch] = yield Needs([(self.inputs[0], request.of(wanted))])
             return batch
         others = {name: box for name, box in request.wanted.items() if name not in ours}
         [batch] = yield Needs([(self.inputs[0], request.of(others))])
-        kept = self._kept
+        filled = self._filled
         try:
-            return batch | self._read_kept(request, ours)
+            return batch | self._read_filled(request, ours)
         except cache.DamagedEntry:
-            if self._kept is kept:  # else another thread has begun to rebuild it
-                self._kept = Once()
+            if self._filled is filled:  # else another thread has begun to rebuild it
+                self._filled = Once()
                 log.warning(
                     "A cache in %s was damaged, and is being rebuilt.", settings.cache_dir()
                 )
-            return batch | self._read_kept(request, ours)
+            return batch | self._read_filled(request, ours)
 
-    def _read_kept(self, request: Request, wanted: Wanted) -> Batch:
-        kept, rows, batch = (
-            self._kept.get(partial(self._open_or_build, _run)),
-            request.rows,
-            Batch(),
-        )
-        if kept.errors:
-            for row in kept.errors.keys() & rows.tolist():
-                raise DataError(*kept.errors[row])
+    def _read_filled(self, request: Request, wanted: Wanted) -> Batch:
+        filled = self._filled.get(partial(self._open_or_build, _read_all))
+        rows, batch = request.rows, Batch()
+        if filled.errors:
+            for row in filled.errors.keys() & rows.tolist():
+                raise DataError(*filled.errors[row])
             # The errors are in row order, so this subtracts the bad rows before each row.
-            rows = rows - np.searchsorted(list(kept.errors), rows)
+            rows = rows - np.searchsorted(list(filled.errors), rows)
         for name, box in wanted.items():
-            column = kept.columns[name]
+            column = filled.columns[name]
             if box.form == "shape" and (shapes := column.shapes_of(rows)) is not None:
                 batch[name] = box.cut_shapes(shapes)
                 continue
-            with kept.entry.reading(3 * self._numbers[name], partial(column.extents, rows)):
+            first_array = ARRAYS_PER_FIELD * self._numbers[name]
+            with filled.entry.reading(first_array, partial(column.extents, rows)):
                 values = column.take(rows)
             batch[name] = fit(values, box, self, request, name)
         return batch
 
-    def fill(self, runner: Runner) -> None:
-        """Fill the cache now, unless it is filled already, with `runner` doing the reads."""
-        self._kept.get(partial(self._open_or_build, runner))
+    def fill(self, read_all: ReadAll) -> None:
+        """Fill the cache now, unless it is filled already, with `read_all` doing the reads."""
+        self._filled.get(partial(self._open_or_build, read_all))
 
     def describe(self, wanted: Wanted) -> str:
         if not wanted.keys() & self._names:
@@ -133,7 +131,7 @@ class Cache(Step):
             )
             return None
 
-    def _open_or_build(self, runner: Runner) -> _CachedRows:
+    def _open_or_build(self, read_all: ReadAll) -> _CachedRows:
         """Open the entry for the present key, or build a new one."""
         inner = self.inputs[0]
         leaf = next(step for step in inner.walk() if isinstance(step, Stored))
@@ -141,8 +139,8 @@ class Cache(Step):
         about = f"The cache of {listing(self._names, 5)} from {origin}"
         # A function's globals may have changed since, as when a notebook's cell is run again.
         key = self._key and self._find_key()
-        trusted = not key
-        build = partial(self._build, _with_empty_caches(inner) if key else inner, runner, trusted)
+        trusted = not key  # only this process can have written an entry without a key
+        build = partial(self._build, _with_empty_caches(inner) if key else inner, read_all, trusted)
         if key:
             entry = cache.get(key, about, build, lambda notes: not notes["errors"])
         else:
@@ -151,13 +149,12 @@ class Cache(Step):
         length = inner.schema.length - len(errors)
         columns = {}
         for number, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True)):
-            # Each field is stored as three arrays.
-            arrays = entry.arrays[3 * number : 3 * number + 3]
+            arrays = entry.arrays[ARRAYS_PER_FIELD * number :][:ARRAYS_PER_FIELD]
             columns[name] = deserialize(form, inner.schema.fields[name], arrays, length, trusted)
         return _CachedRows(entry, columns, errors)
 
     def _build(
-        self, inner: Step, runner: Runner, trusted: bool, new_spool: cache.NewSpool
+        self, inner: Step, read_all: ReadAll, trusted: bool, new_spool: cache.NewSpool
     ) -> dict[str, Any]:
         """Write all rows of `inner`, and return the entry's notes.
 
@@ -169,8 +166,10 @@ class Cache(Step):
         }
         inner = rewritten(inner, methodcaller("for_cache"))
         size = max(bytes_per_row(inner, self._names), schema.effort, 1)
-        height = min(_SLICE, settings.memory() // 32) // size
-        sections = slices(schema.length, min(height, 256) if schema.python else height)
+        rows_per_read = min(_MOST_BYTES, settings.memory() // 32) // size
+        if schema.python:
+            rows_per_read = min(rows_per_read, PYTHON_ROWS)
+        sections = slices(schema.length, rows_per_read)
         wanted = dict.fromkeys(self._names, LOOSE)
         requests = (Request(np.arange(rows.start, rows.stop), wanted) for rows in sections)
         errors: list[list[Any]] = []
@@ -179,7 +178,7 @@ class Cache(Step):
             hopeless = len(errors) == rows.start and rows.start >= _MAX_LEADING_BAD_ROWS
             if isinstance(batch, DataError) and len(rows) > 1:
                 for row in rows:
-                    alone = _attempt(plan.read, inner, Request(np.array([row]), wanted))
+                    alone = _or_data_error(plan.read, inner, Request(np.array([row]), wanted))
                     add(alone, range(row, row + 1))
             elif isinstance(batch, DataError) and not hopeless:
                 errors.append([rows.start, batch.args[0], batch.path, batch.field, batch.row])
@@ -190,7 +189,7 @@ class Cache(Step):
                     writer.add(batch[name])
 
         with progress("Filling the cache", len(sections)) as advance:
-            for batch, rows in zip(runner(inner, requests), sections, strict=True):
+            for batch, rows in zip(read_all(inner, requests), sections, strict=True):
                 add(batch, range(rows.start, rows.stop))
                 advance(1)
         return {"forms": [writer.form for writer in writers.values()], "errors": errors}
@@ -201,15 +200,15 @@ def _with_empty_caches(step: Step) -> Step:
 
     Such a cache holds what the files and functions gave earlier, and a key says what they are now.
     """
-    if not any(isinstance(each, Cache) and each._kept.peek() for each in step.walk()):
+    if not any(isinstance(each, Cache) and each._filled.peek() for each in step.walk()):
         return step
     step = step.over(map(_with_empty_caches, step.inputs))
     if isinstance(step, Cache):
-        step._kept = Once()
+        step._filled = Once()
     return step
 
 
-def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
+def _or_data_error(work: Callable[..., Any], *arguments: Any) -> Any:
     """The result of the call, or the `DataError` that it raised."""
     try:
         return work(*arguments)
@@ -217,7 +216,7 @@ def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
         return error
 
 
-def _run(step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseException]:
+def _read_all(step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseException]:
     """Reads on Stoker's threads, and runs the user's code on this one."""
 
     def start(request: Request) -> plan.Plan:
@@ -226,6 +225,6 @@ def _run(step: Step, requests: Iterator[Request]) -> Iterator[Batch | BaseExcept
         return started
 
     with current_pool() as pool:
-        jobs = (partial(_attempt, start, request) for request in requests)
-        for started in pool.prefetch(jobs, pool.size):
-            yield started if isinstance(started, DataError) else _attempt(started.finish)
+        calls = (partial(_or_data_error, start, request) for request in requests)
+        for started in pool.prefetch(calls, pool.size):
+            yield started if isinstance(started, DataError) else _or_data_error(started.finish)

@@ -30,14 +30,14 @@ class PassedOn:
             for name, values in batch.items()
             if fields[name].meaning != NO_MEANING
         }
-        self._sources: dict[str, str] = {}  # for each result that is one of the inputs itself
+        self._passed_on: dict[str, str] = {}  # for each result that is an input itself, its name
 
     def __call__(self, argument: dict[str, Any], *rng: Any) -> Any:
         given = {id(argument[name]): (name, argument[name]) for name in self._given}
         result = self._function(argument, *rng)
         for name, value in result.items() if isinstance(result, Mapping) else ():
             if id(value) in given:
-                self._sources[name] = given[id(value)][0]
+                self._passed_on[name] = given[id(value)][0]
         return result
 
     def meanings(self, made: Batch) -> dict[str, Meaning]:
@@ -45,10 +45,10 @@ class PassedOn:
         return {name: replace(each, is_presumed=True) for name, each in found.items() if each}
 
     def _meaning(self, name: str, items: Array) -> Meaning | None:
-        source = self._sources.get(name, name)
+        source = self._passed_on.get(name, name)
         if (given := self._given.get(source)) is not None:
             is_numeric = _are_numbers(given, items)
-            if np.array_equal(given, items, True) if is_numeric else name in self._sources:
+            if np.array_equal(given, items, True) if is_numeric else name in self._passed_on:
                 return self._fields[source].meaning
         for other in (source, *self._given):
             given, field = self._given.get(other), self._fields.get(other)

@@ -49,10 +49,10 @@ class Map(Step):
         self.user_code, self._batched, self._rng = function, batched, rng
         self._ragged = [ragged] if isinstance(ragged, str) else ragged
         before = inner.schema
-        self._given_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
+        self._input_fields = dict.fromkeys(before.visible, WHOLE if batched else LOOSE)
         self.schema = before.next()
         self._made: dict[str, Field] = {}
-        learner = FieldLearner(inner, self._given_fields, given, function, self._call, self._ragged)
+        learner = FieldLearner(inner, self._input_fields, given, function, self._call, self._ragged)
         with generators.preserve_rng_state(others=generators_of(self)):
             self._made = learner.learn()
         if before.length:
@@ -70,7 +70,7 @@ class Map(Step):
     def read(self, request: Request) -> Reading:
         others = {name: box for name, box in request.wanted.items() if name not in self._made}
         runs = len(others) < len(request.wanted)
-        requests = [request.of(others), request.of(self._given_fields if runs else {})]
+        requests = [request.of(others), request.of(self._input_fields if runs else {})]
         batch, given = yield Needs([(self.inputs[0], each) for each in requests], python=runs)
         if runs:
             call = partial(self._call, self.user_code)
@@ -108,7 +108,7 @@ class Map(Step):
         if row_keys is not None and self._batched:
             row_keys = np.bitwise_xor.reduce(row_keys, keepdims=True)
         rngs = repeat(None) if row_keys is None else keys.generators(row_keys)
-        batch = {name: batch[name] for name in self._given_fields}
+        batch = {name: batch[name] for name in self._input_fields}
         before = self.inputs[0].schema
         if before.python:  # which may have returned objects that it keeps
             batch = {name: private(values, before.fields[name]) for name, values in batch.items()}

@@ -1,4 +1,4 @@
-"""`mix`: the rows of several tables, interleaved in given shares."""
+"""`mix`: the rows of several tables, interleaved in given proportions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from stoker.batch import keys
 from stoker.batch.box import Wanted
 from stoker.batch.field import INDEX, Field
 from stoker.errors import DataError
-from stoker.query.proportions import Shares
+from stoker.query.proportions import Proportions
 from stoker.query.runs import Runs
 from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.runtime.notices import notice
@@ -33,22 +33,22 @@ class Mix(Step):
     def __init__(
         self,
         steps: Sequence[Step],
-        shares: Shares,
+        proportions: Proportions,
         rows: int | None,
         seed: int,
         names: list[Any] | None,
     ) -> None:
         steps = aligned(steps)
-        self.inputs, self._shares, self._seed = (Concat(steps),), shares, seed
+        self.inputs, self._proportions, self._seed = (Concat(steps),), proportions, seed
         self._fused = fused(steps)
         self._sizes = ints([step.schema.length for step in steps])
         self._starts = offsets_of(self._sizes)
         self._labels = names or list(range(len(steps)))
         self._keys = keys.derive(keys.key_of("mix", seed), np.arange(len(steps)))
-        if len(empty := np.flatnonzero((self._sizes == 0) & (shares.weights > 0))):
+        if len(empty := np.flatnonzero((self._sizes == 0) & (proportions.weights > 0))):
             raise DataError(f"source {self._labels[empty[0]]!r} has no rows. Give it the weight 0.")
-        length = shares.length_to_cover(self._sizes) if rows is None else rows
-        self._counts = shares.counts(length)
+        length = proportions.length_to_cover(self._sizes) if rows is None else rows
+        self._counts = proportions.counts(length)
         self.schema = replace(mixed_schema(self.inputs[0].schema, names), length=length)
         left_out = [
             f"{size - count:,} of the {size:,} rows of source {label!r} ({1 - count / size:.0%})"
@@ -83,7 +83,7 @@ class Mix(Step):
         ]
 
     def parameters(self) -> object:
-        return self._shares.weights.tolist(), self.schema.length, self._seed
+        return self._proportions.weights.tolist(), self.schema.length, self._seed
 
     def edges(self, kind: Edges) -> Ints:
         if kind == "segments":
@@ -95,14 +95,14 @@ class Mix(Step):
 
     def _locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """Return each position's source, and its row among the chained sources."""
-        sources, before = self._shares.locate(positions)
+        sources, before = self._proportions.locate(positions)
         sizes = self._sizes[sources]
         passes, in_pass = np.divmod(before, sizes)
         rows = keys.permute(keys.derive(self._keys[sources], passes), sizes, in_pass)
         return sources, self._starts[sources] + rows
 
     def _by_source(self) -> list[tuple[Any, int, int, float]]:
-        columns = (self._sizes, self._counts, self._shares.weights)
+        columns = (self._sizes, self._counts, self._proportions.weights)
         return list(zip(self._labels, *(column.tolist() for column in columns), strict=True))
 
 

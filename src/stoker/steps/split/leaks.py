@@ -36,11 +36,11 @@ _CAUSES_AND_REMEDIES: dict[type[Step], tuple[str, str]] = {
 
 def refuse_leaks(step: Step, parts: Sequence[Ints], *, grouped: bool) -> None:
     """Raise if any row of any step goes into two parts. `grouped` is for a split by a field."""
-    routes = defaultdict(list)  # a source may be reached several times, as in `concat([t, t])`
+    uses = defaultdict(list)  # a source may be reached several times, as in `concat([t, t])`
     traced = list(_trace(step, [Runs.of(rows) for rows in parts], grouped))
     for stored, used in traced if len(traced) > 1 else ():
-        routes[_data_of(stored)].append(used)
-    for each in routes.values():
+        uses[_data_of(stored)].append(used)
+    for each in uses.values():
         if len(each) > 1 and _overlap([Runs.union(part) for part in zip(*each, strict=True)]):
             raise _leak(*_REPEATED)
 
