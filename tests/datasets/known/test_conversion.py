@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from timm.data import ImageDataset
 from torch.utils import data
 from torchvision import transforms
@@ -59,6 +60,22 @@ def test_a_bad_image_is_named(images):
     with pytest.raises(stoker.DataError) as caught:
         list(stoker.DataLoader(data.Subset(dataset, [0, 7]), 2))
     assert caught.value.path == path
+
+
+def test_images_of_two_sizes_raise_as_under_pytorch(images):
+    dataset = images("ImageFolder")
+    dataset.transform.transforms.pop(0)
+    Image.new("RGB", (5, 5)).save(dataset.samples[1][0])
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(stoker.DataLoader(dataset, 2))
+
+
+def test_too_many_pixels_raise_as_under_pytorch(images):
+    dataset = images("ImageFolder")
+    with open(dataset.samples[1][0], "wb") as file:
+        file.write(b"P5 20000 20000 255 ")
+    with pytest.raises(Image.DecompressionBombError):
+        list(stoker.DataLoader(dataset, 2))
 
 
 def test_one_batch_looks_at_few_samples(images, monkeypatch):

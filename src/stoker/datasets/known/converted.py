@@ -1,7 +1,7 @@
 """Fetches the batches of a known dataset from a table, as long as that gives the same samples.
 
 The table reads the dataset's own lists and arrays, so a batch whose rows have been written to since
-it was read is simply read again. After a change to an attribute, such as a transform, the rest of
+it was read is simply read again. After a change to a setting, such as a transform, the rest of
 the epoch is fetched sample by sample.
 """
 
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from stoker.datasets.fetcher import Failure, Fetcher, FetchOptions, Finished, Read, Unfinished
 from stoker.datasets.known import vision, wrappers
-from stoker.datasets.known.changes import Watch
 from stoker.datasets.known.conversion import as_table
 from stoker.datasets.known.samples import DatasetTransform
+from stoker.datasets.known.watch import Watch
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.scaling import Scaled
 from stoker.datasets.tables import TableFetcher
@@ -41,7 +41,7 @@ class Conversion:
         one_by_one = options.users_collate is not None
         try:
             table = as_table(dataset, one_by_one)
-            watch = Watch() if options.has_workers else Watch.of(dataset)
+            watch = Watch() if options.has_workers else Watch(dataset)
         except NoFastPath:
             raise
         except Exception as error:  # the dataset itself copes, or raises what the user expects
@@ -55,8 +55,7 @@ class Conversion:
         steps = last_step(self.table).walk()
         return (
             self.one_by_one == (options.users_collate is not None)
-            and self.watch.has_same_attributes()
-            and self.watch.has_same_layouts()
+            and self.watch.has_same_settings()
             and all(step.is_current() for step in steps if isinstance(step, DatasetTransform))
         )
 
@@ -95,27 +94,35 @@ class ConvertedFetcher(Fetcher):
         return list(map(Unfinished, batches, map(_Prefetched, read(), contents)))
 
     def finish(self, job: Job, progress: _Prefetched | None) -> Any:
-        self._is_outdated = self._is_outdated or not self._watch.has_same_attributes()
+        self._is_outdated = self._is_outdated or not self._watch.has_same_settings()
         if isinstance(job, RowJob) and not self._is_outdated:
             try:
                 return self._finish_in_table(job, progress)
             except NoFastPath:
                 pass
-            except DataError:
-                if not any(map(vision.is_timms, wrappers.all_within(self.dataset))):
+            except DataError as error:
+                # PyTorch raises its own error for all else, and timm skips an unreadable file.
+                skips = any(map(vision.is_timms, wrappers.all_within(self.dataset)))
+                if _is_unreadable_file(error) and not skips:
                     raise
         batch = self._plain.finish(job, None)
         return batch if self.traits.scalings is None else Scaled(batch)
 
     def _finish_in_table(self, job: RowJob, progress: _Prefetched | None) -> Any:
-        if progress is not None and self._watch.still_hold(job.rows, progress.contents):
+        if progress is not None and self._watch.contents(job.rows) == progress.contents:
             if isinstance(progress.result, Unfinished):
                 return self.table.finish(*progress.result)
             if not isinstance(progress.result.value, Failure):
                 return progress.result.value
         if job.rows.max() >= self.table.step.schema.length:
-            raise NoFastPath("it has grown, or the sampler is at fault")
+            raise NoFastPath("the sampler names a row that it lacks")
         return self.table.finish(job, None)
 
     def check_row(self, job: Job, slot: int, row: int) -> None:
         self._plain.check_row(job, slot, row)
+
+
+def _is_unreadable_file(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__
+    return error is not None

@@ -8,9 +8,9 @@ from torch.utils import data
 from stoker.datasets import guards
 from stoker.datasets.fetcher import Fetcher, FetchOptions
 from stoker.datasets.known import hugging_face, vision, wrappers
-from stoker.datasets.known.changes import snapshot
 from stoker.datasets.known.converted import Conversion, ConvertedFetcher
 from stoker.datasets.known.gathering import GatheringFetcher
+from stoker.datasets.known.snapshots import has_mutable_entries, snapshot
 from stoker.datasets.plain import PlainFetcher
 from stoker.errors import NoFastPath
 from stoker.order.jobs import Job
@@ -40,7 +40,8 @@ def fetcher_for(dataset: Any, options: FetchOptions, previous: Fetcher | None = 
     else:
         fetcher = ConvertedFetcher(Conversion.of(dataset, options), options)
     runs_in_workers = options.has_worker_init or (
-        options.processes and fetcher.traits.needs_workers
+        options.processes
+        and (fetcher.traits.needs_workers or any(map(has_mutable_entries, datasets)))
     )
     return WorkerFetcher(fetcher, options) if runs_in_workers else fetcher
 

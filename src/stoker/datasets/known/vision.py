@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.batch.field import Decoding
 from stoker.datasets import guards
@@ -124,7 +125,11 @@ def _labels_of(dataset: Any) -> Column:
 
 def _pixels_of(dataset: Any) -> tuple[Any, bool]:
     """Return the images that a dataset holds in memory, and whether their channels are last."""
-    name, pixels = type(dataset).__name__, np.asarray(dataset.data)
+    name = type(dataset).__name__
+    # Of a list, NumPy would make a copy, which later writes would not reach.
+    if not isinstance(dataset.data, torch.Tensor if name in _GREYSCALE else np.ndarray):
+        raise NoFastPath(f"its data is in a {type(dataset.data).__name__}")
+    pixels = np.asarray(dataset.data)
     if name in _GREYSCALE:
         usual = pixels.ndim == 3
     else:

@@ -9,7 +9,7 @@ from torch.utils import data
 from torchvision import transforms
 
 import stoker
-from stoker.datasets.known import changes
+from stoker.datasets.known import snapshots
 from stoker.datasets.plain import PlainFetcher
 from tests import vision_files
 
@@ -111,7 +111,7 @@ def test_workers_see_labels_as_they_were_at_the_start(images, name):
 @pytest.mark.parametrize("most_copied", [0, 1 << 20])
 @pytest.mark.parametrize("name", ["MNIST", "CIFAR10"])
 def test_pixels(images, monkeypatch, name, most_copied):
-    monkeypatch.setattr(changes, "_MOST_COPIED", most_copied)
+    monkeypatch.setattr(snapshots, "_MOST_COPIED", most_copied)
     check(lambda: images(name), at_step_one(lambda dataset: dataset.data.__iadd__(1)))
 
 
@@ -124,6 +124,106 @@ def test_the_indices_of_a_subset(images, kind, has_images):
     check(
         lambda: data.Subset(images("MNIST") if has_images else tensors(), kind(range(20))), change
     )
+
+
+def at_step_three(edit):
+    """By then, some batches have been read ahead."""
+    return lambda dataset, step: step == 3 and edit(dataset)
+
+
+ENTRIES = {
+    "soft labels": ("CIFAR10", "targets", lambda n: torch.ones(2) * n, lambda x: x.add_(1)),
+    "arrays": ("CIFAR10", "targets", lambda n: np.ones(2) * n, lambda x: x.fill(11)),
+    "lists": ("CIFAR10", "targets", lambda n: [n, 11], list.reverse),
+    "dicts": ("CIFAR10", "targets", lambda n: {"class": n}, lambda x: x.update({"class": 11})),
+    "scalar tensors": ("MNIST", "targets", torch.clone, lambda x: x.add_(1)),
+    "samples": ("ImageFolder", "samples", list, lambda x: x.__setitem__(1, 11)),
+    "images": ("CIFAR10", "data", np.copy, lambda x: x.fill(11)),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("entries", ENTRIES)
+def test_objects_in_a_list(images, entries, workers):
+    name, column, convert, edit = ENTRIES[entries]
+
+    def make():
+        dataset = images(name)
+        setattr(dataset, column, list(map(convert, getattr(dataset, column))))
+        return data.Subset(dataset, list(range(12)) * 20)
+
+    check(make, at_step_three(lambda x: list(map(edit, getattr(x.dataset, column)))), workers)
+
+
+def make_floats(dataset):
+    dataset.targets[:] = map(float, dataset.targets)
+
+
+def test_labels_that_become_equal_floats(images):
+    check(lambda: images("CIFAR10"), at_step_three(make_floats))
+
+
+@pytest.mark.parametrize("name", ["data", "targets"])
+def test_a_tensor_that_gets_other_memory(images, name):
+    def replace(dataset):
+        getattr(dataset, name).data = getattr(dataset, name) + 1
+
+    check(lambda: images("MNIST"), at_step_three(replace))
+
+
+class TwoViews:
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __call__(self, image):
+        return self.transform(image), self.transform(image)
+
+
+def nested_transforms():
+    crop, normalize = transforms.CenterCrop(4), transforms.Normalize(torch.ones(3), np.ones(3))
+    return transforms.Compose((crop, transforms.ToTensor(), torch.nn.Sequential(normalize)))
+
+
+OPTIONS = {
+    "in a tuple": lambda crop, _: setattr(crop, "size", (2, 2)),
+    "a tensor": lambda _, normalize: normalize.mean.zero_(),
+    "an array": lambda _, normalize: normalize.std.fill(2),
+    "a hook": lambda _, normalize: normalize.register_forward_hook(lambda *given: -given[2]),
+    "the default dtype": lambda *_: torch.set_default_dtype(torch.float64),
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("wrap", [lambda x: x, TwoViews, lambda x: lambda y: [x(y), x(y)]])
+def test_an_option_deep_in_a_transform(images, wrap, option):
+    def epoch(kind):
+        dataset, whole, seen = images("CIFAR10"), nested_transforms(), []
+        dataset.transform = wrap(whole)
+        try:
+            for step, batch in enumerate(kind(dataset, 3)):
+                seen.append(batch)
+                if step == 3:
+                    OPTIONS[option](whole.transforms[0], whole.transforms[2][0])
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return seen
+
+    torch.testing.assert_close(epoch(stoker.DataLoader), epoch(data.DataLoader))
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_views_of_another_transform(images, monkeypatch, is_changed):
+    def make():
+        dataset = images("CIFAR10")
+        dataset.transform = TwoViews(dataset.transform)
+        return dataset
+
+    def replace(dataset):
+        dataset.transform.transform = transforms.PILToTensor()
+
+    if not is_changed:
+        monkeypatch.setattr(PlainFetcher, "fetch", None)
+    check(make, at_step_three(replace if is_changed else id))
 
 
 def test_the_format_of_a_hugging_face_dataset():
