@@ -86,9 +86,7 @@ def _has_usual_collate_table() -> bool:
     if not _COLLATE_TABLE.items() <= table.items():
         return False
     added = tuple(table.keys() - _COLLATE_TABLE.keys())
-    if not added:
-        return True
-    return not any(issubclass(kind, added) for kind in _ALSO_COLLATED_IN_BULK)
+    return not added or not any(issubclass(kind, added) for kind in _ALSO_COLLATED_IN_BULK)
 
 
 def _has_usual_pixel_limit() -> bool:
@@ -140,6 +138,7 @@ _GUARDS: dict[Task, list[Guard]] = {
     ],
     "edit images": [
         _shipped("PIL.Image", "fromarray"),
+        _shipped("torchvision.utils", "_Image_fromarray"),
         Guard(pillow_is_as_shipped, "code of PIL.Image.Image was replaced"),
     ],
     "load files": [_shipped("numpy", "load"), _shipped("torch", "load")],

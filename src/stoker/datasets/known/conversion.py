@@ -24,9 +24,8 @@ from stoker.steps.stored import Stored
 from stoker.steps.transform.stages import are_tied
 from stoker.table.table import Table
 
-# A member of a ConcatDataset costs about as much as this many samples, and so many cost too much.
-_FEW_ROWS = 16
-_MANY_MEMBERS = 32
+_FEW_ROWS = 16  # a member of a ConcatDataset costs about as much as this many samples
+_MANY_MEMBERS = 32  # up to which that cost is too small to matter
 
 
 class _Converted(NamedTuple):

@@ -68,12 +68,12 @@ def _call_for_images(
         semantics.trace.add(trace.TRANSFORMS, list(map(type, registry.flattened(function))))
     elif (images := semantics.images.function(function, args, keywords)) is None:
         return None
-    elif isinstance(paths := args[0], Each):
+    elif isinstance(paths := args[0], Each):  # it opens files
         semantics.readers.require("decode images")
         semantics.trace.add(trace.price_of_image_files(os.path.getsize(paths.items[0])))
     else:
         semantics.trace.add(trace.IMAGES, function)
-    semantics.readers.require("edit images")  # nothing has been computed yet
+    semantics.readers.require("edit images")  # in time, since images are computed lazily
     semantics.is_relaid = True
     return images
 

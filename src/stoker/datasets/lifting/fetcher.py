@@ -94,7 +94,7 @@ class LiftingFetcher(PlainFetcher):
             history.trial = self._try(index[:FEW_ROWS])
         trial = history.trial
         check = _CHECK_MICROSECONDS + trial.per_batch + FEW_ROWS * trial.saved_per_row
-        # Twice over, since the epoch may end with this batch.
+        # The epoch may end with this batch, so its rows so far must be worth two checks.
         return len(index) >= trial.least_batch_size and self._rows >= trial.rows_to_save(2 * check)
 
     def _try(self, index: list[Any]) -> Trace:

@@ -7,7 +7,7 @@ So each rule asks pandas for the first row, and gives the others that row's type
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -38,9 +38,6 @@ class FrameValue(Varying):
 
     def attribute(self, name: str) -> Any:
         self.refuse()
-
-    def refuse(self) -> NoReturn:
-        raise NoFastPath(f"it uses {self.what} in a way that is not known")
 
 
 def as_frame_value(value: object) -> FrameValue | None:
@@ -154,9 +151,8 @@ class FrameRows(FrameValue):
     def values(self, convert: Callable[[Any], Any]) -> Stack:
         """`row.values` or `row.to_numpy(...)`, which `convert` makes of a `Series`."""
         example, dtype = convert(self.example), self.example.dtype
-        if not (
-            isinstance(dtype, np.dtype) and type(example) is np.ndarray and is_numeric(example)
-        ):
+        is_array = isinstance(dtype, np.dtype) and type(example) is np.ndarray
+        if not is_array or not is_numeric(example):
             raise NoFastPath("a frame's row is not all numbers")
         rows = self.frame.take(self.positions)
         columns = self.frame.columns.get_indexer(self.example.index)

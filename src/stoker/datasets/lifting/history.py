@@ -36,7 +36,7 @@ class History:
 
     @property
     def is_review_due(self) -> bool:
-        """Whether to try and check anew, since things change: early on, and then rarely."""
+        """Whether to repeat the trial and the check, in case the dataset has changed its ways."""
         return self.batches in (32, 256) or self.batches % 4096 == 0
 
     def note_refusal(self, error: Exception) -> None:

@@ -7,7 +7,7 @@ tuples, lists and dicts may hold both.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ class Varying:
 
     def rows(self) -> Sequence[Any]:
         """Return the very objects that the user's code would have had."""
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
         raise NoFastPath(f"it uses {self.what} in a way that is not known")
 
     def resolved(self) -> "Varying":

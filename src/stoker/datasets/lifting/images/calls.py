@@ -88,10 +88,8 @@ class ImageCalls:
         if function is Image.open and not options:
             return self._open(first, None)
         if function is Image.fromarray or _is_torchvisions(function, "utils", "_Image_fromarray"):
-            self._plans.check_unpatched(function)
             return self._from_arrays(first.resolved(), options)
         if _is_torchvisions(function, "datasets.folder", "default_loader", "pil_loader"):
-            self._plans.check_unpatched(function)
             return None if options else self._open(first, "RGB")
         for name, transform in _FUNCTIONAL.items():
             if _is_torchvisions(function, "transforms.functional", name):
@@ -107,7 +105,6 @@ class ImageCalls:
             raise NoFastPath(f"it calls an image's {name} with unusual options")
         if images.form.kind != "pil":
             raise NoFastPath(f"it calls {name} on a {images.form.kind}")
-        self._plans.check_unpatched(Image.Image.convert)
         match name, options:
             case "convert", [mode]:
                 return images.converted(mode)
@@ -134,7 +131,6 @@ class ImageCalls:
         self._batch.close()
 
     def _open(self, given: Varying, mode: str | None) -> LiftedImages:
-        self._plans.check_unpatched(Image.open)
         if isinstance(given, OpenFiles) and not given.is_used:
             given.is_used = True
             paths = given.paths

@@ -14,7 +14,7 @@ from stoker.media.image.operations import registry
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.operations.options import is_v2
 from stoker.media.image.pixels import Form
-from stoker.usercode.shipped import has_hooks, is_as_shipped
+from stoker.usercode.shipped import has_hooks
 
 _FOR_ARRAYS = {"ToImage", "ToPILImage", "ToTensor"}
 # On tensors, only what moves or looks up values is exact.
@@ -84,14 +84,6 @@ class ExactPlans:
 
     def __init__(self) -> None:
         self._plans: dict[object, ExactPlan | str] = {}  # or why there is none
-        self._unpatched: set[object] = set()
-
-    def check_unpatched(self, function: Any) -> None:
-        """Raise `NoFastPath` if a library's function, or a method of PIL images, is patched."""
-        if function not in self._unpatched:
-            if not is_as_shipped(function) or not registry.pillow_is_as_shipped():
-                raise NoFastPath(f"{registry.name_of(function)} runs code that was replaced")
-            self._unpatched.add(function)
 
     def get(self, transform: Any, form: Form) -> ExactPlan:
         """Return the plan for images of `form`, or raise `NoFastPath`."""
@@ -110,8 +102,6 @@ class ExactPlans:
 
 
 def _plan(transforms: list[Any], form: Form) -> ExactPlan:
-    if not registry.pillow_is_as_shipped():
-        raise NoFastPath("Pillow has code that was replaced")
     canvas, operations = Canvas.trial(form), []
     for transform in transforms:
         try:
@@ -129,10 +119,8 @@ def _check_exact(transform: Any, form: Form) -> None:
     name = type(transform).__name__
     if name not in _EXACT[form.kind] or (name == "ToPILImage" and form.dtype != np.uint8):
         raise NoFastPath(f"its bytes or draws may differ for a {form.kind}")
-    if (
-        type(transform).__module__.startswith("timm.")
-        and registry.operation_for(transform).is_random
-    ):
+    is_timms = type(transform).__module__.startswith("timm.")
+    if is_timms and registry.operation_for(transform).is_random:
         raise NoFastPath("it draws from Python's generator")
     if getattr(transform, "inplace", False):
         raise NoFastPath("it works in place")
