@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
+import numpy as np
+
 from stoker.codecs import compression
 from stoker.codecs.foreign import refuse_placeholder, refuse_zip
 from stoker.errors import DataError
@@ -48,7 +50,7 @@ class DecodedText:
         for piece in pieces:
             if self._given or not piece.isascii() or b"\0" in piece:
                 break
-            line += piece.count(b"\n")
+            line += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
             before = (before + piece[-_LEAD:])[-_LEAD:]
             yield piece
         else:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, ints
+from stoker.arrays import Ints, ints
 from stoker.batch.values import Batch, size_of
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
@@ -40,7 +40,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class _ScannedChunk:
+class ScannedChunk:
     """The types, sizes and values of one chunk's columns. `values` omits Python objects."""
 
     records: Records
@@ -57,16 +57,10 @@ def merged(first: Columns, second: Columns, clash: arrow.ColumnType) -> Columns:
     }
 
 
-def scan(
-    dialect: Dialect,
-    options: Options,
-    store_text: Callable[[Array], None],
-    store_values: Callable[[Batch], None],
-) -> Index:
+def scan(dialect: Dialect, options: Options, store: Callable[[ScannedChunk, bool], None]) -> Index:
     """Parse a whole file and return its index.
 
-    `store_values` gets each chunk's values. `store_text` gets each chunk's text, from the point
-    where the decoded text is known to differ from the file's bytes.
+    `store` gets each chunk, and whether the decoded text is by now known to differ from the file.
     """
     text = dialect.decoded(limited=True)
     wanted = dict.fromkeys(options.fields) if options.fields else None
@@ -85,15 +79,13 @@ def scan(
             starts += [records.starts, ints([len(records.text)])]
             for name, size in scanned.sizes.items():
                 index.sizes[name] = index.sizes.get(name, 0) + size
-            store_values(scanned.values)
-            if text.changed:
-                store_text(records.text)
+            store(scanned, text.changed)
     index.starts, index.in_place = np.concatenate(starts), not text.changed
     return index
 
 
-def _scan_chunk(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> _ScannedChunk:
-    scanned = _ScannedChunk(records, {}, {}, {})
+def _scan_chunk(dialect: Dialect, wanted: ColumnRequest | None, records: Records) -> ScannedChunk:
+    scanned = ScannedChunk(records, {}, {}, {})
     for name, column in dialect.columns(records, wanted).items():
         scanned.columns[name] = seen = arrow.seen(column)
         if (field := seen.field(ragged=True)).kind == "object":

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -68,10 +69,8 @@ class IndexedText:
         return int(self._starts[self.edges[1:] + np.arange(len(self.chunk_files))].sum())
 
     def adopt(self, spooler: TextSpooler) -> None:
-        """Take over the text that indexing has decoded, unless some of it is lacking."""
-        has_all = ints(list(map(len, spooler.offsets))) == self.chunk_counts
-        if (has_all | self.in_place).all():
-            self._spooled.get(partial(spooler.finish, self.chunk_counts))
+        """Take over the text that indexing has spooled, and complete it before any worker forks."""
+        self._spooled.get(partial(self._complete, spooler))
 
     def locate(self, rows: Ints, chunks: Ints) -> tuple[Ints, Ints]:
         """Return where each row starts in its chunk, and its size."""
@@ -85,17 +84,20 @@ class IndexedText:
         files = self.chunk_files[chunks]
         if self.in_place[files[0]]:
             return read_blobs(self.files, files, starts + self._chunk_offsets[chunks], sizes, b"\n")
-        spooled = self._spooled.get(self._decode_again)
+        spooled = self._spooled.get(lambda: self._complete(TextSpooler(self.files)))
         return read_blobs(spooled.text, files, starts + spooled.offsets[chunks], sizes, b"\n")
 
-    def _decode_again(self) -> _SpooledText:
-        spooler = TextSpooler(self.files)
+    def _complete(self, spooler: TextSpooler) -> _SpooledText:
+        """Decode the chunks that the spooler lacks, which are the first ones of each file."""
+        lacking = self.chunk_counts - ints(list(map(len, spooler.offsets)))
 
         def decode(number: int) -> None:
-            dialect = self.dialects[number]
-            for records in record_chunks(dialect.decoded(), dialect):
+            dialect, later = self.dialects[number], spooler.offsets[number]
+            spooler.offsets[number] = []
+            for records in islice(record_chunks(dialect.decoded(), dialect), lacking[number]):
                 spooler.add(number, records.text)
+            spooler.offsets[number] += later
             self.files.files[number].check()
 
-        parallel_map(decode, np.flatnonzero(~self.in_place).tolist(), "Decoding")
+        parallel_map(decode, np.flatnonzero(~self.in_place & (lacking > 0)).tolist(), "Decoding")
         return spooler.finish(self.chunk_counts)

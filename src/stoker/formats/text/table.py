@@ -27,19 +27,28 @@ from stoker.storage.paths import Paths
 _BYTES_PER_TASK = 1 << 20  # bytes of text that a thread parses at a time
 
 
-class _ScannedValues:
-    """Holds what indexing has parsed anyway, until the fields are known or the budget is full."""
+class _Scanned:
+    """Holds what indexing has parsed anyway, until the fields are known or the budget is full.
 
-    def __init__(self, files: int) -> None:
-        self.by_file: list[list[Batch]] = [[] for _ in range(files)]
+    Decoded text is spooled only once it is clear that the values will not do.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self.by_file: list[list[Batch]] = [[] for _ in files.files]
+        self.spooler = TextSpooler(files)
         self._reservation: budget.Reservation | None = budget.Reservation()
+        self._needs_text = False
 
-    def add(self, number: int, values: Batch) -> None:
-        reservation = self._reservation
+    def add(self, number: int, chunk: indexing.ScannedChunk, is_decoded: bool) -> None:
+        reservation, values = self._reservation, chunk.values
         if reservation is not None and reservation.grow(sum(map(size_of, values.values()))):
             self.by_file[number].append(values)
         else:
             self.release()
+        if self._reservation is None or len(values) < len(chunk.columns):
+            self._needs_text = True
+        if self._needs_text and is_decoded:
+            self.spooler.add(number, chunk.records.text)
 
     def release(self) -> list[list[Batch]]:
         held = self.by_file
@@ -58,9 +67,8 @@ class TextTable(ChunkedColumns):
         for file in files.files:
             file.head(0)  # so that `check` knows the bytes that are indexed
         dialects = [dialect_of(path) for path in paths]
-        spooler = TextSpooler(files)
-        scanned = _ScannedValues(len(paths))
-        indexes = _index_all(files.files, dialects, options, spooler, scanned)
+        scanned = _Scanned(files)
+        indexes = _index_all(files.files, dialects, options, scanned)
         self.fields, self.hidden = _infer_fields(indexes, dialects, options)
         self.segments = Segments.of(paths, [sum(index.counts) for index in indexes])
         self._text = IndexedText(files, dialects, indexes)
@@ -71,7 +79,7 @@ class TextTable(ChunkedColumns):
         if not budget.fits(sum(kept.lacking() for kept in self.kept.values())):
             self.effort = 8 * self._text.size // max(self.segments.length, 1)
         if not all(map(self.is_decoded, self.fields)):
-            self._text.adopt(spooler)
+            self._text.adopt(scanned.spooler)
 
     def explain(self, name: str) -> str:
         if self.kept[name].would_fit():
@@ -136,16 +144,11 @@ def _records_of(lines: Blobs, dialect: Dialect) -> Records:
 
 
 def _index_all(
-    files: list[File],
-    dialects: list[Dialect],
-    options: Options,
-    spooler: TextSpooler,
-    scanned: _ScannedValues,
+    files: list[File], dialects: list[Dialect], options: Options, scanned: _Scanned
 ) -> list[indexing.Index]:
     def index_one(number: int) -> indexing.Index:
         file, dialect = files[number], dialects[number]
-        stores = partial(spooler.add, number), partial(scanned.add, number)
-        scan = partial(indexing.scan, dialect, options, *stores)
+        scan = partial(indexing.scan, dialect, options, partial(scanned.add, number))
         if compression.codec_of(file):  # it has to be decoded in any case
             index = scan()
         else:
