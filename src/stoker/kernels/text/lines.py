@@ -3,11 +3,25 @@
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import inline, kernel
+from stoker.kernels.native import inline, kernel, load_word, start_of
 
 _TAB, _LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH = 9, 10, 13, 32, 34, 44, 92
 _COLON = 58
 _OPEN, _CLOSE = 0x7B, 0x7D  # braces, and brackets too once bit 5 is set
+_ONES = 0x0101010101010101
+
+
+@inline
+def _find(text: Array, at: int, byte: int) -> int:
+    """Return the first position of `byte` from `at` on, or the end of the text."""
+    while at + 8 <= len(text):
+        word = load_word(start_of(text) + at) ^ byte * _ONES
+        if word - _ONES & ~word & _ONES << 7:  # one of its eight bytes is 0
+            break
+        at += 8
+    while at < len(text) and text[np.uint64(at)] != byte:
+        at += 1
+    return at
 
 
 @inline
@@ -60,12 +74,10 @@ def split(
         start = at
         if _has_bom(text, at):
             start += 3
-        end = start
         if delimiter >= 0:
             end = _csv_record_end(text, start, delimiter, quote)
         else:
-            while end < len(text) and text[np.uint64(end)] != _LF:
-                end += 1
+            end = _find(text, start, _LF)
         if end == len(text) and not final:
             break
         first = start
@@ -106,10 +118,10 @@ def count_keys(text: Array, seen: Array) -> tuple[int, int]:
     `seen` is a zeroed array of flags, indexed by a key's hash. Keys that collide count as one.
     """
     keys = distinct = 0
-    for colon in range(1, len(text)):
-        if text[np.uint64(colon)] != _COLON:
-            continue
+    colon = _find(text, 1, _COLON)
+    while colon < len(text):
         at, code = colon - 1, 0
+        colon = _find(text, colon + 1, _COLON)
         while at > 0 and text[at] == _SPACE:
             at -= 1
         if text[at] == _QUOTE:
