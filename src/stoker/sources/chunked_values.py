@@ -17,7 +17,7 @@ class BadOffsets(Exception):
 class ChunkedValues:
     """The chunks of one column, end to end. It holds their addresses, and so cannot be pickled.
 
-    The offsets of a `Ragged` chunk may be of any integer type, so that Arrow's need no copy.
+    The offsets of a `Ragged` chunk may be int32 too, so that Arrow's need no copy.
     """
 
     def __init__(self, chunks: Sequence[Values]) -> None:
@@ -59,15 +59,16 @@ class ChunkedValues:
         """Concatenate `lengths` rows from `starts` in each of the chunks `numbers`."""
         if self._inner is None or self._form is None:
             return self._gather(numbers, starts, lengths)
-        # A range of n rows has n + 1 offsets. The step from one range to the next is no length.
-        offsets, ends = ints(self._gather(numbers, starts, lengths + 1)), offsets_of(lengths + 1)
-        lows, highs = offsets[ends[:-1]], offsets[ends[1:] - 1]
-        row_lengths = np.delete(np.diff(offsets), ends[1:-1] - 1)
+        width = self._arrays[0].itemsize
+        sources = self._bases[numbers] + starts * width
+        lows, highs = np.empty((2, len(numbers)), np.int64)
+        offsets = buffers.empty((int(lengths.sum()) + 1,), lows.dtype)
+        ascend = kernels.io.copy.join_offsets(sources, ints(lengths), width, lows, highs, offsets)
         # The offsets may be straight from a file, and the copy checks no bounds.
-        if (row_lengths < 0).any() or ((lows < 0) | (highs > self._inner._sizes[numbers])).any():
+        if not ascend or ((lows < 0) | (highs > self._inner._sizes[numbers])).any():
             raise BadOffsets
         items = self._inner._take_ranges(numbers, lows, highs - lows)
-        return self._form(items, offsets_of(row_lengths))
+        return self._form(items, offsets)
 
     def _gather(self, numbers: Ints, starts: Ints, lengths: Ints) -> Array:
         first, offsets = self._arrays[0], offsets_of(lengths)

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from stoker.arrays import Ints
-from stoker.kernels.native import fence, inline, kernel, move, prefetch
+from stoker.kernels.native import array_at, fence, inline, kernel, move, prefetch
 from stoker.kernels.vectors import stream_line
 
 _PREFETCH_AHEAD = 3  # boxes between a prefetch and its copy
@@ -218,3 +218,32 @@ def copy_ranges(sources: Ints, sizes: Ints, targets: Ints) -> None:
         if i + _PREFETCH_AHEAD < len(sources):
             prefetch(sources[i + _PREFETCH_AHEAD])
         move(targets[i], sources[i], sizes[i])
+
+
+@inline
+def _offset_at(source: int, index: int, width: int) -> int:
+    if width == 4:
+        return int(array_at(source, index + 1, np.int32)[np.uint64(index)])
+    return int(array_at(source, index + 1, np.int64)[np.uint64(index)])
+
+
+@kernel
+def join_offsets(
+    sources: Ints, counts: Ints, width: int, lows: Ints, highs: Ints, out: Ints
+) -> bool:
+    """Write the offsets that ranges of ragged rows have end to end. Return whether all ascend.
+
+    Range `i` has `counts[i]` rows, and so one more offset of `width` bytes at `sources[i]`. The
+    first and the last of those go to `lows` and `highs`.
+    """
+    at, ascend, out[0] = 0, True, 0
+    for i in range(len(sources)):
+        lows[i] = last = _offset_at(sources[i], 0, width)
+        shift = out[at] - last
+        for row in range(1, counts[i] + 1):
+            offset = _offset_at(sources[i], row, width)
+            ascend &= offset >= last
+            out[np.uint64(at + row)], last = offset + shift, offset
+        highs[i] = last
+        at += counts[i]
+    return ascend

@@ -50,8 +50,10 @@ def fill(text: Array, offsets: Ints, slots: Ints) -> None:
 
 
 @kernel
-def find(known: Array, starts: Ints, slots: Ints, text: Array, offsets: Ints, out: Ints) -> None:
-    """Look up each string of `text`, and write its number, or -1, to `out`.
+def find(
+    known: Array, starts: Ints, slots: Ints, results: Ints, text: Array, offsets: Ints, out: Ints
+) -> None:
+    """Look up each string of `text`, and write the result at its number, or the last, to `out`.
 
     `known`, `starts` and `slots` are the text, the offsets and the table that `fill` was given.
     """
@@ -65,4 +67,4 @@ def find(known: Array, starts: Ints, slots: Ints, text: Array, offsets: Ints, ou
             if not differs:
                 break
             slot = (slot + 1) & len(slots) - 1
-        out[i] = slots[slot, 0]
+        out[i] = results[slots[slot, 0]]

@@ -10,6 +10,7 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, DType, Ints, ints
+from stoker.batch import buffers
 from stoker.batch.values import Blobs
 
 NOT_FOUND = -1
@@ -39,11 +40,10 @@ class Vocabulary:
         self._numbers: dict[DType, tuple[Array, Ints]] = {}
 
     def find_words(self, text: Blobs) -> Ints:
-        known, found = self._words, np.empty(len(text), np.int64)
-        kernels.text.words.find(
-            known.values, known.offsets, self._slots, text.values, text.offsets, found
-        )
-        return self._word_positions[found]
+        found = buffers.scratch(8 * len(text)).view(np.int64)
+        table = self._words.values, self._words.offsets, self._slots, self._word_positions
+        kernels.text.words.find(*table, text.values, text.offsets, found)
+        return found
 
     def find_numbers(self, values: Array) -> Ints:
         if values.dtype not in self._numbers:
