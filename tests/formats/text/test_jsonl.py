@@ -156,3 +156,21 @@ def test_a_line_beyond_the_limit(tmp_path):
 def test_a_stream_of_floats_with_missing_ones(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"a": {"b": 1.5}}\n{"a": {"b": null}}\n')
     same([row["a/b"] for row in stoker.stream(path, ["a/b"])], [1.5, math.nan])
+
+
+@pytest.mark.parametrize("late", [{"n": 1}, {"n": 1, "m": 2}, {"n": 1, "m": {"a": 2}}], ids=str)
+@pytest.mark.parametrize("budget", ["1GB", "6KB", "1KB"])
+def test_compressed_text_that_turns_out_to_be_needed(
+    tmp_path, monkeypatch, small_chunks, late, budget
+):
+    """The chunks before a late field, or before the budget was full, have not been spooled."""
+    monkeypatch.setenv("STOKER_MEMORY", budget)
+    rows = [{"n": n} for n in range(900)]
+    rows[500] = late
+    for start in (0, 300, 600):
+        lines = json_lines(rows[start : start + 300]).encode()
+        members = (lines[at : at + 100] for at in range(0, len(lines), 100))
+        (tmp_path / f"{start}.jsonl.gz").write_bytes(b"".join(map(gzip.compress, members)))
+    found = stoker.open(tmp_path)[::-1]
+    assert found["n"].tolist() == [row["n"] for row in rows[::-1]]
+    assert "m" not in late or found["m"][-501] == late["m"]

@@ -1,4 +1,7 @@
-"""JSON Lines, and JSON documents of records. Arrow parses what it can, and `json` the rest."""
+"""JSON Lines, and JSON documents of records.
+
+The values are those of `json`, which parses whatever `flat_records` and then Arrow leave to it.
+"""
 
 import json
 import re
@@ -14,11 +17,12 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from stoker import kernels
+from stoker.arrays import Ints
 from stoker.batch.field import Field
-from stoker.errors import DataError, listing
+from stoker.errors import DataError, NoFastPath, listing
 from stoker.formats.columns import arrow
 from stoker.formats.options import Options
-from stoker.formats.text import documents
+from stoker.formats.text import documents, flat_records
 from stoker.formats.text.decoding import UTF, DecodedText, not_text
 from stoker.formats.text.records import ColumnRequest, Dialect, Records, record_chunks
 from stoker.formats.text.streamed import streamed
@@ -82,6 +86,7 @@ class JsonLines(Dialect):
     group: str | None
     path: str
     clash = arrow.ANYTHING
+    _is_flat = True  # until some records are not, so that a file loses time on the attempt once
 
     def decoded(self, limited: bool = False) -> "_Lines":
         return _Lines(self, limited)
@@ -93,8 +98,28 @@ class JsonLines(Dialect):
         if deep >= 0:
             message = f"it is nested deeper than the limit of {DEEPEST}. Flatten it."
             raise records.error(deep, message)
-        found = _parse_with_arrow(records, wanted)
-        return _parse_with_json(records, wanted) if found is None else found
+        found = self._parse_natively(records, wanted)
+        if found is None or any(map(_may_be_rounded, found.values())):
+            return _parse_with_json(records, wanted)
+        if wanted is None:
+            return found
+        return {name: found[name] if name in found else pa.nulls(len(records)) for name in wanted}
+
+    def _parse_natively(
+        self, records: Records, wanted: ColumnRequest | None
+    ) -> dict[str, Any] | None:
+        """Return the wanted columns that occur, or None where they might differ from `json`'s."""
+        for name, field in (wanted or {}).items():
+            if "/" in name or (field and field.kind == "object"):
+                return None
+        if (braces := _closing_braces(records)) is None:
+            return None
+        if self._is_flat:
+            try:
+                return flat_records.columns(records, braces, wanted)
+            except NoFastPath:
+                self._is_flat = False
+        return _parse_with_arrow(records, wanted)
 
 
 class _Lines:
@@ -169,16 +194,7 @@ def _member(value: Any, name: str) -> Any:
 def _parse_with_arrow(
     records: Records, wanted: ColumnRequest | None
 ) -> dict[str, arrow.ArrowColumn] | None:
-    """Parse records with Arrow. Returns None wherever the result might differ from `json`'s."""
-    fields = {name: field for name, field in (wanted or {}).items() if field}
-    nested = any("/" in name for name in wanted or ())
-    if (
-        nested
-        or any(field.kind == "object" for field in fields.values())
-        or not _lines_are_objects(records)
-    ):
-        return None
-    types = {name: _type_of(field) for name, field in fields.items()}
+    types = {name: _type_of(field) for name, field in (wanted or {}).items() if field}
     infer = wanted is None or len(types) < len(wanted)
     table = None if infer and _has_sparse_keys(records) else _read_table(records, types, infer)
     if table is None:
@@ -189,12 +205,7 @@ def _parse_with_arrow(
         table = _read_table(records, _dates_as_text(table, dated), infer=True)
         if table is None:
             return None
-    columns = {name: table[name].chunk(0) for name in names}
-    if any(map(_may_be_rounded, columns.values())):
-        return None
-    if wanted is None:
-        return columns
-    return {name: columns.get(name, pa.nulls(len(records))) for name in wanted}
+    return {name: table[name].chunk(0) for name in names}
 
 
 def _has_sparse_keys(records: Records) -> bool:
@@ -208,14 +219,15 @@ def _has_sparse_keys(records: Records) -> bool:
     return distinct * len(records) > max(16 * keys, 1 << 16)
 
 
-def _lines_are_objects(records: Records) -> bool:
-    """Whether each line starts and ends with a brace.
+def _closing_braces(records: Records) -> Ints | None:
+    """Return the position of each line's last brace, if all lines start and end with one.
 
     With that and the right count, no record shares a line or spans two, which Arrow would allow.
     """
     text, lasts = records.text, records.ends - 1
     lasts -= text[lasts] == ord("\r")
-    return bool((text[records.starts] == ord("{")).all() and (text[lasts] == ord("}")).all())
+    are_objects = (text[records.starts] == ord("{")).all() and (text[lasts] == ord("}")).all()
+    return lasts if are_objects else None
 
 
 def _dates_as_text(table: Any, names: list[str]) -> dict[str, Any]:

@@ -84,8 +84,8 @@ class TextTable(ChunkedColumns):
     def explain(self, name: str) -> str:
         if self.kept[name].would_fit():
             return "parsed once, and kept"
-        parser = "as Python objects" if self.fields[name].kind == "object" else "by Arrow"
-        return f"found by a line index, and parsed {parser} a batch at a time"
+        form = " as Python objects" if self.fields[name].kind == "object" else ""
+        return f"found by a line index, and parsed{form} a batch at a time"
 
     @property
     def is_downloaded_again(self) -> bool:
