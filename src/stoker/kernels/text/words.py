@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import inline, kernel, load_word, start_of
+from stoker.kernels.native import inline, kernel, load_word, prefetch, start_of
+
+_PREFETCH_AHEAD = 16  # strings between the prefetch of a slot and its use
 
 
 @inline
@@ -58,6 +60,9 @@ def find(
     `known`, `starts` and `slots` are the text, the offsets and the table that `fill` was given.
     """
     for i in range(len(out)):
+        later = min(i + _PREFETCH_AHEAD, len(out) - 1)
+        at, size = offsets[later], offsets[later + 1] - offsets[later]
+        prefetch(start_of(slots) + slots.strides[0] * _hash(text, at, size, len(slots))[0])
         at, size = offsets[i], offsets[i + 1] - offsets[i]
         slot, first, second = _hash(text, at, size, len(slots))
         while slots[slot, 0] >= 0:

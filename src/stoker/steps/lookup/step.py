@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.arrays import Ints
+from stoker.batch import buffers
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import Field
 from stoker.batch.meaning import Meaning
-from stoker.batch.values import Blobs, Ragged, Values, map_items, take
+from stoker.batch.values import Blobs, Ragged, Values, map_items
 from stoker.errors import BadItem, DataError
 from stoker.query.plan import error_at
 from stoker.query.shapes import fit
@@ -78,14 +79,16 @@ class Lookup(Step):
 
     def _checked(self, positions: Ints, values: Values, row_size: int) -> Ints:
         """Return the ids at these positions, or raise for a value that lacks one and may not."""
+        ids = buffers.empty(positions.shape, self._ids.dtype)
+        np.take(self._ids, positions, out=ids, mode="wrap")
         if self._unknown is not None and (isinstance(values, Ragged) or values.dtype != object):
-            return take(self._ids, positions)
+            return ids
         missed = np.flatnonzero(positions == NOT_FOUND).tolist()
         if self._unknown is not None and isinstance(values, np.ndarray):
             # `unknown` stands for a value, and not for a list or a record in its place.
             missed = [n for n in missed if isinstance(values[n], list | dict)]
         if not missed:
-            return take(self._ids, positions)
+            return ids
         [value] = values[missed[0] : missed[0] + 1].tolist()
         if self._categories is not None:
             value = [*self._categories, None][value]
