@@ -98,8 +98,10 @@ class Gated(data.Dataset):
         return {"i": index}
 
 
-def test_a_timeout_is_no_batch():
-    loader = stoker.DataLoader(dataset := Gated(), num_workers=1, timeout=0.05)
+@pytest.mark.parametrize("method", ["process", "thread"])
+def test_a_timeout_is_no_batch(method):
+    dataset = Gated()
+    loader = stoker.DataLoader(dataset, num_workers=1, timeout=0.05, worker_method=method)
     batches, found = iter(loader), []
     with pytest.raises(RuntimeError, match="timed out"):
         next(batches)

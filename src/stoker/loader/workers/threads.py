@@ -1,11 +1,11 @@
 """Runs the user's code in this process: on worker threads, or on the training loop's own."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, repeat, takewhile
+from itertools import chain, count, repeat, takewhile
 from typing import Any, TypeVar
 
 from stoker.datasets.fetcher import Failure, Fetcher, Finished, Unfinished, attempt
@@ -49,18 +49,19 @@ class Threads:
         pool = ThreadPoolExecutor(self.options.number, "stoker-worker", self._init, (count(),))
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         futures = (pool.submit(function, item) for item in items)
-        return map(self._wait_for, look_ahead(futures, self.options.depth))
+        return chain.from_iterable(map(self._wait_for, look_ahead(futures, self.options.depth)))
 
     def _init(self, numbers: Iterator[int]) -> None:
         if self.options.init is not None:
             self.options.init(next(numbers))
 
-    def _wait_for(self, future: Future[Finished]) -> Finished:
+    def _wait_for(self, future: Future[Finished]) -> Iterator[Finished]:
+        """Yield a failure for each timeout that passes, and then the result."""
         timeout = self.options.timeout
-        try:
-            return future.result(timeout or None)
-        except TimeoutError:
-            return Finished(Failure(RuntimeError(f"DataLoader timed out after {timeout} seconds")))
+        while timeout and not wait([future], timeout).done:
+            message = f"DataLoader timed out after {timeout} seconds"
+            yield Finished(Failure(RuntimeError(message), is_batch=False))
+        yield future.result()
 
 
 def _next_batch(batches: Iterator[Any]) -> Finished:
