@@ -25,7 +25,7 @@ class Failure:
     """An error that is passed on instead of a batch, so that iteration can go on after it."""
 
     error: BaseException
-    is_batch: bool = True  # False for a timeout, after which the batch is still to come
+    is_batch: bool = True  # False if the batch is still to come: a timeout, or a sampler's error
 
 
 class Finished(NamedTuple):

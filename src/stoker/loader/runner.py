@@ -88,7 +88,7 @@ def _until_error(jobs: Iterator[Job], errors: list[Finished]) -> Iterator[Job]:
     try:
         yield from jobs
     except Exception as error:
-        errors.append(Finished(Failure(error)))
+        errors.append(Finished(Failure(error, is_batch=False)))
 
 
 def _read_pinned(pinner: Pinner, read: Read) -> list[Finished | Unfinished]:

@@ -91,6 +91,9 @@ class ComputedSchedule:
             self._taken += len(job.cuts) - 1
             yield job
 
+    def ends_after(self, delivered: int) -> bool:
+        return delivered == self.length
+
     def progress(self, delivered: int) -> dict[str, Any]:
         """Return the fields of the `Position` that change from batch to batch."""
         return {"batch": self.start.batch + delivered, "position": self.share.after(delivered)}

@@ -3,7 +3,8 @@
 import copy
 from collections import deque
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from itertools import chain, groupby, islice, repeat, takewhile
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ import numpy as np
 import torch
 
 from stoker.arrays import Ints, offsets_of
-from stoker.batch import keys
+from stoker.batch import generators, keys
 from stoker.order.given_samplers import Samplers
 from stoker.order.jobs import IndexJob, Job, RowJob, as_rows
 from stoker.order.position import Position
 from stoker.order.seeds import SamplerSeeds, to_text
+from stoker.order.torch_samplers import are_torchs
 
 
 class _Snapshot(NamedTuple):
@@ -44,10 +46,10 @@ class SamplerSchedule:
         self.is_known_ahead = is_known_ahead
         size = getattr(samplers.outer, "batch_size", None)
         self.batch_size = size if isinstance(size, int) and size > 0 else 1
-        try:
-            self.length: int | None = len(samplers.outer) - start.batch
-        except (TypeError, NotImplementedError, OverflowError):
-            self.length = None
+        self.length: int | None = None
+        if are_torchs(samplers):  # PyTorch never asks for it, and the user's may draw or raise
+            with suppress(OverflowError):  # a vast `num_samples` makes a sampler endless
+                self.length = len(samplers.outer) - start.batch
         self.outdated_from: int | None = None  # as in `ComputedSchedule`
         self._sizes_due: list[int] = []  # of the batches requested since `outdated_from`
         self._requested = 0
@@ -105,12 +107,27 @@ class SamplerSchedule:
                 row_keys = None if key is None else keys.derive(key, positions)
                 yield RowJob(np.concatenate(arrays), cuts, row_keys, single=not batched)
 
-    def finish(self) -> None:
-        """Run a stateful sampler to its end, where it gets ready for the next epoch."""
-        if self._stateful is not None and self._iterator is not None:
-            with self._private_generator:
-                # The limit is for a sampler that never ends.
-                self._iterator = iter([*islice(self._iterator, 1 << 16)])
+    def ends_after(self, delivered: int) -> bool:
+        """Whether no batch follows. At the length that it reports, a sampler is asked for one.
+
+        That also runs it to its end, where it gets ready for the next epoch.
+        """
+        if are_torchs(self._samplers):
+            return delivered == self.length
+        if self._iterator is None or self._snapshots[-1].batches > delivered:
+            return False
+        if self._start.batch + delivered != self._reported_length:
+            return False
+        with self._private_generator:
+            more = [*islice(self._iterator, 1)]
+        self._iterator = chain(more, self._iterator)
+        return not more
+
+    @cached_property
+    def _reported_length(self) -> int | None:
+        with suppress(Exception), generators.preserve_rng_state():
+            return len(self._samplers.outer)
+        return None
 
     def progress(self, delivered: int) -> dict[str, Any]:
         """Return the fields of the `Position` that change from batch to batch."""

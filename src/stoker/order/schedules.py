@@ -60,12 +60,14 @@ def schedule_for(samplers: Samplers, seeds: SamplerSeeds, start: Position) -> Sc
     if type(sampler) is DistributedSampler:
         share = distributed_share(sampler, size, drop_last, start)
         return computed(share, partial(distributed_order, sampler))
-    share = RankShare(start.position, len(sampler), size, tail="drop" if drop_last else "exact")
-    if type(sampler) is SequentialSampler:
-        return computed(share, lambda: orders.sequential)
-    if is_permutation(sampler) and share.stop:
-        make_order = partial(random_order, share.stop, sampler.generator, seeds)
-        return computed(share, make_order, final_generator=sampler.generator)
+    is_sequential = type(sampler) is SequentialSampler
+    if is_sequential or is_permutation(sampler):
+        share = RankShare(start.position, len(sampler), size, tail="drop" if drop_last else "exact")
+        if is_sequential:
+            return computed(share, lambda: orders.sequential)
+        if share.stop:
+            make_order = partial(random_order, share.stop, sampler.generator, seeds)
+            return computed(share, make_order, final_generator=sampler.generator)
     # A `RandomSampler` draws from a given generator as it goes, so reading further ahead would
     # change that generator's state. Torch's other samplers draw everything at their start.
     is_lazy = type(sampler) is RandomSampler and samplers.generator is not None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import (
+    BatchSampler,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
@@ -16,6 +17,7 @@ from torch.utils.data import (
 
 from stoker.batch import generators
 from stoker.order import orders
+from stoker.order.given_samplers import Samplers
 from stoker.order.position import Position
 from stoker.order.seeds import SamplerSeeds
 from stoker.order.share import RankShare, Tail
@@ -33,12 +35,18 @@ def is_torch_sampler(sampler: Any) -> bool:
     return type(sampler) in _TORCH_SAMPLERS
 
 
+def are_torchs(samplers: Samplers) -> bool:
+    """Whether the row sampler and any batch sampler round it are PyTorch's own."""
+    outer, rows = samplers.outer, samplers.rows
+    return is_torch_sampler(rows) and (outer is rows or type(outer) is BatchSampler)
+
+
 def is_permutation(sampler: Any) -> bool:
     """Whether it is a `RandomSampler` that gives each row once."""
     return (
         type(sampler) is RandomSampler
         and not sampler.replacement
-        and len(sampler) == len(sampler.data_source)
+        and sampler.num_samples == len(sampler.data_source)
     )
 
 

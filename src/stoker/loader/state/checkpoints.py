@@ -16,7 +16,6 @@ from stoker.order.given_samplers import stateful
 from stoker.order.position import Position
 from stoker.order.sampler import EpochCounter, OrderSampler
 from stoker.order.sampler_epochs import epoch_of
-from stoker.order.sampler_schedule import SamplerSchedule
 from stoker.order.schedules import predict_seeds
 from stoker.order.seeds import SamplerSeeds
 from stoker.table.chain import Chain
@@ -57,7 +56,7 @@ class Checkpointer:
         """Return the state after the batches delivered so far, as plain JSON values."""
         epoch = None if self.counter.running is None else self.counter.running()
         is_resuming = self.loaded is not None and self.loaded.epoch == self.counter.epoch
-        if epoch is None or epoch.is_over or is_resuming:
+        if epoch is None or is_resuming or epoch.is_over():
             position = self._position_between_epochs(config, epoch)
         else:
             config, position = epoch.config, epoch.position()
@@ -85,8 +84,6 @@ class Checkpointer:
         if (loaded := self._position_to_resume(config)) is not None:
             return copy.deepcopy(loaded)
         before = None if last is None else last.schedule
-        if isinstance(before, SamplerSchedule):
-            before.finish()
         seeds = SamplerSeeds()
         if saves_draws(config):
             base = self.base_seed if config.seed is None else 0  # with a seed, none is drawn

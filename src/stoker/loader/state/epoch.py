@@ -30,14 +30,13 @@ class Epoch:
     delivered: int = 0  # the batches that the user has had since `start`
     has_ended: bool = False
 
-    @property
     def is_over(self) -> bool:
         """Whether the epoch has ended or delivered its last batch.
 
         Lightning stops after the last batch, and so never reaches the `StopIteration`.
         """
         if self.schedule is not None:
-            return self.has_ended or self.delivered == self.schedule.length
+            return self.has_ended or self.schedule.ends_after(self.delivered)
         return self.has_ended or self.start.batch + self.delivered == self.config.num_batches
 
     def begin(self) -> None:
