@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
+from torchvision.transforms import v2
 
 import stoker
 from tests.support import counting, ids, same
@@ -122,6 +123,16 @@ def test_persistent_workers_never_run_the_steps_of_an_earlier_table():
     assert ids(loader) == [10, 11, 12, 13]
     object.__setattr__(loader, "dataset", counting(4).map(lambda row: {"i": -row["i"]}))
     assert ids(loader) == (-np.arange(4)).tolist()
+
+
+def test_persistent_workers_of_a_table_follow_a_change_of_device():
+    scale = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)])
+    table = stoker.open({"x": np.full((4, 3, 2, 2), 255, np.uint8)}).map(dict).transform("x", scale)
+    loader = stoker.DataLoader(table, 4, num_workers=1, persistent_workers=True, device="meta")
+    assert [batch["x"].dtype for batch in loader] == [torch.float32]
+    loader.device = None
+    [batch] = loader
+    torch.testing.assert_close(batch["x"], torch.full((4, 3, 2, 2), 2.0))
 
 
 def test_a_patched_default_collate_is_run(monkeypatch):

@@ -1,14 +1,15 @@
 """The way through an epoch: from the order to jobs, through the runner, and onto the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice, repeat
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from stoker.datasets.fetcher import Fetcher
+from stoker.datasets.fetcher import Fetcher, FetchOptions
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.tables import TableFetcher
 from stoker.loader import device, repeats
@@ -41,7 +42,7 @@ def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Itera
     else:
         resources.items = ItemCache.of(config.dataset)
         options = fetch_options(config, schedule.is_known_ahead, resources.items)
-    fetcher = resources.fetcher = choose_fetcher(config, options, resources.fetcher)
+    fetcher = resources.fetcher = _fetcher_for(config, options, resources)
     workers = start_workers(epoch, fetcher, resources.workers)
     pool = stack.enter_context(ThreadPool(config.threads))
     runner = Runner(pool, workers, stack, resources.notices)
@@ -63,6 +64,24 @@ def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Itera
     return device.move_batches(
         batches, torch.device(config.device), fetcher.traits.scalings, ahead=ahead
     )
+
+
+def _fetcher_for(config: LoaderConfig, options: FetchOptions, resources: Resources) -> Fetcher:
+    """Return the epoch's fetcher, and end any persistent workers that cannot serve it.
+
+    A Dataset's go on as they began, as in PyTorch. A table's finish what this process has read, so
+    both must hold the same steps and options.
+    """
+    previous, workers = resources.fetcher, resources.workers
+    if workers.loader is not None:
+        if isinstance(previous, TableFetcher):
+            if workers.dataset is config.dataset and previous.options == options:
+                return previous
+            workers.loader = None
+        elif is_ours(config.dataset):
+            workers.loader = None
+    workers.dataset = config.dataset
+    return choose_fetcher(config, options, previous)
 
 
 def _begin_pass(items: ItemCache, config: LoaderConfig, schedule: Schedule) -> None:
@@ -104,16 +123,25 @@ def _iterable_batches(epoch: Epoch, fetcher: PlainFetcher, runner: Runner) -> It
     """The batches of an `IterableDataset`. To resume, it skips those that have been delivered."""
     config, workers = epoch.config, runner.workers
     resumes_itself = stateful(config.dataset) is not None and not config.has_processes
+    collate_fn = fetcher.collate_fn
     if resumes_itself:  # a thread that read ahead would take its state beyond the batches given
         workers = workers.with_options(number=0)
+        collate_fn = partial(_collate_and_note_end, epoch, collate_fn)
     batches = workers.iterate(
         config.dataset,
         runner.stack,
         batch_size=config.batch_size,
         drop_last=config.drop_last,
-        collate_fn=fetcher.collate_fn,
+        collate_fn=collate_fn,
         reported_length=config.reported_length,
     )
     if config.has_processes and "repeats" not in runner.notices and repeats.may_repeat(config):
         batches = repeats.watched(batches, config.num_workers, runner.notices)
     return batches if resumes_itself else islice(batches, epoch.start.batch, None)
+
+
+def _collate_and_note_end(epoch: Epoch, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    """After a short batch the dataset has run to its end, so its state is the next epoch's."""
+    size = epoch.config.batch_size
+    epoch.has_ended = size is not None and len(samples) < size
+    return collate_fn(samples)

@@ -15,11 +15,6 @@ from stoker.loader.workers.workers import WorkerOptions, Workers
 
 def start_workers(epoch: Epoch, fetcher: Fetcher, persistent: PersistentWorkers) -> Workers:
     config = epoch.config
-    if persistent.dataset is not config.dataset:
-        # PyTorch's go on with their old dataset, but those of a table work on what this one reads.
-        if is_ours(persistent.dataset) or is_ours(config.dataset):
-            persistent.loader = None
-        persistent.dataset = config.dataset
     options = WorkerOptions(
         number=config.num_workers,
         prefetch=config.prefetch_factor or 2,
