@@ -121,6 +121,24 @@ def test_a_crop_of_a_jpeg_is_that_of_pillows_pixels(mode, options, capfd):
     assert not capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("make", "option", "value"),
+    [
+        (lambda: v1.ConvertImageDtype(torch.float32), "dtype", torch.float64),
+        (lambda: v2.ToDtype(torch.float32), "dtype", torch.float64),
+        (lambda: v1.Normalize([0], torch.tensor([0.5])), "std", torch.tensor([0.50004])),
+        (lambda: v2.Normalize(np.zeros(1), [1]), "mean", np.ones(1)),
+    ],
+)
+def test_a_change_that_torchvision_does_not_print_is_followed(make, option, value):
+    pixels = pictures(4, 4, 3)
+    transform = v1.Compose([v1.ToTensor(), last := make()])
+    loader = stoker.DataLoader(stoker.open({"x": [encoded(pixels)]}).transform("x", transform))
+    list(loader)
+    setattr(last, option, value)
+    same(next(iter(loader))["x"][0], transform(pixels), atol=1e-5)
+
+
 def test_one_channel_that_normalize_makes_three():
     transform = v2.Compose([*to_float(v2), v2.Normalize([0.1, 0.2, 0.3], [0.3, 0.2, 0.1])])
     x = torch.from_numpy(pictures(2, 1, 5, 6))

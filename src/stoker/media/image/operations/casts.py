@@ -17,9 +17,7 @@ from stoker.media.image.draws import Draws
 from stoker.media.image.lookup_tables import LookupTable
 from stoker.media.image.operations.colors import has_colors
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.operations.options import (
-    is_v2,
-)
+from stoker.media.image.operations.options import is_v2
 from stoker.media.image.pixels import Kind, as_kind
 from stoker.media.image.surface import Surface
 
@@ -29,7 +27,16 @@ class Pointwise(Operation):
     """A transform that maps each value by itself. For bytes, it runs once to fill a table."""
 
     transform: Any
-    _tables: dict[Any, LookupTable] = field(default_factory=dict, repr=False, compare=False)
+    _tables: dict[Any, LookupTable] = field(default_factory=dict, compare=False)
+
+    def __repr__(self) -> str:
+        """It tells whether a transform has changed. torchvision's rounds, and leaves types out."""
+        options = {
+            name: value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value
+            for name, value in vars(self.transform).items()
+            if not name.startswith("_")
+        }
+        return f"Pointwise({type(self.transform)}, {options})"
 
     @staticmethod
     def of(transform: Any) -> Operation:
@@ -73,7 +80,6 @@ class Pointwise(Operation):
         return result
 
 
-@dataclass(frozen=True)
 class Normalize(Pointwise):
     def _run_on_others(self, canvas: Canvas) -> None:
         if canvas.form.dtype != np.float32 or canvas.is_trial:

@@ -10,12 +10,7 @@ from stoker.errors import NoFastPath
 from stoker.media.image.draws import Draws
 from stoker.media.image.operations.containers import ByChance, InTurn
 from stoker.media.image.operations.operation import Operation, Size
-from stoker.media.image.operations.options import (
-    fill_in_use,
-    fill_of,
-    is_v2,
-    size_of,
-)
+from stoker.media.image.operations.options import fill_in_use, fill_of, is_v2, size_of
 from stoker.media.image.surface import Fill, Surface
 
 
