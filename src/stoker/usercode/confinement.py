@@ -4,17 +4,20 @@ The search in `reach.py` follows names, and so misses what `globals()[name]` giv
 result counts as complete only if each thing in it is on one of the allow-lists here.
 """
 
+import inspect
 import sys
 import types
 from collections import deque
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from stoker.usercode import bytecode, reach
 from stoker.usercode.known_calls import CALLS, SEEDS
 from stoker.usercode.libraries import is_trusted, is_well_known, module_of, package_of
+from stoker.usercode.lookup import objects_of
 
 # The parts of Python that lead to no variable by its name, without any leading underscore.
 _PLAIN_MODULES = {
@@ -48,6 +51,21 @@ def all_reachable(*roots: Any) -> list[Any] | None:
         if not (is_confined and _is_plain(item)) or len(found) >= reach.MOST_OBJECTS:
             return None
     return found
+
+
+def can_seed(reached: list[Any]) -> bool:
+    """Whether code that has `reached` these objects can set a global generator."""
+    known = [each.value for each in objects_of(call for call in CALLS if call.effect is SEEDS)]
+    # Importing torch's compiler wraps `manual_seed`, and code may hold it from before or after.
+    seeders = set(map(id, [*known, *map(inspect.unwrap, known), torch.default_generator]))
+    # The search does not leave a library's module, but `seed_everything` calls `torch.manual_seed`.
+    named = (
+        bytecode.through_modules(bytecode.value_of(load, item), load.attributes)
+        for item in reached
+        if type(item) is types.FunctionType
+        for load in bytecode.outer_loads(item)
+    )
+    return not seeders.isdisjoint(map(id, [*reached, *named]))
 
 
 def _is_plain_module(module: str) -> bool:
@@ -92,8 +110,8 @@ def _names_all_it_uses(function: types.FunctionType) -> bool:
 def _may_be_passed_on(module: types.ModuleType) -> bool:
     """Whether it does no harm that any member may be taken from it, as by `getattr`."""
     name = module.__name__
-    can_seed = name in _SEEDING_PACKAGES or name.endswith(".random")
-    return is_trusted(name) and _is_plain_module(name) and not can_seed and name != "builtins"
+    has_seeders = name in _SEEDING_PACKAGES or name.endswith(".random")
+    return is_trusted(name) and _is_plain_module(name) and not has_seeders and name != "builtins"
 
 
 def _is_searched_whole(item: Any) -> bool:

@@ -2,7 +2,9 @@
 
 Where a file lies does not decide it: authors install their own projects, and libraries may lie in
 any folder on the path. A library is part of Python, is well known, or came from a package index.
-This only says whose lines to read and to blame. It never proves anything about what code does.
+
+That says whose lines to read and to blame. Since the user's own project may come from an index too,
+what decides a value asks for more: `is_trusted`, or the still narrower `is_well_known`.
 """
 
 import functools

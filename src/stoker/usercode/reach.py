@@ -6,21 +6,16 @@ says when it has missed nothing.
 
 import gc
 import heapq
-import inspect
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import torch
-
-from stoker.usercode.bytecode import names_in, outer_loads, through_modules, value_of
-from stoker.usercode.known_calls import CALLS, SEEDS
+from stoker.usercode.bytecode import names_in
 from stoker.usercode.libraries import is_library, is_well_known, module_of, package_of
-from stoker.usercode.lookup import objects_of
 from stoker.usercode.shipped import ENTRY_POINTS
 
 # Their code keeps nothing of the user's, and no random generator but the global ones.
@@ -62,26 +57,8 @@ def search(root: Any, is_skimmed: Callable[[str], bool]) -> Iterator[tuple[Any, 
 
 def names_reached_by(*roots: Any) -> set[str]:
     """Return the names in all functions that `roots` lead to."""
-    functions = _functions_among(reachable(*roots))
+    functions = [item for item in reachable(*roots) if type(item) is types.FunctionType]
     return {name for function in functions for name in names_in(function.__code__)}
-
-
-def can_seed(reached: list[Any]) -> bool:
-    """Whether code that has `reached` these objects can set a global generator."""
-    known = [each.value for each in objects_of(call for call in CALLS if call.effect is SEEDS)]
-    # Importing torch's compiler wraps `manual_seed`, and code may hold it from before or after.
-    seeders = set(map(id, [*known, *map(inspect.unwrap, known), torch.default_generator]))
-    # The search does not leave a library's module, but `seed_everything` calls `torch.manual_seed`.
-    named = (
-        through_modules(value_of(load, function), load.attributes)
-        for function in _functions_among(reached)
-        for load in outer_loads(function)
-    )
-    return not seeders.isdisjoint(map(id, [*reached, *named]))
-
-
-def _functions_among(items: Iterable[Any]) -> list[types.FunctionType]:
-    return [item for item in items if type(item) is types.FunctionType]
 
 
 def _referents_of(item: Any, is_skimmed: Callable[[str], bool]) -> list[Any]:

@@ -17,9 +17,8 @@ import torch
 from stoker.arrays import Array
 from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
-from stoker.usercode.confinement import all_reachable
+from stoker.usercode.confinement import all_reachable, can_seed
 from stoker.usercode.effects import Dependencies, is_library_transform, settings_of
-from stoker.usercode.reach import can_seed
 
 
 @dataclass(frozen=True, eq=False)
