@@ -88,7 +88,7 @@ def write_tables():
 
 
 def write_corpus():
-    from tests.integrations.test_trainer import make_tokenizer
+    from tests.integrations.helpers import make_tokenizer
 
     (tokenizer := make_tokenizer()).eos_token = "g"
     tokenizer.save_pretrained("my-tokenizer")

@@ -1,30 +1,18 @@
 """Two real gloo ranks on loopback, which are killed in mid-epoch and resumed."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
 
+from tests.ranks import torchrun
 from tests.support import ROOT
 
 HERE = ROOT / "tests"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-
-
-def torchrun(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    place = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    command = [sys.executable, "-m", "torch.distributed.run", *map(str, [*place, *arguments])]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-    return subprocess.run(command, capture_output=True, text=True, env=env, timeout=240)
 
 
 @pytest.mark.slow

@@ -6,21 +6,16 @@ import runpy
 import datasets
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers
 
 import stoker
 from stoker.steps.stored import Stored
+from tests.integrations.helpers import WORDS, Trainer, make_tokenizer
 from tests.support import ROOT, documents, run_script
 
 LENGTHS = np.random.default_rng(0).integers(2, 12, 37)
-WORDS = ["?", "_", "user", "assistant", *"abcdefg"]
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory'")
-
-
-class Trainer(stoker.TrainerMixin, transformers.Trainer):
-    pass
 
 
 class Recorder(torch.nn.Module):
@@ -34,17 +29,6 @@ class Recorder(torch.nn.Module):
         self.seen.append(input_ids[:, 0].tolist())
         self.last = input_ids, labels, attention_mask
         return {"loss": (self.weight - input_ids.float().mean()) ** 2, "logits": input_ids[:, 0]}
-
-
-def make_tokenizer():
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "?")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="_", chat_template=template
-    )
 
 
 def trainer(folder, dataset, collator=None, **options):

@@ -14,7 +14,7 @@ import transformers
 from torch.utils.data import ConcatDataset, Subset
 
 import stoker
-from tests.integrations.test_trainer import Trainer, make_tokenizer
+from tests.integrations.helpers import Trainer, make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory'")
 TOKENIZER = make_tokenizer()

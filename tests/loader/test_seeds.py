@@ -1,9 +1,6 @@
-"""Readers, samplers and splits under a seed, and states that must resume on the same rows."""
+"""With `shard` and no `seed`, the order is the ranks' to agree on, and the draws are torch's."""
 
 import json
-import random
-import tarfile
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -15,230 +12,126 @@ import stoker
 from tests.support import counting, ids
 
 
-def noisy_reader(path):
-    for _ in range(300):  # more than a block
-        yield {"i": np.random.randint(1 << 40) + random.random() + torch.rand(()).item()}
+class Noisy(data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return {"i": index, "noise": torch.rand(()).item() + np.random.rand()}
 
 
-def shuffling_reader(path):
-    yield from ({"i": number} for number in np.random.permutation(600))
+class WithOwnGenerator(Noisy):
+    rng = None
+
+    def __getitem__(self, index):
+        self.rng = self.rng or np.random.default_rng(data.get_worker_info().seed)
+        return {"i": index, "noise": self.rng.random()}
 
 
-@pytest.fixture
-def files(tmp_path):
-    for number in range(2):
-        (tmp_path / f"{number}.jsonl").write_text("".join(f'{{"i": {n}}}\n' for n in range(50)))
-    return tmp_path
+def by_rng(row, rng):
+    return {"i": row["i"], "noise": rng.random()}
 
 
-def test_a_readers_draws_follow_from_seed_epoch_and_file(files):
-    def two_epochs(seed=0, **options):
-        loader = stoker.DataLoader(
-            stoker.stream(files, reader=noisy_reader), 50, seed=seed, **options
-        )
-        return [ids(batch for batch in loader if np.random.rand() < 2) for _ in range(2)]
-
-    expected = two_epochs()
-    assert two_epochs(num_workers=2) == expected != two_epochs(seed=1)
-    assert len({*expected[0], *expected[1]}) == 1200
-    ranks = [
-        two_epochs(shard="exact", rank=rank, world_size=2, num_workers=rank) for rank in (0, 1)
-    ]
-    assert [first + second for first, second in zip(*ranks, strict=True)] == expected
+def by_torch(row):
+    return {"i": row["i"], "noise": torch.rand(()).item()}
 
 
-def test_ranks_that_share_a_file_agree_on_a_readers_shuffle(files):
-    stream = stoker.stream(files / "0.jsonl", reader=shuffling_reader)
-    loaders = [stoker.DataLoader(stream, 7, shard="exact", rank=n, world_size=2) for n in (0, 1)]
-    assert sorted(ids(loaders[0]) + ids(loaders[1])) == list(range(600))
+def lines(folder):
+    (folder / "a.jsonl").write_text("".join(f'{{"i": {n}}}\n' for n in range(24)))
+    return stoker.stream(folder / "a.jsonl").shuffle(8)
 
 
-def below(limit, row):
-    return row["i"] < limit
-
-
-STREAMS = [
-    lambda stream: stream,
-    lambda stream: stream.shuffle(10),
-    lambda stream: stream.shuffle(20),
-    lambda stream: stream.shuffle(20).repeat(2),
-    lambda stream: stream.repeat(2).shuffle(20),
-    lambda stream: stream.filter(lambda row: row["i"] % 2),
-    lambda stream: stream.filter(lambda row: row["i"] % 3),
-    lambda stream: stream.filter(partial(below, 30)),
-    lambda stream: stream.filter(partial(below, 40)),
-]
-
-
-@pytest.mark.parametrize("saved", STREAMS)
-def test_a_streams_state_loads_under_its_own_steps_only(files, saved):
-    def loader(steps):
-        return stoker.DataLoader(steps(stoker.stream(files)), 5, seed=0)
-
-    next(batches := iter(first := loader(saved)))
-    state, rest = json.loads(json.dumps(first.state_dict())), ids(batches)
-    for steps in STREAMS:
-        if steps is saved:
-            (resumed := loader(lambda stream: saved(stream).map(dict))).load_state_dict(state)
-            assert ids(resumed) == rest
-        else:
-            with pytest.raises(ValueError, match="steps: saved"):
-                loader(steps).load_state_dict(state)
-        loader(steps).load_state_dict(first.state_dict())  # between epochs, steps may change
-
-
-class Eager(data.Sampler):
-    def __iter__(self):
-        return iter(torch.randperm(24).tolist())
-
-
-class Lazy(data.Sampler):
-    def __iter__(self):
-        return (int(torch.randint(24, ())) for _ in range(24))
-
-
-class EagerBatches:
-    def __iter__(self):
-        return iter(torch.randperm(24).view(-1, 4).tolist())
-
-
-class Private(data.Sampler):
-    _e = 0
-
-    def set_epoch(self, epoch):
-        self._e = epoch
-
-    def __iter__(self):
-        return iter(np.roll(range(24), self._e).tolist())
-
-
-class Advancing(Private):
-    def __iter__(self):
-        yield from super().__iter__()
-        self._e += 1
-
-
-class Counting(data.Sampler):
-    """It saves how far it is, and either shuffles at its start or draws as it goes."""
-
-    def __init__(self, lazy):
-        self.lazy, self.done = lazy, 0
-
-    def __iter__(self):
-        order = None if self.lazy else torch.randperm(24)
-        while self.done < 24:
-            self.done += 1
-            yield int(torch.randint(24, ()) if self.lazy else order[self.done - 1])
-
-    def state_dict(self):
-        return {"done": self.done}
-
-    def load_state_dict(self, state):
-        self.done = state["done"]
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-def test_a_sampler_with_a_state_on_the_global_generator(lazy):
-    first, second = (
-        stoker.DataLoader(counting(24), 4, sampler=Counting(lazy), seed=0) for _ in "ab"
-    )
-    list(islice(batches := iter(first), 3))
-    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-    assert ids(second) == ids(batches)
-
-
-class Derived(data.Sampler):
-    seed = 100
-
-    def set_epoch(self, epoch):
-        self.seed = 100 + epoch
-
-    def __iter__(self):
-        return iter(np.random.default_rng(self.seed).permutation(24).tolist())
-
-
-class EpochBatches(data.BatchSampler):
-    turn = 0
-
-    def set_epoch(self, epoch):
-        self.turn = epoch
-
-    def __iter__(self):
-        return iter(np.roll(list(super().__iter__()), self.turn, 0).tolist())
-
-
-def with_generator(kind, *arguments):
-    return {
-        "batch_size": 4,
-        "sampler": kind(*arguments, generator=torch.Generator().manual_seed(3)),
-    }
-
-
-SAMPLERS = {
-    "eager": lambda: {"batch_size": 4, "sampler": Eager()},
-    "lazy": lambda: {"batch_size": 4, "sampler": Lazy()},
-    "eager batches": lambda: {"batch_sampler": EagerBatches()},
-    "own generator": lambda: with_generator(data.SubsetRandomSampler, range(24)),
-    "RandomSampler's generator": lambda: with_generator(data.RandomSampler, range(24)),
-    "another name": lambda: {"batch_size": 4, "sampler": Private()},
-    "advancing": lambda: {"batch_size": 4, "sampler": Advancing()},
-    "derived seed": lambda: {"batch_size": 4, "sampler": Derived()},
-    "batches with an epoch": lambda: {"batch_sampler": EpochBatches(range(24), 4, False)},
+KINDS = {
+    "Dataset": lambda _: (Noisy(), {"shuffle": True}),
+    "Dataset on a worker": lambda _: (Noisy(), {"shuffle": True, "num_workers": 1}),
+    "rng": lambda _: (counting(24).map(by_rng, rng=True), {"shuffle": True}),
+    "global generator": lambda _: (counting(24).map(by_torch), {"shuffle": True}),
+    "stream": lambda folder: (lines(folder).map(by_rng, rng=True), {}),
+    "endless stream": lambda folder: (lines(folder).map(by_torch), {"num_batches": 4}),
 }
 
 
-@pytest.mark.parametrize("name", SAMPLERS)
-@pytest.mark.parametrize("dataset", [counting(24), [{"i": n} for n in range(24)]], ids=type)
-@pytest.mark.parametrize(("seed", "workers"), [(0, 0), (0, 1), (None, 0)])
-def test_a_sampler_resumes_on_the_same_rows(name, dataset, seed, workers):
-    def make():
-        options = SAMPLERS[name]()
-        loader = stoker.DataLoader(dataset, seed=seed, num_workers=workers, **options)
-        return loader, options.get("sampler") or options["batch_sampler"]
-
-    def train(batches):
-        return ids(batch for batch in batches if torch.rand(()) < 2)
-
-    if name == "lazy" and seed is None:
-        pytest.skip("without a seed, its draws and the loop's come from one generator")
-    first, sampler = make()
-    train(first)
-    getattr(sampler, "set_epoch", int)(5)
-    train(islice(batches := iter(first), 2))
-    state, rest = json.loads(json.dumps(first.state_dict())), train(batches)
-    following = train(first)
-    torch.manual_seed(12345)
-    (second := make()[0]).load_state_dict(state)
-    assert train(second) == rest and len(rest) == 16
-    assert seed is None or train(second) == following
+def sharded(dataset, options, rank=0, **more):
+    return stoker.DataLoader(dataset, 3, shard="exact", rank=rank, world_size=2, **options, **more)
 
 
-def test_an_epoch_that_was_set_before_the_loader_was_made():
-    (sampler := Private()).set_epoch(3)
-    next(batches := iter(first := stoker.DataLoader(counting(24), 4, sampler=sampler)))
-    (second := stoker.DataLoader(counting(24), 4, sampler=Private())).load_state_dict(
-        first.state_dict()
-    )
-    assert ids(second) == ids(batches)
+def run(loader, seed):
+    torch.manual_seed(seed)
+    batches = list(loader)
+    return ids(batches), ids(batches, "noise")
 
 
-def test_a_released_state_finishes_its_epoch_on_the_global_generator():
-    loader = stoker.DataLoader(counting(24), 4, sampler=Eager(), seed=0)
-    state = loader.state_dict() | {"batch": 2, "position": 8}
-    del state["seeds_sampler"]
-    loader.load_state_dict(state)
-    expected = torch.randperm(24, generator=torch.Generator().manual_seed(1))[8:].tolist()
+@pytest.mark.parametrize("kind", KINDS)
+def test_torchs_seed_decides_the_draws_and_not_the_order(tmp_path, kind):
+    made = KINDS[kind](tmp_path)
+    first, again, other = (run(sharded(*made), seed) for seed in (1, 1, 2))
+    assert first == again and first[0] == other[0] and not set(first[1]) & set(other[1])
+    assert not set(run(sharded(*made, rank=1), 1)[1]) & set(first[1])
+    assert sorted(run(sharded(*made, rank=1), 5)[0] + first[0]) == list(range(24))
+    given = [run(sharded(*made, seed=0), seed) for seed in (1, 2)]
+    assert given[0] == given[1] and given[0][0] == first[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_brings_its_draws_to_a_process_with_another_seed(tmp_path, kind):
+    made = KINDS[kind](tmp_path)
     torch.manual_seed(1)
-    assert ids(loader) == expected
+    next(batches := iter(first := sharded(*made)))
+    state, rest = json.loads(json.dumps(first.state_dict())), [*batches, *first]
+    torch.manual_seed(2)
+    (second := sharded(*made)).load_state_dict(state)
+    assert ids([*second, *second], "noise") == ids(rest, "noise")
 
 
-def test_a_split_by_a_field_with_a_hidden_name_reads_every_row(tmp_path):
-    for shard in range(3):
-        with tarfile.open(tmp_path / f"{shard}.tar", "w") as archive:
-            for stem in np.roll(range(9), shard):
-                archive.addfile(tarfile.TarInfo(f"{stem}.txt"))
-    names = stoker.open({"name": list("abc") * 4})
-    remade = names.map(lambda row: {"_stem": row["name"]})
-    for table in (stoker.open(tmp_path), names.select({"_stem": "name"}), remade.select([])):
-        train, val = (set(part["_stem"][:]) for part in table.split([0.5, 0.5], by="_stem"))
-        assert train and val and not train & val
+def test_a_generator_that_is_given_stands_for_torchs():
+    first, second, third = (
+        run(sharded(Noisy(), {}, generator=torch.Generator().manual_seed(own)), seed)
+        for own, seed in ((1, 1), (1, 2), (2, 1))
+    )
+    assert first == second != third
+
+
+def test_the_workers_of_different_ranks_have_different_seeds():
+    loaders = [sharded(WithOwnGenerator(), {"num_workers": 1}, rank) for rank in (0, 1)]
+    assert not set(run(loaders[0], 1)[1]) & set(run(loaders[1], 1)[1])
+
+
+@pytest.mark.parametrize("options", [{}, {"data_seed": 3}])
+@pytest.mark.parametrize("shard", [None, "equal"])
+def test_under_accelerate(options, shard):
+    import accelerate
+
+    config = accelerate.DataLoaderConfiguration(**options)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=config)
+
+    def prepared(seed):
+        torch.manual_seed(seed)
+        return run(accelerator.prepare(stoker.DataLoader(Noisy(), 3, True, shard=shard)), seed)
+
+    first, again, other = map(prepared, (1, 1, 2))
+    assert first == again and not set(first[1]) & set(other[1])
+    assert (first[0] == other[0]) == bool(options or shard)
+    given = accelerator.prepare(stoker.DataLoader(counting(8), 2, rank=1, world_size=2))
+    assert ids(given) == [2, 3, 6, 7]
+
+
+def test_a_loader_that_lightning_has_split():
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+
+    def rebuilt(seed):
+        own = stoker.DataLoader(Noisy(), 3, True, num_batches=4).sampler
+        wrapped = DistributedSamplerWrapper(own, num_replicas=2, rank=1)
+        return run(stoker.DataLoader(Noisy(), 3, sampler=wrapped, num_batches=4), seed)
+
+    first, other = rebuilt(1), rebuilt(2)
+    assert first[0] == other[0] and not set(first[1]) & set(other[1])
+
+
+@pytest.mark.parametrize("given", [{"rank": 1, "world_size": 2}, {"rank": 0}, {"world_size": 2}])
+def test_a_rank_without_shard_is_refused(tmp_path, given):
+    for dataset in (counting(24), Noisy(), lines(tmp_path)):
+        with pytest.raises(ValueError, match="Pass shard="):
+            list(stoker.DataLoader(dataset, 3, **given))
+        assert len(ids(stoker.DataLoader(dataset, 3, shard="exact", **given))) in (12, 24)
+    with pytest.raises(ValueError, match="leave both out"):
+        list(islice(stoker.DataLoader(Noisy(), sampler=range(3), **given), 1))

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import stoker
-from tests.integrations.test_trainer import make_tokenizer
+from tests.integrations.helpers import make_tokenizer
 
 NAMES = ["input_ids", "labels", "attention_mask", "token_type_ids", "special_tokens_mask"]
 ROWS = [dict(zip(NAMES, [[5, 6], [7, 8], [1, 1], [0, 1], [0, 0]], strict=True))] * 2

@@ -1,5 +1,7 @@
 """Splits: at random, by groups and stratified."""
 
+import tarfile
+
 import numpy as np
 import pytest
 import torch
@@ -54,3 +56,15 @@ def test_split_by():
     assert set(table.split([0.8, 0.2], seed=1, by="who")[1]["who"]) != set(val["who"])
     with pytest.raises(ValueError, match="sum to 1"):
         table.split([0.5, 0.6])
+
+
+def test_a_split_by_a_field_with_a_hidden_name_reads_every_row(tmp_path):
+    for shard in range(3):
+        with tarfile.open(tmp_path / f"{shard}.tar", "w") as archive:
+            for stem in np.roll(range(9), shard):
+                archive.addfile(tarfile.TarInfo(f"{stem}.txt"))
+    names = stoker.open({"name": list("abc") * 4})
+    remade = names.map(lambda row: {"_stem": row["name"]})
+    for table in (stoker.open(tmp_path), names.select({"_stem": "name"}), remade.select([])):
+        train, val = (set(part["_stem"][:]) for part in table.split([0.5, 0.5], by="_stem"))
+        assert train and val and not train & val

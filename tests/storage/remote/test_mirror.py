@@ -75,7 +75,7 @@ def test_beyond_the_cap_a_block_shuffle_fetches_each_block_once_across_ranks(ser
 
 
 def test_two_ranks_share_a_mirror_and_resume_on_another_machine(server, tmp_path):
-    from tests.integrations.test_ranks import torchrun
+    from tests.ranks import torchrun
 
     table = rows(server, 40_000)
     (job := tmp_path / "job.py").write_text(f"""
