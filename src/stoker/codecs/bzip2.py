@@ -1,7 +1,7 @@
 """Decodes bzip2 with `indexed_bzip2`, which takes a fifth of the time of libbz2 or less.
 
-Its serial reader is used. That is the one that notices a damaged later stream, and it has no
-threads to be lost in a fork or to outlive the interpreter.
+Its serial reader is used, although that holds the GIL while it decodes. The parallel one silently
+skips a later stream whose first marker is damaged, and has threads that a fork would lose.
 """
 
 import io
