@@ -207,6 +207,25 @@ def steers_a_view(zeros):
     return [steer, SIZED, FLOATS, v1.Normalize(statistics[0], [1.0])]
 
 
+def replaces_a_transform():
+    def choose(image):
+        parts[1] = v1.Resize(image.width)
+        return image
+
+    parts = [choose, SIZED, v1.CenterCrop(5), FLOATS]
+    return parts
+
+
+def keeps_what_is_then_overwritten():
+    seen = []
+
+    def blend(tensor):
+        seen.append(tensor.add_(seen[-1]) if seen else tensor)
+        return tensor
+
+    return [SIZED, FLOATS, blend, v1.Normalize([0.5], [2.0], inplace=True)]
+
+
 def reuses_an_image():
     canvas = Image.new("RGB", (9, 9))
     return [lambda image: canvas.paste(image) or canvas, SIZED, FLOATS]
@@ -244,6 +263,8 @@ SINGLE_PARTS = {
     "steers a view of a tensor": lambda: steers_a_view(torch.zeros),
     "steers a transform": steers_a_transform,
     "steers an option": steers_an_option,
+    "replaces a transform": replaces_a_transform,
+    "keeps what is then overwritten": keeps_what_is_then_overwritten,
     "reuses an image": reuses_an_image,
     "reuses a tensor": lambda: reuses_a_tensor(v1.Normalize([0.5], [0.5])),
     "reuses a tensor for Python": lambda: reuses_a_tensor(lambda x: x * 2),
@@ -388,8 +409,9 @@ class Everyday(v2.Transform):
 
 
 def test_one_unproved_part_leaves_the_others_fused(folder):
-    explained = as_pytorch(folder, lambda: ([Everyday(), SIZED, FLOATS],))
-    assert "Resize, ToTensor fused" in explained
+    in_place = v1.Normalize([0.5], [2.0], inplace=True)
+    explained = as_pytorch(folder, lambda: ([Everyday(), SIZED, FLOATS, in_place],))
+    assert "Resize, ToTensor, Normalize fused" in explained
 
 
 def test_views_with_random_parts_of_the_users_stay_views(folder):

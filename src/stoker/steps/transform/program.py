@@ -84,8 +84,7 @@ class Program:
     def signature(self, with_ids: bool = True) -> str:
         """Describe the known stages by their options and, if `with_ids`, the others by `id`."""
         words = [
-            repr(stage.operation or [*map(id, stage.transforms * with_ids)])
-            for stage in self.stages
+            repr(stage.operation or [*map(id, stage.flattened * with_ids)]) for stage in self.stages
         ]
         inner = [each.signature(with_ids) for programs in self._views.values() for each in programs]
         views = [(p.views.structure, [n for _, n in p.views.calls]) for p in self.stages if p.views]

@@ -10,7 +10,7 @@ import torch
 
 from stoker.batch import generators
 from stoker.batch.nested import map_leaves
-from stoker.media.image.operations.registry import Composed, name_of
+from stoker.media.image.operations.registry import Composed, flattened, name_of
 from stoker.media.image.pixels import as_kind, form_of
 from stoker.steps.transform.stretches import RowContext
 from stoker.usercode import local_generators
@@ -70,7 +70,7 @@ def _call_with_one_draw(
     if {"mask", "boxes"} & set(kinds):
         # Of several plain tensors, v2 would transform only the first.
         results = tuple(as_kind(x, "image") if type(x) is torch.Tensor else x for x in sample)
-        for transform in transforms:
+        for transform in flattened(Composed(transforms)):  # those of v1 take only one field
             results = _call_together(transform, results)
             if not isinstance(results, tuple | list) or len(results) != len(sample):
                 raise TypeError(f"a transform of {len(sample)} fields must return as many values")

@@ -1,8 +1,9 @@
 """Splits a transform into stages: those with an operation, and those that must run as Python."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from stoker.errors import NoFastPath
@@ -31,8 +32,12 @@ class Stage:
     behaviours: tuple[Behaviour, ...] = ()
 
     @property
+    def flattened(self) -> list[Any]:
+        return list(registry.flattened(registry.Composed(self.transforms)))
+
+    @property
     def name(self) -> str:
-        return ", ".join(map(registry.name_of, self.transforms))
+        return ", ".join(map(registry.name_of, self.flattened))
 
     @property
     def runs_as_python(self) -> bool:
@@ -47,7 +52,7 @@ def as_one_stage(transform: Any, obstacle: str) -> list[Stage]:
     return [Stage((transform,), obstacle=obstacle)]
 
 
-def split(transforms: Iterable[Any], takes_views: bool = True) -> list[Stage]:
+def split(transforms: Sequence[Any], takes_views: bool = True) -> list[Stage]:
     """Return the stages of transforms that run in turn.
 
     All from the first transform that is tied to another up to the last become one stage.
@@ -55,25 +60,27 @@ def split(transforms: Iterable[Any], takes_views: bool = True) -> list[Stage]:
     if not registry.pillow_is_as_shipped():
         return [Stage(tuple(transforms), obstacle="Pillow has code that was replaced")]
     stages = _single_stages(transforms, takes_views)
-    tied = tied_among(_behaviours_in(stages))
+    tied = tied_among(_behaviours_in(stages), _containers_in(transforms))
     numbers = [
         number for number, stage in enumerate(stages) if not tied.isdisjoint(stage.behaviours)
     ]
     if not numbers:
         return stages
     start, stop = numbers[0], numbers[-1] + 1
+    if (start, stop) != (0, len(stages)):  # else they stay in their containers, which may change
+        transforms = [transform for stage in stages[start:stop] for transform in stage.transforms]
     together = Stage(
-        tuple(transform for stage in stages[start:stop] for transform in stage.transforms),
+        tuple(transforms),
         obstacle="they may share state or a seed, and so run together for each sample",
         behaviours=_behaviours_in(stages[start:stop]),
     )
     return [*stages[:start], together, *stages[stop:]]
 
 
-def are_tied(pipelines: Iterable[Iterable[Any]]) -> bool:
+def are_tied(pipelines: Sequence[Sequence[Any]]) -> bool:
     """Whether transforms of different pipelines, such as for images and labels, may interact."""
     behaviours = [_behaviours_in(_single_stages(pipeline, True)) for pipeline in pipelines]
-    tied = tied_among([behaviour for pipeline in behaviours for behaviour in pipeline])
+    tied = tied_among([*chain(*behaviours)], _containers_in(chain(*pipelines)))
     return sum(not tied.isdisjoint(pipeline) for pipeline in behaviours) > 1
 
 
@@ -86,6 +93,10 @@ def transforms_in(stages: Iterable[Stage]) -> Iterator[Any]:
 
 def _single_stages(transforms: Iterable[Any], takes_views: bool) -> list[Stage]:
     return [_stage(each, takes_views) for whole in transforms for each in registry.flattened(whole)]
+
+
+def _containers_in(transforms: Iterable[Any]) -> Iterator[Any]:
+    return chain.from_iterable(map(registry.containers_in, transforms))
 
 
 def _behaviours_in(stages: Iterable[Stage]) -> tuple[Behaviour, ...]:

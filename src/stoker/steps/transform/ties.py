@@ -6,7 +6,7 @@ apart only where `usercode/effects.py` proves that nothing can pass between them
 transform joins them unless `usercode/confinement.py` shows that they cannot get hold of it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -34,8 +34,11 @@ class Behaviour:
         return self.dependencies is None or self.dependencies.generators
 
 
-def tied_among(behaviours: Sequence[Behaviour]) -> set[Behaviour]:
-    """Return those that may affect each other, which are none or at least two."""
+def tied_among(behaviours: Sequence[Behaviour], containers: Iterable[Any]) -> set[Behaviour]:
+    """Return those that may affect each other, which are none or at least two.
+
+    Code that holds one of their `containers` may put anything in the place of any of them.
+    """
     in_python = [each for each in behaviours if not each.is_fused]
     impure = [each for each in in_python if each.dependencies is None]
     tied = set(impure)
@@ -45,13 +48,26 @@ def tied_among(behaviours: Sequence[Behaviour]) -> set[Behaviour]:
     if impure and len(behaviours) > 1:
         tied.update(each for each in in_python if each.dependencies and each.dependencies.variables)
         reached = all_reachable(*(each.transform for each in impure))
-        if reached is None:
+        ids = set(map(id, reached or ()))
+        if reached is None or not ids.isdisjoint(map(id, containers)):
             return set(behaviours)
         if can_seed(reached):
             tied.update(each for each in behaviours if each.may_draw or not each.is_fused)
-        ids, arrays = set(map(id, reached)), _arrays_among(reached)
+        arrays = _arrays_among(reached)
         tied.update(each for each in behaviours if _can_be_steered(each.transform, ids, arrays))
+        tied.update(_overwriting(behaviours))
     return tied if len(tied) > 1 else set()
+
+
+def _overwriting(behaviours: Sequence[Behaviour]) -> Iterator[Behaviour]:
+    """Yield those that work in place on a tensor that an impure transform may have kept."""
+    may_be_kept = False
+    for each in behaviours:
+        transforms = filter(is_library_transform, settings_of(each.transform))
+        if may_be_kept and any(getattr(inner, "inplace", False) for inner in transforms):
+            yield each
+        copies = each.is_fused and type(each.transform).__name__ == "ToTensor"
+        may_be_kept = each.dependencies is None or (may_be_kept and not copies)
 
 
 def _can_be_steered(transform: Any, ids: set[int], arrays: list[Array]) -> bool:

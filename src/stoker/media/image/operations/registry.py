@@ -142,13 +142,27 @@ def pillow_is_as_shipped() -> bool:
 
 def flattened(transform: Any) -> Iterator[Any]:
     """Yield the transforms inside nested `Compose` and `Sequential` containers, in order."""
+    if (parts := _parts_of(transform)) is None:
+        yield transform
+    else:
+        for inner in parts:
+            yield from flattened(inner)
+
+
+def containers_in(transform: Any) -> Iterator[Any]:
+    """Yield the lists and `Sequential`s that `flattened` takes its transforms from."""
+    if (parts := _parts_of(transform)) is not None:
+        yield parts
+        for inner in parts:
+            yield from containers_in(inner)
+
+
+def _parts_of(transform: Any) -> Any:
     is_compose = is_from_library(transform) and type(transform).__name__ == "Compose"
     is_container = is_compose or type(transform) is torch.nn.Sequential
     if type(transform) is Composed or (is_container and is_as_shipped(transform)):
-        for inner in getattr(transform, "transforms", transform):
-            yield from flattened(inner)
-    else:
-        yield transform
+        return getattr(transform, "transforms", transform)
+    return None
 
 
 def operation_for(transform: Any) -> Operation:
