@@ -3,7 +3,6 @@
 import bz2
 import io
 import json
-import re
 import runpy
 from pathlib import Path
 
@@ -21,20 +20,11 @@ from stoker.media.image.draws import Draws
 from stoker.media.image.pixels import Form, Pixels
 from tests import vision_files
 from tests.formats.helpers import write_tar
+from tests.pages import ROOT, run
 from tests.servers import Server
 from tests.support import ids, numbers, same, write_h5
 
-ROOT = Path(__file__).parent.parent
 TOKENS = 3_000_000_000
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text("utf-8")))
-
-
-def run(page):
-    exec(compile(code_of(page), str(page), "exec"), names := {"__name__": "docs"})
-    return names
 
 
 def write_images(jpeg):

@@ -75,3 +75,19 @@ def textured(width, height, seed=0):
     return Image.fromarray(
         (20 + 0.6 * smooth + 0.2 * pictures(height, width, 3, seed=seed)).astype("u1")
     )
+
+
+def put(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    return path
+
+
+def planes(image):
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def paletted(indices):
+    image = Image.fromarray(indices)
+    image.putpalette(pictures(768).tolist())
+    return image

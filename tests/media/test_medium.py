@@ -8,8 +8,8 @@ import pytest
 import stoker
 from stoker.formats import registry as formats
 from stoker.media import item_cache, registry
+from tests.pages import ROOT, run
 from tests.support import numbers, same
-from tests.test_docs import ROOT, run
 
 FLOWS = [numbers(2, 6 + n % 2, 9, dtype="f4", seed=n) for n in range(6)]
 

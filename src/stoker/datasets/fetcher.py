@@ -39,7 +39,7 @@ class Unfinished(NamedTuple):
     """One batch's job, and what `read` has done towards it, if anything."""
 
     job: Job
-    progress: Any = None
+    so_far: Any = None  # such as a paused `Plan`, or for a process its `known()` batches
 
 
 Read = Callable[[], list[Finished | Unfinished]]  # reads one job, and has an item for each batch
@@ -84,7 +84,7 @@ class ReadCost(NamedTuple):
     row_bytes: int
     row_effort: int  # the work for a row besides copying, as the bytes that take as long to copy
     joins_batches: bool  # whether a job may have several
-    stages: bool  # whether the reads of many jobs are made as one, because the data is not kept
+    reads_jobs_together: bool  # as `staging.py` does for data that is not kept
 
 
 class Traits(NamedTuple):
@@ -93,10 +93,10 @@ class Traits(NamedTuple):
     read_cost: ReadCost | None = None  # None if it has no `read` stage
     keeps_items: bool = False  # whether it may use the cache of items
     takes_rows: bool = False  # whether it wants a sampler's ints as a `RowJob`, and not as they are
-    needs_workers: bool = True  # whether making a batch runs any of the user's code
+    runs_users_code: bool = True  # whether making a batch runs any of the user's code
     needs_keys: bool = False  # whether its jobs must have random keys
     hides_tensors: bool = False  # whether a batch may hold objects with tensors inside
-    bad_row: type[Exception] = Exception  # the errors that `on_error="replace"` is for
+    replaceable_error: type[Exception] = Exception  # the errors that `on_error="replace"` is for
     # In the structure of a batch, the `Scaling` that each field still needs on its device.
     scalings: Any = None
 
@@ -114,8 +114,8 @@ class Fetcher(Protocol):
         """
         raise TypeError(f"{type(self).__name__} has no read stage")
 
-    def finish(self, job: Job, progress: Any) -> Any:
-        """Return the batch of a one-batch job. Without `progress`, all the work is done here."""
+    def finish(self, job: Job, so_far: Any) -> Any:
+        """Return the batch of a one-batch job. Without `so_far`, all the work is done here."""
 
     def check_row(self, job: Job, slot: int, row: int) -> None:
         """Raise if `row` cannot be read in this slot of a failed job's batch."""

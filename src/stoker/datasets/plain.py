@@ -20,7 +20,7 @@ class PlainFetcher(Fetcher):
             hides_tensors=self.collate_fn is not collate,
         )
 
-    def finish(self, job: Job, progress: Any) -> Any:
+    def finish(self, job: Job, so_far: Any) -> Any:
         if job.key is None:
             return self.fetch(job.index)
         with self.options.seeded(job):

@@ -31,8 +31,8 @@ _BUDGET_SHARE = 0.8  # of the free budget. The rest is for the batches in flight
 _ROW_OVERHEAD = 64  # bytes of bookkeeping for each row
 _PLAN_BYTES = 2000  # bytes of Python objects for a job, and for each step of its plan
 
-# "runs" reads the rows of many jobs at once. "blocks" keeps the chunks that a block shuffle is in.
-Staging = Literal["runs", "blocks"]
+# The rows of many jobs are read at once, or the chunks that a block shuffle is in are kept.
+Staging = Literal["many jobs", "chunk window"]
 Fill = tuple[Plan, Callable[[], Batch]]
 
 
@@ -54,7 +54,7 @@ class StagedJob:
             leaf.batch = fill()
         return self.plan
 
-    def leaves(self) -> list[Plan]:
+    def pending_plans(self) -> list[Plan]:
         return [] if self.plan is None else list(self.plan.walk())
 
 
@@ -62,22 +62,22 @@ def choose(step: Step, shuffles_blocks: bool) -> Staging | None:
     """Return how to stage the reads of a step, or None if its data can be kept or read in place."""
     sources = [each.source for each in step.walk() if isinstance(each, Stored)]
     if not budget.fits(sum(source.room_to_keep() for source in sources)):
-        return "blocks" if shuffles_blocks else "runs"
+        return "chunk window" if shuffles_blocks else "many jobs"
     if shuffles_blocks and any(source.is_downloaded_again for source in sources):
-        return "blocks"
+        return "chunk window"
     return None
 
 
 def _wasteful_leaves(item: StagedJob) -> list[Plan]:
     """The reads that would decode whole chunks for a few of their rows."""
-    return list(filter(_wasted_bytes, item.leaves()))
+    return list(filter(_wasted_bytes, item.pending_plans()))
 
 
-def _far_leaves(item: StagedJob) -> list[Plan]:
+def _remote_leaves(item: StagedJob) -> list[Plan]:
     """The reads that would take a request for each row."""
     return [
         leaf
-        for leaf in item.leaves()
+        for leaf in item.pending_plans()
         if isinstance(leaf.step, Stored)
         and leaf.step.stored(leaf.request.wanted)
         and leaf.step.source.is_downloaded_again
@@ -103,7 +103,7 @@ def stage(
     blocks = _ChunkWindow(limit)
     for first in planned:
         leaves = _wasteful_leaves(first)
-        in_blocks = dict.fromkeys(leaves + _far_leaves(first)) if how == "blocks" else {}
+        in_blocks = dict.fromkeys(leaves + _remote_leaves(first)) if how == "chunk window" else {}
         if in_blocks and all(map(blocks.can_hold, in_blocks)):
             with suppress(DataError):  # the job that needs the bad chunk will say so
                 first.fills = [(leaf, pool.run(partial(blocks.serve, leaf))) for leaf in in_blocks]
@@ -136,7 +136,7 @@ def _plan_job(plan: Callable[[Job], Plan], job: Job) -> StagedJob:
 
 def _size(item: StagedJob) -> int:
     """The bytes that it takes to hold a job's plan, and what its wasteful leaves read."""
-    size = _PLAN_BYTES * (1 + len(item.leaves()))
+    size = _PLAN_BYTES * (1 + len(item.pending_plans()))
     for leaf in _wasteful_leaves(item):
         assert isinstance(leaf.step, Stored)
         row = _ROW_OVERHEAD

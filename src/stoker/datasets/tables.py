@@ -58,7 +58,10 @@ _ROW_OVERHEAD = 32  # bytes, for a row's number, key and offsets
 
 @dataclass(eq=False)
 class TableFetcher(Fetcher):
-    """Reads the `wanted` fields of a step. Without an `output`, they are given as read."""
+    """Reads the `wanted` fields of a step.
+
+    One that fills a cache or runs a stream's stage has no `output`, and gives its batches as read.
+    """
 
     step: Step
     wanted: Wanted
@@ -94,13 +97,13 @@ class TableFetcher(Fetcher):
         row_bytes = bytes_per_row(self.step, self.wanted) + _ROW_OVERHEAD
         seeds_code = options.seeds_global_generators or options.seeds_own_generators
         return Traits(
-            ReadCost(row_bytes, schema.effort, joins, stages=self._staging == "runs"),
+            ReadCost(row_bytes, schema.effort, joins, self._staging == "many jobs"),
             keeps_items=any(map(has_items, self.step.walk())),
             takes_rows=True,
-            needs_workers=self.runs_users_code,
+            runs_users_code=self.runs_users_code,
             needs_keys=bool(schema.random) or (self.runs_users_code and seeds_code),
             hides_tensors=self.collate_fn is not None or any(x.kind == "object" for x in fields),
-            bad_row=DataError,
+            replaceable_error=DataError,
             scalings=self.scalings,
         )
 
@@ -121,7 +124,7 @@ class TableFetcher(Fetcher):
         if not self.options.knows_order:
             return None
         if self.output is None:  # a cache is being filled, which reads each chunk once
-            return "runs"
+            return "many jobs"
         return staging.choose(self.step, self.options.shuffles_blocks)
 
     def reads(self, jobs: Iterator[Job], pool: ThreadPool, notices: Notices) -> Iterator[Read]:
@@ -130,9 +133,9 @@ class TableFetcher(Fetcher):
         staged = staging.stage(jobs, self._plan, pool, self._staging, notices)
         return (partial(self._read, item.job, item) for item in staged)
 
-    def finish(self, job: Job, progress: Any) -> Any:
-        job = self._as_rows(job)
-        plan = progress if isinstance(progress, Plan) else self._plan(job, progress)
+    def finish(self, job: Job, so_far: Any) -> Any:
+        job = self._to_row_job(job)
+        plan = so_far if isinstance(so_far, Plan) else self._plan(job, so_far)
         with self.options.seeded(job), ExitStack() as stack:
             if self.options.seeds_own_generators and job.key is not None:
                 find = partial(generators_of, self.step, self.collate_fn)
@@ -143,7 +146,7 @@ class TableFetcher(Fetcher):
             return self._batches(job, plan.finish())[0]
 
     def check_row(self, job: Job, slot: int, row: int) -> None:
-        request = self._request(self._as_rows(job))
+        request = self._request(self._to_row_job(job))
         read(self.step, request.subset(np.array([slot])).at(np.array([row])))
 
     def for_processes(self) -> "TableFetcher":
@@ -153,7 +156,7 @@ class TableFetcher(Fetcher):
         self, job: Job, staged: staging.StagedJob | None = None
     ) -> list[Finished | Unfinished]:
         try:
-            job = self._as_rows(job)
+            job = self._to_row_job(job)
             plan = staged.filled_plan() if staged and staged.plan else self._plan(job)
             pieces = self._split(job, plan)
             if self.runs_users_code:
@@ -161,7 +164,7 @@ class TableFetcher(Fetcher):
             batches = (self._batches(piece, plan.finish()) for piece, plan in pieces)
             return [Finished(batch) for group in batches for batch in group]
         except Exception as error:
-            if isinstance(job, IndexJob) or len(job.cuts) == 2:
+            if isinstance(job, IndexJob) or job.batch_count == 1:
                 return [Finished(Failure(error), job)]
         # One bad row must not cost the other batches of its job.
         # A comprehension's frame would hold the failure, whose traceback holds that frame.
@@ -177,7 +180,7 @@ class TableFetcher(Fetcher):
         locations = job.given and {name: job.given[name] for name in job.given.keys() & HIDDEN}
         return Unfinished(replace(job, given=locations), plan.known())
 
-    def _as_rows(self, job: Job) -> RowJob:
+    def _to_row_job(self, job: Job) -> RowJob:
         """Resolve a slice, a mask or negative ints."""
         if isinstance(job, RowJob):
             return job
@@ -189,18 +192,18 @@ class TableFetcher(Fetcher):
         return RowJob(rows.reshape(-1), [0, rows.size], row_keys, single=not rows.ndim)
 
     def _request(self, job: RowJob) -> Request:
-        cuts = job.cuts if len(job.cuts) > 2 else None
+        cuts = job.cuts if job.batch_count > 1 else None
         return Request(job.rows, self.wanted, job.keys, given=job.given, cuts=cuts)
 
     def _plan(self, job: Job, known: Any = None) -> Plan:
-        job, length = self._as_rows(job), self.step.schema.length
+        job, length = self._to_row_job(job), self.step.schema.length
         if len(job.rows) and job.given is None and job.rows.max() >= length:
             raise IndexError(f"index {job.rows.max()} is out of range for length {length}")
         return Plan(self.step, self._request(job), known)
 
     def _split(self, job: RowJob, plan: Plan) -> list[tuple[RowJob, Plan]]:
         """Split a job of several batches where its steps begin to need one batch at a time."""
-        if len(job.cuts) == 2 or not self._needs_single_batches:
+        if job.batch_count == 1 or not self._needs_single_batches:
             return [(job, plan)]
         if plan.advance_shared() is not None and not self.runs_users_code and not job.single:
             return [(job, plan)]

@@ -28,7 +28,7 @@ def reads_a_table(loader: Any) -> bool:
 
 def needs_no_workers(loader: Any) -> bool:
     """Whether it is Stoker's, and makes its batches without any of the user's code."""
-    return not _traits(loader).needs_workers
+    return not _traits(loader).runs_users_code
 
 
 def is_iterable(loader: Any) -> bool:

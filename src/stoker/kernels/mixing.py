@@ -1,4 +1,4 @@
-"""Finds the source of each position of a mixture. `steps.shares.Shares` explains the tree."""
+"""Finds the source of each position of a mixture. `query/proportions.py` explains the tree."""
 
 import numpy as np
 

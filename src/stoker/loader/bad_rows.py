@@ -32,7 +32,7 @@ class BadRowReplacer:
 
     def fetch_again(self, fetcher: Fetcher, job: Job, failure: Failure) -> Any:
         """Return a failed job's batch with its bad rows replaced, or the failure if it has none."""
-        if job.key is None or not isinstance(failure.error, fetcher.traits.bad_row):
+        if job.key is None or not isinstance(failure.error, fetcher.traits.replaceable_error):
             return failure
         rows = job.rows if isinstance(job, RowJob) else np.atleast_1d(job.index)
         # The batches after this one must get the draws that they would have without a bad row.
@@ -76,7 +76,7 @@ class BadRowReplacer:
 def _find_error(fetcher: Fetcher, job: Job, slot: int, row: int) -> Exception | None:
     try:
         fetcher.check_row(job, slot, row)
-    except fetcher.traits.bad_row as error:
+    except fetcher.traits.replaceable_error as error:
         return error
     return None
 

@@ -34,7 +34,7 @@ class Explanation(str):
 def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
     fetcher = choose_fetcher(config, fetch_options(config), previous)
     name, workers = type(config.dataset).__name__, _workers_text(config)
-    needs_workers = fetcher.traits.needs_workers
+    runs_users_code = fetcher.traits.runs_users_code
     if isinstance(fetcher, WorkerFetcher):
         fetcher = fetcher.chosen
     if isinstance(fetcher, GatheringFetcher):
@@ -71,7 +71,7 @@ def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
         lines += [f"  {line}" for line in step.describe_passes()] if isinstance(step, Mix) else []
     if table.collate_fn is not None:
         lines.append(f"  collate_fn: {name_of(table.collate_fn)} in Python")
-    if needs_workers:
+    if runs_users_code:
         lines.append(f"Python code runs on {workers}.")
     return "\n".join(map(printable, lines))
 

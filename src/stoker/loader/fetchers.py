@@ -19,7 +19,7 @@ def choose_fetcher(
 ) -> Fetcher:
     """Return the quickest fetcher that gives the right batches. `previous` is the last epoch's."""
     dataset = config.dataset
-    if is_ours(dataset):
+    if is_table_or_stream(dataset):
         return TableFetcher.of(dataset, options)
     if not options.optimize:
         return PlainFetcher(dataset, options, "optimize is off")
@@ -31,7 +31,7 @@ def choose_fetcher(
         return lifting.fetcher_for(dataset, options, str(obstacle), previous)
 
 
-def is_ours(dataset: object) -> bool:
+def is_table_or_stream(dataset: object) -> bool:
     """Whether it is a table or a stream. A subclass may have a `__getitem__` of its own."""
     return type(dataset) in (Table, Stream)
 
@@ -42,7 +42,9 @@ def fetch_options(
     has_seed, processes = config.seed is not None, config.has_processes
     threads = config.num_workers > 0 and not processes
     # In a lone process without a seed, a generator that a table's code keeps just runs on.
-    seeds_own = is_ours(config.dataset) and (has_seed or processes or config.ranks[1] > 1)
+    seeds_own = is_table_or_stream(config.dataset) and (
+        has_seed or processes or config.ranks[1] > 1
+    )
     return FetchOptions(
         collate_fn=config.collate_fn,
         batched=config.batched,

@@ -101,7 +101,7 @@ class LoaderIterator(Iterator[Any]):
         batches = self._batches or self._begin()
         epoch = self._epoch
         if (schedule := epoch.schedule) is not None:
-            schedule.request(epoch.delivered + 1 + self._batches_ahead)
+            schedule.advance_sampler(epoch.delivered + 1 + self._batches_ahead)
             if schedule.outdated_from == epoch.delivered:  # the loop has changed the batch size
                 self._stack.close()
                 batches = self._batches = self._loader._start_batches(epoch, self._stack)

@@ -16,11 +16,11 @@ from stoker.loader import device, repeats
 from stoker.loader.bad_rows import BadRowReplacer
 from stoker.loader.caches import fill_caches
 from stoker.loader.config import LoaderConfig
-from stoker.loader.fetchers import choose_fetcher, fetch_options, is_ours
+from stoker.loader.fetchers import choose_fetcher, fetch_options, is_table_or_stream
 from stoker.loader.read_ahead import ReadAhead
 from stoker.loader.resources import Resources
 from stoker.loader.runner import Runner
-from stoker.loader.starting import start_workers
+from stoker.loader.starting import choose_workers
 from stoker.loader.state.epoch import Epoch
 from stoker.loader.streams import stream_batches
 from stoker.media.item_cache import ItemCache
@@ -43,7 +43,7 @@ def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Itera
         resources.items = ItemCache.of(config.dataset)
         options = fetch_options(config, schedule.is_known_ahead, resources.items)
     fetcher = resources.fetcher = _fetcher_for(config, options, resources)
-    workers = start_workers(epoch, fetcher, resources.workers)
+    workers = choose_workers(epoch, fetcher, resources.workers)
     pool = stack.enter_context(ThreadPool(config.threads))
     runner = Runner(pool, workers, stack, resources.notices)
 
@@ -78,7 +78,7 @@ def _fetcher_for(config: LoaderConfig, options: FetchOptions, resources: Resourc
             if workers.dataset is config.dataset and previous.options == options:
                 return previous
             workers.loader = None
-        elif is_ours(config.dataset):
+        elif is_table_or_stream(config.dataset):
             workers.loader = None
     workers.dataset = config.dataset
     return choose_fetcher(config, options, previous)
@@ -88,7 +88,7 @@ def _begin_pass(items: ItemCache, config: LoaderConfig, schedule: Schedule) -> N
     rows = (schedule.length or 0) * schedule.batch_size
     # A Dataset's `__len__` may be missing or costly, so the sampler's length will often do.
     length = rows
-    if not rows or isinstance(schedule, ComputedSchedule) or is_ours(config.dataset):
+    if not rows or isinstance(schedule, ComputedSchedule) or is_table_or_stream(config.dataset):
         with suppress(Exception):
             length = len(config.dataset)
     items.begin_pass(length, rows or length, config.has_processes)
@@ -103,19 +103,19 @@ def _scheduled_batches(
     if type(fetcher) is TableFetcher:
         fill_caches(runner, fetcher.options, fetcher.step)
     traits = fetcher.traits
-    key = epoch.rows_key() if traits.needs_keys or runner.replacer else None
+    key = epoch.draws_key() if traits.needs_keys or runner.replacer else None
 
     if traits.read_cost is not None and schedule.is_known_ahead:
         pins = runner.pinner is not None
         ahead = ReadAhead.fitting(traits.read_cost, schedule.batch_size, runner.pool.size, pins)
-        jobs, depth = schedule.joined(ahead.job_lengths(), key), ahead.depth
+        jobs, jobs_ahead = schedule.joined_jobs(ahead.job_lengths(), key), ahead.depth
     else:  # the sampler may depend on the training, so it runs no further ahead than in PyTorch
         as_rows = traits.takes_rows and isinstance(schedule, SamplerSchedule)
-        jobs = schedule.joined(repeat(1), key) if as_rows else schedule.batches(key)
-        depth = 0 if traits.needs_workers else runner.workers.options.depth
-    results = runner.run(fetcher, jobs, depth)
+        jobs = schedule.joined_jobs(repeat(1), key) if as_rows else schedule.single_jobs(key)
+        jobs_ahead = 0 if traits.runs_users_code else runner.workers.options.batches_in_flight
+    results = runner.run(fetcher, jobs, jobs_ahead)
     if epoch.config.num_workers:
-        schedule.request(epoch.delivered + epoch.config.batches_ahead)
+        schedule.advance_sampler(epoch.delivered + epoch.config.batches_ahead)
     return map(attrgetter("value"), results)
 
 

@@ -33,7 +33,7 @@ class ReadAhead:
         depth = min(threads + 1, free // (4 * (rounded(size) if pins else size)))
         if pins:
             depth = min(depth, max(_MOST_PINNED_BYTES // rounded(size), 1))
-        return cls(1 if cost.stages else batches, size, depth, threads)
+        return cls(1 if cost.reads_jobs_together else batches, size, depth, threads)
 
     def job_lengths(self) -> Iterator[int]:
         """Yield the number of batches for each job, from 1 up, so that the first batch comes soon.

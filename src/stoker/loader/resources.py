@@ -17,7 +17,7 @@ class EndlessStream:
 
     begun_with: object  # the options that loading a state may change
     batches: Iterator[Any] = field(default_factory=lambda: iter(()))
-    delivered: int = 0
+    delivered: int | None = 0  # None while a batch is being made
 
 
 @dataclass

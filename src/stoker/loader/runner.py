@@ -35,44 +35,46 @@ class Runner:
         # The notice about repeated decoding recommends a cache, which may be what is being filled.
         return Runner(self.pool, self.workers.with_options(pinner=None), stack, Notices("staging"))
 
-    def run(self, fetcher: Fetcher, jobs: Iterator[Job], depth: int) -> Iterator[Finished]:
-        """Return each batch of the jobs in order, with `depth` jobs read ahead on the pool.
+    def run(self, fetcher: Fetcher, jobs: Iterator[Job], jobs_ahead: int) -> Iterator[Finished]:
+        """Return each batch of the jobs in order, with `jobs_ahead` read on the pool.
 
         If `jobs` raises, the error follows the batches before it, as a `Failure` without a job.
         """
         errors: list[Finished] = []
-        items = self._read(fetcher, _until_error(jobs, errors), depth)
+        items = self._read(fetcher, _until_error(jobs, errors), jobs_ahead)
         workers = self.workers
-        if workers.options.number and not fetcher.traits.needs_workers:
+        if workers.options.number and not fetcher.traits.runs_users_code:
             workers = Threads(WorkerOptions(pinner=self.pinner))
         results = workers.finish(fetcher, items, self.stack)
-        if not workers.options.number:  # so that `finish` can share out its work too
+        if not workers.options.number:
+            # Each `next` runs on this thread, but with the pool at hand for `parallel_map`.
             results = map(self.pool.run, repeat(results.__next__))
         if self.replacer is not None:
             results = map(partial(self._replace_bad_rows, self.replacer, fetcher), results)
         return chain(results, errors)
 
     def _read(
-        self, fetcher: Fetcher, jobs: Iterator[Job], depth: int
+        self, fetcher: Fetcher, jobs: Iterator[Job], jobs_ahead: int
     ) -> Iterator[Finished | Unfinished]:
         if fetcher.traits.read_cost is None:
             return map(Unfinished, jobs)
         reads = fetcher.reads(jobs, self.pool, self.notices)
         # What goes to the user's code is not the batch, and is not worth pinning.
-        if self.pinner is not None and not fetcher.traits.needs_workers:
+        if self.pinner is not None and not fetcher.traits.runs_users_code:
             reads = (partial(_read_pinned, self.pinner, read) for read in reads)
-        if self.workers.options.number and not fetcher.traits.needs_workers:
-            return chain.from_iterable(self.pool.prefetch(reads, depth))  # at once, like workers
-        return self._read_when_asked(reads, depth)
+        if self.workers.options.number and not fetcher.traits.runs_users_code:
+            # The reads begin at `iter()`, as PyTorch's workers would.
+            return chain.from_iterable(self.pool.prefetch(reads, jobs_ahead))
+        return self._read_when_asked(reads, jobs_ahead)
 
     def _read_when_asked(
-        self, reads: Iterator[Read], depth: int
+        self, reads: Iterator[Read], jobs_ahead: int
     ) -> Iterator[Finished | Unfinished]:
         # The first job is read by itself. So `next(iter(loader))` pays for no more, and worker
         # processes have been forked before a thread starts.
         for read in islice(reads, 1):
             yield from self.pool.run(read)
-        yield from chain.from_iterable(self.pool.prefetch(reads, depth))
+        yield from chain.from_iterable(self.pool.prefetch(reads, jobs_ahead))
 
     def _replace_bad_rows(
         self, replacer: BadRowReplacer, fetcher: Fetcher, result: Finished

@@ -5,15 +5,17 @@ import torch
 from stoker.batch import generators
 from stoker.datasets.fetcher import Fetcher
 from stoker.datasets.plain import PlainFetcher
-from stoker.loader.fetchers import is_ours
+from stoker.loader.fetchers import is_table_or_stream
 from stoker.loader.pinning import pinner_for
 from stoker.loader.state.epoch import Epoch
 from stoker.loader.workers.processes import PersistentWorkers, Processes
 from stoker.loader.workers.threads import Threads
 from stoker.loader.workers.workers import WorkerOptions, Workers
 
+_DRAWN_BY_PYTORCH = 0  # a base seed that is unknown. A resumed epoch need only know not to draw it.
 
-def start_workers(epoch: Epoch, fetcher: Fetcher, persistent: PersistentWorkers) -> Workers:
+
+def choose_workers(epoch: Epoch, fetcher: Fetcher, persistent: PersistentWorkers) -> Workers:
     config = epoch.config
     options = WorkerOptions(
         number=config.num_workers,
@@ -40,14 +42,15 @@ def _draw_as_pytorch_does(
     """
     config, schedule, seeds = epoch.config, epoch.schedule, epoch.seeds
     draws = config.seed is None and seeds.base is None
-    if draws and config.iterable and not is_ours(config.dataset):
-        seeds.base = 0  # PyTorch's loader draws it, and a resumed epoch need only know not to
+    if draws and config.iterable and not is_table_or_stream(config.dataset):
+        seeds.base = _DRAWN_BY_PYTORCH
         return config.generator
     if schedule is not None:
         schedule.restart()
     generator = None
     if draws:
-        if config.has_processes and not is_ours(config.dataset):  # they get PyTorch's very seeds
+        if config.has_processes and not is_table_or_stream(config.dataset):
+            # From this copy the workers get the very seeds that PyTorch's would.
             generator = (config.generator or torch.default_generator).clone_state()
         seeds.base = generators.draw_seed(config.generator)
     starts_workers = config.num_workers and persistent.loader is None

@@ -45,7 +45,8 @@ def stream_batches(
     A stream cannot seek, so a resumed epoch reads and discards the rows before its position.
     """
     config, start, plan = epoch.config, epoch.start, plan_of(epoch.config.dataset)
-    runner = replace(runner, workers=runner.workers.with_options())  # each stage starts its own
+    # A copy of the workers does not persist, and each stage starts its own.
+    runner = replace(runner, workers=runner.workers.with_options())
     if config.num_batches is None:
         yield from _batches(epoch, plan, fetcher, runner, epoch.order_key(), start.batch)
         return
@@ -59,12 +60,11 @@ def stream_batches(
         plan = replace(plan, stages=(*plan.stages, flow.Repeat(None)))
         key = key_of("stream", config.seed or 0)
         endless.batches = _batches(epoch, plan, fetcher, runner, key, first)
-    for _ in range(config.num_batches - start.batch):
-        delivered = endless.delivered
-        endless.delivered = -1  # if it fails, the next epoch starts it again
+    for number in range(first, (start.epoch + 1) * config.num_batches):
+        endless.delivered = None  # so that after an error the next epoch starts it again
         if (batch := next(endless.batches, _END)) is _END:
             return
-        endless.delivered = delivered + 1
+        endless.delivered = number + 1
         yield batch
 
 
@@ -89,7 +89,7 @@ def _batches(
     )
     # A job's rows travel with each of its batches, so one that goes to a worker has only one.
     most = 1
-    if (cost := fetcher.traits.read_cost) is not None and not fetcher.traits.needs_workers:
+    if (cost := fetcher.traits.read_cost) is not None and not fetcher.traits.runs_users_code:
         most = ReadAhead.fitting(cost, size, runner.pool.size, pins=False).batches_per_job
 
     def jobs(skip: int) -> Iterator[RowJob]:
@@ -135,11 +135,8 @@ class _OnWorkers:
     def read(self, files: list[flow.FileToRead]) -> Iterator[Iterator[Block]]:
         """Each of n workers takes every nth file. They come in order, however many workers read."""
         workers = self.runner.workers
-        count, init, generator = (
-            workers.options.number,
-            workers.options.init,
-            workers.options.generator,
-        )
+        options = workers.options
+        count, init, generator = options.number, options.init, options.generator
         if not count or generator is None:
             yield from map(flow.FileToRead.blocks, files)
             return

@@ -55,7 +55,7 @@ class ComputedSchedule:
         if self.outdated_from is not None:
             self._taken, self.outdated_from = self.outdated_from, None
 
-    def request(self, count: int) -> None:
+    def advance_sampler(self, count: int) -> None:
         """Do what the samplers would, now that they have been asked for `count` batches in all."""
         sampler = self.batch_sampler
         if sampler is not None and sampler.batch_size != self.share.size:
@@ -73,7 +73,7 @@ class ComputedSchedule:
     def shuffle_once_more(self, generator: torch.Generator) -> None:
         torch.randperm(self.share.stop, generator=generator)
 
-    def batches(self, key: np.uint64 | None) -> Iterator[Job]:
+    def single_jobs(self, key: np.uint64 | None) -> Iterator[Job]:
         """Yield a job for each batch."""
         count = 1
         while (joined := self._job(count, key)) is not None:
@@ -85,10 +85,10 @@ class ComputedSchedule:
                     break
             count = min(2 * count, _ROWS_AT_ONCE // share.size + 1)
 
-    def joined(self, counts: Iterator[int], key: np.uint64 | None) -> Iterator[Job]:
+    def joined_jobs(self, counts: Iterator[int], key: np.uint64 | None) -> Iterator[Job]:
         """Yield jobs of as many batches as `counts` say."""
         while (job := self._job(next(counts), key)) is not None:
-            self._taken += len(job.cuts) - 1
+            self._taken += job.batch_count
             yield job
 
     def ends_after(self, delivered: int) -> bool:

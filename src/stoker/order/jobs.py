@@ -21,6 +21,10 @@ class RowJob:
     given: Batch | None = None  # for a stream, the values that `rows` index
 
     @property
+    def batch_count(self) -> int:
+        return len(self.cuts) - 1
+
+    @property
     def index(self) -> Any:
         """What a sampler would yield for this job, which must be of one batch."""
         return int(self.rows[0]) if self.single else self.rows.tolist()
@@ -55,7 +59,7 @@ class IndexJob:
 Job = RowJob | IndexJob
 
 
-def as_rows(index: Any, batched: bool) -> Ints | None:
+def row_numbers(index: Any, batched: bool) -> Ints | None:
     """Return a sampler's index as row numbers, or None unless it plainly is some.
 
     Those are a sequence of ints from 0 up, or for a loader without batches one such int.

@@ -15,7 +15,7 @@ class Position(NamedTuple):
     position: int = 0  # the index of the next row in the epoch's order, over all ranks
 
     # Stoker's own orders.
-    lanes: list[int] | None = None  # the world size and batch size that the epoch was laid out for
+    lanes: list[int] | None = None  # the world size and the batch size when the epoch began
     start: int | None = None  # with `num_batches`, where the epoch starts in the endless order
 
     # Other samplers, and datasets that keep a state.

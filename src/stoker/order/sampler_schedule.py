@@ -14,7 +14,7 @@ import torch
 from stoker.arrays import Ints, offsets_of
 from stoker.batch import generators, keys
 from stoker.order.given_samplers import Samplers
-from stoker.order.jobs import IndexJob, Job, RowJob, as_rows
+from stoker.order.jobs import IndexJob, Job, RowJob, row_numbers
 from stoker.order.position import Position
 from stoker.order.seeds import SamplerSeeds, to_text
 from stoker.order.torch_samplers import are_torchs
@@ -76,7 +76,7 @@ class SamplerSchedule:
             self._iterator = self._begin()
         self._has_drawn = self._seeds.order is not None  # true if it drew in `__iter__`
 
-    def request(self, count: int) -> None:
+    def advance_sampler(self, count: int) -> None:
         """Notice if batches have been read ahead with a size that has changed since."""
         outer = self._samplers.outer
         if self.is_known_ahead and self._samplers.batched and outer.batch_size != self.batch_size:
@@ -87,16 +87,16 @@ class SamplerSchedule:
             self._sizes_due += [outer.batch_size] * (count - self._requested)
         self._requested = count
 
-    def batches(self, key: np.uint64 | None) -> Iterator[Job]:
+    def single_jobs(self, key: np.uint64 | None) -> Iterator[Job]:
         """Yield a job for each batch."""
         while taken := self._take(1):
             yield _index_job(taken[0], key)
 
-    def joined(self, counts: Iterator[int], key: np.uint64 | None) -> Iterator[Job]:
+    def joined_jobs(self, counts: Iterator[int], key: np.uint64 | None) -> Iterator[Job]:
         """Yield jobs of up to as many batches as `counts` say. An unusual index goes by itself."""
         batched = self._samplers.batched
         while taken := self._take(next(counts)):
-            found = [(sampled, as_rows(sampled.index, batched)) for sampled in taken]
+            found = [(sampled, row_numbers(sampled.index, batched)) for sampled in taken]
             for are_rows, group in groupby(found, lambda pair: pair[1] is not None):
                 sampled, arrays = zip(*group, strict=True)
                 if not are_rows:

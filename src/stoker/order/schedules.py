@@ -1,8 +1,8 @@
 """Schedules, which supply the jobs of one epoch and know the position after each batch.
 
 `ComputedSchedule` computes them from a known order, and `SamplerSchedule` iterates over a sampler.
-`restart` and `request` tell a schedule when PyTorch's loader would have called the sampler, so that
-generators are drawn from, and settings read, at the same moments as there.
+`restart` and `advance_sampler` tell a schedule when PyTorch's loader would have called the sampler,
+so that generators are drawn from, and settings read, at the same moments as there.
 
 A `key` is the epoch's random key, from which each row's follows by its position in the epoch.
 """

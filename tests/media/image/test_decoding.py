@@ -15,30 +15,14 @@ from torchvision.datasets import ImageFolder
 
 import stoker
 from tests.support import same
-from tests.vision_files import encoded, pictures, textured
+from tests.vision_files import encoded, paletted, pictures, planes, put, textured
 
 DEEP = np.arange(5 * 6 * 13, dtype="u2").reshape(5, 6, 13) * 150
-
-
-def put(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path
 
 
 def tiff(array, **options):
     tifffile.imwrite(file := io.BytesIO(), array, **options)
     return file.getvalue()
-
-
-def planes(image):
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-
-
-def paletted(indices):
-    image = Image.fromarray(indices)
-    image.putpalette(pictures(768).tolist())
-    return image
 
 
 GREY = pictures(5, 6)

@@ -8,9 +8,8 @@ import pytest
 from torchvision import transforms as v1
 
 import stoker
-from tests.media.image.test_decoding import planes, put
 from tests.support import same
-from tests.vision_files import encoded, textured
+from tests.vision_files import encoded, planes, put, textured
 
 IMAGES = [textured(12, 10, seed) for seed in range(4)]
 EXPECTED = np.stack(list(map(planes, IMAGES)))

@@ -10,9 +10,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import stoker
-from tests.media.image.test_decoding import paletted
 from tests.support import same
-from tests.vision_files import encoded, pictures, textured
+from tests.vision_files import encoded, paletted, pictures, textured
 
 IMAGES = [textured(12, 10, seed) for seed in range(4)]
 

@@ -77,7 +77,7 @@ class ConvertedFetcher(Fetcher):
         # As under PyTorch, the generators that the user's code keeps are left alone.
         options = options._replace(seeds_own_generators=False, knows_order=False)
         self.table = TableFetcher.of(conversion.table, options)
-        self.traits = self.table.traits._replace(bad_row=Exception)
+        self.traits = self.table.traits._replace(replaceable_error=Exception)
 
     def reads(self, jobs: Iterator[Job], pool: ThreadPool, notices: Notices) -> Iterator[Read]:
         jobs, for_table = tee(jobs)
@@ -93,11 +93,11 @@ class ConvertedFetcher(Fetcher):
         contents = [self._watch.contents(batch.rows) for batch in batches]
         return list(map(Unfinished, batches, map(_Prefetched, read(), contents)))
 
-    def finish(self, job: Job, progress: _Prefetched | None) -> Any:
+    def finish(self, job: Job, so_far: _Prefetched | None) -> Any:
         self._is_outdated = self._is_outdated or not self._watch.has_same_settings()
         if isinstance(job, RowJob) and not self._is_outdated:
             try:
-                return self._finish_in_table(job, progress)
+                return self._finish_in_table(job, so_far)
             except NoFastPath:
                 pass
             except DataError as error:
@@ -108,12 +108,12 @@ class ConvertedFetcher(Fetcher):
         batch = self._plain.finish(job, None)
         return batch if self.traits.scalings is None else Scaled(batch)
 
-    def _finish_in_table(self, job: RowJob, progress: _Prefetched | None) -> Any:
-        if progress is not None and self._watch.contents(job.rows) == progress.contents:
-            if isinstance(progress.result, Unfinished):
-                return self.table.finish(*progress.result)
-            if not isinstance(progress.result.value, Failure):
-                return progress.result.value
+    def _finish_in_table(self, job: RowJob, so_far: _Prefetched | None) -> Any:
+        if so_far is not None and self._watch.contents(job.rows) == so_far.contents:
+            if isinstance(so_far.result, Unfinished):
+                return self.table.finish(*so_far.result)
+            if not isinstance(so_far.result.value, Failure):
+                return so_far.result.value
         if job.rows.max() >= self.table.step.schema.length:
             raise NoFastPath("the sampler names a row that it lacks")
         return self.table.finish(job, None)

@@ -41,7 +41,7 @@ def fetcher_for(dataset: Any, options: FetchOptions, previous: Fetcher | None = 
         fetcher = ConvertedFetcher(Conversion.of(dataset, options), options)
     runs_in_workers = options.has_worker_init or (
         options.processes
-        and (fetcher.traits.needs_workers or any(map(has_mutable_entries, datasets)))
+        and (fetcher.traits.runs_users_code or any(map(has_mutable_entries, datasets)))
     )
     return WorkerFetcher(fetcher, options) if runs_in_workers else fetcher
 
@@ -68,7 +68,7 @@ class WorkerFetcher(Fetcher):
     def __init__(self, fetcher: Fetcher, options: FetchOptions) -> None:
         self.dataset = fetcher.dataset
         self.traits = fetcher.traits._replace(
-            read_cost=None, needs_workers=True, needs_keys=True, scalings=None
+            read_cost=None, runs_users_code=True, needs_keys=True, scalings=None
         )
         self._options = options._replace(
             processes=False, threads=False, has_worker_init=False, scales_on_device=False
@@ -81,7 +81,7 @@ class WorkerFetcher(Fetcher):
         except NoFastPath as obstacle:
             return PlainFetcher(self.dataset, self._options, str(obstacle))
 
-    def finish(self, job: Job, progress: Any) -> Any:
+    def finish(self, job: Job, so_far: Any) -> Any:
         return self.chosen.finish(job, None)
 
     def check_row(self, job: Job, slot: int, row: int) -> None:

@@ -55,8 +55,10 @@ class GatheringFetcher(Fetcher):
         read_cost = None
         if options.has_workers:
             row_bytes = sum(array.nbytes for array in leaves(first_row))
-            read_cost = ReadCost(row_bytes + 8, row_effort=0, joins_batches=True, stages=False)
-        self.traits = Traits(read_cost, takes_rows=True, needs_workers=False)
+            read_cost = ReadCost(
+                row_bytes + 8, row_effort=0, joins_batches=True, reads_jobs_together=False
+            )
+        self.traits = Traits(read_cost, takes_rows=True, runs_users_code=False)
 
     def reads(self, jobs: Iterator[Job], pool: ThreadPool, notices: Notices) -> Iterator[Read]:
         return (partial(self._read, job) for job in jobs)
@@ -69,7 +71,7 @@ class GatheringFetcher(Fetcher):
             return [Finished(map_leaves(partial(_cut, *cut), arrays)) for cut in pairwise(job.cuts)]
         return list(map(Unfinished, job.split()))
 
-    def finish(self, job: Job, progress: Any) -> Any:
+    def finish(self, job: Job, so_far: Any) -> Any:
         if isinstance(job, RowJob) and self._can_gather:
             try:
                 return map_leaves(to_torch, gather(self.dataset, job.rows, _take_on_torchs_threads))

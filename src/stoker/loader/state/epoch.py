@@ -54,14 +54,14 @@ class Epoch:
             schedule.order = sampler.order(start)
             sampler.shift += schedule.share.stop - (sampler.start(1) - sampler.start(0))
 
-    def rows_key(self) -> np.uint64:
+    def draws_key(self) -> np.uint64:
         """Return the epoch's random key, from which each row's key is derived by its position."""
         return self.order_key() ^ self.salt()
 
     def workers_seed(self) -> int:
         """Return the seed from which the workers' seeds are drawn. Shards get different ones."""
         rank = self.config.ranks[0] if self.config.shard else 0
-        return int(key_of("workers", int(self.rows_key()), rank) if rank else self.rows_key())
+        return int(key_of("workers", int(self.draws_key()), rank) if rank else self.draws_key())
 
     def salt(self) -> np.uint64:
         """Return what sets apart the draws of two runs that have the same order."""

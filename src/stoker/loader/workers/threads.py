@@ -37,7 +37,9 @@ class Threads:
             batching["collate_fn"] = partial(options.pinner.call, batching["collate_fn"])
         batches = iter(torch_loader(dataset, generator=options.generator, **batching))
         # Threads share one dataset, which cannot tell them apart, so one thread reads it.
-        reader = self.with_options(number=min(options.number, 1), prefetch=options.depth)
+        reader = self.with_options(
+            number=min(options.number, 1), prefetch=options.batches_in_flight
+        )
         results = reader._map(_next_batch, repeat(batches), stack)
         return takewhile(lambda batch: batch is not _END, (result.value for result in results))
 
@@ -49,7 +51,9 @@ class Threads:
         pool = ThreadPoolExecutor(self.options.number, "stoker-worker", self._init, (count(),))
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)
         futures = (pool.submit(function, item) for item in items)
-        return chain.from_iterable(map(self._wait_for, look_ahead(futures, self.options.depth)))
+        return chain.from_iterable(
+            map(self._wait_for, look_ahead(futures, self.options.batches_in_flight))
+        )
 
     def _init(self, numbers: Iterator[int]) -> None:
         if self.options.init is not None:

@@ -24,8 +24,7 @@ class WorkerOptions(NamedTuple):
     pinner: Pinner | None = None
 
     @property
-    def depth(self) -> int:
-        """How many batches all workers together have in flight."""
+    def batches_in_flight(self) -> int:
         return self.number * self.prefetch
 
 
