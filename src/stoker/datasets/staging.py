@@ -87,7 +87,7 @@ def _remote_leaves(item: StagedJob) -> list[Plan]:
 def _wasted_bytes(leaf: Plan) -> int:
     if not isinstance(leaf.step, Stored):
         return 0
-    return sum(map(leaf.step.source.wasted, leaf.step.stored(leaf.request.wanted)))
+    return sum(map(leaf.step.source.wasted_bytes, leaf.step.stored(leaf.request.wanted)))
 
 
 def stage(

@@ -107,4 +107,6 @@ def _decoded_size(part: Plan) -> int:
     if not isinstance(step, Stored) or not len(request.rows):
         return 0
     boxes = step.stored(request.wanted)
-    return sum(step.source.cost(name, request.rows, box) or 0 for name, box in boxes.items())
+    return sum(
+        step.source.decoded_bytes(name, request.rows, box) or 0 for name, box in boxes.items()
+    )

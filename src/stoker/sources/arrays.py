@@ -12,8 +12,8 @@ from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Batch
 from stoker.errors import listing
+from stoker.sources.array_field import ArrayField
 from stoker.sources.converted import in_line
-from stoker.sources.dense import Dense
 from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.in_place import FileReader
 from stoker.sources.layouts import (
@@ -68,19 +68,21 @@ class Arrays(Source):
             # An empty array often has the default type and no other axes, and must not count.
             blank = _without_rows(by_segment[has_rows.argmax()], axis)
             by_segment = [each if has_rows[n] else blank for n, each in enumerate(by_segment)]
-        self.columns: dict[str, Dense] = {}
+        self.columns: dict[str, ArrayField] = {}
         self._chunk_heights = np.zeros(len(by_segment), np.int64)
         self._layouts: list[Layout] = []
         for name in first.layouts:
             axes = len(by_segment[0].layouts[name].shape)
             row_axis = None if axis is None or name in first.constants else axis % axes
-            layouts, meaning = _in_line(by_segment, name, row_axis, self.segments)
+            layouts, meaning = _reconciled(by_segment, name, row_axis, self.segments)
             self._layouts += layouts
             if not any(layout.shape for layout in layouts):  # readers need an axis
                 layouts = [_with_axis(layout) for layout in layouts]
                 row_axis = 0
             is_ragged = name in ragged
-            self.columns[name] = Dense(name, layouts, row_axis, self.segments, is_ragged, meaning)
+            self.columns[name] = ArrayField(
+                name, layouts, row_axis, self.segments, is_ragged, meaning
+            )
             if row_axis is not None:
                 heights = [chunk[row_axis] if (chunk := chunk_of(x)) else 0 for x in layouts]
                 self._chunk_heights = np.maximum(self._chunk_heights, ints(heights))
@@ -97,7 +99,7 @@ class Arrays(Source):
     def explain(self, name: str) -> str:
         return "; ".join(reader.explain() for reader in self.columns[name].readers)
 
-    def wasted(self, name: str) -> int:
+    def wasted_bytes(self, name: str) -> int:
         readers = self._multi_row_chunk_readers(name)
         return sum(reader.kept.size for reader in readers if not reader.kept.reserve())
 
@@ -135,9 +137,9 @@ class Arrays(Source):
         tall = [reader for reader in chunked if axis is not None and reader.height(axis) > 1]
         return [reader for reader in tall if not reader.reads_in_place()]
 
-    def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+    def decoded_bytes(self, name: str, rows: Ints, box: Box) -> int | None:
         segments, rows = self.segments.locate(rows)
-        return self.columns[name].cost(segments, self._stored_rows(name, rows), box)
+        return self.columns[name].decoded_bytes(segments, self._stored_rows(name, rows), box)
 
     def contents(self) -> list[object] | None:
         origins = list(map(origin_of, self._layouts))
@@ -153,7 +155,7 @@ class Arrays(Source):
         return np.zeros_like(rows) if name in self._constants else rows
 
 
-def _in_line(
+def _reconciled(
     by_segment: list[SegmentArrays], name: str, axis: int | None, segments: Segments
 ) -> tuple[list[Layout], Meaning]:
     """Return a field's layouts, converted so that they have one meaning, and that meaning."""

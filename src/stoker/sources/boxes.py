@@ -14,7 +14,7 @@ _BYTES_PER_TASK = 1 << 25  # a copy of more bytes than this is shared between th
 
 
 @dataclass(frozen=True, eq=False)
-class Boxes:
+class StoredBoxes:
     """Equally sized regions of stored arrays, each with its destination in `out`.
 
     Axes are in stored order. `targets` and `strides` are in bytes of `out`.
@@ -30,13 +30,13 @@ class Boxes:
     def __len__(self) -> int:
         return len(self.segments)
 
-    def __getitem__(self, positions: Ints | slice) -> "Boxes":
+    def __getitem__(self, positions: Ints | slice) -> "StoredBoxes":
         segments, starts, targets = (
             self.segments[positions],
             self.starts[positions],
             self.targets[positions],
         )
-        return Boxes(segments, starts, self.extents, self.out, targets, self.strides)
+        return StoredBoxes(segments, starts, self.extents, self.out, targets, self.strides)
 
     @property
     def size(self) -> int:
@@ -47,7 +47,7 @@ class Boxes:
         """Return the most bytes from the first of a box to its last, in any segment."""
         return int((strides @ (self.extents - 1)).max()) + self.out.itemsize
 
-    def sorted(self) -> "Boxes":
+    def sorted(self) -> "StoredBoxes":
         """Return the boxes in the order of their starts on axis 0."""
         return self[np.argsort(self.starts[:, 0])]
 
@@ -91,6 +91,6 @@ class Boxes:
 class BoxReader(Protocol):
     """Reads from those segments of a column that are stored alike."""
 
-    def read(self, boxes: Boxes) -> None: ...
+    def read(self, boxes: StoredBoxes) -> None: ...
 
     def explain(self) -> str: ...

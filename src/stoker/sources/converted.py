@@ -5,7 +5,7 @@ import numpy as np
 from stoker.arrays import Array, Ints, address, groups, ints
 from stoker.batch import buffers
 from stoker.batch.conversion import Conversion
-from stoker.sources.boxes import Boxes, BoxReader
+from stoker.sources.boxes import BoxReader, StoredBoxes
 from stoker.sources.in_chunks import ChunkReader
 from stoker.sources.layouts import Converted, InMemory, InSlices, Layout, c_strides
 
@@ -47,7 +47,7 @@ class ConvertedReader:
     def explain(self) -> str:
         return f"{self.inner[0].explain()}, then {self._layouts[0].how}"
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: StoredBoxes) -> None:
         shape = tuple(boxes.extents.tolist())
         self.inner[0].read(read := self._stored_boxes(boxes))
         stored = _arranged(self._layouts[0], read.out, boxes.starts, shape)
@@ -58,10 +58,10 @@ class ConvertedReader:
             values = np.ascontiguousarray(values, boxes.out.dtype)
             boxes[picks].gather(address(values) + np.arange(len(picks)) * values[0].nbytes, strides)
 
-    def cost(self, boxes: Boxes) -> int:
+    def decoded_bytes(self, boxes: StoredBoxes) -> int:
         return decoded_bytes(self.inner[0], self._stored_boxes(boxes))
 
-    def _stored_boxes(self, boxes: Boxes) -> Boxes:
+    def _stored_boxes(self, boxes: StoredBoxes) -> StoredBoxes:
         """Return what the boxes are made of: all of an axis that is permuted."""
         layout, starts, extents = self._layouts[0], boxes.starts.copy(), boxes.extents.copy()
         for axis, picks in enumerate(layout.picks):
@@ -76,13 +76,13 @@ class ConvertedReader:
         with buffers.use_allocator(None):
             out = buffers.empty((len(boxes), *shape), layout.stored.dtype)
         targets, strides = np.arange(len(boxes)) * out[0].nbytes, c_strides(shape, out.itemsize)
-        return Boxes(boxes.segments, starts, extents, out, targets, ints(strides))
+        return StoredBoxes(boxes.segments, starts, extents, out, targets, ints(strides))
 
 
-def decoded_bytes(reader: BoxReader, boxes: Boxes) -> int:
+def decoded_bytes(reader: BoxReader, boxes: StoredBoxes) -> int:
     """Return what it takes to read these boxes if nothing has been kept."""
     if isinstance(reader, ChunkReader | ConvertedReader):
-        return reader.cost(boxes)
+        return reader.decoded_bytes(boxes)
     return boxes.out.nbytes
 
 

@@ -11,9 +11,9 @@ from stoker.batch.field import Field, unify
 from stoker.batch.meaning import NO_MEANING
 from stoker.batch.reconciling import reconcile
 from stoker.errors import DataError, listing
+from stoker.sources.array_field import differing_shapes, differing_types
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.converted import in_line
-from stoker.sources.dense import differing_shapes, differing_types
 from stoker.sources.layouts import (
     Layout,
     is_unpacked,

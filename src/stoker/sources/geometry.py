@@ -9,7 +9,7 @@ import numpy as np
 from stoker.arrays import Array, DType, Ints, ints
 from stoker.batch import buffers
 from stoker.batch.box import Axis
-from stoker.sources.boxes import Boxes
+from stoker.sources.boxes import StoredBoxes
 
 _MIN_SPLIT_BYTES = 256  # bytes: listed positions are read one by one if each stands for as many
 
@@ -46,7 +46,7 @@ class Geometry:
         out: Array,
         steps: tuple[int, ...],
         positions: Ints,
-    ) -> Boxes:
+    ) -> StoredBoxes:
         """Return the boxes that fill the rows `positions` of `out`, viewed with strides `steps`."""
         strides = ints([steps[axis] for axis in self.out_axes])
         starts = np.empty((len(rows), len(self.corner)), np.int64)
@@ -61,7 +61,7 @@ class Geometry:
             segments, starts = np.repeat(segments, len(picks)), np.repeat(starts, len(picks), 0)
             starts[:, axis] += np.tile(picks, len(rows))
             targets = (targets[:, None] + np.arange(len(picks)) * strides[axis]).ravel()
-        return Boxes(segments, starts, self.extents, out, targets, strides)
+        return StoredBoxes(segments, starts, self.extents, out, targets, strides)
 
 
 @lru_cache(1024)

@@ -11,7 +11,7 @@ from stoker.arrays import Ints, address, distinct, groups, ints, slices
 from stoker.runtime import settings
 from stoker.runtime.kept import Kept
 from stoker.runtime.threads import parallel_map
-from stoker.sources.boxes import Boxes
+from stoker.sources.boxes import StoredBoxes
 from stoker.sources.layouts import InChunks, c_strides, shapes_of
 from stoker.sources.lazy_arrays import Chunks, LazyArrays
 from stoker.sources.plain_chunks import PlainChunks
@@ -59,7 +59,7 @@ class ChunkReader:
         """Return the largest chunk length on an axis."""
         return int(self._chunk_shapes[:, min(axis, self._shapes.shape[1] - 1)].max())
 
-    def cost(self, boxes: Boxes) -> int:
+    def decoded_bytes(self, boxes: StoredBoxes) -> int:
         """The bytes that reading the boxes decodes, if nothing has been kept."""
         if self.reads_in_place():
             return boxes.out.nbytes
@@ -69,7 +69,7 @@ class ChunkReader:
             total += len(touched) * self._chunk_size(segment)
         return total
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: StoredBoxes) -> None:
         left = self._plain.read(boxes) if self._plain and self._plain.is_usable() else boxes
         if left is None:
             return
@@ -78,7 +78,7 @@ class ChunkReader:
         else:
             self._decode_into_batch(left)
 
-    def _decode_into_batch(self, boxes: Boxes) -> None:
+    def _decode_into_batch(self, boxes: StoredBoxes) -> None:
         boxes.check_within(self._shapes)
         tasks = []
         for segment, positions in groups(boxes.segments):
@@ -91,7 +91,7 @@ class ChunkReader:
         counts = [math.prod(grid) for grid in self._grids.tolist()]
         return LazyArrays(self._shapes, self._layouts[0].dtype, counts, self._title)
 
-    def _missing(self, lazy: LazyArrays, segment: int, boxes: Boxes) -> list[Chunks]:
+    def _missing(self, lazy: LazyArrays, segment: int, boxes: StoredBoxes) -> list[Chunks]:
         numbers = lazy.missing(segment, self._touched(segment, boxes.sorted()))
         return self._split_for_threads(segment, numbers)
 
@@ -108,9 +108,11 @@ class ChunkReader:
         starts[:, 0] = tops
         extents = ints([tile, *array.shape[1:]])
         strides = ints(c_strides(array.shape, self._item))
-        self._decode_into(Boxes(tops, starts, extents, array, tops * strides[0], strides), chunks)
+        self._decode_into(
+            StoredBoxes(tops, starts, extents, array, tops * strides[0], strides), chunks
+        )
 
-    def _decode_into(self, boxes: Boxes, chunks: Chunks) -> None:
+    def _decode_into(self, boxes: StoredBoxes, chunks: Chunks) -> None:
         """Decode chunks, and copy them into the sorted boxes that they meet."""
         segment, numbers = chunks
         layout = self._layouts[segment]
@@ -128,7 +130,7 @@ class ChunkReader:
             self._item,
         )
 
-    def _touched(self, segment: int, boxes: Boxes) -> Ints:
+    def _touched(self, segment: int, boxes: StoredBoxes) -> Ints:
         """Return the numbers of the chunks that the sorted boxes overlap. Some may repeat."""
         chunk = self._chunk_shapes[segment]
         return kernels.io.chunks.touched(boxes.starts, boxes.extents, chunk, self._grids[segment])

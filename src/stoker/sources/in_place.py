@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.arrays import Ints, address, groups, ints, slices
 from stoker.runtime.threads import parallel_map
-from stoker.sources.boxes import Boxes
+from stoker.sources.boxes import StoredBoxes
 from stoker.sources.layouts import Compressed, InFile, InMemory, shapes_of
 from stoker.storage.files import Files
 
@@ -25,7 +25,7 @@ class MemoryReader:
             return "decompressed whole, once, then gathered from memory"
         return "gathered from memory"
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: StoredBoxes) -> None:
         bases, strides = np.zeros(len(self._layouts), np.int64), np.zeros_like(self._shapes)
         for number in np.unique(boxes.segments).tolist() if len(bases) > 1 else [0]:
             array = self._layouts[number].array  # its address changes with pickling
@@ -50,7 +50,7 @@ class FileReader:
     def explain(self) -> str:
         return f"read in place, {self.files.explain()}"
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: StoredBoxes) -> None:
         offsets = boxes.locate(self._offsets, self._shapes, self._strides)
         bases = self.files.bases()
         if bases is None:
@@ -63,14 +63,14 @@ class FileReader:
         with self.files.reading_maps(numbers, offsets, reach, is_dense(boxes, reach)):
             boxes.gather(bases[numbers] + offsets, self._strides)
 
-    def _read(self, boxes: Boxes, offsets: Ints) -> None:
+    def _read(self, boxes: StoredBoxes, offsets: Ints) -> None:
         if (self._strides == self._strides[0]).all():
             self._read_alike(boxes, offsets)
         else:
             for _, picks in groups(boxes.segments):
                 self._read_alike(boxes[picks], offsets[picks])
 
-    def _read_alike(self, boxes: Boxes, offsets: Ints) -> None:
+    def _read_alike(self, boxes: StoredBoxes, offsets: Ints) -> None:
         """Read boxes that share their strides, with system calls.
 
         One call covers the axes whose gaps are at most `_GAP`. It reads straight into the result if
@@ -97,9 +97,9 @@ class FileReader:
             self.files.read(numbers[task], offsets[task], sizes[task], sources)
             zeros = np.zeros(len(pieces), np.int64)
             shape = (extents[inner], boxes.out, targets[task], boxes.strides[inner])
-            Boxes(zeros, zeros, *shape).gather(sources, strides[None, inner].copy())
+            StoredBoxes(zeros, zeros, *shape).gather(sources, strides[None, inner].copy())
 
 
-def is_dense(boxes: Boxes, reach: int) -> bool:
+def is_dense(boxes: StoredBoxes, reach: int) -> bool:
     """Whether a box fills enough of the `reach` bytes that it spans for all to be prefetched."""
     return reach <= 8 * boxes.size + _GAP

@@ -9,7 +9,7 @@ from stoker.batch.values import size_of
 from stoker.errors import DataError
 from stoker.runtime.kept import Kept
 from stoker.runtime.threads import check_stopped
-from stoker.sources.boxes import Boxes
+from stoker.sources.boxes import StoredBoxes
 from stoker.sources.layouts import InSlices, shapes_of
 from stoker.sources.lazy_arrays import Chunks, LazyArrays
 
@@ -30,7 +30,7 @@ class SliceReader:
     def explain(self) -> str:
         return self._layouts[0].how
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: StoredBoxes) -> None:
         if lazy := self._kept.get(self._allocate):
             lazy.read(boxes, self._chunks_under, partial(self._load, lazy))
             return
@@ -38,7 +38,7 @@ class SliceReader:
         for segment, positions in groups(boxes.segments):
             self._read_runs(segment, boxes[positions].sorted())
 
-    def _read_runs(self, segment: int, boxes: Boxes) -> None:
+    def _read_runs(self, segment: int, boxes: StoredBoxes) -> None:
         """Read sorted boxes, with one slice for each run of them that touch along axis 0."""
         steps = np.diff(boxes.starts, axis=0)
         apart = (steps[:, 0] > boxes.extents[0]) | steps[:, 1:].any(axis=1)
@@ -55,7 +55,7 @@ class SliceReader:
         self._kept.count(sum(array.nbytes for array in lazy.arrays))
         return lazy
 
-    def _chunks_under(self, segment: int, boxes: Boxes) -> list[Chunks]:
+    def _chunks_under(self, segment: int, boxes: StoredBoxes) -> list[Chunks]:
         first = boxes.starts[:, 0] // self._heights[segment]
         last = (boxes.starts[:, 0] + boxes.extents[0] - 1) // self._heights[segment]
         return [Chunks(segment, ranges(first, last - first + 1))]

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.arrays import DType, Ints, address, groups, ints, offsets_of
 from stoker.runtime.once import WorkClaims
 from stoker.runtime.threads import parallel_map
-from stoker.sources.boxes import Boxes
+from stoker.sources.boxes import StoredBoxes
 from stoker.sources.layouts import c_strides
 from stoker.storage.memory_maps import huge_pages
 
@@ -53,8 +53,8 @@ class LazyArrays:
 
     def read(
         self,
-        boxes: Boxes,
-        chunks_under: Callable[[int, Boxes], list[Chunks]],
+        boxes: StoredBoxes,
+        chunks_under: Callable[[int, StoredBoxes], list[Chunks]],
         load: Callable[[Chunks], None],
     ) -> None:
         """Copy the boxes, after loading the chunks under them. Those are asked for by segment."""

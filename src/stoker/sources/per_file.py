@@ -98,13 +98,14 @@ class PerFile(Source):
             return "a file a row, each checked against a learnt layout and read in place"
         return "a file a row, each parsed by itself"
 
-    def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+    def decoded_bytes(self, name: str, rows: Ints, box: Box) -> int | None:
         total = 0
         for number, positions in groups(rows):
             parsed = self._parsed(number)
             self._schema.layout_in(parsed.arrays, name)
             total += (
-                parsed.source.cost(name, np.zeros_like(positions), box.for_rows(positions)) or 0
+                parsed.source.decoded_bytes(name, np.zeros_like(positions), box.for_rows(positions))
+                or 0
             )
         return total
 

@@ -8,7 +8,7 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, distinct, ints, offsets_of, slices
 from stoker.runtime import settings
-from stoker.sources.boxes import Boxes
+from stoker.sources.boxes import StoredBoxes
 from stoker.sources.in_place import is_dense
 from stoker.sources.layouts import InChunks, c_strides, shapes_of
 from stoker.storage.files import File, Files, RemoteFile
@@ -59,7 +59,7 @@ class PlainChunks:
         """
         return self._files.bases() is not None and bool(self._are_complete(ints([0]))[0])
 
-    def read(self, boxes: Boxes) -> Boxes | None:
+    def read(self, boxes: StoredBoxes) -> StoredBoxes | None:
         """Read the boxes. Return those of arrays with unwritten chunks, if there are any."""
         left = None
         if not (is_complete := self._are_complete(boxes.segments)).all():
@@ -69,7 +69,7 @@ class PlainChunks:
             self._copy(boxes[section], most_chunks)
         return left
 
-    def _copy(self, boxes: Boxes, most_chunks: int) -> None:
+    def _copy(self, boxes: StoredBoxes, most_chunks: int) -> None:
         bases = self._files.bases()
         assert bases is not None
         # The kernel relies on this check of the bounds, and on the size of the table.
@@ -93,7 +93,7 @@ class PlainChunks:
             size = min(reach, int(self._sizes.max()))
             reading = self._files.reading_maps(numbers, offsets, size, is_dense(boxes, reach))
         no_starts = np.empty((count, 0), np.int64)  # a gather goes by addresses
-        pieces = Boxes(segments, no_starts, boxes.extents, boxes.out, targets, boxes.strides)
+        pieces = StoredBoxes(segments, no_starts, boxes.extents, boxes.out, targets, boxes.strides)
         with reading:
             sources, is_cut = bases[numbers] + offsets, count > len(boxes)
             pieces.gather(sources, self._strides, heights if is_cut else None)

@@ -37,7 +37,7 @@ class Source:
         """Whether each read takes a request for each row, from objects that have no mirror."""
         return False
 
-    def wasted(self, name: str) -> int:
+    def wasted_bytes(self, name: str) -> int:
         """The decoded size of a field, if each read decodes chunks of many rows anew; else 0.
 
         Asking reserves room to keep the field, if there is any.
@@ -48,7 +48,7 @@ class Source:
         """The bytes that the budget must still grant, for no read to be wasteful."""
         return 0
 
-    def cost(self, name: str, rows: Ints, box: Box) -> int | None:
+    def decoded_bytes(self, name: str, rows: Ints, box: Box) -> int | None:
         """The bytes that a read decodes, if that is not just what it delivers."""
         return None
 
@@ -59,7 +59,7 @@ class Source:
         """
         return [File(path) for path in self.segments.paths]
 
-    def sample(self) -> list[object]:
+    def identifying_values(self) -> list[object]:
         """A few values of data that is in no file, by which a saved state knows it again."""
         arrays = [x for x in self.contents() or () if isinstance(x, np.ndarray) and x.ndim]
         return [x[:: len(x) // 4 + 1].flat[:_SAMPLED_ITEMS] for x in arrays]

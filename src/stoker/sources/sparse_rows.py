@@ -6,7 +6,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, groups, ints, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.errors import DataError
-from stoker.sources.boxes import Boxes, BoxReader
+from stoker.sources.boxes import BoxReader, StoredBoxes
 from stoker.sources.layouts import SparseRows, shapes_of
 
 _LONGEST_PIECE = 512  # items of a row that are one box
@@ -26,12 +26,12 @@ class SparseReader:
     def explain(self) -> str:
         return f"sparse rows made dense, from {self.inner[0].explain()}"
 
-    def read(self, boxes: Boxes) -> None:
+    def read(self, boxes: StoredBoxes) -> None:
         boxes.check_within(self._shapes)
         for number, picks in groups(boxes.segments):
             self._read_matrix(number, boxes[picks])
 
-    def _read_matrix(self, number: int, boxes: Boxes) -> None:
+    def _read_matrix(self, number: int, boxes: StoredBoxes) -> None:
         layout, (height, width) = self._layouts[number], boxes.extents.tolist()
         rows = (boxes.starts[:, :1] + np.arange(height)).ravel()
         starts, stops = layout.offsets[rows], layout.offsets[rows + 1]
@@ -72,6 +72,6 @@ class SparseReader:
             if len(out):
                 segments = np.full_like(sources, number)
                 geometry = ints([piece]), out, targets * item, ints([item])
-                reader.read(Boxes(segments, sources[:, None], *geometry))
+                reader.read(StoredBoxes(segments, sources[:, None], *geometry))
             found.append(out.astype(stored.dtype.newbyteorder("="), copy=False))
         return found[0], found[1], firsts[:-1] + starts - lows

@@ -156,7 +156,7 @@ def _step_fingerprints(step: Step) -> list[Any]:
     ends = [segments.paths[number] for number in (0, len(segments.paths) - 1)]
     # Data in memory has no path.
     if not ends[0]:
-        return [segments.offsets, *step.source.sample()]
+        return [segments.offsets, *step.source.identifying_values()]
     if len(segments.paths) == segments.length > 1:  # a file a row, so names tell rows apart
         return [os.path.basename(path) for path in ends]
     return [segments.offsets, *map(_file_fingerprint, ends)]

@@ -73,7 +73,7 @@ class Frame(Source):
             return [*self.files, self.recipe, self.order, names]
         return [self._digest(np.arange(self.segments.length), self.fields), names]
 
-    def sample(self) -> list[object]:
+    def identifying_values(self) -> list[object]:
         columns = {name: each.for_sample() for name, each in self.columns.items()}
         frame, length = replace(self, columns=columns), self.segments.length
         # Equal objects need not pickle alike.

@@ -61,13 +61,13 @@ class Parquet(ChunkedColumns):
         kept = "decoded once and kept" if self.kept[name].would_fit() else "not kept"
         return f"{len(self._groups):,} row groups through Arrow, {kept}"
 
-    def wasted(self, name: str) -> int:
+    def wasted_bytes(self, name: str) -> int:
         return 0 if self.kept[name].reserve() else self.kept[name].size
 
     def room_to_keep(self) -> int:
         return sum(kept.lacking() for kept in self.kept.values())
 
-    def cost(self, name: str, rows: Ints, box: Box) -> int:
+    def decoded_bytes(self, name: str, rows: Ints, box: Box) -> int:
         touched = np.unique(self.chunks_of(rows))
         return int(np.diff(self.edges)[touched].sum()) * self.fields[name].size
 

@@ -13,7 +13,7 @@ from stoker.batch.field import Field, unify
 from stoker.batch.meaning import NO_MEANING, Meaning
 from stoker.batch.values import Values, as_array, as_ragged, merge, no_rows, private, size_of
 from stoker.errors import DataError
-from stoker.sources.boxes import Boxes, BoxReader
+from stoker.sources.boxes import BoxReader, StoredBoxes
 from stoker.sources.converted import ConvertedReader, decoded_bytes
 from stoker.sources.geometry import Geometry, geometry_of
 from stoker.sources.in_chunks import ChunkReader
@@ -39,7 +39,7 @@ from stoker.sources.sparse_rows import SparseReader
 _SAMPLED_ITEMS = 8  # items of a segment that are read to learn how large objects are
 
 
-class Dense:
+class ArrayField:
     """Reads one array field from all segments, with a reader for each way in which it is stored.
 
     `axis` is the stored axis along which rows lie, or None if each array is one row.
@@ -118,7 +118,7 @@ class Dense:
             boxes = geometry.boxes(zeros, zeros, box.origins, out, out.strides, positions)
             self.readers[0].read(boxes)
 
-    def cost(self, segments: Ints, rows: Ints, box: Box) -> int:
+    def decoded_bytes(self, segments: Ints, rows: Ints, box: Box) -> int:
         """The bytes that `read` decodes if nothing has been kept."""
         total = 0
         for number, picks in groups(segments):
@@ -142,7 +142,7 @@ class Dense:
 
     def _boxes(
         self, segments: Ints, rows: Ints, box: Box
-    ) -> tuple[Boxes, Array, list[tuple[int, Ints]]]:
+    ) -> tuple[StoredBoxes, Array, list[tuple[int, Ints]]]:
         """The stored boxes, the array that they fill, and what to pick from it on which axis."""
         dtype, geometry = self._geometry(segments[0], box)
         out, result = geometry.allocate(len(rows), dtype, box.batch_axis)
