@@ -33,10 +33,11 @@ def _collate_arrays(batch: Sequence[Any], **options: Any) -> Any:
     first = batch[0]
     dtype, shape = first.dtype, first.shape
     # Booleans and numbers in native byte order, which torch can use as they are.
-    plain = dtype.isbuiltin == 1 and dtype.char in "?bBhHiIlqLefdFD"
-    alike = (type(x) is np.ndarray and x.dtype is dtype and x.shape == shape for x in batch)
+    plain = dtype.isnative and dtype.char in "?bBhHiIlqLefdFD"
+    alike = (type(x) is np.ndarray and x.dtype == dtype and x.shape == shape for x in batch)
     if not plain or not all(alike):
         return stock.collate_numpy_array_fn(batch, **options)
+    dtype = np.dtype(dtype.char)  # without what h5py notes on it
     size, tensor = (len(batch), *shape), None
     if get_worker_info() is not None:
         tensor = transport.shared(size, to_torch(np.empty(0, dtype)).dtype)

@@ -41,8 +41,9 @@ def run(options: Namespace) -> Outcome:
     words, none = np.zeros(0, np.uint64), np.zeros(0, np.int64)
     words.flags.writeable = False  # as a mirror's map is
     kernels.io.checksums.sum_words(words, none, none, np.zeros(0, np.uint64))
-    seconds, cache_path = time.perf_counter() - began, kernels.io.copy.copy_ranges.stats.cache_path  # type: ignore[attr-defined]
-    lines = [f"The kernels are compiled, in {seconds:.0f} s, and kept in {cache_path}."]
+    seconds = time.perf_counter() - began
+    cache_path = kernels.io.copy.copy_ranges.stats.cache_path  # type: ignore[attr-defined]
+    lines = [f"The kernels are compiled, in {seconds:.0f} s. They are in folders like {cache_path}"]
     if cache_path is None:
         lines = ["No folder for compiled kernels is writable. Set NUMBA_CACHE_DIR to one."]
     return Outcome({"folder": cache_path, "seconds": seconds}, lines, int(cache_path is None))

@@ -15,7 +15,7 @@ from stoker.datasets.fetcher import Failure, Fetcher, FetchOptions, Finished, Re
 from stoker.datasets.known import vision, wrappers
 from stoker.datasets.known.conversion import as_table
 from stoker.datasets.known.samples import DatasetTransform
-from stoker.datasets.known.watch import Watch
+from stoker.datasets.known.watch import IsUnchanged, Watch
 from stoker.datasets.plain import PlainFetcher
 from stoker.datasets.scaling import Scaled
 from stoker.datasets.tables import TableFetcher
@@ -61,10 +61,10 @@ class Conversion:
 
 
 class _Prefetched(NamedTuple):
-    """What the table has done for a batch, and what its rows held just before that."""
+    """What the table has done for a batch, and whether its rows are as they were before that."""
 
     result: Finished | Unfinished
-    contents: object
+    is_unchanged: IsUnchanged
 
 
 class ConvertedFetcher(Fetcher):
@@ -90,8 +90,8 @@ class ConvertedFetcher(Fetcher):
         batches = job.split()
         if self._is_outdated:
             return list(map(Unfinished, batches))
-        contents = [self._watch.contents(batch.rows) for batch in batches]
-        return list(map(Unfinished, batches, map(_Prefetched, read(), contents)))
+        checks = [self._watch.note(batch.rows) for batch in batches]
+        return list(map(Unfinished, batches, map(_Prefetched, read(), checks)))
 
     def finish(self, job: Job, so_far: _Prefetched | None) -> Any:
         self._is_outdated = self._is_outdated or not self._watch.has_same_settings()
@@ -109,7 +109,7 @@ class ConvertedFetcher(Fetcher):
         return batch if self.traits.scalings is None else Scaled(batch)
 
     def _finish_in_table(self, job: RowJob, so_far: _Prefetched | None) -> Any:
-        if so_far is not None and self._watch.contents(job.rows) == so_far.contents:
+        if so_far is not None and so_far.is_unchanged():
             if isinstance(so_far.result, Unfinished):
                 return self.table.finish(*so_far.result)
             if not isinstance(so_far.result.value, Failure):

@@ -37,6 +37,7 @@ from stoker.runtime.notices import Notices
 from stoker.runtime.threads import ThreadPool
 
 _SHORT_ROW = 1024  # bytes, below which a batch gains nothing from a recycled buffer
+_LONG_ROW = 1 << 14  # bytes, below which one thread copies a row sooner than PyTorch indexes it
 
 Take = Callable[[Array, Ints], Any]  # copies long rows, which are in range
 
@@ -119,6 +120,8 @@ def _gather_tensor(tensor: torch.Tensor, rows: Ints, take: Take) -> Any:
 
 def _take_on_torchs_threads(array: Array, rows: Ints) -> Array:
     """They share a copy this short, for which Stoker's threads would take too long to wake."""
+    if array.nbytes < _LONG_ROW * len(array):
+        return values.as_array(values.take(array, rows))
     out = buffers.empty((len(rows), *array.shape[1:]), array.dtype)
     torch.index_select(to_torch(array), 0, torch.from_numpy(rows), out=to_torch(out))
     return out

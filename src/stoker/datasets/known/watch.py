@@ -7,7 +7,7 @@ compared: the settings that its table was made with, and the contents of its row
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import chain
-from operator import call, is_
+from operator import call, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,10 @@ from stoker.steps.transform.views import views_of
 
 _TRANSFORM_LIBRARIES = ("torchvision.", "timm.", "torch.nn.modules.container")
 _LARGEST_OPTION = 1024  # bytes. Kernels take a number for each channel, but no matrix.
+_BAD_LOOKUPS = (LookupError, TypeError)  # something has shrunk, or is no index
 
-Contents = Callable[[Ints], object]  # gives what some rows hold, in a form that `==` compares
+IsUnchanged = Callable[[], bool]  # tells whether some rows still hold what they did
+Noter = Callable[[Ints], IsUnchanged]  # notes what some rows hold now
 
 
 class Watch:
@@ -35,10 +37,11 @@ class Watch:
     def __init__(self, dataset: Any = None) -> None:
         # Settings are compared by identity if they lie in these live views, and else by value.
         self._containers: list[Collection[Any]] = []
+        self._empty: list[Collection[Any]] = []  # such as the many kinds of hooks in each module
         self._getters: list[Callable[[], object]] = []
-        self._contents: Contents = lambda _: None
+        self._note: Noter = partial(_note_all, [])
         if dataset is not None:
-            self._contents = _contents_of(dataset)
+            self._note = _noter_of(dataset)
             self._watch_datasets(_distinct(wrappers.all_within(dataset)))
         self._members = list(chain.from_iterable(self._containers))
         self._values = list(map(call, self._getters))
@@ -48,14 +51,15 @@ class Watch:
         return (
             len(members) == len(self._members)
             and all(map(is_, members, self._members))
+            and not any(self._empty)
             and list(map(call, self._getters)) == self._values
         )
 
-    def contents(self, rows: Ints) -> object:
+    def note(self, rows: Ints) -> IsUnchanged:
         try:
-            return self._contents(rows)
-        except (LookupError, TypeError):  # something has shrunk, or is no index
-            return object()
+            return partial(_is_unchanged, self._note(rows))
+        except _BAD_LOOKUPS:
+            return lambda: False
 
     def _watch_datasets(self, datasets: list[Any]) -> None:
         self._getters.append(torch.get_default_dtype)
@@ -88,7 +92,7 @@ class Watch:
             self._getters.append(partial(_calls_of, value))
             inner = tuple(_distinct(transform for transform, _ in calls))
         if not isinstance(inner, tuple):
-            self._containers.append(inner)
+            (self._containers if inner else self._empty).append(inner)
         for each in inner:
             self._watch_transform(each)
 
@@ -111,47 +115,75 @@ def _layout_of(column: Any) -> object:
     return len(column)
 
 
-def _contents_of(dataset: Any) -> Contents:
-    members = list(map(_contents_of, wrappers.members_of(dataset)))
+def _is_unchanged(check: IsUnchanged) -> bool:
+    try:
+        return check()
+    except _BAD_LOOKUPS:
+        return False
+
+
+def _noter_of(dataset: Any) -> Noter:
+    members = list(map(_noter_of, wrappers.members_of(dataset)))
     if type(dataset) is data.Subset:
-        return partial(_contents_of_subset, members[0], dataset.indices)
+        return partial(_note_subset, members[0], dataset.indices)
     if type(dataset) is data.ConcatDataset:
-        return partial(_contents_of_concatenated, members, dataset.cumulative_sizes)
-    sources = members or list(map(_contents_of_column, columns_of(dataset)))
-    return lambda rows: [contents(rows) for contents in sources]
+        return partial(_note_concatenated, members, dataset.cumulative_sizes)
+    noters = members or list(map(_noter_of_column, columns_of(dataset)))
+    return noters[0] if len(noters) == 1 else partial(_note_all, noters)
 
 
-def _contents_of_subset(parent: Contents, indices: Any, rows: Ints) -> object:
-    rows = wrappers.rows_in_parent(indices, rows)
-    return rows.tobytes(), parent(rows)
+def _note_all(noters: list[Noter], rows: Ints) -> IsUnchanged:
+    return _all_of([note(rows) for note in noters])
 
 
-def _contents_of_concatenated(members: list[Contents], ends: list[int], rows: Ints) -> object:
+def _all_of(checks: list[IsUnchanged]) -> IsUnchanged:
+    return lambda: all(map(call, checks))
+
+
+def _note_value(get: Callable[[], object]) -> IsUnchanged:
+    noted = get()
+    return lambda: get() == noted
+
+
+def _note_subset(note_parent: Noter, indices: Any, rows: Ints) -> IsUnchanged:
+    noted = wrappers.rows_in_parent(indices, rows)
+    is_parent_unchanged = note_parent(noted)
+    return lambda: (
+        wrappers.rows_in_parent(indices, rows).tobytes() == noted.tobytes()
+        and is_parent_unchanged()
+    )
+
+
+def _note_concatenated(members: list[Noter], ends: list[int], rows: Ints) -> IsUnchanged:
     runs = wrappers.runs_by_member(ends, np.sort(positions(rows, ends[-1])))
-    return [members[number](run) for number, run in runs]
+    return _all_of([members[number](run) for number, run in runs])
 
 
-def _contents_of_column(column: Any) -> Contents:
+def _noter_of_column(column: Any) -> Noter:
     array = from_tensor(column) if isinstance(column, torch.Tensor) else column
     if not isinstance(array, np.ndarray) or array.dtype.hasobject:
-        return partial(_contents_of_list, column)
+        return partial(_note_entries, column)
     # With its axes in the order of memory, a row is copied in one piece.
     array = array.transpose(0, *sorted(range(1, array.ndim), key=lambda n: -array.strides[n]))
     if array.ndim == 1 or is_small(array):
-        return lambda rows: array[rows].tobytes()
+        return lambda rows: _note_value(lambda: array[rows].tobytes())
     # Comparing all the pixels would take as long as reading them. torch counts its own writes.
     middle = array[len(array) // 2]
     if isinstance(column, torch.Tensor) and not column.is_inference():
-        return lambda _: (column._version, middle.tobytes())
-    return lambda _: middle.tobytes()
+        return lambda _: _note_value(lambda: (column._version, middle.tobytes()))
+    return lambda _: _note_value(middle.tobytes)
 
 
-def _contents_of_list(column: Any, rows: Ints) -> object:
-    entries = [column[row] for row in rows.tolist()]
+def _note_entries(column: Any, rows: Ints) -> IsUnchanged:
+    """Entries that cannot change need only be the same objects, which is far quicker to see."""
+    take = itemgetter(*rows.tolist(), rows[0])  # with a single index it would give no tuple
+    entries = take(column)
     kinds = set(map(type, entries))
     if kinds == {tuple}:
         kinds = set(map(type, chain.from_iterable(entries)))
-    return entries if kinds <= {int, str} else _frozen(entries)
+    if kinds <= {int, str}:
+        return lambda: all(map(is_, take(column), entries))
+    return _note_value(lambda: _frozen(take(column)))
 
 
 def _frozen(value: Any) -> object:

@@ -12,6 +12,7 @@ from stoker.loader.config import LoaderConfig
 from stoker.loader.state import identity
 from stoker.loader.state.epoch import Epoch, samplers_with_epochs, saves_draws
 from stoker.loader.state.upgrade import VERSION, State
+from stoker.order.computed_schedule import ComputedSchedule
 from stoker.order.given_samplers import stateful
 from stoker.order.position import Position
 from stoker.order.sampler import EpochCounter, OrderSampler
@@ -19,6 +20,7 @@ from stoker.order.sampler_epochs import epoch_of
 from stoker.order.schedules import predict_seeds
 from stoker.order.seeds import SamplerSeeds
 from stoker.table.chain import Chain
+from stoker.table.table import Table
 
 
 @dataclass
@@ -54,14 +56,15 @@ class Checkpointer:
 
     def save(self, config: LoaderConfig) -> State:
         """Return the state after the batches delivered so far, as plain JSON values."""
-        epoch = None if self.counter.running is None else self.counter.running()
+        epoch: Epoch | None = None if self.counter.running is None else self.counter.running()
         is_resuming = self.loaded is not None and self.loaded.epoch == self.counter.epoch
         if epoch is None or is_resuming or epoch.is_over():
-            position = self._position_between_epochs(config, epoch)
-        else:
-            config, position = epoch.config, epoch.position()
-        seeds = {"version": VERSION, "draw_seed": config.draw_seed}
-        return seeds | self._describe(config) | position.save()
+            return self._state(config, self._position_between_epochs(config, epoch))
+        if not isinstance(epoch.schedule, ComputedSchedule) or not _only_counts_change(epoch):
+            return self._state(epoch.config, epoch.position())
+        if epoch.saved is None:
+            epoch.saved = self._state(epoch.config, epoch.position())
+        return epoch.saved | epoch.schedule.progress(epoch.delivered)
 
     def load(self, config: LoaderConfig, saved: State) -> None:
         """Check an upgraded state, restore the samplers and dataset, and keep it for `begin`."""
@@ -75,6 +78,10 @@ class Checkpointer:
         seeds = SamplerSeeds(**position.draws or {})
         self._loaded_seeds = self._seeds_to_replay(config, position, seeds)
         self.loaded, self._evens_shards = position, position.evens_shards
+
+    def _state(self, config: LoaderConfig, position: Position) -> State:
+        seeds = {"version": VERSION, "draw_seed": config.draw_seed}
+        return seeds | self._describe(config) | position.save()
 
     def _next_start(self) -> Position:
         return Position(self.counter.epoch, evens_shards=self._evens_shards)
@@ -123,6 +130,12 @@ class Checkpointer:
         if self._described is None or self._described[0] is not dataset:
             self._described = dataset, identity.describe_data(dataset)
         return self._described[1] | identity.describe_order(config)
+
+
+def _only_counts_change(epoch: Epoch) -> bool:
+    """Whether an epoch's states are otherwise alike, which makes saving at each step cheap."""
+    config = epoch.config
+    return type(config.dataset) is Table and isinstance(config.row_sampler, OrderSampler)
 
 
 def _restore(config: LoaderConfig, position: Position, seed: int) -> None:

@@ -29,6 +29,7 @@ class Epoch:
     schedule: Schedule | None = None  # None before it begins, and for an iterable dataset
     delivered: int = 0  # the batches that the user has had since `start`
     has_ended: bool = False
+    saved: dict[str, Any] | None = None  # the first state that was saved in it, to be reused
 
     def is_over(self) -> bool:
         """Whether the epoch has ended or delivered its last batch.
