@@ -19,7 +19,7 @@ from torchvision import transforms as v1
 import stoker
 from stoker.media import item_cache
 from stoker.media.image import decoding
-from stoker.media.item_cache import ItemCache
+from stoker.media.item_cache import ItemCache, PassSize
 from stoker.media.item_store import ItemStore
 from stoker.runtime import budget
 from stoker.storage import small_files
@@ -299,7 +299,7 @@ def keys(length):
 
 def started(length):
     cache = ItemCache()
-    cache.begin_pass(length, length)
+    cache.begin_pass(lambda: PassSize(length, length))
     return cache
 
 
@@ -318,7 +318,7 @@ def test_any_array_comes_back_as_it_was_put():
 def test_a_look_at_a_few_rows_is_no_pass(large):
     cache = ItemCache()
     for rows, is_kept in [(5, False), (100, False), (100, True)]:
-        cache.begin_pass(100, 100)
+        cache.begin_pass(lambda: PassSize(100, 100))
         cache.items("any").get(keys(rows))
         cache.items("any").put(keys(1)[0], np.zeros(DECODED // 100, "u1"))
         assert bool(cache.used) == is_kept

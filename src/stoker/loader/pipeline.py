@@ -23,8 +23,7 @@ from stoker.loader.runner import Runner
 from stoker.loader.starting import choose_workers
 from stoker.loader.state.epoch import Epoch
 from stoker.loader.streams import stream_batches
-from stoker.media.item_cache import ItemCache
-from stoker.order.computed_schedule import ComputedSchedule
+from stoker.media.item_cache import ItemCache, PassSize
 from stoker.order.given_samplers import stateful
 from stoker.order.sampler_schedule import SamplerSchedule
 from stoker.order.schedules import Schedule
@@ -49,7 +48,9 @@ def start_batches(epoch: Epoch, resources: Resources, stack: ExitStack) -> Itera
 
     if schedule is not None:
         if resources.items is not None and fetcher.traits.keeps_items:
-            _begin_pass(resources.items, config, schedule)
+            rows = (schedule.length or 0) * schedule.batch_size
+            measure = partial(_measure_pass, config.dataset, rows)
+            resources.items.begin_pass(measure, config.has_processes)
         batches = _scheduled_batches(epoch, schedule, fetcher, runner)
     elif isinstance(fetcher, TableFetcher):
         batches = stream_batches(epoch, fetcher, runner, resources)
@@ -84,14 +85,12 @@ def _fetcher_for(config: LoaderConfig, options: FetchOptions, resources: Resourc
     return choose_fetcher(config, options, previous)
 
 
-def _begin_pass(items: ItemCache, config: LoaderConfig, schedule: Schedule) -> None:
-    rows = (schedule.length or 0) * schedule.batch_size
-    # A Dataset's `__len__` may be missing or costly, so the sampler's length will often do.
+def _measure_pass(dataset: Any, rows: int) -> PassSize:
+    """`rows` is 0 if the sampler's length is unknown."""
     length = rows
-    if not rows or isinstance(schedule, ComputedSchedule) or is_table_or_stream(config.dataset):
-        with suppress(Exception):
-            length = len(config.dataset)
-    items.begin_pass(length, rows or length, config.has_processes)
+    with suppress(Exception):  # a Dataset needs no `__len__`
+        length = len(dataset)
+    return PassSize(length, rows or length)
 
 
 def _scheduled_batches(

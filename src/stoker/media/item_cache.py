@@ -10,9 +10,10 @@ Nothing is evicted, since under a true shuffle no item is likelier to come next.
 import math
 import pickle
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -31,12 +32,17 @@ _MOST_BYTES_PER_ROW = 1 << 28  # this only bounds the address space
 _by_dataset: "weakref.WeakValueDictionary[int, ItemCache]" = weakref.WeakValueDictionary()
 
 
+class PassSize(NamedTuple):
+    length: int  # of the dataset
+    rows: int  # that the loader reads, such as one rank's share
+
+
 class ItemCache:
     """The items that the loaders of one dataset keep. It takes no memory until it is used."""
 
     def __init__(self) -> None:
-        self.length = 0  # of the dataset, once a pass has begun
-        self._rows = 0  # that the loader reads in a pass
+        self._size = PassSize(0, 0)  # as last measured
+        self._measure: Callable[[], PassSize] | None = None  # until this pass has been
         self._passes = 0
         self._store: Once[ItemStore | None] = Once()
         self._borrowed: set[ItemStore] = set()  # other caches' stores, in which it has found items
@@ -51,7 +57,14 @@ class ItemCache:
         """A worker that is being spawned shares the items. Any other copy starts empty."""
         if get_spawning_popen() is None:
             return ItemCache, ()
-        return _in_worker, (self.length, self._store.get(self._new_store), ItemStore.all())
+        return _in_worker, (self._size.length, self._store.peek(), ItemStore.all())
+
+    @property
+    def length(self) -> int:
+        """That of the dataset, or 0 before any pass."""
+        if (measure := self._measure) is not None:
+            self._size, self._measure = measure(), None
+        return self._size.length
 
     @property
     def used(self) -> int:
@@ -59,16 +72,16 @@ class ItemCache:
         store = self._store.peek()
         return store.used if store else 0
 
-    def begin_pass(self, length: int, rows: int, has_workers: bool = False) -> None:
-        """Note that a loader is about to read `rows` of the `length` rows of the dataset.
+    def begin_pass(self, measure: Callable[[], PassSize], has_workers: bool = False) -> None:
+        """Note that a loader is about to read the dataset.
 
-        A look at a few batches, as by `next(iter(loader))`, does not count as an earlier pass.
+        `measure` is called only if items are to be kept, since a `__len__` may be costly. A look at
+        a few batches, as by `next(iter(loader))`, does not count as an earlier pass.
         """
         store = self._store.peek()
-        if store and store.counters[Counter.ASKED] >= self._rows / 2:
+        if store and store.counters[Counter.ASKED] >= self._size.rows / 2:
             self._end_pass(store)
-        self.length = length
-        self._rows = rows
+        self._measure = measure
         self._estimates = {}
         if has_workers:  # they can share only what exists when they start
             self._store.get(self._new_store)
@@ -111,7 +124,7 @@ class ItemCache:
 
 def _in_worker(length: int, store: ItemStore | None, others: list[ItemStore]) -> ItemCache:
     cache = ItemCache()
-    cache.length = length
+    cache._size = PassSize(length, length)
     cache._store.get(lambda: store)
     cache._borrowed.update(others)
     return cache

@@ -6,6 +6,7 @@ for that. Small batches of cheap rows, and short epochs of them, are never lifte
 """
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from stoker.datasets.lifting.checks import FEW_ROWS, Check, run_check
 from stoker.datasets.lifting.history import History, reason_for
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.stacking import with_quick_stacking
-from stoker.datasets.lifting.trace import IMAGES, Trace
+from stoker.datasets.lifting.trace import Trace
 from stoker.datasets.plain import PlainFetcher
 from stoker.usercode.source import source_of
 
@@ -50,8 +51,6 @@ class LiftingFetcher(PlainFetcher):
         self, dataset: Any, options: FetchOptions, obstacle: str, history: History
     ) -> None:
         super().__init__(dataset, options, obstacle)
-        if history.trial is None or IMAGES.in_bulk in history.trial.in_bulk:
-            self.traits = self.traits._replace(keeps_items=True)
         self.history = history
         self._collates = options.users_collate is None
         if not self._collates:
@@ -59,17 +58,21 @@ class LiftingFetcher(PlainFetcher):
         self._readers = Readers(options.items, history.hdf5, history.saved)
         self._rows = 0  # in this epoch
         self._check: Check | None = None
+        if options.processes and not history.is_warm:
+            self._warm_up()
+        if history.may_open_images:
+            self.traits = self.traits._replace(keeps_items=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Open files and a rewritten function cannot be pickled, so a copy starts afresh."""
-        return fetcher_for, (self.dataset, self.options, self.obstacle, None)
+        options = self.options._replace(processes=False)  # it is in one, and starts none
+        return fetcher_for, (self.dataset, options, self.obstacle, None)
 
-    def for_processes(self) -> Fetcher:
+    def _warm_up(self) -> None:
         """Load and compile here, once, what each forked worker would in every epoch."""
-        if not self.history.is_warm:
-            self.history.is_warm = True
-            self.describe()
-        return self
+        self.history.is_warm, self.history.may_open_images = True, False
+        with suppress(Exception):
+            self.history.may_open_images = self._try([0] * FEW_ROWS).opens_images
 
     def fetch(self, index: Any) -> Any:
         index = list(index)
@@ -92,6 +95,7 @@ class LiftingFetcher(PlainFetcher):
             if history.rows < _CHEAP_ROWS and _holds_only_arrays(self.dataset):
                 return False
             history.trial = self._try(index[:FEW_ROWS])
+            history.may_open_images = history.trial.opens_images
         trial = history.trial
         check = _CHECK_MICROSECONDS + trial.per_batch + FEW_ROWS * trial.saved_per_row
         # The epoch may end with this batch, so its rows so far must be worth two checks.

@@ -26,6 +26,7 @@ class History:
     last_refusal: str = ""
     has_given_up: bool = False
     is_warm: bool = False  # whether it has been tried in the process that starts the workers
+    may_open_images: bool = True  # until a trial has shown that it does not
     _paused_until: int = 0
 
     def begin_batch(self, rows: int) -> bool:

@@ -72,5 +72,9 @@ class Trace:
         return microseconds / self.saved_per_row if self.saved_per_row > 0 else math.inf
 
     @property
+    def opens_images(self) -> bool:
+        return IMAGES.in_bulk in self.in_bulk
+
+    @property
     def least_batch_size(self) -> float:
         return self.rows_to_save(self.per_batch)
