@@ -72,13 +72,14 @@ def _arrays() -> Iterator[Any]:
 
 def _text() -> Iterator[Any]:
     _write("a.jsonl", '{"words": ["a", "b"], "n": 1}\n{"words": ["a"], "n": 2}\n' * 4)
+    _write("nested.jsonl", '{"n": 1, "box": {"x": 1}}\n{"box": {"x": 2}, "n": 2}\n')
     _write("a.json", '{"rows": [{"n":\n1}, {"n": 2}]}')
     _write("b.json", '{\n"n": 1\n}\n{\n"n": 2\n}\n')
     _write("a.csv", 'n,text\n1,"a, b"\n2,c\n')
     _write("a.txt", "one\ntwo\n")
     with bz2.open("a.jsonl.bz2", "wt") as file:
         file.write('{"n": 1}\n')
-    yield from map(stoker.open, ("a.jsonl.bz2", "b.json", "a.csv", "a.txt"))
+    yield from map(stoker.open, ("a.jsonl.bz2", "nested.jsonl", "b.json", "a.csv", "a.txt"))
     yield stoker.open("a.json", group="rows")
     ids = stoker.open("a.jsonl", "words").lookup("words", ["a", "b"])
     yield ids.pad("words")
