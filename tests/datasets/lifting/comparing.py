@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils import data
 
 import stoker
@@ -55,3 +56,12 @@ def from_cell(body, base=corpus.Data, edit=("", "")):
     names = vars(corpus) | {"Base": base, "__name__": "cell"}
     exec(compile(text, name, "exec"), names)
     return names["Cell"]
+
+
+class Forgiving(corpus.Data):
+    def __getitem__(self, i):
+        try:
+            image = Image.open(self.paths[i]).convert("RGB")
+        except Image.DecompressionBombError:
+            image = Image.new("RGB", (2, 2))
+        return np.array(image.resize((2, 2)))

@@ -19,7 +19,7 @@ from stoker.datasets.lifting import array_rules
 from stoker.datasets.lifting.batches import lift
 from stoker.media.item_cache import ItemCache
 from tests.datasets.lifting import corpus
-from tests.datasets.lifting.comparing import check, from_cell
+from tests.datasets.lifting.comparing import Forgiving, check, from_cell
 from tests.support import same
 
 
@@ -212,15 +212,6 @@ def test_code_that_is_patched_between_epochs_runs_as_often_as_it_would(
             patch.setattr(owner, name, counting)
             list(loader)
     assert calls[stoker.DataLoader] == calls[data.DataLoader] > 0
-
-
-class Forgiving(corpus.Data):
-    def __getitem__(self, i):
-        try:
-            image = Image.open(self.paths[i]).convert("RGB")
-        except Image.DecompressionBombError:
-            image = Image.new("RGB", (2, 2))
-        return np.array(image.resize((2, 2)))
 
 
 @pytest.mark.usefixtures("always_lifted")

@@ -1,6 +1,5 @@
 """Lifted images and transforms have torchvision's bytes and draws."""
 
-import numpy as np
 import pytest
 import timm.data.random_erasing
 import torch
@@ -11,7 +10,7 @@ from torchvision.transforms import v2
 
 import stoker
 from tests.datasets.lifting import corpus
-from tests.datasets.lifting.comparing import check
+from tests.datasets.lifting.comparing import Forgiving, check
 from tests.support import same
 
 pytestmark = pytest.mark.usefixtures("always_lifted")
@@ -111,15 +110,6 @@ def test_floats_that_are_doubles(root, second, caplog):
 def test_operations_with_other_draws_or_bytes_are_not_used(root, second, caplog):
     assert "no exact kernel" in check(lambda: two_transforms(root, *second)).explain()
     assert not caplog.text
-
-
-class Forgiving(corpus.Data):
-    def __getitem__(self, i):
-        try:
-            image = Image.open(self.paths[i]).convert("RGB")
-        except Image.DecompressionBombError:
-            image = Image.new("RGB", (2, 2))
-        return np.array(image.resize((2, 2)))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
