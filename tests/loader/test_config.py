@@ -117,6 +117,19 @@ def test_another_dataset_is_put_into_the_loader(workers):
     as_under_pytorch(program)
 
 
+@pytest.mark.parametrize("name", DATASETS)
+def test_persistent_workers_sit_out_an_epoch(name):
+    def program(kind):
+        loader = kind(DATASETS[name](12), 4, shuffle=True, num_workers=1, persistent_workers=True)
+        epochs = []
+        for count in (1, 0, 0, 1):
+            loader.num_workers = count
+            epochs.append(list(loader))
+        return epochs
+
+    as_under_pytorch(program)
+
+
 def test_persistent_workers_never_run_the_steps_of_an_earlier_table():
     table = counting(4).map(lambda row: {"i": row["i"] + 10})
     loader = stoker.DataLoader(table, 2, num_workers=1, persistent_workers=True)

@@ -197,7 +197,7 @@ class DataLoader(data.DataLoader[Sample_co]):
         if (loaded := self._checkpointer.loaded) is not None:
             lightning.resume_fabric(self, loaded.epoch)
         iterator = LoaderIterator(self)
-        if self.persistent_workers:  # they serve one iterator, as in PyTorch
+        if self.persistent_workers and self.num_workers:  # they serve one iterator, as in PyTorch
             earlier = None if self._resources.iterator is None else self._resources.iterator()
             if earlier is not None:
                 earlier.close()
@@ -253,7 +253,8 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     def _start_batches(self, epoch: Epoch, stack: ExitStack) -> Iterator[Any]:
         batches = start_batches(epoch, self._resources, stack)
-        self._checkpointer.base_seed = epoch.seeds.base if self.persistent_workers else None
+        if self.num_workers:
+            self._checkpointer.base_seed = epoch.seeds.base if self.persistent_workers else None
         if self._accelerated:
             return stack.enter_context(closing(accelerate.announce(batches, self, epoch)))
         return batches

@@ -40,7 +40,7 @@ class Checkpointer:
         """Begin the next epoch, at the loaded position if that is in this epoch."""
         loaded, self.loaded = self._position_to_resume(config), None
         if loaded is None:
-            epoch = Epoch(config, self._next_start(), SamplerSeeds(self.base_seed))
+            epoch = Epoch(config, self._next_start(), SamplerSeeds(self._kept_base(config)))
         else:
             seeds = self._seeds_to_replay(config, loaded, self._loaded_seeds)
             epoch = Epoch(config, loaded, replace(seeds, private_state=loaded.sampler_draws))
@@ -83,6 +83,10 @@ class Checkpointer:
         seeds = {"version": VERSION, "draw_seed": config.draw_seed}
         return seeds | self._describe(config) | position.save()
 
+    def _kept_base(self, config: LoaderConfig) -> int | None:
+        """An epoch without workers draws its own base seed, even while persistent ones wait."""
+        return self.base_seed if config.num_workers else None
+
     def _next_start(self) -> Position:
         return Position(self.counter.epoch, evens_shards=self._evens_shards)
 
@@ -93,7 +97,7 @@ class Checkpointer:
         before = None if last is None else last.schedule
         seeds = SamplerSeeds()
         if saves_draws(config):
-            base = self.base_seed if config.seed is None else 0  # with a seed, none is drawn
+            base = self._kept_base(config) if config.seed is None else 0  # a seed draws none
             seeds = predict_seeds(config.samplers, config.generator, base, after=before)
         return Epoch(config, self._next_start(), seeds).position()
 
@@ -117,10 +121,11 @@ class Checkpointer:
         """
         if position.batch or seeds.base is None:
             return seeds
-        coming = predict_seeds(config.samplers, config.generator, self.base_seed)
+        base = self._kept_base(config)
+        coming = predict_seeds(config.samplers, config.generator, base)
         if coming.base != seeds.base:
             return seeds
-        return SamplerSeeds(self.base_seed, None if coming.order == seeds.order else seeds.order)
+        return SamplerSeeds(base, None if coming.order == seeds.order else seeds.order)
 
     def _describe(self, config: LoaderConfig) -> State:
         """Describing a table or a stream reads files, but it cannot change. A Dataset may grow."""
