@@ -202,9 +202,11 @@ def test_workers_fill_the_loaders_cache(kind, method, persistent, folder, kept):
 
 
 @every_kind
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker sees the patched limit")
 def test_persistent_workers_learn_that_a_pass_is_over(kind, folder, decodes, kept, large):
     dataset = kind(folder, v1.PILToTensor() if kind is Photos else with_python)
-    loader = stoker.DataLoader(dataset, 8, num_workers=1, persistent_workers=True)
+    options = {"multiprocessing_context": "fork", "persistent_workers": True}
+    loader = stoker.DataLoader(dataset, 8, num_workers=1, **options)
     for least, most in [(0, 0), (DECODED, 2 * DECODED)]:
         check_epoch(loader, folder)
         assert least <= kept() <= most
