@@ -253,8 +253,7 @@ class DataLoader(data.DataLoader[Sample_co]):
 
     def _start_batches(self, epoch: Epoch, stack: ExitStack) -> Iterator[Any]:
         batches = start_batches(epoch, self._resources, stack)
-        if self.num_workers:
-            self._checkpointer.base_seed = epoch.seeds.base if self.persistent_workers else None
+        self._checkpointer.keep_base(epoch)
         if self._accelerated:
             return stack.enter_context(closing(accelerate.announce(batches, self, epoch)))
         return batches

@@ -27,7 +27,7 @@ from stoker.table.table import Table
 class Checkpointer:
     counter: EpochCounter
     loaded: Position | None = None  # until an epoch begins
-    base_seed: int | None = None  # persistent workers draw theirs once
+    _base_seed: int | None = None  # persistent workers draw theirs once
     _evens_shards: bool = True  # see `Position`. It holds for the whole run.
     _loaded_seeds: SamplerSeeds = field(default_factory=SamplerSeeds)
     _latest: Epoch | None = None  # kept alive for `counter.running`
@@ -54,6 +54,11 @@ class Checkpointer:
         if self.counter.epoch == epoch.start.epoch:
             self.counter.epoch += 1
 
+    def keep_base(self, epoch: Epoch) -> None:
+        """Note the base seed of the workers that an epoch has started, if they are to persist."""
+        if epoch.config.num_workers:
+            self._base_seed = epoch.seeds.base if epoch.config.persistent_workers else None
+
     def save(self, config: LoaderConfig) -> State:
         """Return the state after the batches delivered so far, as plain JSON values."""
         epoch: Epoch | None = None if self.counter.running is None else self.counter.running()
@@ -73,7 +78,7 @@ class Checkpointer:
         self.counter.set_epoch(position.epoch)
         _restore(config, position, saved["seed"])
         if config.persistent_workers and position.epoch and position.draws is not None:
-            self.base_seed = position.draws["base"] or 0
+            self._base_seed = position.draws["base"] or 0
         # The user may restore the generators before this or after it, so `begin` looks again.
         seeds = SamplerSeeds(**position.draws or {})
         self._loaded_seeds = self._seeds_to_replay(config, position, seeds)
@@ -85,7 +90,7 @@ class Checkpointer:
 
     def _kept_base(self, config: LoaderConfig) -> int | None:
         """An epoch without workers draws its own base seed, even while persistent ones wait."""
-        return self.base_seed if config.num_workers else None
+        return self._base_seed if config.num_workers else None
 
     def _next_start(self) -> Position:
         return Position(self.counter.epoch, evens_shards=self._evens_shards)
