@@ -12,7 +12,8 @@ from stoker.batch.conversion import Conversion, Picks
 from stoker.batch.field import Field
 from stoker.runtime.kept import Kept
 from stoker.runtime.once import Once
-from stoker.storage.files import File, Folder
+from stoker.storage.files import File
+from stoker.storage.folder import Folder
 from stoker.storage.spool import Spool
 
 

@@ -6,7 +6,6 @@ A file is on a local or mounted disk, or an object in a bucket. Formats need not
 import mmap
 import os
 import shutil
-import time
 import uuid
 import weakref
 import zlib
@@ -23,10 +22,9 @@ from stoker.runtime import machine, settings
 from stoker.runtime.once import Once
 from stoker.storage import cache_folder, ranges
 from stoker.storage.change_time import version_of
-from stoker.storage.listing import STORE_MARKERS, files_under
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
-from stoker.storage.remote import browsing, catalog, urls
+from stoker.storage.remote import catalog, urls
 from stoker.storage.remote.object_set import ObjectSet
 from stoker.storage.remote.reading import Follow, ObjectStream, StoredObject
 from stoker.storage.remote.urls import is_url
@@ -305,51 +303,3 @@ def _most_maps() -> int:
     """Return the limit on memory maps. Each holds a file descriptor, which the user needs too."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return min(limit // 8, 512) if limit > 0 else 512
-
-
-class Folder:
-    """A folder whose files hold one array, as they were when it was opened, or else an error.
-
-    A local one is listed at the first read, since it may hold millions of chunks.
-    """
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._opened = time.time_ns()
-        self._files: Once[dict[str, File]] = Once()
-        if is_url(path):
-            browsing.entries(path, whole_tree=True)  # a listing fixes the objects' versions
-        self._metadata = {} if is_url(path) else self._read_metadata()
-
-    @property
-    def files(self) -> dict[str, File]:
-        """The files at any depth, by their relative paths with "/" between the names."""
-        return self._files.get(self._list)
-
-    @property
-    def identity(self) -> str:
-        return " ".join(sorted(file.identity for file in self.files.values()))
-
-    def _read_metadata(self) -> dict[str, bytes]:
-        """Return the files by which the others are decoded. A copy may keep their times."""
-        found = {}
-        for name in STORE_MARKERS:
-            with suppress(DataError):
-                found[name] = (file := File(os.path.join(self.path, name))).head(file.size)
-        return found
-
-    def _list(self) -> dict[str, File]:
-        start = len(os.path.join(self.path, ""))
-        files = {path[start:].replace(os.sep, "/"): File(path) for path in files_under(self.path)}
-        if is_url(self.path):
-            return files
-        # A file server's clock may be ahead of this machine's. A chmod alters only `changed`.
-        now = self._opened if machine.is_remote(self.path) else time.time_ns()
-        is_newer = (self._opened < min(f.modified, f.changed) <= now for f in files.values())
-        if self._read_metadata() != self._metadata or any(is_newer):
-            raise DataError(
-                "the store has changed since it was opened. Let its writer finish, then call "
-                "stoker.open again.",
-                self.path,
-            )
-        return files

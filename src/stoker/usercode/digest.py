@@ -20,7 +20,8 @@ import torch
 
 from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
-from stoker.storage.files import File, Folder, RemoteFile
+from stoker.storage.files import File, RemoteFile
+from stoker.storage.folder import Folder
 from stoker.usercode import bytecode
 from stoker.usercode.known_calls import CALLS, PURE, WRITES
 from stoker.usercode.libraries import is_well_known, module_of, package_of

@@ -15,7 +15,7 @@ from stoker.formats.arrays.zarr.metadata import Metadata
 from stoker.importing import import_extra
 from stoker.runtime.once import Once
 from stoker.sources.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder, in_object
-from stoker.storage.files import Folder
+from stoker.storage.folder import Folder
 
 
 def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:

@@ -23,7 +23,7 @@ from stoker.formats.arrays.zarr.chunks import ZarrDecoder
 from stoker.formats.arrays.zarr.metadata import Metadata, encoding_of
 from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InChunks, InMemory, Layout
-from stoker.storage.files import Folder
+from stoker.storage.folder import Folder
 from stoker.storage.listing import list_folder, natural
 
 _LARGEST_CHUNK = 1 << 32

@@ -5,7 +5,7 @@ from typing import Any
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore
 
-from stoker.storage.files import Folder
+from stoker.storage.folder import Folder
 
 
 class FolderStore(MemoryStore):  # type: ignore[misc]
