@@ -114,6 +114,13 @@ class Fetcher(Protocol):
         """
         raise TypeError(f"{type(self).__name__} has no read stage")
 
+    def preview(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        """Return the same one-batch jobs, of which it may take some early to see what is coming.
+
+        It is called only if the order is known ahead, and there is no worker and no read stage.
+        """
+        return jobs
+
     def finish(self, job: Job, so_far: Any) -> Any:
         """Return the batch of a one-batch job. Without `so_far`, all the work is done here."""
 

@@ -35,14 +35,18 @@ class Runner:
         # The notice about repeated decoding recommends a cache, which may be what is being filled.
         return Runner(self.pool, self.workers.with_options(pinner=None), stack, Notices("staging"))
 
-    def run(self, fetcher: Fetcher, jobs: Iterator[Job], jobs_ahead: int) -> Iterator[Finished]:
+    def run(
+        self, fetcher: Fetcher, jobs: Iterator[Job], jobs_ahead: int, *, knows_order: bool = False
+    ) -> Iterator[Finished]:
         """Return each batch of the jobs in order, with `jobs_ahead` read on the pool.
 
         If `jobs` raises, the error follows the batches before it, as a `Failure` without a job.
         """
         errors: list[Finished] = []
-        items = self._read(fetcher, _until_error(jobs, errors), jobs_ahead)
-        workers = self.workers
+        jobs, workers = _until_error(jobs, errors), self.workers
+        if knows_order and not workers.options.number and fetcher.traits.read_cost is None:
+            jobs = fetcher.preview(jobs)
+        items = self._read(fetcher, jobs, jobs_ahead)
         if workers.options.number and not fetcher.traits.runs_users_code:
             workers = Threads(WorkerOptions(pinner=self.pinner))
         results = workers.finish(fetcher, items, self.stack)

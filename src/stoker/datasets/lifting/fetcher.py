@@ -6,7 +6,10 @@ for that. Small batches of cheap rows, and short epochs of them, are never lifte
 """
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,10 +25,12 @@ from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.stacking import with_quick_stacking
 from stoker.datasets.lifting.trace import Trace
 from stoker.datasets.plain import PlainFetcher
+from stoker.order.jobs import Job
 from stoker.usercode.source import source_of
 
 _CHECK_MICROSECONDS = 400  # besides its rows, mostly to save and compare the random generators
 _CHEAP_ROWS = 512  # of arrays in memory, which take about ten times as long as a trial
+_ROWS_AHEAD = 64
 _ARRAYS = {np.ndarray, torch.Tensor}
 
 
@@ -58,6 +63,7 @@ class LiftingFetcher(PlainFetcher):
         self._readers = Readers(options.items, history.hdf5, history.saved)
         self._rows = 0  # in this epoch
         self._check: Check | None = None
+        self._coming: deque[Job] = deque()
         if options.processes and not history.is_warm:
             self._warm_up()
         if history.may_open_images:
@@ -73,6 +79,25 @@ class LiftingFetcher(PlainFetcher):
         self.history.is_warm, self.history.may_open_images = True, False
         with suppress(Exception):
             self.history.may_open_images = self._try([0] * FEW_ROWS).opens_images
+
+    def preview(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        # The first job is taken by itself, so that `next(iter(loader))` pays for no more.
+        if (first := next(jobs, None)) is None:
+            return
+        yield first
+        coming, depth = self._coming, max(2, math.ceil(_ROWS_AHEAD / len(first.index)))
+        coming.extend(islice(jobs, depth))
+        while coming:
+            coming.extend(islice(jobs, 1))
+            yield coming.popleft()
+
+    @property
+    def upcoming(self) -> list[list[Any]]:
+        """The indices of the batches after this one, if they are known and this is not the first.
+
+        The loop may still stop, or change the batch size.
+        """
+        return [job.index for job in self._coming]
 
     def fetch(self, index: Any) -> Any:
         index = list(index)

@@ -47,7 +47,9 @@ _CONVERSIONS: dict[int, Any] = {-1: lambda x: x, ord("s"): str, ord("r"): repr, 
 _DEEPEST = 16  # calls inside calls
 
 
-def interpret(call: UserCall, semantics: Semantics, depth: int = 0) -> Any:
+def interpret(
+    call: UserCall, semantics: Semantics, depth: int = 0, scope_type: "type[Scope] | None" = None
+) -> Any:
     """Return what a function or method of the user's gives. `depth` counts the calls around it."""
     function, args = call.function, call.args
     if isinstance(function, types.MethodType):
@@ -61,7 +63,8 @@ def interpret(call: UserCall, semantics: Semantics, depth: int = 0) -> Any:
         raise NoFastPath("its calls are nested too deeply")
     if function.__code__.co_flags & inspect.CO_GENERATOR:
         raise NoFastPath(f"{name_of(function)} is a generator")
-    scope = _Scope(semantics, function, _parameters(function, args, call.keywords), depth)
+    variables = _parameters(function, args, call.keywords)
+    scope = (scope_type or Scope)(semantics, function, variables, depth)
     body = source.definition.body
     if not isinstance(body, list):  # a lambda's
         body = [ast.Return(body, lineno=body.lineno)]
@@ -82,12 +85,12 @@ def _parameters(
 
 
 @dataclass(frozen=True)
-class _Returned:
+class Returned:
     value: Any
 
 
 @dataclass
-class _Scope:
+class Scope:
     """One call of a function: its variables, and the meaning of its statements and expressions."""
 
     semantics: Semantics
@@ -95,7 +98,7 @@ class _Scope:
     variables: dict[str, Any]
     depth: int
 
-    def run(self, statements: list[ast.stmt]) -> _Returned | None:
+    def run(self, statements: list[ast.stmt]) -> Returned | None:
         for statement in statements:
             try:
                 if returned := self._run_statement(statement):
@@ -106,10 +109,10 @@ class _Scope:
                 raise
         return None
 
-    def _run_statement(self, node: ast.stmt) -> _Returned | None:
+    def _run_statement(self, node: ast.stmt) -> Returned | None:
         match node:
             case ast.Return(value):
-                return _Returned(self._optional(value))
+                return Returned(self._optional(value))
             case ast.Assign(targets, value):
                 found = self._value(value)
                 for target in targets:
@@ -138,7 +141,7 @@ class _Scope:
                 raise NoFastPath(f"it has a statement of the kind {type(node).__name__}")
         return None
 
-    def _run_if(self, node: ast.If) -> _Returned | None:
+    def _run_if(self, node: ast.If) -> Returned | None:
         name = branches.image_converted_if_needed(node)
         if name and isinstance(self.variables.get(name), LiftedImages):
             return self.run(node.body)
@@ -149,7 +152,7 @@ class _Scope:
             return None
         return self.run(node.body if _unanimous(truth) else node.orelse)
 
-    def _run_for(self, node: ast.For) -> _Returned | None:
+    def _run_for(self, node: ast.For) -> Returned | None:
         iterable = self._value(node.iter)
         self.semantics.freeze(iterable)  # a change would alter the loop
         for item in self._items(iterable):
@@ -158,7 +161,7 @@ class _Scope:
                 return returned
         return None
 
-    def _run_with(self, node: ast.With) -> _Returned | None:
+    def _run_with(self, node: ast.With) -> Returned | None:
         to_close = []
         for item in node.items:
             manager = self._value(item.context_expr)
@@ -299,7 +302,7 @@ class _Scope:
     def _follow(self, result: Any) -> Any:
         """Return the result of a step, after interpreting it if it is a call of the user's code."""
         if isinstance(result, UserCall):
-            return interpret(result, self.semantics, self.depth + 1)
+            return interpret(result, self.semantics, self.depth + 1, type(self))
         return result
 
     def _call(self, node: ast.Call) -> Any:
@@ -317,7 +320,10 @@ class _Scope:
                 args = [self._value(ast.ListComp(element, loops))]  # they take all of it at once
             case _:
                 args = self._values(node.args)
-        return self._follow(calls.call(self.semantics, function, args, self._keywords(node)))
+        return self._follow(self._apply(function, args, self._keywords(node)))
+
+    def _apply(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+        return calls.call(self.semantics, function, args, keywords)
 
     def _keywords(self, node: ast.Call) -> dict[str, Any]:
         keywords: dict[str, Any] = {}
@@ -352,7 +358,7 @@ class _Scope:
             raise NoFastPath("it loops over something that is unknown, or differs between rows")
         return [self.semantics.item(value, at) for at in _require_short(range(lengths.pop()))]
 
-    def _turns(self, loop: ast.comprehension) -> list["_Scope"]:
+    def _turns(self, loop: ast.comprehension) -> list["Scope"]:
         """Return a scope for each turn of a comprehension, which has variables of its own."""
         names = [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
         scopes = []
