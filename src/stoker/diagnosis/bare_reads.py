@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from stoker.datasets.lifting.equality import identical
+from stoker.datasets.equality import identical
 from stoker.diagnosis import user_lines
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import isolated

@@ -12,7 +12,7 @@ import torch
 
 from stoker.batch import generators
 from stoker.batch.nested import leaves
-from stoker.datasets.lifting.equality import identical
+from stoker.datasets.equality import identical
 from stoker.diagnosis.loaders import copy_of, has_length, is_iterable
 from stoker.loader.repeats import digest
 from stoker.usercode.file_loops import reads_each_file_alone

@@ -159,13 +159,24 @@ class KeptItems:
     _is_counted: bool = True
 
     def peeking(self) -> "KeptItems":
-        """Return the same for a look at items that will then be asked for, as for their shapes."""
+        """Return the same without counting, as for a look at shapes before the items are read."""
         return replace(self, _is_counted=False)
 
     @property
     def has_room(self) -> bool:
         """Whether one more item of the usual size would be kept."""
         return self._store.used + self._estimate.usual_size < self._limit()
+
+    @property
+    def passes(self) -> int:
+        """How many passes over the data have been made, as all processes see it."""
+        return int(self._store.counters[Counter.PASSES])
+
+    def count_row(self, is_served: bool, usual_size: float) -> None:
+        """Count a row of any number of items, for a caller that is `peeking` at those."""
+        self._estimate.offered, self._estimate.offered_bytes = 1, int(usual_size)
+        self._store.counters[Counter.ASKED] += 1
+        self._store.counters[Counter.SERVED] += is_served
 
     def get(self, keys: Ints) -> list[Array | None]:
         """Return a read-only view of the array that was `put` under each key, or None."""
@@ -207,6 +218,8 @@ class KeptItems:
 
     def claim(self, sizes: Ints) -> Ints:
         """Return the address of room for items of these sizes, with 0 for those not to be kept."""
+        if not self._is_counted:
+            return self._store.claim(sizes, self._limit())
         self._estimate.offered_bytes += int(sizes.sum())
         self._estimate.offered += len(sizes)
         addresses = self._store.claim(sizes, self._limit())

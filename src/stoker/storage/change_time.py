@@ -1,7 +1,11 @@
 """Gives a file's size and times, with the time of its last change, which no copy can preserve."""
 
 import os
+import stat
 import sys
+import time
+
+_FINE_TICK, _COARSE_TICK = 20 * 10**6, 2 * 10**9  # nanoseconds. FAT has times in whole seconds.
 
 if sys.platform == "win32":  # where `st_ctime` is the time of creation
     import _winapi
@@ -41,3 +45,21 @@ else:
         """Return the size, and the times of the last write and the last change in nanoseconds."""
         status = os.stat(path)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def settled_version_of(path: str) -> tuple[int, ...] | None:
+    """Return what tells an ordinary file's content from any other, or None if nothing does.
+
+    File times advance in ticks, so a file that has only just changed could change again unnoticed.
+    """
+    try:
+        status = os.stat(path)
+        size, written, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if sys.platform == "win32":
+            size, written, changed = version_of(path)
+    except (OSError, ValueError):
+        return None
+    tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
+    if not stat.S_ISREG(status.st_mode) or not size or abs(time.time_ns() - changed) < tick:
+        return None
+    return status.st_dev, status.st_ino, size, written, changed

@@ -45,6 +45,11 @@ def is_as_shipped(item: Any, *names: str) -> bool:
     return audit.passed and not has_hooks(item)
 
 
+def is_in_place(owner: Namespace, name: str) -> bool:
+    """Whether the library itself put this name there. What it calls in turn is not looked at."""
+    return is_library(_home_of(owner)) and _belongs(vars(owner).get(name), owner, name)
+
+
 def has_hooks(item: Any) -> bool:
     """Whether it is a torch module, and calling it would run a hook."""
     module = torch.nn.modules.module

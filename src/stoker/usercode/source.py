@@ -8,14 +8,20 @@ import linecache
 import types
 import warnings
 from dataclasses import dataclass
-from typing import TypeGuard
+from itertools import pairwise
+from typing import Any, TypeGuard
 
 from stoker.usercode.bytecode import codes_in
 from stoker.usercode.libraries import is_library, module_of
 
 Definition = ast.FunctionDef | ast.Lambda
 # The libraries whose functions are read too, since users' classes extend or wrap theirs.
-_FOLLOWED = ("torchvision.datasets.", "torch.utils.data.dataset")
+_FOLLOWED = (
+    "torch.utils.data.dataset",
+    "torchvision.datasets.",
+    "torchvision.transforms.transforms",
+    "torchvision.transforms.v2._container",
+)
 
 
 @dataclass(frozen=True)
@@ -36,14 +42,23 @@ def source_of(function: object) -> SourceCode | None:
     return _source_of_code(function.__code__, function.__code__.co_filename)
 
 
-@functools.lru_cache(64)
-def rewritten(source: SourceCode, transformer: type[ast.NodeTransformer]) -> types.CodeType:
-    """Return a function's code after a change to a private copy of its definition."""
-    tree = _new_tree(source.text)
-    [definition] = [node for node in ast.walk(tree) if _may_define(node, source.code)]
-    transformer().visit(definition)
-    compiled = _compile(tree, source.code.co_filename, _future_flags(source.code))
-    return next(code for code in codes_in(compiled) if _may_define(definition, code))
+def compile_in_place_of(source: SourceCode, definition: Definition, extra: str) -> types.CodeType:
+    """Compile a changed copy of a definition, which may also use the free variable `extra`.
+
+    It is put into a function and a class like those around the original, so that closures,
+    `super()` and private names keep their meaning.
+    """
+    code = source.code
+    *outer, _ = code.co_qualname.split(".")
+    classes = [a for a, b in pairwise([*outer, ""]) if "<" not in a and b != "<locals>"]
+    name = classes[-1] if classes else "_"  # a class of this name renames nothing
+    free = [each for each in (*code.co_freevars, extra) if each != "__class__"]
+    declaration = "pass" if name in free else f"global {name}"
+    tree: Any = ast.parse(f"def _({', '.join(free)}):\n {declaration}\n class {name}: pass")
+    is_lambda = isinstance(definition, ast.Lambda)
+    tree.body[0].body[1].body = [ast.Expr(definition) if is_lambda else definition]  # type: ignore[arg-type]
+    compiled = _compile(ast.fix_missing_locations(tree), code.co_filename, _future_flags(code))
+    return list(codes_in(compiled))[3].replace(co_qualname=code.co_qualname)
 
 
 @functools.lru_cache(256)
@@ -51,22 +66,23 @@ def _source_of_code(code: types.CodeType, filename: str) -> SourceCode | None:
     """`filename` is part of the key, since code from different files can be equal."""
     text = "".join(linecache.getlines(filename))
     try:
-        tree, codes = _parse(text, filename, _future_flags(code))
+        functions, codes = _parse(text, filename, _future_flags(code))
     except (SyntaxError, ValueError, RecursionError):
         return None
     except SystemError:  # from Python 3.11, if another thread parses at the same time
         return None
-    definitions = [node for node in ast.walk(tree) if _may_define(node, code)]
+    definitions = [node for node in functions if _may_define(node, code)]
     if code not in codes or len(definitions) != 1:  # lambdas on one line cannot be told apart
         return None
     return SourceCode(code, definitions[0], text)
 
 
 @functools.lru_cache(16)
-def _parse(text: str, filename: str, flags: int) -> tuple[ast.Module, set[types.CodeType]]:
-    """Return the tree of a file, and the code of all functions in it."""
+def _parse(text: str, filename: str, flags: int) -> tuple[list[Definition], set[types.CodeType]]:
+    """Return the definitions of all functions in a file, and their code."""
     tree = _new_tree(text)
-    return tree, set(codes_in(_compile(tree, filename, flags)))
+    functions = [node for node in ast.walk(tree) if isinstance(node, Definition)]
+    return functions, set(codes_in(_compile(tree, filename, flags)))
 
 
 def _new_tree(text: str) -> ast.Module:
@@ -75,7 +91,6 @@ def _new_tree(text: str) -> ast.Module:
 
 
 def _compile(tree: ast.Module, filename: str, flags: int) -> types.CodeType:
-    """Compile the whole file, so that closures, `super()` and private names keep their meaning."""
     with warnings.catch_warnings(action="ignore"):
         code: types.CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
     return code

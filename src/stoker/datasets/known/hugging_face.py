@@ -18,7 +18,7 @@ from stoker.arrays import DType, Ints
 from stoker.batch.box import LOOSE, Wanted
 from stoker.batch.field import OBJECTS, Field
 from stoker.batch.values import Blobs, Ragged, Values, as_array, objects
-from stoker.datasets.lifting.equality import identical
+from stoker.datasets.equality import identical
 from stoker.errors import NoFastPath
 from stoker.formats.options import Options
 from stoker.query import plan

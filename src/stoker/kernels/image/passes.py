@@ -15,7 +15,7 @@ The docstring of a pass lists its inputs. *Numbers* are float64 parameters for e
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -46,6 +46,11 @@ class Pass:
     @property
     def address(self) -> int:
         return int(_compiled(self.function).address)
+
+    @property
+    def call(self) -> Callable[[int], int]:
+        """The pass by itself, for Python to call with the address of a job."""
+        return cast(Callable[[int], int], _compiled(self.function).ctypes)
 
 
 @functools.cache

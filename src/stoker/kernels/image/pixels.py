@@ -65,6 +65,8 @@ def _copy_bytes(target: int, pitch: int, source: int, job: Ints, rows: int, coun
                 move_stepping(to_address, from_address, -1)
             elif step == 3:
                 move_stepping(to_address, from_address, 3)
+            elif step == 4:
+                move_stepping(to_address, from_address, 4)
             else:
                 move_stepping(to_address, from_address, -3)
 
@@ -73,8 +75,8 @@ def _copy_bytes(target: int, pitch: int, source: int, job: Ints, rows: int, coun
 def _copy_rows(target: int, pitch: int, source: int, job: Ints, rows: int, count: int) -> None:
     """Copy a rectangle of one channel of the job's view to rows that lie `pitch` bytes apart."""
     item, row_step, step = job[ITEM], job[ROW_STEP], job[COLUMN_STEP]
-    # A step of 1 is a planar image, 3 is interleaved RGB, and a negative one is a flip.
-    if item == 1 and count >= 16 and abs(step) in (1, 3):
+    # A step of 1 is a planar image, 3 is interleaved RGB, 4 is Pillow's, and below 0 is a flip.
+    if item == 1 and count >= 16 and (abs(step) in (1, 3) or step == 4):
         _copy_bytes(target, pitch, source, job, rows, count)
         return
     for y in range(rows):

@@ -19,7 +19,7 @@ from PIL import Image
 from pyarrow import feather
 
 import stoker
-from stoker.datasets.lifting.equality import identical
+from stoker.datasets.equality import identical
 from tests import vision_files
 from tests.support import ids, same
 

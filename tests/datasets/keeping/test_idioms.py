@@ -6,10 +6,10 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from stoker.datasets.lifting.stacking import with_quick_stacking
 
 import stoker
 from stoker.datasets.lifting import stacking
-from stoker.datasets.lifting.stacking import with_quick_stacking
 from tests.datasets.lifting import corpus
 from tests.datasets.lifting.comparing import check
 from tests.support import numbers, same

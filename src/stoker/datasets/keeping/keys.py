@@ -1,0 +1,119 @@
+"""All that a known call's result depends on: its small arguments, and the libraries' settings."""
+
+import enum
+import marshal
+import os
+import sys
+import warnings
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageFile
+
+from stoker.batch import transport
+from stoker.datasets.keeping.deferred import Container, Deferred
+from stoker.errors import NoFastPath
+from stoker.usercode.libraries import is_well_known
+
+SMALL_BYTES = 8192  # an array below this is taken by its value, and ends a chain
+_MOST_ITEMS = 1024
+_ATOMS = {type(None), type(...), bool, int, float, str, bytes}
+# With one of these, a call may change an argument, or depend on more than a file's content.
+_UNSAFE_KEYWORDS = {
+    *("out", "output", "dst", "inplace", "in_place", "overwrite_input", "copy"),
+    *("mmap", "swmr", "driver", "caching", "defer_size", "keep_file_open", "opener"),
+}
+_QUIET = {"ignore", "warn", "raise"}  # NumPy's other ways with errors call or print something
+
+
+class Settings(NamedTuple):
+    numpy_errors: dict[str, Any]
+    others: tuple[Any, ...]
+
+
+def current_settings() -> Settings:
+    """Raises `NoFastPath` under settings with which a skipped call would be missed."""
+    errors = np.geterr()
+    if not _QUIET.issuperset(errors.values()) or not _warns_once():
+        raise NoFastPath("each warning is to be shown or raised")
+    if torch.overrides.has_torch_function_unary(0) or torch.is_autocast_enabled("cpu"):
+        raise NoFastPath("torch has a default device or another mode")
+    limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    return Settings(dict(errors), (str(torch.get_default_dtype()), *limits))
+
+
+_filters: tuple[list[Any], bool] = [], True
+
+
+def _warns_once() -> bool:
+    """By default a warning is shown once, so that the real call of a first epoch is enough."""
+    global _filters
+    seen, verdict = _filters
+    if seen != warnings.filters:
+        seen = list(warnings.filters)
+        strict = tuple(each[2] for each in seen if each[0] in ("error", "always", "all"))
+        usual = UserWarning, RuntimeWarning, Image.DecompressionBombWarning
+        verdict = not any(issubclass(kind, strict) for kind in usual)
+        _filters = seen, verdict
+    return verdict
+
+
+def path_of(value: Any) -> str | None:
+    is_path = isinstance(value, PurePath) and is_well_known(type(value).__module__)
+    return str(os.fspath(value)) if is_path or type(value) in (str, np.str_) else None
+
+
+def describe(args: tuple[Any, ...], keywords: dict[str, Any], deferred: list[Any]) -> bytes:
+    """Return small arguments by value and type, and collect the `deferred` ones among them."""
+    if not _UNSAFE_KEYWORDS.isdisjoint(keywords):
+        raise NoFastPath("it may work in place")
+    # Later versions note which strings are interned, and so differ for equal values.
+    return marshal.dumps((_plain(args, deferred), keywords and _plain(keywords, deferred)), 2)
+
+
+def _plain(value: Any, deferred: list[Any]) -> Any:
+    """Return the value in types that `marshal` takes. Only a list stands for a list."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind in (tuple, list, torch.Size) and len(value) <= _MOST_ITEMS:
+        items = [each if type(each) in _ATOMS else _plain(each, deferred) for each in value]
+        return items if kind is list else (kind.__name__, items)
+    if kind is dict and len(value) <= _MOST_ITEMS:
+        return "dict", _plain([*value], deferred), _plain([*value.values()], deferred)
+    if kind is Container:
+        return _plain(value.items, deferred)
+    if issubclass(kind, Deferred):
+        deferred.append(value)
+        return ("deferred",)
+    if kind is slice:
+        return "slice", _plain([value.start, value.stop, value.step], deferred)
+    if kind is torch.Tensor and transport.is_plain(value) and value.dtype != torch.bfloat16:
+        return "tensor", _plain(value.numpy(), deferred)
+    if kind is np.ndarray or (issubclass(kind, np.generic) and kind.__module__ == "numpy"):
+        if value.nbytes < SMALL_BYTES and value.dtype.kind in "biufcU":
+            return kind.__name__, value.dtype.str, value.shape, value.strides, value.tobytes()
+    elif kind is type and value.__module__ in ("builtins", "numpy"):
+        return "type", value.__module__, value.__name__
+    elif issubclass(kind, np.dtype | torch.dtype | torch.device | enum.Enum):
+        if is_well_known(kind.__module__) and kind.__module__ in sys.modules:
+            return kind.__name__, repr(value)
+    elif kind is type(torch.FloatTensor):
+        return "tensor type", repr(value)
+    raise NoFastPath(f"it is given a {kind.__name__}")
+
+
+def snapshot(value: Any) -> Any:
+    """Copy what could be changed in arguments that `describe` has taken, before they are used."""
+    kind = type(value)
+    if kind is Container:
+        return snapshot(value.items)
+    if kind is tuple or kind is list:
+        return kind([each if type(each) in _ATOMS else snapshot(each) for each in value])
+    if kind is dict:
+        return {key: snapshot(each) for key, each in value.items()}
+    if kind is np.ndarray:
+        return value.copy("K")
+    return value.clone() if kind is torch.Tensor else value

@@ -1,0 +1,161 @@
+"""Turns a result into bytes and back, with its strides and flags."""
+
+import io
+import math
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImagePalette, TiffImagePlugin
+
+from stoker.arrays import Array
+from stoker.batch import transport
+from stoker.datasets.keeping.rasters import Raster, Scaled, planar
+from stoker.errors import NoFastPath
+
+_NUMPY_TYPES = "?bBhHiIlLqQefdFD"
+_TENSOR_TYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64, torch.complex64),
+}
+_ALIGNMENT = 64
+
+
+def numbers_of(value: Any) -> Array | None:
+    """Return a plain array or tensor as an array, and None for anything else."""
+    if type(value) is torch.Tensor:
+        is_plain = transport.is_plain(value) and value.dtype in _TENSOR_TYPES
+        return value.numpy() if is_plain and not value.__dict__ else None
+    is_array = type(value) is np.ndarray
+    return value if is_array and value.dtype.char in _NUMPY_TYPES else None
+
+
+class Packed:
+    """A value's pickle, and the bytes of its arrays, which have not been copied yet.
+
+    Raises `NoFastPath` for all but arrays, tensors, images and Python's own values.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._buffers: list[pickle.PickleBuffer] = []
+        _Pickler(text := io.BytesIO(), self._buffers).dump(value)
+        sizes = [each.raw().nbytes for each in self._buffers]
+        self._head = pickle.dumps((sizes, text.getvalue()))
+        self.size = sum(map(_aligned, [len(self._head), *sizes]))
+
+    def write(self, target: Array) -> None:
+        """The arrays come last, so that the head needs no length."""
+        target[: len(self._head)] = np.frombuffer(self._head, np.uint8)
+        start = _aligned(len(self._head))
+        for buffer in self._buffers:
+            data = np.frombuffer(buffer.raw(), np.uint8)
+            target[start : start + len(data)] = data
+            start += _aligned(len(data))
+
+    def to_bytes(self) -> bytes:
+        self.write(target := np.zeros(self.size, np.uint8))
+        return target.tobytes()
+
+
+def unpack(data: Any) -> Any:
+    """Return a new value. Only a `Raster` goes on using the memory of `data`."""
+    view = memoryview(data)
+    sizes, text = pickle.loads(view)
+    start, buffers = len(view) - sum(map(_aligned, sizes)), []
+    for size in sizes:
+        buffers.append(view[start : start + size])
+        start += _aligned(size)
+    return pickle.loads(text, buffers=buffers)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(file, 5, buffer_callback=buffers.append)
+        self._arrays: list[Array] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle asks about everything but Python's own values."""
+        kind = type(value)
+        if (array := numbers_of(value)) is not None:
+            if any(np.may_share_memory(array, other) for other in self._arrays[-64:]):
+                raise NoFastPath("its arrays share memory")
+            self._arrays.append(array)
+            if kind is torch.Tensor:
+                if value.untyped_storage().nbytes() != array.nbytes:
+                    raise NoFastPath("it is a part of a larger tensor")
+                return _tensor, (_span(array), value.dtype, array.shape, value.stride())
+            layout = array.dtype, array.shape, array.strides, array.flags.writeable
+            return _array, (_span(array), *layout)
+        if kind is Image.Image and Raster.can_hold(value):
+            value, kind = Raster.of(value), Raster
+        if kind is Raster:
+            pixels = planar(value.pixels)
+            return _raster, (pickle.PickleBuffer(pixels), pixels.shape, value.info)
+        if kind is Scaled:
+            return Scaled, (planar(value.pixels), value.table)
+        if kind is Image.Image and value.mode != "PA":
+            colours = value.palette and (
+                value.palette.mode,
+                value.im.getpalette(value.palette.mode),
+            )
+            data = pickle.PickleBuffer(value.tobytes())
+            return _image, (data, value.mode, value.size, colours, value.info)
+        is_number = issubclass(kind, np.number | np.bool_ | np.dtype | torch.dtype | torch.Size)
+        if is_number or kind is TiffImagePlugin.IFDRational:
+            return _unpickled, (pickle.dumps(value),)
+        if any(value is each for each in (_array, _image, _raster, _tensor, _unpickled, Scaled)):
+            return NotImplemented
+        raise NoFastPath(f"it gives a {kind.__name__}")
+
+
+def _span(array: Array) -> pickle.PickleBuffer:
+    """Return the memory from an array's first number to its last."""
+    if array.flags.c_contiguous:
+        return pickle.PickleBuffer(array.reshape(-1).view(np.uint8))
+    steps = zip(array.shape, array.strides, strict=True)
+    size = sum((length - 1) * step for length, step in steps) + array.itemsize
+    if min(array.strides) < 0 or size % array.itemsize or size > 2 * array.nbytes:
+        raise NoFastPath("it is a flipped or sparse view")
+    flat = np.lib.stride_tricks.as_strided(array, [size // array.itemsize], [array.itemsize])
+    return pickle.PickleBuffer(flat.view(np.uint8))
+
+
+def _array(data: Any, dtype: Any, shape: Any, strides: Any, is_writeable: bool) -> Array:
+    view: Array = np.ndarray(shape, dtype, data, 0, strides)
+    if (
+        len(data) != math.prod(shape) * dtype.itemsize
+        or (array := view.copy("K")).strides != strides
+    ):
+        array = np.ndarray(shape, dtype, np.frombuffer(data, np.uint8).copy(), 0, strides)
+    array.flags.writeable = is_writeable
+    return array
+
+
+def _tensor(data: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype)
+    if len(data):
+        _span(tensor.numpy()).raw()[:] = data
+    return tensor
+
+
+def _raster(data: Any, shape: Any, info: dict[Any, Any]) -> Raster:
+    return Raster(np.ndarray(shape, np.uint8, data), info)
+
+
+def _image(data: Any, mode: str, size: Any, colours: Any, info: dict[Any, Any]) -> Image.Image:
+    image = Image.frombytes(mode, size, data)
+    if colours:
+        image.im.putpalette(colours[0], *colours)
+        image.palette = ImagePalette.ImagePalette(*colours)
+        image.palette.dirty = 0
+    image.info = info
+    return image
+
+
+def _unpickled(data: bytes) -> Any:
+    return pickle.loads(data)

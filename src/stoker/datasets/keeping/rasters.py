@@ -1,0 +1,157 @@
+"""Immutable forms of a PIL image and of its tensor, on which kernels work one image at a time."""
+
+import threading
+from array import array
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from stoker import kernels
+from stoker.arrays import Array, address, ints
+from stoker.errors import NoFastPath
+from stoker.media.image import resampling
+
+if TYPE_CHECKING:
+    from stoker.kernels.image.passes import Pass
+
+_MODES = {"L": 1, "RGB": 3}
+_LEAST_SCRATCH = 1 << 13
+
+
+@dataclass(slots=True, eq=False)
+class Raster:
+    """A grey or RGB image: bytes as [channels, height, width], which nothing writes to."""
+
+    pixels: Array
+    info: dict[Any, Any]
+
+    @staticmethod
+    def can_hold(image: Image.Image) -> bool:
+        is_plain = image.mode in _MODES and image.palette is None and 0 not in image.size
+        return is_plain and "transparency" not in image.info
+
+    @staticmethod
+    def of(image: Image.Image) -> "Raster":
+        image.load()
+        if not Raster.can_hold(image):
+            raise NoFastPath("the image is neither plain grey nor plain RGB")
+        width, height = image.size
+        if image.mode == "L":
+            pixels = np.ndarray((1, height, width), np.uint8, image.tobytes())
+        else:  # Pillow has four bytes a pixel, and is slow to drop one
+            data = image.tobytes("raw", "RGBX")
+            pixels = planar(np.ndarray((3, height, width), np.uint8, data, 0, (1, 4 * width, 4)))
+        return Raster(pixels, _copy_of(image.info))
+
+    @property
+    def mode(self) -> str:
+        return "L" if len(self.pixels) == 1 else "RGB"
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[2], self.pixels.shape[1]
+
+    def real(self) -> Image.Image:
+        planes = planar(self.pixels)
+        bands = [Image.frombuffer("L", self.size, plane, "raw", "L", 0, 1) for plane in planes]
+        image = bands[0].copy() if len(bands) == 1 else Image.merge("RGB", bands)
+        image.info = _copy_of(self.info)
+        return image
+
+    def resized(self, width: int, height: int, filter_name: str) -> "Raster":
+        pixels, (channels, *old) = self.pixels, self.pixels.shape
+        if old == [height, width]:
+            return Raster(pixels, self.info)
+        shape, sizes = (channels, height, width), ints([[old], [[height, width]]])
+        if filter_name == "nearest":
+            moves = kernels.image.pixels
+            rule, scratch = moves.NEAREST_RULES.index("pillow"), 8 * (height + width)
+            return Raster(run(moves.resize_nearest, pixels, shape, [rule], scratch), self.info)
+        passes = kernels.image.resampling
+        is_height_first = np.any(resampling.height_goes_first(*sizes))
+        numbers = [passes.FILTERS.index(filter_name), 1, int(is_height_first)]
+        scratch = passes.scratch_size(sizes[0], sizes[1], channels, 1)
+        source = pixels if pixels.strides[2] == 1 else planar(pixels)
+        return Raster(run(passes.resize_bytes, source, shape, numbers, scratch), self.info)
+
+    def adjusted(self, name: str, amount: float) -> Array:
+        """Return the pixels after one of `kernels.image.colors`."""
+        return run(getattr(kernels.image.colors, name), planar(self.pixels), None, [amount])
+
+
+@dataclass(slots=True, eq=False)
+class Scaled:
+    """A float32 tensor that is a function of each byte of `pixels`, as after `ToTensor`.
+
+    `table` is an image of all 256 bytes that has been through the same real calls.
+    """
+
+    pixels: Array
+    table: torch.Tensor
+
+    def real(self) -> torch.Tensor:
+        (_, height, width), table = self.pixels.shape, self.table
+        # A single channel may get either stride, which decides the layout of a batch.
+        step = 1 if table.stride(0) == 1 else height * width
+        out = torch.empty_strided(self.pixels.shape, (step, width, 1), dtype=torch.float32)
+        look_up, source = kernels.image.pixels.look_up, planar(self.pixels)
+        _call(look_up, source, out.data_ptr(), source.shape, [4], constants=table.data_ptr())
+        return out
+
+
+def planar(pixels: Array) -> Array:
+    """Return contiguous pixels, which may be the same."""
+    return pixels if pixels.flags.c_contiguous else run(kernels.image.pixels.gather, pixels)
+
+
+def run(
+    kernel: "Pass",
+    pixels: Array,
+    shape: tuple[int, ...] | None = None,
+    numbers: list[float] | None = None,
+    scratch: int = 0,
+) -> Array:
+    """Return the bytes that one pass makes."""
+    out = np.empty(shape or pixels.shape, np.uint8)
+    is_written = _call(kernel, pixels, address(out), out.shape, numbers or [0], scratch)
+    return out if is_written else pixels
+
+
+class _Scratch(threading.local):
+    memory: Array = np.empty(0, np.uint8)
+    start = 0
+
+
+_scratch = _Scratch()
+
+
+def _call(
+    kernel: "Pass",
+    pixels: Array,
+    target: int,
+    shape: tuple[int, ...],
+    numbers: list[float],
+    scratch: int = 0,
+    constants: int = 0,
+) -> bool:
+    """`kernels/image/passes.py` has the layout of a job."""
+    if len(_scratch.memory) < (size := max(scratch, _LEAST_SCRATCH) + 64):
+        _scratch.memory = np.empty(2 * size, np.uint8)
+        _scratch.start = -(-address(_scratch.memory) // 64) * 64
+    doubles = array("d", numbers)
+    view = address(pixels), *pixels.shape, *pixels.strides
+    inputs = doubles.buffer_info()[0], constants, _scratch.start
+    job = array("q", (*view, 1, target, *shape, *inputs, 0))
+    return kernel.call(job.buffer_info()[0]) == kernels.image.passes.WRITTEN
+
+
+def _copy_of(info: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: each.copy() if type(each) is list else each for key, each in info.items()}
+
+
+def concrete(content: Any) -> Any:
+    """Return the real object for one of these forms, and anything else as it is."""
+    return content.real() if type(content) in (Raster, Scaled) else content

@@ -1,0 +1,220 @@
+"""The results of known calls, while nothing but further known calls has had them."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from stoker.arrays import Array
+from stoker.datasets.keeping import handles
+from stoker.datasets.keeping.deferred import Deferred, real
+from stoker.datasets.keeping.packing import unpack
+from stoker.datasets.keeping.rasters import Scaled, concrete
+from stoker.datasets.keeping.shelf import Shelf
+from stoker.datasets.keeping.steps import Record, Role, Step, stand_in_for
+from stoker.errors import NoFastPath
+
+NOTHING: Any = object()
+
+
+@dataclass(slots=True)
+class Ledger:
+    """What the values of one row have in common."""
+
+    shelf: Shelf | None
+    is_check: bool = False  # whether all calls are made, and compared with what was kept
+    has_kept: bool = False
+    is_whole: bool = True  # whether each value that has left a chain is on the shelf
+    used: set[bytes] = field(default_factory=set)  # the keys of those that have left one
+    # What handles remember: by handle and name, the handle, its step, the step's key and result
+    given: dict[tuple[int, Any], tuple["Value", Step, bytes, Any]] = field(default_factory=dict)
+
+
+class Value(Deferred):
+    """A call's result. Its `key` names its content for as long as it has not been handed over.
+
+    One with a `step` was skipped, and gets its content only if that is needed. A view, and a handle
+    within a handle, has a `base`, with which it is handed over.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_content", "_is_offered", "_packed", "_views", "base", "draws"),
+        *("has_successor", "is_closed", "is_handed", "key", "ledger", "missed", "narrower"),
+        *("record", "step"),
+    )
+
+    def __init__(
+        self, ledger: Ledger, record: Record, key: bytes | None, content: Any = NOTHING
+    ) -> None:
+        self.ledger, self.record, self.key, self._content = ledger, record, key, content
+        self.step: Step | None = None
+        self.base: Value | None = None
+        self.narrower: Value | None = None  # which is kept in its place
+        self.draws: object = None  # the generators' state when it was made, if its chain can grow
+        self.missed: list[Callable[[Any], object]] = []  # what skipped calls would do to a handle
+        self.is_handed = self.is_closed = self.has_successor = self._is_offered = False
+        self._packed: Array | None = None
+        self._views: list[weakref.ref[Value]] = []
+
+    def depend_on(self, base: "Value") -> None:
+        self.base = base
+        base._views.append(weakref.ref(self))
+
+    @property
+    def owner(self) -> "Value":
+        return self if self.base is None else self.base.owner
+
+    @property
+    def narrowest(self) -> "Value":
+        owner = self.owner
+        return owner if owner.narrower is None or owner.narrower.is_handed else owner.narrower
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is still as its call left it."""
+        return not self.is_handed and not self.owner.is_closed
+
+    @property
+    def computed(self) -> Any:
+        """Its content so far, or `NOTHING`."""
+        return self._content
+
+    def real(self) -> Any:
+        if not self.is_handed:
+            owner = self.owner
+            owner.keep()
+            owner._hand_over()
+        return self._content
+
+    def spoil(self) -> None:
+        """Hand it over without keeping it, since a call may have changed it."""
+        self.owner._is_offered, self.owner.narrower = True, None
+        self.real()
+
+    def _hand_over(self) -> None:
+        content = self.concrete()
+        for view in self._live_views():  # now, before other code can reshape their base
+            view._hand_over()
+        for (_, name), (handle, step, _, given) in list(self.ledger.given.items()):
+            if handle is self and step.run(Value.concrete) is not (given := real(given)):
+                if (attribute := handles.REMEMBERED_IN.get(name)) and name == step.known.name:
+                    setattr(content, attribute, given)
+                else:
+                    content[name] = given
+        self.is_handed = True
+
+    def _live_views(self) -> list["Value"]:
+        return [view for reference in self._views if (view := reference()) is not None]
+
+    def close(self, close: Callable[[Any], object]) -> None:
+        """Close a handle, now if it is open, and else if it ever is."""
+        self.missed.append(close)
+        self.is_closed = True
+        if self._content is not NOTHING:
+            self.content()
+
+    def keep(self) -> None:
+        """Put it on the shelf, or the narrower value that it is quickly made from."""
+        value, ledger = self.narrowest, self.ledger
+        if value._is_offered or value.key is None or value.record.role != Role.FRESH:
+            return
+        value._is_offered = True
+        ledger.used.add(value.key)
+        if (shelf := ledger.shelf) is None:
+            return
+        if value._stored() is None and shelf.wants(value.key, value.record.size):
+            value._packed = shelf.keep(value.key, value.content())
+        elif value._packed is not None and ledger.is_check:
+            shelf.check(value._packed, value._content)
+        ledger.has_kept = True
+        ledger.is_whole &= value._packed is not None
+
+    def _stored(self) -> Array | None:
+        shelf = self.ledger.shelf
+        if self._packed is None and shelf is not None and self.record.role == Role.FRESH:
+            self._packed = None if self.key is None else shelf.value(self.key)
+        return self._packed
+
+    def content(self) -> Any:
+        """Return the object, or an immutable form of it, for known calls alone."""
+        if self._content is NOTHING:
+            if self.base is not None:
+                self.base.concrete()  # which makes its views if it is to be closed
+            if self._content is NOTHING:
+                self._content = self._made(is_anew=False)
+        while self.missed:
+            missed, self.missed = self.missed, []
+            for view in self._live_views() if self.is_closed else ():
+                view._open_all()
+            for call in missed:
+                call(self._content)
+        return self._content
+
+    def _open_all(self) -> None:
+        self.content()
+        for view in self._live_views():
+            view._open_all()
+
+    def concrete(self) -> Any:
+        """Return the object itself, for known calls alone."""
+        self._content = concrete(self.content())
+        return self._content
+
+    def quickest_form(self) -> Any:
+        """Return the content for a stand-in, which is spared a conversion if it has been kept."""
+        if self._packed is not None and type(self._content) is not Scaled:
+            if "mode" in self.record.facts and self.record.facts["mode"] in ("L", "RGB"):
+                return unpack(self._packed)
+        return self.content()
+
+    def _made(self, is_anew: bool) -> Any:
+        """Make the content of a skipped value. With `is_anew` it shares nothing with any other."""
+        if (packed := self._stored()) is not None:
+            return unpack(packed)
+        assert (step := self.step) is not None
+
+        def is_usable(value: Value) -> bool:
+            return not is_anew and (value.is_private or value is self.base)
+
+        def form_of(value: Value) -> Any:
+            return value.quickest_form() if is_usable(value) else value._made(is_anew=True)
+
+        def content_of(value: Value) -> Any:
+            return value.concrete() if is_usable(value) else concrete(value._made(is_anew=True))
+
+        return step.run_late(partial(compute, step, form_of, content_of))
+
+
+def compute(step: Step, form_of: Callable[[Value], Any], content_of: Callable[[Value], Any]) -> Any:
+    """Return a step's result, from its stand-in if that applies."""
+    if step.known.stand_in is not None and step.args and type(first := step.args[0]) is Value:
+        try:
+            form = form_of(first)
+            result = stand_in_for(step.known, form, step.args[1:], step.keywords)
+            if result is not form:  # for which the real call is as quick
+                return result
+        except NoFastPath:
+            pass
+    return step.run(content_of)
+
+
+class Items(Deferred):
+    """`encoding.items()`, over which a loop needs only the values."""
+
+    __slots__ = ("_get", "_handle", "_real")
+
+    def __init__(self, handle: Value, get: Callable[[str], Any]) -> None:
+        self._handle, self._get, self._real = handle, get, None
+
+    def real(self) -> Any:
+        if self._real is None:
+            self._real = self._handle.real().items()
+        return self._real
+
+    def real_members(self) -> Any:
+        if self._handle.is_handed:
+            return self.real()
+        return ((name, real(self._get(name))) for name in self._handle.record.facts["<keys>"])
+
+    members = real_members
