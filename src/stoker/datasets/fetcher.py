@@ -44,6 +44,8 @@ class Unfinished(NamedTuple):
 
 Read = Callable[[], list[Finished | Unfinished]]  # reads one job, and has an item for each batch
 
+Filling = Callable[[], AbstractContextManager[None]]  # in which a thread allocates a batch's memory
+
 
 class FetchOptions(NamedTuple):
     """What a fetcher needs to know of its loader."""
@@ -114,7 +116,7 @@ class Fetcher(Protocol):
         """
         raise TypeError(f"{type(self).__name__} has no read stage")
 
-    def preview(self, jobs: Iterator[Job]) -> Iterator[Job]:
+    def preview(self, jobs: Iterator[Job], filling: Filling) -> Iterator[Job]:
         """Return the same one-batch jobs, of which it may take some early to see what is coming.
 
         It is called only if the order is known ahead, and there is no worker and no read stage.

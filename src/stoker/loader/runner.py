@@ -1,7 +1,7 @@
 """Runs the jobs of any fetcher: reads ahead, finishes on workers, replaces bad rows and pins."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, repeat
@@ -45,7 +45,7 @@ class Runner:
         errors: list[Finished] = []
         jobs, workers = _until_error(jobs, errors), self.workers
         if knows_order and not workers.options.number and fetcher.traits.read_cost is None:
-            jobs = fetcher.preview(jobs)
+            jobs = fetcher.preview(jobs, self.pinner.filling if self.pinner else nullcontext)
         items = self._read(fetcher, jobs, jobs_ahead)
         if workers.options.number and not fetcher.traits.runs_users_code:
             workers = Threads(WorkerOptions(pinner=self.pinner))

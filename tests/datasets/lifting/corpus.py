@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from PIL import Image
 from PIL.Image import open as open_image
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import ConcatDataset, Dataset, Subset, get_worker_info
 from torchvision import datasets
 from torchvision import transforms as T
 from torchvision.transforms import functional as TF
@@ -961,3 +961,179 @@ class DroppedAndCast(FrameWithText):
 class LoadedToADevice(Data):
     def __getitem__(self, i):
         return (torch.load(self.root / f"{i}.pt", map_location=torch.device("cpu")),)
+
+
+@lifted
+class CheckedPaths(Data):
+    def __getitem__(self, i):
+        path = self.paths[i]
+        if not os.path.exists(path) or not Path(path).is_file():
+            raise FileNotFoundError(path)
+        assert os.path.isfile(path) and Path(path).exists(), path
+        image = Image.open(path, mode="r").convert("RGB")
+        return self.transform(image), os.path.exists(self.root / f"{i + 7}.npy")
+
+
+@trap
+class FallbackPaths(Data):
+    def __getitem__(self, i):
+        path = self.root / f"{i + 3}.npy"
+        if not os.path.isfile(path):
+            path = self.root / "0.npy"
+        return np.load(path)
+
+
+@trap
+class OpenedInAnotherWay(Data):
+    def __getitem__(self, i):
+        image = Image.open(self.paths[i], formats="r") if i % 2 else Image.open(self.paths[i], "w")
+        return self.transform(image)
+
+
+@lifted
+class BothTransforms(Data):
+    def __getitem__(self, i):
+        return self.transforms(Image.open(self.paths[i], "r").convert("RGB"), self.labels[i])
+
+    def __init__(self, root):
+        super().__init__(root)
+        target = T.Lambda(lambda label: label + 1)
+        self.transforms = datasets.vision.StandardTransform(self.transform, target)
+
+
+class Scale:
+    def __call__(self, x):
+        return x * SCALE
+
+
+@lifted
+class Lambdas(Data):
+    steps = T.Compose(
+        [
+            T.Lambda(lambda image: image if image.mode == "RGB" else image.convert("RGB")),
+            T.RandomResizedCrop(8),
+            T.Compose([T.ToTensor(), v2.Lambda(lambda x: x * 2 - 1)]),
+            Scale(),
+            lambda x: x[:2],
+            T.CenterCrop(6),
+        ]
+    )
+
+    def __getitem__(self, i):
+        return (self.steps(Image.open(self.root / f"{i}.png")),)
+
+
+@lifted
+class ConvertedByAnExpression(Data):
+    def __getitem__(self, i):
+        image = Image.open(self.root / f"{i}.png")
+        return (TF.to_tensor(image.convert("L") if image.mode != "L" else image),)
+
+
+@trap
+class LambdaInPlace(Data):
+    double = T.Compose([T.Lambda(lambda x: x.mul_(2))])
+
+    def __getitem__(self, i):
+        return self.double(self.t[i])
+
+
+@trap
+class LambdaThatDraws(Lambdas):
+    steps = T.Compose([Lambdas.steps, T.Lambda(lambda x: x + torch.rand(1))])
+
+
+@trap
+class LambdaBetweenDraws(Lambdas):
+    steps = T.Compose([Lambdas.steps, T.RandomCrop(4)])
+
+
+@trap
+class LambdaForSomeTypes(Data):
+    of_arrays = v2.Lambda(lambda x: x * 2, np.ndarray)
+    of_all = v2.Lambda(lambda x: x * 2)
+
+    def __getitem__(self, i):
+        return self.of_arrays(self.t[i]) if i < 7 else self.of_all((self.t[i],))[0]
+
+
+class Wide(Data):
+    def __init__(self, root):
+        super().__init__(root)
+        self.wide = pd.DataFrame(np.arange(ROWS * 300).reshape(ROWS, 300) % 256).add_prefix("c")
+        self.many, self.some = list(self.wide.columns[1:]), self.wide.columns[3:9]
+        self.frame = self.frame.assign(name=self.names)
+
+
+@lifted
+class ListsOfColumns(Wide):
+    def __getitem__(self, i):
+        row, mixed = self.wide.iloc[i], self.frame.iloc[i]
+        return (
+            row[self.many].values.astype("u1"),
+            self.wide.loc[i, self.some].to_numpy("f4"),
+            self.wide[self.some].iloc[i].values,
+            row.loc[self.some].values,
+            torch.tensor(row[self.some].tolist()),
+            mixed[["a", "b"]].to_numpy().astype("f4"),
+            torch.tensor(mixed[["b", "y"]].to_list()),
+            mixed.values.tolist(),
+        )
+
+
+@trap
+class LabelsThatAreNoPositions(Wide):
+    def __getitem__(self, i):
+        return self.wide.iloc[i].loc[0]
+
+
+@lifted
+class WhitePixels(Wide):
+    def __getitem__(self, i):
+        pixels = np.asarray(self.wide.iloc[i][44:]).reshape(16, 16).astype("uint8")
+        return (FLOATS[0](Image.fromarray(pixels)),)
+
+
+def joined(mark, name, *kinds):
+    """Adds a `ConcatDataset` of these classes. All but the first give only some rows."""
+
+    def make(root):
+        first, *others = (kind(root) for kind in kinds)
+        return ConcatDataset([first, *(Subset(each, range(9, 2, -1)) for each in others)])
+
+    make.__name__ = name
+    mark(make)
+
+
+class Thumbnails(Data):
+    steps = T.Compose([T.RandomCrop(16, 3), T.ColorJitter(0.3, 0.3), *FLOATS])
+
+    def __getitem__(self, i):
+        return self.steps(Image.fromarray(self.pixels[i])), "small"
+
+
+class Centres(Data):
+    steps = T.Compose([T.CenterCrop(16), *FLOATS])
+
+    def __getitem__(self, i):
+        return self.steps(Image.open(self.paths[i]).convert("RGB")), self.names[i]
+
+
+class Singles(Data):
+    def __getitem__(self, i):
+        return self.x[i].astype("f4"), 7
+
+
+class ChannelsFirstImages(ChannelsLastImages):
+    to_floats = T.Compose([T.Resize((30, 24)), T.ToTensor()])
+
+
+joined(lifted, "JoinedPairs", Pairs, Pairs, Singles)
+joined(lifted, "JoinedDicts", Tensors, Tensors)
+joined(lifted, "JoinedDraws", Photos, Centres, Thumbnails, Photos)
+joined(lifted, "JoinedViews", TwoViews, TwoViews)
+joined(lifted, "JoinedChannelsLast", ChannelsLastImages, ChannelsLastImages)
+joined(trap, "JoinedLayouts", ChannelsLastImages, ChannelsFirstImages)
+joined(trap, "JoinedLambdas", Lambdas, Lambdas)
+joined(trap, "JoinedShapes", Pairs, Windows, Tensors)
+joined(trap, "JoinedWithAnImpureOne", Pairs, Counting)

@@ -1,5 +1,6 @@
 """Lifts one batch, and turns the sample that holds all rows into what the loader needs."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from stoker.arrays import Array, ints
 from stoker.batch.collation import collate
 from stoker.batch.nested import leaves
+from stoker.datasets.lifting.images.lifted import draw_together
 from stoker.datasets.lifting.interpreter import interpret
+from stoker.datasets.lifting.merging import interleaved, merged
 from stoker.datasets.lifting.purity import are_inert
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.semantics import Semantics, UserCall
@@ -25,41 +28,58 @@ from stoker.datasets.lifting.varying import (
     values_in,
     varies,
 )
+from stoker.datasets.lifting.wrappers import Portion
 from stoker.errors import NoFastPath
 
 
 @dataclass(frozen=True)
 class Lifted:
-    """A collated batch or a list of samples, and the steps that made it."""
+    """A collated batch or a list of samples, and the steps that made each portion of it."""
 
     batch: Any
-    trace: Trace
+    traces: list[Trace]
 
 
-def lift(dataset: Any, rows: list[Any], readers: Readers, collates: bool) -> Lifted:
-    """Run the dataset's `__getitem__` once for all rows.
+def lift(portions: list[Portion], readers: Readers, collates: bool) -> Lifted:
+    """Run each dataset's `__getitem__` once for all of its rows.
 
     Any exception means that the batch is refused. It leaves no mark but on torch's generator.
     """
-    index_types = set(map(type, rows))
-    if index_types != {int} and index_types != {np.int64}:
-        raise NoFastPath("its indices are not ints")
     readers.require("make tensors")
-    index = Stack(ints(rows), "int" if index_types == {int} else "numpy")
-    call = UserCall(type(dataset).__getitem__, [dataset, index])
-    # What NumPy would warn of refuses the batch, so that the warning comes from the user's line.
-    errors: Any = {name: "raise" for name, action in np.geterr().items() if action != "ignore"}
-    with np.errstate(**errors), Semantics(len(rows), readers) as semantics:
-        sample = interpret(call, semantics)
-        if not semantics.trace.in_bulk:
-            raise NoFastPath("nothing in it can be done in bulk")
+    positions = [portion.positions for portion in portions]
+    with raising_for_warnings(), ExitStack() as stack:
+        steps, samples = [], []
+        for portion in portions:
+            among = ints(portion.positions) if len(portions) > 1 else None
+            steps.append(stack.enter_context(Semantics(len(portion.rows), readers, among)))
+            samples.append(interpret(call_for(portion), steps[-1]))
+            if not steps[-1].trace.in_bulk:
+                raise NoFastPath("nothing in it can be done in bulk")
+        draw_together([semantics.images.batch for semantics in steps])
         if collates:
             readers.require("collate")
-            batch = _collated(sample, len(rows), [])
+            sample = merged(samples, positions) if len(portions) > 1 else samples[0]
+            batch = _collated(sample, sum(map(len, positions)), [])
         else:
-            batch = _samples(sample, len(rows))
-        semantics.images.finish()
-    return Lifted(batch, semantics.trace)
+            batch = interleaved(list(map(_samples, samples, map(len, positions))), positions)
+        for semantics in steps:
+            semantics.images.finish()
+    return Lifted(batch, [semantics.trace for semantics in steps])
+
+
+def raising_for_warnings() -> np.errstate:
+    """What NumPy would warn of refuses the batch, so that the user's own line gives the warning."""
+    errors: Any = {name: "raise" for name, action in np.geterr().items() if action != "ignore"}
+    return np.errstate(**errors)
+
+
+def call_for(portion: Portion) -> UserCall:
+    """Return the call of `__getitem__` whose index stands for all rows."""
+    index_types = set(map(type, portion.rows))
+    if index_types != {int} and index_types != {np.int64}:
+        raise NoFastPath("its indices are not ints")
+    index = Stack(ints(portion.rows), "int" if index_types == {int} else "numpy")
+    return UserCall(type(portion.dataset).__getitem__, [portion.dataset, index])
 
 
 def _collated(value: Any, count: int, taken: list[Array], sequence: type = list) -> Any:

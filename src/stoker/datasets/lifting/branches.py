@@ -1,4 +1,4 @@
-"""Recognises the `if` statements that can be lifted although rows take different branches."""
+"""Recognises the conditions that can be lifted although rows take different branches."""
 
 import ast
 
@@ -9,9 +9,20 @@ def image_converted_if_needed(node: ast.If) -> str | None:
     Converting every image gives the same pixels, and lets a batch have files of several modes.
     """
     match node.test:
-        case ast.Compare(ast.Attribute(ast.Name(name)), _, [ast.Constant(mode)]):
+        case ast.Compare(ast.Attribute(ast.Name(name), "mode"), _, [ast.Constant(mode)]):
             idiom = f"if {name}.mode != {mode!r}:\n    {name} = {name}.convert({mode!r})"
             return name if ast.unparse(node) == idiom else None
+    return None
+
+
+def conversion_if_needed(node: ast.IfExp) -> tuple[str, ast.expr] | None:
+    """Return the variable and the call of `image if image.mode == m else image.convert(m)`."""
+    match node.test:
+        case ast.Compare(ast.Attribute(ast.Name(name), "mode"), [op], [ast.Constant(mode)]):
+            same, other = (node.body, node.orelse)[:: 1 if isinstance(op, ast.Eq) else -1]
+            texts = ast.unparse(same), ast.unparse(other)
+            if isinstance(op, ast.Eq | ast.NotEq) and texts == (name, f"{name}.convert({mode!r})"):
+                return name, other
     return None
 
 

@@ -10,6 +10,7 @@ import torch
 from stoker.datasets.lifting import attributes, frames, purity, trace
 from stoker.datasets.lifting.hdf5 import is_h5py, is_h5py_class
 from stoker.datasets.lifting.images.calls import made_transform
+from stoker.datasets.lifting.images.composing import as_chain
 from stoker.datasets.lifting.images.lifted import LiftedImages
 from stoker.datasets.lifting.purity import is_any
 from stoker.datasets.lifting.semantics import Method, Semantics, UserCall
@@ -17,12 +18,13 @@ from stoker.datasets.lifting.varying import CONTAINERS, Each, Stack, Varying, ro
 from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
 from stoker.usercode.libraries import is_library
+from stoker.usercode.source import source_of
 
 Keywords = dict[str, Any]
 
 
 def call(semantics: Semantics, function: Any, args: list[Any], keywords: Keywords) -> Any:
-    """Return the result of `function(*args, **keywords)`, or a `UserCall`."""
+    """Return the result of `function(*args, **keywords)`, or a `UserCall` or `Chain`."""
     if isinstance(function, Method):
         return _call_method(semantics, function, args, keywords)
     if isinstance(function, Varying):
@@ -41,7 +43,9 @@ def call(semantics: Semantics, function: Any, args: list[Any], keywords: Keyword
         return semantics.apply(name, function, args, keywords)
     if isinstance(function, types.FunctionType | types.MethodType):
         return UserCall(function, args, keywords)
-    if isinstance(function, type | torch.nn.Module) or is_library(type(function).__module__):
+    # Some classes of the libraries have their source followed, such as `StandardTransform`.
+    is_closed = is_library(type(function).__module__) and not source_of(type(function).__call__)
+    if isinstance(function, type | torch.nn.Module) or is_closed:
         raise NoFastPath(f"it calls {registry.name_of(function)}")
     return UserCall(attributes.special_method(function, "__call__"), args, keywords)
 
@@ -63,9 +67,13 @@ def _call_for_images(
     if (transform := made_transform(function, args, keywords)) is not None:
         return transform
     images: Varying | None
-    if registry.is_from_library(function) and len(args) == 1 and not keywords:
-        images = semantics.images.transformed(function, args[0])
-        semantics.trace.add(trace.TRANSFORMS, list(map(type, registry.flattened(function))))
+    is_transform = registry.is_from_library(function) or type(function) is registry.Composed
+    if is_transform and len(args) == 1 and not keywords:
+        parts = tuple(registry.flattened(function))
+        if (chain := as_chain(parts, args[0])) is not None:
+            return chain
+        images = semantics.images.transformed(registry.Composed(parts), args[0])
+        semantics.trace.add(trace.TRANSFORMS, list(map(type, parts)))
     elif (images := semantics.images.function(function, args, keywords)) is None:
         return None
     elif isinstance(paths := args[0], Each):  # it opens files
@@ -85,7 +93,7 @@ def _read_file(semantics: Semantics, function: Any, args: list[Any], keywords: K
         semantics.readers.require("load files")
         semantics.trace.add(trace.TORCH_FILES if function is torch.load else trace.NUMPY_FILES)
         paths = semantics.row_by_row(os.fspath, args[0]).items
-        return semantics.readers.saved.read(function, paths, keywords)
+        return semantics.readers.saved.read(function, paths, keywords, semantics.readers.ahead)
     if is_h5py_class(function, "File") and not varies(args) and purity.are_inert(args):
         if all(mode == "r" for mode in (*args[1:], keywords.get("mode", "r"))):
             semantics.trace.add(trace.HDF5_FILE)

@@ -7,6 +7,7 @@ depends on it, and a convolution picks its algorithm by it.
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ import torch
 from torch.utils.data import default_collate
 
 from stoker.batch import generators, nested
+from stoker.datasets.equality import identical
 from stoker.datasets.lifting.batches import lift
-from stoker.datasets.lifting.equality import identical
+from stoker.datasets.lifting.merging import interleaved
 from stoker.datasets.lifting.readers import Readers
+from stoker.datasets.lifting.wrappers import Portion
 from stoker.errors import NoFastPath
 from stoker.runtime.notices import notice
 
@@ -46,16 +49,30 @@ class Check:
         return [_ordered_like(sample, self.example[0]) for sample in batch]
 
 
-def run_check(
-    dataset: Any, rows: list[Any], readers: Readers, collates: bool, layouts: list[object]
-) -> Check:
-    """Fetch the rows in both ways, and raise `NoFastPath` unless the results can be made alike."""
+def in_users_order(batch: Any, portions: list[Portion], checks: list[Check]) -> Any:
+    """Lay a batch out as the user's would be. It has a check for each of its portions."""
+    if len(checks) == 1 or all(check.example is None for check in checks):
+        return checks[0].in_users_order(batch)
+    if not checks[0].collates:
+        positions = [portion.positions for portion in portions]
+        pairs = zip(checks, positions, strict=True)
+        samples = [check.in_users_order([batch[n] for n in chosen]) for check, chosen in pairs]
+        return interleaved(samples, positions)
+    if any(_strides_in(check.example) != _strides_in(checks[0].example) for check in checks):
+        raise NoFastPath("the members of its ConcatDataset lay out their samples differently")
+    return checks[0].in_users_order(batch)
+
+
+def run_check(portion: Portion, readers: Readers, collates: bool, layouts: list[object]) -> Check:
+    """Fetch a few rows in both ways, and raise `NoFastPath` unless they can be made alike."""
+    dataset, rows = portion.dataset, list(islice(cycle(portion.rows), FEW_ROWS))
+    few = [Portion(dataset, rows, list(range(FEW_ROWS)))]
 
     def as_written() -> Any:
         samples = [dataset[row] for row in rows]
         return default_collate(samples) if collates else samples
 
-    ours, our_states = _with_random_states(lambda: lift(dataset, rows, readers, collates).batch)
+    ours, our_states = _with_random_states(lambda: lift(few, readers, collates).batch)
     theirs, their_states = _with_random_states(as_written)
     if not identical(ours, theirs) or not identical(our_states, their_states):
         notice(

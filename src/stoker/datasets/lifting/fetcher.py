@@ -9,6 +9,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,14 +17,19 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from stoker.datasets import guards
-from stoker.datasets.fetcher import Fetcher, FetchOptions
+from stoker.datasets.fetcher import Fetcher, FetchOptions, Filling
+from stoker.datasets.keeping import report
+from stoker.datasets.keeping.known import KnownFunctions
+from stoker.datasets.keeping.rows import Rows
+from stoker.datasets.keeping.warming import warm_up
 from stoker.datasets.lifting.batches import Lifted, lift
-from stoker.datasets.lifting.checks import FEW_ROWS, Check, run_check
+from stoker.datasets.lifting.checks import FEW_ROWS, Check, in_users_order, run_check
 from stoker.datasets.lifting.history import History, reason_for
 from stoker.datasets.lifting.readers import Readers
-from stoker.datasets.lifting.stacking import with_quick_stacking
+from stoker.datasets.lifting.rehearsals import Rehearsals
+from stoker.datasets.lifting.scouting import scout
 from stoker.datasets.lifting.trace import Trace
+from stoker.datasets.lifting.wrappers import Portion, portions_of
 from stoker.datasets.plain import PlainFetcher
 from stoker.order.jobs import Job
 from stoker.usercode.source import source_of
@@ -38,7 +44,7 @@ def fetcher_for(
     dataset: Any, options: FetchOptions, obstacle: str, previous: Fetcher | None
 ) -> PlainFetcher:
     """Return a `LiftingFetcher` if one could be of use. `previous` is the last epoch's fetcher."""
-    inner = _without_subsets(dataset, [])[0]
+    inner = _without_subsets(dataset)
     # Threads share the global generators, and a lifted batch takes all of its draws at once.
     if options.threads or getattr(inner, "__getitems__", None):
         return PlainFetcher(dataset, options, obstacle)
@@ -58,15 +64,18 @@ class LiftingFetcher(PlainFetcher):
         super().__init__(dataset, options, obstacle)
         self.history = history
         self._collates = options.users_collate is None
+        scouting = None if options.processes or data.get_worker_info() else partial(scout, dataset)
+        self._by_row = Rows(history.experience, options.items, scouting)
         if not self._collates:
-            self.collate_fn = with_quick_stacking(self.collate_fn)
+            self.collate_fn = self._by_row.collate_with(self.collate_fn)
         self._readers = Readers(options.items, history.hdf5, history.saved)
         self._rows = 0  # in this epoch
-        self._check: Check | None = None
+        self._checks: dict[int, Check] = {}  # by the id of the dataset
         self._coming: deque[Job] = deque()
+        self._rehearsals: Rehearsals | None = None  # unless the coming batches can be seen
         if options.processes and not history.is_warm:
             self._warm_up()
-        if history.may_open_images:
+        if history.may_open_images or history.experience.may_gain:
             self.traits = self.traits._replace(keeps_items=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,17 +88,26 @@ class LiftingFetcher(PlainFetcher):
         self.history.is_warm, self.history.may_open_images = True, False
         with suppress(Exception):
             self.history.may_open_images = self._try([0] * FEW_ROWS).opens_images
+            return
+        with suppress(Exception):
+            warm_up(self.dataset, self.options.collate_fn, self.history.experience.copies)
 
-    def preview(self, jobs: Iterator[Job]) -> Iterator[Job]:
+    def preview(self, jobs: Iterator[Job], filling: Filling) -> Iterator[Job]:
+        self._readers.ahead.filling = filling
+        self._rehearsals = Rehearsals(self._readers, self.options.seeds_global_generators)
         # The first job is taken by itself, so that `next(iter(loader))` pays for no more.
         if (first := next(jobs, None)) is None:
             return
         yield first
         coming, depth = self._coming, max(2, math.ceil(_ROWS_AHEAD / len(first.index)))
         coming.extend(islice(jobs, depth))
-        while coming:
-            coming.extend(islice(jobs, 1))
-            yield coming.popleft()
+        try:
+            while coming:
+                coming.extend(islice(jobs, 1))
+                yield coming.popleft()
+        finally:  # the loader keeps its fetcher after a loop has stopped early
+            self._readers.ahead.end_batch()
+            self._by_row.end_epoch()
 
     @property
     def upcoming(self) -> list[list[Any]]:
@@ -99,17 +117,36 @@ class LiftingFetcher(PlainFetcher):
         """
         return [job.index for job in self._coming]
 
+    def finish(self, job: Job, so_far: Any) -> Any:
+        if (rehearsals := self._rehearsals) is None:
+            return super().finish(job, so_far)
+        rehearsals.begin_batch()
+        try:
+            batch = super().finish(job, so_far)
+        finally:
+            is_worth_it = rehearsals.end_batch()
+        if is_worth_it and self._coming:
+            with self.options.seeded(coming := self._coming[0]):
+                rehearsals.rehearse(self.dataset, coming.index)
+        return batch
+
     def fetch(self, index: Any) -> Any:
         index = list(index)
         self._rows += len(index)
         if not self.history.begin_batch(len(index)) or (lifted := self._attempt(index)) is None:
-            return super().fetch(index)
+            is_cheap = self.history.rows < _CHEAP_ROWS and _holds_only_arrays(self.dataset)
+            by_row = partial(self._by_row.samples, self.dataset, index, lambda: self.upcoming)
+            samples = None if is_cheap else by_row()
+            return super().fetch(index) if samples is None else self.collate_fn(samples)
         return lifted.batch if self._collates else self.collate_fn(lifted.batch)
 
     def _attempt(self, index: list[Any]) -> Lifted | None:
         """Return the batch if lifting pays and succeeds, and else leave no mark."""
         try:
-            return self._lift_and_check(index) if self._pays(index) else None
+            if not self._pays(index):
+                return None
+            portions = portions_of(self.dataset, index)
+            return self._lift_and_check(portions) if self._pays_for(portions) else None
         except Exception as error:  # the user's own code gets further, or raises what they expect
             self.history.note_refusal(error)
             return None
@@ -121,53 +158,59 @@ class LiftingFetcher(PlainFetcher):
                 return False
             history.trial = self._try(index[:FEW_ROWS])
             history.may_open_images = history.trial.opens_images
-        trial = history.trial
-        check = _CHECK_MICROSECONDS + trial.per_batch + FEW_ROWS * trial.saved_per_row
-        # The epoch may end with this batch, so its rows so far must be worth two checks.
-        return len(index) >= trial.least_batch_size and self._rows >= trial.rows_to_save(2 * check)
+        return self._is_worth(len(index), datasets=1)
+
+    def _pays_for(self, portions: list[Portion]) -> bool:
+        """Each member of a `ConcatDataset` is lifted and checked by itself."""
+        datasets = len(self._checks.keys() | {id(portion.dataset) for portion in portions})
+        return self._is_worth(sum(len(each.rows) for each in portions) / len(portions), datasets)
+
+    def _is_worth(self, size: float, datasets: int) -> bool:
+        trial = self.history.trial
+        assert trial is not None
+        checks = datasets * (_CHECK_MICROSECONDS + trial.per_batch + FEW_ROWS * trial.saved_per_row)
+        # The epoch may end with this batch, so its rows so far must be worth twice its checks.
+        return size >= trial.least_batch_size and self._rows >= trial.rows_to_save(2 * checks)
 
     def _try(self, index: list[Any]) -> Trace:
         state = torch.get_rng_state()
         try:
-            return self._lift(index).trace
+            traces = lift(portions_of(self.dataset, index), self._readers, self._collates).traces
+            return max(traces, key=lambda trace: trace.least_batch_size)
         finally:
             torch.set_rng_state(state)
 
-    def _lift(self, index: list[Any]) -> Lifted:
-        if type(self.dataset) is data.Subset:
-            guards.check_code(data.Subset)
-        return lift(*_without_subsets(self.dataset, index), self._readers, self._collates)
-
-    def _lift_and_check(self, index: list[Any]) -> Lifted:
+    def _lift_and_check(self, portions: list[Portion]) -> Lifted:
         state = torch.get_rng_state()
         try:
-            lifted = self._lift(index)
+            lifted = lift(portions, self._readers, self._collates)
             # Only now is the function known to be pure, so that calling it leaves no mark.
-            check = self._check_for(index, lifted.trace.layouts)
-            lifted = Lifted(check.in_users_order(lifted.batch), lifted.trace)
+            checks = list(map(self._check_for, portions, lifted.traces))
+            lifted = Lifted(in_users_order(lifted.batch, portions, checks), lifted.traces)
         except Exception:
             torch.set_rng_state(state)
             raise
         self.history.refusals = 0
+        if self._rehearsals is not None:
+            self._rehearsals.note_lifted(lifted.traces)
         return lifted
 
-    def _check_for(self, index: list[Any], layouts: list[object]) -> Check:
-        if self._check is None or self._check.layouts != layouts or self.history.is_review_due:
-            dataset, rows = _without_subsets(self.dataset, index[:FEW_ROWS])
-            self._check = run_check(dataset, rows, self._readers, self._collates, layouts)
-        return self._check
+    def _check_for(self, portion: Portion, trace: Trace) -> Check:
+        check = self._checks.get(key := id(portion.dataset))
+        if check is None or check.layouts != trace.layouts or self.history.is_review_due:
+            self._checks[key] = run_check(portion, self._readers, self._collates, trace.layouts)
+        return self._checks[key]
 
     def describe(self) -> str:
         """Say how the first row would be fetched. None of the user's code is called."""
-        plain = "Its __getitem__ takes the plain path, a row at a time."
         if self.history.has_given_up:
-            return f"{plain} {self.history.last_refusal}."
+            return self._describe_rows(self.history.last_refusal)
         try:
             trace = self._try([0] * FEW_ROWS)  # the dataset may have no length, or only one row
         except Exception as error:
-            return f"{plain} {reason_for(error)}."
+            return self._describe_rows(reason_for(error))
         if trace.least_batch_size == math.inf:
-            return f"{plain} The reason: too little of it can be done in bulk."
+            return self._describe_rows("The reason: too little of it can be done in bulk")
         least, in_bulk = math.ceil(trace.least_batch_size), ", ".join(sorted(trace.in_bulk))
         sizes = f" of {least} rows or more" if least > 1 else ""
         text = f"Its __getitem__ is lifted to whole batches{sizes}, with these in bulk: {in_bulk}."
@@ -175,12 +218,20 @@ class LiftingFetcher(PlainFetcher):
             text += f" The last batches ran as written. {self.history.last_refusal}."
         return text
 
+    def _describe_rows(self, reason: str) -> str:
+        text = f"Its __getitem__ takes the plain path, a row at a time. {reason}."
+        if lines := self.history.experience.lines(self.dataset):
+            return f"{text}\n{report.describe(lines)}"
+        reads = scout(self.dataset, [0], KnownFunctions().is_reader)
+        if readers := ", ".join(dict.fromkeys(function.__name__ for function, _ in reads)):
+            text += f"\nWhat it reads with {readers} can be kept."
+        return f"{text}\nAfter an epoch, this shows by line what was kept, and where the time goes."
 
-def _without_subsets(dataset: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+
+def _without_subsets(dataset: Any) -> Any:
     while type(dataset) is data.Subset:
-        rows = [dataset.indices[row] for row in rows]
         dataset = dataset.dataset
-    return dataset, rows
+    return dataset
 
 
 def _has_source(dataset: object) -> bool:
@@ -192,6 +243,6 @@ def _has_source(dataset: object) -> bool:
 
 def _holds_only_arrays(dataset: Any) -> bool:
     """Whether its attributes are arrays and numbers, which suggests that its rows are cheap."""
-    attributes = getattr(_without_subsets(dataset, [])[0], "__dict__", {})
+    attributes = getattr(_without_subsets(dataset), "__dict__", {})
     kinds = set(map(type, attributes.values())) - {type(None), bool, int, float}
     return bool(kinds) and kinds <= _ARRAYS

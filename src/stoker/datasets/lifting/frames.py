@@ -15,17 +15,25 @@ from stoker.arrays import Ints
 from stoker.batch.box import positions
 from stoker.batch.tensors import is_numeric
 from stoker.datasets.lifting.array_rules import row_index
-from stoker.datasets.lifting.purity import are_inert, is_inert
-from stoker.datasets.lifting.varying import Each, Stack, Varying, as_indices, varies
+from stoker.datasets.lifting.purity import is_inert
+from stoker.datasets.lifting.varying import MOST_ITEMS, Each, Stack, Varying, as_indices, varies
 from stoker.errors import NoFastPath
 
-METHODS = ("to_numpy", "astype", "drop")
+METHODS = ("to_numpy", "astype", "drop", "tolist", "to_list")
 
 
 def is_frame(value: object) -> bool:
     """Whether a value is exactly a `DataFrame` or a `Series`. This does not import pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and type(value) in (pandas.DataFrame, pandas.Series)
+
+
+def _is_key(key: Any) -> bool:
+    """Whether indexing by it runs none of the user's code. A list of names may have any length."""
+    pandas = sys.modules["pandas"]
+    if type(key) in (pandas.Index, pandas.RangeIndex, np.ndarray) and key.ndim == 1:
+        key = key.tolist()
+    return (type(key) is list and set(map(type, key)) <= {str, int}) or is_inert(key)
 
 
 class FrameValue(Varying):
@@ -55,7 +63,7 @@ class _WholeFrame(FrameValue):
     def item(self, key: Any) -> Any:
         if self.frame.ndim == 1:
             return _Indexer(self.frame, self.frame, "loc").item(key)
-        return self.frame[key] if is_inert(key) else self.refuse()
+        return self.frame[key] if _is_key(key) else self.refuse()
 
     def attribute(self, name: str) -> Any:
         frame = self.frame
@@ -79,7 +87,7 @@ class _Indexer(FrameValue):
 
     def item(self, key: Any) -> Any:
         rows, *columns = key if type(key) is tuple else [key]
-        if varies(columns) or not is_inert(columns):
+        if varies(columns) or not all(map(_is_key, columns)):
             raise NoFastPath("it picks a frame's columns by something that varies")
         if not varies(rows):
             return self.real[key] if is_inert(rows) else self.refuse()
@@ -132,7 +140,7 @@ class FrameRows(FrameValue):
 
     def item(self, key: Any, by_position: bool = False) -> Varying:
         """`row[key]` or `row.iloc[key]`."""
-        if varies(key) or not is_inert(key):
+        if varies(key) or not _is_key(key):
             raise NoFastPath("it picks from a frame's row by something that varies")
         example = (self.example.iloc if by_position else self.example)[key]
         if is_frame(example):
@@ -144,8 +152,8 @@ class FrameRows(FrameValue):
         if name == "values":
             is_mixed = self.example.dtype == object
             return MixedValues(self) if is_mixed else self.values(lambda row: row.values)
-        if name == "iloc":
-            return _RowIndexer(self)
+        if name in ("iloc", "loc"):
+            return _RowIndexer(self, name == "iloc")
         return self.refuse() if hasattr(type(self.example), name) else self.item(name)
 
     def values(self, convert: Callable[[Any], Any]) -> Stack:
@@ -177,12 +185,16 @@ class FrameRows(FrameValue):
 
 @dataclass(eq=False)
 class _RowIndexer(FrameValue):
-    """`row.iloc`."""
+    """`row.iloc` or `row.loc`."""
 
     row: FrameRows
+    by_position: bool
 
     def item(self, key: Any) -> Varying:
-        return self.row.item(key, by_position=True)
+        # `row[0]` falls back on the position, and `row.loc[0]` raises.
+        if not self.by_position and not varies(key) and _is_key(key):
+            self.row.example.loc[key]
+        return self.row.item(key, self.by_position)
 
 
 @dataclass(eq=False)
@@ -196,7 +208,8 @@ class FrameWindows(FrameValue):
 
     def item(self, key: Any) -> "FrameWindows":
         """`window[key]`, for the name of a column or a list of names."""
-        if not all(type(name) is str for name in (key if type(key) is list else [key])):
+        is_many = _is_key(key) and np.ndim(key) == 1 and type(key) is not tuple
+        if not all(type(name) is str for name in (key if is_many else [key])):
             raise NoFastPath("it picks from a frame's window by something other than names")
         return FrameWindows(self.frame[key], self.size)
 
@@ -235,12 +248,19 @@ class _CastRows(FrameValue):
         return self.stack if name == "values" else self.refuse()
 
 
-def call_method(owner: FrameValue, name: str, args: list[Any], keywords: dict[str, Any]) -> Varying:
+def call_method(owner: FrameValue, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
     """Call one of `METHODS`. Each takes one option at most: a type, or the labels to drop."""
     options = [*args, *keywords.values()]
-    if len(options) > 1 or keywords.keys() - {"dtype", "labels"} or not are_inert(options):
+    if len(options) > 1 or keywords.keys() - {"dtype", "labels"} or not all(map(_is_key, options)):
         raise NoFastPath(f"it calls {name} on {owner.what}, with unusual options")
     match owner, name:
+        case FrameRows() as row, "to_numpy" if not options:
+            return row.attribute("values")
+        case (FrameRows() as row, "tolist" | "to_list") | (MixedValues(row), "tolist"):
+            if not options and row.example.dtype != object:
+                return Each(row.values(lambda each: each.values).array.tolist())
+            if not options and len(row.example) <= MOST_ITEMS:
+                return unpacked(row)
         case ((FrameRows() | FrameWindows()) as rows, "to_numpy"):
             return rows.values(lambda each: each.to_numpy(*args, **keywords))
         case FrameRows(frame, found, example), "drop":

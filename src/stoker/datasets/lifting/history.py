@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stoker.datasets.keeping.rows import Experience
 from stoker.datasets.lifting.checks import DifferentValues
 from stoker.datasets.lifting.hdf5 import Hdf5Sources
 from stoker.datasets.lifting.saved_files import SavedFiles
@@ -19,6 +20,7 @@ class History:
 
     hdf5: Hdf5Sources = field(default_factory=Hdf5Sources)
     saved: SavedFiles = field(default_factory=SavedFiles)
+    experience: Experience = field(default_factory=Experience)  # of the rows that are not lifted
     batches: int = 0
     rows: int = 0
     trial: Trace | None = None

@@ -19,6 +19,7 @@ import numpy as np
 from stoker.datasets.lifting import branches, calls, frames
 from stoker.datasets.lifting.attributes import Super
 from stoker.datasets.lifting.images.calls import OpenFiles
+from stoker.datasets.lifting.images.composing import Chain
 from stoker.datasets.lifting.images.lifted import LiftedImages
 from stoker.datasets.lifting.purity import is_any
 from stoker.datasets.lifting.semantics import Method, Semantics, UserCall
@@ -254,6 +255,9 @@ class Scope:
             case ast.Compare():
                 return self._compare_all(node)
             case ast.IfExp(test):
+                name, conversion = branches.conversion_if_needed(node) or ("", node)
+                if isinstance(self.variables.get(name), LiftedImages):
+                    return self._value(conversion)
                 return self._chosen(node, semantics.truth(self._value(test)))
             case ast.JoinedStr(pieces):
                 return semantics.row_by_row(lambda *texts: "".join(texts), *self._values(pieces))
@@ -303,6 +307,11 @@ class Scope:
         """Return the result of a step, after interpreting it if it is a call of the user's code."""
         if isinstance(result, UserCall):
             return interpret(result, self.semantics, self.depth + 1, type(self))
+        if isinstance(result, Chain):
+            value = result.value
+            for function in result.functions:
+                value = self._follow(self._apply(function, [value], {}))
+            return value
         return result
 
     def _call(self, node: ast.Call) -> Any:

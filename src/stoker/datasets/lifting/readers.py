@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from stoker.datasets import guards
+from stoker.datasets.lifting.ahead import ReadsAhead
 from stoker.datasets.lifting.hdf5 import Hdf5Sources
 from stoker.datasets.lifting.images.exact import ExactPlans
 from stoker.datasets.lifting.saved_files import SavedFiles
@@ -18,6 +19,7 @@ class Readers:
     saved: SavedFiles
     # These last one epoch, since a transform's class may be patched before the next.
     plans: ExactPlans = field(default_factory=ExactPlans)
+    ahead: ReadsAhead = field(default_factory=ReadsAhead)
     _held: set[guards.Task] = field(default_factory=set)
 
     def require(self, *tasks: guards.Task) -> None:

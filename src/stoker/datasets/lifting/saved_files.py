@@ -5,8 +5,9 @@ file is read only if all of its bytes but those of its numbers are the same, so 
 have given the same again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 from stoker.arrays import Array
 from stoker.batch import buffers
+from stoker.datasets.lifting.ahead import COPIED_BYTES, ReadsAhead, absolute
 from stoker.datasets.lifting.varying import (
     CONTAINERS,
     MOST_ITEMS,
@@ -31,6 +33,7 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _MOST_EXAMPLES = 4
+_OPEN_MICROSECONDS = 8
 _OPTIONS = {"map_location", "weights_only", "allow_pickle"}
 
 
@@ -42,28 +45,44 @@ class _Example:
     loaded: Any
 
 
+@dataclass(frozen=True)
+class _Read:
+    stacks: Any
+    file_size: int
+
+
 @dataclass
 class SavedFiles:
     """Remembers a few examples for each way of calling `load`."""
 
     _examples: dict[tuple[object, str], list[_Example]] = field(default_factory=dict)
 
-    def read(self, load: Callable[..., Any], paths: list[str], keywords: dict[str, Any]) -> Any:
+    def read(
+        self,
+        load: Callable[..., Any],
+        paths: list[str],
+        keywords: dict[str, Any],
+        ahead: ReadsAhead,
+    ) -> Any:
         """Return `load(path, **keywords)` for all paths, as `Stack`s in the files' structure."""
         if not all(isinstance(path, str) for path in paths) or keywords.keys() - _OPTIONS:
             raise NoFastPath("it loads something other than a path, or with unusual options")
-        examples = self._examples.setdefault((load, repr(keywords)), [])
-        names = Paths(paths)
-        for example in examples:
-            if (found := _read_like(example, names)) is not None:
-                return found
-        if len(examples) < _MOST_EXAMPLES:
+        key, names = (load, repr(keywords)), absolute(paths)
+        examples = self._examples.setdefault(key, [])
+        read = partial(_read_like_any, tuple(examples), names)
+        if ahead.is_rehearsing:
+            ahead.begin(key, [names], read)
+        ahead.refuse_in_rehearsal()
+        found = ahead.take(key, [names]) or read()
+        if found is None and len(examples) < _MOST_EXAMPLES:
             template = _template_of(load, paths[0])
             if not any(template.equals(example.template) for example in examples):
                 examples.append(_Example(template, load(paths[0], **keywords)))
-                if (found := _read_like(examples[-1], names)) is not None:
-                    return found
-        raise NoFastPath("its files differ in shape or structure")
+                found = _read_like_any(examples[-1:], names)
+        if found is None:
+            raise NoFastPath("its files differ in shape or structure")
+        ahead.count(len(paths) * (_OPEN_MICROSECONDS + found.file_size / COPIED_BYTES), len(paths))
+        return found.stacks
 
 
 def _template_of(load: Callable[..., Any], path: str) -> Template:
@@ -81,12 +100,14 @@ def _template_of(load: Callable[..., Any], path: str) -> Template:
     return template
 
 
-def _read_like(example: _Example, paths: Paths) -> Any:
-    """Return the files' values in the example's structure, or None if a file is not like it."""
-    targets = _Targets(example.template, len(paths))
-    stacks = targets.allocate(example.loaded, ())
-    is_alike = example.template.read(paths, np.arange(len(paths)), targets.arrays)
-    return stacks if is_alike.all() else None
+def _read_like_any(examples: Sequence[_Example], paths: Paths) -> _Read | None:
+    """Read the files in the structure of the first example that they are all like."""
+    for example in examples:
+        targets = _Targets(example.template, len(paths))
+        stacks = targets.allocate(example.loaded, ())
+        if example.template.read(paths, np.arange(len(paths)), targets.arrays).all():
+            return _Read(stacks, example.template.structure.file.size)
+    return None
 
 
 @dataclass

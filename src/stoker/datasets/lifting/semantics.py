@@ -8,15 +8,16 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
+from stoker.arrays import Ints
 from stoker.datasets.lifting import array_rules, attributes, frames, purity, trace
 from stoker.datasets.lifting.hdf5 import is_h5py
 from stoker.datasets.lifting.images.calls import ImageCalls
-from stoker.datasets.lifting.images.lifted import LiftedImages
+from stoker.datasets.lifting.images.lifted import ImageBatch, LiftedImages
 from stoker.datasets.lifting.readers import Readers
 from stoker.datasets.lifting.varying import (
     CONTAINERS,
@@ -51,12 +52,15 @@ class Method:
 
 
 class Semantics:
-    """Carries out the steps of one batch of `count` rows, within a `with` block."""
+    """Carries out the steps of one batch of `count` rows, within a `with` block.
 
-    def __init__(self, count: int, readers: Readers) -> None:
+    With `positions`, the rows are only those of a batch whose others come from other datasets.
+    """
+
+    def __init__(self, count: int, readers: Readers, positions: Ints | None = None) -> None:
         self.count = count
         self.readers = readers
-        self.images = ImageCalls(readers.plans, readers.items)
+        self.images = ImageCalls(readers.plans, ImageBatch(readers.items, readers.ahead, positions))
         self.trace = trace.Trace()
         self.open_files: list[Any] = []  # the h5py files that the function has opened
         self.is_relaid = False  # whether some rows lie in memory otherwise than the user's would
@@ -64,7 +68,7 @@ class Semantics:
         self._changeable: dict[int, object] = {}
         self._existing: dict[int, object] = {}
 
-    def __enter__(self) -> "Semantics":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -195,10 +199,10 @@ class Semantics:
         if is_h5py(owner, "File", "Group") and type(key) is str:
             self.readers.require("index tables")
             self.trace.add(trace.HDF5_LOOKUP)
-            return owner[key]
+            return self.readers.hdf5.look_up(owner, key)
         if is_h5py(owner, "Dataset"):
             self.readers.require("index tables")
-            return self.readers.hdf5.read(owner, key, self.trace)
+            return self.readers.hdf5.read(owner, key, self.trace, self.readers.ahead)
         if varies(key) and (gathered := array_rules.gathered(owner, key)) is not None:
             price = trace.NUMBERS_OF_ARRAY if is_immutable(gathered.stack) else trace.ROWS_OF_ARRAY
             self.trace.add(price, gathered.source_strides)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from stoker.datasets import guards
 from stoker.errors import NoFastPath
 
 _PLAIN_SEQUENCES = (list, tuple, range, np.ndarray, torch.Tensor)
@@ -27,12 +28,13 @@ def portions_of(dataset: Any, rows: list[Any]) -> list[Portion]:
 
 def _unwrap(portion: Portion) -> list[Portion]:
     dataset, rows, positions = portion
+    if type(dataset) not in (data.Subset, data.ConcatDataset):
+        return [portion]
+    guards.check_code(dataset)
     if type(dataset) is data.Subset:
         if type(indices := dataset.indices) not in _PLAIN_SEQUENCES:
             raise NoFastPath(f"the indices of its Subset are a {type(indices).__name__}")
         return _unwrap(Portion(dataset.dataset, [indices[row] for row in rows], positions))
-    if type(dataset) is not data.ConcatDataset:
-        return [portion]
     if not set(map(type, rows)) <= {int, np.int64} or min(rows, default=0) < 0:
         raise NoFastPath("the indices of its ConcatDataset are negative, or not ints")
     ends = dataset.cumulative_sizes

@@ -25,6 +25,7 @@ from stoker.media.image.stored import decode_stored
 from stoker.media.item_cache import KeptItems
 from stoker.media.medium import Header, Medium, Slices
 from stoker.runtime.notices import notice
+from stoker.runtime.threads import parallel_map
 
 MODES = ("RGB", "L", "stored")
 BYTES = np.dtype(np.uint8)
@@ -140,17 +141,20 @@ class LazyImages:
         kept: KeptItems | None,
         head: Operation | None = None,
         form: Form | None = None,
+        versions: Ints | None = None,
     ) -> None:
         self.items, self.decoder, self._kept = items, decoder, kept
         self.form = form or decoder.form
-        self.versions = items.versions()
+        self.versions = items.versions() if versions is None else versions
         self.infos: Infos | None = partial(_read_infos, items, decoder, self.versions, head)
         self._views = np.zeros((len(items), _VIEW_WORDS), np.int64)
         if kept:
             self.keys = items.keys(self.versions, f"{decoder.recipe()} then {head}")
             self._views = kept.find(self.keys, _VIEW_WORDS)
         self.sizes = self._views[:, 2:4]
+        self._results: object = None  # owns the memory of views that are not kept
         self._missing = np.flatnonzero(self._views[:, 0] == 0)
+        self.missing_bytes = int(self.versions[self._missing, 0].sum())  # of files, at the start
         if len(self._missing) and head is not None:
             self._run_head(head)
         elif len(self._missing):
@@ -171,6 +175,16 @@ class LazyImages:
         missing = self._missing[first:stop] - run.start
         views[missing], owner = self._undecoded.load(slice(first, stop), rows_needed[missing])
         return views, owner
+
+    def decode_all(self) -> None:
+        """Decode the missing images now, and whole, for a caller that has no crops yet."""
+        if not len(missing := self._missing):
+            return
+        heights = self.sizes[missing, 0]
+        runs = [slice(number, number + 2) for number in range(0, len(missing), 2)]
+        loaded = parallel_map(lambda run: self._undecoded.load(run, heights[run]), runs)
+        self._views[missing] = np.concatenate([views for views, _ in loaded])
+        self._missing, self._results = missing[:0], loaded
 
     def _run_head(self, head: Operation) -> None:
         """Decode the missing images and take them through `head`, so that none is missing."""

@@ -28,36 +28,39 @@ _ROWS_AHEAD = 64  # after about so many, the rows have drifted further than that
 
 
 class Call(NamedTuple):
-    """An operation, and the image of each row that it is applied to."""
+    """An operation, and the image of each row that it is applied to. `rows` is None for all."""
 
     operation: Operation
     images: ImageSource
+    rows: Ints | None = None
 
 
-def run_on_torchs_generator(calls: Sequence[Call]) -> list[Canvas]:
+def run_on_torchs_generator(
+    calls: Sequence[Call], generator: torch.Generator = torch.default_generator
+) -> list[Canvas]:
     """Run operations with the draws that they would get if each row made all its calls in turn."""
-    words = TorchWords()
+    words = TorchWords(generator)
     for starts in _likely_starts(calls, words):
         draws = Draws(words, starts[:-1].copy())
         canvases = [Canvas(call.images, exact=True) for call in calls]
         for call, canvas in zip(calls, canvases, strict=True):
-            call.operation.run(canvas, draws)
+            call.operation.run(canvas, draws if call.rows is None else draws[call.rows])
         if (draws.positions == starts[1:]).all():  # each row ends where the next one starts
-            torch.empty(int(starts[-1]), dtype=torch.int32).random_()  # moves the generator on
+            torch.empty(int(starts[-1]), dtype=torch.int32).random_(generator=generator)
             return canvases
     raise NoFastPath("a transform has drawn other numbers for an image than for its outline")
 
 
 class TorchWords:
-    """The words that torch's global generator will give next. Reading them does not move it.
+    """The words that a generator of torch's will give next. Reading them does not move it.
 
     They are made into numbers as torch does when its defaults are float32 and the CPU.
     """
 
     can_jump = False
 
-    def __init__(self) -> None:
-        self._generator = torch.default_generator.clone_state()
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator.clone_state()
         self._words: Array = np.empty(0, np.uint32)
         self._floats: dict[tuple[float, float], Array] = {}
 
@@ -94,7 +97,7 @@ class TorchWords:
     def _floats_at(self, positions: Ints, low: float, high: float) -> Array:
         """torch itself scales the words to the limits, since its builds round differently."""
         if (last := int(positions.max(initial=0))) >= len(self._floats.get((low, high), ())):
-            floats = torch.empty(2 * last + _LEAST_WORDS)
+            floats = torch.empty(2 * last + _LEAST_WORDS, dtype=torch.float32)
             floats.uniform_(low, high, generator=self._generator.clone_state())
             self._floats[low, high] = floats.numpy()
         return self._floats[low, high][positions]
@@ -102,20 +105,33 @@ class TorchWords:
 
 def _likely_starts(calls: Sequence[Call], words: TorchWords) -> Iterator[Ints]:
     """Yield where the rows start and the last one ends: first a cheap guess, then the truth."""
-    sizes = [call.images.sizes for call in calls]
+    count = max(len(c.images.sizes) if c.rows is None else int(c.rows.max()) + 1 for c in calls)
+    sizes = [_sizes_by_row(call, count) for call in calls]
 
     def ends_of(rows: Ints, starts: Ints) -> Ints:
         draws = Draws(words, starts.copy())
         for call, each in zip(calls, sizes, strict=True):
-            call.operation.run(Outline(call.images.form, each[rows]), draws)
+            if call.rows is None:
+                call.operation.run(Outline(call.images.form, each[rows]), draws)
+            elif len(chosen := np.flatnonzero(each[rows, 0] >= 0)):
+                call.operation.run(Outline(call.images.form, each[rows[chosen]]), draws[chosen])
         return draws.positions
 
-    rows = np.arange(len(sizes[0]))
+    rows = np.arange(count)
     counts = ends_of(rows, rows) - rows  # from anywhere, since it is only a guess
     if counts.min() == counts.max():
         yield offsets_of(counts)
     are_alike = all((each == each[0]).all() for each in sizes)
     yield _follow_rows(ends_of, len(rows), are_alike, float(counts.mean()))
+
+
+def _sizes_by_row(call: Call, count: int) -> Ints:
+    """Return the size of each row's image, with -1 for a row that does not make the call."""
+    if call.rows is None:
+        return call.images.sizes
+    sizes = np.full((count, 2), -1)
+    sizes[call.rows] = call.images.sizes
+    return sizes
 
 
 def _follow_rows(

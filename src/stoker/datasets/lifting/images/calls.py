@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from stoker.datasets.lifting.ahead import absolute
 from stoker.datasets.lifting.images.exact import ExactPlan, ExactPlans
-from stoker.datasets.lifting.images.lifted import ImageBatch, ImageFiles, LiftedImages
+from stoker.datasets.lifting.images.lifted import ImageBatch, LiftedImages
+from stoker.datasets.lifting.images.rendering import ImageFiles
 from stoker.datasets.lifting.purity import are_inert, is_inert
 from stoker.datasets.lifting.varying import Stack, Varying, varies
 from stoker.errors import NoFastPath
@@ -19,7 +21,6 @@ from stoker.media.image.operations.options import filter_of
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixels import Form, Kind, Pixels
 from stoker.media.image.surface import Resampling
-from stoker.media.item_cache import ItemCache
 from stoker.storage.paths import Paths
 
 # Functions of torchvision's v1, and the transforms that do nothing but call them.
@@ -67,15 +68,15 @@ def _is_option(value: Any) -> bool:
 class ImageCalls:
     """Makes the `LiftedImages` of one batch."""
 
-    def __init__(self, plans: ExactPlans, cache: ItemCache | None) -> None:
-        self._batch = ImageBatch(cache)
+    def __init__(self, plans: ExactPlans, batch: ImageBatch) -> None:
+        self.batch = batch
         self._plans = plans
         self._open_files: list[OpenFiles] = []
 
     @property
     def count(self) -> int:
         """How many it has made so far."""
-        return len(self._batch.images)
+        return len(self.batch.images)
 
     def function(self, function: Any, args: list[Any], keywords: dict[str, Any]) -> Varying | None:
         """Return the result of a call, or None if it is not one for images."""
@@ -85,7 +86,7 @@ class ImageCalls:
         if function is io.open and options == ["rb"]:
             self._open_files.append(OpenFiles(_paths(first)))
             return self._open_files[-1]
-        if function is Image.open and not options:
+        if function is Image.open and keywords.keys() <= {"mode"} and options in ([], ["r"]):
             return self._open(first, None)
         if function is Image.fromarray or _is_torchvisions(function, "utils", "_Image_fromarray"):
             return self._from_arrays(first.resolved(), options)
@@ -125,10 +126,10 @@ class ImageCalls:
     def finish(self) -> None:
         if not all(files.is_used for files in self._open_files):
             raise NoFastPath("it opens a file for something other than an image")
-        self._batch.finish()
+        self.batch.finish()
 
     def close(self) -> None:
-        self._batch.close()
+        self.batch.close()
 
     def _open(self, given: Varying, mode: str | None) -> LiftedImages:
         if isinstance(given, OpenFiles) and not given.is_used:
@@ -136,7 +137,7 @@ class ImageCalls:
             paths = given.paths
         else:
             paths = _paths(given)
-        return self._batch.add(ImageFiles(paths, mode), Form("pil", BYTES, 3))
+        return self.batch.add(ImageFiles(paths, mode), Form("pil", BYTES, 3))
 
     def _from_arrays(self, given: Varying, options: list[Any]) -> LiftedImages:
         """`Image.fromarray`."""
@@ -156,11 +157,11 @@ class ImageCalls:
         else:
             raise NoFastPath(f"it takes rows of {array.dtype}{list(stack.row_shape)} for images")
         form = Form(kind, array.dtype, planes.shape[1], flat=kind == "array" and array.ndim == 3)
-        return self._batch.add(Pixels(planes, form), form, is_copy=stack.is_copy and kind != "pil")
+        return self.batch.add(Pixels(planes, form), form, is_copy=stack.is_copy and kind != "pil")
 
 
 def _paths(given: Varying) -> Paths:
     paths = list(given.rows())
     if not are_inert(paths) or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise NoFastPath("it opens something other than a path")
-    return Paths(paths)
+    return absolute(paths)

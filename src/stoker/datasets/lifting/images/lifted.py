@@ -5,35 +5,19 @@ and can take their draws in the order that they would have: row by row.
 """
 
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 
 import numpy as np
 
-from stoker.batch.values import FilePaths
-from stoker.datasets import guards
+from stoker.arrays import Ints
+from stoker.datasets.lifting.ahead import ReadsAhead
 from stoker.datasets.lifting.images.exact import ExactPlan
+from stoker.datasets.lifting.images.rendering import ImageFiles, Recipe, recipe_for, render
 from stoker.datasets.lifting.varying import Each, Stack, Varying, numbers_in
 from stoker.errors import NoFastPath
-from stoker.media.encoded import EncodedItems
-from stoker.media.image.canvas import Canvas
-from stoker.media.image.decoding import ImageDecoder, LazyImages
-from stoker.media.image.draws import NO_DRAWS
-from stoker.media.image.operations.casts import can_be_kept
 from stoker.media.image.operations.colors import Grayscale
-from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.pixels import Form, Pixels
-from stoker.media.image.torch_words import Call, run_on_torchs_generator
 from stoker.media.item_cache import ItemCache
-from stoker.storage.paths import Paths
-
-
-@dataclass(frozen=True)
-class ImageFiles:
-    """Opened image files. Without a `mode` they were not converted, and must be stored as RGB."""
-
-    paths: Paths
-    mode: str | None
 
 
 @dataclass(eq=False)
@@ -47,7 +31,7 @@ class LiftedImages(Varying):
     is_copy: bool = False  # as for a `Stack`: a crop or a flip may return a view of its input
     has_successor: bool = False  # whether other images are made from these
     may_have_any_mode: bool = False  # whether files were converted without a look at their mode
-    _pixels: Pixels | None = None
+    rendered: Pixels | None = None
 
     what = "a PIL image"
 
@@ -98,19 +82,29 @@ class LiftedImages(Varying):
         return Stack(values[:, 0] if is_grey else np.moveaxis(values, 1, -1).copy(), "numpy")
 
     def pixels(self) -> Pixels:
-        if self._pixels is None:
-            self._pixels = self.batch.canvas_of(self).render()
-        return self._pixels
+        if self.rendered is None:
+            self.batch.render(self)
+        assert self.rendered is not None
+        return self.rendered
+
+    def recipe(self) -> Recipe:
+        batch, is_ahead = self.batch, self.batch.ahead.is_rehearsing
+        return recipe_for(self.origin, self.operations, batch.cache, batch.positions, is_ahead)
 
 
 @dataclass
 class ImageBatch:
-    """All the images of one batch, in the order of the calls that made them."""
+    """All the images of one batch, in the order of the calls that made them.
+
+    With `positions`, they are of only those rows, and others come from other datasets.
+    """
 
     cache: ItemCache | None
+    ahead: ReadsAhead
+    positions: Ints | None
     images: list[LiftedImages] = field(default_factory=list)
     assumes_rgb: bool = False  # whether the function was told that an opened file is RGB
-    _drawn: dict[LiftedImages, Canvas] = field(default_factory=dict)
+    _has_drawn: bool = False
 
     def add(
         self,
@@ -120,26 +114,23 @@ class ImageBatch:
         is_copy: bool = False,
     ) -> LiftedImages:
         images = LiftedImages(self, origin, form, operations, is_copy)
-        if self._drawn and images.is_random:
+        if self._has_drawn and images.is_random:
             raise NoFastPath("a random transform follows the use of another's result")
         self.images.append(images)
         return images
 
-    def canvas_of(self, images: LiftedImages) -> Canvas:
-        """Run the operations of `images`. If they are random, run all random ones so far."""
+    def render(self, images: LiftedImages) -> None:
+        """Compute `images`. If they are random, compute all random ones so far."""
         if not images.is_random:
-            call = self._call_for(images)
-            call.operation.run(canvas := Canvas(call.images, exact=True), NO_DRAWS)
-            return canvas
-        if not self._drawn:
-            guards.check("draw")
-            waiting = [each for each in self.images if each.is_random]
-            canvases = run_on_torchs_generator(list(map(self._call_for, waiting)))
-            self._drawn = dict(zip(waiting, canvases, strict=True))
-        return self._drawn[images]
+            [images.rendered] = render([images.recipe()], self.ahead)
+        elif self.positions is None:
+            self._has_drawn = True
+            draw_together([self])
+        else:  # its draws depend on those of the rows between its own
+            raise NoFastPath("it uses a random transform's result, and is in a ConcatDataset")
 
     def finish(self) -> None:
-        """Compute what the function has left unused, since that too draws numbers and can fail."""
+        """Compute what the function has left unused, since that too can fail."""
         for images in self.images:
             if not images.has_successor:
                 images.pixels()
@@ -147,21 +138,12 @@ class ImageBatch:
     def close(self) -> None:
         """Let go of the images, which refer to this object and would wait for the collector."""
         self.images.clear()
-        self._drawn.clear()
 
-    def _call_for(self, images: LiftedImages) -> Call:
-        """Return the images from where they are kept, and what is left to do to them."""
-        if isinstance(images.origin, Pixels):
-            return Call(InTurn(images.operations), images.origin)
-        head = InTurn(tuple(takewhile(can_be_kept, images.operations)))
-        rest = InTurn(images.operations[len(head.operations) :])
-        return Call(rest, self._decoded(images.origin, head))
 
-    def _decoded(self, files: ImageFiles, head: InTurn) -> LazyImages:
-        decoder = ImageDecoder(files.mode or "RGB", as_stored=files.mode is None)
-        items = EncodedItems.of(FilePaths(files.paths.text, files.paths.starts))
-        kept = self.cache.items(f"{decoder} then {head}") if self.cache else None
-        if not head.operations:
-            return LazyImages(items, decoder, kept)
-        head.run(trial := Canvas.trial(decoder.form), NO_DRAWS)
-        return LazyImages(items, decoder, kept, head, trial.form)
+def draw_together(batches: list[ImageBatch]) -> None:
+    """Compute the random images that are still to be, of all the datasets in a batch."""
+    every = (images for batch in batches for images in batch.images)
+    if waiting := [images for images in every if images.is_random and images.rendered is None]:
+        results = render([images.recipe() for images in waiting], batches[0].ahead)
+        for images, pixels in zip(waiting, results, strict=True):
+            images.rendered = pixels
