@@ -58,7 +58,7 @@ def arrays(dtype, shape, channels_last):
 # Each of these draws a strategy, from which all samples of a batch are then drawn.
 SHAPES = st.lists(st.sampled_from([2, 3, 1, 2, 0]), max_size=5).map(tuple)
 DTYPES = ["f4", "i8", "?", "u1", "f2", "f8", "u2", "u8", "c8"]
-ARRAYS = st.builds(arrays, st.sampled_from([*DTYPES, ">i4", "O", "U2"]), SHAPES, st.just(False))
+ARRAYS = st.builds(arrays, st.sampled_from([*DTYPES, ">i4", "O", "U2"]), SHAPES, st.booleans())
 TENSORS = st.builds(arrays, st.sampled_from(DTYPES), SHAPES, st.booleans()).map(
     lambda drawn: drawn.map(torch.from_numpy)
 )
@@ -171,8 +171,8 @@ def test_rows_from_h5py_are_collated_as_by_pytorch(dtype):
 
 
 @pytest.mark.parametrize("count", [2, 200])
-def test_arrays_of_any_layout_give_a_contiguous_batch(count):
+def test_arrays_get_pytorchs_layout_and_may_be_flipped(count):
     array = np.arange(120, dtype="f4").reshape(2, 3, 4, 5)
     for view in (array.T, array[::-1], np.moveaxis(array, -1, 1)):
-        expected = torch.from_numpy(np.stack([view.copy()] * count))
+        expected = default_collate([view if min(view.strides) > 0 else view.copy()] * count)
         assert described(stoker.collate([view] * count)) == described(expected)

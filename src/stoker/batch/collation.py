@@ -118,12 +118,15 @@ def _collate_scalars(batch: Sequence[Any]) -> Any:
 
 
 def _collate_arrays(batch: Sequence[Any]) -> Any:
-    """Stack contiguously, even channels-last arrays: lifting uses this for `torch.tensor`."""
     # PyTorch makes tensors of arrays, and then looks those up in its table.
     is_stacked = stock.default_collate_fn_map.get(torch.Tensor) is stock.collate_tensor_fn
     if not (is_stacked and _is_cpu_the_default() and _are_plain_arrays(batch)):
         return stock.collate_numpy_array_fn(batch, collate_fn_map=_table_leading_back())
     first = batch[0]
+    is_ambiguous = first.ndim > 3 and (1 in first.shape or not first.flags.c_contiguous)
+    if is_ambiguous and all(min(array.strides) >= 0 for array in batch):
+        # torch may take them for channels-last, and then keeps that layout.
+        return stock.collate_numpy_array_fn(batch, collate_fn_map=_table_leading_back())
     dtype, shape = np.dtype(first.dtype.char), first.shape  # without what h5py notes on the dtype
     if not shape or len(batch) * first.nbytes < _MIN_LARGE_ARRAY_BYTES:
         return torch.from_numpy(np.array(batch, dtype))

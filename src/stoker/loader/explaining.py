@@ -42,7 +42,7 @@ def explain(config: LoaderConfig, previous: Fetcher | None) -> str:
     if isinstance(fetcher, LiftingFetcher):
         return (
             f"{name} is read on {workers}. It is not made a table, since {fetcher.obstacle}.\n"
-            f"{printable(fetcher.describe())}"
+            + "\n".join(map(printable, fetcher.describe().split("\n")))
         )
     if isinstance(fetcher, PlainFetcher):
         return (

@@ -165,18 +165,23 @@ class KeptItems:
     @property
     def has_room(self) -> bool:
         """Whether one more item of the usual size would be kept."""
-        return self._store.used + self._estimate.usual_size < self._limit()
+        return self._store.used + self._estimate.usual_size < self.limit()
+
+    @property
+    def room(self) -> int:
+        """The bytes up to which the budget would let the store be filled."""
+        return self._store.room
 
     @property
     def passes(self) -> int:
         """How many passes over the data have been made, as all processes see it."""
         return int(self._store.counters[Counter.PASSES])
 
-    def count_row(self, is_served: bool, usual_size: float) -> None:
-        """Count a row of any number of items, for a caller that is `peeking` at those."""
+    def count_rows(self, asked: int, served: int, usual_size: float) -> None:
+        """Count rows of any number of items, for a caller that is `peeking` at those."""
         self._estimate.offered, self._estimate.offered_bytes = 1, int(usual_size)
-        self._store.counters[Counter.ASKED] += 1
-        self._store.counters[Counter.SERVED] += is_served
+        self._store.counters[Counter.ASKED] += asked
+        self._store.counters[Counter.SERVED] += served
 
     def get(self, keys: Ints) -> list[Array | None]:
         """Return a read-only view of the array that was `put` under each key, or None."""
@@ -216,13 +221,16 @@ class KeptItems:
             self._store.counters[Counter.SERVED] += found
         return records
 
-    def claim(self, sizes: Ints) -> Ints:
-        """Return the address of room for items of these sizes, with 0 for those not to be kept."""
-        if not self._is_counted:
-            return self._store.claim(sizes, self._limit())
+    def claim(self, sizes: Ints, limit: int | None = None) -> Ints:
+        """Return the address of room for items of these sizes, with 0 for those not to be kept.
+
+        A caller that counts rows passes a recent `limit`, which is slow to work out for each item.
+        """
+        if limit is not None:
+            return self._store.claim(sizes, limit)
         self._estimate.offered_bytes += int(sizes.sum())
         self._estimate.offered += len(sizes)
-        addresses = self._store.claim(sizes, self._limit())
+        addresses = self._store.claim(sizes, self.limit())
         self._store.counters[Counter.SERVED] += np.count_nonzero(addresses)
         return addresses
 
@@ -232,10 +240,12 @@ class KeptItems:
 
     def bytes_at(self, start: int, size: int) -> Array:
         """Return the bytes at an address that `find` or `claim` has given."""
-        found = (store.bytes_at(start, size) for store in (self._store, *self._borrowed))
+        if (data := self._store.bytes_at(start, size)) is not None:
+            return data
+        found = (store.bytes_at(start, size) for store in tuple(self._borrowed))
         return next(data for data in found if data is not None)
 
-    def _limit(self) -> int:
+    def limit(self) -> int:
         """Return the bytes up to which the store may be filled."""
         estimates, counters = list(self._all_estimates.values()), self._store.counters
         needed = sum(each.count * each.usual_size for each in estimates)

@@ -38,6 +38,7 @@ class ItemStore:
         self.counters = self._words[:_COUNTER_WORDS]
         self._buckets = self._words[_COUNTER_WORDS : _COUNTER_WORDS + buckets]
         self._entries = memory.array[self.counters.nbytes + self._buckets.nbytes :]
+        self._start = address(self._entries)
         _stores[id(self)] = self
         budget.watch(self)
 
@@ -69,7 +70,7 @@ class ItemStore:
 
     def find(self, keys: Ints, records: Ints) -> int:
         """Fill in the records that have no address yet, and return how many were found."""
-        if not self.used:
+        if not self.counters.item(0):  # nothing is used
             return 0
         return kernels.io.item_index.find(self._words, self._buckets, ints(keys), records)
 
@@ -77,11 +78,9 @@ class ItemStore:
         """Return the address of room for each size, or 0 if it would then hold over `limit`."""
         addresses = np.zeros(len(sizes), np.int64)
         if limit > 0:
-            entries = address(self._entries)
-            kernels.io.item_index.claim(self.counters, entries, ints(sizes), limit, addresses)
-        if len(claimed := np.flatnonzero(addresses)):
-            first, last = claimed[0], claimed[-1]
-            memory_maps.prefault(int(addresses[first]), int(addresses[last] + sizes[last]))
+            kernels.io.item_index.claim(self.counters, self._start, ints(sizes), limit, addresses)
+        if claimed := [x for x in zip(addresses.tolist(), sizes.tolist(), strict=True) if x[0]]:
+            memory_maps.prefault(claimed[0][0], sum(claimed[-1]))
         return addresses
 
     def publish(self, keys: Ints, records: Ints) -> None:
@@ -91,5 +90,5 @@ class ItemStore:
 
     def bytes_at(self, start: int, size: int) -> Array | None:
         """Return the bytes at an address, or None if that is not in this store."""
-        offset = start - address(self._entries)
+        offset = start - self._start
         return self._entries[offset : offset + size] if 0 <= offset <= len(self._entries) else None

@@ -11,18 +11,18 @@ from functools import partial
 from typing import Any
 
 from stoker.datasets.keeping import keys
-from stoker.datasets.keeping.chains import Chains, Link, Logged, Ready, Shared, fixed_place
+from stoker.datasets.keeping.chains import Chains, FixedPlace, Link, Logged, Ready, Shared
 from stoker.datasets.keeping.deferred import Container
 from stoker.datasets.keeping.known import KnownFunctions
+from stoker.datasets.keeping.records import FRESH, Record
 from stoker.datasets.keeping.shelf import Shelf
-from stoker.datasets.keeping.steps import Role
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
 from stoker.datasets.keeping.values import NOTHING, Ledger, Value
 from stoker.runtime import budget
 from stoker.runtime.threads import Task, current_pool
 
 # For some rows, each call of a reader that they will make, with a path for each row
-Scout = Callable[[list[Any], Callable[[Any], bool]], list[tuple[Any, list[Any]]]]
+Scout = Callable[..., list[tuple[Any, list[Any]]]]
 
 _MOST_BYTES = 256 << 20
 _LEAST_FILE_BYTES = 16 << 10  # a smaller file is read before a thread has woken up
@@ -35,6 +35,7 @@ class _Template:
 
     steps: list[Logged]
     needed: set[bytes]
+    kept: set[bytes]  # those that left the chain
     size: int  # of those results, in bytes
 
 
@@ -42,18 +43,22 @@ class ReadAhead:
     """Serves one epoch."""
 
     def __init__(self, scout: Scout, functions: KnownFunctions, shelf: Shelf | None) -> None:
-        self._scout = lambda rows: scout(rows, functions.is_reader)
+        self._scout = partial(scout, is_reader=functions.is_reader)
         self._shared, self._shelf = Shared(functions, TokenizerKeys()), shelf
         self._templates: dict[tuple[int, int], _Template] = {}  # by reader, and which of its calls
         self._planned: dict[str, _Template] = {}  # by path, in the order of the rows
         self._tasks: dict[str, tuple[Task[Ready], int]] = {}  # likewise, with their sizes
         self._bytes = self._rows_scouted = self._misses = self._rows_seen = 0
 
+    @property
+    def wants_log(self) -> bool:
+        """Whether to learn from the next row that reads. The second one shows what varies."""
+        return self._rows_seen in (1, 7) or self._rows_seen % 128 == 127
+
     def learn(self, row: Any, chains: Chains) -> None:
-        """Take the templates from a row now and then. The second one shows what varies."""
+        """Count a row that has had to read, and take the templates from its log if it has one."""
         self._rows_seen += 1
-        is_due = self._rows_seen in (2, 8) or self._rows_seen % 128 == 0
-        if not is_due or not (templates := _templates_of(chains)):
+        if not (templates := _templates_of(chains)):
             return
         counts: dict[int, int] = {}
         for function, paths in self._scout([row]):
@@ -104,31 +109,30 @@ class ReadAhead:
         return task.result()
 
     def _read(self, template: _Template, path: str) -> Ready:
-        chains = _Ahead(self._shared, Ledger(self._shelf), expects_misses=False)
+        chains = Chains(self._shared, Ledger(self._shelf))
         results: dict[bytes | None, Any] = {}
         try:
-            for key, step, _ in template.steps:
+            for key, step, *_ in template.steps:
                 args = (path, *step.args[1:]) if step.file else _resolved(step.args, results)
                 keywords = _resolved(step.keywords, results)
-                results[key] = chains.call(fixed_place(step.invoke), step.known, args, keywords)
+                results[key] = chains.call(FixedPlace(step.invoke), step.known, args, keywords)
                 if type(results[key]) is Container:  # its parts have been taken as well
                     parts = [x.key for x in template.steps if x.step.args[:1] == (Link(key),)]
                     results.update(zip(parts, results[key].items, strict=True))
+            for value in map(results.get, template.kept):
+                if type(value) is Value and self._shelf is not None and self._shelf.is_open:
+                    value.keep()
         except Exception:  # the row itself will meet it
             return {}
         finally:
             chains.ledger.given.clear()
-        ready = {key: (record, NOTHING) for key, record in chains.records.items()}
+        records = (each for run in chains.new.values() for each in run.items())
+        ready = {key: (Record._make(record), NOTHING) for key, record in records}
         for value in map(results.get, template.needed):
-            if type(value) is Value and (owner := value.owner).record.role == Role.FRESH:
+            if type(value) is Value and (owner := value.owner).record.role == FRESH:
                 if owner.key in ready and owner.is_private:
                     ready[owner.key] = owner.record, owner.computed
         return ready
-
-
-class _Ahead(Chains):
-    def _draws(self) -> object:
-        return "the loop's own draws do not concern these steps"
 
 
 def _templates_of(chains: Chains) -> dict[str, _Template]:
@@ -136,8 +140,8 @@ def _templates_of(chains: Chains) -> dict[str, _Template]:
     paths: dict[bytes | None, str] = {}
     steps: dict[str, list[Logged]] = {}
     needed = set(chains.ledger.used)
-    for logged in chains.log:
-        key, step, varies = logged
+    for logged in chains.log or ():
+        key, step, varies, _ = logged
         links = _links_in((step.args, step.keywords))
         if step.file:
             # An open HDF5 file would keep the user from opening it for writing.
@@ -150,13 +154,14 @@ def _templates_of(chains: Chains) -> dict[str, _Template]:
         elif key not in paths:
             paths[key] = path
             steps.setdefault(path, []).append(logged)
-    sizes = {key: record.size for key, record in chains.records.items()}
     templates = {}
     for path, own in steps.items():
         linked = {link for each in own for link in _links_in((each.step.args, each.step.keywords))}
-        wanted = {key for key, _, _ in own if key in needed or key not in linked}
-        size = sum(sizes.get(key, 0) for key in wanted)
-        templates[path] = _Template(own, wanted, max(size, _LEAST_FILE_BYTES))
+        wanted = {each.key for each in own if each.key in needed or each.key not in linked}
+        size = sum(each.size for each in own if each.key in wanted)
+        templates[path] = _Template(
+            own, wanted, wanted & chains.ledger.used, max(size, _LEAST_FILE_BYTES)
+        )
     return templates
 
 

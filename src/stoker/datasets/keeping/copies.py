@@ -16,6 +16,7 @@ from stoker.usercode.source import SourceCode, source_of
 
 _IDLE_PER_COMPILATION = 4096  # executions of sites that take about as long
 _IDLE_PER_USE = 256
+_IDLE_TRIAL = 64  # of a site that has been of no use yet
 _TRIAL_CALLS = 16
 
 
@@ -35,8 +36,9 @@ class Copy:
         self.sites = Sites()
         self._cell = types.CellType(self.sites)
         self._code: types.CodeType | None = None
+        self._whole = self._code  # with all sites
         if (rewritten := rewrite(source)) is not None:
-            self._code = rewritten.code
+            self._code = self._whole = rewritten.code
             for number, line in rewritten.lines.items():
                 self.sites[number] = make_site(source, line, self.usage)
         self._only = frozenset(self.sites)
@@ -46,12 +48,12 @@ class Copy:
         """Whether it is worth calling with real arguments."""
         return self._code is not None and (self.usage.uses > 0 or self.calls < _TRIAL_CALLS)
 
-    def of(self, function: types.FunctionType) -> types.FunctionType | None:
+    def of(self, function: types.FunctionType, is_whole: bool) -> types.FunctionType | None:
         """Return the copy, with the function's present globals, closure and defaults."""
         self.calls += 1
         if self.usage.idle > _IDLE_PER_COMPILATION:
             self._drop_idle_sites()
-        if (code := self._code) is None:
+        if (code := self._whole if is_whole else self._code) is None:
             return None
         cells: tuple[Any, ...] = (self._cell,) if code.co_freevars else ()
         if function.__closure__:
@@ -65,7 +67,9 @@ class Copy:
     def _drop_idle_sites(self) -> None:
         self.usage.idle = 0
         sites = self.sites.items()
-        only = frozenset(n for n, site in sites if site.idle <= _IDLE_PER_USE * site.uses + 64)
+        only = frozenset(
+            n for n, site in sites if site.idle <= _IDLE_PER_USE * site.uses + _IDLE_TRIAL
+        )
         if only != self._only and (rewritten := rewrite(self.source, only)) is not None:
             self._only, self._code = only, rewritten.code
 
@@ -92,8 +96,13 @@ class Copies:
         code = function.__code__
         if (found := self._by_code.get(id(code))) is None:
             source = source_of(function)
-            found = self._by_code[id(code)] = code, source and Copy(source, self._make_site)
+            copy = None if source is None else Copy(source, self._make_site)
+            found = self._by_code[id(code)] = code, copy
         return found[1]
 
     def all(self) -> list[Copy]:
         return [copy for _, copy in list(self._by_code.values()) if copy is not None]
+
+    def forget_times(self) -> None:
+        for site in (site for copy in self.all() for site in copy.sites.values()):
+            site.seconds = [0.0, 0.0]

@@ -4,7 +4,7 @@ They exist only in the local variables of rewritten functions. Wherever such a f
 anything with a variable that `sites.py` has no rule for, it calls `real` on it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 # `isinstance` would ask the user's objects for their `__class__`, which can run their code.
@@ -86,3 +86,20 @@ class Method(NamedTuple):
 
 def method(owner: Any, name: str) -> Any:
     return Method(owner, name) if type(owner) in DEFERRED_TYPES else getattr(owner, name)
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Return arguments in plain containers, with `function` of each deferred value in them."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        if _NESTING.isdisjoint(map(type, value)) and not any_deferred(value):
+            return value
+        return kind([mapped(each, function) for each in value])
+    if kind is dict:
+        return {key: mapped(each, function) for key, each in value.items()}
+    if kind is Container:
+        return mapped(value.items, function)
+    return function(value) if kind in DEFERRED_TYPES else value
+
+
+_NESTING = {tuple, list, dict}

@@ -10,7 +10,7 @@ _END_OF_STATE = 623 * 4  # of a Mersenne Twister: its last word, and then its po
 
 
 def generators_state() -> tuple[object, ...]:
-    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:  # whose `state` takes 30 µs
         numpy = ctypes.string_at(bits.ctypes.state_address + _END_OF_STATE, 8)
     else:

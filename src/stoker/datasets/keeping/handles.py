@@ -11,6 +11,7 @@ from PIL import ImageFile
 
 # The size and mode of these are final once they are open.
 _IMAGE_FORMATS = {"BMP", "JPEG", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
+OPENERS = ("io:open", "h5py:File")
 FILES = (io.BufferedReader, io.TextIOWrapper)
 ENCODING = "transformers.tokenization_utils_base.BatchEncoding"
 _CLOSABLE = {"h5py._hl.files.File", "numpy.lib.npyio.NpzFile"}

@@ -1,7 +1,7 @@
-"""Stand-ins for calls of Pillow and torchvision, which give the same bytes through kernels.
+"""Stand-ins for calls on images, which give the bytes of Pillow, torchvision and NumPy by kernels.
 
-Each takes the real function and its arguments, of which the image may also be a `Raster` or a
-`Scaled`. It raises `NoFastPath`, or a `TypeError`, for all that it is not sure of.
+Each takes the real function and its arguments, of which the image may also be in a form of
+`rasters.py`. It raises `NoFastPath`, or a `TypeError`, for all that it is not sure of.
 """
 
 import functools
@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from stoker.datasets.keeping import handles
-from stoker.datasets.keeping.rasters import Raster, Scaled, planar
+from stoker.datasets.keeping.rasters import Raster, Scaled, ScaledArray, planar
 from stoker.errors import NoFastPath
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
@@ -168,8 +168,10 @@ def _constants(values: Any) -> Any:
     return tuple(values)
 
 
-def _arithmetic(function: Function, left: Any, right: Any) -> Scaled:
-    _require(type(left) is Scaled and type(right) in _NUMBERS)
+def _arithmetic(function: Function, left: Any, right: Any) -> Scaled | ScaledArray:
+    if type(left) is not Scaled:
+        return _scale_array(function, left, right)
+    _require(type(right) in _NUMBERS)
     return Scaled(left.pixels, _next_table(function, left.table, repr(right), right))
 
 
@@ -181,8 +183,40 @@ def _next_table(function: Function, table: torch.Tensor, _: str, *options: Any) 
     return new
 
 
+def _scale_array(function: Function, image: Any, option: Any) -> ScaledArray:
+    """A cast or arithmetic on an array of bytes, or on what has been made of one."""
+    is_by_channel = type(option) in (list, tuple, np.ndarray)
+    if is_by_channel:
+        option = np.array(option if type(option) is np.ndarray else _constants(option))
+        _require(option.shape in ((3,), (1, 1, 3)) and option.dtype.kind in "iuf")
+    else:
+        _require(type(option) in (*_NUMBERS, np.float32, np.float64, str, type))
+    if type(image) is np.ndarray:
+        _require(image.dtype == np.uint8 and image.shape[2:] == (3,))
+        _require(image.size > 3 * _LEAST_PIXELS and min(image.shape) > 1)
+        # The result is then in C order.
+        _require(abs(image.strides[0]) > abs(image.strides[1]) == 3 * abs(image.strides[2]) == 3)
+    else:
+        _require(type(image) is ScaledArray)
+    try:
+        with np.errstate(all="raise"):  # the image may lack the byte that would warn
+            table = function(_BYTES if type(image) is np.ndarray else image.table, option)
+    except (ArithmeticError, ValueError):
+        raise NoFastPath from None
+    _require(table.dtype in (np.float32, np.float64) and table.flags.c_contiguous)
+    if type(image) is np.ndarray:
+        flips = tuple(slice(None, None, 1 if step > 0 else -1) for step in image.strides)
+        is_quick = image.strides[2] > 0 < image.strides[1]
+        image = ScaledArray(image[flips].copy()[flips], _BYTES, np.asarray if is_quick else None)
+    if (before := image.calls) is None or is_by_channel:
+        return ScaledArray(image.pixels, table, None)
+    return ScaledArray(image.pixels, table, lambda pixels: function(before(pixels), option))
+
+
+_BYTES = np.arange(256, dtype=np.uint8).repeat(3).reshape(256, 1, 3)
 _ADJUSTMENTS = ("brightness", "contrast", "saturation", "hue")
 STAND_INS: dict[str, Function] = {
+    "numpy:ndarray.astype": _scale_array,
     "PIL.Image:Image.convert": _convert,
     "PIL.Image:Image.copy": lambda function, image: _convert(function, image),
     "PIL.Image:Image.crop": _crop,

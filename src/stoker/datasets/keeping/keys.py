@@ -3,7 +3,6 @@
 import enum
 import marshal
 import os
-import sys
 import warnings
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -30,34 +29,41 @@ _QUIET = {"ignore", "warn", "raise"}  # NumPy's other ways with errors call or p
 
 class Settings(NamedTuple):
     numpy_errors: dict[str, Any]
-    others: tuple[Any, ...]
+    dtype: torch.dtype
+    key: bytes  # of these and the others
+
+
+_last: tuple[tuple[Any, ...], Settings | str] = (
+    (),
+    "",
+)  # the settings as last seen, or what is wrong
 
 
 def current_settings() -> Settings:
     """Raises `NoFastPath` under settings with which a skipped call would be missed."""
-    errors = np.geterr()
-    if not _QUIET.issuperset(errors.values()) or not _warns_once():
-        raise NoFastPath("each warning is to be shown or raised")
-    if torch.overrides.has_torch_function_unary(0) or torch.is_autocast_enabled("cpu"):
-        raise NoFastPath("torch has a default device or another mode")
+    global _last
+    is_in_mode = torch.overrides.has_torch_function_unary(0) or torch.is_autocast_enabled("cpu")
     limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
-    return Settings(dict(errors), (str(torch.get_default_dtype()), *limits))
+    now = warnings.filters, np.geterr(), torch.get_default_dtype(), is_in_mode, limits
+    seen, settings = _last
+    if now != seen:
+        _last = seen, settings = (list(now[0]), *now[1:]), _settings_of(*now)
+    if isinstance(settings, str):
+        raise NoFastPath(settings)
+    return settings
 
 
-_filters: tuple[list[Any], bool] = [], True
-
-
-def _warns_once() -> bool:
-    """By default a warning is shown once, so that the real call of a first epoch is enough."""
-    global _filters
-    seen, verdict = _filters
-    if seen != warnings.filters:
-        seen = list(warnings.filters)
-        strict = tuple(each[2] for each in seen if each[0] in ("error", "always", "all"))
-        usual = UserWarning, RuntimeWarning, Image.DecompressionBombWarning
-        verdict = not any(issubclass(kind, strict) for kind in usual)
-        _filters = seen, verdict
-    return verdict
+def _settings_of(
+    filters: Any, errors: Any, dtype: torch.dtype, is_in_mode: bool, limits: Any
+) -> Settings | str:
+    # By default a warning is shown once, so that the real call of a first epoch is enough.
+    strict = tuple(each[2] for each in filters if each[0] in ("error", "always", "all"))
+    usual = UserWarning, RuntimeWarning, Image.DecompressionBombWarning
+    if any(issubclass(kind, strict) for kind in usual) or not _QUIET.issuperset(errors.values()):
+        return "each warning is to be shown or raised"
+    if is_in_mode:
+        return "torch has a default device or another mode"
+    return Settings(errors, dtype, repr((errors, dtype, limits)).encode())
 
 
 def path_of(value: Any) -> str | None:
@@ -98,8 +104,8 @@ def _plain(value: Any, deferred: list[Any]) -> Any:
     elif kind is type and value.__module__ in ("builtins", "numpy"):
         return "type", value.__module__, value.__name__
     elif issubclass(kind, np.dtype | torch.dtype | torch.device | enum.Enum):
-        if is_well_known(kind.__module__) and kind.__module__ in sys.modules:
-            return kind.__name__, repr(value)
+        if is_well_known(kind.__module__):
+            return kind.__name__, value.name if issubclass(kind, enum.Enum) else repr(value)
     elif kind is type(torch.FloatTensor):
         return "tensor type", repr(value)
     raise NoFastPath(f"it is given a {kind.__name__}")

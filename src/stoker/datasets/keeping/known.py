@@ -3,7 +3,7 @@
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,13 +30,10 @@ class Known:
     """
 
     call: Call
+    name: str
     function: Callable[..., Any]
     stand_in: Callable[..., Any] | None
     idiom: Callable[..., Callable[[], Any]] | None
-
-    @property
-    def name(self) -> str:
-        return self.call.path[-1]
 
 
 class KnownFunctions:
@@ -63,19 +60,31 @@ class KnownFunctions:
         return self.find(getattr(kind, name, None), name) if name in NAMES else None
 
 
+def audit(names: Iterable[str]) -> None:
+    """Look up all known calls of these names, after which that is quick."""
+    for name in names:
+        for call in _LINES[name]:
+            if (owner := _owner_of(call)) is not None:
+                _known(vars(owner)[name], name)
+
+
 def _known(function: Any, name: str) -> Known | None:
     for call in _LINES[name]:
-        owner: Any = sys.modules.get(call.module)
-        for part in call.path[:-1]:
-            owner = getattr(owner, part, None)
-        if owner is None or function is None:
-            continue
-        owners = owner.__mro__ if call.is_method else [owner]
-        owner = next((each for each in owners if name in vars(each)), None)
+        owner = _owner_of(call)
         if owner is not None and vars(owner)[name] is function and is_in_place(owner, name):
             getter = function if callable(function) else function.__get__
-            return Known(call, getter, _stand_in(call, owner), IDIOMS.get(call.name))
+            return Known(call, name, getter, _stand_in(call, owner), IDIOMS.get(call.name))
     return None
+
+
+def _owner_of(call: Call) -> Any:
+    """Return the module or class that defines a call, or None if that is not imported."""
+    *classes, name = call.path
+    owner: Any = sys.modules.get(call.module)
+    for each in classes:
+        owner = getattr(owner, each, None)
+    owners = [] if owner is None else owner.__mro__ if classes else [owner]
+    return next((each for each in owners if name in vars(each)), None)
 
 
 def _stand_in(call: Call, owner: Any) -> Callable[..., Any] | None:

@@ -11,7 +11,7 @@ from PIL import Image, ImagePalette, TiffImagePlugin
 
 from stoker.arrays import Array
 from stoker.batch import transport
-from stoker.datasets.keeping.rasters import Raster, Scaled, planar
+from stoker.datasets.keeping.rasters import Raster, Scaled, ScaledArray, planar
 from stoker.errors import NoFastPath
 
 _NUMPY_TYPES = "?bBhHiIlLqQefdFD"
@@ -27,8 +27,8 @@ def numbers_of(value: Any) -> Array | None:
     if type(value) is torch.Tensor:
         is_plain = transport.is_plain(value) and value.dtype in _TENSOR_TYPES
         return value.numpy() if is_plain and not value.__dict__ else None
-    is_array = type(value) is np.ndarray
-    return value if is_array and value.dtype.char in _NUMPY_TYPES else None
+    is_array = type(value) is np.ndarray and value.dtype.char in _NUMPY_TYPES
+    return value if is_array and value.dtype.isbuiltin != 2 and not value.dtype.metadata else None
 
 
 class Packed:
@@ -39,6 +39,7 @@ class Packed:
 
     def __init__(self, value: Any) -> None:
         self._buffers: list[pickle.PickleBuffer] = []
+        value = value.real() if type(value) is ScaledArray else value
         _Pickler(text := io.BytesIO(), self._buffers).dump(value)
         sizes = [each.raw().nbytes for each in self._buffers]
         self._head = pickle.dumps((sizes, text.getvalue()))
@@ -53,13 +54,27 @@ class Packed:
             target[start : start + len(data)] = data
             start += _aligned(len(data))
 
-    def to_bytes(self) -> bytes:
-        self.write(target := np.zeros(self.size, np.uint8))
-        return target.tobytes()
+
+def pack_small(value: Any) -> Any:
+    """Return a small value in a form that is quick to pickle, and that `unpack` takes."""
+    if type(value) in (int, float):
+        return (value,)
+    array = numbers_of(value)
+    if array is not None and array.flags.writeable and array.size:
+        if np.empty(array.shape, array.dtype).strides == array.strides:
+            return type(value) is torch.Tensor, array.dtype.str, array.shape, array.tobytes()
+    (packed := Packed(value)).write(target := np.zeros(packed.size, np.uint8))
+    return target.tobytes()
 
 
 def unpack(data: Any) -> Any:
     """Return a new value. Only a `Raster` goes on using the memory of `data`."""
+    if type(data) is tuple:
+        if len(data) == 1:
+            return data[0]
+        is_tensor, dtype, shape, numbers = data
+        array: Array = np.ndarray(shape, dtype, numbers).copy()
+        return torch.from_numpy(array).clone() if is_tensor else array
     view = memoryview(data)
     sizes, text = pickle.loads(view)
     start, buffers = len(view) - sum(map(_aligned, sizes)), []
@@ -95,7 +110,7 @@ class _Pickler(pickle.Pickler):
             value, kind = Raster.of(value), Raster
         if kind is Raster:
             pixels = planar(value.pixels)
-            return _raster, (pickle.PickleBuffer(pixels), pixels.shape, value.info)
+            return _raster, (_span(pixels), pixels.shape, value.info)
         if kind is Scaled:
             return Scaled, (planar(value.pixels), value.table)
         if kind is Image.Image and value.mode != "PA":
@@ -116,13 +131,13 @@ class _Pickler(pickle.Pickler):
 def _span(array: Array) -> pickle.PickleBuffer:
     """Return the memory from an array's first number to its last."""
     if array.flags.c_contiguous:
-        return pickle.PickleBuffer(array.reshape(-1).view(np.uint8))
+        return pickle.PickleBuffer(array.reshape(-1).view(np.uint8).data)
     steps = zip(array.shape, array.strides, strict=True)
     size = sum((length - 1) * step for length, step in steps) + array.itemsize
     if min(array.strides) < 0 or size % array.itemsize or size > 2 * array.nbytes:
         raise NoFastPath("it is a flipped or sparse view")
     flat = np.lib.stride_tricks.as_strided(array, [size // array.itemsize], [array.itemsize])
-    return pickle.PickleBuffer(flat.view(np.uint8))
+    return pickle.PickleBuffer(flat.view(np.uint8).data)
 
 
 def _array(data: Any, dtype: Any, shape: Any, strides: Any, is_writeable: bool) -> Array:

@@ -2,6 +2,7 @@
 
 import threading
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -72,7 +73,7 @@ class Raster:
             return Raster(run(moves.resize_nearest, pixels, shape, [rule], scratch), self.info)
         passes = kernels.image.resampling
         is_height_first = np.any(resampling.height_goes_first(*sizes))
-        numbers = [passes.FILTERS.index(filter_name), 1, int(is_height_first)]
+        numbers: list[float] = [passes.FILTERS.index(filter_name), 1, int(is_height_first)]
         scratch = passes.scratch_size(sizes[0], sizes[1], channels, 1)
         source = pixels if pixels.strides[2] == 1 else planar(pixels)
         return Raster(run(passes.resize_bytes, source, shape, numbers, scratch), self.info)
@@ -100,6 +101,30 @@ class Scaled:
         look_up, source = kernels.image.pixels.look_up, planar(self.pixels)
         _call(look_up, source, out.data_ptr(), source.shape, [4], constants=table.data_ptr())
         return out
+
+
+@dataclass(slots=True, eq=False)
+class ScaledArray:
+    """The same for NumPy: a function of each byte of `pixels`, which have the channels last.
+
+    `table` is [256, 1, channels]. NumPy is quick until a call has a number for each channel, so up
+    to then `calls` gives the array.
+    """
+
+    pixels: Array
+    table: Array
+    calls: Callable[[Array], Array] | None
+
+    def real(self) -> Array:
+        if self.calls is not None:
+            return self.calls(self.pixels)
+        out, source = np.empty(self.pixels.shape, self.table.dtype), self.pixels.transpose(2, 0, 1)
+        look_up, table = kernels.image.pixels.look_up_interleaved, address(self.table)
+        _call(look_up, source, address(out), source.shape, [out.itemsize], constants=table)
+        return out
+
+
+FORMS = (Raster, Scaled, ScaledArray)
 
 
 def planar(pixels: Array) -> Array:
@@ -154,4 +179,4 @@ def _copy_of(info: dict[Any, Any]) -> dict[Any, Any]:
 
 def concrete(content: Any) -> Any:
     """Return the real object for one of these forms, and anything else as it is."""
-    return content.real() if type(content) in (Raster, Scaled) else content
+    return content.real() if type(content) in FORMS else content

@@ -205,7 +205,7 @@ class _Rewriter:
                 self._deferring.add(node)
             return node
         new = self._expression(node)
-        return self._with_eager_parts(node) if new is None else ast.copy_location(new, node)  # type: ignore[no-any-return]
+        return self._with_eager_parts(node) if new is None else ast.copy_location(new, node)
 
     def _expression(self, node: ast.expr) -> ast.expr | None:
         new: Any = copy.copy(node)

@@ -2,6 +2,8 @@
 
 import hashlib
 import pickle
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,35 +12,45 @@ from stoker.arrays import Array, Ints, ints
 from stoker.datasets.equality import identical
 from stoker.datasets.keeping.packing import Packed, unpack
 from stoker.datasets.keeping.rasters import concrete
-from stoker.datasets.keeping.steps import Record
 from stoker.errors import NoFastPath
 from stoker.media.item_cache import KeptItems
 
+Records = dict[bytes, Any]  # by key, each as a plain tuple
+
 _ENTRY_BYTES = 192  # what the cache adds to each item, on average
 _MOST_REMEMBERED = 1 << 16
+_ROWS_PER_ESTIMATE = 16
 
 
-def key_of(*parts: bytes) -> bytes:
-    return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
+def key_of(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
 
 
 class Shelf:
     """One pass's access to the cache. It sizes the data by rows, which keep any number of items."""
 
-    def __init__(self, items: KeptItems) -> None:
-        self._items = items.peeking()
+    def __init__(self, items: KeptItems, length: int) -> None:
+        self._items, self._length = items.peeking(), length
         self.passes = items.passes
         self.has_differed = False  # whether a real call has contradicted what was kept
-        self._rows = self._bytes = self._repeats = 0
+        self._limit = items.limit()
+        self._rows = self._rows_sized = self._bytes = self._repeats = 0
+        self._served = 0  # of the rows that the cache has not been told of
         self._offered: set[bytes] = set()
 
-    def record(self, key: bytes) -> Record | None:
+    @property
+    def is_open(self) -> bool:
+        """Whether this pass keeps anything more."""
+        return self._limit > 0
+
+    def records(self, key: bytes) -> tuple[int, Records] | None:
+        """Return the pass that made a call, and the records of it and of some that followed."""
         data = self._find(_words(key))
-        return None if data is None else Record(*pickle.loads(data.data))
+        return None if data is None else pickle.loads(data.data)
 
     def value(self, key: bytes) -> Array | None:
-        """Return the packed value of the call whose record has this key."""
-        return self._find(~_words(key))
+        """Return the packed value of the call with this key."""
+        return self._find(_words(key[::-1]))
 
     def _find(self, words: Ints) -> Array | None:
         start, size = self._items.find(words, 2)[0].tolist()
@@ -48,14 +60,13 @@ class Shelf:
         data.flags.writeable = False
         return data
 
-    def wants(self, key: bytes, size: int) -> bool:
-        """Note a value that is not kept yet, and return whether there is room for it."""
+    def offer(self, key: bytes, size: int) -> None:
+        """Note a value that is not kept yet."""
         if key in self._offered:
             self._repeats += 1
         elif len(self._offered) < _MOST_REMEMBERED:
             self._offered.add(key)
             self._bytes += size + _ENTRY_BYTES
-        return self._items.has_room
 
     def keep(self, key: bytes, content: Any) -> Array | None:
         """Keep a copy of a value, and return that if there was room."""
@@ -63,39 +74,59 @@ class Shelf:
             packed = Packed(content)
         except NoFastPath:
             return None
-        if not (start := int(self._items.claim(ints([packed.size]))[0])):
+        return self._put(key[::-1], packed.size, packed.write, self._limit)
+
+    def publish(self, key: bytes, records: Records) -> bool:
+        """Let later rows skip a call, and those that followed it. Return whether there was room."""
+        text = pickle.dumps((self.passes, records))
+        self.offer(key[1:], len(text))
+        return self._put(key, len(text), partial(_write, text), self._limit) is not None
+
+    def leave_note(self, name: str, note: object) -> None:
+        """Tell the process that has started this worker something small. The newest note counts."""
+        text = pickle.dumps(note)
+        self._put(key_of(name.encode()), len(text), partial(_write, text), self._items.room)
+
+    def note(self, name: str) -> Any:
+        data = self._find(_words(key_of(name.encode())))
+        return None if data is None else pickle.loads(data.data)
+
+    def _put(
+        self, key: bytes, size: int, write: Callable[[Array], None], limit: int
+    ) -> Array | None:
+        if not (start := limit and self._items.claim(ints([size]), limit).item()):
+            self._limit = 0
             return None
-        packed.write(data := self._items.bytes_at(start, packed.size))
-        self._items.publish(~_words(key), ints([[start, packed.size]]))
+        write(data := self._items.bytes_at(start, size))
+        self._items.publish(_words(key), ints([[start, size]]))
         data.flags.writeable = False
         return data
 
-    def check(self, data: Any, content: Any) -> None:
-        """Compare what was kept with what the real calls give now."""
-        self.has_differed |= not identical(concrete(unpack(data)), concrete(content))
+    def check(self, kept: Any, content: Any) -> None:
+        """Compare a packed value with what the real calls give now."""
+        self.has_differed |= not identical(concrete(unpack(kept)), concrete(content))
 
-    def publish(self, records: dict[bytes, Record]) -> bool:
-        """Let later rows skip these calls. Return whether there was room."""
-        texts = [pickle.dumps((*each[:-1], self.passes)) for each in records.values()]
-        sizes = ints(list(map(len, texts)))
-        if len(self._offered) < _MOST_REMEMBERED:
-            self._bytes += int(sizes.sum()) + _ENTRY_BYTES * len(sizes)
-        if not (starts := self._items.claim(sizes)).all():
-            return False
-        for start, text in zip(starts.tolist(), texts, strict=True):
-            self._items.bytes_at(start, len(text)).data[:] = text
-        self._items.publish(_words(b"".join(records)), np.stack([starts, sizes], 1))
-        return True
+    def end_row(self, is_served: bool) -> None:
+        """Count a row, and now and then estimate what is still to be kept."""
+        self._rows += 1
+        self._served += is_served
+        self._rows_sized += len(self._offered) < _MOST_REMEMBERED
+        if self._rows_sized <= 2 or self._rows >= _ROWS_PER_ESTIMATE:
+            self.estimate()
 
-    def end_row(self, is_served: bool, length: int) -> None:
-        """Count a row of a dataset of this length, and estimate what is still to be kept."""
-        self._rows += len(self._offered) < _MOST_REMEMBERED
-        size = self._bytes / max(self._rows, 1)
+    def estimate(self) -> None:
+        size = self._bytes / max(self._rows_sized, 1)
         if self._repeats > 8:  # many rows read each file. Repeats tell how many files there are.
             files = self._bytes * (len(self._offered) + self._repeats) / self._repeats
-            size = min(size, files / length)
-        self._items.count_row(is_served, size)
+            size = min(size, files / self._length)
+        self._items.count_rows(self._rows, self._served, size)
+        self._rows = self._served = 0
+        self._limit = self._items.limit()
 
 
-def _words(keys: bytes) -> Ints:
-    return np.frombuffer(bytearray(keys), np.int64).reshape(-1, 2)
+def _write(text: bytes, target: Array) -> None:
+    target.data[:] = text
+
+
+def _words(key: bytes) -> Ints:
+    return np.ndarray((1, 2), np.int64, bytearray(key))

@@ -4,6 +4,7 @@ Each method of a `Site` returns something to call without arguments: the user's 
 objects, a copy of the user's function, or what gives the result of a known call.
 """
 
+import abc
 import operator
 import random
 import sys
@@ -13,6 +14,7 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ import torch
 from PIL import Image
 
 from stoker.datasets.keeping import handles
-from stoker.datasets.keeping.chains import Chains, fixed_place
+from stoker.datasets.keeping.chains import Chains, FixedPlace
 from stoker.datasets.keeping.copies import Copies, Usage
 from stoker.datasets.keeping.deferred import (
     DEFERRED_TYPES,
@@ -30,7 +32,8 @@ from stoker.datasets.keeping.deferred import (
     real,
 )
 from stoker.datasets.keeping.known import NAMES, Known, KnownFunctions
-from stoker.datasets.keeping.steps import Invoke, Role, fresh_record_of, stand_in_for
+from stoker.datasets.keeping.records import FRESH, HANDLE, fresh_record_of
+from stoker.datasets.keeping.steps import Invoke, stand_in_for
 from stoker.datasets.keeping.values import Items, Value
 from stoker.errors import NoFastPath
 from stoker.usercode.shipped import has_hooks
@@ -40,10 +43,11 @@ Outcome = Callable[[], Any]
 
 _FUNCTION, _METHOD, _BUILT_IN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
 _NAMED = {_BUILT_IN, type, np.ufunc, type(np.sum), type(torch.FloatTensor)}
-_NAMED |= {type(torch.Tensor), type(np.random.RandomState.shuffle)}
+_NAMED |= {abc.ABCMeta, type(torch.Tensor), type(np.random.RandomState.shuffle)}
 _INDEXED_IN_C = {list, dict, tuple, str, np.ndarray, torch.Tensor, Value, Container}
 _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 _MODULE_CALL = torch.nn.Module.__call__, torch.nn.Module._call_impl
+_MAY_NOT_LOAD = ("torchvision.transforms.functional:resize",)  # for the size that it has
 _INVOKE = (lambda function, args, keywords: function(*args, **keywords)).__code__
 _LARGE_BYTES = 1 << 18  # from here on NumPy reuses temporaries, which a site prevents
 
@@ -135,7 +139,7 @@ class Site:
                     self._count(True)
                     return found
             elif kind is _FUNCTION and (copy := row.copies.find(inner)) is not None:
-                if (has_deferred or copy.is_of_use) and (rewritten := copy.of(inner)):
+                if (has_deferred or copy.is_of_use) and (rewritten := copy.of(inner, row.is_timed)):
                     self._count(has_deferred or copy.usage.uses > 0)
                     return partial(rewritten, *bound, *args, **keywords)
             elif has_deferred and not keywords and (found := _look_at(inner, args)):
@@ -193,9 +197,13 @@ class Site:
         given, others = args[0], tuple(map(real, args[1:]))
         keywords = {name: real(value) for name, value in keywords.items()}
         first = real(given) if type(given) is not Value or not given.is_private else given
-        if type(first) is Value and first.record.role == Role.HANDLE:
+        if type(first) is Value and first.record.role == HANDLE:
+            if known.call.name in _MAY_NOT_LOAD and _has_a_side_of(
+                first, [*others, *keywords.values()]
+            ):
+                raise NoFastPath
             first = self._loaded(row, known, first)
-        if type(first) is Value and known.stand_in is not None and first.record.role == Role.FRESH:
+        if type(first) is Value and known.stand_in is not None and first.record.role == FRESH:
             first.keep()
         try:
             if known.stand_in is None:
@@ -211,15 +219,15 @@ class Site:
         self.names.setdefault(known.name, "quicker")
         if result is form or (record := fresh_record_of(result)) is None:
             return given if result is form else result
-        return Value(row.chains.ledger, record, None, result)
+        return Value(row.chains.ledger, record, None, result, None)
 
     def _loaded(self, row: Row, known: Known, handle: Value) -> Any:
         """Return a plain copy of an opened image, which can be kept, and will do for this call."""
         copy = row.functions.member(Image.Image, "copy")
-        is_image = handles.is_image_file_class(handle.record.kind or tuple)
-        if copy is None or not is_image or known.name == "exif_transpose":
+        is_image = handles.is_image_file_class(handle.record.kind)
+        if copy is None or not is_image or known.name.startswith(("exif_", "get_")):
             raise NoFastPath
-        return row.chains.call(fixed_place(self.invoke), copy, (handle,), {})
+        return row.chains.call(FixedPlace(self.invoke), copy, (handle,), {})
 
     def _call_method(
         self, row: Row, owner: Any, name: str, args: tuple[Any, ...], keywords: Any
@@ -227,8 +235,8 @@ class Site:
         if type(owner) is Container:
             if name == "append" and type(owner.items) is list and not owner.is_real:
                 return partial(owner.items.append, *args, **keywords)
-        elif type(owner) is Value and owner.is_private and (kind := owner.record.kind):
-            known = row.functions.member(kind, name)
+        elif type(owner) is Value and owner.is_private:
+            known = row.functions.member(kind := owner.record.kind, name)
             if known and callable(getattr(kind, name)):
                 if found := self._call_known(row, known, (owner, *args), keywords, True):
                     return found
@@ -257,8 +265,8 @@ class Site:
             if name == "getitem" and type(operands[1]) in (int, str):
                 return partial(function, first.items, operands[1])
             return partial(function, *map(real, operands))
-        if type(first) is Value and first.record.role == Role.HANDLE:
-            known = row.functions.member(first.record.kind or tuple, f"__{name}__")
+        if type(first) is Value and first.record.role == HANDLE:
+            known = row.functions.member(first.record.kind, f"__{name}__")
         else:
             known = row.functions.find(function, name)
         found = known and self._call_known(row, known, operands, {}, True)
@@ -270,7 +278,7 @@ class Site:
             row, (_, kind, facts, *_) = current.row, owner.record
             if name in facts:
                 return partial(facts.__getitem__, name)
-            known = row.functions.member(kind or tuple, name)
+            known = row.functions.member(kind, name)
             if known and not callable(getattr(kind, name)):
                 if found := self._call_known(row, known, (owner,), {}, True):
                     return found
@@ -303,7 +311,9 @@ def run(row: Row, function: Any, *args: Any) -> Any:
     try:
         inner, bound = unwrapped(function)
         copy = row.copies.find(inner) if type(inner) is _FUNCTION else None
-        rewritten = copy.of(inner) if copy is not None and copy.is_of_use else None
+        rewritten = (
+            copy.of(inner, row.is_timed) if copy and (copy.is_of_use or row.is_timed) else None
+        )
         return function(*args) if rewritten is None else real(rewritten(*bound, *args))
     finally:
         row.pass_clock(None)
@@ -328,8 +338,13 @@ class _Closing:
             self.handle.close(leave)
 
 
+def _has_a_side_of(image: Value, options: list[Any]) -> bool:
+    numbers = [x for each in options for x in (each if type(each) in (list, tuple) else [each])]
+    return any(isinstance(x, Real) and x in image.record.facts.get("size", ()) for x in numbers)
+
+
 def _can_close(value: Value) -> bool:
-    return value.base is None and handles.can_close(value.record.kind or tuple)
+    return value.base is None and handles.can_close(value.record.kind)
 
 
 def unwrapped(function: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -370,9 +385,9 @@ def _look_at(function: Any, args: tuple[Any, ...]) -> Outcome | None:
     first = args[0]
     if type(first) is Container and function is len:
         return partial(len, first.items, *map(real, args[1:]))
-    if type(first) is not Value or not first.is_private or first.record.kind is None:
+    if type(first) is not Value or not first.is_private:
         return None
-    if function is len and len(args) == 1 and first.record.role != Role.HANDLE:
+    if function is len and len(args) == 1 and first.record.role != HANDLE:
         shape = first.record.facts.get("shape")
         return partial(operator.getitem, shape, 0) if shape else None
     if function is isinstance and len(args) == 2:

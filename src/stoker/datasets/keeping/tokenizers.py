@@ -33,7 +33,7 @@ class TokenizerKeys:
             raise NoFastPath("the tokenizer is written in Python")
         special = attributes.get("_special_tokens_map", {})
         now = [tokenizer, *attributes.values(), *special.values()]
-        size = backend.get_vocab_size()  # type: ignore[union-attr]
+        size = backend.get_vocab_size()
         seen, seen_size, key = self._keys.get(id(tokenizer), ([], 0, b""))
         if size != seen_size or len(now) != len(seen) or not all(map(is_, now, seen)):
             key = self._new_key(tokenizer, backend)
@@ -57,4 +57,4 @@ class TokenizerKeys:
         except Exception:  # a component that is written in Python raises a plain one
             return b""
         text = repr([type(tokenizer), attributes, settings, sorted(added.items())])
-        return key_of(self._vocabularies[which][1], pickle.dumps(parts), text.encode())
+        return key_of(pickle.dumps([self._vocabularies[which][1], parts]) + text.encode())

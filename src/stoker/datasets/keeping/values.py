@@ -10,9 +10,10 @@ from stoker.arrays import Array
 from stoker.datasets.keeping import handles
 from stoker.datasets.keeping.deferred import Deferred, real
 from stoker.datasets.keeping.packing import unpack
-from stoker.datasets.keeping.rasters import Scaled, concrete
+from stoker.datasets.keeping.rasters import Raster, concrete
+from stoker.datasets.keeping.records import FRESH, Record
 from stoker.datasets.keeping.shelf import Shelf
-from stoker.datasets.keeping.steps import Record, Role, Step, stand_in_for
+from stoker.datasets.keeping.steps import Step, stand_in_for
 from stoker.errors import NoFastPath
 
 NOTHING: Any = object()
@@ -45,10 +46,10 @@ class Value(Deferred):
     )
 
     def __init__(
-        self, ledger: Ledger, record: Record, key: bytes | None, content: Any = NOTHING
+        self, ledger: Ledger, record: Record, key: bytes | None, content: Any, step: Step | None
     ) -> None:
         self.ledger, self.record, self.key, self._content = ledger, record, key, content
-        self.step: Step | None = None
+        self.step = step
         self.base: Value | None = None
         self.narrower: Value | None = None  # which is kept in its place
         self.draws: object = None  # the generators' state when it was made, if its chain can grow
@@ -117,22 +118,23 @@ class Value(Deferred):
     def keep(self) -> None:
         """Put it on the shelf, or the narrower value that it is quickly made from."""
         value, ledger = self.narrowest, self.ledger
-        if value._is_offered or value.key is None or value.record.role != Role.FRESH:
+        if value._is_offered or value.key is None or value.record.role != FRESH:
             return
         value._is_offered = True
         ledger.used.add(value.key)
         if (shelf := ledger.shelf) is None:
             return
-        if value._stored() is None and shelf.wants(value.key, value.record.size):
-            value._packed = shelf.keep(value.key, value.content())
-        elif value._packed is not None and ledger.is_check:
+        if value._stored() is None:
+            shelf.offer(value.key, value.record.size)
+            value._packed = shelf.keep(value.key, value.content()) if shelf.is_open else None
+        elif ledger.is_check:
             shelf.check(value._packed, value._content)
         ledger.has_kept = True
         ledger.is_whole &= value._packed is not None
 
     def _stored(self) -> Array | None:
         shelf = self.ledger.shelf
-        if self._packed is None and shelf is not None and self.record.role == Role.FRESH:
+        if self._packed is None and shelf is not None and self.record.role == FRESH:
             self._packed = None if self.key is None else shelf.value(self.key)
         return self._packed
 
@@ -163,16 +165,17 @@ class Value(Deferred):
 
     def quickest_form(self) -> Any:
         """Return the content for a stand-in, which is spared a conversion if it has been kept."""
-        if self._packed is not None and type(self._content) is not Scaled:
-            if "mode" in self.record.facts and self.record.facts["mode"] in ("L", "RGB"):
-                return unpack(self._packed)
+        is_kept_image = self._packed is not None and self.record.facts.get("mode") in ("L", "RGB")
+        if is_kept_image and type(self._content) is not Raster:
+            return unpack(self._packed)
         return self.content()
 
     def _made(self, is_anew: bool) -> Any:
         """Make the content of a skipped value. With `is_anew` it shares nothing with any other."""
         if (packed := self._stored()) is not None:
             return unpack(packed)
-        assert (step := self.step) is not None
+        step = self.step
+        assert step is not None
 
         def is_usable(value: Value) -> bool:
             return not is_anew and (value.is_private or value is self.base)

@@ -228,6 +228,32 @@ def look_up(address: int) -> int:
 
 
 @inline
+def _look_up_rows(job: Ints, item: Any) -> None:
+    channels, height, width = job[CHANNELS], job[HEIGHT], job[WIDTH]
+    table = array_at(job[CONSTANTS], (256, channels), item)
+    target = array_at(job[TARGET], (height, width, channels), item)
+    for y in range(height):
+        for c in range(channels):
+            source, step = (
+                job[ADDRESS] + y * job[ROW_STEP] + c * job[CHANNEL_STEP],
+                job[COLUMN_STEP],
+            )
+            for x in range(width):
+                target[y, x, c] = table[array_at(source + x * step, 1, np.uint8)[0], c]
+
+
+@image_pass(VIEW)
+def look_up_interleaved(address: int) -> int:
+    """Like `look_up`, but the table and the result have the channels last, as NumPy's images do."""
+    job = job_at(address)
+    if number(job, 0) == 4:
+        _look_up_rows(job, np.uint32)
+    else:
+        _look_up_rows(job, np.uint64)
+    return WRITTEN
+
+
+@inline
 def _scale_part(plane: Array, coefficients: Any, out: Array) -> None:
     for at in range(len(plane)):
         x = np.float32(plane[at])
