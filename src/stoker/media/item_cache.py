@@ -177,6 +177,12 @@ class KeptItems:
         """How many passes over the data have been made, as all processes see it."""
         return int(self._store.counters[Counter.PASSES])
 
+    @property
+    def is_first_pass(self) -> bool:
+        # An endless sampler makes many passes in one epoch. Checks ask for a few items twice.
+        one_pass = 1.1 * sum(each.most for each in list(self._all_estimates.values())) + 16
+        return not self.passes and self._store.counters.item(Counter.ASKED) <= one_pass
+
     def count_rows(self, asked: int, served: int, usual_size: float) -> None:
         """Count rows of any number of items, for a caller that is `peeking` at those."""
         self._estimate.offered, self._estimate.offered_bytes = 1, int(usual_size)
@@ -247,12 +253,8 @@ class KeptItems:
 
     def limit(self) -> int:
         """Return the bytes up to which the store may be filled."""
-        estimates, counters = list(self._all_estimates.values()), self._store.counters
-        needed = sum(each.count * each.usual_size for each in estimates)
-        # An endless sampler makes many passes in one epoch. Checks ask for a few items twice.
-        one_pass = 1.1 * sum(each.most for each in estimates) + 16
-        has_come_round = counters[Counter.ASKED] > one_pass
-        allowed = math.inf if counters[Counter.PASSES] or has_come_round else FIRST_PASS_BYTES
+        needed = sum(each.count * each.usual_size for each in list(self._all_estimates.values()))
+        allowed = FIRST_PASS_BYTES if self.is_first_pass else math.inf
         if needed >= allowed:
             return 0
         room = self._store.room

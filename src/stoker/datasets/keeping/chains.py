@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ import torch
 from stoker.datasets.keeping import handles, keys
 from stoker.datasets.keeping.deferred import Container, mapped
 from stoker.datasets.keeping.known import Known, KnownFunctions
+from stoker.datasets.keeping.lineages import Lineage, generators_state
 from stoker.datasets.keeping.packing import unpack
 from stoker.datasets.keeping.rasters import concrete
 from stoker.datasets.keeping.records import (
@@ -38,29 +39,10 @@ from stoker.errors import NoFastPath
 from stoker.storage.change_time import settled_version_of
 
 _NOTABLY_SMALLER = 1.5
+_MOST_STEPS = 32  # in a chain, each of which costs a key
 # On an opened image, these give the same whatever has been drawn since.
 _WITHOUT_OPTIONS = ("copy", "get_dimensions", "get_image_num_channels", "get_image_size")
 _LOAD = operator.methodcaller("load")
-
-
-class Place(Protocol):
-    """Where in the user's code a call is made."""
-
-    @property
-    def invoke(self) -> Invoke: ...
-
-    def varies(self, known: Known, arguments: bytes) -> bool:
-        """Note a call's small arguments, and return whether they have ever differed here."""
-
-
-@dataclass(frozen=True, slots=True)
-class FixedPlace:
-    """The place of a step of Stoker's own, whose arguments follow from the chain."""
-
-    invoke: Invoke
-
-    def varies(self, known: Known, arguments: bytes) -> bool:
-        return False
 
 
 class Link(NamedTuple):
@@ -72,11 +54,15 @@ class Link(NamedTuple):
 class Logged(NamedTuple):
     key: bytes
     step: Step
-    varies: bool
+    lineage: Lineage
     size: int
 
 
-Ready = dict[bytes, tuple[Record, Any]]  # records by key, each with its content or `NOTHING`
+class Ready(NamedTuple):
+    """What has been read ahead: records, and those contents that are not on the shelf."""
+
+    records: Records
+    contents: dict[bytes, Any]
 
 
 @dataclass(slots=True)
@@ -85,53 +71,66 @@ class Shared:
 
     functions: KnownFunctions
     tokenizers: TokenizerKeys
-    take_ready: Callable[[str], Ready] | None = None  # what has been read ahead from a path
+    lineages: Lineage
+    take_ready: Callable[[str], Ready | None] | None = None  # for a path
 
 
 class Chains:
-    """`call` raises `NoFastPath`, before it has done anything, for a call that joins no chain.
+    """`call` raises `NoFastPath`, before it has done anything, for a call that joins no chain."""
 
-    `generators` gives their state. Without it, the row is taken to draw nothing from them.
-    """
-
-    def __init__(
-        self, shared: Shared, ledger: Ledger, generators: Callable[[], object] | None = None
-    ) -> None:
-        self._shared, self.ledger, self._generators = shared, ledger, generators
+    def __init__(self, shared: Shared, ledger: Ledger, is_trial: bool = False) -> None:
+        self._shared, self.ledger, self._is_trial = shared, ledger, is_trial
+        self.is_on = True
         self.private_draws = 0  # from generators that are not the global ones
-        self.has_found = self.has_missed = False
-        self.log: list[Logged] | None = None  # of the steps that were not on the shelf, if wanted
-        self.new: dict[bytes, Records] = {}  # their records, by the first key of each run of them
+        self.has_found = self.has_ready = self.has_missed = self.wants_trial = False
+        self.log: list[Logged] = []  # of a trial's steps that were not on the shelf
+        self.new: dict[bytes, Records] = {}  # the records of such, by the first key of each run
         self._first_keys: dict[bytes | None, bytes] = {}
         self._found: Records = {}
         self._recent: set[bytes] = set()  # the keys among those that this pass has recorded
-        self._ready: Ready = {}
+        self._ready = Ready({}, {})
         self._values: list[weakref.ref[Value]] = []
+        self._readers = 0
         self._first_draws = self._draws()
 
     def _draws(self) -> object:
-        return self.private_draws, self._generators and self._generators()
+        return (self.private_draws, generators_state()) if self._is_trial else None
 
-    def call(self, place: Place, known: Known, args: tuple[Any, ...], keywords: Any) -> Any:
+    def call(
+        self, site: object, invoke: Invoke, known: Known, args: tuple[Any, ...], keywords: Any
+    ) -> Any:
         """Return a known call's result, which may be deferred."""
+        keeps, parents = known.call.keeps, list[Value]()
+        first = args[0] if args and type(args[0]) is Value else None
+        if first is not None:  # the commonest ends of a chain, before any work
+            if first.key is None or first.lineage.then((site, known.name)).follows_draw:
+                raise NoFastPath("it follows a random draw")
+        if not self.is_on:
+            raise NoFastPath("this pass keeps nothing")
         if len(args) > known.call.arguments:
             raise NoFastPath("it may work in place")
-        step = Step(known, args, keywords, place.invoke, keys.current_settings())
-        keeps, parents = known.call.keeps, list[Value]()
-        reads = keeps == "text" or (keeps == "file" and not (args and type(args[0]) is Value))
-        source = self._source_of(step) if reads else b""
+        step = Step(known, args, keywords, invoke, keys.current_settings())
+        reads = keeps == "text" or (keeps == "file" and first is None)
         small = keys.describe(args[reads:], keywords, parents)
-        if not reads and not parents:
-            raise NoFastPath("it works on nothing that was read")
+        if reads == bool(parents):
+            raise NoFastPath("it works on nothing that was read, or reads by what was")
+        source = self._source_of(step) if reads else b""
         for parent in parents:
             source += self._key_of_parent(parent, known)
+        if reads:
+            self._readers += self._readers < _MOST_STEPS
+            lineage = self._shared.lineages.then((site, known.name, self._readers))
+        else:
+            lineage = parents[0].lineage.then((site, known.name))
+        if lineage.follows_draw or lineage.depth > _MOST_STEPS:
+            raise NoFastPath("it follows a random draw")
         key = key_of(marshal.dumps((known.call.name, step.settings.key, source, small), 2))
         if keeps != "remembered":
-            return self._take(place, step, key, parents, small)
+            return self._take(step, key, parents, lineage, small)
 
         name = id(parents[0]), args[1] if known.name == "__getitem__" else known.name
         if name not in (given := self.ledger.given):
-            result = self._take(place, step, key, parents, small)
+            result = self._take(step, key, parents, lineage, small)
             if not parents[0].is_handed:
                 given[name] = parents[0], step, key, result
             return result
@@ -153,8 +152,11 @@ class Chains:
         if path is None or (version := settled_version_of(path)) is None:
             raise NoFastPath("it reads something other than a file that is at rest")
         step.file = path, version
-        if self._shared.take_ready is not None:
-            self._ready.update(self._shared.take_ready(path))
+        if self._shared.take_ready and (ready := self._shared.take_ready(path)):
+            self.has_ready = True
+            self._found.update(ready.records)
+            self._ready.records.update(ready.records)
+            self._ready.contents.update(ready.contents)
         return marshal.dumps(step.file, 2)
 
     def _key_of_parent(self, parent: Value, known: Known) -> bytes:
@@ -169,84 +171,96 @@ class Chains:
         return parent.key + b"%d;" % torch.get_num_threads() if kind is torch.Tensor else parent.key
 
     def _take(
-        self, place: Place, step: Step, key: bytes, parents: list[Value], small: bytes
+        self, step: Step, key: bytes, parents: list[Value], lineage: Lineage, small: bytes
     ) -> Any:
-        if self.ledger.is_check or not all(parent.step for parent in parents):
-            return self._make(place, step, key, parents, place.varies(step.known, small))
-        if self._ready and (ready := self._ready.pop(key, None)):
-            self._note(key, step, parents, place.varies(step.known, small), ready[0])
-            result = self._skip(step, key, parents, *ready)
-            can_grow = ready[1] is not NOTHING or ready[0].role != FRESH
-        elif (record := self._record(key)) is not None:
-            self.has_found = True
-            result = self._skip(step, key, parents, record, NOTHING)
+        can_skip = not self.ledger.is_check and all(parent.step for parent in parents)
+        if can_skip and (record := self._record(key)) is not None:
+            content = self._skip(step, key, parents, record)
             # Other rows may work on the same file in other ways. But if an earlier pass has not
             # made the next call, its arguments may well be new each time.
-            can_grow = key in self._recent
+            can_grow = key in self._recent or key in self._ready.records
         else:
-            return self._make(place, step, key, parents, place.varies(step.known, small))
-        if can_grow and type(result) is Value and result.key == key and not _selects(result):
-            result.draws = self._draws()
-        return result
+            lineage.note(small)
+            has_drawn = self._check_draws(step, parents, lineage)
+            content, record = self._make(step, parents)
+            is_random_box = has_drawn and not isinstance(step.args[-1], int | np.integer)
+            if record is None or (record.role == FRESH and is_random_box):
+                return concrete(content)
+            self._note(Logged(key, step, lineage, record.size), parents, record)
+            can_grow, can_skip = True, False
+
+        if (role := record.role) == SAME:
+            return parents[record.base]
+        for parent in parents:
+            parent.has_successor |= role != SMALL or parent.record.role == HANDLE
+        if role == SMALL:
+            return content
+        value = Value(self.ledger, record, key, content, step if can_skip else None)
+        value.lineage, value.can_grow, value.draws = lineage, can_grow, self._draws()
+        self._values.append(weakref.ref(value))
+        _link(value, step, parents)
+        if role != TUPLE:
+            return value
+        return Container(tuple(self._part(step, value, number) for number in range(record.size)))
 
     def _record(self, key: bytes) -> Record | None:
         if key not in self._found:
             shelf = self.ledger.shelf
             if shelf is None or (found := shelf.records(key)) is None:
                 return None
+            self.has_found = True
             self._found.update(found[1])
             if found[0] == shelf.passes:
                 self._recent.update(found[1])
         return Record._make(self._found[key])
 
-    def _skip(
-        self, step: Step, key: bytes, parents: list[Value], record: Record, content: Any
-    ) -> Any:
+    def _skip(self, step: Step, key: bytes, parents: list[Value], record: Record) -> Any:
+        """Prepare a step to be made later, if ever. Return its content if that is at hand."""
         step.args = keys.snapshot(step.args)
         step.keywords = step.keywords and keys.snapshot(step.keywords)
         for parent in parents:
             if parent.record.role == HANDLE and record.role not in (HANDLE, SAME):
                 _note_missed(step, parent)
         if record.role == SMALL:
-            content = unpack(record.small)
-        return self._result(step, key, parents, record, content, is_skipped=True)
+            return unpack(record.small)
+        return self._ready.contents.pop(key, NOTHING)
 
-    def _make(
-        self, place: Place, step: Step, key: bytes, parents: list[Value], varies: bool
-    ) -> Any:
-        """Make a call for real, unless its key may never come again."""
-        selects = bool(parents) and _selects(parents[0])
-        draws = None if selects and not varies else self._draws()
-        has_drawn = varies and draws != self._first_draws
-        is_of_handle = bool(parents) and parents[0].record.role == HANDLE
-        if not selects and not (is_of_handle and step.known.name in _WITHOUT_OPTIONS):
-            if has_drawn or any(parent.draws != draws for parent in parents):
-                raise NoFastPath("it follows a random draw")
+    def _check_draws(self, step: Step, parents: list[Value], lineage: Lineage) -> bool:
+        """Raise if a step's key may never come again. Return whether its arguments may be drawn."""
+        if parents and parents[0].record.role >= HANDLE:
+            # A file has only so many parts, and an opened image only one plain copy.
+            is_image = handles.is_image_file_class(parents[0].record.kind)
+            if not is_image or step.known.name in _WITHOUT_OPTIONS:
+                if self._is_trial and lineage.varies and not lineage.is_drawn:
+                    lineage.is_drawn = self._draws() != self._first_draws
+                return lineage.is_drawn
+        if not all(parent.can_grow for parent in parents):
+            raise NoFastPath("an earlier pass has not made it")
+        if self._is_trial:
+            draws = self._draws()
+            is_drawn = lineage.varies and draws != self._first_draws
+            lineage.follows_draw = is_drawn or any(parent.draws != draws for parent in parents)
+        elif self.ledger.is_ahead:  # its steps have passed a trial
+            return False
+        elif lineage.follows_draw is None:
+            self.wants_trial = True
+        if lineage.follows_draw or (parents and lineage.follows_draw is None):
+            raise NoFastPath("it follows a random draw")
+        return False
+
+    def _make(self, step: Step, parents: list[Value]) -> tuple[Any, Record | None]:
         for parent in parents:
             if parent.key in self._recent:  # the chain branches here
                 parent.keep()
-        content, record = _make_for_real(step, parents)
         self.has_missed = True
-        if record is None:
-            return content
-        if has_drawn and record.role == FRESH and not isinstance(step.args[-1], int | np.integer):
-            return content  # a random box of a large array
-        self._note(key, step, parents, varies, record)
-        result = self._result(step, key, parents, record, content, is_skipped=False)
-        if type(result) is Value and result.key == key and not _selects(result):
-            result.draws = draws or self._draws()
-        return result
+        return _make_for_real(step, parents)
 
-    def _note(
-        self, key: bytes, step: Step, parents: list[Value], varies: bool, new: Record
-    ) -> None:
+    def _note(self, logged: Logged, parents: list[Value], new: Record) -> None:
         """Note a step that was not on the shelf, or is being checked against it."""
-        ledger, self.has_missed = self.ledger, True
-        if self.log is not None:
+        ledger, (key, step, *_) = self.ledger, logged
+        if self._is_trial:
             args, keywords = mapped((step.args, step.keywords), lambda value: Link(value.key))
-            self.log.append(
-                Logged(key, replace(step, args=args, keywords=keywords), varies, new.size)
-            )
+            self.log.append(logged._replace(step=replace(step, args=args, keywords=keywords)))
         ledger.has_kept |= new.role == SMALL
         if not ledger.is_check or ledger.shelf is None or (old := self._record(key)) is None:
             first = self._first_keys.get(parents[-1].key, key) if parents else key
@@ -257,38 +271,10 @@ class Chains:
         elif new.role == SMALL:
             ledger.shelf.check(old.small, unpack(new.small))
 
-    def _result(
-        self,
-        step: Step,
-        key: bytes,
-        parents: list[Value],
-        record: Record,
-        content: Any,
-        is_skipped: bool,
-    ) -> Any:
-        if (role := record.role) == SAME:
-            return parents[record.base]
-        for parent in parents:
-            parent.has_successor |= role != SMALL or parent.record.role == HANDLE
-        if role == SMALL:
-            return content
-        value = Value(self.ledger, record, key, content, step if is_skipped else None)
-        self._values.append(weakref.ref(value))
-        if record.base >= 0:
-            value.depend_on(parents[record.base])
-        elif step.known.call.keeps == "cheap" and len(parents) == 1:
-            narrowest = parents[0].narrowest
-            is_smaller = narrowest.record.size * _NOTABLY_SMALLER < record.size
-            if is_smaller and narrowest.record.role == FRESH:
-                value.narrower = narrowest
-        if role != TUPLE:
-            return value
-        return Container(tuple(self._part(step, value, number) for number in range(record.size)))
-
     def _part(self, step: Step, whole: Value, number: int) -> Any:
         try:
             if getitem := self._shared.functions.find(operator.getitem, "getitem"):
-                return self.call(FixedPlace(step.invoke), getitem, (whole, number), {})
+                return self.call(number, step.invoke, getitem, (whole, number), {})
         except NoFastPath:
             pass
         return whole.real()[number]
@@ -304,15 +290,20 @@ class Chains:
         """Record the row's new calls, and return whether the shelf now has all that it needs."""
         ledger, shelf = self.ledger, self.ledger.shelf
         if not self.new or shelf is None:
-            return self.has_found or ledger.has_kept
+            return self.has_found or (ledger.has_kept and ledger.is_whole)
         is_whole = ledger.has_kept and ledger.is_whole
         return is_whole and all([shelf.publish(*each) for each in self.new.items()])  # noqa: C419
 
 
-def _selects(value: Value) -> bool:
-    """Whether calls on it pick from a file, which has only so many parts."""
-    role, kind = value.record[:2]
-    return role == TUPLE or (role == HANDLE and not handles.is_image_file_class(kind))
+def _link(value: Value, step: Step, parents: list[Value]) -> None:
+    """Tell a new value of its base, or of a narrower one to keep in its place."""
+    if value.record.base >= 0:
+        value.depend_on(parents[value.record.base])
+    elif step.known.call.keeps == "cheap" and len(parents) == 1:
+        narrowest = parents[0].narrowest
+        is_smaller = narrowest.record.size * _NOTABLY_SMALLER < value.record.size
+        if is_smaller and narrowest.record.role == FRESH:
+            value.narrower = narrowest
 
 
 def _note_missed(step: Step, handle: Value) -> None:
@@ -350,4 +341,4 @@ def _make_for_real(step: Step, parents: list[Value]) -> tuple[Any, Record | None
         pass
     for parent in parents:
         parent.real()
-    return concrete(content), None
+    return content, None

@@ -1,4 +1,7 @@
-"""Makes the samples of a user's Dataset through the private copy of its `__getitem__`."""
+"""Makes the samples of a user's Dataset through the private copy of its `__getitem__`.
+
+It decides how much of that is worth doing, by counts and sizes and never by the clock.
+"""
 
 import sys
 import types
@@ -14,8 +17,8 @@ from stoker.datasets.keeping import report
 from stoker.datasets.keeping.ahead import ReadAhead, Scout
 from stoker.datasets.keeping.chains import Chains, Shared
 from stoker.datasets.keeping.copies import Copies
-from stoker.datasets.keeping.draws import generators_state
 from stoker.datasets.keeping.known import KnownFunctions
+from stoker.datasets.keeping.lineages import Lineage
 from stoker.datasets.keeping.shelf import Shelf
 from stoker.datasets.keeping.sites import Row, Site, run, unwrapped
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
@@ -25,8 +28,13 @@ from stoker.runtime.notices import notice
 from stoker.usercode.bytecode import names_in
 from stoker.usercode.shipped import is_as_shipped
 
-_TRIAL_ROWS = 16  # without a gain, after which rows run as they are written
+_ROWS_WITHOUT_GAIN = 16  # after which rows run as they are written
 _ROWS_PER_RETRY = 4096
+_TRIALS, _ROWS_PER_TRIAL = 3, 128  # in a row at the start of a pass, and then one in so many
+# Recording a step takes about a tenth as long as decoding this. Where rows read less, that would
+# be felt in a single pass, as for inference, so their keeping starts with the second.
+_LEAST_BYTES_PER_STEP = 64 << 10
+_ROWS_WITHOUT_HIT = 32  # after which a cache that takes nothing more is taken to have nothing
 _CONVERTERS = {"tensor", "as_tensor", "FloatTensor", "LongTensor"}
 
 
@@ -35,9 +43,15 @@ class Experience:
     """What a loader has learnt of its dataset, over all epochs."""
 
     copies: Copies = field(default_factory=lambda: Copies(Site))
+    lineages: Lineage = field(default_factory=Lineage)
     rows_without_gain: int = 0
+    has_chains: bool = False
     has_differed: bool = False  # whether a check has found a kept value to be wrong
     items: ItemCache | None = None  # the last epoch's
+
+    @property
+    def may_gain(self) -> bool:
+        return self.has_chains or self.rows_without_gain < _ROWS_WITHOUT_GAIN
 
     def lines(self, dataset: Any) -> list[report.Line]:
         """Return how the last epoch's rows have gone, here or in a worker."""
@@ -45,10 +59,6 @@ class Experience:
         if not lines and self.items and (kept := self.items.items("rows")):
             return list(Shelf(kept, self.items.length).note(type(dataset).__qualname__) or ())
         return lines
-
-    @property
-    def may_gain(self) -> bool:
-        return self.rows_without_gain < _TRIAL_ROWS
 
 
 class Rows:
@@ -59,109 +69,139 @@ class Rows:
     ) -> None:
         self._experience, self._items, self._scout = experience, items, scout
         experience.items = items or experience.items
-        self._shared: Shared | None = None
-        self._shelf: Shelf | None = None
-        self._ahead: ReadAhead | None = None
-        self._position = 0  # in the epoch
-        self._has_missed = True  # whether the last row had to make a call that could be kept
-        self._has_drawn = True  # whether the last batch that had such a row drew random numbers
-        self._is_check_due = True
+        self._pass: _Pass | None = None
 
     def samples(
         self, dataset: Any, index: list[Any], upcoming: Callable[[], list[list[Any]]] = list
     ) -> list[Any] | None:
         """Return the samples, or None if nothing is gained. `upcoming` gives the next batches."""
-        experience, start = self._experience, self._position
-        self._position += len(index)
-        if not start:
-            experience.copies.forget_times()
-        if experience.rows_without_gain >= _TRIAL_ROWS:
-            if start and start // _ROWS_PER_RETRY == self._position // _ROWS_PER_RETRY:
-                return None
-            experience.rows_without_gain -= 1
         if sys.gettrace() is not None:  # a debugger would see the copy's variables
             return None
         if type(dataset) is data.Subset and not is_as_shipped(data.Subset):
             return None
-        shared, samples = self._begin_batch(), []
-        draws = generators_state() if self._has_missed else None
+        if self._pass is None or self._pass.is_over:
+            items = self._items if self._experience.may_gain else None
+            self._pass = _Pass(self._experience, items, self._scout)
+        return self._pass.samples(dataset, index, upcoming)
+
+    def end_epoch(self) -> None:
+        """Let go of what has been read ahead."""
+        self._pass = None
+
+    def collate_with(self, collate_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a copy of a `collate_fn` that makes tensors of lists, and any other as it is."""
+        inner = unwrapped(collate_fn)[0]
+        if type(inner) is types.FunctionType and _CONVERTERS & set(names_in(inner.__code__)):
+            shared = Shared(KnownFunctions(), TokenizerKeys(), Lineage())
+            return partial(_collate, self._experience.copies, shared, collate_fn)
+        return collate_fn
+
+
+def _collate(copies: Copies, shared: Shared, collate_fn: Callable[..., Any], samples: Any) -> Any:
+    if sys.gettrace() is not None:
+        return collate_fn(samples)
+    chains = Chains(shared, Ledger(None))
+    chains.is_on = False  # a batch never comes again
+    return run(Row(copies, shared.functions, chains), collate_fn, samples)
+
+
+class _Pass:
+    """One pass over the data. Its first row that reads is checked against what has been kept."""
+
+    def __init__(self, experience: Experience, items: ItemCache | None, scout: Scout | None):
+        self._experience = experience
+        self._shared = Shared(KnownFunctions(), TokenizerKeys(), experience.lineages)
+        kept = items.items("rows") if items and not experience.has_differed else None
+        self._shelf = Shelf(kept, items.length) if items and kept else None
+        self._scout = scout
+        self._ahead: ReadAhead | None = None
+        self._position = self._rows_read = self._rows_without_hit = 0
+        self._trials_due = _TRIALS
+        self._has_chains = True  # whether its rows try to keep, find or read ahead
+        self._has_missed = True  # whether the last row that read has not found all on the shelf
+        experience.copies.forget_times()
+        experience.rows_without_gain = min(experience.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
+
+    @property
+    def is_over(self) -> bool:
+        """A persistent worker learns from the cache that another pass has begun."""
+        return self._shelf is not None and self._shelf.is_outdated
+
+    def samples(
+        self, dataset: Any, index: list[Any], upcoming: Callable[[], list[list[Any]]]
+    ) -> list[Any]:
+        experience, start, samples = self._experience, self._position, []
+        self._position += len(index)
+        if start // _ROWS_PER_RETRY != self._position // _ROWS_PER_RETRY:
+            experience.rows_without_gain = min(experience.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
+        self._shared.tokenizers.begin_batch()
 
         def rows_from(number: int) -> list[Any]:
             return [*index[number:], *chain.from_iterable(upcoming())]
 
         for number, row in enumerate(index):
-            if experience.rows_without_gain >= _TRIAL_ROWS:
-                samples.append(dataset[row])
-                continue
-            if self._ahead is not None and self._has_missed:
+            if experience.rows_without_gain >= _ROWS_WITHOUT_GAIN:
+                samples += [dataset[row] for row in index[number:]]
+                break
+            if self._ahead is not None and self._ahead.is_of_use and self._has_missed:
                 self._ahead.plan(start + number, partial(rows_from, number))
-            samples.append(self._sample(shared, dataset, row, start + number))
-        if draws is not None:
-            self._has_drawn = generators_state() != draws
-        if self._shelf is not None:
-            self._shelf.estimate()
+            samples.append(self._sample(dataset, row, start + number))
+        if self._shelf is not None and experience.has_chains:
+            self._shelf.end_batch(len(index))
         return samples
 
-    def _begin_batch(self) -> Shared:
-        items, shelf = self._items, self._shelf
-        kept = items and items.items("rows")
-        # A persistent worker learns from the cache that another epoch has begun.
-        if self._shared is None or (shelf and kept and kept.passes != shelf.passes):
-            self._shared, self._is_check_due = Shared(KnownFunctions(), TokenizerKeys()), True
-            self._shelf = Shelf(kept, items.length) if items and kept else None
-            if self._scout is not None:
-                self._ahead = ReadAhead(self._scout, self._shared.functions, self._shelf)
-                self._shared.take_ready = self._ahead.take
-        self._shared.tokenizers.begin_batch()
-        return self._shared
-
-    def _sample(self, shared: Shared, dataset: Any, index: Any, position: int) -> Any:
-        experience, shelf, ahead = self._experience, self._shelf, self._ahead
-        ledger = Ledger(None if experience.has_differed else shelf, self._is_check_due)
-        may_draw = self._has_missed and self._has_drawn
-        chains = Chains(shared, ledger, generators_state if may_draw else None)
-        chains.log = [] if ahead and ahead.wants_log else None
-        row = Row(experience.copies, shared.functions, chains)
+    def _sample(self, dataset: Any, index: Any, position: int) -> Any:
+        experience, shelf = self._experience, self._shelf
+        is_trial = self._trials_due > 0 or self._rows_read % _ROWS_PER_TRIAL == 0
+        chains = Chains(self._shared, Ledger(shelf, not self._rows_read), is_trial)
+        chains.is_on = self._has_chains
+        row = Row(experience.copies, self._shared.functions, chains)
         row.is_timed = position >= 4 and position.bit_count() == 1  # only for `explain()`
         try:
             sample = run(row, type(dataset).__getitem__, dataset, index)
         finally:
-            ledger.given.clear()  # which refers to values, as they do to the ledger
-        is_served = chains.finish()
+            chains.ledger.given.clear()  # which refers to values, as they do to the ledger
         if row.is_timed and shelf is not None and data.get_worker_info() is not None:
             shelf.leave_note(type(dataset).__qualname__, report.lines_of(experience.copies))
-        has_gained = chains.has_found or ledger.has_kept or ledger.used or row.stand_ins
-        experience.rows_without_gain = 0 if has_gained else experience.rows_without_gain + 1
-        if chains.has_missed and ahead is not None:
-            ahead.learn(index, chains)
-        if chains.has_missed or chains.has_found:
-            self._has_missed, self._is_check_due = chains.has_missed, False
-            if shelf is not None:
-                shelf.end_row(is_served)
-        if shelf is not None and shelf.has_differed and not experience.has_differed:
-            experience.has_differed = True
+        has_gained = chains.has_found or chains.ledger.has_kept or chains.ledger.used
+        if chains.has_missed or chains.has_found or has_gained:
+            self._review(dataset, index, chains, is_trial)
+        experience.rows_without_gain += 1
+        if has_gained or row.stand_ins:
+            experience.rows_without_gain = 0
+        return sample
+
+    def _review(self, dataset: Any, index: Any, chains: Chains, is_trial: bool) -> None:
+        """Record a row that has read, and decide how to go on."""
+        shelf, is_served = self._shelf, chains.finish()
+        self._experience.has_chains |= chains.ledger.has_kept
+        self._rows_read += 1
+        self._trials_due = max(self._trials_due - is_trial, chains.wants_trial)
+        self._has_missed = chains.has_missed or chains.has_ready
+        self._rows_without_hit = 0 if chains.has_found else self._rows_without_hit + 1
+        if shelf is not None:
+            shelf.end_row(is_served)
+        if chains.log and self._rows_read > 1:  # by when it shows which arguments vary
+            self._learn(index, chains)
+        is_ahead = self._ahead is not None and self._ahead.is_of_use
+        if not is_ahead and not (shelf and shelf.is_open) and self._rows_read > _TRIALS:
+            is_empty = shelf is None or shelf.is_first_pass
+            self._has_chains = self._rows_without_hit < (_TRIALS if is_empty else _ROWS_WITHOUT_HIT)
+        if shelf is not None and shelf.has_differed:
+            self._experience.has_differed, self._has_chains = True, False
+            self._shelf = self._ahead = None
             notice(
                 f"A call in {type(dataset).__name__} no longer gives what it gave before, so "
                 "results are not kept any more."
             )
-        return sample
 
-    def end_epoch(self) -> None:
-        """Let go of what has been read ahead."""
-        self._shared = self._ahead = None
-
-    def collate_with(self, collate_fn: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a copy of a `collate_fn` that makes tensors of lists, and any other as it is."""
-        inner = unwrapped(collate_fn)[0]
-        if type(inner) is not types.FunctionType or _CONVERTERS.isdisjoint(
-            names_in(inner.__code__)
-        ):
-            return collate_fn
-        return partial(self._collate, collate_fn)
-
-    def _collate(self, collate_fn: Callable[..., Any], samples: Any) -> Any:
-        if sys.gettrace() is not None:
-            return collate_fn(samples)
-        shared = self._shared or Shared(KnownFunctions(), TokenizerKeys())
-        chains = Chains(shared, Ledger(None))
-        return run(Row(self._experience.copies, shared.functions, chains), collate_fn, samples)
+    def _learn(self, index: Any, chains: Chains) -> None:
+        size = sum(each.size for each in chains.log)
+        if size < _LEAST_BYTES_PER_STEP * len(chains.log):
+            if self._shelf is not None and self._shelf.is_first_pass:
+                self._shelf.close()
+        elif self._scout is not None:
+            if self._ahead is None:
+                self._ahead = ReadAhead(self._scout, self._shared.functions, self._shelf)
+                self._shared.take_ready = self._ahead.take
+            self._ahead.learn(index, chains)

@@ -19,7 +19,6 @@ Records = dict[bytes, Any]  # by key, each as a plain tuple
 
 _ENTRY_BYTES = 192  # what the cache adds to each item, on average
 _MOST_REMEMBERED = 1 << 16
-_ROWS_PER_ESTIMATE = 16
 
 
 def key_of(data: bytes) -> bytes:
@@ -31,10 +30,11 @@ class Shelf:
 
     def __init__(self, items: KeptItems, length: int) -> None:
         self._items, self._length = items.peeking(), length
-        self.passes = items.passes
+        self.passes, self.is_first_pass = items.passes, items.is_first_pass
         self.has_differed = False  # whether a real call has contradicted what was kept
         self._limit = items.limit()
-        self._rows = self._rows_sized = self._bytes = self._repeats = 0
+        self._is_closed = False
+        self._rows_sized = self._bytes = self._repeats = 0
         self._served = 0  # of the rows that the cache has not been told of
         self._offered: set[bytes] = set()
 
@@ -42,6 +42,10 @@ class Shelf:
     def is_open(self) -> bool:
         """Whether this pass keeps anything more."""
         return self._limit > 0
+
+    @property
+    def is_outdated(self) -> bool:
+        return (self.passes, self.is_first_pass) != (self._items.passes, self._items.is_first_pass)
 
     def records(self, key: bytes) -> tuple[int, Records] | None:
         """Return the pass that made a call, and the records of it and of some that followed."""
@@ -79,7 +83,7 @@ class Shelf:
     def publish(self, key: bytes, records: Records) -> bool:
         """Let later rows skip a call, and those that followed it. Return whether there was room."""
         text = pickle.dumps((self.passes, records))
-        self.offer(key[1:], len(text))
+        self._bytes += (len(text) + _ENTRY_BYTES) * (len(self._offered) < _MOST_REMEMBERED)
         return self._put(key, len(text), partial(_write, text), self._limit) is not None
 
     def leave_note(self, name: str, note: object) -> None:
@@ -106,22 +110,25 @@ class Shelf:
         """Compare a packed value with what the real calls give now."""
         self.has_differed |= not identical(concrete(unpack(kept)), concrete(content))
 
-    def end_row(self, is_served: bool) -> None:
-        """Count a row, and now and then estimate what is still to be kept."""
-        self._rows += 1
-        self._served += is_served
-        self._rows_sized += len(self._offered) < _MOST_REMEMBERED
-        if self._rows_sized <= 2 or self._rows >= _ROWS_PER_ESTIMATE:
-            self.estimate()
+    def close(self) -> None:
+        """Keep nothing more in this pass."""
+        self._is_closed, self._limit = True, 0
 
-    def estimate(self) -> None:
+    def end_row(self, is_served: bool) -> None:
+        """Count a row that has read, and now and then estimate what is still to be kept."""
+        self._served += is_served
+        if len(self._offered) < _MOST_REMEMBERED:
+            self._rows_sized += 1
+            if self._rows_sized.bit_count() == 1:
+                self.end_batch(0)
+
+    def end_batch(self, rows: int) -> None:
         size = self._bytes / max(self._rows_sized, 1)
         if self._repeats > 8:  # many rows read each file. Repeats tell how many files there are.
             files = self._bytes * (len(self._offered) + self._repeats) / self._repeats
             size = min(size, files / self._length)
-        self._items.count_rows(self._rows, self._served, size)
-        self._rows = self._served = 0
-        self._limit = self._items.limit()
+        self._items.count_rows(rows, self._served, size)
+        self._served, self._limit = 0, 0 if self._is_closed else self._items.limit()
 
 
 def _write(text: bytes, target: Array) -> None:

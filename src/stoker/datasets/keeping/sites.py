@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 
 from stoker.datasets.keeping import handles
-from stoker.datasets.keeping.chains import Chains, FixedPlace
+from stoker.datasets.keeping.chains import Chains
 from stoker.datasets.keeping.copies import Copies, Usage
 from stoker.datasets.keeping.deferred import (
     DEFERRED_TYPES,
@@ -82,7 +82,7 @@ class Site:
     """One place in a copy. `seconds` has its timed rows' share in known calls, and in the rest."""
 
     __slots__ = (
-        *("_arguments", "_invoke", "_usage", "_varies", "idle", "line", "names", "seconds"),
+        *("_invoke", "_usage", "idle", "line", "names", "seconds"),
         *("source", "uses"),
     )
 
@@ -92,8 +92,6 @@ class Site:
         self.seconds = [0.0, 0.0]
         self.names: dict[str, str] = {}  # the known calls made here, and what became of each
         self._invoke: Invoke | None = None
-        self._arguments: dict[str, bytes] = {}
-        self._varies: set[str] = set()
 
     @property
     def invoke(self) -> Invoke:
@@ -107,11 +105,6 @@ class Site:
             )
             self._invoke = types.FunctionType(like, frame.f_globals)
         return self._invoke
-
-    def varies(self, known: Known, arguments: bytes) -> bool:
-        if self._arguments.setdefault(name := known.call.name, arguments) != arguments:
-            self._varies.add(name)
-        return name in self._varies
 
     def _count(self, is_of_use: bool, weight: int = 1) -> None:
         if is_of_use:
@@ -165,10 +158,12 @@ class Site:
             return None
         try:
             if keeps in ("file", "text") or (has_deferred and keeps):
-                return self._note(row, known, "kept", row.chains.call(self, known, args, keywords))
+                return self._note(
+                    row, known, "kept", row.chains.call(self, self.invoke, known, args, keywords)
+                )
         except NoFastPath as reason:
             if keeps in ("file", "text"):
-                self.names.setdefault(known.name, f"not kept, since {reason}")
+                self.names[known.name] = f"not kept, since {reason}"
                 self._count(True)  # it may be in a later epoch
         try:
             if args and (known.stand_in or type(args[0]) is Value):
@@ -216,7 +211,7 @@ class Site:
             result = self.invoke(known.function, (form := first.real(), *others), keywords)
             return given if result is form else result
         row.stand_ins += 1
-        self.names.setdefault(known.name, "quicker")
+        self.names[known.name] = "quicker"
         if result is form or (record := fresh_record_of(result)) is None:
             return given if result is form else result
         return Value(row.chains.ledger, record, None, result, None)
@@ -227,7 +222,7 @@ class Site:
         is_image = handles.is_image_file_class(handle.record.kind)
         if copy is None or not is_image or known.name.startswith(("exif_", "get_")):
             raise NoFastPath
-        return row.chains.call(FixedPlace(self.invoke), copy, (handle,), {})
+        return row.chains.call(self, self.invoke, copy, (handle,), {})
 
     def _call_method(
         self, row: Row, owner: Any, name: str, args: tuple[Any, ...], keywords: Any

@@ -9,6 +9,7 @@ from typing import Any
 from stoker.arrays import Array
 from stoker.datasets.keeping import handles
 from stoker.datasets.keeping.deferred import Deferred, real
+from stoker.datasets.keeping.lineages import Lineage
 from stoker.datasets.keeping.packing import unpack
 from stoker.datasets.keeping.rasters import Raster, concrete
 from stoker.datasets.keeping.records import FRESH, Record
@@ -25,6 +26,7 @@ class Ledger:
 
     shelf: Shelf | None
     is_check: bool = False  # whether all calls are made, and compared with what was kept
+    is_ahead: bool = False  # whether they are made for a coming row, on the pool
     has_kept: bool = False
     is_whole: bool = True  # whether each value that has left a chain is on the shelf
     used: set[bytes] = field(default_factory=set)  # the keys of those that have left one
@@ -42,8 +44,10 @@ class Value(Deferred):
     __slots__ = (
         *("__weakref__", "_content", "_is_offered", "_packed", "_views", "base", "draws"),
         *("has_successor", "is_closed", "is_handed", "key", "ledger", "missed", "narrower"),
-        *("record", "step"),
+        *("record", "step", "can_grow", "lineage"),
     )
+
+    lineage: Lineage  # if it has a key
 
     def __init__(
         self, ledger: Ledger, record: Record, key: bytes | None, content: Any, step: Step | None
@@ -52,7 +56,8 @@ class Value(Deferred):
         self.step = step
         self.base: Value | None = None
         self.narrower: Value | None = None  # which is kept in its place
-        self.draws: object = None  # the generators' state when it was made, if its chain can grow
+        self.draws: object = None  # in a trial, the generators' state when it was made
+        self.can_grow = False  # whether its chain may get a call that has no record
         self.missed: list[Callable[[Any], object]] = []  # what skipped calls would do to a handle
         self.is_handed = self.is_closed = self.has_successor = self._is_offered = False
         self._packed: Array | None = None
@@ -124,8 +129,9 @@ class Value(Deferred):
         ledger.used.add(value.key)
         if (shelf := ledger.shelf) is None:
             return
-        if value._stored() is None:
+        if not ledger.is_ahead and (value.can_grow or value._stored() is None):
             shelf.offer(value.key, value.record.size)
+        if value._stored() is None:
             value._packed = shelf.keep(value.key, value.content()) if shelf.is_open else None
         elif ledger.is_check:
             shelf.check(value._packed, value._content)
