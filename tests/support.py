@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch
 
 import stoker
+from stoker.datasets.pace import Pace
 
 ROOT = Path(__file__).parent.parent
 earlier_threads = set()  # conftest.py sets it before each test
@@ -106,3 +107,8 @@ class Counted:
     def __getitem__(self, index):
         self.reads.append(tuple(part.start for part in index))
         return self.array[index]
+
+
+def pretend_a_step(monkeypatch):
+    """Make loaders take the loop to have a step, however quick it is, and so read ahead."""
+    monkeypatch.setattr(Pace, "begin_batch", lambda pace: setattr(pace, "has_step", True))

@@ -49,6 +49,19 @@ def move_stepping(_: Any, target: Any, source: Any, step: Any) -> Any:
 
 
 @primitive
+def split_quads(_: Any, target: Any, step: Any, source: Any) -> Any:
+    """Of 16 groups of four bytes, write the first, second and third to rows `step` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        row, words = args[0], _load(builder, args[2], _INT, 16)
+        for _ in range(3):
+            _store(builder, row, builder.trunc(words, ir.VectorType(_BYTE, 16)))
+            row, words = builder.add(row, args[1]), builder.lshr(words, words.type([8] * 16))
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@primitive
 def stream_line(_: Any, target: Any, source: Any) -> Any:
     """Copy one cache line of 64 bytes with a non-temporal store."""
 

@@ -18,7 +18,7 @@ from stoker.media.image import decoding
 from stoker.media.item_cache import ItemCache
 from tests.datasets.lifting import corpus
 from tests.datasets.lifting.comparing import check, from_cell, outcomes
-from tests.support import same
+from tests.support import pretend_a_step, same
 
 pytestmark = pytest.mark.usefixtures("always_lifted")
 COMPRESSED = ["with h5py.File(self.root / 'a.h5', 'r') as file:", "    return file['g/z'][i]"]
@@ -57,6 +57,7 @@ class Reads:
 def reads(monkeypatch):
     """Every batch is rehearsed, however cheap it is and however new its files are."""
     monkeypatch.setattr(rehearsals, "_LEAST_RATIO", 0)
+    pretend_a_step(monkeypatch)
     monkeypatch.setattr(rehearsals, "_FIRST_PAUSE", 0)
     monkeypatch.setattr(ahead, "_FINE_TICK", 0)
     return Reads(monkeypatch)
@@ -213,9 +214,10 @@ def test_wasted_work_is_followed_by_longer_and_longer_pauses(root, reads, monkey
 @pytest.mark.usefixtures("nothing_kept")
 @pytest.mark.parametrize(
     ("kind", "pays"),
-    [(corpus.Photos, True), (corpus.Saved, False), (corpus.Hdf5, False), (corpus.TwoViews, False)],
+    [(corpus.Photos, True), (corpus.Hdf5, False), (corpus.TwoViews, False)],
 )
 def test_only_costly_reads_are_made_ahead(root, tmp_path, monkeypatch, kind, pays):
+    pretend_a_step(monkeypatch)
     reads, dataset = Reads(monkeypatch), kind(root)
     corpus.textured(500, 375, 0).save(path := tmp_path / "photo.jpg", quality=95)
     dataset.paths = [path] * corpus.ROWS

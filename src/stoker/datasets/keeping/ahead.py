@@ -25,11 +25,10 @@ from stoker.runtime.threads import Task, current_pool
 # For some rows, each call of a reader that they will make, with a path for each row
 Scout = Callable[..., list[tuple[Any, list[Any]]]]
 
-_MOST_BYTES = 128 << 20
+_MOST_BYTES = 256 << 20
 _LEAST_ROWS = 16  # that are scouted, and then submitted, at a time
 _MOST_MISSES = 32
-# They hold the GIL throughout. An open HDF5 file would also keep the user from writing to it.
-_NOT_AHEAD = ("h5py:File", "numpy:genfromtxt", "numpy:loadtxt")
+_NOT_AHEAD = ("h5py:File",)  # an open one would keep the user from writing to it
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class ReadAhead:
 
     def __init__(self, scout: Scout, functions: KnownFunctions, shelf: Shelf | None) -> None:
         self._scout, self._shelf = partial(scout, is_reader=functions.is_reader), shelf
-        self._shared = Shared(functions, TokenizerKeys(), Lineage())
+        self._shared = Shared(functions, TokenizerKeys(), Lineage(), shelf)
         self._templates: dict[tuple[int, int], _Template] = {}  # by reader, and which of its calls
         self._planned: dict[str, _Template] = {}  # by path, in the order of the rows
         self._tasks: dict[str, tuple[Task[Ready | None], int]] = {}  # likewise, with their sizes
@@ -109,7 +108,7 @@ class ReadAhead:
         return task.result()
 
     def _read(self, template: _Template, path: str) -> Ready | None:
-        chains = Chains(self._shared, ledger := Ledger(self._shelf, is_ahead=True))
+        chains = Chains(self._shared, ledger := Ledger(is_ahead=True))
         results: dict[bytes | None, Any] = {}
         try:
             for key, step, *_ in template.steps:
@@ -122,7 +121,7 @@ class ReadAhead:
                     parts = [x.key for x in template.steps if _links_in(x.step.args) == [key]]
                     results.update(zip(parts, results[key].items, strict=True))
             for value in map(results.get, template.kept):
-                if type(value) is Value:
+                if type(value) is Value and self._shelf is not None and self._shelf.is_open:
                     value.keep()
         except Exception:  # the row itself will meet it
             return None

@@ -31,7 +31,7 @@ from stoker.datasets.keeping.records import (
     Record,
     record_of,
 )
-from stoker.datasets.keeping.shelf import Records, key_of
+from stoker.datasets.keeping.shelf import Records, Shelf, key_of
 from stoker.datasets.keeping.steps import Invoke, Step
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
 from stoker.datasets.keeping.values import NOTHING, Ledger, Value, compute
@@ -72,6 +72,9 @@ class Shared:
     functions: KnownFunctions
     tokenizers: TokenizerKeys
     lineages: Lineage
+    shelf: Shelf | None = None
+    # Called at the first reader, since it asks the dataset for its length
+    open_shelf: Callable[[], Shelf | None] | None = None
     take_ready: Callable[[str], Ready | None] | None = None  # for a path
 
 
@@ -105,7 +108,7 @@ class Chains:
         if first is not None:  # the commonest ends of a chain, before any work
             if first.key is None or first.lineage.then((site, known.name)).follows_draw:
                 raise NoFastPath("it follows a random draw")
-        if not self.is_on:
+        if not self.is_on and first is None and not self._takes_ready(keeps, args):
             raise NoFastPath("this pass keeps nothing")
         if len(args) > known.call.arguments:
             raise NoFastPath("it may work in place")
@@ -140,7 +143,10 @@ class Chains:
 
     def _source_of(self, step: Step) -> bytes:
         """Return what names the data that a step reads."""
-        name, args = step.known.name, step.args
+        name, args, shared = step.known.name, step.args, self._shared
+        if shared.open_shelf is not None:
+            shared.shelf, shared.open_shelf = shared.open_shelf(), None
+        self.ledger.shelf = shared.shelf
         if step.known.call.keeps == "text":
             return self._shared.tokenizers.key(args[0])
         if step.known.call.name in handles.OPENERS and handles.may_write(args, step.keywords):
@@ -152,12 +158,19 @@ class Chains:
         if path is None or (version := settled_version_of(path)) is None:
             raise NoFastPath("it reads something other than a file that is at rest")
         step.file = path, version
-        if self._shared.take_ready and (ready := self._shared.take_ready(path)):
-            self.has_ready = True
-            self._found.update(ready.records)
-            self._ready.records.update(ready.records)
-            self._ready.contents.update(ready.contents)
+        self._takes_ready("file", args)
         return marshal.dumps(step.file, 2)
+
+    def _takes_ready(self, keeps: str | None, args: tuple[Any, ...]) -> bool:
+        """Take over what has been read ahead for a reader, and return whether there was any."""
+        take = self._shared.take_ready
+        if not (take and keeps == "file" and args and (ready := take(keys.path_of(args[0]) or ""))):
+            return False
+        self.has_ready = True
+        self._found.update(ready.records)
+        self._ready.records.update(ready.records)
+        self._ready.contents.update(ready.contents)
+        return True
 
     def _key_of_parent(self, parent: Value, known: Known) -> bytes:
         if type(parent) is not Value or parent.key is None or not parent.is_private:

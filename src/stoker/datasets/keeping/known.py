@@ -19,6 +19,7 @@ for _call in CALLS:
     if _call.keeps or _call.name in IDIOMS:
         _LINES[_call.path[-1]].append(_call)
 NAMES = frozenset(_LINES)
+READERS = frozenset(call.path[-1] for call in CALLS if call.keeps == "file")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from PIL import Image, ImagePalette, TiffImagePlugin
 
 from stoker.arrays import Array
 from stoker.batch import transport
-from stoker.datasets.keeping.rasters import Raster, Scaled, ScaledArray, planar
+from stoker.datasets.keeping.rasters import Raster, borrowed_pixels, concrete, write_planar
 from stoker.errors import NoFastPath
 
 _NUMPY_TYPES = "?bBhHiIlLqQefdFD"
@@ -39,16 +39,22 @@ class Packed:
 
     def __init__(self, value: Any) -> None:
         self._buffers: list[pickle.PickleBuffer] = []
-        value = value.real() if type(value) is ScaledArray else value
-        _Pickler(text := io.BytesIO(), self._buffers).dump(value)
-        sizes = [each.raw().nbytes for each in self._buffers]
-        self._head = pickle.dumps((sizes, text.getvalue()))
+        self._pixels: Array | None = None
+        if type(value) is Raster or (type(value) is Image.Image and Raster.can_hold(value)):
+            self._pixels = value.pixels if isinstance(value, Raster) else borrowed_pixels(value)
+            sizes, what = [self._pixels.size], (self._pixels.shape, value.info)
+        else:
+            _Pickler(text := io.BytesIO(), self._buffers).dump(concrete(value))
+            sizes, what = [each.raw().nbytes for each in self._buffers], text.getvalue()  # type: ignore[assignment]
+        self._head = pickle.dumps((sizes, what))
         self.size = sum(map(_aligned, [len(self._head), *sizes]))
 
     def write(self, target: Array) -> None:
         """The arrays come last, so that the head needs no length."""
-        target[: len(self._head)] = np.frombuffer(self._head, np.uint8)
+        target.data[: len(self._head)] = self._head
         start = _aligned(len(self._head))
+        if self._pixels is not None:
+            write_planar(self._pixels, target[start:])
         for buffer in self._buffers:
             data = np.frombuffer(buffer.raw(), np.uint8)
             target[start : start + len(data)] = data
@@ -78,6 +84,8 @@ def unpack(data: Any) -> Any:
     view = memoryview(data)
     sizes, text = pickle.loads(view)
     start, buffers = len(view) - sum(map(_aligned, sizes)), []
+    if type(text) is tuple:
+        return Raster(np.ndarray(text[0], np.uint8, view, start), text[1])
     for size in sizes:
         buffers.append(view[start : start + size])
         start += _aligned(size)
@@ -106,13 +114,6 @@ class _Pickler(pickle.Pickler):
                 return _tensor, (_span(array), value.dtype, array.shape, value.stride())
             layout = array.dtype, array.shape, array.strides, array.flags.writeable
             return _array, (_span(array), *layout)
-        if kind is Image.Image and Raster.can_hold(value):
-            value, kind = Raster.of(value), Raster
-        if kind is Raster:
-            pixels = planar(value.pixels)
-            return _raster, (_span(pixels), pixels.shape, value.info)
-        if kind is Scaled:
-            return Scaled, (planar(value.pixels), value.table)
         if kind is Image.Image and value.mode != "PA":
             colours = value.palette and (
                 value.palette.mode,
@@ -123,7 +124,7 @@ class _Pickler(pickle.Pickler):
         is_number = issubclass(kind, np.number | np.bool_ | np.dtype | torch.dtype | torch.Size)
         if is_number or kind is TiffImagePlugin.IFDRational:
             return _unpickled, (pickle.dumps(value),)
-        if any(value is each for each in (_array, _image, _raster, _tensor, _unpickled, Scaled)):
+        if any(value is each for each in (_array, _image, _tensor, _unpickled)):
             return NotImplemented
         raise NoFastPath(f"it gives a {kind.__name__}")
 
@@ -156,10 +157,6 @@ def _tensor(data: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Te
     if len(data):
         _span(tensor.numpy()).raw()[:] = data
     return tensor
-
-
-def _raster(data: Any, shape: Any, info: dict[Any, Any]) -> Raster:
-    return Raster(np.ndarray(shape, np.uint8, data), info)
 
 
 def _image(data: Any, mode: str, size: Any, colours: Any, info: dict[Any, Any]) -> Image.Image:

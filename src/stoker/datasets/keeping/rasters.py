@@ -1,8 +1,10 @@
 """Immutable forms of a PIL image and of its tensor, on which kernels work one image at a time."""
 
+import ctypes
 import threading
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,16 +38,7 @@ class Raster:
 
     @staticmethod
     def of(image: Image.Image) -> "Raster":
-        image.load()
-        if not Raster.can_hold(image):
-            raise NoFastPath("the image is neither plain grey nor plain RGB")
-        width, height = image.size
-        if image.mode == "L":
-            pixels = np.ndarray((1, height, width), np.uint8, image.tobytes())
-        else:  # Pillow has four bytes a pixel, and is slow to drop one
-            data = image.tobytes("raw", "RGBX")
-            pixels = planar(np.ndarray((3, height, width), np.uint8, data, 0, (1, 4 * width, 4)))
-        return Raster(pixels, _copy_of(image.info))
+        return Raster(planar(borrowed_pixels(image), is_copy=True), _copy_of(image.info))
 
     @property
     def mode(self) -> str:
@@ -127,9 +120,18 @@ class ScaledArray:
 FORMS = (Raster, Scaled, ScaledArray)
 
 
-def planar(pixels: Array) -> Array:
-    """Return contiguous pixels, which may be the same."""
-    return pixels if pixels.flags.c_contiguous else run(kernels.image.pixels.gather, pixels)
+def planar(pixels: Array, is_copy: bool = False) -> Array:
+    """Return contiguous pixels, which may be the same unless `is_copy`."""
+    if pixels.flags.c_contiguous:
+        return pixels.copy() if is_copy else pixels
+    write_planar(pixels, out := np.empty(pixels.shape, np.uint8))
+    return out
+
+
+def write_planar(pixels: Array, target: Array) -> None:
+    is_pillows = len(pixels) == 3 and pixels.strides == (1, 4 * pixels.shape[2], 4)
+    gather = kernels.image.pixels.gather_rgbx if is_pillows else kernels.image.pixels.gather
+    _call(gather, pixels, address(target), pixels.shape, [0])
 
 
 def run(
@@ -143,6 +145,49 @@ def run(
     out = np.empty(shape or pixels.shape, np.uint8)
     is_written = _call(kernel, pixels, address(out), out.shape, numbers or [0], scratch)
     return out if is_written else pixels
+
+
+class _ArrowArray(ctypes.Structure):
+    """The start of the struct of Arrow's C data interface."""
+
+    _fields_ = (
+        ("counts", ctypes.c_int64 * 5),
+        ("buffers", ctypes.POINTER(ctypes.c_void_p)),
+        ("children", ctypes.POINTER(ctypes.c_void_p)),
+    )
+
+
+class _Borrowed:
+    def __init__(self, capsule: object, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        self._capsule = capsule  # which keeps the memory alive
+        array = _ArrowArray.from_address(_capsule_pointer(capsule, b"arrow_array"))
+        if shape[0] > 1:  # a list of four bytes for each pixel
+            array = _ArrowArray.from_address(array.children[0])
+        layout = {"shape": shape, "strides": strides, "typestr": "|u1", "version": 3}
+        self.__array_interface__ = layout | {"data": (array.buffers[1], True)}
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def borrowed_pixels(image: Image.Image) -> Array:
+    """Return an image's pixels as [channels, height, width], for use before it can be changed."""
+    image.load()
+    if not Raster.can_hold(image):
+        raise NoFastPath("the image is neither plain grey nor plain RGB")
+    (width, height), channels = image.size, _MODES[image.mode]
+    step = 4 if channels == 3 else 1  # Pillow's bytes for a pixel
+    shape, strides = (channels, height, width), (1, step * width, step)
+    # Pillow lends only memory of its own, in one block, and its rows may be padded on request.
+    core, lend = Image.core, getattr(image.im, "__arrow_c_array__", None)  # type: ignore[attr-defined]
+    is_whole = step * width * height <= core.get_block_size() and not image.readonly
+    if lend and is_whole and core.get_alignment() == 1:
+        with suppress(ValueError):
+            return np.asarray(_Borrowed(lend(), shape, strides))
+    data = image.tobytes("raw", "RGBX" if channels == 3 else "L")
+    return np.ndarray(shape, np.uint8, data, 0, strides)
 
 
 class _Scratch(threading.local):

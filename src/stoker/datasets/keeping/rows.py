@@ -28,12 +28,15 @@ from stoker.runtime.notices import notice
 from stoker.usercode.bytecode import names_in
 from stoker.usercode.shipped import is_as_shipped
 
+Upcoming = Callable[[], list[list[Any]]]  # gives the indices of the next batches
+
 _ROWS_WITHOUT_GAIN = 16  # after which rows run as they are written
 _ROWS_PER_RETRY = 4096
 _TRIALS, _ROWS_PER_TRIAL = 3, 128  # in a row at the start of a pass, and then one in so many
 # Recording a step takes about a tenth as long as decoding this. Where rows read less, that would
 # be felt in a single pass, as for inference, so their keeping starts with the second.
 _LEAST_BYTES_PER_STEP = 64 << 10
+_FIRST_PASS_BYTES = 64 * 10**6  # likewise, since fresh memory can cost half as much as decoding
 _ROWS_WITHOUT_HIT = 32  # after which a cache that takes nothing more is taken to have nothing
 _CONVERTERS = {"tensor", "as_tensor", "FloatTensor", "LongTensor"}
 
@@ -45,43 +48,42 @@ class Experience:
     copies: Copies = field(default_factory=lambda: Copies(Site))
     lineages: Lineage = field(default_factory=Lineage)
     rows_without_gain: int = 0
-    has_chains: bool = False
+    may_read: bool = True  # whether it may read anything that can be kept
     has_differed: bool = False  # whether a check has found a kept value to be wrong
     items: ItemCache | None = None  # the last epoch's
-
-    @property
-    def may_gain(self) -> bool:
-        return self.has_chains or self.rows_without_gain < _ROWS_WITHOUT_GAIN
 
     def lines(self, dataset: Any) -> list[report.Line]:
         """Return how the last epoch's rows have gone, here or in a worker."""
         lines = report.lines_of(self.copies)
-        if not lines and self.items and (kept := self.items.items("rows")):
-            return list(Shelf(kept, self.items.length).note(type(dataset).__qualname__) or ())
+        if not lines and self.may_read and self.items and self.items.used:
+            shelf = Shelf.of(self.items)
+            return list((shelf and shelf.note(type(dataset).__qualname__)) or ())
         return lines
 
 
 class Rows:
     """Serves one epoch, or all those of a persistent worker."""
 
-    def __init__(
-        self, experience: Experience, items: ItemCache | None, scout: Scout | None = None
-    ) -> None:
+    def __init__(self, experience: Experience, items: ItemCache | None, scout: Scout) -> None:
         self._experience, self._items, self._scout = experience, items, scout
         experience.items = items or experience.items
         self._pass: _Pass | None = None
 
     def samples(
-        self, dataset: Any, index: list[Any], upcoming: Callable[[], list[list[Any]]] = list
+        self, dataset: Any, index: list[Any], upcoming: Upcoming | None
     ) -> list[Any] | None:
-        """Return the samples, or None if nothing is gained. `upcoming` gives the next batches."""
+        """Return the samples, or None if nothing is gained. Without `upcoming`, nothing is read ahead."""
         if sys.gettrace() is not None:  # a debugger would see the copy's variables
             return None
-        if type(dataset) is data.Subset and not is_as_shipped(data.Subset):
+        inner = dataset
+        while type(inner) is data.Subset:  # PyTorch reads it by its `__getitems__`
+            if not is_as_shipped(inner):
+                return None
+            inner = inner.dataset
+        if getattr(inner, "__getitems__", None):
             return None
         if self._pass is None or self._pass.is_over:
-            items = self._items if self._experience.may_gain else None
-            self._pass = _Pass(self._experience, items, self._scout)
+            self._pass = _Pass(self._experience, self._items, self._scout)
         return self._pass.samples(dataset, index, upcoming)
 
     def end_epoch(self) -> None:
@@ -90,6 +92,11 @@ class Rows:
 
     def collate_with(self, collate_fn: Callable[..., Any]) -> Callable[..., Any]:
         """Return a copy of a `collate_fn` that makes tensors of lists, and any other as it is."""
+        if type(collate_fn) is partial:
+            is_same = (inner := self.collate_with(collate_fn.func)) is collate_fn.func
+            return (
+                collate_fn if is_same else partial(inner, *collate_fn.args, **collate_fn.keywords)
+            )
         inner = unwrapped(collate_fn)[0]
         if type(inner) is types.FunctionType and _CONVERTERS & set(names_in(inner.__code__)):
             shared = Shared(KnownFunctions(), TokenizerKeys(), Lineage())
@@ -97,74 +104,83 @@ class Rows:
         return collate_fn
 
 
-def _collate(copies: Copies, shared: Shared, collate_fn: Callable[..., Any], samples: Any) -> Any:
+def _collate(copies: Copies, shared: Shared, collate_fn: Any, /, *args: Any, **options: Any) -> Any:
     if sys.gettrace() is not None:
-        return collate_fn(samples)
-    chains = Chains(shared, Ledger(None))
+        return collate_fn(*args, **options)
+    chains = Chains(shared, Ledger())
     chains.is_on = False  # a batch never comes again
-    return run(Row(copies, shared.functions, chains), collate_fn, samples)
+    return run(Row(copies, shared.functions, chains), collate_fn, args, options)
 
 
 class _Pass:
     """One pass over the data. Its first row that reads is checked against what has been kept."""
 
-    def __init__(self, experience: Experience, items: ItemCache | None, scout: Scout | None):
+    def __init__(self, experience: Experience, items: ItemCache | None, scout: Scout):
         self._experience = experience
         self._shared = Shared(KnownFunctions(), TokenizerKeys(), experience.lineages)
-        kept = items.items("rows") if items and not experience.has_differed else None
-        self._shelf = Shelf(kept, items.length) if items and kept else None
+        if experience.may_read and not experience.has_differed:
+            self._shared.open_shelf = partial(Shelf.of, items)
         self._scout = scout
         self._ahead: ReadAhead | None = None
         self._position = self._rows_read = self._rows_without_hit = 0
         self._trials_due = _TRIALS
-        self._has_chains = True  # whether its rows try to keep, find or read ahead
+        self._has_chains = True  # whether its rows try to keep or find anything
         self._has_missed = True  # whether the last row that read has not found all on the shelf
         experience.copies.forget_times()
         experience.rows_without_gain = min(experience.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
+
+    @property
+    def _shelf(self) -> Shelf | None:
+        return self._shared.shelf
 
     @property
     def is_over(self) -> bool:
         """A persistent worker learns from the cache that another pass has begun."""
         return self._shelf is not None and self._shelf.is_outdated
 
-    def samples(
-        self, dataset: Any, index: list[Any], upcoming: Callable[[], list[list[Any]]]
-    ) -> list[Any]:
+    def samples(self, dataset: Any, index: list[Any], upcoming: Upcoming | None) -> list[Any]:
         experience, start, samples = self._experience, self._position, []
         self._position += len(index)
         if start // _ROWS_PER_RETRY != self._position // _ROWS_PER_RETRY:
             experience.rows_without_gain = min(experience.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
         self._shared.tokenizers.begin_batch()
 
-        def rows_from(number: int) -> list[Any]:
-            return [*index[number:], *chain.from_iterable(upcoming())]
-
+        if upcoming is not None and self._ahead is None and self._has_missed and self._rows_read:
+            self._ahead = ReadAhead(self._scout, self._shared.functions, self._shelf)
+            self._shared.take_ready, self._trials_due = self._ahead.take, 2
+            experience.rows_without_gain = 0
         for number, row in enumerate(index):
             if experience.rows_without_gain >= _ROWS_WITHOUT_GAIN:
                 samples += [dataset[row] for row in index[number:]]
                 break
-            if self._ahead is not None and self._ahead.is_of_use and self._has_missed:
-                self._ahead.plan(start + number, partial(rows_from, number))
+            if upcoming and self._ahead and self._ahead.is_of_use and self._has_missed:
+                self._ahead.plan(start + number, partial(_rows_from, index, number, upcoming))
             samples.append(self._sample(dataset, row, start + number))
-        if self._shelf is not None and experience.has_chains:
+        if self._shelf is not None:
             self._shelf.end_batch(len(index))
         return samples
 
     def _sample(self, dataset: Any, index: Any, position: int) -> Any:
-        experience, shelf = self._experience, self._shelf
+        experience = self._experience
         is_trial = self._trials_due > 0 or self._rows_read % _ROWS_PER_TRIAL == 0
-        chains = Chains(self._shared, Ledger(shelf, not self._rows_read), is_trial)
-        chains.is_on = self._has_chains
+        chains = Chains(self._shared, Ledger(is_check=not self._rows_read), is_trial)
+        chains.is_on = self._has_chains or (is_trial and self._ahead is not None)
         row = Row(experience.copies, self._shared.functions, chains)
         row.is_timed = position >= 4 and position.bit_count() == 1  # only for `explain()`
         try:
-            sample = run(row, type(dataset).__getitem__, dataset, index)
+            sample = run(row, type(dataset).__getitem__, (dataset, index), {})
         finally:
             chains.ledger.given.clear()  # which refers to values, as they do to the ledger
-        if row.is_timed and shelf is not None and data.get_worker_info() is not None:
+        if (
+            row.is_timed
+            and (shelf := self._shelf) is not None
+            and data.get_worker_info() is not None
+        ):
             shelf.leave_note(type(dataset).__qualname__, report.lines_of(experience.copies))
-        has_gained = chains.has_found or chains.ledger.has_kept or chains.ledger.used
-        if chains.has_missed or chains.has_found or has_gained:
+        has_gained = (
+            chains.has_found or chains.has_ready or chains.ledger.has_kept or chains.ledger.used
+        )
+        if chains.has_missed or has_gained:
             self._review(dataset, index, chains, is_trial)
         experience.rows_without_gain += 1
         if has_gained or row.stand_ins:
@@ -174,7 +190,6 @@ class _Pass:
     def _review(self, dataset: Any, index: Any, chains: Chains, is_trial: bool) -> None:
         """Record a row that has read, and decide how to go on."""
         shelf, is_served = self._shelf, chains.finish()
-        self._experience.has_chains |= chains.ledger.has_kept
         self._rows_read += 1
         self._trials_due = max(self._trials_due - is_trial, chains.wants_trial)
         self._has_missed = chains.has_missed or chains.has_ready
@@ -183,13 +198,12 @@ class _Pass:
             shelf.end_row(is_served)
         if chains.log and self._rows_read > 1:  # by when it shows which arguments vary
             self._learn(index, chains)
-        is_ahead = self._ahead is not None and self._ahead.is_of_use
-        if not is_ahead and not (shelf and shelf.is_open) and self._rows_read > _TRIALS:
+        if not (shelf and shelf.is_open) and self._rows_read > _TRIALS:
             is_empty = shelf is None or shelf.is_first_pass
             self._has_chains = self._rows_without_hit < (_TRIALS if is_empty else _ROWS_WITHOUT_HIT)
         if shelf is not None and shelf.has_differed:
             self._experience.has_differed, self._has_chains = True, False
-            self._shelf = self._ahead = None
+            self._shared.shelf = self._shared.take_ready = self._ahead = None
             notice(
                 f"A call in {type(dataset).__name__} no longer gives what it gave before, so "
                 "results are not kept any more."
@@ -197,11 +211,13 @@ class _Pass:
 
     def _learn(self, index: Any, chains: Chains) -> None:
         size = sum(each.size for each in chains.log)
-        if size < _LEAST_BYTES_PER_STEP * len(chains.log):
-            if self._shelf is not None and self._shelf.is_first_pass:
-                self._shelf.close()
-        elif self._scout is not None:
-            if self._ahead is None:
-                self._ahead = ReadAhead(self._scout, self._shared.functions, self._shelf)
-                self._shared.take_ready = self._ahead.take
+        is_cheap = size < _LEAST_BYTES_PER_STEP * len(chains.log)
+        if (shelf := self._shelf) is not None and shelf.is_first_pass:
+            if is_cheap or shelf.expected_bytes > _FIRST_PASS_BYTES:
+                shelf.close()
+        if self._ahead is not None and not is_cheap:
             self._ahead.learn(index, chains)
+
+
+def _rows_from(index: list[Any], number: int, upcoming: Upcoming) -> list[Any]:
+    return [*index[number:], *chain.from_iterable(upcoming())]

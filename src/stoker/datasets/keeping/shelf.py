@@ -13,7 +13,7 @@ from stoker.datasets.equality import identical
 from stoker.datasets.keeping.packing import Packed, unpack
 from stoker.datasets.keeping.rasters import concrete
 from stoker.errors import NoFastPath
-from stoker.media.item_cache import KeptItems
+from stoker.media.item_cache import ItemCache, KeptItems
 
 Records = dict[bytes, Any]  # by key, each as a plain tuple
 
@@ -34,9 +34,15 @@ class Shelf:
         self.has_differed = False  # whether a real call has contradicted what was kept
         self._limit = items.limit()
         self._is_closed = False
+        self.expected_bytes = 0.0  # of what is still to be kept
         self._rows_sized = self._bytes = self._repeats = 0
         self._served = 0  # of the rows that the cache has not been told of
         self._offered: set[bytes] = set()
+
+    @staticmethod
+    def of(cache: ItemCache | None) -> "Shelf | None":
+        items = cache.items("rows") if cache else None
+        return Shelf(items, cache.length) if cache and items else None
 
     @property
     def is_open(self) -> bool:
@@ -71,6 +77,8 @@ class Shelf:
         elif len(self._offered) < _MOST_REMEMBERED:
             self._offered.add(key)
             self._bytes += size + _ENTRY_BYTES
+            if not self._rows_sized:
+                self.end_batch(0)
 
     def keep(self, key: bytes, content: Any) -> Array | None:
         """Keep a copy of a value, and return that if there was room."""
@@ -127,6 +135,7 @@ class Shelf:
         if self._repeats > 8:  # many rows read each file. Repeats tell how many files there are.
             files = self._bytes * (len(self._offered) + self._repeats) / self._repeats
             size = min(size, files / self._length)
+        self.expected_bytes = size * self._length
         self._items.count_rows(rows, self._served, size)
         self._served, self._limit = 0, 0 if self._is_closed else self._items.limit()
 

@@ -100,9 +100,7 @@ class Site:
             code, frame = self.source.code, sys._getframe()
             while frame.f_back is not None and frame.f_code.co_filename != code.co_filename:
                 frame = frame.f_back
-            like = _INVOKE.replace(
-                co_filename=code.co_filename, co_name=code.co_name, co_firstlineno=self.line
-            )
+            like = _INVOKE.replace(co_filename=code.co_filename, co_firstlineno=self.line)
             self._invoke = types.FunctionType(like, frame.f_globals)
         return self._invoke
 
@@ -300,7 +298,7 @@ class Site:
         return manager
 
 
-def run(row: Row, function: Any, *args: Any) -> Any:
+def run(row: Row, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Call a function of the user's through its copy, and return a real object."""
     outer, current.row = current.row, row
     try:
@@ -309,7 +307,9 @@ def run(row: Row, function: Any, *args: Any) -> Any:
         rewritten = (
             copy.of(inner, row.is_timed) if copy and (copy.is_of_use or row.is_timed) else None
         )
-        return function(*args) if rewritten is None else real(rewritten(*bound, *args))
+        if rewritten is None:
+            return function(*args, **keywords)
+        return real(rewritten(*bound, *args, **keywords))
     finally:
         row.pass_clock(None)
         current.row = outer

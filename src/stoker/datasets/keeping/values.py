@@ -24,7 +24,7 @@ NOTHING: Any = object()
 class Ledger:
     """What the values of one row have in common."""
 
-    shelf: Shelf | None
+    shelf: Shelf | None = None  # from the first reader on
     is_check: bool = False  # whether all calls are made, and compared with what was kept
     is_ahead: bool = False  # whether they are made for a coming row, on the pool
     has_kept: bool = False

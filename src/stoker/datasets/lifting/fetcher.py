@@ -30,6 +30,7 @@ from stoker.datasets.lifting.rehearsals import Rehearsals
 from stoker.datasets.lifting.scouting import scout
 from stoker.datasets.lifting.trace import Trace
 from stoker.datasets.lifting.wrappers import Portion, portions_of
+from stoker.datasets.pace import Pace
 from stoker.datasets.plain import PlainFetcher
 from stoker.order.jobs import Job
 from stoker.usercode.source import source_of
@@ -64,8 +65,8 @@ class LiftingFetcher(PlainFetcher):
         super().__init__(dataset, options, obstacle)
         self.history = history
         self._collates = options.users_collate is None
-        scouting = None if options.processes or data.get_worker_info() else partial(scout, dataset)
-        self._by_row = Rows(history.experience, options.items, scouting)
+        self._by_row = Rows(history.experience, options.items, partial(scout, dataset))
+        self._pace = Pace()
         if not self._collates:
             self.collate_fn = self._by_row.collate_with(self.collate_fn)
         self._readers = Readers(options.items, history.hdf5, history.saved)
@@ -75,7 +76,7 @@ class LiftingFetcher(PlainFetcher):
         self._rehearsals: Rehearsals | None = None  # unless the coming batches can be seen
         if options.processes and not history.is_warm:
             self._warm_up()
-        if history.may_open_images or history.experience.may_gain:
+        if history.may_open_images or history.experience.may_read:
             self.traits = self.traits._replace(keeps_items=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,9 +89,9 @@ class LiftingFetcher(PlainFetcher):
         self.history.is_warm, self.history.may_open_images = True, False
         with suppress(Exception):
             self.history.may_open_images = self._try([0] * FEW_ROWS).opens_images
-            return
+        experience = self.history.experience
         with suppress(Exception):
-            warm_up(self.dataset, self.options.collate_fn, self.history.experience.copies)
+            experience.may_read = warm_up(self.dataset, self.options.collate_fn, experience.copies)
 
     def preview(self, jobs: Iterator[Job], filling: Filling) -> Iterator[Job]:
         self._readers.ahead.filling = filling
@@ -120,14 +121,16 @@ class LiftingFetcher(PlainFetcher):
     def finish(self, job: Job, so_far: Any) -> Any:
         if (rehearsals := self._rehearsals) is None:
             return super().finish(job, so_far)
+        self._pace.begin_batch()
         rehearsals.begin_batch()
         try:
             batch = super().finish(job, so_far)
         finally:
             is_worth_it = rehearsals.end_batch()
-        if is_worth_it and self._coming:
+        if is_worth_it and self._coming and self._pace.has_step:
             with self.options.seeded(coming := self._coming[0]):
                 rehearsals.rehearse(self.dataset, coming.index)
+        self._pace.end_batch()
         return batch
 
     def fetch(self, index: Any) -> Any:
@@ -135,8 +138,8 @@ class LiftingFetcher(PlainFetcher):
         self._rows += len(index)
         if not self.history.begin_batch(len(index)) or (lifted := self._attempt(index)) is None:
             is_cheap = self.history.rows < _CHEAP_ROWS and _holds_only_arrays(self.dataset)
-            by_row = partial(self._by_row.samples, self.dataset, index, lambda: self.upcoming)
-            samples = None if is_cheap else by_row()
+            upcoming = (lambda: self.upcoming) if self._pace.has_step else None
+            samples = None if is_cheap else self._by_row.samples(self.dataset, index, upcoming)
             return super().fetch(index) if samples is None else self.collate_fn(samples)
         return lifted.batch if self._collates else self.collate_fn(lifted.batch)
 

@@ -20,8 +20,8 @@ from stoker.datasets.lifting.trace import Trace
 from stoker.datasets.lifting.wrappers import portions_of
 from stoker.errors import NoFastPath
 
-# A rehearsal is work for the loop's thread, and one that does not wait gains nothing from it.
-_LEAST_RATIO = 16  # of the work that is moved to the pool, to the price of moving it
+# A rehearsal is itself work for the loop's thread.
+_LEAST_RATIO = 3  # of the work that is moved to the pool, to the price of moving it
 _PRICE, _PRICE_PER_FILE = 200, 4  # microseconds, besides half the price of the batch's steps
 _QUIET_BATCHES = 16  # without a draw by the loop, after which it is expected to make none
 _FIRST_PAUSE = 4  # batches, after a rehearsal whose work was wasted

@@ -47,7 +47,7 @@ class Pass:
     def address(self) -> int:
         return int(_compiled(self.function).address)
 
-    @property
+    @functools.cached_property
     def call(self) -> Callable[[int], int]:
         """The pass by itself, for Python to call with the address of a job."""
         return cast(Callable[[int], int], _compiled(self.function).ctypes)

@@ -29,7 +29,7 @@ from stoker.kernels.image.passes import (
     planes,
 )
 from stoker.kernels.native import array_at, inline, move, start_of
-from stoker.kernels.vectors import move_stepping, stream_scaled
+from stoker.kernels.vectors import move_stepping, split_quads, stream_scaled
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 # Which source pixel is the nearest: to Pillow, and to torch's two modes.
@@ -65,8 +65,6 @@ def _copy_bytes(target: int, pitch: int, source: int, job: Ints, rows: int, coun
                 move_stepping(to_address, from_address, -1)
             elif step == 3:
                 move_stepping(to_address, from_address, 3)
-            elif step == 4:
-                move_stepping(to_address, from_address, 4)
             else:
                 move_stepping(to_address, from_address, -3)
 
@@ -75,8 +73,8 @@ def _copy_bytes(target: int, pitch: int, source: int, job: Ints, rows: int, coun
 def _copy_rows(target: int, pitch: int, source: int, job: Ints, rows: int, count: int) -> None:
     """Copy a rectangle of one channel of the job's view to rows that lie `pitch` bytes apart."""
     item, row_step, step = job[ITEM], job[ROW_STEP], job[COLUMN_STEP]
-    # A step of 1 is a planar image, 3 is interleaved RGB, 4 is Pillow's, and below 0 is a flip.
-    if item == 1 and count >= 16 and (abs(step) in (1, 3) or step == 4):
+    # A step of 1 is a planar image, 3 is interleaved RGB, and a negative one is a flip.
+    if item == 1 and count >= 16 and abs(step) in (1, 3):
         _copy_bytes(target, pitch, source, job, rows, count)
         return
     for y in range(rows):
@@ -95,6 +93,20 @@ def gather(address: int) -> int:
     for c in range(job[CHANNELS]):
         source = job[ADDRESS] + c * job[CHANNEL_STEP]
         _copy_rows(job[TARGET] + c * height * pitch, pitch, source, job, height, job[WIDTH])
+    return WRITTEN
+
+
+@image_pass(VIEW)
+def gather_rgbx(address: int) -> int:
+    """`gather` for a whole RGB image as Pillow holds it, with four bytes a pixel."""
+    job = job_at(address)
+    size = job[HEIGHT] * job[WIDTH]
+    source, target = job[ADDRESS], job[TARGET]
+    for at in range(0, size - 15, 16):
+        split_quads(target + at, size, source + 4 * at)
+    for at in range(size - size % 16, size):
+        for c in range(3):
+            move(target + c * size + at, source + 4 * at + c, 1)
     return WRITTEN
 
 
