@@ -293,7 +293,8 @@ def test_a_function_is_known_by_itself_and_not_by_its_name(tmp_path):
         "def __getitem__(n): return sum(range(9999))"
     )
     loader = data.DataLoader(Rows(999, runpy.run_path(path)["__getitem__"]), 8)
-    assert all("workers" in code for code in codes(stoker.doctor(loader, seconds=1)))
+    found = codes(stoker.doctor(loader, seconds=1))
+    assert all("workers" in code or code == "unexplained-time" for code in found)
 
 
 def lines_of(path):

@@ -11,9 +11,11 @@ from unittest import mock
 from torch.utils.data._utils import worker as torch_worker
 
 from stoker.diagnosis.calls import Calls, watching
+from stoker.diagnosis.line_times import timing_lines
 from stoker.diagnosis.loaders import copy_of, has_worker_processes
-from stoker.diagnosis.profiling import Profile, summary
+from stoker.diagnosis.profiling import Profile, hottest, summary
 from stoker.diagnosis.timing import Timing, bytes_read, timed
+from stoker.diagnosis.user_lines import Line
 from stoker.table.chain import Chain
 
 
@@ -42,6 +44,16 @@ def inspect_loader(loader: Any, seconds: float) -> Anatomy:
         with watching() as calls:
             calls.rows = _load(clone, seconds * 0.2, most_batches=8)
     return Anatomy(timing, profile, calls)
+
+
+def hottest_lines(loader: Any, seconds: float) -> list[tuple[Line, float]]:
+    """Times a copy without workers line by line, and returns the costliest with their shares."""
+    with as_worker(loader, 0, 1):
+        clone = copy_of(loader, workers=0)
+        next(iter(clone), None)  # so that its imports are over
+        with timing_lines() as spent:
+            _load(clone, seconds)
+    return hottest(spent)
 
 
 def bytes_for_a_row(loader: Any, workers: int, seconds: float) -> float:

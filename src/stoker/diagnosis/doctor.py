@@ -16,7 +16,7 @@ from torch.utils import data
 from stoker.batch import generators
 from stoker.batch.nested import map_tensors
 from stoker.diagnosis import findings, remedies, streams, trials, user_lines
-from stoker.diagnosis.anatomy import Anatomy, inspect_loader
+from stoker.diagnosis.anatomy import Anatomy, hottest_lines, inspect_loader
 from stoker.diagnosis.findings import Finding, finding
 from stoker.diagnosis.isolation import ExperimentFailure
 from stoker.diagnosis.loaders import copy_of, has_length, reads_a_table, spawns
@@ -25,12 +25,14 @@ from stoker.diagnosis.time_budget import WORKER_START_SECONDS, TimeBudget
 from stoker.diagnosis.timing import Timing, timed
 from stoker.diagnosis.user_lines import Line
 from stoker.importing import require_extra
+from stoker.loader.loader import DataLoader
 from stoker.runtime.progress import progress
 
 TrainingStep = Callable[[Any], object]
 
 _MIN_GAIN = 1.4  # a smaller gain in so short a trial may be noise
 _INPUT_BOUND = 1.1  # the least that a quicker loader must be able to gain
+_USERS_SHARE = 0.2  # of the time, from which the user's own lines are worth a look
 
 
 def doctor(
@@ -83,6 +85,8 @@ def _run(time_budget: TimeBudget, step: TrainingStep | float | None) -> Report:
     if anatomy:
         report.stages = _stages(loader, base, anatomy)
         report.hottest = anatomy.profile.hottest
+    else:
+        report.notes.append("No profile was taken, so causes may be missed. Try more `seconds`.")
     base.repeats = base.repeats or streams.workers_repeat_rows(time_budget)
     found = list(findings.from_timing(loader, base, anatomy))
 
@@ -102,7 +106,27 @@ def _run(time_budget: TimeBudget, step: TrainingStep | float | None) -> Report:
     if anatomy and not is_unsplit:
         found += findings.from_anatomy(loader, anatomy)
     _add_trials(time_budget, found, base, report)
+    if not report.findings and _shows_headroom(report):
+        _add_unexplained_time(time_budget, report)
     return report
+
+
+def _shows_headroom(report: Report) -> bool:
+    """Whether the report says that loading could be quicker: by its step, a trial or its lines."""
+    if report.ceiling is not None:
+        return report.ceiling >= _INPUT_BOUND
+    quickest = max(report.trials.values(), default=0)
+    in_lines = sum(share for _, share in report.hottest)
+    return quickest > _INPUT_BOUND * (report.rows_per_second or 0) or in_lines > _USERS_SHARE
+
+
+def _add_unexplained_time(time_budget: TimeBudget, report: Report) -> None:
+    loader = time_budget.loader
+    if report.hottest and not isinstance(loader, DataLoader):  # which keeps nothing when traced
+        lines = time_budget.attempt(partial(hottest_lines, loader, time_budget.seconds * 0.05))
+        if isinstance(lines, list) and lines:
+            report.hottest = lines
+    report.findings.append(findings.unexplained_time(loader, report.hottest, report.stages))
 
 
 def _seconds_to_start(loader: Any) -> float:

@@ -1,5 +1,6 @@
 """Turns measurements into findings, each with its evidence and its remedy."""
 
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +10,13 @@ from typing import Any
 from stoker.diagnosis import remedies
 from stoker.diagnosis.anatomy import Anatomy
 from stoker.diagnosis.comparing import Verdict
-from stoker.diagnosis.loaders import has_worker_processes, is_iterable, is_sequential, reads_a_table
+from stoker.diagnosis.loaders import (
+    fetches_single_rows,
+    has_worker_processes,
+    is_iterable,
+    is_sequential,
+    reads_a_table,
+)
 from stoker.diagnosis.timing import Timing
 from stoker.diagnosis.user_lines import Line, definition
 from stoker.loader.loader import DataLoader
@@ -18,6 +25,10 @@ from stoker.runtime.settings import size_text
 _MIN_SHARE = 0.2  # the share of the time from which a kind of work is named
 _LONG_LIST = 100_000
 _SEE_EXPLAIN = "print(loader.explain())  # says what keeps this Dataset from a faster path"
+_LATER_EPOCHS = (
+    ". Stoker can keep the results of calls that come again, if they fit in memory. It mostly "
+    "starts in the second epoch, so expect that gain from the third on, and not in the first"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Finding:
     verdict: Verdict = "sketch"
     alternatives: tuple[str, ...] = ()  # to try in turn, if the remedy does not give the same rows
     compared: str | None = None  # how much of the data the verdict rests on
+    gains_later: bool = False  # whether the remedy keeps results, which a short trial cannot show
 
     def at(self, line: Line | None) -> "Finding":
         """Returns the finding located at this line, unless it has a location already."""
@@ -73,7 +85,8 @@ def from_anatomy(loader: Any, anatomy: Anatomy) -> Iterator[Finding]:
     if is_iterable(loader):
         yield from _per_row_parsing(loader, anatomy)
         return
-    yield from _per_sample_load(anatomy, remedy)
+    yield from _per_sample_load(loader, anatomy, remedy)
+    yield from _per_sample_tokenizing(loader, anatomy, remedy)
     yield from _h5py_row_reads(loader, anatomy, remedy)
     yield from _per_sample_transform(anatomy, remedy)
     yield from _frame_row_reads(anatomy, remedy)
@@ -95,6 +108,26 @@ def not_input_bound(step_seconds: float, batch_seconds: float) -> Finding:
     evidence = f"a step takes {1e3 * step_seconds:.3g} ms, and a batch {1e3 * batch_seconds:.3g} ms"
     remedy = "# Leave the loader as it is, and profile the step."
     return finding("not-input-bound", None, evidence, remedy)
+
+
+def unexplained_time(
+    loader: Any, hottest: list[tuple[Line, float]], stages: dict[str, float]
+) -> Finding:
+    """Returns the finding that says where the time goes, for want of a known cause."""
+    shares = [(f"{os.path.basename(line.file)}:{line.number}", share) for line, share in hottest]
+    remedy = "# Make these lines cheaper, or do once, before training, what is not random in them."
+    if sum(share for _, share in hottest) <= _MIN_SHARE:
+        total = sum(stages.values())
+        shares += [(name, seconds / total) for name, seconds in stages.items() if seconds]
+        remedy = "# Little of it is in your own lines. Try larger batches, or more cores."
+    if isinstance(loader, DataLoader):
+        remedy += "\nprint(loader.explain())  # after an epoch, says what was made quicker"
+    places = ", ".join(f"{place} ({share:.0%})" for place, share in shares)
+    evidence = f"no known cause was found, and the time goes to {places}"
+    if not shares:
+        evidence = "loading could be quicker, but no profile of it was taken"
+        remedy = "# Give the doctor more `seconds`."
+    return finding("unexplained-time", hottest[0][0] if hottest else None, evidence, remedy)
 
 
 def _repeated_stream(loader: Any, anatomy: Anatomy | None) -> Finding:
@@ -168,15 +201,35 @@ def _tensor_from_list(anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
         yield finding("tensor-from-list", line, evidence, remedy)
 
 
-def _per_sample_load(anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
-    calls, share = anatomy.calls, anatomy.profile.kinds["load"]
+def _per_sample_load(loader: Any, anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
+    calls, kinds = anatomy.calls, anatomy.profile.kinds
+    share = kinds["reader"] + kinds["load"]
     per_row = calls.opened.total() / max(calls.rows, 1)
     if per_row > 0.5 and share > _MIN_SHARE:
         evidence = (
             f"{per_row:.2g} files are opened for each sample, "
             f"and loading them takes {share:.0%} of the time"
         )
-        yield finding("per-sample-load", anatomy.profile.lines.get("load"), evidence, remedy)
+    elif kinds["reader"] > _MIN_SHARE:  # one that is written in C opens its files unseen
+        evidence = f"files are read for each sample: {kinds['reader']:.0%} of the time"
+    else:
+        return
+    line = anatomy.profile.lines.get("reader" if kinds["reader"] > kinds["load"] else "load")
+    found = finding("per-sample-load", line, evidence, remedy)
+    yield _with_later_gain(loader, found) if kinds["reader"] else found
+
+
+def _per_sample_tokenizing(loader: Any, anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
+    if (share := anatomy.profile.kinds["tokenizer"]) > _MIN_SHARE:
+        evidence = f"texts are tokenized anew in every epoch: {share:.0%} of the time"
+        line = anatomy.profile.lines.get("tokenizer")
+        yield _with_later_gain(loader, finding("per-sample-tokenizing", line, evidence, remedy))
+
+
+def _with_later_gain(loader: Any, found: Finding) -> Finding:
+    if not fetches_single_rows(loader) or not getattr(loader, "optimize", True):
+        return found
+    return replace(found, evidence=found.evidence + _LATER_EPOCHS, gains_later=True)
 
 
 def _h5py_row_reads(loader: Any, anatomy: Anatomy, remedy: str) -> Iterator[Finding]:
@@ -186,7 +239,9 @@ def _h5py_row_reads(loader: Any, anatomy: Anatomy, remedy: str) -> Iterator[Find
     if per_row <= 0.5 or share <= _MIN_SHARE:
         return
     evidence = f"calls of h5py, {per_row:.2g} for each sample, take {share:.0%} of the time"
-    yield finding("h5py-row-reads", anatomy.profile.lines.get("h5py"), evidence, remedy)
+    found = finding("h5py-row-reads", anatomy.profile.lines.get("h5py"), evidence, remedy)
+    opens_its_files = calls.opened.total() > calls.rows / 2  # a kept chain starts at the opening
+    yield _with_later_gain(loader, found) if opens_its_files else found
 
     (_, name), worst = max(calls.reads.items(), key=lambda pair: pair[1].decoded)
     factor = worst.decoded / max(worst.delivered, 1)

@@ -20,6 +20,9 @@ _FETCHING = (
     "stoker.datasets.tables:TableFetcher._batches",
     "stoker.datasets.plain:PlainFetcher.finish",
 )
+# The kinds of work whose results the loader can keep. Some readers leave the reading to a handle.
+_KEPT = {"text": "tokenizer", "file": "reader", "remembered": "reader"}
+KEPT_KINDS = tuple(dict.fromkeys(_KEPT.values()))
 _MAPPING = "stoker.steps.map.step:Map._apply"
 _TRANSFORM_MODULES = {
     "torchvision.transforms": TORCHVISION,
@@ -32,8 +35,9 @@ _TRANSFORM_MODULES = {
 def functions_by_work() -> dict[str, set[FunctionId]]:
     """Return the functions of each kind of work, and of "fetch", in the imported libraries."""
     found: dict[str, set[FunctionId]] = defaultdict(set)
-    for known in objects_of(call for call in CALLS if call.work):
-        found[str(known.call.work)].add(_identify(known.value))
+    for call in CALLS:
+        for kind_of_work in filter(None, (call.work, _KEPT.get(call.keeps or ""))):
+            found[kind_of_work].update(_identify(known.value) for known in objects_of([call]))
     found["fetch"] = set(map(_identify, _objects_named(_FETCHING)))
     found["transform"].update(map(_identify, _objects_named([_MAPPING])))
     for module, names in _TRANSFORM_MODULES.items():  # those that the loader has kernels for
@@ -47,7 +51,7 @@ def _objects_named(names: Iterable[str]) -> list[Any]:
 
 
 def _identify(function: Any) -> FunctionId:
-    function = inspect.unwrap(function)
+    function = inspect.unwrap(getattr(function, "fget", function))
     if code := getattr(function, "__code__", None):
         return code.co_filename, code.co_firstlineno
     return BUILT_IN, getattr(function, "__name__", "")

@@ -35,6 +35,14 @@ def is_iterable(loader: Any) -> bool:
     return isinstance(loader.dataset, data.IterableDataset)
 
 
+def fetches_single_rows(loader: Any) -> bool:
+    """Whether its rows come from `__getitem__`, the only place where results are kept."""
+    dataset = loader.dataset
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    return not getattr(dataset, "__getitems__", None)
+
+
 def is_sequential(loader: Any) -> bool:
     return isinstance(loader.sampler, data.SequentialSampler)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 import psutil
 
 from stoker.diagnosis import timing, user_lines
-from stoker.diagnosis.kinds_of_work import BUILT_IN, FunctionId, functions_by_work
+from stoker.diagnosis.kinds_of_work import BUILT_IN, KEPT_KINDS, FunctionId, functions_by_work
 from stoker.diagnosis.user_lines import Line
 from stoker.runtime import threads
 from stoker.usercode.known_calls import Work
@@ -20,7 +20,7 @@ _MOST_LINES = 6
 _HOT_SHARE = 0.03  # the share of the time from which a line is listed
 
 _NOT_LOADING = ("<frozen importlib", os.path.dirname(psutil.__file__))
-_KINDS = get_args(Work)  # where they are nested, the first one counts
+_KINDS = (*KEPT_KINDS, *get_args(Work))  # where they are nested, the first one counts
 
 Known = dict[str, set[FunctionId]]
 
@@ -54,30 +54,38 @@ def summary(records: list[tuple[list[str], float]], collate: str) -> Profile:
     samples, known = [], functions_by_work()
     for stack, seconds in records:
         if frames := _loaders_frames(stack):
-            kind = _kind(frames, known)
+            kind = _kind(frames, known, get_args(Work))
+            stage = _stage(frames, kind, collate, known)
+            if stage != "collate":  # a batch never comes again, so nothing of it is kept
+                kind = _kind(frames, known, KEPT_KINDS) or kind
             line = user_lines.innermost([(frame.file, frame.number) for frame in frames])
-            samples.append(_Sample(_stage(frames, kind, collate, known), kind, line, seconds))
+            samples.append(_Sample(stage, kind, line, seconds))
     total = sum(sample.seconds for sample in samples) or math.inf
 
     stages = {name: sum(s.seconds for s in samples if s.stage == name) / total for name in _STAGES}
     kinds = {name: sum(s.seconds for s in samples if s.kind == name) / total for name in _KINDS}
     lines = {}
     for kind in _KINDS:
-        ranked = _ranked_lines([sample for sample in samples if sample.kind == kind])
+        ranked = _ranked(_by_line([sample for sample in samples if sample.kind == kind]))
         if line := next((line for line, _ in ranked if line), None):
             lines[kind] = line
-    ranked = _ranked_lines(samples)[:_MOST_LINES]
-    hottest = [
-        (line, spent / total) for line, spent in ranked if line and spent > _HOT_SHARE * total
-    ]
-    return Profile(stages, kinds, lines, hottest)
+    return Profile(stages, kinds, lines, hottest(_by_line(samples)))
 
 
-def _ranked_lines(samples: list[_Sample]) -> list[tuple[Line | None, float]]:
-    """Lines with their seconds, the costliest first."""
+def hottest(seconds: dict[Line | None, float]) -> list[tuple[Line, float]]:
+    """The costliest lines, with their shares of all the seconds."""
+    total, ranked = sum(seconds.values()), _ranked(seconds)[:_MOST_LINES]
+    return [(line, spent / total) for line, spent in ranked if line and spent > _HOT_SHARE * total]
+
+
+def _by_line(samples: list[_Sample]) -> dict[Line | None, float]:
     seconds: dict[Line | None, float] = defaultdict(float)
     for sample in samples:
         seconds[sample.line] += sample.seconds
+    return seconds
+
+
+def _ranked(seconds: dict[Line | None, float]) -> list[tuple[Line | None, float]]:
     return sorted(seconds.items(), key=lambda pair: pair[1], reverse=True)
 
 
@@ -108,9 +116,9 @@ def _int(text: str) -> int:
     return int(text) if text.isdigit() else 0
 
 
-def _kind(frames: list[_StackFrame], known: Known) -> str | None:
+def _kind(frames: list[_StackFrame], known: Known, kinds: tuple[str, ...]) -> str | None:
     identities = {frame.identity for frame in frames}
-    return next((kind for kind in _KINDS if identities & known[kind]), None)
+    return next((kind for kind in kinds if identities & known[kind]), None)
 
 
 def _stage(frames: list[_StackFrame], kind: str | None, collate: str, known: Known) -> str:

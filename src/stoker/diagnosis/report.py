@@ -78,7 +78,8 @@ class Report:
             ]
         if any(finding.gain for finding in self.findings):
             yield ["In the code below, `loader` stands for this loader, whatever you call it."]
-        yield from map(_describe, self.findings)
+        keeping = {finding.remedy for finding in self.findings if finding.gains_later}
+        yield from (_describe(finding, finding.remedy in keeping) for finding in self.findings)
         if not self.findings and self.rows_per_second is not None:
             yield ["No findings."]
 
@@ -97,7 +98,7 @@ def _hot_line(line: Line, share: float) -> str:
     return f"  {share:4.0%}  {_location(line.file, line.number)}  {code:.60}"
 
 
-def _describe(finding: Finding) -> list[str]:
+def _describe(finding: Finding, gains_later: bool) -> list[str]:
     lines = [f"[{finding.code}] {_location(finding.file, finding.line)}"]
     lines += _wrap(f"{finding.evidence[:1].upper()}{finding.evidence[1:]}.")
     lines += [f"      {code}" for code in finding.remedy.split("\n")]
@@ -105,9 +106,11 @@ def _describe(finding: Finding) -> list[str]:
         verdict = _VERDICTS[finding.verdict]
         lines += _wrap(f"{verdict} Compared: {finding.compared}.")
         lines += _wrap(f"Measured: {finding.gain:,.1f}x ({finding.measured}).")
-        if finding.gain < 1 and finding.code not in ("repeated-stream", "workers-cannot-start"):
+        if finding.gain < 1 and gains_later:
+            lines += _wrap("That is slower so far. Time your third epoch before you decide.")
+        elif finding.gain < 1 and finding.code not in ("repeated-stream", "workers-cannot-start"):
             lines += _wrap("That is slower, so it is not worth pasting.")
-    elif finding.code != "not-input-bound":
+    elif finding.code not in ("not-input-bound", "unexplained-time"):
         lines += _wrap(_VERDICTS[finding.verdict])
     return lines
 

@@ -154,6 +154,8 @@ def _with_gain(found: Finding, trial: _Trial, base: Timing, base_name: str) -> F
     )
     if timing.epochs > 1:
         measured += f"; that is over {timing.epochs:,} epochs, of which the first may be slower"
+    if found.gains_later and timing.epochs < 3:
+        measured += "; the trial ended before the third epoch"
     return replace(
         found, verdict=verdict, gain=timing.rate / rate, measured=measured, compared=extent
     )

@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 def innermost(stack: Sequence[tuple[str, int]]) -> Line | None:
     """The last of the user's lines in a stack that runs from outer to inner."""
-    return next((Line(file, number) for file, number in reversed(stack) if _is_users(file)), None)
+    return next((Line(file, number) for file, number in reversed(stack) if is_users(file)), None)
 
 
 def raised_at(error: BaseException) -> Line | None:
@@ -33,7 +33,7 @@ def raised_at(error: BaseException) -> Line | None:
 def leading_to(frame: FrameType | None) -> Line | None:
     """The user's line that led to a frame. An isolated experiment's own caller does not count."""
     while frame and (file := frame.f_code.co_filename) != _ISOLATION:
-        if _is_users(file):
+        if is_users(file):
             return Line(file, frame.f_lineno or 0)
         frame = frame.f_back
     return None
@@ -48,10 +48,10 @@ def definition(thing: Any, method: str) -> Line | None:
     """Where the method is defined, if the user wrote it."""
     with suppress(AttributeError):
         code = inspect.unwrap(getattr(type(thing), method)).__code__
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             return Line(code.co_filename, code.co_firstlineno)
     return None
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not is_library_file(file) and file != "<string>"  # as a dataclass's methods have
