@@ -450,7 +450,7 @@ class Idioms(Files):
     def __getitem__(self, i):
         points = np.load(self.path(i, "npy"))
         np.random.shuffle(points)
-        ids = list(range(i, 99))
+        ids = list(range(i, 2999))
         return points, torch.tensor(ids), torch.FloatTensor(ids), torch.tensor(list(points))
 
 

@@ -146,7 +146,7 @@ def test_lists_of_numbers(items, dtype, is_nested):
         except Exception as error:
             return repr(error)
 
-    data = [items * 32] * 2 if is_nested else items * 64
+    data = [items * 64] * 2 if is_nested else items * 128
     function = functools.partial(convert_in_all_ways, dtype=dtype)
     assert quickened(function) is not function
     assert result(quickened(function)) == result(function)
@@ -156,6 +156,6 @@ def test_lists_of_numbers(items, dtype, is_nested):
 def test_a_shuffle_of_rows_draws_as_numpy_does(order):
     ours, theirs = (np.array(numbers(99, 3, 2), order=order) for _ in range(2))
     generators = np.random.RandomState(0), np.random.RandomState(0)
-    idioms._shuffle(np.random.RandomState.shuffle, generators[0], ours)()
+    idioms._shuffle(np.random.RandomState.shuffle, generators[0], ours).call()
     generators[1].shuffle(theirs)
     same([ours, generators[0].rand()], [theirs, generators[1].rand()])

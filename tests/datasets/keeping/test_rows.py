@@ -101,6 +101,14 @@ def test_nothing_piles_up_after_a_draw(root, kind):
     assert sum(store.used for store in set(ItemStore.all()) - before) <= used + 6 * 50_000
 
 
+def test_what_is_only_copied_from_a_file_is_not_kept(root, monkeypatch):
+    monkeypatch.undo()
+    before = set(ItemStore.all())
+    loader = stoker.DataLoader(cell("return np.load(self.path(i, 'npy'))[::2] / 2")(root), 4)
+    epochs(loader, 3)
+    assert not any(store.used for store in set(ItemStore.all()) - before)
+
+
 def test_all_goes_with_the_loader_without_a_collection(root):
     gc.collect()
     gc.disable()
@@ -189,7 +197,7 @@ def test_a_file_that_unseen_code_rewrites_under_a_skipped_read_is_an_error(root,
 def test_explain_says_by_line_what_is_kept_and_what_is_left(root):
     dataset = cell(
         "x = np.load(self.path(i, 'npy'))",
-        "ids = torch.tensor(list(range(99)))",
+        "ids = torch.tensor(list(range(9999)))",
         "__import__('time').sleep(0.02)",
         "return x, ids",
     )(root)

@@ -39,6 +39,7 @@ from stoker.errors import NoFastPath
 from stoker.storage.change_time import settled_version_of
 
 _NOTABLY_SMALLER = 1.5
+_PLAIN_SUFFIXES: tuple[str, ...] = (".npy", ".wav")
 _MOST_STEPS = 32  # in a chain, each of which costs a key
 # On an opened image, these give the same whatever has been drawn since.
 _WITHOUT_OPTIONS = ("copy", "get_dimensions", "get_image_num_channels", "get_image_size")
@@ -89,6 +90,7 @@ class Chains:
         self.log: list[Logged] = []  # of a trial's steps that were not on the shelf
         self.new: dict[bytes, Records] = {}  # the records of such, by the first key of each run
         self._first_keys: dict[bytes | None, bytes] = {}
+        self._worth_recording: set[bytes | None] = set()  # besides the keys of kept values
         self._found: Records = {}
         self._recent: set[bytes] = set()  # the keys among those that this pass has recorded
         self._ready = Ready({}, {})
@@ -204,12 +206,17 @@ class Chains:
 
         if (role := record.role) == SAME:
             return parents[record.base]
+        is_costly = _is_costly(step, parents, record)
+        if role == SMALL and is_costly:
+            self.ledger.has_kept = True
+            self._worth_recording.add(key)
         for parent in parents:
             parent.has_successor |= role != SMALL or parent.record.role == HANDLE
         if role == SMALL:
             return content
         value = Value(self.ledger, record, key, content, step if can_skip else None)
         value.lineage, value.can_grow, value.draws = lineage, can_grow, self._draws()
+        value.is_costly = is_costly
         self._values.append(weakref.ref(value))
         _link(value, step, parents)
         if role != TUPLE:
@@ -274,7 +281,7 @@ class Chains:
         if self._is_trial:
             args, keywords = mapped((step.args, step.keywords), lambda value: Link(value.key))
             self.log.append(logged._replace(step=replace(step, args=args, keywords=keywords)))
-        ledger.has_kept |= new.role == SMALL
+        self._worth_recording.update(parent.key for parent in parents[:-1])
         if not ledger.is_check or ledger.shelf is None or (old := self._record(key)) is None:
             first = self._first_keys.get(parents[-1].key, key) if parents else key
             self._first_keys[key] = first
@@ -304,8 +311,22 @@ class Chains:
         ledger, shelf = self.ledger, self.ledger.shelf
         if not self.new or shelf is None:
             return self.has_found or (ledger.has_kept and ledger.is_whole)
-        is_whole = ledger.has_kept and ledger.is_whole
-        return is_whole and all([shelf.publish(*each) for each in self.new.items()])  # noqa: C419
+        if not ledger.has_kept or not ledger.is_whole:
+            return False
+        firsts = {self._first_keys.get(key) for key in (*ledger.used, *self._worth_recording)}
+        return all(shelf.publish(key, run) for key, run in self.new.items() if key in firsts)
+
+
+def _is_costly(step: Step, parents: list[Value], record: Record) -> bool:
+    """Whether more has gone into a result than reading bytes that the page cache has anyway."""
+    if "<is_compressed>" in record.facts:
+        return bool(record.facts["<is_compressed>"])
+    if step.file is not None:
+        is_plain = step.file[0].lower().endswith(_PLAIN_SUFFIXES) or step.known.name == "File"
+        return not is_plain or step.known.call.module.startswith("librosa")  # which resamples
+    if not parents or any(parent.is_costly for parent in parents):
+        return True
+    return step.known.call.keeps == "work" and parents[0].record.role not in (HANDLE, TUPLE)
 
 
 def _link(value: Value, step: Step, parents: list[Value]) -> None:

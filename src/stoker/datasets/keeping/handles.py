@@ -52,7 +52,8 @@ def facts_of(value: Any, source: Any) -> dict[str, Any] | None:
             return {}
         case "h5py._hl.dataset.Dataset" if value.id.fileno == source.id.fileno:
             if not value.is_virtual and not value.external:
-                return {"shape": value.shape, "ndim": value.ndim}
+                is_compressed = value.id.get_create_plist().get_nfilters() > 0
+                return {"shape": value.shape, "ndim": value.ndim, "<is_compressed>": is_compressed}
         case "nibabel.nifti1.Nifti1Image" | "nibabel.nifti2.Nifti2Image":
             return {"shape": value.shape}
         case "nibabel.arrayproxy.ArrayProxy":

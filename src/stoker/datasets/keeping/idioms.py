@@ -8,19 +8,22 @@ import struct
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from stoker.errors import NoFastPath
 
-_LEAST_NUMBERS = 64  # for fewer, torch itself is as quick
+_LEAST_NUMBERS = 128  # for fewer, torch itself is as quick
 _LEAST_IN_ARRAYS = 1024
 _LEAST_ROWS = 32
 _PACKED = {torch.int64: "q", torch.int32: "i", torch.float32: "d", torch.float64: "d"}
 
-Quicker = Callable[[], Any]
+
+class Quicker(NamedTuple):
+    call: Callable[[], Any]
+    saved: float  # microseconds, roughly
 
 
 def _tensor(_: Any, data: Any, dtype: Any = None) -> Quicker:
@@ -35,7 +38,7 @@ def _tensor(_: Any, data: Any, dtype: Any = None) -> Quicker:
         if set(map(type, data)) != {list} or len(set(map(len, data))) > 1:
             raise NoFastPath
         data = list(chain.from_iterable(data))
-    if len(data) < _LEAST_NUMBERS or not (kinds := set(map(type, data))) <= {int, float}:
+    if (count := len(data)) < _LEAST_NUMBERS or not (kinds := set(map(type, data))) <= {int, float}:
         raise NoFastPath
     if dtype is None:
         dtype = torch.get_default_dtype() if float in kinds else torch.int64
@@ -45,7 +48,8 @@ def _tensor(_: Any, data: Any, dtype: Any = None) -> Quicker:
     except (KeyError, OverflowError, struct.error):
         raise NoFastPath from None
     numbers = torch.frombuffer(data, dtype=torch.float64 if code == "d" else dtype)
-    return partial((numbers.view(shape) if len(shape) > 1 else numbers).to, dtype, False, True)
+    numbers = numbers.view(shape) if len(shape) > 1 else numbers
+    return Quicker(partial(numbers.to, dtype, copy=True), (count - _LEAST_NUMBERS) / 25)
 
 
 def _of_type(dtype: torch.dtype, function: Any, data: Any) -> Quicker:
@@ -62,7 +66,14 @@ def _stacked(rows: Any) -> Quicker:
     for row in rows:
         if type(row) is not np.ndarray or (row.dtype, row.shape) != (first.dtype, first.shape):
             raise NoFastPath
-    return lambda: torch.from_numpy(np.ascontiguousarray(np.stack(rows))).clone()
+
+    def stack() -> torch.Tensor:
+        shape = len(rows), *first.shape
+        out = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, first.dtype)).dtype)
+        np.stack(rows, out=out.numpy())
+        return out
+
+    return Quicker(stack, first.size * len(rows) / 25)
 
 
 def _shuffle(function: Any, generator: Any, x: Any) -> Quicker:
@@ -76,7 +87,7 @@ def _shuffle(function: Any, generator: Any, x: Any) -> Quicker:
         function(generator, order := np.arange(len(x)))
         x[...] = x[order]
 
-    return shuffle
+    return Quicker(shuffle, len(x))
 
 
 IDIOMS: dict[str, Callable[..., Quicker]] = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker.datasets import guards
-from stoker.datasets.keeping.idioms import IDIOMS
+from stoker.datasets.keeping.idioms import IDIOMS, Quicker
 from stoker.datasets.keeping.images import STAND_INS
 from stoker.errors import NoFastPath
 from stoker.usercode.known_calls import CALLS, Call
@@ -34,7 +34,7 @@ class Known:
     name: str
     function: Callable[..., Any]
     stand_in: Callable[..., Any] | None
-    idiom: Callable[..., Callable[[], Any]] | None
+    idiom: Callable[..., Quicker] | None
 
 
 class KnownFunctions:

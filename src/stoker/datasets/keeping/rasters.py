@@ -1,6 +1,7 @@
 """Immutable forms of a PIL image and of its tensor, on which kernels work one image at a time."""
 
 import ctypes
+import functools
 import threading
 from array import array
 from collections.abc import Callable
@@ -59,15 +60,14 @@ class Raster:
         pixels, (channels, *old) = self.pixels, self.pixels.shape
         if old == [height, width]:
             return Raster(pixels, self.info)
-        shape, sizes = (channels, height, width), ints([[old], [[height, width]]])
+        shape = channels, height, width
         if filter_name == "nearest":
             moves = kernels.image.pixels
             rule, scratch = moves.NEAREST_RULES.index("pillow"), 8 * (height + width)
             return Raster(run(moves.resize_nearest, pixels, shape, [rule], scratch), self.info)
         passes = kernels.image.resampling
-        is_height_first = np.any(resampling.height_goes_first(*sizes))
-        numbers: list[float] = [passes.FILTERS.index(filter_name), 1, int(is_height_first)]
-        scratch = passes.scratch_size(sizes[0], sizes[1], channels, 1)
+        is_height_first, scratch = _plan_resizing(channels, (old[0], old[1]), (height, width))
+        numbers: list[float] = [passes.FILTERS.index(filter_name), 1, is_height_first]
         source = pixels if pixels.strides[2] == 1 else planar(pixels)
         return Raster(run(passes.resize_bytes, source, shape, numbers, scratch), self.info)
 
@@ -118,6 +118,14 @@ class ScaledArray:
 
 
 FORMS = (Raster, Scaled, ScaledArray)
+
+
+@functools.lru_cache(256)
+def _plan_resizing(channels: int, old: tuple[int, int], new: tuple[int, int]) -> tuple[bool, int]:
+    """Return whether Pillow would resize the height first, and the scratch that the pass needs."""
+    sizes = ints([old]), ints([new])
+    scratch = kernels.image.resampling.scratch_size(*sizes, channels, 1)
+    return bool(np.any(resampling.height_goes_first(*sizes))), scratch
 
 
 def planar(pixels: Array, is_copy: bool = False) -> Array:

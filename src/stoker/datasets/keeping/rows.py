@@ -31,12 +31,13 @@ from stoker.usercode.shipped import is_as_shipped
 Upcoming = Callable[[], list[list[Any]]]  # gives the indices of the next batches
 
 _ROWS_WITHOUT_GAIN = 16  # after which rows run as they are written
+_PRICE_OF_ROW = 20  # microseconds
 _ROWS_PER_RETRY = 4096
 _TRIALS, _ROWS_PER_TRIAL = 3, 128  # in a row at the start of a pass, and then one in so many
-# Recording a step takes about a tenth as long as decoding this. Where rows read less, that would
-# be felt in a single pass, as for inference, so their keeping starts with the second.
-_LEAST_BYTES_PER_STEP = 64 << 10
-_FIRST_PASS_BYTES = 64 * 10**6  # likewise, since fresh memory can cost half as much as decoding
+# Keeping can double the time of the pass that does it, by its records and by fresh memory. So that
+# inference does not pay that, a first pass keeps only a little data, and only in large pieces.
+_FIRST_PASS_BYTES, _FIRST_PASS_BYTES_PER_STEP = 64 * 10**6, 256 << 10
+_LEAST_BYTES_PER_STEP = 16 << 10  # for reading ahead to be worth a thread's while
 _ROWS_WITHOUT_HIT = 32  # after which a cache that takes nothing more is taken to have nothing
 _CONVERTERS = {"tensor", "as_tensor", "FloatTensor", "LongTensor"}
 
@@ -72,7 +73,7 @@ class Rows:
     def samples(
         self, dataset: Any, index: list[Any], upcoming: Upcoming | None
     ) -> list[Any] | None:
-        """Return the samples, or None if nothing is gained. Without `upcoming`, nothing is read ahead."""
+        """Return the samples, or None if the copy may not run. `upcoming` is for reading ahead."""
         if sys.gettrace() is not None:  # a debugger would see the copy's variables
             return None
         inner = dataset
@@ -183,7 +184,7 @@ class _Pass:
         if chains.has_missed or has_gained:
             self._review(dataset, index, chains, is_trial)
         experience.rows_without_gain += 1
-        if has_gained or row.stand_ins:
+        if has_gained or row.saved > _PRICE_OF_ROW:
             experience.rows_without_gain = 0
         return sample
 
@@ -210,12 +211,11 @@ class _Pass:
             )
 
     def _learn(self, index: Any, chains: Chains) -> None:
-        size = sum(each.size for each in chains.log)
-        is_cheap = size < _LEAST_BYTES_PER_STEP * len(chains.log)
+        size = sum(each.size for each in chains.log) / len(chains.log)
         if (shelf := self._shelf) is not None and shelf.is_first_pass:
-            if is_cheap or shelf.expected_bytes > _FIRST_PASS_BYTES:
+            if size < _FIRST_PASS_BYTES_PER_STEP or shelf.expected_bytes > _FIRST_PASS_BYTES:
                 shelf.close()
-        if self._ahead is not None and not is_cheap:
+        if self._ahead is not None and size >= _LEAST_BYTES_PER_STEP:
             self._ahead.learn(index, chains)
 
 

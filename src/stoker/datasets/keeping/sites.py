@@ -49,6 +49,8 @@ _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 _MODULE_CALL = torch.nn.Module.__call__, torch.nn.Module._call_impl
 _MAY_NOT_LOAD = ("torchvision.transforms.functional:resize",)  # for the size that it has
 _INVOKE = (lambda function, args, keywords: function(*args, **keywords)).__code__
+_PRICE_OF_SITE = 1.0  # microseconds
+_BYTES_PER_MICROSECOND = {True: 300, False: 2500}  # that a stand-in saves: for an image, or floats
 _LARGE_BYTES = 1 << 18  # from here on NumPy reuses temporaries, which a site prevents
 
 
@@ -59,7 +61,7 @@ class Row:
     copies: Copies
     functions: KnownFunctions
     chains: Chains
-    stand_ins: int = 0
+    saved: float = 0.0  # roughly, in microseconds, by stand-ins and less the price of the sites
     is_timed: bool = False
     timed: "Site | None" = None
     since: float = 0.0
@@ -114,6 +116,7 @@ class Site:
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Outcome:
         row = current.row
+        row.saved -= _PRICE_OF_SITE
         if row.is_timed:
             row.pass_clock(self)
         if type(function) is Method:
@@ -170,9 +173,9 @@ class Site:
             pass
         try:
             if known.idiom is not None:
-                quicker = known.idiom(known.function, *map(real, args), **keywords)
+                quicker, saved = known.idiom(known.function, *map(real, args), **keywords)
                 self.names[known.name] = "quicker"
-                row.stand_ins += 1
+                row.saved += saved
                 return quicker
         except (NoFastPath, TypeError):
             pass
@@ -208,10 +211,10 @@ class Site:
                 raise
             result = self.invoke(known.function, (form := first.real(), *others), keywords)
             return given if result is form else result
-        row.stand_ins += 1
         self.names[known.name] = "quicker"
         if result is form or (record := fresh_record_of(result)) is None:
             return given if result is form else result
+        row.saved += record.size / _BYTES_PER_MICROSECOND[record.kind is Image.Image] - 5
         return Value(row.chains.ledger, record, None, result, None)
 
     def _loaded(self, row: Row, known: Known, handle: Value) -> Any:
@@ -242,6 +245,7 @@ class Site:
     def operate(self, name: str, /, *operands: Any) -> Outcome:
         """An operator, by its name in the module `operator`."""
         row, function, first = current.row, getattr(operator, name), operands[0]
+        row.saved -= _PRICE_OF_SITE
         if row.is_timed:
             row.pass_clock(self)
         if name == "getitem" and type(first) not in _INDEXED_IN_C:

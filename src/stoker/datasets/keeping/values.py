@@ -44,7 +44,7 @@ class Value(Deferred):
     __slots__ = (
         *("__weakref__", "_content", "_is_offered", "_packed", "_views", "base", "draws"),
         *("has_successor", "is_closed", "is_handed", "key", "ledger", "missed", "narrower"),
-        *("record", "step", "can_grow", "lineage"),
+        *("record", "step", "can_grow", "is_costly", "lineage"),
     )
 
     lineage: Lineage  # if it has a key
@@ -57,6 +57,7 @@ class Value(Deferred):
         self.base: Value | None = None
         self.narrower: Value | None = None  # which is kept in its place
         self.draws: object = None  # in a trial, the generators' state when it was made
+        self.is_costly = False  # whether making it takes longer than copying it
         self.can_grow = False  # whether its chain may get a call that has no record
         self.missed: list[Callable[[Any], object]] = []  # what skipped calls would do to a handle
         self.is_handed = self.is_closed = self.has_successor = self._is_offered = False
@@ -126,6 +127,8 @@ class Value(Deferred):
         if value._is_offered or value.key is None or value.record.role != FRESH:
             return
         value._is_offered = True
+        if not value.is_costly:
+            return
         ledger.used.add(value.key)
         if (shelf := ledger.shelf) is None:
             return
