@@ -132,7 +132,7 @@ def _collate_arrays(batch: Sequence[Any]) -> Any:
         return torch.from_numpy(np.array(batch, dtype))
     size, tensor = (len(batch), *shape), None
     if get_worker_info() is not None:
-        tensor = transport.shared(size, to_torch(np.empty(0, dtype)).dtype)
+        tensor = transport.for_sending(size, to_torch(np.empty(0, dtype)).dtype)
     if tensor is None:
         tensor = tensor_of_buffer(buffers.empty(size, dtype))
     np.concatenate(batch, out=tensor.numpy().reshape(-1, *shape[1:]))
@@ -188,7 +188,7 @@ def _stack_in_worker(batch: Sequence[torch.Tensor]) -> Any:
             return stock.collate_tensor_fn(batch)
         return torch.stack(list(batch))
     shape = (len(batch), *first.shape)
-    out = transport.shared(shape, first.dtype)
+    out = transport.for_sending(shape, first.dtype)
     if out is None and _may_be_channels_last(first):
         out = first.new_empty(shape)  # PyTorch's workers give contiguous batches
     return torch.stack(list(batch), out=out)

@@ -3,9 +3,14 @@
 import math
 import os
 
+import numpy as np
 import torch
 
+from stoker.batch import buffers
+
 _MIN_SHARED_BYTES = 1 << 16  # below this, the pipe is quicker than passing a descriptor
+
+_slot_sizes = range(0)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -14,6 +19,21 @@ def is_plain(tensor: torch.Tensor) -> bool:
         return False
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
     return not (special or tensor.is_conj() or tensor.is_neg())
+
+
+def for_sending(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:
+    """Allocate a tensor that this worker will send, or return None if any will do."""
+    size = math.prod(shape) * dtype.itemsize
+    if size not in _slot_sizes:
+        return shared(shape, dtype)
+    # A copy from recycled memory into a slot is quicker than faulting in new shared memory.
+    return torch.from_numpy(buffers.empty((size,), np.dtype(np.uint8))).view(dtype).view(shape)
+
+
+def note_slots(sizes: range) -> None:
+    """Say that this worker sends tensors of these sizes through slots that are used again."""
+    global _slot_sizes
+    _slot_sizes = sizes
 
 
 def shared(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor | None:

@@ -421,7 +421,7 @@ CALLS = (
     Call("scipy.io.wavfile:read", READS, keeps="file", arguments=1),
     Call("skimage.io._io:imread", READS, keeps="file"),
     Call("soundfile:read", READS, keeps="file"),
-    *_each(_TOKENIZER, "__call__ encode encode_plus", UNKNOWN, "text"),
+    *_each(_TOKENIZER, "__call__ encode", UNKNOWN, "text"),
     # What the readers' handles give
     Call("json:load", WRITES, keeps="work"),
     Call("h5py:Group.__getitem__", UNKNOWN, keeps="work"),

@@ -73,7 +73,7 @@ def test_workers_keep_for_those_of_later_epochs_and_for_other_loaders(root, real
     loader = stoker.DataLoader(
         dataset, 4, num_workers=1, collate_fn=len, multiprocessing_context=method
     )
-    epochs(loader, 2 if method == "fork" else 1)
+    epochs(loader, 2)
     assert "imread: kept" in loader.explain()
     list(stoker.DataLoader(dataset, 4, collate_fn=len))
     assert real_calls.count("imread") == 1
@@ -107,6 +107,7 @@ def test_what_is_only_copied_from_a_file_is_not_kept(root, monkeypatch):
     loader = stoker.DataLoader(cell("return np.load(self.path(i, 'npy'))[::2] / 2")(root), 4)
     epochs(loader, 3)
     assert not any(store.used for store in set(ItemStore.all()) - before)
+    assert "load: kept" not in loader.explain()
 
 
 def test_all_goes_with_the_loader_without_a_collection(root):
@@ -205,5 +206,5 @@ def test_explain_says_by_line_what_is_kept_and_what_is_left(root):
     assert "After an epoch" in loader.explain()
     epochs(loader, 2)
     lines = loader.explain().splitlines()
-    assert lines[-4].endswith(":3: load: kept") and lines[-3].endswith(":4: tensor: quicker")
+    assert lines[-4].endswith(":3: load: kept") and ":4: tensor: quicker" in lines[-3]
     assert lines[-2].endswith(":5: left as written") and "% of the time is left" in lines[-1]

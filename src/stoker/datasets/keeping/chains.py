@@ -85,6 +85,7 @@ class Chains:
     def __init__(self, shared: Shared, ledger: Ledger, is_trial: bool = False) -> None:
         self._shared, self.ledger, self._is_trial = shared, ledger, is_trial
         self.is_on = True
+        self.was_costly = False  # whether the last call's result is worth keeping
         self.private_draws = 0  # from generators that are not the global ones
         self.has_found = self.has_ready = self.has_missed = self.wants_trial = False
         self.log: list[Logged] = []  # of a trial's steps that were not on the shelf
@@ -206,7 +207,7 @@ class Chains:
 
         if (role := record.role) == SAME:
             return parents[record.base]
-        is_costly = _is_costly(step, parents, record)
+        self.was_costly = is_costly = _is_costly(step, parents, record)
         if role == SMALL and is_costly:
             self.ledger.has_kept = True
             self._worth_recording.add(key)

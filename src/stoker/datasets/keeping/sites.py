@@ -159,9 +159,8 @@ class Site:
             return None
         try:
             if keeps in ("file", "text") or (has_deferred and keeps):
-                return self._note(
-                    row, known, "kept", row.chains.call(self, self.invoke, known, args, keywords)
-                )
+                result = row.chains.call(self, self.invoke, known, args, keywords)
+                return self._note(row, known, "kept" * row.chains.was_costly, result)
         except NoFastPath as reason:
             if keeps in ("file", "text"):
                 self.names[known.name] = f"not kept, since {reason}"

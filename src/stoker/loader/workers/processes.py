@@ -16,6 +16,7 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from stoker.batch.transport import note_slots
 from stoker.datasets.fetcher import Failure, Fetcher, Finished, Unfinished
 from stoker.errors import DataError
 from stoker.loader.pinning import Unpinned
@@ -72,7 +73,7 @@ class Processes:
 
         def make_loader() -> DataLoader[Any]:
             work = _Work(fetcher.for_processes(), self._sender())
-            init = partial(_start_worker, self.options.init, work.fetcher.dataset)
+            init = partial(_start_worker, self.options.init, work.fetcher.dataset, work.sender)
             return self._loader(work, init, sampler=_Feed(), batch_size=None, collate_fn=same)
 
         loader = self._persisting(make_loader)
@@ -84,8 +85,9 @@ class Processes:
 
     def iterate(self, dataset: Any, stack: ExitStack, **batching: Any) -> Iterator[Any]:
         def make_loader() -> DataLoader[Any]:
-            collate_fn = partial(_collate_and_pack, batching.pop("collate_fn"), self._sender())
-            init = partial(_start_worker, self.options.init, None)
+            sender = self._sender()
+            collate_fn = partial(_collate_and_pack, batching.pop("collate_fn"), sender)
+            init = partial(_start_worker, self.options.init, None, sender)
             return self._loader(dataset, init, collate_fn=collate_fn, **batching)
 
         return map(_unpack, self._results(self._persisting(make_loader)))
@@ -180,7 +182,10 @@ def _as_failure(wrapper: Any) -> Any:
         return Failure(error.with_traceback(None))  # its frames would hold the loader in a cycle
 
 
-def _start_worker(init: Callable[[int], None] | None, dataset: Any, number: int) -> None:
+def _start_worker(
+    init: Callable[[int], None] | None, dataset: Any, sender: Sender, number: int
+) -> None:
+    note_slots(sender.slots.sizes)
     transport.send_local_exceptions()
     if dataset is not None:
         object.__setattr__(get_worker_info(), "dataset", dataset)

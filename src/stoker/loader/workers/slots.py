@@ -45,12 +45,17 @@ class SharedSlots:
         """A spawned worker shares no memory, and gets no slots."""
         return SharedSlots, (0, 0)
 
+    @property
+    def sizes(self) -> range:
+        """The numbers of bytes that a slot takes."""
+        return range(_LEAST_BYTES, _SLOT_BYTES - _PAGE + 1) if self._slots else range(0)
+
     def put(self, worker: int, data: Array) -> tuple[Any, ...] | None:
         """Copy bytes to a free slot of this worker, if any suits them.
 
         Returns a function and its arguments, which give them as a tensor in the main process.
         """
-        if self._slots and _LEAST_BYTES <= len(data) <= _SLOT_BYTES - _PAGE:
+        if len(data) in self.sizes:
             for index in range(worker * self._count, (worker + 1) * self._count):
                 if not (slot := self._slots[index])[0]:
                     slot[0] = 1
