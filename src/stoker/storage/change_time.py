@@ -4,6 +4,7 @@ import os
 import stat
 import sys
 import time
+from contextlib import suppress
 
 _FINE_TICK, _COARSE_TICK = 20 * 10**6, 2 * 10**9  # nanoseconds. FAT has times in whole seconds.
 
@@ -62,4 +63,23 @@ def settled_version_of(path: str) -> tuple[int, ...] | None:
     tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
     if not stat.S_ISREG(status.st_mode) or not size or abs(time.time_ns() - changed) < tick:
         return None
+    if status.st_ino in _mapped_for_writing(changed):
+        return None
     return status.st_dev, status.st_ino, size, written, changed
+
+
+_mapped: tuple[int, set[int]] = 0, set()  # up to which time of change they are known, and which
+
+
+def _mapped_for_writing(changed: int) -> set[int]:
+    """Return the inodes that this process can write to through a map, as far as Linux tells.
+
+    Only the first write to a page changes a file's times, so an older file needs no new look.
+    """
+    global _mapped
+    if changed > _mapped[0]:
+        now, inodes = time.time_ns(), set[int]()
+        with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+            inodes = {int(line.split()[4]) for line in maps if b" rw-s " in line}
+        _mapped = max(now - _FINE_TICK, changed), inodes
+    return _mapped[1]

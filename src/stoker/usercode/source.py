@@ -58,7 +58,8 @@ def compile_in_place_of(source: SourceCode, definition: Definition, extra: str) 
     is_lambda = isinstance(definition, ast.Lambda)
     tree.body[0].body[1].body = [ast.Expr(definition) if is_lambda else definition]  # type: ignore[arg-type]
     compiled = _compile(ast.fix_missing_locations(tree), code.co_filename, _future_flags(code))
-    return list(codes_in(compiled))[3].replace(co_qualname=code.co_qualname)
+    _module, _function, _class, new, *_ = codes_in(compiled)
+    return new.replace(co_qualname=code.co_qualname)
 
 
 @functools.lru_cache(256)

@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 import stoker
 from tests.datasets.lifting import corpus
-from tests.datasets.lifting.comparing import Forgiving, check
+from tests.datasets.lifting.comparing import Forgiving, check, from_cell
 from tests.support import same
 
 pytestmark = pytest.mark.usefixtures("always_lifted")
@@ -139,3 +139,8 @@ def test_a_patch_to_pillow_is_run(root, monkeypatch, kind, owner, name, caplog):
     monkeypatch.setattr(owner, name, patched)
     assert "is lifted" not in check(lambda: kind(root)).explain()
     assert not caplog.text
+
+
+def test_a_collate_fn_gets_read_only_arrays_as_under_pytorch(root, always_lifted):
+    kind = from_cell(["return np.asarray(Image.open(self.paths[i]).convert('RGB').resize((8, 8)))"])
+    check(lambda: kind(root), collate_fn=lambda rows: [row.flags.writeable for row in rows])

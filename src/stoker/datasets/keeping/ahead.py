@@ -126,7 +126,7 @@ class ReadAhead:
         except Exception:  # the row itself will meet it
             return None
         finally:
-            ledger.given.clear()
+            ledger.end_row()
         ready = Ready({key: x for run in chains.new.values() for key, x in run.items()}, {})
         for value in map(results.get, template.needed):
             if type(value) is Value and (owner := value.owner).record.role == FRESH:

@@ -34,7 +34,7 @@ from stoker.datasets.keeping.records import (
 from stoker.datasets.keeping.shelf import Records, Shelf, key_of
 from stoker.datasets.keeping.steps import Invoke, Step
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
-from stoker.datasets.keeping.values import NOTHING, Ledger, Value, compute
+from stoker.datasets.keeping.values import NOTHING, Ledger, Recipe, Value, compute
 from stoker.errors import NoFastPath
 from stoker.storage.change_time import settled_version_of
 
@@ -43,6 +43,7 @@ _PLAIN_SUFFIXES: tuple[str, ...] = (".npy", ".wav")
 _MOST_STEPS = 32  # in a chain, each of which costs a key
 # On an opened image, these give the same whatever has been drawn since.
 _WITHOUT_OPTIONS = ("copy", "get_dimensions", "get_image_num_channels", "get_image_size")
+_RECIPE = operator.attrgetter("recipe")
 _LOAD = operator.methodcaller("load")
 
 
@@ -117,14 +118,14 @@ class Chains:
             raise NoFastPath("it may work in place")
         step = Step(known, args, keywords, invoke, keys.current_settings())
         reads = keeps == "text" or (keeps == "file" and first is None)
-        small = keys.describe(args[reads:], keywords, parents)
+        small = keys.describe(args[1:] if reads else args, keywords, parents)
         if reads == bool(parents):
             raise NoFastPath("it works on nothing that was read, or reads by what was")
         source = self._source_of(step) if reads else b""
         for parent in parents:
             source += self._key_of_parent(parent, known)
         if reads:
-            self._readers += self._readers < _MOST_STEPS
+            self._readers = min(self._readers + 1, _MOST_STEPS)
             lineage = self._shared.lineages.then((site, known.name, self._readers))
         else:
             lineage = parents[0].lineage.then((site, known.name))
@@ -134,6 +135,8 @@ class Chains:
         if keeps != "remembered":
             return self._take(step, key, parents, lineage, small)
 
+        if known.name == "__getitem__" and type(args[1]) is not str:
+            raise NoFastPath("it takes some of an encoding's rows")
         name = id(parents[0]), args[1] if known.name == "__getitem__" else known.name
         if name not in (given := self.ledger.given):
             result = self._take(step, key, parents, lineage, small)
@@ -151,7 +154,9 @@ class Chains:
             shared.shelf, shared.open_shelf = shared.open_shelf(), None
         self.ledger.shelf = shared.shelf
         if step.known.call.keeps == "text":
-            return self._shared.tokenizers.key(args[0])
+            key = shared.tokenizers.key(args[0])
+            step.as_it_was = partial(shared.tokenizers.as_it_was, args[0], dict(vars(args[0])), key)
+            return key
         if step.known.call.name in handles.OPENERS and handles.may_write(args, step.keywords):
             self.settle()
             raise NoFastPath("it opens a file for writing")
@@ -179,7 +184,7 @@ class Chains:
         if type(parent) is not Value or parent.key is None or not parent.is_private:
             raise NoFastPath("its argument is no longer in a chain")
         role, kind = parent.record[:2]
-        if kind in handles.FILES and parent.has_successor:
+        if kind in handles.FILES and parent.is_read:
             raise NoFastPath("the file has been read from")
         if role == HANDLE and known.call.name.startswith("operator:"):
             raise NoFastPath("it is an operator of a handle's")
@@ -189,7 +194,7 @@ class Chains:
     def _take(
         self, step: Step, key: bytes, parents: list[Value], lineage: Lineage, small: bytes
     ) -> Any:
-        can_skip = not self.ledger.is_check and all(parent.step for parent in parents)
+        can_skip = not self.ledger.is_check and all(parent.recipe for parent in parents)
         if can_skip and (record := self._record(key)) is not None:
             content = self._skip(step, key, parents, record)
             # Other rows may work on the same file in other ways. But if an earlier pass has not
@@ -212,17 +217,24 @@ class Chains:
             self.ledger.has_kept = True
             self._worth_recording.add(key)
         for parent in parents:
-            parent.has_successor |= role != SMALL or parent.record.role == HANDLE
+            parent.is_read = True
         if role == SMALL:
             return content
-        value = Value(self.ledger, record, key, content, step if can_skip else None)
+        value = self.new_value(record, key, content)
+        if can_skip:
+            value.recipe = Recipe(value, step)
+            if parents and parents[0].record.kind in handles.FILES:
+                self.ledger.readers_of_files.append(value)
         value.lineage, value.can_grow, value.draws = lineage, can_grow, self._draws()
         value.is_costly = is_costly
-        self._values.append(weakref.ref(value))
         _link(value, step, parents)
         if role != TUPLE:
             return value
-        return Container(tuple(self._part(step, value, number) for number in range(record.size)))
+        return Container(tuple(self._part(step, value, number) for number in range(record.length)))
+
+    def new_value(self, record: Record, key: bytes | None, content: Any) -> Value:
+        self._values.append(weakref.ref(value := Value(self.ledger, record, key, content)))
+        return value
 
     def _record(self, key: bytes) -> Record | None:
         if key not in self._found:
@@ -237,8 +249,8 @@ class Chains:
 
     def _skip(self, step: Step, key: bytes, parents: list[Value], record: Record) -> Any:
         """Prepare a step to be made later, if ever. Return its content if that is at hand."""
-        step.args = keys.snapshot(step.args)
-        step.keywords = step.keywords and keys.snapshot(step.keywords)
+        step.args = _with_recipes(step.args)
+        step.keywords = step.keywords and _with_recipes(step.keywords)
         for parent in parents:
             if parent.record.role == HANDLE and record.role not in (HANDLE, SAME):
                 _note_missed(step, parent)
@@ -248,7 +260,7 @@ class Chains:
 
     def _check_draws(self, step: Step, parents: list[Value], lineage: Lineage) -> bool:
         """Raise if a step's key may never come again. Return whether its arguments may be drawn."""
-        if parents and parents[0].record.role >= HANDLE:
+        if parents and parents[0].record.role in (HANDLE, TUPLE):
             # A file has only so many parts, and an opened image only one plain copy.
             is_image = handles.is_image_file_class(parents[0].record.kind)
             if not is_image or step.known.name in _WITHOUT_OPTIONS:
@@ -287,7 +299,7 @@ class Chains:
             first = self._first_keys.get(parents[-1].key, key) if parents else key
             self._first_keys[key] = first
             self.new.setdefault(first, {})[key] = tuple(new)
-        elif old[:3] != new[:3]:
+        elif (old.role, old.kind, old.facts) != (new.role, new.kind, new.facts):
             ledger.shelf.has_differed = True
         elif new.role == SMALL:
             ledger.shelf.check(old.small, unpack(new.small))
@@ -301,11 +313,13 @@ class Chains:
         return whole.real()[number]
 
     def settle(self) -> None:
-        """Give the end of each chain its content, before something happens that could change it."""
-        for value in [reference() for reference in self._values]:
-            if value is not None and not value.has_successor and value.is_private:
+        """Give each value its content, before what could change how it is made."""
+        values = [value for reference in self._values if (value := reference()) is not None]
+        self._values = list(map(weakref.ref, values))
+        for value in values:
+            if value.is_private:
                 value.keep()
-                value.content()
+                value.concrete() if value.record.kind is torch.Tensor else value.content()
 
     def finish(self) -> bool:
         """Record the row's new calls, and return whether the shelf now has all that it needs."""
@@ -316,6 +330,10 @@ class Chains:
             return False
         firsts = {self._first_keys.get(key) for key in (*ledger.used, *self._worth_recording)}
         return all(shelf.publish(key, run) for key, run in self.new.items() if key in firsts)
+
+
+def _with_recipes(arguments: Any) -> Any:
+    return keys.snapshot(mapped(arguments, _RECIPE))
 
 
 def _is_costly(step: Step, parents: list[Value], record: Record) -> bool:

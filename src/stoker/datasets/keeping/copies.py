@@ -12,7 +12,9 @@ import numpy as np
 
 from stoker.datasets.keeping import deferred
 from stoker.datasets.keeping.rewriting import SITES, rewrite
+from stoker.usercode.bytecode import names_in
 from stoker.usercode.source import SourceCode, source_of
+from stoker.usercode.tokenizer_state import BACKEND_NAMES
 
 _IDLE_PER_COMPILATION = 4096  # executions of sites that take about as long
 _IDLE_PER_USE = 256
@@ -90,6 +92,7 @@ class Copies:
 
     def __init__(self, make_site: Callable[[SourceCode, int, Usage], Any]) -> None:
         self._make_site = make_site
+        self.sees_backend = False  # whether any of the code reaches into a tokenizer
         self._by_code: dict[int, tuple[types.CodeType, Copy | None]] = {}
 
     def find(self, function: types.FunctionType) -> Copy | None:
@@ -98,6 +101,7 @@ class Copies:
             source = source_of(function)
             copy = None if source is None else Copy(source, self._make_site)
             found = self._by_code[id(code)] = code, copy
+            self.sees_backend |= copy is not None and bool({*BACKEND_NAMES} & {*names_in(code)})
         return found[1]
 
     def all(self) -> list[Copy]:

@@ -23,6 +23,10 @@ class Deferred:
         """Return the object, which is the same one each time. The caller may change it."""
         raise NotImplementedError
 
+    def has_method(self, name: str) -> bool:
+        """Whether its class has one, which a site may then call without making it real."""
+        return False
+
     def members(self) -> Any:
         """Return what to loop over, which may yield deferred values."""
         return self.real()
@@ -50,6 +54,9 @@ class Container(Deferred):
                 for key in items if type(items) is dict else range(len(items)):
                     items[key] = real(items[key])
         return self.items
+
+    def has_method(self, name: str) -> bool:
+        return hasattr(type(self.items), name)
 
     def members(self) -> Any:
         return self.items
@@ -85,7 +92,9 @@ class Method(NamedTuple):
 
 
 def method(owner: Any, name: str) -> Any:
-    return Method(owner, name) if type(owner) in DEFERRED_TYPES else getattr(owner, name)
+    if type(owner) in DEFERRED_TYPES and owner.has_method(name):
+        return Method(owner, name)
+    return getattr(real(owner), name)
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:

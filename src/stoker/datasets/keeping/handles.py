@@ -31,6 +31,11 @@ def is_image_file_class(kind: type) -> bool:
     return issubclass(kind, ImageFile.ImageFile) and kind.__module__.startswith("PIL.")
 
 
+def changes_when_read(image: Any) -> bool:
+    """`convert` writes a palette's transparency into the image that it reads."""
+    return image.mode == "P" and "transparency" in image.info
+
+
 def can_close(kind: type) -> bool:
     return kind in FILES or is_image_file_class(kind) or name_of(kind) in _CLOSABLE
 
@@ -40,7 +45,7 @@ def facts_of(value: Any, source: Any) -> dict[str, Any] | None:
 
     It must show nothing but one file, as it is on the disk. `source` is what it was got from.
     """
-    if is_image_file(value):
+    if is_image_file(value) and not changes_when_read(value):
         sizes = {"size": value.size, "width": value.width, "height": value.height}
         return sizes | {"mode": value.mode, "format": value.format}
     if type(value) in FILES:

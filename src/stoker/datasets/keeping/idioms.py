@@ -26,7 +26,7 @@ class Quicker(NamedTuple):
     saved: float  # microseconds, roughly
 
 
-def _tensor(_: Any, data: Any, dtype: Any = None) -> Quicker:
+def _tensor(_: Any, data: Any, *, dtype: Any = None) -> Quicker:
     """torch converts a list a number at a time, through several layers, also inside arrays."""
     if type(data) not in (list, tuple) or not data or torch.overrides.has_torch_function_unary(0):
         raise NoFastPath
@@ -55,7 +55,7 @@ def _tensor(_: Any, data: Any, dtype: Any = None) -> Quicker:
 def _of_type(dtype: torch.dtype, function: Any, data: Any) -> Quicker:
     if type(data) is not list:  # a tuple could be a size
         raise NoFastPath
-    return _tensor(function, data, dtype)
+    return _tensor(function, data, dtype=dtype)
 
 
 def _stacked(rows: Any) -> Quicker:
@@ -66,14 +66,7 @@ def _stacked(rows: Any) -> Quicker:
     for row in rows:
         if type(row) is not np.ndarray or (row.dtype, row.shape) != (first.dtype, first.shape):
             raise NoFastPath
-
-    def stack() -> torch.Tensor:
-        shape = len(rows), *first.shape
-        out = torch.empty(shape, dtype=torch.from_numpy(np.empty(0, first.dtype)).dtype)
-        np.stack(rows, out=out.numpy())
-        return out
-
-    return Quicker(stack, first.size * len(rows) / 25)
+    return Quicker(lambda: torch.from_numpy(np.array(rows)).clone(), first.size * len(rows) / 25)
 
 
 def _shuffle(function: Any, generator: Any, x: Any) -> Quicker:

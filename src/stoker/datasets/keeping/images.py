@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from stoker.datasets.keeping import handles
+from stoker.datasets.keeping import handles, keys
 from stoker.datasets.keeping.rasters import Raster, Scaled, ScaledArray, planar
 from stoker.errors import NoFastPath
 
@@ -136,7 +136,7 @@ def _dimensions(function: Function, img: Any) -> Any:
 
 
 def _to_tensor(function: Function, pic: Any) -> Scaled:
-    _require(torch.get_default_dtype() == torch.float32)
+    _require(keys.current_settings().dtype == torch.float32)
     if type(pic) is np.ndarray:
         _require(pic.dtype == np.uint8 and pic.shape[2:] == (3,) and pic.flags.writeable)
         _require(pic.flags.c_contiguous and min(pic.shape) > 1)

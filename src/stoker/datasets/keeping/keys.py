@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 
-from stoker.batch import transport
 from stoker.datasets.keeping.deferred import Container, Deferred
+from stoker.datasets.keeping.packing import numbers_of
 from stoker.errors import NoFastPath
 from stoker.usercode.libraries import is_well_known
 
@@ -43,6 +43,7 @@ def current_settings() -> Settings:
     """Raises `NoFastPath` under settings with which a skipped call would be missed."""
     global _last
     is_in_mode = torch.overrides.has_torch_function_unary(0) or torch.is_autocast_enabled("cpu")
+    is_in_mode |= torch.is_inference_mode_enabled()
     limits = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
     now = warnings.filters, np.geterr(), torch.get_default_dtype(), is_in_mode, limits
     seen, settings = _last
@@ -76,7 +77,10 @@ def describe(args: tuple[Any, ...], keywords: dict[str, Any], deferred: list[Any
     if not _UNSAFE_KEYWORDS.isdisjoint(keywords):
         raise NoFastPath("it may work in place")
     # Later versions note which strings are interned, and so differ for equal values.
-    return marshal.dumps((_plain(args, deferred), keywords and _plain(keywords, deferred)), 2)
+    try:
+        return marshal.dumps((_plain(args, deferred), keywords and _plain(keywords, deferred)), 2)
+    except RecursionError:
+        raise NoFastPath("an argument holds itself") from None
 
 
 def _plain(value: Any, deferred: list[Any]) -> Any:
@@ -96,8 +100,8 @@ def _plain(value: Any, deferred: list[Any]) -> Any:
         return ("deferred",)
     if kind is slice:
         return "slice", _plain([value.start, value.stop, value.step], deferred)
-    if kind is torch.Tensor and transport.is_plain(value) and value.dtype != torch.bfloat16:
-        return "tensor", _plain(value.numpy(), deferred)
+    if kind is torch.Tensor and (array := numbers_of(value)) is not None:
+        return "tensor", _plain(array, deferred)
     if kind is np.ndarray or (issubclass(kind, np.generic) and kind.__module__ == "numpy"):
         if value.nbytes < SMALL_BYTES and value.dtype.kind in "biufcU":
             return kind.__name__, value.dtype.str, value.shape, value.strides, value.tobytes()
@@ -114,8 +118,6 @@ def _plain(value: Any, deferred: list[Any]) -> Any:
 def snapshot(value: Any) -> Any:
     """Copy what could be changed in arguments that `describe` has taken, before they are used."""
     kind = type(value)
-    if kind is Container:
-        return snapshot(value.items)
     if kind is tuple or kind is list:
         return kind([each if type(each) in _ATOMS else snapshot(each) for each in value])
     if kind is dict:

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
 from stoker.datasets import guards
 from stoker.datasets.keeping.idioms import IDIOMS, Quicker
 from stoker.datasets.keeping.images import STAND_INS
@@ -18,6 +21,7 @@ _LINES: dict[str, list[Call]] = defaultdict(list)
 for _call in CALLS:
     if _call.keeps or _call.name in IDIOMS:
         _LINES[_call.path[-1]].append(_call)
+_DATA = {np.ndarray, torch.Tensor, list, dict, str}  # whose bound methods no line names
 NAMES = frozenset(_LINES)
 READERS = frozenset(call.path[-1] for call in CALLS if call.keeps == "file")
 
@@ -46,9 +50,11 @@ class KnownFunctions:
     def find(self, function: Any, name: str) -> Known | None:
         """`name` is one of `NAMES`, and the one that the function goes by."""
         if (found := self._found.get(id(function))) is None:
-            if len(self._found) > 4096:  # the user's code makes new functions of such a name
-                self._found.clear()
-            found = self._found[id(function)] = function, _known(function, name)
+            if type(function) is types.BuiltinMethodType and type(function.__self__) in _DATA:
+                return None
+            found = function, _known(function, name)
+            if found[1] is not None:  # any other may be new each time, and hold a row's arrays
+                self._found[id(function)] = found
         return found[1]
 
     def is_reader(self, function: Any) -> bool:

@@ -16,17 +16,33 @@ from stoker.errors import NoFastPath
 
 _NUMPY_TYPES = "?bBhHiIlLqQefdFD"
 _TENSOR_TYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.float32, torch.float64, torch.complex64),
+    getattr(torch, name): np.dtype(name)
+    for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64".split()  # noqa: SIM905
 }
 _ALIGNMENT = 64
+
+
+class _Memory:
+    """Shows NumPy a tensor's memory. After `numpy()`, the tensor could never be resized."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, dtype = tensor, _TENSOR_TYPES[tensor.dtype]
+        self.__array_interface__ = {
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple([step * dtype.itemsize for step in tensor.stride()]),
+            "typestr": dtype.str,
+            "version": 3,
+        }
 
 
 def numbers_of(value: Any) -> Array | None:
     """Return a plain array or tensor as an array, and None for anything else."""
     if type(value) is torch.Tensor:
         is_plain = transport.is_plain(value) and value.dtype in _TENSOR_TYPES
-        return value.numpy() if is_plain and not value.__dict__ else None
+        return (
+            np.asarray(_Memory(value)) if is_plain and value.numel() and not vars(value) else None
+        )
     is_array = type(value) is np.ndarray and value.dtype.char in _NUMPY_TYPES
     return value if is_array and value.dtype.isbuiltin != 2 and not value.dtype.metadata else None
 
@@ -114,7 +130,7 @@ class _Pickler(pickle.Pickler):
                 return _tensor, (_span(array), value.dtype, array.shape, value.stride())
             layout = array.dtype, array.shape, array.strides, array.flags.writeable
             return _array, (_span(array), *layout)
-        if kind is Image.Image and value.mode != "PA":
+        if kind is Image.Image and value.mode not in ("1", "PA"):
             colours = value.palette and (
                 value.palette.mode,
                 value.im.getpalette(value.palette.mode),
@@ -142,20 +158,20 @@ def _span(array: Array) -> pickle.PickleBuffer:
 
 
 def _array(data: Any, dtype: Any, shape: Any, strides: Any, is_writeable: bool) -> Array:
-    view: Array = np.ndarray(shape, dtype, data, 0, strides)
+    view: Array = np.ndarray(shape, dtype, data if is_writeable else bytes(data), 0, strides)
+    if not is_writeable:  # for good, as an array of a PIL image is
+        return view
     if (
         len(data) != math.prod(shape) * dtype.itemsize
         or (array := view.copy("K")).strides != strides
     ):
         array = np.ndarray(shape, dtype, np.frombuffer(data, np.uint8).copy(), 0, strides)
-    array.flags.writeable = is_writeable
     return array
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:
     tensor = torch.empty_strided(shape, strides, dtype=dtype)
-    if len(data):
-        _span(tensor.numpy()).raw()[:] = data
+    _span(np.asarray(_Memory(tensor))).raw()[:] = data
     return tensor
 
 

@@ -90,7 +90,9 @@ class Scaled:
         (_, height, width), table = self.pixels.shape, self.table
         # A single channel may get either stride, which decides the layout of a batch.
         step = 1 if table.stride(0) == 1 else height * width
-        out = torch.empty_strided(self.pixels.shape, (step, width, 1), dtype=torch.float32)
+        out = torch.empty_strided(
+            self.pixels.shape, (step, width, 1), dtype=table.dtype, device="cpu"
+        )
         look_up, source = kernels.image.pixels.look_up, planar(self.pixels)
         _call(look_up, source, out.data_ptr(), source.shape, [4], constants=table.data_ptr())
         return out

@@ -27,8 +27,9 @@ class Record(NamedTuple):
 
     role: int
     kind: type = object
-    facts: dict[str, Any] = {}  # noqa: RUF012 (attributes, which nothing changes)
-    size: int = 0  # in bytes, or the length of a tuple
+    facts: dict[str, Any] = {}  # noqa: RUF012 (its attributes, and in <> some for Stoker)
+    size: int = 0  # in bytes
+    length: int = 0  # of a tuple
     base: int = -1  # the deferred argument that it depends on for its life
     small: Any = None  # packed
 
@@ -49,11 +50,13 @@ def record_of(result: Any, arguments: list[Any], small_arguments: list[Any]) -> 
             if any(_shares_memory(part, each) for each in (*arguments, *parts[:number])):
                 raise NoFastPath("it gives several views")
         if any(numbers_of(part) is not None or type(part) is Image.Image for part in parts):
-            return Record(TUPLE, tuple, size=len(parts))
+            return Record(TUPLE, tuple, length=len(parts))
     elif (record := fresh_record_of(result)) is not None:
         for number, argument in enumerate(arguments):
             if _shares_memory(result, argument):
                 return record._replace(role=VIEW, base=number)
+        if type(result) is Image.Image and (result.readonly or handles.changes_when_read(result)):
+            raise NoFastPath("a copy of the image would differ from it")
         if record.size >= keys.SMALL_BYTES or type(result) in (Image.Image, *FORMS):
             return record
     return Record(SMALL, small=pack_small(result))
@@ -73,12 +76,13 @@ def fresh_record_of(value: Any) -> Record | None:
     if kind is ScaledArray:
         pixels, dtype = value.pixels, value.table.dtype
         facts = {"shape": pixels.shape, "ndim": 3, "dtype": dtype, "size": pixels.size}
+        facts["<is_c_order>"] = True
         return Record(FRESH, np.ndarray, facts, pixels.size * dtype.itemsize)
     if (array := numbers_of(value)) is None:
         return None
     facts = {"shape": value.shape, "ndim": value.ndim, "dtype": value.dtype}
     if kind is np.ndarray:
-        facts["size"] = array.size
+        facts |= {"size": array.size, "<is_c_order>": array.flags.c_contiguous}
     return Record(FRESH, kind, facts, array.nbytes)
 
 

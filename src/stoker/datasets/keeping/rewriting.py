@@ -56,7 +56,12 @@ def rewrite(source: SourceCode, only: frozenset[int] | None = None) -> Rewritten
     try:
         rewriter = _Rewriter(source.definition, only)
         compiled = compile_in_place_of(source, rewriter.definition(), SITES)
-    except (RecursionError, SyntaxError, SystemError):  # the last if another thread parses too
+    except (
+        RecursionError,
+        SyntaxError,
+        SystemError,
+        ValueError,
+    ):  # SystemError if another thread parses too
         return None
     if {*compiled.co_freevars, SITES} != {*code.co_freevars, SITES}:
         return None
@@ -116,6 +121,8 @@ class _Rewriter:
         """Rewrite any part of the tree, so that each expression in it gives a real object."""
         if isinstance(node, list):
             return [self._eager(each) for each in node]
+        if isinstance(node, ast.pattern):  # which takes names as they are: see `_shared_names`
+            return node
         if isinstance(node, ast.expr):
             return self._real(self._lazy(node))
         if isinstance(node, ast.stmt) and (new := self._statement(node)) is not None:
@@ -337,7 +344,7 @@ def _shared_names(definition: Definition) -> set[str]:
             names.update(node.names)
         elif isinstance(node, ast.Name) and node.id == "super":  # which takes the first argument
             names.update(x.arg for x in [*definition.args.posonlyargs, *definition.args.args][:1])
-        elif isinstance(node, _RUNS_LATER) and node is not definition:
+        elif isinstance(node, (*_RUNS_LATER, ast.pattern)) and node is not definition:
             inside = set(ast.walk(node))
             if isinstance(node, ast.GeneratorExp):
                 inside -= set(ast.walk(node.generators[0].iter))

@@ -165,13 +165,14 @@ class _Pass:
         experience = self._experience
         is_trial = self._trials_due > 0 or self._rows_read % _ROWS_PER_TRIAL == 0
         chains = Chains(self._shared, Ledger(is_check=not self._rows_read), is_trial)
+        self._shared.tokenizers.is_on = not experience.copies.sees_backend
         chains.is_on = self._has_chains or (is_trial and self._ahead is not None)
         row = Row(experience.copies, self._shared.functions, chains)
         row.is_timed = position >= 4 and position.bit_count() == 1  # only for `explain()`
         try:
             sample = run(row, type(dataset).__getitem__, (dataset, index), {})
         finally:
-            chains.ledger.given.clear()  # which refers to values, as they do to the ledger
+            chains.ledger.end_row()
         if (
             row.is_timed
             and (shelf := self._shelf) is not None

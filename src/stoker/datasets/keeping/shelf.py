@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.arrays import Array, Ints, ints
 from stoker.datasets.equality import identical
@@ -116,7 +117,8 @@ class Shelf:
 
     def check(self, kept: Any, content: Any) -> None:
         """Compare a packed value with what the real calls give now."""
-        self.has_differed |= not identical(concrete(unpack(kept)), concrete(content))
+        content = content.clone() if type(content) is torch.Tensor else concrete(content)
+        self.has_differed |= not identical(concrete(unpack(kept)), content)
 
     def close(self) -> None:
         """Keep nothing more in this pass."""

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from stoker.datasets.keeping import handles
+from stoker.datasets.keeping import handles, operators
 from stoker.datasets.keeping.chains import Chains
 from stoker.datasets.keeping.copies import Copies, Usage
 from stoker.datasets.keeping.deferred import (
@@ -47,11 +47,9 @@ _NAMED |= {abc.ABCMeta, type(torch.Tensor), type(np.random.RandomState.shuffle)}
 _INDEXED_IN_C = {list, dict, tuple, str, np.ndarray, torch.Tensor, Value, Container}
 _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 _MODULE_CALL = torch.nn.Module.__call__, torch.nn.Module._call_impl
-_MAY_NOT_LOAD = ("torchvision.transforms.functional:resize",)  # for the size that it has
 _INVOKE = (lambda function, args, keywords: function(*args, **keywords)).__code__
 _PRICE_OF_SITE = 1.0  # microseconds
 _BYTES_PER_MICROSECOND = {True: 300, False: 2500}  # that a stand-in saves: for an image, or floats
-_LARGE_BYTES = 1 << 18  # from here on NumPy reuses temporaries, which a site prevents
 
 
 @dataclass(slots=True)
@@ -106,13 +104,13 @@ class Site:
             self._invoke = types.FunctionType(like, frame.f_globals)
         return self._invoke
 
-    def _count(self, is_of_use: bool, weight: int = 1) -> None:
+    def _count(self, is_of_use: bool) -> None:
         if is_of_use:
             self.uses += 1
             self._usage.uses += 1
         else:
-            self.idle += weight
-            self._usage.idle += weight
+            self.idle += 1
+            self._usage.idle += 1
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Outcome:
         row = current.row
@@ -193,9 +191,7 @@ class Site:
         keywords = {name: real(value) for name, value in keywords.items()}
         first = real(given) if type(given) is not Value or not given.is_private else given
         if type(first) is Value and first.record.role == HANDLE:
-            if known.call.name in _MAY_NOT_LOAD and _has_a_side_of(
-                first, [*others, *keywords.values()]
-            ):
+            if _may_not_load(known, first, [*others, *keywords.values()]):
                 raise NoFastPath
             first = self._loaded(row, known, first)
         if type(first) is Value and known.stand_in is not None and first.record.role == FRESH:
@@ -208,13 +204,16 @@ class Site:
         except NoFastPath:
             if type(first) is not Value or first is given:
                 raise
-            result = self.invoke(known.function, (form := first.real(), *others), keywords)
+            try:
+                result = self.invoke(known.function, (form := first.real(), *others), keywords)
+            except Exception:  # which is to come from the opened image itself
+                raise NoFastPath from None
             return given if result is form else result
         self.names[known.name] = "quicker"
         if result is form or (record := fresh_record_of(result)) is None:
             return given if result is form else result
         row.saved += record.size / _BYTES_PER_MICROSECOND[record.kind is Image.Image] - 5
-        return Value(row.chains.ledger, record, None, result, None)
+        return row.chains.new_value(record, None, result)
 
     def _loaded(self, row: Row, known: Known, handle: Value) -> Any:
         """Return a plain copy of an opened image, which can be kept, and will do for this call."""
@@ -231,8 +230,8 @@ class Site:
             if name == "append" and type(owner.items) is list and not owner.is_real:
                 return partial(owner.items.append, *args, **keywords)
         elif type(owner) is Value and owner.is_private:
-            known = row.functions.member(kind := owner.record.kind, name)
-            if known and callable(getattr(kind, name)):
+            known = row.functions.member(owner.record.kind, name)
+            if known:
                 if found := self._call_known(row, known, (owner, *args), keywords, True):
                     return found
             elif name == "close" and not args and not keywords and _can_close(owner):
@@ -253,20 +252,20 @@ class Site:
             if type(inner) is _FUNCTION and row.copies.find(inner) is not None:
                 return self.call(_METHOD(inner, first), operands[1])
         if DEFERRED_TYPES.isdisjoint(map(type, operands)):
-            is_large = type(first) is np.ndarray and first.nbytes >= _LARGE_BYTES
-            self._count(False, 256 if is_large and name != "getitem" else 1)
-            return partial(function, *operands)
+            self._count(False)
+            return operators.natively(name, operands)
         self._count(True)
         if type(first) is Container:
             if name == "getitem" and type(operands[1]) in (int, str):
                 return partial(function, first.items, operands[1])
-            return partial(function, *map(real, operands))
+        if not operators.can_chain(name, operands):
+            return operators.natively(name, operands)
         if type(first) is Value and first.record.role == HANDLE:
             known = row.functions.member(first.record.kind, f"__{name}__")
         else:
             known = row.functions.find(function, name)
         found = known and self._call_known(row, known, operands, {}, True)
-        return found or partial(function, *map(real, operands))
+        return found or operators.natively(name, operands)
 
     def attribute(self, name: str, owner: Any, /) -> Outcome:
         self._count(is_deferred := type(owner) in DEFERRED_TYPES)
@@ -297,8 +296,9 @@ class Site:
         if type(manager) is Value and manager.is_private and _can_close(manager):
             return _Closing(manager)
         manager = real(manager)
-        current.row.chains.settle()  # it may change the libraries' settings
-        return manager
+        if not all(hasattr(type(manager), name) for name in ("__enter__", "__exit__")):
+            return manager
+        return _Settling(manager, current.row.chains)
 
 
 def run(row: Row, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -334,6 +334,33 @@ class _Closing:
             leave(self.handle.real())
         else:
             self.handle.close(leave)
+
+
+@dataclass(frozen=True, slots=True)
+class _Settling:
+    """Any other context manager, which may change the libraries' settings, or the folder."""
+
+    manager: Any
+    chains: Chains
+
+    def __enter__(self) -> Any:
+        self.chains.settle()
+        return type(self.manager).__enter__(self.manager)
+
+    def __exit__(self, *error: object) -> Any:
+        try:
+            self.chains.settle()
+        finally:
+            is_handled = type(self.manager).__exit__(self.manager, *error)
+        return is_handled
+
+
+def _may_not_load(known: Known, image: Value, options: list[Any]) -> bool:
+    """Whether torchvision may return an opened image as it is: at its own size, or if grey."""
+    if known.name == "adjust_hue":
+        return bool(image.record.facts.get("mode") != "RGB")
+    is_resize = known.call.name == "torchvision.transforms.functional:resize"
+    return is_resize and _has_a_side_of(image, options)
 
 
 def _has_a_side_of(image: Value, options: list[Any]) -> bool:

@@ -1,7 +1,9 @@
 """One known call in a chain, and how to make it: now, late, or by its stand-in."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from stoker.storage.change_time import settled_version_of
 
 Invoke = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
 
+_UNCHANGED: Any = partial(nullcontext, True)
 _agrees: dict[tuple[object, type], bool] = {}  # whether each function's stand-in has been right
 
 
@@ -30,6 +33,8 @@ class Step:
     invoke: Invoke
     settings: keys.Settings
     file: tuple[str, tuple[int, ...]] | None = None  # the path and version that it reads
+    # Puts a tokenizer back as it was, and says whether that has worked
+    as_it_was: Callable[[], AbstractContextManager[bool]] = _UNCHANGED
 
     def run(self, content_of: Callable[[Any], Any]) -> Any:
         """Make the real call, with `content_of` each deferred value."""
@@ -38,17 +43,18 @@ class Step:
 
     def run_late(self, run: Callable[[], Any]) -> Any:
         """Make a call that was skipped, as it would have gone then."""
-        is_same = torch.get_default_dtype() == self.settings.dtype
-        if not is_same or (self.file and settled_version_of(self.file[0]) != self.file[1]):
-            raise DataError(
-                "the file or torch's default dtype changed while a sample was made, after a read "
-                "had been put off. Pass optimize=False to the loader.",
-                self.file and self.file[0],
-            )
-        if np.geterr() == self.settings.numpy_errors:
-            return run()
-        with np.errstate(**self.settings.numpy_errors):
-            return run()
+        with self.as_it_was() as is_same:
+            is_same &= torch.get_default_dtype() == self.settings.dtype
+            if not is_same or (self.file and settled_version_of(self.file[0]) != self.file[1]):
+                raise DataError(
+                    "the file, the tokenizer or torch's default dtype changed while a sample was "
+                    "made, after a read had been put off. Pass optimize=False to the loader.",
+                    self.file and self.file[0],
+                )
+            if np.geterr() == self.settings.numpy_errors:
+                return run()
+            with np.errstate(**self.settings.numpy_errors):
+                return run()
 
 
 def stand_in_for(known: Known, first: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -61,7 +67,7 @@ def stand_in_for(known: Known, first: Any, args: tuple[Any, ...], keywords: dict
         raise NoFastPath
     try:
         result = known.stand_in(function, first, *args, **keywords)
-    except (TypeError, KeyError):
+    except (KeyError, RuntimeError, TypeError, ValueError):  # the real call says it better
         raise NoFastPath from None
     if case not in _agrees:
         theirs = function(concrete(first), *args, **keywords)

@@ -2,6 +2,8 @@
 
 import pickle
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import is_
 from typing import Any
 
@@ -17,6 +19,7 @@ class TokenizerKeys:
     """Serves one epoch. Attributes are compared at each call, and components in each batch."""
 
     def __init__(self) -> None:
+        self.is_on = True
         self._vocabularies: dict[tuple[int, int], tuple[Any, bytes]] = {}
         self._keys: dict[int, tuple[list[Any], int, bytes]] = {}
 
@@ -27,6 +30,8 @@ class TokenizerKeys:
         """Raises `NoFastPath` for all but the library's own fast tokenizers."""
         attributes = vars(tokenizer)
         backend = attributes.get("_tokenizer")
+        if not self.is_on:
+            raise NoFastPath("the code uses the tokenizer's backend, which each call changes")
         if package_of(type(tokenizer).__module__) != "transformers":
             raise NoFastPath("the tokenizer is of the user's own class")
         if type(backend) is not getattr(sys.modules.get("tokenizers"), "Tokenizer", None):
@@ -41,6 +46,16 @@ class TokenizerKeys:
         if not key:
             raise NoFastPath("the tokenizer is random, or has parts that are written in Python")
         return key
+
+    @contextmanager
+    def as_it_was(self, tokenizer: Any, attributes: dict[str, Any], key: bytes) -> Iterator[bool]:
+        """Give a tokenizer its earlier attributes for a while. Yield whether that has its key."""
+        now = vars(tokenizer)
+        object.__setattr__(tokenizer, "__dict__", attributes)
+        try:
+            yield self.key(tokenizer) == key
+        finally:
+            object.__setattr__(tokenizer, "__dict__", now)
 
     def _new_key(self, tokenizer: Any, backend: Any) -> bytes:
         settings = [getattr(backend.model, name, None) for name in _SETTINGS]

@@ -1,4 +1,8 @@
-"""The results of known calls, while nothing but further known calls has had them."""
+"""The results of known calls, while nothing but further known calls has had them.
+
+A value is *private* at first, and its key then names its content. It is *handed over* when other
+code is to have it, which may change it. Just before that it is kept, if it is worth keeping.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -32,36 +36,77 @@ class Ledger:
     used: set[bytes] = field(default_factory=set)  # the keys of those that have left one
     # What handles remember: by handle and name, the handle, its step, the step's key and result
     given: dict[tuple[int, Any], tuple["Value", Step, bytes, Any]] = field(default_factory=dict)
+    readers_of_files: list["Value"] = field(default_factory=list)  # which move a file's position
+
+    def end_row(self) -> None:
+        """Let go of the values, which refer to the ledger."""
+        self.given.clear()
+        self.readers_of_files.clear()
+
+
+class Recipe(Deferred):
+    """How to make a skipped value, from the recipes of its arguments.
+
+    It does not keep the value alive, so that a file closes when the user's last variable goes.
+    """
+
+    __slots__ = ("_key", "_shelf", "_step", "_value", "was_handed")
+
+    def __init__(self, value: "Value", step: Step) -> None:
+        self._value, self._step, self.was_handed = weakref.ref(value), step, False
+        self._shelf = value.ledger.shelf if value.record.role == FRESH else None
+        self._key = value.key or b""
+
+    def make(self, is_anew: bool = False, base: "Value | None" = None) -> Any:
+        """With `is_anew`, it shares nothing with any value. A view is made of its very `base`."""
+
+        def form_of(argument: Recipe) -> Any:
+            value = argument._usable(is_anew, base)
+            return argument._unpacked_or_made(is_anew) if value is None else value.quickest_form()
+
+        def content_of(argument: Recipe) -> Any:
+            value = argument._usable(is_anew, base)
+            return concrete(form_of(argument)) if value is None else value.concrete()
+
+        return self._step.run_late(partial(compute, self._step, form_of, content_of))
+
+    def _usable(self, is_anew: bool, base: "Value | None") -> "Value | None":
+        value = None if is_anew else self._value()
+        return value if value is not None and (value.is_private or value is base) else None
+
+    def _unpacked_or_made(self, is_anew: bool) -> Any:
+        if self._shelf is not None and (packed := self._shelf.value(self._key)) is not None:
+            return unpack(packed)
+        return self.make(is_anew or self.was_handed)  # its source may remember what was changed
 
 
 class Value(Deferred):
-    """A call's result. Its `key` names its content for as long as it has not been handed over.
+    """A call's result. One with a `recipe` was skipped, and gets its content only if needed.
 
-    One with a `step` was skipped, and gets its content only if that is needed. A view, and a handle
-    within a handle, has a `base`, with which it is handed over.
+    A view, and a handle within a handle, has a `base`, with which it is handed over.
     """
 
     __slots__ = (
-        *("__weakref__", "_content", "_is_offered", "_packed", "_views", "base", "draws"),
-        *("has_successor", "is_closed", "is_handed", "key", "ledger", "missed", "narrower"),
-        *("record", "step", "can_grow", "is_costly", "lineage"),
+        *("__weakref__", "_content", "_is_offered", "_packed", "_views", "base", "can_grow"),
+        *("draws", "is_closed", "is_costly", "is_handed", "is_read", "key", "ledger", "lineage"),
+        *("missed", "narrower", "recipe", "record"),
     )
 
     lineage: Lineage  # if it has a key
 
-    def __init__(
-        self, ledger: Ledger, record: Record, key: bytes | None, content: Any, step: Step | None
-    ) -> None:
+    def __init__(self, ledger: Ledger, record: Record, key: bytes | None, content: Any) -> None:
         self.ledger, self.record, self.key, self._content = ledger, record, key, content
-        self.step = step
+        self.recipe: Recipe | None = None
         self.base: Value | None = None
         self.narrower: Value | None = None  # which is kept in its place
         self.draws: object = None  # in a trial, the generators' state when it was made
         self.is_costly = False  # whether making it takes longer than copying it
         self.can_grow = False  # whether its chain may get a call that has no record
         self.missed: list[Callable[[Any], object]] = []  # what skipped calls would do to a handle
-        self.is_handed = self.is_closed = self.has_successor = self._is_offered = False
-        self._packed: Array | None = None
+        self.is_read = False  # whether a known call has had it, which moves a file's position
+        self.is_handed = self.is_closed = False
+        self._is_offered = False  # to the shelf
+        self._packed: Array | None = None  # its copy there
         self._views: list[weakref.ref[Value]] = []
 
     def depend_on(self, base: "Value") -> None:
@@ -94,6 +139,9 @@ class Value(Deferred):
             owner._hand_over()
         return self._content
 
+    def has_method(self, name: str) -> bool:
+        return callable(getattr(self.record.kind, name, None))
+
     def spoil(self) -> None:
         """Hand it over without keeping it, since a call may have changed it."""
         self.owner._is_offered, self.owner.narrower = True, None
@@ -104,12 +152,14 @@ class Value(Deferred):
         for view in self._live_views():  # now, before other code can reshape their base
             view._hand_over()
         for (_, name), (handle, step, _, given) in list(self.ledger.given.items()):
-            if handle is self and step.run(Value.concrete) is not (given := real(given)):
+            if handle is self and step.run(lambda _: content) is not (given := real(given)):
                 if (attribute := handles.REMEMBERED_IN.get(name)) and name == step.known.name:
                     setattr(content, attribute, given)
                 else:
                     content[name] = given
-        self.is_handed = True
+        self.is_handed, self.narrower = True, None
+        if self.recipe is not None:
+            self.recipe.was_handed = True
 
     def _live_views(self) -> list["Value"]:
         return [view for reference in self._views if (view := reference()) is not None]
@@ -153,7 +203,7 @@ class Value(Deferred):
             if self.base is not None:
                 self.base.concrete()  # which makes its views if it is to be closed
             if self._content is NOTHING:
-                self._content = self._made(is_anew=False)
+                self._content = self._unpacked_or_made()
         while self.missed:
             missed, self.missed = self.missed, []
             for view in self._live_views() if self.is_closed else ():
@@ -161,6 +211,12 @@ class Value(Deferred):
             for call in missed:
                 call(self._content)
         return self._content
+
+    def _unpacked_or_made(self) -> Any:
+        if (packed := self._stored()) is not None:
+            return unpack(packed)
+        assert self.recipe is not None
+        return self.recipe.make(base=self.base)
 
     def _open_all(self) -> None:
         self.content()
@@ -179,28 +235,14 @@ class Value(Deferred):
             return unpack(self._packed)
         return self.content()
 
-    def _made(self, is_anew: bool) -> Any:
-        """Make the content of a skipped value. With `is_anew` it shares nothing with any other."""
-        if (packed := self._stored()) is not None:
-            return unpack(packed)
-        step = self.step
-        assert step is not None
 
-        def is_usable(value: Value) -> bool:
-            return not is_anew and (value.is_private or value is self.base)
-
-        def form_of(value: Value) -> Any:
-            return value.quickest_form() if is_usable(value) else value._made(is_anew=True)
-
-        def content_of(value: Value) -> Any:
-            return value.concrete() if is_usable(value) else concrete(value._made(is_anew=True))
-
-        return step.run_late(partial(compute, step, form_of, content_of))
-
-
-def compute(step: Step, form_of: Callable[[Value], Any], content_of: Callable[[Value], Any]) -> Any:
+def compute(step: Step, form_of: Callable[[Any], Any], content_of: Callable[[Any], Any]) -> Any:
     """Return a step's result, from its stand-in if that applies."""
-    if step.known.stand_in is not None and step.args and type(first := step.args[0]) is Value:
+    if (
+        step.known.stand_in is not None
+        and step.args
+        and type(first := step.args[0]) in (Value, Recipe)
+    ):
         try:
             form = form_of(first)
             result = stand_in_for(step.known, form, step.args[1:], step.keywords)
@@ -227,6 +269,6 @@ class Items(Deferred):
     def real_members(self) -> Any:
         if self._handle.is_handed:
             return self.real()
-        return ((name, real(self._get(name))) for name in self._handle.record.facts["<keys>"])
+        return [(name, real(self._get(name))) for name in self._handle.record.facts["<keys>"]]
 
     members = real_members

@@ -80,6 +80,8 @@ def run_check(portion: Portion, readers: Readers, collates: bool, layouts: list[
             "does, so it runs as it is written."
         )
         raise DifferentValues("a check has found other values than its own")
+    if _writeable_in(ours) != _writeable_in(theirs):
+        raise NoFastPath("its samples are read-only, and go to a collate_fn")
     check = Check(layouts, collates, None if _strides_in(ours) == _strides_in(theirs) else theirs)
     if _strides_in(check.in_users_order(ours)) != _strides_in(theirs):
         raise NoFastPath("its samples are views with gaps, and go to a collate_fn")
@@ -90,6 +92,10 @@ def _with_random_states(make: Callable[[], Any]) -> tuple[Any, Any]:
     """Return the result of `make` and the global random states after it, then restore those."""
     with generators.preserve_rng_state():
         return make(), (torch.get_rng_state(), hash(random.getstate()), np.random.get_state())
+
+
+def _writeable_in(value: Any) -> list[bool]:
+    return [x.flags.writeable for x in nested.leaves(value) if isinstance(x, np.ndarray)]
 
 
 def _strides_in(value: Any) -> list[list[int]]:

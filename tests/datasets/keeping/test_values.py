@@ -1,0 +1,131 @@
+"""Bodies that look closely at a value, its aliases or its life, and find PyTorch's."""
+
+import contextlib
+import sys
+import types
+
+import pytest
+
+from tests.datasets.keeping import corpus
+from tests.datasets.keeping.comparing import check, from_cell
+
+PHOTO, NUMBERS = "x = cv2.imread(self.path(i, 'jpg'))", "x = np.load(self.path(i, 'npz'))['x']"
+OPENED = "image = Image.open(self.path(i, 'jpg'))"
+BODIES = {
+    "a dict's operator": [
+        PHOTO,
+        "({'i': i} | {'x': x})['x'][: random.randrange(50)] = 0",
+        "return x",
+    ],
+    "a repeated list": [PHOTO, "views = 2 * [x]", "x[: random.randrange(50)] = 0", "return views"],
+    "a joined list": [PHOTO, "(self.log + [x])[-1] //= random.randint(1, 3)", "return x"],
+    "a dict that holds itself": [PHOTO, "s = {'x': x}", "s['s'] = s", "return ({} | s)['x']"],
+    "a pattern": [
+        *(NUMBERS, "kinds, kind = types.SimpleNamespace(A=0), int", "match i % 2:"),
+        *("    case kinds.A: return x", "    case kind(): return -x"),
+    ],
+    "a reused temporary": [
+        NUMBERS,
+        "x = np.tile(x, (4, 5))",
+        "return (y := x.T * 2 + x), y.sum(0)",
+    ],
+    "one of real arrays": [NUMBERS, "z = np.sort(np.tile(x, (4, 5)))", "return z.T * 2 + z"],
+    "resized tensors": [
+        *(NUMBERS, "m = torch.ones(64)", "t = torch.tensor(x) * m"),
+        "return t.resize_(99, 64).zero_(), m.resize_(70).zero_()",
+    ],
+    "a resized array": [
+        NUMBERS,
+        "x = x.copy()",
+        "y = x[:2].sum()",
+        "x.resize(9999)",
+        "return x, y",
+    ],
+    "a file that closes itself": [
+        *("f = h5py.File(self.path(i, 'h5'))", "x, names = f['scan/x'][0], list(f)", "del f"),
+        "if self.epoch == 3: h5py.File(self.path(i, 'h5'), 'a').close()",
+        "return x, names",
+    ],
+    "a handle of a rewritten file": [
+        *(OPENED, "rgb = image.convert('RGB')"),
+        *("if self.epoch == 2: rgb.save(self.path(i, 'jpg'))", "return rgb, image.info"),
+    ],
+    "the source of a kept value": [
+        *(PHOTO, "y = cv2.resize(x, (70, 70))"),
+        *("if self.epoch == 3: os.remove(self.path(i, 'jpg')); return x", "return y"),
+    ],
+    "another folder": [
+        *("with contextlib.chdir(self.root):", "    image = Image.open(f'{i}.jpg')"),
+        *("    pixels = np.array(image)", "return pixels, image.info"),
+    ],
+    "inference mode": [
+        *(OPENED, "with torch.inference_mode(): t = F.to_tensor(image)", "return t.is_inference()")
+    ],
+    "a file's position": [
+        "with open(self.path(i, 'jpg'), 'rb') as file:",
+        "    return np.array(Image.open(file).convert('L')).mean(0), file.tell()",
+    ],
+    "a read-only image": [OPENED, "return F.pad(image.convert('L'), 2, padding_mode='reflect')"],
+    "bits": [OPENED, "return ImageOps.expand(image.convert('1'), 2, 1).getpixel((0, 0))"],
+    "a read-only array": [
+        *(OPENED, "x = np.asarray(image)"),
+        *("with contextlib.suppress(ValueError): x.setflags(write=True)", "return x"),
+    ],
+    "a tokenizer that is set twice": [
+        "self.tokenizer.padding_side = 'left'",
+        "tokens = self.tokenizer(f'a cat row {i}', padding='max_length', max_length=9)",
+        *(
+            "self.tokenizer.padding_side = 'right'",
+            "return tokens['input_ids'], tokens.attention_mask",
+        ),
+    ],
+    "a tokenizer's backend": [
+        "self.tokenizer.backend_tokenizer.no_truncation()",
+        "ids = self.tokenizer(f'a cat row {i}', truncation=True, max_length=2)['input_ids']",
+        "return ids, self.tokenizer.backend_tokenizer.encode('a cat sat on').ids",
+    ],
+    "rows of an encoding": ["return len(self.tokenizer(['a cat', f'row {i}', 'sat'])[0:2])"],
+}
+FAILING = {
+    "TypeError": [NUMBERS, "return torch.tensor([i] * 400, torch.float32)"],
+    "AttributeError": [NUMBERS, "return x.no_such(self.log.append(i))"],
+    "RuntimeError": [OPENED, "return F.normalize(F.to_tensor(image.convert('L')), MEAN, STD)"],
+}
+
+
+def class_of(body):
+    names = vars(corpus) | {"Files": corpus.Texts, "contextlib": contextlib, "types": types}
+    kind = from_cell(body, names)
+    kind.writes = any(word in " ".join(body) for word in ("save", "remove", "'a')"))
+    return kind
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_bodies(root, name):
+    assert all("Error" not in repr(batch) for batch in check(class_of(BODIES[name]), root)[0])
+
+
+@pytest.mark.parametrize("error", FAILING)
+def test_bodies_that_raise(root, error):
+    assert all(error in repr(batch) for batch in check(class_of(FAILING[error]), root)[0])
+
+
+class WrittenThroughAMap(corpus.Files):
+    writes = True
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.map = corpus.np.load(self.path(5, "npy"), mmap_mode="r+")
+        self.between_epochs()
+
+    def __getitem__(self, i):
+        return corpus.np.load(self.path(i, "npy")).clip(0, 100)
+
+    def between_epochs(self):
+        self.map[0, 0] += 1
+        corpus.rest()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's maps")
+def test_a_file_that_is_mapped_for_writing_is_read_each_time(root):
+    check(WrittenThroughAMap, root)
