@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from scipy.io import wavfile
 
-from stoker.datasets.keeping import chains
+from stoker.datasets.keeping import worth
 from stoker.datasets.keeping.steps import Step
 from tests.datasets.keeping.comparing import ROWS, rest
 
@@ -78,4 +78,4 @@ def real_calls(monkeypatch):
 @pytest.fixture(autouse=True)
 def plain_files_are_kept(monkeypatch):
     """Otherwise the many classes here that read `.npy` files would test nothing."""
-    monkeypatch.setattr(chains, "_PLAIN_SUFFIXES", ())
+    monkeypatch.setattr(worth, "_PLAIN_SUFFIXES", ())

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.datasets.keeping import handles, keys
+from stoker.datasets.keeping import handles, keys, worth
 from stoker.datasets.keeping.deferred import Container, mapped
 from stoker.datasets.keeping.known import Known, KnownFunctions
 from stoker.datasets.keeping.lineages import Lineage, generators_state
@@ -38,8 +38,6 @@ from stoker.datasets.keeping.values import NOTHING, Ledger, Recipe, Value, compu
 from stoker.errors import NoFastPath
 from stoker.storage.change_time import settled_version_of
 
-_NOTABLY_SMALLER = 1.5
-_PLAIN_SUFFIXES: tuple[str, ...] = (".npy", ".wav")
 _MOST_STEPS = 32  # in a chain, each of which costs a key
 # On an opened image, these give the same whatever has been drawn since.
 _WITHOUT_OPTIONS = ("copy", "get_dimensions", "get_image_num_channels", "get_image_size")
@@ -212,7 +210,7 @@ class Chains:
 
         if (role := record.role) == SAME:
             return parents[record.base]
-        self.was_costly = is_costly = _is_costly(step, parents, record)
+        self.was_costly = is_costly = worth.is_costly(step, parents, record)
         if role == SMALL and is_costly:
             self.ledger.has_kept = True
             self._worth_recording.add(key)
@@ -227,7 +225,10 @@ class Chains:
                 self.ledger.readers_of_files.append(value)
         value.lineage, value.can_grow, value.draws = lineage, can_grow, self._draws()
         value.is_costly = is_costly
-        _link(value, step, parents)
+        if record.base >= 0:
+            value.depend_on(parents[record.base])
+        else:
+            value.narrower = worth.narrower_than(record, step, parents)
         if role != TUPLE:
             return value
         return Container(tuple(self._part(step, value, number) for number in range(record.length)))
@@ -334,29 +335,6 @@ class Chains:
 
 def _with_recipes(arguments: Any) -> Any:
     return keys.snapshot(mapped(arguments, _RECIPE))
-
-
-def _is_costly(step: Step, parents: list[Value], record: Record) -> bool:
-    """Whether more has gone into a result than reading bytes that the page cache has anyway."""
-    if "<is_compressed>" in record.facts:
-        return bool(record.facts["<is_compressed>"])
-    if step.file is not None:
-        is_plain = step.file[0].lower().endswith(_PLAIN_SUFFIXES) or step.known.name == "File"
-        return not is_plain or step.known.call.module.startswith("librosa")  # which resamples
-    if not parents or any(parent.is_costly for parent in parents):
-        return True
-    return step.known.call.keeps == "work" and parents[0].record.role not in (HANDLE, TUPLE)
-
-
-def _link(value: Value, step: Step, parents: list[Value]) -> None:
-    """Tell a new value of its base, or of a narrower one to keep in its place."""
-    if value.record.base >= 0:
-        value.depend_on(parents[value.record.base])
-    elif step.known.call.keeps == "cheap" and len(parents) == 1:
-        narrowest = parents[0].narrowest
-        is_smaller = narrowest.record.size * _NOTABLY_SMALLER < value.record.size
-        if is_smaller and narrowest.record.role == FRESH:
-            value.narrower = narrowest
 
 
 def _note_missed(step: Step, handle: Value) -> None:

@@ -15,12 +15,13 @@ from torch.utils import data
 
 from stoker.datasets.keeping import report
 from stoker.datasets.keeping.ahead import ReadAhead, Scout
+from stoker.datasets.keeping.callables import unwrapped
 from stoker.datasets.keeping.chains import Chains, Shared
 from stoker.datasets.keeping.copies import Copies
 from stoker.datasets.keeping.known import KnownFunctions
 from stoker.datasets.keeping.lineages import Lineage
 from stoker.datasets.keeping.shelf import Shelf
-from stoker.datasets.keeping.sites import Row, Site, run, unwrapped
+from stoker.datasets.keeping.sites import Row, Site, run
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
 from stoker.datasets.keeping.values import Ledger
 from stoker.media.item_cache import ItemCache

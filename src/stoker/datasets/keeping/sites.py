@@ -4,7 +4,6 @@ Each method of a `Site` returns something to call without arguments: the user's 
 objects, a copy of the user's function, or what gives the result of a known call.
 """
 
-import abc
 import operator
 import random
 import sys
@@ -14,14 +13,14 @@ import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
-from stoker.datasets.keeping import handles, operators
+from stoker.datasets.keeping import contexts, operators
+from stoker.datasets.keeping.after_chain import AfterChain
+from stoker.datasets.keeping.callables import NAMED_TYPES, special_method, unwrapped
 from stoker.datasets.keeping.chains import Chains
 from stoker.datasets.keeping.copies import Copies, Usage
 from stoker.datasets.keeping.deferred import (
@@ -32,24 +31,21 @@ from stoker.datasets.keeping.deferred import (
     real,
 )
 from stoker.datasets.keeping.known import NAMES, Known, KnownFunctions
-from stoker.datasets.keeping.records import FRESH, HANDLE, fresh_record_of
-from stoker.datasets.keeping.steps import Invoke, stand_in_for
+from stoker.datasets.keeping.records import HANDLE
+from stoker.datasets.keeping.steps import Invoke
 from stoker.datasets.keeping.values import Items, Value
 from stoker.errors import NoFastPath
-from stoker.usercode.shipped import has_hooks
 from stoker.usercode.source import SourceCode
 
 Outcome = Callable[[], Any]
 
 _FUNCTION, _METHOD, _BUILT_IN = types.FunctionType, types.MethodType, types.BuiltinFunctionType
-_NAMED = {_BUILT_IN, type, np.ufunc, type(np.sum), type(torch.FloatTensor)}
-_NAMED |= {abc.ABCMeta, type(torch.Tensor), type(np.random.RandomState.shuffle)}
 _INDEXED_IN_C = {list, dict, tuple, str, np.ndarray, torch.Tensor, Value, Container}
 _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
-_MODULE_CALL = torch.nn.Module.__call__, torch.nn.Module._call_impl
+_PYTHONS, _NUMPYS = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
 _INVOKE = (lambda function, args, keywords: function(*args, **keywords)).__code__
+_LONG = 64  # a list of more items is one of numbers or words
 _PRICE_OF_SITE = 1.0  # microseconds
-_BYTES_PER_MICROSECOND = {True: 300, False: 2500}  # that a stand-in saves: for an image, or floats
 
 
 @dataclass(slots=True)
@@ -81,10 +77,7 @@ current = _Current()
 class Site:
     """One place in a copy. `seconds` has its timed rows' share in known calls, and in the rest."""
 
-    __slots__ = (
-        *("_invoke", "_usage", "idle", "line", "names", "seconds"),
-        *("source", "uses"),
-    )
+    __slots__ = ("_invoke", "_usage", "idle", "line", "names", "seconds", "source", "uses")
 
     def __init__(self, source: SourceCode, line: int, usage: Usage) -> None:
         self.source, self.line, self._usage = source, line, usage
@@ -118,12 +111,13 @@ class Site:
         if row.is_timed:
             row.pass_clock(self)
         if type(function) is Method:
-            self._count(True)
+            is_long = type(function.owner) is Container and len(function.owner.items) > _LONG
+            self._count(not is_long or any_deferred(args))
             return self._call_method(row, function.owner, function.name, args, keywords)
         has_deferred = any_deferred(args) or (bool(keywords) and any_deferred(keywords.values()))
         inner, bound = unwrapped(function)
         kind = type(inner)
-        if kind is _FUNCTION or kind in _NAMED:
+        if kind is _FUNCTION or kind in NAMED_TYPES:
             name = inner.__name__
             known = row.functions.find(inner, name) if name in NAMES else None
             if known is not None:
@@ -165,7 +159,10 @@ class Site:
                 self._count(True)  # it may be in a later epoch
         try:
             if args and (known.stand_in or type(args[0]) is Value):
-                return self._note(row, known, "", self._after_chain(row, known, args, keywords))
+                call = AfterChain(known, self, self.invoke, row.chains, row.functions)
+                result, saved = call.make(args, keywords)
+                row.saved += saved
+                return self._note(row, known, "quicker" * (saved != 0), result)
         except NoFastPath:
             pass
         try:
@@ -185,44 +182,6 @@ class Site:
             row.pass_clock(self, is_left=False)
         return lambda: result
 
-    def _after_chain(self, row: Row, known: Known, args: tuple[Any, ...], keywords: Any) -> Any:
-        """Make a call on an image that has no key, by its stand-in or from the kept pixels."""
-        given, others = args[0], tuple(map(real, args[1:]))
-        keywords = {name: real(value) for name, value in keywords.items()}
-        first = real(given) if type(given) is not Value or not given.is_private else given
-        if type(first) is Value and first.record.role == HANDLE:
-            if _may_not_load(known, first, [*others, *keywords.values()]):
-                raise NoFastPath
-            first = self._loaded(row, known, first)
-        if type(first) is Value and known.stand_in is not None and first.record.role == FRESH:
-            first.keep()
-        try:
-            if known.stand_in is None:
-                raise NoFastPath
-            form = first.quickest_form() if type(first) is Value else first
-            result = stand_in_for(known, form, others, keywords)
-        except NoFastPath:
-            if type(first) is not Value or first is given:
-                raise
-            try:
-                result = self.invoke(known.function, (form := first.real(), *others), keywords)
-            except Exception:  # which is to come from the opened image itself
-                raise NoFastPath from None
-            return given if result is form else result
-        self.names[known.name] = "quicker"
-        if result is form or (record := fresh_record_of(result)) is None:
-            return given if result is form else result
-        row.saved += record.size / _BYTES_PER_MICROSECOND[record.kind is Image.Image] - 5
-        return row.chains.new_value(record, None, result)
-
-    def _loaded(self, row: Row, known: Known, handle: Value) -> Any:
-        """Return a plain copy of an opened image, which can be kept, and will do for this call."""
-        copy = row.functions.member(Image.Image, "copy")
-        is_image = handles.is_image_file_class(handle.record.kind)
-        if copy is None or not is_image or known.name.startswith(("exif_", "get_")):
-            raise NoFastPath
-        return row.chains.call(self, self.invoke, copy, (handle,), {})
-
     def _call_method(
         self, row: Row, owner: Any, name: str, args: tuple[Any, ...], keywords: Any
     ) -> Outcome:
@@ -234,7 +193,7 @@ class Site:
             if known:
                 if found := self._call_known(row, known, (owner, *args), keywords, True):
                     return found
-            elif name == "close" and not args and not keywords and _can_close(owner):
+            elif name == "close" and not args and not keywords and contexts.can_close(owner):
                 return partial(owner.close, operator.methodcaller("close"))
             elif name == "items" and not args and "<keys>" in owner.record.facts:
                 return partial(Items, owner, lambda key: self.operate("getitem", owner, key)())
@@ -248,16 +207,15 @@ class Site:
             row.pass_clock(self)
         if name == "getitem" and type(first) not in _INDEXED_IN_C:
             # Such as a Dataset within a Dataset
-            inner = _special_method(type(first), "__getitem__")
+            inner = special_method(type(first), "__getitem__")
             if type(inner) is _FUNCTION and row.copies.find(inner) is not None:
                 return self.call(_METHOD(inner, first), operands[1])
         if DEFERRED_TYPES.isdisjoint(map(type, operands)):
             self._count(False)
             return operators.natively(name, operands)
         self._count(True)
-        if type(first) is Container:
-            if name == "getitem" and type(operands[1]) in (int, str):
-                return partial(function, first.items, operands[1])
+        if type(first) is Container and name == "getitem" and type(operands[1]) in (int, str):
+            return partial(function, first.items, operands[1])
         if not operators.can_chain(name, operands):
             return operators.natively(name, operands)
         if type(first) is Value and first.record.role == HANDLE:
@@ -293,12 +251,7 @@ class Site:
     def context(self, manager: Any, /) -> Any:
         """What follows `with`."""
         self._count(True)
-        if type(manager) is Value and manager.is_private and _can_close(manager):
-            return _Closing(manager)
-        manager = real(manager)
-        if not all(hasattr(type(manager), name) for name in ("__enter__", "__exit__")):
-            return manager
-        return _Settling(manager, current.row.chains)
+        return contexts.manager_for(manager, current.row.chains)
 
 
 def run(row: Row, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -316,93 +269,6 @@ def run(row: Row, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]
     finally:
         row.pass_clock(None)
         current.row = outer
-
-
-_PYTHONS, _NUMPYS = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
-
-
-@dataclass(frozen=True, slots=True)
-class _Closing:
-    handle: Value
-
-    def __enter__(self) -> Value:
-        return self.handle
-
-    def __exit__(self, *_: object) -> None:
-        leave = operator.methodcaller("__exit__", None, None, None)
-        if self.handle.is_handed:
-            leave(self.handle.real())
-        else:
-            self.handle.close(leave)
-
-
-@dataclass(frozen=True, slots=True)
-class _Settling:
-    """Any other context manager, which may change the libraries' settings, or the folder."""
-
-    manager: Any
-    chains: Chains
-
-    def __enter__(self) -> Any:
-        self.chains.settle()
-        return type(self.manager).__enter__(self.manager)
-
-    def __exit__(self, *error: object) -> Any:
-        try:
-            self.chains.settle()
-        finally:
-            is_handled = type(self.manager).__exit__(self.manager, *error)
-        return is_handled
-
-
-def _may_not_load(known: Known, image: Value, options: list[Any]) -> bool:
-    """Whether torchvision may return an opened image as it is: at its own size, or if grey."""
-    if known.name == "adjust_hue":
-        return bool(image.record.facts.get("mode") != "RGB")
-    is_resize = known.call.name == "torchvision.transforms.functional:resize"
-    return is_resize and _has_a_side_of(image, options)
-
-
-def _has_a_side_of(image: Value, options: list[Any]) -> bool:
-    numbers = [x for each in options for x in (each if type(each) in (list, tuple) else [each])]
-    return any(isinstance(x, Real) and x in image.record.facts.get("size", ()) for x in numbers)
-
-
-def _can_close(value: Value) -> bool:
-    return value.base is None and handles.can_close(value.record.kind)
-
-
-def unwrapped(function: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Return the function that a call ends in, and the arguments that it is bound to."""
-    kind = type(function)
-    if kind is _METHOD:
-        return function.__func__, (function.__self__,)
-    if kind is _FUNCTION or kind in _NAMED:
-        return function, ()
-    if kind is partial and not function.keywords:
-        inner, bound = unwrapped(function.func)
-        return inner, bound + function.args
-    call = _special_method(kind, "__call__")
-    if call is _MODULE_CALL[0]:
-        is_usual = kind._call_impl is _MODULE_CALL[1] and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        if is_usual and not _is_hooked(function):
-            return unwrapped(function.forward)
-    return (call, (function,)) if type(call) is _FUNCTION else (function, ())
-
-
-def _special_method(kind: type, name: str) -> Any:
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            return base.__dict__[name]
-    return None
-
-
-def _is_hooked(module: Any) -> bool:
-    attributes = vars(module)
-    if "_forward_hooks" not in attributes:  # its `__init__` has not called the parent's
-        return True
-    others = ("_backward_hooks", "_backward_pre_hooks", "_compiled_call_impl")
-    return has_hooks(module) or any(map(attributes.get, others))
 
 
 def _look_at(function: Any, args: tuple[Any, ...]) -> Outcome | None:
