@@ -5,14 +5,12 @@ any code, so they are told by the generators' states. Those are slow to get, and
 in a few *trial* rows, whose verdicts then hold for the others.
 """
 
-import ctypes
+import pickle
 import random
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-
-_END_OF_STATE = 623 * 4  # of a Mersenne Twister: its last word, and then its position
 
 
 @dataclass(slots=True)
@@ -39,9 +37,5 @@ class Lineage:
 
 def generators_state() -> tuple[object, ...]:
     """Return what changes with each draw from a global generator."""
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is np.random.MT19937:  # whose `state` takes 30 µs
-        numpy = ctypes.string_at(bits.ctypes.state_address + _END_OF_STATE, 8)
-    else:
-        numpy = repr(bits.state).encode()
-    return random.getstate()[1][-2:], numpy, torch.get_rng_state().numpy().tobytes()
+    numpy = pickle.dumps(np.random.get_state(legacy=False))
+    return random.getstate(), numpy, torch.get_rng_state().numpy().tobytes()
