@@ -1,7 +1,7 @@
 """Tells whether the training loop has a step of its own, which reading ahead could overlap.
 
-A loop that only drains its loader gains little from threads, which then cost it up to half again
-in CPU time by passing the GIL to and fro. This is the one choice of a way that goes by the clock.
+A loop that only drains its loader gains little from threads, which then cost it up to twice the
+CPU time by passing the GIL to and fro. This is the one choice of a way that goes by the clock.
 It compares two of the loop's own times, which the machine's load stretches alike.
 """
 

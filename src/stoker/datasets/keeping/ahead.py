@@ -20,13 +20,13 @@ from stoker.datasets.keeping.shelf import Shelf
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
 from stoker.datasets.keeping.values import Ledger, Value
 from stoker.runtime import budget
-from stoker.runtime.threads import Task, current_pool
+from stoker.runtime.threads import Task, check_stopped, current_pool
 
 # For some rows, each call of a reader that they will make, with a path for each row
 Scout = Callable[..., list[tuple[Any, list[Any]]]]
 
 _MOST_BYTES = 256 << 20
-_LEAST_ROWS = 16  # that are scouted, and then submitted, at a time
+_BYTES_PER_THREAD = 1 << 20  # of a read. Over smaller ones, threads only contend for the GIL.
 _MOST_MISSES = 32
 _NOT_AHEAD = ("h5py:File",)  # an open one would keep the user from writing to it
 
@@ -69,19 +69,23 @@ class ReadAhead:
         readers = [id(function) for function, _ in reads]
         return [((x, readers[:n].count(x)), reads[n][1]) for n, x in enumerate(readers)]
 
-    def plan(self, position: int, rows: Callable[[], list[Any]]) -> None:
-        """Go on from the row at this position of the epoch. `rows` gives those from there on."""
-        if (done := max(self._rows_scouted - position, 0)) < 4 * _LEAST_ROWS:
-            if len(coming := rows()[done:]) >= (_LEAST_ROWS if done > 4 else 1):
-                self._rows_scouted = position + done + len(coming)
-                self._plan(coming)
-        if self._planned and self._bytes < self._room:
+    def plan(self, position: int, rows: list[Any]) -> None:
+        """Begin to read for the coming rows, of which the first is at this place in the epoch."""
+        if new := rows[max(self._rows_scouted - position, 0) :]:
+            self._rows_scouted = position + len(rows)
+            self._plan(new)
+        tasks, size = [], 0
+        while self._planned and self._bytes + size < self._room:
+            template = self._planned.pop(path := next(iter(self._planned)))
+            tasks.append(Task(partial(self._read, template, path)))
+            self._tasks[path] = tasks[-1], template.size
+            size += template.size
+        self._bytes += size
+        if tasks:
             with current_pool() as pool:
-                while self._planned and self._bytes < self._room:
-                    template = self._planned.pop(path := next(iter(self._planned)))
-                    task = pool.submit(partial(self._read, template, path))
-                    self._tasks[path] = task, template.size
-                    self._bytes += template.size
+                count = min(pool.size, 1 + size // len(tasks) // _BYTES_PER_THREAD)
+                for first in range(count):
+                    pool.submit(partial(_run_all, tasks[first::count]))
 
     def _plan(self, rows: list[Any]) -> None:
         reads = [
@@ -134,6 +138,12 @@ class ReadAhead:
                     ready.contents[owner.key] = owner.quickest_form()
         chains.finish()
         return ready
+
+
+def _run_all(tasks: list[Task[Ready | None]]) -> None:
+    while tasks:
+        check_stopped()
+        tasks.pop(0).run()
 
 
 def _templates_of(chains: Chains) -> dict[str, _Template]:

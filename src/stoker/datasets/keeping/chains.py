@@ -83,7 +83,7 @@ class Chains:
 
     def __init__(self, shared: Shared, ledger: Ledger, is_trial: bool = False) -> None:
         self._shared, self.ledger, self._is_trial = shared, ledger, is_trial
-        self.is_on = True
+        self.is_on, self.has_read = True, False
         self.was_costly = False  # whether the last call's result is worth keeping
         self.private_draws = 0  # from generators that are not the global ones
         self.has_found = self.has_ready = self.has_missed = self.wants_trial = False
@@ -150,7 +150,7 @@ class Chains:
         name, args, shared = step.known.name, step.args, self._shared
         if shared.open_shelf is not None:
             shared.shelf, shared.open_shelf = shared.open_shelf(), None
-        self.ledger.shelf = shared.shelf
+        self.ledger.shelf, self.has_read = shared.shelf, True
         if step.known.call.keeps == "text":
             key = shared.tokenizers.key(args[0])
             step.as_it_was = partial(shared.tokenizers.as_it_was, args[0], dict(vars(args[0])), key)

@@ -38,7 +38,7 @@ _TRIALS, _ROWS_PER_TRIAL = 3, 128  # in a row at the start of a pass, and then o
 # Keeping can double the time of the pass that does it, by its records and by fresh memory. So that
 # inference does not pay that, a first pass keeps only a little data, and only in large pieces.
 _FIRST_PASS_BYTES, _FIRST_PASS_BYTES_PER_STEP = 64 * 10**6, 256 << 10
-_LEAST_BYTES_PER_STEP = 16 << 10  # for reading ahead to be worth a thread's while
+_LEAST_BYTES_PER_STEP = 256 << 10  # to read ahead. Handing over a smaller read costs what it saves.
 _ROWS_WITHOUT_HIT = 32  # after which a cache that takes nothing more is taken to have nothing
 _CONVERTERS = {"tensor", "as_tensor", "FloatTensor", "LongTensor"}
 
@@ -53,6 +53,18 @@ class Experience:
     may_read: bool = True  # whether it may read anything that can be kept
     has_differed: bool = False  # whether a check has found a kept value to be wrong
     items: ItemCache | None = None  # the last epoch's
+    has_read: bool = False  # whether a row has called a reader, which a later pass may keep
+    _rows_skipped: int = 0
+
+    def skips(self, rows: int) -> bool:
+        """Count a batch, and return whether it is to run as written for lack of any gain so far."""
+        if self.has_read or self.rows_without_gain < _ROWS_WITHOUT_GAIN:
+            return False
+        self._rows_skipped += rows
+        if self._rows_skipped < _ROWS_PER_RETRY:
+            return True
+        self._rows_skipped, self.rows_without_gain = 0, _ROWS_WITHOUT_GAIN - 1
+        return False
 
     def lines(self, dataset: Any) -> list[report.Line]:
         """Return how the last epoch's rows have gone, here or in a worker."""
@@ -75,6 +87,8 @@ class Rows:
         self, dataset: Any, index: list[Any], upcoming: Upcoming | None
     ) -> list[Any] | None:
         """Return the samples, or None if the copy may not run. `upcoming` is for reading ahead."""
+        if self._experience.skips(len(index)):
+            return None
         if sys.gettrace() is not None:  # a debugger would see the copy's variables
             return None
         inner = dataset
@@ -155,9 +169,10 @@ class _Pass:
             if experience.rows_without_gain >= _ROWS_WITHOUT_GAIN:
                 samples += [dataset[row] for row in index[number:]]
                 break
-            if upcoming and self._ahead and self._ahead.is_of_use and self._has_missed:
-                self._ahead.plan(start + number, partial(_rows_from, index, number, upcoming))
             samples.append(self._sample(dataset, row, start + number))
+        if upcoming and self._ahead and self._ahead.is_of_use and self._has_missed:
+            # Only now, so that the threads work during the step, and not against this one.
+            self._ahead.plan(self._position, [*chain.from_iterable(upcoming()[:2])])
         if self._shelf is not None:
             self._shelf.end_batch(len(index))
         return samples
@@ -185,6 +200,7 @@ class _Pass:
         )
         if chains.has_missed or has_gained:
             self._review(dataset, index, chains, is_trial)
+        experience.has_read |= chains.has_read
         experience.rows_without_gain += 1
         if has_gained or row.saved > _PRICE_OF_ROW:
             experience.rows_without_gain = 0
@@ -219,7 +235,3 @@ class _Pass:
                 shelf.close()
         if self._ahead is not None and size >= _LEAST_BYTES_PER_STEP:
             self._ahead.learn(index, chains)
-
-
-def _rows_from(index: list[Any], number: int, upcoming: Upcoming) -> list[Any]:
-    return [*index[number:], *chain.from_iterable(upcoming())]
