@@ -31,6 +31,8 @@ def root(tmp_path_factory):
         mask.save(root / f"{n}.mask.png")
         numbers = rng.random((80, 64), np.float32)
         np.save(root / f"{n}.npy", numbers)
+        with open(root / f"{n}.two", "wb") as file:
+            np.save(file, numbers), np.save(file, numbers + 1)
         np.savez_compressed(root / f"{n}.npz", x=numbers, y=np.asfortranarray(numbers * 2))
         np.savetxt(root / f"{n}.txt", numbers[:, :16])
         torch.save({"x": torch.from_numpy(numbers), "label": n}, root / f"{n}.pt")

@@ -229,6 +229,19 @@ class Archives(Files):
         return ndimage.zoom(x, 1.5), y, boxes, saved, np.loadtxt(self.path(i, "txt"))
 
 
+class DecodedBytes(Files):
+    skips = ("open", "read", "imdecode")
+
+    def read(self, path):
+        with open(path, "rb") as file:
+            return file.read()
+
+    def __getitem__(self, i):
+        content = np.frombuffer(self.read(self.path(i, "jpg")), np.uint8)
+        image = cv2.imdecode(content, cv2.IMREAD_COLOR).astype(np.float32) / 255
+        return image[random.randrange(9) :], content if self.epoch == 3 else None
+
+
 class UsedFiles(Files):
     def __getitem__(self, i):
         with open(self.path(i, "json")) as file:

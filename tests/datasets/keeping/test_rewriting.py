@@ -34,6 +34,35 @@ IMAGES = [
     *("F.to_pil_image(F.to_tensor({0}) * 0.5)", "T.RandomResizedCrop(80)({0})"),
 ]
 IMAGE_STATEMENTS = ["{0}.paste({n}, (0, 0, 9, 9))", "{0}.info['n'] = {n}", "self.log = [{0}.size]"]
+# Each has a state, which a call on it changes. `h` is the handle, and `{0}` and `{1}` are results.
+HANDLES = {
+    "open(self.path(i, 'two'), 'rb')": [
+        *("{0} = np.load(h)", "{0} = np.log(np.load(h))", "{0} = h.tell()", "h.seek(0)"),
+        *("{0} = np.frombuffer(h.read(20608), np.uint8)", "{0} = np.fromfile(h, np.uint8, 9000)"),
+    ],
+    "open(self.path(i, 'jpg'), 'rb')": [
+        *("{0} = cv2.imdecode(np.frombuffer(h.read(), np.uint8), {n} % 2)", "{0} = h.tell()"),
+        *("{0} = Image.open(h)", "{0} = np.array(Image.open(h).convert('L'))", "h.seek(0)"),
+    ],
+    "Image.open(self.path(i, 'jpg'))": [
+        *("{0} = np.array(h)", "{0} = np.array(h.resize((90, 80 + {n})))", "{0} = h.size"),
+        *("h.draft('L', (30, 30))", "{0} = h.fp is None", "{0} = F.to_tensor(h).numpy()"),
+    ],
+    "np.load(self.path(i, 'npz'))": ["{0} = h['x']", "{0} = h['xy'[{n} % 2]] * 2", "{0} = list(h)"],
+    "h5py.File(self.path(i, 'h5'))": [
+        *("{0} = h['scan/x'][{n} % 3]", "{0} = h['scan']['x'][:]", "{0} = h['linked'][:]"),
+        "{0} = bool(h)",
+    ],
+    "nibabel.load(self.path(i, 'nii.gz'))": [
+        *("{0} = h.get_fdata()", "{0} = h.dataobj[{n}:]", "{0} = h.affine", "h.uncache()"),
+        "{0} = h.in_memory",
+    ],
+}
+ON_RESULTS = [
+    *("{0} = np.clip({1}, 0, 99)", "{0} = np.asarray({1}) * 2", "random.random()"),
+    *("if getattr({0}, 'flags', {{'W': 0}})['W']: {0}[{n}] = 1", "if {n} == 2: return {0}"),
+    "if {n} == 2: getattr(h, 'close', int)()",
+]
 EITHER = ["random.random()", "with torch.no_grad(): pass", "if {n} == 2: return {0}"]
 NUMBERS = ["1", "i", "self.epoch", "self.epoch // 2", "random.randrange(3)"]
 
@@ -53,8 +82,24 @@ def bodies(draw):
     return [line.format(draw(names), draw(names), n=f"({draw(numbers)})") for line in lines]
 
 
-@given(bodies(), st.sampled_from([None, "1kB", "200kB"]), st.booleans())
-def test_generated_bodies(root, body, memory, drops_sites):
+@st.composite
+def bodies_with_handles(draw):
+    handle, names = draw(st.sampled_from(list(HANDLES))), st.sampled_from("ab")
+    inside = draw(st.lists(st.sampled_from(HANDLES[handle] + ON_RESULTS), min_size=1, max_size=5))
+    if "nibabel" in handle or draw(st.booleans()):
+        lines = [f"h = {handle}", *inside]
+    else:
+        lines = [f"with {handle} as h:", *(f"    {line}" for line in inside)]
+    lines = ["a = b = 0", *lines, *draw(st.lists(st.sampled_from(ON_RESULTS), max_size=2))]
+    lines.append(draw(st.sampled_from(["return {0}", "return a, b, a is b"])))
+    numbers = st.sampled_from(NUMBERS)
+    return [line.format(draw(names), draw(names), n=f"({draw(numbers)})") for line in lines]
+
+
+@pytest.mark.parametrize("kind", [bodies, bodies_with_handles])
+@given(st.data(), st.sampled_from([None, "1kB", "200kB"]), st.booleans())
+def test_generated_bodies(root, kind, data, memory, drops_sites):
+    body = data.draw(kind())
     stoker.configure(memory=memory or "1GB")
     with pytest.MonkeyPatch.context() as patches:
         if drops_sites:

@@ -65,6 +65,17 @@ BODIES = {
         "with open(self.path(i, 'jpg'), 'rb') as file:",
         "    return np.array(Image.open(file).convert('L')).mean(0), file.tell()",
     ],
+    "the first of two arrays in a file": [
+        "with open(self.path(i, 'two'), 'rb') as file:",
+        *("    x = np.load(file)", "    y = np.log(x)", "    x[0] = 1"),
+        "    return x, y, np.load(file)",
+    ],
+    "a part of a file's bytes": [
+        "with open(self.path(i, 'npy'), 'rb') as file:",
+        "    head = file.read(9000)",
+        "    y = np.frombuffer(head[128:], np.float32).clip(0, 0.5)",
+        "    return y, len(head), head if self.epoch > 1 else 0, file.read(i * self.epoch)",
+    ],
     "a read-only image": [OPENED, "return F.pad(image.convert('L'), 2, padding_mode='reflect')"],
     "bits": [OPENED, "return ImageOps.expand(image.convert('1'), 2, 1).getpixel((0, 0))"],
     "a read-only array": [

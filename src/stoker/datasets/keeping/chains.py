@@ -327,10 +327,12 @@ class Chains:
         ledger, shelf = self.ledger, self.ledger.shelf
         if not self.new or shelf is None:
             return self.has_found or (ledger.has_kept and ledger.is_whole)
-        if not ledger.has_kept or not ledger.is_whole:
+        if not (ledger.has_kept and ledger.is_whole and shelf.is_open):
             return False
         firsts = {self._first_keys.get(key) for key in (*ledger.used, *self._worth_recording)}
-        return all(shelf.publish(key, run) for key, run in self.new.items() if key in firsts)
+        for key in firsts & self.new.keys():
+            shelf.record(key, self.new[key])
+        return True
 
 
 def _with_recipes(arguments: Any) -> Any:

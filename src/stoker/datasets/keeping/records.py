@@ -12,7 +12,7 @@ from stoker.datasets.keeping.rasters import FORMS, Raster, Scaled, ScaledArray
 from stoker.errors import NoFastPath
 
 # The roles of a result. They are plain ints, since each row compares and unpickles many.
-FRESH = 0  # an array, tensor or image with memory of its own, which can be kept
+FRESH = 0  # an array, tensor or image with memory of its own, or a file's bytes
 SMALL = 1  # a value that is part of its record, and ends the chain
 SAME = 2  # one of the arguments
 VIEW = 3  # it shares an argument's memory, so it is never kept, but made again
@@ -40,6 +40,8 @@ def record_of(result: Any, arguments: list[Any], small_arguments: list[Any]) -> 
         if result is argument:
             return Record(SAME, base=number)
     source = arguments[0] if arguments else None
+    if type(result) is bytes and type(source) in (bytes, *handles.FILES):
+        return Record(FRESH, bytes, size=len(result))
     if type(result) not in _NO_HANDLES and (facts := handles.facts_of(result, source)) is not None:
         return Record(HANDLE, type(result), facts, base=0 if arguments else -1)
     parts = list(result) if type(result) is tuple else [result]

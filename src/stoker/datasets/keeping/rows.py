@@ -217,7 +217,9 @@ class _Pass:
             shelf.end_row(is_served)
         if chains.log and self._rows_read > 1:  # by when it shows which arguments vary
             self._learn(index, chains)
-        if not (shelf and shelf.is_open) and self._rows_read > _TRIALS:
+        if chains.has_found:
+            self._has_chains = True
+        elif not (shelf and shelf.is_open) and self._rows_read > _TRIALS:
             is_empty = shelf is None or shelf.is_first_pass
             self._has_chains = self._rows_without_hit < (_TRIALS if is_empty else _ROWS_WITHOUT_HIT)
         if shelf is not None and shelf.has_differed:

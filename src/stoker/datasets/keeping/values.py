@@ -6,6 +6,7 @@ code is to have it, which may change it. Just before that it is kept, if it is w
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from stoker.datasets.keeping.deferred import Deferred, real
 from stoker.datasets.keeping.lineages import Lineage
 from stoker.datasets.keeping.packing import unpack
 from stoker.datasets.keeping.rasters import Raster, concrete
-from stoker.datasets.keeping.records import FRESH, Record
+from stoker.datasets.keeping.records import FRESH, HANDLE, Record
 from stoker.datasets.keeping.shelf import Shelf
 from stoker.datasets.keeping.steps import Step, stand_in_for
 from stoker.errors import NoFastPath
@@ -50,29 +51,36 @@ class Recipe(Deferred):
     It does not keep the value alive, so that a file closes when the user's last variable goes.
     """
 
-    __slots__ = ("_key", "_shelf", "_step", "_value", "was_handed")
+    __slots__ = ("_is_handle", "_key", "_shelf", "_step", "_value", "was_handed")
 
     def __init__(self, value: "Value", step: Step) -> None:
         self._value, self._step, self.was_handed = weakref.ref(value), step, False
         self._shelf = value.ledger.shelf if value.record.role == FRESH else None
-        self._key = value.key or b""
+        self._key, self._is_handle = value.key or b"", value.record.role == HANDLE
 
     def make(self, is_anew: bool = False, base: "Value | None" = None) -> Any:
         """With `is_anew`, it shares nothing with any value. A view is made of its very `base`."""
 
         def form_of(argument: Recipe) -> Any:
-            value = argument._usable(is_anew, base)
-            return argument._unpacked_or_made(is_anew) if value is None else value.quickest_form()
+            if (value := argument._usable(is_anew, base)) is not None:
+                return value.quickest_form()
+            made = argument._unpacked_or_made(is_anew)
+            is_spent = type(made) in handles.FILES and not self._is_handle
+            return files.enter_context(made) if is_spent else made
 
         def content_of(argument: Recipe) -> Any:
             value = argument._usable(is_anew, base)
             return concrete(form_of(argument)) if value is None else value.concrete()
 
-        return self._step.run_late(partial(compute, self._step, form_of, content_of))
+        with ExitStack() as files:
+            return self._step.run_late(partial(compute, self._step, form_of, content_of))
 
     def _usable(self, is_anew: bool, base: "Value | None") -> "Value | None":
         value = None if is_anew else self._value()
-        return value if value is not None and (value.is_private or value is base) else None
+        if value is None or value is base:
+            return value
+        # The row's own file is at the position that the skipped call would have left.
+        return value if value.is_private and value.record.kind not in handles.FILES else None
 
     def _unpacked_or_made(self, is_anew: bool) -> Any:
         if self._shelf is not None and (packed := self._shelf.value(self._key)) is not None:

@@ -10,6 +10,8 @@ _PLAIN_SUFFIXES: tuple[str, ...] = (".npy", ".wav")
 
 def is_costly(step: Step, parents: list[Value], record: Record) -> bool:
     """Whether more has gone into a result than reading bytes that the page cache has anyway."""
+    if record.kind is bytes:
+        return False
     if "<is_compressed>" in record.facts:
         return bool(record.facts["<is_compressed>"])
     if step.file is not None:
