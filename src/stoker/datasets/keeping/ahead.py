@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any
 
 from stoker.datasets.keeping import keys
-from stoker.datasets.keeping.chains import Chains, Link, Logged, Ready, Shared
+from stoker.datasets.keeping.chains import Chains, Link, Logged, Shared
 from stoker.datasets.keeping.deferred import Container
+from stoker.datasets.keeping.journal import Ready
 from stoker.datasets.keeping.known import KnownFunctions
 from stoker.datasets.keeping.lineages import Lineage
 from stoker.datasets.keeping.records import FRESH
@@ -131,12 +132,13 @@ class ReadAhead:
             return None
         finally:
             ledger.end_row()
-        ready = Ready({key: x for run in chains.new.values() for key, x in run.items()}, {})
+        runs = chains.journal.new.values()
+        ready = Ready({key: x for run in runs for key, x in run.items()}, {})
         for value in map(results.get, template.needed):
             if type(value) is Value and (owner := value.owner).record.role == FRESH:
                 if owner.key is not None and owner.key in ready.records and owner.is_private:
                     ready.contents[owner.key] = owner.quickest_form()
-        chains.finish()
+        chains.journal.finish()
         return ready
 
 

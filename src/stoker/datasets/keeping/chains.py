@@ -1,8 +1,7 @@
 """Makes or skips the known calls of one row.
 
 A chain starts at a reader, and goes on through known calls with small arguments. Each call's key
-covers those before it. The calls of a row are recorded only if all values that left its chains were
-kept, so that a skipped call hardly ever has to be made after all.
+covers those before it.
 """
 
 import marshal
@@ -18,20 +17,13 @@ import torch
 
 from stoker.datasets.keeping import handles, keys, worth
 from stoker.datasets.keeping.deferred import Container, mapped
+from stoker.datasets.keeping.journal import Journal, Ready
 from stoker.datasets.keeping.known import Known, KnownFunctions
 from stoker.datasets.keeping.lineages import Lineage, generators_state
 from stoker.datasets.keeping.packing import unpack
 from stoker.datasets.keeping.rasters import concrete
-from stoker.datasets.keeping.records import (
-    FRESH,
-    HANDLE,
-    SAME,
-    SMALL,
-    TUPLE,
-    Record,
-    record_of,
-)
-from stoker.datasets.keeping.shelf import Records, Shelf, key_of
+from stoker.datasets.keeping.records import FRESH, HANDLE, SAME, SMALL, TUPLE, Record, record_of
+from stoker.datasets.keeping.shelf import Shelf, key_of
 from stoker.datasets.keeping.steps import Invoke, Step
 from stoker.datasets.keeping.tokenizers import TokenizerKeys
 from stoker.datasets.keeping.values import NOTHING, Ledger, Recipe, Value, compute
@@ -58,13 +50,6 @@ class Logged(NamedTuple):
     size: int
 
 
-class Ready(NamedTuple):
-    """What has been read ahead: records, and those contents that are not on the shelf."""
-
-    records: Records
-    contents: dict[bytes, Any]
-
-
 @dataclass(slots=True)
 class Shared:
     """What the rows of an epoch have in common."""
@@ -86,14 +71,9 @@ class Chains:
         self.is_on, self.has_read = True, False
         self.was_costly = False  # whether the last call's result is worth keeping
         self.private_draws = 0  # from generators that are not the global ones
-        self.has_found = self.has_ready = self.has_missed = self.wants_trial = False
+        self.has_missed = self.wants_trial = False
         self.log: list[Logged] = []  # of a trial's steps that were not on the shelf
-        self.new: dict[bytes, Records] = {}  # the records of such, by the first key of each run
-        self._first_keys: dict[bytes | None, bytes] = {}
-        self._worth_recording: set[bytes | None] = set()  # besides the keys of kept values
-        self._found: Records = {}
-        self._recent: set[bytes] = set()  # the keys among those that this pass has recorded
-        self._ready = Ready({}, {})
+        self.journal = Journal(ledger)
         self._values: list[weakref.ref[Value]] = []
         self._readers = 0
         self._first_draws = self._draws()
@@ -172,10 +152,7 @@ class Chains:
         take = self._shared.take_ready
         if not (take and keeps == "file" and args and (ready := take(keys.path_of(args[0]) or ""))):
             return False
-        self.has_ready = True
-        self._found.update(ready.records)
-        self._ready.records.update(ready.records)
-        self._ready.contents.update(ready.contents)
+        self.journal.take_over(ready)
         return True
 
     def _key_of_parent(self, parent: Value, known: Known) -> bytes:
@@ -193,11 +170,11 @@ class Chains:
         self, step: Step, key: bytes, parents: list[Value], lineage: Lineage, small: bytes
     ) -> Any:
         can_skip = not self.ledger.is_check and all(parent.recipe for parent in parents)
-        if can_skip and (record := self._record(key)) is not None:
+        if can_skip and (record := self.journal.find(key)) is not None:
             content = self._skip(step, key, parents, record)
             # Other rows may work on the same file in other ways. But if an earlier pass has not
             # made the next call, its arguments may well be new each time.
-            can_grow = key in self._recent or key in self._ready.records
+            can_grow = self.journal.is_of_this_pass(key)
         else:
             lineage.note(small)
             has_drawn = self._check_draws(step, parents, lineage)
@@ -205,15 +182,16 @@ class Chains:
             is_random_box = has_drawn and not isinstance(step.args[-1], int | np.integer)
             if record is None or (record.role == FRESH and is_random_box):
                 return concrete(content)
-            self._note(Logged(key, step, lineage, record.size), parents, record)
+            if self._is_trial:
+                self.log.append(Logged(key, _linked(step), lineage, record.size))
+            self.journal.add(key, parents, record)
             can_grow, can_skip = True, False
 
         if (role := record.role) == SAME:
             return parents[record.base]
         self.was_costly = is_costly = worth.is_costly(step, parents, record)
         if role == SMALL and is_costly:
-            self.ledger.has_kept = True
-            self._worth_recording.add(key)
+            self.journal.keep_small(key)
         for parent in parents:
             parent.is_read = True
         if role == SMALL:
@@ -237,17 +215,6 @@ class Chains:
         self._values.append(weakref.ref(value := Value(self.ledger, record, key, content)))
         return value
 
-    def _record(self, key: bytes) -> Record | None:
-        if key not in self._found:
-            shelf = self.ledger.shelf
-            if shelf is None or (found := shelf.records(key)) is None:
-                return None
-            self.has_found = True
-            self._found.update(found[1])
-            if found[0] == shelf.passes:
-                self._recent.update(found[1])
-        return Record._make(self._found[key])
-
     def _skip(self, step: Step, key: bytes, parents: list[Value], record: Record) -> Any:
         """Prepare a step to be made later, if ever. Return its content if that is at hand."""
         step.args = _with_recipes(step.args)
@@ -257,7 +224,7 @@ class Chains:
                 _note_missed(step, parent)
         if record.role == SMALL:
             return unpack(record.small)
-        return self._ready.contents.pop(key, NOTHING)
+        return self.journal.ready_content(key)
 
     def _check_draws(self, step: Step, parents: list[Value], lineage: Lineage) -> bool:
         """Raise if a step's key may never come again. Return whether its arguments may be drawn."""
@@ -284,26 +251,10 @@ class Chains:
 
     def _make(self, step: Step, parents: list[Value]) -> tuple[Any, Record | None]:
         for parent in parents:
-            if parent.key in self._recent:  # the chain branches here
+            if parent.key in self.journal.recent:  # the chain branches here
                 parent.keep()
         self.has_missed = True
         return _make_for_real(step, parents)
-
-    def _note(self, logged: Logged, parents: list[Value], new: Record) -> None:
-        """Note a step that was not on the shelf, or is being checked against it."""
-        ledger, (key, step, *_) = self.ledger, logged
-        if self._is_trial:
-            args, keywords = mapped((step.args, step.keywords), lambda value: Link(value.key))
-            self.log.append(logged._replace(step=replace(step, args=args, keywords=keywords)))
-        self._worth_recording.update(parent.key for parent in parents[:-1])
-        if not ledger.is_check or ledger.shelf is None or (old := self._record(key)) is None:
-            first = self._first_keys.get(parents[-1].key, key) if parents else key
-            self._first_keys[key] = first
-            self.new.setdefault(first, {})[key] = tuple(new)
-        elif (old.role, old.kind, old.facts) != (new.role, new.kind, new.facts):
-            ledger.shelf.has_differed = True
-        elif new.role == SMALL:
-            ledger.shelf.check(old.small, unpack(new.small))
 
     def _part(self, step: Step, whole: Value, number: int) -> Any:
         try:
@@ -322,17 +273,10 @@ class Chains:
                 value.keep()
                 value.concrete() if value.record.kind is torch.Tensor else value.content()
 
-    def finish(self) -> bool:
-        """Record the row's new calls, and return whether the shelf now has all that it needs."""
-        ledger, shelf = self.ledger, self.ledger.shelf
-        if not self.new or shelf is None:
-            return self.has_found or (ledger.has_kept and ledger.is_whole)
-        if not (ledger.has_kept and ledger.is_whole and shelf.is_open):
-            return False
-        firsts = {self._first_keys.get(key) for key in (*ledger.used, *self._worth_recording)}
-        for key in firsts & self.new.keys():
-            shelf.record(key, self.new[key])
-        return True
+
+def _linked(step: Step) -> Step:
+    args, keywords = mapped((step.args, step.keywords), lambda value: Link(value.key))
+    return replace(step, args=args, keywords=keywords)
 
 
 def _with_recipes(arguments: Any) -> Any:

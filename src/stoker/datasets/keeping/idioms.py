@@ -90,3 +90,4 @@ IDIOMS: dict[str, Callable[..., Quicker]] = {
     "torch:as_tensor": _tensor,
     "torch:tensor": _tensor,
 }
+CONVERTERS = {name.removeprefix("torch:") for name in IDIOMS if name.startswith("torch:")}

@@ -18,6 +18,7 @@ from stoker.datasets.keeping.ahead import ReadAhead, Scout
 from stoker.datasets.keeping.callables import unwrapped
 from stoker.datasets.keeping.chains import Chains, Shared
 from stoker.datasets.keeping.copies import Copies
+from stoker.datasets.keeping.idioms import CONVERTERS
 from stoker.datasets.keeping.known import KnownFunctions
 from stoker.datasets.keeping.lineages import Lineage
 from stoker.datasets.keeping.shelf import Shelf
@@ -27,7 +28,6 @@ from stoker.datasets.keeping.values import Ledger
 from stoker.media.item_cache import ItemCache
 from stoker.runtime.notices import notice
 from stoker.usercode.bytecode import names_in
-from stoker.usercode.shipped import is_as_shipped
 
 Upcoming = Callable[[], list[list[Any]]]  # gives the indices of the next batches
 
@@ -40,7 +40,6 @@ _TRIALS, _ROWS_PER_TRIAL = 3, 128  # in a row at the start of a pass, and then o
 _FIRST_PASS_BYTES, _FIRST_PASS_BYTES_PER_STEP = 64 * 10**6, 256 << 10
 _LEAST_BYTES_PER_STEP = 256 << 10  # to read ahead. Handing over a smaller read costs what it saves.
 _ROWS_WITHOUT_HIT = 32  # after which a cache that takes nothing more is taken to have nothing
-_CONVERTERS = {"tensor", "as_tensor", "FloatTensor", "LongTensor"}
 
 
 @dataclass
@@ -56,15 +55,21 @@ class Experience:
     has_read: bool = False  # whether a row has called a reader, which a later pass may keep
     _rows_skipped: int = 0
 
-    def skips(self, rows: int) -> bool:
-        """Count a batch, and return whether it is to run as written for lack of any gain so far."""
-        if self.has_read or self.rows_without_gain < _ROWS_WITHOUT_GAIN:
-            return False
-        self._rows_skipped += rows
-        if self._rows_skipped < _ROWS_PER_RETRY:
-            return True
-        self._rows_skipped, self.rows_without_gain = 0, _ROWS_WITHOUT_GAIN - 1
-        return False
+    @property
+    def has_given_up(self) -> bool:
+        return self.rows_without_gain >= _ROWS_WITHOUT_GAIN
+
+    def retry(self) -> None:
+        """Give the copy one more row."""
+        self._rows_skipped = 0
+        self.rows_without_gain = min(self.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
+
+    def begin_batch(self, rows: int) -> bool:
+        """Return whether the batch has anything to gain, if only by counting towards a pass."""
+        self._rows_skipped += rows * self.has_given_up
+        if self._rows_skipped >= _ROWS_PER_RETRY:
+            self.retry()
+        return self.has_read or not self.has_given_up
 
     def lines(self, dataset: Any) -> list[report.Line]:
         """Return how the last epoch's rows have gone, here or in a worker."""
@@ -87,16 +92,9 @@ class Rows:
         self, dataset: Any, index: list[Any], upcoming: Upcoming | None
     ) -> list[Any] | None:
         """Return the samples, or None if the copy may not run. `upcoming` is for reading ahead."""
-        if self._experience.skips(len(index)):
+        if not self._experience.begin_batch(len(index)):
             return None
         if sys.gettrace() is not None:  # a debugger would see the copy's variables
-            return None
-        inner = dataset
-        while type(inner) is data.Subset:  # PyTorch reads it by its `__getitems__`
-            if not is_as_shipped(inner):
-                return None
-            inner = inner.dataset
-        if getattr(inner, "__getitems__", None):
             return None
         if self._pass is None or self._pass.is_over:
             self._pass = _Pass(self._experience, self._items, self._scout)
@@ -114,7 +112,7 @@ class Rows:
                 collate_fn if is_same else partial(inner, *collate_fn.args, **collate_fn.keywords)
             )
         inner = unwrapped(collate_fn)[0]
-        if type(inner) is types.FunctionType and _CONVERTERS & set(names_in(inner.__code__)):
+        if type(inner) is types.FunctionType and CONVERTERS & set(names_in(inner.__code__)):
             shared = Shared(KnownFunctions(), TokenizerKeys(), Lineage())
             return partial(_collate, self._experience.copies, shared, collate_fn)
         return collate_fn
@@ -143,7 +141,7 @@ class _Pass:
         self._has_chains = True  # whether its rows try to keep or find anything
         self._has_missed = True  # whether the last row that read has not found all on the shelf
         experience.copies.forget_times()
-        experience.rows_without_gain = min(experience.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
+        experience.retry()
 
     @property
     def _shelf(self) -> Shelf | None:
@@ -157,8 +155,6 @@ class _Pass:
     def samples(self, dataset: Any, index: list[Any], upcoming: Upcoming | None) -> list[Any]:
         experience, start, samples = self._experience, self._position, []
         self._position += len(index)
-        if start // _ROWS_PER_RETRY != self._position // _ROWS_PER_RETRY:
-            experience.rows_without_gain = min(experience.rows_without_gain, _ROWS_WITHOUT_GAIN - 1)
         self._shared.tokenizers.begin_batch()
 
         if upcoming is not None and self._ahead is None and self._has_missed and self._rows_read:
@@ -166,7 +162,7 @@ class _Pass:
             self._shared.take_ready, self._trials_due = self._ahead.take, 2
             experience.rows_without_gain = 0
         for number, row in enumerate(index):
-            if experience.rows_without_gain >= _ROWS_WITHOUT_GAIN:
+            if experience.has_given_up:
                 samples += [dataset[row] for row in index[number:]]
                 break
             samples.append(self._sample(dataset, row, start + number))
@@ -195,9 +191,8 @@ class _Pass:
             and data.get_worker_info() is not None
         ):
             shelf.leave_note(type(dataset).__qualname__, report.lines_of(experience.copies))
-        has_gained = (
-            chains.has_found or chains.has_ready or chains.ledger.has_kept or chains.ledger.used
-        )
+        journal, ledger = chains.journal, chains.ledger
+        has_gained = journal.has_found or journal.has_ready or ledger.has_kept or ledger.used
         if chains.has_missed or has_gained:
             self._review(dataset, index, chains, is_trial)
         experience.has_read |= chains.has_read
@@ -208,16 +203,17 @@ class _Pass:
 
     def _review(self, dataset: Any, index: Any, chains: Chains, is_trial: bool) -> None:
         """Record a row that has read, and decide how to go on."""
-        shelf, is_served = self._shelf, chains.finish()
+        shelf, journal = self._shelf, chains.journal
+        is_served = journal.finish()
         self._rows_read += 1
         self._trials_due = max(self._trials_due - is_trial, chains.wants_trial)
-        self._has_missed = chains.has_missed or chains.has_ready
-        self._rows_without_hit = 0 if chains.has_found else self._rows_without_hit + 1
+        self._has_missed = chains.has_missed or journal.has_ready
+        self._rows_without_hit = 0 if journal.has_found else self._rows_without_hit + 1
         if shelf is not None:
             shelf.end_row(is_served)
         if chains.log and self._rows_read > 1:  # by when it shows which arguments vary
             self._learn(index, chains)
-        if chains.has_found:
+        if journal.has_found:
             self._has_chains = True
         elif not (shelf and shelf.is_open) and self._rows_read > _TRIALS:
             is_empty = shelf is None or shelf.is_first_pass

@@ -33,6 +33,7 @@ from stoker.datasets.lifting.wrappers import Portion, portions_of
 from stoker.datasets.pace import Pace
 from stoker.datasets.plain import PlainFetcher
 from stoker.order.jobs import Job
+from stoker.usercode.shipped import is_as_shipped
 from stoker.usercode.source import source_of
 
 _CHECK_MICROSECONDS = 400  # besides its rows, mostly to save and compare the random generators
@@ -232,7 +233,8 @@ class LiftingFetcher(PlainFetcher):
 
 
 def _without_subsets(dataset: Any) -> Any:
-    while type(dataset) is data.Subset:
+    """One whose code was replaced is left, and is then seen to have a `__getitems__`."""
+    while type(dataset) is data.Subset and is_as_shipped(dataset):
         dataset = dataset.dataset
     return dataset
 
