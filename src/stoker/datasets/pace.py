@@ -11,7 +11,7 @@ _LEAST_SHARE = 1 / 4  # of the time that loading takes
 
 
 class Pace:
-    """Serves one epoch. Once a step has been seen, it is taken to stay."""
+    """Serves one loader. Once a step has been seen, it is taken to stay."""
 
     def __init__(self) -> None:
         self.has_step = False

@@ -1,6 +1,7 @@
 """The iterator of a loader: starts an epoch, hands out and counts its batches, and stops it."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from time import perf_counter
 from typing import Any, NoReturn, Protocol, Self
@@ -88,7 +89,12 @@ class LoaderIterator(Iterator[Any]):
         self._is_closed, self._batches = True, None
         self._stack.close()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        try:
+            self.close()
+        except Exception:  # at exit, the modules that it needs may have been emptied
+            if not is_finalizing():
+                raise
 
     def _begin(self) -> Iterator[Any]:
         self._epoch = self._loader._begin_epoch()

@@ -49,10 +49,7 @@ else:
 
 
 def settled_version_of(path: str) -> tuple[int, ...] | None:
-    """Return what tells an ordinary file's content from any other, or None if nothing does.
-
-    File times advance in ticks, so a file that has only just changed could change again unnoticed.
-    """
+    """Return what tells an ordinary file's content from any other, or None if nothing does."""
     try:
         status = os.stat(path)
         size, written, changed = status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -60,12 +57,18 @@ def settled_version_of(path: str) -> tuple[int, ...] | None:
             size, written, changed = version_of(path)
     except (OSError, ValueError):
         return None
-    tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
-    if not stat.S_ISREG(status.st_mode) or not size or abs(time.time_ns() - changed) < tick:
-        return None
-    if status.st_ino in _mapped_for_writing(changed):
+    if not stat.S_ISREG(status.st_mode) or not size or not is_settled(changed, status.st_ino):
         return None
     return status.st_dev, status.st_ino, size, written, changed
+
+
+def is_settled(changed: int, inode: int) -> bool:
+    """Whether a file's next change will show in its times.
+
+    They advance in ticks, so a file that has only just changed could change again unnoticed.
+    """
+    tick = _FINE_TICK if changed % 10**9 else _COARSE_TICK
+    return abs(time.time_ns() - changed) >= tick and inode not in _mapped_for_writing(changed)
 
 
 _mapped: tuple[int, set[int]] = 0, set()  # up to which time of change they are known, and which

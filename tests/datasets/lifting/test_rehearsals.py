@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 import weakref
 
@@ -16,6 +17,7 @@ import stoker
 from stoker.datasets.lifting import ahead, hdf5_ahead, rehearsals
 from stoker.media.image import decoding
 from stoker.media.item_cache import ItemCache
+from stoker.storage import change_time
 from tests.datasets.lifting import corpus
 from tests.datasets.lifting.comparing import check, from_cell, outcomes
 from tests.support import pretend_a_step, same
@@ -59,7 +61,7 @@ def reads(monkeypatch):
     monkeypatch.setattr(rehearsals, "_LEAST_RATIO", 0)
     pretend_a_step(monkeypatch)
     monkeypatch.setattr(rehearsals, "_FIRST_PAUSE", 0)
-    monkeypatch.setattr(ahead, "_FINE_TICK", 0)
+    monkeypatch.setattr(change_time, "_FINE_TICK", 0)
     return Reads(monkeypatch)
 
 
@@ -173,6 +175,18 @@ def test_relative_paths_follow_the_working_directory(tmp_path, reads, monkeypatc
     compare(make, lambda _, row: os.chdir("other" if row == 6 else ".."), reads, tmp_path)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's maps")
+def test_a_write_through_a_map_shows_in_the_next_batch(tmp_path, reads):
+    def make(root):
+        maps[:] = [np.load(root / f"{n}.npy", mmap_mode="r+") for n in range(corpus.ROWS)]
+        for each in maps:
+            each += 1  # after which a write no longer changes the file's times
+        return corpus.SavedArrays(root)
+
+    maps = []
+    compare(make, lambda _, row: maps[row].fill(7), reads, tmp_path)
+
+
 def test_pillows_switch_for_truncated_files_is_followed(tmp_path, reads, monkeypatch):
     def make(root):
         monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
@@ -184,8 +198,8 @@ def test_pillows_switch_for_truncated_files_is_followed(tmp_path, reads, monkeyp
 
 
 def test_a_file_that_has_only_just_changed_is_read_when_it_is_due(root, reads, monkeypatch):
-    monkeypatch.setattr(ahead, "_FINE_TICK", 10**15)
-    monkeypatch.setattr(ahead, "_COARSE_TICK", 10**15)
+    monkeypatch.setattr(change_time, "_FINE_TICK", 10**15)
+    monkeypatch.setattr(change_time, "_COARSE_TICK", 10**15)
     check(lambda: corpus.Saved(root), size=2)
     assert reads.begun and not reads.taken
 

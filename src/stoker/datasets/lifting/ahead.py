@@ -6,11 +6,11 @@ whatever changes in between makes a miss, and the batch is then made as if nothi
 """
 
 import os
-import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,11 @@ from stoker.datasets.fetcher import Filling
 from stoker.errors import NoFastPath
 from stoker.runtime.threads import Task, current_pool
 from stoker.storage import small_files
+from stoker.storage.change_time import is_settled
 from stoker.storage.paths import Paths
 
 # Roughly how many bytes take a microsecond.
 COPIED_BYTES, RENDERED_BYTES, INFLATED_BYTES, IMAGE_FILE_BYTES = 10_000, 3000, 500, 80
-
-_SECOND = 10**9
-_FINE_TICK, _COARSE_TICK = _SECOND // 50, 3 * _SECOND  # of file times. FAT's are whole seconds.
 
 
 @dataclass
@@ -102,14 +100,10 @@ def _with_names(key: Hashable, files: Sequence[Paths]) -> Hashable:
 
 
 def settled_versions(paths: Paths) -> Ints:
-    """Return the files' versions, or raise if one has only just changed.
-
-    File times advance in ticks, so such a file could change again and keep its version.
-    """
-    now, versions = time.time_ns(), small_files.versions(paths)
-    changed = versions[:, 2]
-    if (abs(now - changed) < np.where(changed % _SECOND, _FINE_TICK, _COARSE_TICK)).any():
-        raise NoFastPath("a file has only just changed")
+    """Return the files' versions, or raise if one could change and keep its version."""
+    versions = small_files.versions(paths)
+    if not all(starmap(is_settled, versions[:, 2:].tolist())):
+        raise NoFastPath("a file has only just changed, or is mapped for writing")
     return versions
 
 

@@ -30,7 +30,6 @@ from stoker.datasets.lifting.rehearsals import Rehearsals
 from stoker.datasets.lifting.scouting import scout
 from stoker.datasets.lifting.trace import Trace
 from stoker.datasets.lifting.wrappers import Portion, portions_of
-from stoker.datasets.pace import Pace
 from stoker.datasets.plain import PlainFetcher
 from stoker.order.jobs import Job
 from stoker.usercode.shipped import is_as_shipped
@@ -67,7 +66,6 @@ class LiftingFetcher(PlainFetcher):
         self.history = history
         self._collates = options.users_collate is None
         self._by_row = Rows(history.experience, options.items, partial(scout, dataset))
-        self._pace = Pace()
         if not self._collates:
             self.collate_fn = self._by_row.collate_with(self.collate_fn)
         self._readers = Readers(options.items, history.hdf5, history.saved)
@@ -122,16 +120,16 @@ class LiftingFetcher(PlainFetcher):
     def finish(self, job: Job, so_far: Any) -> Any:
         if (rehearsals := self._rehearsals) is None:
             return super().finish(job, so_far)
-        self._pace.begin_batch()
+        self.history.pace.begin_batch()
         rehearsals.begin_batch()
         try:
             batch = super().finish(job, so_far)
         finally:
             is_worth_it = rehearsals.end_batch()
-        if is_worth_it and self._coming and self._pace.has_step:
+        if is_worth_it and self._coming and self.history.pace.has_step:
             with self.options.seeded(coming := self._coming[0]):
                 rehearsals.rehearse(self.dataset, coming.index)
-        self._pace.end_batch()
+        self.history.pace.end_batch()
         return batch
 
     def fetch(self, index: Any) -> Any:
@@ -139,7 +137,7 @@ class LiftingFetcher(PlainFetcher):
         self._rows += len(index)
         if not self.history.begin_batch(len(index)) or (lifted := self._attempt(index)) is None:
             is_cheap = self.history.rows < _CHEAP_ROWS and _holds_only_arrays(self.dataset)
-            upcoming = (lambda: self.upcoming) if self._pace.has_step else None
+            upcoming = (lambda: self.upcoming) if self.history.pace.has_step else None
             samples = None if is_cheap else self._by_row.samples(self.dataset, index, upcoming)
             return super().fetch(index) if samples is None else self.collate_fn(samples)
         return lifted.batch if self._collates else self.collate_fn(lifted.batch)

@@ -7,6 +7,7 @@ from stoker.datasets.lifting.checks import DifferentValues
 from stoker.datasets.lifting.hdf5 import Hdf5Sources
 from stoker.datasets.lifting.saved_files import SavedFiles
 from stoker.datasets.lifting.trace import Trace
+from stoker.datasets.pace import Pace
 from stoker.errors import NoFastPath
 
 # The batches to run as written after each refusal in a row. The first has no pause, since many
@@ -21,6 +22,7 @@ class History:
     hdf5: Hdf5Sources = field(default_factory=Hdf5Sources)
     saved: SavedFiles = field(default_factory=SavedFiles)
     experience: Experience = field(default_factory=Experience)  # of the rows that are not lifted
+    pace: Pace = field(default_factory=Pace)
     batches: int = 0
     rows: int = 0
     trial: Trace | None = None
