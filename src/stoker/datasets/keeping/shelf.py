@@ -144,7 +144,7 @@ class Shelf:
             texts = {key: pickle.dumps((self.passes, run)) for key, run in runs.items()}
             if len(self._offered) < _MOST_REMEMBERED:
                 self._bytes += sum(len(text) + _ENTRY_BYTES for text in texts.values())
-            if limit := self._items.limit():
+            if limit := self._limit or self._items.limit():
                 self._is_closed |= not self._put(texts, limit)
         for key in values:
             del self._values[key]
