@@ -112,7 +112,11 @@ def _scheduled_batches(
         as_rows = traits.takes_rows and isinstance(schedule, SamplerSchedule)
         jobs = schedule.joined_jobs(repeat(1), key) if as_rows else schedule.single_jobs(key)
         jobs_ahead = 0 if traits.runs_users_code else runner.workers.options.batches_in_flight
-    results = runner.run(fetcher, jobs, jobs_ahead, knows_order=schedule.is_known_ahead)
+    # That sampler looks its indices up as it goes, and the loop may replace them.
+    is_fixed = type(epoch.config.samplers.rows) is not torch.utils.data.SubsetRandomSampler
+    results = runner.run(
+        fetcher, jobs, jobs_ahead, knows_order=schedule.is_known_ahead and is_fixed
+    )
     if epoch.config.num_workers:
         schedule.advance_sampler(epoch.delivered + epoch.config.batches_ahead)
     return map(attrgetter("value"), results)

@@ -25,6 +25,10 @@ def root(tmp_path_factory):
     for n in range(ROWS):
         pixels = rng.integers(256, size=(96 + n, 120, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(root / f"{n}.jpg", quality=98)
+        (root / f"{n}.cut.jpg").write_bytes((root / f"{n}.jpg").read_bytes()[:9000])
+        Image.fromarray(pixels).save(root / f"{n}.webp")
+        Image.fromarray(pixels[..., 0]).save(root / f"{n}.tif")
+        Image.fromarray(pixels[..., 0]).save(root / f"{n}.turned.tif", tiffinfo={274: 6})
         cv2.imwrite(str(root / f"{n}.png"), pixels[..., 0])
         mask = Image.fromarray(pixels[..., 1] // 32)
         mask.putpalette(rng.integers(256, size=24).tolist())
@@ -36,6 +40,7 @@ def root(tmp_path_factory):
         np.savez_compressed(root / f"{n}.npz", x=numbers, y=np.asfortranarray(numbers * 2))
         np.savetxt(root / f"{n}.txt", numbers[:, :16])
         torch.save({"x": torch.from_numpy(numbers), "label": n}, root / f"{n}.pt")
+        torch.save((x := torch.from_numpy(numbers), {"first": x[0]}), root / f"{n}.pair.pt")
         (root / f"{n}.json").write_text(json.dumps({"boxes": numbers[:4, :4].tolist()}))
         with h5py.File(root / f"{n}.h5", "w") as file:
             file.create_dataset("scan/x", data=np.stack([numbers] * 3), compression="gzip")

@@ -3,15 +3,19 @@
 import os
 import threading
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.io import read_image
 
 import stoker
-from stoker.datasets.keeping import rows
+from stoker.datasets.keeping import ahead, rows
 from stoker.datasets.keeping.ahead import ReadAhead
+from stoker.datasets.keeping.steps import Step
 from tests.datasets.keeping import corpus
 from tests.datasets.keeping.comparing import ROWS, fingerprint, from_cell, rest
 from tests.support import pretend_a_step, stoker_threads
@@ -28,9 +32,9 @@ BODIES = {
         "wave[0] = random.random()",
         "return wave, rate",
     ],
-    "volumes": [
-        "volume = nibabel.load(f'{self.root}/{i}.nii.gz').get_fdata()",
-        "return np.clip(volume, volume.mean(), None)[:9]",
+    "archives": [
+        "scan = np.load(f'{self.root}/{i}.npz')['x']",
+        "return np.clip(scan, scan.mean(), None)[:9]",
     ],
     "wrong guesses": [
         "path = f'{self.root}/{i}.npy'",
@@ -67,7 +71,7 @@ def files(root, tmp_path):
 
 
 def dataset_of(body, files):
-    kind = from_cell(body, vars(corpus))
+    kind = from_cell(body, vars(corpus) | {"read_image": read_image})
     kind.__len__ = lambda _: 6 * ROWS
     return kind(files)
 
@@ -98,6 +102,52 @@ def test_a_file_that_changes_after_it_was_read_ahead_is_read_again(files, taken,
             cv2.imwrite(str(files / f"{number + 1}.png"), np.full((99, 99), number + 1, np.uint8))
             rest()
     assert len(taken) > 20
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "np.array(Image.open(f'{self.root}/{i}.tif'))",
+        "read_image(f'{self.root}/{i}.jpg')",
+        "nibabel.load(f'{self.root}/{i}.nii.gz').get_fdata()",
+    ],
+)
+def test_readers_that_may_map_files_or_filter_warnings_wait(files, taken, monkeypatch, read):
+    pretend_a_step(monkeypatch)
+    three_epochs(stoker.DataLoader, dataset_of([f"return {read}"], files))
+    assert not taken
+
+
+@pytest.mark.skipif(os.name == "nt", reason="making a link needs a privilege")
+def test_a_link_that_is_moved_during_a_read_ahead_leaves_no_mark(files, taken, monkeypatch):
+    def point(folder):
+        (files / "new").symlink_to(files / folder)
+        os.replace(files / "new", files / "link")
+
+    def run(step, content_of):
+        point("other")
+        try:
+            return real_run(step, content_of)
+        finally:
+            point(".")
+
+    def submit(work):
+        """The pool's work is done at once, so that the loop's own reads see the link unmoved."""
+        with monkeypatch.context() as patches:
+            patches.setattr(Step, "run", run)
+            work()
+
+    (files / "other").mkdir()
+    for n in range(6 * ROWS):
+        cv2.imwrite(str(files / "other" / f"{n}.png"), np.zeros((99, 99), np.uint8))
+    point(".")
+    real_run, pool = Step.run, SimpleNamespace(size=1, submit=submit)
+    dataset = dataset_of(["return cv2.imread(f'{self.root}/link/{i}.png')"], files)
+    expected = three_epochs(corpus.data.DataLoader, dataset)
+    pretend_a_step(monkeypatch)
+    monkeypatch.setattr(ahead, "current_pool", lambda: nullcontext(pool))
+    assert three_epochs(stoker.DataLoader, dataset) == expected
+    assert taken
 
 
 def test_a_missing_file_raises_in_its_own_batch(files, taken, monkeypatch):

@@ -5,6 +5,8 @@ import sys
 import types
 
 import pytest
+import transformers
+from PIL import ImageFile
 
 from tests.datasets.keeping import corpus
 from tests.datasets.keeping.comparing import check, from_cell
@@ -76,6 +78,33 @@ BODIES = {
         "    y = np.frombuffer(head[128:], np.float32).clip(0, 0.5)",
         "    return y, len(head), head if self.epoch > 1 else 0, file.read(i * self.epoch)",
     ],
+    "a read after one at a random place": [
+        "with open(self.path(i, 'two'), 'rb') as file:",
+        "    a = np.fromfile(file, np.uint8, count=9000, offset=random.randrange(9000))",
+        "    return a, np.fromfile(file, np.uint8, count=9000)",
+    ],
+    "a file by keyword": [
+        "with open(self.path(i, 'json')) as file:",
+        "    return json.load(fp=file), file.mode",
+    ],
+    "a slice whose bounds change": [
+        *(PHOTO, "box = torch.tensor([10, 80])", "x = x[box[0] : box[1]]", "box -= 10"),
+        "return x, box",
+    ],
+    "a part that another part holds": [
+        "x, more = torch.load(self.path(i, 'pair.pt'))",
+        *("more['first'] += random.random()", "return x"),
+    ],
+    "a switch of Pillow's": [
+        *("ImageFile.LOAD_TRUNCATED_IMAGES = True", "image = Image.open(self.path(i, 'cut.jpg'))"),
+        *("x = np.array(image)", "ImageFile.LOAD_TRUNCATED_IMAGES = False", "return x, image.info"),
+    ],
+    "info that loading adds": ["return T.RandomRotation(9)(Image.open(self.path(i, 'webp')))"],
+    "a grey image's hue": ["return F.adjust_hue(Image.open(self.path(i, 'png')), 0.1)"],
+    "a TIFF that loading turns": [
+        "image = Image.open(self.path(i, 'turned.tif'))",
+        "return np.array(image), image.size",
+    ],
     "a read-only image": [OPENED, "return F.pad(image.convert('L'), 2, padding_mode='reflect')"],
     "bits": [OPENED, "return ImageOps.expand(image.convert('1'), 2, 1).getpixel((0, 0))"],
     "a read-only array": [
@@ -89,6 +118,16 @@ BODIES = {
             "self.tokenizer.padding_side = 'right'",
             "return tokens['input_ids'], tokens.attention_mask",
         ),
+    ],
+    "a special token that is set twice": [
+        "self.tokenizer.pad_token = '[PAD]'",
+        "tokens = self.tokenizer(f'a cat row {i}', padding='max_length', max_length=9)",
+        *("self.tokenizer.pad_token = '[UNK]'", "return tokens['input_ids'], tokens.input_ids"),
+    ],
+    "a setting that replaces a part of the backend": [
+        "if not hasattr(self, 'llama'): self.llama = llama(self.root)",
+        *("self.llama.add_eos_token = False", "tokens = self.llama(f'a cat row {i}')"),
+        *("self.llama.add_eos_token = True", "return tokens['input_ids'], tokens.attention_mask"),
     ],
     "a tokenizer's backend": [
         "self.tokenizer.backend_tokenizer.no_truncation()",
@@ -104,8 +143,13 @@ FAILING = {
 }
 
 
+def llama(root):
+    return transformers.LlamaTokenizerFast(tokenizer_file=str(root / "tokenizer.json"))
+
+
 def class_of(body):
     names = vars(corpus) | {"Files": corpus.Texts, "contextlib": contextlib, "types": types}
+    names |= {"ImageFile": ImageFile, "llama": llama}
     kind = from_cell(body, names)
     kind.writes = any(word in " ".join(body) for word in ("save", "remove", "'a')"))
     return kind
@@ -119,6 +163,12 @@ def test_bodies(root, name):
 @pytest.mark.parametrize("error", FAILING)
 def test_bodies_that_raise(root, error):
     assert all(error in repr(batch) for batch in check(class_of(FAILING[error]), root)[0])
+
+
+def test_a_chain_goes_on_after_its_relative_path_has_lost_its_meaning(root, monkeypatch):
+    monkeypatch.undo()  # so that only the last value is kept
+    body = ["with contextlib.chdir(self.root): x = np.load(f'{i}.npy')", "x = x - x.mean()"]
+    check(class_of([*body, "x = x * 2", "return x"]), root)
 
 
 class WrittenThroughAMap(corpus.Files):

@@ -16,7 +16,6 @@ ORDERS = [
     lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
     lambda: {"sampler": data.WeightedRandomSampler([1.0] * LENGTH, LENGTH)},
     lambda: {"sampler": data.RandomSampler(range(LENGTH), replacement=True)},
-    lambda: {"sampler": data.SubsetRandomSampler(range(LENGTH))},
 ]
 
 
@@ -51,6 +50,14 @@ def test_the_coming_batches_are_seen(seen, order, size, depth):
 def test_a_users_sampler_is_not_asked_early(seen):
     list(stoker.DataLoader(Noisy(), 16, sampler=list(range(LENGTH))))
     assert seen and not any(seen)
+
+
+def test_a_loop_may_replace_the_indices_of_a_subset_sampler():
+    sampler = data.SubsetRandomSampler(range(100))
+    for number, (rows, _) in enumerate(stoker.DataLoader(Noisy(), 10, sampler=sampler)):
+        assert ((rows >= 100) == (number > 3)).all()
+        if number == 3:
+            sampler.indices = range(100, 200)
 
 
 def test_one_batch_starts_no_thread():

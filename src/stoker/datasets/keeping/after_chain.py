@@ -74,7 +74,9 @@ class AfterChain(NamedTuple):
 
 
 def _may_not_load(known: Known, image: Value, options: list[Any]) -> bool:
-    """Whether torchvision may return an opened image as it is: at its own size, or if grey."""
+    """Whether a call may use an opened image as it is, where a copy would have been loaded."""
+    if known.name in ("affine", "rotate"):  # they copy its `info`, to which loading can add
+        return bool(image.record.facts.get("format") != "JPEG")
     if known.name == "adjust_hue":
         return bool(image.record.facts.get("mode") != "RGB")
     is_resize = known.call.name == "torchvision.transforms.functional:resize"

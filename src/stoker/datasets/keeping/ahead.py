@@ -5,6 +5,7 @@ made again, from the path that this row is likely to read. The results go by the
 guess is only a miss.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +30,11 @@ Scout = Callable[..., list[tuple[Any, list[Any]]]]
 _MOST_BYTES = 256 << 20
 _BYTES_PER_THREAD = 1 << 20  # of a read. Over smaller ones, threads only contend for the GIL.
 _MOST_MISSES = 32
-_NOT_AHEAD = ("h5py:File",)  # an open one would keep the user from writing to it
+# What may run while the loop does anything. A reader that maps its file would kill the process if
+# the loop rewrote that, and scikit-image's `catch_warnings` would mix its filters with the loop's.
+_READERS = {"PIL", "cv2", "io", "librosa", "numpy", "soundfile"}
+_OTHERS = _READERS | {"json", "operator", "scipy", "torch", "torchvision"}
+_MAPPED_SUFFIXES = (".bmp", ".pbm", ".pgm", ".pnm", ".ppm", ".tif", ".tiff")
 
 
 @dataclass(frozen=True)
@@ -96,7 +101,7 @@ class ReadAhead:
             for position, path in enumerate(paths)
         ]
         for _, path, template in sorted(reads, key=lambda read: read[0]):
-            if path is not None and path not in self._tasks:
+            if path and path not in self._tasks and not path.lower().endswith(_MAPPED_SUFFIXES):
                 self._planned.setdefault(path, template)
 
     def take(self, path: str) -> Ready | None:
@@ -116,6 +121,8 @@ class ReadAhead:
         chains = Chains(self._shared, ledger := Ledger(is_ahead=True))
         results: dict[bytes | None, Any] = {}
         try:
+            # Or a `chdir` by the loop could come between the file's version and its content.
+            chains.spelling, path = path, os.path.realpath(path)
             for key, step, *_ in template.steps:
                 if key in results:
                     continue
@@ -125,6 +132,8 @@ class ReadAhead:
                 if type(results[key]) is Container:  # its parts have been taken as well
                     parts = [x.key for x in template.steps if _links_in(x.step.args) == [key]]
                     results.update(zip(parts, results[key].items, strict=True))
+            if not chains.are_files_unchanged():
+                return None
             for value in map(results.get, template.kept):
                 if type(value) is Value and self._shelf is not None and self._shelf.is_open:
                     value.keep()
@@ -156,11 +165,10 @@ def _templates_of(chains: Chains) -> dict[str, _Template]:
     for logged in chains.log:
         key, step, lineage, _ = logged
         links = _links_in((step.args, step.keywords))
-        if step.file:
-            sources = {None if step.known.call.name in _NOT_AHEAD else step.file[0]}
-        else:
-            sources = {paths.get(link) for link in links}
-        if lineage.varies or len(sources) != 1 or (path := sources.pop()) is None:
+        sources = {step.file[0]} if step.file else {paths.get(link) for link in links}
+        package = step.known.call.module.partition(".")[0]
+        is_safe = package in (_READERS if step.file else _OTHERS)
+        if not is_safe or lineage.varies or len(sources) != 1 or (path := sources.pop()) is None:
             needed.update(links)
         elif key not in paths:
             paths[key] = path

@@ -34,7 +34,6 @@ _MOST_STEPS = 32  # in a chain, each of which costs a key
 # On an opened image, these give the same whatever has been drawn since.
 _WITHOUT_OPTIONS = ("copy", "get_dimensions", "get_image_num_channels", "get_image_size")
 _RECIPE = operator.attrgetter("recipe")
-_LOAD = operator.methodcaller("load")
 
 
 class Link(NamedTuple):
@@ -75,6 +74,9 @@ class Chains:
         self.log: list[Logged] = []  # of a trial's steps that were not on the shelf
         self.journal = Journal(ledger)
         self._values: list[weakref.ref[Value]] = []
+        self.spelling: str | None = None  # the row's own for the path, if that is read ahead
+        self._files: list[tuple[str, tuple[int, ...]]] = []  # that were read, with their versions
+        self._has_settled = False
         self._readers = 0
         self._first_draws = self._draws()
 
@@ -101,7 +103,7 @@ class Chains:
             raise NoFastPath("it works on nothing that was read, or reads by what was")
         source = self._source_of(step) if reads else b""
         for parent in parents:
-            source += self._key_of_parent(parent, known)
+            source += self._key_of_parent(parent, known, parent is first)
         if reads:
             self._readers = min(self._readers + 1, _MOST_STEPS)
             lineage = self._shared.lineages.then((site, known.name, self._readers))
@@ -132,9 +134,9 @@ class Chains:
             shared.shelf, shared.open_shelf = shared.open_shelf(), None
         self.ledger.shelf, self.has_read = shared.shelf, True
         if step.known.call.keeps == "text":
-            key = shared.tokenizers.key(args[0])
-            step.as_it_was = partial(shared.tokenizers.as_it_was, args[0], dict(vars(args[0])), key)
-            return key
+            state = shared.tokenizers.state(args[0])
+            step.as_it_was = partial(shared.tokenizers.as_it_was, args[0], state)
+            return state.key
         if step.known.call.name in handles.OPENERS and handles.may_write(args, step.keywords):
             self.settle()
             raise NoFastPath("it opens a file for writing")
@@ -144,8 +146,9 @@ class Chains:
         if path is None or (version := settled_version_of(path)) is None:
             raise NoFastPath("it reads something other than a file that is at rest")
         step.file = path, version
+        self._files.append(step.file)
         self._takes_ready("file", args)
-        return marshal.dumps(step.file, 2)
+        return marshal.dumps((self.spelling or path, version), 2)
 
     def _takes_ready(self, keeps: str | None, args: tuple[Any, ...]) -> bool:
         """Take over what has been read ahead for a reader, and return whether there was any."""
@@ -155,12 +158,12 @@ class Chains:
         self.journal.take_over(ready)
         return True
 
-    def _key_of_parent(self, parent: Value, known: Known) -> bytes:
+    def _key_of_parent(self, parent: Value, known: Known, is_first: bool) -> bytes:
         if type(parent) is not Value or parent.key is None or not parent.is_private:
             raise NoFastPath("its argument is no longer in a chain")
         role, kind = parent.record[:2]
-        if kind in handles.FILES and parent.is_read:
-            raise NoFastPath("the file has been read from")
+        if kind in handles.FILES and (parent.is_read or not is_first):
+            raise NoFastPath("the file has been read from, or is given by keyword")
         if role == HANDLE and known.call.name.startswith("operator:"):
             raise NoFastPath("it is an operator of a handle's")
         # The order of a sum depends on the number of threads.
@@ -170,6 +173,8 @@ class Chains:
         self, step: Step, key: bytes, parents: list[Value], lineage: Lineage, small: bytes
     ) -> Any:
         can_skip = not self.ledger.is_check and all(parent.recipe for parent in parents)
+        if can_skip and parents and self._has_settled:  # a skipped call may need the file again
+            can_skip = self.are_files_unchanged()
         if can_skip and (record := self.journal.find(key)) is not None:
             content = self._skip(step, key, parents, record)
             # Other rows may work on the same file in other ways. But if an earlier pass has not
@@ -192,8 +197,6 @@ class Chains:
         self.was_costly = is_costly = worth.is_costly(step, parents, record)
         if role == SMALL and is_costly:
             self.journal.keep_small(key)
-        for parent in parents:
-            parent.is_read = True
         if role == SMALL:
             return content
         value = self.new_value(record, key, content)
@@ -220,6 +223,7 @@ class Chains:
         step.args = _with_recipes(step.args)
         step.keywords = step.keywords and _with_recipes(step.keywords)
         for parent in parents:
+            parent.is_read = True
             if parent.record.role == HANDLE and record.role not in (HANDLE, SAME):
                 _note_missed(step, parent)
         if record.role == SMALL:
@@ -253,6 +257,7 @@ class Chains:
         for parent in parents:
             if parent.key in self.journal.recent:  # the chain branches here
                 parent.keep()
+            parent.is_read = True
         self.has_missed = True
         return _make_for_real(step, parents)
 
@@ -264,8 +269,12 @@ class Chains:
             pass
         return whole.real()[number]
 
+    def are_files_unchanged(self) -> bool:
+        return all(settled_version_of(path) == version for path, version in self._files)
+
     def settle(self) -> None:
         """Give each value its content, before what could change how it is made."""
+        self._has_settled = True
         values = [value for reference in self._values if (value := reference()) is not None]
         self._values = list(map(weakref.ref, values))
         for value in values:
@@ -288,11 +297,16 @@ def _note_missed(step: Step, handle: Value) -> None:
     if handle.record.kind in handles.FILES:
         handle.missed.append(partial(_read_from, replace(step, args=step.args[1:])))
     elif handles.is_image_file_class(handle.record.kind) and not step.known.name.startswith("get_"):
-        handle.missed.append(_LOAD)
+        handle.missed.append(partial(_load, step.settings))
 
 
 def _read_from(rest: Step, file: Any) -> None:
-    rest.invoke(rest.known.function, (file, *rest.args), rest.keywords)
+    rest.run_late(partial(rest.invoke, rest.known.function, (file, *rest.args), rest.keywords))
+
+
+def _load(settings: keys.Settings, image: Any) -> None:
+    with settings.restored():
+        image.load()
 
 
 def _make_for_real(step: Step, parents: list[Value]) -> tuple[Any, Record | None]:

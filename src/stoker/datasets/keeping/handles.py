@@ -11,6 +11,7 @@ from PIL import ImageFile
 
 # The size and mode of these are final once they are open.
 _IMAGE_FORMATS = {"BMP", "JPEG", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
+_ORIENTATION = 274  # the tag by which loading turns a TIFF
 OPENERS = ("io:open", "h5py:File")
 FILES = (io.BufferedReader, io.TextIOWrapper)
 ENCODING = "transformers.tokenization_utils_base.BatchEncoding"
@@ -24,7 +25,8 @@ def name_of(kind: type) -> str:
 
 
 def is_image_file(value: Any) -> bool:
-    return is_image_file_class(type(value)) and value.format in _IMAGE_FORMATS
+    is_known = is_image_file_class(type(value)) and value.format in _IMAGE_FORMATS
+    return is_known and (value.format != "TIFF" or value.tag_v2.get(_ORIENTATION, 1) == 1)
 
 
 def is_image_file_class(kind: type) -> bool:

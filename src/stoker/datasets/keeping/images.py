@@ -123,7 +123,8 @@ def _resized_crop(
 
 def _adjust(name: str, _: Function, img: Any, factor: Any) -> Any:
     _require(type(factor) in _NUMBERS and (abs(factor) <= 0.5 if name == "hue" else factor >= 0))
-    _require(abs(factor) < 1e6 and (raster := _raster(img)).mode == "RGB")
+    _require(abs(factor) < 1e6 and _is_image(img) and img.mode == "RGB")
+    raster = _raster(img)
     # Pillow starts the others from a new image, which has no `info`.
     return Raster(raster.adjusted(name, factor), raster.info if name == "saturation" else {})
 

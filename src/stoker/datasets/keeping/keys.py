@@ -4,6 +4,8 @@ import enum
 import marshal
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -30,7 +32,24 @@ _QUIET = {"ignore", "warn", "raise"}  # NumPy's other ways with errors call or p
 class Settings(NamedTuple):
     numpy_errors: dict[str, Any]
     dtype: torch.dtype
+    pillows: tuple[Any, Any]  # its limit of pixels, and whether it loads truncated files
     key: bytes  # of these and the others
+
+    @property
+    def is_current(self) -> bool:
+        pillows = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        return (self.numpy_errors, self.pillows) == (np.geterr(), pillows)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Put those of NumPy and Pillow back for a while."""
+        now = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = self.pillows
+        try:
+            with np.errstate(**self.numpy_errors):
+                yield
+        finally:
+            Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = now
 
 
 _last: tuple[tuple[Any, ...], Settings | str] = (
@@ -64,7 +83,7 @@ def _settings_of(
         return "each warning is to be shown or raised"
     if is_in_mode:
         return "torch has a default device or another mode"
-    return Settings(errors, dtype, repr((errors, dtype, limits)).encode())
+    return Settings(errors, dtype, limits, repr((errors, dtype, limits)).encode())
 
 
 def path_of(value: Any) -> str | None:
@@ -122,6 +141,8 @@ def snapshot(value: Any) -> Any:
         return kind([each if type(each) in _ATOMS else snapshot(each) for each in value])
     if kind is dict:
         return {key: snapshot(each) for key, each in value.items()}
+    if kind is slice:  # whose bounds may be tensors
+        return slice(*map(snapshot, (value.start, value.stop, value.step)))
     if kind is np.ndarray:
         return value.copy("K")
     return value.clone() if kind is torch.Tensor else value

@@ -19,6 +19,7 @@ VIEW = 3  # it shares an argument's memory, so it is never kept, but made again
 HANDLE = 4
 TUPLE = 5  # of fresh and small values
 
+_ATOMS = (int, float, str, type(None), np.number)
 _NO_HANDLES = {np.ndarray, torch.Tensor, Image.Image, list, tuple, *FORMS}
 
 
@@ -36,6 +37,8 @@ class Record(NamedTuple):
 
 def record_of(result: Any, arguments: list[Any], small_arguments: list[Any]) -> Record:
     """Describe a result, given what the deferred `arguments` were. Raises `NoFastPath`."""
+    if result is None:
+        raise NoFastPath("it has failed, as `cv2.imread` does in silence, and may not next time")
     for number, argument in enumerate(arguments):
         if result is argument:
             return Record(SAME, base=number)
@@ -51,7 +54,9 @@ def record_of(result: Any, arguments: list[Any], small_arguments: list[Any]) -> 
         for number, part in enumerate(parts):
             if any(_shares_memory(part, each) for each in (*arguments, *parts[:number])):
                 raise NoFastPath("it gives several views")
-        if any(numbers_of(part) is not None or type(part) is Image.Image for part in parts):
+        # Any other part could hold one of the arrays.
+        large = [part for part in parts if not issubclass(type(part), _ATOMS)]
+        if large and all(numbers_of(x) is not None or type(x) is Image.Image for x in large):
             return Record(TUPLE, tuple, length=len(parts))
     elif (record := fresh_record_of(result)) is not None:
         for number, argument in enumerate(arguments):

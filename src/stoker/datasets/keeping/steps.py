@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.datasets.equality import identical
@@ -51,9 +50,9 @@ class Step:
                     "made, after a read had been put off. Pass optimize=False to the loader.",
                     self.file and self.file[0],
                 )
-            if np.geterr() == self.settings.numpy_errors:
+            if self.settings.is_current:
                 return run()
-            with np.errstate(**self.settings.numpy_errors):
+            with self.settings.restored():
                 return run()
 
 
