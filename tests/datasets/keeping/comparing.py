@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 import warnings
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +32,10 @@ def fingerprint(value):
         return type(value), value.stride(), fingerprint(value.numpy())
     if isinstance(value, np.ndarray):
         layout = value.dtype.str, value.shape, value.strides, value.flags.writeable
-        return type(value), *layout, hash(value.tobytes())
+        return type(value), *layout, zlib.crc32(value.tobytes())
     if isinstance(value, Image.Image):
         looks = value.mode, value.size, repr(value.info), value.readonly
-        return type(value), *looks, value.getpalette(), hash(value.tobytes())
+        return type(value), *looks, value.getpalette(), zlib.crc32(value.tobytes())
     if hasattr(value, "keys"):
         return type(value), [(key, fingerprint(value[key])) for key in value]
     if isinstance(value, list | tuple):

@@ -29,6 +29,8 @@ def root(tmp_path_factory):
         Image.fromarray(pixels).save(root / f"{n}.webp")
         Image.fromarray(pixels[..., 0]).save(root / f"{n}.tif")
         Image.fromarray(pixels[..., 0]).save(root / f"{n}.turned.tif", tiffinfo={274: 6})
+        xmp = b'<x tiff:Orientation="6"/>'
+        Image.fromarray(pixels).save(root / f"{n}.xmp.tif", tiffinfo={700: xmp})
         cv2.imwrite(str(root / f"{n}.png"), pixels[..., 0])
         mask = Image.fromarray(pixels[..., 1] // 32)
         mask.putpalette(rng.integers(256, size=24).tolist())
@@ -38,6 +40,8 @@ def root(tmp_path_factory):
         with open(root / f"{n}.two", "wb") as file:
             np.save(file, numbers), np.save(file, numbers + 1)
         np.savez_compressed(root / f"{n}.npz", x=numbers, y=np.asfortranarray(numbers * 2))
+        large = rng.random((300, 256), np.float32)
+        np.savez(root / f"{n}.large.npz", c=large, f=np.asfortranarray(large))
         np.savetxt(root / f"{n}.txt", numbers[:, :16])
         torch.save({"x": torch.from_numpy(numbers), "label": n}, root / f"{n}.pt")
         torch.save((x := torch.from_numpy(numbers), {"first": x[0]}), root / f"{n}.pair.pt")

@@ -1,6 +1,7 @@
 """Bodies that look closely at a value, its aliases or its life, and find PyTorch's."""
 
 import contextlib
+import os
 import sys
 import types
 
@@ -105,6 +106,34 @@ BODIES = {
         "image = Image.open(self.path(i, 'turned.tif'))",
         "return np.array(image), image.size",
     ],
+    "one that its XMP turns": [
+        *("image = Image.open(self.path(i, 'xmp.tif'))", "return np.array(image), image.size")
+    ],
+    "an image that is loaded in some epochs": [
+        "image = Image.open(self.path(i, 'webp'))",
+        *("if (i + self.epoch) % 2: np.array(image)", "return image.rotate(10)"),
+    ],
+    "a temporary that owns no memory": [
+        *("both = np.load(self.path(i, 'large.npz'))", "return both['f'] * both['c']")
+    ],
+    "a broadcast argument": [NUMBERS, "return x * np.broadcast_to(np.arange(64.0), (2, 1, 64))"],
+    "a twin of a dtype": [NUMBERS, "return x.astype(np.longlong).sum(0).dtype.char"],
+    "recorded warnings": [
+        *(NUMBERS, "with warnings.catch_warnings(record=True, action='default') as found:"),
+        *("    np.log(x - 1)", "return len(found)"),
+    ],
+    "a helper that removes a file in the last epoch": [
+        *(OPENED, "rgb = image.convert('RGB')", "remove_late(self, i)", "return rgb, image.info")
+    ],
+    "the line of a call in a chain": [
+        *(NUMBERS, "try: (x", "    .astype('f8')", "    .reshape(7, 7))"),
+        "except ValueError as error: return error.__traceback__.tb_lineno",
+    ],
+    "a manager with class methods": [NUMBERS, "with Quiet(): return x"],
+    "an encoding that changes in a loop over it": [
+        *("tokens, found = self.tokenizer(f'a cat row {i}'), {}", "for k, v in tokens.items():"),
+        *("    tokens['attention_mask'], found[k] = [0], v", "return found"),
+    ],
     "a read-only image": [OPENED, "return F.pad(image.convert('L'), 2, padding_mode='reflect')"],
     "bits": [OPENED, "return ImageOps.expand(image.convert('1'), 2, 1).getpixel((0, 0))"],
     "a read-only array": [
@@ -147,9 +176,24 @@ def llama(root):
     return transformers.LlamaTokenizerFast(tokenizer_file=str(root / "tokenizer.json"))
 
 
+def remove_late(dataset, row):
+    if dataset.epoch == 3:
+        os.remove(dataset.path(row, "jpg"))
+
+
+class Quiet:
+    __enter__ = __exit__ = classmethod(lambda *_: None)
+
+
+def depth_of(image, left):
+    return left and 1 + depth_of(image, left - 1)
+
+
 def class_of(body):
     names = vars(corpus) | {"Files": corpus.Texts, "contextlib": contextlib, "types": types}
-    names |= {"ImageFile": ImageFile, "llama": llama}
+    names |= {x.__name__: x for x in (llama, remove_late, Quiet, depth_of)} | {
+        "ImageFile": ImageFile
+    }
     kind = from_cell(body, names)
     kind.writes = any(word in " ".join(body) for word in ("save", "remove", "'a')"))
     return kind
@@ -169,6 +213,12 @@ def test_a_chain_goes_on_after_its_relative_path_has_lost_its_meaning(root, monk
     monkeypatch.undo()  # so that only the last value is kept
     body = ["with contextlib.chdir(self.root): x = np.load(f'{i}.npy')", "x = x - x.mean()"]
     check(class_of([*body, "x = x * 2", "return x"]), root)
+
+
+@pytest.mark.alone
+def test_a_deep_recursion_does_not_overflow_the_stack(root):
+    sys.setrecursionlimit(10**6)
+    check(class_of([PHOTO, "return depth_of(x, 50_000)"]), root)
 
 
 class WrittenThroughAMap(corpus.Files):

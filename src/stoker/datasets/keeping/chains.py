@@ -67,7 +67,7 @@ class Chains:
 
     def __init__(self, shared: Shared, ledger: Ledger, is_trial: bool = False) -> None:
         self._shared, self.ledger, self._is_trial = shared, ledger, is_trial
-        self.is_on, self.has_read = True, False
+        self.is_on, self.has_read, self.records_warnings = True, False, False
         self.was_costly = False  # whether the last call's result is worth keeping
         self.private_draws = 0  # from generators that are not the global ones
         self.has_missed = self.wants_trial = False
@@ -94,6 +94,8 @@ class Chains:
                 raise NoFastPath("it follows a random draw")
         if not self.is_on and first is None and not self._takes_ready(keeps, args):
             raise NoFastPath("this pass keeps nothing")
+        if self.records_warnings:
+            raise NoFastPath("the code records its warnings")
         if len(args) > known.call.arguments:
             raise NoFastPath("it may work in place")
         step = Step(known, args, keywords, invoke, keys.current_settings())
@@ -166,6 +168,8 @@ class Chains:
             raise NoFastPath("the file has been read from, or is given by keyword")
         if role == HANDLE and known.call.name.startswith("operator:"):
             raise NoFastPath("it is an operator of a handle's")
+        if role == HANDLE and parent.is_read and handles.is_image_file_class(kind):
+            return parent.key + b"loaded;"  # which can add to its `info`
         # The order of a sum depends on the number of threads.
         return parent.key + b"%d;" % torch.get_num_threads() if kind is torch.Tensor else parent.key
 

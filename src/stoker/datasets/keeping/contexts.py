@@ -1,6 +1,7 @@
 """What a `with` statement does in rewritten code."""
 
 import operator
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,11 +50,13 @@ class _Settling:
 
     def __enter__(self) -> Any:
         self.chains.settle()
-        return type(self.manager).__enter__(self.manager)
+        if type(self.manager) is warnings.catch_warnings and vars(self.manager).get("_record"):
+            self.chains.records_warnings = True
+        return self.manager.__enter__()
 
     def __exit__(self, *error: object) -> Any:
         try:
             self.chains.settle()
         finally:
-            is_handled = type(self.manager).__exit__(self.manager, *error)
+            is_handled = self.manager.__exit__(*error)
         return is_handled

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stoker.datasets.keeping import deferred
+from stoker.datasets.keeping.known import BARRIERS
 from stoker.datasets.keeping.rewriting import SITES, rewrite
 from stoker.usercode.bytecode import names_in
 from stoker.usercode.source import SourceCode, source_of
@@ -35,6 +36,8 @@ class Copy:
 
     def __init__(self, source: SourceCode, make_site: Callable[[SourceCode, int, Usage], Any]):
         self.source, self.usage, self.calls = source, Usage(), 0
+        # A helper that writes files only now and then must still be seen to.
+        self.usage.uses += not BARRIERS.isdisjoint(names_in(source.code))
         self.sites = Sites()
         self._cell = types.CellType(self.sites)
         self._code: types.CodeType | None = None

@@ -11,7 +11,7 @@ from PIL import ImageFile
 
 # The size and mode of these are final once they are open.
 _IMAGE_FORMATS = {"BMP", "JPEG", "MPO", "PNG", "PPM", "TIFF", "WEBP"}
-_ORIENTATION = 274  # the tag by which loading turns a TIFF
+_ORIENTATION = 274  # TIFF's tag
 OPENERS = ("io:open", "h5py:File")
 FILES = (io.BufferedReader, io.TextIOWrapper)
 ENCODING = "transformers.tokenization_utils_base.BatchEncoding"
@@ -26,7 +26,11 @@ def name_of(kind: type) -> str:
 
 def is_image_file(value: Any) -> bool:
     is_known = is_image_file_class(type(value)) and value.format in _IMAGE_FORMATS
-    return is_known and (value.format != "TIFF" or value.tag_v2.get(_ORIENTATION, 1) == 1)
+    return is_known and not (value.format == "TIFF" and _is_turned_by_loading(value))
+
+
+def _is_turned_by_loading(tiff: Any) -> bool:
+    return tiff.tag_v2.get(_ORIENTATION, 1) != 1 or "Orientation" in repr(tiff.info.get("xmp"))
 
 
 def is_image_file_class(kind: type) -> bool:

@@ -122,8 +122,15 @@ def _plain(value: Any, deferred: list[Any]) -> Any:
     if kind is torch.Tensor and (array := numbers_of(value)) is not None:
         return "tensor", _plain(array, deferred)
     if kind is np.ndarray or (issubclass(kind, np.generic) and kind.__module__ == "numpy"):
-        if value.nbytes < SMALL_BYTES and value.dtype.kind in "biufcU":
-            return kind.__name__, value.dtype.str, value.shape, value.strides, value.tobytes()
+        # A snapshot of one that is not contiguous would have other strides.
+        if value.nbytes < SMALL_BYTES and value.dtype.kind in "biufcU" and value.flags.forc:
+            return (
+                kind.__name__,
+                value.dtype.str + value.dtype.char,
+                value.shape,
+                value.strides,
+                value.tobytes(),
+            )
     elif kind is type and value.__module__ in ("builtins", "numpy"):
         return "type", value.__module__, value.__name__
     elif issubclass(kind, np.dtype | torch.dtype | torch.device | enum.Enum):

@@ -24,6 +24,10 @@ for _call in CALLS:
 _DATA = {np.ndarray, torch.Tensor, list, dict, str}  # whose bound methods no line names
 NAMES = frozenset(_LINES)
 READERS = frozenset(call.path[-1] for call in CALLS if call.keeps == "file")
+# The names that may stand for a change to a file, without those that mostly stand for other things
+BARRIERS = frozenset(call.path[-1] for call in CALLS if call.keeps == "barrier") - {
+    *("call", "copy", "replace", "run")
+}
 
 
 @dataclass(frozen=True)

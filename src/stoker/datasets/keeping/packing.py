@@ -84,7 +84,8 @@ def pack_small(value: Any) -> Any:
     array = numbers_of(value)
     if array is not None and array.flags.writeable and array.size:
         if np.empty(array.shape, array.dtype).strides == array.strides:
-            return type(value) is torch.Tensor, array.dtype.str, array.shape, array.tobytes()
+            dtype = array.dtype.byteorder + array.dtype.char
+            return type(value) is torch.Tensor, dtype, array.shape, array.tobytes()
     (packed := Packed(value)).write(target := np.zeros(packed.size, np.uint8))
     return target.tobytes()
 
@@ -129,7 +130,7 @@ class _Pickler(pickle.Pickler):
                     raise NoFastPath("it is a part of a larger tensor")
                 return _tensor, (_span(array), value.dtype, array.shape, value.stride())
             layout = array.dtype, array.shape, array.strides, array.flags.writeable
-            return _array, (_span(array), *layout)
+            return _array, (_span(array), *layout, array.flags.owndata)
         if kind is Image.Image and value.mode not in ("1", "PA"):
             colours = value.palette and (
                 value.palette.mode,
@@ -157,7 +158,9 @@ def _span(array: Array) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(flat.view(np.uint8).data)
 
 
-def _array(data: Any, dtype: Any, shape: Any, strides: Any, is_writeable: bool) -> Array:
+def _array(
+    data: Any, dtype: Any, shape: Any, strides: Any, is_writeable: bool, is_owner: bool
+) -> Array:
     view: Array = np.ndarray(shape, dtype, data if is_writeable else bytes(data), 0, strides)
     if not is_writeable:  # for good, as an array of a PIL image is
         return view
@@ -166,7 +169,7 @@ def _array(data: Any, dtype: Any, shape: Any, strides: Any, is_writeable: bool) 
         or (array := view.copy("K")).strides != strides
     ):
         array = np.ndarray(shape, dtype, np.frombuffer(data, np.uint8).copy(), 0, strides)
-    return array
+    return array if is_owner else array[...]  # NumPy reuses only an owner: see `operators.py`
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: Any, strides: Any) -> torch.Tensor:

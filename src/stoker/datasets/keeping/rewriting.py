@@ -212,7 +212,12 @@ class _Rewriter:
                 self._deferring.add(node)
             return node
         new = self._expression(node)
-        return self._with_eager_parts(node) if new is None else ast.copy_location(new, node)
+        if new is None:
+            return self._with_eager_parts(node)  # type: ignore[no-any-return]
+        ast.copy_location(new, node)
+        if (line := _line_of(node)) != node.lineno:
+            new.lineno, new.col_offset = line, 0
+        return new
 
     def _expression(self, node: ast.expr) -> ast.expr | None:
         new: Any = copy.copy(node)
@@ -319,7 +324,7 @@ class _Rewriter:
     def _site(self, node: Any, method: str, *args: ast.expr, line: int = 0) -> ast.expr | None:
         if not self._is_wanted(node):
             return None
-        self.lines[number := self._numbers[node]] = line or node.lineno
+        self.lines[number := self._numbers[node]] = line or _line_of(node)
         site = ast.Subscript(_loaded(SITES), ast.Constant(number), ast.Load())
         self._deferring.add(call := ast.Call(ast.Attribute(site, method, ast.Load()), [*args], []))
         return call
@@ -350,6 +355,12 @@ def _shared_names(definition: Definition) -> set[str]:
                 inside -= set(ast.walk(node.generators[0].iter))
             names.update(each.id for each in inside if isinstance(each, ast.Name))
     return names
+
+
+def _line_of(node: Any) -> int:
+    """Python puts a method's call on the line of its name, in a chain over several lines."""
+    is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+    return int(node.func.end_lineno if is_method else node.lineno)
 
 
 def _loaded(name: str) -> ast.Name:

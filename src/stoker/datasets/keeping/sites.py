@@ -45,6 +45,7 @@ _GENERATORS = {np.random.Generator, np.random.RandomState, random.Random}
 _PYTHONS, _NUMPYS = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
 _INVOKE = (lambda function, args, keywords: function(*args, **keywords)).__code__
 _LONG = 64  # a list of more items is one of numbers or words
+_MOST_CALLS = 1024  # of copies in a row. Each uses the C stack, which a recursion could overflow.
 _PRICE_OF_SITE = 1.0  # microseconds
 
 
@@ -56,6 +57,7 @@ class Row:
     functions: KnownFunctions
     chains: Chains
     saved: float = 0.0  # roughly, in microseconds, by stand-ins and less the price of the sites
+    calls: int = 0  # of copies
     is_timed: bool = False
     timed: "Site | None" = None
     since: float = 0.0
@@ -125,7 +127,9 @@ class Site:
                     self._count(True)
                     return found
             elif kind is _FUNCTION and (copy := row.copies.find(inner)) is not None:
-                if (has_deferred or copy.is_of_use) and (rewritten := copy.of(inner, row.is_timed)):
+                is_wanted = (has_deferred or copy.is_of_use) and row.calls < _MOST_CALLS
+                if is_wanted and (rewritten := copy.of(inner, row.is_timed)):
+                    row.calls += 1
                     self._count(has_deferred or copy.usage.uses > 0)
                     return partial(rewritten, *bound, *args, **keywords)
             elif has_deferred and not keywords and (found := _look_at(inner, args)):
@@ -196,8 +200,12 @@ class Site:
             elif name == "close" and not args and not keywords and contexts.can_close(owner):
                 return partial(owner.close, operator.methodcaller("close"))
             elif name == "items" and not args and "<keys>" in owner.record.facts:
-                return partial(Items, owner, lambda key: self.operate("getitem", owner, key)())
+                return partial(Items, owner, partial(self._item, row, owner))
         return self.call(getattr(real(owner), name), *args, **keywords)
+
+    def _item(self, row: Row, owner: Value, key: str) -> Any:
+        """A generator may ask for it after its row."""
+        return self.operate("getitem", owner, key)() if current.row is row else owner.real()[key]
 
     def operate(self, name: str, /, *operands: Any) -> Outcome:
         """An operator, by its name in the module `operator`."""

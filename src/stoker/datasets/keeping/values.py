@@ -277,6 +277,6 @@ class Items(Deferred):
     def real_members(self) -> Any:
         if self._handle.is_handed:
             return self.real()
-        return [(name, real(self._get(name))) for name in self._handle.record.facts["<keys>"]]
+        return ((name, real(self._get(name))) for name in self._handle.record.facts["<keys>"])
 
     members = real_members
