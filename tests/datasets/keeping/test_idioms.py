@@ -50,6 +50,11 @@ def outcome(function, rows):
     return result, result.stride()
 
 
+def test_a_dtype_that_a_reader_has_built_is_as_good_as_numpys_own():
+    rows = list(numbers(2, 600, dtype="f4").view(np.dtype("f4").newbyteorder("<")))
+    same(idioms._stacked(rows).call(), convert(rows))
+
+
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u2", "i4", "i8", "u8", "f2", "f4", "f8", "c8"])
 def test_types(dtype):
     rows = list(numbers(2, 600, dtype=dtype))

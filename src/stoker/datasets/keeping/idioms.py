@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.datasets.keeping.packing import numbers_of
 from stoker.errors import NoFastPath
 
 _LEAST_NUMBERS = 128  # for fewer, torch itself is as quick
@@ -60,13 +61,20 @@ def _of_type(dtype: torch.dtype, function: Any, data: Any) -> Quicker:
 
 def _stacked(rows: Any) -> Quicker:
     first = rows[0]
-    is_plain = first.dtype.isbuiltin == 1 and first.dtype.char in "?bBhilefd"
+    is_plain = first.dtype.isnative and first.dtype.char in "?bBhilefd"
     if not is_plain or not first.ndim or first.size * len(rows) < _LEAST_IN_ARRAYS:
         raise NoFastPath
     for row in rows:
         if type(row) is not np.ndarray or (row.dtype, row.shape) != (first.dtype, first.shape):
             raise NoFastPath
-    return Quicker(lambda: torch.from_numpy(np.array(rows)).clone(), first.size * len(rows) / 25)
+
+    def stack() -> torch.Tensor:
+        dtype = torch.from_numpy(np.empty(0, first.dtype.char)).dtype
+        out = torch.empty((len(rows), *first.shape), dtype=dtype)
+        np.stack(rows, out=numbers_of(out))
+        return out
+
+    return Quicker(stack, first.size * len(rows) / 25)
 
 
 def _shuffle(function: Any, generator: Any, x: Any) -> Quicker:
