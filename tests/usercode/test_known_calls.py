@@ -10,6 +10,8 @@ from stoker.usercode.lookup import objects_of
 
 def test_each_line_stands_for_something():
     for call in CALLS:
+        if call.path[-1] == "encode_plus":  # which transformers has only before version 5
+            continue
         with suppress(ModuleNotFoundError):  # optional, or of another version of Python
             importlib.import_module(call.module)
             assert list(objects_of([call])), call.name

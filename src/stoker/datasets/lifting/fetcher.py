@@ -93,12 +93,12 @@ class LiftingFetcher(PlainFetcher):
             experience.may_read = warm_up(self.dataset, self.options.collate_fn, experience.copies)
 
     def preview(self, jobs: Iterator[Job], filling: Filling) -> Iterator[Job]:
+        self._readers.ahead.filling = filling
+        self._rehearsals = Rehearsals(self._readers, self.options.seeds_global_generators)
         # The first job is taken by itself, so that `next(iter(loader))` pays for no more.
         if (first := next(jobs, None)) is None:
             return
         yield first
-        self._readers.ahead.filling = filling
-        self._rehearsals = Rehearsals(self._readers, self.options.seeds_global_generators)
         coming, depth = self._coming, max(2, math.ceil(_ROWS_AHEAD / len(first.index)))
         coming.extend(islice(jobs, depth))
         try:
