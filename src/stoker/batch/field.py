@@ -21,6 +21,7 @@ class Decoding:
 
     medium: str | None = None
     options: Mapping[str, object] = field(default_factory=dict)
+    first_shape: tuple[int, ...] = field(default=(), compare=False)  # by which sizes are estimated
 
 
 @dataclass(frozen=True, eq=False)

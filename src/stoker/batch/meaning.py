@@ -60,6 +60,7 @@ class Meaning:
     ordered: bool = False  # whether a higher code means more
     units: str | None = None
     calendar: str | None = None  # for units such as "days since 2000-01-01"
+    rate: int | None = None  # the samples a second at which a sound was decoded
     packing: str | None = None  # a scale and an offset that have not been applied
     dimensions: tuple[Dimension, ...] = ()  # one for each axis of a row, or none
     row_dimension: str | None = None  # the name of the stored axis along which rows lie

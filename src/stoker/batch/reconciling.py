@@ -37,6 +37,7 @@ def reconcile(
     reconcile_member = partial(reconcile, paths=paths, name_of=name_of, keep_first=keep_first)
     try:
         _check_packing(fields)
+        _check_rates(fields)
         found = with_one_numbering(found, keep_first)
         found = with_one_unit(found, keep_first)
         found = with_one_layout(found)
@@ -66,6 +67,14 @@ def _check_packing(fields: Sequence[Field]) -> None:
             ours, theirs = (each.packing or "no scale_factor" for each in (field, fields[0]))
             remedy = "Pass unpack=True to apply them, or unpack=False for the stored numbers."
             raise Mismatch(number, ours, 0, theirs, remedy)
+
+
+def _check_rates(fields: Sequence[Field]) -> None:
+    rates = [(number, field.rate) for number, field in enumerate(fields) if field.rate]
+    for number, rate in rates:
+        if rate != rates[0][1]:
+            remedy = "Pass one rate= to stoker.open or .decode for all of them."
+            raise Mismatch(number, f"{rate:,} Hz", rates[0][0], f"{rates[0][1]:,} Hz", remedy)
 
 
 def _with_members(

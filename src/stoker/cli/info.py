@@ -42,7 +42,8 @@ def run(options: Namespace) -> Outcome:
         "open": call,
     }
     return Outcome(
-        values, [*_listing(stored), *explanation, *contents.describe(counts), "", f"table = {call}"]
+        values,
+        [*_listing(stored), *explanation, *contents.describe(counts, table), "", f"table = {call}"],
     )
 
 

@@ -26,10 +26,15 @@ _SIGNATURES = {
 _MAX_WINDOW_LOG = 31  # a decoder may take 2**31 bytes for its window
 
 
+def codec_in(head: bytes) -> str | None:
+    """Return the codec of the bytes that start so, or None if they are not compressed."""
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, head)), None)
+
+
 def codec_of(source: File) -> str | None:
     """Detect the codec from a file's first bytes. Return None if the file is not compressed."""
     head, path = source.head(10), source.path
-    codec = next((name for name, start in _SIGNATURES.items() if re.match(start, head)), None)
+    codec = codec_in(head)
     if codec is None and len(head) < 10 and path.endswith((".gz", ".bz2", ".xz", ".zst", ".tgz")):
         raise _damaged(path, "it is too short to be an archive")
     return codec
@@ -53,7 +58,7 @@ def pieces(source: File, limited: bool = False) -> Generator[bytes, None, None]:
 def _decompressed(file: IO[bytes], codec: str | None, path: str) -> Iterator[bytes]:
     if codec is None:
         return iter(lambda: file.read(PIECE), b"")
-    return _bzip2_pieces(file, path) if codec == "bz2" else _in_order(file, codec, path)
+    return _bzip2_pieces(file, path) if codec == "bz2" else in_order(file, codec, path)
 
 
 def _bzip2_pieces(file: IO[bytes], path: str) -> Iterator[bytes]:
@@ -66,10 +71,10 @@ def _bzip2_pieces(file: IO[bytes], path: str) -> Iterator[bytes]:
     # libbz2 tells padding and old kinds of streams from damage. It gives out bytes before it has
     # checked them, so it goes through the whole file first.
     file.seek(0)
-    for _ in _in_order(file, "bz2", path):
+    for _ in in_order(file, "bz2", path):
         pass
     file.seek(0)
-    for piece in _in_order(file, "bz2", path):
+    for piece in in_order(file, "bz2", path):
         yield piece[done:]
         done = max(done - len(piece), 0)
 
@@ -98,18 +103,18 @@ class _PieceReader(io.RawIOBase):
         return count
 
 
-def _in_order(file: IO[bytes], codec: str, path: str) -> Iterator[bytes]:
+def in_order(file: IO[bytes], codec: str, path: str, piece_size: int = PIECE) -> Iterator[bytes]:
     """Decompress the streams of a file one after the other, on this thread."""
     data = b""
-    while data or (data := file.read(PIECE >> 2)):
+    while data or (data := file.read(piece_size >> 2)):
         if not (data := data.lstrip(b"\0")):  # padding between streams
             continue
         decoder = _new_decoder(codec)
         while not decoder.eof:
             check_stopped()
-            out_of_input = decoder.needs_input and not (data := data or file.read(PIECE >> 2))
+            out_of_input = decoder.needs_input and not (data := data or file.read(piece_size >> 2))
             try:
-                piece, data = decoder.decompress(data, PIECE), b""
+                piece, data = decoder.decompress(data, piece_size), b""
             except Exception as error:  # each library has its own
                 raise _damaged(path, f"{codec}: {error}") from error
             if out_of_input and not piece and not decoder.eof:

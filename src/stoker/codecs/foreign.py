@@ -34,11 +34,6 @@ _FORMATS = {
     rb"GRIB...[\x01\x02]": "a GRIB file. Convert it to netCDF-4 or Zarr, as xarray does.",
     rb"SIMPLE  = ": "a FITS file. " + _CONVERT.format("astropy"),
     rb".{128}DICM": "a DICOM file. " + _CONVERT.format("pydicom"),
-    rb"(RIFF|RIFX|RF64)....WAVE|fLaC[\0\x80]|OggS\0|ID3[\x02-\x04]\0|FORM....AIF[FC]|caff\0\x01"
-    rb"|\.snd\0|NIST_1A\n": "an audio file. " + _LOAD.format("soundfile"),
-    rb"....ftyp(mp4|iso|qt  |M4[AV]|avc1|3gp)|RIFF....AVI |\x1aE\xdf\xa3": "a video or audio file. "
-    + _LOAD.format("PyAV"),
-    rb".{344}n[+i]1\0|....n[+i]2\0\r\n": "a NIfTI volume. " + _LOAD.format("nibabel"),
     rb"NRRD000|ObjectType = Image": "an NRRD or MetaImage volume. " + _LOAD.format("SimpleITK"),
     rb"%PDF-": "a PDF document. Extract its text or images first.",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Extract it first.",

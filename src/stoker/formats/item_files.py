@@ -6,8 +6,9 @@ import numpy as np
 
 from stoker.arrays import Ints
 from stoker.batch.box import Wanted
-from stoker.batch.field import INDEX, TEXT, Decoding
+from stoker.batch.field import INDEX, TEXT, Decoding, Field
 from stoker.batch.values import Batch, FilePaths, take
+from stoker.formats import registry
 from stoker.formats.folders.class_folders import labels_of
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
@@ -18,39 +19,35 @@ from stoker.storage.paths import Paths
 
 def open_source(paths: Paths, options: Options) -> Source:
     medium = options.format
-    labels = None if options.fields == (medium,) else labels_of(paths, options)
-    source = ItemFiles(paths, medium, *labels or ())
-    picked = options.pick(source.fields, options.folder)
-    source.fields = {name: source.fields[name] for name in picked}
-    return source
+    name, *attributes = registry.named(medium).fields
+    fields = {name: replace(TEXT, decoding=Decoding(medium))}
+    for attribute in (each for each in attributes if each in (options.fields or ())):
+        fields[attribute] = replace(TEXT, decoding=Decoding(medium, {"attribute": attribute[1:]}))
+    needs_labels = options.fields is None or not set(options.fields) <= fields.keys()
+    if labels := labels_of(paths, options) if needs_labels else None:
+        fields["label"] = replace(INDEX, names=labels.names, is_label=True)
+    picked = {name: fields[name] for name in options.pick(fields, options.folder)}
+    return ItemFiles(paths, picked, labels.codes if labels else None)
 
 
 class ItemFiles(Source):
-    """A row for each file. The field that is named after the `medium` holds the files' paths."""
+    """A row for each file. The fields that are to be decoded hold the files' paths."""
 
-    def __init__(
-        self,
-        paths: Paths,
-        medium: str,
-        labels: Ints | None = None,
-        classes: list[str] | None = None,
-    ) -> None:
-        self._paths, self._medium, self._labels = paths, medium, labels
+    def __init__(self, paths: Paths, fields: dict[str, Field], labels: Ints | None) -> None:
+        self._paths, self.fields, self._labels = paths, fields, labels
         self.segments = Segments(paths, np.arange(len(paths) + 1))
-        self.fields = {medium: replace(TEXT, decoding=Decoding(medium))}
-        if labels is not None:
-            self.fields["label"] = replace(INDEX, names=classes, is_label=True)
 
     def explain(self, name: str) -> str:
-        return "a file a row" if name == self._medium else "numbered class folders"
+        return "numbered class folders" if name == "label" else "a file a row"
 
     def contents(self) -> list[object]:
         return [self._labels, *map(File, self._paths)]
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         batch: Batch = {}
-        if "label" in wanted and self._labels is not None:
-            batch["label"] = wanted["label"].cut(self._labels[rows])
-        if self._medium in wanted:
-            batch[self._medium] = take(FilePaths(self._paths.text, self._paths.starts), rows)
+        for name, box in wanted.items():
+            if name == "label" and self._labels is not None:
+                batch[name] = box.cut(self._labels[rows])
+            else:
+                batch[name] = take(FilePaths(self._paths.text, self._paths.starts), rows)
         return batch

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
-import numpy as np
-
-from stoker.arrays import Array
 from stoker.codecs.foreign import refuse_zip
 from stoker.errors import DataError, listing
 from stoker.storage.files import File, RemoteFile
@@ -49,7 +46,8 @@ class Format:
     has_groups: bool = False
     minor: bool = False
     decompresses: bool = False
-    recognizes: Callable[[Array], bool] | None = None  # a medium's test of a file's first bytes
+    recognizes: Callable[[File], bool] | None = None  # a medium's test of a file's content
+    fields: tuple[str, ...] = ()  # a medium's field, and then its attributes
 
     @property
     def is_medium(self) -> bool:
@@ -161,9 +159,8 @@ def of_path(path: str) -> Format:
         return form
     if head[4:10] == b'\0\0\0\0{"':  # the length of a header, and its start
         return FORMATS["safetensors"]
-    start = np.frombuffer(file.head(1 << 20), np.uint8)
     for form in FORMATS.values():
-        if form.recognizes and form.recognizes(start):
+        if form.recognizes and form.recognizes(file):
             return form
     refuse_zip(file)
     raise DataError(

@@ -9,6 +9,6 @@ from typing import TYPE_CHECKING
 from stoker.importing import lazy_submodules
 
 if TYPE_CHECKING:
-    from stoker.kernels import image, io, mixing, shuffle, text  # noqa: F401
+    from stoker.kernels import audio, image, io, mixing, shuffle, text  # noqa: F401
 else:
     __getattr__ = lazy_submodules(__name__)

@@ -50,35 +50,41 @@ def grouping_for(config: LoaderConfig) -> LengthGrouping:
     return grouping
 
 
-def _before_padding(step: Step, name: str, must_hold: bool) -> tuple[Ints, int]:
+def _before_padding(
+    step: Step, name: str, must_hold: bool, axis: int | None = None
+) -> tuple[Ints, int]:
     """Returns a field's lengths before it is padded, and the multiple that padding rounds up to.
 
-    With `must_hold`, lengths that may change from one epoch to the next are refused.
+    With `must_hold`, lengths that may change from one epoch to the next are refused. The length is
+    that of the padded `axis`, or else that of the first axis, or of time in a sound.
     """
     if isinstance(step, Pad) and (padded := step.padded_field(name)):
-        lengths, _ = _before_padding(step.inputs[0], padded, must_hold and not step.length)
+        holds = must_hold and not step.length
+        lengths, _ = _before_padding(step.inputs[0], padded, holds, step.axes[padded])
         if step.length:  # which is the one multiple of itself that any row is rounded up to
             return np.minimum(lengths, step.length), step.length
         return lengths, step.multiple
     padding = [inner for inner in step.inputs if any(isinstance(s, Pad) for s in inner.walk())]
     if padding and isinstance(step, Subset):
-        lengths, multiple = _before_padding(padding[0], name, must_hold)
+        lengths, multiple = _before_padding(padding[0], name, must_hold, axis)
         return lengths[ints(step.rows)], multiple
     if step.is_rowwise and not isinstance(step, Mix):
         for inner, old in step.fields_behind(name):
             if inner in padding:
-                return _before_padding(inner, old, must_hold)
+                return _before_padding(inner, old, must_hold, axis)
     field = step.schema.field(name)
     if not field.shape and field.dtype.kind in "iuf":
         return _whole_lengths(Table(step)[name][:], name, must_hold), 1
-    if field.stacked and field.ragged:
+    if field.stacked and field.ragged and (step.schema.pads_to_longest or not field.decoding):
         raise ValueError(f"by_length cannot see the lengths of {name!r}: make .pad the last step")
     if must_hold and step.schema.random and step.schema.python:
         raise ValueError(
             f"{step.schema.random} may change the lengths of {name!r}, and break max_tokens. Put "
             "it after .pad."
         )
-    return read_lengths(step, [name])[name], 1
+    if axis is None:
+        axis = field.shape.index(None) if field.ragged and field.decoding else 0
+    return read_lengths(step, [name], axis)[name], 1
 
 
 def _of_samples(dataset: Any, key: Any, must_hold: bool) -> Ints:

@@ -14,8 +14,9 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
 from stoker.batch.keys import key_of
-from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, merge, take
+from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, take
 from stoker.errors import BadItem, DataError, shown
+from stoker.media.item import REPLACE_IT, Item
 from stoker.runtime import machine
 from stoker.storage import small_files
 from stoker.storage.files import File
@@ -36,7 +37,7 @@ def bytes_of(item: Any) -> Any:
         return item
     if isinstance(item, np.ndarray | np.void) and item.dtype.kind in "uV" and item.ndim <= 1:
         return item.tobytes()
-    remedy = "Replace or remove it, or pass on_error='replace' to the loader."
+    remedy = REPLACE_IT
     if isinstance(item, str | dict):
         remedy = "If it names a file, call .decode(field, root=...) first."
     raise BadItem(f"expected an encoded file, found {item!r:.60}. {remedy}")
@@ -73,7 +74,7 @@ class EncodedItems:
         return absolute(self._paths()[position]) if self.is_file[position] else None
 
     def take(self, positions: Ints) -> "EncodedItems":
-        if len(positions) == len(self):
+        if len(positions) == len(self) and (positions == np.arange(len(self))).all():
             return self
         blobs = take(self.blobs, positions)
         assert isinstance(blobs, Blobs)
@@ -96,6 +97,10 @@ class EncodedItems:
         """Return a key of two words for each item, which changes when it or `recipe` does."""
         keys = np.empty((len(self), 2), np.int64)
         kernels.io.item_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
+        return self.with_recipe(keys, recipe)
+
+    @staticmethod
+    def with_recipe(keys: Ints, recipe: str) -> Ints:
         return keys ^ key_of(recipe).astype(np.int64)
 
     def lasting_keys(self) -> Ints:
@@ -105,28 +110,54 @@ class EncodedItems:
             return self.keys(versions)
         return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)
 
-    def read_first(self) -> Array:
-        """Return the bytes of the first item, or raise `BadItem`."""
+    def item(self, number: int, versions: Ints, keys: Ints, data: Array | None = None) -> Item:
+        """Return one item, with its file's `data` if that has been read."""
+        key, blob = keys[number].tobytes(), self.blobs[number : number + 1].values
+        if not self.is_file[number]:
+            return Item(key, len(blob), None, blob)
+        path, size = os.fsdecode(blob[:-1].tobytes()), int(versions[number, 0])
+        return Item(key, size if size >= 0 else File(path).size, path, data)
+
+    def first(self) -> Item:
         first = self.take(ints([0]))
-        return each_file(first.read(first.versions()))[0]
+        return first.item(0, versions := first.versions(), first.keys(versions))
+
+    def sizes(self, versions: Ints) -> Ints:
+        """Return the bytes of each item, or raise `BadItem` for a missing file."""
+        sizes = np.where(self.is_file, versions[:, 0], self.blobs.lengths)
+        for number in np.flatnonzero(sizes < 0).tolist():
+            with blaming(number):
+                sizes[number] = File(self._paths()[number]).size  # which says why it is not found
+        return sizes
 
     def read(self, versions: Ints) -> Blobs:
         """Return the bytes of all items, or raise `BadItem`."""
-        files, others = np.flatnonzero(self.is_file), np.flatnonzero(~self.is_file)
-        if not len(files):
+        if not self.is_file.any():
             return self.blobs
-        paths, sizes = self.take(files)._paths(), ints(versions[files, 0])
-        try:
-            for number in np.flatnonzero(sizes < 0).tolist():
-                sizes[number] = File(paths[number]).size  # which says why it cannot be found
-            found: Values = _read_files(paths, sizes)
-        except DataError as error:
-            position = int(files[_number_of(error.tagged_path, paths)])
-            raise BadItem(error.args[0], position) from error
-        if len(others):
-            found = merge([found, self.take(others).blobs], [files, others])
-        assert isinstance(found, Blobs)
-        return found
+        return self.read_ranges(np.zeros(len(self), np.int64), self.sizes(versions))
+
+    def read_ranges(self, starts: Ints, sizes: Ints) -> Blobs:
+        """Return a range of each item, which must lie within it, or raise `BadItem`."""
+        offsets = offsets_of(sizes)
+        data = buffers.scratch(int(offsets[-1]))
+        targets = address(data) + offsets[:-1]
+        if len(others := np.flatnonzero(~self.is_file)):
+            sources = address(self.blobs.values) + self.blobs.offsets[others] + starts[others]
+            kernels.io.copy.copy_ranges(sources, sizes[others], targets[others])
+        if len(files := np.flatnonzero(self.is_file)):
+            paths = self.take(files)._paths()
+            try:
+                cold = _cold_detector(paths[0])
+                small_files.read_each(paths, starts[files], sizes[files], targets[files], cold)
+            except DataError as error:
+                position = int(files[_number_of(error.tagged_path, paths)])
+                raise BadItem(error.args[0], position) from error
+        return Blobs(data, offsets)
+
+    def download(self, numbers: Ints) -> None:
+        """Fetch the small objects among some items all at once, since they will be read whole."""
+        if self.is_file.all():
+            small_files.download(self._paths(), numbers)
 
     def _paths(self) -> Paths:
         return Paths.over(self.blobs.values, self.blobs.offsets)
@@ -147,6 +178,18 @@ def among(positions: Ints | Sequence[int]) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def blaming(position: int) -> Iterator[None]:
+    """Make an error in the work on one item a `BadItem` at its position in the batch."""
+    try:
+        yield
+    except BadItem as error:
+        error.position = position
+        raise
+    except DataError as error:
+        raise BadItem(error.args[0], position) from error
+
+
 def _of_objects(items: list[Any]) -> EncodedItems:
     found = []
     for position, item in enumerate(items):
@@ -160,13 +203,8 @@ def _of_objects(items: list[Any]) -> EncodedItems:
     return EncodedItems(Blobs.of(data), is_file)
 
 
-def _read_files(paths: Paths, sizes: Ints) -> Blobs:
-    file_system = machine.file_system(paths[0])
-    cold = _cold_detectors.setdefault(file_system, ColdDetector(paths[0], cold=False))
-    offsets = offsets_of(sizes)
-    data = buffers.scratch(int(offsets[-1]))
-    small_files.read_all(paths, sizes, address(data) + offsets[:-1], cold)
-    return Blobs(data, offsets)
+def _cold_detector(path: str) -> ColdDetector:
+    return _cold_detectors.setdefault(machine.file_system(path), ColdDetector(path, cold=False))
 
 
 def _number_of(path: str | None, paths: Paths) -> int:

@@ -162,10 +162,11 @@ class KeptItems:
         """Return the same without counting, as for a look at shapes before the items are read."""
         return replace(self, _is_counted=False)
 
-    @property
-    def has_room(self) -> bool:
-        """Whether one more item of the usual size would be kept."""
-        return self._store.used + self._estimate.usual_size < self.limit()
+    def would_keep(self, size: int) -> bool:
+        """Whether an item of this size would be kept, for a caller that has yet to decode it."""
+        self._estimate.offered_bytes += size
+        self._estimate.offered += 1
+        return self._store.used + size < self.limit()
 
     @property
     def room(self) -> int:

@@ -1,20 +1,17 @@
 """What every medium is: it reads the header of one item, and decodes a box of one item."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
-import numpy as np
-
-from stoker.arrays import Array, DType, Ints, ints
-from stoker.batch import buffers
+from stoker.arrays import Array, DType, Ints
 from stoker.batch.box import Box, Shape
 from stoker.batch.field import Field
-from stoker.batch.values import Values, objects
-from stoker.errors import BadItem
-from stoker.media.encoded import EncodedItems, among, each_file
+from stoker.batch.values import Values
+from stoker.media.encoded import EncodedItems
+from stoker.media.item import Item
 from stoker.media.item_cache import KeptItems
-from stoker.runtime.threads import parallel_map
 
 Slices = tuple[slice, ...]  # a box of one item. Without any slice it is the whole item.
 
@@ -26,14 +23,28 @@ class Header:
     dtype: DType
     shape: tuple[int, ...]
     ragged: tuple[int, ...] = ()
+    rate: int | None = None  # samples a second, for a sound
 
     @property
     def nbytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
     @property
-    def field_shape(self) -> Shape:
-        return tuple(None if axis in self.ragged else size for axis, size in enumerate(self.shape))
+    def field(self) -> Field:
+        shape: Shape = tuple(
+            None if n in self.ragged else size for n, size in enumerate(self.shape)
+        )
+        return Field(self.dtype, shape, rate=self.rate)
+
+
+class ItemBatch(Protocol):
+    """The items of one job, about to be decoded. The position of a `BadItem` counts them."""
+
+    def shapes(self) -> Ints:
+        """Return the shape of each item, from its header unless it is kept."""
+
+    def read(self, numbers: Ints, box: Box) -> Values:
+        """Return a row for each of the items `numbers`, in memory that belongs to the caller."""
 
 
 class Medium(Protocol):
@@ -43,26 +54,37 @@ class Medium(Protocol):
     `repr` is part of the key of what is kept, so it must show all that the values depend on.
     """
 
-    name: ClassVar[str]  # of its format, and of the field that its files are opened as
+    name: ClassVar[str]  # of its format
+    field_name: ClassVar[str | None] = None  # that its files are opened as, if that is not `name`
     extensions: ClassVar[str]  # with spaces between them
-    signatures: ClassVar[tuple[bytes, ...]]  # how its files start, and no others
+    signatures: ClassVar[tuple[bytes, ...]] = ()  # how its files start, and no others
     options: ClassVar[tuple[str, ...]] = ()  # the attributes that users can set
+    attributes: ClassVar[
+        tuple[str, ...]
+    ] = ()  # fields such as "@a", decoded by `of(attribute="a")`
     remedy: ClassVar[str] = "Open the two kinds apart."  # for items that do not fit one field
+    is_ragged: ClassVar[bool] = False  # whether a batch is a list unless it is cut or padded
+    is_minor: ClassVar[bool] = False  # whether its files often lie beside data made from them
+    may_be_compressed: ClassVar[bool] = False  # as a whole, as by gzip
+    has_frames: ClassVar[bool] = False  # whether `rows=0` makes rows of its first axis
 
-    def read_header(self, data: Array) -> Header:
-        """Describe the item in these bytes, or raise `BadItem`."""
+    def read_header(self, item: Item) -> Header:
+        """Describe an item, or raise `BadItem`."""
 
-    def decode(self, data: Array, box: Slices) -> Array:
-        """Return the values of `item[box]`, or raise `BadItem`. It runs on many threads."""
+    def decode(self, item: Item, box: Slices) -> Array:
+        """Return `item[box]`, or raise `BadItem`. It runs on many threads."""
 
     @classmethod
     def of(cls, **options: Any) -> Self:
         return cls(**options)
 
     @classmethod
-    def recognizes(cls, start: Array) -> bool:
-        """Whether these are the first bytes of one of its files."""
-        return start[:64].tobytes().startswith(cls.signatures)
+    def recognizes(cls, item: Item) -> bool:
+        return item.read(0, 64).tobytes().startswith(cls.signatures)
+
+    def like(self, first: Header) -> Self:
+        """Return the medium for a field, whose other items must agree with its first."""
+        return self
 
     def usual_header(self) -> Header | None:
         """Return a header to assume if no item can be read, or None if the options imply none."""
@@ -72,72 +94,24 @@ class Medium(Protocol):
         """Return all that a decoded item depends on, besides its bytes."""
         return repr(self)
 
-    def read_shapes(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> Ints:
-        """Return the shape of each item of `field`, from its header unless it is kept."""
-        batch = _Batch(self, items, field, kept)
-        return ints(parallel_map(batch.read_shape, range(len(items))))
+    def describe(self, item: Item) -> Mapping[str, str | float]:
+        """Return what `stoker info` counts, by its plural. Of numbers it gives the range."""
+        return {"sizes": "x".join(map(str, self.read_header(item).shape))}
 
-    def decode_batch(
-        self, items: EncodedItems, field: Field, box: Box, kept: KeptItems | None
-    ) -> Values:
-        """Return `box` of each item of `field`, in memory that belongs to the caller."""
-        batch = _Batch(self, items, field, kept)
-        boxes = box.slices(len(items))
-        arrays = parallel_map(lambda n: batch.load(n, boxes[n] if boxes else ()), range(len(items)))
-        if len({array.shape for array in arrays}) > 1:
-            values = objects(np.array(array, order="C") for array in arrays)
-        else:
-            out = buffers.empty((len(arrays), *arrays[0].shape), field.dtype)
-            values = np.stack(arrays, out=out)
-        return values if boxes else box.cut(values)
+    def decodes_whole(self, item: Item) -> bool:
+        """Whether a box costs as much as the whole item, which is then decoded and kept."""
+        return False
 
+    def decode_boxes(self, item: Item, boxes: list[Slices]) -> list[Array]:
+        """Decode all that a job needs of one item."""
+        return [self.decode(item, box) for box in boxes]
 
-class _Batch:
-    """Gives the items of a batch one at a time. Making it reads the files that are not kept."""
+    def widen(self, item: Item, values: Array) -> Array:
+        """Give a box its type, if `decode` leaves that for last so that less is kept."""
+        return values
 
-    def __init__(
-        self, medium: Medium, items: EncodedItems, field: Field, kept: KeptItems | None
-    ) -> None:
-        self._medium, self._field, self._kept = medium, field, kept
-        versions = items.versions()
-        self._found: list[Array | None] = [None] * len(items)
-        if kept:
-            self._keys = items.keys(versions, medium.recipe())
-            self._found = kept.get(self._keys)
-        missing = ints([n for n, array in enumerate(self._found) if array is None])
-        with among(missing):
-            files = items.take(missing).read(versions[missing])
-        self._files = dict(zip(missing.tolist(), each_file(files), strict=True))
-
-    def read_shape(self, position: int) -> tuple[int, ...]:
-        with among([position]):
-            item: Array | Header | None = self._found[position]
-            if item is None:
-                item = self._medium.read_header(self._files[position])
-            return self._shape_in_field(item)
-
-    def load(self, position: int, box: Slices) -> Array:
-        """Return a box of an item, which may be a view of the cache."""
-        with among([position]):
-            if (item := self._found[position]) is None:
-                data = self._files[position]
-                if box and not (self._kept and self._kept.has_room):
-                    header = self._medium.read_header(data)
-                    if self._shape_in_field(header) == header.shape:
-                        return self._medium.decode(data, box)
-                item = self._medium.decode(data, ())
-                if self._kept:
-                    self._kept.put(self._keys[position], item)
-            return item.reshape(self._shape_in_field(item))[box]
-
-    def _shape_in_field(self, item: Array | Header) -> tuple[int, ...]:
-        """Return an item's shape, with 1 for each leading axis that it lacks, as one page does."""
-        field = self._field
-        shape = (1,) * (len(field.shape) - len(item.shape)) + item.shape
-        fits = item.dtype == field.dtype and len(shape) == len(field.shape)
-        if not fits or any(size not in (None, shape[n]) for n, size in enumerate(field.shape)):
-            raise BadItem(
-                f"it decodes to {Field(item.dtype, item.shape)}, but the first "
-                f"{self._medium.name} gives {field}. {self._medium.remedy}"
-            )
-        return shape
+    def open_batch(
+        self, items: EncodedItems, field: Field, kept: KeptItems | None
+    ) -> ItemBatch | None:
+        """Return a way of its own to decode many items, or None for one at a time."""
+        return None

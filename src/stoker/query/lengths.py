@@ -19,10 +19,10 @@ from stoker.runtime.threads import current_pool
 _MOST_BYTES = 1 << 25  # of values in one read, should the format have no offsets
 
 
-def read_lengths(step: Step, names: Sequence[str]) -> dict[str, Ints]:
-    """Return the size of each row's first axis. Sources with offsets read nothing else."""
+def read_lengths(step: Step, names: Sequence[str], axis: int = 0) -> dict[str, Ints]:
+    """Return the size of an axis of each row. Sources with offsets read nothing else."""
     schema = step.schema
-    wanted = {name: _box_for(name, schema.field(name)) for name in names}
+    wanted = {name: SHAPE if axis else _box_for(name, schema.field(name)) for name in names}
     rows_per_read = min(_MOST_BYTES, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
     rows_per_read = min(rows_per_read, PYTHON_ROWS if schema.python else 1 << 18)
     sections = slices(schema.length, rows_per_read)
@@ -37,7 +37,9 @@ def read_lengths(step: Step, names: Sequence[str]) -> dict[str, Ints]:
             plan = Plan(step, Request(np.arange(section.start, section.stop), wanted))
             for name, values in pool.run(plan.finish).items():
                 is_shapes = wanted[name] is SHAPE
-                lengths[name][section] = as_array(values)[:, 0] if is_shapes else lengths_of(values)
+                lengths[name][section] = (
+                    as_array(values)[:, axis] if is_shapes else lengths_of(values)
+                )
             advance(1)
     return lengths
 
@@ -52,4 +54,5 @@ def _box_for(name: str, field: Field) -> Box:
         remedy = "Name a field of lists, such as the token ids that a tokenizer in .map returns."
         raise DataError(f"expected rows that have a length, found {field}. {remedy}", field=name)
     # A list of lists that differ in length has no shape.
-    return LOOSE if field.dtype.hasobject or field.shape[1:].count(None) else SHAPE
+    is_uneven = field.dtype.hasobject or (None in field.shape[1:] and not field.decoding)
+    return LOOSE if is_uneven else SHAPE

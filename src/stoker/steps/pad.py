@@ -1,14 +1,15 @@
 """`pad`: rows of differing length, cut or filled to one."""
 
+import math
 import operator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, offsets_of, ranges
+from stoker.arrays import Array, Ints, address, ints, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.box import LOOSE, SHAPE, Box, Wanted
 from stoker.batch.field import Field
@@ -21,8 +22,16 @@ from stoker.query.step import Needs, Reading, Request, Step
 _LONGEST_TO_MEAN = 4  # a usual ratio in a batch of text, by which its size is estimated
 
 
+class _Runs(NamedTuple):
+    """The rows of a field as runs along the padded axis: one for each index into `leading` axes."""
+
+    runs: Ragged
+    leading: tuple[int, ...]
+    lengths: Ints  # one for each row
+
+
 class Pad(Step):
-    """Cuts or pads the first axis of some fields' rows, and can add a mask of the real items."""
+    """Cuts or pads one axis of some fields' rows, and can add a mask of the real items."""
 
     is_rowwise = True
 
@@ -34,16 +43,21 @@ class Pad(Step):
         mask: str | None,
         side: str = "right",
         multiple: int | None = None,
+        axis: int = 0,
     ) -> None:
         self.inputs, self.values, self._mask, self.side = (inner,), values, mask, side
         self.length = None if length is None else operator.index(length)
         self.multiple = 1 if multiple is None else operator.index(multiple)
         self._check_arguments()
         fields = {}
+        self.axes: dict[str, int] = {}
         for name in values:
             field = inner.schema.field(name)
+            if not -len(field.shape) <= operator.index(axis) < len(field.shape):
+                raise ValueError(f"rows of {name!r} are {field}, which has no axis {axis}")
+            at = self.axes[name] = axis % len(field.shape)
             kind = field.kind if field.dtype.hasobject else "array"
-            shape = (self.length, *field.shape[1:])
+            shape = (*field.shape[:at], self.length, *field.shape[at + 1 :])
             fields[name] = replace(field, shape=shape, kind=kind, stacked=True)
             fields[name] = fields[name].with_measured_size(field.size * _LONGEST_TO_MEAN)
         if mask is not None:
@@ -61,7 +75,7 @@ class Pad(Step):
         [batch] = yield Needs([(self.inputs[0], request.of(wanted | dict.fromkeys(names, LOOSE)))])
         # Only the longest row makes one batch differ from another.
         cuts = request.cuts if self.length is None and request.cuts else [0, len(request.rows)]
-        columns = {name: self._ragged(batch.pop(name), name, request) for name in names}
+        columns = {name: self._runs(batch.pop(name), name, request) for name in names}
         if self._mask is not None and has_mask:
             self._check_aligned(columns, request)
             lengths = columns[names[0]].lengths
@@ -69,9 +83,15 @@ class Pad(Step):
             arrays = self._pad_rows(ones, np.zeros_like(lengths), lengths, cuts, np.array(False))
             batch[self._mask] = _joined(arrays, cuts, request.wanted[self._mask])
         for name in columns.keys() & wanted.keys():
-            rows, value = columns[name], self.values[name]
-            flat = np.ascontiguousarray(as_array(rows.values))
-            arrays = self._pad_rows(flat, rows.offsets[:-1], rows.lengths, cuts, value)
+            runs, leading, _ = columns[name]
+            flat, count = np.ascontiguousarray(as_array(runs.values)), math.prod(leading)
+            run_cuts = [cut * count for cut in cuts]
+            arrays = self._pad_rows(
+                flat, runs.offsets[:-1], runs.lengths, run_cuts, self.values[name]
+            )
+            if leading:
+                pairs = zip(arrays, np.diff(cuts).tolist(), strict=True)
+                arrays = [array.reshape(rows, *leading, *array.shape[1:]) for array, rows in pairs]
             batch[name] = _joined(arrays, cuts, wanted[name])
         return batch
 
@@ -89,7 +109,7 @@ class Pad(Step):
         return "pad" if wanted.keys() & {*self.values, self._mask} else ""
 
     def parameters(self) -> object:
-        return self.values, self.length, self._mask, self.side, self.multiple
+        return self.values, self.length, self._mask, self.side, self.multiple, self.axes
 
     def _check_arguments(self) -> None:
         for name, number in (("length", self.length), ("multiple", self.multiple)):
@@ -104,6 +124,23 @@ class Pad(Step):
                 f"the mask would replace the field {self._mask!r}: give it another name"
             )
 
+    def _runs(self, values: Values, name: str, request: Request) -> _Runs:
+        field, axis = self.schema.fields[name], self.axes[name]
+        if not axis:
+            runs = self._ragged(values, name, request)
+            return _Runs(runs, (), runs.lengths)
+        rows = [np.asarray(row) for row in as_array(values)]
+        first = rows[0].shape if rows else tuple(size or 0 for size in field.shape)
+        leading, trailing = first[:axis], first[axis + 1 :]
+        if any((row.shape[:axis], row.shape[axis + 1 :]) != (leading, trailing) for row in rows):
+            raise self._other_axis_error(values, name, request)
+        lengths = ints([row.shape[axis] for row in rows])
+        offsets = offsets_of(np.repeat(lengths, math.prod(leading)))
+        flat = buffers.empty((int(offsets[-1]), *trailing), rows[0].dtype if rows else field.dtype)
+        if rows:
+            np.concatenate([row.ravel() for row in rows], out=flat.reshape(-1))
+        return _Runs(Ragged(flat, offsets), leading, lengths)
+
     def _ragged(self, values: Any, name: str, request: Request) -> Ragged:
         field = self.schema.fields[name]
         if not len(values):
@@ -112,23 +149,25 @@ class Pad(Step):
         if not isinstance(rows, Ragged):
             rows = as_ragged(from_rows(rows.tolist()))
         if not isinstance(rows, Ragged):
-            raise self._later_axis_error(values, name, request)
+            raise self._other_axis_error(values, name, request)
         if not field.dtype.hasobject and as_array(rows.values).dtype.hasobject:
             message = "only the first axis is padded, and that is not the ragged one. Pad earlier."
             raise DataError(message, field=name)
         return rows
 
-    def _later_axis_error(self, values: Values, name: str, request: Request) -> DataError:
-        """The error for rows that differ on a later axis."""
-        shapes = as_array(SHAPE.cut(values))
-        odd = int((shapes[:, 1:] != shapes[0, 1:]).any(axis=1).argmax())
+    def _other_axis_error(self, values: Values, name: str, request: Request) -> DataError:
+        """The error for rows that differ on an axis that is not padded."""
+        shapes, axis = as_array(SHAPE.cut(values)), self.axes[name]
+        others = np.delete(shapes, axis, axis=1)
+        odd = int((others != others[0]).any(axis=1).argmax())
         message = (
-            f"only the first axis is padded, but its shape is {tuple(shapes[odd].tolist())} and "
-            f"another row's is {tuple(shapes[0].tolist())}. Transpose or pad it in .map."
+            f"only axis {axis} is padded, but its shape is {tuple(shapes[odd].tolist())} and "
+            f"another row's is {tuple(shapes[0].tolist())}. Pass the axis= on which they differ, "
+            "or pad it in .map."
         )
         return error_at(self.inputs[0], request, odd, name, message)
 
-    def _check_aligned(self, columns: dict[str, Ragged], request: Request) -> None:
+    def _check_aligned(self, columns: dict[str, _Runs], request: Request) -> None:
         first, *others = columns
         for name in others:
             ours, theirs = (

@@ -25,6 +25,7 @@ from stoker.storage.memory_maps import map_file
 from stoker.storage.spool import STRIPE, Spool
 
 VERSION = 4
+_ENTRY_BYTES = 4096  # besides its arrays
 
 
 class NewSpool(Protocol):
@@ -114,7 +115,7 @@ def get(
             name = f"{folder.name}{'' if alone else f'.{uuid.uuid4().hex}'}.partial"
             _build(cache_folder.new_draft(name), folder, about, build)
             entry = _load(folder, lambda notes: True)
-            cache_folder.make_room()
+            cache_folder.note_added(sum(map(len, entry.arrays)) + _ENTRY_BYTES if entry else 0)
     return entry or unnamed(about, build)
 
 

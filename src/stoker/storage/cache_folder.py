@@ -6,6 +6,7 @@ a name that ends in `.partial`. A process that uses one puts a file `<host>-<pid
 
 import itertools
 import json
+import math
 import os
 import re
 import shutil
@@ -30,6 +31,7 @@ _DEFAULT_SHARE = 0.25  # of the disk
 _MARKER_LIFETIME = 7 * 24 * 3600  # seconds for which a process on another machine is taken to live
 
 _marker_numbers = itertools.count()
+_unchecked_bytes: dict[Path, float] = {}
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,18 @@ def make_room() -> None:
             f"What running jobs keep in {settings.cache_dir()} is more than its cap of "
             f"{settings.size_text(limit)}. To allow for that, raise stoker.configure(disk=...)."
         )
+
+
+def note_added(size: int) -> None:
+    """Makes room at a process's first entry, and then for each thousandth of the cap.
+
+    That lists the whole folder, so with a small entry for each of many files it would be quadratic.
+    """
+    unchecked = _unchecked_bytes.get(folder := settings.cache_dir(), math.inf) + size
+    if unchecked > cap() / 1000:
+        unchecked = 0
+        make_room()
+    _unchecked_bytes[folder] = unchecked
 
 
 def delete(folder: Path) -> bool:

@@ -47,16 +47,16 @@ def _object_or_none(path: str) -> RemoteFile | None:
     return None
 
 
-def read_all(paths: Paths, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
-    """Copy each file, which has one of these sizes, to its target."""
-    numbers, zeros = np.arange(len(sizes)), np.zeros_like(sizes)
+def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
+    """Copy one range of each file to its target."""
+    numbers = np.arange(len(sizes))
     if paths.has_urls:
-        Files([File(path) for path in paths], cold).read(numbers, zeros, sizes, targets)
+        Files([File(path) for path in paths], cold).read(numbers, starts, sizes, targets)
         return
     with cold.reading() as is_cold:
         if is_cold:
-            ranges.hint(paths, numbers, zeros, sizes)
-        ranges.read(paths, numbers, zeros, sizes, targets)
+            ranges.hint(paths, numbers, starts, sizes)
+        ranges.read(paths, numbers, starts, sizes, targets)
 
 
 def hint(paths: Paths, files: Ints, most_bytes: int) -> None:

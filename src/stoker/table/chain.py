@@ -13,6 +13,7 @@ from stoker.errors import printable
 from stoker.query.fill_values import fill_values
 from stoker.query.step import Step
 from stoker.steps.cast import Cast
+from stoker.steps.clip import Clip
 from stoker.steps.decode.root import Origin, Root, origins_of
 from stoker.steps.decode.step import Decode
 from stoker.steps.lookup.step import Lookup
@@ -119,14 +120,15 @@ class Chain:
         mask: str | None = None,
         side: Literal["right", "left"] = "right",
         multiple: int | None = None,
+        axis: int = 0,
     ) -> Self:
-        """Cut or pad to `length`, or to the batch's longest rounded up to a `multiple`.
+        """Cut or pad an `axis` to `length`, or to the batch's longest rounded up to a `multiple`.
 
         `value` is the pad id, or a dict by field. `labels` get -100 and `attention_mask` 0, unless
         the dict names them. `mask` names a new field that is True for real data.
         """
         values = fill_values(self._inner().schema, names_of(field), value)
-        return self._then(Pad(self._inner(), values, length, mask, side, multiple))
+        return self._then(Pad(self._inner(), values, length, mask, side, multiple, axis))
 
     def decode(
         self,
@@ -135,21 +137,39 @@ class Chain:
         root: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         ragged: bool = False,
+        *,
+        rate: int | None = None,
+        mono: bool = False,
+        dtype: Any = None,
     ) -> Self:
-        """Read a field of paths (under `root`), bytes or `{bytes, path}` records as images.
+        """Decode a field of paths (under `root`), bytes or `{bytes, path}` records.
+
+        The first row says whether they are images, sounds, videos or volumes. `mode` is for images,
+        `rate` and `mono` are for sounds, and `dtype` is for volumes.
 
         `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages. With
         no mode, photos become RGB. With `ragged`, a batch is a list of images of any sizes.
         Paths may be URLs. Without `storage_options`, they are read with those of the table.
         """
         step, names = self._inner(), names_of(field)
+        decoding = Decoding(
+            None, {"mode": mode, "rate": rate, "mono": mono or None, "dtype": dtype}
+        )
         for name in names:
             # Options that are given here are for one store, whichever of the fields names it.
             fields = [name] if storage_options is None else names
             origins = [origin for each in fields for origin in self._origins(each)]
             under = Root.of(os.fspath(root or "."), storage_options, origins)
-            step = Decode(step, name, Decoding(None, {"mode": mode}), under, self._sample(), ragged)
+            step = Decode(step, name, decoding, under, self._sample(), ragged)
         return self._then(step)
+
+    def clip(self, field: Names, length: int, step: int | None = 1, random: bool = True) -> Self:
+        """Take `length` frames, `step` apart, from a random start or from the middle.
+
+        `step=None` spreads them from the first frame to the last. A short row repeats its last
+        frame. Hidden `_frames` has the frames' numbers.
+        """
+        return self._then(Clip(self._inner(), names_of(field), length, step, random))
 
     def transform(
         self,

@@ -20,6 +20,7 @@ from stoker.formats.columns.frames.libraries import opener_of
 from stoker.formats.folders import finding, partitions
 from stoker.formats.options import Options, RowsOption
 from stoker.formats.registry import Format
+from stoker.media import frame_rows
 from stoker.media.registry import MEDIA
 from stoker.query.step import Step
 from stoker.sources.file_fields import FileFields
@@ -101,7 +102,9 @@ def _open_source(
     found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
     asked = replace(asked, folder=found.folder, format=found.form.name, roots=found.roots)
-    opened, partition_keys = partitions.open_with_keys(found.form.load().open_source, found, asked)
+    by_frame = found.form.is_medium and isinstance(asked.rows, int)
+    module = frame_rows if by_frame else found.form.load()
+    opened, partition_keys = partitions.open_with_keys(module.open_source, found, asked)
     return opened, found.form.name, partition_keys
 
 

@@ -21,7 +21,7 @@ from stoker.steps import join
 from stoker.steps.align import aligned
 from stoker.steps.cache.step import Cache
 from stoker.steps.concat import Concat
-from stoker.steps.crop import Crop
+from stoker.steps.crop.step import Crop
 from stoker.steps.filter import passing_rows
 from stoker.steps.pack.step import Pack, PackOptions
 from stoker.steps.split.step import split
@@ -165,13 +165,19 @@ class Table(Chain, Dataset[Any]):
         size: int | Sequence[int],
         count: int = 1,
         stride: int | Sequence[int] | None = None,
+        edge: Literal["raise", "zero"] = "raise",
+        around: str | None = None,
+        share: float = 1.0,
     ) -> Self:
         """Cut one box over the last axes from all `fields`: `count` random ones, or a grid.
 
         The grid's last box on each axis is flush with the end. Hidden `_origin` places a box.
+        `edge="zero"` fills a row that is too short at its end. That `share` of the random boxes
+        holds a nonzero value of the field `around`, if its row has one.
         """
-        names = [fields] if isinstance(fields, str) else fields
-        return self._then(Crop(self._inner(), names, np.atleast_1d(size).tolist(), count, stride))
+        sizes = np.atleast_1d(size).tolist()
+        step = Crop(self._inner(), names_of(fields), sizes, count, stride, edge, around, share)
+        return self._then(step)
 
     def pack(self, field: Names, length: int, split: bool = False, value: Any = 0) -> Self:
         """Put documents together in rows of `length`, with `position_ids` and `segment_ids`.

@@ -29,6 +29,13 @@ _HEADERS = {
     rb"ARROW1": ("Arrow", _LEAVE_OUT),
     rb"\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0\xe1]|GIF8[79]a|II\*\0|MM\0\*|RIFF....WEBP|BM....\0{4}"
     rb"|P[56]\s(#|\d+\s\d+\s)": ("an image", _LEAVE_OUT),
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC[\0\x80]|OggS\0|ID3[\x02-\x04]\0|FORM....AIF[FC]|caff\0\x01"
+    rb"|\.snd\0|NIST_1A\n": ("audio", _LEAVE_OUT),
+    rb"....ftyp(mp4|iso|qt  |M4[AV]|avc1|3gp)|RIFF....AVI |\x1aE\xdf\xa3": (
+        "video or audio",
+        _LEAVE_OUT,
+    ),
+    rb".{344}n[+i]1\0|....n[+i]2\0\r\n": ("NIfTI", "Pass format='nifti'"),
     rb"\x28\xb5\x2f\xfd": ("zstd", _DECOMPRESS),
     rb"\xfd7zXZ\0": ("xz", _DECOMPRESS),
     rb"\x1f\x8b\x08[\0\x08]": ("gzip", _DECOMPRESS),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stoker.arrays import Ints, ints
 from stoker.errors import DataError, listing, shown
+from stoker.formats import registry
 from stoker.formats.folders.class_codes import class_names, split_folders
 from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
@@ -96,11 +97,11 @@ def _class_folders(homes: list[str], root: str, options: Options) -> dict[str, s
     if _are_splits(set(tops.values())):
         return {} if any(home == top for home, top in tops.items()) else _one_below(tops)
     if 1 < len(set(tops.values())) <= _MOST_SITES:
-        _refuse_two_readings(tops, root, listed)
+        _refuse_two_readings(tops, root, listed, registry.named(options.format).fields[0])
     return tops
 
 
-def _refuse_two_readings(tops: dict[str, str], root: str, listed: set[str]) -> None:
+def _refuse_two_readings(tops: dict[str, str], root: str, listed: set[str], field: str) -> None:
     """Raise if the top folders may be sites or years, with the classes further down."""
     # A list does not say, as one folder does, which level is the top.
     is_list = len(listed) > 1
@@ -112,7 +113,7 @@ def _refuse_two_readings(tops: dict[str, str], root: str, listed: set[str]) -> N
             outer = sorted({os.path.basename(top) for top in tops.values()})
             message = (
                 f"the classes may be the outer folders ({listing(outer, 5)}) or those inside them "
-                f"({listing(sorted(inner), 5)}). Name them in classes=, or pass fields='image' "
+                f"({listing(sorted(inner), 5)}). Name them in classes=, or pass fields={field!r} "
                 "to do without labels."
             )
             raise DataError(message, root, "label")

@@ -35,9 +35,15 @@ def data_files(files: list[str], form: Format | None, folder: str) -> list[str]:
     counts = Counter(name for name in names if name and not registry.FORMATS[name].minor)
     if form is not None:
         wanted = form.name
+    elif chosen_among := _with_minor_media(counts, names):
+        wanted = _main_format(chosen_among, folder)
     else:
-        wanted = _main_format(counts, folder) if counts else _minor_format(files, names, folder)
+        wanted = _minor_format(files, names, folder)
     if wanted not in names:
+        pairs = zip(files, names, strict=True)
+        media = [path for path, name in pairs if _is_minor_medium(name)]
+        if media and form is not None and form.is_medium:  # as for the sound of videos
+            return media
         others = [path for path, name in zip(files, names, strict=True) if name not in counts]
         if wanted != "raw":
             return others
@@ -75,6 +81,24 @@ def _without_documents(
     return [files[n] for n in kept], [names[n] for n in kept]
 
 
+def _is_minor_medium(name: str | None) -> bool:
+    return name is not None and registry.FORMATS[name].minor and registry.FORMATS[name].is_medium
+
+
+def _with_minor_media(counts: Counter[str], names: list[str | None]) -> Counter[str]:
+    """Add sounds, videos and volumes to the candidates, if only fewer labels lie beside them.
+
+    Beside other data they are what that was made from, or examples of it.
+    """
+    found = Counter(name for name in names if name)
+    media = Counter({name: count for name, count in found.items() if _is_minor_medium(name)})
+    if found.keys() - {*media, *_LABEL_FORMATS} or (
+        counts and media.total() < max(counts.total(), 2)
+    ):
+        return counts
+    return media + counts
+
+
 def _main_format(counts: Counter[str], folder: str) -> str:
     """Choose a folder's format. The only mixture allowed is samples with tables of labels."""
     name = counts.most_common(1)[0][0]
@@ -90,7 +114,9 @@ def _main_format(counts: Counter[str], folder: str) -> str:
 
 def _minor_format(files: list[str], names: list[str | None], folder: str) -> str:
     """Choose among minor formats. Text gives way, and what its first file holds decides."""
-    counts = Counter(name for name in names if name and name != "text")
+    counts = Counter(
+        name for name in names if name and name != "text" and not _is_minor_medium(name)
+    )
     if counts:
         return _main_format(counts, folder)
     return registry.of_path(files[names.index("text")]).name if "text" in names else ""
@@ -102,7 +128,7 @@ def _refuse_side_files(files: list[str], names: list[str | None], wanted: str, f
     others = [
         path
         for path, name in zip(files, names, strict=True)
-        if name is None or (are_labels and name != wanted)
+        if name is None or (name != wanted and (are_labels or _is_minor_medium(name)))
     ]
     counts = Counter(_extension(path) for path in others)
     for extension, count in counts.most_common():
@@ -111,7 +137,7 @@ def _refuse_side_files(files: list[str], names: list[str | None], wanted: str, f
         # Samples may have an annotation or two each, and a table a tokenizer's two text files.
         if not are_labels:
             enough = 2 * chosen + 2
-        elif registry.by_extension(extension):
+        elif (known := registry.by_extension(extension)) and not _is_minor_medium(known.name):
             enough = max(chosen, 3)
         else:
             enough = max(chosen, 1 if wanted == "text" else 2)

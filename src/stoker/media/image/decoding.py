@@ -10,11 +10,12 @@ import numpy as np
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
-from stoker.batch.box import WHOLE, Box
-from stoker.batch.field import Field
-from stoker.batch.values import Values
+from stoker.batch.box import Box
+from stoker.batch.field import OBJECTS, Field
+from stoker.batch.values import Values, private
 from stoker.codecs.pillow import open_image
 from stoker.errors import BadItem
+from stoker.media.each_item import EachItem
 from stoker.media.encoded import EncodedItems, among, each_file
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.converted import Loss, decode_into, is_image_data, read_headers
@@ -22,8 +23,9 @@ from stoker.media.image.draws import NO_DRAWS
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.pixels import Form, Infos, without_dropped
 from stoker.media.image.stored import decode_stored
+from stoker.media.item import Item
 from stoker.media.item_cache import KeptItems
-from stoker.media.medium import Header, Medium, Slices
+from stoker.media.medium import Header, ItemBatch, Medium, Slices
 from stoker.runtime.notices import notice
 from stoker.runtime.threads import parallel_map
 
@@ -67,8 +69,8 @@ class ImageDecoder(Medium):
         return cls(**options)
 
     @classmethod
-    def recognizes(cls, start: Array) -> bool:
-        return is_image_data(start)
+    def recognizes(cls, item: Item) -> bool:
+        return is_image_data(item.read(0, 1 << 20))
 
     @property
     def form(self) -> Form:
@@ -82,32 +84,29 @@ class ImageDecoder(Medium):
     def usual_header(self) -> Header | None:
         return None if self.mode == "stored" else Header(BYTES, (len(self.mode), 256, 256), (1, 2))
 
-    def read_header(self, data: Array) -> Header:
+    def read_header(self, item: Item) -> Header:
         if self.mode == "stored":  # what a file holds shows only once it is decoded
-            image = self.decode(data, ())
+            image = self.decode(item, ())
             return Header(image.dtype, image.shape, (1, 2) if image.ndim == 3 else (0, 2, 3))
-        [header] = read_headers(data, offsets_of([len(data)]), self.mode).tolist()
+        [header] = read_headers(item.read(), offsets_of([item.size]), self.mode).tolist()
         return Header(BYTES, (len(self.mode), *header[1:3]), (1, 2))
 
-    def decode(self, data: Array, box: Slices) -> Array:
-        if self.mode == "stored":
-            pages = decode_stored(data, self.turns_tiffs)
-            return (pages if len(pages) > 1 else pages[0])[box]
-        images = LazyImages(EncodedItems.of(data[None]), self, None)
-        image: Array = Canvas(images).render().values[0]
-        return image[box]
+    def decode(self, item: Item, box: Slices) -> Array:
+        """Decode one image as it is stored. Those of other modes go through `LazyImages`."""
+        pages = decode_stored(item.read(), self.turns_tiffs)
+        return (pages if len(pages) > 1 else pages[0])[box]
 
-    def read_shapes(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> Ints:
-        if self.mode == "stored":
-            return super().read_shapes(items, field, kept)
-        return np.insert(LazyImages(items, self, kept).sizes, 0, len(self.mode), axis=1)
+    def describe(self, item: Item) -> dict[str, str | float]:
+        with open_image(item.read()) as image:
+            return {"sizes": f"{image.width}x{image.height}", "modes": image.mode}
 
-    def decode_batch(
-        self, items: EncodedItems, field: Field, box: Box, kept: KeptItems | None
-    ) -> Values:
+    def decodes_whole(self, item: Item) -> bool:
+        return True
+
+    def open_batch(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> ItemBatch:
         if self.mode == "stored":
-            return box.cut(super().decode_batch(items, field, WHOLE, kept))
-        return box.cut(Canvas(LazyImages(items, self, kept)).render().values)
+            return _StoredImages(self, items, field, kept)
+        return _ConvertedImages(LazyImages(items, self, kept))
 
     def check(self, loss: Loss, path: str | None) -> None:
         """Raise `BadItem` for a loss that it refuses."""
@@ -125,6 +124,25 @@ def mode_of(field: Field) -> str | None:
     decoding = field.decoding
     mode = decoding.options.get("mode") if decoding and decoding.medium == "image" else None
     return mode if isinstance(mode, str) else None
+
+
+class _StoredImages(EachItem):
+    def full_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A single page, among images with several, gets an axis of pages too."""
+        return (1,) * (len(self._field.shape) - len(shape)) + shape
+
+
+@dataclass(frozen=True)
+class _ConvertedImages:
+    images: "LazyImages"
+
+    def shapes(self) -> Ints:
+        return np.insert(self.images.sizes, 0, self.images.form.channels, axis=1)
+
+    def read(self, numbers: Ints, box: Box) -> Values:
+        values = Canvas(self.images).render().values
+        is_each_once = np.array_equal(numbers, np.arange(len(values)))
+        return box.cut(values if is_each_once else private(values[numbers], OBJECTS))
 
 
 class LazyImages:

@@ -11,7 +11,7 @@ ENCODED = Box(form="encoded")
 
 
 def is_decoded(row: Any) -> bool:
-    return isinstance(row, np.ndarray) and row.ndim >= 3
+    return isinstance(row, np.ndarray) and (row.ndim >= 3 or row.dtype.kind in "fi")
 
 
 def can_hold_items(field: Field) -> bool:

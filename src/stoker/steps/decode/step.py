@@ -15,9 +15,10 @@ from stoker.batch.box import LOOSE, WHOLE, Box, Wanted
 from stoker.batch.field import Decoding, Field
 from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, objects
 from stoker.errors import BadItem, DataError
-from stoker.media.encoded import EncodedItems
+from stoker.media.each_item import open_batch
+from stoker.media.encoded import EncodedItems, blaming
 from stoker.media.item_cache import ItemCache, KeptItems
-from stoker.media.medium import Header, Medium
+from stoker.media.medium import Header, ItemBatch, Medium
 from stoker.media.registry import medium_for
 from stoker.query import plan
 from stoker.query.probing import TRIES
@@ -57,7 +58,7 @@ class Decode(Step):
         self.inputs, self.name = (inner,), name
         before = inner.schema.field(name)
         if before.kind == "item" and (earlier := decodes_of(inner, name)):
-            clip_shape = before.shape[: earlier[0]._clip_axes]
+            clip_shape = before.shape[: earlier[0].clip_axes]
             ragged = ragged or not before.stacked
             self._asked = ENCODED
             self._paths = PathFinder(before, None)  # the earlier steps make the paths whole
@@ -71,20 +72,26 @@ class Decode(Step):
         else:
             message = f"expected paths, bytes or records of them, found {before}."
             raise DataError(f"{message} It needs no .decode.", field=name)
-        self._clip_axes: int = len(clip_shape)
+        if before.decoding and not decoding.medium and not before.decoding.medium:
+            given_options = {n: each for n, each in decoding.options.items() if each is not None}
+            decoding = Decoding(None, {**before.decoding.options, **given_options})
+        self.clip_axes: int = len(clip_shape)
         self._frames = math.prod(size or 1 for size in clip_shape)
         with generators.preserve_rng_state():
             self.medium, header = self._read_first_header(decoding, given)
-        self._item = Field(header.dtype, header.field_shape)
+        self._item = header.field
         options = {option: getattr(self.medium, option) for option in self.medium.options}
         field = Field(
             header.dtype,
-            (*clip_shape, *header.field_shape),
+            (*clip_shape, *self._item.shape),
             "item",
             guessed=before.guessed and bool(clip_shape),
-            stacked=not ragged,
+            stacked=not (ragged or self.medium.is_ragged),
             measured=header.nbytes * self._frames,
-            decoding=Decoding(self.medium.name, options),
+            decoding=Decoding(
+                self.medium.name, options, (self._frames,) * bool(clip_shape) + header.shape
+            ),
+            rate=header.rate,
         )
         self.schema = inner.schema.changing(
             {name: field},
@@ -103,6 +110,13 @@ class Decode(Step):
         values = self._paths.with_paths(self._still_encoded(batch[self.name]))
         batch[self.name] = values if passes_on else self._decode(values, box, request)
         return batch
+
+    def open_batch(self, items: EncodedItems, request: Request, peeks: bool = False) -> ItemBatch:
+        """Prepare to decode items of this field. One that `peeks` wants only their shapes."""
+        kept = kept_items(self._cache, self.inputs[0], self.name, self._frames, request)
+        return open_batch(
+            self.medium, items, self._item, kept.peeking() if kept and peeks else kept
+        )
 
     def describe(self, wanted: Wanted) -> str:
         if self.name not in wanted:
@@ -146,30 +160,26 @@ class Decode(Step):
         digest, rows = hashlib.blake2b(), np.arange(self.schema.length)
         for run in slices(len(rows), 1024):
             values = plan.read_field(self.inputs[0], self.name, rows[run], LOOSE)
-            frames = Clips.apart(self._paths.with_paths(values), self._clip_axes)[0]
+            frames = Clips.apart(self._paths.with_paths(values), self.clip_axes)[0]
             files = EncodedItems.of(objects(x for x in frames if isinstance(x, FilePath)))
             digest.update(files.lasting_keys().tobytes())
         return digest.hexdigest()
 
     def _decode(self, values: Values, box: Box, request: Request) -> Values:
-        inner, name, medium = self.inputs[0], self.name, self.medium
-        frames, clips = Clips.apart(values, self._clip_axes) if self._clip_axes else (values, None)
+        inner, name = self.inputs[0], self.name
+        frames, clips = Clips.apart(values, self.clip_axes) if self.clip_axes else (values, None)
         if not len(frames):
             return fit(objects([]), box, self, request, name)
-        kept = kept_items(self._cache, inner, name, self._frames, request)
         with locating(inner, name, request, frames, clips.rows if clips else None):
-            items = EncodedItems.of(frames)
+            peeks, each = box.form == "shape" and clips is None, np.arange(len(frames))
+            batch = self.open_batch(EncodedItems.of(frames), request, peeks)
             if clips is not None:
-                decoded = as_array(medium.decode_batch(items, self._item, WHOLE, kept))
+                decoded = as_array(batch.read(each, WHOLE))
                 joined = joined_clips(clips, decoded, self, request, name)
                 return fit(joined, box, self, request, name)
-            if box.form == "shape":
-                return box.cut_shapes(
-                    medium.read_shapes(items, self._item, kept and kept.peeking())
-                )
-            return in_form(
-                medium.decode_batch(items, self._item, box, kept), box, self, request, name
-            )
+            if peeks:
+                return box.cut_shapes(batch.shapes())
+            return in_form(batch.read(each, box), box, self, request, name)
 
     def _read_first_header(self, decoding: Decoding, given: Batch | None) -> tuple[Medium, Header]:
         """Return the medium and the header of the first readable item.
@@ -179,7 +189,8 @@ class Decode(Step):
         """
         inner, name = self.inputs[0], self.name
         errors: list[DataError] = []
-        is_declared = self._paths.field.decoding is not None and self._paths.field.kind != "item"
+        before = self._paths.field
+        is_declared = bool(before.decoding and before.decoding.medium) and before.kind != "item"
         for row in range(min(inner.schema.length, TRIES)):
             request = Request(np.array([row]), {name: self._asked}, probe=True, given=given)
             try:
@@ -187,20 +198,21 @@ class Decode(Step):
                 is_declared = is_declared or isinstance(values, FilePaths)
                 self._paths = replace(self._paths, bytes_are_paths=is_path_as_bytes(values))
                 frames = self._paths.with_paths(values)
-                if self._clip_axes:
-                    frames = Clips.apart(frames, self._clip_axes)[0][:1]
+                if self.clip_axes:
+                    frames = Clips.apart(frames, self.clip_axes)[0][:1]
                 if len(frames):
-                    with locating(inner, name, request, frames):
-                        data = EncodedItems.of(frames).read_first()
-                        medium = medium_for(decoding, data)
-                        return medium, medium.read_header(data)
+                    with locating(inner, name, request, frames), blaming(0):
+                        item = EncodedItems.of(frames).first()
+                        medium = medium_for(decoding, item)
+                        header = medium.read_header(item)
+                        return medium.like(header), header
             except DataError as error:
                 errors.append(error)
-        medium = medium_for(decoding, np.empty(0, np.uint8))
-        header = medium.usual_header()
-        if errors and not (is_declared and header):
+        medium = medium_for(decoding, None)
+        usual = medium.usual_header()
+        if errors and not (is_declared and usual):
             raise errors[0]
-        return medium, header or _HEADER_OF_NO_ROWS
+        return medium, usual or _HEADER_OF_NO_ROWS
 
 
 def kept_items(

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from stoker.arrays import Ints
 from stoker.query.runs import Runs
 from stoker.query.step import Step
-from stoker.steps.crop import Crop
+from stoker.steps.crop.step import Crop
 from stoker.steps.mix.step import Mix
 from stoker.steps.pack.step import Pack
 from stoker.steps.stored import Stored

@@ -71,6 +71,8 @@ class Declared:
         if self._image:
             mode = self._image.mode if self._image.mode in _DECODED_MODES else "stored"
             return replace(stored, decoding=Decoding("image", {"mode": mode}))
+        if sound := next((feature.sound for feature in features if feature.sound), None):
+            return replace(stored, decoding=Decoding(None, sound))
         if any(feature.decode for feature in features):
             return OBJECTS.with_measured_size(stored.size)
         lengths = {feature.length for feature in features}

@@ -1,7 +1,7 @@
 """The features that Hugging Face declares for Arrow columns, at any depth of lists and records."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,7 @@ class Feature:
     decode: Decode | None = None
     is_image: bool = False
     mode: str | None = None  # Pillow's, to which an image is converted
+    sound: Mapping[str, object] | None = None  # the options with which `decode` starts
     length: int | None = None  # of the first axis of an array
 
 
@@ -73,6 +74,9 @@ def _parse(declared: Any, kind: Any) -> Feature:
     if name == "Image" and settings.get("decode", True) and types.keys() == {"bytes", "path"}:
         mode = settings.get("mode")
         return Feature(decode=partial(image_records.decode, mode), is_image=True, mode=mode)
+    if name == "Audio":
+        mono = settings.get("num_channels") == 1 or None
+        return Feature(sound={"rate": settings.get("sampling_rate"), "mono": mono})
     members = {n: _parse(each, types[n]) for n, each in _members(declared).items() if n in types}
     meanings = {n: each.meaning for n, each in members.items() if each.meaning != NO_MEANING}
     decodes = {n: each.decode for n, each in members.items() if each.decode}

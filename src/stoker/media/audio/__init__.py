@@ -1,0 +1,1 @@
+"""Sounds: WAV in place, most others through soundfile, and AAC through PyAV."""

@@ -1,0 +1,121 @@
+"""Sounds as a medium."""
+
+import operator
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar, Self
+
+import numpy as np
+
+from stoker.arrays import Array
+from stoker.batch.field import Field
+from stoker.codecs.foreign import HEAD, what_it_is
+from stoker.errors import BadItem, NoFastPath
+from stoker.media.audio import samples
+from stoker.media.audio.batches import Sounds
+from stoker.media.audio.sndfile import Sndfile, start_after_id3
+from stoker.media.audio.tracks import Track
+from stoker.media.encoded import EncodedItems
+from stoker.media.item import REPLACE_IT, Item, damaged
+from stoker.media.item_cache import KeptItems
+from stoker.media.medium import Header, ItemBatch, Medium, Slices
+from stoker.media.video import containers
+
+_FOR_SOUNDFILE = re.compile(
+    rb"(?s)(RIFF|RIFX|RF64)....WAVE|riff\.\x91|fLaC|OggS\0|FORM....AIF[FC]|caff\0\x01|\.snd\0"
+    rb"|NIST_1A\n|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]"
+)
+_FOR_PYAV = re.compile(
+    rb"(?s)\xff[\xf0\xf1\xf8\xf9]|\0*\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"
+)  # AAC; padded MP3
+_LEAST_RATE, _MOST_RATE = 100, 10**6  # beyond these, a rate to be resampled is a damaged header's
+
+
+@dataclass(frozen=True)
+class AudioDecoder(Medium):
+    """Decodes sounds to float32 [channels, time], or with `mono` to their mean.
+
+    Without a `rate` to resample to, all must have the `common_rate`, which is that of the first.
+    """
+
+    name = "audio"
+    extensions = ".wav .flac .mp3 .ogg .oga .opus .m4a .aac .aif .aiff .aifc .au .caf .sph .w64"
+    signatures: ClassVar[tuple[bytes, ...]] = (b"fLaC\0", b"fLaC\x80")
+    options = ("rate", "mono")
+    is_ragged = is_minor = True
+
+    rate: int | None = None
+    mono: bool = False
+    common_rate: int | None = None
+
+    @classmethod
+    def of(cls, rate: int | None = None, mono: bool = False) -> Self:  # type: ignore[override]
+        if rate is not None and not (_LEAST_RATE <= rate <= _MOST_RATE and rate == int(rate)):
+            raise ValueError(f"rate must be a whole number of samples a second, not {rate!r}")
+        return cls(rate and operator.index(int(rate)), bool(mono))
+
+    @classmethod
+    def recognizes(cls, item: Item) -> bool:
+        head = item.read(start_after_id3(item), HEAD).tobytes()
+        return bool(_FOR_SOUNDFILE.match(head) or _FOR_PYAV.match(head)) or containers.is_one(head)
+
+    def like(self, first: Header) -> Self:
+        return replace(self, common_rate=first.rate)
+
+    def read_header(self, item: Item) -> Header:
+        sound = item.parsed(_parse)
+        if self.rate is None and self.common_rate not in (None, sound.rate):
+            raise BadItem(
+                f"its rate is {sound.rate:,} Hz, but the first sound has {self.common_rate:,}. "
+                "Pass rate= to stoker.open or .decode, to resample them all."
+            )
+        rate = self.rate or sound.rate
+        if rate != sound.rate and not _LEAST_RATE <= sound.rate <= _MOST_RATE:
+            raise damaged(f"its rate is {sound.rate:,} Hz")
+        frames = samples.resampled_length(sound.frames, sound.rate, rate)
+        shape = (frames,) if self.mono else (sound.channels, frames)
+        return Header(np.dtype(np.float32), shape, (len(shape) - 1,), rate)
+
+    def decode(self, item: Item, box: Slices) -> Array:
+        """Return a stretch of time as [frames, channels], in the narrowest form, for `Sounds`."""
+        sound, header = item.parsed(_parse), self.read_header(item)
+        wanted = range(header.shape[-1])[box[-1] if box else slice(None)]
+        if not wanted:
+            return np.empty((0, sound.channels), np.float32)
+        item.check_growth(header.nbytes * len(wanted) // header.shape[-1], "crop it")
+        if header.rate != sound.rate:
+            rates = (sound.rate, header.rate or sound.rate)
+            return samples.resample(
+                partial(sound.read, item), sound.frames, rates, wanted, self.mono
+            )
+        found = sound.read(item, wanted.start, wanted.stop)
+        if not self.mono or found[0].nbytes <= 4:
+            return found
+        samples.to_floats(found, mean := np.empty((len(found), 1), np.float32), is_mono=True)
+        return mean
+
+    def describe(self, item: Item) -> dict[str, str | float]:
+        sound = item.parsed(_parse)
+        return {
+            "rates": f"{sound.rate} Hz",
+            "layouts": {1: "mono", 2: "stereo"}.get(sound.channels, f"{sound.channels} channels"),
+            "seconds": sound.frames / sound.rate,
+        }
+
+    def open_batch(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> ItemBatch:
+        return Sounds(self, items, field, kept)
+
+
+def _parse(item: Item) -> Sndfile | Track:
+    head = item.read(0, HEAD).tobytes()
+    if head.startswith(b"ID3"):
+        head = item.read(start_after_id3(item), HEAD).tobytes()
+    if _FOR_SOUNDFILE.match(head) and not containers.is_one(head):
+        try:
+            return Sndfile.of(item)
+        except NoFastPath as reason:
+            containers.import_av(f"{item.path or 'A sound'} ({reason})")
+    elif not (_FOR_PYAV.match(head) or containers.is_one(head)):
+        raise BadItem(what_it_is(head) or f"it is no sound of a known kind. {REPLACE_IT}")
+    return Track.of(item)

@@ -1,0 +1,70 @@
+"""Mixes and resamples sounds, which are [frames, channels] of int16 or float32."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from stoker import kernels
+from stoker.arrays import Array, Ints, address, ints, slices
+from stoker.importing import import_extra
+
+# In samples at the lower rate. soxr's filter reaches about 100 of them to each side.
+_BLOCK, _MARGIN = 3200, 160
+_BLOCKS_PER_CALL = 128
+
+
+def described(samples: Array) -> Ints:
+    """Return the row by which `kernels.audio` takes contiguous samples, which must stay alive."""
+    return ints([address(samples), samples.itemsize, samples.shape[1], len(samples)])
+
+
+def to_floats(samples: Array, out: Array, is_mono: bool) -> None:
+    """Fill `out`, which is contiguous, with [channels, frames] or with their mean."""
+    samples = np.ascontiguousarray(samples)
+    kernels.audio.to_floats(described(samples)[None], ints([address(out)]), is_mono)
+
+
+def resampled_length(frames: int, source: int, target: int) -> int:
+    """As soxr rounds it."""
+    return (2 * frames * target + source) // (2 * source)
+
+
+def resample(
+    read: Callable[[int, int], Array],
+    frames: int,
+    rates: tuple[int, int],
+    wanted: range,
+    is_mono: bool,
+) -> Array:
+    """Return the `wanted` frames at the second rate, of a sound whose frames `read` gives.
+
+    soxr's rounding depends on where its input starts. So a sound is always resampled in the same
+    blocks, and a crop is the slice of the whole bit for bit. A block starts at a time that both
+    rates have a sample for, and has margins that are thrown away.
+    """
+    soxr = import_extra("soxr", "audio", "Resampling")
+    source_unit, target_unit = (rate // math.gcd(*rates) for rate in rates)
+    units, margin = (-(-size // min(source_unit, target_unit)) for size in (_BLOCK, _MARGIN))
+    first, stop = wanted.start // (units * target_unit), -(-wanted.stop // (units * target_unit))
+    low, high = (first * units - margin) * source_unit, (stop * units + margin) * source_unit
+    samples = read(max(low, 0), min(high, frames))
+    channels = 1 if is_mono else samples.shape[1]
+    padded = np.zeros((channels, high - low), np.float32)
+    inside = padded[:, max(-low, 0) :][:, : len(samples)]
+    if channels == 1:
+        to_floats(samples, inside, is_mono)
+    else:
+        to_floats(samples, floats := np.empty(inside.shape, np.float32), is_mono)
+        inside[...] = floats
+    windows = np.lib.stride_tricks.sliding_window_view(
+        padded, (units + 2 * margin) * source_unit, 1
+    )
+    blocks = windows[:, :: units * source_unit]
+    out = np.empty((stop - first, units * target_unit, channels), np.float32)
+    for channel in range(channels):
+        for some in slices(stop - first, _BLOCKS_PER_CALL):
+            # As channels of one call, the blocks share the making of the filter.
+            made = soxr.resample(np.ascontiguousarray(blocks[channel, some]).T, *rates).T
+            out[some, :, channel] = made[:, margin * target_unit :][:, : out.shape[1]]
+    return out.reshape(-1, channels)[wanted.start - first * out.shape[1] :][: len(wanted)]

@@ -1,0 +1,101 @@
+"""`rows=0` for a medium: each frame of each file is a row."""
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from stoker.arrays import Ints, distinct
+from stoker.batch.box import Box, Wanted
+from stoker.batch.field import INDEX, Field, unify
+from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, no_rows, objects, take
+from stoker.errors import BadItem, DataError
+from stoker.formats.folders.class_folders import labels_of
+from stoker.formats.options import Options, for_each_file
+from stoker.media.each_item import open_batch
+from stoker.media.encoded import EncodedItems
+from stoker.media.medium import Header
+from stoker.media.registry import MEDIA
+from stoker.sources.segments import Segments
+from stoker.sources.source import Source
+from stoker.storage.files import File
+from stoker.storage.paths import Paths
+
+_EFFORT = 20  # for each byte of a frame, since others are decoded on the way to it
+
+
+def open_source(paths: Paths, options: Options) -> Source:
+    if options.rows != 0:
+        raise ValueError(
+            f"rows={options.rows} does not apply to {options.format}. Frames are rows=0."
+        )
+    return FrameRows(paths, options)
+
+
+class FrameRows(Source):
+    """Reads all headers when it is made, since they say how many rows there are."""
+
+    def __init__(self, paths: Paths, options: Options) -> None:
+        self._name, self._medium = options.format, MEDIA[options.format].of()
+        self._paths = FilePaths(paths.text, paths.starts)
+        self._files, headers = zip(*for_each_file(self._parse, paths, parallel=True), strict=True)
+        self._shapes = np.array([header.shape for header in headers], np.int64)
+        self._item = headers[0].field
+        self.segments = Segments.of(paths, self._shapes[:, 0])
+        frames = dict.fromkeys(Field(header.dtype, header.shape[1:]) for header in headers)
+        frame = reduce(lambda first, second: unify(first, second) or first, frames)
+        self.fields = {self._name: replace(frame, stacked=self._name not in options.ragged)}
+        self._labels = None if options.fields == (self._name,) else labels_of(paths, options)
+        if self._labels:
+            self.fields["label"] = replace(INDEX, names=self._labels.names, is_label=True)
+        self.fields = {
+            name: self.fields[name] for name in options.pick(self.fields, options.folder)
+        }
+        self.effort = _EFFORT * frame.size
+
+    def explain(self, name: str) -> str:
+        if name == self._name:
+            return "a frame a row, decoded once for all rows of a job"
+        return "numbered class folders"
+
+    def contents(self) -> list[object]:
+        return [self._labels and self._labels.codes, *self._files]
+
+    def read(self, rows: Ints, wanted: Wanted) -> Batch:
+        files, frames = self.segments.locate(rows)
+        batch: Batch = {}
+        if "label" in wanted and self._labels:
+            batch["label"] = wanted["label"].cut(self._labels.codes[files])
+        if box := wanted.get(self._name):
+            if box.form == "shape":
+                batch[self._name] = box.cut_shapes(self._shapes[files, 1:])
+            elif not len(rows):
+                field = self.fields[self._name]
+                batch[self._name] = no_rows(box.shape(field.shape), field.dtype)
+            else:
+                batch[self._name] = box.cut(self._decode(rows, files, frames))
+        return batch
+
+    def _parse(self, path: str) -> tuple[File, Header]:
+        file = File(path)
+        try:
+            return file, self._medium.read_header(
+                EncodedItems.of(objects([FilePath(path)])).first()
+            )
+        except BadItem as error:
+            raise DataError(str(error), path, self._name) from error
+
+    def _decode(self, rows: Ints, files: Ints, frames: Ints) -> Values:
+        needed = distinct(files)
+        for number in needed.tolist():
+            self._files[number].check()
+        batch = open_batch(
+            self._medium, EncodedItems.of(take(self._paths, needed)), self._item, None
+        )
+        try:
+            found = batch.read(np.searchsorted(needed, files), Box((range(1),), frames[:, None]))
+        except BadItem as error:
+            row = rows[files == needed[error.position]][0]
+            raise self.segments.error_at(str(error), int(row), self._name) from error
+        array = as_array(found)
+        return objects(clip[0] for clip in array) if array.dtype == object else array[:, 0]

@@ -1,0 +1,1 @@
+"""Videos, through PyAV: an index of the frames, and seeking by it."""

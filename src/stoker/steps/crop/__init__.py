@@ -1,0 +1,1 @@
+"""`crop`, and how it finds the foreground of a mask."""
