@@ -59,6 +59,19 @@ def sentences(suffix, way, key):
     return Run("sentences", "sentences.ours", (suffix, way), key)
 
 
+def medium(title, workload, reader, against, first, later):
+    return [
+        Row(
+            f"media: {title}, {key}",
+            Run(workload, "media.ours", key=key),
+            against,
+            stock(workload, "media.pytorch", reader),
+            target,
+        )
+        for key, target in (("first", first), ("later", later))
+    ]
+
+
 def pipeline(title, workload, name, first, later, workers=0):
     """The rows for the first and for later epochs of an image pipeline."""
     baselines = stock(workload, "pipelines.pytorch", name)
@@ -384,6 +397,14 @@ ROWS = [
             ("shards", "webdataset", (2,)),
         )
     ),
+    *medium("2 s crops of FLAC", "songs", "librosa_whole", "librosa.load, then a slice", 8, 60),
+    *medium("2 s crops of FLAC", "songs", "librosa_offset", "librosa.load(offset=)", 1.3, 15),
+    *medium("whole FLAC files, padded", "speech", "soundfile", "soundfile.read", 0.95, 10),
+    *medium("WAV files of 1 s", "commands", "soundfile", "soundfile.read", 2.5, 10),
+    *medium("clips from H.264", "videos", "pyav", "PyAV with a seek", 1.2, 1.2),
+    *medium("clips from H.264", "videos", "torchcodec", "torchcodec", 1.2, 1.2),
+    *medium("clips from H.264", "videos", "opencv", "OpenCV, setting each frame", 6, 6),
+    *medium("patches of .nii.gz", "brains", "nibabel", "nibabel's dataobj", 2, 20),
     limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),
     limit("embeddings", EMBEDDINGS, "embeddings"),
     limit("CIFAR-10, augmented", CIFAR, "cifar"),

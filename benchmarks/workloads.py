@@ -1,4 +1,4 @@
-"""Writes the data that the benchmarks read: about 8 GB at scale 1, the same every time."""
+"""Writes the data that the benchmarks read: about 10 GB at scale 1, the same every time."""
 
 import bz2
 import gzip
@@ -185,6 +185,63 @@ def cells(out, scale, rng):
     matrix = sparse.csr_matrix((counts, np.concatenate(genes), offsets), (n, 20_000))
     obs = pd.DataFrame({"kind": pd.Categorical(rng.choice(list("abcdefgh"), n))}).rename(index=str)
     anndata.AnnData(matrix, obs).write_h5ad(out / "cells.h5ad")
+
+
+def voice(rng, seconds, rate, channels=1):
+    """Gliding tones over noise, which FLAC shrinks to about two thirds."""
+    time = np.arange(int(seconds * rate))[:, None] / rate
+    pitch = rng.uniform(100, 400, channels)
+    tones = np.sin(2 * np.pi * pitch * time + 20 * np.sin(3 * time)) * np.sin(2 * time)
+    return 0.3 * tones + 0.01 * rng.standard_normal(tones.shape)
+
+
+def songs(out, scale, rng):
+    import soundfile
+
+    for i in range(int(320 * scale)):
+        soundfile.write(out / f"{i:04d}.flac", voice(rng, 20, 44_100, 2), 44_100)
+
+
+def speech(out, scale, rng):
+    import soundfile
+
+    for i in range(int(2_000 * scale)):
+        soundfile.write(out / f"{i:04d}.flac", voice(rng, rng.uniform(2, 16), 16_000), 16_000)
+
+
+def commands(out, scale, rng):
+    import soundfile
+
+    for i in range(int(20_000 * scale)):
+        soundfile.write(out / f"{i:05d}.wav", voice(rng, 1, 16_000), 16_000)
+
+
+def videos(out, scale, rng):
+    """10 s of 340 x 256 that pans over a grainy scene, by x264's defaults: two keyframes each."""
+    import av
+
+    for i in range(int(160 * scale)):
+        coarse = Image.fromarray(rng.integers(0, 240, (40, 60, 3), dtype=np.uint8))
+        scene = np.asarray(coarse.resize((960, 640), Image.Resampling.BICUBIC)).clip(0, 235)
+        scene = scene + rng.integers(0, 20, (640, 960, 1), dtype=np.uint8)
+        with av.open(out / f"{i:04d}.mp4", "w") as container:
+            stream = container.add_stream("libx264", 30, width=340, height=256)
+            for n in range(300):
+                pixels = scene[n : n + 256, 2 * n : 2 * n + 340].copy()
+                pixels[60:160, 100:200] = scene[n // 2 :][:100, 600 - n :][:, :100]
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+            container.mux(stream.encode())
+
+
+def brains(out, scale, rng):
+    """As in BraTS: int16 with noise, inside a head, and zeros around it."""
+    import nibabel
+
+    x, y, z = np.ogrid[-1:1:240j, -1:1:240j, -1:1:155j]
+    for i in range(int(96 * scale)):
+        tissue = 600 + 200 * np.sin(9 * x + i) * np.cos(7 * y) + rng.normal(0, 30, (240, 240, 155))
+        voxels = (tissue * (x**2 + y**2 + z**2 < 0.6)).astype(np.int16)
+        nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), out / f"{i:03d}.nii.gz")
 
 
 def nothing(out, scale, rng):

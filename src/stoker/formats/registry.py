@@ -150,7 +150,8 @@ def of_path(path: str) -> Format:
             return FORMATS["npz" if name.endswith(b".npy") else "pt"]
     signed = (form for form in FORMATS.values() if head.startswith(form.signatures))
     if (form := next(signed, None) or by_extension(path)) and form.name != "text":
-        return form
+        # The extensions of videos are also those of sounds alone.
+        return (form.minor and form.is_medium and _medium_of(file)) or form
     if head[257:262] == b"ustar":
         return FORMATS["tar"]
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b'{"'):
@@ -159,15 +160,18 @@ def of_path(path: str) -> Format:
         return form
     if head[4:10] == b'\0\0\0\0{"':  # the length of a header, and its start
         return FORMATS["safetensors"]
-    for form in FORMATS.values():
-        if form.recognizes and form.recognizes(file):
-            return form
+    if form := _medium_of(file):
+        return form
     refuse_zip(file)
     raise DataError(
         f"cannot tell the format of this file. Pass format= (one of: {listing(FORMATS)}), or "
         "dtype= if it is headerless binary data.",
         path,
     )
+
+
+def _medium_of(file: File) -> Format | None:
+    return next((f for f in FORMATS.values() if f.recognizes and f.recognizes(file)), None)
 
 
 def _is_container(head: bytes, path: str) -> bool:

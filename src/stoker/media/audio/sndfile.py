@@ -1,7 +1,9 @@
 """Reads sounds through soundfile, which for each codec is trusted only as far as it is right."""
 
+import os
 import re
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,6 +29,14 @@ _UNKNOWN_SIZE = 0x7F000000  # a writer to a pipe puts this or more in place of t
 _SHORTFALL = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _MP3_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_NO_FILE = 7  # the code of "File does not exist", which libsndfile also gives for a bad MP3
+
+# soundfile opens files under a lock, which would stay locked in a child that was forked meanwhile.
+_opening = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
+    )
 
 
 @dataclass(frozen=True)
@@ -61,12 +71,14 @@ class Sndfile:
         for declared, found in (map(int, pair) for pair in _SHORTFALL.findall(log)):
             if found + 1 < declared < _UNKNOWN_SIZE:  # some writers count a byte of padding
                 raise damaged(f"it has {found:,} of its {declared:,} bytes of samples")
+        if sound.frames > 1 << 62 or codec in ("MPEG_LAYER_I", "MPEG_LAYER_II"):
+            raise NoFastPath("its header has no length")
+        if sound.frames < 0:
+            raise damaged(f"its header gives {sound.frames:,} samples")
         if kind == "MP3":
             return _checked_mp3(item, sound)
         if kind == "OGG":
             return _checked_ogg(item, sound, codec)
-        if sound.frames > 1 << 62:
-            raise NoFastPath("its header has no length")
         return sound
 
     def read(self, item: Item, start: int, stop: int) -> Array:
@@ -95,11 +107,21 @@ class Sndfile:
 def _opened(item: Item) -> Iterator[Any]:
     soundfile = import_extra("soundfile", "audio", "Audio")
     with item.for_library() as source:
+        if not isinstance(
+            source, str
+        ):  # or the opening would wait for a bucket, with the lock held
+            for offset in (0, item.size - 1):
+                source.seek(offset)
+                source.read(1)
+            source.seek(0)
         try:
-            with soundfile.SoundFile(source) as file:
+            with _opening:
+                file = soundfile.SoundFile(source)
+            with file:
                 yield file
         except soundfile.LibsndfileError as error:
-            raise damaged(error.error_string.rstrip(".") or "it cannot be decoded") from error
+            reason = "" if error.code == _NO_FILE else error.error_string.rstrip(".")
+            raise damaged(reason or "it cannot be decoded") from error
 
 
 def start_after_id3(item: Item) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, ints
 from stoker.errors import BadItem
-from stoker.media.item import REPLACE_IT, Item, damaged
+from stoker.media.item import Item, damaged
 from stoker.media.video import containers
 from stoker.runtime.threads import check_stopped
 from stoker.storage import file_indexes
@@ -96,7 +96,7 @@ def video_streams(container: Any) -> list[Any]:
 
 def stream_of(container: Any) -> Any:
     if not (streams := video_streams(container)):
-        raise BadItem(f"it has no video. For its sound, pass format='audio'. Else: {REPLACE_IT}")
+        raise BadItem("it has no video. For its sound, pass format='audio' or a rate=.")
     return containers.only(container, streams[0])
 
 
@@ -130,6 +130,9 @@ def _from_packets(item: Item, payload: list[range]) -> FileIndex | None:
             is_plain = (
                 len(is_key) == len(np.unique(times)) == len(times) and len(shown) and is_key[0]
             )
+            # A raw stream that was copied into a container has its B-frames timed out of order.
+            if stream.codec_context.has_b_frames and (np.diff(times) > 0).all():
+                return None
             if not is_plain or first.pts != shown[0] or shown[0] < times[0]:
                 return None
             return _index(stream, first, shown, np.sort(times[is_key != 0]), ints([]))

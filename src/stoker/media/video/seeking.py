@@ -71,6 +71,7 @@ def _from_keyframe(
     container: Any, stream: Any, start: int, wanted: set[int], skips: bool, is_sound: bool
 ) -> Iterator[Any]:
     """Yield frames from the keyframe at `start` on, once the decoder agrees that it is one."""
+    latest = start - 1
     for packet in _packets(container, stream, start, wanted):
         if skips and packet is not None:  # frames that are neither wanted nor referred to
             stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
@@ -78,8 +79,9 @@ def _from_keyframe(
             if frame.pts is None or frame.pts < start:
                 continue
             is_sound = is_sound or (frame.pts == start and frame.key_frame)
-            if frame.is_corrupt or not is_sound:
+            if frame.is_corrupt or not is_sound or frame.pts <= latest:
                 return
+            latest = frame.pts
             yield frame
 
 
