@@ -104,41 +104,45 @@ def pytorch(folder, reader, workers):
     return stock(data.DataLoader(dataset, size, True, num_workers=workers, collate_fn=collate))
 
 
+def file_of(source, batch, row):
+    return sorted(source.iterdir())[batch["_index"][row]] if source.is_dir() else source
+
+
 def songs(source):
     import librosa
 
     def check(batch):
-        whole = librosa.load(batch["_file"][0], sr=16_000)[0]
+        whole = librosa.load(file_of(source, batch, 0), sr=16_000)[0]
         assert np.allclose(batch["audio"][0], whole[batch["_origin"][0, 0] :][:CROP], atol=1e-5)
 
     table = stoker.open(source, rate=16_000, mono=True).crop("audio", CROP)
-    return table.select([..., "_file", "_origin"]), check
+    return table.select([..., "_index", "_origin"]), check
 
 
 def commands(source):
     def check(batch):
-        expected = soundfile(batch["_file"][-1])
+        expected = soundfile(file_of(source, batch, -1))
         assert torch.equal(batch["audio"][-1, : len(expected)], expected)
 
-    return stoker.open(source, mono=True).select([..., "_file"]).pad("audio", 16_000), check
+    return stoker.open(source, mono=True).select([..., "_index"]).pad("audio", 16_000), check
 
 
 def speech(source):
-    return stoker.open(source, mono=True).select([..., "_file"]).pad("audio"), commands(source)[1]
+    return stoker.open(source, mono=True).select([..., "_index"]).pad("audio"), commands(source)[1]
 
 
 def videos(source):
     import av
 
     def check(batch):
-        with av.open(batch["_file"][0]) as container:
+        with av.open(file_of(source, batch, 0)) as container:
             frames = list(container.decode(video=0))
         for pixels, number in zip(batch["video"][0], batch["_frames"][0], strict=True):
             assert np.array_equal(
                 pixels.permute(1, 2, 0), frames[number].to_ndarray(format="rgb24")
             )
 
-    return stoker.open(source).clip("video", FRAMES, STEP).select([..., "_file", "_frames"]), check
+    return stoker.open(source).clip("video", FRAMES, STEP).select([..., "_index", "_frames"]), check
 
 
 def brains(source):
@@ -146,9 +150,9 @@ def brains(source):
 
     def check(batch):
         box = tuple(slice(at, at + PATCH) for at in batch["_origin"][0].tolist())
-        assert np.array_equal(batch["data"][0], nibabel.load(batch["_file"][0]).dataobj[box])
+        assert np.array_equal(batch["data"][0], nibabel.load(file_of(source, batch, 0)).dataobj[box])
 
-    return stoker.open(source).crop("data", [PATCH] * 3).select([..., "_file", "_origin"]), check
+    return stoker.open(source).crop("data", [PATCH] * 3).select([..., "_index", "_origin"]), check
 
 
 def ours(folder):

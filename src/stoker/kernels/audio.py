@@ -1,14 +1,15 @@
-"""Reads the headers of WAV and MP3 files, and turns samples into floats."""
+"""Reads the headers of WAV, FLAC and MP3 files, and turns samples into floats."""
 
 import numpy as np
 
 from stoker.arrays import Array, Ints
-from stoker.kernels.native import array_at, inline, kernel
+from stoker.kernels.native import array_at, inline, kernel, subroutine
 
 # A row of these describes interleaved samples. `WIDTH` is 2 for int16 and 4 for float32.
 START, WIDTH, CHANNELS, FRAMES, RATE = range(5)
 
-# The tags of a RIFF file, as little-endian numbers.
+# Tags of four letters, as little-endian numbers.
+_FLAC = 0x43614C66
 _RIFF, _WAVE, _FORMAT, _DATA = 0x46464952, 0x45564157, 0x20746D66, 0x61746164
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 # Layer III's bit rates in kb/s, by the index in a frame's header, for MPEG-1 and for later ones.
@@ -25,36 +26,54 @@ def _number(data: Array, at: int, size: int) -> int:
     return value
 
 
-@kernel
-def read_wav_headers(data: Array, offsets: Ints, sizes: Ints, out: Ints) -> None:
-    """Describe each file that is a whole WAV of int16 or float32, given its start and its size.
+@subroutine
+def _read_wav_header(head: Array, file_size: int, out: Ints) -> None:
+    at, width, channels, rate = 12, 0, 0, 0
+    while at + 8 <= len(head):
+        tag, size = _number(head, at, 4), _number(head, at + 4, 4)
+        at += 8
+        if tag == _FORMAT and size >= 16 and at + size <= len(head):
+            kind, bits = _number(head, at, 2), _number(head, at + 14, 2)
+            if kind == _EXTENSIBLE and size >= 40:
+                kind = _number(head, at + 24, 4)
+            channels, rate = _number(head, at + 2, 2), _number(head, at + 4, 4)
+            is_plain = (kind == _PCM and bits == 16) or (kind == _FLOAT and bits == 32)
+            is_packed = _number(head, at + 12, 2) == channels * bits // 8
+            width = bits // 8 if is_plain and is_packed and 0 < channels <= 64 else 0
+        elif tag == _DATA:
+            if width and 0 < size <= file_size - at:
+                out[START], out[WIDTH], out[CHANNELS] = at, width, channels
+                out[FRAMES], out[RATE] = size // (width * channels), rate
+            return
+        at += size + size % 2
 
-    The rows of all others stay zero. Every read is checked against `offsets`.
+
+@inline
+def _read_flac_header(head: Array, out: Ints) -> None:
+    """STREAMINFO has 20 bits of rate, 3 of channels, 5 of depth and 36 of length, or 0 for none."""
+    word = 0
+    for at in range(18, 26):
+        word = word << 8 | int(head[at])
+    if word & (1 << 36) - 1:
+        out[WIDTH] = 2 if word >> 36 & 31 < 16 else 4
+        out[CHANNELS], out[FRAMES] = (word >> 41 & 7) + 1, word & (1 << 36) - 1
+        out[RATE] = word >> 44 & (1 << 20) - 1
+
+
+@kernel
+def read_headers(data: Array, offsets: Ints, sizes: Ints, out: Ints) -> None:
+    """Describe each FLAC file, and each whole WAV file of int16 or float32, from its first bytes.
+
+    Only a WAV file gets a `START`, and the rows of all other files stay zero.
     """
     for i in range(len(sizes)):
-        start, stop = offsets[i], offsets[i + 1]
-        if stop - start < 12 or _number(data, start, 4) != _RIFF:
+        head = data[offsets[i] : offsets[i + 1]]
+        if len(head) < 26:
             continue
-        if _number(data, start + 8, 4) != _WAVE:
-            continue
-        at, width, channels, rate = start + 12, 0, 0, 0
-        while at + 8 <= stop:
-            tag, size = _number(data, at, 4), _number(data, at + 4, 4)
-            at += 8
-            if tag == _FORMAT and size >= 16 and at + size <= stop:
-                kind, bits = _number(data, at, 2), _number(data, at + 14, 2)
-                if kind == _EXTENSIBLE and size >= 40:
-                    kind = _number(data, at + 24, 4)
-                channels, rate = _number(data, at + 2, 2), _number(data, at + 4, 4)
-                is_plain = (kind == _PCM and bits == 16) or (kind == _FLOAT and bits == 32)
-                is_packed = _number(data, at + 12, 2) == channels * bits // 8
-                width = bits // 8 if is_plain and is_packed and 0 < channels <= 64 else 0
-            elif tag == _DATA:
-                if width and 0 < size <= sizes[i] - (at - start):
-                    out[i, START], out[i, WIDTH], out[i, CHANNELS] = at - start, width, channels
-                    out[i, FRAMES], out[i, RATE] = size // (width * channels), rate
-                break
-            at += size + size % 2
+        if _number(head, 0, 4) == _RIFF and _number(head, 8, 4) == _WAVE:
+            _read_wav_header(head, sizes[i], out[i])
+        elif _number(head, 0, 4) == _FLAC and head[4] & 127 == 0:
+            _read_flac_header(head, out[i])
 
 
 @kernel

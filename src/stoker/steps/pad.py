@@ -198,11 +198,12 @@ class Pad(Step):
         lengths, offsets = np.minimum(lengths, row_widths), offsets_of(row_widths)
         gaps, is_left = row_widths - lengths, self.side == "left"
         positions = offsets[:-1] + gaps if is_left else offsets[:-1]
-        out = buffers.empty((int(offsets[-1]), *flat.shape[1:]), flat.dtype)
-        if flat.dtype.hasobject:
+        is_full = len(flat) == offsets[-1] and not gaps.any() and np.array_equal(starts, positions)
+        out = flat if is_full else buffers.empty((int(offsets[-1]), *flat.shape[1:]), flat.dtype)
+        if flat.dtype.hasobject and not is_full:
             out[...] = value
             out[ranges(positions, lengths)] = flat[ranges(starts, lengths)]
-        else:
+        elif not is_full:
             filler, item = (
                 np.full((widths.max(), *flat.shape[1:]), value, flat.dtype),
                 out[:1].nbytes,

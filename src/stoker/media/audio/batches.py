@@ -22,7 +22,6 @@ from stoker.runtime.threads import parallel_map
 
 START, WIDTH, CHANNELS, FRAMES, RATE = range(5)  # as in `kernels.audio`, which is imported late
 _HEAD = 512  # bytes, within which the samples of nearly any WAV file start
-_PIECE = 1 << 19  # bytes of WAV files that are converted while the CPU's cache still has them
 
 
 class Sounds:
@@ -32,7 +31,12 @@ class Sounds:
     """
 
     def __init__(
-        self, medium: Medium, items: EncodedItems, field: Field, kept: KeptItems | None
+        self,
+        medium: Medium,
+        items: EncodedItems,
+        field: Field,
+        kept: KeptItems | None,
+        resamples: bool,
     ) -> None:
         self._medium, self._items, self._field, self._kept = medium, items, field, kept
         self._is_mono = len(field.shape) == 1
@@ -44,9 +48,9 @@ class Sounds:
         )
         self._is_kept = self._sounds[:, START] != 0
         self._is_in_place = np.zeros(len(items), bool)
+        self._is_measured = self._is_kept.copy()
         if len(missing := np.flatnonzero(~self._is_kept)):
-            self._find_wav_files(missing)
-        self._is_measured = self._is_kept | self._is_in_place
+            self._read_plain_headers(missing, resamples)
 
     def shapes(self) -> Ints:
         self._measure(np.arange(len(self._items)))
@@ -67,7 +71,10 @@ class Sounds:
         sounds[:, START] += starts * sounds[:, WIDTH] * sounds[:, CHANNELS]
         offsets = offsets_of(sounds[:, FRAMES] * (1 if self._is_mono else sounds[:, CHANNELS]))
         self._check_sizes(numbers, offsets)
-        out = buffers.empty((int(offsets[-1]),), np.dtype(np.float32))
+        # Whole sounds give each batch another size, for which only scratch memory is used again.
+        size = 4 * int(offsets[-1])
+        memory = buffers.empty((size,), np.dtype(np.uint8)) if is_stretch else buffers.scratch(size)
+        out = memory.view(np.float32)
         targets = address(out) + 4 * offsets[:-1]
 
         is_kept, is_in_place = self._is_kept[numbers], self._is_in_place[numbers]
@@ -94,15 +101,20 @@ class Sounds:
     def _item(self, number: int) -> Item:
         return self._items.item(number, self._versions, self._keys)
 
-    def _find_wav_files(self, numbers: Ints) -> None:
+    def _read_plain_headers(self, numbers: Ints, resamples: bool) -> None:
         items, found = self._items.take(numbers), np.zeros((len(numbers), RATE + 1), np.int64)
         with among(numbers):
             sizes = items.sizes(self._versions[numbers])
             heads = items.read_ranges(np.zeros_like(sizes), np.minimum(sizes, _HEAD))
-        kernels.audio.read_wav_headers(heads.values, heads.offsets, sizes, found)
-        is_plain = found[:, RATE] == self._field.rate
-        self._sounds[numbers[is_plain]] = found[is_plain, :RATE]
-        self._is_in_place[numbers[is_plain]] = True
+        kernels.audio.read_headers(heads.values, heads.offsets, sizes, found)
+        rates, wanted = found[:, RATE], self._field.rate or 0
+        self._is_in_place[numbers] = (rates == wanted) & (found[:, START] > 0)
+        # A rate that is not allowed is left to the medium, which says so.
+        is_usual = (rates >= samples.LEAST_RATE) & (rates <= samples.MOST_RATE)
+        is_known = (rates == wanted) | (resamples & is_usual)
+        found, numbers = found[is_known], numbers[is_known]
+        found[:, FRAMES] = samples.resampled_length(found[:, FRAMES], found[:, RATE], wanted)
+        self._sounds[numbers], self._is_measured[numbers] = found[:, :RATE], True
 
     def _measure(self, numbers: Ints) -> None:
         """Read the headers that only a library can, and check the channels of all."""
@@ -134,6 +146,18 @@ class Sounds:
             data = self._items.take(numbers).read_ranges(ints(sounds[:, START]), sizes)
         sounds[:, START] = address(data.values) + data.offsets[:-1]
         kernels.audio.to_floats(sounds, targets, self._is_mono)
+        is_whole = sounds[:, FRAMES] == self._sounds[numbers, FRAMES]
+        self._keep(numbers[is_whole], sounds[is_whole])
+
+    def _keep(self, numbers: Ints, sounds: Ints) -> None:
+        """Offer copies of whole sounds in memory to the cache."""
+        if self._kept and len(numbers):
+            sizes = sounds[:, WIDTH : FRAMES + 1].prod(axis=1)
+            rooms = self._kept.claim(sizes)
+            if len(fit := np.flatnonzero(rooms)):
+                kernels.io.copy.copy_ranges(sounds[fit, START], sizes[fit], rooms[fit])
+                records = np.column_stack([rooms[fit], sounds[fit, WIDTH:]])
+                self._kept.publish(self._kept_keys[numbers[fit]], records)
 
     def _decode(self, number: int, stretches: list[slice]) -> Iterator[Array]:
         """Yield stretches of a sound. A first pass decodes no more than those, even to keep it."""
@@ -144,13 +168,9 @@ class Sounds:
         elif kept and not kept.is_first_pass and kept.would_keep(4 * int(channels * frames)):
             with suppress(BadItem):  # damage elsewhere in the file does not concern the stretches
                 whole = self._medium.decode(item, ())
-        if whole is not None and kept:
+        if whole is not None:
             whole = np.ascontiguousarray(whole)
-            if room := int(kept.claim(ints([whole.nbytes]))[0]):
-                kept.bytes_at(room, whole.nbytes)[:] = whole.reshape(-1).view(np.uint8)
-                kept.publish(
-                    self._kept_keys[number, None], ints([[room, *samples.described(whole)[1:]]])
-                )
+            self._keep(ints([number]), samples.described(whole)[None])
         for stretch in stretches:
             yield self._medium.decode(item, (stretch,)) if whole is None else whole[stretch]
 

@@ -1,6 +1,5 @@
 """Sounds as a medium."""
 
-import operator
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +28,6 @@ _FOR_SOUNDFILE = re.compile(
 _FOR_PYAV = re.compile(
     rb"(?s)\xff[\xf0\xf1\xf8\xf9]|\0*\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"
 )  # AAC; padded MP3
-_LEAST_RATE, _MOST_RATE = 100, 10**6  # beyond these, a rate to be resampled is a damaged header's
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,11 @@ class AudioDecoder(Medium):
 
     @classmethod
     def of(cls, rate: int | None = None, mono: bool = False) -> Self:  # type: ignore[override]
-        if rate is not None and not (_LEAST_RATE <= rate <= _MOST_RATE and rate == int(rate)):
+        if rate is not None and not (
+            samples.LEAST_RATE <= rate <= samples.MOST_RATE and rate == int(rate)
+        ):
             raise ValueError(f"rate must be a whole number of samples a second, not {rate!r}")
-        return cls(rate and operator.index(int(rate)), bool(mono))
+        return cls(rate and int(rate), bool(mono))
 
     @classmethod
     def recognizes(cls, item: Item) -> bool:
@@ -71,7 +71,7 @@ class AudioDecoder(Medium):
                 "Pass rate= to stoker.open or .decode, to resample them all."
             )
         rate = self.rate or sound.rate
-        if rate != sound.rate and not _LEAST_RATE <= sound.rate <= _MOST_RATE:
+        if rate != sound.rate and not samples.LEAST_RATE <= sound.rate <= samples.MOST_RATE:
             raise damaged(f"its rate is {sound.rate:,} Hz")
         frames = samples.resampled_length(sound.frames, sound.rate, rate)
         shape = (frames,) if self.mono else (sound.channels, frames)
@@ -104,16 +104,16 @@ class AudioDecoder(Medium):
         }
 
     def open_batch(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> ItemBatch:
-        return Sounds(self, items, field, kept)
+        return Sounds(self, items, field, kept, resamples=self.rate is not None)
 
 
 def _parse(item: Item) -> Sndfile | Track:
-    head = item.read(0, HEAD).tobytes()
+    head = (start := item.read(0, HEAD)).tobytes()
     if head.startswith(b"ID3"):
         head = item.read(start_after_id3(item), HEAD).tobytes()
     if _FOR_SOUNDFILE.match(head) and not containers.is_one(head):
         try:
-            return Sndfile.of(item)
+            return Sndfile.of(item, start)
         except NoFastPath as reason:
             containers.import_av(f"{item.path or 'A sound'} ({reason})")
     elif not (_FOR_PYAV.match(head) or containers.is_one(head)):

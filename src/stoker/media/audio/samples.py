@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from stoker.importing import import_extra
 # In samples at the lower rate. soxr's filter reaches about 100 of them to each side.
 _BLOCK, _MARGIN = 3200, 160
 _BLOCKS_PER_CALL = 128
+LEAST_RATE, MOST_RATE = 100, 10**6  # beyond these, a rate to be resampled is a damaged header's
+
+Length = TypeVar("Length", int, Ints)
 
 
 def described(samples: Array) -> Ints:
@@ -25,7 +29,7 @@ def to_floats(samples: Array, out: Array, is_mono: bool) -> None:
     kernels.audio.to_floats(described(samples)[None], ints([address(out)]), is_mono)
 
 
-def resampled_length(frames: int, source: int, target: int) -> int:
+def resampled_length(frames: Length, source: Length, target: int) -> Length:
     """As soxr rounds it."""
     return (2 * frames * target + source) // (2 * source)
 
@@ -57,10 +61,9 @@ def resample(
     else:
         to_floats(samples, floats := np.empty(inside.shape, np.float32), is_mono)
         inside[...] = floats
-    windows = np.lib.stride_tricks.sliding_window_view(
-        padded, (units + 2 * margin) * source_unit, 1
-    )
-    blocks = windows[:, :: units * source_unit]
+    shape = (channels, stop - first, (units + 2 * margin) * source_unit)
+    strides = (padded.strides[0], 4 * units * source_unit, 4)
+    blocks = np.ndarray(shape, np.float32, padded, strides=strides)
     out = np.empty((stop - first, units * target_unit, channels), np.float32)
     for channel in range(channels):
         for some in slices(stop - first, _BLOCKS_PER_CALL):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array
+from stoker.arrays import Array, ints
 from stoker.batch import buffers
 from stoker.errors import NoFastPath
 from stoker.importing import import_extra
@@ -56,8 +56,13 @@ class Sndfile:
     section: int | None = None
 
     @staticmethod
-    def of(item: Item) -> "Sndfile":
+    def of(item: Item, head: Array) -> "Sndfile":
         """Read the header. Raises `NoFastPath` for a sound of which soundfile would miss a part."""
+        found = np.zeros((1, 5), np.int64)
+        kernels.audio.read_headers(np.array(head), ints([0, len(head)]), ints([item.size]), found)
+        _, width, channels, frames, rate = found[0].tolist()
+        if rate:
+            return Sndfile(rate, channels, frames, "int16" if width == 2 else "float32", 0, frames)
         with _opened(item) as file:
             kind, codec, log = file.format, file.subtype, file.extra_info
             sound = Sndfile(
@@ -68,9 +73,9 @@ class Sndfile:
                 0 if codec in _SEEKS_EXACTLY else _WARM_UP.get(codec),
                 last_seek=file.frames,
             )
-        for declared, found in (map(int, pair) for pair in _SHORTFALL.findall(log)):
-            if found + 1 < declared < _UNKNOWN_SIZE:  # some writers count a byte of padding
-                raise damaged(f"it has {found:,} of its {declared:,} bytes of samples")
+        for declared, present in (map(int, pair) for pair in _SHORTFALL.findall(log)):
+            if present + 1 < declared < _UNKNOWN_SIZE:  # some writers count a byte of padding
+                raise damaged(f"it has {present:,} of its {declared:,} bytes of samples")
         if sound.frames > 1 << 62 or codec in ("MPEG_LAYER_I", "MPEG_LAYER_II"):
             raise NoFastPath("its header has no length")
         if sound.frames < 0:
@@ -94,9 +99,10 @@ class Sndfile:
         item.check_growth(size, "crop it, or save it as WAV")
         out = buffers.scratch(size).view(self.dtype).reshape(-1, self.channels)
         with _opened(item) as file:
-            # One call, since soundfile seeks after each, which disturbs a lossy decoder.
-            if file.seekable():
+            # `soundfile.read` seeks even to the start, which changes the rounding in an MP3.
+            if first or self.section:
                 file.seek(first)
+            file.seekable = lambda: False  # or it would seek again after the read, at some cost
             found = len(file.read(out=out))
         if found < len(out):
             raise damaged(f"it ends after {first + found:,} of its {self.frames:,} samples")

@@ -115,12 +115,17 @@ def _from_packets(item: Item, payload: list[range]) -> FileIndex | None:
             stream = stream_of(container)
             if stream.codec_context.codec.canonical_name not in _A_FRAME_A_PACKET:
                 return None
-            first, packets = None, []
+            frames, packets, is_decoding = [], [], True
             for packet in container.demux(stream):
-                if first is None and (frames := packet.decode()):
-                    first, source.blank = frames[0], payload
-                if packet.size:
-                    packets.append((packet.pts, packet.is_keyframe, packet.is_discard))
+                if not packet.size:
+                    continue
+                packets.append((packet.pts, packet.is_keyframe, packet.is_discard))
+                if is_decoding:
+                    frames += packet.decode()
+                    if not packet.is_discard:
+                        frames += stream.codec_context.decode(None)
+                        is_decoding, source.blank = False, payload
+            first = frames[0] if frames else None
             if first is None or any(time is None for time, _, _ in packets):
                 return None
             times, is_key, is_hidden = ints(packets).T
@@ -133,7 +138,7 @@ def _from_packets(item: Item, payload: list[range]) -> FileIndex | None:
             # A raw stream that was copied into a container has its B-frames timed out of order.
             if stream.codec_context.has_b_frames and (np.diff(times) > 0).all():
                 return None
-            if not is_plain or first.pts != shown[0] or shown[0] < times[0]:
+            if not is_plain or shown[0] < times[0]:
                 return None
             return _index(stream, first, shown, np.sort(times[is_key != 0]), ints([]))
 
