@@ -8,6 +8,7 @@ import bz2
 import os
 import tempfile
 import time
+import wave
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import chdir
@@ -35,7 +36,7 @@ def run(options: Namespace) -> Outcome:
         if isinstance(each, Pass):
             _ = each.address
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for table in (*_arrays(), *_text(), *_images()):
+        for table in (*_arrays(), *_text(), *_images(), *_sounds()):
             loader = stoker.DataLoader(table, 4, shuffle=True, seed=0)
             list(loader), list(loader)  # a later epoch finds what the first has kept
     words, none = np.zeros(0, np.uint64), np.zeros(0, np.int64)
@@ -98,6 +99,14 @@ def _images() -> Iterator[Any]:
 
         steps = [transforms.Resize(9), transforms.RandomCrop(8), transforms.ToTensor()]
         yield images.transform("image", transforms.Compose(steps))
+
+
+def _sounds() -> Iterator[Any]:
+    with wave.open("a.wav", "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(bytes(16))
+    kernels.audio.count_mp3_frames(np.zeros(0, np.uint8))
+    yield stoker.open("a.wav")
 
 
 def _write(name: str, text: str) -> None:
