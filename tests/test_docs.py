@@ -20,6 +20,7 @@ from stoker.media.image.draws import Draws
 from stoker.media.image.pixels import Form, Pixels
 from tests import vision_files
 from tests.formats.helpers import write_tar
+from tests.media import files as media
 from tests.pages import ROOT, run
 from tests.servers import Server
 from tests.support import ids, numbers, same, write_h5
@@ -47,6 +48,25 @@ def write_images(jpeg):
     Path("boxes.jsonl").write_text("\n".join(map(json.dumps, rows)))
     pq.write_table(pa.table({"image": [{"bytes": jpeg, "path": None}] * 2}), "hub/0.parquet")
     write_h5("camera.h5", {"camera": np.array([jpeg] * 4)})
+
+
+def write_media():
+    lines = []
+    for number, name in enumerate(["cat/0.wav", "cat/1.flac", "dog/2.mp3"]):
+        media.write_sound(Path("sounds", name), 11_025 * (number + 1), 22_050, 2, seed=number)
+        lines.append(json.dumps({"path": name, "duration": (number + 1) / 2, "text": name}))
+    Path("manifest.jsonl").write_text("\n".join(lines))
+    Path("robot/data").mkdir(parents=True)
+    for number, name in enumerate(["run/0.mp4", "sit/1.mp4"]):
+        media.write_video(Path("actions", name), 30 + number, (32, 32 + 16 * number))
+        media.write_video(Path(f"robot/videos/{number}.mp4"), 5 + number, seed=number)
+        steps = [[number, step] for step in range(5 + number)]
+        pq.write_table(pa.table({"state": steps, "action": steps}), f"robot/data/{number}.parquet")
+        scan = numbers(20, 20, 6 + 9 * number, dtype="i2", seed=number)
+        mask = np.zeros(scan.shape, "u1")
+        mask[3, 17, 4] = 1
+        media.write_volume(Path(f"imagesTr/case{number}.nii.gz"), scan)
+        media.write_volume(Path(f"labelsTr/case{number}.nii.gz"), mask)
 
 
 def write_tables():
@@ -108,6 +128,7 @@ def files(tmp_path, monkeypatch):
         torch.save(torch.ones(2), f"tensors/{number}.pt")
     vision_files.photo(9, 9).save(buffer := io.BytesIO(), "JPEG")
     write_images(buffer.getvalue())
+    write_media()
     write_tables()
     write_corpus()
     write_tar("shards/0.tar", [("a.jpg", buffer.getvalue()), ("a.cls", b"7")])
@@ -235,6 +256,43 @@ def test_volumes(recipes):
                 if table is recipes["grid"]:
                     covered.setdefault(row["_file"], np.zeros(file["raw"].shape))[box] = 1
     assert len(covered) == 2 and all(mask.all() for mask in covered.values())
+
+
+def test_foreground_patches(recipes):
+    hits = 0
+    for row in shuffled_rows(recipes["lesions"], "_origin", "_stem"):
+        box = tuple(slice(at, at + 8) for at in row["_origin"])
+        for name, folder in (("image", "imagesTr"), ("mask", "labelsTr")):
+            same(
+                row[name], np.pad(media.read_volume(f"{folder}/{row['_stem']}.nii.gz"), (0, 8))[box]
+            )
+        hits += row["mask"].any()
+    assert 14 <= hits < 32 and next(iter(recipes["segmentation"]))["affine"].shape == (4, 4, 4)
+
+
+def test_the_recipes_for_sound(files):
+    import librosa
+
+    names = run(ROOT / "docs/audio.md")
+    [batch] = names["whisper"]
+    for features, name in zip(batch["features"], batch["text"], strict=True):
+        sound = librosa.load(f"sounds/{name}", sr=16_000)[0]
+        expected = names["extractor"](sound, sampling_rate=16_000).input_features[0]
+        same(features, torch.tensor(expected), 1e-2)
+    [batch] = names["wav2vec"]
+    assert sorted(batch["mask"].sum(1).tolist()) == [8000, 16_000, 24_000]
+    assert names["waveforms"].shape == (3, 16_000)
+
+
+def test_the_recipes_for_video(files):
+    names = run(ROOT / "docs/video.md")
+    assert names["clips"].shape == (2, 8, 3, 112, 112)
+    for row in shuffled_rows(names["episodes"]):
+        episode, step = row["state"]
+        frames = media.read_video(f"robot/videos/{episode}.mp4")
+        same(row["camera"], frames[[max(step - 1, 0), step]])
+        assert row["action"][row["action_mask"], 1].tolist() == list(range(step, len(frames)))
+    assert next(iter(names["policy"]))["camera"].shape == (8, 2, 3, 112, 112)
 
 
 def test_slices(recipes):

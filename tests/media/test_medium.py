@@ -61,11 +61,15 @@ def test_it_is_found_by_its_signature(boxes, folder):
     same(table.window({"x": [0, 1]}).decode("x")[1]["x"], np.stack(FLOWS[2::2]))
 
 
-def test_a_crop_decodes_only_its_box_unless_the_item_is_kept(boxes, folder, monkeypatch):
+@pytest.mark.parametrize("decodes_whole", [False, True])
+def test_a_crop_decodes_only_its_box_unless_the_item_is_kept(
+    boxes, folder, monkeypatch, decodes_whole
+):
     monkeypatch.setattr(item_cache, "FIRST_PASS_BYTES", 0)
+    monkeypatch.setattr(registry.MEDIA["flow"], "decodes_whole", lambda *_: decodes_whole)
     table = stoker.open(folder).crop("flow", (2, 5)).select([..., "_origin"])
     loader = stoker.DataLoader(table, 6)
-    for axes in ([3] * 6, [0] * 6, []):
+    for axes in ([0] * 6, [0] * 6, []) if decodes_whole else [[3] * 6] * 3:
         boxes.clear()
         [batch] = loader
         pairs = zip(FLOWS, batch["_origin"].tolist(), strict=True)

@@ -1,8 +1,6 @@
 """Which files of a folder are its data."""
 
-import wave
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -41,10 +39,10 @@ def test_a_json_file_that_describes_the_data_is_no_row(tmp_path, read):
 @pytest.mark.parametrize(
     ("names", "left_out", "read"),
     [
-        ("0.wav,1.wav,metadata.csv", "2 .wav files.*audio", "*.csv"),
-        ("0.wav,0.txt", "1 .wav files.*audio", "*.txt"),
+        ("0.dcm,1.dcm,metadata.csv", "2 .dcm files", "*.csv"),
+        ("0.dcm,0.txt", "1 .dcm files", "*.txt"),
         ("0.wav,1.wav,2.wav,3.wav,cover.jpg", "4 .wav files", "*.jpg"),
-        ("0.nii.gz,1.nii.gz,dataset.json", "2 .nii.gz files", "*.json"),
+        ("0.mha.gz,1.mha.gz,dataset.json", "2 .mha.gz files", "*.json"),
         ("0.txt,1.txt,2.txt,labels.csv", "3 .txt files", "*.csv"),
     ],
 )
@@ -57,17 +55,20 @@ def test_a_folder_is_not_taken_for_the_files_that_describe_its_data(
     assert len(stoker.open(tmp_path / read)) == 1
 
 
-def test_a_folder_of_sounds_is_named_and_the_remedy_reads_it(tmp_path):
-    write_one_row_each(tmp_path, "0.wav,1.wav,README.txt,LICENSE")
-    with pytest.raises(stoker.DataError, match=r"0.wav: this is an audio file.*\.map"):
-        stoker.open(tmp_path)
-
-    def load(row):
-        with wave.open(row["path"]) as file:
-            return {"audio": np.frombuffer(file.readframes(3), "<i2")}
-
-    paths = [str(path) for path in tmp_path.glob("*.wav")]
-    assert stoker.open({"path": paths}).map(load)["audio"][:].tolist() == [[1, 2, 3]] * 2
+@pytest.mark.parametrize(
+    ("names", "field", "rows"),
+    [
+        ("0.wav,1.wav,README.txt,LICENSE", "audio", 2),
+        ("0.wav,1.wav,metadata.csv", "audio", 2),
+        ("0.wav,0.txt", "audio", 1),
+        ("0.wav,0.npy,1.wav,1.npy", "data", 2),
+        ("0.jpg,1.jpg,film.mp4", "image", 2),
+        ("0.csv,example.wav", "n", 1),
+    ],
+)
+def test_sounds_and_videos_give_way_to_all_but_their_labels(tmp_path, names, field, rows):
+    write_one_row_each(tmp_path, names)
+    assert len(stoker.open(tmp_path)[field][:]) == rows
 
 
 @pytest.mark.parametrize(
