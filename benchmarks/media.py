@@ -150,7 +150,9 @@ def brains(source):
 
     def check(batch):
         box = tuple(slice(at, at + PATCH) for at in batch["_origin"][0].tolist())
-        assert np.array_equal(batch["data"][0], nibabel.load(file_of(source, batch, 0)).dataobj[box])
+        assert np.array_equal(
+            batch["data"][0], nibabel.load(file_of(source, batch, 0)).dataobj[box]
+        )
 
     return stoker.open(source).crop("data", [PATCH] * 3).select([..., "_index", "_origin"]), check
 

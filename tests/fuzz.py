@@ -30,6 +30,9 @@ import torch
 
 import stoker
 
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from tests.media import files
+
 X = np.arange(48, dtype="f4").reshape(12, 4)
 LINES = b"".join(b'{"a": %d, "w": ["x", "y\\n"], "f": 0.5}\n' % n for n in range(12))
 
@@ -66,6 +69,19 @@ SEEDS = {
 }
 
 
+MEDIA = {
+    "wav": lambda path: files.write_sound(path, 40),
+    "flac": lambda path: files.write_sound(path, 400),
+    "ogg": lambda path: files.write_sound(path, 400),
+    "mp3": lambda path: files.encode_sound(path, "libmp3lame", 2000, 8000, write_xing="0"),
+    "m4a": lambda path: files.encode_sound(path, "aac", 2000, 8000),
+    "mp4": lambda path: files.write_video(path, 4, (16, 16)),
+    "mkv": lambda path: files.write_video(path, 4, (16, 16)),
+    "nii": lambda path: files.write_volume(path, X.reshape(3, 4, 4)),
+    "nii.gz": lambda path: files.write_volume(path, X.reshape(3, 4, 4)),
+}
+
+
 def damaged(data, rng, start=0):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
@@ -79,6 +95,9 @@ def attempts(kind, good, bad):
     yield lambda: stoker.open(bad)[:]
     if kind in ("pt", "npy", "npz"):  # against a learnt layout
         yield lambda: stoker.open([good, bad], rows="file")[:]
+    elif kind in MEDIA:
+        field = next(iter(stoker.open(good).fields))
+        yield lambda: stoker.open([good, bad]).clip(field, 1).crop(field, 2)[:]
     elif kind != "h5" and "npz" not in kind:
         yield lambda: list(stoker.stream(bad))
 
@@ -90,9 +109,12 @@ def main(folder, rounds, seed):
     cap = psutil.Process().memory_info().vms + (6 << 30)
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     rng, refused = random.Random(seed), 0
+    seeds = SEEDS | {
+        kind: write(folder / f"seed.{kind}").read_bytes() for kind, write in MEDIA.items()
+    }
     for number in range(rounds):
         faulthandler.dump_traceback_later(120 if number == 0 else 20, exit=True)
-        for kind, data in SEEDS.items():
+        for kind, data in seeds.items():
             (good := folder / f"good.{kind}").write_bytes(data)
             # Only the chunk index and the chunks: the rest of an HDF5 file is not ours to parse.
             start = data.rindex(b"TREE") if kind == "h5" else 0
@@ -105,9 +127,8 @@ def main(folder, rounds, seed):
                     refused += 1
         table = stoker.open({"x": X, "runs": [[n] * n for n in range(12)]})
         table.cache(disk=True)[0]
-        victim = rng.choice(
-            [p for p in cache_folder.entries()[0].path.iterdir() if p.stat().st_size]
-        )
+        entry = next(each for each in cache_folder.entries() if "frames" not in each.about)
+        victim = rng.choice([p for p in entry.path.iterdir() if p.stat().st_size])
         victim.write_bytes(damaged(victim.read_bytes(), rng))
         found = table.cache(disk=True)[:]
         assert (found["x"] == X).all() and found["runs"][11].tolist() == [11] * 11

@@ -80,7 +80,7 @@ def test_a_bucket_gives_the_same_batches(server, job):
         (
             "a.mp4",
             lambda path: write_video(
-                path, 300, (256, 256), options={"qp": "0", "g": "2", "preset": "ultrafast"}
+                path, 300, (256, 256), options={"qp": "0", "g": "6", "preset": "ultrafast"}
             ),
             lambda table: table.clip("video", 2, random=False),
         ),
@@ -119,5 +119,5 @@ def test_an_option_of_another_medium_is_refused(tmp_path):
     table = stoker.open({"x": [str(write_volume(tmp_path / "a.nii", numbers(2, 2)))]})
     with pytest.raises(ValueError, match="mode, rate"):
         table.decode("x", "L", rate=8000)
-    with pytest.raises(stoker.DataError, match="a.nii.*no sound"):
+    with pytest.raises(ValueError, match="rate does not apply to nifti"):
         table.decode("x", rate=8000)

@@ -48,6 +48,7 @@ class Format:
     decompresses: bool = False
     recognizes: Callable[[File], bool] | None = None  # a medium's test of a file's content
     fields: tuple[str, ...] = ()  # a medium's field, and then its attributes
+    found_in: tuple[str, ...] = ()  # other formats whose files are taken if this one is named
 
     @property
     def is_medium(self) -> bool:
@@ -151,7 +152,8 @@ def of_path(path: str) -> Format:
     signed = (form for form in FORMATS.values() if head.startswith(form.signatures))
     if (form := next(signed, None) or by_extension(path)) and form.name != "text":
         # The extensions of videos are also those of sounds alone.
-        return (form.minor and form.is_medium and _medium_of(file)) or form
+        is_other = form.minor and form.recognizes and not form.recognizes(file)
+        return (_medium_of(file) if is_other else None) or form
     if head[257:262] == b"ustar":
         return FORMATS["tar"]
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b'{"'):

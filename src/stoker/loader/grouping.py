@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, ints
+from stoker.arrays import Array, ints
 from stoker.batch import generators
 from stoker.datasets.known import hugging_face
 from stoker.errors import DataError
@@ -23,6 +23,7 @@ from stoker.table.chain import last_step
 from stoker.table.table import Table
 
 _STEPS = 60_000  # into which fractional lengths are divided, up to the longest
+_PARTS_OF_A_TOKEN = 1024  # to which they are rounded up under `max_tokens`
 
 
 def grouping_for(config: LoaderConfig) -> LengthGrouping:
@@ -33,15 +34,19 @@ def grouping_for(config: LoaderConfig) -> LengthGrouping:
         dataset = opening.open(dataset, name, ragged=name if is_list else ())
     step = last_step(dataset) if isinstance(dataset, Table) else None
     if step is None:
-        lengths, multiple = _of_samples(dataset, name, must_hold=bool(limit)), 1
+        numbers, multiple = _checked(_of_samples(dataset, name), str(name)), 1
     else:
-        lengths, multiple = _before_padding(step, name, must_hold=bool(limit))
+        numbers, multiple = _before_padding(step, name, config, must_hold=bool(limit))
+    scale = 1.0
+    if numbers.dtype.kind == "f" and (numbers % 1).any():
+        scale = _PARTS_OF_A_TOKEN if limit else _STEPS / float(numbers.max())
+    lengths = ints(numbers if scale == 1 else np.ceil(numbers.astype(np.float64) * scale))
     size = None if limit and config.batch_size == 1 else config.batch_size
-    grouping = LengthGrouping(lengths, multiple, size, limit)
-    if limit and len(lengths) and (width := grouping.width(int(lengths.max()))) > limit:
+    grouping = LengthGrouping(lengths, multiple, size, limit and int(limit * scale))
+    if limit and len(lengths) and (width := grouping.width(int(lengths.max())) / scale) > limit:
         longest = ints([lengths.argmax()])
         message = (
-            f"its length{' with padding' * (multiple > 1)} is {width:,}, more than max_tokens="
+            f"its length{' with padding' * (multiple > 1)} is {width:,.10g}, more than max_tokens="
             f"{limit:,}. Raise that, leave out long rows with .filter, or truncate them in .map."
         )
         if step is None:
@@ -51,8 +56,8 @@ def grouping_for(config: LoaderConfig) -> LengthGrouping:
 
 
 def _before_padding(
-    step: Step, name: str, must_hold: bool, axis: int | None = None
-) -> tuple[Ints, int]:
+    step: Step, name: str, config: LoaderConfig, must_hold: bool, axis: int | None = None
+) -> tuple[Array, int]:
     """Returns a field's lengths before it is padded, and the multiple that padding rounds up to.
 
     With `must_hold`, lengths that may change from one epoch to the next are refused. The length is
@@ -60,21 +65,21 @@ def _before_padding(
     """
     if isinstance(step, Pad) and (padded := step.padded_field(name)):
         holds = must_hold and not step.length
-        lengths, _ = _before_padding(step.inputs[0], padded, holds, step.axes[padded])
+        lengths, _ = _before_padding(step.inputs[0], padded, config, holds, step.axes[padded])
         if step.length:  # which is the one multiple of itself that any row is rounded up to
             return np.minimum(lengths, step.length), step.length
         return lengths, step.multiple
     padding = [inner for inner in step.inputs if any(isinstance(s, Pad) for s in inner.walk())]
     if padding and isinstance(step, Subset):
-        lengths, multiple = _before_padding(padding[0], name, must_hold, axis)
+        lengths, multiple = _before_padding(padding[0], name, config, must_hold, axis)
         return lengths[ints(step.rows)], multiple
     if step.is_rowwise and not isinstance(step, Mix):
         for inner, old in step.fields_behind(name):
             if inner in padding:
-                return _before_padding(inner, old, must_hold, axis)
+                return _before_padding(inner, old, config, must_hold, axis)
     field = step.schema.field(name)
     if not field.shape and field.dtype.kind in "iuf":
-        return _whole_lengths(Table(step)[name][:], name, must_hold), 1
+        return _checked(Table(step)[name][:], name), 1
     if field.stacked and field.ragged and (step.schema.pads_to_longest or not field.decoding):
         raise ValueError(f"by_length cannot see the lengths of {name!r}: make .pad the last step")
     if must_hold and step.schema.random and step.schema.python:
@@ -83,11 +88,11 @@ def _before_padding(
             "it after .pad."
         )
     if axis is None:
-        axis = field.shape.index(None) if field.ragged and field.decoding else 0
-    return read_lengths(step, [name], axis)[name], 1
+        axis = len(field.shape) - 1 if field.rate else 0
+    return read_lengths(step, [name], axis, config.on_error == "replace")[name], 1
 
 
-def _of_samples(dataset: Any, key: Any, must_hold: bool) -> Ints:
+def _of_samples(dataset: Any, key: Any) -> Array:
     """Reads every sample of a Dataset of the user's own, and leaves the generators as they were."""
     lengths = np.empty(len(dataset))
     with generators.preserve_rng_state(), progress("Reading lengths", len(lengths)) as advance:
@@ -101,14 +106,11 @@ def _of_samples(dataset: Any, key: Any, must_hold: bool) -> Ints:
                 message = f"len(sample[{key!r}]) fails ({error!r}). Give by_length another key."
                 raise DataError(message, row=index) from error
             advance(1)
-    return _whole_lengths(lengths, str(key), must_hold)
+    return lengths
 
 
-def _whole_lengths(numbers: Array, name: str, must_hold: bool) -> Ints:
-    """Returns given lengths as ints. Fractions are rounded up, in the unit of any `max_tokens`."""
+def _checked(numbers: Array, name: str) -> Array:
     if len(odd := np.flatnonzero(~(np.isfinite(numbers) & (numbers >= 0)))):
         message = f"{numbers[odd[0]]} is no length. Leave out such rows, or mend them."
         raise DataError(message, field=name, row=int(odd[0]))
-    if not must_hold and (numbers % 1).any():
-        numbers = numbers.astype(np.float64) * (_STEPS / float(numbers.max()))
-    return np.ceil(numbers).astype(np.int64)
+    return numbers

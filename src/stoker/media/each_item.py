@@ -27,6 +27,8 @@ def open_batch(
 class EachItem:
     """An `ItemBatch`. An item that is decoded whole is offered to `kept`, and a box is not."""
 
+    reads_in_bulk = False  # for small files that are needed whole
+
     def __init__(
         self, medium: Medium, items: EncodedItems, field: Field, kept: KeptItems | None
     ) -> None:
@@ -44,7 +46,7 @@ class EachItem:
         boxes = box.slices(len(numbers))
         by_item = [positions for _, positions in groups(self._keys[numbers, 0])]
         by_item.sort(key=lambda positions: positions[0])  # so that the first bad row is blamed
-        if not boxes:
+        if self.reads_in_bulk:
             self._read_files(numbers[[positions[0] for positions in by_item]])
 
         def load(positions: Ints) -> list[Array]:
@@ -81,7 +83,8 @@ class EachItem:
     def _load(self, number: int, boxes: list[Slices]) -> list[Array]:
         """Return boxes of one item, which may be views of the cache."""
         medium, item, whole = self._medium, self._item(number), self._found[number]
-        if whole is None and boxes[0] and not medium.decodes_whole(item):
+        is_cropped = bool(boxes[0])
+        if whole is None and is_cropped and not medium.decodes_whole(item):
             header = medium.read_header(item)
             _check_inside(boxes, self._checked(header.dtype, header.shape))
             return [medium.widen(item, array) for array in medium.decode_boxes(item, boxes)]
@@ -95,7 +98,9 @@ class EachItem:
         if is_fresh and self._kept:
             self._kept.put(self._kept_keys[number], whole)
         # A view would hold each whole item of the job until its last is decoded.
-        return [np.array(array, order="K") for array in arrays] if is_fresh and boxes[0] else arrays
+        return (
+            [np.array(array, order="K") for array in arrays] if is_fresh and is_cropped else arrays
+        )
 
     def _checked(self, dtype: DType, found: tuple[int, ...]) -> tuple[int, ...]:
         """Return an item's shape in the field, or raise if it does not fit."""

@@ -14,6 +14,7 @@ from stoker.formats.folders.class_folders import labels_of
 from stoker.formats.options import Options, for_each_file
 from stoker.media.each_item import open_batch
 from stoker.media.encoded import EncodedItems
+from stoker.media.item import REPLACE_IT
 from stoker.media.medium import Header
 from stoker.media.registry import MEDIA
 from stoker.sources.segments import Segments
@@ -34,6 +35,8 @@ def open_source(paths: Paths, options: Options) -> Source:
 
 class FrameRows(Source):
     """Reads all headers when it is made, since they say how many rows there are."""
+
+    has_recordings = True
 
     def __init__(self, paths: Paths, options: Options) -> None:
         self._name, self._medium = options.format, MEDIA[options.format].of()
@@ -73,8 +76,21 @@ class FrameRows(Source):
                 field = self.fields[self._name]
                 batch[self._name] = no_rows(box.shape(field.shape), field.dtype)
             else:
+                self._check_sizes(rows, files, box)
                 batch[self._name] = box.cut(self._decode(rows, files, frames))
         return batch
+
+    def _check_sizes(self, rows: Ints, files: Ints, box: Box) -> None:
+        if box.form == "dense" and self.fields[self._name].stacked:
+            shapes = box.cut_shapes(self._shapes[files, 1:]).tolist()
+            for row, shape in zip(rows.tolist(), shapes, strict=True):
+                if shape != shapes[0]:
+                    message = (
+                        f"its shape is {tuple(shape)}, but another row of the batch has "
+                        f"{tuple(shapes[0])}. Give them one size with Resize in .transform, or "
+                        f"pass ragged=[{self._name!r}] to stoker.open."
+                    )
+                    raise self.segments.error_at(message, row, self._name)
 
     def _parse(self, path: str) -> tuple[File, Header]:
         file = File(path)
@@ -83,7 +99,8 @@ class FrameRows(Source):
                 EncodedItems.of(objects([FilePath(path)])).first()
             )
         except BadItem as error:
-            raise DataError(str(error), path, self._name) from error
+            message = str(error).replace(REPLACE_IT, "Replace or remove it.")  # it has no rows yet
+            raise DataError(message, path, self._name) from error
 
     def _decode(self, rows: Ints, files: Ints, frames: Ints) -> Values:
         needed = distinct(files)
@@ -95,7 +112,9 @@ class FrameRows(Source):
         try:
             found = batch.read(np.searchsorted(needed, files), Box((range(1),), frames[:, None]))
         except BadItem as error:
-            row = rows[files == needed[error.position]][0]
-            raise self.segments.error_at(str(error), int(row), self._name) from error
+            *others, last = np.flatnonzero(files == needed[error.position]).tolist()
+            for one in others:  # one of them may be at fault, and then raises its own error
+                self._decode(rows[[one]], files[[one]], frames[[one]])
+            raise self.segments.error_at(str(error), int(rows[last]), self._name) from error
         array = as_array(found)
         return objects(clip[0] for clip in array) if array.dtype == object else array[:, 0]

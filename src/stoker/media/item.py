@@ -87,9 +87,9 @@ class Item:
             yield stream
 
     @contextmanager
-    def for_library(self) -> Iterator["str | LibraryStream"]:
+    def for_library(self, as_stream: bool = False) -> Iterator["str | LibraryStream"]:
         """Give a path if it is on a disk, which a library reads without the GIL, else a stream."""
-        if self.path is not None and not is_url(self.path):
+        if self.path is not None and not is_url(self.path) and not as_stream:
             yield self.file.path
         else:
             with self.open() as stream, LibraryStream(stream) as guarded:
@@ -132,9 +132,9 @@ class LibraryStream:
             return b""
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        try:
-            return self._stream.seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # a damaged file points anywhere
+        try:  # a damaged file points anywhere
+            return -1 if abs(offset) >> 60 else self._stream.seek(offset, whence)
+        except (OSError, ValueError):
             return -1
 
     def tell(self) -> int:

@@ -13,7 +13,7 @@ from stoker.media.encoded import EncodedItems
 from stoker.media.item import Item
 from stoker.media.item_cache import KeptItems
 
-Slices = tuple[slice, ...]  # a box of one item. Without any slice it is the whole item.
+Slices = tuple[slice, ...]  # a box of one item, with steps of 1. Without any it is the whole item.
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Medium(Protocol):
     attributes: ClassVar[
         tuple[str, ...]
     ] = ()  # fields such as "@a", decoded by `of(attribute="a")`
+    found_in: ClassVar[tuple[str, ...]] = ()  # other formats whose files may hold it too
     remedy: ClassVar[str] = "Open the two kinds apart."  # for items that do not fit one field
     is_ragged: ClassVar[bool] = False  # whether a batch is a list unless it is cut or padded
     is_minor: ClassVar[bool] = False  # whether its files often lie beside data made from them
@@ -72,7 +73,10 @@ class Medium(Protocol):
         """Describe an item, or raise `BadItem`."""
 
     def decode(self, item: Item, box: Slices) -> Array:
-        """Return `item[box]`, or raise `BadItem`. It runs on many threads."""
+        """Return `item[box]`, or raise `BadItem`. It runs on many threads.
+
+        It may return a narrower form, if its `widen` or `open_batch` makes the values from that.
+        """
 
     @classmethod
     def of(cls, **options: Any) -> Self:

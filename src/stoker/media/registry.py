@@ -26,6 +26,7 @@ def register(medium: type[Medium]) -> None:
             minor=medium.is_minor,
             decompresses=medium.may_be_compressed,
             recognizes=lambda file: medium.recognizes(Item.of_file(file)),
+            found_in=medium.found_in,
             fields=(medium.field_name or medium.name, *medium.attributes),
         )
     )
@@ -44,7 +45,14 @@ def medium_for(decoding: Decoding, item: Item | None) -> Medium:
     if not media:
         raise ValueError(f"no one kind of file takes all of these options: {listing(options)}")
     first, *others = media
-    return next((each for each in others if item and each.recognizes(item)), first).of(**options)
+    chosen = next((each for each in others if item and each.recognizes(item)), first)
+    if item and options and not chosen.recognizes(item):
+        for other in (
+            each for each in MEDIA.values() if each not in media and each.recognizes(item)
+        ):
+            known = f"Its options are: {listing(other.options)}."
+            raise ValueError(f"{listing(options)} does not apply to {other.name}. {known}")
+    return chosen.of(**options)
 
 
 register(ImageDecoder)

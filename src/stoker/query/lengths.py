@@ -19,8 +19,14 @@ from stoker.runtime.threads import current_pool
 _MOST_BYTES = 1 << 25  # of values in one read, should the format have no offsets
 
 
-def read_lengths(step: Step, names: Sequence[str], axis: int = 0) -> dict[str, Ints]:
-    """Return the size of an axis of each row. Sources with offsets read nothing else."""
+def read_lengths(
+    step: Step, names: Sequence[str], axis: int = 0, skips_bad_rows: bool = False
+) -> dict[str, Ints]:
+    """Return the size of an axis of each row. Sources with offsets read nothing else.
+
+    With `skips_bad_rows`, a row that cannot be read gets the length of another. Bad rows are
+    then spread over the batches, each of which has good ones to replace them.
+    """
     schema = step.schema
     wanted = {name: SHAPE if axis else _box_for(name, schema.field(name)) for name in names}
     rows_per_read = min(_MOST_BYTES, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
@@ -31,16 +37,30 @@ def read_lengths(step: Step, names: Sequence[str], axis: int = 0) -> dict[str, I
             f"To learn the lengths of {names[0]!r}, your function is run on all rows now, and "
             "again in every epoch. Put .cache() after the .map to run it once."
         )
-    lengths = {name: np.empty(schema.length, np.int64) for name in names}
+    lengths = {name: np.full(schema.length, -1, np.int64) for name in names}
+
+    def read(section: slice) -> None:
+        try:
+            plan = Plan(step, Request(np.arange(section.start, section.stop), wanted))
+            batch = pool.run(plan.finish)
+        except DataError:
+            if not skips_bad_rows:
+                raise
+            if (middle := (section.start + section.stop) // 2) > section.start:
+                read(slice(section.start, middle))
+                read(slice(middle, section.stop))
+            return
+        for name, values in batch.items():
+            is_shapes = wanted[name] is SHAPE
+            lengths[name][section] = as_array(values)[:, axis] if is_shapes else lengths_of(values)
+
     with current_pool() as pool, progress("Reading lengths", len(sections)) as advance:
         for section in sections:
-            plan = Plan(step, Request(np.arange(section.start, section.stop), wanted))
-            for name, values in pool.run(plan.finish).items():
-                is_shapes = wanted[name] is SHAPE
-                lengths[name][section] = (
-                    as_array(values)[:, axis] if is_shapes else lengths_of(values)
-                )
+            read(section)
             advance(1)
+    for found in lengths.values() if skips_bad_rows else ():
+        bad, good = np.flatnonzero(found < 0), found[found >= 0]
+        found[bad] = good[bad % len(good)] if len(good) else 0
     return lengths
 
 

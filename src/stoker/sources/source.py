@@ -22,6 +22,7 @@ class Source:
     hidden: frozenset[str] = frozenset()  # those of `fields` that are not shown until selected
     spans: frozenset[str] = frozenset()  # those that can be read with `Box.span`
     effort = 0  # the bytes that could be copied in the time that a row takes to get at
+    has_recordings = False  # whether each file is one, whose rows belong with those of another file
     copies = 1  # how many times over a read holds its result for a moment
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:

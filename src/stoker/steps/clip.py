@@ -30,7 +30,7 @@ class Clip(Step):
     ) -> None:
         self.inputs, self._names = (inner,), list(names)
         self._length = operator.index(length)
-        self._step = None if step is None else operator.index(step)
+        self._step = None if step is None else min(operator.index(step), 1 << 31)
         self._is_random = bool(random) and step is not None
         if not names or self._length < 1 or (self._step is not None and self._step < 1):
             raise ValueError("clip needs a field, and a length and step that are positive")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.arrays import Array, DType, Ints
+from stoker.arrays import Array, DType, Ints, ints
 from stoker.batch.box import Wanted
 from stoker.batch.field import Field
 from stoker.batch.values import as_array, objects
@@ -19,6 +19,7 @@ from stoker.query.plan import error_at, read_field
 from stoker.query.runs import Runs
 from stoker.query.step import Edges, Needs, Reading, Request, Step
 from stoker.steps.align import aligned_beside, with_common_units
+from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 
 Key = Callable[[Any], Any] | None
@@ -39,6 +40,8 @@ class Join(Step):
                 f"cannot join {theirs.length:,} rows to {ours.length:,} by position. Pass on= to "
                 "match them by a field."
             )
+        if not by_key:
+            _check_recordings(left, right)
         if clashes := self._names.intersection(ours.visible):
             message = f"both sides have {listing(sorted(clashes))}. Rename one side with .select."
             raise DataError(message, field=min(clashes))
@@ -74,6 +77,21 @@ class Join(Step):
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
         return self.inputs[name in self._names].scaling(name)
+
+
+def _check_recordings(left: Step, right: Step) -> None:
+    """Raise if as many videos as tables have other lengths, as when their names sort apart."""
+    steps = (*left.walk(), *right.walk())
+    if any(isinstance(step, Stored) and step.source.has_recordings for step in steps):
+        ours, theirs = (np.unique(side.edges("segments")) for side in (left, right))
+        if len(ours) == len(theirs) and len(odd := np.flatnonzero(ours != theirs)):
+            start = ours[odd[0] - 1]
+            message = (
+                f"this file has {ours[odd[0]] - start:,} rows, but the one that it is joined with "
+                f"has {theirs[odd[0]] - start:,}. Open both sides in one order, as with lists of "
+                "files. If they are only cut at other places, pass on='_index'."
+            )
+            raise error_at(left, Request(ints([start]), {}, probe=True), 0, None, message)
 
 
 def keys_of(step: Step, on: str, key: Key, by_names: bool, unit: DType | None = None) -> list[Any]:

@@ -56,6 +56,10 @@ class Pad(Step):
             if not -len(field.shape) <= operator.index(axis) < len(field.shape):
                 raise ValueError(f"rows of {name!r} are {field}, which has no axis {axis}")
             at = self.axes[name] = axis % len(field.shape)
+            if field.rate and field.shape[-1] is None and field.shape[at] is not None:
+                raise ValueError(
+                    f"that would pad the channels of {name!r}. For time, pass axis=-1."
+                )
             kind = field.kind if field.dtype.hasobject else "array"
             shape = (*field.shape[:at], self.length, *field.shape[at + 1 :])
             fields[name] = replace(field, shape=shape, kind=kind, stacked=True)

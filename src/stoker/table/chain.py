@@ -152,14 +152,16 @@ class Chain:
         Paths may be URLs. Without `storage_options`, they are read with those of the table.
         """
         step, names = self._inner(), names_of(field)
-        decoding = Decoding(
-            None, {"mode": mode, "rate": rate, "mono": mono or None, "dtype": dtype}
-        )
+        asked = {"mode": mode, "rate": rate, "mono": mono or None, "dtype": dtype}
+        given = {option: value for option, value in asked.items() if value is not None}
         for name in names:
             # Options that are given here are for one store, whichever of the fields names it.
             fields = [name] if storage_options is None else names
             origins = [origin for each in fields for origin in self._origins(each)]
             under = Root.of(os.fspath(root or "."), storage_options, origins)
+            # What was declared or asked for earlier holds, but an image without a mode is a photo.
+            earlier = (step.schema.field(name).decoding or Decoding()).options
+            decoding = Decoding(None, {**earlier, "mode": None, **given})
             step = Decode(step, name, decoding, under, self._sample(), ragged)
         return self._then(step)
 

@@ -1,6 +1,5 @@
 """Which files of a folder are its data."""
 
-
 import pytest
 import safetensors.torch
 import torch
@@ -64,6 +63,8 @@ def test_a_folder_is_not_taken_for_the_files_that_describe_its_data(
         ("0.wav,0.npy,1.wav,1.npy", "data", 2),
         ("0.jpg,1.jpg,film.mp4", "image", 2),
         ("0.csv,example.wav", "n", 1),
+        ("0.txt,1.txt,2.txt,example.wav", "text", 3),
+        ("0.jsonl,1.jsonl,example.wav,example.mp4", "n", 2),
     ],
 )
 def test_sounds_and_videos_give_way_to_all_but_their_labels(tmp_path, names, field, rows):

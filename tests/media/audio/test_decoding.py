@@ -6,6 +6,7 @@ import struct
 import sys
 import threading
 
+import av
 import librosa
 import numpy as np
 import pyarrow.parquet as pq
@@ -20,14 +21,30 @@ import stoker
 from stoker.batch.box import Box
 from stoker.media.audio import sndfile
 from stoker.media.audio.decoding import AudioDecoder
+from stoker.media.item_cache import ItemCache
 from stoker.query import plan
 from stoker.table.chain import last_step
 from tests.formats.helpers import write_tar
+from tests.media import files
 from tests.media.files import encode_sound, read_sound, read_track, write_sound, write_video
 from tests.support import same
 
 VBR = {"global_quality": "700", "flags": "+qscale"}
+
+
+def cut_without_encoding(path):
+    """As `ffmpeg -ss -c copy` leaves it, with times that start below zero."""
+    whole = write_sound(path.with_name("whole.ogg"), 300_000, 44_100)
+    with av.open(whole) as source, av.open(path, "w") as container:
+        stream = container.add_stream_from_template(source.streams.audio[0])
+        for packet in [each for each in source.demux() if each.size]:
+            packet.pts, packet.dts, packet.stream = packet.pts - 9000, packet.dts - 9000, stream
+            container.mux(packet)
+    return path
+
+
 WRITERS = {
+    "cut.ogg": cut_without_encoding,
     "16.wav": lambda path: write_sound(path, 30_000, 44_100, 2),
     "float.wav": lambda path: write_sound(path, 30_000, 16_000, 3, subtype="FLOAT"),
     "extensible.wav": lambda path: write_sound(path, 9000, 8000, 6, format="WAVEX"),
@@ -49,6 +66,9 @@ WRITERS = {
     "speech.opus": lambda path: encode_sound(
         path, "libopus", 700_000, 48_000, 1, 8000, {"application": "voip", "compression_level": "0"}
     ),
+    "late.opus": lambda path: encode_sound(path, "libopus", 60_000, 48_000, output_ts_offset="5"),
+    "rf64.wav": lambda path: write_sound(path, 9000, format="RF64"),
+    "a.w64": lambda path: write_sound(path, 9000),
     "a.m4a": lambda path: encode_sound(path, "aac", 40_000, 44_100, 2, 32_000),
     "a.aac": lambda path: encode_sound(path, "aac", 20_000, 16_000),
     "vbr.mp3": lambda path: encode_sound(
@@ -175,8 +195,7 @@ def test_crops_are_decoded_alone_then_kept_and_stay_the_same(tmp_path, decoded):
 def test_shorts_are_kept_as_shorts(tmp_path):
     table = stoker.open(write_sound(tmp_path / "a.flac", 100_000))
     list(loader := stoker.DataLoader(table))
-    [store] = stoker.media.item_store.ItemStore.all()
-    assert 200_000 < store.used < 210_000 and len(loader) == 1
+    assert 200_000 < ItemCache.of(loader.dataset).used < 210_000
 
 
 def test_paths_bytes_and_records_are_decoded_alike(tmp_path):
@@ -207,6 +226,8 @@ def test_a_video_has_a_sound_and_a_container_may_have_only_that(tmp_path):
     film = write_video(tmp_path / "films/a.mp4", sound=True)
     same(stoker.open(film.parent, format="audio")[0]["audio"], read_track(film))
     same(stoker.open({"x": [str(film)]}).decode("x", mono=True)[0]["x"], read_track(film)[0])
+    write_sound(film.parent / "b.wav", 9)
+    assert len(stoker.open(film.parent, format="audio")) == 2
     alone = encode_sound(tmp_path / "b.mp4", "aac", 5000, 16_000)
     same(stoker.open(alone)[0]["audio"], read_track(alone))
     with pytest.raises(stoker.DataError, match="c.mp4.*no sound"):
@@ -214,7 +235,8 @@ def test_a_video_has_a_sound_and_a_container_may_have_only_that(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["16.wav", "24.wav", "16.flac", "a.aiff", "a.sph", "a.ogg", "32k.mp3"]
+    "name",
+    ["16.wav", "24.wav", "16.flac", "a.aiff", "a.sph", "a.w64", "rf64.wav", "a.ogg", "32k.mp3"],
 )
 def test_a_truncated_sound_is_no_shorter_one(tmp_path, name):
     good = WRITERS[name](tmp_path / name)
@@ -224,6 +246,71 @@ def test_a_truncated_sound_is_no_shorter_one(tmp_path, name):
         table[:]
     [batch] = stoker.DataLoader(table, 2, on_error="replace")
     same(batch["audio"][1].numpy(), read_sound(good))
+
+
+@pytest.mark.parametrize("name", ["a.ogg", "32k.mp3", "speech.opus"])
+def test_a_crop_near_a_hole_is_right_or_an_error(tmp_path, name):
+    whole = stoker.open(path := WRITERS[name](tmp_path / name))[0]["audio"]
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 600] = bytes(600)
+    (bad := tmp_path / f"bad-{name}").write_bytes(data)
+    crops, errors = stoker.open(bad).crop("audio", 9000, stride=whole.shape[1] // 9), 0
+    for number in range(len(crops)):
+        try:
+            row = crops.select([..., "_origin"])[number]
+        except stoker.DataError as error:
+            errors += "damaged" in str(error)
+        else:
+            same(row["audio"], whole[:, row["_origin"][0] :][:, :9000])
+    assert errors
+
+
+def test_the_noise_in_the_pauses_of_opus_is_the_same_in_a_crop(tmp_path, monkeypatch):
+    speech = files.voice(1_100_000, 48_000)
+    speech[100_000:] *= 0.001
+    monkeypatch.setattr(files, "voice", lambda *_: speech)
+    options = {"application": "voip", "dtx": "1", "compression_level": "0"}
+    table = stoker.open(encode_sound(tmp_path / "a.opus", "libopus", 0, 48_000, 1, 12_000, options))
+    crops, whole = (
+        table.crop("audio", 999, stride=333_333).select([..., "_origin"]),
+        table[0]["audio"],
+    )
+    for row in crops:
+        same(row["audio"], whole[:, row["_origin"][0] :][:, :999])
+
+
+def test_a_second_decode_keeps_the_options_of_the_first(tmp_path):
+    table = stoker.open(write_sound(tmp_path / "a.wav", 800, channels=2), rate=8000)
+    assert table.decode("audio", mono=True)[0]["audio"].shape == (400,)
+
+
+def test_time_is_the_axis_that_varies_also_after_map(tmp_path):
+    for number in range(4):
+        write_sound(tmp_path / f"{number}.wav", 500 + number, channels=2)
+    table = stoker.open(tmp_path).map(dict)
+    assert len(stoker.DataLoader(table, by_length="audio", max_tokens=1100)) == 2
+    assert table.crop("audio", 9)[:]["audio"].shape == (4, 2, 9)
+    with pytest.raises(ValueError, match="channels.*axis=-1"):
+        stoker.open(tmp_path).pad("audio", 16_000)
+
+
+def test_batches_by_length_replace_a_bad_file_within_their_limit(tmp_path):
+    for number in range(7):
+        write_sound(tmp_path / f"{number}.wav", 100 * (number + 1))
+    (tmp_path / "3.wav").write_bytes(b"RIFF")
+    padded = stoker.open(tmp_path, mono=True).pad("audio")
+    with pytest.raises(stoker.DataError, match="3.wav"):
+        len(stoker.DataLoader(padded, by_length="audio", max_tokens=1400))
+    batches = list(
+        stoker.DataLoader(padded, by_length="audio", max_tokens=1400, on_error="replace")
+    )
+    assert sum(len(batch["audio"]) for batch in batches) == 7
+    assert max(batch["audio"].numel() for batch in batches) <= 1400
+
+
+def test_durations_fill_a_batch_to_its_limit():
+    table = stoker.open({"duration": np.full(32, 0.25)})
+    assert len(stoker.DataLoader(table, by_length="duration", max_tokens=4)) == 2
 
 
 def test_a_wav_file_that_was_written_to_a_pipe_runs_to_its_end(tmp_path):

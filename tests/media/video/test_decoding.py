@@ -35,7 +35,35 @@ def in_order_of_decoding(packet):
     packet.pts = packet.dts = packet.dts + round(2 / 25 / packet.time_base)
 
 
+def with_new_parameters(path):
+    """The second keyframe brings other parameter sets, on which the third relies."""
+    plain = write_video(path.with_name("plain.mp4"), options={"bf": "0"})
+    other = write_video(path.with_name("other.h264"), **x264("bframes=0:cqm=jvt"))
+    with av.open(plain) as first, av.open(other) as second, av.open(path, "w") as container:
+        stream = container.add_stream_from_template(first.streams.video[0])
+        pairs = [pair for pair in zip(first.demux(), second.demux(), strict=True) if pair[0].size]
+        sets = [unit for unit in units_of(pairs[0][1]) if unit[0] & 31 in (7, 8)]
+        for number, (old, new) in enumerate(pairs):
+            units = sets * (number == 12) + [u for u in units_of(new) if u[0] & 31 in (1, 5)]
+            data = b"".join(len(unit).to_bytes(4, "big") + unit for unit in units)
+            packet = av.Packet(data if number >= 12 else bytes(old))
+            packet.pts, packet.dts, packet.time_base = old.pts, old.dts, old.time_base
+            packet.duration, packet.is_keyframe, packet.stream = (
+                old.duration,
+                old.is_keyframe,
+                stream,
+            )
+            container.mux(packet)
+    return path
+
+
+def units_of(packet):
+    return [unit.rstrip(b"\0") for unit in bytes(packet).split(b"\0\0\1")[1:]]
+
+
 WRITERS = {
+    "new-parameters.mp4": with_new_parameters,
+    "new-parameters.mkv": with_new_parameters,
     "b-frames.mp4": lambda path: write_video(path, options=B_FRAMES, sound=True),
     "open-gop.mkv": lambda path: write_video(path, **x264("open-gop=1")),
     "intra-refresh.mp4": lambda path: write_video(path, **x264("intra-refresh=1")),
@@ -65,8 +93,8 @@ WRITERS = {
 @pytest.fixture
 def counted(monkeypatch):
     """The frames that no seek has given."""
-    numbers, count = [], seeking._by_counting
-    monkeypatch.setattr(seeking, "_by_counting", lambda *a: numbers.extend(a[2]) or count(*a))
+    numbers, count = [], seeking._from_start
+    monkeypatch.setattr(seeking, "_from_start", lambda *a: numbers.extend(a[2]) or count(*a))
     return numbers
 
 
@@ -85,7 +113,13 @@ def test_any_frames_are_those_of_the_full_decode(tmp_path, name, counted):
         same(frames[numbers]["video"], expected[numbers])
 
     check()
-    assert not counted or name in ("intra-refresh.mp4", "mistimed.mp4", "h264.avi")
+    assert not counted or name in (
+        "new-parameters.mp4",
+        "new-parameters.mkv",
+        "intra-refresh.mp4",
+        "mistimed.mp4",
+        "h264.avi",
+    )
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, -90])
@@ -181,7 +215,28 @@ def test_a_damaged_frame_is_an_error_and_the_others_are_read(tmp_path):
     frames = stoker.open(path, rows=0)
     same(frames[[3, 30]]["video"], expected[[3, 30]])
     with pytest.raises(stoker.DataError, match="a.mp4, row 14.*damaged"):
-        frames[14]
+        frames[[3, 14, 30]]
+
+
+def test_a_b_frame_that_is_made_from_a_damaged_frame_is_an_error(tmp_path):
+    path = write_video(tmp_path / "a.mp4", size=(96, 96), options=B_FRAMES)
+    with av.open(path) as container:
+        victim = list(container.demux(video=0))[13]  # frame 16, which comes before 13 to 15
+    data = bytearray(path.read_bytes())
+    data[victim.pos + 12 : victim.pos + victim.size] = b"\xff" * (victim.size - 12)
+    path.write_bytes(data)
+    with pytest.raises(stoker.DataError, match="row 14.*damaged"):
+        stoker.open(path, rows=0)[14]
+
+
+def test_videos_are_not_joined_with_the_records_of_other_episodes(tmp_path):
+    for number, (frames, records) in enumerate([(3, 6), (6, 3)]):
+        write_video(tmp_path / f"{number}.mp4", frames)
+        np.save(tmp_path / f"{number}.npy", np.arange(records))
+    states, camera = stoker.open(tmp_path / "*.npy"), stoker.open(tmp_path / "*.mp4", rows=0)
+    with pytest.raises(stoker.DataError, match="0.npy.*has 6 rows.*has 3.*on='_index'"):
+        states.join(camera)
+    assert len(states.join(camera, on="_index")) == 9
 
 
 def test_a_playlist_under_a_videos_name_opens_no_other_file(tmp_path):

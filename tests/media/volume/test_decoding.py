@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import stoker
+from stoker.media.item_cache import ItemCache
 from stoker.media.volume.nifti import Nifti
 from tests.media.files import read_volume, write_volume
 from tests.support import numbers, same
@@ -56,18 +57,24 @@ def test_a_volume_is_decompressed_once_for_its_crops_and_kept_as_stored(tmp_path
     first = list(loader)
     loader.set_epoch(0)
     same(list(loader), first)
-    [store] = stoker.media.item_store.ItemStore.all()
-    assert len(calls) == 1 and 200_000 < store.used < 210_000
+    assert len(calls) == 1 and 200_000 < ItemCache.of(loader.dataset).used < 210_000
+
+
+def test_the_affine_takes_only_the_header(server):
+    path = write_volume(server.folder / "a.nii", np.ones((128, 128, 64), "f4"))
+    table = stoker.open(f"{server.url}/a.nii", "@affine", storage_options=server.options)
+    same(table[0]["@affine"], np.eye(4))
+    assert server.sent < path.stat().st_size / 10
 
 
 def test_types_must_agree_unless_one_is_given(tmp_path):
     write_volume(tmp_path / "a.nii", numbers(2, 3, 4, dtype="i2"))
-    scaled = write_volume(tmp_path / "b.nii.gz", numbers(2, 3, 4, dtype="i2"), scale=(0.5, 0))
+    scaled = write_volume(tmp_path / "b.nii.gz", numbers(2, 3, 4, dtype="i2"), scale=(-0.5, 0))
     with pytest.raises(stoker.DataError, match="b.nii.gz.*float64.*int16.*dtype='float32'"):
         stoker.open(tmp_path)[1]
     table = stoker.open(tmp_path, format="nifti", dtype="float32")
     same(table[:]["data"][1], read_volume(scaled).astype("f4"))
-    with pytest.raises(stoker.DataError, match="b.nii.gz.*uint8 cannot hold"):
+    with pytest.raises(stoker.DataError, match="b.nii.gz.*uint8"):
         stoker.open({"x": [str(scaled)]}).decode("x", dtype="uint8")[0]
 
 

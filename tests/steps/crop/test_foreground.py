@@ -77,6 +77,11 @@ def test_a_mask_is_searched_once_until_its_file_changes(tmp_path, monkeypatch):
     assert crops[0]["_origin"].tolist() == [3, 2, 1]
 
 
+def test_a_mask_is_made_of_numbers():
+    with pytest.raises(stoker.DataError, match="mask of numbers"):
+        stoker.open({"x": np.array([["a", "b"]])}).crop("x", 1, around="x")
+
+
 @pytest.mark.parametrize(
     "options",
     [{"edge": "repeat"}, {"share": 0.5}, {"around": "x", "share": 2}, {"around": "x", "stride": 1}],

@@ -38,7 +38,7 @@ _HEADERS = {
     rb".{344}n[+i]1\0|....n[+i]2\0\r\n": ("NIfTI", "Pass format='nifti'"),
     rb"\x28\xb5\x2f\xfd": ("zstd", _DECOMPRESS),
     rb"\xfd7zXZ\0": ("xz", _DECOMPRESS),
-    rb"\x1f\x8b\x08[\0\x08]": ("gzip", _DECOMPRESS),
+    rb"\x1f\x8b\x08[\0\x08]": ("gzip", f"{_DECOMPRESS}, or for a .nii.gz file pass format='nifti'"),
     rb"BZh\d1AY&SY": ("bzip2", _DECOMPRESS),
     rb"\0\0\x08\x01\0": ("IDX, as MNIST's labels are", "Pass offset=8"),
     rb"\0\0\x08\x03\0...\0\0": ("IDX, as MNIST's images are", "Pass offset=16"),

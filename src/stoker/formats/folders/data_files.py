@@ -35,15 +35,12 @@ def data_files(files: list[str], form: Format | None, folder: str) -> list[str]:
     counts = Counter(name for name in names if name and not registry.FORMATS[name].minor)
     if form is not None:
         wanted = form.name
+        names = [wanted if name in form.found_in else name for name in names]
     elif chosen_among := _with_minor_media(counts, names):
         wanted = _main_format(chosen_among, folder)
     else:
         wanted = _minor_format(files, names, folder)
     if wanted not in names:
-        pairs = zip(files, names, strict=True)
-        media = [path for path, name in pairs if _is_minor_medium(name)]
-        if media and form is not None and form.is_medium:  # as for the sound of videos
-            return media
         others = [path for path, name in zip(files, names, strict=True) if name not in counts]
         if wanted != "raw":
             return others
@@ -92,11 +89,10 @@ def _with_minor_media(counts: Counter[str], names: list[str | None]) -> Counter[
     """
     found = Counter(name for name in names if name)
     media = Counter({name: count for name, count in found.items() if _is_minor_medium(name)})
-    if found.keys() - {*media, *_LABEL_FORMATS} or (
-        counts and media.total() < max(counts.total(), 2)
-    ):
-        return counts
-    return media + counts
+    has_other_data = bool(found.keys() - {*media, *_LABEL_FORMATS})
+    most = max(media.values(), default=0)
+    are_few = (bool(counts) and most < max(counts.total(), 2)) or 2 * most < found["text"]
+    return counts if has_other_data or are_few else media + counts
 
 
 def _main_format(counts: Counter[str], folder: str) -> str:

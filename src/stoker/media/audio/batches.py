@@ -21,13 +21,15 @@ from stoker.media.medium import Medium
 from stoker.runtime.threads import parallel_map
 
 START, WIDTH, CHANNELS, FRAMES, RATE = range(5)  # as in `kernels.audio`, which is imported late
+_COLUMNS = 4  # that describe a sound here, where all have one rate
 _HEAD = 512  # bytes, within which the samples of nearly any WAV file start
 
 
 class Sounds:
     """An `ItemBatch`. Each sound is kept, or lies in place in a WAV file, or must be decoded.
 
-    `_sounds` describes them for `kernels.audio`. One in place starts at an offset in its file.
+    `_sounds` describes them for `kernels.audio`. `START` is the address of a kept one, the
+    offset in its file of one in place, and means nothing for the others.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class Sounds:
         self._keys = items.keys(self._versions)
         self._kept_keys = items.with_recipe(self._keys, medium.recipe())
         self._sounds = (
-            kept.find(self._kept_keys, RATE) if kept else np.zeros((len(items), RATE), int)
+            kept.find(self._kept_keys, _COLUMNS) if kept else np.zeros((len(items), _COLUMNS), int)
         )
         self._is_kept = self._sounds[:, START] != 0
         self._is_in_place = np.zeros(len(items), bool)
@@ -114,7 +116,7 @@ class Sounds:
         is_known = (rates == wanted) | (resamples & is_usual)
         found, numbers = found[is_known], numbers[is_known]
         found[:, FRAMES] = samples.resampled_length(found[:, FRAMES], found[:, RATE], wanted)
-        self._sounds[numbers], self._is_measured[numbers] = found[:, :RATE], True
+        self._sounds[numbers], self._is_measured[numbers] = found[:, :_COLUMNS], True
 
     def _measure(self, numbers: Ints) -> None:
         """Read the headers that only a library can, and check the channels of all."""
@@ -161,7 +163,11 @@ class Sounds:
 
     def _decode(self, number: int, stretches: list[slice]) -> Iterator[Array]:
         """Yield stretches of a sound. A first pass decodes no more than those, even to keep it."""
-        item, kept, (channels, frames) = self._item(number), self._kept, self._sounds[number, 2:]
+        item, kept, (channels, frames) = (
+            self._item(number),
+            self._kept,
+            self._sounds[number, CHANNELS:],
+        )
         whole = None
         if slice(0, frames) in stretches:
             whole = self._medium.decode(item, ())

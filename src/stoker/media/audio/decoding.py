@@ -13,7 +13,8 @@ from stoker.codecs.foreign import HEAD, what_it_is
 from stoker.errors import BadItem, NoFastPath
 from stoker.media.audio import samples
 from stoker.media.audio.batches import Sounds
-from stoker.media.audio.sndfile import Sndfile, start_after_id3
+from stoker.media.audio.mp3 import start_after_id3
+from stoker.media.audio.sndfile import Sndfile
 from stoker.media.audio.tracks import Track
 from stoker.media.encoded import EncodedItems
 from stoker.media.item import REPLACE_IT, Item, damaged
@@ -41,6 +42,7 @@ class AudioDecoder(Medium):
     extensions = ".wav .flac .mp3 .ogg .oga .opus .m4a .aac .aif .aiff .aifc .au .caf .sph .w64"
     signatures: ClassVar[tuple[bytes, ...]] = (b"fLaC\0", b"fLaC\x80")
     options = ("rate", "mono")
+    found_in = ("video",)
     is_ragged = is_minor = True
 
     rate: int | None = None
@@ -49,10 +51,8 @@ class AudioDecoder(Medium):
 
     @classmethod
     def of(cls, rate: int | None = None, mono: bool = False) -> Self:  # type: ignore[override]
-        if rate is not None and not (
-            samples.LEAST_RATE <= rate <= samples.MOST_RATE and rate == int(rate)
-        ):
-            raise ValueError(f"rate must be a whole number of samples a second, not {rate!r}")
+        if rate is not None and rate not in range(samples.LEAST_RATE, samples.MOST_RATE + 1):
+            raise ValueError(f"rate must be a whole number of Hz, from 100 to a million: {rate!r}")
         return cls(rate and int(rate), bool(mono))
 
     @classmethod
@@ -62,6 +62,11 @@ class AudioDecoder(Medium):
 
     def like(self, first: Header) -> Self:
         return replace(self, common_rate=first.rate)
+
+    def usual_header(self) -> Header | None:
+        return (
+            Header(np.dtype(np.float32), (0,), (0,), self.rate) if self.mono and self.rate else None
+        )
 
     def read_header(self, item: Item) -> Header:
         sound = item.parsed(_parse)

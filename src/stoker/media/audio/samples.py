@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -50,24 +51,24 @@ def resample(
     soxr = import_extra("soxr", "audio", "Resampling")
     source_unit, target_unit = (rate // math.gcd(*rates) for rate in rates)
     units, margin = (-(-size // min(source_unit, target_unit)) for size in (_BLOCK, _MARGIN))
+    units = max(units, margin + 1)
     first, stop = wanted.start // (units * target_unit), -(-wanted.stop // (units * target_unit))
-    low, high = (first * units - margin) * source_unit, (stop * units + margin) * source_unit
-    samples = read(max(low, 0), min(high, frames))
-    channels = 1 if is_mono else samples.shape[1]
-    padded = np.zeros((channels, high - low), np.float32)
-    inside = padded[:, max(-low, 0) :][:, : len(samples)]
-    if channels == 1:
-        to_floats(samples, inside, is_mono)
-    else:
-        to_floats(samples, floats := np.empty(inside.shape, np.float32), is_mono)
-        inside[...] = floats
-    shape = (channels, stop - first, (units + 2 * margin) * source_unit)
-    strides = (padded.strides[0], 4 * units * source_unit, 4)
-    blocks = np.ndarray(shape, np.float32, padded, strides=strides)
-    out = np.empty((stop - first, units * target_unit, channels), np.float32)
-    for channel in range(channels):
-        for some in slices(stop - first, _BLOCKS_PER_CALL):
-            # As channels of one call, the blocks share the making of the filter.
-            made = soxr.resample(np.ascontiguousarray(blocks[channel, some]).T, *rates).T
-            out[some, :, channel] = made[:, margin * target_unit :][:, : out.shape[1]]
-    return out.reshape(-1, channels)[wanted.start - first * out.shape[1] :][: len(wanted)]
+    # The first block has no margin before it, since soxr treats a start unlike silence.
+    starts = [max(block * units - margin, 0) for block in range(first, stop)]
+    length = (units + 2 * margin) * source_unit
+    low, high = starts[0] * source_unit, starts[-1] * source_unit + length
+    samples = read(low, min(high, frames))
+    floats = np.empty((1 if is_mono else samples.shape[1], len(samples)), np.float32)
+    to_floats(samples, floats, is_mono)
+    out = np.empty((stop - first, units * target_unit, len(floats)), np.float32)
+    for channel, some in product(range(len(floats)), slices(stop - first, _BLOCKS_PER_CALL)):
+        blocks = np.zeros((some.stop - some.start, length), np.float32)
+        for block, start in zip(blocks, starts[some], strict=True):
+            inside = floats[channel, start * source_unit - low :][:length]
+            block[: len(inside)] = inside
+        # As channels of one call, the blocks share the making of the filter.
+        made = soxr.resample(blocks.T, *rates).T
+        out[some, :, channel] = made[:, margin * target_unit :][:, : out.shape[1]]
+        if not starts[some.start]:
+            out[0, :, channel] = made[0, : out.shape[1]]
+    return out.reshape(-1, len(floats))[wanted.start - first * out.shape[1] :][: len(wanted)]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,18 +16,21 @@ from stoker.arrays import Array, ints
 from stoker.batch import buffers
 from stoker.errors import NoFastPath
 from stoker.importing import import_extra
+from stoker.media.audio import mp3, ogg
 from stoker.media.item import Item, damaged
 
 _SHORT = ("PCM_S8", "PCM_U8", "PCM_16", "ULAW", "ALAW")  # these fit int16 exactly
 _SEEKS_EXACTLY = (*_SHORT, "PCM_24", "PCM_32", "FLOAT", "DOUBLE")
 # The samples after a seek from which a lossy codec gives those of a full decode. An MP3 frame may
 # use bytes of the 85 before it, and Opus predicts speech from the past with a slow decay.
-_WARM_UP = {"VORBIS": 1 << 13, "MPEG_LAYER_III": 1 << 15, "OPUS": 1 << 19}
-_LOW_MP3_WARM_UP, _LOW_MP3_SECTION = 1 << 16, 1 << 19
+_WARM_UP = {"VORBIS": 1 << 13, "MPEG_LAYER_III": 1 << 16, "OPUS": 1 << 18}
+# Even then, MP3's rounding and the noise that fills Opus's pauses depend on where decoding began.
+_SECTION = 1 << 19
+_MOST_MP3_SECTIONS = 32  # a seek in an MP3 goes through all the frames before it
 _UNKNOWN_SIZE = 0x7F000000  # a writer to a pipe puts this or more in place of the data's size
-_SHORTFALL = re.compile(r"^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-_LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
-_MP3_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_SIZE_OF_SAMPLES = re.compile(r"(?m)^ *(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")
+_SIZE_OF_FILE = re.compile(r"(?m)^ *(?:riff|Riff size) *: (\d+) \(should be (\d+)\)")
+_SPHERE_LENGTH = re.compile(rb"sample_count -i (\d+)")
 _NO_FILE = 7  # the code of "File does not exist", which libsndfile also gives for a bad MP3
 
 # soundfile opens files under a lock, which would stay locked in a child that was forked meanwhile.
@@ -54,6 +56,7 @@ class Sndfile:
     warm_up: int | None
     last_seek: int
     section: int | None = None
+    kind: str = ""  # as soundfile names the format
 
     @staticmethod
     def of(item: Item, head: Array) -> "Sndfile":
@@ -72,21 +75,34 @@ class Sndfile:
                 "int16" if codec in _SHORT else "float32",
                 0 if codec in _SEEKS_EXACTLY else _WARM_UP.get(codec),
                 last_seek=file.frames,
+                kind=kind,
             )
-        for declared, present in (map(int, pair) for pair in _SHORTFALL.findall(log)):
-            if present + 1 < declared < _UNKNOWN_SIZE:  # some writers count a byte of padding
-                raise damaged(f"it has {present:,} of its {declared:,} bytes of samples")
-        if sound.frames > 1 << 62 or codec in ("MPEG_LAYER_I", "MPEG_LAYER_II"):
+        _check_size(item, kind, log)
+        if sound.frames > 1 << 62 or (
+            codec.startswith("MPEG") and (kind, codec[-3:]) != ("MP3", "III")
+        ):
             raise NoFastPath("its header has no length")
-        if sound.frames < 0:
-            raise damaged(f"its header gives {sound.frames:,} samples")
+        declared = _SPHERE_LENGTH.search(item.read(0, 1024).tobytes()) if kind == "NIST" else None
+        if sound.frames < (int(declared[1]) if declared else 0):
+            raise damaged(f"it has {sound.frames:,} samples, which is less than its header says")
         if kind == "MP3":
-            return _checked_mp3(item, sound)
+            frames = mp3.true_length(item, sound.frames, sound.rate)
+            return replace(
+                sound, frames=frames, section=max(_SECTION, frames // _MOST_MP3_SECTIONS)
+            )
         if kind == "OGG":
-            return _checked_ogg(item, sound, codec)
+            last_page = ogg.samples_in_last_page(item)
+            if codec == "OPUS":
+                return replace(sound, section=_SECTION)
+            if "nonsensical" in log:  # it was cut without encoding, and all seeks are off
+                return replace(sound, warm_up=None)
+            # In Vorbis, a seek into the last page lands in the wrong place.
+            return replace(sound, last_seek=sound.frames - last_page - _WARM_UP["VORBIS"])
         return sound
 
     def read(self, item: Item, start: int, stop: int) -> Array:
+        if self.kind == "MP3":
+            mp3.check_frames(item)
         section = self.section or stop + 1
         cuts = [start, *range(start - start % section + section, stop, section), stop]
         pieces = [self._read_section(item, *pair) for pair in pairwise(cuts)]
@@ -98,21 +114,27 @@ class Sndfile:
         size = (stop - first) * self.channels * np.dtype(self.dtype).itemsize
         item.check_growth(size, "crop it, or save it as WAV")
         out = buffers.scratch(size).view(self.dtype).reshape(-1, self.channels)
-        with _opened(item) as file:
-            # `soundfile.read` seeks even to the start, which changes the rounding in an MP3.
-            if first or self.section:
+        is_ogg = self.kind == "OGG"
+        with _opened(item, as_stream=is_ogg) as file:
+            # Without a seek even to the start, Opus may keep the samples that it is to skip.
+            if first or self.warm_up:
                 file.seek(first)
             file.seekable = lambda: False  # or it would seek again after the read, at some cost
+            offset = file.name.tell() if is_ogg and first else 0
             found = len(file.read(out=out))
+            if is_ogg:
+                ogg.check_pages(
+                    item, offset, item.size if stop == self.frames else file.name.tell()
+                )
         if found < len(out):
             raise damaged(f"it ends after {first + found:,} of its {self.frames:,} samples")
         return out[start - first :]
 
 
 @contextmanager
-def _opened(item: Item) -> Iterator[Any]:
+def _opened(item: Item, as_stream: bool = False) -> Iterator[Any]:
     soundfile = import_extra("soundfile", "audio", "Audio")
-    with item.for_library() as source:
+    with item.for_library(as_stream) as source:
         if not isinstance(
             source, str
         ):  # or the opening would wait for a bucket, with the lock held
@@ -127,56 +149,15 @@ def _opened(item: Item) -> Iterator[Any]:
                 yield file
         except soundfile.LibsndfileError as error:
             reason = "" if error.code == _NO_FILE else error.error_string.rstrip(".")
-            raise damaged(reason or "it cannot be decoded") from error
+            raise damaged(
+                f"or soundfile lacks its codec: {reason or 'it is not decoded'}"
+            ) from error
 
 
-def start_after_id3(item: Item) -> int:
-    """Return where the sound starts, after any tags. Their sizes have seven bits in each byte."""
-    start = 0
-    while len(head := item.read(start, 10).tobytes()) == 10 and head.startswith(b"ID3"):
-        start += sum(byte << 7 * n for n, byte in enumerate(head[:5:-1]))
-        start += 20 if head[5] & 0x10 else 10
-    return start
-
-
-def _checked_mp3(item: Item, sound: Sndfile) -> Sndfile:
-    """Without a Xing header, soundfile guesses the length from the first frame, and stops there."""
-    if sound.rate < 32000:  # here the rounding depends on the frame at which decoding began
-        sound = replace(sound, warm_up=_LOW_MP3_WARM_UP, section=_LOW_MP3_SECTION)
-    start = start_after_id3(item)
-    xing = re.search(rb"(?s)(?:Xing|Info)\0\0\0[\3\7\13\17](.{8})", item.read(start, 64).tobytes())
-    frames, size = struct.unpack(">2I", xing[1]) if xing else (0, 0)
-    if xing and 0 <= item.size - start - size <= 128:  # the size of the old kind of tag
-        return sound
-    data = np.array(item.read(start))
-    count, end = kernels.audio.count_mp3_frames(data)
-    rest = data[end:].tobytes().lstrip(b"\0")
-    is_cut = len(rest) < 1441 and rest[:1] in (b"", b"\xff")  # less than one more frame
-    if not is_cut and not rest.startswith(_MP3_TAGS):
-        raise NoFastPath("its frames have gaps between them")
-    if xing and count < frames:
-        raise damaged(f"it has {count:,} of its {frames:,} frames")
-    length = count * (576 if sound.rate < 32000 else 1152)
-    if count > frames + 1 if xing else length > sound.frames:
-        raise NoFastPath("it is an MP3 whose header does not give its length")
-    return sound if xing else replace(sound, frames=length)
-
-
-def _checked_ogg(item: Item, sound: Sndfile, codec: str) -> Sndfile:
-    """The last pages show a truncated or chained file, and where a seek in Vorbis goes wrong."""
-    tail = item.read(item.size - 2 * _LONGEST_OGG_PAGE).tobytes()
-    serial = item.read(14, 4).tobytes()
-    pages = [found.start() for found in re.finditer(rb"(?s)OggS\0[\0-\7].{21}", tail)]
-    if not pages or tail[pages[-1] + 14 :][:4] != serial:
-        raise NoFastPath("it holds several streams")
-    table = tail[pages[-1] + 27 :][: tail[pages[-1] + 26]]
-    end = pages[-1] + 27 + tail[pages[-1] + 26] + sum(table)
-    if end > len(tail) or tail[end : end + 1] == b"O":
-        raise damaged("it ends in the middle of a page")
-    if codec != "VORBIS":
-        return sound
-    # A page holds the number of samples up to its end, or -1 if no packet ends in it.
-    ends = [struct.unpack_from("<q", tail, page + 6)[0] for page in pages]
-    before = max((each for each in ends[:-1] if each >= 0), default=None)
-    last_page = sound.frames if before is None else ends[-1] - before
-    return replace(sound, last_seek=sound.frames - last_page - _WARM_UP[codec])
+def _check_size(item: Item, kind: str, log: str) -> None:
+    """soundfile takes a truncated file for a shorter one, and only logs what it has expected."""
+    pattern = _SIZE_OF_FILE if kind in ("W64", "RF64") else _SIZE_OF_SAMPLES
+    for declared, present in (map(int, pair) for pair in pattern.findall(log)):
+        is_unknown = declared >> 62 or (kind not in ("W64", "RF64") and declared >= _UNKNOWN_SIZE)
+        if declared > present + 1 and not is_unknown:  # some writers count a byte of padding
+            raise damaged(f"it has {present:,} of its {declared:,} bytes")

@@ -127,6 +127,8 @@ def mode_of(field: Field) -> str | None:
 
 
 class _StoredImages(EachItem):
+    reads_in_bulk = True
+
     def full_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """A single page, among images with several, gets an axis of pages too."""
         return (1,) * (len(self._field.shape) - len(shape)) + shape

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 
 from stoker.codecs.foreign import HEAD, what_it_is
 from stoker.errors import BadItem
@@ -14,7 +14,7 @@ from stoker.importing import import_extra
 from stoker.media.item import REPLACE_IT, Item, LibraryStream, damaged
 
 _MP4 = re.compile(rb"(?s)....(ftyp(?!avi[fs]|hei[cmsx]|m[is]f1|crx )|moov|mdat|wide|free|skip)")
-_MATROSKA, _SEGMENT = b"\x1aE\xdf\xa3", b"\x18S\x80g"
+_MATROSKA, _SEGMENT = b"\x1aE\xdf\xa3", re.compile(rb"(?s)\x18S\x80g(.{8})")
 _OTHERS = re.compile(
     rb"(?s)RIFF....AVI |FLV\x01|0&\xb2u\x8ef\xcf\x11|\0\0\x01[\xba\xb3]"  # then ASF, and MPEG
     rb"|G[\0\x40-\x5f].{186}G.{187}G|....G[\0\x40-\x5f].{190}G.{191}G"  # transport streams
@@ -22,7 +22,7 @@ _OTHERS = re.compile(
 )
 # FFmpeg goes by content, and a playlist under a video's name would have it open other addresses.
 _OPTIONS = {
-    "format_whitelist": "mov,matroska,avi,flv,asf,mpeg,mpegvideo,mpegts,ogg,aac,mp3,flac",
+    "format_whitelist": "mov,matroska,avi,flv,asf,mpeg,mpegvideo,mpegts,ogg,aac,mp3,flac,wav",
     "protocol_whitelist": "file",
 }
 _MOST_PIXELS = 1 << 27  # of a frame
@@ -63,43 +63,48 @@ def only(container: Any, stream: Any) -> Any:
     return stream
 
 
-def check_whole(item: Item) -> list[range]:
-    """Raise if a file is shorter than it says, which FFmpeg would take for a shorter video.
-
-    Returns where the packets lie in an MP4 file.
-    """
-    head, end, packets = item.read(0, HEAD).tobytes(), 0, []
+def check_whole(item: Item) -> None:
+    """Raise if a file is shorter than it says, which FFmpeg would take for a shorter video."""
+    head, end = item.read(0, HEAD).tobytes(), 0
     if message := what_it_is(head, only_placeholders=True):
         raise BadItem(message)
     if _MP4.match(head):
-        with item.open() as stream:
-            for kind, box in _boxes(stream, item.size):
-                packets += [box] * (kind == b"mdat")
-                end = box.stop if kind in (b"mdat", b"moov", b"moof") else end
+        ends = (
+            box.stop for kind, box in item.parsed(_boxes) if kind in (b"mdat", b"moov", b"moof")
+        )
+        end = max(ends, default=0)
     elif head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
         end = size if size < 0xFFFFFFFF else 0  # as written to a pipe
-    elif head.startswith(_MATROSKA) and 0 < (at := head.find(_SEGMENT) + 4) - 3 < len(head) - 12:
+    elif head.startswith(_MATROSKA) and (segment := _SEGMENT.search(head)):
+        at = segment.start(1)
         width = 9 - head[at].bit_length()  # leading zeros give the bytes that the size takes
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(head[at : at + width], "big") & unknown
         end = 0 if size == unknown else at + width + size
     if end > item.size:
         raise damaged(f"it has {item.size:,} of its {end:,} bytes")
-    return packets
 
 
-def _boxes(stream: IO[bytes], end: int) -> Iterator[tuple[bytes, range]]:
-    """Yield the kind and the content of each outer box of an MP4 file."""
-    at = 0
-    while at + 16 <= end:
-        stream.seek(at)
-        size, kind, wide = struct.unpack(">I4sQ", stream.read(16).ljust(16))
-        start, size = (16, wide) if size == 1 else (8, size or end - at)
-        if size < start:
-            return
-        yield kind, range(at + start, at + size)
-        at += size
+def payload_of(item: Item) -> list[range]:
+    """Return where the packets of an MP4 file lie. For any other container, nothing."""
+    return [box for kind, box in item.parsed(_boxes) if kind == b"mdat"]
+
+
+def _boxes(item: Item) -> list[tuple[bytes, range]]:
+    """Return the kind and the content of each outer box, if the file is an MP4."""
+    boxes, at = [], 0
+    with item.open() as stream:
+        is_mp4 = _MP4.match(stream.read(16))
+        while is_mp4 and at + 16 <= item.size:
+            stream.seek(at)
+            size, kind, wide = struct.unpack(">I4sQ", stream.read(16).ljust(16))
+            start, size = (16, wide) if size == 1 else (8, size or item.size - at)
+            if size < start:
+                break
+            boxes.append((kind, range(at + start, at + size)))
+            at += size
+    return boxes
 
 
 class BlankingStream(LibraryStream):

@@ -29,7 +29,7 @@ class VideoDecoder(Medium):
         if not containers.is_one(item.read(0, HEAD).tobytes()):
             return False
         with suppress(BadItem), containers.opened(item) as container:
-            return bool(video_streams(container))
+            return bool(video_streams(container)) or not container.streams.audio
         return True
 
     def read_header(self, item: Item) -> Header:

@@ -14,13 +14,12 @@ from stoker.arrays import Array, Ints, ints
 from stoker.errors import BadItem
 from stoker.media.item import Item, damaged
 from stoker.media.video import containers
+from stoker.media.video.packets import plain_packets
 from stoker.runtime.threads import check_stopped
 from stoker.storage import file_indexes
 from stoker.storage.file_indexes import FileIndex
 
 _VERSION = 1
-_TIMED_CONTAINERS = ("mov", "matroska")  # these store when each packet is shown
-_A_FRAME_A_PACKET = ("h264", "hevc", "av1", "vp9", "mpeg4", "mjpeg", "prores", "ffv1")
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,10 @@ class FrameIndex:
         )
 
     @property
+    def was_decoded(self) -> bool:
+        return bool(len(self.checksums))
+
+    @property
     def nbytes(self) -> int:
         return self.times.nbytes + self.keyframes.nbytes + self.checksums.nbytes
 
@@ -80,7 +83,11 @@ class ToRgb:
 
     def __call__(self, frame: Any) -> Array:
         height, width = self._size
-        converted = self._converter.reformat(frame, width, height, "rgb24", threads=1)
+        try:
+            converted = self._converter.reformat(frame, width, height, "rgb24", threads=1)
+        except containers.import_av().FFmpegError as error:
+            message = f"PyAV cannot convert its colours ({frame.format.name}: {error.strerror})."
+            raise BadItem(f"{message} Encode it again, in BT.709.") from error
         return converted.to_ndarray()  # type: ignore[no-any-return]
 
 
@@ -101,46 +108,16 @@ def stream_of(container: Any) -> Any:
 
 
 def _scan(item: Item) -> FileIndex:
-    payload = containers.check_whole(item)
-    return _from_packets(item, payload) or _by_decoding(item)
-
-
-def _from_packets(item: Item, payload: list[range]) -> FileIndex | None:
-    """Decode only the first frame. Return None unless each packet is plainly one frame."""
+    containers.check_whole(item)
+    payload = containers.payload_of(item)
     with item.open() as file:
         source = containers.BlankingStream(file)
-        with containers.opened(item, False, source) as container:
-            if container.format.name.split(",")[0] not in _TIMED_CONTAINERS:
-                return None
-            stream = stream_of(container)
-            if stream.codec_context.codec.canonical_name not in _A_FRAME_A_PACKET:
-                return None
-            frames, packets, is_decoding = [], [], True
-            for packet in container.demux(stream):
-                if not packet.size:
-                    continue
-                packets.append((packet.pts, packet.is_keyframe, packet.is_discard))
-                if is_decoding:
-                    frames += packet.decode()
-                    if not packet.is_discard:
-                        frames += stream.codec_context.decode(None)
-                        is_decoding, source.blank = False, payload
-            first = frames[0] if frames else None
-            if first is None or any(time is None for time, _, _ in packets):
-                return None
-            times, is_key, is_hidden = ints(packets).T
-            if payload:  # a parser may have taken the flags from the zeros
-                is_key = ints([entry.is_keyframe for entry in stream.index_entries])
-            shown = np.sort(times[is_hidden == 0])
-            is_plain = (
-                len(is_key) == len(np.unique(times)) == len(times) and len(shown) and is_key[0]
-            )
-            # A raw stream that was copied into a container has its B-frames timed out of order.
-            if stream.codec_context.has_b_frames and (np.diff(times) > 0).all():
-                return None
-            if not is_plain or shown[0] < times[0]:
-                return None
-            return _index(stream, first, shown, np.sort(times[is_key != 0]), ints([]))
+        with containers.opened(item, probes=False, stream=source) as container:
+            stream = stream_of(container) if video_streams(container) else None
+            if stream and (packets := plain_packets(item, container, stream, source, payload)):
+                keyframes = np.sort(packets.times[packets.is_keyframe != 0])
+                return _index(stream, packets.first_frame, packets.shown_times, keyframes, ints([]))
+    return _by_decoding(item)
 
 
 def _by_decoding(item: Item) -> FileIndex:

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from stoker.arrays import Array, DType, casts_exactly
-from stoker.batch.casting import parse_dtype
-from stoker.errors import BadItem, DataError
+from stoker.arrays import Array, DType
+from stoker.batch.casting import converted, parse_dtype
+from stoker.errors import DataError
 from stoker.media.item import Item
 from stoker.media.medium import Header, Medium, Slices
 from stoker.media.volume.nifti import Nifti, members_of, start_of
@@ -68,10 +68,9 @@ class VolumeDecoder(Medium):
             values = values * np.float64(volume.slope)
             if volume.intercept:
                 values += volume.intercept
-        is_safe = dtype.kind in "fc" or np.can_cast(values.dtype, dtype)
-        if not is_safe and not casts_exactly(values, dtype):
-            raise BadItem(f"it has values that {dtype} cannot hold. Pass a wider dtype=.")
-        return values.astype(dtype, copy=False)
+        if self.dtype is None:
+            return values.astype(dtype, copy=False)
+        return converted(values[None], dtype)[0]  # type: ignore[no-any-return]
 
     def describe(self, item: Item) -> dict[str, str | float]:
         volume = item.parsed(Nifti.of)

@@ -45,6 +45,8 @@ class Crop(Step):
         self.inputs = (inner,)
         self._names = list(names)
         self._fills, self._around, self._share = edge == "zero", around, float(share)
+        if around is not None and inner.schema.field(str(around)).dtype.kind not in "biuf":
+            raise DataError("around= takes a mask of numbers or booleans.", field=around)
         self._measured = list(dict.fromkeys([*names, *([] if around is None else [around])]))
         self._foreground = Foreground(len(size))
         self._count = operator.index(count)

@@ -72,9 +72,6 @@ class Decode(Step):
         else:
             message = f"expected paths, bytes or records of them, found {before}."
             raise DataError(f"{message} It needs no .decode.", field=name)
-        if before.decoding and not decoding.medium and not before.decoding.medium:
-            given_options = {n: each for n, each in decoding.options.items() if each is not None}
-            decoding = Decoding(None, {**before.decoding.options, **given_options})
         self.clip_axes: int = len(clip_shape)
         self._frames = math.prod(size or 1 for size in clip_shape)
         with generators.preserve_rng_state():
@@ -152,7 +149,10 @@ class Decode(Step):
 
     def _still_encoded(self, values: Values) -> Values:
         if self._asked.form == "encoded" and any(map(is_decoded, as_array(values[:1]))):
-            raise decoded_too_early(self.name)
+            if "mode" in (self._paths.field.decoding or Decoding()).options:
+                raise decoded_too_early(self.name)
+            message = "an earlier step, such as .cache, has its values. Call .decode before that."
+            raise DataError(message, field=self.name)
         return values
 
     def _hash_files(self) -> str:

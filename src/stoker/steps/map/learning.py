@@ -108,7 +108,8 @@ class FieldLearner:
         before = self.inner.schema.fields.get(name)
         if before and len(before.shape) == len(field.shape) and not isinstance(values, Blobs):
             if name in probe.ragged:
-                field = replace(field, shape=(None, *field.shape[1:]))
+                varying = (*field.shape[:-1], None) if before.rate else (None, *field.shape[1:])
+                field = replace(field, shape=varying)
             if _is_empty(values) and before.kind != "item":  # empty lists show no type
                 field = replace(before, shape=(None, *before.shape[1:]))
         if self.ragged is not None and field.shape and not field.dtype.hasobject:

@@ -75,7 +75,7 @@ def _parse(declared: Any, kind: Any) -> Feature:
         mode = settings.get("mode")
         return Feature(decode=partial(image_records.decode, mode), is_image=True, mode=mode)
     if name == "Audio":
-        mono = settings.get("num_channels") == 1 or None
+        mono = settings.get("num_channels") == 1 or bool(settings.get("mono"))
         return Feature(sound={"rate": settings.get("sampling_rate"), "mono": mono})
     members = {n: _parse(each, types[n]) for n, each in _members(declared).items() if n in types}
     meanings = {n: each.meaning for n, each in members.items() if each.meaning != NO_MEANING}
