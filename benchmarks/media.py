@@ -105,7 +105,7 @@ def pytorch(folder, reader, workers):
 
 
 def file_of(source, batch, row):
-    return sorted(source.iterdir())[batch["_index"][row]] if source.is_dir() else source
+    return sorted(source.iterdir())[batch["_index"][row]]
 
 
 def songs(source):
@@ -160,7 +160,6 @@ def brains(source):
 def ours(folder):
     make, size = globals()[folder.name], BATCH_SIZES[folder.name]
     options = {"by_length": "audio"} if folder.name == "speech" else {}
-    table, check = make(min(folder.iterdir()))
-    for batch in stoker.DataLoader(table, size, True, **options):  # loads kernels and libraries
-        check(batch)
+    list(stoker.DataLoader(make(min(folder.iterdir()))[0], size, True, **options))  # loads kernels
+    check = make(folder)[1]
     return epochs(lambda: stoker.DataLoader(make(folder)[0], size, True, **options), check)

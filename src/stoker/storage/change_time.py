@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import suppress
 
-_FINE_TICK, _COARSE_TICK = 20 * 10**6, 2 * 10**9  # nanoseconds. FAT has times in whole seconds.
+_FINE_TICK, _COARSE_TICK = 20 * 10**6, 3 * 10**9  # nanoseconds. FAT has times in steps of 2 s.
 
 if sys.platform == "win32":  # where `st_ctime` is the time of creation
     import _winapi

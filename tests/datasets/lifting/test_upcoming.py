@@ -66,7 +66,9 @@ def test_one_batch_starts_no_thread():
     assert batches and threading.active_count() <= before
 
 
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    "order", [*ORDERS, lambda: {"sampler": data.SubsetRandomSampler(range(LENGTH))}]
+)
 def test_a_loop_may_stop_or_change_the_batch_size(order):
     def run(kind):
         torch.manual_seed(0)
