@@ -1,4 +1,4 @@
-"""Writes the data that the benchmarks read: about 10 GB at scale 1, the same every time."""
+"""Writes the data that the benchmarks read: about 12 GB at scale 1, the same every time."""
 
 import bz2
 import gzip
@@ -198,7 +198,7 @@ def voice(rng, seconds, rate, channels=1):
 def songs(out, scale, rng):
     import soundfile
 
-    for i in range(int(320 * scale)):
+    for i in range(int(960 * scale)):
         soundfile.write(out / f"{i:04d}.flac", voice(rng, 20, 44_100, 2), 44_100)
 
 

@@ -12,7 +12,7 @@ from stoker.arrays import Array, Ints, address, ints, slices
 from stoker.importing import import_extra
 
 # In samples at the lower rate. soxr's filter reaches about 100 of them to each side.
-_BLOCK, _MARGIN = 3200, 160
+_BLOCK, _MARGIN = 3840, 160
 _BLOCKS_PER_CALL = 128
 LEAST_RATE, MOST_RATE = 100, 10**6  # beyond these, a rate to be resampled is a damaged header's
 
