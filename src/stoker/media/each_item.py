@@ -1,8 +1,10 @@
 """Decodes a batch of any medium: each item once, on its own thread, for all rows that need it."""
 
+from typing import Any
+
 import numpy as np
 
-from stoker.arrays import Array, DType, Ints, groups, ints, slices
+from stoker.arrays import Array, DType, Ints, ints, slices
 from stoker.batch import buffers
 from stoker.batch.box import Box
 from stoker.batch.field import Field
@@ -44,18 +46,22 @@ class EachItem:
 
     def read(self, numbers: Ints, box: Box) -> Values:
         boxes = box.slices(len(numbers))
-        by_item = [positions for _, positions in groups(self._keys[numbers, 0])]
-        by_item.sort(key=lambda positions: positions[0])  # so that the first bad row is blamed
+        by_key: dict[bytes, list[int]] = {}  # the positions of each item's rows
+        for position, key in enumerate(self._keys[numbers].view("V16").ravel().tolist()):
+            by_key.setdefault(key, []).append(position)
+        by_item, listed = list(by_key.values()), numbers.tolist()
         if self.reads_in_bulk:
-            self._read_files(numbers[[positions[0] for positions in by_item]])
+            self._read_files([listed[positions[0]] for positions in by_item])
+        arrays: list[Any] = [None] * len(numbers)
 
-        def load(positions: Ints) -> list[Array]:
-            with blaming(number := int(numbers[positions[0]])):
-                return self._load(number, [boxes[n] if boxes else () for n in positions.tolist()])
+        def load(positions: list[int]) -> None:
+            with blaming(number := listed[positions[0]]):
+                loaded = self._load(number, [boxes[n] if boxes else () for n in positions])
+            for position, array in zip(positions, loaded, strict=True):
+                arrays[position] = array
 
-        loaded = (array for arrays in parallel_map(load, by_item) for array in arrays)
-        by_position = dict(zip(np.concatenate(by_item).tolist(), loaded, strict=True))
-        values = _gathered([by_position[position] for position in range(len(numbers))])
+        parallel_map(load, by_item)
+        values = _gathered(arrays)
         return values if boxes else box.cut(values)
 
     def full_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,9 +71,9 @@ class EachItem:
     def _item(self, number: int) -> Item:
         return self._items.item(number, self._versions, self._keys, self._bytes.get(number))
 
-    def _read_files(self, numbers: Ints) -> None:
+    def _read_files(self, numbers: list[int]) -> None:
         """Read the files that are not kept all at once, which a cold disk or a bucket repays."""
-        missing = ints([n for n in numbers.tolist() if self._found[n] is None])
+        missing = ints([n for n in numbers if self._found[n] is None])
         missing = np.sort(missing[self._items.is_file[missing]])
         with among(missing):
             files = self._items.take(missing).read(self._versions[missing])
@@ -92,7 +98,7 @@ class EachItem:
         if whole is None:
             whole = medium.decode(item, ())
         shape = self.full_shape(whole.shape)
-        _check_inside(boxes, shape)
+        _check_inside(boxes if is_cropped else [], shape)
         arrays = [medium.widen(item, whole.reshape(shape)[box]) for box in boxes]
         self._checked(arrays[0].dtype, whole.shape)
         if is_fresh and self._kept:

@@ -112,7 +112,8 @@ class EncodedItems:
 
     def item(self, number: int, versions: Ints, keys: Ints, data: Array | None = None) -> Item:
         """Return one item, with its file's `data` if that has been read."""
-        key, blob = keys[number].tobytes(), self.blobs[number : number + 1].values
+        start, stop = self.blobs.offsets[number : number + 2].tolist()
+        key, blob = keys[number].tobytes(), self.blobs.values[start:stop]
         if not self.is_file[number]:
             return Item(key, len(blob), None, blob)
         path, size = os.fsdecode(blob[:-1].tobytes()), int(versions[number, 0])

@@ -17,7 +17,7 @@ _MP4 = re.compile(rb"(?s)....(ftyp(?!avi[fs]|hei[cmsx]|m[is]f1|crx )|moov|mdat|w
 _MATROSKA, _SEGMENT = b"\x1aE\xdf\xa3", re.compile(rb"(?s)\x18S\x80g(.{8})")
 _OTHERS = re.compile(
     rb"(?s)RIFF....AVI |FLV\x01|0&\xb2u\x8ef\xcf\x11|\0\0\x01[\xba\xb3]"  # then ASF, and MPEG
-    rb"|G[\0\x40-\x5f].{186}G.{187}G|....G[\0\x40-\x5f].{190}G.{191}G"  # transport streams
+    rb"|G(?!IF8)[\0\x40-\x5f].{186}G.{187}G|....G[\0\x40-\x5f].{190}G.{191}G"  # transport streams
     rb"|OggS\0.{23}(\x80theora|fishead)"
 )
 # FFmpeg goes by content, and a playlist under a video's name would have it open other addresses.

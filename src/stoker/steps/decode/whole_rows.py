@@ -47,7 +47,9 @@ class WholeRows:
         self._step, self._name, self._request = step, name, request
         self._arrays: dict[int, Array] = {}  # the rows that are decoded
         decoder = decoder_of(step, name)
-        if not (decoder and isinstance(values, Blobs)):
+        if not decoder and isinstance(values, np.ndarray) and values.dtype != object:
+            self._arrays = dict(enumerate(values))
+        elif not (decoder and isinstance(values, Blobs)):
             self._arrays = {
                 position: self._as_array(row, position)
                 for position, row in enumerate(as_array(values))
@@ -70,8 +72,8 @@ class WholeRows:
         if len(self._encoded):
             with self._locating():
                 shapes[self._encoded] = self._batch.shapes()
-        for position, array in self._arrays.items():
-            shapes[position] = array.shape
+        if self._arrays:
+            shapes[list(self._arrays)] = [array.shape for array in self._arrays.values()]
         return shapes
 
     def keys(self) -> dict[int, bytes]:
@@ -106,8 +108,8 @@ class WholeRows:
         return merge(pieces, places)
 
     def _are_decoded(self, positions: Ints) -> Array:
-        if not self._arrays:
-            return np.zeros(len(positions), bool)
+        if len(self._arrays) in (0, len(self._request.rows)):
+            return np.full(len(positions), bool(self._arrays))
         return np.isin(positions, ints(list(self._arrays)))
 
     def _decode(self, positions: Ints, box: Box) -> Values:
