@@ -8,6 +8,8 @@ from itertools import islice
 # What `storage.remote.urls` puts before a URL: its catalog, and the mark and number of its query.
 TAG = re.compile(r"stoker-([0-9a-f]{16})(?:-([0-9a-f]{24}(?:\.(\d+))?))?::")
 
+REPLACE_IT = "Replace or remove it, or pass on_error='replace' to the loader."
+
 
 class DataError(Exception):
     """Data cannot be read as asked. The message says what is wrong and what to do.

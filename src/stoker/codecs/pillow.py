@@ -7,10 +7,9 @@ from typing import Any
 
 from stoker.arrays import Array
 from stoker.codecs import foreign
-from stoker.errors import BadItem
+from stoker.errors import REPLACE_IT, BadItem
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_REMEDY = "Replace or remove it, or pass on_error='replace' to the loader."
 
 
 @contextmanager
@@ -33,11 +32,11 @@ def bad_image(data: Array, error: Exception) -> BadItem:
     if isinstance(error, BadItem):
         return error
     if not len(data):
-        return BadItem(f"it is empty. {_REMEDY}")
+        return BadItem(f"it is empty. {REPLACE_IT}")
     if message := foreign.what_it_is(data[: foreign.HEAD].tobytes()):
         return BadItem(message)
     if type(error).__name__ != "UnidentifiedImageError":
-        return BadItem(f"it is truncated, damaged or too large ({error}). {_REMEDY}")
+        return BadItem(f"it is truncated, damaged or too large ({error}). {REPLACE_IT}")
     if data[:4].tobytes() in TIFF_SIGNATURES:
         import tifffile
 
@@ -47,4 +46,4 @@ def bad_image(data: Array, error: Exception) -> BadItem:
                 f"this TIFF has {page.samplesperpixel} bands of {page.dtype}, which Pillow cannot "
                 "turn into 'RGB' or grey. Pass mode='stored' to stoker.open or .decode."
             )
-    return BadItem(f"this is no image that Pillow knows. {_REMEDY}")
+    return BadItem(f"this is no image that Pillow knows. {REPLACE_IT}")

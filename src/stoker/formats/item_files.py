@@ -17,7 +17,7 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 
-def open_source(paths: Paths, options: Options) -> Source:
+def open_source(paths: Paths, options: Options) -> "ItemFiles":
     medium = options.format
     name, *attributes = registry.named(medium).fields
     fields = {name: replace(TEXT, decoding=Decoding(medium))}
@@ -34,20 +34,20 @@ class ItemFiles(Source):
     """A row for each file. The fields that are to be decoded hold the files' paths."""
 
     def __init__(self, paths: Paths, fields: dict[str, Field], labels: Ints | None) -> None:
-        self._paths, self.fields, self._labels = paths, fields, labels
+        self._paths, self.fields, self.labels = paths, fields, labels
         self.segments = Segments(paths, np.arange(len(paths) + 1))
 
     def explain(self, name: str) -> str:
         return "numbered class folders" if name == "label" else "a file a row"
 
     def contents(self) -> list[object]:
-        return [self._labels, *map(File, self._paths)]
+        return [self.labels, *map(File, self._paths)]
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         batch: Batch = {}
         for name, box in wanted.items():
-            if name == "label" and self._labels is not None:
-                batch[name] = box.cut(self._labels[rows])
+            if name == "label" and self.labels is not None:
+                batch[name] = box.cut(self.labels[rows])
             else:
                 batch[name] = take(FilePaths(self._paths.text, self._paths.starts), rows)
         return batch

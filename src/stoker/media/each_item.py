@@ -10,7 +10,7 @@ from stoker.batch.box import Box
 from stoker.batch.field import Field
 from stoker.batch.values import Values, objects
 from stoker.errors import BadItem
-from stoker.media.encoded import EncodedItems, among, blaming, each_file
+from stoker.media.encoded import EncodedItems, KeyedItems, among, blaming, each_file
 from stoker.media.item import Item
 from stoker.media.item_cache import KeptItems
 from stoker.media.medium import ItemBatch, Medium, Slices
@@ -35,9 +35,8 @@ class EachItem:
         self, medium: Medium, items: EncodedItems, field: Field, kept: KeptItems | None
     ) -> None:
         self._medium, self._items, self._field, self._kept = medium, items, field, kept
-        self._versions = items.versions()
-        self._keys = items.keys(self._versions)
-        self._kept_keys = items.with_recipe(self._keys, medium.recipe())
+        self._keyed = KeyedItems(items)
+        self._kept_keys = self._keyed.keys_for(medium.recipe())
         self._found = kept.get(self._kept_keys) if kept else [None] * len(items)
         self._bytes: dict[int, Array] = {}  # of the files that have been read in bulk
 
@@ -46,10 +45,7 @@ class EachItem:
 
     def read(self, numbers: Ints, box: Box) -> Values:
         boxes = box.slices(len(numbers))
-        by_key: dict[bytes, list[int]] = {}  # the positions of each item's rows
-        for position, key in enumerate(self._keys[numbers].view("V16").ravel().tolist()):
-            by_key.setdefault(key, []).append(position)
-        by_item, listed = list(by_key.values()), numbers.tolist()
+        by_item, listed = self._keyed.positions_by_item(numbers), numbers.tolist()
         if self.reads_in_bulk:
             self._read_files([listed[positions[0]] for positions in by_item])
         arrays: list[Any] = [None] * len(numbers)
@@ -69,14 +65,14 @@ class EachItem:
         return shape
 
     def _item(self, number: int) -> Item:
-        return self._items.item(number, self._versions, self._keys, self._bytes.get(number))
+        return self._keyed.item(number, self._bytes.get(number))
 
     def _read_files(self, numbers: list[int]) -> None:
         """Read the files that are not kept all at once, which a cold disk or a bucket repays."""
         missing = ints([n for n in numbers if self._found[n] is None])
         missing = np.sort(missing[self._items.is_file[missing]])
         with among(missing):
-            files = self._items.take(missing).read(self._versions[missing])
+            files = self._items.take(missing).read(self._keyed.versions[missing])
         self._bytes = dict(zip(missing.tolist(), each_file(files), strict=True))
 
     def _read_shape(self, number: int) -> tuple[int, ...]:
@@ -98,7 +94,7 @@ class EachItem:
         if whole is None:
             whole = medium.decode(item, ())
         shape = self.full_shape(whole.shape)
-        _check_inside(boxes if is_cropped else [], shape)
+        _check_inside(boxes, shape)
         arrays = [medium.widen(item, whole.reshape(shape)[box]) for box in boxes]
         self._checked(arrays[0].dtype, whole.shape)
         if is_fresh and self._kept:

@@ -15,8 +15,8 @@ from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
 from stoker.batch.keys import key_of
 from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, take
-from stoker.errors import BadItem, DataError, shown
-from stoker.media.item import REPLACE_IT, Item
+from stoker.errors import REPLACE_IT, BadItem, DataError, shown
+from stoker.media.item import Item
 from stoker.runtime import machine
 from stoker.storage import small_files
 from stoker.storage.files import File
@@ -97,11 +97,7 @@ class EncodedItems:
         """Return a key of two words for each item, which changes when it or `recipe` does."""
         keys = np.empty((len(self), 2), np.int64)
         kernels.io.item_index.digest(self.blobs.values, self.blobs.offsets, versions, keys)
-        return self.with_recipe(keys, recipe)
-
-    @staticmethod
-    def with_recipe(keys: Ints, recipe: str) -> Ints:
-        return keys ^ key_of(recipe).astype(np.int64)
+        return _with_recipe(keys, recipe)
 
     def lasting_keys(self) -> Ints:
         """Return keys for files that are the same in every process, which a URL's tag is not."""
@@ -110,18 +106,8 @@ class EncodedItems:
             return self.keys(versions)
         return _of_objects([FilePath(shown(absolute(path))) for path in paths]).keys(versions)
 
-    def item(self, number: int, versions: Ints, keys: Ints, data: Array | None = None) -> Item:
-        """Return one item, with its file's `data` if that has been read."""
-        start, stop = self.blobs.offsets[number : number + 2].tolist()
-        key, blob = keys[number].tobytes(), self.blobs.values[start:stop]
-        if not self.is_file[number]:
-            return Item(key, len(blob), None, blob)
-        path, size = os.fsdecode(blob[:-1].tobytes()), int(versions[number, 0])
-        return Item(key, size if size >= 0 else File(path).size, path, data)
-
     def first(self) -> Item:
-        first = self.take(ints([0]))
-        return first.item(0, versions := first.versions(), first.keys(versions))
+        return KeyedItems(self.take(ints([0]))).item(0)
 
     def sizes(self, versions: Ints) -> Ints:
         """Return the bytes of each item, or raise `BadItem` for a missing file."""
@@ -164,6 +150,36 @@ class EncodedItems:
         return Paths.over(self.blobs.values, self.blobs.offsets)
 
 
+class KeyedItems:
+    """Items with the versions and keys that they have now, which one batch goes by throughout."""
+
+    def __init__(self, items: EncodedItems) -> None:
+        self._items = items
+        self.versions = items.versions()
+        self._keys = items.keys(self.versions)
+
+    def keys_for(self, recipe: str) -> Ints:
+        """Return the keys under which the items are kept once they are decoded in this way."""
+        return _with_recipe(self._keys, recipe)
+
+    def item(self, number: int, data: Array | None = None) -> Item:
+        """Return one item, with its file's `data` if that has been read."""
+        blobs = self._items.blobs
+        start, stop = blobs.offsets[number : number + 2].tolist()
+        key, blob = self._keys[number].tobytes(), blobs.values[start:stop]
+        if not self._items.is_file[number]:
+            return Item(key, len(blob), None, blob)
+        path, size = os.fsdecode(blob[:-1].tobytes()), int(self.versions[number, 0])
+        return Item(key, size if size >= 0 else File(path).size, path, data)
+
+    def positions_by_item(self, numbers: Ints) -> list[list[int]]:
+        """Group the positions in `numbers` that have the same content, earliest first."""
+        by_key: dict[bytes, list[int]] = {}
+        for position, key in enumerate(self._keys[numbers].view("V16").ravel().tolist()):
+            by_key.setdefault(key, []).append(position)
+        return list(by_key.values())
+
+
 def each_file(files: Blobs) -> list[Array]:
     """Return a view of the bytes of each."""
     return [files.values[start:stop] for start, stop in pairwise(files.offsets.tolist())]
@@ -189,6 +205,10 @@ def blaming(position: int) -> Iterator[None]:
         raise
     except DataError as error:
         raise BadItem(error.args[0], position) from error
+
+
+def _with_recipe(keys: Ints, recipe: str) -> Ints:
+    return keys ^ key_of(recipe).astype(np.int64)
 
 
 def _of_objects(items: list[Any]) -> EncodedItems:

@@ -6,15 +6,14 @@ from functools import reduce
 import numpy as np
 
 from stoker.arrays import Ints, distinct
-from stoker.batch.box import Box, Wanted
-from stoker.batch.field import INDEX, Field, unify
-from stoker.batch.values import Batch, FilePath, FilePaths, Values, as_array, no_rows, objects, take
-from stoker.errors import BadItem, DataError
-from stoker.formats.folders.class_folders import labels_of
+from stoker.batch.box import LOOSE, Box, Wanted
+from stoker.batch.field import Field, unify
+from stoker.batch.values import Batch, FilePath, Values, as_array, no_rows, objects
+from stoker.errors import REPLACE_IT, BadItem, DataError
+from stoker.formats import item_files
 from stoker.formats.options import Options, for_each_file
 from stoker.media.each_item import open_batch
 from stoker.media.encoded import EncodedItems
-from stoker.media.item import REPLACE_IT
 from stoker.media.medium import Header
 from stoker.media.registry import MEDIA
 from stoker.sources.segments import Segments
@@ -40,35 +39,32 @@ class FrameRows(Source):
 
     def __init__(self, paths: Paths, options: Options) -> None:
         self._name, self._medium = options.format, MEDIA[options.format].of()
-        self._paths = FilePaths(paths.text, paths.starts)
+        self._by_file = item_files.open_source(paths, options)  # has the paths and the labels
         self._files, headers = zip(*for_each_file(self._parse, paths, parallel=True), strict=True)
         self._shapes = np.array([header.shape for header in headers], np.int64)
         self._item = headers[0].field
         self.segments = Segments.of(paths, self._shapes[:, 0])
         frames = dict.fromkeys(Field(header.dtype, header.shape[1:]) for header in headers)
         frame = reduce(lambda first, second: unify(first, second) or first, frames)
-        self.fields = {self._name: replace(frame, stacked=self._name not in options.ragged)}
-        self._labels = None if options.fields == (self._name,) else labels_of(paths, options)
-        if self._labels:
-            self.fields["label"] = replace(INDEX, names=self._labels.names, is_label=True)
+        frame = replace(frame, stacked=self._name not in options.ragged)
         self.fields = {
-            name: self.fields[name] for name in options.pick(self.fields, options.folder)
+            name: frame if name == self._name else field
+            for name, field in self._by_file.fields.items()
         }
         self.effort = _EFFORT * frame.size
 
     def explain(self, name: str) -> str:
         if name == self._name:
             return "a frame a row, decoded once for all rows of a job"
-        return "numbered class folders"
+        return self._by_file.explain(name)
 
     def contents(self) -> list[object]:
-        return [self._labels and self._labels.codes, *self._files]
+        return [self._by_file.labels, *self._files]
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         files, frames = self.segments.locate(rows)
-        batch: Batch = {}
-        if "label" in wanted and self._labels:
-            batch["label"] = wanted["label"].cut(self._labels.codes[files])
+        others = {name: box for name, box in wanted.items() if name != self._name}
+        batch = self._by_file.read(files, others)
         if box := wanted.get(self._name):
             if box.form == "shape":
                 batch[self._name] = box.cut_shapes(self._shapes[files, 1:])
@@ -106,9 +102,8 @@ class FrameRows(Source):
         needed = distinct(files)
         for number in needed.tolist():
             self._files[number].check()
-        batch = open_batch(
-            self._medium, EncodedItems.of(take(self._paths, needed)), self._item, None
-        )
+        paths = self._by_file.read(needed, {self._name: LOOSE})[self._name]
+        batch = open_batch(self._medium, EncodedItems.of(paths), self._item, None)
         try:
             found = batch.read(np.searchsorted(needed, files), Box((range(1),), frames[:, None]))
         except BadItem as error:

@@ -12,13 +12,12 @@ import numpy as np
 from stoker.arrays import Array, Ints, address
 from stoker.batch import buffers
 from stoker.batch.values import size_of_object
-from stoker.errors import BadItem
+from stoker.errors import REPLACE_IT, BadItem
 from stoker.storage.files import File, Files
 from stoker.storage.remote.urls import is_url
 
 Parsed = TypeVar("Parsed")
 
-REPLACE_IT = "Replace or remove it, or pass on_error='replace' to the loader."
 _MOST_REMEMBERED = 32 << 20  # bytes, of headers and indexes
 _ENTRY_BYTES = 1024
 _MOST_GROWTH, _ALWAYS_FINE = 2000, 10**9  # gzip shrinks an empty mask 1,030 times

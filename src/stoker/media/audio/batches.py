@@ -6,21 +6,20 @@ from contextlib import suppress
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, address, groups, ints, offsets_of
+from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
 from stoker.batch.box import Box
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, objects
 from stoker.errors import BadItem
+from stoker.kernels.audio import CHANNELS, FRAMES, RATE, START, WIDTH
 from stoker.media.audio import samples
 from stoker.media.each_item import CHANGED
-from stoker.media.encoded import EncodedItems, among, blaming
-from stoker.media.item import Item
+from stoker.media.encoded import EncodedItems, KeyedItems, among, blaming
 from stoker.media.item_cache import KeptItems
 from stoker.media.medium import Medium
 from stoker.runtime.threads import parallel_map
 
-START, WIDTH, CHANNELS, FRAMES, RATE = range(5)  # as in `kernels.audio`, which is imported late
 _COLUMNS = 4  # that describe a sound here, where all have one rate
 _HEAD = 512  # bytes, within which the samples of nearly any WAV file start
 
@@ -42,9 +41,8 @@ class Sounds:
     ) -> None:
         self._medium, self._items, self._field, self._kept = medium, items, field, kept
         self._is_mono = len(field.shape) == 1
-        self._versions = items.versions()
-        self._keys = items.keys(self._versions)
-        self._kept_keys = items.with_recipe(self._keys, medium.recipe())
+        self._keyed = KeyedItems(items)
+        self._kept_keys = self._keyed.keys_for(medium.recipe())
         self._sounds = (
             kept.find(self._kept_keys, _COLUMNS) if kept else np.zeros((len(items), _COLUMNS), int)
         )
@@ -95,18 +93,14 @@ class Sounds:
                     samples.to_floats(found, out[offsets[row] :], self._is_mono)
 
         rest = np.flatnonzero(~(is_kept | is_in_place))
-        by_item = (rest[same] for _, same in groups(self._keys[numbers[rest], 0]))
-        parallel_map(decode, sorted(by_item, key=lambda rows: rows[0]))
+        parallel_map(decode, [rest[same] for same in self._keyed.positions_by_item(numbers[rest])])
         values = self._as_rows(out, offsets)
         return values if is_stretch else box.cut(values)
-
-    def _item(self, number: int) -> Item:
-        return self._items.item(number, self._versions, self._keys)
 
     def _read_plain_headers(self, numbers: Ints, resamples: bool) -> None:
         items, found = self._items.take(numbers), np.zeros((len(numbers), RATE + 1), np.int64)
         with among(numbers):
-            sizes = items.sizes(self._versions[numbers])
+            sizes = items.sizes(self._keyed.versions[numbers])
             heads = items.read_ranges(np.zeros_like(sizes), np.minimum(sizes, _HEAD))
         kernels.audio.read_headers(heads.values, heads.offsets, sizes, found)
         rates, wanted = found[:, RATE], self._field.rate or 0
@@ -123,7 +117,7 @@ class Sounds:
 
         def measure(number: int) -> None:
             with blaming(number):
-                shape = self._medium.read_header(self._item(number)).shape
+                shape = self._medium.read_header(self._keyed.item(number)).shape
             self._sounds[number, CHANNELS : FRAMES + 1] = (1, *shape)[-2:]
 
         parallel_map(measure, numbers[~self._is_measured[numbers]].tolist())
@@ -140,7 +134,9 @@ class Sounds:
         """Refuse an absurd length before the batch's memory is taken."""
         for row in np.flatnonzero(np.diff(offsets) > 1 << 27).tolist():
             with blaming(number := int(numbers[row])):
-                self._item(number).check_growth(4 * int(offsets[row + 1] - offsets[row]), "crop it")
+                self._keyed.item(number).check_growth(
+                    4 * int(offsets[row + 1] - offsets[row]), "crop it"
+                )
 
     def _read_in_place(self, numbers: Ints, sounds: Ints, targets: Ints) -> None:
         sizes = sounds[:, WIDTH : FRAMES + 1].prod(axis=1)
@@ -163,11 +159,8 @@ class Sounds:
 
     def _decode(self, number: int, stretches: list[slice]) -> Iterator[Array]:
         """Yield stretches of a sound. A first pass decodes no more than those, even to keep it."""
-        item, kept, (channels, frames) = (
-            self._item(number),
-            self._kept,
-            self._sounds[number, CHANNELS:],
-        )
+        item, kept = self._keyed.item(number), self._kept
+        channels, frames = self._sounds[number, CHANNELS:]
         whole = None
         if slice(0, frames) in stretches:
             whole = self._medium.decode(item, ())

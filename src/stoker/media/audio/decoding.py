@@ -10,14 +10,13 @@ import numpy as np
 from stoker.arrays import Array
 from stoker.batch.field import Field
 from stoker.codecs.foreign import HEAD, what_it_is
-from stoker.errors import BadItem, NoFastPath
+from stoker.errors import REPLACE_IT, BadItem, NoFastPath
 from stoker.media.audio import samples
-from stoker.media.audio.batches import Sounds
 from stoker.media.audio.mp3 import start_after_id3
 from stoker.media.audio.sndfile import Sndfile
 from stoker.media.audio.tracks import Track
 from stoker.media.encoded import EncodedItems
-from stoker.media.item import REPLACE_IT, Item, damaged
+from stoker.media.item import Item, damaged
 from stoker.media.item_cache import KeptItems
 from stoker.media.medium import Header, ItemBatch, Medium, Slices
 from stoker.media.video import containers
@@ -26,9 +25,8 @@ _FOR_SOUNDFILE = re.compile(
     rb"(?s)(RIFF|RIFX|RF64)....WAVE|riff\.\x91|fLaC|OggS\0|FORM....AIF[FC]|caff\0\x01|\.snd\0"
     rb"|NIST_1A\n|\xff[\xe2\xe3\xf2-\xf5\xfa-\xfd]"
 )
-_FOR_PYAV = re.compile(
-    rb"(?s)\xff[\xf0\xf1\xf8\xf9]|\0*\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"
-)  # AAC; padded MP3
+# AAC, and MP3 after padding.
+_FOR_PYAV = re.compile(rb"(?s)\xff[\xf0\xf1\xf8\xf9]|\0*\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 
 
 @dataclass(frozen=True)
@@ -109,6 +107,8 @@ class AudioDecoder(Medium):
         }
 
     def open_batch(self, items: EncodedItems, field: Field, kept: KeptItems | None) -> ItemBatch:
+        from stoker.media.audio.batches import Sounds  # it imports Numba, which takes a while
+
         return Sounds(self, items, field, kept, resamples=self.rate is not None)
 
 

@@ -135,9 +135,8 @@ class Sndfile:
 def _opened(item: Item, as_stream: bool = False) -> Iterator[Any]:
     soundfile = import_extra("soundfile", "audio", "Audio")
     with item.for_library(as_stream) as source:
-        if not isinstance(
-            source, str
-        ):  # or the opening would wait for a bucket, with the lock held
+        if not isinstance(source, str):
+            # Both ends are read now, or the opening would wait for a bucket with the lock held.
             for offset in (0, item.size - 1):
                 source.seek(offset)
                 source.read(1)

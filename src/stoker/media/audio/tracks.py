@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array
-from stoker.errors import BadItem
-from stoker.media.item import REPLACE_IT, Item, damaged
+from stoker.errors import REPLACE_IT, BadItem
+from stoker.media.item import Item, damaged
 from stoker.media.video import containers
 
 

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -138,11 +138,16 @@ class _StoredImages(EachItem):
 class _ConvertedImages:
     images: "LazyImages"
 
+    @cached_property
+    def _rendered(self) -> Array:
+        """A crop reads twice if it needs some rows whole, and each rendering decodes them all."""
+        return Canvas(self.images).render().values
+
     def shapes(self) -> Ints:
         return np.insert(self.images.sizes, 0, self.images.form.channels, axis=1)
 
     def read(self, numbers: Ints, box: Box) -> Values:
-        values = Canvas(self.images).render().values
+        values = self._rendered
         is_each_once = np.array_equal(numbers, np.arange(len(values)))
         return box.cut(values if is_each_once else private(values[numbers], OBJECTS))
 

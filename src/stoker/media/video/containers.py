@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from stoker.codecs.foreign import HEAD, what_it_is
-from stoker.errors import BadItem
+from stoker.errors import REPLACE_IT, BadItem
 from stoker.importing import import_extra
-from stoker.media.item import REPLACE_IT, Item, LibraryStream, damaged
+from stoker.media.item import Item, LibraryStream, damaged
 
 _MP4 = re.compile(rb"(?s)....(ftyp(?!avi[fs]|hei[cmsx]|m[is]f1|crx )|moov|mdat|wide|free|skip)")
 _MATROSKA, _SEGMENT = b"\x1aE\xdf\xa3", re.compile(rb"(?s)\x18S\x80g(.{8})")

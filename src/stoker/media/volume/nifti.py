@@ -10,8 +10,8 @@ from stoker.arrays import Array, DType
 from stoker.batch import buffers
 from stoker.codecs import compression
 from stoker.codecs.foreign import what_it_is
-from stoker.errors import BadItem
-from stoker.media.item import REPLACE_IT, Item, damaged
+from stoker.errors import REPLACE_IT, BadItem
+from stoker.media.item import Item, damaged
 
 # For each version, by the size of its header: the offset and type of the members that matter.
 _MEMBERS = {

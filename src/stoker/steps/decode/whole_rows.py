@@ -139,4 +139,5 @@ def filled(row: Array, size: Ints) -> Array:
 
 
 def _is_decoded(row: object) -> bool:
+    """Unlike in `is_decoded`, two axes of bytes are no window of files: `decoder_of` has none."""
     return isinstance(row, np.ndarray) and (row.ndim > 1 or row.dtype.kind in "fi")
