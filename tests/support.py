@@ -112,3 +112,23 @@ class Counted:
 def pretend_a_step(monkeypatch):
     """Make loaders take the loop to have a step, however quick it is, and so read ahead."""
     monkeypatch.setattr(Pace, "begin_batch", lambda pace: setattr(pace, "has_step", True))
+
+
+def check_loading(table, key):
+    """Asserts that two shuffling ranks get each row once, and resume exactly.
+
+    `key` gives a value for each row of a batch, by which rows are told apart.
+    """
+
+    def loader(rank, **options):
+        ranks = {"rank": rank, "world_size": 2, "shard": "exact"}
+        return stoker.DataLoader(table, 1, shuffle=True, seed=3, **ranks, **options)
+
+    in_order = [each for batch in stoker.DataLoader(table, 1) for each in key(batch)]
+    shares = [[each for batch in loader(rank) for each in key(batch)] for rank in (0, 1)]
+    assert sorted(shares[0] + shares[1]) == sorted(in_order) and len(set(in_order)) == len(table)
+    assert shares[0] != in_order[::2]
+    first, resumed = loader(1), loader(1, num_workers=1)
+    head = key(next(iter(first)))
+    resumed.load_state_dict(first.state_dict())
+    assert [*head, *(each for batch in resumed for each in key(batch))] == shares[1]

@@ -22,6 +22,7 @@ class Decoding:
     medium: str | None = None
     options: Mapping[str, object] = field(default_factory=dict)
     first_shape: tuple[int, ...] = field(default=(), compare=False)  # by which sizes are estimated
+    member: str | None = None  # for bytes from a shard, the extension that says what they hold
 
 
 @dataclass(frozen=True, eq=False)

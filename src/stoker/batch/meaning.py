@@ -9,6 +9,8 @@ import numpy as np
 
 from stoker.arrays import Array, DType, ints
 
+BOXES = "bounding boxes"  # names the axis of each field that has an entry for each box
+
 
 @dataclass(frozen=True, eq=False)
 class Dimension:

@@ -9,9 +9,10 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
 
-from stoker.codecs import bzip2, limits
+from stoker.codecs import bzip2
 from stoker.errors import DataError, NoFastPath
 from stoker.runtime.threads import check_stopped
+from stoker.storage import limits
 from stoker.storage.files import File
 
 PIECE = 1 << 20

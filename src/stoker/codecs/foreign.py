@@ -10,7 +10,13 @@ from stoker.storage.files import File
 HEAD = 512  # bytes by which a file is recognised
 
 _CONVERT = "Read it with {}, and pass its arrays or frame to stoker.open."
-_LOAD = "Open the paths, as in stoker.open({{'path': paths}}), and read each in .map with {}."
+ANY_OTHER_FORMAT = (
+    "For any other format, use format='bytes' for a row a file, stoker.open(dataset) for a Dataset "
+    "that reads it, or stoker.stream(path, reader=...).cache() for a function that does."
+)
+
+_LOAD = "Open such files with format='bytes', and read each in .map with {}."
+_BY_PATH = "Open the paths, as in stoker.open({{'path': paths}}), and read each in .map with {}."
 _DOWNLOAD = "and not the data, as a failed download leaves. Check the URL and your access to it."
 # What stands in the place of data that was never fetched.
 _PLACEHOLDERS = {
@@ -28,20 +34,23 @@ _FORMATS = {
     rb"\x80[\x02-\x05](?!(\x95.{8})?\x8a\x0al\xfc\x9cF)[\x95\]}(c]": "a pickle, whose loading can "
     "run code. If you trust it, load it yourself and pass the arrays to stoker.open.",
     rb"\xd0\xcf\x11\xe0": "an Excel or Office file. " + _CONVERT.format("pandas.read_excel"),
-    rb"SQLite format 3\0": "an SQLite database. " + _CONVERT.format("pandas.read_sql"),
+    rb"SQLite format 3\0": "an SQLite database. "
+    + _CONVERT.format("pandas.read_sql")
+    + " Or use stoker.open(dataset), or stoker.stream(path, reader=...).cache().",
+    rb".{16}\xde\xc0\xef\xbe": "an LMDB database. Give stoker.open a Dataset that reads it.",
     rb"FEA1": "a Feather file of version 1. " + _CONVERT.format("pyarrow.feather"),
     rb"Obj\x01": "an Avro file. " + _CONVERT.format("polars.read_avro"),
     rb"GRIB...[\x01\x02]": "a GRIB file. Convert it to netCDF-4 or Zarr, as xarray does.",
     rb"SIMPLE  = ": "a FITS file. " + _CONVERT.format("astropy"),
-    rb".{128}DICM": "a DICOM file. " + _CONVERT.format("pydicom"),
-    rb"NRRD000|ObjectType = Image": "an NRRD or MetaImage volume. " + _LOAD.format("SimpleITK"),
+    rb".{128}DICM": "a DICOM file. " + _LOAD.format("pydicom"),
+    rb"NRRD000|ObjectType = Image": "an NRRD or MetaImage volume. " + _BY_PATH.format("SimpleITK"),
     rb"%PDF-": "a PDF document. Extract its text or images first.",
     rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Extract it first.",
     rb"\0\x05\x16\x07": "metadata that macOS keeps beside a file. Leave it out.",
 }
 _ZIP = (
-    "a zip archive. Extract it first. If it is an Excel workbook, read it with pandas.read_excel "
-    "and pass the frame to stoker.open."
+    "a zip archive, which opens as a folder once its name ends in .zip. If it is an Excel "
+    "workbook, read it with pandas.read_excel and pass the frame to stoker.open."
 )
 
 

@@ -9,7 +9,7 @@ from stoker.batch.box import Wanted
 from stoker.batch.field import INDEX, TEXT, Decoding, Field
 from stoker.batch.values import Batch, FilePaths, take
 from stoker.formats import registry
-from stoker.formats.folders.class_folders import labels_of
+from stoker.formats.folders.class_folders import Labels, labels_of
 from stoker.formats.options import Options
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
@@ -24,17 +24,19 @@ def open_source(paths: Paths, options: Options) -> "ItemFiles":
     for attribute in (each for each in attributes if each in (options.fields or ())):
         fields[attribute] = replace(TEXT, decoding=Decoding(medium, {"attribute": attribute[1:]}))
     needs_labels = options.fields is None or not set(options.fields) <= fields.keys()
-    if labels := labels_of(paths, options) if needs_labels else None:
-        fields["label"] = replace(INDEX, names=labels.names, is_label=True)
-    picked = {name: fields[name] for name in options.pick(fields, options.folder)}
-    return ItemFiles(paths, picked, labels.codes if labels else None)
+    return ItemFiles(paths, fields, labels_of(paths, options) if needs_labels else None, options)
 
 
 class ItemFiles(Source):
     """A row for each file. The fields that are to be decoded hold the files' paths."""
 
-    def __init__(self, paths: Paths, fields: dict[str, Field], labels: Ints | None) -> None:
-        self._paths, self.fields, self.labels = paths, fields, labels
+    def __init__(
+        self, paths: Paths, fields: dict[str, Field], labels: Labels | None, options: Options
+    ) -> None:
+        if labels:
+            fields = fields | {"label": replace(INDEX, names=labels.names, is_label=True)}
+        self.fields = {name: fields[name] for name in options.pick(fields, options.folder)}
+        self._paths, self.labels = paths, labels.codes if labels else None
         self.segments = Segments(paths, np.arange(len(paths) + 1))
 
     def explain(self, name: str) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
-from stoker.codecs.foreign import refuse_zip
+from stoker.codecs.foreign import ANY_OTHER_FORMAT, refuse_zip
 from stoker.errors import DataError, listing
-from stoker.storage.files import File, RemoteFile
+from stoker.storage.files import File
 from stoker.storage.listing import is_store
 
 _TEXT = ("encoding",)
@@ -83,6 +83,23 @@ _ALL = [
     ),
     Format("safetensors", "arrays.safetensors", ".safetensors", rows=(int, "file"), minor=True),
     Format("raw", "arrays.raw", "", keywords=("dtype", "shape", "offset"), rows=(int, "file")),
+    Format(
+        "bytes",
+        "whole_files",
+        "",
+        keywords=("classes",),
+        rows=("file",),
+        decompresses=True,
+        fields=("data",),
+    ),
+    Format(
+        "coco",
+        "coco",
+        "",
+        keywords=(*_TEXT, "root", "mode"),
+        decompresses=True,
+        found_in=("jsonl",),
+    ),
     Format("tar", "archives.tar", ".tar .tgz", decompresses=True),
     Format(
         "jsonl",
@@ -119,7 +136,9 @@ def register(form: Format) -> None:
 def named(name: str) -> Format:
     """Look up a format by its name or an alias."""
     if (form := FORMATS.get(_ALIASES.get(name, name))) is None:
-        raise ValueError(f"unknown format {name!r}. The formats are: {listing(FORMATS)}.")
+        raise ValueError(
+            f"unknown format {name!r}. The formats are: {listing(FORMATS)}. " + ANY_OTHER_FORMAT
+        )
     return form
 
 
@@ -135,8 +154,8 @@ def of_path(path: str) -> Format:
     if is_store(path):
         return FORMATS["zarr"]
     size = (file := File(path)).size
-    if isinstance(file, RemoteFile) and by_extension(path):
-        size = min(size, 1 << 14)  # each look further in would take a round trip
+    if not file.has_path and by_extension(path):
+        size = min(size, 1 << 14)  # a look further in would take a round trip, or decompress it
     with file.open() as stream:
         head = stream.read(512)
         # HDF5's signature follows a user block of 0 bytes, or of 512 times a power of two.
@@ -144,11 +163,8 @@ def of_path(path: str) -> Format:
             stream.seek(at)
             if stream.read(8) == b"\x89HDF\r\n\x1a\n" and (not at or not _is_container(head, path)):
                 return FORMATS["hdf5"]
-    if head.startswith(b"PK\x03\x04"):
-        # A zip member's header has the length of its name at byte 26, and the name at byte 30.
-        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-        if name.endswith((b".npy", b"/data.pkl")):
-            return FORMATS["npz" if name.endswith(b".npy") else "pt"]
+    if form := format_of_zip(head):
+        return form
     signed = (form for form in FORMATS.values() if head.startswith(form.signatures))
     if (form := next(signed, None) or by_extension(path)) and form.name != "text":
         # The extensions of videos are also those of sounds alone.
@@ -167,9 +183,18 @@ def of_path(path: str) -> Format:
     refuse_zip(file)
     raise DataError(
         f"cannot tell the format of this file. Pass format= (one of: {listing(FORMATS)}), or "
-        "dtype= if it is headerless binary data.",
+        f"dtype= if it is headerless binary data. {ANY_OTHER_FORMAT}",
         path,
     )
+
+
+def format_of_zip(head: bytes) -> Format | None:
+    """Return the format of a file that starts so, if it is a zip of NumPy's or torch's."""
+    # A zip member's header has the length of its name at byte 26, and the name at byte 30.
+    name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
+    if head.startswith(b"PK\x03\x04") and name.endswith((b".npy", b"/data.pkl")):
+        return FORMATS["npz" if name.endswith(b".npy") else "pt"]
+    return None
 
 
 def _medium_of(file: File) -> Format | None:

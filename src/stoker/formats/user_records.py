@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -16,9 +15,8 @@ from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.formats.options import Options
 from stoker.sources.stream_source import Block, StreamSource
-from stoker.storage.files import RemoteFile
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
-from stoker.storage.remote.urls import is_url
 
 _ROWS, _BYTES = 256, 1 << 22  # the most in a block
 
@@ -54,8 +52,8 @@ def _copy_record(record: Any) -> _Record:
 
 
 def _records_of(reader: RecordReader, path: str) -> Iterator[Any]:
-    """Call the reader on a file, or on a copy of an object, which it could not open itself."""
-    with RemoteFile(path).local_copy() if is_url(path) else nullcontext(path) as local:
+    """Call the reader on a file, or on a copy of one that it could not open by its path."""
+    with File(path).on_disk() as local:
         yield from reader(local)
 
 

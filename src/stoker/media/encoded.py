@@ -17,16 +17,12 @@ from stoker.batch.keys import key_of
 from stoker.batch.values import Blobs, FilePath, FilePaths, Ragged, Text, Values, take
 from stoker.errors import REPLACE_IT, BadItem, DataError, shown
 from stoker.media.item import Item
-from stoker.runtime import machine
 from stoker.storage import small_files
 from stoker.storage.files import File
 from stoker.storage.listing import absolute
-from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 
 _SECOND = 10**9
-
-_cold_detectors: dict[str, ColdDetector] = {}  # by the type of file system
 
 
 def bytes_of(item: Any) -> Any:
@@ -134,8 +130,7 @@ class EncodedItems:
         if len(files := np.flatnonzero(self.is_file)):
             paths = self.take(files)._paths()
             try:
-                cold = _cold_detector(paths[0])
-                small_files.read_each(paths, starts[files], sizes[files], targets[files], cold)
+                small_files.read_each(paths, starts[files], sizes[files], targets[files])
             except DataError as error:
                 position = int(files[_number_of(error.tagged_path, paths)])
                 raise BadItem(error.args[0], position) from error
@@ -222,10 +217,6 @@ def _of_objects(items: list[Any]) -> EncodedItems:
     is_file = np.array([isinstance(item, FilePath) for item in found], bool)
     data = [os.fsencode(item) + b"\0" if isinstance(item, FilePath) else item for item in found]
     return EncodedItems(Blobs.of(data), is_file)
-
-
-def _cold_detector(path: str) -> ColdDetector:
-    return _cold_detectors.setdefault(machine.file_system(path), ColdDetector(path, cold=False))
 
 
 def _number_of(path: str | None, paths: Paths) -> int:

@@ -13,8 +13,8 @@ from stoker.arrays import Array, Ints, address
 from stoker.batch import buffers
 from stoker.batch.values import size_of_object
 from stoker.errors import REPLACE_IT, BadItem
-from stoker.storage.files import File, Files
-from stoker.storage.remote.urls import is_url
+from stoker.storage.file_sets import Files
+from stoker.storage.files import File
 
 Parsed = TypeVar("Parsed")
 
@@ -88,7 +88,7 @@ class Item:
     @contextmanager
     def for_library(self, as_stream: bool = False) -> Iterator["str | LibraryStream"]:
         """Give a path if it is on a disk, which a library reads without the GIL, else a stream."""
-        if self.path is not None and not is_url(self.path) and not as_stream:
+        if self.path is not None and not as_stream and self.file.has_path:
             yield self.file.path
         else:
             with self.open() as stream, LibraryStream(stream) as guarded:

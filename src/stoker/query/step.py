@@ -160,6 +160,10 @@ class Step:
         """Return all that its values depend on besides its inputs, for the key of a disk cache."""
         raise NotImplementedError
 
+    def unknown_parameters(self) -> str | None:
+        """Name what its values depend on that `parameters` cannot give, if anything."""
+        return None
+
     def edges(self, kind: Edges) -> Ints:
         """The rows at which segments or chunks start, and then the length."""
         return self.inputs[0].edges(kind)

@@ -6,7 +6,7 @@ from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, offsets_of
 from stoker.batch import buffers
 from stoker.batch.values import Blobs
-from stoker.storage.files import Files
+from stoker.storage.file_sets import Files
 
 
 def read_blobs(

@@ -6,7 +6,7 @@ from stoker.arrays import Ints, address, groups, ints, slices
 from stoker.runtime.threads import parallel_map
 from stoker.sources.boxes import StoredBoxes
 from stoker.sources.layouts import Compressed, InFile, InMemory, shapes_of
-from stoker.storage.files import Files
+from stoker.storage.file_sets import Files
 
 _GAP = 1 << 15  # reading so many unwanted bytes costs about as much as a few more calls
 # Bytes that a thread reads at a time.

@@ -11,7 +11,8 @@ from stoker.runtime import settings
 from stoker.sources.boxes import StoredBoxes
 from stoker.sources.in_place import is_dense
 from stoker.sources.layouts import InChunks, c_strides, shapes_of
-from stoker.storage.files import File, Files, RemoteFile
+from stoker.storage.file_sets import Files
+from stoker.storage.files import File
 
 _LARGEST_HINT = 1 << 20  # bytes
 _MOST_PIECES = 1 << 17  # pieces of boxes that are planned at a time
@@ -48,7 +49,7 @@ class PlainChunks:
             layout.file
             for layout in layouts
             if layout.chunk_offsets and layout.chunk[1:] == layout.shape[1:]
-            if isinstance(layout.file, File) and not isinstance(layout.file, RemoteFile)
+            if isinstance(layout.file, File) and not layout.file.is_remote
         ]
         return PlainChunks(layouts, files) if len(files) == len(layouts) else None
 

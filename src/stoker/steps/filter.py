@@ -44,6 +44,9 @@ class Predicate(Step):
         rows = to_rows(copies, len(positions))
         return batch | {KEEP: np.array([bool(self.test(row)) for row in rows], bool)}
 
+    def parameters(self) -> object:
+        return self.test, self._batched
+
 
 def passing_rows(step: Step, test: Test, batched: bool) -> Ints:
     """Test all rows of a table now, and return those that pass."""

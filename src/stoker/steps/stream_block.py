@@ -22,5 +22,8 @@ class StreamBlock(Step):
             batch[name] = fit(values, box, self, request, name)
         return batch
 
+    def parameters(self) -> object:
+        return self._how
+
     def describe(self, wanted: object) -> str:
         return self._how

@@ -19,9 +19,11 @@ from stoker.errors import DataError, printable
 from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
 from stoker.storage import cache_folder
-from stoker.storage.files import File, Files
 from stoker.storage.locks import locked
 from stoker.storage.memory_maps import map_file
+from stoker.storage.page_cache import ColdDetector
+from stoker.storage.paths import Paths
+from stoker.storage.ranges import hint
 from stoker.storage.spool import STRIPE, Spool
 
 VERSION = 4
@@ -43,7 +45,7 @@ class _MappedArray:
     """One binary file of an entry, and which of its stripes have passed their checksums."""
 
     def __init__(self, path: Path, size: int, checksums: list[int]) -> None:
-        self.files = Files([File(str(path))])
+        self.path, self.cold = path, ColdDetector(str(path))
         self.array = map_file(path)
         self._checksums = checksums
         self._verified = np.zeros(len(checksums), bool)
@@ -81,17 +83,16 @@ class Entry:
             yield
             return
         mapped = self._mapped[number]
-        file = mapped.files.files[0]
-        with suppress(DataError):  # a map outlives its file's removal, but not its truncation
-            mapped.intact = mapped.intact and File(file.path).size >= file.size
-        with mapped.files.cold.reading() as cold:
+        with suppress(OSError):  # a map outlives its file's removal, but not its truncation
+            mapped.intact = mapped.intact and mapped.path.stat().st_size >= len(mapped.array)
+        with mapped.cold.reading() as cold:
             if mapped.intact and (cold or not mapped.all_verified):
                 offsets, sizes = extents()
                 if cold:
-                    mapped.files.hint(np.zeros_like(offsets), offsets, sizes)
+                    hint(Paths([str(mapped.path)]), np.zeros_like(offsets), offsets, sizes)
                 mapped.test(offsets, sizes)
             if not mapped.intact:
-                cache_folder.delete(Path(file.path).parent)
+                cache_folder.delete(mapped.path.parent)
                 raise DamagedEntry
             yield
 

@@ -2,12 +2,21 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from stoker.arrays import Array
 from stoker.errors import DataError, shown
 from stoker.storage import cache
-from stoker.storage.files import File, RemoteFile
+
+
+class IndexedFile(Protocol):
+    """A `File`, whose own module needs this one for the indexes of archives."""
+
+    path: str
+    is_remote: bool
+
+    @property
+    def identity(self) -> str: ...
 
 
 class FileIndex(NamedTuple):
@@ -17,7 +26,9 @@ class FileIndex(NamedTuple):
     notes: Any = None
 
 
-def saved(file: File, what: str, scan: Callable[[], FileIndex], recipe: object = None) -> FileIndex:
+def saved(
+    file: IndexedFile, what: str, scan: Callable[[], FileIndex], recipe: object = None
+) -> FileIndex:
     """Load the index of this version of a file, or `scan` the file and save the result.
 
     `what` names the index in messages. `recipe` is whatever else it depends on.
@@ -51,8 +62,8 @@ def saved(file: File, what: str, scan: Callable[[], FileIndex], recipe: object =
     return FileIndex(arrays, entry.notes["notes"])
 
 
-def saved_if_remote(file: File, what: str, scan: Callable[[], list[Array]]) -> list[Array]:
+def saved_if_remote(file: IndexedFile, what: str, scan: Callable[[], list[Array]]) -> list[Array]:
     """Return an index that is quick to make from a disk, and takes many requests from a bucket."""
-    if not isinstance(file, RemoteFile):
+    if not file.is_remote:
         return scan()
     return saved(file, what, lambda: FileIndex(scan())).arrays

@@ -1,6 +1,7 @@
-"""Access to data files: `File` for one file, and `Files` for batches of byte ranges.
+"""`File`: access to one data file.
 
-A file is on a local or mounted disk, or an object in a bucket. Formats need not know which.
+It is on a local or mounted disk, an object in a bucket, or a member of an archive that is any of
+these. Formats need not know which.
 """
 
 import mmap
@@ -9,36 +10,50 @@ import shutil
 import uuid
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from io import BufferedReader
 from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, address, distinct, ints
-from stoker.errors import DataError, shown
-from stoker.runtime import machine, settings
+from stoker.arrays import Array, address
+from stoker.errors import DataError, listing, shown
+from stoker.runtime import budget, machine
 from stoker.runtime.once import Once
 from stoker.storage import cache_folder, ranges
+from stoker.storage.archives import zips
+from stoker.storage.archives.index import ArchiveIndex, index_of
+from stoker.storage.archives.members import STORED, UNKNOWN, Member, check_readable, damaged
+from stoker.storage.archives.streams import MemberStream
 from stoker.storage.change_time import version_of
-from stoker.storage.page_cache import ColdDetector
-from stoker.storage.paths import Paths
-from stoker.storage.remote import catalog, urls
-from stoker.storage.remote.object_set import ObjectSet
+from stoker.storage.paths import ARCHIVE_END
+from stoker.storage.remote import browsing, catalog, urls
 from stoker.storage.remote.reading import Follow, ObjectStream, StoredObject
+from stoker.storage.remote.store import RefusedAccess
 from stoker.storage.remote.urls import is_url
+from stoker.storage.spool import Spool
 
-_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+# The bytes of compressed members, by identity, for as long as any `File` of theirs lives.
+_decompressed: "weakref.WeakValueDictionary[str, Once[Array]]" = weakref.WeakValueDictionary()
+
+_PIECE = 1 << 22  # bytes that are copied at a time
 
 
 class File:
     """A data file, with the size and times it had when opened. `check` detects later changes."""
 
+    has_path = True  # by which a library can open it
+    is_remote = False  # whether a read takes a request
+    crc: int | None = None  # of its content, if that is known without reading it
     _start: int | None = None  # a checksum of its first bytes, as they were when first read
     _checked: int | None = None  # the `ctime` at which they were last compared
 
     def __new__(cls, path: str = "") -> "File":
+        if locate_member(path):
+            return object.__new__(MemberFile)
         return object.__new__(RemoteFile if is_url(path) else cls)
 
     def __init__(self, path: str) -> None:
@@ -71,6 +86,22 @@ class File:
             if self._start is None:
                 self._start = _checksum_of_start(stream)
             yield stream
+
+    @contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """Yield its path or, if no library could open that, the path of a temporary copy."""
+        if self.has_path:
+            yield self.path
+            return
+        draft = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
+        key = urls.split(self.path)[1] if is_url(self.path) else self.path
+        path = draft / (os.path.basename(key) or "data")
+        try:
+            with self.open() as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy, _PIECE)
+            yield str(path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
     def head(self, size: int) -> bytes:
         """Read its first `size` bytes, or all of a shorter file."""
@@ -134,7 +165,7 @@ class File:
             view = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
             if hasattr(mmap, "MADV_RANDOM"):
                 view.madvise(mmap.MADV_RANDOM)  # a miss then reads a page, not its neighbourhood
-            _maps.add(view)
+            open_maps.add(view)
             return np.frombuffer(view, np.uint8)
         return None
 
@@ -145,6 +176,8 @@ def _checksum_of_start(stream: BufferedReader) -> int:
 
 class RemoteFile(File):
     """An object, at the version that it had when it was opened. Every request checks that."""
+
+    has_path, is_remote = False, True
 
     def __init__(self, path: str) -> None:
         bucket, key = catalog.locate(path)
@@ -159,18 +192,6 @@ class RemoteFile(File):
 
     def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Any:
         return ObjectStream(self.stored, self.path, follow, reads_ahead)
-
-    @contextmanager
-    def local_copy(self) -> Iterator[str]:
-        """Yield the path of a temporary copy that has the object's name."""
-        draft = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
-        path = draft / (os.path.basename(self.stored.key) or "data")
-        try:
-            with self.open() as source, path.open("wb") as copy:
-                shutil.copyfileobj(source, copy, 1 << 22)
-            yield str(path)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
 
     @contextmanager
     def open(self) -> Iterator[BufferedReader]:
@@ -196,110 +217,119 @@ class RemoteFile(File):
         return np.frombuffer(self.stored.start_reading(0, self.size).result(), np.uint8)
 
 
-class Files:
-    """The files of one column, which batches of byte ranges refer to by number."""
+class MemberFile(File):
+    """A member of an archive, at the version that the archive had when it was opened."""
 
-    def __init__(self, files: Sequence[File], cold: ColdDetector | None = None) -> None:
-        self.files = list(files)
-        self._paths = Paths(file.path for file in files)
-        self.cold = cold or ColdDetector(self.files[0].path)
-        self._bases: Once[Ints | None] = Once()
-        self._sizes = ints([file.size for file in files])
-        remote = [isinstance(file, RemoteFile) for file in files]
-        self._is_remote = np.array(remote) if any(remote) else None
-        self._objects: Once[ObjectSet] = Once()
+    has_path = False
 
-    @staticmethod
-    def of_segments(files: Sequence[File]) -> tuple["Files", Ints]:
-        """Return the distinct files among those of some segments, and each segment's number."""
-        by_path = {file.path: file for file in files}
-        numbers = {path: number for number, path in enumerate(by_path)}
-        return Files(list(by_path.values())), ints([numbers[file.path] for file in files])
+    def __init__(self, path: str) -> None:
+        located = locate_member(path)
+        assert located is not None
+        archive, name = located
+        [number] = archive.index.find([name]).tolist()
+        if number < 0:
+            raise archive.missing(name)
+        self.archive, self.path = archive.file, archive.path_of(number)
+        self.member = Member._make(archive.index.table[number].tolist())
+        check_readable(self.member, self.path)
+        self.size, self.is_remote = self.member.size, archive.file.is_remote
+        self.crc = None if self.member.crc == UNKNOWN else self.member.crc
+        if not self.is_remote:
+            self.modified, self.changed = archive.file.modified, archive.file.changed
+        self._content: Once[Array] | None = None
+        if self.member.method != STORED:
+            self._content = _decompressed.setdefault(self.identity, Once())
 
     @property
-    def are_downloaded_again(self) -> bool:
-        """Whether some are objects without a mirror, so that each read of them takes a request."""
-        return self._is_remote is not None and not self._remote().all_mirrored
-
-    def explain(self) -> str:
-        if self._is_remote is not None:
-            return "from the store for each read" if self.are_downloaded_again else "from a mirror"
-        return "with system calls" if self.bases() is None else "through a memory map"
-
-    def bases(self) -> Ints | None:
-        """Return the address of each file's memory map, or None if `read` must be used.
-
-        A read at those addresses belongs inside `reading_maps`.
-        """
-        if self._is_remote is None:
-            return self._bases.get(self._map_all) if settings.may_map() else None
-        is_mapped = self._is_remote.all() and self._remote().all_mirrored
-        return self._remote().addresses if is_mapped else None
+    def identity(self) -> str:
+        return f"{self.archive.identity} {self.path[len(self.archive.path) :]}"
 
     @contextmanager
-    def reading_maps(self, numbers: Ints, offsets: Ints, reach: int, dense: bool) -> Iterator[None]:
-        """Prepare to read, inside `with`, up to `reach` bytes from each offset.
-
-        Only `dense` reads, which skip few of those bytes, are worth a hint to the disk.
-        """
-        if self._is_remote is not None:
-            sizes = np.minimum(reach, self._sizes[numbers] - offsets)
-            self._remote().need(numbers, offsets, sizes)
-            yield
-            return
-        self.check(numbers)
-        with self.cold.reading(len(numbers)) as cold:
-            if cold and dense:
-                self.hint(numbers, offsets, np.full(len(numbers), reach))
-            yield
-        self.check(numbers)  # a file cut short meanwhile may have read as zeros
-
-    def check(self, numbers: Ints) -> None:
-        """Raises if one of these files has changed."""
-        for number in distinct(numbers).tolist() if len(self.files) > 1 else [0]:
-            self.files[number].check()
-
-    def hint(self, numbers: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Ask the OS to prefetch byte ranges, so that the disk can fetch them all at once."""
-        ranges.hint(self._paths, numbers, offsets, sizes)
-
-    def read(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
-        """Copies each range to the address in `targets`."""
-        if self._is_remote is not None:
-            far, wanted = self._is_remote[numbers], (offsets, sizes, targets)
-            # A mirror is read through a map, with no check of the bounds.
-            for position in np.flatnonzero(far & (offsets + sizes > self._sizes[numbers]))[:1]:
-                self.files[numbers[position]].require(offsets[position] + sizes[position])
-            among_remote = (np.cumsum(self._is_remote) - 1)[numbers[far]]
-            self._remote().read(among_remote, *(each[far] for each in wanted))
-            if far.all():
-                return
-            numbers, offsets, sizes, targets = (each[~far] for each in (numbers, *wanted))
-        if len(self.files) > 1:
-            order = np.argsort(numbers, kind="stable")
-            numbers, offsets = numbers[order], offsets[order]
-            sizes, targets = sizes[order], targets[order]
+    def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Iterator[Any]:
+        # The library's own errors must not pass through `open`, which would blame the archive.
+        stack = ExitStack()
         try:
-            with self.cold.reading(len(numbers)) as cold:
-                if cold:
-                    self.hint(numbers, offsets, sizes)
-                ranges.read(self._paths, numbers, offsets, sizes, targets)
+            outer = stack.enter_context(self.archive.open())
+            yield MemberStream(outer, self._located(outer), self.path, self.decompressed)
         finally:
-            self.check(numbers)  # afterwards, so that a change during the read is seen too
+            stack.close()
 
-    def _remote(self) -> ObjectSet:
-        files = (file for file in self.files if isinstance(file, RemoteFile))
-        return self._objects.get(lambda: ObjectSet([file.stored for file in files]))
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        with self.for_library() as raw, BufferedReader(raw) as stream:
+            yield stream
 
-    def _map_all(self) -> Ints | None:
-        unmapped = sum(file._map.peek() is None for file in self.files)
-        if len(_maps) + unmapped > _most_maps():
+    def head(self, size: int) -> bytes:
+        return super().head(min(size, self.size))
+
+    def check(self) -> None:
+        self.archive.check()
+
+    def mapped(self) -> Array | None:
+        """Only if it is aligned as Arrow needs, which every member of a tar is."""
+        if self.member.method != STORED or (whole := self.archive.mapped()) is None:
             return None
-        maps = [view for file in self.files if (view := file.mapped()) is not None]
-        return ints([address(view) for view in maps]) if len(maps) == len(self.files) else None
+        with self.archive.open() as outer:
+            part = whole[self._located(outer).start :][: self.size]
+        return None if address(part) % 8 else part
+
+    def decompressed(self) -> Array:
+        """Return all its bytes. They are kept, unless they are few and the budget has no room."""
+        assert self._content is not None
+        if self._content.peek() is None and self.size <= _PIECE and not budget.fits(self.size):
+            return self.read(0, self.size)
+        return self._content.get(self._decompress)
+
+    def _decompress(self) -> Array:
+        with self.open() as stream, Spool(f"What is decompressed of {self.archive.path}") as spool:
+            while piece := stream.read(_PIECE):
+                spool.write(piece)
+            self.check()
+            return spool.finish()
+
+    def _located(self, outer: BufferedReader) -> Member:
+        if self.member.start == UNKNOWN:
+            start = zips.start_of(self.member.header, outer, self.path)
+            if start + self.member.stored > self.archive.size:
+                raise damaged(self.path, "it ends in this member")
+            self.member = self.member._replace(start=start)
+        return self.member
 
 
-def _most_maps() -> int:
-    """Return the limit on memory maps. Each holds a file descriptor, which the user needs too."""
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return min(limit // 8, 512) if limit > 0 else 512
+@dataclass(frozen=True)
+class Archive:
+    """A zip or a plain tar, as it is now."""
+
+    file: File
+    index: ArchiveIndex
+
+    def path_of(self, number: int) -> str:
+        return self.join(self.index.names[number])
+
+    def join(self, name: str) -> str:
+        separator = "/" if is_url(self.file.path) else os.sep
+        return separator.join([self.file.path, *filter(None, name.split("/"))])
+
+    def missing(self, name: str) -> DataError:
+        top = listing(sorted(self.index.entries("")), 5)
+        message = f"the archive has no such file. Check the path; at its top are: {top}."
+        return DataError(message, self.join(name))
+
+
+def locate_member(path: str) -> tuple[Archive, str] | None:
+    """Return the archive that a path leads into, and the rest, which is "" for "a.zip/"."""
+    for end in reversed([match.end() for match in ARCHIVE_END.finditer(path)]):
+        if is_file(outer := path[: end - 1]):  # and not a folder with such a name
+            file = File(outer)
+            return Archive(file, index_of(file)), path[end:].replace(os.sep, "/")
+    return None
+
+
+def is_file(path: str) -> bool:
+    if located := locate_member(path):
+        return bool(located[0].index.find([located[1]])[0] >= 0)
+    if not is_url(path):
+        return os.path.isfile(path)
+    with suppress(RefusedAccess):  # which is what a store says of a folder that we may not list
+        return browsing.is_object(path)
+    return False

@@ -8,8 +8,7 @@ from stoker.errors import DataError
 from stoker.runtime import machine
 from stoker.runtime.once import Once
 from stoker.storage.files import File
-from stoker.storage.listing import STORE_MARKERS, files_under
-from stoker.storage.remote import browsing
+from stoker.storage.listing import STORE_MARKERS, files_under, list_folder
 from stoker.storage.remote.urls import is_url
 
 
@@ -24,7 +23,7 @@ class Folder:
         self._opened = time.time_ns()
         self._files: Once[dict[str, File]] = Once()
         if is_url(path):
-            browsing.entries(path, whole_tree=True)  # a listing fixes the objects' versions
+            list_folder(path, whole_tree=True)  # a listing fixes the objects' versions
         self._metadata = {} if is_url(path) else self._read_metadata()
 
     @property

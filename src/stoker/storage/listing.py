@@ -2,14 +2,17 @@
 
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal
 
 from stoker.errors import DataError
 from stoker.storage import ranges
+from stoker.storage.files import Archive, is_file, locate_member
+from stoker.storage.paths import ARCHIVE_END
 from stoker.storage.remote import browsing
 from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.messages import StoreFailure
@@ -19,6 +22,8 @@ from stoker.storage.remote.urls import is_url, is_web
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
 STORE_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_WILDCARD = re.compile(r"[*?[]")
+_COMPRESSED_TAR = re.compile(r"(?i).*?\.(tgz|tar\.(gz|bz2|xz|zst))(?=[/\\])")
 _DIGITS = re.compile(r"\d+")
 
 
@@ -35,14 +40,22 @@ class Listing:
 def list_files(source: Any) -> Listing:
     """List the files of a path, folder or glob, except hidden files and system files."""
     path = os.path.expanduser(os.fsdecode(source))
-    if is_url(path):
-        return _list_objects(path)
+    if located := locate_member(path):
+        return _list_members(*located)
+    found = _list_objects(path) if is_url(path) else _list_on_disk(path)
+    if found.kind == "glob" and not found.files and (end := ARCHIVE_END.search(path)):
+        return _list_in_each(list_files(path[: end.end() - 1]), path[end.end() :], found)
+    return found
+
+
+def _list_on_disk(path: str) -> Listing:
     if os.path.isfile(path) or is_store(path):
         return Listing("file", [os.path.abspath(path)])
     if os.path.isdir(path):
         root = os.path.abspath(path)
         return Listing("folder", _walk(root, frozenset()), root)
-    if not re.search(r"[*?[]", path):
+    _refuse_compressed_tar(path)
+    if not _WILDCARD.search(path):
         problem = "this is not a regular file" if os.path.exists(path) else "no such file or folder"
         raise DataError(f"{problem}. Check the path; the working folder is {os.getcwd()}.", path)
     root = _existing_folder(path)  # brackets in folders that exist are not patterns
@@ -52,18 +65,56 @@ def list_files(source: Any) -> Listing:
     return Listing("glob", files, os.path.abspath(root), pattern)
 
 
+def _list_members(archive: Archive, name: str) -> Listing:
+    """List what a path or a glob names inside an archive."""
+    index, steps = archive.index, name.strip("/").split("/")
+    if index.has_folder(name):
+        root = archive.join(posixpath.normpath(f"/{name}"))
+        files = _walk(root, frozenset())
+        return Listing("file" if files == [root] else "folder", files, root)
+    if (number := int(index.find([name])[0])) >= 0:
+        return Listing("file", [archive.path_of(number)])
+    if not _WILDCARD.search(name):
+        raise archive.missing(name)
+    fixed = max(n for n in range(len(steps)) if index.has_folder("/".join(steps[:n])))
+    folder, pattern = "/".join(steps[:fixed]), "/".join(steps[fixed:])
+    found = {archive.join(each): kind for each, kind in index.matches(folder, pattern).items()}
+    named = (match for match in found if is_data(os.path.basename(match)) and name[-1] != "/")
+    files = _files_among(named, pattern, lambda match: not found[match], found.__getitem__)
+    listed = Listing("glob", files, archive.join(folder), os.sep + pattern)
+    if not files and (end := ARCHIVE_END.search(name)):
+        outer = _list_members(archive, name[: end.end() - 1])
+        return _list_in_each(outer, name[end.end() :], listed)
+    return listed
+
+
+def _list_in_each(archives: Listing, rest: str, whole: Listing) -> Listing:
+    """List a glob such as "*.zip/train", which goes on inside the archives that it matches."""
+    files = []
+    for archive, _ in filter(None, (locate_member(f"{each}/") for each in archives.files)):
+        if archive.index.has_folder(rest) or _WILDCARD.search(rest) or is_file(archive.join(rest)):
+            files += _list_members(archive, rest).files
+    return replace(whole, files=files)
+
+
+def _refuse_compressed_tar(path: str) -> None:
+    if (match := _COMPRESSED_TAR.match(path)) and is_file(match[0]):
+        message = "a compressed tar can only be read in order, and so is no folder. Decompress it."
+        raise DataError(f"{message} For shards, use stoker.stream(path).cache().", match[0])
+
+
 def _files_among(
     matches: Iterable[str],
     pattern: str,
-    is_file: Callable[[str], bool],
-    is_folder: Callable[[str], bool],
+    names_file: Callable[[str], bool],
+    names_folder: Callable[[str], bool],
 ) -> list[str]:
     """Spark and Dask write "a.parquet" as a folder of parts, and "*.parquet" must not lose it."""
     files, extension = set[str](), os.path.splitext(pattern)[1]
     for match in matches:
-        if is_file(match) or is_store(match):
+        if names_file(match) or is_store(match):
             files.add(match)
-        elif extension and match.endswith(extension) and is_folder(match):
+        elif extension and match.endswith(extension) and names_folder(match):
             files.update(path for path in _walk(match, frozenset()) if path.endswith(extension))
     return sorted(files, key=natural)
 
@@ -79,6 +130,7 @@ def _list_objects(url: str) -> Listing:
     if (is_web(url) and not browsing.is_folder_name(url)) or not browsing.entries(
         root, whole_tree=True
     ):
+        _refuse_compressed_tar(url)
         raise error_for(StoreFailure("missing"), root)
     if is_store(root):
         return Listing("file", [root])
@@ -89,13 +141,15 @@ def prepare(sources: Iterable[Any], catalog: Catalog) -> list[str]:
     """Expand braces, and enter the URLs among some paths in a catalog."""
     names = (name for source in sources for name in _expand_braces(os.fsdecode(source), catalog))
     paths = [catalog.claim(name) if is_url(name) else name for name in names]
-    browsing.look_up_named(filter(is_url, paths))
+    browsing.look_up_named(each for each in paths if is_url(each) and not ARCHIVE_END.search(each))
     return paths
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
     """Return the full form of a path or a URL."""
     text = os.path.expanduser(path)
+    if is_url(text) and (located := locate_member(text)):  # a member's name may hold a "?"
+        return located[0].join(located[1])
     return browsing.normalized(text) if is_url(text) else os.path.abspath(text)
 
 
@@ -115,9 +169,7 @@ def parent_of(folder: str) -> str | None:
 def _expand_braces(source: str, catalog: Catalog) -> list[str]:
     """Expand a pattern such as "shard-{000..127}.tar". A name that exists is no pattern."""
     path = os.path.expanduser(source)
-    if "{" not in path or (
-        browsing.exists(catalog.claim(path)) if is_url(path) else os.path.exists(path)
-    ):
+    if "{" not in path or _exists(catalog.claim(path) if is_url(path) else path):
         return [source]
     import braceexpand
 
@@ -128,8 +180,19 @@ def _expand_braces(source: str, catalog: Catalog) -> list[str]:
         return [source]
 
 
+def _exists(path: str) -> bool:
+    if located := locate_member(path):
+        return is_file(path) or located[0].index.has_folder(located[1])
+    return browsing.exists(path) if is_url(path) else os.path.exists(path)
+
+
 def is_store(path: str) -> bool:
     """Whether a path is a Zarr store: a folder that counts as one file, and is not searched."""
+    # A tar is looked into only if the path leads into it, since shards would all be scanned.
+    if ARCHIVE_END.search(path) or path.lower().endswith(".zarr.zip"):
+        if located := locate_member(path if path.endswith(".tar") else f"{path}/"):
+            archive, name = located
+            return bool((archive.index.find(f"{name}/{each}" for each in STORE_MARKERS) >= 0).any())
     if is_url(path):
         is_folder = not browsing.is_object(path) and browsing.is_folder(path)
         return is_folder and not browsing.entries(path).keys().isdisjoint(STORE_MARKERS)
@@ -139,17 +202,21 @@ def is_store(path: str) -> bool:
 def files_under(folder: str) -> list[str]:
     """List all files of a folder at any depth, in no order, with the hidden ones."""
     files = []
-    entries = browsing.entries(folder, whole_tree=True) if is_url(folder) else list_folder(folder)
-    for name, is_folder in entries.items():
+    for name, is_folder in list_folder(folder, whole_tree=True).items():
         path = os.path.join(folder, name)
         files += files_under(path) if is_folder else [path]
     return files
 
 
-def list_folder(folder: str) -> dict[str, bool]:
-    """Each name in one folder, and whether it is a folder itself."""
+def list_folder(folder: str, whole_tree: bool = False) -> dict[str, bool]:
+    """Each name in one folder or archive, and whether it is a folder itself.
+
+    With `whole_tree`, a store is asked for all that lies below too, to save requests.
+    """
+    if located := locate_member(f"{folder}/"):
+        return located[0].index.entries(located[1])
     if is_url(folder):
-        return browsing.entries(folder)
+        return browsing.entries(folder, whole_tree)
     try:
         with os.scandir(folder) as entries:
             return {entry.name: entry.is_dir() for entry in entries}
@@ -159,7 +226,14 @@ def list_folder(folder: str) -> dict[str, bool]:
 
 def has_folder(folder: str, name: str) -> bool:
     """Whether `folder` has this subfolder. It is not listed, as it may be huge or unreadable."""
+    if located := locate_member(f"{folder}/"):
+        return located[0].index.has_folder(f"{located[1]}/{name}")
     return (browsing.is_folder if is_url(folder) else os.path.isdir)(os.path.join(folder, name))
+
+
+def can_be_listed(folder: str) -> bool:
+    """A web server's folders cannot, but those of an archive on it can."""
+    return not is_web(folder) or locate_member(f"{folder}/") is not None
 
 
 def natural(name: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Any number of paths, held in two arrays so that a million cost no Python objects."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -9,7 +10,15 @@ import numpy as np
 
 from stoker.arrays import Array, Ints, offsets_of
 
+# Where a path may lead into an archive.
+ARCHIVE_END = re.compile(rf"\.(?i:zip|tar)[/{re.escape(os.sep)}]")
+
+_ARCHIVE_END = re.compile(ARCHIVE_END.pattern.encode())
 _PATHS_PER_CALL = 4096  # paths that are encoded or decoded in one call
+
+
+def is_archive_name(path: str) -> bool:
+    return path.lower().endswith((".zip", ".tar"))
 
 
 class Paths:
@@ -32,6 +41,19 @@ class Paths:
     @cached_property
     def has_urls(self) -> bool:
         return b"://" in self.text.tobytes()
+
+    @cached_property
+    def may_have_members(self) -> bool:
+        """Whether any may be a member of an archive."""
+        return _ARCHIVE_END.search(self.text.tobytes()) is not None
+
+    @property
+    def are_on_disk(self) -> bool:
+        """Whether C can open them all."""
+        return not self.has_urls and not self.may_have_members
+
+    def take(self, numbers: Ints) -> "Paths":
+        return Paths(map(self.__getitem__, numbers.tolist()))
 
     def __len__(self) -> int:
         return len(self.starts) - 1

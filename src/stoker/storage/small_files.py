@@ -4,18 +4,22 @@ import hashlib
 import os
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, Ints, address, ints, slices
 from stoker.errors import DataError
-from stoker.runtime import libraries
+from stoker.runtime import libraries, machine
 from stoker.storage import ranges
+from stoker.storage.archives.member_set import MemberSet
+from stoker.storage.archives.members import SIZE, STORED_SIZE, are_readable
 from stoker.storage.change_time import version_of
-from stoker.storage.files import File, Files, RemoteFile
+from stoker.storage.file_sets import Files
+from stoker.storage.files import Archive, File, RemoteFile, locate_member
 from stoker.storage.page_cache import ColdDetector
-from stoker.storage.paths import Paths
+from stoker.storage.paths import ARCHIVE_END, Paths
 from stoker.storage.remote import browsing, catalog
 from stoker.storage.remote.messages import EXTENT
 from stoker.storage.remote.object_set import ObjectSet
@@ -24,16 +28,30 @@ from stoker.storage.remote.urls import is_url
 
 _CPU_CACHE = 1 << 20  # bytes that stay in it
 
+_cold_detectors: dict[str, ColdDetector] = {}  # by the type of file system
+
 
 def are_read_whole(paths: Paths) -> bool:
-    """Whether whole files are read instead of pieces: objects, and all on Windows."""
-    return libraries.libc() is None or paths.has_urls
+    """Whether whole files are read instead of pieces: objects, members, and all on Windows."""
+    return libraries.libc() is None or not paths.are_on_disk
 
 
 def download(paths: Paths, files: Ints) -> None:
     """Have the mirrors fetch the small objects among some files, all at once."""
-    if paths.has_urls:
-        browsing.look_up(named := list(filter(is_url, map(paths.__getitem__, files.tolist()))))
+    if not paths.has_urls:
+        return
+    in_archives, others = _by_archive(paths := paths.take(files))
+    for archive, _, numbers in in_archives:
+        small = numbers[(numbers >= 0) & (archive.index.table[numbers, STORED_SIZE] <= EXTENT)]
+        if isinstance(archive.file, RemoteFile) and len(small):
+            with suppress(DataError):
+                starts, sizes = (
+                    _member_set(archive).starts(small),
+                    archive.index.table[small, STORED_SIZE],
+                )
+                ObjectSet([archive.file.stored]).need(np.zeros_like(small), starts, ints(sizes))
+    if named := list(filter(is_url, paths.take(others))):
+        browsing.look_up(named)
         found = filter(None, map(_object_or_none, named))
         if small := [file.stored for file in found if file.size <= EXTENT]:
             sizes = ints([each.info.size for each in small])
@@ -47,8 +65,61 @@ def _object_or_none(path: str) -> RemoteFile | None:
     return None
 
 
-def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
+class _InArchive(NamedTuple):
+    """The `positions` of some paths, and their members' `numbers`, which are -1 if missing."""
+
+    archive: Archive
+    positions: Ints
+    numbers: Ints
+
+
+def _by_archive(paths: Paths) -> tuple[list[_InArchive], Ints]:
+    """Group the members among some paths. Also return the positions of all the other paths."""
+    if not paths.may_have_members:
+        return [], np.arange(len(paths))
+    texts, by_start = list(paths), dict[str, list[int]]()
+    for position, path in enumerate(texts):
+        ends = [match.end() for match in ARCHIVE_END.finditer(path)] or [0]
+        by_start.setdefault(path[: ends[-1]], []).append(position)
+    found, others = [], []
+    for start, positions in by_start.items():
+        if located := locate_member(start):
+            archive, folder = located
+            names = (folder + texts[each][len(start) :].replace(os.sep, "/") for each in positions)
+            found.append(_InArchive(archive, ints(positions), archive.index.find(names)))
+        else:
+            others += positions
+    return found, ints(others)
+
+
+def _member_set(archive: Archive, cold: ColdDetector | None = None) -> MemberSet:
+    table = archive.index.table
+    homes = np.broadcast_to(np.int64(0), len(table))
+    return MemberSet(table, Files([archive.file], cold), homes, archive.path_of)
+
+
+def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints) -> None:
     """Copy one range of each file to its target."""
+    fresh = ColdDetector(paths[0], cold=False)
+    cold = _cold_detectors.setdefault(machine.file_system(paths[0]), fresh)
+    in_archives, others = _by_archive(paths)
+    for archive, positions, numbers in in_archives:
+        for bad in positions[~_are_readable(archive, numbers)].tolist():
+            File(paths[bad])  # which raises, and says why
+        wanted = (each[positions] for each in (starts, sizes, targets))
+        _member_set(archive, cold).read(numbers, *wanted)
+    if len(others):
+        rest = paths.take(others) if in_archives else paths
+        _read_each(rest, starts[others], sizes[others], targets[others], cold)
+
+
+def _are_readable(archive: Archive, numbers: Ints) -> Array:
+    are_found = numbers >= 0
+    are_found[are_found] = are_readable(archive.index.table[numbers[are_found]])
+    return are_found
+
+
+def _read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
     numbers = np.arange(len(sizes))
     if paths.has_urls:
         Files([File(path) for path in paths], cold).read(numbers, starts, sizes, targets)
@@ -66,6 +137,19 @@ def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
 
 def versions(paths: Paths) -> Ints:
     """Return each file's size, two words for its version, and its inode. A missing file has -1s."""
+    in_archives, others = _by_archive(paths)
+    if not in_archives:
+        return _versions(paths)
+    found = np.full((len(paths), 4), -1)
+    found[others] = _versions(paths.take(others))
+    for archive, positions, numbers in in_archives:
+        good = _are_readable(archive, numbers)
+        found[positions[good]] = versions(Paths([archive.file.path]))
+        found[positions[good], 0] = archive.index.table[numbers[good], SIZE]
+    return found
+
+
+def _versions(paths: Paths) -> Ints:
     found, done = np.full((len(paths), 4), -1), 0
     if paths.has_urls:
         browsing.look_up(filter(is_url, paths))
@@ -93,7 +177,7 @@ def read_pieces(
 
     Returns which files had them, and so were read. See `kernels.io.members.read` for the arguments.
     """
-    if (libc := libraries.libc()) is not None and not paths.has_urls:
+    if (libc := libraries.libc()) is not None and paths.are_on_disk:
         return kernels.io.members.read(libc, paths.text, paths.starts[files], *members, pieces)
     # Python reads a few files at a time, and the kernel takes them apart while the CPU has them.
     sections = slices(len(files), _CPU_CACHE // most_bytes)
@@ -110,9 +194,9 @@ def read_pieces(
 def _read_whole(path: str, row: Array) -> int:
     """Read a file into `row`. Returns its size, or 0 if it is unreadable or may not have fit."""
     try:
-        if is_url(path):
-            size = remote.size if (remote := File(path)).size < len(row) else 0
-            row[:size] = remote.read(0, size)
+        if is_url(path) or ARCHIVE_END.search(path):
+            size = whole.size if (whole := File(path)).size < len(row) else 0
+            row[:size] = whole.read(0, size)
             return size
         with open(path, "rb", buffering=0) as file:
             return file.readinto(row.data) % len(row)

@@ -34,6 +34,7 @@ from stoker.steps.pack.step import Pack, PackOptions
 from stoker.steps.stream_block import StreamBlock
 from stoker.storage.remote.catalog import Catalog
 from stoker.streams import flow
+from stoker.streams.caching import CachedStream
 from stoker.streams.rows import rebatched
 from stoker.table.chain import Chain, Names, names_of
 from stoker.table.opening import (
@@ -45,6 +46,7 @@ from stoker.table.opening import (
     with_declared_items,
 )
 from stoker.table.output import Output
+from stoker.table.table import Table
 
 _SAMPLE_ROWS = 64  # from which steps learn their fields
 
@@ -157,6 +159,10 @@ class Stream(Chain, IterableDataset[Any]):
         if times is not None and operator.index(times) < 0:
             raise ValueError(f"times must be None or at least 0, not {times}")
         return self._with_stage(flow.Repeat(times))
+
+    def cache(self, disk: bool | str = False) -> Table:
+        """Read all rows now, and return them as a table. `disk` is as for `Table.cache`."""
+        return Table(CachedStream(self._plan, self._inner(), disk))
 
     def _applied(self) -> Self:
         """The same stream, with a stage for the steps that are waiting."""

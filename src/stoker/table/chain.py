@@ -14,6 +14,7 @@ from stoker.query.fill_values import fill_values
 from stoker.query.step import Step
 from stoker.steps.cast import Cast
 from stoker.steps.clip import Clip
+from stoker.steps.decode.members import ParseMembers, parser_of
 from stoker.steps.decode.root import Origin, Root, origins_of
 from stoker.steps.decode.step import Decode
 from stoker.steps.lookup.step import Lookup
@@ -145,7 +146,8 @@ class Chain:
         """Decode a field of paths (under `root`), bytes or `{bytes, path}` records.
 
         The first row says whether they are images, sounds, videos or volumes. `mode` is for images,
-        `rate` and `mono` are for sounds, and `dtype` is for volumes.
+        `rate` and `mono` are for sounds, and `dtype` is for volumes. A shard's `txt`, `cls`, `json`
+        and `npy` members are told by their names.
 
         `"L"` is grey, and `"stored"` keeps palette indices, 16 bits, floats, bands and pages. With
         no mode, photos become RGB. With `ragged`, a batch is a list of images of any sizes.
@@ -155,6 +157,9 @@ class Chain:
         asked = {"mode": mode, "rate": rate, "mono": mono or None, "dtype": dtype}
         given = {option: value for option, value in asked.items() if value is not None}
         for name in names:
+            if parser := parser_of(step.schema.field(name), name):
+                step = ParseMembers(step, name, parser, self._sample(), ragged)
+                continue
             # Options that are given here are for one store, whichever of the fields names it.
             fields = [name] if storage_options is None else names
             origins = [origin for each in fields for origin in self._origins(each)]
@@ -180,14 +185,16 @@ class Chain:
         channels_last: bool = False,
         masks: Names = (),
         boxes: Names = (),
+        labels: Names = (),
     ) -> Self:
-        """Apply a torchvision transform: to a PIL image for an encoded image, else to a tensor.
+        """Apply a transform of torchvision's or albumentations'. The result has channels first.
 
-        All fields get one draw. `masks` and XYXY `boxes` follow the geometry of the first.
+        torchvision's gets a PIL image for an encoded image, and else a tensor. All fields get one
+        draw. `masks` and XYXY `boxes` follow the geometry of the first. `labels` have an entry for
+        each box, which goes when it goes.
         """
-        options = TransformOptions(
-            transform, names_of(field), names_of(masks), names_of(boxes), channels_last
-        )
+        names = names_of(field), names_of(masks), names_of(boxes)
+        options = TransformOptions(transform, *names, channels_last, labels=names_of(labels))
         return self._then(Transform(self._inner(), options, self._sample()))
 
     def batch_axis(self, field: Names, axis: int) -> Self:

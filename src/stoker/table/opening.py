@@ -28,6 +28,7 @@ from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.steps.decode.root import Origin, Root, origins_of
 from stoker.steps.decode.step import Decode
+from stoker.steps.samples import Samples, is_dataset
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
 from stoker.storage.remote.catalog import Catalog
@@ -50,8 +51,8 @@ def open(
     """Open data where it lies.
 
     Args:
-        source: A path, URL, glob or folder, a list of them, an open h5py object, a dict of arrays,
-            a frame of pandas or polars, an Arrow table or a Hugging Face `Dataset`.
+        source: A path, URL, glob, folder or archive, a list of them, an open h5py object, a dict of
+            arrays, a frame of pandas or polars, an Arrow table, or any map-style `Dataset`.
         fields: Stored names, or a dict from new names to stored ones. `"a/b"` reaches into a
             group, a compound type or a record, and `"@a"` is an attribute.
         rows: What one row is: an axis, `"file"` or `"group"`.
@@ -67,6 +68,9 @@ def open(
     stored = {new: _stored(old) for new, old in (chosen or {}).items()}
     stored_ragged = tuple(stored.get(name, name) for name in names)
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
+    if is_dataset(source) and not opener_of(source) and not memory.is_h5py(source):
+        check_options(Format("a Dataset", "samples", ""), asked)
+        return Table(selected(Samples(source, asked.ragged), chosen))
     catalog = Catalog(storage_options)
     with naming_foreign_files():
         opened, format_name, partition_keys = _open_source(source, format, asked, catalog)
@@ -102,6 +106,8 @@ def _open_source(
     found = finding.find(source, registry.named(format) if format else None, catalog)
     check_options(found.form, asked)
     asked = replace(asked, folder=found.folder, format=found.form.name, roots=found.roots)
+    if (root := asked.extra.get("root")) is not None:
+        asked = replace(asked, extra=asked.extra | {"root": finding.folder_at(root, catalog)})
     by_frame = found.form.is_medium and isinstance(asked.rows, int)
     module = frame_rows if by_frame else found.form.load()
     opened, partition_keys = partitions.open_with_keys(module.open_source, found, asked)

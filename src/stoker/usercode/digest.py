@@ -20,7 +20,7 @@ import torch
 
 from stoker.batch import transport
 from stoker.batch.tensors import from_tensor
-from stoker.storage.files import File, RemoteFile
+from stoker.storage.files import File, MemberFile, RemoteFile
 from stoker.storage.folder import Folder
 from stoker.usercode import bytecode
 from stoker.usercode.known_calls import CALLS, PURE, WRITES
@@ -71,7 +71,7 @@ class Digest:
             self._add_all((value.start, value.stop, value.step))
         elif kind is types.CodeType:
             self._add_code(value)
-        elif kind in (File, RemoteFile, Folder):
+        elif kind in (File, MemberFile, RemoteFile, Folder):
             self.add(value.identity)
         elif isinstance(value, np.generic) and id(kind) in self._known:
             self._add_array(np.asarray(value))

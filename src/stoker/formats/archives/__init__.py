@@ -1,1 +1,1 @@
-"""Files that hold other files: tar and zip."""
+"""Formats that are archives: WebDataset's shards, and the zips of NumPy and torch."""

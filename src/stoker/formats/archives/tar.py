@@ -1,35 +1,64 @@
 """Tar shards in the WebDataset convention: members with one stem are a row of byte strings."""
 
 import posixpath
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from stoker.arrays import Array, Ints, ints, offsets_of, slices
 from stoker.batch.box import Wanted
-from stoker.batch.field import TEXT, Field
+from stoker.batch.field import TEXT, Decoding, Field
 from stoker.batch.values import Batch, objects
 from stoker.codecs import compression
 from stoker.errors import DataError, no_such_field
-from stoker.formats.archives.tar_members import TarMember, members
 from stoker.formats.options import Options, for_each_file
 from stoker.sources.blobs import read_blobs
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
 from stoker.sources.stream_source import Block, StreamSource
 from stoker.storage import file_indexes
-from stoker.storage.files import File, Files
+from stoker.storage.archives import tars
+from stoker.storage.file_sets import Files
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _BYTES = Field(np.dtype(object), (), "bytes")
 _BLOCK, _BLOCK_ROWS = 1 << 22, 256  # the bytes or rows that complete a block of a stream
 _LARGEST_MEMBER = 1 << 32
 
+_METADATA_PATH = re.compile(r"__\w*__(/|$)|__MACOSX/")
+
 _TarSample = dict[str, bytes | str]
+
+
+class TarMember(NamedTuple):
+    """A member that is the `field` of the row `key`. `target` is the path a link points to."""
+
+    key: str
+    field: str
+    path: str
+    offset: int
+    size: int
+    target: str | None
+
+
+def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[TarMember]:
+    """As `tars.members`, for those that belong to rows."""
+    for member in tars.members(stream, path, size, _belongs_to_a_row):
+        field = member.path.rpartition("/")[2].partition(".")[2]
+        yield TarMember(member.path[: -len(field) - 1], field.lower(), *member)
+
+
+def _belongs_to_a_row(path: str) -> bool:
+    stem, dot, _ = (name := path.rpartition("/")[2]).partition(".")
+    return bool(stem and dot) and name != "Thumbs.db" and not _METADATA_PATH.match(path)
 
 
 def open_source(paths: Paths, options: Options) -> Source:
@@ -61,7 +90,7 @@ class Shards(Source):
                 triples = np.concatenate([np.zeros((0, 3), np.int64), *found[extension]])
                 ranges[triples[:, 0]] = triples[:, 1:]
             sizes = ranges[ranges[:, 1] >= 0, 1]
-            self.fields[name] = _BYTES.with_measured_size(sizes.sum(), len(sizes))
+            self.fields[name] = _field_of(name).with_measured_size(sizes.sum(), len(sizes))
         self.fields["_stem"] = TEXT
 
     def explain(self, name: str) -> str:
@@ -89,6 +118,10 @@ class Shards(Source):
             shards = self.segments.locate(rows)[0]
             batch[name] = box.cut(read_blobs(self._files, shards, starts, sizes))
         return batch
+
+
+def _field_of(name: str) -> Field:
+    return replace(_BYTES, decoding=Decoding(member=name))
 
 
 def _extensions(name: str) -> list[str]:
@@ -119,7 +152,7 @@ def _scan(file: File) -> list[Array]:
     if codec := compression.codec_of(file):
         raise DataError(
             f"this archive is compressed with {codec}, so its members cannot be read out of order. "
-            "Decompress it, or use stoker.stream.",
+            "Decompress it, or use stoker.stream, whose .cache() gives a table.",
             file.path,
         )
     rows, fields, found = dict[str, int](), dict[str, int](), array("q")
@@ -150,7 +183,8 @@ def _range_of(member: TarMember, earlier: dict[str, tuple[int, int]], path: str)
 def _missing_member_message(key: str, name: str, known: Iterable[str]) -> str:
     return (
         f"there is no member {key}.{name}. Choose fields that all rows have with fields=, or allow "
-        "for several extensions, as in fields={'image': 'jpg;png'}." + _dot_hint(name, known)
+        "for several extensions, as in fields={'image': 'jpg;png'}. To open a plain tar as a "
+        "folder, end its path with a slash." + _dot_hint(name, known)
     )
 
 
@@ -175,7 +209,9 @@ def open_stream(paths: Paths, options: Options) -> StreamSource:
     names = list(
         options.fields or options.pick([name for name in first if name != "_stem"], paths[0])
     )
-    fields = {name: _BYTES.with_measured_size(len(_member(first, name) or b"")) for name in names}
+    fields = {
+        name: _field_of(name).with_measured_size(len(_member(first, name) or b"")) for name in names
+    }
     return StreamSource(fields, partial(_blocks, names, bool(options.fields)))
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from stoker.arrays import DType
-from stoker.codecs import compression, limits
+from stoker.codecs import compression
 from stoker.errors import DataError
 from stoker.formats.arrays.opening import open_arrays
 from stoker.formats.options import Options
@@ -22,6 +22,7 @@ from stoker.runtime.threads import check_stopped
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import Compressed, in_file
 from stoker.sources.template import FileStructure
+from stoker.storage import limits
 from stoker.storage.files import File
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import IO
 
-from stoker.codecs import limits
 from stoker.formats.archives import zips
 from stoker.formats.arrays.npy import Header, compressed_layout, read_header
 from stoker.formats.arrays.opening import open_arrays
@@ -14,6 +13,7 @@ from stoker.formats.options import Options
 from stoker.sources.arrays import SegmentArrays
 from stoker.sources.layouts import InFile, Layout, in_file
 from stoker.sources.template import FileStructure, Member
+from stoker.storage import limits
 from stoker.storage.files import File
 
 _MAX_DEFLATE_RATIO = 1100  # deflate cannot shrink data more

@@ -8,9 +8,11 @@ from stoker.errors import DataError
 from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
 from stoker.formats.registry import FORMATS, by_extension
-from stoker.storage.listing import is_data, list_folder, parent_of
+from stoker.storage.files import locate_member
+from stoker.storage.listing import can_be_listed, is_data, list_folder, parent_of
+from stoker.storage.paths import is_archive_name
 from stoker.storage.remote.store import RefusedAccess
-from stoker.storage.remote.urls import is_url, is_web
+from stoker.storage.remote.urls import is_url
 
 
 def class_names(class_folders: set[str], options: Options) -> list[str]:
@@ -51,6 +53,9 @@ def split_folders(folder: str) -> dict[str, str]:
     The split may be named one level up, as in "val/images".
     """
     above, last = parent_of(folder), os.path.basename(folder)
+    if (located := locate_member(f"{folder}/")) and _unwrapped(located[0].file.path) == folder:
+        archives = _splits_beside(located[0].file.path)  # as "val.zip" has "train.zip"
+        return {_unwrapped(each): split for each, split in archives.items()}
     if found := _splits_beside(folder):
         return found
     if above is None:
@@ -64,13 +69,23 @@ def split_folders(folder: str) -> dict[str, str]:
     return found if len(found) > 1 else {}
 
 
+def _unwrapped(archive: str) -> str:
+    """Return the folder that has an archive's classes, inside any that only wraps it."""
+    folder = archive
+    while len(names := _subfolders(folder)) == 1:
+        if not _subfolders(inner := os.path.join(folder, *names)):
+            break
+        folder = inner
+    return folder
+
+
 def _splits_beside(folder: str) -> dict[str, str]:
     parent, name = parent_of(folder), os.path.basename(folder)
     if parent is None or (this := split_of(name)) is None:
         return {}
     found = {
         each: other.split
-        for each in _subfolders(parent)
+        for each in (_entries(parent) if is_archive_name(name) else _subfolders(parent))
         if (other := split_of(each)) and other.rest == this.rest
     }
     # "val2017" belongs to "train2017", and not to a "train2014" that is there too.
@@ -95,7 +110,7 @@ def _subfolders(folder: str) -> set[str]:
 def _entries(folder: str) -> dict[str, bool]:
     """Those that may be seen. A store that only fails for now must not change the codes."""
     try:
-        entries = {} if is_web(folder) else list_folder(folder)
+        entries = list_folder(folder) if can_be_listed(folder) else {}
     except DataError as error:
         if is_url(folder) and not isinstance(error, RefusedAccess):
             raise

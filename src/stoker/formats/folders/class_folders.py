@@ -12,6 +12,7 @@ from stoker.formats.folders.class_codes import class_names, split_folders
 from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
 from stoker.runtime.notices import notice
+from stoker.storage.files import locate_member
 from stoker.storage.listing import common_folder, parent_of
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import is_web
@@ -27,7 +28,8 @@ class Labels(NamedTuple):
 def labels_of(paths: Paths, options: Options) -> Labels | None:
     """Return the class of each file, or None if the folders name none."""
     # Signed addresses in one folder differ in their tags.
-    plain = (shown(path) if is_web(path) else path for path in paths) if paths.has_urls else paths
+    are_addresses = paths.has_urls and not locate_member(paths[0])
+    plain = (shown(path) if is_web(path) else path for path in paths) if are_addresses else paths
     homes = list(map(os.path.dirname, plain))
     distinct = list(dict.fromkeys(homes))
     root = options.folder or common_folder(set(distinct))
@@ -36,7 +38,7 @@ def labels_of(paths: Paths, options: Options) -> Labels | None:
         classes = _classes_among(distinct, root, set(names))
         for home in (home for home in distinct if home not in classes):
             message = (
-                f"this {options.format} is in no folder of classes= ({listing(names, 10)}). Add "
+                f"this file is in no folder of classes= ({listing(names, 10)}). Add "
                 "its class, or open a list of the class folders alone."
             )
             raise DataError(message, paths[homes.index(home)], "label")
@@ -44,7 +46,7 @@ def labels_of(paths: Paths, options: Options) -> Labels | None:
         names = class_names(set(folders.values()), options)
         classes = {home: os.path.basename(folder) for home, folder in folders.items()}
     else:
-        if root in distinct and len(distinct) > 1:
+        if root in distinct and len(distinct) > 1 and options.format != "bytes":
             notice(
                 f"{paths[homes.index(root)]} lies beside folders of {options.format}s, so they "
                 "are not taken for classes and there is no 'label'. To get labels, open "

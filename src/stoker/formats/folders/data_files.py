@@ -32,6 +32,8 @@ _COMPANIONS = {  # the extensions of what lies beside data
 def data_files(files: list[str], form: Format | None, folder: str) -> list[str]:
     """Return the files of one format. If no extension tells, those of unknown ones are taken."""
     files, names = _without_documents(files, _format_names(files))
+    if form is not None and form.name == "bytes":
+        return files
     counts = Counter(name for name in names if name and not registry.FORMATS[name].minor)
     if form is not None:
         wanted = form.name

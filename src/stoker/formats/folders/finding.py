@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, filterfalse
 from typing import Any
 
 from stoker.codecs import compression
 from stoker.errors import DataError
 from stoker.formats import registry
-from stoker.formats.folders import lakes, saved_datasets
+from stoker.formats.folders import archives, lakes, saved_datasets
 from stoker.formats.folders.data_files import data_files
 from stoker.formats.folders.splits import refuse_mixed_splits
 from stoker.formats.registry import Format
 from stoker.storage.files import File
-from stoker.storage.listing import Listing, list_files, prepare
-from stoker.storage.paths import Paths
+from stoker.storage.listing import Listing, absolute, common_folder, list_files, prepare
+from stoker.storage.paths import Paths, is_archive_name
 from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.urls import is_url
 
@@ -44,13 +44,13 @@ class FoundFiles:
 def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
     """Find a source's files and their format. From a folder, only one format's files are taken."""
     listings = _list_all(source, catalog)
-    files = (
-        data_files(each.files, form, each.root) if each.kind == "folder" else each.files
-        for each in listings
-    )
-    paths = _concatenate(listings, files)
+    is_alone = [each.kind for each in listings] == ["file"]
+    chosen = [each for listed in listings for each in _chosen_files(listed, form, is_alone)]
+    paths = _concatenate(chosen)
+    form = form or _format_of(chosen[0])
+    has_labels = "classes" in form.keywords
+    listings = [_unwrapped(each, len(chosen) == 1) if has_labels else each for each in chosen]
     is_one_folder = _is_one_path(source) and len(listings) == 1 and listings[0].kind == "folder"
-    form = form or registry.of_path(paths[0])
     if not form.decompresses and paths[0].endswith(registry.COMPRESSED) and form.name != "raw":
         if codec := compression.codec_of(File(paths[0])):
             message = f"the file is compressed with {codec}, but {form.name} is read in place."
@@ -60,8 +60,49 @@ def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
 
 def find_all(source: Any, catalog: Catalog) -> Paths:
     """Find a source's files, whatever their format."""
-    listings = _list_all(source, catalog)
-    return _concatenate(listings, (each.files for each in listings))
+    return _concatenate(_list_all(source, catalog))
+
+
+def folder_at(folder: Any, catalog: Catalog) -> str:
+    """Return the full path of a folder that an option names."""
+    path = os.fsdecode(folder)
+    return absolute(catalog.claim(path)).rstrip("/") if is_url(path) else absolute(path)
+
+
+def _chosen_files(listed: Listing, form: Format | None, is_alone: bool = False) -> list[Listing]:
+    """Leave only the data in a listing. Archives that count as folders get a listing each."""
+    if listed.kind == "folder":
+        listed = replace(listed, files=data_files(listed.files, form, listed.root))
+        # Beside other files, an archive is what those were extracted from.
+        if (form and form.name == "bytes") or not all(map(is_archive_name, listed.files)):
+            return [listed]
+    named = filter(is_archive_name, listed.files)
+    if not (folders := {each for each in named if archives.is_folder(each, form, is_alone)}):
+        return [listed]
+    if listed.kind != "file":
+        refuse_mixed_splits(listed.files, listed.root, _ONE_SPLIT)
+    inner = (_list(f"{x}/") if x in folders else Listing("file", [x]) for x in listed.files)
+    return [
+        found
+        for each in inner
+        for found in (_chosen_files(each, form) if each.kind == "folder" else [each])
+    ]
+
+
+def _format_of(first: Listing) -> Format:
+    path = first.files[0]
+    if is_archive_name(path) and first.root == path:  # an archive with a Zarr store at its top
+        return registry.named("zarr")
+    return registry.of_path(path)
+
+
+def _unwrapped(listed: Listing, is_alone: bool) -> Listing:
+    """People archive a folder under its own name, and that name is no class."""
+    if listed.kind != "folder" or not is_archive_name(listed.root):
+        return listed
+    root = common_folder(folders := set(map(os.path.dirname, listed.files)))
+    may_be_a_class = not is_alone and folders == {root} != {listed.root}
+    return replace(listed, root=os.path.dirname(root) if may_be_a_class else root)
 
 
 def _is_one_path(source: Any) -> bool:
@@ -73,22 +114,23 @@ def _list_all(source: Any, catalog: Catalog) -> list[Listing]:
     for other in filterfalse(_is_one_path, paths):
         raise TypeError(
             "the source must be a path, a glob, a folder, a list of paths, an h5py file or group, "
-            f"a frame or a dict of arrays, not {type(other).__name__}"
+            f"a frame, a dict of arrays or a Dataset, not {type(other).__name__}"
             + ("" if other is source else " in a list. Open each, and use stoker.concat.")
         )
-    patterns = prepare(paths, catalog)
-    return [
-        each if each.kind == "file" else saved_datasets.data_files(lakes.live_files(each))
-        for each in map(list_files, patterns)
-    ]
+    return list(map(_list, prepare(paths, catalog)))
 
 
-def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
+def _list(path: str) -> Listing:
+    listed = list_files(path)
+    return listed if listed.kind == "file" else saved_datasets.data_files(lakes.live_files(listed))
+
+
+def _concatenate(listings: list[Listing]) -> Paths:
     """Concatenate the lists of files. Raises if a folder or glob gave none, or several splits."""
     if not listings:
         raise DataError("the list of files is empty. Name at least one.")
-    found = list(files)
-    for each, paths in zip(listings, found, strict=True):
+    for each in listings:
+        paths = each.files
         if not paths and each.pattern is None:
             raise DataError("the folder holds no data files. Check the path.", each.root)
         if not paths:
@@ -98,4 +140,4 @@ def _concatenate(listings: list[Listing], files: Iterable[list[str]]) -> Paths:
             raise DataError(f"no file matches this pattern. {remedy}", pattern)
         if each.kind != "file":
             refuse_mixed_splits(paths, each.root, _ONE_SPLIT)
-    return Paths(chain.from_iterable(found))
+    return Paths(chain.from_iterable(each.files for each in listings))

@@ -15,7 +15,7 @@ from stoker.formats.text.records import Dialect, record_chunks
 from stoker.runtime.once import Once
 from stoker.runtime.threads import parallel_map
 from stoker.sources.blobs import read_blobs
-from stoker.storage.files import Files
+from stoker.storage.file_sets import Files
 from stoker.storage.spool import Spool
 
 

@@ -66,7 +66,9 @@ def _refuse_wrapped_records(paths: Paths, options: Options, dialect: "JsonLines"
         for key, value in record.items()
         if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
-    if lists:
+    if {"images", "annotations"} <= set(lists):
+        remedy = "For COCO's images and boxes pass format='coco', or for one list group='images'."
+    elif lists:
         remedy = (
             f"If its records are under {listing(map(repr, lists), 5)}, pass group={lists[0]!r}."
         )

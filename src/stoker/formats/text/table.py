@@ -21,7 +21,8 @@ from stoker.runtime import budget
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import parallel_map
 from stoker.sources.segments import Segments
-from stoker.storage.files import File, Files
+from stoker.storage.file_sets import Files
+from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _BYTES_PER_TASK = 1 << 20  # bytes of text that a thread parses at a time

@@ -6,6 +6,7 @@ from stoker.importing import lazy_submodules
 
 if TYPE_CHECKING:
     from stoker.kernels.image import (  # noqa: F401
+        boxes,
         colors,
         filters,
         float_colors,

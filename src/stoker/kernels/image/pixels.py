@@ -97,6 +97,17 @@ def gather(address: int) -> int:
 
 
 @image_pass(VIEW)
+def permute(address: int) -> int:
+    """Numbers: for each new channel, the old one that it is."""
+    job = job_at(address)
+    height, pitch = job[HEIGHT], job[WIDTH] * job[ITEM]
+    for c in range(job[CHANNELS]):
+        source = job[ADDRESS] + int(number(job, c)) * job[CHANNEL_STEP]
+        _copy_rows(job[TARGET] + c * height * pitch, pitch, source, job, height, job[WIDTH])
+    return WRITTEN
+
+
+@image_pass(VIEW)
 def gather_rgbx(address: int) -> int:
     """`gather` for a whole RGB image as Pillow holds it, with four bytes a pixel."""
     job = job_at(address)

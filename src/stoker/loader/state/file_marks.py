@@ -75,6 +75,8 @@ def _mark_contents(path: str, most: int) -> str:
     """Return a file's size and a checksum: beyond `most` bytes, of its start, middle and end."""
     with suppress(DataError):
         file, piece, value = File(path), min(most // 3, _PIECE), 0
+        if file.crc is not None:  # the middle of a zip's member may be far to decompress
+            return f"{file.size} {file.crc}"
         starts = (0, (file.size - piece) // 2, file.size - piece)
         for start, size in [(0, file.size)] if file.size <= most else [(n, piece) for n in starts]:
             value = zlib.crc32(file.read(start, size).data, value)

@@ -166,6 +166,8 @@ def _file_fingerprint(path: str) -> str:
     """Returns a file's size and a checksum of its middle, or "" if it cannot be read."""
     with suppress(DataError):
         file = File(path)
+        if file.crc is not None:
+            return f"{file.size} {file.crc}"
         start = max(file.size // 2 - _SAMPLE, 0)
         middle = file.read(start, min(2 * _SAMPLE, file.size - start))
         return f"{file.size} {zlib.crc32(middle.data)}"

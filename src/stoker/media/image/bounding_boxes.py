@@ -16,8 +16,8 @@ from stoker.media.image.surface import Fill, Resampling, Surface, Warp
 class BoundingBoxes(Surface):
     """The XYXY boxes of each image, in pixels. `sizes` are those of the images.
 
-    As in torchvision, boxes are clipped to the image after each crop and warp but never dropped,
-    and integer ones are truncated after each step.
+    As in torchvision, boxes are clipped to the image after each crop and warp, and integer ones
+    are truncated after each step.
     """
 
     def __init__(self, rows: Sequence[Array], dtype: DType, sizes: Ints) -> None:
@@ -27,6 +27,8 @@ class BoundingBoxes(Surface):
         self._offsets = offsets_of(self._counts)
         flat = [np.empty((0, 4), dtype), *(row.reshape(-1, 4) for row in rows)]
         self._boxes = np.concatenate(flat, dtype=dtype, casting="unsafe")
+        self._origins: Ints | None = None  # once some are dropped, where each was in its row
+        self.chosen_windows: list[Ints] = []  # see `Surface.windows_of_boxes`
 
     @staticmethod
     def of(items: Sequence[Any], form: Form) -> "BoundingBoxes":
@@ -46,24 +48,53 @@ class BoundingBoxes(Surface):
             for row, size in zip(self.arrays(), self._sizes.tolist(), strict=True)
         ]
 
+    @property
+    def counts(self) -> Ints:
+        """The number of boxes in each chosen image."""
+        return self._counts[self._chosen]
+
+    def kept(self) -> list[Ints] | None:
+        """Return which of its boxes each image still has, or None if all have all."""
+        return None if self._origins is None else np.split(self._origins, self._offsets[1:-1])
+
+    def keep_valid(self, min_size: float, min_area: float) -> None:
+        """Drop the boxes that `SanitizeBoundingBoxes` would."""
+        corners = self._boxes[indices := self._indices()].reshape(-1, 2, 2)
+        sides = corners[:, 1] - corners[:, 0]
+        is_inside = ((corners >= 0) & (corners <= self._for_corners(self.sizes))).all(axis=(1, 2))
+        is_valid = is_inside & (sides >= min_size).all(axis=1) & (sides.prod(axis=1) >= min_area)
+        stays = np.delete(np.arange(len(self._boxes)), indices[~is_valid])
+        if self._origins is None:
+            self._origins = ranges(np.zeros_like(self._counts), self._counts)
+        self._boxes, self._origins = self._boxes[stays], self._origins[stays]
+        self._offsets = ints(np.searchsorted(stays, self._offsets))
+        self._counts = np.diff(self._offsets)
+        self._shapes = [(count, 4) for count in self._counts.tolist()]
+
+    def clear_outside(self, starts: Ints, sizes: Ints) -> None:
+        """Make zeros of the boxes whose centres are not inside a rectangle."""
+        centres = self.corners().mean(axis=1, keepdims=True)
+        low, high = self._for_corners(starts), self._for_corners(starts + sizes)
+        self._boxes[self._indices()[~((low < centres) & (centres < high)).all(axis=(1, 2))]] = 0
+
     def cast(self, dtype: DType) -> None:
         self._boxes = self._boxes.astype(dtype)
         self.form = replace(self.form, dtype=dtype)
 
     def crop(self, starts: Ints, sizes: Ints) -> None:
-        self._set(self._corners() - self._for_corners(starts), sizes, clip=True)
+        self._set(self.corners() - self._for_corners(starts), sizes, clip=True)
 
     def window(self, starts: Ints, sizes: Ints, mode: str, fill: Fill) -> None:
         self.crop(starts, sizes)
 
     def flip(self, axis: int) -> None:
-        corners, x = self._corners(), 1 - axis
+        corners, x = self.corners(), 1 - axis
         corners[..., x] = self._for_corners(self.sizes)[..., x] - corners[:, ::-1, x]
         self._set(corners, self.sizes, clip=False)
 
     def resize(self, sizes: Ints, how: Resampling) -> None:
         ratios = self._for_corners(sizes / self.sizes).astype(np.float32)
-        corners = self._corners()
+        corners = self.corners()
         # torch multiplies ints in float32, which decides how they are truncated.
         corners = corners if self.form.dtype == np.float64 else corners.astype(np.float32)
         self._set(corners * ratios, sizes, clip=False)
@@ -72,7 +103,7 @@ class BoundingBoxes(Surface):
         forward = np.linalg.inv(
             np.column_stack([matrices, np.ones(len(matrices))]).reshape(-1, 3, 3)
         )
-        moved = _bounds(self._corners(), np.repeat(forward, self._counts[self._chosen], axis=0))
+        moved = _bounds(self.corners(), np.repeat(forward, self._counts[self._chosen], axis=0))
         if how.expand:  # torchvision puts the image's own corner at 0, where its pixels are centred
             whole = np.stack([0 * self.sizes, self.sizes[:, ::-1]], axis=1)
             moved -= self._for_corners(_bounds(whole, forward)[:, 0, ::-1])
@@ -82,7 +113,7 @@ class BoundingBoxes(Surface):
     def _indices(self) -> Ints:
         return ranges(self._offsets[:-1][self._chosen], self._counts[self._chosen])
 
-    def _corners(self) -> Array:
+    def corners(self) -> Array:
         """Return [boxes, 2, 2]: the x and y of both corners of the chosen images' boxes."""
         return self._boxes[self._indices()].reshape(-1, 2, 2).astype(np.float64)
 

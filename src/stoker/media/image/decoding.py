@@ -1,5 +1,6 @@
 """Images as a medium. A batch is decoded just before its passes run, unless it is kept."""
 
+import math
 import struct
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -28,6 +29,7 @@ from stoker.media.item_cache import KeptItems
 from stoker.media.medium import Header, ItemBatch, Medium, Slices
 from stoker.runtime.notices import notice
 from stoker.runtime.threads import parallel_map
+from stoker.storage.ranges import memory_at
 
 MODES = ("RGB", "L", "stored")
 BYTES = np.dtype(np.uint8)
@@ -210,6 +212,14 @@ class LazyImages:
         loaded = parallel_map(lambda run: self._undecoded.load(run, heights[run]), runs)
         self._views[missing] = np.concatenate([views for views, _ in loaded])
         self._missing, self._results = missing[:0], loaded
+
+    def copies(self) -> list[Array]:
+        """Return each image in memory of its own, with the channels last there as decoded."""
+        self.decode_all()
+        return [
+            np.ndarray(shape, BYTES, memory_at(start, math.prod(shape)), 0, steps).copy("K")
+            for start, shape, steps in ((v[0], v[1:4], v[4:]) for v in self._views.tolist())
+        ]
 
     def _run_head(self, head: Operation) -> None:
         """Decode the missing images and take them through `head`, so that none is missing."""

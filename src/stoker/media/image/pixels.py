@@ -15,8 +15,8 @@ from stoker.batch.tensors import from_tensor, to_torch
 from stoker.batch.values import objects
 
 # The Python type that torchvision would be given. "image", "mask" and "boxes" are its `tv_tensors`,
-# and "array" is a NumPy array with the channels last.
-Kind = Literal["pil", "tensor", "image", "mask", "boxes", "array"]
+# and "array" is a NumPy array with the channels last. "labels" are no images, and have no form.
+Kind = Literal["pil", "tensor", "image", "mask", "boxes", "labels", "array"]
 Infos = Callable[[], list[dict[Any, Any]]]  # gives Pillow's `info` for each image
 
 

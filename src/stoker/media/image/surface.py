@@ -48,6 +48,8 @@ class Surface:
         self._chosen: Ints | slice = slice(None)
         self.lacks_info = np.zeros(len(sizes), bool)
         self.drops_all_info = False  # which a trial run shows too
+        # If there is one field of boxes it is transformed first, and chooses some crops for all.
+        self.windows_of_boxes: Iterator[Ints] | None = None
 
     @property
     def sizes(self) -> Ints:

@@ -9,22 +9,40 @@ from stoker.batch.box import LOOSE
 from stoker.batch.values import as_array
 from stoker.errors import shown
 from stoker.query.step import Step
+from stoker.runtime.notices import log
 from stoker.steps.stored import Stored
 from stoker.storage.files import File
-from stoker.usercode.digest import Digest
+from stoker.usercode.digest import Digest, UnknownValue
 
 
-def fingerprint(step: Step, label: str | None) -> str:
-    """Return a hash of a step's data, code and parameters, and of those of all steps before it.
+def fingerprint_or_none(steps: list[Step], disk: bool | str, recipe: object = None) -> str | None:
+    """Return the key for `cache(disk)`, or warn and return None if there is none."""
+    try:
+        return fingerprint(steps, disk if isinstance(disk, str) else None, recipe)
+    except UnknownValue as unknown:
+        log.warning(
+            "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
+            "cache lasts for this run only. To keep it, pass a label, as in cache(disk='v1'), "
+            "and change the label whenever the results change.",
+            unknown,
+        )
+        return None
+
+
+def fingerprint(steps: list[Step], label: str | None, recipe: object = None) -> str:
+    """Hash the data, code and parameters of steps and of all before them, and any other `recipe`.
 
     Raises `UnknownValue` for what cannot be hashed, unless the user vouches for it with a `label`.
     """
     digest = Digest(vouched=label is not None)
     digest.add((sys.modules["stoker"].__version__, sys.version, torch.get_default_dtype(), label))
-    for each in step.walk():
+    digest.add(recipe)
+    for each in (each for step in steps for each in step.walk()):
         digest.add(
             (type(each).__name__, len(each.inputs), repr(each.schema.fields), each.parameters())
         )
+        if unknown := each.unknown_parameters():
+            digest.note_unknown(unknown)
         if isinstance(each, Stored):
             segments, contents = each.source.segments, each.source.contents()
             if contents is None:

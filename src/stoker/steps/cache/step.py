@@ -4,29 +4,38 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
 from stoker.arrays import slices
 from stoker.batch.box import LOOSE, Wanted
-from stoker.batch.serializing import ARRAYS_PER_FIELD, SerializedField, Serializer, deserialize
+from stoker.batch.serializing import Serializer
 from stoker.batch.values import Batch
 from stoker.errors import DataError, listing
 from stoker.query import plan
-from stoker.query.shapes import decoded, fit
-from stoker.query.step import PYTHON_ROWS, Needs, Reading, Request, Step, bytes_per_row, rewritten
+from stoker.query.shapes import decoded, in_form
+from stoker.query.step import (
+    PYTHON_ROWS,
+    Needs,
+    Reading,
+    Request,
+    Schema,
+    Step,
+    bytes_per_row,
+    rewritten,
+)
 from stoker.runtime import settings
 from stoker.runtime.notices import log
 from stoker.runtime.once import Once
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import current_pool
 from stoker.sources.segments import HIDDEN
-from stoker.steps.cache.fingerprint import fingerprint
+from stoker.steps.cache.columns import CachedColumns
+from stoker.steps.cache.fingerprint import fingerprint_or_none
 from stoker.steps.stored import Stored
 from stoker.storage import cache
-from stoker.usercode.digest import UnknownValue
 
 _MOST_BYTES = 1 << 24  # that are read at a time while filling
 _MAX_LEADING_BAD_ROWS = 100  # bad rows before any good one, after which filling gives up
@@ -39,8 +48,7 @@ ReadAll = Callable[[Step, Iterator[Request]], Iterator[Batch | BaseException]]
 class _CachedRows:
     """A filled cache. Bad rows are left out, and their errors are raised when they are read."""
 
-    entry: cache.Entry
-    columns: dict[str, SerializedField]
+    columns: CachedColumns
     errors: dict[int, list[Any]]  # by row, the arguments of its `DataError`
 
 
@@ -50,24 +58,17 @@ class Cache(Step):
     is_sealed = True
 
     def __init__(self, inner: Step, disk: bool | str) -> None:
-        if inner.schema.random:
-            raise ValueError(
-                f"cache would freeze the draws of {inner.schema.random} for all epochs. "
-                "Put .cache() before that step."
-            )
-        if inner.schema.pads_to_longest:
-            raise ValueError("padding to the longest row depends on the batch: pad after .cache()")
+        check_cacheable(inner.schema)
         self.inputs = (rewritten(inner, methodcaller("for_one_pass")),)
         self._label = disk if isinstance(disk, str) else None
         schema = inner.schema
         self._names = [n for n in schema.fields if n not in schema.hidden or n not in HIDDEN]
-        self._numbers = {name: number for number, name in enumerate(self._names)}
         self._filled: Once[_CachedRows] = Once()
         self._key = self._find_key() if disk else None
         self.schema = schema.next(spans=frozenset(), effort=0, python=False, per_batch=False)
 
     def read(self, request: Request) -> Reading:
-        ours = {name: box for name, box in request.wanted.items() if name in self._numbers}
+        ours = {name: box for name, box in request.wanted.items() if name in self._names}
         # Each of PyTorch's workers would fill a cache of its own, and lose it with the epoch.
         must_not_fill = request.probe or (get_worker_info() is not None and self._key is None)
         if not ours or (must_not_fill and self._filled.peek() is None):
@@ -76,16 +77,7 @@ class Cache(Step):
             return batch
         others = {name: box for name, box in request.wanted.items() if name not in ours}
         [batch] = yield Needs([(self.inputs[0], request.of(others))])
-        filled = self._filled
-        try:
-            return batch | self._read_filled(request, ours)
-        except cache.DamagedEntry:
-            if self._filled is filled:  # else another thread has begun to rebuild it
-                self._filled = Once()
-                log.warning(
-                    "A cache in %s was damaged, and is being rebuilt.", settings.cache_dir()
-                )
-            return batch | self._read_filled(request, ours)
+        return batch | rebuilding_if_damaged(self, partial(self._read_filled, request, ours))
 
     def _read_filled(self, request: Request, wanted: Wanted) -> Batch:
         filled = self._filled.get(partial(self._open_or_build, _read_all))
@@ -96,14 +88,7 @@ class Cache(Step):
             # The errors are in row order, so this subtracts the bad rows before each row.
             rows = rows - np.searchsorted(list(filled.errors), rows)
         for name, box in wanted.items():
-            column = filled.columns[name]
-            if box.form == "shape" and (shapes := column.shapes_of(rows)) is not None:
-                batch[name] = box.cut_shapes(shapes)
-                continue
-            first_array = ARRAYS_PER_FIELD * self._numbers[name]
-            with filled.entry.reading(first_array, partial(column.extents, rows)):
-                values = column.take(rows)
-            batch[name] = fit(values, box, self, request, name)
+            batch[name] = in_form(filled.columns.read(name, rows, box), box, self, request, name)
         return batch
 
     def fill(self, read_all: ReadAll) -> None:
@@ -119,17 +104,7 @@ class Cache(Step):
         return self._label
 
     def _find_key(self) -> str | None:
-        """Return the input's fingerprint, or warn and return None if it has none."""
-        try:
-            return fingerprint(self.inputs[0], self._label)
-        except UnknownValue as unknown:
-            log.warning(
-                "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
-                "cache lasts for this run only. To keep it, pass a label, as in cache(disk='v1'), "
-                "and change the label whenever the results change.",
-                unknown,
-            )
-            return None
+        return fingerprint_or_none([self.inputs[0]], self._label or True)
 
     def _open_or_build(self, read_all: ReadAll) -> _CachedRows:
         """Open the entry for the present key, or build a new one."""
@@ -147,11 +122,8 @@ class Cache(Step):
             entry = cache.unnamed(about, build)
         errors = {row: error for row, *error in entry.notes["errors"]}
         length = inner.schema.length - len(errors)
-        columns = {}
-        for number, (name, form) in enumerate(zip(self._names, entry.notes["forms"], strict=True)):
-            arrays = entry.arrays[ARRAYS_PER_FIELD * number :][:ARRAYS_PER_FIELD]
-            columns[name] = deserialize(form, inner.schema.fields[name], arrays, length, trusted)
-        return _CachedRows(entry, columns, errors)
+        fields = {name: inner.schema.fields[name] for name in self._names}
+        return _CachedRows(CachedColumns(entry, fields, length, trusted), errors)
 
     def _build(
         self, inner: Step, read_all: ReadAll, trusted: bool, new_spool: cache.NewSpool
@@ -193,6 +165,32 @@ class Cache(Step):
                 add(batch, range(rows.start, rows.stop))
                 advance(1)
         return {"forms": [writer.form for writer in writers.values()], "errors": errors}
+
+
+def check_cacheable(schema: Schema) -> None:
+    if schema.random:
+        raise ValueError(
+            f"cache would freeze the draws of {schema.random} for all epochs. "
+            "Put .cache() before that step."
+        )
+    if schema.pads_to_longest:
+        raise ValueError("padding to the longest row depends on the batch: pad after .cache()")
+
+
+class _HasEntry(Protocol):
+    _filled: Once[Any]
+
+
+def rebuilding_if_damaged(owner: _HasEntry, read: Callable[[], Batch]) -> Batch:
+    """Return `read()`, with a second try on a new entry if the owner's fails its checksums."""
+    filled = owner._filled
+    try:
+        return read()
+    except cache.DamagedEntry:
+        if owner._filled is filled:  # else another thread has begun to rebuild it
+            owner._filled = Once()
+            log.warning("A cache in %s was damaged, and is being rebuilt.", settings.cache_dir())
+        return read()
 
 
 def _with_empty_caches(step: Step) -> Step:

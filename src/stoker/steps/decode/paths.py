@@ -20,12 +20,14 @@ class PathFinder:
     root: Root | None
     bytes_are_paths: bool = False
 
+    @property
+    def may_find_paths(self) -> bool:
+        holds_bytes = self.field.kind in ("bytes", "array") and self.field.dtype.kind != "U"
+        return self.root is not None and (self.bytes_are_paths or not holds_bytes)
+
     def with_paths(self, values: Values) -> Values:
         """Turn whatever names a file into a `FilePath`."""
-        holds_bytes = self.field.kind in ("bytes", "array") and self.field.dtype.kind != "U"
-        if self.root is None or isinstance(values, FilePaths):
-            return values
-        if holds_bytes and not self.bytes_are_paths:
+        if not self.may_find_paths or isinstance(values, FilePaths):
             return values
         array = as_array(values)
         return objects(map(self._as_path, array.ravel().tolist())).reshape(array.shape)

@@ -13,10 +13,10 @@ from stoker.batch import generators
 from stoker.batch.box import LOOSE
 from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError
+from stoker.formats.folders.finding import folder_at
 from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.steps.stored import Stored
-from stoker.storage.listing import absolute
 from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.grants import Grant
 from stoker.storage.remote.urls import audience_of, is_url
@@ -44,7 +44,7 @@ class Root:
     def of(folder: str, options: Mapping[str, Any] | None, origins: Sequence[Origin]) -> "Root":
         """Make the root of a decode. Without `options`, it has those of the field's origins."""
         catalog = Catalog(options, list(dict.fromkeys(origin.grant for origin in origins)))
-        whole = absolute(catalog.claim(folder)).rstrip("/") if is_url(folder) else absolute(folder)
+        whole = folder_at(folder, catalog)
         grants = catalog.access.inherited if options is None else (catalog.access.grant,)
         may_differ = len(grants) > 1 and any(grant.is_given or grant.named for grant in grants)
         if may_differ or any(grant.lacks_a_store for grant in grants):

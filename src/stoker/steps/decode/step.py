@@ -55,7 +55,7 @@ class Decode(Step):
         given: Batch | None = None,
         ragged: bool = False,
     ) -> None:
-        self.inputs, self.name = (inner,), name
+        self.inputs, self.name, self._is_streamed = (inner,), name, given is not None
         before = inner.schema.field(name)
         if before.kind == "item" and (earlier := decodes_of(inner, name)):
             clip_shape = before.shape[: earlier[0].clip_axes]
@@ -122,7 +122,12 @@ class Decode(Step):
         return f"decoded on all cores{kept}"
 
     def parameters(self) -> object:
-        return self.name, repr(self.medium), self._paths.root and self._hash_files()
+        is_hashed = self._paths.may_find_paths and not self._is_streamed
+        return self.name, repr(self.medium), self._hash_files() if is_hashed else None
+
+    def unknown_parameters(self) -> str | None:
+        is_unknown = self._paths.may_find_paths and self._is_streamed
+        return "the files that the rows of a stream name" if is_unknown else None
 
     def keeping_in(self, cache: ItemCache) -> Step:
         step = copy.copy(self)

@@ -35,6 +35,7 @@ class Map(Step):
 
     is_rowwise = True
     _check: RepeatCheck | None = None
+    _code, _method = "the function in .map", ".map"  # for messages
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class Map(Step):
 
     def for_cache(self) -> Step:
         step = copy.copy(self)
-        step._check = RepeatCheck(self.user_code, ".map")
+        step._check = RepeatCheck(self.user_code, self._method)
         return step
 
     def how_to_allow_shapes(self, name: str) -> str | None:
@@ -147,13 +148,15 @@ class Map(Step):
         try:
             result = function(argument) if rng is None else function(argument, rng)
         except Exception as error:
-            error.add_note(plan.note_at(self.inputs[0], request, position, ".map", self._batched))
+            error.add_note(
+                plan.note_at(self.inputs[0], request, position, self._method, self._batched)
+            )
             # An iterator further up would take it for the end of the data.
             if isinstance(error, StopIteration):
-                raise RuntimeError("the function in .map raised StopIteration") from error
+                raise RuntimeError(f"{self._code} raised StopIteration") from error
             raise
         if not isinstance(result, Mapping):
-            raise TypeError(f"the function in .map must return a dict, not {type(result).__name__}")
+            raise TypeError(f"{self._code} must return a dict, not {type(result).__name__}")
         return result
 
     def _column(self, name: str, values: Any, request: Request) -> Values:
@@ -163,7 +166,7 @@ class Map(Step):
         listed = has_rows or isinstance(values, list | tuple)
         if not listed or len(values) != len(request.rows):
             found = len(values) if listed else f"one {type(values).__name__}"
-            message = f"expected {len(request.rows)} rows from the function in .map, found {found}."
+            message = f"expected {len(request.rows)} rows from {self._code}, found {found}."
             raise DataError(f"{message} It must keep the number of rows.", field=name)
         if isinstance(values, np.ndarray) and values.dtype != object:
             return buffers.copy(values)  # the function may use its array again
@@ -173,7 +176,7 @@ class Map(Step):
         self, request: Request, position: int, found: Mapping[str, Any], expected: Mapping[str, Any]
     ) -> DataError:
         message = (
-            f"the function in .map returned {listing(found)} here, and {listing(expected)} before. "
+            f"{self._code} returned {listing(found)} here, and {listing(expected)} before. "
             "Return the same fields."
         )
         return plan.error_at(self.inputs[0], request, position, None, message)
@@ -202,7 +205,7 @@ class Map(Step):
             (n for n, row in enumerate(as_array(values)) if not _is_like(row, known)), 0
         )
         message = (
-            f"the function in .map returned {found} here, but {known} for the first row. Have it "
+            f"{self._code} returned {found} here, but {known} for the first row. Have it "
             "return one type, for example with float(...) or np.asarray(..., dtype)."
         )
         raise plan.error_at(self.inputs[0], request, position, name, message)
@@ -212,7 +215,7 @@ class Map(Step):
             if name not in self._made:
                 raise no_such_field(name, self._made)
             if not (field := self._made[name]).shape and field.kind != "object":
-                message = f"the function in .map returns {field}, which has no length to vary."
+                message = f"{self._code} returns {field}, which has no length to vary."
                 raise DataError(f"{message} Leave it out of ragged=.", field=name)
 
 

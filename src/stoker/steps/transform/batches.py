@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.arrays import Array, slices
 from stoker.batch import generators
+from stoker.batch.field import Field
 from stoker.batch.values import Batch, Values, concatenate, objects
 from stoker.errors import DataError, NoFastPath
 from stoker.media.image.canvas import Canvas
@@ -17,9 +18,16 @@ from stoker.query.step import Request, Step
 from stoker.steps.decode.clips import Clips
 from stoker.steps.decode.step import joined_clips, locating
 from stoker.steps.transform import stages
-from stoker.steps.transform.boxes import check_box_counts
+from stoker.steps.transform.boxes import check_box_counts, labels_of
 from stoker.steps.transform.fields import TransformField
-from stoker.steps.transform.inputs import Images, Keeping, boxes_of, images_of, sizes_of
+from stoker.steps.transform.inputs import (
+    Images,
+    Keeping,
+    boxes_of,
+    images_of,
+    labels_as_rows,
+    sizes_of,
+)
 from stoker.steps.transform.masks import check_mask_sizes
 from stoker.steps.transform.program import Program
 from stoker.steps.transform.stretches import Input, Result, RowContext
@@ -42,6 +50,7 @@ class BatchTransform:
     keeping: dict[str, Keeping]
     as_rows: Callable[[Result], Array]
     runs_python: bool
+    unnamed_labels: dict[str, Field]
 
     def run(self, batch: Batch) -> Batch:
         """Return the transformed fields. Python gets a few rows at a time, to limit the memory."""
@@ -91,25 +100,30 @@ class BatchTransform:
                 for one in slices(len(rows.keys), 1):
                     self._run_images([each[one] for each in values], rows[one])
             raise self._refusal(values, rows, reason) from None
-        made = list(map(self.as_rows, results))
-        for field, before, after in zip(self.fields, values, made, strict=True):
-            if field.kind == "boxes" and self.runs_python:
-                check_box_counts(field.name, before, after, self.step.schema, self._names)
+        pairs = list(zip(self.fields, results, strict=True))
+        labels = {x.name: labels_as_rows(x, result) for x, result in pairs if x.kind == "labels"}
+        made = [labels[x.name] if x.name in labels else self.as_rows(r) for x, r in pairs]
+        for at in self.program.roles.boxes:
+            check_box_counts(self._names[at], values[at], made[at], labels, self.unnamed_labels)
         return made
 
     def _run_program(self, values: Sequence[Values], rows: RowContext) -> list[Result]:
         inputs: list[Images] = []
+        labels = []
         for field, given in zip(self.fields, values, strict=True):
             with locating(self.step, field.name, self.request, given, rows.positions):
-                inputs.append(self._input_of(field, given, inputs[0] if inputs else None))
+                if field.kind == "labels":
+                    labels.append(labels_of(given, values[len(inputs) - 1]))
+                else:
+                    inputs.append(self._input_of(field, given, inputs[0] if inputs else None))
         with locating(self.step, self._names[0], self.request, values[0], rows.positions):
             if len(ready := [each for each in inputs if isinstance(each, Input)]) < len(inputs):
                 columns = [each if isinstance(each, list) else each.items() for each in inputs]
-                return self.program.resume(list(zip(*columns, strict=True)), rows)
+                return self.program.resume(list(zip(*columns, *labels, strict=True)), rows)
             box = self.request.wanted.get(self._names[0])
             if box and box.unscaled:
                 ready[0] = replace(ready[0], unscaled=True)
-            return self.program.run(ready, rows)
+            return self.program.run(ready, rows, labels)
 
     def _input_of(self, field: TransformField, values: Values, first: Images | None) -> Images:
         """Return one field for the program. `first` is the first one, unless this is."""
@@ -127,7 +141,7 @@ class BatchTransform:
 
     def _refusal(self, values: Sequence[Values], rows: RowContext, reason: NoFastPath) -> DataError:
         """Return the error for an image that kernels cannot take, or raise torchvision's own."""
-        as_python = Program(stages.as_one_stage(self.step.user_code, ""))
+        as_python = Program(stages.as_one_stage(self.step.user_code, ""), self.program.roles)
         with generators.preserve_rng_state():
             replace(self, program=as_python, keeping={})._run_program(values, rows)
         message = f"the transform cannot take this image: {reason}. Resize or pad it first."

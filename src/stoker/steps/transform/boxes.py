@@ -1,15 +1,21 @@
-"""Checks the bounding boxes that go into a transform, and those that come out."""
+"""Checks the boxes and labels that go into a transform, and those that come out."""
 
-from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array
+from stoker.arrays import Array, ints
+from stoker.batch import generators
+from stoker.batch.box import LOOSE
 from stoker.batch.field import Field
-from stoker.batch.values import Values, as_array
-from stoker.errors import BadItem
-from stoker.query.step import Schema
+from stoker.batch.meaning import BOXES
+from stoker.batch.values import Batch, Values, as_array
+from stoker.errors import BadItem, DataError
+from stoker.query import plan
+from stoker.query.probing import TRIES
+from stoker.query.step import Request, Schema, Step
+from stoker.steps.transform.options import TransformOptions
 
 
 def check_boxes(values: Values) -> None:
@@ -22,28 +28,77 @@ def check_boxes(values: Values) -> None:
         raise BadItem(message, position)
 
 
+def labels_of(values: Values, boxes: Values) -> list[Any]:
+    """Return a field's entries for each row, or raise `BadItem` unless it has one for each box."""
+    rows = list(as_array(values))
+    for position, (row, own) in enumerate(zip(rows, as_array(boxes), strict=True)):
+        if _entries_in(row) != _count(own):
+            message = f"expected an entry for each of its {_count(own)} boxes, found {row!r:.80}."
+            raise BadItem(f"{message} Correct the row, or leave this out of labels=.", position)
+    return rows
+
+
+def implied_labels(schema: Schema, options: TransformOptions) -> list[str]:
+    """Return the fields that are not named, but that their source has declared as the boxes'."""
+    declared = [
+        n for n, f in schema.fields.items() if [d.name for d in f.dimensions[:1]] == [BOXES]
+    ]
+    is_one_of_them = len(options.boxes) == 1 and options.boxes[0] in declared
+    return [name for name in declared if is_one_of_them and name not in options.names]
+
+
+def unnamed_labels(
+    step: Step, options: TransformOptions, transformed: list[str], given: Batch | None
+) -> list[str]:
+    """Return the other fields that may have an entry for each box.
+
+    If the user has named some, only those count that do have that in the first rows.
+    """
+    fields = step.schema.fields
+    others = [n for n in step.schema.visible if n not in transformed and _may_vary(fields[n])]
+    if not options.labels or not others:
+        return others
+    wanted, rows = dict.fromkeys([*others, *options.boxes], LOOSE), []
+    for row in range(min(step.schema.length, TRIES)):
+        with generators.preserve_rng_state(), suppress(DataError):
+            batch = plan.read(step, Request(ints([row]), wanted, probe=True, given=given))
+            rows.append({name: as_array(values)[0] for name, values in batch.items()})
+    [boxes] = options.boxes
+    return [n for n in others if all(_entries_in(x[n]) == _count(x[boxes]) for x in rows)]
+
+
 def check_box_counts(
-    name: str, before: Values, after: Array, schema: Schema, transformed: Collection[str]
+    name: str, before: Values, after: Array, labels: dict[str, Array], unnamed: dict[str, Field]
 ) -> None:
-    """Raise if boxes were dropped beside fields that may have an entry for each of them.
+    """Raise if boxes were dropped without their `labels`, or beside fields that may be such.
 
     It is no `DataError`, with which `on_error` would quietly leave such rows out.
     """
-    for given, kept in zip(as_array(before), after, strict=True):
-        if (count := np.size(given) // 4) == np.size(kept) // 4:
-            continue
-        for other in schema.visible:
-            if other not in transformed and _may_have_entries(schema.fields[other], count):
+    for row, given in enumerate(as_array(before)):
+        count, kept = _count(given), _count(after[row])
+        for other in (n for n, rows in labels.items() if len(rows[row]) != kept):
+            raise ValueError(
+                f"the transform left {kept} boxes in {name!r}, but another number of labels in "
+                f"{other!r}. A part that drops boxes must drop the entries of all fields in "
+                "labels=, and be given all that have one for each box."
+            )
+        for other, field in unnamed.items() if count != kept else ():
+            if field.ragged or field.guessed or not field.shape or count in field.shape:
                 raise ValueError(
                     f"the transform changed the number of boxes in {name!r} from {count} to "
-                    f"{np.size(kept) // 4}, so labels in {other!r} would no longer match "
-                    "them. Leave out the part that drops boxes, such as SanitizeBoundingBoxes, and "
-                    "drop them with their labels in a .map afterwards."
+                    f"{kept}, so labels in {other!r} would no longer match them. Name in labels= "
+                    "all fields that have an entry for each box, or leave this one out with "
+                    ".select."
                 )
 
 
-def _may_have_entries(field: Field, count: int) -> bool:
-    if field.kind == "item":
-        return False
-    may_vary = field.ragged or (field.guessed and bool(field.shape))
-    return field.kind == "object" or may_vary or count in field.shape
+def _count(boxes: Any) -> int:
+    return int(np.size(boxes)) // 4
+
+
+def _entries_in(row: Any) -> int | None:
+    return len(row) if isinstance(row, list | tuple) or np.ndim(row) else None
+
+
+def _may_vary(field: Field) -> bool:
+    return field.kind != "item" and (field.kind == "object" or bool(field.shape))

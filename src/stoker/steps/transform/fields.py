@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from stoker.media.image.operations.operation import Operation, Size
 from stoker.media.image.pixels import Form, Kind
 from stoker.query.step import Step
 from stoker.steps.decode.step import decodes_of
+from stoker.steps.transform.boxes import implied_labels
+from stoker.steps.transform.labels import Roles
 from stoker.steps.transform.options import TransformOptions
 
 
@@ -27,6 +30,7 @@ class TransformField:
     clip_axes: int = 0
     channels_last: bool = False
     decoder: ImageDecoder | None = None
+    is_listed: bool = False  # whether they are images that were decoded with `ragged`
 
     @property
     def image_shape(self) -> tuple[int | None, ...]:
@@ -66,12 +70,14 @@ class TransformField:
         before, clips = self.field, self.field.shape[: self.clip_axes]
         if self.kind == "boxes":
             one_shape = not before.ragged and not before.dtype.hasobject
-            return Field(form.dtype, before.shape if one_shape else (*clips, None, 4))
+            shape = before.shape if one_shape else (*clips, None, 4)
+            return Field(form.dtype, shape, dimensions=before.dimensions)
         varies = len(self.image_shape) == 3 and self.image_shape[0] is None
         channels = () if form.flat else (None,) if varies else (form.channels,)
         shape = (*clips, *channels, *(operation.size_after(self.size) or (None, None)))
         # Images that were opened with `ragged` stay a list for as long as their sizes may differ.
-        stacks = before.stacked or (None not in shape[:-2] and before.kind != "item")
+        draws_sizes = before.ragged and operation.size_after(self.typical_size) is None
+        stacks = not self.is_listed and (before.stacked or not (None in shape[:-2] or draws_sizes))
         stacked = None in shape and stacks
         fixes_size = operation.size_after(None) is not None
         guessed = before.guessed and (not fixes_size or len(shape) > 2)  # channels may differ still
@@ -79,17 +85,44 @@ class TransformField:
         growth = form.dtype.itemsize / before.dtype.itemsize
         return result.with_measured_size(before.size * growth) if result.ragged else result
 
-    def after_python(self, seen: Field) -> Field:
-        """Return the field after Python stages, given what they have made of one row."""
+    def after_python(self, seen: Field, sizes_vary: bool) -> Field:
+        """Return the field after Python stages, given what they have made of one row.
+
+        If their results' `sizes_vary`, images that came as a list stay one.
+        """
+        before, shape = self.field, list(seen.shape)
+        if self.kind == "labels":  # the code may have given them other numbers
+            is_same = before.dtype.hasobject or seen.dtype == before.dtype
+            return replace(before, is_presumed=True) if is_same else Field(seen.dtype, before.shape)
         is_stack_of_masks = self.kind == "mask" and self.image_shape[:-2] == (None,)
-        is_ragged = self.field.ragged or self.field.dtype.hasobject
-        if (self.kind == "boxes" or is_stack_of_masks) and is_ragged and len(seen.shape) > 1:
-            return Field(seen.dtype, (None, *seen.shape[1:]), guessed=True)
-        return replace(seen, guessed=True)
+        is_ragged = before.ragged or before.dtype.hasobject
+        if (self.kind == "boxes" or is_stack_of_masks) and is_ragged and len(shape) > 1:
+            shape[0] = None
+        if self.kind == "boxes":
+            return Field(seen.dtype, tuple(shape), guessed=True, dimensions=before.dimensions)
+        if sizes_vary and (self.is_listed or is_stack_of_masks) and len(shape) > 1:
+            shape[-2:] = None, None
+        return replace(seen, shape=tuple(shape), guessed=True).with_measured_size(seen.size)
+
+    @property
+    def may_be_instances(self) -> bool:
+        """Whether it may have a mask for each box, and not one map of classes."""
+        if self.kind != "mask" or len(self.image_shape) == 2:
+            return False
+        return self.image_shape[:1] != (1,) or (self.field.guessed and not self.field.decoding)
+
+    def with_any_count(self) -> "TransformField":
+        """Return a field of objects whose rows differ in length, since some may be dropped."""
+        field, axis = self.field, self.clip_axes
+        if self.kind == "boxes":
+            field = replace(field, shape=(*field.shape[:axis], None, 4))
+        elif len(field.shape) > axis and not (self.kind == "mask" and self.channels_last):
+            field = replace(field, shape=(*field.shape[:axis], None, *field.shape[axis + 1 :]))
+        return replace(self, field=field)
 
 
 def describe_fields(
-    step: Step, options: TransformOptions, expects_pil: bool
+    step: Step, options: TransformOptions, expects_pil: bool, drops_boxes: bool
 ) -> list[TransformField]:
     """Return the fields of `step` that `options` name. The first image says which axes are frames.
 
@@ -99,7 +132,21 @@ def describe_fields(
     images = [_image(step, name, options, expects_pil, clip_axes) for name in options.images]
     masks = [_mask(name, step.schema.field(name), images[0]) for name in options.masks]
     boxes = [TransformField(n, step.schema.field(n), "boxes", clip_axes) for n in options.boxes]
-    return [*images, *masks, *boxes]
+    names = [*options.labels, *(implied_labels(step.schema, options) if drops_boxes else ())]
+    labels = [TransformField(n, step.schema.field(n), "labels", clip_axes) for n in names]
+    # Masks come as their images do.
+    masks = [replace(x, is_listed=images[0].is_listed or _is_listed(step, x.name)) for x in masks]
+    if drops_boxes or labels:
+        masks = [each.with_any_count() if each.may_be_instances else each for each in masks]
+        boxes, labels = ([each.with_any_count() for each in some] for some in (boxes, labels))
+    return [*images, *masks, *boxes, *labels]
+
+
+def roles_of(fields: list[TransformField], options: TransformOptions) -> Roles:
+    kinds = {k: tuple(n for n, x in enumerate(fields) if x.kind == k) for k in get_args(Kind)}
+    instances = tuple(n for n, each in enumerate(fields) if each.may_be_instances)
+    implied = len(fields) - len(options.names)
+    return Roles(kinds["mask"], kinds["boxes"], kinds["labels"], instances, implied)
 
 
 def _image(
@@ -115,7 +162,16 @@ def _image(
         kind = "image"  # beside these, `fill=` and `ToDtype` know an image as `tv_tensors.Image`
     channels_last = options.channels_last and mode_of(field) is None
     decoder = _decoder_of(step, name) if is_whole else None
-    return TransformField(name, field, kind, clip_axes, channels_last, decoder)
+    is_listed = _is_listed(step, name)
+    return TransformField(name, field, kind, clip_axes, channels_last, decoder, is_listed)
+
+
+def _is_listed(step: Step, name: str) -> bool:
+    field = step.schema.field(name)
+    is_asked = (not each.schema.fields[each.name].stacked for each in decodes_of(step, name))
+    return (
+        None in field.shape[-2:] and not field.stacked and (field.kind == "item" or any(is_asked))
+    )
 
 
 def _mask(name: str, field: Field, image: TransformField) -> TransformField:

@@ -43,7 +43,7 @@ def images_of(field: TransformField, values: Values, keeping: Keeping | None) ->
         if field.kind != "mask":
             return list(rows)
         field = replace(field, channels_last=False)
-        rows = objects(map(_as_array, rows))
+        rows = objects(map(as_planes, rows))
     return _from_arrays(field, rows)
 
 
@@ -67,7 +67,18 @@ def as_rows(result: Result) -> Array:
     """Return what a program has made as the rows of a table."""
     if not isinstance(result, list):
         return result.arrays()
-    return as_array(from_rows(list(map(_as_array, result))))
+    return as_array(from_rows(list(map(as_planes, result))))
+
+
+def labels_as_rows(field: TransformField, result: Result) -> Array:
+    """Like `as_rows`. Text stays in lists, and an empty list shows no type."""
+    assert isinstance(result, list)
+    rows = [from_tensor(row) if isinstance(row, torch.Tensor) else row for row in result]
+    if (dtype := field.field.dtype).hasobject:
+        return objects(rows)
+    return objects(
+        np.asarray(row, None if np.size(row) else getattr(row, "dtype", dtype)) for row in rows
+    )
 
 
 def _are_encoded(values: Any) -> bool:
@@ -127,7 +138,8 @@ def _channels_first(field: TransformField, array: Array, batch_axes: int) -> Arr
     return np.moveaxis(array, -1, -3) if has_channels else array
 
 
-def _as_array(item: Any) -> Array:
+def as_planes(item: Any) -> Array:
+    """Return what a transform takes or makes as an array, with a PIL image's channels first."""
     from PIL import Image
 
     if isinstance(item, Image.Image):
@@ -135,7 +147,7 @@ def _as_array(item: Any) -> Array:
     if isinstance(item, torch.Tensor | np.ndarray):
         return from_tensor(item) if isinstance(item, torch.Tensor) else item
     if isinstance(item, list | tuple) and item:
-        views = [_as_array(view) for view in item]
+        views = [as_planes(view) for view in item]
         if len({(view.shape, view.dtype) for view in views}) == 1:
             return np.stack(views)
     raise TypeError(

@@ -15,8 +15,9 @@ class TransformOptions:
     channels_last: bool = False
     pil: bool = False
     optimize: bool = True
+    labels: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
         """All the fields, with the images first."""
-        return [*self.images, *self.masks, *self.boxes]
+        return [*self.images, *self.masks, *self.boxes, *self.labels]

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import ints
+from stoker.media.image.bounding_boxes import BoundingBoxes
 from stoker.media.image.operations.casts import can_be_kept
+from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.operations.registry import is_random, name_of
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixels import Form, form_of
-from stoker.steps.transform.python_calls import Sample, call_on_each, copied
+from stoker.steps.transform.labels import IMAGES_ALONE, Roles, Sample, entries_at
+from stoker.steps.transform.python_calls import call_on_each, copied
 from stoker.steps.transform.stages import Stage, transforms_in
 from stoker.steps.transform.stretches import (
     Forms,
@@ -35,8 +38,8 @@ _MOST_GROWTH = 2  # a cached image may have this many times the pixels of the de
 class Program:
     """The stages of a transform, and the stretches of them that were fitted to forms so far."""
 
-    def __init__(self, stages: list[Stage]) -> None:
-        self.stages = stages
+    def __init__(self, stages: list[Stage], roles: Roles = IMAGES_ALONE) -> None:
+        self.stages, self.roles = stages, roles
         self._stretches: dict[tuple[int, Forms], Stretch] = {}
         self._views = {
             number: list(map(Program, stage.pipelines))
@@ -63,14 +66,15 @@ class Program:
                 best = head
         return best
 
-    def expects_pil(self) -> bool:
-        """Whether it shows that it is written for PIL images, by making tensors of them."""
-        return any(name_of(each).endswith("ToTensor") for each in transforms_in(self.stages))
-
     def starts_with_one_size(self) -> bool:
         """Whether its first stage resizes all images, and so their masks, to one size."""
         first = self.stages[0].operation if self.stages else None
         return isinstance(first, Resize) and first.size is not None
+
+    def fixes_size(self) -> bool:
+        """Whether its last stages are known to give all images one size."""
+        known = takewhile(bool, (stage.operation for stage in reversed(self.stages)))
+        return InTurn(tuple(filter(None, known))[::-1]).size_after(None) is not None
 
     def first_random(self) -> str | None:
         """Return the name of the first stage that is known to be random, or None."""
@@ -125,9 +129,11 @@ class Program:
         runs = groupby(zip(ways, self.stages, strict=True), lambda pair: pair[0])
         return "; ".join(f"{', '.join(stage.name for _, stage in run)} {way}" for way, run in runs)
 
-    def run(self, inputs: Sequence[Input], rows: RowContext) -> list[Result]:
-        """Run all stages, with one draw for all fields of a row."""
-        results, stop = self._run_kernels(0, inputs, rows)
+    def run(
+        self, inputs: Sequence[Input], rows: RowContext, labels: Sequence[list[Any]] = ()
+    ) -> list[Result]:
+        """Run all stages, with one draw for all fields of a row. `labels` are the last fields."""
+        results, stop = self._run_kernels(0, inputs, labels, rows)
         return (
             results if stop == len(self.stages) else self.resume(_samples_of(results), rows, stop)
         )
@@ -149,8 +155,9 @@ class Program:
                 if forms is None:
                     results, stop = self._run_python(number, group, rows[ints(indices)])
                 else:
-                    inputs = list(map(Input.of, zip(*group, strict=True), forms))
-                    results, stop = self._run_kernels(number, inputs, rows[ints(indices)])
+                    columns = [list(column) for column in zip(*group, strict=True)]
+                    inputs, labels = list(map(Input.of, columns, forms)), columns[len(forms) :]
+                    results, stop = self._run_kernels(number, inputs, labels, rows[ints(indices)])
                 if stop == len(self.stages) and len(group) == len(samples):
                     return results
                 for index, sample in zip(indices, _samples_of(results), strict=True):
@@ -162,18 +169,20 @@ class Program:
         """Return a sample's forms, or None if the stage of this number must take it as Python."""
         if self.stages[number].runs_as_python:
             return None
+        sample = sample[: len(sample) - len(self.roles.labels)]
         forms = tuple(form for form in map(form_of, sample) if form is not None)
         if len(forms) < len(sample):
             return None
         return forms if number in self._views or self.stretch(number, forms).stop > number else None
 
     def _run_kernels(
-        self, start: int, inputs: Sequence[Input], rows: RowContext
+        self, start: int, inputs: Sequence[Input], labels: Sequence[list[Any]], rows: RowContext
     ) -> tuple[list[Result], int]:
         """Run a stretch and any views after it. Return the results and the next stage's number."""
         stretch = self.stretch(start, tuple(each.form for each in inputs))
-        keyed = rows.keyed(start)
-        results: list[Result] = [stretch.run(each, keyed) for each in inputs]
+        results = stretch.run(inputs, rows.keyed(start))
+        kept = boxes.kept() if isinstance(boxes := results[-1], BoundingBoxes) else None
+        results += [each if kept is None else list(map(entries_at, each, kept)) for each in labels]
         if stretch.stop in self._views:
             return [self._run_views(stretch.stop, results[0], rows)], stretch.stop + 1
         return results, stretch.stop
@@ -189,7 +198,7 @@ class Program:
         # Under PyTorch the next stage would be done with a result before this one could reuse it.
         if stop < len(self.stages) and not all(stage.is_pure for stage in stages):
             transforms += (copied,)
-        return _columns_of(call_on_each(transforms, samples, rows)), stop
+        return _columns_of(call_on_each(transforms, samples, rows, self.roles)), stop
 
     def _calls(self, number: int) -> list[tuple["Program", int]]:
         """Return each call in a multi-view stage: its program, and the number of its input."""

@@ -10,17 +10,18 @@ import torch
 
 from stoker.batch import generators
 from stoker.batch.nested import map_leaves
+from stoker.batch.tensors import to_torch
 from stoker.media.image.operations.registry import Composed, flattened, name_of
-from stoker.media.image.pixels import as_kind, form_of
+from stoker.media.image.pixels import as_kind
+from stoker.steps.transform.inputs import sizes_of
+from stoker.steps.transform.labels import Roles, Sample, drops_boxes, with_roles
 from stoker.steps.transform.stretches import RowContext
 from stoker.usercode import local_generators
 from stoker.usercode.libraries import is_trusted
 
-Sample = tuple[Any, ...]  # a Python object for each field
-
 
 def call_on_each(
-    transforms: tuple[Any, ...], samples: Sequence[Sample], rows: RowContext
+    transforms: tuple[Any, ...], samples: Sequence[Sample], rows: RowContext, roles: Roles
 ) -> list[Sample]:
     """Take each sample through all the transforms before the next one."""
     results = []
@@ -38,7 +39,10 @@ def call_on_each(
                 if rows.frames is not None:
                     replay = replay if replay and rows.frames[index] else new_replay()
                     replay.rewind()
-                results.append(_call_with_one_draw(transforms, sample, new_replay))
+                if roles.masks or roles.boxes:
+                    results.append(_call_on_all_fields(transforms, sample, roles))
+                else:
+                    results.append(_call_on_each_field(transforms, sample, new_replay))
             except Exception as error:
                 rows.on_error(error, int(rows.positions[index]), sample[0])
                 raise
@@ -60,27 +64,57 @@ def _copy_of(item: Any) -> Any:
     return item.copy() if isinstance(item, Image.Image) else item
 
 
-def _call_with_one_draw(
+def _call_on_each_field(
     transforms: tuple[Any, ...], sample: Sample, new_replay: Callable[[], generators.Replay]
 ) -> Sample:
-    """Call transforms on several fields: on all at once if they can take that, or else on each."""
     if len(sample) == 1:
         return (Composed(transforms)(sample[0]),)
-    kinds = [form and form.kind for form in map(form_of, sample)]
-    if {"mask", "boxes"} & set(kinds):
-        # Of several plain tensors, v2 would transform only the first.
-        results = tuple(as_kind(x, "image") if type(x) is torch.Tensor else x for x in sample)
-        for transform in flattened(Composed(transforms)):  # those of v1 take only one field
-            results = _call_together(transform, results)
-            if not isinstance(results, tuple | list) or len(results) != len(sample):
-                raise TypeError(f"a transform of {len(sample)} fields must return as many values")
-        return tuple(results)
     replay = new_replay()
     found = []
     for item in sample:
         replay.rewind()
         found.append(Composed(transforms)(item))
     return tuple(found)
+
+
+def _call_on_all_fields(transforms: tuple[Any, ...], sample: Sample, roles: Roles) -> Sample:
+    # Of several plain tensors, v2 would transform only the first, and so leaves labels alone.
+    sample = tuple(
+        _as_labels(x)
+        if at in roles.labels
+        else as_kind(x, "image")
+        if type(x) is torch.Tensor
+        else x
+        for at, x in enumerate(sample)
+    )
+    for transform in flattened(Composed(transforms)):  # those of v1 take only one field
+        count = len(sample) - (0 if drops_boxes(transform) else roles.implied)
+        made = _call_together(with_roles(transform, roles), sample[:count])
+        if not isinstance(made, tuple | list) or len(made) != count:
+            raise TypeError(f"a transform of {count} fields must return as many values")
+        sample = _marked((*made, *sample[count:]), sample, roles)
+    return sample
+
+
+def _as_labels(row: Any) -> Any:
+    return to_torch(row) if isinstance(row, np.ndarray) and row.dtype.kind in "biuf" else row
+
+
+def _marked(made: Sample, before: Sample, roles: Roles) -> Sample:
+    """Wrap masks and boxes again. `boxes[keep]` is a plain tensor, and would pass for an image."""
+    from torchvision import tv_tensors
+
+    items = list(made)
+    for at in (*roles.masks, *roles.boxes):
+        if type(item := items[at]) not in (torch.Tensor, np.ndarray):
+            continue
+        if at in roles.masks:
+            items[at] = tv_tensors.Mask(item)
+        else:
+            size = tuple(sizes_of([items[0]])[0].tolist())
+            form = getattr(before[at], "format", "XYXY")
+            items[at] = tv_tensors.BoundingBoxes(item, format=form, canvas_size=size)
+    return tuple(items)
 
 
 def _call_together(transform: Any, sample: Sample) -> Any:

@@ -91,6 +91,11 @@ def transforms_in(stages: Iterable[Stage]) -> Iterator[Any]:
             yield from registry.flattened(whole)
 
 
+def expects_pil(stages: Iterable[Stage]) -> bool:
+    """Whether they show that they are written for PIL images, by making tensors of them."""
+    return any(registry.name_of(each).endswith("ToTensor") for each in transforms_in(stages))
+
+
 def _single_stages(transforms: Iterable[Any], takes_views: bool) -> list[Stage]:
     return [_stage(each, takes_views) for whole in transforms for each in registry.flattened(whole)]
 

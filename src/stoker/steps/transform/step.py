@@ -1,18 +1,22 @@
-"""`transform`: runs a torchvision transform on images, and on their masks and boxes."""
+"""`transform`: runs a transform on images, and on their masks, boxes and labels."""
 
 import copy
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.arrays import Array
 from stoker.batch import generators
-from stoker.batch.box import LOOSE, Wanted
+from stoker.batch.box import LOOSE, SHAPE, Wanted
 from stoker.batch.field import Decoding, Field
 from stoker.batch.rows import field_of
-from stoker.batch.values import Batch, take
+from stoker.batch.values import Batch, Values, as_array, take
 from stoker.errors import DataError
+from stoker.media.image.operations.registry import flattened
 from stoker.media.item_cache import ItemCache
 from stoker.query import plan
 from stoker.query.probing import TRIES
@@ -23,13 +27,17 @@ from stoker.query.step import Needs, Reading, Request, Step, with_inputs
 from stoker.steps.decode.encoded_fields import ENCODED
 from stoker.steps.decode.step import Decode, kept_items
 from stoker.steps.transform import stages
+from stoker.steps.transform.albumentations import Albumentations, is_albumentations
 from stoker.steps.transform.batches import BatchTransform
+from stoker.steps.transform.boxes import unnamed_labels
 from stoker.steps.transform.encoded_images import holds_encoded_images
-from stoker.steps.transform.fields import TransformField, describe_fields
+from stoker.steps.transform.fields import TransformField, describe_fields, roles_of
 from stoker.steps.transform.inputs import Keeping, as_rows
+from stoker.steps.transform.labels import drops_boxes
 from stoker.steps.transform.masks import with_stored_mask
 from stoker.steps.transform.options import TransformOptions
 from stoker.steps.transform.program import Program
+from stoker.steps.transform.stages import Stage
 from stoker.steps.transform.stretches import Forms, Result, Stretch
 
 
@@ -44,6 +52,8 @@ class Transform(Step):
             raise ValueError(
                 f"a transform needs an image field, and takes no field twice: {options.names}"
             )
+        if options.labels and len(options.boxes) != 1:
+            raise ValueError("labels= have an entry for each box, so name one field in boxes=")
         self.user_code = options.transform
         self._options = options
         self._given = given and _first_rows(given)
@@ -53,8 +63,13 @@ class Transform(Step):
         for name in options.masks:
             inner = with_stored_mask(inner, name, options.images, given)
         self.inputs = (inner,)
-        self.program = _program_of(options)
-        self._fields = describe_fields(inner, options, self.program.expects_pil())
+        drops = bool(options.boxes) and _may_drop_boxes(options.transform)
+        expects_pil = stages.expects_pil(split := _stages_of(options))
+        self._fields = describe_fields(inner, options, expects_pil, drops)
+        self.program = self._program_of(split)
+        names = [each.name for each in self._fields]
+        unnamed = unnamed_labels(inner, options, names, self._given) if options.boxes else []
+        self._unnamed = {name: inner.schema.fields[name] for name in unnamed}
         self._forms = _forms_of(self._fields)
         self._python = self.program.runs_python(self._forms)
         if self._python and self._fields[0].kind == "tensor" and self._fields[0].clip_axes:
@@ -98,7 +113,7 @@ class Transform(Step):
         return *vars(self._options).values(), self.program.signature(with_ids=False)
 
     def scaling(self, name: str) -> tuple[Array, Array] | None:
-        if name not in self._options.names:
+        if all(name != each.name for each in self._fields):
             return self.inputs[0].scaling(name)
         field, stretch = self.schema.fields[name], self._whole_stretch()
         if stretch is None or len(self._fields) > 1 or len(field.shape) != 3 or field.ragged:
@@ -111,7 +126,7 @@ class Transform(Step):
 
     def is_current(self) -> bool:
         """Whether the transform still has the stages and the settings that it was read with."""
-        return self.program.signature() == _program_of(self._options).signature()
+        return self.program.signature() == self._program_of(_stages_of(self._options)).signature()
 
     def for_epoch(self, optimize: bool) -> Step:
         step = self._current.get(optimize, self if optimize else None)
@@ -129,6 +144,18 @@ class Transform(Step):
         step = copy.copy(self)
         step._check = RepeatCheck(self.user_code, ".transform") if self._python else None
         return step
+
+    def how_to_allow_shapes(self, name: str) -> str | None:
+        return self.inputs[0].how_to_allow_shapes(name)
+
+    def _program_of(self, split: list[Stage]) -> Program:
+        roles = roles_of(self._fields, self._options)
+        if is_albumentations(self.user_code) and not self._options.pil:
+            return Albumentations(self.user_code, roles)
+        if roles.instances:  # kernels know a batch's masks by one number of planes
+            in_python = partial(replace, operation=None, obstacle="it drops the masks of objects")
+            split = [in_python(x) if any(map(drops_boxes, x.transforms)) else x for x in split]
+        return Program(split, roles)
 
     def _decodes(self, inner: Step, name: str) -> bool:
         return holds_encoded_images(inner, name, self._given)
@@ -154,25 +181,37 @@ class Transform(Step):
         return stretch if stretch and stretch.stop == len(self.program.stages) else None
 
     def _learn(self) -> dict[str, Field]:
-        """Work out the new fields. If any stage runs as Python, transform one row to find them."""
+        """Work out the new fields. If any stage runs as Python, transform a row to find them."""
         if stretch := self._whole_stretch():
-            pairs = zip(self._fields, stretch.forms, strict=True)
-            return {each.name: each.after_kernels(stretch.operation, form) for each, form in pairs}
+            pairs = zip(self._fields, stretch.forms, strict=False)
+            labels = {each.name: each.field for each in self._fields if each.kind == "labels"}
+            return {x.name: x.after_kernels(stretch.operation, form) for x, form in pairs} | labels
+        tried = self._tried_rows()
+        if (first := next(tried, None)) is None:
+            return {}
+        is_listed = self._fields[0].is_listed and not self.program.fixes_size()
+        varies = is_listed and not _have_one_size([first, *tried])
+        return {x.name: x.after_python(field_of(first.made[x.name]), varies) for x in self._fields}
+
+    def _tried_rows(self) -> Iterator["_Trial"]:
+        """Transform the first rows one by one, past bad ones. Raises if all are bad."""
         errors: list[DataError] = []
-        for row in range(min(self.inputs[0].schema.length, TRIES)):
+        inner, name = self.inputs[0], self._fields[0].name
+        for row in (rows := range(min(inner.schema.length, TRIES))):
             request = Request(np.array([row]), self._asked(), probe=True, given=self._given)
             try:
                 with generators.preserve_rng_state(others=generators_of(self)):
-                    made = self._transformed(plan.read(self.inputs[0], request), request)
+                    made = self._transformed(plan.read(inner, request), request)
+                    is_listed = self._fields[0].is_listed
+                    before = (
+                        plan.read(inner, request.of({name: SHAPE}))[name] if is_listed else None
+                    )
             except DataError as error:
                 errors.append(error)
                 continue
-            return {
-                each.name: each.after_python(field_of(made[each.name])) for each in self._fields
-            }
-        if errors:
+            yield _Trial(made, before, np.shape(as_array(made[name])[0])[-2:])
+        if errors and len(errors) == len(rows):
             raise errors[0]
-        return {}
 
     def _transformed(self, batch: Batch, request: Request) -> Batch:
         keeping = {}
@@ -181,25 +220,42 @@ class Transform(Step):
                 frames = math.prod(size or 1 for size in each.field.shape[:-3])
                 kept = kept_items(self._cache, self.inputs[0], each.name, frames, request)
                 keeping[each.name] = Keeping(head, kept)
-        work = BatchTransform(
-            self, request, self.program, self._fields, keeping, self._as_rows, self._python
-        )
+        how = self._as_rows, self._python, self._unnamed
+        work = BatchTransform(self, request, self.program, self._fields, keeping, *how)
         return work.run(batch)
 
     def _as_rows(self, result: Result) -> Array:
         return as_rows(result)
 
 
-def _program_of(options: TransformOptions) -> Program:
-    if not options.optimize:
-        return Program(stages.as_one_stage(options.transform, "the loader has optimize=False"))
-    return Program(stages.split([options.transform], takes_views=len(options.names) == 1))
+def _stages_of(options: TransformOptions) -> list[Stage]:
+    if not options.optimize or is_albumentations(options.transform):
+        return stages.as_one_stage(options.transform, "the loader has optimize=False")
+    return stages.split([options.transform], takes_views=len(options.names) == 1)
+
+
+def _may_drop_boxes(transform: Any) -> bool:
+    return is_albumentations(transform) or any(map(drops_boxes, flattened(transform)))
 
 
 def _forms_of(fields: list[TransformField]) -> Forms | None:
-    """Return the form of each field, if kernels can take them all."""
-    forms = tuple(each.form for each in fields if each.form is not None)
-    return forms if len(forms) == len(fields) else None
+    """Return the form of each field but the labels, if kernels can take them all."""
+    forms = [each.form for each in fields if each.kind != "labels"]
+    return None if None in forms else tuple(filter(None, forms))
+
+
+class _Trial(NamedTuple):
+    """What was `made` of one row. Its first image had the shape `before`, and has the `size`."""
+
+    made: Batch
+    before: Values | None
+    size: tuple[int, ...]
+
+
+def _have_one_size(trials: list[_Trial]) -> bool:
+    """Whether Python has made one size of images of several proportions, and so will of all."""
+    sizes = [as_array(each.before)[0][-2:] for each in trials if each.before is not None]
+    return len({each.size for each in trials}) == 1 < len({round(h / w, 1) for h, w in sizes})
 
 
 def _first_rows(batch: Batch) -> Batch:

@@ -89,15 +89,19 @@ class Stretch:
     lookups: tuple[LookupTable | None, ...]
     keeps_info: bool
 
-    def run(self, given: Input, rows: RowContext) -> Pixels | BoundingBoxes:
-        """Run it on one field. Each field of a row starts from the same key."""
-        operation = InTurn(self.operation.operations[given.skip :])
-        draws = Draws.from_keys(rows.keys)
-        if isinstance(given.source, BoundingBoxes):
-            operation.run(given.source, draws)
-            return given.source
-        canvas = Canvas(given.source, 0 if rows.frames is None else rows.frames)
-        operation.run(canvas, draws)
+    def run(self, inputs: Sequence[Input], rows: RowContext) -> list[Result]:
+        """Run it on each field. All fields of a row start from the same key."""
+        frames = 0 if rows.frames is None else rows.frames
+        sources = (each.source for each in inputs)
+        surfaces = [x if isinstance(x, BoundingBoxes) else Canvas(x, frames) for x in sources]
+        for number in _link_to_boxes(surfaces):
+            operation = InTurn(self.operation.operations[inputs[number].skip :])
+            operation.run(surfaces[number], Draws.from_keys(rows.keys))
+        pairs = zip(surfaces, inputs, strict=True)
+        return [x if isinstance(x, BoundingBoxes) else self._render(x, each) for x, each in pairs]
+
+    def _render(self, canvas: Canvas, given: Input) -> Pixels:
+        assert not isinstance(given.source, BoundingBoxes)
         if given.unscaled:
             canvas.drop_lookup()
         elif self.obstacle:  # Python comes next, and may compare or round what it is given
@@ -107,6 +111,14 @@ class Stretch:
             is_dropped = canvas.lacks_info
             pixels.infos = lambda: without_dropped(infos(), is_dropped)
         return pixels
+
+
+def _link_to_boxes(surfaces: Sequence[Surface]) -> list[int]:
+    """Let a lone field of boxes choose crops for the others. Return the order to run them in."""
+    boxes = [each for each in surfaces if isinstance(each, BoundingBoxes)]
+    for surface in surfaces if len(boxes) == 1 else ():
+        surface.windows_of_boxes = iter(boxes[0].chosen_windows)
+    return sorted(range(len(surfaces)), key=lambda number: surfaces[number] not in boxes)
 
 
 def items_of(result: Result) -> list[Any]:
@@ -119,12 +131,13 @@ def fit_stretch(stages: list[Stage], start: int, forms: Forms) -> Stretch:
     obstacle, surfaces = "", []
     try:
         surfaces = list(map(_trial, forms))
+        in_order = [surfaces[number] for number in _link_to_boxes(surfaces)]
         for stage in stages[start:]:
             if stage.operation is None:
                 obstacle = stage.obstacle
                 break
             pending = [each for each in surfaces if isinstance(each, Canvas) and each.lookup]
-            for surface in surfaces:
+            for surface in in_order:
                 if surface.form.kind == "array" and not isinstance(stage.operation, Convert):
                     raise NoFastPath("it is given a NumPy array")
                 stage.operation.run(surface, NO_DRAWS)

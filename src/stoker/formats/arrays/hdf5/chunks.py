@@ -19,7 +19,8 @@ from stoker.runtime.progress import progress
 from stoker.runtime.threads import check_stopped
 from stoker.sources.layouts import SliceDecoder
 from stoker.storage import file_indexes
-from stoker.storage.files import File, Files
+from stoker.storage.file_sets import Files
+from stoker.storage.files import File
 
 _SAMPLE_CHUNKS = 8  # chunks that are compared with h5py's on opening
 # Python ints that are collected before they are packed into an array.

@@ -22,7 +22,7 @@ from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InFile, Layout, in_object, read_whole
 from stoker.sources.source import Source
 from stoker.sources.template import FileStructure
-from stoker.storage.files import File, RemoteFile
+from stoker.storage.files import File
 
 _MOST_LINKS = 1000  # paths to one group, beyond one for each other group
 _MATLAB = re.compile("#.*#")  # it keeps what its cells refer to in groups such as "#refs#"
@@ -101,12 +101,14 @@ def _default_fields(group: Hdf5Node, options: Options) -> list[str]:
 def _file_holding(dataset: Any, group: Any, file: File | None) -> File | None:
     """Return `file`, or None if the dataset or its group is behind an external link."""
     together = dataset.id.fileno == group.file.id.fileno == group.id.fileno
-    if isinstance(file, RemoteFile):
+    if file is not None and not file.has_path:
         # Given a file object, HDF5 would look for the other file's data in this one.
         if not together or dataset.is_virtual or dataset.external:
-            message = "its data lies in other files, which HDF5 cannot reach in a bucket."
+            message = (
+                "its data lies in other files, which HDF5 cannot reach in a bucket or archive."
+            )
             raise DataError(
-                f"{message} Open those files, or download all.", file.path, dataset.name
+                f"{message} Open those files, or put all on a disk.", file.path, dataset.name
             )
         return file
     return file if file and together and dataset.file.filename == file.path else None

@@ -12,7 +12,8 @@ from stoker.errors import DataError
 from stoker.formats.arrays.zarr.metadata import Encoding, Sharding
 from stoker.importing import import_extra
 from stoker.runtime.once import Once
-from stoker.storage.files import File, Files
+from stoker.storage.file_sets import Files
+from stoker.storage.files import File
 from stoker.storage.folder import Folder
 
 _UNWRITTEN = -1  # the offset and size of an absent chunk in a shard's index: all bits are set

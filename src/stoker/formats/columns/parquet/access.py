@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from stoker.formats.columns import arrow
 from stoker.formats.options import holder
-from stoker.storage.files import File, RemoteFile
+from stoker.storage.files import File
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def opened(file: File, **options: Any) -> Iterator[Any]:
     """Open a Parquet file. Arrow's failures inside `with` become `DataError`s."""
     # Without a buffer size, Arrow reads all of a column's bytes in a row group before it decodes.
     # From a bucket, it had better ask for all columns together than wait for one after another.
-    buffering = {"pre_buffer": isinstance(file, RemoteFile), "buffer_size": 1 << 20}
+    buffering = {"pre_buffer": file.is_remote, "buffer_size": 1 << 20}
     options |= buffering | {"page_checksum_verification": True}
     with (
         arrow.reporting_damage(file.path),

@@ -108,6 +108,39 @@ class ColorJitter(Operation):
 
 
 @dataclass(frozen=True)
+class PhotometricDistort(Operation):
+    """Makes each of `_JITTERS` within its `limits` by a `chance`, and so swaps the channels."""
+
+    limits: tuple[Limits, ...]
+    chance: float
+
+    is_random = True
+
+    @staticmethod
+    def of(transform: Any) -> Operation:
+        limits = tuple(limits_of(getattr(transform, name)) for name in _JITTERS)
+        if min(min(each) for each in limits[:3]) < 0 or max(map(abs, limits[3])) > 0.5:
+            raise NoFastPath(f"it has the limits {limits}")
+        return PhotometricDistort(limits, float(transform.p))
+
+    def run(self, surface: Surface, draws: Draws) -> None:
+        made = {name: draws.is_below(self.chance) for name in (*_JITTERS, "swap")}
+        amounts = dict(zip(_JITTERS, (draws.uniform(*each) for each in self.limits), strict=True))
+        is_contrast_first, orders = draws.is_below(0.5), draws.permutation(3)
+        if not has_colors(surface):
+            return
+        turns = [(name, made[name]) for name in _JITTERS]
+        turns[1] = "contrast", made["contrast"] & is_contrast_first
+        for name, mask in (*turns, ("contrast", made["contrast"] & ~is_contrast_first)):
+            with surface.only(images := np.flatnonzero(mask)):
+                adjust(surface, name, amounts[name][images])
+        with surface.only(images := np.flatnonzero(made["swap"])):
+            surface.drop_info()
+            if surface.form.channels == 3:
+                surface.add_pass(kernels.image.pixels.permute, *orders[images].T)
+
+
+@dataclass(frozen=True)
 class Grayscale(Operation):
     """Gives `channels` equal channels, or by default as many as there were."""
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import stoker
-from stoker.codecs import limits
+from stoker.storage import limits
 
 
 def test_input_that_inflates_beyond_the_limit_is_refused(tmp_path, monkeypatch):

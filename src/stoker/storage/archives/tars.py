@@ -1,37 +1,42 @@
 """Walks the members of a tar archive, and tells a whole archive from one that was cut short."""
 
 import posixpath
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from stoker.errors import DataError
 from stoker.runtime.threads import check_stopped
+from stoker.storage.archives.members import Link, Member
 
 _UNIT = 512  # bytes of a header, and to a multiple of which data is padded
 _LONGEST_HEADER = 1 << 20
 _ZEROS = bytes(_UNIT)
-_METADATA_PATH = re.compile(r"__\w*__(/|$)|__MACOSX/")
 
 # Kinds of member, by the type flag in the header.
 _EXTENSIONS = b"xXLKg"  # they describe the members that follow
 _FILES, _LINKS, _WITHOUT_DATA = b"07\0", b"12", b"123456"
-_SYMBOLIC_LINK, _SPARSE = b"2", b"S"
+_SYMBOLIC_LINK, _FOLDER, _SPARSE = b"2", b"5", b"S"
 
 
 class TarMember(NamedTuple):
-    """A file in an archive. `key` names its row, and `target` is the path a link points to."""
+    """A file, a link to `target`, or a folder, whose path ends in a slash."""
 
     path: str
-    key: str
-    field: str
     offset: int
     size: int
     target: str | None
 
 
-def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[TarMember]:
-    """Yield the members that belong to rows, each with the stream positioned at its data.
+def entries(stream: IO[bytes], path: str, size: int) -> Iterator[tuple[str, Member | Link]]:
+    """Yield all members with their names."""
+    for name, offset, length, target in members(stream, path, size):
+        yield name, Member(offset, length, length) if target is None else Link(target)
+
+
+def members(
+    stream: IO[bytes], path: str, size: int | None, is_wanted: Callable[[str], bool] = bool
+) -> Iterator[TarMember]:
+    """Yield the members whose paths are wanted, each with the stream positioned at its data.
 
     With the archive's `size`, data is skipped by seeking. Without, the caller must read it all.
     """
@@ -70,7 +75,8 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[T
         at += _UNIT
         if size is not None and at + length > size:
             raise damaged("truncated")
-        if member := _member(header, kind, extra, at, length):
+        member = _member(header, kind, extra, at, length)
+        if member := member if member and is_wanted(member.path) else None:
             yield member
         at, extra = at + _padded(length), {}
         if size is not None:
@@ -113,21 +119,18 @@ def _data_length(kind: bytes, declared: int, extra: dict[str, str]) -> int:
 def _member(
     header: bytes, kind: bytes, extra: dict[str, str], at: int, size: int
 ) -> TarMember | None:
-    """Describe a member. Returns None if it belongs to no row, as a folder or hidden file."""
-    if kind not in _FILES and kind not in _LINKS:
+    """Describe a member. Returns None for a device or a pipe."""
+    if kind not in _FILES + _LINKS + _FOLDER:
         return None
     prefix = _text(header[345:500]) if header[257:263] == b"ustar\0" else ""
-    path = posixpath.normpath(extra.get("path") or posixpath.join(prefix, _text(header[:100])))
-    name = posixpath.basename(path)
-    stem, dot, field = name.partition(".")
-    if not stem or not dot or name == "Thumbs.db" or _METADATA_PATH.match(path):
-        return None
+    name = extra.get("path") or posixpath.join(prefix, _text(header[:100]))
+    path = posixpath.normpath(name) + "/" * (kind == _FOLDER or name.endswith("/"))
     target = None
     if kind in _LINKS:
         folder = posixpath.dirname(path) if kind == _SYMBOLIC_LINK else ""
         link = extra.get("linkpath") or _text(header[157:257])
         target = posixpath.normpath(posixpath.join(folder, link))
-    return TarMember(path, path[: -len(field) - 1], field.lower(), at, size, target)
+    return TarMember(path, at, size, target)
 
 
 def _number(field: bytes) -> int:
