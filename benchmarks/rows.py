@@ -109,6 +109,34 @@ def nothing_to_gain(title, name):
     return Row(f"nothing to gain: {title}", ours, "same arguments", (theirs,), 0.7)
 
 
+def archives(kind):
+    def run(name):
+        return Run(f"packed_{kind}", "downloads.images", (name,), "first")
+
+    return [
+        Row(f"downloads: {kind} in {title}, first", run(name), "the folder", (run("folder"),), 0.9)
+        for name, title in (
+            ("stored.zip", "a stored zip"),
+            ("deflated.zip", "a deflated zip"),
+            ("plain.tar", "a tar"),
+        )
+    ]
+
+
+def download(title, workload, name, against, first=None, later=None, arguments=()):
+    baselines = stock(workload, f"downloads.{name}_pytorch")
+    return [
+        Row(
+            f"downloads: {title}, {key}",
+            Run(workload, f"downloads.{name}", arguments, key),
+            against,
+            baselines,
+            target,
+        )
+        for key, target in (("first", first), ("later", later))
+    ]
+
+
 GATHER = peer("fragments", "fragments.gather")
 COMPRESSED = ("gzip_row", "lzf_64", "gzip_auto")
 PLAIN, BZ2 = (stock("sentences", "sentences.pytorch", suffix) for suffix in (".jsonl", ".bz2"))
@@ -405,6 +433,11 @@ ROWS = [
     *medium("clips from H.264", "videos", "torchcodec", "torchcodec", 1.2, 1.2),
     *medium("clips from H.264", "videos", "opencv", "OpenCV, setting each frame", 6, 6),
     *medium("patches of .nii.gz", "brains", "nibabel", "nibabel's dataobj", 2, 20),
+    *archives("photos"),
+    *archives("thumbnails"),
+    *download("COCO with the detection recipe", "coco", "coco", "CocoDetection", 1.5, 4),
+    *download("albumentations on 2 workers", "photos", "albumentations", "stock", arguments=(2,)),
+    *download("thumbnails in an LMDB", "packed_thumbnails", "database", "stock"),
     limit("fragments, contiguous HDF5", fragments("contiguous.h5", "later"), "fragments"),
     limit("embeddings", EMBEDDINGS, "embeddings"),
     limit("CIFAR-10, augmented", CIFAR, "cifar"),

@@ -17,20 +17,23 @@ def first_leaf(batch):
     return batch
 
 
-def rate(batches, check=None, start=None, patience=None, axis=0):
-    """Every batch is touched. The first and last are checked, after the clock has stopped."""
-    start, rows, kept = start or time.perf_counter(), 0, []
+def rate(batches, check=None, start=None, patience=None, axis=0, rows=None):
+    """Every batch is touched. The first and last are checked, after the clock has stopped.
+
+    `rows` counts those of a batch that is no tensor.
+    """
+    start, count, kept = start or time.perf_counter(), 0, []
     for batch in batches:
         leaf = first_leaf(batch)
         leaf[(-1,) * leaf.ndim].item()
-        rows += leaf.shape[axis]
+        count += rows(batch) if rows else leaf.shape[axis]
         kept[1:] = [batch]
         if patience and time.perf_counter() - start > patience:
             break
     seconds = time.perf_counter() - start
     for batch in kept if check else ():
         check(batch)
-    return rows / seconds
+    return count / seconds
 
 
 def epochs(make_loader, check, later=3, **options):

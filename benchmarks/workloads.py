@@ -5,6 +5,8 @@ import gzip
 import json
 import pickle
 import shutil
+import tarfile
+import zipfile
 
 import h5py
 import numpy as np
@@ -242,6 +244,56 @@ def brains(out, scale, rng):
         tissue = 600 + 200 * np.sin(9 * x + i) * np.cos(7 * y) + rng.normal(0, 30, (240, 240, 155))
         voxels = (tissue * (x**2 + y**2 + z**2 < 0.6)).astype(np.int16)
         nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), out / f"{i:03d}.nii.gz")
+
+
+def _pack(out):
+    files = sorted((out / "folder").rglob("*.jpg"))
+    names = {path: path.relative_to(out / "folder").as_posix() for path in files}
+    for name, method in (("stored", zipfile.ZIP_STORED), ("deflated", zipfile.ZIP_DEFLATED)):
+        with zipfile.ZipFile(out / f"{name}.zip", "w", method) as archive:
+            for path in files:
+                archive.write(path, names[path])
+    with tarfile.open(out / "plain.tar", "w", format=tarfile.GNU_FORMAT) as archive:
+        for path in files:
+            archive.add(path, names[path])
+    return files
+
+
+def packed_photos(out, scale, rng):
+    """Photos in a folder, and in each kind of archive."""
+    (out / "folder/train").mkdir(parents=True)
+    photos(out / "folder/train", scale, rng)
+    _pack(out)
+
+
+def packed_thumbnails(out, scale, rng):
+    """The same for thumbnails, which are also in an LMDB, each after a byte for its class."""
+    import lmdb
+
+    (out / "folder/train").mkdir(parents=True)
+    thumbnails(out / "folder/train", scale, rng)
+    with lmdb.open(str(out / "lmdb"), 1 << 32) as database, database.begin(write=True) as writing:
+        for index, path in enumerate(_pack(out)):
+            writing.put(b"%d" % index, bytes([int(path.parent.name[-1])]) + path.read_bytes())
+
+
+def coco(out, scale, rng):
+    """Photos with seven objects each on average, as in COCO, and with their outlines."""
+    (out / "images").mkdir()
+    photos(out / "images", scale / 2, rng)
+    images, objects = [], []
+    for number, path in enumerate(sorted(out.glob("images/*/*.jpg"))):
+        size, name = Image.open(path).size, f"{path.parent.name}/{path.name}"
+        images.append({"id": number, "file_name": name, "width": size[0], "height": size[1]})
+        for _ in range(rng.integers(1, 14)):
+            sides = size * np.exp(rng.uniform(np.log(0.03), np.log(0.9)) + rng.uniform(-0.3, 0, 2))
+            box = np.append(rng.random(2) * (size - sides), sides).round(2).tolist()
+            each = {"id": len(objects), "image_id": number, "category_id": int(rng.integers(1, 81))}
+            each |= {"bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+            objects.append(each | {"segmentation": [rng.uniform(0, 300, 48).round(2).tolist()]})
+    categories = [{"id": n, "name": f"class{n}"} for n in range(1, 81)]
+    document = {"images": images, "annotations": objects, "categories": categories}
+    (out / "instances.json").write_text(json.dumps(document))
 
 
 def nothing(out, scale, rng):

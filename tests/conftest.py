@@ -17,6 +17,7 @@ from hypothesis import HealthCheck, settings
 from stoker.codecs import filters
 from stoker.runtime import libraries
 from stoker.runtime.notices import notice
+from stoker.storage.archives import member_set
 from tests import support
 from tests.servers import Server
 
@@ -101,6 +102,6 @@ def system(request, monkeypatch):
         monkeypatch.setattr(libraries, "exported", lambda *names: None)
         for name in ("pread", "posix_fadvise", "posix_fallocate", "sched_getaffinity"):
             monkeypatch.delattr(os, name, raising=False)
-    for cached in (libraries.libc, filters._functions):
+    for cached in (libraries.libc, filters._functions, member_set._libdeflate):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)

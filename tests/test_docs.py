@@ -4,6 +4,8 @@ import bz2
 import io
 import json
 import runpy
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -19,6 +21,7 @@ from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import Draws
 from stoker.media.image.pixels import Form, Pixels
 from tests import vision_files
+from tests.archives import pack, write_coco, write_zip
 from tests.formats.helpers import write_tar
 from tests.media import files as media
 from tests.pages import ROOT, run
@@ -97,6 +100,25 @@ def write_tables():
     zarr.open_group("weather.zarr").create_array("t2m", data=numbers(4, 3))
 
 
+def write_downloads(jpeg):
+    import lmdb
+    from pydicom.examples import ct
+
+    pack(Path("photos"), Path("photos.zip"))
+    write_zip("labels.csv.zip", {"labels.csv": Path("labels.csv").read_text()})
+    write_tar("shards.tar.gz", [("a.jpg", jpeg), ("a.cls", b"7")], "w:gz")
+    annotations = write_coco(Path("coco")).read_text()
+    write_zip("annotations.zip", {"annotations/instances_train.json": annotations})
+    pack(Path("coco/images"), Path("train.zip"), "train/")
+    Path("dicom").mkdir()
+    ct.save_as("dicom/0.dcm")
+    with lmdb.open("photos.lmdb") as database, database.begin(write=True) as transaction:
+        for number in range(4):
+            transaction.put(b"%d" % number, jpeg)
+    with closing(sqlite3.connect("reviews.db")) as database:
+        database.executescript("create table reviews as select 'good' as text, 5 as stars")
+
+
 def write_corpus():
     from tests.integrations.helpers import make_tokenizer
 
@@ -128,6 +150,7 @@ def files(tmp_path, monkeypatch):
         torch.save(torch.ones(2), f"tensors/{number}.pt")
     vision_files.photo(9, 9).save(buffer := io.BytesIO(), "JPEG")
     write_images(buffer.getvalue())
+    write_downloads(buffer.getvalue())
     write_media()
     write_tables()
     write_corpus()
@@ -178,6 +201,19 @@ def test_each_page_runs(files, page, monkeypatch):
     with Server(Path.cwd()) as server:
         monkeypatch.setenv("S3_ENDPOINT", server.options["endpoint_url"])
         run(page)
+
+
+def test_the_ways_for_other_formats_give_their_values(files):
+    from pydicom.examples import ct
+
+    names = run(ROOT / "docs/downloads.md")
+    same(names["slices"][0]["image"], ct.pixel_array[None])
+    assert names["records"][:]["image"].shape == (4, 3, 32, 32)
+    assert names["table"][0] == {"text": "good", "stars": 5} and names["shards"][0]["cls"] == 7
+
+
+def test_the_detector_learns():
+    assert runpy.run_path(ROOT / "examples/detection.py")["main"]([]) > 0.7
 
 
 def test_each_public_name_can_be_imported():

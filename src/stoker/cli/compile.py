@@ -6,6 +6,7 @@ data. The passes over images all have one signature, and need no data.
 
 import bz2
 import os
+import shutil
 import tempfile
 import time
 import wave
@@ -96,9 +97,14 @@ def _images() -> Iterator[Any]:
     yield (images := stoker.open("images"))
     if find_spec("torchvision"):
         from torchvision import transforms
+        from torchvision.transforms import v2
 
         steps = [transforms.Resize(9), transforms.RandomCrop(8), transforms.ToTensor()]
         yield images.transform("image", transforms.Compose(steps))
+        with_boxes = images.join({"boxes": np.ones((2, 1, 4), np.float32)})
+        crop = v2.Compose([v2.RandomIoUCrop(), v2.Resize((8, 8))])
+        yield with_boxes.transform("image", crop, boxes="boxes")
+    yield stoker.open(shutil.make_archive("images", "zip", "images"))
 
 
 def _sounds() -> Iterator[Any]:

@@ -8,7 +8,7 @@ from itertools import islice
 
 import numpy as np
 
-from stoker.arrays import Array, Ints, offsets_of
+from stoker.arrays import Array, Ints, offsets_of, ranges
 
 # Where a path may lead into an archive.
 ARCHIVE_END = re.compile(rf"\.(?i:zip|tar)[/{re.escape(os.sep)}]")
@@ -53,7 +53,8 @@ class Paths:
         return not self.has_urls and not self.may_have_members
 
     def take(self, numbers: Ints) -> "Paths":
-        return Paths(map(self.__getitem__, numbers.tolist()))
+        starts, lengths = self.starts[numbers], self.starts[numbers + 1] - self.starts[numbers]
+        return Paths.over(self.text[ranges(starts, lengths)], offsets_of(lengths))
 
     def __len__(self) -> int:
         return len(self.starts) - 1

@@ -77,18 +77,24 @@ def _by_archive(paths: Paths) -> tuple[list[_InArchive], Ints]:
     """Group the members among some paths. Also return the positions of all the other paths."""
     if not paths.may_have_members:
         return [], np.arange(len(paths))
-    texts, by_start = list(paths), dict[str, list[int]]()
-    for position, path in enumerate(texts):
-        ends = [match.end() for match in ARCHIVE_END.finditer(path)] or [0]
-        by_start.setdefault(path[: ends[-1]], []).append(position)
-    found, others = [], []
-    for start, positions in by_start.items():
+    found, others, left = [], list[int](), np.arange(len(paths))
+    if located := locate_member(paths[0]):  # mostly all are in one archive, and plainly spelt
+        numbers = (archive := located[0]).index.find_after(
+            os.path.join(archive.file.path, ""), paths
+        )
+        found.append(_InArchive(archive, left[numbers >= 0], numbers[numbers >= 0]))
+        left = left[numbers < 0]
+    by_start: dict[str, dict[int, str]] = {}
+    for position in left.tolist():
+        path = paths[position]
+        end = max((each.end() for each in ARCHIVE_END.finditer(path)), default=0)
+        by_start.setdefault(path[:end], {})[position] = path[end:].replace(os.sep, "/")
+    for start, names in by_start.items():
         if located := locate_member(start):
-            archive, folder = located
-            names = (folder + texts[each][len(start) :].replace(os.sep, "/") for each in positions)
-            found.append(_InArchive(archive, ints(positions), archive.index.find(names)))
+            numbers = located[0].index.find(located[1] + name for name in names.values())
+            found.append(_InArchive(located[0], ints([*names]), numbers))
         else:
-            others += positions
+            others += names
     return found, ints(others)
 
 

@@ -6,6 +6,7 @@ from stoker.importing import lazy_submodules
 
 if TYPE_CHECKING:
     from stoker.kernels.io import (  # noqa: F401
+        archives,
         checksums,
         chunks,
         codecs,

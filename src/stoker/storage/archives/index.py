@@ -1,6 +1,6 @@
 """The members of an archive by name, in arrays, so that a million cost no Python objects."""
 
-import hashlib
+import os
 import posixpath
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from typing import IO, Protocol
 
 import numpy as np
 
+from stoker import kernels
 from stoker.arrays import Array, Ints, ints
 from stoker.runtime.once import Once
 from stoker.storage import file_indexes
@@ -20,7 +21,7 @@ from stoker.storage.archives.members import BROKEN_LINK, Link, Member, damaged
 from stoker.storage.file_indexes import FileIndex, IndexedFile
 from stoker.storage.paths import Paths
 
-_WORTH_SAVING = 256 << 20  # bytes of an archive, from which its index goes to the cache folder
+_WORTH_SAVING = 16 << 20  # bytes of an archive, from which its index goes to the cache folder
 _MOST_REMEMBERED = 1 << 30  # bytes of indexes, which is some ten million members
 _MOST_HOPS, _MOST_COPIES = 8, 32  # from one link to the next; of the members, through links
 
@@ -38,17 +39,20 @@ class ArchiveIndex:
     """
 
     def __init__(self, arrays: list[Array]) -> None:
-        text, starts, self.table, self._keys, self._numbers = arrays
+        text, starts, self.table = arrays
         self.names = Paths.over(text, starts)
         self.nbytes = sum(array.nbytes for array in arrays)
 
     def find(self, names: Iterable[str]) -> Ints:
         """Return the number of each member, or -1 if there is none."""
-        keys = _keys_of(map(_plain, names))
-        if not len(self._keys):
-            return np.full(len(keys), -1)
-        at = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
-        return np.where(self._keys[at] == keys, self._numbers[at], -1)
+        return self.find_after("", Paths(map(_plain, names)))
+
+    def find_after(self, prefix: str, paths: Paths) -> Ints:
+        """As `find`, for paths that are just `prefix` and a member's name. Any other gets -1."""
+        numbers, start = np.empty(len(paths), np.int64), Paths([prefix]).text[:-1]
+        names = self.names.text, self.names.starts
+        kernels.io.archives.find(*names, start, paths.text, ints(paths.starts), numbers)
+        return numbers
 
     def has_folder(self, folder: str) -> bool:
         return not _plain(folder) or bool(_numbers_under(self.names, _plain(folder)))
@@ -112,12 +116,10 @@ def _scan(file: ArchiveFile) -> FileIndex:
             if (plain := _plain(name))
         }
     members = _without_links(found, file.path)
-    names = sorted(members)
+    names = sorted(members, key=os.fsencode)
     table = np.fromiter(chain.from_iterable(map(members.__getitem__, names)), np.int64)
-    paths, keys = Paths(names), _keys_of(names)
-    order = np.argsort(keys)
-    table = table.reshape(len(names), len(Member._fields))
-    return FileIndex([paths.text, paths.starts, table, keys[order], ints(order)])
+    paths = Paths(names)
+    return FileIndex([paths.text, paths.starts, table.reshape(len(names), len(Member._fields))])
 
 
 def _without_links(found: dict[str, Member | Link], path: str) -> dict[str, Member]:
@@ -125,7 +127,7 @@ def _without_links(found: dict[str, Member | Link], path: str) -> dict[str, Memb
     members = {name: each for name, each in found.items() if isinstance(each, Member)}
     links = {name: each.target for name, each in found.items() if isinstance(each, Link)}
     for _ in range(_MOST_HOPS):
-        names = sorted(members) if links else []
+        names = sorted(members, key=os.fsencode) if links else []
         for name, target in list(links.items()):
             # What lies outside of the archive must not be taken for a member of the same name.
             target = posixpath.normpath(target)
@@ -147,10 +149,5 @@ def _plain(name: str) -> str:
 def _numbers_under(names: Paths | list[str], folder: str) -> range:
     if not folder:
         return range(len(names))
-    return range(bisect_left(names, f"{folder}/"), bisect_left(names, f"{folder}0"))  # after "/"
-
-
-def _keys_of(names: Iterable[str]) -> Array:
-    texts = (name.encode(errors="surrogatepass") for name in names)
-    digests = [hashlib.blake2b(text, digest_size=16).digest() for text in texts]
-    return np.frombuffer(b"".join(digests), "S16")
+    ends = (os.fsencode(folder + each) for each in "/0")  # which follow each other in ASCII
+    return range(*(bisect_left(names, end, key=os.fsencode) for end in ends))

@@ -1,5 +1,6 @@
 """Reads batches of byte ranges from members: in place, or decompressed on all cores."""
 
+import functools
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Protocol
 import numpy as np
 from isal import isal_zlib
 
+from stoker import kernels
 from stoker.arrays import Array, Ints, address, distinct, ints, offsets_of, slices
+from stoker.runtime import libraries
 from stoker.runtime.threads import parallel_map
 from stoker.storage import ranges
 from stoker.storage.archives import zips
@@ -25,7 +28,7 @@ from stoker.storage.archives.members import (
     Member,
     damaged,
 )
-from stoker.storage.archives.streams import MemberStream, check_crc
+from stoker.storage.archives.streams import BAD_CHECKSUM, MemberStream
 
 _BYTES_PER_TASK = 1 << 20
 
@@ -69,44 +72,60 @@ class MemberSet:
         if len(stored := np.flatnonzero(methods == STORED)):
             homes = ints(self.homes[numbers[stored]])
             self.archives.read(homes, (starts + offsets)[stored], sizes[stored], targets[stored])
-            for each in stored[((sizes == whole_sizes) & (crcs != UNKNOWN))[stored]].tolist():
-                if (found := _crc_at(targets[each], sizes[each])) != crcs[each]:
-                    check_crc(found, crcs[each], self.path_of(numbers[each]))
-        if len(packed := np.flatnonzero((methods != STORED) & (sizes > 0))):
-            self._read_compressed(*(each[packed] for each in (numbers, offsets, sizes, targets)))
+            whole = stored[((sizes == whole_sizes) & (crcs != UNKNOWN))[stored]]
+            for bad in whole[_checksums(targets[whole], sizes[whole]) != crcs[whole]].tolist():
+                raise damaged(self.path_of(numbers[bad]), BAD_CHECKSUM)
+        packed = np.flatnonzero((methods != STORED) & (sizes > 0))
+        per_task = _BYTES_PER_TASK * len(packed) // max(int(whole_sizes[packed].sum()), 1)
+        wanted = [each[packed] for each in (numbers, offsets, sizes, targets)]
+        data, sources = self._read_compressed(wanted[0])  # noqa: RUF059 (it owns the sources)
+        parallel_map(
+            lambda some: self._decompress(sources[some], *(each[some] for each in wanted)),
+            slices(len(packed), per_task),
+        )
 
-    def _read_compressed(self, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints) -> None:
-        table = self.table[numbers]
-        starts, stored = ints(table[:, START]), ints(table[:, STORED_SIZE])
-        edges, members = offsets_of(stored), list(map(Member._make, table.tolist()))
-        data = np.empty(edges[-1], np.uint8)
-        self.archives.read(ints(self.homes[numbers]), starts, stored, address(data) + edges[:-1])
+    def _read_compressed(self, numbers: Ints) -> tuple[Array, Ints]:
+        """Return members as they are stored, and the address of each in that."""
+        starts, stored = ints(self.table[numbers][:, [START, STORED_SIZE]].T)
+        data = np.empty((edges := offsets_of(stored))[-1], np.uint8)
+        sources = address(data) + edges[:-1]
+        if len(numbers):
+            self.archives.read(ints(self.homes[numbers]), starts, stored, sources)
+        return data, sources
 
-        def decompress(some: slice) -> None:
-            for each in range(some.start, some.stop):
-                member, is_whole = members[each], sizes[each] == members[each].size
-                target = ranges.memory_at(targets[each], sizes[each])
-                out = target if is_whole else np.empty(member.size, np.uint8)
-                self._decompress(data[edges[each] : edges[each + 1]], numbers[each], member, out)
-                if not is_whole:
-                    target[:] = out[offsets[each] :][: len(target)]
-
-        per_task = _BYTES_PER_TASK * len(numbers) // int(table[:, SIZE].sum())
-        parallel_map(decompress, slices(len(numbers), per_task))
-
-    def _decompress(self, data: Array, number: int, member: Member, out: Array) -> None:
-        import imagecodecs
-
-        if member.method == DEFLATE:  # libdeflate is quickest, and the stream can say what is wrong
-            try:
-                size = len(imagecodecs.deflate_decode(data, raw=True, out=out))
-                if size == member.size and isal_zlib.crc32(out.data) == member.crc:
-                    return
-            except imagecodecs.DeflateError:
-                pass
-        alone = member._replace(start=0)
-        MemberStream(io.BytesIO(data.data), alone, self.path_of(number), None).readinto(out.data)
+    def _decompress(
+        self, sources: Ints, numbers: Ints, offsets: Ints, sizes: Ints, targets: Ints
+    ) -> None:
+        """Whole members go straight to their targets, and others through a buffer."""
+        stored, whole_sizes, methods, crcs = ints(self.table[numbers, STORED_SIZE : CRC + 1].T)
+        is_part = sizes != whole_sizes
+        buffer = np.empty((edges := offsets_of(whole_sizes * is_part))[-1], np.uint8)
+        outs = np.where(is_part, address(buffer) + edges[:-1], targets)
+        done = np.zeros_like(sizes)
+        if (functions := _libdeflate()) is not None and (methods == DEFLATE).all():
+            done[:] = whole_sizes
+            kernels.io.archives.inflate(functions, sources, stored, outs, done)
+        # A stream takes any method, and can say what is wrong.
+        for each in np.flatnonzero((done == 0) | (_checksums(outs, done) != crcs)).tolist():
+            data = io.BytesIO(ranges.memory_at(sources[each], stored[each]).data)
+            member = Member._make(self.table[numbers[each]].tolist())._replace(start=0)
+            stream = MemberStream(data, member, self.path_of(numbers[each]), None)
+            stream.readinto(ranges.memory_at(outs[each], member.size).data)
+        kernels.io.copy.copy_ranges((outs + offsets)[is_part], sizes[is_part], targets[is_part])
 
 
-def _crc_at(start: int, size: int) -> int:
-    return int(isal_zlib.crc32(ranges.memory_at(start, size).data)) if size else 0
+@functools.cache
+def _libdeflate() -> Ints | None:
+    """Return its functions, if they are exported. The archive's checksums test each result."""
+    names = ("crc32", "deflate_decompress", "alloc_decompressor", "free_decompressor")
+    return libraries.exported("deflate._deflate", *(f"libdeflate_{name}" for name in names))
+
+
+def _checksums(sources: Ints, sizes: Ints) -> Ints:
+    found = np.zeros_like(sizes)
+    if (functions := _libdeflate()) is not None:
+        kernels.io.archives.checksum(functions, sources, sizes, found)
+        return found
+    for each in np.flatnonzero(sizes).tolist():
+        found[each] = isal_zlib.crc32(ranges.memory_at(sources[each], sizes[each]).data)
+    return found

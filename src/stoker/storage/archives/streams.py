@@ -13,6 +13,8 @@ from stoker.runtime.threads import check_stopped
 from stoker.storage import ranges
 from stoker.storage.archives.members import BZIP2, DEFLATE, STORED, UNKNOWN, Member, damaged
 
+BAD_CHECKSUM = "this member fails its checksum"
+
 _PIECE = 1 << 16  # compressed bytes that are read at a time
 _MOST_SKIPPED = 1 << 20  # bytes that a seek passes by decompressing them
 _MOST_FOR_LZMA = 1 << 31  # bytes of memory
@@ -85,8 +87,8 @@ class MemberStream(io.RawIOBase):
         self._passed += len(data)
         if self._member.crc != UNKNOWN:
             self._crc = isal_zlib.crc32(data, self._crc)
-            if self._passed == self._member.size:
-                check_crc(self._crc, self._member.crc, self._path)
+            if self._passed == self._member.size and self._crc != self._member.crc:
+                raise damaged(self._path, BAD_CHECKSUM)
 
     def _decompress_into(self, out: memoryview) -> None:
         decoder = self._decoder = self._decoder or _new_decoder(self._member.method)
@@ -121,8 +123,3 @@ def _new_decoder(method: int) -> Any:
     if method == BZIP2:
         return bz2.BZ2Decompressor()
     return lzma.LZMADecompressor(lzma.FORMAT_ALONE, _MOST_FOR_LZMA)
-
-
-def check_crc(found: int, expected: int, path: str) -> None:
-    if found != expected:
-        raise damaged(path, "this member fails its checksum")
