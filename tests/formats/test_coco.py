@@ -91,7 +91,14 @@ def test_tables_are_joined_by_the_names_of_their_categories(tmp_path):
         for each in document["annotations"]:
             each["category_id"] = 8 - each["category_id"]
 
-    paths = write_coco(tmp_path / "a"), edited(tmp_path / "b", swap)
+    def name_by_numbers(document):
+        for number, each in enumerate(document["categories"]):
+            each["name"] = str(number)
+
+    def both(document):
+        swap(document), name_by_numbers(document)
+
+    paths = edited(tmp_path / "a", name_by_numbers), edited(tmp_path / "b", both)
     labels = stoker.concat([opened(path) for path in paths])["labels"][:]
     same(labels[12:], labels[:12])
     with pytest.raises(stoker.DataError, match="one file.*concat"):

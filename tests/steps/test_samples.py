@@ -57,7 +57,7 @@ def test_batches_have_the_values_of_pytorchs(sample, names):
 
 def test_fields_are_chosen_renamed_and_reached_into():
     dataset = Calling(lambda i: (i, {"boxes": np.ones((i, 4)), "name": str(i)}))
-    row = stoker.open(dataset, {"n": "0", "boxes": "1/boxes", "index": "_index"})[3]
+    row = stoker.open(dataset, {"n": "0", "boxes": "1/boxes", "index": "_index"}, ragged="boxes")[3]
     same(row, {"n": np.int64(3), "boxes": np.ones((3, 4)), "index": np.int64(3)})
     with pytest.raises(TypeError, match="takes no option 'mode'"):
         stoker.open(dataset, mode="L")
@@ -172,3 +172,52 @@ def test_what_cannot_be_a_table():
         stoker.open(Calling(int, 0))
     with pytest.raises(stoker.DataError, match="row 5.*Dataset returned float64"):
         stoker.open(Calling(lambda i: 0.5 if i == 5 else i))[:]
+
+
+class InOrder(Dataset):
+    """Seeks only when it must, and reads ten rows at a time into one buffer."""
+
+    def __init__(self, path, is_lazy):
+        self.path, self.next, self.buffer = path, 0, np.zeros(10, "u1")
+        self.file = None if is_lazy else open(path, "rb")  # noqa: SIM115
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        self.file = self.file or open(self.path, "rb")  # noqa: SIM115
+        if (block := index // 10) != self.next - 1:
+            if block != self.next:
+                self.file.seek(10 * block)
+            self.file.readinto(self.buffer)
+            self.next = block + 1
+        return self.buffer[index % 10]
+
+
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_probes_leave_a_readers_state_consistent(tmp_path, is_lazy):
+    (tmp_path / "a.bin").write_bytes(bytes(range(100)))
+    table = stoker.open(InOrder(tmp_path / "a.bin", is_lazy))
+    assert table.cache("v1")["data"][:].tolist() == table["data"][:].tolist() == [*range(100)]
+
+
+def test_one_label_does_not_mix_up_folds():
+    base = TensorDataset(torch.arange(1000))
+    for fold in (1, 3):
+        rows = [row for row in range(1000) if row // 50 != fold]
+        assert stoker.open(Subset(base, rows)).cache("v1")["0"][:].tolist() == rows
+
+
+def test_an_image_with_a_palette_stays_one():
+    image, resize = paletted(np.eye(6, dtype="u1") * 20), v2.Compose([v2.Resize(4), v2.ToImage()])
+    table = stoker.open(Calling(lambda i: image)).cache().transform("data", resize)
+    same(table[0]["data"], resize(image).numpy())
+
+
+def test_a_dataset_may_fill_one_buffer_again_and_again():
+    buffer = np.zeros(2)
+    table = stoker.open(Calling(lambda i: buffer.fill(i) or buffer))
+    assert table.cache()["data"][:, 0].tolist() == [*range(9)]

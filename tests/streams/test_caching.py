@@ -95,6 +95,7 @@ def test_a_database_is_read_once_for_all_runs(tmp_path):
     [
         (1, 2.5),
         ("a", None),
+        ("a", ["b", "c"]),
         ([1, 2], [1, 2, 3]),
         (np.ones((2, 2)), np.ones((2, 3))),
         (b"a", None),
@@ -134,3 +135,22 @@ def test_what_cannot_be_cached(lines):
         stream.map(lambda row: {"x": random.random()}).filter(lambda row: True).cache()
     with pytest.raises(stoker.DataError, match="no rows"):
         stream.filter(lambda row: False).cache()
+
+
+def test_rows_in_the_log_of_a_database_count(tmp_path):
+    def records(path):
+        with closing(sqlite3.connect(path)) as reading:
+            yield from (n for (n,) in reading.execute("select * from t"))
+
+    with closing(sqlite3.connect(path := tmp_path / "a.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table t (n)")
+        for count in (1, 2):
+            database.executescript("insert into t values (7)")
+            assert len(stoker.stream(path, reader=records).cache("v1")) == count
+
+
+def test_a_copy_refuses_files_that_have_changed(lines):
+    saved = pickle.dumps(stoker.stream(lines).cache())
+    (path := lines.with_name("0.jsonl")).write_text(path.read_text().replace("4", "44"))
+    with pytest.raises(stoker.DataError, match="changed since"):
+        pickle.loads(saved)[0]

@@ -15,7 +15,6 @@ from stoker.batch.field import INDEX, TEXT, Decoding, Field
 from stoker.batch.meaning import BOXES, Dimension
 from stoker.batch.values import Batch, FilePaths, Ragged, Text, Values, take
 from stoker.errors import DataError, listing, shown
-from stoker.formats.arrays.conventions.cf import by_code
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import UTF, DecodedText
 from stoker.runtime.notices import notice
@@ -27,6 +26,7 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 
 _PER_OBJECT = ("boxes", "labels", "iscrowd", "area")
+_MOST_IDS = 1 << 16  # of categories, for a list of their names
 _WORTH_SAVING = 16 << 20  # bytes of JSON, from which what is parsed goes to the cache folder
 
 
@@ -166,6 +166,8 @@ def _whole_numbers(values: list[Any]) -> Ints:
 def _names_by_id(document: dict[str, Any], labels: Ints) -> list[str] | None:
     """Return None unless each label has a name of its own, since tables are joined by names."""
     categories = document.get("categories") or []
-    codes = {str(each.get("name")): int(each["id"]) for each in categories}
-    is_complete = len(codes) == len(categories) and np.isin(labels, list(codes.values())).all()
-    return by_code(codes) if is_complete and min(codes.values(), default=0) >= 0 else None
+    names = {int(each["id"]): str(each.get("name")) for each in categories}
+    is_complete = len(set(names.values())) == len(categories) and np.isin(labels, [*names]).all()
+    if not is_complete or not 0 <= min(names, default=-1) <= max(names) < _MOST_IDS:
+        return None
+    return [names.get(number, f"unused id {number}") for number in range(max(names) + 1)]

@@ -16,6 +16,11 @@ from stoker.query.step import Request
 from stoker.runtime.once import Once
 from stoker.usercode import local_generators
 
+CACHE_FIRST = (
+    "Put .cache() before that step. To keep one draw, seed it from the row, as in "
+    "np.random.default_rng(row['_index']) after .select([..., '_index'])."
+)
+
 _SAMPLE = 16  # rows that are made twice, of code that shows no sign of drawing
 # Code that draws gets so many more tries, since an augmentation may seldom change a row.
 _MORE_ROWS, _MORE_SECONDS = 5_000, 1.0
@@ -28,8 +33,8 @@ class RepeatCheck:
     generator from its row. They only decide how hard to look.
     """
 
-    def __init__(self, code: Any, method: str) -> None:
-        self._code, self._method = code, method
+    def __init__(self, code: Any, method: str, remedy: str = CACHE_FIRST) -> None:
+        self._code, self._method, self._remedy = code, method, remedy
         self._signs: Once[tuple[list[AnyGenerator], bool]] = Once()
         self._has_sampled = False
         self._rows_left, self._seconds_left = _MORE_ROWS, _MORE_SECONDS
@@ -74,9 +79,7 @@ class RepeatCheck:
                 # Not a `DataError`, which would mark only these rows as bad.
                 raise ValueError(
                     f"the code in {self._method} is random: it gave two values of {name!r} for one "
-                    "row, and the cache would freeze one for all epochs. Put .cache() before that "
-                    "step. To keep one draw, seed it from the row, as in np.random.default_rng("
-                    "row['_index']) after .select([..., '_index'])."
+                    f"row, and the cache would freeze one for all epochs. {self._remedy}"
                 )
 
 

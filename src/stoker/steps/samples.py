@@ -1,5 +1,6 @@
 """The first steps of `open(dataset)`: the samples of a map-style Dataset as rows."""
 
+import copy
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from stoker.arrays import ints, spread
@@ -23,7 +25,10 @@ from stoker.steps.map.learning import UserFunction
 from stoker.steps.map.step import Map
 from stoker.steps.select import Select
 from stoker.steps.stored import Stored
-from stoker.usercode.attributes import restoring_attributes
+from stoker.usercode.attributes import attributes_of, leaving_no_handle
+
+_DEEPEST = 8  # Datasets in Datasets
+_CHANNELS = {"RGB": 3, "L": 1}  # the modes of the images that become arrays
 
 
 def is_dataset(source: Any) -> bool:
@@ -66,13 +71,16 @@ class _Sample:
     def _value(self, name: str, value: Any, index: int) -> Any:
         if isinstance(value, memoryview | bytearray):  # LMDB's buffers end with their transaction
             return bytes(value)
+        if isinstance(value, np.ndarray | torch.Tensor | dict | list):  # it may be filled again
+            return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
         if not (pillow := sys.modules.get("PIL.Image")) or not isinstance(value, pillow.Image):
             return value
-        if (mode := self.modes.setdefault(name, value.mode)) != value.mode:
+        if (mode := self.modes.setdefault(name, value.mode)) not in _CHANNELS:
+            return value  # no array says all that a transform goes by, such as a palette
+        if mode != value.mode:
             message = f"this image has the mode {value.mode}, but the first has {mode}."
             raise DataError(f"{message} Have the Dataset .convert them.", field=name, row=index)
-        pixels = np.atleast_3d(value).transpose(2, 0, 1)
-        return pixels.view(np.uint8).astype(bool) if mode == "1" else pixels  # True is 255 there
+        return np.atleast_3d(value).transpose(2, 0, 1)
 
 
 def _is_flat(values: list[Any]) -> bool:
@@ -81,9 +89,10 @@ def _is_flat(values: list[Any]) -> bool:
 
 
 class Samples(Map):
-    """Calls `dataset[index]` for each row, where PyTorch would: on a worker, or in the loop."""
+    """Calls `dataset[index]` for each row: on a worker or in the loop, and here for probes."""
 
     _code, _method = "the Dataset", "stoker.open(dataset)"
+    _if_random = "Move what is random out of the Dataset, into a .transform or .map after .cache()."
 
     def __init__(self, dataset: Any, ragged: Collection[str]) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
@@ -94,8 +103,10 @@ class Samples(Map):
         indices = Select(Stored(_Indices(len(dataset))), ["_index"])
         if not indices.schema.length:
             raise DataError("the Dataset is empty, so its fields are not known. Check its files.")
-        super().__init__(indices, sample := _Sample(dataset), False, False, ragged or None)
-        images = {n: _images(self._made[n], mode, n in ragged) for n, mode in sample.modes.items()}
+        lengths_vary = [name for name in ragged if "/" not in name]  # objects hold any lengths
+        super().__init__(indices, sample := _Sample(dataset), False, False, lengths_vary or None)
+        modes = {name: mode for name, mode in sample.modes.items() if mode in _CHANNELS}
+        images = {n: _images(self._made[n], mode, n in ragged) for n, mode in modes.items()}
         self.schema = replace(self.schema, fields=self.schema.fields | images)
 
     def describe(self, wanted: Mapping[str, Any]) -> str:
@@ -103,13 +114,14 @@ class Samples(Map):
         return f"{name}.__getitem__, in Python" if wanted.keys() & self._made.keys() else ""
 
     def parameters(self) -> object:
-        """A few rows tell apart two datasets whose handles cannot be hashed, under one label."""
+        """Under one label, its attributes and a few rows tell it from another, as folds need."""
+        dataset = self.user_code.dataset
         wanted, samples = dict.fromkeys(self._made, LOOSE), []
         for row in spread(self.schema.length):
             with generators.preserve_rng_state(), suppress(DataError):  # it fails again when read
                 batch = plan.read(self, Request(ints([row]), wanted, probe=True))
                 samples.append([as_array(batch[name]) for name in wanted])
-        return self.user_code.dataset, samples
+        return dataset, _settings_of(dataset, _DEEPEST), samples
 
     def how_to_allow_shapes(self, name: str) -> str | None:
         return f"pass ragged=[{name!r}] to stoker.open" if name in self._made else None
@@ -117,16 +129,22 @@ class Samples(Map):
     def _call(self, function: UserFunction, batch: Batch, request: Request) -> Batch:
         if not request.probe:
             return super()._call(function, batch, request)
-        # A Dataset opens its files at the first call so that each worker has handles of its own.
-        # Forked workers would share one that a probe had left, and its position in the file.
-        with restoring_attributes(self.user_code.dataset):
+        with leaving_no_handle(self.user_code.dataset):
             return super()._call(function, batch, request)
+
+
+def _settings_of(value: Any, depth: int) -> Any:
+    """Put their attributes in the place of Datasets, which a hash would pass over."""
+    if isinstance(value, list) and value and isinstance(value[0], Dataset):
+        return [_settings_of(each, depth) for each in value]
+    if not depth or (attributes := attributes_of(value)) is None:
+        return value
+    return {name: _settings_of(each, depth - 1) for name, each in attributes.items()}
 
 
 def _images(seen: Field, mode: str, is_ragged: bool) -> Field:
     """Describe PIL images as if they were decoded here, so that a transform gets them back."""
-    decoding = Decoding("image", {"mode": mode if mode in ("RGB", "L") else "stored"})
-    shape = (sys.modules["PIL.Image"].getmodebands(mode), None, None)
+    decoding, shape = Decoding("image", {"mode": mode}), (_CHANNELS[mode], None, None)
     return Field(
         seen.dtype, shape, "item", stacked=not is_ragged, measured=seen.size, decoding=decoding
     )

@@ -6,6 +6,7 @@ these. Formats need not know which.
 
 import mmap
 import os
+import re
 import shutil
 import uuid
 import weakref
@@ -95,8 +96,11 @@ class File:
             return
         draft = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
         key = urls.split(self.path)[1] if is_url(self.path) else self.path
-        path = draft / (os.path.basename(key) or "data")
+        # The folder may be the file's label.
+        *_, folder, name = ["", *re.split(r"[/\\]", key)]
+        path = draft / folder.strip(".") / (name or "data")
         try:
+            path.parent.mkdir(exist_ok=True)
             with self.open() as source, path.open("wb") as copy:
                 shutil.copyfileobj(source, copy, _PIECE)
             yield str(path)

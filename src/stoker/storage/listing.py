@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from stoker.storage.remote.messages import StoreFailure
 from stoker.storage.remote.store import error_for
 from stoker.storage.remote.urls import is_url, is_web
 
-_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success"}
+_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success", "meta-inf"}
 STORE_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _WILDCARD = re.compile(r"[*?[]")
@@ -29,12 +29,16 @@ _DIGITS = re.compile(r"\d+")
 
 @dataclass(frozen=True)
 class Listing:
-    """The absolute paths found under `root`. For a glob, `pattern` is the part after the root."""
+    """The absolute paths found under `root`. For a glob, `pattern` is the part after the root.
+
+    A glob that goes on inside archives has the listing of each among its `parts`.
+    """
 
     kind: Literal["file", "folder", "glob"]
     files: list[str]
     root: str = ""
     pattern: str | None = None
+    parts: "tuple[Listing, ...]" = field(default=(), kw_only=True)
 
 
 def list_files(source: Any) -> Listing:
@@ -90,11 +94,12 @@ def _list_members(archive: Archive, name: str) -> Listing:
 
 def _list_in_each(archives: Listing, rest: str, whole: Listing) -> Listing:
     """List a glob such as "*.zip/train", which goes on inside the archives that it matches."""
-    files = []
+    parts: list[Listing] = []
     for archive, _ in filter(None, (locate_member(f"{each}/") for each in archives.files)):
         if archive.index.has_folder(rest) or _WILDCARD.search(rest) or is_file(archive.join(rest)):
-            files += _list_members(archive, rest).files
-    return replace(whole, files=files)
+            found = _list_members(archive, rest)
+            parts += found.parts or [found] * bool(found.files)
+    return replace(whole, files=[path for each in parts for path in each.files], parts=tuple(parts))
 
 
 def _refuse_compressed_tar(path: str) -> None:

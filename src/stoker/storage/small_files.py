@@ -4,7 +4,6 @@ import hashlib
 import os
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from stoker.errors import DataError
 from stoker.runtime import libraries, machine
 from stoker.storage import ranges
 from stoker.storage.archives.member_set import MemberSet
-from stoker.storage.archives.members import SIZE, STORED_SIZE, are_readable
+from stoker.storage.archives.members import SIZE, STORED_SIZE, Member, are_readable
 from stoker.storage.change_time import version_of
 from stoker.storage.file_sets import Files
 from stoker.storage.files import Archive, File, RemoteFile, locate_member
@@ -26,6 +25,7 @@ from stoker.storage.remote.object_set import ObjectSet
 from stoker.storage.remote.store import MissingObject
 from stoker.storage.remote.urls import is_url
 
+_NO_MEMBERS = np.empty((0, len(Member._fields)), np.int64)
 _CPU_CACHE = 1 << 20  # bytes that stay in it
 
 _cold_detectors: dict[str, ColdDetector] = {}  # by the type of file system
@@ -40,16 +40,12 @@ def download(paths: Paths, files: Ints) -> None:
     """Have the mirrors fetch the small objects among some files, all at once."""
     if not paths.has_urls:
         return
-    in_archives, others = _by_archive(paths := paths.take(files))
-    for archive, _, numbers in in_archives:
-        small = numbers[(numbers >= 0) & (archive.index.table[numbers, STORED_SIZE] <= EXTENT)]
-        if isinstance(archive.file, RemoteFile) and len(small):
-            with suppress(DataError):
-                starts, sizes = (
-                    _member_set(archive).starts(small),
-                    archive.index.table[small, STORED_SIZE],
-                )
-                ObjectSet([archive.file.stored]).need(np.zeros_like(small), starts, ints(sizes))
+    members, others = _find_members(paths := paths.take(files))
+    few = np.flatnonzero(members.are_readable & (members.table[:, STORED_SIZE] <= EXTENT))
+    if len(few) and members.are_objects:
+        with suppress(DataError):
+            homes, sizes = members.homes[few], ints(members.table[few, STORED_SIZE])
+            members.objects().need(homes, members.as_set().starts(few), sizes)
     if named := list(filter(is_url, paths.take(others))):
         browsing.look_up(named)
         found = filter(None, map(_object_or_none, named))
@@ -65,64 +61,60 @@ def _object_or_none(path: str) -> RemoteFile | None:
     return None
 
 
-class _InArchive(NamedTuple):
-    """The `positions` of some paths, and their members' `numbers`, which are -1 if missing."""
+class _Members:
+    """The members at `positions` among some paths. `homes` numbers the archive of each."""
 
-    archive: Archive
-    positions: Ints
-    numbers: Ints
+    def __init__(self, paths: Paths, found: list[tuple[Archive, Ints, Ints]]) -> None:
+        self._paths, self._found = paths, found
+        self.archives = [archive.file for archive, _, _ in found]
+        self.positions = np.concatenate([ints([]), *(positions for _, positions, _ in found)])
+        self.homes = np.repeat(np.arange(len(found)), [len(each) for _, _, each in found])
+        self.table = np.concatenate([_NO_MEMBERS, *(x.index.rows(each) for x, _, each in found)])
+        self.are_readable = are_readable(self.table)
+        self.are_objects = all(isinstance(each, RemoteFile) for each in self.archives)
+
+    def as_set(self, cold: ColdDetector | None = None) -> MemberSet:
+        path_of = self._paths.take(self.positions).__getitem__
+        return MemberSet(self.table, Files(self.archives, cold), self.homes, path_of)
+
+    def objects(self) -> ObjectSet:
+        return ObjectSet([each.stored for each in self.archives if isinstance(each, RemoteFile)])
 
 
-def _by_archive(paths: Paths) -> tuple[list[_InArchive], Ints]:
-    """Group the members among some paths. Also return the positions of all the other paths."""
+def _find_members(paths: Paths) -> tuple[_Members, Ints]:
+    """Return the members among some paths, and the positions of all the other paths."""
     if not paths.may_have_members:
-        return [], np.arange(len(paths))
-    found, others, left = [], list[int](), np.arange(len(paths))
-    if located := locate_member(paths[0]):  # mostly all are in one archive, and plainly spelt
-        numbers = (archive := located[0]).index.find_after(
-            os.path.join(archive.file.path, ""), paths
-        )
-        found.append(_InArchive(archive, left[numbers >= 0], numbers[numbers >= 0]))
-        left = left[numbers < 0]
-    by_start: dict[str, dict[int, str]] = {}
-    for position in left.tolist():
-        path = paths[position]
-        end = max((each.end() for each in ARCHIVE_END.finditer(path)), default=0)
-        by_start.setdefault(path[:end], {})[position] = path[end:].replace(os.sep, "/")
-    for start, names in by_start.items():
-        if located := locate_member(start):
-            numbers = located[0].index.find(located[1] + name for name in names.values())
-            found.append(_InArchive(located[0], ints([*names]), numbers))
-        else:
-            others += names
-    return found, ints(others)
-
-
-def _member_set(archive: Archive, cold: ColdDetector | None = None) -> MemberSet:
-    table = archive.index.table
-    homes = np.broadcast_to(np.int64(0), len(table))
-    return MemberSet(table, Files([archive.file], cold), homes, archive.path_of)
+        return _Members(paths, []), np.arange(len(paths))
+    found, is_left, others = [], np.ones(len(paths), bool), []
+    slashed = paths if os.sep == "/" else Paths(path.replace(os.sep, "/") for path in paths)
+    while is_left.any():
+        first = int(is_left.argmax())
+        is_left[first] = False
+        if (located := locate_member(paths[first])) is None:
+            others.append(first)
+            continue
+        archive, name = located
+        numbers = archive.index.find_after(archive.file.path.replace(os.sep, "/") + "/", slashed)
+        positions = np.flatnonzero(is_left & (numbers >= 0))
+        is_left[positions] = False
+        own = numbers[[first]] if numbers[first] >= 0 else archive.index.find([name])
+        found.append((archive, np.append(first, positions), np.append(own, numbers[positions])))
+    return _Members(paths, found), ints(others)
 
 
 def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints) -> None:
     """Copy one range of each file to its target."""
     fresh = ColdDetector(paths[0], cold=False)
     cold = _cold_detectors.setdefault(machine.file_system(paths[0]), fresh)
-    in_archives, others = _by_archive(paths)
-    for archive, positions, numbers in in_archives:
-        for bad in positions[~_are_readable(archive, numbers)].tolist():
+    members, others = _find_members(paths)
+    if len(positions := members.positions):
+        for bad in positions[~members.are_readable].tolist():
             File(paths[bad])  # which raises, and says why
         wanted = (each[positions] for each in (starts, sizes, targets))
-        _member_set(archive, cold).read(numbers, *wanted)
+        members.as_set(cold).read(np.arange(len(positions)), *wanted)
     if len(others):
-        rest = paths.take(others) if in_archives else paths
+        rest = paths.take(others) if len(positions) else paths
         _read_each(rest, starts[others], sizes[others], targets[others], cold)
-
-
-def _are_readable(archive: Archive, numbers: Ints) -> Array:
-    are_found = numbers >= 0
-    are_found[are_found] = are_readable(archive.index.table[numbers[are_found]])
-    return are_found
 
 
 def _read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
@@ -143,15 +135,14 @@ def hint(paths: Paths, files: Ints, most_bytes: int) -> None:
 
 def versions(paths: Paths) -> Ints:
     """Return each file's size, two words for its version, and its inode. A missing file has -1s."""
-    in_archives, others = _by_archive(paths)
-    if not in_archives:
+    if not paths.may_have_members:
         return _versions(paths)
-    found = np.full((len(paths), 4), -1)
+    members, others = _find_members(paths)
+    found, good = np.full((len(paths), 4), -1), members.are_readable
     found[others] = _versions(paths.take(others))
-    for archive, positions, numbers in in_archives:
-        good = _are_readable(archive, numbers)
-        found[positions[good]] = versions(Paths([archive.file.path]))
-        found[positions[good], 0] = archive.index.table[numbers[good], SIZE]
+    of_archives = versions(Paths(each.path for each in members.archives))
+    found[members.positions[good]] = of_archives[members.homes[good]]
+    found[members.positions[good], 0] = members.table[good, SIZE]
     return found
 
 

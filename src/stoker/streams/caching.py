@@ -29,7 +29,8 @@ from stoker.steps.cache.fingerprint import fingerprint_or_none
 from stoker.steps.cache.step import check_cacheable, rebuilding_if_damaged
 from stoker.steps.stored import Stored
 from stoker.storage import cache
-from stoker.storage.files import File
+from stoker.storage.files import File, is_file
+from stoker.storage.remote.urls import is_url
 from stoker.streams import flow
 from stoker.streams.rows import rebatched
 
@@ -66,6 +67,7 @@ class _Copy(Source):
     def __init__(self, plan: flow.StreamPlan, step: Step, disk: bool | str) -> None:
         self._plan, self._step, self._disk = plan, step, disk
         self._paths = [path for each in _plans_in(plan) for path in each.paths]
+        self._versions = list(map(_files_of, _plans_in(plan)))
         self._filled: Once[CachedColumns] = Once()
         filled = self._filled.get(self._open_or_build)
         numbers, lengths = zip(*filled.notes["runs"], strict=True)
@@ -78,7 +80,7 @@ class _Copy(Source):
         return "from the cache of a stream"
 
     def contents(self) -> list[object] | None:
-        return [key] if (key := self._filled.get(self._open_or_build).notes["key"]) else None
+        return [key] if (key := self._filled.get(self._build_again).notes["key"]) else None
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         def read_filled() -> Batch:
@@ -89,10 +91,9 @@ class _Copy(Source):
 
     def _build_again(self) -> CachedColumns:
         """For a pickled copy, or a damaged entry."""
-        filled = self._open_or_build()
-        if [length for _, length in filled.notes["runs"]] != np.diff(
-            self.segments.offsets
-        ).tolist():
+        filled, versions = self._open_or_build(), list(map(_files_of, _plans_in(self._plan)))
+        lengths = [length for _, length in filled.notes["runs"]]
+        if versions != self._versions or lengths != np.diff(self.segments.offsets).tolist():
             message = "the stream's rows have changed since .cache() was called. Call it again."
             raise DataError(message, self._paths[0])
         return filled
@@ -113,7 +114,7 @@ class _Copy(Source):
     def _find_key(self) -> str | None:
         steps, recipe = [self._step], list[object]()
         for plan in _plans_in(self._plan):
-            recipe += [list(map(File, plan.paths)), plan.source.recipe, repr(plan.source.fields)]
+            recipe += [_files_of(plan), plan.source.recipe, repr(plan.source.fields)]
             for stage in plan.stages:
                 match stage:
                     case flow.Filter(step) | flow.Apply(step):
@@ -195,12 +196,19 @@ def _plans_in(plan: flow.StreamPlan) -> list[flow.StreamPlan]:
     return [plan, *(inner for mixture in mixtures for inner in mixture.plans)]
 
 
+def _files_of(plan: flow.StreamPlan) -> list[str]:
+    """Return the versions of its files. SQLite keeps its latest rows in a log beside its own."""
+    logs = (f"{path}-wal" for path in plan.paths if plan.source.python and not is_url(path))
+    files = [*map(File, plan.paths), *(x for x in map(File, filter(is_file, logs)) if x.size)]
+    return [file.identity for file in files]
+
+
 def _checked(step: Step) -> Step:
     return rewritten(step, methodcaller("for_cache"))
 
 
 def _with_checks(plan: flow.StreamPlan) -> flow.StreamPlan:
-    """Return a plan whose steps raise if the user's code turns out to be random."""
+    """Return a plan whose maps and transforms raise if they turn out to be random."""
     stages = list(plan.stages)
     for number, stage in enumerate(stages):
         if isinstance(stage, flow.Filter | flow.Apply):
@@ -216,6 +224,8 @@ def _widening(field: Field, values: Values) -> dict[str, Any]:
     if field.kind == "object" or (isinstance(flat, np.ndarray) and not flat.size):
         return {}
     found = type_of(values)
+    if field.dtype.hasobject and found.kind != "object" and len(found.shape) != len(field.shape):
+        return {"is_object": True}
     if field.dtype.hasobject:
         is_odd = field.kind == "text" and found.kind != "text" and not field.optional
         return {"optional": True} if is_odd else {}

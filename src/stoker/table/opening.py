@@ -70,6 +70,10 @@ def open(
     asked = Options(stored_fields(chosen), rows, group, stored_ragged, options)
     if is_dataset(source) and not opener_of(source) and not memory.is_h5py(source):
         check_options(Format("a Dataset", "samples", ""), asked)
+        if format or storage_options:
+            raise TypeError(
+                "a Dataset does its own reading, so it takes no format or storage_options"
+            )
         return Table(selected(Samples(source, asked.ragged), chosen))
     catalog = Catalog(storage_options)
     with naming_foreign_files():

@@ -1,5 +1,7 @@
 """Which archives are folders, what is taken from them, and the labels that they give."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -94,7 +96,7 @@ def test_what_is_no_folder_opens_as_before(tmp_path):
     same(stoker.open(tmp_path / "a.zip")[0]["data"], np.ones(2, "f4"))
     with open(tmp_path / "b.zip", "wb") as file:
         np.savez(file, x=np.arange(3))
-    same(stoker.open(tmp_path / "b.zip", format="npz")["x"][:], np.arange(3))
+    same(stoker.open(tmp_path / "b.zip")["x"][:], np.arange(3))
     shard = pack(write_classes(tmp_path / "data"), tmp_path / "c.tar")
     assert list(stoker.open(shard).fields) == ["png"]
     write_classes(tmp_path / "folder.zip")
@@ -104,3 +106,25 @@ def test_what_is_no_folder_opens_as_before(tmp_path):
     assert len(stoker.open(tmp_path / "both")) == 1
     [row] = stoker.stream(tmp_path / "both/a.csv.zip", reader=lambda path: [{"path": path}])
     assert row["path"] == str(tmp_path / "both/a.csv.zip")
+
+
+def test_parts_with_classes_of_their_own(tmp_path):
+    for number, names in enumerate([["cat", "dog"], ["emu"]]):
+        folder = write_classes(tmp_path / f"data{number}", names, 1)
+        put(folder / "META-INF/MANIFEST.MF", b"")
+        pack(folder, tmp_path / f"part{number}.zip", "train/")
+    for source in ("part*.zip/train", "part*.zip"):
+        table = stoker.open(tmp_path / source)
+        assert labels(table) == table.fields["label"].names == ["cat", "dog", "emu"]
+
+
+def test_a_split_with_one_class_in_another_kind_of_archive(tmp_path):
+    pack(write_classes(tmp_path / "a"), tmp_path / "train.zip", "train/")
+    pack(write_classes(tmp_path / "b", ["dog"]), tmp_path / "test.tar", "test/")
+    assert stoker.open(f"{tmp_path}/test.tar/")["label"][:].tolist() == [1] * 3
+
+
+def test_a_reader_sees_the_folder_of_a_member(tmp_path):
+    path = pack(write_classes(tmp_path / "a", count=1), tmp_path / "a.zip")
+    rows = stoker.stream(f"{path}/", reader=lambda each: [Path(each).parent.name])
+    assert [row["data"] for row in rows] == ["cat", "dog"]

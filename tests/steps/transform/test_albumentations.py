@@ -117,3 +117,40 @@ def test_a_transform_that_writes_to_its_image_spoils_nothing_kept(table):
     loader = stoker.DataLoader(table.select(["image"]).transform("image", compose), 8)
     same(list(loader), list(loader))
     same(list(loader), list(loader))
+
+
+def test_each_frame_of_a_window_is_an_image_with_the_same_draw():
+    windows = stoker.open({"x": np.tile(numbers(3, 8, 12, dtype="u1"), (9, 1, 1, 1))}).window(
+        {"x": [0, 1]}
+    )
+    frames = windows.transform("x", A.Compose([A.RandomCrop(2, 5)]))[:]["x"]
+    assert frames.shape == (8, 2, 3, 2, 5) and len({each.tobytes() for each in frames}) > 1
+    same(frames[:, 0], frames[:, 1])
+
+
+class Relabel(A.NoOp):
+    def apply_to_bboxes(self, bboxes, **_):
+        bboxes[bboxes[:, 4] == 100, 4] = 7
+        return bboxes
+
+
+@pytest.mark.parametrize("label_fields", [None, ["labels"], ["classes"]])
+def test_parts_see_and_change_the_real_labels(label_fields):
+    compose = A.Compose([Relabel(p=1)], A.BboxParams("pascal_voc", label_fields), strict=True)
+    table = painted(1).select(["image", "boxes"]).join({"labels": [np.array([2**40 + 1, 100, 3])]})
+    row = table.transform("image", compose, boxes="boxes", labels="labels")[0]
+    assert row["labels"].tolist() == [2**40 + 1, 7, 3] and compose.strict
+
+
+def test_a_part_that_draws_from_numpy_is_seeded_for_each_row_too(table):
+    noise = A.Lambda(image=lambda image, **_: image + np.random.randint(99, dtype="u1"))
+    table = table.select(["image"]).transform("image", A.Compose([A.CenterCrop(2, 2), noise]))
+    same(*(torch.cat([x["image"] for x in stoker.DataLoader(table, n, seed=0)]) for n in (2, 8)))
+
+
+def test_a_subclass_that_takes_the_image_by_position_is_a_function(table):
+    class Wrapped(A.Compose):
+        def __call__(self, image):
+            return super().__call__(image=np.asarray(image))["image"]
+
+    assert table.transform("image", Wrapped([A.Resize(4, 5)]))[0]["image"].shape == (4, 5, 3)

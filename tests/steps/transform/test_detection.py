@@ -179,3 +179,37 @@ def test_images_stay_a_list_unless_python_gives_them_one_size(tmp_path):
     assert isinstance(batch["image"], list)
     [batch] = stoker.DataLoader(coco.transform("image", lambda image: image.resize((5, 4))), 12)
     assert batch["image"].shape == (12, 3, 4, 5)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_sanitizing_does_not_hide_that_a_function_has_dropped_boxes_alone(tmp_path, optimize):
+    coco = stoker.open(
+        write_coco(tmp_path), format="coco", root=tmp_path / "images", ragged="image"
+    )
+    steps = v2.Compose([lambda x, b, y: (x, b[1:], y[1:]), v2.SanitizeBoundingBoxes()])
+    with pytest.raises(ValueError, match="another number of labels.*'iscrowd'"):
+        table = coco.transform("image", steps, boxes="boxes", labels="labels")
+        list(stoker.DataLoader(table, 12, optimize=optimize))
+
+
+@pytest.mark.parametrize("planes", [1, 3])
+def test_planes_of_classes_are_no_objects_where_the_counts_meet(planes):
+    rows = {"x": np.ones((3, 3, 6, 6), "u1"), "mask": np.ones((3, planes, 6, 6), "u1")}
+    table = stoker.open(rows | {"boxes": [np.zeros((n, 4), "f4") for n in (3, 1, 2)]}).map(dict)
+    table = table.transform("x", v2.SanitizeBoundingBoxes(), masks="mask", boxes="boxes")
+    assert table[:]["mask"].shape == (3, planes, 6, 6)
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_ragged_holds_after_a_resize(optimize):
+    table = painted(6).select(["image"]).transform("image", v2.Resize((8, 8))).cache()
+    [batch] = stoker.DataLoader(table.transform("image", v2.RandomZoomOut()), 6, optimize=optimize)
+    assert isinstance(batch["image"], list)
+    [batch] = stoker.DataLoader(table.transform("image", lambda x: x), 6, optimize=optimize)
+    assert batch["image"].shape == (6, 3, 8, 8)
+
+
+def test_a_window_is_not_cropped_frame_by_frame():
+    windows = painted(4).window({("image", "boxes"): [0, 1]})
+    with pytest.raises(ValueError, match="frames of a window"):
+        windows.transform("image", v2.RandomIoUCrop(), boxes="boxes")

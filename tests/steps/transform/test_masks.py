@@ -198,7 +198,7 @@ def test_boxes_are_not_dropped_without_their_labels(labels, drop, mapped):
     table = stoker.open(DETECTION | {"labels": labels})
     table = table.map(dict) if mapped else table
     table = table.transform("x", v2.Compose([v2.CenterCrop(8), drop]), boxes="boxes")
-    with pytest.raises(ValueError, match=r"from 2 to 1, so labels in 'labels'.*\.map"):
+    with pytest.raises(ValueError, match=r"from 2 to 1, so labels in 'labels'.*labels="):
         list(stoker.DataLoader(table, 2, on_error="replace"))
 
 

@@ -64,10 +64,15 @@ def test_litter_is_left_out_and_odd_names_are_made_plain(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "encoding", "has_extra"),
-    [("café", "utf-8", False), ("café", "cp437", False), ("表", "cp932", True)],
+    [
+        ("café", "utf-8", False),
+        ("café", "cp437", False),
+        ("表", "cp932", True),
+        ("表", "ascii", True),
+    ],
 )
 def test_names_without_the_flag_for_utf8(tmp_path, name, encoding, has_extra):
-    raw = f"{name}.bin".encode(encoding)
+    raw = f"{name}.bin".encode(encoding, "replace")
     info = zipfile.ZipInfo(placeholder := "Q" * len(raw))
     if has_extra:
         field = struct.pack("<BI", 1, zlib.crc32(raw)) + f"{name}.bin".encode()
@@ -84,13 +89,13 @@ def test_the_later_of_two_members_counts(tmp_path):
 
 def test_links(tmp_path):
     with tarfile.open(write_tar(tmp_path / "a.tar", [("d/1.x", b"one")]), "a") as archive:
-        links = {"e/3.x": "2.x", "e/2.x": "../d/1.x", "f": "d", "g/out.x": "../../d/1.x"}
+        links = {"e/3.x": "2.x", "e/2.x": "../d/1.x", "f": "e", "g/out.x": "../../d/1.x"}
         for name, target in links.items():
             link = tarfile.TarInfo(name)
             link.type, link.linkname = tarfile.SYMTYPE, target
             archive.addfile(link)
     assert contents(tmp_path / "a.tar/e") == {"2.x": b"one", "3.x": b"one"}
-    assert contents(tmp_path / "a.tar/f") == {"1.x": b"one"}
+    assert contents(tmp_path / "a.tar/f") == {"2.x": b"one", "3.x": b"one"}
     with pytest.raises(stoker.DataError, match="out.x.*link"):
         contents(tmp_path / "a.tar/g")
     (link := zipfile.ZipInfo("2.x")).external_attr = 0o120777 << 16

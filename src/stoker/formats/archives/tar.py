@@ -53,7 +53,7 @@ def members(stream: IO[bytes], path: str, size: int | None = None) -> Iterator[T
     """As `tars.members`, for those that belong to rows."""
     for member in tars.members(stream, path, size, _belongs_to_a_row):
         field = member.path.rpartition("/")[2].partition(".")[2]
-        yield TarMember(member.path[: -len(field) - 1], field.lower(), *member)
+        yield TarMember(member.path[: -len(field) - 1], field.lower(), *member[:4])
 
 
 def _belongs_to_a_row(path: str) -> bool:

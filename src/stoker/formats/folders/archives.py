@@ -22,11 +22,16 @@ def is_folder(path: str, form: Format | None, is_alone: bool) -> bool:
         message = f"archives are nested beyond the limit of {_MOST_NESTED}. Extract the outer ones."
         raise DataError(message, path)
     if path.lower().endswith(".zip"):
-        own = registry.format_of_zip(File(path).head(512))
-        return own is None or (own.name == "npz" and own is not form)
+        own = registry.format_of_zip(head := File(path).head(512))
+        return own is None or (own.name == "npz" and own is not form and not _is_by_numpy(head))
     if form is not None:
         return form.name != "tar"
     return is_alone and _holds_one_table(File(path))
+
+
+def _is_by_numpy(head: bytes) -> bool:
+    """Tell `np.savez` from a zipped folder of arrays: it gives even small members Zip64's field."""
+    return head[30 + int.from_bytes(head[26:28], "little") :].startswith(b"\1\0")
 
 
 def _holds_one_table(file: File) -> bool:
@@ -35,8 +40,9 @@ def _holds_one_table(file: File) -> bool:
         return False
     with file.open() as stream:
         first = list(islice(tars.members(stream, file.path, file.size, _may_be_data), 2))
-    form = registry.by_extension(first[0].path) if len(first) == 1 else None
-    return form is not None and not form.is_medium
+    if len(first) != 1 or first[0].path.endswith((".txt", ".json")):  # a shard with one caption
+        return False
+    return (form := registry.by_extension(first[0].path)) is not None and not form.is_medium
 
 
 def _may_be_data(path: str) -> bool:

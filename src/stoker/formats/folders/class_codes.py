@@ -81,18 +81,25 @@ def _unwrapped(archive: str) -> str:
 
 def _splits_beside(folder: str) -> dict[str, str]:
     parent, name = parent_of(folder), os.path.basename(folder)
-    if parent is None or (this := split_of(name)) is None:
+    if parent is None or (this := split_of(_bare(name))) is None:
         return {}
+    beside = _subfolders(parent)
+    if is_archive_name(name):  # else those are shards, or have been extracted
+        beside.update(filter(is_archive_name, _entries(parent)))
     found = {
         each: other.split
-        for each in (_entries(parent) if is_archive_name(name) else _subfolders(parent))
-        if (other := split_of(each)) and other.rest == this.rest
+        for each in beside
+        if (other := split_of(_bare(each))) and other.rest == this.rest
     }
     # "val2017" belongs to "train2017", and not to a "train2014" that is there too.
     fold = {each: split for each, split in found.items() if _digits(each) == _digits(name)}
     found = fold if "train" in fold.values() and len(fold) > 1 else found
     has_several = len(set(found.values())) > 1
     return {os.path.join(parent, each): split for each, split in found.items() if has_several}
+
+
+def _bare(name: str) -> str:
+    return os.path.splitext(name)[0] if is_archive_name(name) else name
 
 
 def _digits(name: str) -> Sequence[str]:

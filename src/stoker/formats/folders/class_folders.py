@@ -92,7 +92,8 @@ def _class_folders(homes: list[str], root: str, options: Options) -> dict[str, s
     tops = {home: os.path.join(root, _names_below(root, home)[0]) for home in homes}
     if len(listed) > 1 and listed.isdisjoint(homes):
         sites = {home: _nearest_among(listed, home) for home in homes}
-        if _are_splits(listed) or _repeats(_inner_names(sites, 0)):
+        inner = _inner_names(sites, 0)
+        if _are_splits(listed) or _repeats(inner) or (len(inner) > 1 and _are_parts(listed)):
             return _one_below(sites)
     if not root:  # some are on a disk, and some in a store
         return {}
@@ -143,6 +144,12 @@ def _are_splits(folders: Collection[str]) -> bool:
     """Whether they are named alike, but each for another split."""
     names = set(filter(None, map(split_of, map(os.path.basename, folders))))
     return len(names) == len(folders) and len({name.rest for name in names}) == 1
+
+
+def _are_parts(folders: Collection[str]) -> bool:
+    """Whether each is in an archive of its own, as the parts of a download are."""
+    located = [locate_member(f"{each}/") for each in folders]
+    return len({each[0].file.path for each in located if each}) == len(folders)
 
 
 def _one_below(outer: dict[str, str]) -> dict[str, str]:

@@ -4,16 +4,18 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain, filterfalse
+from operator import attrgetter
 from typing import Any
 
 from stoker.codecs import compression
 from stoker.errors import DataError
 from stoker.formats import registry
 from stoker.formats.folders import archives, lakes, saved_datasets
+from stoker.formats.folders.class_codes import split_folders
 from stoker.formats.folders.data_files import data_files
 from stoker.formats.folders.splits import refuse_mixed_splits
 from stoker.formats.registry import Format
-from stoker.storage.files import File
+from stoker.storage.files import File, is_file
 from stoker.storage.listing import Listing, absolute, common_folder, list_files, prepare
 from stoker.storage.paths import Paths, is_archive_name
 from stoker.storage.remote.catalog import Catalog
@@ -49,7 +51,7 @@ def find(source: Any, form: Format | None, catalog: Catalog) -> FoundFiles:
     paths = _concatenate(chosen)
     form = form or _format_of(chosen[0])
     has_labels = "classes" in form.keywords
-    listings = [_unwrapped(each, len(chosen) == 1) if has_labels else each for each in chosen]
+    listings = [_at_its_classes(each, len(chosen) > 1) if has_labels else each for each in chosen]
     is_one_folder = _is_one_path(source) and len(listings) == 1 and listings[0].kind == "folder"
     if not form.decompresses and paths[0].endswith(registry.COMPRESSED) and form.name != "raw":
         if codec := compression.codec_of(File(paths[0])):
@@ -81,7 +83,9 @@ def _chosen_files(listed: Listing, form: Format | None, is_alone: bool = False) 
         return [listed]
     if listed.kind != "file":
         refuse_mixed_splits(listed.files, listed.root, _ONE_SPLIT)
-    inner = (_list(f"{x}/") if x in folders else Listing("file", [x]) for x in listed.files)
+    inner = (
+        _live(list_files(f"{x}/")) if x in folders else Listing("file", [x]) for x in listed.files
+    )
     return [
         found
         for each in inner
@@ -96,13 +100,14 @@ def _format_of(first: Listing) -> Format:
     return registry.of_path(path)
 
 
-def _unwrapped(listed: Listing, is_alone: bool) -> Listing:
-    """People archive a folder under its own name, and that name is no class."""
-    if listed.kind != "folder" or not is_archive_name(listed.root):
+def _at_its_classes(listed: Listing, has_others: bool) -> Listing:
+    """Move an archive's root down past the folders that wrap its content, which are no classes."""
+    if listed.kind != "folder" or not is_archive_name(listed.root) or not is_file(listed.root):
         return listed
     root = common_folder(folders := set(map(os.path.dirname, listed.files)))
-    may_be_a_class = not is_alone and folders == {root} != {listed.root}
-    return replace(listed, root=os.path.dirname(root) if may_be_a_class else root)
+    is_one_inner_folder, above = folders == {root} and root != listed.root, os.path.dirname(root)
+    is_a_class = is_one_inner_folder and (has_others or bool(split_folders(above)))
+    return replace(listed, root=above if is_a_class else root)
 
 
 def _is_one_path(source: Any) -> bool:
@@ -117,11 +122,13 @@ def _list_all(source: Any, catalog: Catalog) -> list[Listing]:
             f"a frame, a dict of arrays or a Dataset, not {type(other).__name__}"
             + ("" if other is source else " in a list. Open each, and use stoker.concat.")
         )
-    return list(map(_list, prepare(paths, catalog)))
+    listings = list(map(list_files, prepare(paths, catalog)))
+    for each in filter(attrgetter("parts"), listings):
+        refuse_mixed_splits(each.files, each.root, _ONE_SPLIT)
+    return [_live(part) for each in listings for part in each.parts or [each]]
 
 
-def _list(path: str) -> Listing:
-    listed = list_files(path)
+def _live(listed: Listing) -> Listing:
     return listed if listed.kind == "file" else saved_datasets.data_files(lakes.live_files(listed))
 
 

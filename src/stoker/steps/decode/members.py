@@ -27,7 +27,8 @@ def parser_of(field: Field, name: str) -> Parser | None:
     """Choose by the extension of the members that a field of bytes holds, or else by its name."""
     if field.kind != "bytes" or field.shape:
         return None
-    members = (field.decoding and field.decoding.member) or name
+    is_plain = name.rpartition(".")[2] in ("txt", "cls", "json", "npy")  # "id" may be anything
+    members = (field.decoding and field.decoding.member) or name * is_plain
     parsers = {_PARSERS.get(each.rpartition(".")[2]) for each in members.lower().split(";")}
     return parsers.pop() if len(parsers) == 1 else None
 

@@ -19,7 +19,7 @@ from stoker.batch.values import Batch, Ragged, Values, as_array, objects, privat
 from stoker.errors import DataError, listing, no_such_field
 from stoker.query import plan
 from stoker.query.randomness import generators_of
-from stoker.query.repeat_check import RepeatCheck
+from stoker.query.repeat_check import CACHE_FIRST, RepeatCheck
 from stoker.query.shapes import fit
 from stoker.query.step import Needs, Reading, Request, Step
 from stoker.sources.segments import HIDDEN
@@ -35,7 +35,7 @@ class Map(Step):
 
     is_rowwise = True
     _check: RepeatCheck | None = None
-    _code, _method = "the function in .map", ".map"  # for messages
+    _code, _method, _if_random = "the function in .map", ".map", CACHE_FIRST  # for messages
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Map(Step):
 
     def for_cache(self) -> Step:
         step = copy.copy(self)
-        step._check = RepeatCheck(self.user_code, self._method)
+        step._check = RepeatCheck(self.user_code, self._method, self._if_random)
         return step
 
     def how_to_allow_shapes(self, name: str) -> str | None:

@@ -1,9 +1,11 @@
 """Runs a transform of albumentations, which takes keywords and arrays with their channels last."""
 
+import inspect
 import random
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ _DETERMINISTIC = {
     *("CenterCrop", "Crop", "Pad", "PadIfNeeded", "HorizontalFlip", "VerticalFlip", "Transpose"),
     *("Normalize", "ToFloat", "FromFloat", "ToGray", "ToRGB", "ToTensorV2"),
 }
+_LABEL, _NUMBER = "stoker_label", "stoker_number"  # label fields of ours
 _NORMALIZED = ("yolo", "albumentations")  # formats of boxes, in fractions of the image
 
 # A transform keeps its generators and a row's parameters on itself, so threads take turns.
@@ -36,7 +39,11 @@ _lock = PerProcess(threading.RLock)
 
 
 def is_albumentations(transform: Any) -> bool:
-    return any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__)
+    """A subclass whose `__call__` takes the image by position is a function like any other."""
+    if not any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__):
+        return False
+    parameters = inspect.signature(transform.__call__).parameters.values()
+    return any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 class Albumentations(Program):
@@ -46,7 +53,10 @@ class Albumentations(Program):
         super().__init__(as_one_stage(transform, "it is of albumentations"), roles)
         self._transform = transform
         processor = getattr(transform, "processors", {}).get("bboxes")
-        self._box_options = processor and processor.params
+        self._box_options: Any = processor and processor.params
+        with _lock.get():  # another thread may have it borrowed
+            self._format = processor and processor.params.format
+            self._label_fields = self._match_label_fields()
         if len(roles.boxes) > 1 or (roles.boxes and self._box_options is None):
             raise ValueError(
                 "albumentations takes one field of boxes, and only in a Compose with "
@@ -81,27 +91,48 @@ class Albumentations(Program):
                     raise
         return [list(column) for column in zip(*results, strict=True)]
 
+    def _match_label_fields(self) -> dict[str, int | None]:
+        """Give each of its `label_fields` the position of one of ours: by name, else in order."""
+        ours = {self.roles.names[at]: at for at in self.roles.labels}
+        theirs = [*(getattr(self._box_options, "label_fields", None) or [_LABEL] * bool(ours))]
+        others = iter([at for name, at in ours.items() if name not in theirs])
+        return {name: ours[name] if name in ours else next(others, None) for name in theirs}
+
+    @cached_property
+    def _draws_globally(self) -> bool:
+        """Whether it may, as the user's own parts and older releases do."""
+        kinds = list(map(type, _parts_of(self._transform)))
+        is_own = any(
+            not x.__module__.startswith("albumentations.") or x.__name__ == "Lambda" for x in kinds
+        )
+        return is_own or not hasattr(self._transform, "set_random_state")
+
     @contextmanager
     def _borrowed(self) -> Iterator[None]:
-        """Have it take boxes as XYXY for the block, and afterwards put back what was changed."""
+        """Have it take numbered XYXY boxes for the block, and then put back what was changed."""
         with ExitStack() as stack:
+
+            def lend(owner: Any, name: str, value: Any) -> None:
+                if hasattr(owner, name):
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, value)
+
             if self._box_options is not None:
-                self._format = self._box_options.format
-                stack.callback(setattr, self._box_options, "format", self._format)
-                self._box_options.format = "pascal_voc"
-            if not hasattr(self._transform, "set_random_state"):
+                lend(self._box_options, "format", "pascal_voc")
+                lend(self._box_options, "label_fields", [*self._label_fields, _NUMBER])
+                lend(self._transform, "strict", False)  # which would refuse that new field
+            for each in _parts_of(self._transform):
+                lend(each, "random_generator", None)
+                lend(each, "py_random", None)
+            if self._draws_globally:
                 stack.enter_context(generators.preserve_rng_state())
-            else:
-                for each in _parts_of(self._transform):
-                    stack.callback(setattr, each, "random_generator", each.random_generator)
-                    stack.callback(setattr, each, "py_random", each.py_random)
             yield
 
     def _seed(self, key: int) -> None:
+        if self._draws_globally:
+            generators.seed_all(key ^ 1)
         if hasattr(self._transform, "set_random_state"):
             self._transform.set_random_state(np.random.default_rng(key), random.Random(key))
-        else:  # older releases draw from the global generators
-            generators.seed_all(key)
 
     def _call(self, sample: Sample) -> Sample:
         roles = self.roles
@@ -113,7 +144,7 @@ class Albumentations(Program):
             n: _as_given(x, t) for n, x, t in zip(names, planes, targets, strict=True) if x.size
         }
         boxes = as_planes(sample[roles.boxes[0]]) if roles.boxes else np.zeros((0, 4), np.float32)
-        made = self._transform(**given, **self._box_keywords(boxes.reshape(-1, 4)))
+        made = self._transform(**given, **self._box_keywords(boxes.reshape(-1, 4), sample))
         first = _as_returned(made[names[0]], planes[0], "image")
         items = [
             _as_returned(made[name], before, target) if before.size else _no_masks(before, first)
@@ -121,10 +152,16 @@ class Albumentations(Program):
         ]
         if not roles.boxes:
             return tuple(items)
-        found = np.asarray(made["bboxes"], np.float32).reshape(-1, 5)
-        moved = found[:, :4].astype(boxes.dtype if boxes.dtype.kind == "f" else np.float32)
+        dtype = boxes.dtype if boxes.dtype.kind == "f" else np.float32
+        moved = np.asarray(made["bboxes"], dtype).reshape(-1, 4)
         whole = (*items, moved, *sample[pixels + 1 :])
-        return tuple(roles.following_boxes(whole, ints(found[:, 4]), boxes.size // 4))
+        items = roles.following_boxes(whole, ints(made[_NUMBER]), boxes.size // 4)
+        for name, at in self._label_fields.items():
+            if at is not None and _are_classes(items[at]) and isinstance(items[at], np.ndarray):
+                # They went through as float32, so only those that a part has changed are taken.
+                is_changed = np.float32(made[name]) != items[at].astype(np.float32)
+                items[at][is_changed] = np.asarray(made[name])[is_changed]
+        return tuple(items)
 
     def _names_for(self, targets: list[str]) -> list[str]:
         """Name each field as its target, and a second one of a kind as an additional target."""
@@ -134,7 +171,7 @@ class Albumentations(Program):
             self._transform.add_targets(further)
         return names
 
-    def _box_keywords(self, boxes: Array) -> dict[str, Any]:
+    def _box_keywords(self, boxes: Array, sample: Sample) -> dict[str, Any]:
         """Each box carries its number, by which labels of any type follow it exactly."""
         if self._box_options is None:
             return {}
@@ -144,9 +181,17 @@ class Albumentations(Program):
                 f"boxes= are [x1, y1, x2, y2] in pixels, whatever format bbox_params name, but "
                 f"these are {boxes.tolist()!r:.80}. Convert them in .map first."
             )
-        numbers = np.arange(len(boxes))
-        fields = dict.fromkeys(self._box_options.label_fields or (), numbers.tolist())
-        return {"bboxes": np.column_stack([boxes, numbers]).astype(np.float32), **fields}
+        keywords = {"bboxes": boxes.astype(np.float32), _NUMBER: [*range(len(boxes))]}
+        for name, at in self._label_fields.items():  # some transforms go by the class of a box
+            is_usable = at is not None and _are_classes(sample[at])
+            keywords[name] = np.asarray(sample[at or 0]).tolist() if is_usable else [0] * len(boxes)
+        return keywords
+
+
+def _are_classes(labels: Any) -> bool:
+    if isinstance(labels, np.ndarray):
+        return labels.ndim == 1 and labels.dtype.kind in "iuf"
+    return all(isinstance(each, str) for each in labels)
 
 
 def _parts_of(transform: Any) -> Iterator[Any]:

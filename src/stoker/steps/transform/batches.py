@@ -100,11 +100,12 @@ class BatchTransform:
                 for one in slices(len(rows.keys), 1):
                     self._run_images([each[one] for each in values], rows[one])
             raise self._refusal(values, rows, reason) from None
-        pairs = list(zip(self.fields, results, strict=True))
-        labels = {x.name: labels_as_rows(x, result) for x, result in pairs if x.kind == "labels"}
-        made = [labels[x.name] if x.name in labels else self.as_rows(r) for x, r in pairs]
+        made = [
+            labels_as_rows(field, result) if field.kind == "labels" else self.as_rows(result)
+            for field, result in zip(self.fields, results, strict=True)
+        ]
         for at in self.program.roles.boxes:
-            check_box_counts(self._names[at], values[at], made[at], labels, self.unnamed_labels)
+            check_box_counts(self._names[at], values[at], made[at], self.unnamed_labels)
         return made
 
     def _run_program(self, values: Sequence[Values], rows: RowContext) -> list[Result]:
@@ -113,7 +114,7 @@ class BatchTransform:
         for field, given in zip(self.fields, values, strict=True):
             with locating(self.step, field.name, self.request, given, rows.positions):
                 if field.kind == "labels":
-                    labels.append(labels_of(given, values[len(inputs) - 1]))
+                    labels.append(labels_of(given, values[self.program.roles.boxes[0]]))
                 else:
                     inputs.append(self._input_of(field, given, inputs[0] if inputs else None))
         with locating(self.step, self._names[0], self.request, values[0], rows.positions):

@@ -34,7 +34,9 @@ def labels_of(values: Values, boxes: Values) -> list[Any]:
     for position, (row, own) in enumerate(zip(rows, as_array(boxes), strict=True)):
         if _entries_in(row) != _count(own):
             message = f"expected an entry for each of its {_count(own)} boxes, found {row!r:.80}."
-            raise BadItem(f"{message} Correct the row, or leave this out of labels=.", position)
+            raise BadItem(
+                f"{message} Correct the row, or leave this field out, also with .select.", position
+            )
     return rows
 
 
@@ -56,32 +58,41 @@ def unnamed_labels(
     """
     fields = step.schema.fields
     others = [n for n in step.schema.visible if n not in transformed and _may_vary(fields[n])]
-    if not options.labels or not others:
-        return others
-    wanted, rows = dict.fromkeys([*others, *options.boxes], LOOSE), []
+    rows = _first_rows(step, [*others, *options.boxes], given) if options.labels and others else []
+    return [
+        n for n in others if all(_entries_in(x[n]) == _count(x[options.boxes[0]]) for x in rows)
+    ]
+
+
+def instance_masks(step: Step, options: TransformOptions, given: Batch | None) -> list[str]:
+    """Return the masks with a plane for each box. One plane in all rows is a map of classes."""
+    fields = {name: step.schema.fields[name] for name in options.masks}
+    stacks = [n for n, f in fields.items() if len(f.shape) == 3 and not f.decoding]
+    unsure = [
+        n for n in stacks if fields[n].shape[0] and (fields[n].shape[0] != 1 or fields[n].guessed)
+    ]
+    rows = _first_rows(step, [*unsure, *options.boxes], given) if unsure else []
+    alike = [n for n in unsure if all(len(x[n]) == _count(x[options.boxes[0]]) for x in rows)]
+    several = [name for name in alike if any(len(row[name]) != 1 for row in rows)]
+    return [name for name in stacks if fields[name].shape[0] is None or name in several]
+
+
+def _first_rows(step: Step, names: list[str], given: Batch | None) -> list[dict[str, Any]]:
+    wanted, rows = dict.fromkeys(names, LOOSE), []
     for row in range(min(step.schema.length, TRIES)):
         with generators.preserve_rng_state(), suppress(DataError):
             batch = plan.read(step, Request(ints([row]), wanted, probe=True, given=given))
             rows.append({name: as_array(values)[0] for name, values in batch.items()})
-    [boxes] = options.boxes
-    return [n for n in others if all(_entries_in(x[n]) == _count(x[boxes]) for x in rows)]
+    return rows
 
 
-def check_box_counts(
-    name: str, before: Values, after: Array, labels: dict[str, Array], unnamed: dict[str, Field]
-) -> None:
-    """Raise if boxes were dropped without their `labels`, or beside fields that may be such.
+def check_box_counts(name: str, before: Values, after: Array, unnamed: dict[str, Field]) -> None:
+    """Raise if boxes were dropped beside fields that may have an entry for each of them.
 
     It is no `DataError`, with which `on_error` would quietly leave such rows out.
     """
-    for row, given in enumerate(as_array(before)):
-        count, kept = _count(given), _count(after[row])
-        for other in (n for n, rows in labels.items() if len(rows[row]) != kept):
-            raise ValueError(
-                f"the transform left {kept} boxes in {name!r}, but another number of labels in "
-                f"{other!r}. A part that drops boxes must drop the entries of all fields in "
-                "labels=, and be given all that have one for each box."
-            )
+    for given, left in zip(as_array(before), after, strict=True) if unnamed else ():
+        count, kept = _count(given), _count(left)
         for other, field in unnamed.items() if count != kept else ():
             if field.ragged or field.guessed or not field.shape or count in field.shape:
                 raise ValueError(

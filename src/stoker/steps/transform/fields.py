@@ -7,12 +7,13 @@ from typing import get_args
 import numpy as np
 
 from stoker.batch.field import Field
+from stoker.batch.values import Batch
 from stoker.media.image.decoding import ImageDecoder, mode_of
 from stoker.media.image.operations.operation import Operation, Size
 from stoker.media.image.pixels import Form, Kind
 from stoker.query.step import Step
 from stoker.steps.decode.step import decodes_of
-from stoker.steps.transform.boxes import implied_labels
+from stoker.steps.transform.boxes import implied_labels, instance_masks
 from stoker.steps.transform.labels import Roles
 from stoker.steps.transform.options import TransformOptions
 
@@ -31,6 +32,7 @@ class TransformField:
     channels_last: bool = False
     decoder: ImageDecoder | None = None
     is_listed: bool = False  # whether they are images that were decoded with `ragged`
+    has_instances: bool = False  # whether it is a mask with a plane for each box
 
     @property
     def image_shape(self) -> tuple[int | None, ...]:
@@ -75,15 +77,19 @@ class TransformField:
         varies = len(self.image_shape) == 3 and self.image_shape[0] is None
         channels = () if form.flat else (None,) if varies else (form.channels,)
         shape = (*clips, *channels, *(operation.size_after(self.size) or (None, None)))
-        # Images that were opened with `ragged` stay a list for as long as their sizes may differ.
-        draws_sizes = before.ragged and operation.size_after(self.typical_size) is None
-        stacks = not self.is_listed and (before.stacked or not (None in shape[:-2] or draws_sizes))
-        stacked = None in shape and stacks
+        stacked = None in shape and not self._stays_a_list(operation, shape)
         fixes_size = operation.size_after(None) is not None
         guessed = before.guessed and (not fixes_size or len(shape) > 2)  # channels may differ still
         result = Field(form.dtype, shape, guessed=guessed, stacked=stacked)
         growth = form.dtype.itemsize / before.dtype.itemsize
         return result.with_measured_size(before.size * growth) if result.ragged else result
+
+    def _stays_a_list(self, operation: Operation, shape: tuple[int | None, ...]) -> bool:
+        """Whether results of several sizes are what the user has asked for, and not an error."""
+        if self.is_listed or self.field.stacked:
+            return self.is_listed
+        draws_sizes = self.field.ragged and operation.size_after(self.typical_size) is None
+        return draws_sizes or None in shape[:-2]
 
     def after_python(self, seen: Field, sizes_vary: bool) -> Field:
         """Return the field after Python stages, given what they have made of one row.
@@ -104,13 +110,6 @@ class TransformField:
             shape[-2:] = None, None
         return replace(seen, shape=tuple(shape), guessed=True).with_measured_size(seen.size)
 
-    @property
-    def may_be_instances(self) -> bool:
-        """Whether it may have a mask for each box, and not one map of classes."""
-        if self.kind != "mask" or len(self.image_shape) == 2:
-            return False
-        return self.image_shape[:1] != (1,) or (self.field.guessed and not self.field.decoding)
-
     def with_any_count(self) -> "TransformField":
         """Return a field of objects whose rows differ in length, since some may be dropped."""
         field, axis = self.field, self.clip_axes
@@ -122,7 +121,7 @@ class TransformField:
 
 
 def describe_fields(
-    step: Step, options: TransformOptions, expects_pil: bool, drops_boxes: bool
+    step: Step, options: TransformOptions, expects_pil: bool, drops_boxes: bool, given: Batch | None
 ) -> list[TransformField]:
     """Return the fields of `step` that `options` name. The first image says which axes are frames.
 
@@ -137,16 +136,21 @@ def describe_fields(
     # Masks come as their images do.
     masks = [replace(x, is_listed=images[0].is_listed or _is_listed(step, x.name)) for x in masks]
     if drops_boxes or labels:
-        masks = [each.with_any_count() if each.may_be_instances else each for each in masks]
+        stacks = instance_masks(step, options, given) if len(boxes) == 1 else []
+        masks = [
+            replace(x, has_instances=True).with_any_count() if x.name in stacks else x
+            for x in masks
+        ]
         boxes, labels = ([each.with_any_count() for each in some] for some in (boxes, labels))
     return [*images, *masks, *boxes, *labels]
 
 
 def roles_of(fields: list[TransformField], options: TransformOptions) -> Roles:
     kinds = {k: tuple(n for n, x in enumerate(fields) if x.kind == k) for k in get_args(Kind)}
-    instances = tuple(n for n, each in enumerate(fields) if each.may_be_instances)
+    instances = tuple(n for n, each in enumerate(fields) if each.has_instances)
     implied = len(fields) - len(options.names)
-    return Roles(kinds["mask"], kinds["boxes"], kinds["labels"], instances, implied)
+    names = tuple(each.name for each in fields)
+    return Roles(names, kinds["mask"], kinds["boxes"], kinds["labels"], instances, implied)
 
 
 def _image(
@@ -169,9 +173,7 @@ def _image(
 def _is_listed(step: Step, name: str) -> bool:
     field = step.schema.field(name)
     is_asked = (not each.schema.fields[each.name].stacked for each in decodes_of(step, name))
-    return (
-        None in field.shape[-2:] and not field.stacked and (field.kind == "item" or any(is_asked))
-    )
+    return not field.stacked and (field.kind == "item" or any(is_asked))
 
 
 def _mask(name: str, field: Field, image: TransformField) -> TransformField:

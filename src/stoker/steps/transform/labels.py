@@ -17,10 +17,11 @@ Sample = tuple[Any, ...]  # a Python object for each field
 class Roles:
     """The positions in a sample of what follows its images.
 
-    `instances` are the masks that may have a plane for each box. The last labels may be `implied`
+    `instances` are the masks that have a plane for each box. The last labels may be `implied`
     by their source. The user has not named those, so their own code is not given them.
     """
 
+    names: tuple[str, ...] = ()
     masks: tuple[int, ...] = ()
     boxes: tuple[int, ...] = ()
     labels: tuple[int, ...] = ()
@@ -29,11 +30,21 @@ class Roles:
 
     def following_boxes(self, sample: Sample, kept: Ints, count: int) -> list[Any]:
         """Return a sample whose labels and masks are those of the boxes `kept`, out of `count`."""
+        self.check_counts(sample, count)
         items = list(sample)
-        stacks = [at for at in self.instances if items[at].ndim == 3 and len(items[at]) == count]
-        for at in (*self.labels, *stacks):
+        for at in (*self.labels, *self.instances):
             items[at] = entries_at(items[at], kept)
         return items
+
+    def check_counts(self, sample: Sample, count: int) -> None:
+        """It raises no `DataError`, with which `on_error` would quietly leave such rows out."""
+        for at in (*self.labels, *self.instances):
+            if len(sample[at]) != count:
+                raise ValueError(
+                    f"there are {count} boxes, but another number of labels or masks in "
+                    f"{self.names[at]!r}. A part of your own that drops boxes must drop their "
+                    "entries in all fields. It is given only those that labels= and masks= name."
+                )
 
 
 IMAGES_ALONE = Roles()
@@ -45,26 +56,27 @@ def entries_at(row: Any, kept: Ints) -> Any:
     return row[kept] if isinstance(row, np.ndarray) else [row[each] for each in kept.tolist()]
 
 
-def drops_boxes(transform: Any) -> bool:
-    """Whether it is `SanitizeBoundingBoxes`, or one of torchvision's containers that holds it."""
+def holds(transform: Any, name: str) -> bool:
+    """Whether it is torchvision's transform of this name, or one of its containers with that."""
     if not is_from_library(transform):
         return False
-    return _is_sanitizer(transform) or any(map(drops_boxes, getattr(transform, "transforms", ())))
+    inner = (holds(each, name) for each in getattr(transform, "transforms", ()))
+    return type(transform).__name__ == name or any(inner)
+
+
+def drops_boxes(transform: Any) -> bool:
+    return holds(transform, "SanitizeBoundingBoxes")
 
 
 def with_roles(transform: Any, roles: Roles) -> Any:
     """Return a transform whose `SanitizeBoundingBoxes` find labels by their positions."""
     if not drops_boxes(transform) or len(roles.boxes) != 1:
         return transform
-    if _is_sanitizer(transform):
+    if not hasattr(transform, "transforms"):
         return _Sanitizer(transform, roles)
     container = copy.copy(transform)
     vars(container)["transforms"] = [with_roles(each, roles) for each in transform.transforms]
     return container
-
-
-def _is_sanitizer(transform: Any) -> bool:
-    return type(transform).__name__ == "SanitizeBoundingBoxes"
 
 
 @dataclass(frozen=True)

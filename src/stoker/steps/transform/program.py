@@ -14,13 +14,12 @@ import numpy as np
 from stoker.arrays import ints
 from stoker.media.image.bounding_boxes import BoundingBoxes
 from stoker.media.image.operations.casts import can_be_kept
-from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Size
 from stoker.media.image.operations.registry import is_random, name_of
 from stoker.media.image.operations.resizes import Resize
 from stoker.media.image.pixels import Form, form_of
 from stoker.steps.transform.labels import IMAGES_ALONE, Roles, Sample, entries_at
-from stoker.steps.transform.python_calls import call_on_each, copied
+from stoker.steps.transform.python_calls import call_on_each, copied, passed_on
 from stoker.steps.transform.stages import Stage, transforms_in
 from stoker.steps.transform.stretches import (
     Forms,
@@ -70,11 +69,6 @@ class Program:
         """Whether its first stage resizes all images, and so their masks, to one size."""
         first = self.stages[0].operation if self.stages else None
         return isinstance(first, Resize) and first.size is not None
-
-    def fixes_size(self) -> bool:
-        """Whether its last stages are known to give all images one size."""
-        known = takewhile(bool, (stage.operation for stage in reversed(self.stages)))
-        return InTurn(tuple(filter(None, known))[::-1]).size_after(None) is not None
 
     def first_random(self) -> str | None:
         """Return the name of the first stage that is known to be random, or None."""
@@ -198,6 +192,8 @@ class Program:
         # Under PyTorch the next stage would be done with a result before this one could reuse it.
         if stop < len(self.stages) and not all(stage.is_pure for stage in stages):
             transforms += (copied,)
+        elif stop < len(self.stages) and (self.roles.masks or self.roles.boxes):
+            transforms += (passed_on,)
         return _columns_of(call_on_each(transforms, samples, rows, self.roles)), stop
 
     def _calls(self, number: int) -> list[tuple["Program", int]]:

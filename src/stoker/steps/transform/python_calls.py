@@ -1,5 +1,6 @@
 """Calls transforms as Python, a sample at a time, with one draw for a row's fields and frames."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -54,6 +55,11 @@ def copied(*items: Any) -> Any:
     return map_leaves(_copy_of, items[0] if len(items) == 1 else items)
 
 
+def passed_on(*items: Any) -> Any:
+    """A last transform, after which masks and boxes have their types for the stages that follow."""
+    return items
+
+
 def _copy_of(item: Any) -> Any:
     from PIL import Image
 
@@ -78,42 +84,39 @@ def _call_on_each_field(
 
 
 def _call_on_all_fields(transforms: tuple[Any, ...], sample: Sample, roles: Roles) -> Sample:
-    # Of several plain tensors, v2 would transform only the first, and so leaves labels alone.
-    sample = tuple(
-        _as_labels(x)
-        if at in roles.labels
-        else as_kind(x, "image")
-        if type(x) is torch.Tensor
-        else x
-        for at, x in enumerate(sample)
-    )
+    before = sample
     for transform in flattened(Composed(transforms)):  # those of v1 take only one field
+        before = sample = _marked(sample, before, roles)
         count = len(sample) - (0 if drops_boxes(transform) else roles.implied)
         made = _call_together(with_roles(transform, roles), sample[:count])
         if not isinstance(made, tuple | list) or len(made) != count:
             raise TypeError(f"a transform of {count} fields must return as many values")
-        sample = _marked((*made, *sample[count:]), sample, roles)
+        sample = (*made, *sample[count:])
+        if roles.labels or roles.instances:
+            roles.check_counts(sample, math.prod(np.shape(sample[roles.boxes[0]])) // 4)
     return sample
 
 
-def _as_labels(row: Any) -> Any:
-    return to_torch(row) if isinstance(row, np.ndarray) and row.dtype.kind in "biuf" else row
+def _marked(sample: Sample, before: Sample, roles: Roles) -> Sample:
+    """Give each field its type for v2. `boxes[keep]` is a plain tensor, which passes for an image.
 
-
-def _marked(made: Sample, before: Sample, roles: Roles) -> Sample:
-    """Wrap masks and boxes again. `boxes[keep]` is a plain tensor, and would pass for an image."""
+    Of several plain tensors v2 transforms only the first, and so leaves labels alone.
+    """
     from torchvision import tv_tensors
 
-    items = list(made)
-    for at in (*roles.masks, *roles.boxes):
-        if type(item := items[at]) not in (torch.Tensor, np.ndarray):
-            continue
-        if at in roles.masks:
+    items = list(sample)
+    for at, item in enumerate(sample):
+        if at in roles.labels:
+            is_numeric = isinstance(item, np.ndarray) and item.dtype.kind in "biuf"
+            items[at] = to_torch(item) if is_numeric else item
+        elif at in roles.masks and type(item) in (torch.Tensor, np.ndarray):
             items[at] = tv_tensors.Mask(item)
-        else:
-            size = tuple(sizes_of([items[0]])[0].tolist())
-            form = getattr(before[at], "format", "XYXY")
-            items[at] = tv_tensors.BoundingBoxes(item, format=form, canvas_size=size)
+        elif at in roles.boxes and type(item) in (torch.Tensor, np.ndarray):
+            size, form = sizes_of([items[0]])[0].tolist(), getattr(before[at], "format", "XYXY")
+            boxes = item if len(item) else item.reshape(0, 4)
+            items[at] = tv_tensors.BoundingBoxes(boxes, format=form, canvas_size=tuple(size))
+        elif type(item) is torch.Tensor and sample is before:
+            items[at] = as_kind(item, "image")
     return tuple(items)
 
 

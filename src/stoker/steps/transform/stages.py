@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 from stoker.errors import NoFastPath
 from stoker.media.image.operations import registry
+from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
 from stoker.steps.transform.ties import Behaviour, tied_among
 from stoker.steps.transform.views import Views, views_of
@@ -94,6 +95,12 @@ def transforms_in(stages: Iterable[Stage]) -> Iterator[Any]:
 def expects_pil(stages: Iterable[Stage]) -> bool:
     """Whether they show that they are written for PIL images, by making tensors of them."""
     return any(registry.name_of(each).endswith("ToTensor") for each in transforms_in(stages))
+
+
+def known_ending(transform: Any) -> Operation:
+    """Return the operations after the last part that has none, which say most about sizes."""
+    operations = (stage.operation for stage in reversed(_single_stages([transform], False)))
+    return InTurn(tuple(filter(None, takewhile(bool, operations)))[::-1])
 
 
 def _single_stages(transforms: Iterable[Any], takes_views: bool) -> list[Stage]:

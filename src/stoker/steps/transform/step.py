@@ -2,9 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from stoker.batch import generators
 from stoker.batch.box import LOOSE, SHAPE, Wanted
 from stoker.batch.field import Decoding, Field
 from stoker.batch.rows import field_of
-from stoker.batch.values import Batch, Values, as_array, take
+from stoker.batch.values import Batch, as_array, take
 from stoker.errors import DataError
 from stoker.media.image.operations.registry import flattened
 from stoker.media.item_cache import ItemCache
@@ -33,7 +34,7 @@ from stoker.steps.transform.boxes import unnamed_labels
 from stoker.steps.transform.encoded_images import holds_encoded_images
 from stoker.steps.transform.fields import TransformField, describe_fields, roles_of
 from stoker.steps.transform.inputs import Keeping, as_rows
-from stoker.steps.transform.labels import drops_boxes
+from stoker.steps.transform.labels import drops_boxes, holds
 from stoker.steps.transform.masks import with_stored_mask
 from stoker.steps.transform.options import TransformOptions
 from stoker.steps.transform.program import Program
@@ -65,14 +66,16 @@ class Transform(Step):
         self.inputs = (inner,)
         drops = bool(options.boxes) and _may_drop_boxes(options.transform)
         expects_pil = stages.expects_pil(split := _stages_of(options))
-        self._fields = describe_fields(inner, options, expects_pil, drops)
+        self._fields = describe_fields(inner, options, expects_pil, drops, self._given)
         self.program = self._program_of(split)
         names = [each.name for each in self._fields]
         unnamed = unnamed_labels(inner, options, names, self._given) if options.boxes else []
         self._unnamed = {name: inner.schema.fields[name] for name in unnamed}
         self._forms = _forms_of(self._fields)
         self._python = self.program.runs_python(self._forms)
-        if self._python and self._fields[0].kind == "tensor" and self._fields[0].clip_axes:
+        _check_windows(self._fields[0], options)
+        takes_clips = self._fields[0].kind == "tensor" and not is_albumentations(self.user_code)
+        if self._python and takes_clips and self._fields[0].clip_axes:
             # Python stages may want a clip as one tensor, as torchvision would be given it.
             self._fields = [replace(each, clip_axes=0) for each in self._fields]
             self._forms = None
@@ -146,7 +149,8 @@ class Transform(Step):
         return step
 
     def how_to_allow_shapes(self, name: str) -> str | None:
-        return self.inputs[0].how_to_allow_shapes(name)
+        is_asked = any(each.name == name and each.is_listed for each in self._fields)
+        return None if is_asked else self.inputs[0].how_to_allow_shapes(name)
 
     def _program_of(self, split: list[Stage]) -> Program:
         roles = roles_of(self._fields, self._options)
@@ -189,9 +193,18 @@ class Transform(Step):
         tried = self._tried_rows()
         if (first := next(tried, None)) is None:
             return {}
-        is_listed = self._fields[0].is_listed and not self.program.fixes_size()
-        varies = is_listed and not _have_one_size([first, *tried])
+        varies = self._fields[0].is_listed and self._sizes_vary(chain([first], tried))
         return {x.name: x.after_python(field_of(first.made[x.name]), varies) for x in self._fields}
+
+    def _sizes_vary(self, trials: Iterable["_Trial"]) -> bool:
+        """Go by its last, known parts if they tell, and else by the rows that were tried."""
+        ending, image = stages.known_ending(self.user_code), self._fields[0]
+        if ending.size_after(None) or not ending.size_after(image.typical_size):
+            return ending.size_after(None) is None
+        before, after = zip(*((each.before, each.after) for each in trials), strict=True)
+        # One size from images of one proportion may be that of a resize that keeps it.
+        shows_little = image.size is None and len({round(h / w, 1) for h, w in before}) == 1
+        return len(set(after)) > 1 or shows_little
 
     def _tried_rows(self) -> Iterator["_Trial"]:
         """Transform the first rows one by one, past bad ones. Raises if all are bad."""
@@ -203,12 +216,11 @@ class Transform(Step):
                 with generators.preserve_rng_state(others=generators_of(self)):
                     made = self._transformed(plan.read(inner, request), request)
                     is_listed = self._fields[0].is_listed
-                    before = (
-                        plan.read(inner, request.of({name: SHAPE}))[name] if is_listed else None
-                    )
+                    shapes = plan.read(inner, request.of({name: SHAPE} if is_listed else {}))
             except DataError as error:
                 errors.append(error)
                 continue
+            before = tuple(as_array(shapes[name])[0][-2:]) if is_listed else ()
             yield _Trial(made, before, np.shape(as_array(made[name])[0])[-2:])
         if errors and len(errors) == len(rows):
             raise errors[0]
@@ -220,8 +232,16 @@ class Transform(Step):
                 frames = math.prod(size or 1 for size in each.field.shape[:-3])
                 kept = kept_items(self._cache, self.inputs[0], each.name, frames, request)
                 keeping[each.name] = Keeping(head, kept)
-        how = self._as_rows, self._python, self._unnamed
-        work = BatchTransform(self, request, self.program, self._fields, keeping, *how)
+        work = BatchTransform(
+            self,
+            request,
+            self.program,
+            self._fields,
+            keeping,
+            self._as_rows,
+            self._python,
+            self._unnamed,
+        )
         return work.run(batch)
 
     def _as_rows(self, result: Result) -> Array:
@@ -245,17 +265,20 @@ def _forms_of(fields: list[TransformField]) -> Forms | None:
 
 
 class _Trial(NamedTuple):
-    """What was `made` of one row. Its first image had the shape `before`, and has the `size`."""
+    """What was `made` of one row, and the size of its first image `before` and `after`."""
 
     made: Batch
-    before: Values | None
-    size: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
 
 
-def _have_one_size(trials: list[_Trial]) -> bool:
-    """Whether Python has made one size of images of several proportions, and so will of all."""
-    sizes = [as_array(each.before)[0][-2:] for each in trials if each.before is not None]
-    return len({each.size for each in trials}) == 1 < len({round(h / w, 1) for h, w in sizes})
+def _check_windows(image: TransformField, options: TransformOptions) -> None:
+    parts = flattened(options.transform) if image.clip_axes and options.boxes else ()
+    if any(holds(each, "RandomIoUCrop") for each in parts):
+        raise ValueError(
+            "RandomIoUCrop goes by each frame's own boxes, and so would crop the frames of a "
+            "window differently. Use RandomResizedCrop or RandomCrop."
+        )
 
 
 def _first_rows(batch: Batch) -> Batch:

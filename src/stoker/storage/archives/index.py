@@ -54,6 +54,12 @@ class ArchiveIndex:
         kernels.io.archives.find(*names, start, paths.text, ints(paths.starts), numbers)
         return numbers
 
+    def rows(self, numbers: Ints) -> Ints:
+        """Return rows of the table, with one that cannot be read for each -1."""
+        rows = np.full((len(numbers), self.table.shape[1]), BROKEN_LINK)
+        rows[numbers >= 0] = self.table[numbers[numbers >= 0]]
+        return rows
+
     def has_folder(self, folder: str) -> bool:
         return not _plain(folder) or bool(_numbers_under(self.names, _plain(folder)))
 
@@ -125,14 +131,18 @@ def _scan(file: ArchiveFile) -> FileIndex:
 def _without_links(found: dict[str, Member | Link], path: str) -> dict[str, Member]:
     """Put the file or the files that each link stands for in its place."""
     members = {name: each for name, each in found.items() if isinstance(each, Member)}
-    links = {name: each.target for name, each in found.items() if isinstance(each, Link)}
+    # A target outside of the archive keeps its "..", and so is no member's name.
+    links = {n: posixpath.normpath(x.target) for n, x in found.items() if isinstance(x, Link)}
     for _ in range(_MOST_HOPS):
-        names = sorted(members, key=os.fsencode) if links else []
+        for name in [name for name, target in links.items() if target in members]:
+            members[name] = members[links.pop(name)]
+    for hop in range(_MOST_HOPS if links else 0):
+        names, waiting = sorted(members, key=os.fsencode), sorted(links, key=os.fsencode)
         for name, target in list(links.items()):
-            # What lies outside of the archive must not be taken for a member of the same name.
-            target = posixpath.normpath(target)
-            inside = [names[number] for number in _numbers_under(names, target)]
-            for old in [target] if target in members else inside:
+            # Links inside the folder go first, unless they have had their turns.
+            if hop < _MOST_HOPS - 1 and _numbers_under(waiting, target):
+                continue
+            for old in map(names.__getitem__, _numbers_under(names, target)):
                 members[name + old[len(target) :]] = members[old]
                 links.pop(name, None)
             if len(members) > _MOST_COPIES * len(found):

@@ -25,12 +25,18 @@ class TarMember(NamedTuple):
     offset: int
     size: int
     target: str | None
+    is_symbolic: bool
 
 
 def entries(stream: IO[bytes], path: str, size: int) -> Iterator[tuple[str, Member | Link]]:
     """Yield all members with their names."""
-    for name, offset, length, target in members(stream, path, size):
-        yield name, Member(offset, length, length) if target is None else Link(target)
+    earlier: dict[str, Member] = {}
+    for name, offset, length, target, is_symbolic in members(stream, path, size):
+        if target is None:
+            earlier[name] = Member(offset, length, length)
+            yield name, earlier[name]
+        else:  # a hard link keeps the bytes that its target has now, whatever is appended later
+            yield name, Link(target) if is_symbolic else earlier.get(target, Link(target))
 
 
 def members(
@@ -130,7 +136,7 @@ def _member(
         folder = posixpath.dirname(path) if kind == _SYMBOLIC_LINK else ""
         link = extra.get("linkpath") or _text(header[157:257])
         target = posixpath.normpath(posixpath.join(folder, link))
-    return TarMember(path, at, size, target)
+    return TarMember(path, at, size, target, kind == _SYMBOLIC_LINK)
 
 
 def _number(field: bytes) -> int:

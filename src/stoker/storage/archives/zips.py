@@ -78,7 +78,7 @@ def starts_after(offsets: Ints, headers: Array) -> Ints:
 
 def _name_of(info: zipfile.ZipInfo) -> str:
     """The format says code page 437 unless it is flagged, but macOS and Linux write UTF-8."""
-    if info.flag_bits & _IS_UTF8 or info.orig_filename.isascii():
+    if info.flag_bits & _IS_UTF8 or (info.orig_filename.isascii() and not info.extra):
         return info.filename
     raw, extra = info.orig_filename.encode("cp437"), info.extra
     while len(extra) >= 4:
