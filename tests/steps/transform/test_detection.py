@@ -213,3 +213,16 @@ def test_a_window_is_not_cropped_frame_by_frame():
     windows = painted(4).window({("image", "boxes"): [0, 1]})
     with pytest.raises(ValueError, match="frames of a window"):
         windows.transform("image", v2.RandomIoUCrop(), boxes="boxes")
+
+
+def test_a_function_that_sorts_boxes_must_sort_all_their_fields(tmp_path):
+    def backwards(image, *fields):
+        return image, *(each.flip(0) for each in fields)
+
+    coco = stoker.open(
+        write_coco(tmp_path), format="coco", root=tmp_path / "images", ragged="image"
+    )
+    with pytest.raises(ValueError, match="reordered the boxes, but not 'iscrowd'"):
+        coco.transform("image", backwards, boxes="boxes", labels="labels")[:]
+    table = coco.transform("image", backwards, boxes="boxes", labels=["labels", "iscrowd", "area"])
+    same(table[1]["area"], coco[1]["area"][::-1])

@@ -131,7 +131,10 @@ def describe_fields(
     images = [_image(step, name, options, expects_pil, clip_axes) for name in options.images]
     masks = [_mask(name, step.schema.field(name), images[0]) for name in options.masks]
     boxes = [TransformField(n, step.schema.field(n), "boxes", clip_axes) for n in options.boxes]
-    names = [*options.labels, *(implied_labels(step.schema, options) if drops_boxes else ())]
+    names = [
+        *options.labels,
+        *(implied_labels(step.schema, options) if drops_boxes or options.labels else ()),
+    ]
     labels = [TransformField(n, step.schema.field(n), "labels", clip_axes) for n in names]
     # Masks come as their images do.
     masks = [replace(x, is_listed=images[0].is_listed or _is_listed(step, x.name)) for x in masks]

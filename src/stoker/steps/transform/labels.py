@@ -46,6 +46,19 @@ class Roles:
                     "entries in all fields. It is given only those that labels= and masks= name."
                 )
 
+    def check_order(self, given: Sample, made: Sample) -> None:
+        """Raise if a part has sorted the boxes and their labels, without the implied ones."""
+        before, after = (
+            np.reshape(np.asarray(x[self.boxes[0]]), (-1, 4)).tolist() for x in (given, made)
+        )
+        named = (at for at in self.labels if at < len(made))
+        is_moved = any(not np.array_equal(given[at], made[at]) for at in named)
+        if is_moved and before != after and sorted(before) == sorted(after):
+            raise ValueError(
+                f"a part of your own has reordered the boxes, but not {self.names[len(made)]!r}. "
+                "Name in labels= all fields that have an entry for each box, and reorder those too."
+            )
+
 
 IMAGES_ALONE = Roles()
 

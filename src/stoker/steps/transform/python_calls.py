@@ -12,7 +12,7 @@ import torch
 from stoker.batch import generators
 from stoker.batch.nested import map_leaves
 from stoker.batch.tensors import to_torch
-from stoker.media.image.operations.registry import Composed, flattened, name_of
+from stoker.media.image.operations.registry import Composed, flattened, is_from_library, name_of
 from stoker.media.image.pixels import as_kind
 from stoker.steps.transform.inputs import sizes_of
 from stoker.steps.transform.labels import Roles, Sample, drops_boxes, with_roles
@@ -91,6 +91,8 @@ def _call_on_all_fields(transforms: tuple[Any, ...], sample: Sample, roles: Role
         made = _call_together(with_roles(transform, roles), sample[:count])
         if not isinstance(made, tuple | list) or len(made) != count:
             raise TypeError(f"a transform of {count} fields must return as many values")
+        if count < len(sample) and not is_from_library(transform):
+            roles.check_order(sample, made)
         sample = (*made, *sample[count:])
         if roles.labels or roles.instances:
             roles.check_counts(sample, math.prod(np.shape(sample[roles.boxes[0]])) // 4)
