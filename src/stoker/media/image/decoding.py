@@ -213,13 +213,16 @@ class LazyImages:
         self._views[missing] = np.concatenate([views for views, _ in loaded])
         self._missing, self._results = missing[:0], loaded
 
-    def copies(self) -> list[Array]:
-        """Return each image in memory of its own, with the channels last there as decoded."""
+    def read_only_views(self) -> list[Array]:
+        """Return the decoded images. They keep nothing alive, and so must not outlive this."""
         self.decode_all()
-        return [
-            np.ndarray(shape, BYTES, memory_at(start, math.prod(shape)), 0, steps).copy("K")
-            for start, shape, steps in ((v[0], v[1:4], v[4:]) for v in self._views.tolist())
-        ]
+        images = []
+        for start, *shape, channel_step, row_step, column_step in self._views.tolist():
+            memory = memory_at(start, math.prod(shape)).data.toreadonly()
+            images.append(
+                np.ndarray(shape, BYTES, memory, 0, (channel_step, row_step, column_step))
+            )
+        return images
 
     def _run_head(self, head: Operation) -> None:
         """Decode the missing images and take them through `head`, so that none is missing."""

@@ -212,7 +212,7 @@ def _is_deterministic(transform: Any) -> bool:
 def _arrays_of(given: Input) -> Sequence[Array]:
     source = given.source
     if isinstance(source, LazyImages):
-        return source.copies()
+        return source.read_only_views()  # each is copied when its turn comes
     assert isinstance(source, BoundingBoxes | Pixels)
     return list(source.arrays())
 
@@ -226,7 +226,7 @@ def _target_of(planes: Array, is_mask: bool) -> str:
 def _as_given(planes: Array, target: str) -> Array:
     if target != "masks" and planes.ndim == 3:
         planes = planes[0] if len(planes) == 1 else np.moveaxis(planes, 0, -1)
-    # OpenCV takes no booleans.
+    # OpenCV takes no booleans, and a transform may write to its image.
     return np.require(planes.view(np.uint8) if planes.dtype == bool else planes, None, ["C", "W"])
 
 

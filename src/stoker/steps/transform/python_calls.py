@@ -92,7 +92,7 @@ def _call_on_all_fields(transforms: tuple[Any, ...], sample: Sample, roles: Role
         if not isinstance(made, tuple | list) or len(made) != count:
             raise TypeError(f"a transform of {count} fields must return as many values")
         if count < len(sample) and not is_from_library(transform):
-            roles.check_order(sample, made)
+            roles.check_order(sample, tuple(made))
         sample = (*made, *sample[count:])
         if roles.labels or roles.instances:
             roles.check_counts(sample, math.prod(np.shape(sample[roles.boxes[0]])) // 4)
