@@ -1,6 +1,8 @@
 """Data as it is downloaded: images in archives, COCO's annotations, and an LMDB."""
 
 import io
+import tempfile
+import zipfile
 
 import numpy as np
 import torch
@@ -29,9 +31,19 @@ RECIPE = v2.Compose(
 )
 
 
+def load_kernels(table):
+    list(stoker.DataLoader(table.subset(slice(64)), 8, True))
+
+
 def images(folder, name):
     """`name` is the archive, or the folder that it was made from."""
     transform, size = (SMALL_CROP, 256) if "thumbnails" in folder.name else (CROP, 64)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        with zipfile.ZipFile(few := f"{scratch}/few.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.write(first := next(folder.glob("folder/train/*/*")), "a.jpg")
+        for source in (few, first):
+            load_kernels(stoker.open(source).transform("image", transform))
 
     def opened():
         return stoker.open(folder / name / "train").select([..., "_file"])
@@ -56,14 +68,14 @@ def check_detection(batch):
 
 
 def coco(folder):
-    def loader():
+    def table():
         source = folder / "instances.json"
-        table = stoker.open(source, format="coco", root=folder / "images", ragged=["image"])
-        return stoker.DataLoader(
-            table.transform("image", RECIPE, boxes="boxes", labels="labels"), 8, True
-        )
+        rows = stoker.open(source, format="coco", root=folder / "images", ragged=["image"])
+        return rows.transform("image", RECIPE, boxes="boxes", labels="labels")
 
-    return epochs(loader, check_detection, later=1, rows=lambda batch: len(batch["image"]))
+    load_kernels(table())
+    counting = {"later": 1, "rows": lambda batch: len(batch["image"])}
+    return epochs(lambda: stoker.DataLoader(table(), 8, True), check_detection, **counting)
 
 
 def coco_pytorch(folder, workers):
@@ -100,7 +112,7 @@ def albumentations(folder, workers):
     def check(batch):
         assert batch["image"].shape[1:] == (3, 224, 224) and 0.05 < batch["image"].std() < 3
 
-    transform = compose()
+    load_kernels(stoker.open(folder).transform("image", transform := compose()))
     return epochs(
         lambda: stoker.DataLoader(
             stoker.open(folder).transform("image", transform), 64, True, num_workers=workers
@@ -141,6 +153,7 @@ def database(folder):
         assert batch["0"].shape[1:] == (3, 32, 32) and batch["1"].unique().tolist() == [*range(10)]
 
     dataset = Records(folder)
+    load_kernels(stoker.open(dataset).subset(slice(64)).cache().transform("0", SMALL_CROP))
     return epochs(
         lambda: stoker.DataLoader(
             stoker.open(dataset).cache().transform("0", SMALL_CROP), 256, True

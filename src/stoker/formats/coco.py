@@ -17,6 +17,7 @@ from stoker.batch.values import Batch, FilePaths, Ragged, Text, Values, take
 from stoker.errors import DataError, listing, shown
 from stoker.formats.options import Options
 from stoker.formats.text.decoding import UTF, DecodedText
+from stoker.runtime.garbage import without_collections
 from stoker.runtime.notices import notice
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
@@ -89,6 +90,7 @@ class Coco(Source):
             raise DataError(f"{message} Pass their folder as root=.", self._file.path)
 
 
+@without_collections()
 def _parse(file: File, encoding: str | None) -> FileIndex:
     text = b"".join(DecodedText(file, encoding, True, UTF))
     try:

@@ -14,6 +14,7 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Array, Ints, ints
+from stoker.runtime.garbage import without_collections
 from stoker.runtime.once import Once
 from stoker.storage import file_indexes
 from stoker.storage.archives import tars, zips
@@ -112,6 +113,7 @@ def _load(file: ArchiveFile) -> ArchiveIndex:
     return ArchiveIndex(file_indexes.saved(file, "The directory", partial(_scan, file)).arrays)
 
 
+@without_collections()
 def _scan(file: ArchiveFile) -> FileIndex:
     entries = zips.entries if file.path.lower().endswith(".zip") else tars.entries
     with file.open() as stream:
