@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import ChainDataset, Dataset, Subset, TensorDataset
-from torchvision.datasets import ImageFolder
+from torchvision.datasets import CocoDetection, ImageFolder, wrap_dataset_for_transforms_v2
 from torchvision.transforms import v2
 
 import stoker
-from tests.archives import write_classes
+from tests.archives import write_classes, write_coco
 from tests.support import check_loading, same
 from tests.vision_files import encoded, paletted, textured
 
@@ -221,3 +221,15 @@ def test_a_dataset_may_fill_one_buffer_again_and_again():
     buffer = np.zeros(2)
     table = stoker.open(Calling(lambda i: buffer.fill(i) or buffer))
     assert table.cache()["data"][:, 0].tolist() == [*range(9)]
+
+
+def test_the_targets_of_a_detection_dataset_go_through_a_transform(tmp_path):
+    annotations = write_coco(tmp_path)
+    dataset = wrap_dataset_for_transforms_v2(CocoDetection(tmp_path / "images", annotations))
+    fields = {"image": "0", "boxes": "1/boxes", "labels": "1/labels"}
+    table = stoker.open(dataset := Subset(dataset, [1, 2, 3]), fields, ragged="image").cache("v1")
+    steps = v2.Compose([v2.CenterCrop(20), v2.SanitizeBoundingBoxes(), v2.ToImage()])
+    [batch] = stoker.DataLoader(table.transform("image", steps, boxes="boxes", labels="labels"), 3)
+    for row in range(3):
+        _, target = steps(*dataset[row])
+        same([batch["boxes"][row], batch["labels"][row]], [target["boxes"].data, target["labels"]])

@@ -15,6 +15,7 @@ from stoker.arrays import ints, spread
 from stoker.batch import generators
 from stoker.batch.box import LOOSE
 from stoker.batch.field import Decoding, Field
+from stoker.batch.tensors import from_tensor
 from stoker.batch.values import Batch, as_array
 from stoker.errors import DataError
 from stoker.query import plan
@@ -71,8 +72,8 @@ class _Sample:
     def _value(self, name: str, value: Any, index: int) -> Any:
         if isinstance(value, memoryview | bytearray):  # LMDB's buffers end with their transaction
             return bytes(value)
-        if isinstance(value, np.ndarray | torch.Tensor | dict | list):  # it may be filled again
-            return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+        if isinstance(value, np.ndarray | torch.Tensor | dict | list):
+            return _copy_of(value)
         if not (pillow := sys.modules.get("PIL.Image")) or not isinstance(value, pillow.Image):
             return value
         if (mode := self.modes.setdefault(name, value.mode)) not in _CHANNELS:
@@ -81,6 +82,15 @@ class _Sample:
             message = f"this image has the mode {value.mode}, but the first has {mode}."
             raise DataError(f"{message} Have the Dataset .convert them.", field=name, row=index)
         return np.atleast_3d(value).transpose(2, 0, 1)
+
+
+def _copy_of(value: Any) -> Any:
+    """Copy what the Dataset may fill again. Tensors become arrays, as a table's values are."""
+    if isinstance(value, dict):
+        return {key: _copy_of(each) for key, each in value.items()}
+    if isinstance(value, torch.Tensor):
+        return from_tensor(value).copy()
+    return copy.copy(value) if isinstance(value, np.ndarray | list) else value
 
 
 def _is_flat(values: list[Any]) -> bool:

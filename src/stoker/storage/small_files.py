@@ -12,11 +12,11 @@ from stoker.arrays import Array, Ints, address, ints, slices
 from stoker.errors import DataError
 from stoker.runtime import libraries, machine
 from stoker.storage import ranges
-from stoker.storage.archives.member_set import MemberSet
-from stoker.storage.archives.members import SIZE, STORED_SIZE, Member, are_readable
+from stoker.storage.archives.members import SIZE, STORED_SIZE
 from stoker.storage.change_time import version_of
 from stoker.storage.file_sets import Files
-from stoker.storage.files import Archive, File, RemoteFile, locate_member
+from stoker.storage.files import File, RemoteFile
+from stoker.storage.member_paths import find_members
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import ARCHIVE_END, Paths
 from stoker.storage.remote import browsing, catalog
@@ -25,7 +25,6 @@ from stoker.storage.remote.object_set import ObjectSet
 from stoker.storage.remote.store import MissingObject
 from stoker.storage.remote.urls import is_url
 
-_NO_MEMBERS = np.empty((0, len(Member._fields)), np.int64)
 _CPU_CACHE = 1 << 20  # bytes that stay in it
 
 _cold_detectors: dict[str, ColdDetector] = {}  # by the type of file system
@@ -40,7 +39,7 @@ def download(paths: Paths, files: Ints) -> None:
     """Have the mirrors fetch the small objects among some files, all at once."""
     if not paths.has_urls:
         return
-    members, others = _find_members(paths := paths.take(files))
+    members, others = find_members(paths := paths.take(files))
     few = np.flatnonzero(members.are_readable & (members.table[:, STORED_SIZE] <= EXTENT))
     if len(few) and members.are_objects:
         with suppress(DataError):
@@ -61,52 +60,11 @@ def _object_or_none(path: str) -> RemoteFile | None:
     return None
 
 
-class _Members:
-    """The members at `positions` among some paths. `homes` numbers the archive of each."""
-
-    def __init__(self, paths: Paths, found: list[tuple[Archive, Ints, Ints]]) -> None:
-        self._paths, self._found = paths, found
-        self.archives = [archive.file for archive, _, _ in found]
-        self.positions = np.concatenate([ints([]), *(positions for _, positions, _ in found)])
-        self.homes = np.repeat(np.arange(len(found)), [len(each) for _, _, each in found])
-        self.table = np.concatenate([_NO_MEMBERS, *(x.index.rows(each) for x, _, each in found)])
-        self.are_readable = are_readable(self.table)
-        self.are_objects = all(isinstance(each, RemoteFile) for each in self.archives)
-
-    def as_set(self, cold: ColdDetector | None = None) -> MemberSet:
-        path_of = self._paths.take(self.positions).__getitem__
-        return MemberSet(self.table, Files(self.archives, cold), self.homes, path_of)
-
-    def objects(self) -> ObjectSet:
-        return ObjectSet([each.stored for each in self.archives if isinstance(each, RemoteFile)])
-
-
-def _find_members(paths: Paths) -> tuple[_Members, Ints]:
-    """Return the members among some paths, and the positions of all the other paths."""
-    if not paths.may_have_members:
-        return _Members(paths, []), np.arange(len(paths))
-    found, is_left, others = [], np.ones(len(paths), bool), []
-    slashed = paths if os.sep == "/" else Paths(path.replace(os.sep, "/") for path in paths)
-    while is_left.any():
-        first = int(is_left.argmax())
-        is_left[first] = False
-        if (located := locate_member(paths[first])) is None:
-            others.append(first)
-            continue
-        archive, name = located
-        numbers = archive.index.find_after(archive.file.path.replace(os.sep, "/") + "/", slashed)
-        positions = np.flatnonzero(is_left & (numbers >= 0))
-        is_left[positions] = False
-        own = numbers[[first]] if numbers[first] >= 0 else archive.index.find([name])
-        found.append((archive, np.append(first, positions), np.append(own, numbers[positions])))
-    return _Members(paths, found), ints(others)
-
-
 def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints) -> None:
     """Copy one range of each file to its target."""
     fresh = ColdDetector(paths[0], cold=False)
     cold = _cold_detectors.setdefault(machine.file_system(paths[0]), fresh)
-    members, others = _find_members(paths)
+    members, others = find_members(paths)
     if len(positions := members.positions):
         for bad in positions[~members.are_readable].tolist():
             File(paths[bad])  # which raises, and says why
@@ -137,7 +95,7 @@ def versions(paths: Paths) -> Ints:
     """Return each file's size, two words for its version, and its inode. A missing file has -1s."""
     if not paths.may_have_members:
         return _versions(paths)
-    members, others = _find_members(paths)
+    members, others = find_members(paths)
     found, good = np.full((len(paths), 4), -1), members.are_readable
     found[others] = _versions(paths.take(others))
     of_archives = versions(Paths(each.path for each in members.archives))

@@ -64,6 +64,8 @@ def open(
     """
     chosen = chosen_fields(fields)
     rows = rows if rows is None or isinstance(rows, str) else operator.index(rows)
+    if isinstance(ragged, bool):  # as `decode` takes it
+        raise TypeError("here ragged= names fields, as in ragged=['image']")
     names = [ragged] if isinstance(ragged, str) else ragged
     stored = {new: _stored(old) for new, old in (chosen or {}).items()}
     stored_ragged = tuple(stored.get(name, name) for name in names)

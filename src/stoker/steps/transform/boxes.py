@@ -1,5 +1,6 @@
 """Checks the boxes and labels that go into a transform, and those that come out."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -104,7 +105,7 @@ def check_box_counts(name: str, before: Values, after: Array, unnamed: dict[str,
 
 
 def _count(boxes: Any) -> int:
-    return int(np.size(boxes)) // 4
+    return math.prod(np.shape(boxes)) // 4
 
 
 def _entries_in(row: Any) -> int | None:
