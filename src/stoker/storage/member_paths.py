@@ -20,7 +20,7 @@ class Members:
     """The members at `positions` among some paths. `homes` numbers the archive of each."""
 
     def __init__(self, paths: Paths, found: list[tuple[Archive, Ints, Ints]]) -> None:
-        self._paths, self._found = paths, found
+        self._paths = paths
         self.archives = [archive.file for archive, _, _ in found]
         self.positions = np.concatenate([ints([]), *(positions for _, positions, _ in found)])
         self.homes = np.repeat(np.arange(len(found)), [len(each) for _, _, each in found])
@@ -29,8 +29,10 @@ class Members:
         self.are_objects = all(isinstance(each, RemoteFile) for each in self.archives)
 
     def as_set(self, cold: ColdDetector | None = None) -> MemberSet:
-        path_of = self._paths.take(self.positions).__getitem__
-        return MemberSet(self.table, Files(self.archives, cold), self.homes, path_of)
+        return MemberSet(self.table, Files(self.archives, cold), self.homes, self._path_of)
+
+    def _path_of(self, number: int) -> str:
+        return self._paths[int(self.positions[number])]
 
     def objects(self) -> ObjectSet:
         return ObjectSet([each.stored for each in self.archives if isinstance(each, RemoteFile)])

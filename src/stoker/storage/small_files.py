@@ -64,6 +64,9 @@ def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints) -> None:
     """Copy one range of each file to its target."""
     fresh = ColdDetector(paths[0], cold=False)
     cold = _cold_detectors.setdefault(machine.file_system(paths[0]), fresh)
+    if not paths.may_have_members:
+        _read_each(paths, starts, sizes, targets, cold)
+        return
     members, others = find_members(paths)
     if len(positions := members.positions):
         for bad in positions[~members.are_readable].tolist():
@@ -71,8 +74,7 @@ def read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints) -> None:
         wanted = (each[positions] for each in (starts, sizes, targets))
         members.as_set(cold).read(np.arange(len(positions)), *wanted)
     if len(others):
-        rest = paths.take(others) if len(positions) else paths
-        _read_each(rest, starts[others], sizes[others], targets[others], cold)
+        _read_each(paths.take(others), starts[others], sizes[others], targets[others], cold)
 
 
 def _read_each(paths: Paths, starts: Ints, sizes: Ints, targets: Ints, cold: ColdDetector) -> None:
