@@ -10,9 +10,10 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
 
 from stoker.codecs import bzip2
-from stoker.errors import DataError, NoFastPath
+from stoker.errors import NoFastPath
 from stoker.runtime.threads import check_stopped
 from stoker.storage import limits
+from stoker.storage.archives.members import damaged
 from stoker.storage.files import File
 
 PIECE = 1 << 20
@@ -37,7 +38,7 @@ def codec_of(source: File) -> str | None:
     head, path = source.head(10), source.path
     codec = codec_in(head)
     if codec is None and len(head) < 10 and path.endswith((".gz", ".bz2", ".xz", ".zst", ".tgz")):
-        raise _damaged(path, "it is too short to be an archive")
+        raise damaged(path, "it is too short to be an archive")
     return codec
 
 
@@ -117,9 +118,9 @@ def in_order(file: IO[bytes], codec: str, path: str, piece_size: int = PIECE) ->
             try:
                 piece, data = decoder.decompress(data, piece_size), b""
             except Exception as error:  # each library has its own
-                raise _damaged(path, f"{codec}: {error}") from error
+                raise damaged(path, f"{codec}: {error}") from error
             if out_of_input and not piece and not decoder.eof:
-                raise _damaged(path, f"it ends in the middle of a {codec} stream")
+                raise damaged(path, f"it ends in the middle of a {codec} stream")
             yield piece
         data = decoder.unused_data
 
@@ -139,8 +140,3 @@ def _new_decoder(codec: str) -> Any:
     if codec == "bz2":
         return bz2.BZ2Decompressor()
     return lzma.LZMADecompressor(memlimit=1 << _MAX_WINDOW_LOG)
-
-
-def _damaged(path: str, reason: str) -> DataError:
-    message = f"the archive is truncated or damaged ({reason}). Copy or write it again."
-    return DataError(message, path)

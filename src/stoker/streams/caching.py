@@ -126,7 +126,8 @@ class _Copy(Source):
                     case _:
                         recipe.append(repr(stage))
                 recipe.append(type(stage).__name__)
-        return fingerprint_or_none(steps, self._disk, recipe)
+        label = self._disk if isinstance(self._disk, str) else None
+        return fingerprint_or_none(steps, label, recipe)
 
     def _fields_with(self, widened: dict[str, Any]) -> dict[str, Field]:
         """The fields as they are written. Each row's shape is, since any may differ."""

@@ -103,7 +103,7 @@ class BoundingBoxes(Surface):
         forward = np.linalg.inv(
             np.column_stack([matrices, np.ones(len(matrices))]).reshape(-1, 3, 3)
         )
-        moved = _bounds(self.corners(), np.repeat(forward, self._counts[self._chosen], axis=0))
+        moved = _bounds(self.corners(), np.repeat(forward, self.counts, axis=0))
         if how.expand:  # torchvision puts the image's own corner at 0, where its pixels are centred
             whole = np.stack([0 * self.sizes, self.sizes[:, ::-1]], axis=1)
             moved -= self._for_corners(_bounds(whole, forward)[:, 0, ::-1])
@@ -111,7 +111,7 @@ class BoundingBoxes(Surface):
         self._set(moved.round(9), sizes, clip=True)
 
     def _indices(self) -> Ints:
-        return ranges(self._offsets[:-1][self._chosen], self._counts[self._chosen])
+        return ranges(self._offsets[:-1][self._chosen], self.counts)
 
     def corners(self) -> Array:
         """Return [boxes, 2, 2]: the x and y of both corners of the chosen images' boxes."""
@@ -119,7 +119,7 @@ class BoundingBoxes(Surface):
 
     def _for_corners(self, pairs: Array) -> Array:
         """Repeat each chosen image's (y, x) as an (x, y) for each of its boxes."""
-        counts = self._counts[self._chosen]
+        counts = self.counts
         return np.repeat(np.broadcast_to(pairs, (len(counts), 2)), counts, axis=0)[:, None, ::-1]
 
     def _set(self, corners: Array, sizes: Ints, clip: bool) -> None:

@@ -15,10 +15,10 @@ from stoker.storage.files import File
 from stoker.usercode.digest import Digest, UnknownValue
 
 
-def fingerprint_or_none(steps: list[Step], disk: bool | str, recipe: object = None) -> str | None:
-    """Return the key for `cache(disk)`, or warn and return None if there is none."""
+def fingerprint_or_none(steps: list[Step], label: str | None, recipe: object = None) -> str | None:
+    """Return the key of a cache on disk, or warn and return None if there is none."""
     try:
-        return fingerprint(steps, disk if isinstance(disk, str) else None, recipe)
+        return _fingerprint(steps, label, recipe)
     except UnknownValue as unknown:
         log.warning(
             "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
@@ -29,7 +29,7 @@ def fingerprint_or_none(steps: list[Step], disk: bool | str, recipe: object = No
         return None
 
 
-def fingerprint(steps: list[Step], label: str | None, recipe: object = None) -> str:
+def _fingerprint(steps: list[Step], label: str | None, recipe: object) -> str:
     """Hash the data, code and parameters of steps and of all before them, and any other `recipe`.
 
     Raises `UnknownValue` for what cannot be hashed, unless the user vouches for it with a `label`.

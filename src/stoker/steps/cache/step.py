@@ -104,7 +104,7 @@ class Cache(Step):
         return self._label
 
     def _find_key(self) -> str | None:
-        return fingerprint_or_none([self.inputs[0]], self._label or True)
+        return fingerprint_or_none([self.inputs[0]], self._label)
 
     def _open_or_build(self, read_all: ReadAll) -> _CachedRows:
         """Open the entry for the present key, or build a new one."""

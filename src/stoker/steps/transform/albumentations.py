@@ -40,7 +40,7 @@ _lock = PerProcess(threading.RLock)
 
 def is_albumentations(transform: Any) -> bool:
     """A subclass whose `__call__` takes the image by position is a function like any other."""
-    if not any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__):
+    if not any(map(_is_shipped, type(transform).__mro__)):
         return False
     parameters = inspect.signature(transform.__call__).parameters.values()
     return any(each.kind is each.VAR_KEYWORD for each in parameters)
@@ -102,9 +102,7 @@ class Albumentations(Program):
     def _draws_globally(self) -> bool:
         """Whether it may, as the user's own parts and older releases do."""
         kinds = list(map(type, _parts_of(self._transform)))
-        is_own = any(
-            not x.__module__.startswith("albumentations.") or x.__name__ == "Lambda" for x in kinds
-        )
+        is_own = any(not _is_shipped(kind) or kind.__name__ == "Lambda" for kind in kinds)
         return is_own or not hasattr(self._transform, "set_random_state")
 
     @contextmanager
@@ -200,9 +198,13 @@ def _parts_of(transform: Any) -> Iterator[Any]:
         yield from _parts_of(inner)
 
 
+def _is_shipped(kind: type) -> bool:
+    return kind.__module__.startswith("albumentations.")
+
+
 def _is_deterministic(transform: Any) -> bool:
     kind = type(transform)
-    is_known = kind.__module__.startswith("albumentations.") and kind.__name__ in _DETERMINISTIC
+    is_known = _is_shipped(kind) and kind.__name__ in _DETERMINISTIC
     positions = (str(getattr(transform, name, "")) for name in ("position", "pad_position"))
     is_placed = not any("random" in each.lower() for each in positions)
     has_functions = not all(map(is_albumentations, getattr(transform, "transforms", ())))

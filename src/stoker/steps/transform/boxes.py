@@ -33,8 +33,8 @@ def labels_of(values: Values, boxes: Values) -> list[Any]:
     """Return a field's entries for each row, or raise `BadItem` unless it has one for each box."""
     rows = list(as_array(values))
     for position, (row, own) in enumerate(zip(rows, as_array(boxes), strict=True)):
-        if _entries_in(row) != _count(own):
-            message = f"expected an entry for each of its {_count(own)} boxes, found {row!r:.80}."
+        if _entries_in(row) != (count := box_count(own)):
+            message = f"expected an entry for each of its {count} boxes, found {row!r:.80}."
             raise BadItem(
                 f"{message} Correct the row, or leave this field out, also with .select.", position
             )
@@ -61,7 +61,7 @@ def unnamed_labels(
     others = [n for n in step.schema.visible if n not in transformed and _may_vary(fields[n])]
     rows = _first_rows(step, [*others, *options.boxes], given) if options.labels and others else []
     return [
-        n for n in others if all(_entries_in(x[n]) == _count(x[options.boxes[0]]) for x in rows)
+        n for n in others if all(_entries_in(x[n]) == box_count(x[options.boxes[0]]) for x in rows)
     ]
 
 
@@ -73,7 +73,7 @@ def instance_masks(step: Step, options: TransformOptions, given: Batch | None) -
         n for n in stacks if fields[n].shape[0] and (fields[n].shape[0] != 1 or fields[n].guessed)
     ]
     rows = _first_rows(step, [*unsure, *options.boxes], given) if unsure else []
-    alike = [n for n in unsure if all(len(x[n]) == _count(x[options.boxes[0]]) for x in rows)]
+    alike = [n for n in unsure if all(len(x[n]) == box_count(x[options.boxes[0]]) for x in rows)]
     several = [name for name in alike if any(len(row[name]) != 1 for row in rows)]
     return [name for name in stacks if fields[name].shape[0] is None or name in several]
 
@@ -93,7 +93,7 @@ def check_box_counts(name: str, before: Values, after: Array, unnamed: dict[str,
     It is no `DataError`, with which `on_error` would quietly leave such rows out.
     """
     for given, left in zip(as_array(before), after, strict=True) if unnamed else ():
-        count, kept = _count(given), _count(left)
+        count, kept = box_count(given), box_count(left)
         for other, field in unnamed.items() if count != kept else ():
             if field.ragged or field.guessed or not field.shape or count in field.shape:
                 raise ValueError(
@@ -104,7 +104,7 @@ def check_box_counts(name: str, before: Values, after: Array, unnamed: dict[str,
                 )
 
 
-def _count(boxes: Any) -> int:
+def box_count(boxes: Any) -> int:
     return math.prod(np.shape(boxes)) // 4
 
 

@@ -1,6 +1,5 @@
 """Calls transforms as Python, a sample at a time, with one draw for a row's fields and frames."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
@@ -14,6 +13,7 @@ from stoker.batch.nested import map_leaves
 from stoker.batch.tensors import to_torch
 from stoker.media.image.operations.registry import Composed, flattened, is_from_library, name_of
 from stoker.media.image.pixels import as_kind
+from stoker.steps.transform.boxes import box_count
 from stoker.steps.transform.inputs import sizes_of
 from stoker.steps.transform.labels import Roles, Sample, drops_boxes, with_roles
 from stoker.steps.transform.stretches import RowContext
@@ -95,7 +95,7 @@ def _call_on_all_fields(transforms: tuple[Any, ...], sample: Sample, roles: Role
             roles.check_order(sample, tuple(made))
         sample = (*made, *sample[count:])
         if roles.labels or roles.instances:
-            roles.check_counts(sample, math.prod(np.shape(sample[roles.boxes[0]])) // 4)
+            roles.check_counts(sample, box_count(sample[roles.boxes[0]]))
     return sample
 
 

@@ -1,7 +1,6 @@
 """Reads one member as a stream, and decompresses it on the way."""
 
 import bz2
-import io
 import lzma
 from collections.abc import Callable
 from typing import IO, Any
@@ -12,6 +11,7 @@ from stoker.arrays import Array
 from stoker.runtime.threads import check_stopped
 from stoker.storage import ranges
 from stoker.storage.archives.members import BZIP2, DEFLATE, STORED, UNKNOWN, Member, damaged
+from stoker.storage.seekable import SeekableStream
 
 BAD_CHECKSUM = "this member fails its checksum"
 
@@ -20,40 +20,21 @@ _MOST_SKIPPED = 1 << 20  # bytes that a seek passes by decompressing them
 _MOST_FOR_LZMA = 1 << 31  # bytes of memory
 
 
-class MemberStream(io.RawIOBase):
+class MemberStream(SeekableStream):
     """A member, whose checksum is tested if it is read from its start to its end.
 
     A compressed one can only be read in order. After any other seek, `whole` gives all its bytes.
-    Its `repr` is its path, which h5py then gives as the file's name.
     """
 
     def __init__(
         self, archive: IO[bytes], member: Member, path: str, whole: Callable[[], Array] | None
     ) -> None:
-        self._archive, self._member, self._path, self._whole = archive, member, path, whole
-        self._at = 0
+        super().__init__(path, member.size)
+        self._archive, self._member, self._whole = archive, member, whole
         self._passed = self._crc = 0  # the bytes that were read in order, and their checksum
         self._consumed = 0  # of the compressed bytes
         self._decoder: Any = None
         self._content: Array | None = None
-
-    def __repr__(self) -> str:
-        return self._path
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (at := offset + (0, self._at, self._member.size)[whence]) < 0:
-            raise OSError("cannot seek before the start")
-        self._at = at
-        return at
 
     def readinto(self, buffer: Any) -> int:
         member, at = self._member, self._at

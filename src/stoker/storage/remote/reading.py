@@ -1,6 +1,5 @@
 """Reads byte ranges of objects: through their mirrors, or where there are none, straight."""
 
-import io
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,6 +12,7 @@ from stoker.arrays import Ints, address, ints
 from stoker.storage.remote.bucket import ObjectGroup
 from stoker.storage.remote.messages import EXTENT, GetRange, ObjectInfo
 from stoker.storage.remote.store import Reply, results
+from stoker.storage.seekable import SeekableStream
 
 _GAP = 1 << 16  # unwanted bytes that are cheaper than another request
 _CELLS = (1 << 16, 1 << 19, EXTENT)  # the sizes of the aligned pieces that a stream fetches
@@ -93,41 +93,18 @@ def read_straight(
         kernels.io.copy.copy_ranges(sources, sizes[run], targets[run])
 
 
-class ObjectStream(io.RawIOBase):
-    """An object as a file. The longer a run of reads is, the more it prefetches.
-
-    Its `repr` is the URL, which h5py then gives as the file's name.
-    """
+class ObjectStream(SeekableStream):
+    """An object as a file. The longer a run of reads is, the more it prefetches."""
 
     def __init__(
         self, stored: StoredObject, url: str, follow: Follow | None = None, reads_ahead: bool = True
     ) -> None:
+        super().__init__(url, stored.info.size)
         self._stored = stored
-        self._url = url
         self._reads_ahead = reads_ahead
-        self._size = stored.info.size
-        self._at = 0
         self._cells: dict[tuple[int, int], PendingBytes] = {}  # by size and start
         self._run_start = self._run_stop = self._stalls = self._swept = 0
         self._follow = follow
-
-    def __repr__(self) -> str:
-        return self._url
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._at
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (at := offset + (0, self._at, self._size)[whence]) < 0:
-            raise OSError("cannot seek before the start")
-        self._at = at
-        return at
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")[: max(self._size - self._at, 0)]
