@@ -50,6 +50,14 @@ settings.register_profile("thorough", max_examples=1500, **_common)
 settings.load_profile("quick")
 
 
+def pytest_runtest_setup(item):
+    """Windows cannot fork, whether a test is marked as needing to or has it as a parameter."""
+    values = getattr(getattr(item, "callspec", None), "params", {}).values()
+    forks = any(value in ("fork", "forkserver") for value in values if isinstance(value, str))
+    if sys.platform == "win32" and (forks or item.get_closest_marker("posix")):
+        pytest.skip("needs fork, signals or the limits and permissions of POSIX")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Runs a test that is marked `alone` in a process of its own."""

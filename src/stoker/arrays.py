@@ -12,6 +12,8 @@ DType = np.dtype[Any]
 Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
+SECTION = 1 << 16  # values at a time, where a temporary for all would take too much memory
+
 
 def ints(values: ArrayLike) -> Ints:
     """The one form in which kernels take indices, so that each is compiled once."""
@@ -57,6 +59,24 @@ def slices(count: int, size: int) -> list[slice]:
     """`range(count)` cut into slices of `size`, or of one if that is more."""
     size = max(size, 1)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def sections_of(values: Array) -> Iterator[Ints]:
+    """Some ints as int64, a section at a time, so that a large narrow array is never widened."""
+    return (ints(values[section]) for section in slices(len(values), SECTION))
+
+
+def narrow_type(largest: float) -> DType:
+    """The type of an array with an int for each document, of which there may be billions."""
+    return np.dtype(np.int32 if largest < 2**31 else np.int64)
+
+
+def histogram(values: Array, size: int) -> Ints:
+    """As `np.bincount`, which would first copy narrow values to int64."""
+    counts = np.zeros(size, np.int64)
+    for section in sections_of(values):
+        np.add.at(counts, section, 1)
+    return counts
 
 
 def casts_exactly(array: Array, dtype: DType) -> bool:

@@ -170,7 +170,8 @@ def _outcome(script: str, failure: str | None, reports: list[tuple[_LoaderUse, R
     for use, report in reports:
         file, number = use.line or (script, 0)
         subject = "The loop" if use.loader is None else "The loader"
-        lines += [f"{subject} at {os.path.relpath(file)}:{number}", *repr(report).split("\n"), ""]
+        short = file.removeprefix(os.path.join(os.getcwd(), ""))
+        lines += [f"{subject} at {short}:{number}", *repr(report).split("\n"), ""]
         loaders.append({"file": file, "line": number, **report.to_dict()})
     failed = failure or any(report.status in ("raises", "hangs") for _, report in reports)
     return Outcome({"error": failure, "loaders": loaders}, lines[:-1], 1 if failed else 0)

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 
 from stoker import __version__
 from stoker.cli.outcome import Outcome, UsageError, capitalized
@@ -21,6 +22,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the `stoker` command, and returns its exit code."""
+    if isinstance(sys.stdout, TextIOWrapper):  # on Windows a pipe has a code page with few letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parser().parse_args(arguments)
     try:
         outcome: Outcome = import_module(f"stoker.cli.{options.command}").run(options)

@@ -65,3 +65,11 @@ def permute(keys: Keys, lengths: Ints, indices: Ints, out: Ints) -> None:
             if value < np.uint64(length):
                 break
         out[i] = value
+
+
+@kernel
+def distribute(rows: Ints, classes: Ints, cursors: Ints, out: Array) -> None:
+    """For a counting sort: write each row at the cursor of its class, and advance that."""
+    for i in range(len(rows)):
+        out[cursors[classes[i]]] = rows[i]
+        cursors[classes[i]] += 1

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, ints
+from stoker.arrays import SECTION, Array, ints, narrow_type, slices
 from stoker.batch import generators
 from stoker.datasets.known import hugging_face
 from stoker.errors import DataError
@@ -15,9 +15,11 @@ from stoker.query.lengths import read_lengths
 from stoker.query.plan import error_at
 from stoker.query.step import Request, Step
 from stoker.runtime.progress import progress
+from stoker.steps.cache.lengths import kept_lengths
 from stoker.steps.mix.step import Mix
 from stoker.steps.pad import Pad
 from stoker.steps.subset import Subset
+from stoker.storage.shared_arrays import held
 from stoker.table import opening
 from stoker.table.chain import last_step
 from stoker.table.table import Table
@@ -38,9 +40,16 @@ def grouping_for(config: LoaderConfig) -> LengthGrouping:
     else:
         numbers, multiple = _before_padding(step, name, config, must_hold=bool(limit))
     scale = 1.0
-    if numbers.dtype.kind == "f" and (numbers % 1).any():
+    sections = slices(len(numbers), SECTION)
+    if numbers.dtype.kind == "f" and any((numbers[section] % 1).any() for section in sections):
         scale = _PARTS_OF_A_TOKEN if limit else _STEPS / float(numbers.max())
-    lengths = ints(numbers if scale == 1 else np.ceil(numbers.astype(np.float64) * scale))
+    lengths, dtype = numbers, narrow_type(float(numbers.max(initial=0)) * scale + 1)
+    if numbers.dtype != dtype or numbers.flags.writeable:  # or it is shared already
+        lengths = np.empty(len(numbers), dtype)
+        for section in sections:
+            some = numbers[section]
+            lengths[section] = some if scale == 1 else np.ceil(some.astype(np.float64) * scale)
+        held(lengths)
     size = None if limit and config.batch_size == 1 else config.batch_size
     grouping = LengthGrouping(lengths, multiple, size, limit and int(limit * scale))
     if limit and len(lengths) and (width := grouping.width(int(lengths.max())) / scale) > limit:
@@ -79,7 +88,13 @@ def _before_padding(
                 return _before_padding(inner, old, config, must_hold, axis)
     field = step.schema.field(name)
     if not field.shape and field.dtype.kind in "iuf":
-        return _checked(Table(step)[name][:], name), 1
+        column = Table(step)[name]
+        numbers = np.empty(step.schema.length, field.dtype)
+        for section in slices(len(numbers), SECTION):
+            found = column[section]  # which may be of a wider type than the first rows were
+            numbers = numbers.astype(np.result_type(numbers, found), copy=False)
+            numbers[section] = found
+        return _checked(numbers, name), 1
     if field.stacked and field.ragged and (step.schema.pads_to_longest or not field.decoding):
         raise ValueError(f"by_length cannot see the lengths of {name!r}: make .pad the last step")
     if must_hold and step.schema.random and step.schema.python:
@@ -89,7 +104,9 @@ def _before_padding(
         )
     if axis is None:
         axis = len(field.shape) - 1 if field.rate else 0
-    return read_lengths(step, [name], axis, config.on_error == "replace")[name], 1
+    if config.on_error == "replace":  # a row that is bad now may be good in another run
+        return read_lengths(step, [name], axis, skips_bad_rows=True)[name], 1
+    return kept_lengths(step, (name, axis), lambda: read_lengths(step, [name], axis)[name]), 1
 
 
 def _of_samples(dataset: Any, key: Any) -> Array:

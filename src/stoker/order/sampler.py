@@ -137,8 +137,7 @@ class OrderSampler(Sampler[int]):
     def order(self, resume: Position) -> orders.Order:
         """Returns the function that maps the epoch's positions to rows."""
         if self.grouping:
-            rows = self._layout(resume).rows
-            return lambda positions: rows[positions % len(rows)]
+            return self.grouping.order(self._layout(resume))
         length = len(self.dataset)
 
         def order_of_cycle(cycle: int) -> orders.Order:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.arrays import Ints, ints, slices
+from stoker.arrays import SECTION, Array, Ints, ints, narrow_type, slices
 from stoker.batch.box import LOOSE, SHAPE, Box
 from stoker.batch.field import Field
 from stoker.batch.values import Ragged, Values, as_array
@@ -21,8 +21,8 @@ _MOST_BYTES = 1 << 25  # of values in one read, should the format have no offset
 
 def read_lengths(
     step: Step, names: Sequence[str], axis: int = 0, skips_bad_rows: bool = False
-) -> dict[str, Ints]:
-    """Return the size of an axis of each row. Sources with offsets read nothing else.
+) -> dict[str, Array]:
+    """Return the size of an axis of each row, as `narrow_type`. Of offsets, nothing else is read.
 
     With `skips_bad_rows`, a row that cannot be read gets the length of another. Bad rows are
     then spread over the batches, each of which has good ones to replace them.
@@ -30,14 +30,14 @@ def read_lengths(
     schema = step.schema
     wanted = {name: SHAPE if axis else _box_for(name, schema.field(name)) for name in names}
     rows_per_read = min(_MOST_BYTES, settings.memory() // 32) // max(bytes_per_row(step, names), 1)
-    rows_per_read = min(rows_per_read, PYTHON_ROWS if schema.python else 1 << 18)
+    rows_per_read = min(rows_per_read, PYTHON_ROWS if schema.python else SECTION)
     sections = slices(schema.length, rows_per_read)
     if schema.python:
         notice(
             f"To learn the lengths of {names[0]!r}, your function is run on all rows now, and "
             "again in every epoch. Put .cache() after the .map to run it once."
         )
-    lengths = {name: np.full(schema.length, -1, np.int64) for name in names}
+    lengths: dict[str, Array] = {name: np.full(schema.length, -1, np.int32) for name in names}
 
     def read(section: slice) -> None:
         try:
@@ -51,8 +51,10 @@ def read_lengths(
                 read(slice(middle, section.stop))
             return
         for name, values in batch.items():
-            is_shapes = wanted[name] is SHAPE
-            lengths[name][section] = as_array(values)[:, axis] if is_shapes else lengths_of(values)
+            found = as_array(values)[:, axis] if wanted[name] is SHAPE else lengths_of(values)
+            if narrow_type(found.max(initial=0)) != np.int32:
+                lengths[name] = ints(lengths[name])
+            lengths[name][section] = found
 
     with current_pool() as pool, progress("Reading lengths", len(sections)) as advance:
         for section in sections:

@@ -217,6 +217,11 @@ class Step:
         unchanged = (inner for inner in self.inputs if inner.schema.fields.get(name) is field)
         return next((inner.how_to_allow_shapes(name) for inner in unchanged), None)
 
+    def close(self) -> None:
+        """Let go of the files that it and the steps before it hold open."""
+        for step in self.inputs:
+            step.close()
+
     def over(self, inputs: Iterable["Step"]) -> Self:
         """A copy of this step that reads from other inputs, which have the same schemas."""
         step = copy.copy(self)

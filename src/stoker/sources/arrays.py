@@ -99,6 +99,11 @@ class Arrays(Source):
     def explain(self, name: str) -> str:
         return "; ".join(reader.explain() for reader in self.columns[name].readers)
 
+    def close(self) -> None:
+        for reader in (each for column in self.columns.values() for each in column.all_readers()):
+            if isinstance(reader, FileReader | ChunkReader):
+                reader.close()
+
     def wasted_bytes(self, name: str) -> int:
         readers = self._multi_row_chunk_readers(name)
         return sum(reader.kept.size for reader in readers if not reader.kept.reserve())

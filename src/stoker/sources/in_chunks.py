@@ -44,6 +44,10 @@ class ChunkReader:
         """Whether a row is read by itself, and not with the rest of its chunk."""
         return self._plain is not None and self._plain.is_usable()
 
+    def close(self) -> None:
+        if self._plain is not None:
+            self._plain.files.close()
+
     def explain(self) -> str:
         first = self._layouts[0]
         size = settings.size_text(self.kept.size)

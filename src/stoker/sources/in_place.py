@@ -47,21 +47,22 @@ class FileReader:
         self._shapes = shapes_of(layouts)
         self._strides = ints([layout.strides for layout in layouts])
 
+    def close(self) -> None:
+        self.files.close()
+
     def explain(self) -> str:
         return f"read in place, {self.files.explain()}"
 
     def read(self, boxes: StoredBoxes) -> None:
         offsets = boxes.locate(self._offsets, self._shapes, self._strides)
-        bases = self.files.bases()
-        if bases is None:
-            size = _BYTES_PER_TASK * (16 if self.files.are_downloaded_again else 1)
-            tasks = slices(len(boxes), size // boxes.byte_span(self._strides))
-            parallel_map(lambda task: self._read(boxes[task], offsets[task]), tasks)
+        numbers, reach = self._numbers[boxes.segments], boxes.byte_span(self._strides)
+        if (maps := self.files.maps()) and self.files.fill_maps(numbers, offsets, reach):
+            with self.files.reading_maps(numbers, offsets, reach, is_dense(boxes, reach)):
+                boxes.gather(maps.bases[numbers] + offsets, self._strides)
             return
-        numbers = self._numbers[boxes.segments]
-        reach = boxes.byte_span(self._strides)
-        with self.files.reading_maps(numbers, offsets, reach, is_dense(boxes, reach)):
-            boxes.gather(bases[numbers] + offsets, self._strides)
+        size = _BYTES_PER_TASK * (16 if self.files.are_downloaded_again else 1)
+        tasks = slices(len(boxes), size // reach)
+        parallel_map(lambda task: self._read(boxes[task], offsets[task]), tasks)
 
     def _read(self, boxes: StoredBoxes, offsets: Ints) -> None:
         if (self._strides == self._strides[0]).all():

@@ -98,6 +98,9 @@ class PerFile(Source):
             return "a file a row, each checked against a learnt layout and read in place"
         return "a file a row, each parsed by itself"
 
+    def close(self) -> None:
+        self._learnt.get(_Learnt).parsed = {}
+
     def decoded_bytes(self, name: str, rows: Ints, box: Box) -> int | None:
         total = 0
         for number, positions in groups(rows):

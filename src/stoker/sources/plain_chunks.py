@@ -27,7 +27,7 @@ class PlainChunks:
     def __init__(self, layouts: list[InChunks], files: list[File]) -> None:
         self._layouts = layouts
         self._item = layouts[0].dtype.itemsize
-        self._files, self._numbers = Files.of_segments(files)
+        self.files, self._numbers = Files.of_segments(files)
         self._shapes = shapes_of(layouts)
         self._strides = ints([c_strides(layout.shape, self._item) for layout in layouts])
         self._heights = ints([layout.chunk[0] for layout in layouts])
@@ -58,21 +58,21 @@ class PlainChunks:
 
         The first stands for the others, since listing the chunks of all would delay the start.
         """
-        return self._files.bases() is not None and bool(self._are_complete(ints([0]))[0])
+        return self.files.maps() is not None and bool(self._are_complete(ints([0]))[0])
 
     def read(self, boxes: StoredBoxes) -> StoredBoxes | None:
         """Read the boxes. Return those of arrays with unwritten chunks, if there are any."""
         left = None
+        if (maps := self.files.maps()) is None:
+            return boxes
         if not (is_complete := self._are_complete(boxes.segments)).all():
             boxes, left = boxes[np.flatnonzero(is_complete)], boxes[np.flatnonzero(~is_complete)]
         most_chunks = int(boxes.extents[0] - 1) // self._least_height + 2  # that one box meets
         for section in slices(len(boxes), _MOST_PIECES // most_chunks):
-            self._copy(boxes[section], most_chunks)
+            self._copy(boxes[section], most_chunks, maps.bases)
         return left
 
-    def _copy(self, boxes: StoredBoxes, most_chunks: int) -> None:
-        bases = self._files.bases()
-        assert bases is not None
+    def _copy(self, boxes: StoredBoxes, most_chunks: int, bases: Ints) -> None:
         # The kernel relies on this check of the bounds, and on the size of the table.
         in_array = boxes.locate(np.zeros_like(self._heights), self._shapes, self._strides)
         table = np.empty((5, most_chunks * len(boxes)), np.int64)
@@ -87,12 +87,12 @@ class PlainChunks:
         segments, chunk_offsets, offsets, targets, heights = table[:, :count]
         numbers = self._numbers[segments]
         if self._hints_chunks:
-            reading = self._files.reading_maps(numbers, chunk_offsets, int(self._sizes.max()), True)
+            reading = self.files.reading_maps(numbers, chunk_offsets, int(self._sizes.max()), True)
         else:
             reach = boxes.byte_span(self._strides)
             # A piece ends with its chunk at the latest.
             size = min(reach, int(self._sizes.max()))
-            reading = self._files.reading_maps(numbers, offsets, size, is_dense(boxes, reach))
+            reading = self.files.reading_maps(numbers, offsets, size, is_dense(boxes, reach))
         no_starts = np.empty((count, 0), np.int64)  # a gather goes by addresses
         pieces = StoredBoxes(segments, no_starts, boxes.extents, boxes.out, targets, boxes.strides)
         with reading:

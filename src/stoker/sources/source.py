@@ -33,6 +33,9 @@ class Source:
         """How a field is read, for people."""
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Let go of any files that it holds open, until it is read again."""
+
     @property
     def is_downloaded_again(self) -> bool:
         """Whether each read takes a request for each row, from objects that have no mirror."""

@@ -61,6 +61,9 @@ class Stored(Step):
         ways = dict.fromkeys(self.source.explain(name) for name in self.stored(wanted))
         return "; ".join(ways) or "computed from the row's place"
 
+    def close(self) -> None:
+        self.source.close()
+
     def parameters(self) -> object:
         return self.options
 

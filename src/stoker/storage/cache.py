@@ -4,10 +4,9 @@
 the data is tested stripe by stripe as it is first read, so that opening a large entry reads little.
 """
 
-import json
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from stoker.errors import DataError, printable
 from stoker.runtime import settings
 from stoker.runtime.threads import check_stopped
 from stoker.storage import cache_folder
+from stoker.storage.cache_users import Marker
 from stoker.storage.locks import locked
 from stoker.storage.memory_maps import map_file
 from stoker.storage.page_cache import ColdDetector
@@ -27,7 +27,6 @@ from stoker.storage.ranges import hint
 from stoker.storage.spool import STRIPE, Spool
 
 VERSION = 4
-_ENTRY_BYTES = 4096  # besides its arrays
 
 
 class NewSpool(Protocol):
@@ -67,10 +66,17 @@ class _MappedArray:
 class Entry:
     """A finished cache entry: the `notes` that its builder returned, and its `arrays` in order."""
 
-    def __init__(self, notes: Any, arrays: list[Array], all_mapped: list[_MappedArray]) -> None:
+    def __init__(
+        self,
+        notes: Any,
+        arrays: list[Array],
+        all_mapped: Sequence[_MappedArray] = (),
+        marker: Marker | None = None,
+    ) -> None:
         self.notes = notes
         self.arrays = arrays
         self._mapped = all_mapped
+        self._marker = marker
 
     @contextmanager
     def reading(self, number: int, extents: Callable[[], tuple[Ints, Ints]]) -> Iterator[None]:
@@ -115,8 +121,8 @@ def get(
             # Without a lock, each process builds a draft of its own, and the first to finish wins.
             name = f"{folder.name}{'' if alone else f'.{uuid.uuid4().hex}'}.partial"
             _build(cache_folder.new_draft(name), folder, about, build)
-            entry = _load(folder, lambda notes: True)
-            cache_folder.note_added(sum(map(len, entry.arrays)) + _ENTRY_BYTES if entry else 0)
+            if entry := _load(folder, lambda notes: True):
+                cache_folder.note_written(folder, sum(map(len, entry.arrays)))
     return entry or unnamed(about, build)
 
 
@@ -129,7 +135,7 @@ def unnamed(about: str, build: Callable[[NewSpool], Any]) -> Entry:
             spools.append(stack.enter_context(Spool(about)))
             return spools[-1]
 
-        return Entry(build(new_spool), [spool.finish() for spool in spools], [])
+        return Entry(build(new_spool), [spool.finish() for spool in spools])
 
 
 class _BuilderFailed(Exception):
@@ -169,10 +175,7 @@ def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], An
             "parts": files,
             "notes": notes,
         }
-        (draft / "entry.json").write_text(json.dumps({"body": body, "checksum": _checksum(body)}))
-        cache_folder.unmark_all(draft)
-        with suppress(OSError):  # another process has finished first
-            draft.rename(folder)
+        cache_folder.publish(draft, folder, body)
     finally:
         cache_folder.delete(draft)
 
@@ -180,10 +183,9 @@ def _build(draft: Path, folder: Path, about: str, build: Callable[[NewSpool], An
 def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
     """Open an entry. Returns None if it is missing, out of date or damaged."""
     try:
-        saved = json.loads((folder / "entry.json").read_bytes())
-        body, all_mapped = saved["body"], []
+        body, all_mapped = cache_folder.description(folder), []
         ours = body["version"] == VERSION and body["key"] == folder.name
-        if not ours or saved["checksum"] != _checksum(body) or not usable(body["notes"]):
+        if not ours or not usable(body["notes"]):
             return None
         for number, (size, checksums, bulk) in enumerate(body["parts"]):
             all_mapped.append(mapped := _MappedArray(folder / f"{number}.bin", size, checksums))
@@ -193,10 +195,5 @@ def _load(folder: Path, usable: Callable[[Any], bool]) -> Entry | None:
                 return None
     except (OSError, DataError, ValueError, LookupError, TypeError, RecursionError):
         return None
-    entry = Entry(body["notes"], [mapped.array for mapped in all_mapped], all_mapped)
-    cache_folder.mark_used(folder, entry)
-    return entry
-
-
-def _checksum(body: Any) -> int:
-    return zlib.crc32(json.dumps(body).encode())
+    arrays = [mapped.array for mapped in all_mapped]
+    return Entry(body["notes"], arrays, all_mapped, Marker(folder))

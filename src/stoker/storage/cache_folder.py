@@ -1,52 +1,54 @@
 """The cache folder: private to the user, and kept under its cap by evicting what is not in use.
 
 Each entry is a folder `<key>.stoker` of numbered binary files and `entry.json`. It is written under
-a name that ends in `.partial`. A process that uses one puts a file `<host>-<pid>-<n>.user` in it.
+a name that ends in `.partial`.
 """
 
-import itertools
 import json
-import math
 import os
 import re
 import shutil
-import socket
+import threading
 import time
-import weakref
-from collections.abc import Callable
+import zlib
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
+from typing import Any
 
 from stoker.errors import DataError
 from stoker.runtime import settings
 from stoker.runtime.notices import notice
+from stoker.runtime.once import PerProcess
+from stoker.storage.cache_users import Marker, forget_the_dead, is_in_use
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.stoker((\.[0-9a-f]{32})?\.partial)?")
 _CONTENT = re.compile(r"\d+\.bin|entry\.json|.+\.user")
-_MARKER = re.compile(r"(.*)-(\d+)-\d+\.user")
 _DEFAULT_SHARE = 0.25  # of the disk
-_MARKER_LIFETIME = 7 * 24 * 3600  # seconds for which a process on another machine is taken to live
+_FEW_ENTRIES = 16  # which are simply counted every time
 
-_marker_numbers = itertools.count()
-_unchecked_bytes: dict[Path, float] = {}
+_drafts: dict[Path, Marker] = {}
 
 
 @dataclass(frozen=True)
 class ListedEntry:
-    """An entry or draft found in the cache folder, with its size in bytes."""
+    """An entry or draft found in the cache folder. Its `holes` are bytes that take no disk yet."""
 
     path: Path
     size: int
+    holes: int
     last_used: float
 
     @property
     def about(self) -> str:
         with suppress(OSError, ValueError, LookupError, TypeError):
-            return str(json.loads((self.path / "entry.json").read_bytes())["body"]["about"])
+            return str(description(self.path)["about"])
         return "unfinished or damaged"
+
+
+class CannotWrite(DataError):
+    """The cache folder is full, or is not ours to write to."""
 
 
 def root() -> Path:
@@ -57,61 +59,50 @@ def root() -> Path:
 
 
 def new_draft(name: str) -> Path:
-    """Create an empty folder for an entry, marked as in use.
+    """Create an empty folder for an entry, which is in use until it is published or deleted.
 
     It has private permissions of its own, since the user may have chosen a public cache folder.
     """
     delete(draft := root() / name)
     draft.mkdir(mode=0o700, exist_ok=True)
-    _new_marker(draft).touch()
+    _drafts[draft] = Marker(draft)
     return draft
 
 
-def mark_used(folder: Path, user: object) -> None:
-    """Keeps an entry from being evicted while `user` lives, and makes it the most recent."""
-    with suppress(OSError):  # a cache that we cannot write to can still be read
-        # Creating a file also updates the folder's mtime, by which eviction is ordered.
-        (mark := _new_marker(folder)).touch()
-        clean_up_after(user, _remove_marker, mark)
+def publish(draft: Path, folder: Path, body: dict[str, Any]) -> None:
+    """Describe a finished draft and rename it, unless another process has been first."""
+    (draft / "entry.json").write_text(json.dumps({"body": body, "checksum": _checksum(body)}))
+    _drafts.pop(draft, None)
+    with suppress(OSError):
+        draft.rename(folder)
 
 
-def clean_up_after(
-    owner: object, remove: Callable[[Path], object], path: Path
-) -> Callable[[], object]:
-    """Calls `remove(path)` once: when `owner` dies, or when the result is called."""
-    pid = os.getpid()
+def description(folder: Path) -> Any:
+    """Return what an entry was published with. Raises if that is missing or damaged."""
+    saved = json.loads((folder / "entry.json").read_bytes())
+    if saved["checksum"] != _checksum(saved["body"]):
+        raise ValueError("the description fails its checksum")
+    return saved["body"]
 
-    def clean_up() -> None:
-        if os.getpid() == pid:  # a forked child has a copy of the finalizer, but the parent goes on
-            remove(path)
 
-    return weakref.finalize(owner, clean_up)
+def _checksum(body: Any) -> int:
+    return zlib.crc32(json.dumps(body).encode())
 
 
 def entries() -> list[ListedEntry]:
     """List the entries and drafts in the cache folder, ignoring everything else there."""
     found = []
     for folder in sorted(settings.cache_dir().glob("*.stoker*")):
-        if _ENTRY.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
-            with suppress(OSError):  # another process is removing it
-                size = sum(path.stat().st_size for path in _contents(folder))
-                found.append(ListedEntry(folder, size, folder.stat().st_mtime))
+        if _ENTRY.fullmatch(folder.name) and not folder.is_symlink():
+            with suppress(OSError):  # it is no folder, or another process is removing it
+                files = [each.stat() for each in _contents(folder)]
+                size, holes = sum(each.st_size for each in files), sum(map(_holes, files))
+                found.append(ListedEntry(folder, size, holes, folder.stat().st_mtime))
     return found
 
 
-def is_in_use(folder: Path) -> bool:
-    """Whether a live process has marked an entry as in use.
-
-    A process on another machine cannot be looked up, so its marker counts until it is a week old.
-    """
-    for path in folder.glob("*.user"):
-        with suppress(OSError):
-            if (user := _MARKER.fullmatch(path.name)) and user[1] == socket.gethostname():
-                if psutil.pid_exists(int(user[2])):
-                    return True
-            elif time.time() - path.stat().st_mtime < _MARKER_LIFETIME:
-                return True
-    return False
+def _holes(file: os.stat_result) -> int:
+    return max(file.st_size - 512 * getattr(file, "st_blocks", file.st_size), 0)
 
 
 def cap() -> int:
@@ -119,51 +110,87 @@ def cap() -> int:
     return int(shutil.disk_usage(root()).total * _DEFAULT_SHARE) if chosen is None else chosen
 
 
-def evict_down_to(size: int) -> int:
-    """Evicts the least recently used entries that nobody uses, and returns the bytes left."""
-    listed = sorted(entries(), key=lambda entry: entry.last_used)
-    total = sum(entry.size for entry in listed)
-    for entry in listed:
-        if total > size and not is_in_use(entry.path) and delete(entry.path):
-            total -= entry.size
-            entry.path.with_name(f"{entry.path.name}.lock").unlink(missing_ok=True)
-    return total
+class _Census:
+    """The entries' sizes, from one listing and what this process has seen since.
 
+    A listing for each new entry would take quadratic time. So one serves until there have been half
+    as many changes as it found entries, or for ten times as long as it took, if that ends sooner.
+    """
 
-def make_room() -> None:
-    """Holds the cache folder to its cap, or gives a notice if running jobs need more."""
-    if evict_down_to(limit := cap()) > limit:
-        notice(
-            f"What running jobs keep in {settings.cache_dir()} is more than its cap of "
-            f"{settings.size_text(limit)}. To allow for that, raise stoker.configure(disk=...)."
+    def __init__(self) -> None:
+        began = time.monotonic()
+        forget_the_dead(root())
+        listed = sorted(entries(), key=lambda entry: entry.last_used)
+        self.sizes = {entry.path: entry.size for entry in listed}
+        self.total = sum(self.sizes.values())
+        free = shutil.disk_usage(root()).free
+        self.disk_limit = self.total - sum(entry.holes for entry in listed) + free
+        self._oldest_first = deque(self.sizes)
+        self._uses = 0
+        self._most_changes = Marker.removed + (len(listed) // 2) * (len(listed) > _FEW_ENTRIES)
+        self._expires = time.monotonic() + max(10 * (time.monotonic() - began), 2)
+
+    def serves_again(self) -> bool:
+        self._uses += 1
+        return (
+            self._uses + Marker.removed <= self._most_changes and time.monotonic() < self._expires
         )
 
+    def note(self, folder: Path, size: int) -> None:
+        if folder not in self.sizes:
+            self._oldest_first.append(folder)
+        self.total += max(size - self.sizes.get(folder, 0), 0)
+        self.sizes[folder] = max(size, self.sizes.get(folder, 0))
 
-def note_added(size: int) -> None:
-    """Makes room at a process's first entry, and then for each thousandth of the cap.
-
-    That lists the whole folder, so with a small entry for each of many files it would be quadratic.
-    """
-    unchecked = _unchecked_bytes.get(folder := settings.cache_dir(), math.inf) + size
-    if unchecked > cap() / 1000:
-        unchecked = 0
-        make_room()
-    _unchecked_bytes[folder] = unchecked
+    def evict_down_to(self, limit: int) -> bool:
+        """Evict the least recently used entries that nobody uses. Return whether that sufficed."""
+        while self.total > limit and self._oldest_first:
+            evict(self._oldest_first.popleft())
+        return self.total <= limit
 
 
-def delete(folder: Path) -> bool:
-    """Delete an entry's own files, and its folder unless somebody has put other files in it.
+_censuses: dict[Path, _Census] = {}  # by cache folder
+_counting = PerProcess(threading.RLock)
 
-    Returns False if permission is denied, as it is on Windows for a file that is mapped.
-    """
-    try:
-        for path in sorted(_contents(folder)):
-            path.unlink(missing_ok=True)
-    except PermissionError:
-        return False
-    with suppress(OSError):
-        folder.rmdir()
-    return True
+
+def _census() -> _Census:
+    census = _censuses.get(folder := settings.cache_dir())
+    if census is None or not census.serves_again():
+        census = _censuses[folder] = _Census()
+    return census
+
+
+def reserve(folder: Path, size: int) -> bool:
+    """Make room for an entry that is not needed, under the cap and on the disk, if there is any."""
+    with _counting.get():
+        census = _census()
+        limit = min(cap(), census.disk_limit)
+        if fits := size <= limit and census.evict_down_to(limit - size):
+            census.note(folder, size)
+        return fits
+
+
+def note_found(folder: Path, size: int) -> None:
+    """Count an entry that another rank may have made since the last listing."""
+    with _counting.get():
+        if census := _censuses.get(folder.parent):
+            census.note(folder, size)
+
+
+def note_written(folder: Path, size: int) -> None:
+    """Hold the cache folder to its cap, or give a notice if running jobs need more."""
+    with _counting.get():
+        (census := _census()).note(folder, size)
+        if not census.evict_down_to(limit := cap()):
+            notice(
+                f"What running jobs keep in {settings.cache_dir()} is more than its cap of "
+                f"{settings.size_text(limit)}. To allow for that, raise stoker.configure(disk=...)."
+            )
+
+
+def evict(folder: Path) -> bool:
+    """Delete an entry and its lock file, unless it is in use."""
+    return not is_in_use(folder) and _delete_with_lock(folder)
 
 
 def remove(entry: ListedEntry) -> bool:
@@ -171,21 +198,38 @@ def remove(entry: ListedEntry) -> bool:
 
     Returns False if it is being built, or is in use on Windows.
     """
-    if (entry.path.suffix == ".partial" and is_in_use(entry.path)) or not delete(entry.path):
+    return evict(entry.path) if entry.path.suffix == ".partial" else _delete_with_lock(entry.path)
+
+
+def _delete_with_lock(folder: Path) -> bool:
+    if is_gone := delete(folder):
+        with suppress(OSError):
+            folder.with_name(folder.name.partition(".")[0] + ".stoker.lock").unlink()
+    return is_gone
+
+
+def delete(folder: Path) -> bool:
+    """Delete an entry's own files, and its folder unless somebody has put other files in it.
+
+    Returns False if permission is denied, as it is on Windows for a file that is mapped.
+    """
+    _drafts.pop(folder, None)
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            for path in sorted(each.path for each in _contents(folder)):
+                Path(path).unlink(missing_ok=True)
+    except PermissionError:
         return False
-    entry.path.with_name(entry.path.name.partition(".")[0] + ".stoker.lock").unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+    if census := _censuses.get(folder.parent):
+        census.total -= census.sizes.pop(folder, 0)
     return True
 
 
-def unmark_all(folder: Path) -> None:
-    """Remove the in-use markers of all processes from a folder."""
-    for path in folder.glob("*.user"):
-        path.unlink(missing_ok=True)
-
-
-def cannot_write(what: str, error: OSError) -> DataError:
+def cannot_write(what: str, error: OSError) -> CannotWrite:
     """Make the error for a failed write to the cache folder."""
-    return DataError(
+    return CannotWrite(
         f"{what} cannot be written to the cache folder ({error.strerror or error}). Make room "
         "there, as with `stoker cache clear`; or choose another folder with "
         "stoker.configure(cache_dir=...) or STOKER_CACHE_DIR; or raise the memory budget.",
@@ -193,15 +237,6 @@ def cannot_write(what: str, error: OSError) -> DataError:
     )
 
 
-def _new_marker(folder: Path) -> Path:
-    """Return a new path for a file that marks `folder` as in use by this process."""
-    return folder / f"{socket.gethostname()}-{os.getpid()}-{next(_marker_numbers)}.user"
-
-
-def _remove_marker(mark: Path) -> None:
-    with suppress(OSError):
-        mark.unlink()
-
-
-def _contents(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*") if _CONTENT.fullmatch(path.name)]
+def _contents(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        return [each for each in found if _CONTENT.fullmatch(each.name)]

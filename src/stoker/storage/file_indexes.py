@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from stoker.arrays import Array
-from stoker.errors import DataError, shown
+from stoker.errors import shown
 from stoker.storage import cache
+from stoker.storage.cache_folder import CannotWrite
 
 
 class IndexedFile(Protocol):
@@ -34,13 +35,10 @@ def saved(
     `what` names the index in messages. `recipe` is whatever else it depends on.
     """
     scanned: FileIndex | None = None
-    is_scanning = False
 
     def build(new_spool: cache.NewSpool) -> dict[str, Any]:
-        nonlocal scanned, is_scanning
-        is_scanning = True
+        nonlocal scanned
         scanned = scanned or scan()  # if the entry is evicted at once, this is called again
-        is_scanning = False
         for array in scanned.arrays:
             new_spool().write(array)
         forms = [(array.dtype.str, array.shape) for array in scanned.arrays]
@@ -51,9 +49,7 @@ def saved(
     about = f"{what} of {file.path}"
     try:
         entry = cache.get(key.hexdigest(), about, build, lambda old: old["file"] == file.identity)
-    except DataError:
-        if is_scanning:  # the fault is the file's, and not the cache folder's
-            raise
+    except CannotWrite:
         return scanned or scan()
     if scanned:
         return scanned

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from stoker.storage.paths import Paths
 from stoker.storage.remote.object_set import ObjectSet
 
 
+class Maps(NamedTuple):
+    """The address of each file's memory map. They are good for as long as this is held."""
+
+    bases: Ints
+    owners: object
+
+
 class Files:
     """The files of one column, which batches of byte ranges refer to by number."""
 
@@ -30,7 +38,7 @@ class Files:
         self.files = list(files)
         self._paths = Paths(file.path for file in files)
         self.cold = cold or ColdDetector(self.files[0].path)
-        self._bases: Once[Ints | None] = Once()
+        self._maps: Once[Maps | None] = Once()
         self.sizes = ints([file.size for file in files])
         remote = [isinstance(file, RemoteFile) for file in files]
         self._is_remote = np.array(remote) if any(remote) else None
@@ -51,17 +59,27 @@ class Files:
     def explain(self) -> str:
         if self._is_remote is not None:
             return "from the store for each read" if self.are_downloaded_again else "from a mirror"
-        return "with system calls" if self.bases() is None else "through a memory map"
+        return "with system calls" if self.maps() is None else "through a memory map"
 
-    def bases(self) -> Ints | None:
-        """Return the address of each file's memory map, or None if `read` must be used.
-
-        A read at those addresses belongs inside `reading_maps`.
-        """
+    def maps(self) -> Maps | None:
+        """Return None if `read` must be used. A read of the maps belongs inside `reading_maps`."""
         if self._is_remote is None:
-            return self._bases.get(self._map_all) if settings.may_map() else None
-        is_mapped = self._is_remote.all() and self._remote().all_mirrored
-        return self._remote().addresses if is_mapped else None
+            return self._maps.get(self._map_all) if settings.may_map() else None
+        objects = self._remote()
+        if not self._is_remote.all() or not objects.all_mirrored or objects.addresses is None:
+            return None
+        return Maps(objects.addresses, objects)
+
+    def close(self) -> None:
+        """Let go of the maps, which a read that is under way holds until its end."""
+        self._maps = Once()
+
+    def fill_maps(self, numbers: Ints, offsets: Ints, reach: int) -> bool:
+        """Have mirrors fetch `reach` bytes from each offset. Return whether all are there."""
+        if self._is_remote is None:
+            return True
+        sizes = np.minimum(reach, self.sizes[numbers] - offsets)
+        return bool(self._remote().need(numbers, offsets, sizes).all())
 
     @contextmanager
     def reading_maps(self, numbers: Ints, offsets: Ints, reach: int, dense: bool) -> Iterator[None]:
@@ -70,8 +88,6 @@ class Files:
         Only `dense` reads, which skip few of those bytes, are worth a hint to the disk.
         """
         if self._is_remote is not None:
-            sizes = np.minimum(reach, self.sizes[numbers] - offsets)
-            self._remote().need(numbers, offsets, sizes)
             yield
             return
         self.check(numbers)
@@ -118,12 +134,12 @@ class Files:
         files = (file for file in self.files if isinstance(file, RemoteFile))
         return self._objects.get(lambda: ObjectSet([file.stored for file in files]))
 
-    def _map_all(self) -> Ints | None:
-        unmapped = sum(file._map.peek() is None for file in self.files)
+    def _map_all(self) -> Maps | None:
+        unmapped = sum(file.map_key not in open_maps for file in self.files)
         if len(open_maps) + unmapped > _most_maps():
             return None
         maps = [view for file in self.files if (view := file.mapped()) is not None]
-        return ints([address(view) for view in maps]) if len(maps) == len(self.files) else None
+        return Maps(ints(list(map(address, maps))), maps) if len(maps) == len(self.files) else None
 
 
 class _FilesInArchives(Files):
@@ -151,11 +167,21 @@ class _FilesInArchives(Files):
             return "once it is decompressed from its archive"
         return self._archives.explain()
 
-    def bases(self) -> Ints | None:
-        if self._is_compressed.any() or (bases := self._archives.bases()) is None:
+    def maps(self) -> Maps | None:
+        if self._is_compressed.any() or (outer := self._archives.maps()) is None:
             return None
         each = np.arange(len(self.files))
-        return self._bases.get(lambda: bases[self._homes] + self._members.starts(each))
+        return self._maps.get(
+            lambda: Maps(outer.bases[self._homes] + self._members.starts(each), outer)
+        )
+
+    def close(self) -> None:
+        self._archives.close()
+        super().close()
+
+    def fill_maps(self, numbers: Ints, offsets: Ints, reach: int) -> bool:
+        offsets = offsets + self._members.starts(numbers)
+        return self._archives.fill_maps(self._homes[numbers], offsets, reach)
 
     @contextmanager
     def reading_maps(self, numbers: Ints, offsets: Ints, reach: int, dense: bool) -> Iterator[None]:

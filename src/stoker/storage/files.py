@@ -36,7 +36,7 @@ from stoker.storage.remote.store import RefusedAccess
 from stoker.storage.remote.urls import is_url
 from stoker.storage.spool import Spool
 
-open_maps: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+open_maps: "weakref.WeakValueDictionary[object, mmap.mmap]" = weakref.WeakValueDictionary()
 # The bytes of compressed members, by identity, for as long as any `File` of theirs lives.
 _decompressed: "weakref.WeakValueDictionary[str, Once[Array]]" = weakref.WeakValueDictionary()
 
@@ -63,7 +63,7 @@ class File:
             self.size, self.modified, self.changed = version_of(self.path)
         except OSError as error:
             raise ranges.unreadable(self.path, error) from error
-        self._map: Once[Array | None] = Once()
+        self.map_key = object()  # not its identity, which a new file may share for a moment
 
     @property
     def identity(self) -> str:
@@ -105,6 +105,7 @@ class File:
                 shutil.copyfileobj(source, copy, _PIECE)
             yield str(path)
         finally:
+            cache_folder.delete(draft)
             shutil.rmtree(draft, ignore_errors=True)
 
     def head(self, size: int) -> bytes:
@@ -158,20 +159,21 @@ class File:
         return data
 
     def mapped(self) -> Array | None:
-        """Its bytes as a memory map, or None if that is not possible or not safe."""
-        return self._map.get(self._make_map)
+        """Its bytes as a memory map, or None if that is not possible or not safe.
 
-    def _make_map(self) -> Array | None:
-        if machine.is_remote(self.path):
-            return None
-        # Empty files cannot be mapped, nor any on some file systems.
-        with self.open() as file, suppress(OSError, ValueError):
-            view = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
-            if hasattr(mmap, "MADV_RANDOM"):
-                view.madvise(mmap.MADV_RANDOM)  # a miss then reads a page, not its neighbourhood
-            open_maps.add(view)
-            return np.frombuffer(view, np.uint8)
-        return None
+        The map lasts as long as its arrays. Until then, Windows lets nobody rewrite the file.
+        """
+        view = open_maps.get(self.map_key)
+        if view is None and not machine.is_remote(self.path):
+            # Empty files cannot be mapped, nor any on some file systems.
+            with self.open() as file, suppress(OSError, ValueError):
+                view = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
+                if hasattr(mmap, "MADV_RANDOM"):
+                    view.madvise(
+                        mmap.MADV_RANDOM
+                    )  # a miss then reads a page, not its neighbourhood
+                open_maps[self.map_key] = view
+        return None if view is None else np.frombuffer(view, np.uint8)
 
 
 def _checksum_of_start(stream: BufferedReader) -> int:
@@ -216,7 +218,7 @@ class RemoteFile(File):
 
     def mapped(self) -> Array | None:
         """Download all of it into its mirror, if it has one."""
-        if self.stored.group.mirror is None:
+        if self.stored.mirror is None:
             return None
         return np.frombuffer(self.stored.start_reading(0, self.size).result(), np.uint8)
 

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal
@@ -159,9 +160,12 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def common_folder(folders: set[str]) -> str:
-    """As `os.path.commonpath`, which would spoil the two slashes of a URL."""
+    """As `os.path.commonpath`, which would spoil the two slashes of a URL. "" if there is none."""
+    if not any(map(is_url, folders)):
+        with suppress(ValueError):  # they are on several drives
+            return os.path.commonpath(folders)
     if not all(map(is_url, folders)):
-        return os.path.commonpath(folders) if not any(map(is_url, folders)) else ""
+        return ""
     levels = zip(*(folder.split("/") for folder in folders), strict=False)
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 

@@ -3,63 +3,64 @@
 They count against the cap at their full size from the start, so that filling never exceeds it.
 """
 
-import json
-import shutil
-import time
+import secrets
+import threading
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from stoker.runtime.once import PerProcess
 from stoker.storage import cache_folder
+from stoker.storage.cache_users import Marker
 from stoker.storage.locks import locked
 
-_RECOUNT_SECONDS = 2.0
-
-# For a cache folder and its cap: the room that was left, and when that was counted.
-_room: dict[tuple[Path, int], tuple[int, float]] = {}
+_creating = PerProcess(threading.Lock)  # threads would otherwise poll for the file lock
 
 
-def open_or_create(folder: Path, about: str, sizes: list[int], number: int) -> int | None:
-    """Return the number of an entry's first file, or None if there is no room for a new entry.
+@dataclass(frozen=True)
+class SparseEntry:
+    """An entry's files, and the `notes` that it was made with. It is in use while this lives."""
 
-    Its files have consecutive numbers and these `sizes`. Those of a new one start at `number`.
-    """
-    if (found := _existing(folder, sizes)) is not None:
-        return found
-    with locked(cache_folder.root() / "mirrors"):
-        if (found := _existing(folder, sizes)) is not None:
-            return found
-        if not _reserve(sum(sizes)) or not cache_folder.delete(folder):
-            return None
-        draft = cache_folder.new_draft(f"{folder.name}.{number:032x}.partial")
-        try:
-            for each, size in enumerate(sizes, number):
-                with (draft / f"{each}.bin").open("wb") as file:
-                    file.truncate(size)
-            (draft / "entry.json").write_text(
-                json.dumps({"body": {"about": about, "first": number}})
-            )
-            cache_folder.unmark_all(draft)
-            with suppress(OSError):  # without locks, another process may have been first
-                draft.rename(folder)
-        finally:
-            cache_folder.delete(draft)
-    return _existing(folder, sizes)
+    paths: list[str]
+    notes: Any
+    _marker: Marker
 
 
-def _existing(folder: Path, sizes: list[int]) -> int | None:
+def load(folder: Path) -> SparseEntry | None:
+    """Open an entry. Returns None if it is missing or damaged."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        first = int(json.loads((folder / "entry.json").read_bytes())["body"]["first"])
-        if [(folder / f"{first + n}.bin").stat().st_size for n in range(len(sizes))] == sizes:
-            return first
+        body, marker = cache_folder.description(folder), Marker(folder)
+        paths, sizes = [folder / name for name in body["sizes"]], list(body["sizes"].values())
+        if [path.stat().st_size for path in paths] == sizes:
+            cache_folder.note_found(folder, sum(sizes))
+            return SparseEntry(list(map(str, paths)), body["notes"], marker)
     return None
 
 
-def _reserve(size: int) -> bool:
-    """Make room for an entry. The folder is counted only now and then, as it may have thousands."""
-    root, cap = cache_folder.root(), cache_folder.cap()
-    room, counted = _room.get((root, cap), (0, -_RECOUNT_SECONDS))
-    if size <= cap and (time.monotonic() - counted >= _RECOUNT_SECONDS or size > room):
-        room = min(cap - cache_folder.evict_down_to(cap - size), shutil.disk_usage(root).free)
-        counted = time.monotonic()
-    _room[root, cap] = room - size * (size <= room), counted
-    return size <= room
+def create(folder: Path, about: str, sizes: list[int], notes: Any) -> SparseEntry | None:
+    """Make an entry with files of these sizes, or return None if there is no room for it.
+
+    It replaces any that is there, unless that is in use. Then that is returned, with its own notes.
+    """
+    # The files' names are new each time. A process that outlives `stoker cache clear` then finds
+    # none, where it would read the holes of a new copy as zeros.
+    first = secrets.randbits(60)
+    files = {f"{number}.bin": size for number, size in enumerate(sizes, first)}
+    body = {"about": about, "sizes": files, "notes": notes}
+    with suppress(OSError), _creating.get(), locked(cache_folder.root() / "mirrors"):
+        cache_folder.evict(folder)
+        if found := load(folder):
+            return found
+        if not cache_folder.delete(folder) or not cache_folder.reserve(folder, sum(sizes)):
+            return None
+        draft = cache_folder.new_draft(f"{folder.name}.{first:032x}.partial")
+        try:
+            for name, size in files.items():
+                with (draft / name).open("wb") as file:
+                    file.truncate(size)
+            cache_folder.publish(draft, folder, body)
+        finally:
+            cache_folder.delete(draft)
+        return load(folder)
+    return None

@@ -12,6 +12,7 @@ from stoker.arrays import Array
 from stoker.runtime import budget, settings
 from stoker.runtime.notices import notice
 from stoker.storage import cache_folder
+from stoker.storage.cache_users import clean_up_after
 from stoker.storage.memory_maps import map_file
 
 STRIPE = 1 << 18  # bytes that have a checksum of their own
@@ -64,7 +65,7 @@ class Spool:
                 or self.size // _EVICTION_INTERVAL > (self.size - len(view)) // _EVICTION_INTERVAL
             ):
                 self._memory = _ReservedBytes()
-                cache_folder.make_room()
+                self._note_size()
         except OSError as error:
             self._remove_file()
             raise cache_folder.cannot_write(self._what, error) from error
@@ -74,18 +75,22 @@ class Spool:
         if self._path is None:
             return np.frombuffer(self._memory, np.uint8)
         try:
-            cache_folder.make_room()
+            self._note_size()
             return map_file(self._path)
         except OSError as error:
             raise cache_folder.cannot_write(self._what, error) from error
         finally:
             self._remove_file()
 
+    def _note_size(self) -> None:
+        assert self._path is not None
+        cache_folder.note_written(self._path.parent, self.size)
+
     def _spill(self) -> Path:
         """Choose a temporary file in the cache folder, and return its path."""
         folder = cache_folder.new_draft(f"{uuid.uuid4().hex}.stoker.partial")
         self._path = folder / "0.bin"
-        self._remove_file = cache_folder.clean_up_after(self, cache_folder.delete, folder)
+        self._remove_file = clean_up_after(self, cache_folder.delete, folder)
         notice(
             f"{self._what} takes more than the memory budget has room for, so it is kept in "
             f"{settings.cache_dir()}."

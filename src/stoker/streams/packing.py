@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from stoker.arrays import Ints, offsets_of, slices
+from stoker.arrays import Ints, narrow_type, offsets_of, slices
 from stoker.batch import keys
 from stoker.batch.box import LOOSE
 from stoker.query import plan
@@ -13,6 +13,7 @@ from stoker.query.lengths import lengths_of
 from stoker.query.step import Request, Step
 from stoker.steps.pack.placement import Placement
 from stoker.steps.pack.step import Pack, PackOptions
+from stoker.storage.shared_arrays import held
 from stoker.streams.rows import StreamRows, joined
 
 # The buffer holds this many rows' worth of tokens: more rows if they are short, within the bounds.
@@ -35,7 +36,9 @@ def packed(
         if not waiting or (block is not None and tokens < room):
             continue
         buffer = joined(waiting)
-        lengths = {name: lengths_of(buffer.batch[name]) for name in options.values}
+        found = {name: lengths_of(buffer.batch[name]) for name in options.values}
+        lengths = options.common_lengths(documents, found, buffer.batch)
+        lengths = held(lengths.astype(narrow_type(lengths.max(initial=0))))
         placement = options.place(documents, lengths, buffer.batch, skipped)
         rows = np.arange(len(placement))
         late = rows[:0] if block is None else _unfinished(placement, options.split)

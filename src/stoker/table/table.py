@@ -19,6 +19,7 @@ from stoker.query.lengths import read_lengths
 from stoker.query.step import Step
 from stoker.steps import join
 from stoker.steps.align import aligned
+from stoker.steps.cache.lengths import kept_lengths
 from stoker.steps.cache.step import Cache
 from stoker.steps.concat import Concat
 from stoker.steps.crop.step import Crop
@@ -76,6 +77,19 @@ class Table(Chain, Dataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         for rows in slices(len(self), 1 if self._step.schema.per_batch else 64):
             yield from self.__getitems__(range(rows.start, rows.stop))
+
+    def close(self) -> None:
+        """Let go of the files, which Windows lets nobody rewrite while they are mapped.
+
+        Reading again opens them again. Leaving a `with` block closes the table too.
+        """
+        self._step.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def subset(self, rows: Any) -> Self:
         """The rows that a slice, a list or array of ints, or a mask picks."""
@@ -193,8 +207,11 @@ class Table(Chain, Dataset[Any]):
                 f"the pieces of a document would get different draws of {inner.schema.random}. "
                 "Put that step after .pack."
             )
-        placement = options.place(inner, read_lengths(inner, list(options.values)))
-        return self._then(Pack(inner, options, placement))
+        names = list(options.values)
+        lengths = kept_lengths(
+            inner, names, lambda: options.common_lengths(inner, read_lengths(inner, names))
+        )
+        return self._then(Pack(inner, options, options.place(inner, lengths)))
 
     def cache(self, disk: bool | str = False) -> Self:
         """Keep the rows as they are here, for later epochs or, with `disk`, later runs.

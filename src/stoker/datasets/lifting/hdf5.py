@@ -127,15 +127,16 @@ class Hdf5Sources:
         return opened
 
     def _open(self, dataset: Any) -> _Opened:
-        handle = dataset.file
-        is_one_file = handle.driver == "sec2" and not dataset.is_virtual and not dataset.external
-        if not _is_read_only(handle) or not is_one_file:
-            raise NoFastPath("its HDF5 file is open for writing, or is not one plain file")
+        from stoker.formats.arrays.hdf5.datasets import is_plain_file
+
+        # First, so that a file that is replaced meanwhile is not taken for the one that is open.
+        file = GuardedFile((handle := dataset.file).filename)
+        if not is_plain_file(handle) or dataset.is_virtual or dataset.external:
+            raise NoFastPath(
+                "its HDF5 file is open for writing, has been replaced, or is not one plain file"
+            )
         if not dataset.shape or numbers_in(np.empty(0, dataset.dtype)) is None:
             raise NoFastPath(f"its HDF5 dataset holds {dataset.dtype}")
-        file = GuardedFile(handle.filename)
-        if not file.is_open_as(handle.id.get_vfd_handle()):
-            raise NoFastPath("its HDF5 file has been replaced since it was opened")
         key = file.path, dataset.name
         if key not in self._by_name or self._by_name[key].file.identity != file.identity:
             if len(self._by_name) >= _MOST_DATASETS:

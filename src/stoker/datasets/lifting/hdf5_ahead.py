@@ -7,12 +7,13 @@ long in that way as from a map, which is more than reading them ahead could hide
 """
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stoker.arrays import Ints
+from stoker.arrays import Array, Ints
 from stoker.errors import NoFastPath
 from stoker.sources.layouts import Decoder, InChunks, Layout
 from stoker.storage.files import File
@@ -33,6 +34,10 @@ class GuardedFile(File):
             yield
         finally:
             self._readers.pop()
+
+    def mapped(self) -> Array | None:
+        """On Windows a map would lock the file after the user's code has closed it."""
+        return None if sys.platform == "win32" else super().mapped()
 
     def for_library(self, follow: Follow | None = None, reads_ahead: bool = True) -> Any:
         if self._readers:

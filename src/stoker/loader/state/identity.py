@@ -2,14 +2,16 @@
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from stoker.arrays import sections_of
 from stoker.errors import DataError
 from stoker.loader.config import LoaderConfig
 from stoker.loader.state.file_marks import mark_files
@@ -42,7 +44,7 @@ def describe_data(dataset: Any) -> dict[str, Any]:
         paths = [path for each in plans for path in each.paths]
     elif isinstance(dataset, Chain):
         steps = list(last_step(dataset).walk())
-        found["contents"] = _checksum([mark for step in steps for mark in _step_fingerprints(step)])
+        found["contents"] = _checksum(mark for step in steps for mark in _step_fingerprints(step))
         sources = dict.fromkeys(step.source for step in steps if isinstance(step, Stored))
         paths = list(dict.fromkeys(x for each in sources for x in each.segments.paths if x))
     else:
@@ -141,7 +143,7 @@ def _order_name(sampler: OrderSampler) -> str:
     return f"weights {mark:.12g}"
 
 
-def _step_fingerprints(step: Step) -> list[Any]:
+def _step_fingerprints(step: Step) -> Iterable[Any]:
     """Returns small samples of what a step stores or selects, to go into a checksum."""
     if isinstance(step, Subset):
         rows = step.rows
@@ -149,7 +151,8 @@ def _step_fingerprints(step: Step) -> list[Any]:
     if isinstance(step, Mix):
         return [step.parameters()]
     if isinstance(step, Pack):
-        return [step.options.length, bool(step.options.split), step.placement.lengths]
+        options, lengths = step.options, step.placement.lengths
+        return chain([options.length, bool(options.split)], sections_of(lengths))
     if not isinstance(step, Stored):
         return []
     segments = step.source.segments
@@ -174,7 +177,7 @@ def _file_fingerprint(path: str) -> str:
     return ""
 
 
-def _checksum(marks: list[Any]) -> str:
+def _checksum(marks: Iterable[Any]) -> str:
     value = 0
     for mark in marks:
         if isinstance(mark, np.ndarray) and mark.dtype.hasobject:

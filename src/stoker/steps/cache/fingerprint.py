@@ -18,7 +18,7 @@ from stoker.usercode.digest import Digest, UnknownValue
 def fingerprint_or_none(steps: list[Step], label: str | None, recipe: object = None) -> str | None:
     """Return the key of a cache on disk, or warn and return None if there is none."""
     try:
-        return _fingerprint(steps, label, recipe)
+        return fingerprint(steps, label, recipe)
     except UnknownValue as unknown:
         log.warning(
             "cache(disk=True) cannot tell whether this has changed between runs: %s. So the "
@@ -29,7 +29,7 @@ def fingerprint_or_none(steps: list[Step], label: str | None, recipe: object = N
         return None
 
 
-def _fingerprint(steps: list[Step], label: str | None, recipe: object) -> str:
+def fingerprint(steps: list[Step], label: str | None, recipe: object) -> str:
     """Hash the data, code and parameters of steps and of all before them, and any other `recipe`.
 
     Raises `UnknownValue` for what cannot be hashed, unless the user vouches for it with a `label`.

@@ -82,6 +82,11 @@ class Mix(Step):
             for label, size, count, weight in self._by_source()
         ]
 
+    def close(self) -> None:
+        super().close()
+        if self._fused is not None:
+            self._fused.close()
+
     def parameters(self) -> object:
         return self._proportions.weights.tolist(), self.schema.length, self._seed
 

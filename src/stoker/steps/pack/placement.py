@@ -1,6 +1,7 @@
 """Decides which tokens of which documents each packed row holds, from their lengths alone.
 
-Saved loader states depend on the results, so they must never change.
+Saved loader states depend on the results, so they must never change. A corpus has 10**8 documents
+and more, so nothing here sorts them or makes an int64 for each, except for the offsets of tokens.
 """
 
 from typing import NamedTuple
@@ -8,7 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Ints, offsets_of, ranges
+from stoker.arrays import Array, Ints, histogram, ints, narrow_type, offsets_of, ranges, sections_of
+from stoker.storage import shared_arrays
+
+_ABOUT = "The places of packed documents"
 
 
 class Pieces(NamedTuple):
@@ -21,37 +25,45 @@ class Pieces(NamedTuple):
 
 
 class WholeDocuments:
-    """Packs by best fit, longest first. Rows come in the order of their first documents."""
+    """Packs by best fit, longest first. Rows come in the order of their first documents.
 
-    def __init__(self, lengths: Ints, length: int) -> None:
+    With a `key`, the result is shared through the cache folder.
+    """
+
+    def __init__(self, lengths: Array, length: int, key: str | None = None) -> None:
         self.lengths, self.length = lengths, length
-        longest_first = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-        rows, after = np.empty_like(longest_first), np.empty_like(longest_first)
+        self._documents, self._offsets = shared_arrays.get(key, _ABOUT, self._fit)
+
+    def _fit(self) -> list[Array]:
+        length, dtype = self.length, narrow_type(len(self.lengths))
+        counts = histogram(self.lengths, int(self.lengths.max(initial=0)) + 1)
+        rows, after = (np.empty(int(counts[1:].sum()), dtype) for _ in range(2))
         tree, first = np.zeros(2 << length.bit_length(), np.int64), np.full(length + 1, -1)
-        count = kernels.text.packing.best_fit(
-            lengths[longest_first], length, tree, first, after, rows
-        )
-        earliest = np.full(count, len(lengths))
-        np.minimum.at(earliest, rows, longest_first)
-        self._documents = longest_first[np.lexsort((longest_first, earliest[rows]))]
-        self._offsets = offsets_of(np.bincount(rows, minlength=count)[np.argsort(earliest)])
+        count = kernels.text.packing.best_fit(counts, length, tree, first, after, rows)
+        (numbers := after[:count]).fill(-1)
+        cursors = np.tile(offsets_of(counts[::-1])[-2::-1], (2, 1))
+        offsets, documents = np.zeros(count + 2, dtype), np.empty_like(rows)
+        kernels.text.packing.list_by_row(self.lengths, cursors, rows, numbers, offsets, documents)
+        return [documents, offsets[:-1]]
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def pieces(self, rows: Ints) -> Pieces:
-        counts = self._offsets[rows + 1] - self._offsets[rows]
-        documents = self._documents[ranges(self._offsets[rows], counts)]
-        return Pieces(counts, documents, np.zeros_like(documents), self.lengths[documents])
+        starts = ints(self._offsets[rows])
+        counts = self._offsets[rows + 1] - starts
+        documents = ints(self._documents[ranges(starts, counts)])
+        return Pieces(counts, documents, np.zeros_like(documents), ints(self.lengths[documents]))
 
 
 class CutDocuments:
     """Joins the documents in their order, and cuts them every `length` tokens after `skipped`."""
 
-    def __init__(self, lengths: Ints, length: int, skipped: int = 0) -> None:
+    def __init__(
+        self, lengths: Array, length: int, key: str | None = None, skipped: int = 0
+    ) -> None:
         self.lengths, self.length = lengths, length
-        self._documents = np.flatnonzero(lengths)
-        self._offsets = offsets_of(lengths[self._documents]) - skipped
+        [self._offsets] = shared_arrays.get(key, _ABOUT, lambda: [_offsets_from(-skipped, lengths)])
 
     def __len__(self) -> int:
         return -(-int(self._offsets[-1]) // self.length)
@@ -61,10 +73,21 @@ class CutDocuments:
         high = np.minimum(low + self.length, offsets[-1])
         first = np.searchsorted(offsets, low, "right") - 1
         counts = np.searchsorted(offsets, high) - first
-        numbers = ranges(first, counts)
-        starts = np.maximum(offsets[numbers], np.repeat(low, counts))
-        stops = np.minimum(offsets[numbers + 1], np.repeat(high, counts))
-        return Pieces(counts, self._documents[numbers], starts - offsets[numbers], stops - starts)
+        documents, owners = ranges(first, counts), np.repeat(np.arange(len(rows)), counts)
+        has_tokens = self.lengths[documents] > 0
+        documents, owners = documents[has_tokens], owners[has_tokens]
+        starts = np.maximum(offsets[documents], low[owners])
+        stops = np.minimum(offsets[documents + 1], high[owners])
+        counts = ints(np.bincount(owners, minlength=len(rows)))
+        return Pieces(counts, documents, starts - offsets[documents], stops - starts)
+
+
+def _offsets_from(start: int, lengths: Array) -> Ints:
+    offsets, at = np.full(len(lengths) + 1, start), 0
+    for section in sections_of(lengths):
+        offsets[at + 1 :][: len(section)] = offsets[at] + np.cumsum(section)
+        at += len(section)
+    return offsets
 
 
 Placement = WholeDocuments | CutDocuments

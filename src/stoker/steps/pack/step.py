@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, DType, Ints, address, casts_exactly, offsets_of
+from stoker.arrays import Array, DType, Ints, address, casts_exactly, ints, offsets_of
 from stoker.batch import buffers, keys
 from stoker.batch.box import LOOSE, WHOLE, Wanted
 from stoker.batch.field import INDEX, Field
@@ -21,6 +21,7 @@ from stoker.query.step import Edges, Needs, Reading, Request, Schema, Step
 from stoker.runtime.notices import notice
 from stoker.sources.segments import HIDDEN
 from stoker.steps.pack.placement import CutDocuments, Pieces, Placement, WholeDocuments
+from stoker.storage import shared_arrays
 
 _IDS = ("position_ids", "segment_ids")
 _OF_TOKENIZERS = ("attention_mask", "token_type_ids", "special_tokens_mask", "position_ids")
@@ -60,30 +61,41 @@ class PackOptions:
                 "those too if they have a value for each token, or .select the others first."
             )
 
-    def place(
-        self, step: Step, lengths: dict[str, Ints], given: Batch | None = None, skipped: int = 0
-    ) -> Placement:
-        """Check the lengths of the documents of `step`, and lay them out."""
-
-        def refuse(bad: Array, name: str, problem: str) -> None:
-            if len(rows := np.flatnonzero(bad)):
-                message = f"its length is {lengths[name][rows[0]]:,}, {problem}"
-                raise error_at(step, Request(rows, {}, given=given), 0, name, message)
-
+    def common_lengths(
+        self, step: Step, found: dict[str, Array], given: Batch | None = None
+    ) -> Array:
+        """Return the lengths of the documents of `step`, on which all fields must agree."""
         first, *others = self.values
         for name in others:
             problem = f"which is not that of {first!r}. Fields that are packed together must align."
-            refuse(lengths[name] != lengths[first], name, problem)
+            _refuse(found[name] != found[first], found[name], problem, step, name, given)
+        return found[first]
+
+    def place(
+        self, step: Step, lengths: Array, given: Batch | None = None, skipped: int = 0
+    ) -> Placement:
+        """Lay out the documents of `step`, which in a stream are those of the `given` buffer."""
+        if not self.split and lengths.max(initial=0) > self.length:
+            too_long = lengths > self.length
+            problem = (
+                f"but a packed row holds {self.length:,} ({too_long.sum():,} of {len(too_long):,} "
+                "documents are too long). Pass split=True or a greater length, leave them out with "
+                ".filter, or truncate them in .map."
+            )
+            _refuse(too_long, lengths, problem, step, next(iter(self.values)), given)
+        recipe = "cut" if self.split else operator.index(self.length)
+        key = None if given else shared_arrays.key_for(lengths, "pack", recipe)
         if self.split:
-            return CutDocuments(lengths[first], self.length, skipped)
-        too_long = lengths[first] > self.length
-        problem = (
-            f"but a packed row holds {self.length:,} ({too_long.sum():,} of {len(too_long):,} "
-            "documents are too long). Pass split=True or a greater length, leave them out with "
-            ".filter, or truncate them in .map."
-        )
-        refuse(too_long, first, problem)
-        return WholeDocuments(lengths[first], self.length)
+            return CutDocuments(lengths, self.length, key, skipped)
+        return WholeDocuments(lengths, self.length, key)
+
+
+def _refuse(
+    bad: Array, lengths: Array, problem: str, step: Step, name: str, given: Batch | None
+) -> None:
+    if bad.any():
+        message = f"its length is {lengths[row := bad.argmax()]:,}, {problem}"
+        raise error_at(step, Request(ints([row]), {}, given=given), 0, name, message)
 
 
 class Pack(Step):

@@ -6,44 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.errors import DataError, shown
-from stoker.runtime import settings
-from stoker.runtime.notices import notice
-from stoker.runtime.once import Once
-from stoker.storage.remote import mirror, urls
+from stoker.errors import DataError
+from stoker.storage.remote import urls
 from stoker.storage.remote.messages import EXTENT, ListFolder, ObjectInfo, Stat, StoreFailure
-from stoker.storage.remote.mirror import Mirror
+from stoker.storage.remote.object_group import ObjectGroup
 from stoker.storage.remote.store import MissingObject, Store, error_for, results
 
 Entries = dict[str, ObjectInfo | None]  # by name, with None for a folder
-
-
-@dataclass(eq=False)
-class ObjectGroup:
-    """Objects that share a mirror, which is made when the first of them is read."""
-
-    store: Store
-    url: str
-    objects: dict[str, ObjectInfo]
-    _mirror: Once[Mirror | None] = field(default_factory=Once)
-
-    @property
-    def mirror(self) -> Mirror | None:
-        """None if the cache folder has no room for it."""
-        return self._mirror.get(self._open_mirror)
-
-    def _open_mirror(self) -> Mirror | None:
-        key = mirror.key_of(self.store, self.objects)
-        if (found := Mirror.open(key, self.objects, f"The mirror of {shown(self.url)}")) is None:
-            disk = settings.disk()
-            cap = "" if disk is None else f" under its cap of {settings.size_text(disk)}"
-            notice(
-                f"The cache folder has no room{cap} for all that is read from "
-                f"{self.store.root}. The rest is downloaded again in every epoch, and a "
-                'true shuffle takes a request for each row of it. shuffle="block" fetches each '
-                "block once an epoch. Or raise stoker.configure(disk=...)."
-            )
-        return found
 
 
 @dataclass(eq=False)
@@ -102,7 +71,7 @@ class Bucket:
         if (group := self._groups.get(name)) is None:
             entries = self.folders[folder].items() if is_shared else ()
             small = {posixpath.join(folder, n): i for n, i in entries if i and i.size <= EXTENT}
-            group = ObjectGroup(self.store, urls.join(root, name), small or {key: info})
+            group = ObjectGroup(self.store, name, small or {key: info})
             group = self._groups.setdefault(name, group)
         return group
 

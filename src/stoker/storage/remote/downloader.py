@@ -8,51 +8,43 @@ writes straight into the mirrors, and ends when its input is closed.
 import asyncio
 import os
 import pickle
-import random
 import sys
 import threading
-import time
 import weakref
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 from stoker.storage.remote import pages, urls
 from stoker.storage.remote.messages import (
-    EXTENT,
+    LARGE,
     Connection,
     GetRange,
     PagesTarget,
     Query,
+    Replies,
     StoreFailure,
 )
 from stoker.storage.remote.obstore_client import ObstoreClient
+from stoker.storage.remote.retrying import Client, Retrier
 
-_LARGE = 1 << 20  # bytes
 _IN_FLIGHT = {False: 128, True: 24}  # small and large requests, so that small ones never queue
-_RETRIES, _PATIENCE = 8, timedelta(seconds=90)
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 5.0  # seconds
-_STRAGGLER = 1.0  # seconds, or five times what requests take of late, if that is more
-
-
-class Client(Protocol):
-    async def answer(self, query: Query) -> Any: ...
+_CLIENTS_PER_BUCKET = 4  # each holds sockets open, and every new token makes a new one
 
 
 class Downloader:
-    """Answers queries concurrently, with retries, and fetches each range once for a machine."""
+    """Answers queries concurrently, and fetches each range once for a machine."""
 
     def __init__(self, replies: BinaryIO) -> None:
         self._replies = replies
-        self._clients: dict[bytes, Client] = {}
+        self._clients: dict[bytes, tuple[Connection, Client]] = {}  # the last used is last
+        self._retrier = Retrier(lambda notice: self._post().notices.append(notice))
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._slots = {large: asyncio.Semaphore(count) for large, count in _IN_FLIGHT.items()}
-        self._usual_seconds = dict.fromkeys(_IN_FLIGHT, 0.0)
         self._ranges: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
         self._claim_files: dict[str, int] = {}
-        self._outbox: dict[int, Any] = {}
+        self._outbox: Replies | None = None
 
     def receive(self, connection: bytes, queries: dict[int, Query | None]) -> None:
         """Start on some numbered queries. None cancels the one with that number."""
@@ -68,22 +60,24 @@ class Downloader:
             answer = await self._answer(pickled, query)
         except StoreFailure as failure:
             answer = failure
-        except OSError as error:
-            answer = StoreFailure("disk", error.strerror or "")
         except Exception as error:  # such as a credential provider that cannot be imported here
             answer = StoreFailure("options", type(error).__name__)
         self._send(number, answer)
 
     def _send(self, number: int, answer: Any) -> None:
-        """Reply once to each query. Replies that come close together go in one message."""
+        """Reply once to each query."""
         if self._tasks.pop(number, None) is not None:
-            if not self._outbox:
-                asyncio.get_running_loop().call_later(0.002, self._flush)
-            self._outbox[number] = answer
+            self._post().answers[number] = answer
+
+    def _post(self) -> Replies:
+        """Return the next message, which takes all replies that come close together."""
+        if self._outbox is None:
+            self._outbox = Replies({}, [])
+            asyncio.get_running_loop().call_later(0.002, self._flush)
+        return self._outbox
 
     def _flush(self) -> None:
-        data = pickle.dumps(self._outbox)
-        self._outbox = {}
+        data, self._outbox = pickle.dumps(self._outbox), None
         self._replies.write(len(data).to_bytes(8))
         self._replies.write(data)
         self._replies.flush()
@@ -91,20 +85,22 @@ class Downloader:
     async def _answer(self, pickled: bytes, query: Query) -> Any:
         size = query.stop - query.start if isinstance(query, GetRange) else 0
         if not isinstance(query, GetRange) or query.target is None:
-            async with self._slots[size >= _LARGE]:
-                answer = await self._with_retries(pickled, query, size >= _LARGE)
+            async with self._slots[size >= LARGE]:
+                answer = await self._retrier.answer(*self._client(pickled), query)
             return bytes(answer) if size else answer
         # Whoever has waited for the same range finds it written.
         same_range = self._ranges.setdefault((query.target, size), asyncio.Lock())
-        async with same_range, self._slots[size >= _LARGE], self._claimed(query.target, size):
-            if not pages.are_written(query.target, size):
-                pages.write(query.target, await self._with_retries(pickled, query, size >= _LARGE))
-        return None
+        async with same_range, self._slots[size >= LARGE], self._claimed(query.target, size):
+            if pages.are_written(query.target, size):
+                return None
+            return pages.write(
+                query.target, await self._retrier.answer(*self._client(pickled), query)
+            )
 
     @asynccontextmanager
     async def _claimed(self, target: PagesTarget, size: int) -> AsyncIterator[None]:
         """Keep other ranks' downloaders off a large range. Without locks, each fetches it."""
-        if size < _LARGE or sys.platform == "win32":
+        if size < LARGE or sys.platform == "win32":
             yield
             return
         import fcntl
@@ -112,7 +108,11 @@ class Downloader:
         # One file serves the cache folder, since closing any descriptor would drop all its locks.
         path = os.path.join(os.path.dirname(os.path.dirname(target.data_path)), "downloads.lock")
         if path not in self._claim_files:
-            self._claim_files[path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                self._claim_files[path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            except OSError:
+                yield
+                return
         file, byte = self._claim_files[path], zlib.crc32(repr(target).encode())
         # The wait is bounded, in case the other rank has been suspended.
         for _ in range(1000):
@@ -130,54 +130,19 @@ class Downloader:
             with suppress(OSError):
                 fcntl.lockf(file, fcntl.LOCK_UN, 1, byte)
 
-    def _client(self, pickled: bytes) -> Client:
-        if pickled in self._clients:
-            return self._clients[pickled]
-        if urls.is_web((connection := pickle.loads(pickled)).root):
-            from stoker.storage.remote.web_client import WebClient
+    def _client(self, pickled: bytes) -> tuple[Connection, Client]:
+        if (found := self._clients.pop(pickled, None)) is None:
+            if urls.is_web((connection := pickle.loads(pickled)).root):
+                from stoker.storage.remote.web_client import WebClient
 
-            return WebClient(connection)  # which is cheap, and there may be one for each row
-        return self._clients.setdefault(pickled, ObstoreClient(connection))
-
-    async def _with_retries(self, pickled: bytes, query: Query, large: bool) -> Any:
-        client = self._client(pickled)
-        began, tries = time.monotonic(), 0
-        while True:
-            try:
-                return await self._hedged(client, query, large)
-            except StoreFailure:
-                raise
-            except Exception as error:
-                connection: Connection = pickle.loads(pickled)
-                limits, tries = connection.options.get("retry_config", {}), tries + 1
-                seconds = time.monotonic() - began
-                patience = limits.get("retry_timeout", _PATIENCE).total_seconds()
-                if tries > limits.get("max_retries", _RETRIES) or seconds > patience:
-                    last = urls.scrubbed(str(error) or type(error).__name__, connection)
-                    detail = f"{tries} tries in {seconds:.0f} s have failed, the last with: {last}"
-                    raise StoreFailure("other", detail) from None
-            pause = min(_FIRST_BACKOFF * 2 ** (tries - 1), _LONGEST_BACKOFF)
-            await asyncio.sleep(pause * random.uniform(0.5, 1.5))
-
-    async def _hedged(self, client: Client, query: Query, large: bool) -> Any:
-        """Ask, and ask a second time if the answer is late. The first to end counts."""
-        # A listing takes as long as it is, and so does an object that comes whole.
-        if not isinstance(query, GetRange) or query.stop - query.start > EXTENT:
-            return await client.answer(query)
-        began, attempts = time.monotonic(), [asyncio.create_task(client.answer(query))]
-        try:
-            late = max(_STRAGGLER, 5 * self._usual_seconds[large])
-            done, _ = await asyncio.wait(attempts, timeout=late)
-            if not done:
-                attempts.append(asyncio.create_task(client.answer(query)))
-                done, _ = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
-            self._usual_seconds[large] += (
-                time.monotonic() - began - self._usual_seconds[large]
-            ) / 8
-            return done.pop().result()
-        finally:
-            for attempt in attempts:
-                attempt.cancel()
+                return connection, WebClient(connection)  # it is cheap, and each row may have one
+            found = connection, ObstoreClient(connection)
+            older = [
+                key for key, (each, _) in self._clients.items() if each.root == connection.root
+            ]
+            for key in older[: 1 - _CLIENTS_PER_BUCKET]:
+                del self._clients[key]
+        return self._clients.setdefault(pickled, found)
 
 
 def main() -> None:

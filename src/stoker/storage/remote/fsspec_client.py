@@ -69,20 +69,14 @@ def _list(system: Any, path: str, recursive: bool) -> dict[str, ObjectInfo | Non
     return {entry["name"][start:].strip("/"): _info(entry) for entry in entries}
 
 
-def _get(system: Any, path: str, query: GetRange) -> bytes | None:
+def _get(system: Any, path: str, query: GetRange) -> bytes | str | None:
     data: bytes = system.cat_file(path, query.start, query.stop)
     # fsspec has no conditional read, so the version is checked afterwards.
     if not query.info.agrees_with(_stat(system, path)):
         raise StoreFailure("changed")
     if len(data) != query.stop - query.start:
         raise StoreFailure("ranges")
-    if query.target is None:
-        return data
-    try:
-        pages.write(query.target, data)
-    except OSError as error:
-        raise StoreFailure("disk", error.strerror or "") from None
-    return None
+    return data if query.target is None else pages.write(query.target, data)
 
 
 def _info(entry: dict[str, Any]) -> ObjectInfo | None:

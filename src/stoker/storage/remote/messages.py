@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 EXTENT = 1 << 22  # bytes of an aligned range of an object, the most that one request gets
 MOST_WHOLE = 1 << 26  # except for an object that comes only whole
+LARGE = 1 << 20  # bytes from which a request takes its time by its size
 _NO_VERSION = "unknown:"
 
 
@@ -69,13 +70,20 @@ class ListFolder(NamedTuple):
 
 
 class GetRange(NamedTuple):
-    """Answered with the bytes, or with None once they are in the `target`."""
+    """Answered with the bytes. With a `target`: with None once they are there, or else why not."""
 
     key: str
     info: ObjectInfo
     start: int
     stop: int
     target: PagesTarget | None = None
+
+
+class Replies(NamedTuple):
+    """One message of the downloader."""
+
+    answers: dict[int, Any]  # by the number of the query
+    notices: list[str]
 
 
 Query = Stat | ListFolder | GetRange
@@ -89,9 +97,17 @@ Cause = Literal[
     "changed",
     "options",
     "name",
-    "disk",
+    "away",
     "other",
 ]
+
+
+class TryAgain(Exception):
+    """A store has asked to be tried again, after so many `seconds` if it has said when."""
+
+    def __init__(self, text: str, seconds: float = 0) -> None:
+        super().__init__(text)
+        self.seconds = seconds
 
 
 class StoreFailure(Exception):

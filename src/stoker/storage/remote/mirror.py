@@ -1,98 +1,125 @@
 """A sparse copy of some objects in the cache folder, which a machine's processes fill together.
 
-A large object has a mirror of its own. The small objects of a folder share one, end to end. Its key
-holds their versions, so a changed object gets a new mirror, and the old one ages out.
+A mirror is never needed. If its disk fills up or its files go, the store is read instead.
 """
 
-import hashlib
-import secrets
+import weakref
 from pathlib import Path
 
 import numpy as np
 
 from stoker import kernels
-from stoker.arrays import Array, Ints, distinct, ints, offsets_of, ranges
+from stoker.arrays import Array, Ints, address, distinct, ints, offsets_of, ranges
 from stoker.errors import DataError
 from stoker.runtime import settings
-from stoker.storage import cache_folder, sparse_entry
+from stoker.runtime.notices import notice
+from stoker.storage import ranges as file_ranges
+from stoker.storage import sparse_entry
 from stoker.storage.memory_maps import map_file
+from stoker.storage.paths import Paths
 from stoker.storage.remote import pages
 from stoker.storage.remote.messages import EXTENT, GetRange, ObjectInfo, PagesTarget
-from stoker.storage.remote.pages import ALIGNMENT, PAGE
+from stoker.storage.remote.pages import ALIGNMENT, PAGE, WORD
 from stoker.storage.remote.store import Reply, Store, results
 
-_VERSION = 2
+WITHOUT_MIRROR = (
+    "The rest is downloaded again in every epoch, and a true shuffle takes a request for each row "
+    'of it. shuffle="block" fetches each block once an epoch.'
+)
 _EXTENT_PAGES = EXTENT // PAGE
 _GAP_PAGES = 4  # unwanted pages that are cheaper than another request
 SINGLE = 1 << 17  # bytes from which a range is worth a request of its own
 _REQUEST_COST = 1 << 18  # bytes that could be downloaded for the work of one request
 _FREE_REQUESTS = 1024  # enough for the first batches
+_MOST_MAPS = 4096  # of the 65,000 that a process gets. Further mirrors are read with system calls.
 
-
-def key_of(store: Store, objects: dict[str, ObjectInfo]) -> str:
-    stamp = (_VERSION, store.identity, sorted(objects.items()))
-    return hashlib.blake2b(ascii(stamp).encode(), digest_size=16).hexdigest()
+_mapped: "weakref.WeakSet[Mirror]" = weakref.WeakSet()
 
 
 class Mirror:
-    """Holds `objects`, by their keys. `need` must be called for any bytes before they are read."""
+    """Holds `objects` end to end. Bytes may be read once `wait_for` has vouched for them."""
 
-    def __init__(self, objects: dict[str, ObjectInfo], folder: Path, number: int) -> None:
-        self._objects = sorted(objects.items())
-        self.numbers = {key: n for n, (key, _) in enumerate(self._objects)}
-        self._sizes = ints([info.size for _, info in self._objects])
-        self.bases, self._first_pages = _layout(self._sizes)
-        self.path, self._table_path = (str(folder / f"{number + n}.bin") for n in (0, 1))
-        self.data = map_file(Path(self.path))
-        self._table = map_file(Path(self._table_path)).view(np.uint64)
-        self._is_sound = np.zeros(len(self._table), bool)  # pages that this process has verified
-        self.is_whole = not len(self._table)
+    def __init__(self, entry: sparse_entry.SparseEntry, store: Store) -> None:
+        self._entry, self._store = entry, store
+        keys, sizes, *others = entry.notes
+        self.objects = list(zip(keys, map(ObjectInfo, sizes, *others), strict=True))
+        self.numbers = {key: number for number, key in enumerate(keys)}
+        self.bases, self._first_pages = _layout(ints(sizes))
+        self.path, self._table_path = entry.paths
+        self._is_sound = np.zeros(self._first_pages[-1], bool)  # verified by this process
+        self.is_whole, self.is_lost = not len(self._is_sound), False
         self._small_requests = self._small_pages = 0
-        cache_folder.mark_used(folder, self)
+        self.map: Array | None = None
+        if len(_mapped) < _MOST_MAPS:
+            self.map = self.data()
+            _mapped.add(self)
 
     @staticmethod
-    def open(key: str, objects: dict[str, ObjectInfo], about: str) -> "Mirror | None":
-        """Open or create a mirror. Returns None if the cache folder has no room for all of it."""
-        bases, first_pages = _layout(ints([info.size for _, info in sorted(objects.items())]))
-        sizes = [int(bases[-1]), 8 * int(first_pages[-1])]
-        folder = settings.cache_dir() / f"{key}.stoker"
-        # The files' names are new each time. A process that outlives `stoker cache clear` then
-        # fails, where it would read the holes of a new copy as zeros.
+    def load(folder: Path, store: Store) -> "Mirror | None":
+        entry = sparse_entry.load(folder)
+        return None if entry is None else Mirror(entry, store)
+
+    @staticmethod
+    def create(
+        folder: Path, store: Store, objects: dict[str, ObjectInfo], about: str
+    ) -> "Mirror | None":
+        """Return None if the cache folder has no room for all of it."""
+        keys = sorted(objects)
+        sizes, *others = zip(*map(objects.__getitem__, keys), strict=True)
+        bases, first_pages = _layout(ints(sizes))
+        file_sizes = [int(bases[-1]), WORD * int(first_pages[-1])]
+        entry = sparse_entry.create(folder, about, file_sizes, [keys, sizes, *others])
+        return None if entry is None else Mirror(entry, store)
+
+    def data(self) -> Array | None:
+        """Return its map, or a new one that ends with the array. None if its file is gone."""
         try:
-            number = sparse_entry.open_or_create(folder, about, sizes, secrets.randbits(60))
-            return None if number is None else Mirror(objects, folder, number)
-        except OSError:  # without a cache folder, the data is read straight from the store
+            return map_file(Path(self.path)) if self.map is None else self.map
+        except OSError:
+            self.give_up("it has been removed")
             return None
 
-    def need(
-        self, store: Store, numbers: Ints, offsets: Ints, sizes: Ints, exact: bool = False
-    ) -> None:
-        """Return when these ranges of the objects `numbers` are there, and verified."""
-        for _ in range(3):
-            if not (replies := self.request(store, numbers, offsets, sizes, exact)):
-                return
-            results(replies)
-        message = "the mirror does not keep what is written to it. Choose another cache folder."
-        raise DataError(message, self.path)
+    def give_up(self, reason: str) -> None:
+        self.is_lost = True
+        notice(
+            f"A mirror of {self._store.root} in {settings.cache_dir()} is of no more use "
+            f"({reason}). {WITHOUT_MIRROR}"
+        )
 
     def request(
-        self, store: Store, numbers: Ints, offsets: Ints, sizes: Ints, exact: bool = False
+        self, numbers: Ints, offsets: Ints, sizes: Ints, exact: bool = False
     ) -> list[Reply]:
-        """Ask for what is missing of some ranges, or, unless `exact`, for what is cheapest."""
-        if self.is_whole:
+        """Ask for what is missing of some ranges, or, unless `exact`, for what is cheapest.
+
+        The ranges are of the objects `numbers`.
+        """
+        if self.is_whole or self.is_lost:
             return []
         first = self._first_pages[numbers] + offsets // PAGE
         counts = ((offsets + sizes - 1) // PAGE - offsets // PAGE + 1) * (sizes > 0)
-        if not len(missing := self._missing(_covered(first, counts))):
+        if not len(missing := self._missing(_covered(first, counts))) or self.is_lost:
             return []
-        key, info = self._objects[0]
+        key, info = self.objects[0]
         if info.comes_whole:  # a web server's objects have a mirror each
             target = PagesTarget(self.path, 0, self._table_path, 0)
-            return store.ask([GetRange(key, info, 0, info.size, target)])
+            return self._store.ask([GetRange(key, info, 0, info.size, target)])
         if not exact and sizes.mean() < SINGLE and self._prefers_extents(missing):
             missing = self._missing(self._whole_extents(missing))
-            return store.ask(self._queries(missing, _EXTENT_PAGES))
-        return store.ask(self._queries(missing, _GAP_PAGES))
+            return self._store.ask(self._queries(missing, _EXTENT_PAGES))
+        return self._store.ask(self._queries(missing, _GAP_PAGES))
+
+    def wait_for(
+        self, replies: list[Reply], numbers: Ints, offsets: Ints, sizes: Ints, exact: bool = False
+    ) -> bool:
+        """Wait for what `request` has asked for. Return whether the ranges are there, verified."""
+        for _ in range(4):
+            if not replies:
+                return not self.is_lost
+            if reason := next(filter(None, results(replies)), None):
+                self.give_up(reason)
+            replies = self.request(numbers, offsets, sizes, exact)
+        self.give_up("it does not keep what is written to it")
+        return False
 
     def _prefers_extents(self, missing: Ints) -> bool:
         """Small ranges are fetched singly until that has cost a tenth of downloading it all.
@@ -101,13 +128,13 @@ class Mirror:
         Their pages come again with the extents, so they may also cover no more than a quarter of
         the mirror, counting the gaps that a request spans.
         """
-        steps = np.diff(missing)
+        steps, size = np.diff(missing), int(self.bases[-1])
         self._small_requests += len(missing)
         self._small_pages += len(missing) + int((steps[steps <= _GAP_PAGES] - 1).sum())
         return (
-            len(self.data) <= EXTENT
-            or self._small_requests > max(len(self.data) // (10 * _REQUEST_COST), _FREE_REQUESTS)
-            or self._small_pages > len(self._table) // 4
+            size <= EXTENT
+            or self._small_requests > max(size // (10 * _REQUEST_COST), _FREE_REQUESTS)
+            or self._small_pages > len(self._is_sound) // 4
         )
 
     def _locate(self, numbers: Ints) -> tuple[Ints, Ints]:
@@ -133,30 +160,40 @@ class Mirror:
         queries = []
         columns = (owners[starts], missing[starts], inside[starts] * PAGE, (lasts + 1) * PAGE)
         for owner, page, start, stop in zip(*(column.tolist() for column in columns), strict=True):
-            key, info = self._objects[owner]
+            key, info = self.objects[owner]
             target = PagesTarget(self.path, int(self.bases[owner]) + start, self._table_path, page)
             queries.append(GetRange(key, info, start, min(stop, info.size), target))
         return queries
 
     def _missing(self, numbers: Ints) -> Ints:
         """Return those of some ascending pages that are not there, after verifying the others."""
-        numbers = numbers[~self._is_sound[numbers]]
-        # The table is read before the data, as it is written after it.
-        expected = self._table[numbers]
-        if len(written := numbers[expected != 0]):
-            is_sound = self._checksums(written) == expected[expected != 0]
+        if len(numbers := numbers[~self._is_sound[numbers]]):
+            try:
+                self._verify(numbers)
+            except (DataError, OSError):
+                self.give_up("it has been removed")
+        return numbers[~self._is_sound[numbers]]
+
+    def _verify(self, numbers: Ints) -> None:
+        # The table is read before the data, as it is written after it. It is not mapped, since
+        # reading a hole through a map kills the process if a tmpfs is full.
+        expected = np.empty(len(numbers), np.uint64)
+        targets = address(expected) + WORD * np.arange(len(numbers))
+        words = np.zeros_like(numbers), WORD * numbers, np.full_like(numbers, WORD)
+        file_ranges.read(Paths([self._table_path]), *words, targets)
+        if len(written := numbers[expected != 0]) and (data := self.data()) is not None:
+            is_sound = self._checksums(data, written) == expected[expected != 0]
             self._is_sound[written[is_sound]] = True
             if not is_sound.all():
                 pages.forget(self._table_path, written[~is_sound].tolist())
             self.is_whole = bool(self._is_sound.all())
-        return numbers[~self._is_sound[numbers]]
 
-    def _checksums(self, numbers: Ints) -> Array:
+    def _checksums(self, data: Array, numbers: Ints) -> Array:
         owners, inside = self._locate(numbers)
         starts = self.bases[owners] + inside * PAGE
         stops = np.minimum(starts + PAGE, self.bases[owners + 1])
         out = np.empty(len(numbers), np.uint64)
-        kernels.io.checksums.sum_words(self.data.view(np.uint64), starts // 8, stops // 8, out)
+        kernels.io.checksums.sum_words(data.view(np.uint64), starts // 8, stops // 8, out)
         return out
 
 

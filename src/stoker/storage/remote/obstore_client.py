@@ -1,13 +1,15 @@
 """Puts one query to S3, Google Cloud Storage or Azure, through obstore."""
 
+import asyncio
 import os
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from importlib import import_module
 from typing import Any
 
-from stoker.storage.remote import urls
+from stoker.storage.remote import s3_options, urls
 from stoker.storage.remote.messages import (
     Cause,
     Connection,
@@ -17,19 +19,11 @@ from stoker.storage.remote.messages import (
     Query,
     Stat,
     StoreFailure,
+    TryAgain,
 )
 
-# The spellings of pandas, s3fs and boto3, with obstore's.
-_S3_NAMES = {
-    "key": "access_key_id",
-    "secret": "secret_access_key",
-    "token": "session_token",
-    "endpoint_url": "endpoint",
-    "region_name": "region",
-    "requester_pays": "request_payer",
-    "profile_name": "profile",
-}
 _RENEWAL_PAUSE = 1.0  # seconds, so that many refused objects do not each ask for new keys
+_HEADERS_LIFETIME = 5.0  # seconds for which one look at the headers serves all failures
 _TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "20s", "timeout": "10min"}
 # obstore has one type for most failures, so they are told apart by their text.
 _CAUSES: dict[Cause, str] = {
@@ -50,11 +44,14 @@ class ObstoreClient:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._renewed = -_RENEWAL_PAUSE
+        self._region: str | None = None  # once the bucket has named it
         self._store = self._connect()
+        self._headers: tuple[float, asyncio.Task[Mapping[str, str]]] | None = None
+        self.server = f"{connection.root} {self._store.config.get('endpoint')}"
 
     def _connect(self) -> Any:
         try:
-            return _make_store(self._connection)
+            return _make_store(self._connection, self._region)
         except StoreFailure:
             raise
         except Exception as error:
@@ -78,12 +75,13 @@ class ObstoreClient:
                 raise
         return await self._answer(query)
 
-    async def _answer(self, query: Query) -> Any:
+    async def _answer(self, query: Query, follows_region: bool = True) -> Any:
         if query.key.startswith("/"):  # obstore would read the key without it
             raise StoreFailure("name")
+        store = self._store
         try:
             if isinstance(query, Stat):
-                return _info(await self._store.head_async(query.key))
+                return _info(await store.head_async(query.key))
             if isinstance(query, ListFolder):
                 return await self._list(query.key, query.recursive)
             return await self._get(query.key, query)
@@ -91,10 +89,39 @@ class ObstoreClient:
             raise
         except Exception as error:
             text = f"{type(error).__name__}: {error}"
-            for cause, pattern in _CAUSES.items():
-                if re.search(pattern, text):
-                    raise StoreFailure(cause, urls.scrubbed(text, self._connection)) from None
-            raise
+        if follows_region and (region := await self._named_region(text)):
+            if region != self._store.config.get("region"):
+                self._region = region
+                self._store = self._connect()
+            if store is not self._store:
+                return await self._answer(query, follows_region=False)
+        for cause, pattern in _CAUSES.items():
+            if re.search(pattern, text):
+                raise StoreFailure(cause, urls.scrubbed(text, self._connection))
+        if re.search(r"status code: (429|503)", text):
+            raise TryAgain(text, _web().seconds_to_wait(await self._headers_of_failure(text)))
+        raise TryAgain(text) if "status code: " in text else OSError(text)
+
+    async def _named_region(self, text: str) -> str | None:
+        """Return the region that S3 names, if a request may have failed for being in another."""
+        is_s3 = urls.service_of(self._connection.root) == "s3"
+        if not is_s3 or not re.search(_CAUSES["region"] + r"|(?m:400 Bad Request: $)", text):
+            return None
+        if in_body := re.search(r"<Region>([\w-]+)</Region>", text):
+            return in_body[1]
+        named = (await self._headers_of_failure(text)).get("x-amz-bucket-region", "")
+        return named if re.fullmatch(r"[\w-]+", named) else None  # it becomes part of a host's name
+
+    async def _headers_of_failure(self, text: str) -> Mapping[str, str]:
+        """obstore does not show a failure's headers, so the same address is asked without keys."""
+        if not (url := re.search(r"performing [A-Z]+ (http[^\s?]+)", text)):
+            return {}
+        if self._headers is None or time.monotonic() > self._headers[0]:
+            asked = _web().headers_of(url[1], self._store.client_options or {})
+            self._headers = time.monotonic() + _HEADERS_LIFETIME, asyncio.create_task(asked)
+        with suppress(Exception):
+            return await asyncio.shield(self._headers[1])
+        return {}
 
     async def _list(self, key: str, recursive: bool) -> dict[str, ObjectInfo | None]:
         start = len(key) + bool(key)
@@ -120,6 +147,11 @@ class ObstoreClient:
         return data
 
 
+def _web() -> Any:
+    """Importing aiohttp takes a while, and is needed only after a failure."""
+    return import_module("stoker.storage.remote.web_client")
+
+
 def _info(meta: dict[str, Any]) -> ObjectInfo:
     tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
     if version := tag or round(meta["last_modified"].timestamp()):  # which is 0 if none was sent
@@ -127,7 +159,7 @@ def _info(meta: dict[str, Any]) -> ObjectInfo:
     return ObjectInfo.unversioned(meta["size"])
 
 
-def _make_store(connection: Connection) -> Any:
+def _make_store(connection: Connection, region: str | None) -> Any:
     from obstore import store
 
     # This process outlives changes to its parent's environment, where obstore and boto3 look.
@@ -146,55 +178,10 @@ def _make_store(connection: Connection) -> Any:
         options["skip_signature"] = True
     service, host = urls.service_of(connection.root), connection.root.partition("://")[2]
     if service == "s3":
-        return store.S3Store(host, client_options=client, **_for_s3(options))
+        return store.S3Store(host, **s3_options.store_arguments(options, client, host, region))
     if service == "gs":
         return store.GCSStore(host, client_options=client, **_for_google(options))
     return store.AzureStore.from_url(connection.root, client_options=client, **options)
-
-
-def _for_s3(given: dict[str, Any]) -> dict[str, Any]:
-    """Translate the options, and find credentials as boto3 does if they hold none."""
-    names = (name.removeprefix("aws_") for name in given)
-    options = {_S3_NAMES.get(n, n): value for n, value in zip(names, given.values(), strict=True)}
-    profile = options.pop("profile", None)
-    unsigned = options.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE") == "true"
-    if unsigned or options.keys() & {"access_key_id", "credential_provider"}:
-        for name in ("AWS_SESSION_TOKEN", "AWS_TOKEN"):  # obstore would send it with these keys
-            os.environ.pop(name, None)
-        return options
-    if "AWS_ACCESS_KEY_ID" in os.environ and not profile:
-        return options
-    # obstore reads no profiles, and without keys it would wait for the metadata service.
-    import boto3
-
-    session = boto3.Session(profile_name=profile)
-    if (credentials := session.get_credentials()) is None:
-        raise StoreFailure("no credentials")
-    with suppress(KeyError):
-        if not any(name.startswith("AWS_ENDPOINT") for name in os.environ):
-            options.setdefault("endpoint", session._session.get_scoped_config()["endpoint_url"])
-    if session.region_name:
-        options.setdefault("region", session.region_name)
-    return options | {"credential_provider": _Boto3Keys(credentials)}
-
-
-class _Boto3Keys:
-    """Gives obstore boto3's keys. Its own provider keeps them 30 minutes, whenever they expire."""
-
-    refresh_threshold = timedelta(0)
-
-    def __init__(self, credentials: Any) -> None:
-        self._credentials = credentials
-
-    def __call__(self) -> dict[str, Any]:
-        keys, now = self._credentials.get_frozen_credentials(), datetime.now(UTC)
-        expiry = getattr(self._credentials, "_expiry_time", None) or now + timedelta(hours=1)
-        return {
-            "access_key_id": keys.access_key,
-            "secret_access_key": keys.secret_key,
-            "token": keys.token,
-            "expires_at": now + (expiry - now) / 2,  # boto3 renews them in their last 15 minutes
-        }
 
 
 def _for_google(options: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Starts this process's `downloader` on first use, sends it queries and hands out its replies."""
+"""Starts this process's `downloader` on first use, sends it queries and hands out its replies.
+
+A downloader may be killed, as for want of memory. It is then replaced, and asked again.
+"""
 
 import atexit
 import functools
@@ -12,16 +15,27 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.importing import import_extra
+from stoker.runtime.notices import log
 from stoker.storage.remote import urls
-from stoker.storage.remote.messages import Connection, Query, StoreFailure
+from stoker.storage.remote.messages import Connection, Query, Replies, StoreFailure
 
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[1:]; "
     "from stoker.storage.remote.downloader import main; main()"
 )
+_MOST_DEATHS = 3  # over one query, which may itself be the cause
+
+
+class _Asked(NamedTuple):
+    """A query whose answer is due, and how many downloaders have died over it."""
+
+    connection: bytes
+    query: Query
+    future: Future[Any]
+    deaths: int = 0
 
 
 class _Pipe:
@@ -35,28 +49,31 @@ class _Pipe:
             bufsize=0,  # a buffer's lock could be held at a fork, and its bytes be written twice
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # so that Ctrl-C reaches only this process
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # and so on Windows
         )
         assert self.process.stdin and self.process.stdout
         self._queries = self.process.stdin
         self._replies = self.process.stdout
-        self._waiting: dict[int, Future[Any]] = {}
+        self._waiting: dict[int, _Asked] = {}
         self._outbox: list[bytes] = []
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._is_reading = self._is_writing = self.is_broken = False
+        self._is_reading = self._is_writing = self.has_died = self.is_stopped = False
 
-    def submit(self, connection: bytes, queries: Sequence[Query]) -> list[Future[Any]]:
-        numbered = {next(self._numbers): query for query in queries}
-        futures = {number: Future[Any]() for number in numbered}
-        for number, future in futures.items():
-            future.add_done_callback(lambda done, n=number: self._cancel(n, done))  # type: ignore[misc]
+    def submit(self, asked: Sequence[_Asked]) -> bool:
+        """Send queries that share a connection. Returns False if the downloader is known dead."""
+        numbered = {next(self._numbers): each for each in asked}
         with self._lock:
-            self._waiting |= futures
+            if self.has_died:
+                return False
+            self._waiting |= numbered
             if not self._is_reading:
                 self._is_reading = True
                 threading.Thread(target=self._read, name="object-store", daemon=True).start()
-        self._send((connection, numbered))
-        return list(futures.values())
+        self._send((asked[0].connection, {number: each.query for number, each in numbered.items()}))
+        for number, each in numbered.items():
+            each.future.add_done_callback(functools.partial(self._cancel, number))
+        return True
 
     def close(self) -> None:
         self._queries.close()
@@ -91,18 +108,32 @@ class _Pipe:
             with self._lock:
                 if not self._waiting:
                     self._is_reading = False
-                    return
+                    return None
             try:
-                replies = pickle.loads(self._take(int.from_bytes(self._take(8))))
+                replies: Replies = pickle.loads(self._take(int.from_bytes(self._take(8))))
             except (EOFError, OSError, ValueError):
-                self.is_broken = True
-                ended = StoreFailure("other", "the process that downloads has ended")
-                replies = dict.fromkeys(list(self._waiting), ended)
-            for number, answer in replies.items():
-                future = self._waiting.pop(number)
-                is_failure = isinstance(answer, StoreFailure)
-                with suppress(InvalidStateError):  # it was cancelled
-                    (future.set_exception if is_failure else future.set_result)(answer)
+                return self._hand_over()
+            for text in replies.notices:
+                log.warning("%s", text)
+            for number, answer in replies.answers.items():
+                _settle(self._waiting.pop(number).future, answer)
+
+    def _hand_over(self) -> None:
+        """Have a new downloader answer what this one has not."""
+        with self._lock:
+            self.has_died = True
+        self.close()
+        self.process.kill()
+        status = self.process.wait()
+        for asked in () if self.is_stopped else self._waiting.values():
+            detail = f"the process that downloads keeps ending, last with the status {status}"
+            if asked.deaths < _MOST_DEATHS:
+                try:
+                    _submit([asked._replace(deaths=asked.deaths + 1)])
+                    continue
+                except OSError as error:
+                    detail = f"the process that downloads cannot be started: {error}"
+            _settle(asked.future, StoreFailure("other", detail))
 
     def _take(self, size: int) -> bytearray:
         rest = memoryview(data := bytearray(size))
@@ -111,6 +142,11 @@ class _Pipe:
                 raise EOFError
             rest = rest[count:]
         return data
+
+
+def _settle(future: Future[Any], answer: Any) -> None:
+    with suppress(InvalidStateError):  # it was cancelled
+        (future.set_exception if isinstance(answer, StoreFailure) else future.set_result)(answer)
 
 
 _pipes: dict[int, _Pipe] = {}  # by process
@@ -124,10 +160,15 @@ def submit(connection: Connection, queries: Sequence[Query]) -> list[Future[Any]
         detail = "they go to another process, so a credential_provider must be importable"
         raise StoreFailure("options", detail) from None
     _require(urls.service_of(connection.root))
+    asked = [_Asked(pickled, query, Future()) for query in queries]
+    _submit(asked)
+    return [each.future for each in asked]
+
+
+def _submit(asked: Sequence[_Asked]) -> None:
     with _starting.setdefault(pid := os.getpid(), threading.Lock()):
-        if pid not in _pipes or _pipes[pid].is_broken:
+        while pid not in _pipes or not _pipes[pid].submit(asked):
             _pipes[pid] = _Pipe()
-    return _pipes[pid].submit(pickled, queries)
 
 
 @functools.cache
@@ -146,6 +187,7 @@ def _close_inherited() -> None:
 @atexit.register
 def _stop() -> None:
     if pipe := _pipes.get(os.getpid()):
+        pipe.is_stopped = True
         pipe.process.kill()
         pipe.process.wait()
 

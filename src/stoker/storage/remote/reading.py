@@ -9,8 +9,9 @@ import numpy as np
 
 from stoker import kernels
 from stoker.arrays import Ints, address, ints
-from stoker.storage.remote.bucket import ObjectGroup
 from stoker.storage.remote.messages import EXTENT, GetRange, ObjectInfo
+from stoker.storage.remote.mirror import Mirror
+from stoker.storage.remote.object_group import ObjectGroup
 from stoker.storage.remote.store import Reply, results
 from stoker.storage.seekable import SeekableStream
 
@@ -34,20 +35,23 @@ class StoredObject:
     def info(self) -> ObjectInfo:
         return self.group.objects[self.key]
 
+    @property
+    def mirror(self) -> Mirror | None:
+        return self.group.mirror_of(self.key)
+
     def start_reading(self, start: int, stop: int) -> "PendingBytes":
-        store, mirror = self.group.store, self.group.mirror
-        if mirror is None:
+        if (mirror := self.mirror) is None:
             edges = pairwise([*range(start, stop, EXTENT), stop])
-            replies = store.ask([GetRange(self.key, self.info, *pair) for pair in edges])
+            replies = self.group.store.ask([GetRange(self.key, self.info, *pair) for pair in edges])
             return PendingBytes(replies, lambda: b"".join(results(replies)))
         number = mirror.numbers[self.key]
         wanted = ints([number]), ints([start]), ints([stop - start])
-        replies = mirror.request(store, *wanted, exact=True)
+        replies = mirror.request(*wanted, exact=True)
 
         def finish() -> Any:
-            results(replies)
-            mirror.need(store, *wanted, exact=True)
-            return mirror.data[mirror.bases[number] + start :][: stop - start].data
+            if not mirror.wait_for(replies, *wanted, exact=True) or (data := mirror.data()) is None:
+                return self.start_reading(start, stop).result()
+            return data[mirror.bases[number] + start :][: stop - start].data
 
         return PendingBytes(replies, finish)
 
@@ -123,7 +127,7 @@ class ObjectStream(SeekableStream):
         return len(out)
 
     def close(self) -> None:
-        if self._stored.group.mirror is None:  # else what is on its way will be kept
+        if self._stored.mirror is None:  # else what is on its way will be kept
             for reply in (reply for cell in self._cells.values() for reply in cell.replies):
                 reply.future.cancel()
         self._cells = {}
@@ -153,7 +157,7 @@ class ObjectStream(SeekableStream):
     def _from_cell(self, offset: int) -> Any:
         cell = self._cell_at(offset)
         assert cell is not None
-        pending, is_mirrored = self._cells[cell], self._stored.group.mirror is not None
+        pending, is_mirrored = self._cells[cell], self._stored.mirror is not None
         self._stalls += pending.is_late
         # Scattered reads wait one after another. Once that has taken as long as downloading the
         # whole object would, it is downloaded.

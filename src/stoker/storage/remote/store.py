@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.errors import DataError
-from stoker.runtime import settings, threads
+from stoker.runtime import threads
 from stoker.runtime.once import Once
 from stoker.storage.remote import fsspec_client, grants, pipe, urls
 from stoker.storage.remote.grants import Grant
@@ -37,8 +37,8 @@ _MESSAGES: dict[Cause, str] = {
     "options": "no client can be made for it{}. Check storage_options.",
     "name": "a key here has an empty part, '.', '..' or a control code, which the client cannot "
     "address{}. Check the URL for a doubled slash, or rename the object.",
-    "disk": "its mirror cannot be written{}. If the cache folder {cache} is full, make room or "
-    "lower stoker.configure(disk=...). If it was cleared, call stoker.open again.",
+    "away": "the store does not answer{}. Check the endpoint and the network, and try again. To "
+    "wait longer, pass storage_options={{'retry_config': {{'retry_timeout': timedelta(...)}}}}.",
     "other": "the request has failed{}. Check the endpoint and the network, and try again.",
 }
 
@@ -56,7 +56,7 @@ _ERRORS: dict[Cause, type[DataError]] = {"missing": MissingObject, "refused": Re
 
 def error_for(failure: StoreFailure, url: str) -> DataError:
     detail = f" ({failure.detail})" if failure.detail else ""
-    message = _MESSAGES[failure.cause].format(detail, cache=settings.cache_dir())
+    message = _MESSAGES[failure.cause].format(detail)
     return _ERRORS.get(failure.cause, DataError)(message, url)
 
 

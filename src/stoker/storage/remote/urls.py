@@ -28,9 +28,17 @@ _OTHER_SPELLINGS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _PUBLIC_OPTION = re.compile(
     r"(?i)(aws_|azure_storage_|azure_|google_)?(endpoint(_url)?|base_url|(default_)?region(_name)?"
     r"|profile(_name)?|bucket|container_name|account_name|host|port|anon|skip_signature"
-    r"|request(er)?_pay(s|er)|virtual_hosted_style_request|allow_http|max_retries|user_agent|\w*timeout)"
+    r"|request(er)?_pay(s|er)|virtual_hosted_style_request|allow_http|max_retries|user_agent|\w*timeout"
+    r"|addressing_style|use_ssl|verify)"
 )
-_OPTION_GROUPS = ("client_kwargs", "client_options", "config", "retry_config")
+_OPTION_GROUPS = (
+    "client_kwargs",
+    "client_options",
+    "config",
+    "config_kwargs",
+    "retry_config",
+    "s3",
+)
 _HEADER_GROUPS = ("headers", "default_headers")
 _PUBLIC_HEADERS = ("user-agent", "accept", "accept-language", "referer")
 # The parameters of each way to sign a URL, by the one that holds the signature.

@@ -10,7 +10,7 @@ import re
 import ssl
 import time
 from base64 import b64encode
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
@@ -31,6 +31,7 @@ from stoker.storage.remote.messages import (
     ObjectInfo,
     Query,
     StoreFailure,
+    TryAgain,
 )
 
 _OPTIONS = {"headers", "client_options", "retry_config", "allow_http", "anon", "skip_signature"}
@@ -47,7 +48,7 @@ class WebClient:
         options, (user, self._query) = connection.options, connection.secret_part
         if unknown := sorted(options.keys() - _OPTIONS):
             raise StoreFailure("options", f"a web server takes headers, and no {unknown[0]!r}")
-        self._root = connection.root
+        self._root = self.server = connection.root
         self._settings = options.get("client_options", {})
         given = urls.headers_of(options)
         self._headers = {n: v.decode() if isinstance(v, bytes) else v for n, v in given.items()}
@@ -129,13 +130,42 @@ class WebClient:
                 if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
                     url = urljoin(url, response.headers["Location"])
                     continue
-                if response.status in (408, 429) or response.status >= 500:
+                if response.status in (429, 503):
+                    raise TryAgain(status, seconds_to_wait(response.headers))
+                if response.status == 408 or response.status >= 500:
                     raise OSError(status)
                 if response.status not in (200, 206, 416):
                     raise StoreFailure(_CAUSES.get(response.status, "other"), status)
                 yield response
                 return
         raise StoreFailure("other", "too many redirects")
+
+
+async def headers_of(url: str, settings: dict[str, Any]) -> Mapping[str, str]:
+    """Return what a server answers to a HEAD without any keys, whatever its status."""
+    address = urlsplit(url)
+    async with _session().head(
+        URL(url, encoded=True),
+        timeout=aiohttp.ClientTimeout(_seconds(settings.get("connect_timeout", 10))),
+        proxy=settings.get("proxy_url") or _proxy(address.scheme, address.netloc),
+        ssl=_tls(settings),
+    ) as response:
+        return response.headers
+
+
+def seconds_to_wait(headers: Mapping[str, str]) -> float:
+    """Read `Retry-After`, which holds seconds or a date."""
+    text = headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return (
+            int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - _now(headers)
+        )
+    return 0
+
+
+def _now(headers: Mapping[str, str]) -> float:
+    """Return the time by the server's clock, if it tells."""
+    return parsedate_to_datetime(headers["Date"]).timestamp() if "Date" in headers else time.time()
 
 
 @functools.cache
@@ -158,7 +188,7 @@ def _proxy(scheme: str, host: str) -> str | None:
 def _tls(settings: dict[str, Any]) -> ssl.SSLContext | bool:
     if pem := settings.get("root_certificate"):
         return _trusting(pem.decode() if isinstance(pem, bytes) else pem)
-    return not settings.get("allow_invalid_certificates")
+    return str(settings.get("allow_invalid_certificates")).lower() != "true"  # obstore's is text
 
 
 @functools.cache
@@ -191,10 +221,10 @@ def _version(response: aiohttp.ClientResponse) -> str:
     if tag := response.headers.get("ETag", "").removeprefix("W/").strip('"'):
         return tag
     with suppress(KeyError, ValueError):
-        modified, sent = response.headers["Last-Modified"], response.headers.get("Date")
-        now = parsedate_to_datetime(sent).timestamp() if sent else time.time()
+        modified = response.headers["Last-Modified"]
+        age = _now(response.headers) - parsedate_to_datetime(modified).timestamp()
         # Dates count whole seconds, so a fresh one could also be that of the next version.
-        return modified if now - parsedate_to_datetime(modified).timestamp() >= 2 else ""
+        return modified if age >= 2 else ""
     return ""
 
 

@@ -1,7 +1,7 @@
 """Decides how one dataset is read: in place, by our own decoders, or by h5py."""
 
 import math
-import os
+import sys
 from typing import Any
 
 import h5py
@@ -50,7 +50,7 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
         return _scalar(dataset)
     if not dataset.size:
         return InMemory(np.zeros(shape, dtype), _item_field(dtype))
-    if file is None and _is_plain_file(dataset.file):
+    if file is None and is_plain_file(dataset.file):
         file = File(path)
     slices = Slices(file, name, None if file else dataset)
     if dtype.hasobject:
@@ -91,11 +91,11 @@ def _scalar(dataset: Any) -> Layout:
     return in_object(value)
 
 
-def _is_plain_file(handle: Any) -> bool:
+def is_plain_file(handle: Any) -> bool:
     """Whether the file on disk is the one that is open, and all that there is to it."""
     if handle.mode != "r" or handle.swmr_mode or handle.driver not in ("sec2", "windows"):
         return False
-    if os.name != "posix":
+    if sys.platform == "win32":  # where an open file cannot be replaced
         return True
     try:
         return File(handle.filename).is_open_as(handle.id.get_vfd_handle())

@@ -33,7 +33,7 @@ class Frame(Source):
 
     `reopen` makes the source again, which is how it is pickled: that copies no mapped data. `files`
     are those that the columns lie in, and `recipe` is whatever else decides their values. With an
-    `order`, row `i` is row `order[i]` of the columns.
+    `order`, row `i` is row `order[i]` of the columns. While it is closed it has no `columns`.
     """
 
     columns: dict[str, ColumnReader]
@@ -46,26 +46,36 @@ class Frame(Source):
 
     def __post_init__(self) -> None:
         self.fields = {name: column.field for name, column in self.columns.items()}
+        self._category_names = {name: self.fields[name].names for name in self._renumbered()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self.reopen, {n: self.fields[n].names for n in self._renumbered()})
+        return _reopened, (self.reopen, self._category_names)
+
+    def close(self) -> None:
+        if self.files:
+            self.columns = {}
+
+    def _open_columns(self) -> dict[str, ColumnReader]:
+        if not (columns := self.columns):
+            columns = self.columns = _reopened(self.reopen, self._category_names).columns
+        return columns
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         # Reading a map of a file that has been cut short would kill the process.
         for file in self._files_of(rows):
             file.check()
         stored = rows if self.order is None else self.order[rows]
-        batch = {}
+        batch, columns = {}, self._open_columns()
         for name, box in wanted.items():
             try:
-                batch[name] = _read_column(self.columns[name], stored, box)
+                batch[name] = _read_column(columns[name], stored, box)
             except BadOffsets:
                 message = "the offsets of this column are damaged. Copy or write the file again."
                 raise DataError(message, self.files[0].path if self.files else None, name) from None
         return batch
 
     def explain(self, name: str) -> str:
-        return self.columns[name].explain()
+        return self._open_columns()[name].explain()
 
     def contents(self) -> list[object]:
         names = [field.names for field in self.fields.values()]
@@ -74,7 +84,7 @@ class Frame(Source):
         return [self._digest(np.arange(self.segments.length), self.fields), names]
 
     def identifying_values(self) -> list[object]:
-        columns = {name: each.for_sample() for name, each in self.columns.items()}
+        columns = {name: each.for_sample() for name, each in self._open_columns().items()}
         frame, length = replace(self, columns=columns), self.segments.length
         # Equal objects need not pickle alike.
         names = [name for name, f in frame.fields.items() if f.kind != "object" and not f.optional]
@@ -101,7 +111,7 @@ class Frame(Source):
         return digest.hexdigest()
 
 
-def _reopened(reopen: Callable[[], Frame], names: dict[str, list[Any]]) -> Frame:
+def _reopened(reopen: Callable[[], Frame], names: dict[str, Any]) -> Frame:
     """Another process has met other categories, but must give the same codes."""
     frame = reopen()
     kept = {name: each.numbered_as(names[name]) for name, each in frame._renumbered().items()}
