@@ -15,6 +15,7 @@ import numpy as np
 
 import stoker
 from benchmarks import budget, fragments, images, sentences
+from benchmarks import growth as many
 from benchmarks.report import figure
 from benchmarks.timing import private, rate, watched
 from benchmarks.workloads import ensure
@@ -79,12 +80,12 @@ def one_size(name, count):
         stoker.configure(memory=BUDGET, cache_dir=folder)
         fragments.load_code()
         paths = copies(sources, count, Path(folder))
-        with watched() as growth:
+        with watched() as grown:
             start = time.perf_counter()
             next(iterator := iter(make(paths)))
             opening = time.perf_counter() - start
             rows = rate(islice(iterator, batches), axis=int(name == "embeddings"))
-            return f"{opening:.2f}", figure(1e6 / rows), f"{growth():.0f}"
+            return f"{opening:.2f}", figure(1e6 / rows), f"{grown():.0f}"
 
 
 def sizes():
@@ -101,6 +102,10 @@ def sizes():
 def formats():
     """FORMATS=csv,npz picks some."""
     budget.table(ROOT, os.environ.get("FORMATS", "").split(","))
+
+
+def growth():
+    many.table(ROOT, list(filter(None, os.environ.get("JOBS", "").split(","))))
 
 
 def many_epochs():
@@ -157,5 +162,5 @@ def mixing():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[2:] or ["many_epochs", "mixing", "gil", "sizes", "formats"]:
+    for part in sys.argv[2:] or ["many_epochs", "mixing", "gil", "sizes", "growth", "formats"]:
         globals()[part]()

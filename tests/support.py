@@ -73,6 +73,12 @@ def write_h5(path, arrays, libver=None, **options):
     return path
 
 
+def release_on_windows(*tables):
+    """Elsewhere a file may be rewritten while it is mapped, which is the harder case."""
+    for table in tables if sys.platform == "win32" else ():
+        table.close()
+
+
 def stoker_threads(patience=60):
     """Those that this test has started, and that do not end in so many seconds."""
     started = set(threading.enumerate()) - earlier_threads

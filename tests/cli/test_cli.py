@@ -1,5 +1,6 @@
 """The `stoker` command."""
 
+import io
 import json
 import re
 import subprocess
@@ -214,3 +215,11 @@ def test_compile_leaves_nothing_to_compile_and_compiling_is_announced(tmp_path):
             assert f"{path.stem}.{name}-" in kept
     demo = ROOT / "examples/demo.py"
     assert "compiling" not in run_script(tmp_path, demo.read_text(), env=env).stderr
+
+
+def test_names_outside_the_code_page_are_escaped(tmp_path, monkeypatch):
+    np.savez(tmp_path / "a.npz", 数据=np.arange(4))
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["info", str(tmp_path / "a.npz")]) == 0
+    out.flush()
+    assert rb"\u6570\u636e" in out.buffer.getvalue()

@@ -167,3 +167,10 @@ def test_a_field_of_numbers_gives_the_lengths(make, unit):
     assert sizes == [3, 3, 1]
     with pytest.raises(stoker.DataError, match="row 1.*no length"):
         loader([1, -1], batch_size=2)
+
+
+@given(st.lists(st.integers(0, 9), max_size=60), st.sampled_from([1, 10**7, 10**12]))
+def test_without_a_shuffle_rows_come_as_a_stable_sort_gives_them(lengths, scale):
+    table = stoker.open({"n": np.array(lengths, np.int64) * scale}).select([..., "_index"])
+    found = ids(stoker.DataLoader(table, 4, by_length="n"), "_index")
+    assert found == sorted(range(len(lengths)), key=lambda row: -lengths[row])

@@ -1,9 +1,13 @@
 """Globs and brace patterns."""
 
+import ntpath
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import stoker
+from stoker.storage import listing
 from tests.formats.helpers import write_one_row_each
 
 
@@ -34,3 +38,9 @@ def test_the_remedy_for_a_glob_of_folders_works(tmp_path):
     with pytest.raises(stoker.DataError, match=r"folders, add '/\*\*'"):
         stoker.open(tmp_path / "year=202*")
     assert stoker.open(tmp_path / "year=202*/**")["year"][:].tolist() == [2020, 2021]
+
+
+def test_folders_on_two_drives_have_none_in_common(monkeypatch):
+    monkeypatch.setattr(listing, "os", SimpleNamespace(path=ntpath))
+    assert listing.common_folder({r"C:\data\a", r"C:\data\b"}) == r"C:\data"
+    assert listing.common_folder({r"C:\data\a", r"D:\data\b"}) == ""

@@ -2,6 +2,7 @@
 
 import ctypes
 import pickle
+import sys
 
 import h5py
 import hdf5plugin
@@ -169,6 +170,7 @@ def test_a_chunk_map_with_wrong_offsets_is_not_believed(tmp_path, monkeypatch):
     agrees(write_h5(tmp_path / "a.h5", {"x": numbers(40, 6)}, chunks=(2, 3)))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="h5py's modules do not export HDF5 there")
 def test_many_chunks_are_listed_in_c_as_h5py_lists_them(tmp_path):
     from stoker.formats.arrays.hdf5 import chunks
 
@@ -190,6 +192,7 @@ def test_a_user_block_and_a_dataset_that_was_never_written(tmp_path):
         agrees(path, name)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="h5py's modules do not export HDF5 there")
 def test_edge_chunks_that_are_stored_unfiltered(tmp_path):
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_chunk((4, 4))

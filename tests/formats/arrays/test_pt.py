@@ -1,5 +1,7 @@
 """Files from `torch.save`, against `torch.load`."""
 
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -36,12 +38,18 @@ def test_tensors_equal_torch_loads(tmp_path, system, kind, zipped):
 
 
 @pytest.mark.parametrize("size", [4, 5000])
-def test_a_file_with_another_appended_reads_as_in_torch(tmp_path, size):
+def test_a_file_with_another_appended_reads_as_in_torch_or_is_refused(tmp_path, size):
     for n in range(3):
         torch.save(tensor(n, size), tmp_path / f"{n}.pt")
     with open(tmp_path / "1.pt", "ab") as file:
         file.write((tmp_path / "2.pt").read_bytes())
-    same(one_batch(stoker.open(tmp_path))["data"][1], torch.load(tmp_path / "1.pt"))
+    try:
+        zipfile.ZipFile(tmp_path / "1.pt").close()
+    except zipfile.BadZipFile:  # newer Pythons refuse a Zip64 that does not start its file
+        with pytest.raises(stoker.DataError, match="1.pt.*damaged"):
+            one_batch(stoker.open(tmp_path))
+    else:
+        same(one_batch(stoker.open(tmp_path))["data"][1], torch.load(tmp_path / "1.pt"))
 
 
 def test_a_newer_dtype(tmp_path):

@@ -6,7 +6,7 @@ import safetensors.numpy
 import torch
 
 import stoker
-from tests.support import ids, write_h5
+from tests.support import ids, numbers, write_h5
 
 TOKEN = {"headers": {"Authorization": "Bearer hidden-token", "X-Api-Key": "hidden-key"}}
 
@@ -27,6 +27,7 @@ def listed(folder, *urls):
     return path
 
 
+X = numbers(3000, 500)
 WRITERS = {
     "npy": lambda path, x: np.save(path, x),
     "npz": lambda path, x: np.savez(path, data=x),
@@ -47,3 +48,10 @@ def write(path, value, count=4):
 
 def values(source, field="data"):
     return np.ravel(ids(stoker.DataLoader(source, 4), field)).tolist()
+
+
+def opened(server, name="a.npy", **options):
+    """Opens an object. "a.npy" holds `X`."""
+    if not (server.folder / "a.npy").exists():
+        np.save(server.folder / "a.npy", X)
+    return stoker.open(f"{server.url}/{name}", storage_options=server.options | options)

@@ -6,8 +6,6 @@ import subprocess
 import sys
 import time
 import traceback
-from collections import Counter
-from datetime import timedelta
 
 import numpy as np
 import psutil
@@ -15,51 +13,10 @@ import pytest
 import torch
 
 import stoker
-from tests.support import numbers, same, write_h5
+from stoker.storage.remote import pipe
+from tests.storage.remote.helpers import X, opened
+from tests.support import same, write_h5
 from tests.vision_files import photo
-
-X = numbers(3000, 500)
-
-
-def opened(server, name="a.npy", **options):
-    if not (server.folder / "a.npy").exists():
-        np.save(server.folder / "a.npy", X)
-    return stoker.open(f"{server.url}/{name}", storage_options=server.options | options)
-
-
-@pytest.mark.parametrize("disk", ["1GB", "0"])
-@pytest.mark.parametrize("fault", [500, 503, 429, "reset", "short", "stall"])
-def test_passing_faults_are_retried(server, fault, disk):
-    stoker.configure(disk=disk)
-    seen = Counter()
-
-    def twice(request):
-        seen[key := (request.kind, request.path, request.headers["Range"])] += 1
-        return fault if seen[key] <= 2 else None
-
-    server.fault = twice
-    # Only a stall needs the short timeout. A busy machine meets it too, which takes more tries.
-    limits = {"max_retries": 10_000, "retry_timeout": timedelta(hours=1)}
-    hasty = {"client_options": {"read_timeout": "150ms"}, "retry_config": limits}
-    table = opened(server, "*.npy", **(hasty if fault == "stall" else {}))
-    same(table["data"][::700], X[::700])
-
-
-def test_retries_have_a_limit_and_the_table_works_again_afterwards(server):
-    table = opened(server, retry_config={"max_retries": 2})
-    server.requests.clear()
-    server.fault = lambda _: 503
-    with pytest.raises(stoker.DataError, match=r"s3://.*a.npy.*3 tries.*503.*try again"):
-        table[2000]
-    assert 3 <= len(server.requests) <= 6  # a try that is late is sent twice
-    server.fault = lambda _: None
-    same(table["data"][2000], X[2000])
-
-
-def test_a_straggler_is_asked_for_again(server):
-    table, faults = opened(server, retry_config={"max_retries": 0}), iter(["stall"])
-    server.fault = lambda _: next(faults, None)
-    same(table["data"][2000], X[2000])
 
 
 @pytest.mark.parametrize("disk", ["1GB", "0"])
@@ -173,17 +130,38 @@ def test_a_signed_url_is_used_but_never_shown(server, capsys):
     assert "hidden" not in repr(shown) and "Authorization" in server.requests[0].headers
 
 
-def test_a_downloader_that_dies_is_an_error_and_is_replaced(server):
-    from stoker.storage.remote import pipe
+def kill_downloader():
+    process = pipe._pipes[os.getpid()].process
+    process.kill(), process.wait()
 
+
+def test_a_downloader_that_dies_is_replaced_and_asked_again(server):
     table = opened(server)
-    server.fault = lambda _: pipe._pipes[os.getpid()].process.kill()
-    with pytest.raises(stoker.DataError, match="has ended"):
+    kill_downloader()
+    same(table["data"][1000], X[1000])
+    deaths = iter(range(2))
+    server.fault = lambda _: kill_downloader() if next(deaths, None) is not None else None
+    same(table["data"][2000], X[2000])
+
+
+def test_a_query_that_kills_every_downloader_is_an_error(server):
+    table = opened(server)
+    server.fault = lambda _: kill_downloader()
+    with pytest.raises(stoker.DataError, match="a.npy.*keeps ending"):
         table[2000]
     server.fault = lambda _: None
     same(table["data"][2000], X[2000])
 
 
+def test_new_tokens_leave_no_sockets_open(server):
+    for number in range(30):
+        opened(server, token=f"dummy-{number}")
+    downloader = psutil.Process(pipe._pipes[os.getpid()].process.pid)
+    ports = [each.raddr.port for each in downloader.net_connections() if each.raddr]
+    assert 0 < ports.count(server.server_port) <= 10
+
+
+@pytest.mark.posix
 def test_forks_ctrl_c_and_exit_do_not_hang(server):
     np.save(server.folder / "a.npy", X)
     code = f"""

@@ -1,14 +1,23 @@
 """What is fetched into a mirror, and when."""
 
+import gc
 import os
+import subprocess
+import sys
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import stoker
 from stoker.cli.main import main
-from tests.support import ids, numbers, same
+from stoker.runtime import settings
+from stoker.storage import cache_folder
+from stoker.storage.remote import mirror
+from tests.support import ids, numbers, same, write_h5
 
 
 def rows(server, count=12_000, name="a.npy"):
@@ -44,7 +53,7 @@ def test_large_rows_are_fetched_singly(server):
     assert server.sent < 1.3 * x[::9].nbytes
 
 
-def test_a_damaged_mirror_is_mended_and_a_removed_one_is_an_error(server):
+def test_a_damaged_mirror_is_mended(server):
     expected = rows(server)[:]
     [data] = [
         p for p in stoker.runtime.settings.cache_dir().glob("*/*.bin") if p.stat().st_size > 1e6
@@ -54,11 +63,130 @@ def test_a_damaged_mirror_is_mended_and_a_removed_one_is_an_error(server):
     server.requests.clear()
     same(stoker.open(f"{server.url}/a.npy", storage_options=server.options)[:], expected)
     assert 40_000 <= server.sent < 100_000
-    table = rows(server, name="b.npy")
-    assert main(["cache", "clear"]) == 0
-    stoker.open(f"{server.url}/b.npy", storage_options=server.options)
-    with pytest.raises(stoker.DataError, match="cleared, call stoker.open again"):
-        table[9000]
+
+
+@pytest.fixture(params=["mapped", "not mapped"])
+def maps(request, monkeypatch):
+    monkeypatch.setattr(mirror, "_MOST_MAPS", 10**6 if request.param == "mapped" else 0)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("was_whole", [False, True])
+def test_a_mirror_that_is_cleared_gives_way_to_the_store(server, maps, was_whole, capsys):
+    table = rows(server)
+    table[: None if was_whole else 9]
+    assert main(["cache", "clear"]) == 0 and "The mirror of s3://" in capsys.readouterr().out
+    stoker.open(f"{server.url}/a.npy", storage_options=server.options)  # a new copy, of holes
+    assert table["data"][::7][:, 0].tolist() == list(range(0, 12_000, 7))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A cache folder on a tmpfs, where reading a hole through a map takes room as well."""
+    (folder := tmp_path / "small").mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", folder]
+    if sys.platform != "linux" or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    stoker.configure(cache_dir=folder, disk="1GB")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.h5", "a.parquet", "a.jsonl"])
+def test_a_disk_that_fills_in_mid_epoch_gives_way_to_the_store(
+    server, small_disk, maps, name, caplog
+):
+    x, path = numbers(24, 100_000, dtype="i4"), server.folder / name
+    if name == "a.npy":
+        np.save(path, x)
+    elif name == "a.h5":
+        write_h5(path, {"data": x}, chunks=(1, 100_000))
+    else:
+        frame = pd.DataFrame({"data": list(x)})
+        frame.to_parquet(path, row_group_size=1) if "parquet" in name else frame.to_json(
+            path, orient="records", lines=True
+        )
+    table = stoker.open(f"{server.url}/{name}", storage_options=server.options)
+    same(table["data"][3].astype("i4"), x[3])
+    with suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(1 << 20))
+    for _ in range(2):
+        same(
+            np.concatenate([batch["data"] for batch in stoker.DataLoader(table, 5)]).astype("i4"), x
+        )
+    assert "No space left" in caplog.text or name in ("a.parquet", "a.jsonl")
+
+
+def test_mirrors_are_not_made_for_more_than_the_disk_holds(server, small_disk):
+    tables = [rows(server, name=f"{number}.npy") for number in range(5)]
+    assert len(cache_folder.entries()) == 3
+    assert all(table[:]["data"][:, 0].tolist() == list(range(12_000)) for table in tables)
+
+
+def test_a_mirror_that_cannot_be_written_gives_way_to_the_store(server, maps, caplog):
+    table = rows(server)
+    [data] = [x for x in settings.cache_dir().glob("*/*.bin") if x.stat().st_size < 1e6]
+    data.unlink(), data.mkdir()
+    assert table["data"][:][:, 0].tolist() == list(range(12_000))
+    assert "of no more use" in caplog.text
+
+
+def test_many_mirrors_hold_few_maps(server, monkeypatch):
+    monkeypatch.setattr(mirror, "_MOST_MAPS", len(mirror._mapped) + 3)
+    for number in range(20):
+        (server.folder / str(number)).mkdir()
+        np.save(server.folder / f"{number}/a.npy", np.full((5, 2, 3), number))
+    table = stoker.open(f"{server.url}/*/a.npy", storage_options=server.options)
+    expected = stoker.open(server.folder / "*/a.npy")
+    for index in (np.s_[:], np.s_[::-3, 1], np.s_[:, :, 2]):
+        same(table["data"][index], expected["data"][index])
+    server.requests.clear()
+    same(table[:], expected[:])
+    assert not server.requests and len(cache_folder.entries()) == 20
+    assert len(mirror._mapped) <= mirror._MOST_MAPS
+
+
+def test_a_folder_that_changes_downloads_only_what_is_new(server):
+    def write(name, value):
+        np.save(server.folder / name, np.full((50, 256), value))
+
+    def downloaded():
+        gc.collect()
+        server.requests.clear()
+        table = stoker.open(f"{server.url}/part-*.npy", storage_options=server.options)
+        same(table[:], stoker.open(server.folder / "part-*.npy")[:])
+        return {request.key for request in server.requests if request.kind == "GET"}
+
+    for number in range(5):
+        write(f"part-{number}.npy", number)
+    assert len(downloaded()) == 5
+    (server.folder / "train.log").write_text("loss"), write("stats.npy", 0)
+    assert not downloaded()
+    for number in range(5, 12):
+        write(f"part-{number}.npy", number)
+        assert downloaded() == {f"part-{number}.npy"}
+    for value in range(3):
+        write("part-2.npy", -value - 1)
+        assert downloaded() == {"part-2.npy"}
+    (server.folder / "part-0.npy").unlink()
+    assert not downloaded() and len(cache_folder.entries()) == 9
+
+
+@pytest.mark.parametrize("kept", [True, False], ids=["opened", "streamed"])
+def test_the_cache_folder_is_not_listed_for_each_object(server, monkeypatch, kept):
+    listed, entries = [], cache_folder.entries
+    monkeypatch.setattr(cache_folder, "entries", lambda: listed.extend(found := entries()) or found)
+    monkeypatch.setattr(cache_folder, "time", SimpleNamespace(monotonic=lambda: 0))
+    stoker.configure(disk=40 * 2100)
+    for number in range(80):
+        (server.folder / str(number)).mkdir()
+        (server.folder / f"{number}/a.txt").write_text("x" * 1900)
+    url = f"{server.url}/*/a.txt"
+    rows = (stoker.open if kept else stoker.stream)(url, storage_options=server.options)
+    assert sum(1 for _ in rows) == 80
+    assert len(listed) < 10 * 80
+    assert 32 <= len(entries()) <= 44
 
 
 def test_beyond_the_cap_a_block_shuffle_fetches_each_block_once_across_ranks(server, caplog):

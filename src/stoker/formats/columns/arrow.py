@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from stoker.arrays import DType, ints
+from stoker.arrays import SECTION, DType, ints, slices
 from stoker.batch.field import Field, unify
 from stoker.batch.values import Blobs, Ragged, Text, Values, objects
 from stoker.errors import DataError, no_such_field
@@ -101,9 +101,8 @@ def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
     if pa.types.is_null(kind):
         return ColumnType(missing=missing)
     if is_list(kind):
-        extremes = pc.min_max(pc.list_value_length(column)).as_py()
-        common = extremes["min"] if extremes["min"] == extremes["max"] else None
-        size = getattr(kind, "list_size", common)
+        size = getattr(kind, "list_size", None)
+        size = _common_length(column) if size is None else size
         inner = seen(pc.list_flatten(column), is_whole)
         return ANYTHING if missing else replace(inner, shape=(size, *inner.shape))
     if text_kind(kind):
@@ -117,6 +116,16 @@ def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
     if any(test(kind) for test in _SCALAR_TESTS):
         return ColumnType(pa.array([], kind).to_numpy(zero_copy_only=False).dtype, missing=missing)
     return ANYTHING
+
+
+def _common_length(column: Any) -> int | None:
+    """Return the length that all lists have, if any, without making an array of all lengths."""
+    found = set()
+    for section in slices(len(column), SECTION):
+        found |= set(pc.min_max(pc.list_value_length(column[section])).as_py().values()) - {None}
+        if len(found) > 1:
+            return None
+    return found.pop() if found else None
 
 
 def widen(first: ColumnType, second: ColumnType, clash: ColumnType = ANYTHING) -> ColumnType:

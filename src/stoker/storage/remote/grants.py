@@ -27,6 +27,9 @@ class Grant:
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}")
         given = {n: dict(v) if isinstance(v, Mapping) else v for n, v in (options or {}).items()}
+        config = given.get("config_kwargs", {})
+        if not isinstance(config.get("signature_version") or "", str):
+            config["signature_version"] = "unsigned"  # botocore's UNSIGNED cannot be pickled
         self.is_given = options is not None
         self._options = Private(given, urls.public_options(given))
         self._environments = Private({})

@@ -43,8 +43,7 @@ def store_arguments(
     for name, value in options.pop("s3_additional_kwargs", {}).items():
         if name not in _FOR_WRITING:
             options["request_payer" if name == "RequestPayer" else name] = value
-    signature = options.pop("signature_version", "s3v4")
-    if not isinstance(signature, str) or signature == "unsigned":  # botocore's UNSIGNED
+    if options.pop("signature_version", None) == "unsigned":
         options["skip_signature"] = True
     is_virtual = options.pop("s3", {}).get("addressing_style") == "virtual"
     scheme = "https" if options.pop("use_ssl", True) else "http"

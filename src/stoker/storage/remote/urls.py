@@ -29,7 +29,7 @@ _PUBLIC_OPTION = re.compile(
     r"(?i)(aws_|azure_storage_|azure_|google_)?(endpoint(_url)?|base_url|(default_)?region(_name)?"
     r"|profile(_name)?|bucket|container_name|account_name|host|port|anon|skip_signature"
     r"|request(er)?_pay(s|er)|virtual_hosted_style_request|allow_http|max_retries|user_agent|\w*timeout"
-    r"|addressing_style|use_ssl|verify)"
+    r"|addressing_style|signature_version|use_ssl|verify)"
 )
 _OPTION_GROUPS = (
     "client_kwargs",

@@ -21,7 +21,7 @@ from pyarrow import feather
 import stoker
 from stoker.datasets.equality import identical
 from tests import vision_files
-from tests.support import ids, same
+from tests.support import ids, release_on_windows, same
 
 datasets.disable_progress_bars()
 
@@ -204,6 +204,7 @@ def test_damaged_arrow_files(tmp_path):
         stoker.open(path)[0]
     path.write_bytes(data)
     opened = stoker.open(path)
+    release_on_windows(opened)
     path.write_bytes(b"")
     with pytest.raises(stoker.DataError, match="changed"):
         opened[0]
