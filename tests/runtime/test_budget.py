@@ -96,7 +96,9 @@ def test_a_column_that_outgrows_its_estimate_is_dropped_and_gives_the_room_back(
 @pytest.mark.skipif(not hasattr(psutil.Process, "num_fds"), reason="counts POSIX descriptors")
 @pytest.mark.parametrize("kind", ["npy files", "npz members", "cached fields", "gzip files"])
 def test_descriptors_stay_few(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("stoker.storage.file_sets._most_maps", lambda: 5)  # an eighth of the limit
+    monkeypatch.setattr(
+        "stoker.storage.file_sets.most_with_descriptors", lambda: 5
+    )  # an eighth of the limit
     stoker.configure(memory=0)
     before = psutil.Process().num_fds()
     if kind == "npy files":

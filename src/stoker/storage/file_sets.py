@@ -1,6 +1,5 @@
 """`Files`: reads batches of byte ranges from the files of one column, wherever they lie."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from stoker.storage import ranges
 from stoker.storage.archives.member_set import MemberSet
 from stoker.storage.archives.members import METHOD, STORED, Member
 from stoker.storage.files import File, MemberFile, RemoteFile, open_maps
+from stoker.storage.memory_maps import most_with_descriptors
 from stoker.storage.page_cache import ColdDetector
 from stoker.storage.paths import Paths
 from stoker.storage.remote.object_set import ObjectSet
@@ -136,7 +136,7 @@ class Files:
 
     def _map_all(self) -> Maps | None:
         unmapped = sum(file.map_key not in open_maps for file in self.files)
-        if len(open_maps) + unmapped > _most_maps():
+        if len(open_maps) + unmapped > most_with_descriptors():
             return None
         maps = [view for file in self.files if (view := file.mapped()) is not None]
         return Maps(ints(list(map(address, maps))), maps) if len(maps) == len(self.files) else None
@@ -204,9 +204,3 @@ class _FilesInArchives(Files):
             content = file.decompressed()
             sources = address(content) + offsets[picks]
             kernels.io.copy.copy_ranges(sources, ints(sizes[picks]), ints(targets[picks]))
-
-
-def _most_maps() -> int:
-    """Return the limit on memory maps. Each holds a file descriptor, which the user needs too."""
-    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
-    return min(limit // 8, 512) if limit > 0 else 512

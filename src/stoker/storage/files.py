@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from io import BufferedReader
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from stoker.storage.archives.index import ArchiveIndex, index_of
 from stoker.storage.archives.members import STORED, UNKNOWN, Member, check_readable, damaged
 from stoker.storage.archives.streams import MemberStream
 from stoker.storage.change_time import version_of
+from stoker.storage.memory_maps import map_file, most_with_descriptors
 from stoker.storage.paths import ARCHIVE_END
 from stoker.storage.remote import browsing, catalog, urls
 from stoker.storage.remote.reading import Follow, ObjectStream, StoredObject
@@ -167,6 +169,8 @@ class File:
         if view is None and not machine.is_remote(self.path):
             # Empty files cannot be mapped, nor any on some file systems.
             with self.open() as file, suppress(OSError, ValueError):
+                if len(open_maps) >= most_with_descriptors():  # as for thousands of Arrow files
+                    return data if len(data := map_file(Path(self.path))) == self.size else None
                 view = mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_READ)
                 if hasattr(mmap, "MADV_RANDOM"):
                     view.madvise(

@@ -1,9 +1,12 @@
 """Creates memory maps: anonymous ones, and those of cache files."""
 
 import ctypes
+import errno
 import functools
 import mmap
+import os
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +17,9 @@ from stoker.runtime import libraries
 
 _HUGE_PAGE = 1 << 21
 _READ_WRITE, _MAP_FIXED, _MADV_COLLAPSE = 3, 0x10, 25  # Linux's
+_MOST_FILE_MAPS = 55_000  # Linux allows 65,530, and without any more not even a thread can start
+
+_file_maps: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
 def huge_pages(size: int) -> Array:
@@ -71,5 +77,14 @@ def map_file(path: Path) -> Array:
     """Map a file read-only. Arrow's maps keep no descriptor open, as Python's would."""
     import pyarrow as pa
 
+    if len(_file_maps) >= _MOST_FILE_MAPS:
+        raise OSError(errno.ENOMEM, "this process has too many files mapped")
     with pa.memory_map(str(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8) if file.size() else np.empty(0, np.uint8)
+        data = np.frombuffer(file.read_buffer(), np.uint8) if file.size() else np.empty(0, np.uint8)
+    return _file_maps.setdefault(id(data), data)
+
+
+def most_with_descriptors() -> int:
+    """Return the limit on Python's own maps. Each holds a descriptor, which the user needs too."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return min(limit // 8, 512) if limit > 0 else 512

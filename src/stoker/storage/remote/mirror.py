@@ -75,8 +75,8 @@ class Mirror:
         """Return its map, or a new one that ends with the array. None if its file is gone."""
         try:
             return map_file(Path(self.path)) if self.map is None else self.map
-        except OSError:
-            self.give_up("it has been removed")
+        except OSError as error:
+            self.give_up(error.strerror or "it cannot be mapped")
             return None
 
     def give_up(self, reason: str) -> None:

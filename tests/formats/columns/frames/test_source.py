@@ -9,6 +9,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import polars as pl
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -333,3 +334,14 @@ def test_types_that_numpy_or_arrow_lack(tmp_path):
     assert {
         name: [x.tolist() for x in stoker.open(table)[name][:]] for name in table.schema.names
     } == (table.to_pydict())
+
+
+@pytest.mark.parametrize("most_maps", [0, 10**6])
+def test_more_arrow_files_than_descriptors_or_maps(tmp_path, monkeypatch, most_maps):
+    monkeypatch.setattr("stoker.storage.files.most_with_descriptors", lambda: 0)
+    monkeypatch.setattr("stoker.storage.memory_maps._MOST_FILE_MAPS", most_maps)
+    for number in range(20):
+        write_stream(tmp_path / f"{number:02}.arrow", pa.table({"x": [number]}))
+    table = stoker.open(tmp_path)
+    assert table["x"][:].tolist() == list(range(20))
+    assert not [each for each in psutil.Process().open_files() if each.path.endswith("9.arrow")]
