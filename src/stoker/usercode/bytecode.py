@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Literal
 
 MISSING: Any = object()  # the value of a variable that has none yet
@@ -26,6 +27,9 @@ _SPELLINGS = {
     "LOAD_FAST_BORROW_LOAD_FAST_BORROW": ["LOAD_FAST", "LOAD_FAST"],
     "STORE_FAST_LOAD_FAST": ["STORE_FAST", "LOAD_FAST"],
 }
+_MAKES_NO_VALUE = re.compile(
+    r"(POP|JUMP|RETURN|RAISE|DELETE|STORE(?!_FAST_LOAD))\w*|NOP|NOT_TAKEN|RESUME|RERAISE"
+)
 
 
 @dataclass(frozen=True)
@@ -153,14 +157,69 @@ def keywords_in(code: types.CodeType) -> set[str]:
 def literals_in(code: types.CodeType) -> set[str]:
     """Return the `repr` of each number, string and comparison that is written in code.
 
-    Saved states hold a checksum of these, which must be the same in all versions of Python.
+    Saved states hold a checksum of these, so all versions of Python must give what 3.11 does.
+    That leaves out whatever 3.11 packs into a constant tuple.
     """
-    return {
-        repr(each.argument)
-        for each in instructions_in(code)
-        if each.operation in ("LOAD_CONST", "COMPARE_OP")
-        and type(each.argument) in (int, float, str)
-    }
+    values: list[Any] = []
+    for inner in codes_in(code):
+        for each in _as_in_311(inner):
+            if (each.opname, each.argval) == ("STORE_NAME", "__firstlineno__"):
+                values.pop()  # from 3.13, a class notes its line
+            elif _is_constant(each) or each.opname == "COMPARE_OP":
+                values += _unsliced(each.argval)
+    return {repr(value) for value in values if type(value) in (int, float, str)}
+
+
+def _unsliced(value: Any) -> list[Any]:
+    """Take an index such as `1:5` or `:5, 0` apart, which is one constant from 3.14."""
+    if type(value) is tuple and slice in map(type, value):
+        return [part for each in value for part in _unsliced(each)]
+    return [value.start, value.stop, value.step] if type(value) is slice else [value]
+
+
+def _is_constant(instruction: dis.Instruction) -> bool:
+    return _SPELLINGS.get(instruction.opname, [instruction.opname]) == ["LOAD_CONST"]
+
+
+def _as_in_311(code: types.CodeType) -> list[dis.Instruction]:
+    """Return the instructions of this code alone, without the constants that 3.14 has added."""
+    found = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    if "BUILD_CONST_KEY_MAP" in dis.opmap:
+        return found
+    if code.co_name != "__annotate__":
+        packed = {*_constant_keys(found), *_constants_assigned_together(found)}
+        return [each for each in found if each.offset not in packed]
+    # A function's annotations, after a check of the format. They were a tuple of names and values.
+    found = found[[each.opname for each in found].index("RAISE_VARARGS") + 1 :]
+    return [] if all(map(_is_constant, found[:-2])) else found
+
+
+def _constant_keys(instructions: list[dis.Instruction]) -> Iterator[int]:
+    """Yield the offsets of the keys of each dict that has several, if all of them are constants."""
+    depth = 0
+    depths: dict[int, int] = {}  # of the stack, at the targets of jumps
+    makers: dict[int, dis.Instruction] = {}  # of the value that lies at each depth
+    for each in instructions:
+        depth = depths.get(each.offset, depth)
+        if each.opcode in dis.hasjrel:
+            depths[each.argval] = depth + dis.stack_effect(each.opcode, each.arg, jump=True)
+        if each.opname == "BUILD_MAP" and each.argval > 1:
+            keys = [makers.get(depth - 1 - 2 * number, each) for number in range(each.argval)]
+            # In `"a" if c else "b"`, the first branch jumps to just behind the second.
+            if all(_is_constant(key) and key.offset + 2 not in depths for key in keys):
+                yield from (key.offset for key in keys)
+        depth += dis.stack_effect(each.opcode, each.arg, jump=False)
+        if not _MAKES_NO_VALUE.fullmatch(each.opname):
+            makers[depth] = each
+
+
+def _constants_assigned_together(instructions: list[dis.Instruction]) -> Iterator[int]:
+    """Yield the offsets of the values in statements like `a, b = 0, 1`."""
+    runs = [list(run) for _, run in groupby(instructions, _is_constant)]
+    for before, run, after in zip(runs, runs[1:], runs[2:], strict=False):
+        if len(run) > 1 and _is_constant(run[0]) and _MAKES_NO_VALUE.fullmatch(before[-1].opname):
+            if after[0].opname.startswith(("SWAP", "STORE_FAST")):
+                yield from (each.offset for each in run)
 
 
 def attributes_set_to_argument(method: types.CodeType) -> list[str]:

@@ -68,3 +68,10 @@ def test_a_split_by_a_field_with_a_hidden_name_reads_every_row(tmp_path):
     for table in (stoker.open(tmp_path), names.select({"_stem": "name"}), remade.select([])):
         train, val = (set(part["_stem"][:]) for part in table.split([0.5, 0.5], by="_stem"))
         assert train and val and not train & val
+
+
+def test_stratified_groups_are_the_same_in_every_version_of_python():
+    """Python's `sum` of these sizes is 1 from 3.12, and a little less before."""
+    table = stoker.open({"g": np.arange(30) // 2, "y": np.arange(30) // 10})
+    parts = table.split([0.7, 0.2, 0.1], by="g", stratify="y", seed=0)
+    assert [np.unique(part["g"][:]).tolist() for part in parts[1:]] == [[2, 6, 11], [9]]

@@ -135,7 +135,7 @@ def _stratify_groups(
     """Return each row's part, with groups kept whole. A group counts for its commonest class."""
     rows = np.bincount(positions)
     _bounds(sizes, rows, by)  # only for its checks of the sizes
-    fractions = np.array(sizes) / sum(sizes)
+    fractions = np.array(sizes) / np.cumsum(sizes)[-1]  # `sum` rounds otherwise from Python 3.12
     weights = np.ones_like(rows) if _are_counts(sizes) and sum(sizes) == len(rows) else rows
     pairs, votes = np.unique(np.stack([positions, classes], 1), axis=0, return_counts=True)
     pairs = pairs[np.lexsort((-votes, pairs[:, 0]))]

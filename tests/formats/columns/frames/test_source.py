@@ -192,6 +192,11 @@ def test_states_and_disk_caches_know_one_frame_from_another():
     assert [table(scale).cache(disk=True)[1]["i"] for scale in (1, 2, 1)] == [1, 2, 1]
 
 
+def test_a_state_knows_text_that_is_no_unicode_in_every_version_of_python():
+    table = stoker.open(pd.DataFrame({"s": pd.Series(["\ud800", "a"], dtype=object)}))
+    assert stoker.DataLoader(table, 2).state_dict()["contents"] == "f8d7c3ed"
+
+
 def test_damaged_arrow_files(tmp_path):
     table = pa.table({"text": ["abc", "defg", "hi"]})
     data = write_stream(path := tmp_path / "a.arrow", in_chunks(table, 2)).read_bytes()

@@ -97,7 +97,9 @@ class Frame(Source):
                 while isinstance(values, Ragged):
                     digest.update(values.offsets.tobytes())
                     values = values.values
-                digest.update(pickle.dumps(values) if values.dtype.hasobject else values.tobytes())
+                # Saved states hold this digest, and the default protocol is 5 from Python 3.14.
+                data = pickle.dumps(values, 4) if values.dtype.hasobject else values.tobytes()
+                digest.update(data)
         return digest.hexdigest()
 
 
