@@ -140,8 +140,6 @@ def test_tensors_are_within_a_level(tv, dtype, channels):
                 and name in ("RandomPosterize", "RandomEqualize")
             ):
                 continue
-            if tv is v1 and (channels, getattr(transform, "num_output_channels", 0)) == (1, 3):
-                continue  # v1 leaves one channel as it is
             tolerance = 1e-4 if dtype.is_floating_point else 2 if name == "Resize" else 1
             assert difference(ours(transform, tensor), transform(tensor)).max() <= tolerance, (
                 transform
@@ -168,7 +166,7 @@ def test_perspective(mode):
     image, rng = IMAGES[0], np.random.default_rng(0)
     corners = np.array([[0, 0], [60, 0], [60, 46], [0, 46]])
     for draws in rng.random((5, 4, 2)):
-        moved = corners + (draws * [16, 12]).astype(int) * np.where(corners, -1, 1)
+        moved = corners + (draws * [16, 12]).astype(int) - np.where(corners, [15, 11], 0)
         for given_as in [image, F.to_tensor(image)][: 1 + (mode == Mode.BILINEAR)]:
             found = ours(v1.RandomPerspective(0.5, 1, mode, 1), given_as, 0, *draws.ravel())
             expected = F.perspective(given_as, corners.tolist(), moved.tolist(), mode, [1.0] * 3)

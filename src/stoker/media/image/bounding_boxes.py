@@ -128,6 +128,14 @@ class BoundingBoxes(Surface):
         self._sizes[self._chosen] = sizes
 
 
+def link_to_boxes(surfaces: Sequence[Surface]) -> list[int]:
+    """Let a lone field of boxes choose crops for the others. Return the order to run them in."""
+    boxes = [each for each in surfaces if isinstance(each, BoundingBoxes)]
+    for surface in surfaces if len(boxes) == 1 else ():
+        surface.windows_of_boxes = iter(boxes[0].chosen_windows)
+    return sorted(range(len(surfaces)), key=lambda number: surfaces[number] not in boxes)
+
+
 def _bounds(corners: Array, matrices: Array) -> Array:
     """Return the upright box round each box, after its matrix has moved it."""
     xs, ys = corners[:, [0, 1, 1, 0], 0], corners[:, [0, 0, 1, 1], 1]

@@ -103,8 +103,9 @@ class Program:
         return False
 
     def describe(self, forms: Forms | None) -> str:
-        """List the stages and how each runs. Known stages after Python are assumed to be fused."""
+        """List the stages and how each runs. A known one is fused unless a stretch stops there."""
         first = None if forms is None else self.stretch(0, forms)
+        obstacles = {each.stop: each.obstacle for each in [*self._stretches.values()]}
         ways = []
         for number, stage in enumerate(self.stages):
             at_first = first is not None and number == first.stop
@@ -114,10 +115,8 @@ class Program:
                     each.describe(None if source else given) for each, source in self._calls(number)
                 ]
                 ways.append(f"as views: [{'], ['.join(inner)}]")
-            elif stage.operation is None or at_first:
-                ways.append(
-                    f"in Python, since {first.obstacle if first and at_first else stage.obstacle}"
-                )
+            elif stage.operation is None or number in obstacles:
+                ways.append(f"in Python, since {obstacles.get(number, stage.obstacle)}")
             else:
                 ways.append("fused")
         runs = groupby(zip(ways, self.stages, strict=True), lambda pair: pair[0])

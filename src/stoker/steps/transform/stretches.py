@@ -9,10 +9,11 @@ import numpy as np
 from stoker.arrays import Ints, Keys
 from stoker.batch import keys
 from stoker.errors import NoFastPath
-from stoker.media.image.bounding_boxes import BoundingBoxes
+from stoker.media.image.bounding_boxes import BoundingBoxes, link_to_boxes
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import NO_DRAWS, Draws
 from stoker.media.image.lookup_tables import LookupTable
+from stoker.media.image.operations.agreement import check_agreement
 from stoker.media.image.operations.casts import ApplyLookup, Convert
 from stoker.media.image.operations.containers import InTurn
 from stoker.media.image.operations.operation import Operation
@@ -94,7 +95,7 @@ class Stretch:
         frames = 0 if rows.frames is None else rows.frames
         sources = (each.source for each in inputs)
         surfaces = [x if isinstance(x, BoundingBoxes) else Canvas(x, frames) for x in sources]
-        for number in _link_to_boxes(surfaces):
+        for number in link_to_boxes(surfaces):
             operation = InTurn(self.operation.operations[inputs[number].skip :])
             operation.run(surfaces[number], Draws.from_keys(rows.keys))
         pairs = zip(surfaces, inputs, strict=True)
@@ -113,14 +114,6 @@ class Stretch:
         return pixels
 
 
-def _link_to_boxes(surfaces: Sequence[Surface]) -> list[int]:
-    """Let a lone field of boxes choose crops for the others. Return the order to run them in."""
-    boxes = [each for each in surfaces if isinstance(each, BoundingBoxes)]
-    for surface in surfaces if len(boxes) == 1 else ():
-        surface.windows_of_boxes = iter(boxes[0].chosen_windows)
-    return sorted(range(len(surfaces)), key=lambda number: surfaces[number] not in boxes)
-
-
 def items_of(result: Result) -> list[Any]:
     return result if isinstance(result, list) else result.items()
 
@@ -131,16 +124,18 @@ def fit_stretch(stages: list[Stage], start: int, forms: Forms) -> Stretch:
     obstacle, surfaces = "", []
     try:
         surfaces = list(map(_trial, forms))
-        in_order = [surfaces[number] for number in _link_to_boxes(surfaces)]
+        in_order = [surfaces[number] for number in link_to_boxes(surfaces)]
         for stage in stages[start:]:
             if stage.operation is None:
                 obstacle = stage.obstacle
                 break
             pending = [each for each in surfaces if isinstance(each, Canvas) and each.lookup]
+            given = [surface.form for surface in surfaces]
             for surface in in_order:
                 if surface.form.kind == "array" and not isinstance(stage.operation, Convert):
                     raise NoFastPath("it is given a NumPy array")
                 stage.operation.run(surface, NO_DRAWS)
+            check_agreement(stage.transforms[0], given, has_lookup=bool(pending))
             # In a real batch the operation may pass over all images. The table is applied even so,
             # or the rounding of what follows would depend on the other images of the batch.
             needs_values = any(canvas.lookup is None for canvas in pending)

@@ -11,6 +11,7 @@ from stoker.errors import NoFastPath
 from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import NO_DRAWS
 from stoker.media.image.operations import registry
+from stoker.media.image.operations.agreement import check_agreement
 from stoker.media.image.operations.operation import Operation
 from stoker.media.image.operations.options import is_v2
 from stoker.media.image.pixels import Form
@@ -102,16 +103,19 @@ class ExactPlans:
 
 
 def _plan(transforms: list[Any], form: Form) -> ExactPlan:
-    canvas, operations = Canvas.trial(form), []
-    for transform in transforms:
-        try:
-            operation = registry.operation_for(transform)
+    canvas, operations, given = Canvas.trial(form), [], []
+    try:
+        for transform in transforms:
+            operations.append(registry.operation_for(transform))
             _check_exact(transform, canvas.form)
-            operation.run(canvas, NO_DRAWS)
-        except NoFastPath as reason:
-            name = registry.name_of(transform)
-            raise NoFastPath(f"{name} has no exact kernel, since {reason}") from None
-        operations.append(operation)
+            given.append(([canvas.form], canvas.lookup is not None))
+            operations[-1].run(canvas, NO_DRAWS)
+        # This comes last, since it compiles kernels, for which a refused plan has no use.
+        for transform, (forms, has_lookup) in zip(transforms, given, strict=True):
+            check_agreement(transform, forms, has_lookup)
+    except NoFastPath as reason:
+        name = registry.name_of(transform)
+        raise NoFastPath(f"{name} has no exact kernel, since {reason}") from None
     return ExactPlan(tuple(operations), canvas.form)
 
 

@@ -47,13 +47,18 @@ class Pointwise(Operation):
         form = surface.form
         if form.kind == "image" and not is_v2(self.transform):  # v1 computes a plain tensor
             form = surface.form = replace(form, kind="tensor")
-        if not has_colors(surface) and not isinstance(getattr(self.transform, "dtype", None), dict):
+        if not has_colors(surface) and not self._casts_masks_and_boxes():
             return
         if isinstance(surface, BoundingBoxes):
             [boxes] = BoundingBoxes([np.zeros((1, 4))], form.dtype, np.ones((1, 2), int)).items()
             surface.cast(from_tensor(self.transform(boxes)).dtype)
         elif isinstance(surface, Canvas):
             self._run_on_canvas(surface)
+
+    def _casts_masks_and_boxes(self) -> bool:
+        if type(self.transform).__name__ == "ConvertImageDtype":
+            return is_v2(self.transform)
+        return isinstance(getattr(self.transform, "dtype", None), dict)
 
     def _run_on_canvas(self, canvas: Canvas) -> None:
         form = canvas.form

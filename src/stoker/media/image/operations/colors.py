@@ -11,9 +11,7 @@ from stoker.media.image.canvas import Canvas
 from stoker.media.image.draws import Draws, Limits, Numbers
 from stoker.media.image.operations.containers import ByChance
 from stoker.media.image.operations.operation import Operation
-from stoker.media.image.operations.options import (
-    limits_of,
-)
+from stoker.media.image.operations.options import is_v2, limits_of
 from stoker.media.image.surface import Surface
 
 # For these, torchvision gives a tensor of bytes what Pillow gives an image.
@@ -145,15 +143,19 @@ class Grayscale(Operation):
     """Gives `channels` equal channels, or by default as many as there were."""
 
     channels: int | None = None
+    v2: bool = True
 
     @staticmethod
     def of(transform: Any) -> Operation:
         if transform.num_output_channels not in (1, 3):
             raise NoFastPath(f"it has num_output_channels={transform.num_output_channels}")
-        return Grayscale(transform.num_output_channels)
+        return Grayscale(transform.num_output_channels, is_v2(transform))
 
     def run(self, surface: Surface, draws: Draws) -> None:
-        adjust(surface, "grayscale", channels=self.channels or surface.form.channels)
+        channels = self.channels or surface.form.channels
+        if not self.v2 and surface.form.kind != "pil":  # v1 gives a tensor no further channels
+            channels = min(channels, surface.form.channels)
+        adjust(surface, "grayscale", channels=channels)
         if surface.form.channels == 3:
             surface.drop_info()
 

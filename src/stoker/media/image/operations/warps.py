@@ -171,9 +171,8 @@ class RandomPerspective(Operation):
         is_far = ints([[0, 0], [1, 0], [1, 1], [0, 1]])  # x and y of the corners, clockwise
         choices = ints(self.distortion * (extents[:, 0] // 2)) + 1
         drawn = [[draws.below(each) for each in choices.T] for _ in is_far]
-        inwards = np.moveaxis(np.array(drawn), 2, 0)
-        corners = is_far * (extents - 1)
-        warp_by(surface, self.how, *_homographies(corners + inwards * (1 - 2 * is_far), corners).T)
+        moved = is_far * (extents - choices[:, None]) + np.moveaxis(np.array(drawn), 2, 0)
+        warp_by(surface, self.how, *_homographies(moved, is_far * (extents - 1)).T)
 
 
 def _homographies(new: Array, old: Array) -> Array:
