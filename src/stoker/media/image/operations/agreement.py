@@ -197,7 +197,7 @@ def _render(canvas: Canvas) -> Array:
 
 
 def _is_close(ours: Array, item: Any) -> bool:
-    """Whether the library's `item` is within the tolerance that docs/images.md states."""
+    """Whether nearly all values of the library's `item` differ from ours by rounding at most."""
     if (form := form_of(item)) is None:
         return False
     is_boxes = ours.ndim == 2  # which `ToPureTensor` makes a plain tensor of
