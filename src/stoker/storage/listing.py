@@ -49,7 +49,8 @@ def list_files(source: Any) -> Listing:
         return _list_members(*located)
     found = _list_objects(path) if is_url(path) else _list_on_disk(path)
     if found.kind == "glob" and not found.files and (end := ARCHIVE_END.search(path)):
-        return _list_in_each(list_files(path[: end.end() - 1]), path[end.end() :], found)
+        inside = path[end.end() :].replace(os.sep, "/")
+        return _list_in_each(list_files(path[: end.end() - 1]), inside, found)
     return found
 
 

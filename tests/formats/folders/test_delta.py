@@ -35,6 +35,7 @@ def test_a_log_in_a_bucket_is_read_from_its_last_checkpoint(server):
     assert sorted(table["x"][:].tolist()) == [2, 3, 4]
 
 
+@pytest.mark.posix
 def test_a_forked_worker_can_open_it(tmp_path):
     write_versions(tmp_path)
     with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -77,7 +77,7 @@ def test_frames_equal_read_csv(tmp_path_factory, data, marks, memory):
 
 
 def test_quotes_that_join_rows_of_a_tsv_are_an_error_however_late(path):
-    path.write_text("n\tx\n" + "1\tplain\n" * 90_000 + '2\t"Wait\n3\tfor me."\n')
+    path.write_text("n\tx\n" + "1\tplain\n" * 90_000 + '2\t"Wait\n3\tfor me."\n', newline="")
     for read in (stoker.open, lambda path: list(stoker.stream(path))):
         with pytest.raises(stoker.DataError, match="line 90002.*joins 2 lines.*quote=None"):
             read(path)
@@ -96,7 +96,7 @@ def test_quotes_that_join_rows_of_a_tsv_are_an_error_however_late(path):
     ],
 )
 def test_a_plain_file_gets_no_notice(path, caplog, content):
-    path.write_text(content)
+    path.write_text(content, newline="")
     separator = next(mark for mark in "\t;," if mark in content)
     expected = pandas.read_csv(io.StringIO(content), sep=separator, decimal=".,"[separator == ";"])
     assert cells(stoker.open(path)) == expected.values.tolist() and not caplog.text
