@@ -24,6 +24,7 @@ from stoker.sources.source import Source
 from stoker.storage import file_indexes, small_files
 from stoker.storage.file_indexes import FileIndex
 from stoker.storage.files import File
+from stoker.storage.listing import joined
 from stoker.storage.paths import Paths
 
 _PER_OBJECT = ("boxes", "labels", "iscrowd", "area")
@@ -52,7 +53,7 @@ class Coco(Source):
             notice(f"{shown(file.path)}: {notes['orphans']:,} annotations are of no listed image.")
         names, ids, offsets, objects = Paths.over(*arrays[:2]), arrays[2], arrays[3], arrays[4:]
         root = options.extra.get("root") or os.path.dirname(file.path)
-        self._file, self._paths = file, Paths(os.path.join(root, name) for name in names)
+        self._file, self._paths = file, Paths(joined(root, name) for name in names)
         self.segments = Segments.of([file.path], [len(names)])
         is_text = ids.dtype.kind == "U"
         self._columns: dict[str, Values] = {

@@ -95,6 +95,6 @@ class Segments:
 
 def stem(path: str) -> str:
     """A file's name without its extension, and without that of its compression."""
-    whole = path.rpartition(os.sep)[2]
+    whole = path.replace(os.sep, "/").rpartition("/")[2]
     name, _, extension = whole.rpartition(".")
     return stem(name) if name and extension in ("gz", "bz2", "zst", "xz") else name or whole

@@ -8,7 +8,7 @@ from stoker.errors import DataError
 from stoker.runtime import machine
 from stoker.runtime.once import Once
 from stoker.storage.files import File
-from stoker.storage.listing import STORE_MARKERS, files_under, list_folder
+from stoker.storage.listing import STORE_MARKERS, files_under, joined, list_folder
 from stoker.storage.remote.urls import is_url
 
 
@@ -40,11 +40,11 @@ class Folder:
         found = {}
         for name in STORE_MARKERS:
             with suppress(DataError):
-                found[name] = (file := File(os.path.join(self.path, name))).head(file.size)
+                found[name] = (file := File(joined(self.path, name))).head(file.size)
         return found
 
     def _list(self) -> dict[str, File]:
-        start = len(os.path.join(self.path, ""))
+        start = len(joined(self.path, ""))
         files = {path[start:].replace(os.sep, "/"): File(path) for path in files_under(self.path)}
         if is_url(self.path):
             return files

@@ -87,7 +87,7 @@ def _list_members(archive: Archive, name: str) -> Listing:
     found = {archive.join(each): kind for each, kind in index.matches(folder, pattern).items()}
     named = (match for match in found if is_data(os.path.basename(match)) and name[-1] != "/")
     files = _files_among(named, pattern, lambda match: not found[match], found.__getitem__)
-    listed = Listing("glob", files, archive.join(folder), os.sep + pattern)
+    listed = Listing("glob", files, archive.join(folder), f"/{pattern}")
     if not files and (end := ARCHIVE_END.search(name)):
         outer = _list_members(archive, name[: end.end() - 1])
         return _list_in_each(outer, name[end.end() :], listed)
@@ -171,6 +171,13 @@ def common_folder(folders: set[str]) -> str:
     return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
+def joined(folder: str, *names: str) -> str:
+    """As `os.path.join`, which on Windows would put backslashes into a URL."""
+    if is_url(folder):
+        return posixpath.join(folder, *(name.replace(os.sep, "/") for name in names))
+    return os.path.join(folder, *names)
+
+
 def parent_of(folder: str) -> str | None:
     parent = os.path.dirname(folder)
     return None if parent == folder or is_url(parent) != is_url(folder) else parent
@@ -213,7 +220,7 @@ def files_under(folder: str) -> list[str]:
     """List all files of a folder at any depth, in no order, with the hidden ones."""
     files = []
     for name, is_folder in list_folder(folder, whole_tree=True).items():
-        path = os.path.join(folder, name)
+        path = joined(folder, name)
         files += files_under(path) if is_folder else [path]
     return files
 
@@ -238,7 +245,7 @@ def has_folder(folder: str, name: str) -> bool:
     """Whether `folder` has this subfolder. It is not listed, as it may be huge or unreadable."""
     if located := locate_member(f"{folder}/"):
         return located[0].index.has_folder(f"{located[1]}/{name}")
-    return (browsing.is_folder if is_url(folder) else os.path.isdir)(os.path.join(folder, name))
+    return (browsing.is_folder if is_url(folder) else os.path.isdir)(joined(folder, name))
 
 
 def can_be_listed(folder: str) -> bool:
@@ -273,7 +280,7 @@ def _walk(folder: str, above: frozenset[str]) -> list[str]:
     found = list_folder(folder)
     if not found.keys().isdisjoint(STORE_MARKERS):
         return [folder]
-    prefix, names = os.path.join(folder, ""), list(filter(is_data, found))
+    prefix, names = joined(folder, ""), list(filter(is_data, found))
     # Names that differ only in their digits are in natural order when in plain order.
     patterns = set(os.fsencode("\0".join(names)).translate(_DIGITS_TO_ZERO).split(b"\0"))
     files = []

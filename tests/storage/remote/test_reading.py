@@ -3,6 +3,7 @@
 import bz2
 import json
 import pickle
+from pathlib import Path
 
 import boto3
 import datasets
@@ -101,7 +102,8 @@ def test_every_format(files, name, disk):
     remote = stoker.open(f"{files.url}/{name}", storage_options=files.options, **SOURCES[name])
     for shuffle in (True, "block"):
         same(batches(remote, shuffle), batches(local, shuffle))
-    assert remote["_file"][-1] == local["_file"][-1].replace(str(files.folder), files.url)
+    inside = Path(local["_file"][-1]).relative_to(files.folder).as_posix()
+    assert remote["_file"][-1] == f"{files.url}/{inside}"
     far, near = stoker.DataLoader(remote, seed=0), stoker.DataLoader(local, seed=0)
     assert far.state_dict().items() <= near.state_dict().items()  # which looks closer at files
     far.load_state_dict(near.state_dict()), near.load_state_dict(far.state_dict())

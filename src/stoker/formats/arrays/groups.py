@@ -1,6 +1,5 @@
 """Finds the groups of an HDF5 file or a Zarr store that `group=` matches."""
 
-import os
 import posixpath
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -9,6 +8,7 @@ from typing import Protocol, Self, TypeVar
 from stoker.errors import DataError, listing
 from stoker.formats.folders.splits import refuse_mixed_splits
 from stoker.formats.options import Options
+from stoker.storage.listing import joined
 
 
 class HasSubgroups(Protocol):
@@ -39,7 +39,7 @@ def matching_groups(root: Group, options: Options) -> dict[str | None, Group]:
         if not matches:
             message = f"no group matches {pattern!r}. The groups there are: {listing(near)}."
             raise DataError(f"{message} Correct group=.", root.path)
-    paths = [os.path.join(root.path, name) for name in matches]
+    paths = [joined(root.path, name) for name in matches]
     refuse_mixed_splits(paths, root.path, "Name one of them in group=.")
     return {name or "/": group for name, group in matches.items()}
 

@@ -9,7 +9,7 @@ from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
 from stoker.formats.registry import FORMATS, by_extension
 from stoker.storage.files import locate_member
-from stoker.storage.listing import can_be_listed, is_data, list_folder, parent_of
+from stoker.storage.listing import can_be_listed, is_data, joined, list_folder, parent_of
 from stoker.storage.paths import is_archive_name
 from stoker.storage.remote.store import RefusedAccess
 from stoker.storage.remote.urls import is_url
@@ -36,9 +36,7 @@ def class_names(class_folders: set[str], options: Options) -> list[str]:
             training.update(*map(_subfolders, trained))
         elif class_folders.isdisjoint(options.roots):  # files were chosen, and may miss a class
             missed = _subfolders(parent) - names
-            training |= names | {
-                n for n in missed if _has_files(os.path.join(parent, n), options.format)
-            }
+            training |= names | {n for n in missed if _has_files(joined(parent, n), options.format)}
         else:
             training |= names
         others += splits.keys() - trained
@@ -62,7 +60,7 @@ def split_folders(folder: str) -> dict[str, str]:
         return {}
     is_doubled = last == os.path.basename(above)  # as archives unpack: "seg_test/seg_test"
     inner = {
-        os.path.join(each, os.path.basename(each) if is_doubled else last): split
+        joined(each, os.path.basename(each) if is_doubled else last): split
         for each, split in _splits_beside(above).items()
     }
     found = {each: split for each, split in inner.items() if _subfolders(each)}
@@ -73,7 +71,7 @@ def _unwrapped(archive: str) -> str:
     """Return the folder that has an archive's classes, inside any that only wraps it."""
     folder = archive
     while len(names := _subfolders(folder)) == 1:
-        if not _subfolders(inner := os.path.join(folder, *names)):
+        if not _subfolders(inner := joined(folder, *names)):
             break
         folder = inner
     return folder
@@ -95,7 +93,7 @@ def _splits_beside(folder: str) -> dict[str, str]:
     fold = {each: split for each, split in found.items() if _digits(each) == _digits(name)}
     found = fold if "train" in fold.values() and len(fold) > 1 else found
     has_several = len(set(found.values())) > 1
-    return {os.path.join(parent, each): split for each, split in found.items() if has_several}
+    return {joined(parent, each): split for each, split in found.items() if has_several}
 
 
 def _bare(name: str) -> str:

@@ -13,7 +13,7 @@ from stoker.formats.folders.splits import split_of
 from stoker.formats.options import Options
 from stoker.runtime.notices import notice
 from stoker.storage.files import locate_member
-from stoker.storage.listing import common_folder, parent_of
+from stoker.storage.listing import common_folder, joined, parent_of
 from stoker.storage.paths import Paths
 from stoker.storage.remote.urls import is_web
 
@@ -50,7 +50,7 @@ def labels_of(paths: Paths, options: Options) -> Labels | None:
             notice(
                 f"{paths[homes.index(root)]} lies beside folders of {options.format}s, so they "
                 "are not taken for classes and there is no 'label'. To get labels, open "
-                f"{os.path.join(root, '*', '*')!r}."
+                f"{joined(root, '*', '*')!r}."
             )
         return None
     codes = {name: code for code, name in enumerate(names)}
@@ -89,7 +89,7 @@ def _class_folders(homes: list[str], root: str, options: Options) -> dict[str, s
         return {root: root}  # a glob over a split that has only one of the classes
     if root in homes:
         return {}
-    tops = {home: os.path.join(root, _names_below(root, home)[0]) for home in homes}
+    tops = {home: joined(root, _names_below(root, home)[0]) for home in homes}
     if len(listed) > 1 and listed.isdisjoint(homes):
         sites = {home: _nearest_among(listed, home) for home in homes}
         inner = _inner_names(sites, 0)
@@ -153,7 +153,7 @@ def _are_parts(folders: Collection[str]) -> bool:
 
 
 def _one_below(outer: dict[str, str]) -> dict[str, str]:
-    return {home: os.path.join(top, _names_below(top, home)[0]) for home, top in outer.items()}
+    return {home: joined(top, _names_below(top, home)[0]) for home, top in outer.items()}
 
 
 def _nearest_among(folders: set[str], home: str) -> str:

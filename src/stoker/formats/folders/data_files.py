@@ -14,11 +14,11 @@ from stoker.storage.files import File
 _SAMPLE_FORMATS = ("pt", "npy", "npz", "tar")  # these, and media, may have labels beside them
 _LABEL_FORMATS = ("csv", "jsonl", "text")
 _DOCUMENTS = tuple(
-    f"{os.sep}{name}{extension}"
+    f"/{name}{extension}"
     for name in ("readme", "license", "licence", "copying", "citation", "changelog")
     for extension in ("", ".txt", ".md", ".rst")
 ) + tuple(  # what the Hugging Face Hub and Kaggle put beside a dataset
-    f"{os.sep}{name}.json" for name in ("dataset_info", "dataset_infos", "dataset-metadata")
+    f"/{name}.json" for name in ("dataset_info", "dataset_infos", "dataset-metadata")
 )
 _COMPANIONS = {  # the extensions of what lies beside data
     *(".md", ".rst", ".pdf", ".html", ".docx", ".bib", ".log"),
@@ -76,7 +76,8 @@ def _without_documents(
 ) -> tuple[list[str], list[str | None]]:
     if not {None, "text", "jsonl"} & set(names):
         return files, names
-    kept = [n for n, path in enumerate(files) if not path.lower().endswith(_DOCUMENTS)]
+    plain = (path.lower().replace(os.sep, "/") for path in files)
+    kept = [n for n, path in enumerate(plain) if not path.endswith(_DOCUMENTS)]
     return [files[n] for n in kept], [names[n] for n in kept]
 
 

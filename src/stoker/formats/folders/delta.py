@@ -16,7 +16,7 @@ from stoker.errors import DataError, listing, shown
 from stoker.importing import require_extra
 from stoker.runtime.threads import parallel_map
 from stoker.storage.files import File
-from stoker.storage.listing import list_folder
+from stoker.storage.listing import joined, list_folder
 
 _READER = os.path.join(os.path.dirname(__file__), "delta_reader.py")
 # The features that leave the values of live files as they are, or whose use is looked for.
@@ -43,7 +43,7 @@ def keys_by_live_file(table: str) -> dict[str, dict[str, Any]]:
     if "partition" in files.schema.names:
         columns = files.select(["partition"]).flatten()
         keys = {n.removeprefix("partition."): _widened(columns[n]) for n in columns.schema.names}
-    paths = [os.path.join(table, unquote(path)) for path in files["path"].to_pylist()]
+    paths = [joined(table, unquote(path)) for path in files["path"].to_pylist()]
     return {
         File(path).path: {name: column[row] for name, column in keys.items()}  # each must exist
         for row, path in enumerate(paths)
@@ -54,7 +54,7 @@ def _read_log(table: str) -> pa.Table:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.fspath, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
         # With a copy, `deltalake` needs no store and no secret, and cannot misread a "%" in a path.
-        _copy_log(os.path.join(table, "_delta_log"), os.path.join(folder, "_delta_log"))
+        _copy_log(joined(table, "_delta_log"), joined(folder, "_delta_log"))
         command = [sys.executable, "-P", _READER, folder]
         reader = subprocess.run(command, capture_output=True, env=environment)
     if reader.returncode:
@@ -73,14 +73,14 @@ def _copy_log(log: str, target: str) -> None:
     version = max(filter(_WHOLE_CHECKPOINT.fullmatch, entries), default="")[:20]
     names = [name for name in entries if name[:20].isdigit() and name >= version]
     if "_sidecars" in entries:
-        names += [os.path.join("_sidecars", n) for n in list_folder(os.path.join(log, "_sidecars"))]
-    os.makedirs(os.path.join(target, "_sidecars"))
+        names += [joined("_sidecars", n) for n in list_folder(joined(log, "_sidecars"))]
+    os.makedirs(joined(target, "_sidecars"))
     parallel_map(partial(_copy_file, log, target), names)
 
 
 def _copy_file(source: str, target: str, name: str) -> None:
-    file = File(os.path.join(source, name))
-    file.read(0, file.size).tofile(os.path.join(target, name))
+    file = File(joined(source, name))
+    file.read(0, file.size).tofile(joined(target, name))
 
 
 def _refuse_unapplied_features(files: pa.Table, table: str) -> None:

@@ -16,7 +16,7 @@ from stoker.formats.folders.data_files import data_files
 from stoker.formats.folders.splits import refuse_mixed_splits
 from stoker.formats.registry import Format
 from stoker.storage.files import File, is_file
-from stoker.storage.listing import Listing, absolute, common_folder, list_files, prepare
+from stoker.storage.listing import Listing, absolute, common_folder, joined, list_files, prepare
 from stoker.storage.paths import Paths, is_archive_name
 from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.urls import is_url
@@ -141,7 +141,7 @@ def _concatenate(listings: list[Listing]) -> Paths:
         if not paths and each.pattern is None:
             raise DataError("the folder holds no data files. Check the path.", each.root)
         if not paths:
-            pattern = os.path.join(each.root, str(each.pattern).lstrip(os.sep))
+            pattern = joined(each.root, str(each.pattern).lstrip("/" + os.sep))
             where = "its spelling" if is_url(pattern) else "it and the working folder"
             remedy = f"Check {where}. If it matches folders, add '/**' for the files in them."
             raise DataError(f"no file matches this pattern. {remedy}", pattern)

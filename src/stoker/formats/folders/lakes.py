@@ -13,7 +13,7 @@ from typing import Any
 
 from stoker.errors import DataError
 from stoker.runtime.notices import notice
-from stoker.storage.listing import Listing, has_folder, list_folder, parent_of
+from stoker.storage.listing import Listing, has_folder, joined, list_folder, parent_of
 
 _WORK_FOLDER = re.compile(
     r"_(temporary|spark_metadata|delta_log|change_data|impala_insert_staging|SCRATCH.*)|"
@@ -35,8 +35,8 @@ def live_files(found: Listing) -> Listing:
     A glob loses only the best-known work folders, and not those that it spells out.
     """
     files, root, pattern = found.files, found.root, found.pattern
-    prefix = os.path.join(root, "")
-    if not any(path.endswith(_PARQUET) or f"{os.sep}_" in path for path in files):
+    prefix = joined(root, "")
+    if not any(path.endswith(_PARQUET) or "/_" in path.replace(os.sep, "/") for path in files):
         return found
 
     @functools.cache
@@ -50,7 +50,7 @@ def live_files(found: Listing) -> Listing:
     live = functools.cache(_delta_files)
     for path in files:
         parquet = path.endswith(_PARQUET)
-        names = path.removeprefix(prefix).split(os.sep)
+        names = path.removeprefix(prefix).replace(os.sep, "/").split("/")
         if skipped := next((name for name in names if is_left_out(name, parquet)), None):
             if skipped != "_delta_log":
                 notice(f"{root}: {skipped} is left out, as a job's work files. Name it to read it.")
@@ -69,7 +69,7 @@ def _delta_table(folder: str) -> str | None:
     metadata: dict[str, bool] = {}
     with suppress(DataError):  # it is not ours to read
         if has_folder(folder, "metadata"):
-            metadata = list_folder(os.path.join(folder, "metadata"))
+            metadata = list_folder(joined(folder, "metadata"))
     iceberg = any(name.endswith(".metadata.json") for name in metadata)
     if iceberg or has_folder(folder, ".hoodie"):
         message = f"this is {'an Iceberg' if iceberg else 'a Hudi'} table, with dead files."

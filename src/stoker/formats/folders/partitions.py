@@ -19,7 +19,7 @@ from stoker.sources.file_fields import FileFields
 from stoker.sources.segments import HIDDEN
 from stoker.sources.source import Source
 from stoker.sources.stream_source import Block, StreamSource
-from stoker.storage.listing import Listing, common_folder
+from stoker.storage.listing import Listing, common_folder, joined
 from stoker.storage.paths import Paths
 
 _FORMATS = ("parquet", "arrow", "csv", "jsonl")  # those that Arrow and Spark partition
@@ -48,7 +48,7 @@ def open_with_keys(
     names = [name for name in names if name not in opened.fields]
     top = _top_folder(found.listings)
     inner = {name for path in found.paths for name in _keys_in(shown(path).removeprefix(top))}
-    hidden = frozenset(_keys_in(os.path.join(top, "")).keys() - inner).intersection(names)
+    hidden = frozenset(_keys_in(joined(top, "")).keys() - inner).intersection(names)
     return opened, _fields_of(by_file, names, hidden)
 
 

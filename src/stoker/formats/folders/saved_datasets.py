@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from stoker.errors import DataError, listing
 from stoker.storage.files import File
-from stoker.storage.listing import Listing, list_folder
+from stoker.storage.listing import Listing, joined, list_folder
 
 
 def data_files(found: Listing) -> Listing:
@@ -39,7 +39,7 @@ def _is_arrow_in(path: str, folder: str) -> bool:
 def _saved_files(folder: str) -> dict[str, None] | None:
     """Return the paths that a folder's `state.json` lists, in order, or None if it has none."""
     with suppress(DataError, ValueError, LookupError, TypeError):
-        with File(os.path.join(folder, "state.json")).open() as stream:
+        with File(joined(folder, "state.json")).open() as stream:
             names = [each["filename"] for each in json.load(stream)["_data_files"]]
-        return dict.fromkeys(os.path.join(folder, os.path.basename(name)) for name in names)
+        return dict.fromkeys(joined(folder, os.path.basename(name)) for name in names)
     return None

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from stoker.errors import DataError, listing
+from stoker.storage.listing import joined
 
 # Each split by the words that people use for it.
 _WORDS = {
@@ -43,7 +44,7 @@ def split_of(name: str) -> SplitName | None:
 def refuse_mixed_splits(paths: Sequence[str], root: str, remedy: str) -> None:
     """Raise if the paths, which were all found under `root`, belong to several splits."""
     # A million paths are searched as one text, and seldom get any further.
-    relative = "\0".join(["", *paths]).replace(f"\0{os.path.join(root, '')}", "\0")
+    relative = "\0".join(["", *paths]).replace(f"\0{joined(root, '')}", "\0")
     lower = relative.lower()
     if len({_SPLIT_OF[word] for word in _STEMS if word in lower}) < 2:
         return

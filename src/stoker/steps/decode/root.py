@@ -17,6 +17,7 @@ from stoker.formats.folders.finding import folder_at
 from stoker.query import plan
 from stoker.query.step import Request, Step
 from stoker.steps.stored import Stored
+from stoker.storage.listing import joined
 from stoker.storage.remote.catalog import Catalog
 from stoker.storage.remote.grants import Grant
 from stoker.storage.remote.urls import audience_of, is_url
@@ -59,7 +60,7 @@ class Root:
         return self.folder != os.getcwd() or self.catalog.access.grant.is_given
 
     def join(self, path: str) -> str:
-        return self.catalog.tag(path) if is_url(path) else os.path.join(self.folder, path)
+        return self.catalog.tag(path) if is_url(path) else joined(self.folder, path)
 
 
 def origins_of(step: Step, name: str) -> list[Origin]:
