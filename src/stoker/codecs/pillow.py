@@ -1,6 +1,7 @@
 """Opens bytes with Pillow, and says what is wrong with those that it cannot decode."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,9 +12,18 @@ from stoker.errors import REPLACE_IT, BadItem
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
+# The most pixels that a byte can stand for. A JPEG spends a bit on each block of 64, and a lossy
+# WebP three on 256. Deflate shrinks bytes 1,032 times and LZW 2,731 times, and a byte may have 8
+# pixels. Lossless WebP, AVIF and JPEG 2000 have no such bound.
+_PIXELS_PER_BYTE = {"JPEG": 512, "MPO": 512, "WEBP VP8 ": 1024, "PNG": 8 * 1032, "PPM": 8}
+_PIXELS_PER_BYTE |= {"GIF": 2731, "BMP": 2731, "TIFF raw": 8, "TIFF packbits": 8 * 64}
+_PIXELS_PER_BYTE |= {"TIFF tiff_lzw": 8 * 2731, "TIFF tiff_adobe_deflate": 8 * 1032}
+_FEW_PIXELS = 1 << 22  # so many are left to Pillow, since a GIF need not fill its canvas
+_ARITHMETIC_FRAME = re.compile(rb"\xff[\xc9\xca]\0.\x08", re.DOTALL)  # of a JPEG, with no bound
+
 
 @contextmanager
-def open_image(data: Array) -> Iterator[Any]:
+def open_image(data: Array, is_whole: bool = True) -> Iterator[Any]:
     """Open a file's bytes with Pillow. Any error inside the block becomes a `BadItem`."""
     from PIL import Image
 
@@ -22,9 +32,27 @@ def open_image(data: Array) -> Iterator[Any]:
     formats = [name for name in Image.ID if name != "EPS"]
     try:
         with Image.open(io.BytesIO(data.data), formats=formats) as image:
+            if is_whole and image.width * image.height > _FEW_PIXELS:
+                _check_room(image, data)
             yield image
     except Exception as error:  # Pillow's plugins raise all kinds
         raise bad_image(data, error) from error
+
+
+def _check_room(image: Any, data: Array) -> None:
+    """Decoders allocate what a header claims, and some fill in whatever the file then lacks."""
+    from PIL import ImageFile
+
+    codecs = {"TIFF": image.info.get("compression"), "WEBP": data[12:16].tobytes().decode("latin1")}
+    kind = f"{image.format} {codecs[image.format]}" if image.format in codecs else image.format
+    if kind not in _PIXELS_PER_BYTE or ImageFile.LOAD_TRUNCATED_IMAGES:
+        return
+    if image.width * image.height > _PIXELS_PER_BYTE[kind] * len(data):
+        if kind != "JPEG" or not _ARITHMETIC_FRAME.search(data.data):
+            raise BadItem(
+                f"it is truncated or damaged: its {len(data):,} bytes cannot hold the "
+                f"{image.width:,} x {image.height:,} pixels that it claims. {REPLACE_IT}"
+            )
 
 
 def bad_image(data: Array, error: Exception) -> BadItem:

@@ -32,18 +32,32 @@ def cpus() -> int:
 def free_memory() -> int:
     """Return the bytes that are available within the limits of the machine and of all cgroups."""
     free = psutil.virtual_memory().available
+    for folder, limit in _memory_limits():
+        stat = _words(folder / "memory.stat")
+        usage = dict(zip(stat[::2], stat[1::2], strict=False))
+        # The page cache gives way when memory is needed. Shared memory, which cgroups count as a
+        # part of it, does not.
+        used = int(usage.get("anon") or usage.get("total_rss", "0"))
+        used += int(usage.get("total_shmem") or usage.get("shmem", "0"))
+        free = min(free, limit - used)
+    return max(free, 0)
+
+
+def total_memory() -> int:
+    """Return the most bytes that this process could allocate, if nothing else were running."""
+    limits = [psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())]
+    total = min(limits) + psutil.swap_memory().total
+    if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        total = min(total, cap - psutil.Process().memory_info().vms)  # as set by `ulimit -v`
+    return int(total)
+
+
+def _memory_limits() -> Iterator[tuple[Path, int]]:
     for folder in _cgroups("memory"):
         # Above `memory.high` a process is not killed, but is slowed to a crawl.
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             if (limit := _words(folder / name)) and limit[0].isdigit():
-                stat = _words(folder / "memory.stat")
-                usage = dict(zip(stat[::2], stat[1::2], strict=False))
-                # The page cache gives way when memory is needed. Shared memory, which cgroups count
-                # as a part of it, does not.
-                used = int(usage.get("anon") or usage.get("total_rss", "0"))
-                used += int(usage.get("total_shmem") or usage.get("shmem", "0"))
-                free = min(free, int(limit[0]) - used)
-    return max(free, 0)
+                yield folder, int(limit[0])
 
 
 def file_system(path: str) -> str:

@@ -35,6 +35,7 @@ from stoker.sources.layouts import (
 )
 from stoker.sources.segments import Segments
 from stoker.sources.sparse_rows import SparseReader
+from stoker.storage import limits
 
 _SAMPLED_ITEMS = 8  # items of a segment that are read to learn how large objects are
 
@@ -130,8 +131,11 @@ class ArrayField:
     def _read_alike(self, segments: Ints, rows: Ints, box: Box) -> Array:
         """Read rows that share a reader and a result shape."""
         boxes, result, surplus = self._boxes(segments, rows, box)
-        if result.size:
-            self.readers[self._reader_of_segment[segments[0]]].read(boxes)
+        try:
+            if result.size:
+                self.readers[self._reader_of_segment[segments[0]]].read(boxes)
+        except MemoryError as error:  # for the chunks, or for the list of them
+            raise self._memory_error(segments[0], result.shape) from error
         for axis, picks in surplus:
             result = np.take(result, picks, axis)
         if result.dtype == self._dtype:
@@ -145,6 +149,8 @@ class ArrayField:
     ) -> tuple[StoredBoxes, Array, list[tuple[int, Ints]]]:
         """The stored boxes, the array that they fill, and what to pick from it on which axis."""
         dtype, geometry = self._geometry(segments[0], box)
+        if limits.is_beyond_memory(len(rows) * math.prod(geometry.shape) * dtype.itemsize):
+            raise self._memory_error(segments[0], (len(rows), *geometry.shape))
         out, result = geometry.allocate(len(rows), dtype, box.batch_axis)
         numbers, positions = self._numbers[segments], np.arange(len(rows))
         boxes = geometry.boxes(numbers, rows, box.origins, out, result.strides, positions)
@@ -154,6 +160,9 @@ class ArrayField:
         dtype = self._stored_types[self._reader_of_segment[segment]]
         sizes = self.shapes[segment].tolist()
         return dtype, geometry_of(tuple(sizes), dtype.itemsize, self.axis, box.axes, box.span)
+
+    def _memory_error(self, segment: int, shape: tuple[int, ...]) -> DataError:
+        return self._segments.error(limits.beyond_memory(shape), segment, self.name, None)
 
     def _shape_mismatch_error(self) -> Exception:
         """Make the error that names the first segment whose row shape is not the usual one."""

@@ -1,15 +1,41 @@
 """Refuses input that decodes to an absurd size, before it fills the memory or the disk."""
 
+import math
 from typing import Any
 
 from stoker.errors import DataError
+from stoker.runtime import machine
 
 _RATIO, _ALWAYS_FINE = 1000, 256 * 10**6  # real text and arrays shrink up to some tens of times
+_LARGEST_CHUNK, _MOST_ITEMS = 1 << 32, 1 << 60  # positions are counted in int64
 
 
 def is_beyond_limit(decoded: Any, stored: Any) -> Any:
     """For two sizes, or two arrays of them."""
     return (decoded > _ALWAYS_FINE) & (decoded / _RATIO > stored)
+
+
+def is_beyond_memory(size: int) -> bool:
+    """A small file may rightly describe a vast array, of which only parts can be read."""
+    return size > _ALWAYS_FINE and size > machine.total_memory()
+
+
+def beyond_memory(shape: tuple[int, ...]) -> str:
+    """Return the message for a read of that shape."""
+    return (
+        f"reading the shape {shape} takes more memory than there is. Read fewer rows, or a part of "
+        "each with .crop. If the data cannot be so large, the file is damaged: write it again."
+    )
+
+
+def check_shape(shape: tuple[int, ...], chunk_bytes: int, path: str, field: str) -> None:
+    """For an array that need not have bytes for its items, since chunks may be unwritten."""
+    if math.prod(filter(None, shape)) > _MOST_ITEMS:
+        message = f"the shape {shape} is beyond the limit of 2**60 items. Write the array again."
+        raise DataError(message, path, field)
+    if chunk_bytes > _LARGEST_CHUNK:
+        message = f"chunks of {chunk_bytes:,} bytes are beyond the limit of 4 GiB."
+        raise DataError(f"{message} Write the array again with smaller ones.", path, field)
 
 
 def check_inflation(

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from stoker.arrays import Array, DType, Ints, Keys, slices
+from stoker.arrays import Array, DType, Ints, Keys, ints, slices
 from stoker.batch import generators, keys
 from stoker.batch.box import LOOSE, WHOLE, Axis, Box, Wanted, positions
 from stoker.batch.indexing import index_rows, selectors_of, takes_axis
 from stoker.batch.values import Batch, as_array, stacked_if_alike
+from stoker.query.plan import error_at
 from stoker.query.randomness import read_outside_loader
 from stoker.query.step import Request, Schema, Step
 from stoker.runtime.threads import current_pool
+from stoker.storage import limits
+
+_MANY_ROWS = 1 << 20
 
 
 def fresh_keys(schema: Schema, count: int) -> Keys | None:
@@ -24,6 +28,23 @@ def fresh_keys(schema: Schema, count: int) -> Keys | None:
     if not schema.random:
         return None
     return keys.derive(keys.key_of(generators.draw_seed()), np.arange(count))
+
+
+def rows_at(step: Step, index: Any, names: list[str] | None = None) -> Ints:
+    """Return the rows that an index picks, to read the fields `names`, or all, whole.
+
+    A small file may describe so many rows that their very numbers would fill the memory.
+    """
+    length = step.schema.length
+    if isinstance(index, slice) and len(picked := range(length)[index]) > _MANY_ROWS:
+        fields = (
+            step.schema.fields[name] for name in (step.schema.visible if names is None else names)
+        )
+        exact = (field.size for field in fields if not (field.ragged or field.dtype.hasobject))
+        if limits.is_beyond_memory(len(picked) * (8 + sum(exact))):
+            first = Request(ints(picked[:1]), {}, fresh_keys(step.schema, 1))
+            raise error_at(step, first, 0, None, limits.beyond_memory((len(picked),)))
+    return positions(index, length)
 
 
 def fetch(step: Step, rows: Ints, row_keys: Keys | None, wanted: Wanted) -> Batch:
@@ -75,13 +96,13 @@ class Column:
         # For that, each selector is replaced by one into what has been read.
         selectors = selectors_of(_without_nested_masks(index), self.ndim)
         first, *later = (n for n, selector in enumerate(selectors) if takes_axis(selector))
-        rows = positions(selectors[first], len(self))
+        inside = tuple(selectors[n] for n in later)
+        whole = all(isinstance(selector, slice) and selector == slice(None) for selector in inside)
+        rows = rows_at(self._step, selectors[first], [self._name] if whole else [])
         if isinstance(selectors[first], slice):
             selectors[first] = slice(None)
         else:
             selectors[first] = np.arange(rows.size).reshape(rows.shape)[()]
-        inside = tuple(selectors[n] for n in later)
-        whole = all(isinstance(selector, slice) and selector == slice(None) for selector in inside)
         box = WHOLE if rows.ndim else LOOSE
 
         if self._field.ragged or not (whole or self._step.takes_boxes(self._name)):

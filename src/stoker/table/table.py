@@ -29,7 +29,7 @@ from stoker.steps.stored import Stored
 from stoker.steps.subset import Subset
 from stoker.steps.window import Window
 from stoker.table.chain import Chain, Names, by_field, names_of
-from stoker.table.column import Column, fetch, fresh_keys
+from stoker.table.column import Column, fetch, fresh_keys, rows_at
 from stoker.table.output import Output, Rows
 
 
@@ -58,7 +58,7 @@ class Table(Chain, Dataset[Any]):
             return Column(self._step, index)
         if isinstance(index, tuple):
             raise IndexError("a table has one axis. For parts of rows, use table[field][rows, ...]")
-        rows = positions(index, len(self))
+        rows = rows_at(self._step, index)
         if rows.ndim > 1:
             raise IndexError(f"expected an index with one axis, found the shape {rows.shape}")
         wanted = self._output.wanted(schema, as_rows=not rows.ndim)

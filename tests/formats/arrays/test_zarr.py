@@ -133,3 +133,39 @@ def test_pickles_are_refused_and_the_extra_is_named(tmp_path, monkeypatch):
     path.write_text(json.dumps(document | {"dtype": "|O", "filters": [{"id": "pickle"}]}))
     with pytest.raises(stoker.DataError, match="pickles"):
         stoker.open(tmp_path / "a")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("holder", ["", "a", "a/x"])
+def test_an_extension_is_refused_unless_it_need_not_be_understood(tmp_path, holder):
+    zarr.open_group(tmp_path).create_array("a/x", data=np.arange(3))
+    edit(tmp_path / holder / "zarr.json", offset={"name": "offset", "must_understand": False})
+    assert stoker.open(tmp_path, "a/x")["a/x"][:].tolist() == [0, 1, 2]
+    edit(tmp_path / holder / "zarr.json", offset={"name": "offset"})
+    for fields in (None, "a/x"):
+        with pytest.raises(stoker.DataError, match="extension offset, which a reader must"):
+            stoker.open(tmp_path, fields)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_vast_array_is_read_in_parts(tmp_path, version):
+    shape, path = (10**12, 10**6), tmp_path / "a.zarr"
+    array = zarr.create_array(path, shape=shape, chunks=(2, 10**4), dtype="u1", zarr_format=version)
+    array[10**11, 5] = 7
+    table = stoker.open(path)
+    assert table[10**11]["data"].sum() == table["data"][10**11, 5] == 7
+    assert stoker.open(path, rows=1)["data"][5, 10**11 : 10**11 + 2].tolist() == [7, 0]
+    for read in (table, table["data"], stoker.open(path, rows=1)):
+        with pytest.raises(stoker.DataError, match="a.zarr.*more memory than there is"):
+            read[:]
+
+
+def test_an_array_without_a_shape_is_not_taken_for_a_group(tmp_path):
+    root = zarr.open_group(tmp_path, zarr_format=2)
+    root["x"] = root["y"] = np.arange(3)
+    (tmp_path / "y/.zarray").write_text('{"zarr_format": 2}')
+    with pytest.raises(stoker.DataError, match="y/.zarray.*its shape is None"):
+        stoker.open(tmp_path)

@@ -162,3 +162,32 @@ def test_modes_are_pillows(caplog, kind, saved, mode):
     found = stoker.open({"x": [data]}).decode("x", mode)[0]["x"]
     same(found, planes(Image.open(io.BytesIO(data)).convert(mode)))
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "options"),
+    [
+        ("JPEG", "L", {"progressive": True, "optimize": True}),
+        ("JPEG", "RGB", {"optimize": True}),
+        ("PNG", "1", {"optimize": True}),
+        ("GIF", "L", {}),
+        ("WEBP", "L", {"quality": 0, "method": 0}),
+        ("WEBP", "L", {"lossless": True, "method": 0}),
+        ("TIFF", "1", {"compression": "tiff_lzw", "strip_size": 1 << 30}),
+        ("TIFF", "1", {"compression": "tiff_adobe_deflate", "strip_size": 1 << 30}),
+        ("TIFF", "1", {"compression": "group4"}),
+    ],
+)
+def test_a_large_image_of_one_colour_has_bytes_enough(tmp_path, kind, mode, options):
+    Image.new(mode, (2100, 2100)).save(path := tmp_path / f"a.{kind.lower()}", **options)
+    assert stoker.open(path, mode="L")[0]["image"].shape == (1, 2100, 2100)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "stored"])
+def test_a_jpeg_that_claims_more_than_its_bytes_can_hold_is_refused(tmp_path, monkeypatch, mode):
+    Image.new("RGB", (8, 8)).save(path := tmp_path / "a.jpg")
+    path.write_bytes(path.read_bytes().replace(b"\x08\0\x08\0\x08", b"\x08\x08\x34\x08\x34"))
+    with pytest.raises(stoker.DataError, match="a.jpg.*cannot hold the 2,100 x 2,100 pixels"):
+        stoker.open(path, mode=mode)[0]
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert stoker.open(path, mode=mode)[0]["image"].shape == (3, 2100, 2100)

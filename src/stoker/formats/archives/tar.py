@@ -1,5 +1,6 @@
 """Tar shards in the WebDataset convention: members with one stem are a row of byte strings."""
 
+import io
 import posixpath
 import re
 from array import array
@@ -31,7 +32,7 @@ from stoker.storage.paths import Paths
 
 _BYTES = Field(np.dtype(object), (), "bytes")
 _BLOCK, _BLOCK_ROWS = 1 << 22, 256  # the bytes or rows that complete a block of a stream
-_LARGEST_MEMBER = 1 << 32
+_TRUSTED_SIZE, _LARGEST_MEMBER = 1 << 27, 1 << 32
 
 _METADATA_PATH = re.compile(r"__\w*__(/|$)|__MACOSX/")
 
@@ -230,11 +231,21 @@ def _rows(path: str) -> Iterator[_TarSample]:
             if member.target is not None or member.size > _LARGEST_MEMBER:
                 message = f"{member.path} is a link or over 4 GiB, which a stream cannot take."
                 raise DataError(f"{message} Use stoker.open on the uncompressed archive.", path)
-            row[member.field] = data = stream.read(member.size)
+            row[member.field] = data = _read(stream, member.size)
             if len(data) != member.size:
                 raise DataError(f"the archive is truncated in {member.path}. Copy it again.", path)
     if row:
         yield row
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    """A stream allocates all that it is asked for, and a damaged header may claim gigabytes."""
+    if size <= _TRUSTED_SIZE:
+        return stream.read(size)
+    data = io.BytesIO()
+    while piece := stream.read(min(size - data.tell(), compression.PIECE)):
+        data.write(piece)
+    return data.getvalue()
 
 
 def _member(row: _TarSample, name: str) -> bytes | str | None:

@@ -65,5 +65,7 @@ def read(data: Array, offsets: Ints, most_pixels: int, out: Ints) -> None:
             _read_jpeg(file, out[i])
         elif len(file) >= 8 and _number(file, 1, 7) == 0x504E470D0A1A0A and file[0] == 0x89:
             _read_png(file, out[i])
-        if not 0 < float(out[i, HEIGHT]) * out[i, WIDTH] <= most_pixels:
+        # A file that claims more pixels than its bytes can hold is judged by `codecs.pillow`.
+        room = len(file) * (512 if out[i, FORMAT] == JPEG else 1032)
+        if not 0 < float(out[i, HEIGHT]) * out[i, WIDTH] <= min(most_pixels, room):
             out[i, FORMAT] = OTHER

@@ -63,6 +63,9 @@ def _decode_tiff(data: Array, turns: bool) -> Array:
         pages: list[Array] = []
         for series in file.series:
             if not series.keyframe.is_reduced:  # else a thumbnail, or a level of a pyramid
+                # tifffile gives zeros for the strips and tiles that a page does not list.
+                if len(series.keyframe.dataoffsets) < math.prod(series.keyframe.chunked):
+                    raise ValueError(f"it has too few strips or tiles for {series.shape}")
                 array, axes = series.asarray(maxworkers=1), series.axes
                 bands = (
                     np.moveaxis(array, axes.index("S"), -3)

@@ -11,9 +11,10 @@ import numpy as np
 from stoker.arrays import Array, ints
 from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
 from stoker.batch.values import as_array
-from stoker.errors import listing
-from stoker.formats.arrays.conventions.node import Node, error_at, text_of
+from stoker.errors import DataError, listing
+from stoker.formats.arrays.conventions.node import Node, error_at, items_of, text_of
 from stoker.sources.layouts import InMemory, Layout, SparseRows
+from stoker.storage import limits
 
 _OLD_INDEXES = ("index", "obs_names", "var_names")
 # Which axes of the arrays in each group run over the genes.
@@ -29,7 +30,10 @@ def columns_of(frame: Node | None) -> list[str]:
     """Return the columns of `obs` or `var`, without the index."""
     if frame is None or _encoding(frame) != "dataframe":
         return _old_columns(frame)[1:]
-    return _as_text(np.array(frame.attributes["column-order"], object)).tolist()  # type: ignore[no-any-return]
+    names: list[Any] = _as_text(items_of(frame, "column-order")).tolist()
+    if "column-order" not in frame.attributes or not all(isinstance(n, str) for n in names):
+        raise _damaged(frame, "its column-order is no list of names")
+    return names
 
 
 def default_fields(root: Node) -> list[str]:
@@ -60,7 +64,7 @@ def element(group: Node, name: str, item: Node | None) -> tuple[Layout, Meaning]
                 "again.",
             )
         case "categorical":
-            codes, names = _member(item, "codes"), _member(item, "categories")
+            codes, names = _vector(item, "codes"), _member(item, "categories")
             return _categorical(item, codes.values(), names, item.attributes.get("ordered"))
         case "nullable-integer" | "nullable-boolean" | "nullable-string-array":
             return _nullable(item), NO_MEANING
@@ -116,21 +120,38 @@ def _old_column(group: Node, name: str) -> tuple[Layout, Meaning] | None:
 
 def _categorical(item: Node, codes: Array, names: Node, ordered: Any) -> tuple[Layout, Meaning]:
     known = _values(names).reshape(-1).tolist()
-    if len(codes) and not -1 <= codes.min() <= codes.max() < len(known):
-        raise error_at(item, "a code has no category. The file is damaged: write it again.")
+    _check_codes(item, codes, len(known))
     return InMemory(ints(codes)), Meaning(names=known, ordered=bool(ordered))
 
 
+def _check_codes(item: Node, codes: Array, count: int) -> None:
+    if not _are_whole(codes, -1, count):
+        raise _damaged(item, "a code has no category")
+
+
 def _sparse_rows(group: Node) -> SparseRows:
-    rows, width = map(int, group.attributes.get("shape", group.attributes.get("h5sparse_shape")))
-    offsets = ints(_member(group, "indptr").values())
-    values, columns = _member(group, "data").layout(), _member(group, "indices").layout()
-    matrix = SparseRows((rows, width), offsets, values, columns, group.path)
+    shape = items_of(group, "shape" if "shape" in group.attributes else "h5sparse_shape")
+    if len(shape) != 2 or not _are_whole(shape):
+        raise _damaged(group, f"its shape is {shape.tolist()!r:.60}")
+    rows, width = map(int, shape)
+    limits.check_shape((rows, width), 0, group.path, group.name)
+    if not _are_whole(offsets := _vector(group, "indptr").values()):
+        raise _damaged(group, "its indptr has values that are no offsets")
+    values, columns = _vector(group, "data").layout(), _vector(group, "indices").layout()
+    matrix = SparseRows((rows, width), ints(offsets), values, columns, group.path)
     if not matrix.is_consistent:
         raise error_at(group, "its indptr, indices and data do not fit together. Write it again.")
     if values.dtype.char not in "?bBhHiIlLqQfdFD":
         raise error_at(group, f"SciPy has no sparse {values.dtype}. Write it as float32.")
     return matrix
+
+
+def _are_whole(values: Array, start: int = 0, stop: int = 1 << 62) -> bool:
+    """Whether all are whole numbers in a range. Some programs write those as floats."""
+    kind = values.dtype.kind
+    if kind not in "iuf" or (kind == "f" and (values != values.round()).any()):
+        return False
+    return not values.size or start <= values.min().item() <= values.max().item() < stop
 
 
 def _nullable(group: Node) -> InMemory:
@@ -139,7 +160,11 @@ def _nullable(group: Node) -> InMemory:
 
     from stoker.formats.columns import arrow
 
-    column = pa.array(_values(group), mask=_member(group, "mask").values().astype(bool))
+    values, mask = _values(group), _vector(group, "mask").values()
+    if values.shape != mask.shape or mask.dtype.kind not in "biu":
+        raise _damaged(group, "its values and its mask do not fit together")
+    with arrow.reporting_damage(group.path):
+        column = pa.array(values, mask=mask.astype(bool))
     field = arrow.seen(column).field()
     return InMemory(as_array(arrow.values_of(column, field)), field)
 
@@ -147,8 +172,10 @@ def _nullable(group: Node) -> InMemory:
 def _values(item: Node) -> Array:
     """Read an array, or a group that stands for one."""
     if _encoding(item) == "categorical":
-        return _values(_member(item, "categories"))[_member(item, "codes").values()]
-    return _as_text((_member(item, "values") if item.shape is None else item).values())
+        names, codes = _values(_member(item, "categories")), _vector(item, "codes").values()
+        _check_codes(item, codes, len(names := names.reshape(-1)))
+        return names[ints(codes)]
+    return _as_text((_vector(item, "values") if item.shape is None else item).values())
 
 
 def _as_text(array: Array) -> Array:
@@ -161,8 +188,18 @@ def _as_text(array: Array) -> Array:
 
 def _member(group: Node, name: str) -> Node:
     if (member := group.get(name)) is None:
-        raise error_at(group, f"it lacks {name!r}. The file is damaged: write it again.")
+        raise _damaged(group, f"it lacks {name!r}")
     return member
+
+
+def _vector(group: Node, name: str) -> Node:
+    if len((member := _member(group, name)).shape or ()) != 1:
+        raise _damaged(group, f"its {name!r} is no array with one axis")
+    return member
+
+
+def _damaged(item: Node, problem: str) -> DataError:
+    return error_at(item, f"{problem}. The file is damaged: write it again.")
 
 
 def _encoding(item: Node | None) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 from stoker.batch.meaning import NO_MEANING, Dimension, Meaning
 from stoker.errors import DataError
 from stoker.formats.arrays.conventions import packing
-from stoker.formats.arrays.conventions.node import NamedAxis, Node, text_of
+from stoker.formats.arrays.conventions.node import NamedAxis, Node, items_of, text_of
 from stoker.sources.layouts import Converted, InMemory
 
 # Axes of which a file that is one sample may cover any stretch: those of maps, and counters.
@@ -34,7 +34,7 @@ def flag_names(node: Node) -> list[str] | None:
     """Return the name of each code, if the array has `flag_values`."""
     if "flag_values" not in node.attributes or "flag_masks" in node.attributes:
         return None
-    codes = np.ravel(node.attributes["flag_values"])
+    codes = items_of(node, "flag_values")
     names = (text_of(node, "flag_meanings") or "").split()
     is_valid = codes.dtype.kind in "iu" and len(names) == len(codes)
     return by_code(dict(zip(names, codes.tolist(), strict=True))) if is_valid else None

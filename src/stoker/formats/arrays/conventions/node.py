@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from stoker.arrays import Array
 from stoker.errors import DataError
 from stoker.sources.layouts import Layout
+
+LEAVE_IT_OUT = "leave out with fields= what needs it"
 
 
 class NamedAxis(NamedTuple):
@@ -57,6 +61,14 @@ def text_of(node: Node | None, key: str) -> str | None:
     value = value[0] if getattr(value, "shape", None) == (1,) else value  # type: ignore[index]
     value = value.decode(errors="replace") if isinstance(value, bytes) else value
     return str(value) if isinstance(value, str) else None
+
+
+def items_of(node: Node, key: str) -> Array:
+    """Return an attribute as a flat array. JSON's uneven lists give one of objects."""
+    try:
+        return np.ravel(node.attributes.get(key, ()))
+    except ValueError:
+        return np.fromiter(node.attributes[key], object)
 
 
 def error_at(node: Node, message: str) -> DataError:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.arrays import Array, DType
-from stoker.formats.arrays.conventions.node import Node, error_at, text_of
+from stoker.formats.arrays.conventions.node import Node, error_at, items_of, text_of
 from stoker.sources.layouts import Converted, Layout
 
 SCALING = ("scale_factor", "add_offset")
@@ -70,7 +70,7 @@ def unpacked(layout: Layout, node: Node) -> Layout:
 def description(node: Node) -> str | None:
     """Return the scale and offset in words, if there are any."""
     given = (key for key in SCALING if key in node.attributes)
-    return ", ".join(f"{key} {np.squeeze(node.attributes[key])}" for key in given) or None
+    return ", ".join(f"{key} {items_of(node, key).squeeze()}" for key in given) or None
 
 
 def _scaled_type(stored: DType, scale: Any, offset: Any) -> DType:
@@ -82,7 +82,7 @@ def _scaled_type(stored: DType, scale: Any, offset: Any) -> DType:
 
 
 def _marks(node: Node, stored: DType, true_type: DType) -> list[Any]:
-    given = (np.ravel(node.attributes[key]) for key in _MARKS if key in node.attributes)
+    given = (items_of(node, key) for key in _MARKS if key in node.attributes)
     marks = [mark for each in given if each.dtype.kind in "iuf" for mark in each if mark == mark]
     # A mark of a wider float type stands for the nearest stored one, and one of the other sign for
     # the same bits.
@@ -94,9 +94,10 @@ def _marks(node: Node, stored: DType, true_type: DType) -> list[Any]:
 
 def _number(node: Node, key: str) -> Any:
     given = node.attributes.get(key)
-    if given is None or type(given) in (int, float):  # JSON's numbers take the array's precision
-        return given
-    if (value := np.ravel(given)).size != 1 or value.dtype.kind not in "iuf":
+    if given is None:
+        return None
+    if (value := items_of(node, key)).size != 1 or value.dtype.kind not in "iuf":
         problem = f"expected one number as its {key}, found {value!r:.60}."
         raise error_at(node, f"{problem} Pass unpack=False, and unpack it in .map.")
-    return value[0]
+    # JSON's numbers take the array's precision.
+    return given if type(given) in (int, float) else value[0]

@@ -21,6 +21,7 @@ from stoker.sources.layouts import (
     in_file,
     in_object,
 )
+from stoker.storage import limits
 from stoker.storage.files import File
 
 # Filters are identified by the numbers that HDF5 has registered for them.
@@ -34,7 +35,6 @@ _FILTERS = {
     32015: "zstd",
 }
 _SLICE = 1 << 18  # bytes that h5py is asked for at a time where there are no chunks
-_LARGEST_CHUNK = 1 << 32
 
 
 def layout_of(dataset: Any, file: File | None = None) -> Layout:
@@ -48,6 +48,8 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
     dtype, shape = dataset.dtype.base, (*dataset.shape, *dataset.dtype.shape)
     if not dataset.shape:
         return _scalar(dataset)
+    chunk = (*dataset.chunks, *dataset.dtype.shape) if dataset.chunks else None
+    limits.check_shape(shape, math.prod(chunk or ()) * dtype.itemsize, path, name)
     if not dataset.size:
         return InMemory(np.zeros(shape, dtype), _item_field(dtype))
     if file is None and _is_plain_file(dataset.file):
@@ -57,10 +59,6 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
         how = "through h5py, since its items vary in length"
         return InSlices(dtype, shape, slices, how, _item_field(dtype), file)
 
-    chunk = (*dataset.chunks, *dataset.dtype.shape) if dataset.chunks else None
-    if chunk and math.prod(chunk) * dtype.itemsize > _LARGEST_CHUNK:
-        message = f"chunks of {chunk} are beyond the limit of 4 GiB. Rewrite them with h5repack."
-        raise DataError(message, path, name)
     reason = _needs_h5py(dataset) if file else "the file is open for writing or has its own driver"
     if file and not reason and not chunk:
         return in_file(file, dataset.id.get_offset(), dtype, shape)

@@ -1,5 +1,6 @@
 """The groups and datasets of h5py, as the `Node`s that conventions look at."""
 
+import math
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ import h5py
 import numpy as np
 
 from stoker.arrays import Array
-from stoker.formats.arrays.conventions.node import NamedAxis, text_of
+from stoker.formats.arrays.conventions.node import LEAVE_IT_OUT, NamedAxis, text_of
 from stoker.formats.arrays.hdf5.access import Slices
 from stoker.sources.layouts import Layout
+from stoker.storage import limits
 from stoker.storage.listing import natural
 
 _NETCDF_MARKS = ("_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates")
@@ -93,6 +95,10 @@ class Hdf5Node:
 
     @cached_property
     def _values(self) -> Array:
+        size = math.prod(self.shape or ()) * self.item.dtype.itemsize
+        if limits.is_beyond_limit(size, 0):  # only then is the file asked for its size
+            stored = self.item.file.id.get_filesize()
+            limits.check_inflation(size, stored, self.path, self.name, LEAVE_IT_OUT)
         if self.item.dtype.hasobject and h5py.check_string_dtype(self.item.dtype):
             return np.asarray(self.item.asstr(errors="replace")[()])
         return Slices(None, self.name, self.item)[()]
@@ -101,7 +107,8 @@ class Hdf5Node:
     def _scales(self) -> list[Any]:
         """For each axis its first dimension scale or None, if the dataset has any."""
         try:
-            lists = self.attributes.get("DIMENSION_LIST", ())
+            if len(lists := self.attributes.get("DIMENSION_LIST", ())) != len(self.shape or ()):
+                return []
             return [self.item.file[each[0]] if len(each) else None for each in lists]
         except (KeyError, ValueError, TypeError):  # copying a dataset breaks its references
             return []

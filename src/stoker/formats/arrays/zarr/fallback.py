@@ -1,6 +1,7 @@
 """Reads the arrays that are left to zarr-python, which gets their bytes through `storage`."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,9 +13,11 @@ from stoker.arrays import Array
 from stoker.batch.field import Field
 from stoker.errors import DataError
 from stoker.formats.arrays.zarr.metadata import Metadata
+from stoker.formats.arrays.zarr.validation import damaged
 from stoker.importing import import_extra
 from stoker.runtime.once import Once
 from stoker.sources.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder, in_object
+from stoker.storage import limits
 from stoker.storage.folder import Folder
 
 
@@ -26,6 +29,8 @@ def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
     slices = ZarrSlices(folder := Folder(metadata.folder), name, reason)
     array, how = slices.array, f"through zarr-python, since {reason}"
     dtype, shape = np.dtype(array.dtype), tuple(array.shape)
+    chunk = tuple(array.chunks)
+    limits.check_shape(shape, math.prod(chunk) * dtype.itemsize, metadata.folder, name)
     if not shape:
         return in_object(slices[()][()])
     if dtype.hasobject or dtype.kind == "T":
@@ -33,7 +38,8 @@ def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
         return InSlices(item.dtype, shape, slices, how, item, folder)
     if not all(shape):
         return InMemory(np.zeros(shape, dtype))
-    chunk = tuple(array.chunks)
+    if min(chunk) < 1:
+        raise damaged(metadata.folder, f"its shards have chunks of {chunk}")
     return InChunks(dtype, shape, chunk, SliceDecoder(slices, dtype, chunk), how, folder)
 
 

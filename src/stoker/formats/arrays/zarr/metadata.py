@@ -10,12 +10,14 @@ import numpy as np
 from stoker.arrays import Array, DType
 from stoker.codecs.filters import ChunkFilter
 from stoker.errors import DataError, NoFastPath
+from stoker.formats.arrays.zarr.validation import check_document, damaged
 from stoker.storage.files import File
 
 _CODECS = {"blosc": "blosc", "zstd": "zstd", "gzip": "gzip", "zlib": "deflate"}
 _NUMBERS = {"bool", "complex64", "complex128", "float16", "float32", "float64"}
 _NUMBERS |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_IS_BIG, _INDEX_IS_FIRST = {"little": False, "big": True}, {"end": False, "start": True}
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,13 @@ class Metadata:
     @staticmethod
     def at(folder: str) -> "Metadata | None":
         """Read it from a folder, or return None if that is no group or array."""
-        if (document := _document(folder, "zarr.json")) is not None:
-            return Metadata(folder, document, document.get("attributes") or {})
-        document = _document(folder, ".zarray") or _document(folder, ".zgroup")
-        return Metadata(folder, document, _document(folder, ".zattrs") or {}) if document else None
+        for name in ("zarr.json", ".zarray", ".zgroup"):
+            if (document := _document(folder, name)) is not None:
+                check_document(document, os.path.join(folder, name))
+                is_new = name == "zarr.json"
+                attributes = document.get("attributes") if is_new else _document(folder, ".zattrs")
+                return Metadata(folder, document, attributes or {})
+        return None
 
     @property
     def is_array(self) -> bool:
@@ -68,10 +73,8 @@ def encoding_of(metadata: Metadata) -> Encoding:
         parse = _version_2 if metadata.document["zarr_format"] == 2 else _version_3
         found = parse(metadata.document)
         outer = found.sharding.shape if found.sharding else found.chunk
-        sizes = [*found.shape, *found.chunk, *outer]
-        in_range = all(type(size) is int and 0 <= size < 2**48 for size in sizes)
-        triples = zip(found.shape, found.chunk, outer, strict=True)
-        if not in_range or not all(inner and not size % inner for _, inner, size in triples):
+        pairs = zip(found.chunk, outer, strict=True)
+        if not all(type(n) is int and n > 0 and not size % n for n, size in pairs):
             raise ValueError(f"its shape is {found.shape} and its chunks are {found.chunk}")
     except (ValueError, LookupError, TypeError, OverflowError, AttributeError) as error:
         raise NoFastPath(f"its metadata is unusual ({error!r})") from error
@@ -100,21 +103,19 @@ def _version_3(document: dict[str, Any]) -> Encoding:
     kind, grid, keys = document["data_type"], document["chunk_grid"], document["chunk_key_encoding"]
     if not isinstance(kind, str) or kind not in _NUMBERS:
         raise NoFastPath(f"its type is {kind}")
-    if grid["name"] != "regular" or keys["name"] not in ("default", "v2"):
-        raise NoFastPath("its chunks are irregular, or named in another way")
-    if document.get("storage_transformers"):
-        raise NoFastPath("it has storage transformers")
     chunk, codecs, sharding = tuple(grid["configuration"]["chunk_shape"]), document["codecs"], None
     if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
         shards = codecs[0]["configuration"]
         first, *checks = shards["index_codecs"]
         if first != _LITTLE_ENDIAN or [codec["name"] for codec in checks] not in ([], ["crc32c"]):
             raise NoFastPath("the index of its shards is encoded unusually")
-        sharding = Sharding(chunk, shards.get("index_location") == "start", bool(checks))
+        sharding = Sharding(
+            chunk, _INDEX_IS_FIRST[shards.get("index_location", "end")], bool(checks)
+        )
         chunk, codecs = tuple(shards["chunk_shape"]), shards["codecs"]
     if codecs[0]["name"] != "bytes" or len(codecs) > 2:
         raise NoFastPath(f"its codecs are {', '.join(codec['name'] for codec in codecs)}")
-    is_big = codecs[0].get("configuration", {}).get("endian") == "big"
+    is_big = _IS_BIG[codecs[0].get("configuration", {}).get("endian") or "little"]
     dtype = np.dtype(kind).newbyteorder(">") if is_big else np.dtype(kind)
     is_default = keys["name"] == "default"
     separator = keys.get("configuration", {}).get("separator", "/" if is_default else ".")
@@ -151,7 +152,9 @@ def _document(folder: str, name: str) -> dict[str, Any] | None:
     except DataError:
         return None
     try:
-        return dict(json.loads(file.head(file.size)))
-    except (ValueError, TypeError, RecursionError) as error:
-        message = f"Zarr's metadata is damaged ({error}). Copy or write the store again."
-        raise DataError(message, file.path) from error
+        document = json.loads(file.head(file.size))
+    except (ValueError, RecursionError) as error:
+        raise damaged(file.path, error) from error
+    if not isinstance(document, dict):
+        raise damaged(file.path, "it is no JSON object")
+    return document

@@ -16,17 +16,17 @@ import numpy as np
 from stoker.arrays import Array
 from stoker.batch.box import WHOLE
 from stoker.batch.values import as_array
-from stoker.errors import DataError, NoFastPath
-from stoker.formats.arrays.conventions.node import NamedAxis
+from stoker.errors import NoFastPath
+from stoker.formats.arrays.conventions.node import LEAVE_IT_OUT, NamedAxis
 from stoker.formats.arrays.zarr import fallback
 from stoker.formats.arrays.zarr.chunks import ZarrDecoder
 from stoker.formats.arrays.zarr.metadata import Metadata, encoding_of
+from stoker.formats.arrays.zarr.validation import damaged
 from stoker.sources.arrays import Arrays, SegmentArrays
 from stoker.sources.layouts import InChunks, InMemory, Layout
+from stoker.storage import limits
 from stoker.storage.folder import Folder
 from stoker.storage.listing import list_folder, natural
-
-_LARGEST_CHUNK = 1 << 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class ZarrNode:
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        return tuple(np.ravel(self.metadata.document["shape"])) if self.metadata.is_array else None
+        return tuple(self.metadata.document["shape"]) if self.metadata.is_array else None
 
     def get(self, name: str) -> "ZarrNode | None":
         return self._at(posixpath.join(self.name, name).strip("/"))
@@ -89,7 +89,12 @@ class ZarrNode:
 
     @cached_property
     def _values(self) -> Array:
-        source = Arrays([SegmentArrays(self.path, {self.name: self.layout()})], None)
+        layout = self.layout()
+        size = math.prod(layout.shape) * layout.dtype.itemsize
+        if limits.is_beyond_limit(size, 0):  # only then are its files listed
+            stored = sum(file.size for file in Folder(self.metadata.folder).files.values())
+            limits.check_inflation(size, stored, self.path, self.name, LEAVE_IT_OUT)
+        source = Arrays([SegmentArrays(self.path, {self.name: layout})], None)
         return as_array(source.read(np.zeros(1, np.int64), {self.name: WHOLE})[self.name])[0, ...]
 
     @cached_property
@@ -97,7 +102,10 @@ class ZarrNode:
         document, attributes = self.metadata.document, self.metadata.attributes
         netcdf = (document | attributes).get("_nczarr_array", document.get("_NCZARR_ARRAY", {}))
         names = document.get("dimension_names") or attributes.get("_ARRAY_DIMENSIONS")
-        names = names or netcdf.get("dimension_references") or netcdf.get("dimrefs") or []
+        if not names and isinstance(netcdf, dict):
+            names = netcdf.get("dimension_references") or netcdf.get("dimrefs")
+        if not isinstance(names := names or [], list):
+            raise damaged(self.metadata.folder, f"the names of its axes are {names!r:.100}")
         return [posixpath.basename(name) if isinstance(name, str) else None for name in names]
 
     def _coordinates(self, name: str | None) -> "ZarrNode | None":
@@ -111,6 +119,8 @@ class ZarrNode:
 
     def _at(self, name: str) -> "ZarrNode | None":
         if name not in self._known:
+            if above := posixpath.dirname(name):
+                self._at(above)  # a group's extension holds for all that is in it
             found = Metadata.at(os.path.join(self.path, name) if name else self.path)
             self._known[name] = ZarrNode(found, self.path, name, self._known) if found else None
         return self._known[name]
@@ -133,11 +143,9 @@ def _layout(metadata: Metadata, name: str) -> Layout:
     except NoFastPath as reason:
         return fallback.layout_of(metadata, name, str(reason))
     dtype, shape, chunk = encoding.dtype, encoding.shape, encoding.chunk
+    limits.check_shape(shape, math.prod(chunk) * dtype.itemsize, metadata.folder, name)
     if not all(shape):
         return InMemory(np.zeros(shape, dtype))
-    if math.prod(chunk) * dtype.itemsize > _LARGEST_CHUNK:
-        message = f"chunks of {chunk} are beyond the limit of 4 GiB. Write smaller ones."
-        raise DataError(message, metadata.folder, name)
     how = " + ".join(codec.name for codec in encoding.filters) or "uncompressed"
     how += ", in shards" if encoding.sharding else ""
     folder = Folder(metadata.folder)

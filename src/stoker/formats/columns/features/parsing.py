@@ -59,12 +59,18 @@ def _parse(declared: Any, kind: Any) -> Feature:
     if isinstance(kind, pa.BaseExtensionType):
         kind = kind.storage_type
     name, settings = _name_of(declared), declared if isinstance(declared, dict) else {}
-    if name == "ClassLabel" and pa.types.is_integer(kind):
+    if (
+        name == "ClassLabel"
+        and pa.types.is_integer(kind)
+        and _all(settings.get("names"), str | int)
+    ):
         return Feature(Meaning(names=list(settings["names"]), is_label=True))
     if name == "Json" and settings.get("decode", True) and arrow.text_kind(kind):
         return Feature(decode=json.loads)
     if name in _ARRAYS and arrow.is_list(kind):
-        return Feature(length=settings["shape"][0])
+        match settings.get("shape"):
+            case [int(length), *_] if 0 <= length < 1 << 31:
+                return Feature(length=length)
     if name in _LISTS and arrow.is_list(kind):
         item = _parse(_item_of(declared), kind.value_type)
         return Feature(item.meaning, item.decode and partial(_decode_items, item.decode))
@@ -72,7 +78,7 @@ def _parse(declared: Any, kind: Any) -> Feature:
         return PLAIN
     types = {each.name: each.type for each in kind}
     if name == "Image" and settings.get("decode", True) and types.keys() == {"bytes", "path"}:
-        mode = settings.get("mode")
+        mode = str(settings["mode"]) if settings.get("mode") else None
         return Feature(decode=partial(image_records.decode, mode), is_image=True, mode=mode)
     if name == "Audio":
         mono = settings.get("num_channels") == 1 or bool(settings.get("mono"))
@@ -93,7 +99,11 @@ def _name_of(declared: Any) -> str | None:
 
 
 def _item_of(declared: Any) -> Any:
-    return declared[0] if isinstance(declared, list) else declared["feature"]
+    return next(iter(declared), None) if isinstance(declared, list) else declared.get("feature")
+
+
+def _all(items: Any, kind: Any) -> bool:
+    return isinstance(items, list) and all(isinstance(item, kind) for item in items)
 
 
 def _members(declared: Any) -> Features:

@@ -1,5 +1,6 @@
 """Arrow's own files and streams, Feather, and so the folders of Hugging Face's `save_to_disk`."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -19,9 +20,12 @@ from stoker.runtime import settings
 from stoker.runtime.progress import progress
 from stoker.runtime.threads import check_stopped
 from stoker.sources.segments import Segments
+from stoker.storage import limits
 from stoker.storage.files import File
 from stoker.storage.paths import Paths
 from stoker.storage.spool import Spool
+
+_BARE_TYPE = re.compile(r": null|struct<>|run_end_encoded|\[0\]")
 
 
 def open_source(paths: Paths, options: Options) -> Frame:
@@ -36,6 +40,7 @@ def open_files(files: list[File], options: Options) -> Frame:
             with arrow.reporting_damage(file.path):
                 table = _mapped(file, options)
                 tables.append(_decoded(file, options) if table is None else table)
+            _check_bare_items(tables[-1], file)
             advance(1)
     _validate(tables, paths)
     segments = Segments.of(paths, [len(table) for table in tables])
@@ -94,6 +99,21 @@ def _decoded(file: File, options: Options) -> Any:
         memory = pa.py_buffer(spool.finish())
     streams = (pa.ipc.open_stream(memory[start:stop]) for start, stop in pairwise(ends))
     return pa.Table.from_batches([next(stream) for stream in streams], schema)
+
+
+def _check_bare_items(table: Any, file: File) -> None:
+    """Some types take no bytes for an item, so that a small file can have lists of any length."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.type.num_fields and _BARE_TYPE.search(str(column.type)):
+            size = 8 * sum(map(_listed_items, column.chunks))
+            limits.check_inflation(size, file.size, file.path, name, "leave it out with fields=")
+
+
+def _listed_items(array: Any) -> int:
+    """Count the items of an array's lists, at all depths."""
+    if pa.types.is_struct(array.type):
+        return sum(_listed_items(array.field(n)) for n in range(array.type.num_fields))
+    return len(array.values) + _listed_items(array.values) if hasattr(array, "values") else 0
 
 
 def _validate(tables: list[Any], paths: list[str]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stoker.formats.columns import arrow
@@ -30,8 +31,12 @@ def pieces(handle: Any, group: int, names: list[str], height: int) -> Iterator[d
     """Yield columns of a row group, `height` rows at a time. "a/b" names a struct's member."""
     stored = set(handle.schema_arrow.names)  # Arrow builds the schema anew each time it is asked
     tops = {name: holder(name, stored) for name in names}
+    left = handle.metadata.row_group(group).num_rows
     for rows in handle.iter_batches(
         height, [group], [*dict.fromkeys(tops.values())], use_threads=False
     ):
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         yield {name: arrow.member_of(columns[top], top, name) for name, top in tops.items()}
+        left -= len(rows)
+    if left and tops:  # Arrow ends where the pages do, whatever the footer says
+        raise pa.ArrowInvalid(f"row group {group} lacks {left:,} of its rows")

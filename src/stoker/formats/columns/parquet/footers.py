@@ -78,8 +78,8 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
     file, types, sizes, unsure = File(path), {}, {}, []
     with opened(file) as handle:
         metadata, schema = handle.metadata, handle.schema_arrow
-    stored = {each.name: each for each in schema}
-    chunks = _chunks_by_column(metadata, stored)
+        stored = {each.name: each for each in schema}
+        chunks = _chunks_by_column(metadata, stored)
     for name in options.fields or options.pick(stored, path):
         top = holder(name, stored, path)
         empty = arrow.member_of(pa.nulls(0, stored[top].type), top, name, path)
@@ -143,6 +143,11 @@ def _chunks_by_column(metadata: Any, stored: Collection[str]) -> dict[str, list[
     """
     chunks: dict[str, list[Any]] = defaultdict(list)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    heights = [group.num_rows for group in groups]
+    if sum(heights) != metadata.num_rows or min(heights, default=0) < 0:
+        raise pa.ArrowInvalid(f"its row groups do not add up to its {metadata.num_rows:,} rows")
+    if any(group.num_columns != metadata.num_columns for group in groups):
+        raise pa.ArrowInvalid("a row group has other columns than its schema")
     for number in range(metadata.num_columns if groups else 0):
         of_leaf = [group.column(number) for group in groups]
         names = of_leaf[0].path_in_schema.split(".")
