@@ -1,139 +1,129 @@
-"""fuzz.py FOLDER ROUNDS SEED: damaged files must read, or raise DataError, within caps.
+"""Damages files of every format. Each must read, or raise DataError, within caps.
 
-Run as a script, so that Numba checks bounds and a crash shows as one.
+Run as a script, so that Numba checks bounds. Each distinct fault is listed at the end, with the
+arguments that repeat it, and its input is left in the folder.
 """
 
 import os
 import sys
 import tempfile
 
-from stoker.storage import cache_folder
-
 os.environ["NUMBA_BOUNDSCHECK"] = "1"
 os.environ.setdefault("NUMBA_CACHE_DIR", os.path.join(tempfile.gettempdir(), "stoker-fuzz-kernels"))
+# This script's own folder must go: `datasets` there would hide Hugging Face's.
+sys.path.pop(0)
+sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
-import bz2
-import faulthandler
-import gzip
-import io
+import argparse
 import logging
 import random
-import resource
-import tarfile
+import shutil
+import time
 import warnings
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
-import h5py
-import numpy as np
-import psutil
-import torch
-
 import stoker
+from stoker.formats import registry
+from stoker.storage import cache_folder
+from tests.damage.mutations import damage, other_bytes
+from tests.damage.seeds import SEEDS, X, copy
+from tests.damage.trials import Sandbox, outcome_of, reads
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests.media import files
-
-X = np.arange(48, dtype="f4").reshape(12, 4)
-LINES = b"".join(b'{"a": %d, "w": ["x", "y\\n"], "f": 0.5}\n' % n for n in range(12))
-
-
-def written(save):
-    save(buffer := io.BytesIO())
-    return buffer.getvalue()
+KINDS = [*SEEDS, "cache"]
 
 
-def tar(buffer):
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name in ("a.x", "é" * 60 + ".x"):
-            (info := tarfile.TarInfo(name)).size = 3
-            archive.addfile(info, io.BytesIO(b"abc"))
+def attempts_on(good, bad):
+    seed = SEEDS[good.name]
+    pair, form = [f"{good}{seed.inside}", f"{bad}{seed.inside}"], registry.by_extension(good.name)
+    yield from reads(pair[1], **seed.options)
+    both = partial(stoker.open, pair, **seed.options)
+    if form and form.is_medium:
+        field = form.fields[0]
+        if form.name == "image":
+            yield lambda: both().crop(field, 2)[:]
+        else:
+            yield lambda: both().clip(field, 1).crop(field, 2)[:]
+    elif form:  # against what has been learnt from the first file
+        yield lambda: both()[:]
+        if "file" in form.rows:
+            yield lambda: both(rows="file")[:]
 
 
-def hdf5(buffer):
-    with h5py.File(buffer, "w") as file:
-        file.create_dataset("x", data=X, chunks=(2, 4), compression="gzip", shuffle=True)
+def read_damaged_cache(rng):
+    table = stoker.open({"x": X, "runs": [[n] * n for n in range(12)]})
+    table.cache(disk=True)[0]
+    entry = next(each for each in cache_folder.entries() if "frames" not in each.about)
+    victim = rng.choice(sorted(p for p in entry.path.iterdir() if p.stat().st_size))
+    victim.write_bytes(other_bytes(victim.read_bytes(), rng))
+    found = table.cache(disk=True)[:]
+    assert (found["x"] == X).all() and found["runs"][11].tolist() == [11] * 11
 
 
-SEEDS = {
-    "pt": written(lambda buffer: torch.save({"x": torch.from_numpy(X), "y": 3}, buffer)),
-    "npy": written(lambda buffer: np.save(buffer, X)),
-    "npz": written(lambda buffer: np.savez(buffer, x=X)),
-    "c.npz": written(lambda buffer: np.savez_compressed(buffer, x=X)),
-    "tar": written(tar)[:4608],
-    "h5": written(hdf5),
-    "jsonl": LINES,
-    "json": b"[" + LINES.strip().replace(b"\n{", b",\n{") + b"]",
-    "jsonl.gz": gzip.compress(LINES, mtime=0),
-    "jsonl.bz2": bz2.compress(LINES),
-    "csv": b'a;b;c\r\n1;"x""\n";2,5\r\n' + b"2;y;3\r\n" * 9,
-}
+def attempts_for(folder, kind, number):
+    rng = random.Random(f"{kind} {number}")
+    stoker.configure(memory=rng.choice(["8MB", "1"]))  # so that data is kept, or is not
+    if kind == "cache":
+        return [partial(read_damaged_cache, rng)]
+    (bad := folder / f"{kind}-{number}" / kind).parent.mkdir()
+    copy(folder / kind, bad)
+    damage(bad, rng)
+    return attempts_on(folder / kind, bad)
 
 
-MEDIA = {
-    "wav": lambda path: files.write_sound(path, 40),
-    "flac": lambda path: files.write_sound(path, 400),
-    "ogg": lambda path: files.write_sound(path, 400),
-    "mp3": lambda path: files.encode_sound(path, "libmp3lame", 2000, 8000, write_xing="0"),
-    "m4a": lambda path: files.encode_sound(path, "aac", 2000, 8000),
-    "mp4": lambda path: files.write_video(path, 4, (16, 16)),
-    "mkv": lambda path: files.write_video(path, 4, (16, 16)),
-    "nii": lambda path: files.write_volume(path, X.reshape(3, 4, 4)),
-    "nii.gz": lambda path: files.write_volume(path, X.reshape(3, 4, 4)),
-}
+def write_seeds(folder, kinds):
+    """Each is read here, which shows that it is valid, and compiles what the children will need."""
+    for kind in filter(SEEDS.__contains__, kinds):
+        SEEDS[kind].write(good := folder / kind)
+        refusal, fault, detail = outcome_of(attempts_on(good, good))
+        assert not fault and (not refusal or "stoker.stream" in refusal), refusal or detail
 
 
-def damaged(data, rng, start=0):
-    data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 5])):
-        at = rng.randrange(min(start, len(data)), len(data) + 1)
-        new = rng.choice([rng.randbytes(1), rng.randbytes(4), b"\xff" * 4, b"\0\0", b"9" * 6, b'"'])
-        data[at : at + len(new) * (rng.random() < 0.9)] = new
-    return data[: rng.randrange(len(data))] if rng.random() < 0.1 else data
+def cases(kinds, first, rounds, minutes):
+    """Yield kinds and numbers. In a timed run, each kind gets the same share of the time."""
+    if minutes is None:
+        yield from ((kind, first + number) for number in range(rounds) for kind in kinds)
+        return
+    spent, done = dict.fromkeys(kinds, 0.0), Counter()
+    while sum(spent.values()) < 60 * minutes:
+        kind, start = min(spent, key=spent.get), time.monotonic()
+        yield kind, first + done[kind]
+        spent[kind] += time.monotonic() - start
+        done[kind] += 1
 
 
-def attempts(kind, good, bad):
-    yield lambda: stoker.open(bad)[:]
-    if kind in ("pt", "npy", "npz"):  # against a learnt layout
-        yield lambda: stoker.open([good, bad], rows="file")[:]
-    elif kind in MEDIA:
-        field = next(iter(stoker.open(good).fields))
-        yield lambda: stoker.open([good, bad]).clip(field, 1).crop(field, 2)[:]
-    elif kind != "h5" and "npz" not in kind:
-        yield lambda: list(stoker.stream(bad))
-
-
-def main(folder, rounds, seed):
-    stoker.configure(cache_dir=folder / "cache", memory="256MB")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND")
+    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+    parser.add_argument("--rounds", type=int, default=1, help="cases of each kind")
+    parser.add_argument("--minutes", type=float, help="how long to run, in place of --rounds")
+    given = parser.parse_args()
+    given.folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=given.folder.absolute()))
+    stoker.configure(cache_dir=folder / "kept", memory="8MB")
     warnings.simplefilter("ignore")
     logging.disable()
-    cap = psutil.Process().memory_info().vms + (6 << 30)
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    rng, refused = random.Random(seed), 0
-    seeds = SEEDS | {
-        kind: write(folder / f"seed.{kind}").read_bytes() for kind, write in MEDIA.items()
-    }
-    for number in range(rounds):
-        faulthandler.dump_traceback_later(120 if number == 0 else 20, exit=True)
-        for kind, data in seeds.items():
-            (good := folder / f"good.{kind}").write_bytes(data)
-            # Only the chunk index and the chunks: the rest of an HDF5 file is not ours to parse.
-            start = data.rindex(b"TREE") if kind == "h5" else 0
-            (bad := folder / f"bad.{kind}").write_bytes(damaged(data, rng, start))
-            for attempt in attempts(kind, good, bad):
-                try:
-                    attempt()
-                except stoker.DataError as error:
-                    assert error.path, error
-                    refused += 1
-        table = stoker.open({"x": X, "runs": [[n] * n for n in range(12)]})
-        table.cache(disk=True)[0]
-        entry = next(each for each in cache_folder.entries() if "frames" not in each.about)
-        victim = rng.choice([p for p in entry.path.iterdir() if p.stat().st_size])
-        victim.write_bytes(damaged(victim.read_bytes(), rng))
-        found = table.cache(disk=True)[:]
-        assert (found["x"] == X).all() and found["runs"][11].tolist() == [11] * 11
-    print(refused, "refused")
+    write_seeds(folder, given.kinds)
+    counts, faults = Counter(), {}
+    with Sandbox(partial(attempts_for, folder)) as sandbox:
+        for kind, number in cases(given.kinds, given.first, given.rounds, given.minutes):
+            refusal, fault, detail = sandbox.run(kind, number)
+            counts["failed" if fault else "refused" if refusal else "read"] += 1
+            case = f"--kinds {kind} --first {number}"
+            if fault and fault not in faults:
+                print(f"{fault}: {case}, in {folder}\n{detail}", file=sys.stderr, flush=True)
+            else:
+                shutil.rmtree(folder / f"{kind}-{number}", ignore_errors=True)
+            if fault:
+                faults.setdefault(fault, []).append(case)
+    print(*(f"{counts[name]} {name}" for name in ("refused", "read", "failed")), sep=", ")
+    for fault, found in faults.items():
+        print(f"{len(found)} of {fault}: {found[0]}")
+    return bool(faults)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    sys.exit(main())

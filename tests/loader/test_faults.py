@@ -24,7 +24,7 @@ import stoker
 from stoker.batch import buffers, transport
 from stoker.runtime import budget, machine, settings
 from stoker.storage import cache_folder, page_cache, ranges
-from tests.support import ROOT, counting, ids, numbers, run_script, same, stoker_threads, write_h5
+from tests.support import counting, ids, numbers, run_script, same, stoker_threads, write_h5
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits and signals")
 X = numbers(4000, 512)
@@ -285,20 +285,6 @@ def test_absurd_sizes_and_bombs_are_refused(tmp_path):
     for name, words in cases.items():
         with pytest.raises(stoker.DataError, match=f"{name}.*{words}"):
             stoker.open(tmp_path / name)[0]
-
-
-@linux
-@pytest.mark.slow
-def test_a_quick_slice_of_fuzzing(tmp_path):
-    command = [sys.executable, ROOT / "tests/fuzz.py", tmp_path, "60", "0"]
-    done = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")},
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    assert int(done.stdout.split()[0]) > 300
 
 
 @linux

@@ -12,7 +12,9 @@ import pytest
 import torch
 
 import stoker
+from stoker.formats.archives import tar
 from stoker.storage import limits
+from tests.damage import seeds
 
 
 def test_input_that_inflates_beyond_the_limit_is_refused(tmp_path, monkeypatch):
@@ -64,3 +66,10 @@ def test_a_pt_file_cannot_import_a_module(tmp_path, monkeypatch):
     with pytest.raises(stoker.DataError, match="a.pt"):
         stoker.open(tmp_path / "a.pt")[0]
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_large_member_of_a_stream_is_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(tar, "_TRUSTED_SIZE", 10)
+    members = {"a.x": bytes(range(251)) * 9000, "b.x": b"small"}
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(seeds.tar(members)))
+    assert [row["x"] for row in stoker.stream(tmp_path / "a.tar.gz")] == [*members.values()]
