@@ -5,11 +5,13 @@ import json
 import struct
 import tarfile
 import zipfile
+from functools import partial
 
 import h5py
 import numcodecs
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import tifffile
 
 from tests.damage import seeds
@@ -161,6 +163,7 @@ add_settings("xarray3.zarr", "t/zarr.json", {"attributes.scale_factor": ["x", [1
 add_settings("xarray2.zarr", "t/.zattrs", {"_ARRAY_DIMENSIONS": [5]})
 add_settings("cells.zarr", "X/.zattrs", {"shape": [GONE, [12], [12, 2**62], [12, None]]})
 add_settings("cells.zarr", "X/indptr/.zarray", {"shape": [[2**40], []]})
+add_settings("cells.zarr", "var/.zattrs", {"_index": ["a\0"]})
 add_settings("cells.zarr", "obs/.zattrs", {"column-order": [GONE, 5, [5]]})
 
 MATRICES = [GONE, "x", [12], [12, -1], [2**40, 4], [12, 2**40], [12, 2**62], [12, 2], [np.nan, 4]]
@@ -204,6 +207,18 @@ add(
         ),
     },
 )
+LATE = pa.array([2**62], pa.timestamp("ms"))
+UNFIT = {
+    "year in a record": pa.StructArray.from_arrays([LATE], "a"),
+    "year as a category": LATE.dictionary_encode(),
+    "zone": pa.StructArray.from_arrays([pa.array([0], pa.timestamp("s", "No/Where"))], "a"),
+    "members of one name": pa.StructArray.from_arrays([pa.array([1])] * 2, "aa"),
+}
+add("a.arrow", {n: writing(partial(seeds.arrow, pa.table({"x": x}))) for n, x in UNFIT.items()})
+DATED = pa.table({"x": UNFIT["year in a record"]})
+add("a.parquet", {"year in a record": partial(pq.write_table, DATED)})
+NULLS = pa.DictionaryArray.from_arrays(pa.array([0], "int32"), pa.nulls(77))
+add("a.arrow", {"count of categories": column(NULLS, [77, 0], [77, 256])})
 add("lz4.arrow", {"inflated size": packing(b"\x04\x22\x4d\x18", -8, "<q", 2**40)})
 add("zstd.arrows", {"inflated size": packing(b"\x28\xb5\x2f\xfd", -8, "<q", 2**31)})
 # Thrift's headers of fields, and then a count in zigzag form.
@@ -227,7 +242,7 @@ for seed in ("folder.zip", "arrays.zip"):
 for seed in ("folder.zip", "arrays.zip", "deflated.npz"):
     add(seed, {"stored size": packing(b"PK\x01\x02", 20, "<II", 2**32 - 2, 2**32 - 2)})
 LONG = seeds.NPY.replace(b"(12, 4), }" + b" " * 9, b"(12, 4000000000), }")
-add("a.npy", {"shape": writing(lambda: LONG)})
+add("a.npy", {"shape": writing(lambda: LONG), "type": replacing(b"<f4", b"|V0")})
 add("a.npy.gz", {"shape": writing(lambda: gzip.compress(LONG))})
 add("deflated.npz", {"shape": writing(lambda: seeds.zipped({"x.npy": LONG}, zipfile.ZIP_DEFLATED))})
 

@@ -34,10 +34,11 @@ def damage(path, rng):
     return path.write_bytes(_damaged(data, path.suffix, rng))
 
 
-def other_bytes(data, rng, start=0):
+def other_bytes(data, rng):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
-        at = rng.randrange(min(start, len(data)), len(data) + 1)
+        reach = min(rng.choice([len(data), len(data), 200]), len(data))  # headers come first
+        at = rng.randrange(reach + 1)
         width, order = rng.choice([2, 4, 8]), rng.choice(["little", "big"])
         number = (rng.choice(NUMBERS) % 256**width).to_bytes(width, order)
         if rng.random() < 0.5:

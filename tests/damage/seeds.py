@@ -110,6 +110,22 @@ def columns():
     return pa.table(plain | nested | {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), 4)})
 
 
+def rare_columns():
+    times = pa.array([0, 1, None], pa.timestamp("us", "UTC"))
+    found = {
+        "time": times,
+        "dated": pa.StructArray.from_arrays([times, pa.array([1, 2, 3], pa.date32())], "ab"),
+        "price": pa.array([1, 2, 3], pa.decimal128(5, 2)),
+        "map": pa.array([{"a": 1}, {}, None], pa.map_(pa.string(), pa.int8())),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(X[:3].reshape(3, 2, 2)),
+        "view": pa.array(["a", "longer than twelve", None], pa.string_view()),
+        "flag": [True, False, True],
+        "words": [["a", "é"], [], ["b"]],
+        "nothing": pa.nulls(3),
+    }
+    return pa.table(found)
+
+
 def arrow(table, new=pa.ipc.new_file, compression=None, rows=None):
     options = pa.ipc.IpcWriteOptions(compression=compression)
     with new(buffer := io.BytesIO(), table.schema, options=options) as writer:
@@ -125,9 +141,11 @@ def hugging_face():
         "label": datasets.ClassLabel(names=["a", "b"]),
         "image": datasets.Image(),
         "grid": datasets.Array2D((2, 2), "float32"),
+        "note": datasets.Json(),
         "tags": datasets.List(datasets.ClassLabel(names=["x", "y"])),
     }
     row = {"label": 1, "image": {"bytes": image("PNG")}, "grid": X[:2, :2], "tags": [0, 1]}
+    row["note"] = {"a": 1}
     return datasets.Dataset.from_list([row] * 2, datasets.Features(features))
 
 
@@ -167,6 +185,7 @@ def copy(source, target):
 
 
 NPY = written(lambda buffer: np.save(buffer, X))
+TEXT = pa.table({"text": [f"{n} één" * 4 for n in range(12)]})
 SHARD = tar({"a.x": b"abc", "é" * 60 + ".x": b"abc"})
 CLASSES = {"a/1.png": image("PNG"), "b/2.jpg": image("JPEG")}
 FRAMES = {"save_all": True, "append_images": [Image.fromarray(PIXELS[::-1])]}
@@ -199,6 +218,10 @@ SEEDS = {
     "lz4.arrow": holding(arrow(columns(), compression="lz4")),
     "zstd.arrows": holding(arrow(columns(), pa.ipc.new_stream, "zstd")),
     "a.parquet": Seed(lambda path: pq.write_table(columns(), path, 8, compression="none")),
+    "text.arrow": holding(arrow(TEXT)),
+    "text.parquet": Seed(lambda path: pq.write_table(TEXT, path, compression="none")),
+    "rare.arrow": holding(arrow(rare_columns())),
+    "rare.parquet": Seed(lambda path: pq.write_table(rare_columns(), path, compression="none")),
     "hub.parquet": Seed(lambda path: hugging_face().to_parquet(path)),
     "saved": Seed(lambda path: hugging_face().save_to_disk(path)),
     "delta": Seed(delta),

@@ -27,8 +27,8 @@ class Outcome(NamedTuple):
 
 
 def reads(source, **options):
-    """Return the ways in which an input is read."""
-    table = partial(stoker.open, source, **options)
+    """Yield the ways in which an input is read. Each must be tried before the next is asked for."""
+    table, opened = partial(stoker.open, source, **options), []
 
     def stream():
         try:
@@ -37,12 +37,12 @@ def reads(source, **options):
             if "stoker.open" not in str(error):  # else this format has no stream
                 raise
 
-    return [
-        lambda: table()[0] if len(table()) else None,
-        lambda: table()[:],
-        lambda: list(islice(stoker.DataLoader(table(), 2, collate_fn=list), 3)),
-        stream,
-    ]
+    yield lambda: opened.append(table())
+    if opened:
+        yield lambda: len(opened[0]) and opened[0][0]
+        yield lambda: table()[:]
+        yield lambda: list(islice(stoker.DataLoader(opened[0], 2, collate_fn=list), 3))
+    yield stream
 
 
 def outcome_of(attempts):
@@ -52,7 +52,8 @@ def outcome_of(attempts):
         try:
             attempt()
         except Exception as error:
-            if isinstance(error, stoker.DataError) and error.path:
+            # Text is decoded as it is handed over, where its file is no longer known.
+            if isinstance(error, stoker.DataError) and (error.path or "not UTF-8" in str(error)):
                 refusal = refusal or str(error)
                 continue
             frames = traceback.extract_tb(error.__traceback__)

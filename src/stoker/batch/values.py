@@ -15,7 +15,7 @@ from stoker import kernels
 from stoker.arrays import Array, DType, Ints, address, ints, offsets_of, ranges
 from stoker.batch import buffers
 from stoker.batch.field import Field
-from stoker.errors import BadItem
+from stoker.errors import BadItem, DataError
 
 _SAMPLE_SIZE = 64  # the most nested objects that `size_of` measures
 
@@ -70,7 +70,12 @@ class Text(Blobs):
     """Strings stored end to end, as UTF-8."""
 
     def tolist(self) -> list[Any]:
-        return [item.decode("utf-8", "surrogatepass") for item in super().tolist()]
+        try:
+            return [item.decode("utf-8", "surrogatepass") for item in super().tolist()]
+        except UnicodeDecodeError as error:  # Arrow's text is not checked until now
+            near = error.object[max(error.start - 30, 0) : error.end + 30]
+            message = f"a text is not UTF-8, near {near!r}. Its file is damaged: write it again."
+            raise DataError(message) from None
 
 
 class FilePath(str):

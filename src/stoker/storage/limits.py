@@ -7,7 +7,7 @@ from stoker.errors import DataError
 from stoker.runtime import machine
 
 _RATIO, _ALWAYS_FINE = 1000, 256 * 10**6  # real text and arrays shrink up to some tens of times
-_LARGEST_CHUNK, _MOST_ITEMS = 1 << 32, 1 << 60  # positions are counted in int64
+_LARGEST_CHUNK, _LARGEST_ARRAY = 1 << 32, 1 << 62  # offsets are counted in int64
 
 
 def is_beyond_limit(decoded: Any, stored: Any) -> Any:
@@ -28,13 +28,15 @@ def beyond_memory(shape: tuple[int, ...]) -> str:
     )
 
 
-def check_shape(shape: tuple[int, ...], chunk_bytes: int, path: str, field: str) -> None:
-    """For an array that need not have bytes for its items, since chunks may be unwritten."""
-    if math.prod(filter(None, shape)) > _MOST_ITEMS:
-        message = f"the shape {shape} is beyond the limit of 2**60 items. Write the array again."
+def check_shape(
+    shape: tuple[int, ...], item: int, path: str, field: str | None, chunk: tuple[int, ...] = ()
+) -> None:
+    """For an array that is empty, sparse or in chunks, and so may claim any size."""
+    if math.prod(filter(None, (*shape, item))) > _LARGEST_ARRAY:
+        message = f"the shape {shape} is beyond the limit of 4 EiB. Write the array again."
         raise DataError(message, path, field)
-    if chunk_bytes > _LARGEST_CHUNK:
-        message = f"chunks of {chunk_bytes:,} bytes are beyond the limit of 4 GiB."
+    if math.prod(chunk) * item > _LARGEST_CHUNK:
+        message = f"chunks of {chunk} are beyond the limit of 4 GiB."
         raise DataError(f"{message} Write the array again with smaller ones.", path, field)
 
 

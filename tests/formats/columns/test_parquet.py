@@ -109,3 +109,12 @@ def test_a_parquet_column_of_the_null_type_is_missing_values(tmp_path, values):
     pq.write_table(pa.table({"x": values}), tmp_path / "a.parquet")
     pq.write_table(pa.table({"x": pa.nulls(2)}), tmp_path / "b.parquet")
     assert agrees(read_all(tmp_path), [{"x": value} for value in [*values, None, None]])
+
+
+def test_text_that_is_not_utf_8_is_quoted(tmp_path):
+    pq.write_table(
+        pa.table({"t": ["fine", "a qq b"]}), path := tmp_path / "a.pq", compression="none"
+    )
+    path.write_bytes(path.read_bytes().replace(b"qq", b"\xff\xff"))
+    with pytest.raises(stoker.DataError, match=r"not UTF-8, near b'a \\xff\\xff b'"):
+        stoker.open(path)[1]

@@ -107,6 +107,8 @@ def read_header(stream: IO[bytes], path: str, field: str) -> Header:
         shape, fortran = (*entries["shape"], *dtype.shape), entries["fortran_order"]
         if not all(type(n) is int and 0 <= n < 2**48 for n in shape) or type(fortran) is not bool:
             raise ValueError(f"it says {text.strip():.200}")
+        if not dtype.base.itemsize:
+            raise ValueError(f"its type {dtype} has no bytes")
         np.broadcast_to(np.empty((), dtype.base), shape)  # refuses sizes that overflow
     except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError) as error:
         remedy = "If it is raw data, as `tofile` and `np.memmap` write, pass dtype=."

@@ -86,7 +86,7 @@ def reporting_damage(path: str) -> Iterator[None]:
         remedy = "If it is truncated or damaged, copy it again."
         if isinstance(error, pa.ArrowNotImplementedError):
             remedy += " Else read it with the library that wrote it, and open the frame."
-        raise DataError(f"Arrow cannot read the file ({error}). {remedy}", path) from error
+        raise DataError(f"Arrow cannot read the file ({error}). {remedy}", path or None) from error
 
 
 def seen(column: ArrowColumn, is_whole: bool = False) -> ColumnType:
@@ -228,7 +228,14 @@ def _string_view(column: Any, form: type[Blobs]) -> Blobs | None:
 
 def items_of(column: ArrowColumn) -> Any:
     """Return a column as a list of Python objects."""
-    return column if isinstance(column, list) else _to_plain_array(column).to_pylist()
+    return column if isinstance(column, list) else to_python(_to_plain_array(column))
+
+
+def to_python(array: Any) -> Any:
+    try:
+        return array.to_pylist()
+    except (OverflowError, LookupError, ValueError) as error:  # such as a year beyond 9999
+        raise pa.ArrowInvalid(f"a value has no form in Python: {error!r}") from error
 
 
 def column_of(items: list[Any]) -> ArrowColumn:

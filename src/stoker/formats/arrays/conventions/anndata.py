@@ -134,10 +134,10 @@ def _sparse_rows(group: Node) -> SparseRows:
     if len(shape) != 2 or not _are_whole(shape):
         raise _damaged(group, f"its shape is {shape.tolist()!r:.60}")
     rows, width = map(int, shape)
-    limits.check_shape((rows, width), 0, group.path, group.name)
     if not _are_whole(offsets := _vector(group, "indptr").values()):
         raise _damaged(group, "its indptr has values that are no offsets")
     values, columns = _vector(group, "data").layout(), _vector(group, "indices").layout()
+    limits.check_shape((rows, width), values.dtype.itemsize, group.path, group.name)
     matrix = SparseRows((rows, width), ints(offsets), values, columns, group.path)
     if not matrix.is_consistent:
         raise error_at(group, "its indptr, indices and data do not fit together. Write it again.")

@@ -49,7 +49,7 @@ def layout_of(dataset: Any, file: File | None = None) -> Layout:
     if not dataset.shape:
         return _scalar(dataset)
     chunk = (*dataset.chunks, *dataset.dtype.shape) if dataset.chunks else None
-    limits.check_shape(shape, math.prod(chunk or ()) * dtype.itemsize, path, name)
+    limits.check_shape(shape, dtype.itemsize, path, name, chunk or ())
     if not dataset.size:
         return InMemory(np.zeros(shape, dtype), _item_field(dtype))
     if file is None and _is_plain_file(dataset.file):

@@ -1,7 +1,6 @@
 """Reads the arrays that are left to zarr-python, which gets their bytes through `storage`."""
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
     array, how = slices.array, f"through zarr-python, since {reason}"
     dtype, shape = np.dtype(array.dtype), tuple(array.shape)
     chunk = tuple(array.chunks)
-    limits.check_shape(shape, math.prod(chunk) * dtype.itemsize, metadata.folder, name)
+    limits.check_shape(shape, dtype.itemsize, metadata.folder, name, chunk)
     if not shape:
         return in_object(slices[()][()])
     if dtype.hasobject or dtype.kind == "T":

@@ -66,7 +66,8 @@ class ZarrNode:
         return tuple(self.metadata.document["shape"]) if self.metadata.is_array else None
 
     def get(self, name: str) -> "ZarrNode | None":
-        return self._at(posixpath.join(self.name, name).strip("/"))
+        # Names also come from attributes, and no path can have a NUL.
+        return None if "\0" in name else self._at(posixpath.join(self.name, name).strip("/"))
 
     def keys(self) -> list[str]:
         return list(self.children())
@@ -143,7 +144,7 @@ def _layout(metadata: Metadata, name: str) -> Layout:
     except NoFastPath as reason:
         return fallback.layout_of(metadata, name, str(reason))
     dtype, shape, chunk = encoding.dtype, encoding.shape, encoding.chunk
-    limits.check_shape(shape, math.prod(chunk) * dtype.itemsize, metadata.folder, name)
+    limits.check_shape(shape, dtype.itemsize, metadata.folder, name, chunk)
     if not all(shape):
         return InMemory(np.zeros(shape, dtype))
     how = " + ".join(codec.name for codec in encoding.filters) or "uncompressed"

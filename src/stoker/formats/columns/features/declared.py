@@ -94,7 +94,7 @@ class Declared:
                     raise self._error(
                         f"an image cannot be read: {error}", rows[position]
                     ) from error
-                except json.JSONDecodeError as error:
+                except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
                     problem = f"it is declared as Json, but is not ({error}). Write it again."
                     raise self._error(problem, rows[position]) from error
         return objects(items)

@@ -77,7 +77,7 @@ def _parse(declared: Any, kind: Any) -> Feature:
     if not pa.types.is_struct(kind):
         return PLAIN
     types = {each.name: each.type for each in kind}
-    if name == "Image" and settings.get("decode", True) and types.keys() == {"bytes", "path"}:
+    if name == "Image" and settings.get("decode", True) and _is_file_record(types):
         mode = str(settings["mode"]) if settings.get("mode") else None
         return Feature(decode=partial(image_records.decode, mode), is_image=True, mode=mode)
     if name == "Audio":
@@ -88,6 +88,13 @@ def _parse(declared: Any, kind: Any) -> Feature:
     decodes = {n: each.decode for n, each in members.items() if each.decode}
     decode = partial(_decode_members, decodes) if decodes else None
     return Feature(Meaning(members=meanings or None), decode)
+
+
+def _is_file_record(types: dict[str, Any]) -> bool:
+    kinds = {"bytes": "bytes", "path": "text"}
+    return types.keys() == kinds.keys() and all(
+        pa.types.is_null(kind) or arrow.text_kind(kind) == kinds[n] for n, kind in types.items()
+    )
 
 
 def _name_of(declared: Any) -> str | None:

@@ -17,6 +17,7 @@ from stoker.arrays import Array, Ints, ints
 from stoker.batch.field import INDEX, Field
 from stoker.batch.reconciling import reconcile
 from stoker.batch.values import Values
+from stoker.formats.columns import arrow
 from stoker.formats.columns.frames.column_reader import ColumnReader
 from stoker.runtime import budget
 
@@ -59,7 +60,7 @@ def of_dictionaries(columns: Sequence[tuple[str, Any]], name: str) -> Categories
             if not runs or not runs[-1][1][0].dictionary.equals(chunk.dictionary):
                 runs.append((path, []))
             runs[-1][1].append(chunk)
-    found = [_of_one_dictionary(chunks) for _, chunks in runs]
+    found = [_of_one_dictionary(*run) for run in runs]
     found = found or [(replace(INDEX, names=[]), np.zeros(0, np.int32))]
     conversions = reconcile(name, [field for field, _ in found], [path for path, _ in runs])
     pairs = zip(conversions, found, strict=True)
@@ -70,10 +71,11 @@ def of_dictionaries(columns: Sequence[tuple[str, Any]], name: str) -> Categories
     return Categories(stored, conversions[0].field)
 
 
-def _of_one_dictionary(chunks: list[Any]) -> tuple[Field, Array]:
+def _of_one_dictionary(path: str, chunks: list[Any]) -> tuple[Field, Array]:
     """A dictionary may repeat a value, or hold a null."""
     numbers: dict[Any, int] = {}
-    names = chunks[0].dictionary.to_pylist()
+    with arrow.reporting_damage(path):
+        names = arrow.to_python(chunks[0].dictionary)
     found = [-1 if name is None else numbers.setdefault(name, len(numbers)) for name in names]
     indices = pa.chunked_array([chunk.indices for chunk in chunks]).cast(pa.int64()).fill_null(-1)
     field = replace(INDEX, names=list(numbers), ordered=chunks[0].type.ordered)

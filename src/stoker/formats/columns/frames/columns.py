@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stoker.arrays import Ints, offsets_of
+from stoker.arrays import Ints, groups, offsets_of
 from stoker.batch.field import Field
 from stoker.batch.values import Values, concatenate, private, size_of, take
 from stoker.errors import DataError
@@ -46,8 +46,9 @@ class ArrowChunks(ColumnReader):
     the budget has room. Python objects are made for each batch, since the caller may change them.
     """
 
-    def __init__(self, chunks: Sequence[Any], field: Field) -> None:
-        self._chunks = [chunk for chunk in chunks if len(chunk)]
+    def __init__(self, columns: Sequence[Any], paths: Sequence[str], field: Field) -> None:
+        self._segments = Segments.of(paths, [len(column) for column in columns])
+        self._chunks = [chunk for column in columns for chunk in column.chunks if len(chunk)]
         self._edges = offsets_of([len(chunk) for chunk in self._chunks])
         length = int(self._edges[-1])
         self.field = field.with_measured_size(sum(map(_stored_size, self._chunks)), length)
@@ -69,7 +70,13 @@ class ArrowChunks(ColumnReader):
             return self._views.take(rows)
         if (values := self._kept.get(self._convert_all)) is not None:
             return take(values, rows)
-        return self._convert(self._slices(rows))
+        try:
+            return self._convert(self._slices(rows))
+        except pa.ArrowInvalid:  # the files' rows were joined, so each is tried again by itself
+            for file, positions in groups(self._segments.locate(rows)[0]):
+                with arrow.reporting_damage(self._segments.paths[file]):
+                    self._convert(self._slices(rows[positions]))
+            raise
 
     def lengths(self, rows: Ints) -> Ints | None:
         views = self._views
@@ -130,7 +137,7 @@ def reader_of(
     else:
         types = [arrow.seen(columns[number]) for number in filled]
         common = arrow.common_type(types, [paths[number] for number in filled], name)
-    return ArrowChunks([c for column in columns for c in column.chunks], common.field(ragged))
+    return ArrowChunks(columns, paths, common.field(ragged))
 
 
 def readers_of(

@@ -25,7 +25,7 @@ from stoker.storage.files import File
 from stoker.storage.paths import Paths
 from stoker.storage.spool import Spool
 
-_BARE_TYPE = re.compile(r": null|struct<>|run_end_encoded|\[0\]")
+_BARE_TYPE = re.compile(r"(: |=)null|struct<>|run_end_encoded|\[0\]")
 
 
 def open_source(paths: Paths, options: Options) -> Frame:
@@ -104,16 +104,17 @@ def _decoded(file: File, options: Options) -> Any:
 def _check_bare_items(table: Any, file: File) -> None:
     """Some types take no bytes for an item, so that a small file can have lists of any length."""
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if column.type.num_fields and _BARE_TYPE.search(str(column.type)):
+        if _BARE_TYPE.search(str(column.type)):
             size = 8 * sum(map(_listed_items, column.chunks))
             limits.check_inflation(size, file.size, file.path, name, "leave it out with fields=")
 
 
 def _listed_items(array: Any) -> int:
-    """Count the items of an array's lists, at all depths."""
+    """Count the items of an array's lists and dictionaries, at all depths."""
     if pa.types.is_struct(array.type):
         return sum(_listed_items(array.field(n)) for n in range(array.type.num_fields))
-    return len(array.values) + _listed_items(array.values) if hasattr(array, "values") else 0
+    inner = getattr(array, "dictionary" if pa.types.is_dictionary(array.type) else "values", None)
+    return 0 if inner is None else len(inner) + _listed_items(inner)
 
 
 def _validate(tables: list[Any], paths: list[str]) -> None:

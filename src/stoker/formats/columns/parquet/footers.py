@@ -98,7 +98,8 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
         name for name in types if _may_understate_size(types[name], chunks[holder(name, stored)])
     ]
     if coded and metadata.num_rows:
-        sizes |= _measure_dictionaries(footer, coded)
+        with arrow.reporting_damage(path):
+            sizes |= _measure_dictionaries(footer, coded)
     for name, seen in footer.scan(unsure).items() if unsure else ():
         ragged = lengths_vary and seen.shape
         types[name] = (

@@ -132,7 +132,8 @@ def _blocks(
     """Yield the rows of one file in blocks, for a stream. `firsts` has each file's first row."""
 
     def parse(piece: dict[str, Any], first: int, rows: slice) -> Batch:
-        batch = {name: arrow.values_of(piece[name][rows], field) for name, field in fields.items()}
+        with arrow.reporting_damage(path):
+            batch = {n: arrow.values_of(piece[n][rows], field) for n, field in fields.items()}
         numbers = np.arange(first + rows.start, first + rows.stop)
         return batch | {name: each.finish(batch[name], numbers) for name, each in declared.items()}
 
