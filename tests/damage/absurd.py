@@ -141,7 +141,7 @@ V2 |= {"dtype": ["<f3", 4, "<U500000000", "<f8"], "compressor": ["zstd", {"id": 
 add_settings("v2.zarr", ".zarray", V2)
 add_settings("fortran.zarr", ".zarray", {"shape": SHAPES[-2:], "chunks": CHUNKS})
 add("v2.zarr", {f"{codec} bomb": inflating(codec) for codec in ("zstd", "gzip")})
-add("fortran.zarr", {"lz4 bomb": inflating("lz4")})
+add("fortran.zarr", {f"{codec} bomb": inflating(codec) for codec in ("zstd", "gzip", "bz2", "lz4")})
 add("v2.zarr", {"attributes are a list": writing(lambda: b"[1]", ".zattrs")})
 
 NEW = {"name": "new"}
@@ -259,6 +259,11 @@ for side in (9000, 13_000, 65_000):  # Pillow warns of the second, and refuses t
         add(seed, {f"side {side}": PNG})
     for seed in ("a.tif", "pages.tif"):
         add(seed, {f"side {side}": tiff_size(side)})
+OME = """<OME><Image><Pixels DimensionOrder="XYCZT" SizeX="16" SizeY="24" SizeC="1" SizeZ="1000000"
+SizeT="1"><TiffData IFD="0" PlaneCount="1"/></Pixels></Image></OME>"""
+write_grey = partial(tifffile.imwrite, data=seeds.PIXELS[..., 0], metadata=None)
+add("pages.tif", {"planes": partial(write_grey, description=OME)})
+add("a.tif", {"JPEG": lambda path: (write_grey(path, compression="jpeg"), tiff_size(13_000)(path))})
 add("frames.png", {"frames": packing(b"acTL", 4, ">I", 2**30, then=with_png_checksums)})
 add("frames.gif", {"canvas": packing(b"GIF", 6, "<HH", 13_000, 13_000)})
 add("frames.webp", {"canvas": packing(b"VP8X", 12, "<HxH", 65_000, 65_000)})

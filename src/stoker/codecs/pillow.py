@@ -18,12 +18,13 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PIXELS_PER_BYTE = {"JPEG": 512, "MPO": 512, "WEBP VP8 ": 1024, "PNG": 8 * 1032, "PPM": 8}
 _PIXELS_PER_BYTE |= {"GIF": 2731, "BMP": 2731, "TIFF raw": 8, "TIFF packbits": 8 * 64}
 _PIXELS_PER_BYTE |= {"TIFF tiff_lzw": 8 * 2731, "TIFF tiff_adobe_deflate": 8 * 1032}
+_PIXELS_PER_BYTE |= {"TIFF jpeg": 512}
 _FEW_PIXELS = 1 << 22  # so many are left to Pillow, since a GIF need not fill its canvas
 _ARITHMETIC_FRAME = re.compile(rb"\xff[\xc9\xca]\0.\x08", re.DOTALL)  # of a JPEG, with no bound
 
 
 @contextmanager
-def open_image(data: Array, is_whole: bool = True) -> Iterator[Any]:
+def open_image(data: Array, checks_size: bool = True) -> Iterator[Any]:
     """Open a file's bytes with Pillow. Any error inside the block becomes a `BadItem`."""
     from PIL import Image
 
@@ -32,7 +33,7 @@ def open_image(data: Array, is_whole: bool = True) -> Iterator[Any]:
     formats = [name for name in Image.ID if name != "EPS"]
     try:
         with Image.open(io.BytesIO(data.data), formats=formats) as image:
-            if is_whole and image.width * image.height > _FEW_PIXELS:
+            if checks_size and image.width * image.height > _FEW_PIXELS:
                 _check_room(image, data)
             yield image
     except Exception as error:  # Pillow's plugins raise all kinds
@@ -48,7 +49,7 @@ def _check_room(image: Any, data: Array) -> None:
     if kind not in _PIXELS_PER_BYTE or ImageFile.LOAD_TRUNCATED_IMAGES:
         return
     if image.width * image.height > _PIXELS_PER_BYTE[kind] * len(data):
-        if kind != "JPEG" or not _ARITHMETIC_FRAME.search(data.data):
+        if kind not in ("JPEG", "TIFF jpeg") or not _ARITHMETIC_FRAME.search(data.data):
             raise BadItem(
                 f"it is truncated or damaged: its {len(data):,} bytes cannot hold the "
                 f"{image.width:,} x {image.height:,} pixels that it claims. {REPLACE_IT}"

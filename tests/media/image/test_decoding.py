@@ -176,6 +176,7 @@ def test_modes_are_pillows(caplog, kind, saved, mode):
         ("TIFF", "1", {"compression": "tiff_lzw", "strip_size": 1 << 30}),
         ("TIFF", "1", {"compression": "tiff_adobe_deflate", "strip_size": 1 << 30}),
         ("TIFF", "1", {"compression": "group4"}),
+        ("TIFF", "L", {"compression": "jpeg"}),
     ],
 )
 def test_a_large_image_of_one_colour_has_bytes_enough(tmp_path, kind, mode, options):

@@ -31,7 +31,7 @@ class Loss(NamedTuple):
 
 def is_image_data(data: Array) -> bool:
     """Whether bytes are an image file, or the start of one."""
-    with suppress(BadItem), open_image(data, is_whole=False):
+    with suppress(BadItem), open_image(data, checks_size=False):
         return True
     return data[8:12].tobytes() == b"WEBP" or data[:4].tobytes() in TIFF_SIGNATURES
 

@@ -99,7 +99,7 @@ class ImageDecoder(Medium):
         return (pages if len(pages) > 1 else pages[0])[box]
 
     def describe(self, item: Item) -> dict[str, str | float]:
-        with open_image(item.read()) as image:
+        with open_image(item.read(), checks_size=False) as image:
             return {"sizes": f"{image.width}x{image.height}", "modes": image.mode}
 
     def decodes_whole(self, item: Item) -> bool:

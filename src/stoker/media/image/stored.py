@@ -10,6 +10,7 @@ from stoker.arrays import Array
 from stoker.codecs.pillow import TIFF_SIGNATURES, bad_image, open_image
 from stoker.errors import BadItem
 from stoker.media.image.converted import MOST_PIXELS, PPM_HEADER, bits_of
+from stoker.storage import limits
 
 _MOST_VALUES = 16 * MOST_PIXELS  # in all pages and bands, against decompression bombs
 _ORIENTATION = 274  # TIFF's tag. From 5 on, rows and columns are swapped before these axes flip.
@@ -63,9 +64,7 @@ def _decode_tiff(data: Array, turns: bool) -> Array:
         pages: list[Array] = []
         for series in file.series:
             if not series.keyframe.is_reduced:  # else a thumbnail, or a level of a pyramid
-                # tifffile gives zeros for the strips and tiles that a page does not list.
-                if len(series.keyframe.dataoffsets) < math.prod(series.keyframe.chunked):
-                    raise ValueError(f"it has too few strips or tiles for {series.shape}")
+                _check_complete(series, len(data))
                 array, axes = series.asarray(maxworkers=1), series.axes
                 bands = (
                     np.moveaxis(array, axes.index("S"), -3)
@@ -78,6 +77,15 @@ def _decode_tiff(data: Array, turns: bool) -> Array:
     return np.flip(
         stored.swapaxes(-1, -2) if orientation > 4 else stored, _FLIPS.get(orientation, ())
     )
+
+
+def _check_complete(series: Any, stored: int) -> None:
+    """tifffile gives zeros for the strips, tiles and pages that a file claims and does not list."""
+    if len(series.keyframe.dataoffsets) < math.prod(series.keyframe.chunked):
+        raise ValueError(f"it has too few strips or tiles for the shape {series.shape}")
+    # OME-TIFF may rightly leave out some pages.
+    if limits.is_beyond_limit(series.nbytes, stored) and any(page is None for page in series):
+        raise ValueError(f"it has too few pages for the shape {series.shape}")
 
 
 def _stacked(pages: list[Array]) -> Array:

@@ -1,6 +1,7 @@
 """Reads the arrays that are left to zarr-python, which gets their bytes through `storage`."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ from stoker.runtime.once import Once
 from stoker.sources.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder, in_object
 from stoker.storage import limits
 from stoker.storage.folder import Folder
+
+# How much larger than its values a chunk can be: as JSON, or as a shard of single values.
+_MOST_GROWTH, _HEADER_BYTES = 64, 1 << 14
 
 
 def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
@@ -66,7 +70,12 @@ class ZarrSlices:
         from stoker.formats.arrays.zarr.store import FolderStore
 
         with self._reporting("this array"):
-            return zarr.open_array(FolderStore(self.folder), mode="r")
+            array = zarr.open_array(store := FolderStore(self.folder), mode="r")
+            # Its codecs inflate whatever they are given, and only then is the size compared.
+            if (dtype := np.dtype(array.dtype)).kind not in "OT":
+                size = math.prod(array.shards or array.chunks) * dtype.itemsize
+                store.largest_read = _MOST_GROWTH * size + _HEADER_BYTES
+        return array
 
     @contextmanager
     def _reporting(self, what: str) -> Iterator[None]:
