@@ -166,6 +166,11 @@ add_settings("cells.zarr", "X/indptr/.zarray", {"shape": [[2**40], []]})
 add_settings("cells.zarr", "var/.zattrs", {"_index": ["a\0"]})
 add_settings("cells.zarr", "obs/.zattrs", {"column-order": [GONE, 5, [5]]})
 
+add_settings(
+    "coco", "a.json", {"images.0.file_name": ["a\0"], "annotations.0.bbox": [[10**400] * 4]}
+)
+add_settings("saved", "state.json", {"_data_files.0.filename": ["a\0.arrow"]})
+
 MATRICES = [GONE, "x", [12], [12, -1], [2**40, 4], [12, 2**40], [12, 2**62], [12, 2], [np.nan, 4]]
 add("a.h5ad", {f"shape {n}": attribute("X", "shape", each) for n, each in enumerate(MATRICES)})
 VAST = {"shape": (2**40,), "dtype": "i4", "chunks": (64,)}

@@ -137,6 +137,8 @@ def _tabulate(document: dict[str, Any], path: str) -> FileIndex:
     ids = np.array([*rows]) if isinstance(images[0]["id"], str) else _whole_numbers([*rows])
     # Tools on Windows write backslashes.
     names = Paths(image["file_name"].replace("\\", "/") for image in images)
+    if len(names) != len(images):  # it tells paths apart by NULs
+        raise ValueError("a file_name has a NUL")
     arrays: list[Array] = [names.text, names.starts, ids, offsets_of(counts)]
     arrays += [boxes, labels, crowds, area]
     notes = {"names": _names_by_id(document, labels), "orphans": len(listed) - len(objects)}

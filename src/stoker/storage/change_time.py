@@ -1,5 +1,6 @@
 """Gives a file's size and times, with the time of its last change, which no copy can preserve."""
 
+import errno
 import os
 import stat
 import sys
@@ -44,7 +45,10 @@ else:
 
     def version_of(path: str) -> tuple[int, int, int]:
         """Return the size, and the times of the last write and the last change in nanoseconds."""
-        status = os.stat(path)
+        try:
+            status = os.stat(path)
+        except ValueError as error:  # a name from a damaged file may have a NUL
+            raise OSError(errno.ENOENT, str(error)) from error
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -66,8 +66,7 @@ class ZarrNode:
         return tuple(self.metadata.document["shape"]) if self.metadata.is_array else None
 
     def get(self, name: str) -> "ZarrNode | None":
-        # Names also come from attributes, and no path can have a NUL.
-        return None if "\0" in name else self._at(posixpath.join(self.name, name).strip("/"))
+        return self._at(posixpath.join(self.name, name).strip("/"))
 
     def keys(self) -> list[str]:
         return list(self.children())
