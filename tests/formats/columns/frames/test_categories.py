@@ -89,3 +89,11 @@ def test_ordered_categories_keep_their_order_across_files(tmp_path):
     write("c.feather", ["high", "low"])
     with pytest.raises(stoker.DataError, match="orders differ"):
         stoker.open(tmp_path)
+
+
+def test_files_may_differ_in_the_type_of_their_codes(tmp_path):
+    for kind in ("int8", "uint32"):
+        table = pa.table({"c": pa.DictionaryArray.from_arrays(pa.array([1, 0], kind), ["a", "b"])})
+        with pa.ipc.new_file(tmp_path / f"{kind}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    assert stoker.open(tmp_path / "*.arrow")["c"][:].tolist() == [1, 0, 1, 0]

@@ -109,6 +109,8 @@ class Declared:
     def _upright(self, image: Feature, records: Any, rows: Ints) -> Values:
         mode = None if image.mode in _DECODED_MODES else image.mode
         for position in np.flatnonzero(~self._is_upright[rows]).tolist():
+            if records[position] is None:  # though Parquet's statistics have said that none is
+                raise self._error("the image is missing. Write the file again.", rows[position])
             if (data := image_records.rewrite(mode, records[position])) is None:
                 self._is_upright[rows[position]] = True
             else:

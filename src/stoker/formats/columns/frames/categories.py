@@ -54,10 +54,11 @@ def is_categorical(kind: Any) -> bool:
 
 def of_dictionaries(columns: Sequence[tuple[str, Any]], name: str) -> Categories:
     """Number the categories of some files, given the path and chunked array of each."""
-    runs: list[tuple[str, list[Any]]] = []  # of chunks with one dictionary
+    runs: list[tuple[str, list[Any]]] = []  # of chunks with one type and dictionary
     for path, column in columns:
         for chunk in column.chunks:
-            if not runs or not runs[-1][1][0].dictionary.equals(chunk.dictionary):
+            first = runs[-1][1][0] if runs and runs[-1][1][0].type == chunk.type else None
+            if first is None or not first.dictionary.equals(chunk.dictionary):
                 runs.append((path, []))
             runs[-1][1].append(chunk)
     found = [_of_one_dictionary(*run) for run in runs]
