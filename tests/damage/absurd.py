@@ -271,7 +271,7 @@ add("pages.tif", {"planes": partial(write_grey, description=OME)})
 add("a.tif", {"JPEG": lambda path: (write_grey(path, compression="jpeg"), tiff_size(13_000)(path))})
 add("frames.png", {"frames": packing(b"acTL", 4, ">I", 2**30, then=with_png_checksums)})
 add("frames.gif", {"canvas": packing(b"GIF", 6, "<HH", 13_000, 13_000)})
-add("frames.webp", {"canvas": packing(b"VP8X", 12, "<HxH", 65_000, 65_000)})
+add("frames.webp", {"canvas": packing(b"VP8X", 12, "<HxH", 12_999, 12_999)})
 
 add("a.wav", {"size": packing(b"data", 4, "<I", 2**30), "rate": packing(b"fmt ", 12, "<I", 0)})
 add("a.wav", {"no channels": packing(b"fmt ", 10, "<H", 0)})

@@ -1,6 +1,7 @@
 """Opens bytes with Pillow, and says what is wrong with those that it cannot decode."""
 
 import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ _PIXELS_PER_BYTE |= {"TIFF tiff_lzw": 8 * 2731, "TIFF tiff_adobe_deflate": 8 * 1
 _PIXELS_PER_BYTE |= {"TIFF jpeg": 512}
 _FEW_PIXELS = 1 << 22  # so many are left to Pillow, since a GIF need not fill its canvas
 _ARITHMETIC_FRAME = re.compile(rb"\xff[\xc9\xca]\0.\x08", re.DOTALL)  # of a JPEG, with no bound
+_WEBP_FRAME = re.compile(rb"ANMF.{10}(...)(...)", re.DOTALL)  # its width and height, less one
+_MOST_CANVAS = 1000
 
 
 @contextmanager
@@ -46,6 +49,8 @@ def _check_room(image: Any, data: Array) -> None:
 
     codecs = {"TIFF": image.info.get("compression"), "WEBP": data[12:16].tobytes().decode("latin1")}
     kind = f"{image.format} {codecs[image.format]}" if image.format in codecs else image.format
+    if kind == "WEBP VP8X":
+        _check_canvas(image.width * image.height, data)
     if kind not in _PIXELS_PER_BYTE or ImageFile.LOAD_TRUNCATED_IMAGES:
         return
     if image.width * image.height > _PIXELS_PER_BYTE[kind] * len(data):
@@ -54,6 +59,16 @@ def _check_room(image: Any, data: Array) -> None:
                 f"it is truncated or damaged: its {len(data):,} bytes cannot hold the "
                 f"{image.width:,} x {image.height:,} pixels that it claims. {REPLACE_IT}"
             )
+
+
+def _check_canvas(pixels: int, webp: Array) -> None:
+    """Each frame of an animation is decoded to the whole canvas, however small it is."""
+    sides = ([int.from_bytes(n, "little") + 1 for n in x] for x in _WEBP_FRAME.findall(webp.data))
+    if pixels > _MOST_CANVAS * max(map(math.prod, sides), default=pixels):
+        raise BadItem(
+            f"its canvas of {pixels:,} pixels is beyond the limit of {_MOST_CANVAS:,} times its "
+            f"largest frame. {REPLACE_IT}"
+        )
 
 
 def bad_image(data: Array, error: Exception) -> BadItem:

@@ -175,6 +175,7 @@ def test_modes_are_pillows(caplog, kind, saved, mode):
         ("WEBP", "L", {"lossless": True, "method": 0}),
         ("TIFF", "1", {"compression": "tiff_lzw", "strip_size": 1 << 30}),
         ("TIFF", "1", {"compression": "tiff_adobe_deflate", "strip_size": 1 << 30}),
+        ("WEBP", "L", {"method": 0, "append_images": [Image.new("L", (2100, 2100), 9)]}),
         ("TIFF", "1", {"compression": "group4"}),
         ("TIFF", "L", {"compression": "jpeg"}),
     ],
