@@ -34,8 +34,8 @@ from tests.damage.trials import Sandbox, outcome_of, reads
 KINDS = [*SEEDS, "cache"]
 # Faults inside other libraries, by how their names start. They are listed, but do not fail a run.
 UNGUARDED = {
-    "exit -6 at formats/columns/parquet/footers.py": "pyarrow aborts on some damaged metadata of "
-    "column chunks, in RowGroupMetaData.column and ColumnChunkMetaData.statistics",
+    "exit -6 at formats/columns/parquet/footers.py": "pyarrow aborts on some damaged statistics, "
+    "as RowGroupMetaData.column does on a level histogram of the wrong size",
 }
 
 

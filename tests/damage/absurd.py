@@ -232,6 +232,7 @@ add(
     {
         "more rows than groups": replacing(b"\x16\x18\x19\x2c", b"\x16\x7e\x19\x2c"),
         "fewer rows than groups": replacing(b"\x16\x18\x19\x2c", b"\x16\x04\x19\x2c"),
+        "type of a chunk": replacing(b"\x1c\x15\x04\x19", b"\x1c\x15\x02\x19"),
         "negative rows": replacing(b"\x16\x18\x19\x2c", b"\x16\x01\x19\x2c"),
         "length of the footer": writing(lambda: b"PAR1" + bytes(99) + b"\xff\xff\xff\x7fPAR1"),
     },

@@ -144,13 +144,16 @@ def _chunks_by_column(metadata: Any, stored: Collection[str]) -> dict[str, list[
     """
     chunks: dict[str, list[Any]] = defaultdict(list)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-    heights = [group.num_rows for group in groups]
+    schema, heights = metadata.schema, [group.num_rows for group in groups]
     if sum(heights) != metadata.num_rows or min(heights, default=0) < 0:
         raise pa.ArrowInvalid(f"its row groups do not add up to its {metadata.num_rows:,} rows")
     if any(group.num_columns != metadata.num_columns for group in groups):
         raise pa.ArrowInvalid("a row group has other columns than its schema")
     for number in range(metadata.num_columns if groups else 0):
         of_leaf = [group.column(number) for group in groups]
+        # Asked for the statistics of a chunk of another type, Arrow would abort the process.
+        if {chunk.physical_type for chunk in of_leaf} != {schema.column(number).physical_type}:
+            raise pa.ArrowInvalid(f"column {number} has chunks of another type")
         names = of_leaf[0].path_in_schema.split(".")
         for top in filter(
             stored.__contains__, (".".join(names[: n + 1]) for n in range(len(names)))
