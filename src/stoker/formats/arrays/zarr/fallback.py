@@ -1,6 +1,7 @@
 """Reads the arrays that are left to zarr-python, which gets their bytes through `storage`."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +13,15 @@ from stoker.arrays import Array
 from stoker.batch.field import Field
 from stoker.errors import DataError
 from stoker.formats.arrays.zarr.metadata import Metadata
+from stoker.formats.arrays.zarr.validation import damaged
 from stoker.importing import import_extra
 from stoker.runtime.once import Once
 from stoker.sources.layouts import InChunks, InMemory, InSlices, Layout, SliceDecoder, in_object
+from stoker.storage import limits
 from stoker.storage.folder import Folder
+
+# How much larger than its values a chunk can be: as JSON, or as a shard of single values.
+_MOST_GROWTH, _HEADER_BYTES = 64, 1 << 14
 
 
 def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
@@ -26,6 +32,8 @@ def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
     slices = ZarrSlices(folder := Folder(metadata.folder), name, reason)
     array, how = slices.array, f"through zarr-python, since {reason}"
     dtype, shape = np.dtype(array.dtype), tuple(array.shape)
+    chunk = tuple(array.chunks)
+    limits.check_shape(shape, dtype.itemsize, metadata.folder, name, chunk)
     if not shape:
         return in_object(slices[()][()])
     if dtype.hasobject or dtype.kind == "T":
@@ -33,7 +41,8 @@ def layout_of(metadata: Metadata, name: str, reason: str) -> Layout:
         return InSlices(item.dtype, shape, slices, how, item, folder)
     if not all(shape):
         return InMemory(np.zeros(shape, dtype))
-    chunk = tuple(array.chunks)
+    if min(chunk) < 1:
+        raise damaged(metadata.folder, f"its shards have chunks of {chunk}")
     return InChunks(dtype, shape, chunk, SliceDecoder(slices, dtype, chunk), how, folder)
 
 
@@ -61,7 +70,12 @@ class ZarrSlices:
         from stoker.formats.arrays.zarr.store import FolderStore
 
         with self._reporting("this array"):
-            return zarr.open_array(FolderStore(self.folder), mode="r")
+            array = zarr.open_array(store := FolderStore(self.folder), mode="r")
+            # Its codecs inflate whatever they are given, and only then is the size compared.
+            if (dtype := np.dtype(array.dtype)).kind not in "OT":
+                size = math.prod(array.shards or array.chunks) * dtype.itemsize
+                store.largest_read = _MOST_GROWTH * size + _HEADER_BYTES
+        return array
 
     @contextmanager
     def _reporting(self, what: str) -> Iterator[None]:

@@ -78,8 +78,8 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
     file, types, sizes, unsure = File(path), {}, {}, []
     with opened(file) as handle:
         metadata, schema = handle.metadata, handle.schema_arrow
-    stored = {each.name: each for each in schema}
-    chunks = _chunks_by_column(metadata, stored)
+        stored = {each.name: each for each in schema}
+        chunks = _chunks_by_column(metadata, stored)
     for name in options.fields or options.pick(stored, path):
         top = holder(name, stored, path)
         empty = arrow.member_of(pa.nulls(0, stored[top].type), top, name, path)
@@ -98,7 +98,8 @@ def read_footer(options: Options, lengths_vary: bool, path: str) -> Footer:
         name for name in types if _may_understate_size(types[name], chunks[holder(name, stored)])
     ]
     if coded and metadata.num_rows:
-        sizes |= _measure_dictionaries(footer, coded)
+        with arrow.reporting_damage(path):
+            sizes |= _measure_dictionaries(footer, coded)
     for name, seen in footer.scan(unsure).items() if unsure else ():
         ragged = lengths_vary and seen.shape
         types[name] = (
@@ -143,8 +144,16 @@ def _chunks_by_column(metadata: Any, stored: Collection[str]) -> dict[str, list[
     """
     chunks: dict[str, list[Any]] = defaultdict(list)
     groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    schema, heights = metadata.schema, [group.num_rows for group in groups]
+    if sum(heights) != metadata.num_rows or min(heights, default=0) < 0:
+        raise pa.ArrowInvalid(f"its row groups do not add up to its {metadata.num_rows:,} rows")
+    if any(group.num_columns != metadata.num_columns for group in groups):
+        raise pa.ArrowInvalid("a row group has other columns than its schema")
     for number in range(metadata.num_columns if groups else 0):
         of_leaf = [group.column(number) for group in groups]
+        # Asked for the statistics of a chunk of another type, Arrow would abort the process.
+        if {chunk.physical_type for chunk in of_leaf} != {schema.column(number).physical_type}:
+            raise pa.ArrowInvalid(f"column {number} has chunks of another type")
         names = of_leaf[0].path_in_schema.split(".")
         for top in filter(
             stored.__contains__, (".".join(names[: n + 1]) for n in range(len(names)))
