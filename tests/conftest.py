@@ -2,7 +2,9 @@
 
 import gc
 import os
+import pickle
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -44,6 +46,8 @@ for name in (
 ):
     os.environ.pop(name, None)
 
+_NEEDS_FORK = r"pickle.*(<locals>|<lambda>)|h5py objects cannot be pickled"
+
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=1500, **_common)
@@ -56,6 +60,17 @@ def pytest_runtest_setup(item):
     forks = any(value in ("fork", "forkserver") for value in values if isinstance(value, str))
     if sys.platform == "win32" and (forks or item.get_closest_marker("posix")):
         pytest.skip("needs fork, signals or the limits and permissions of POSIX")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Many tests hand their workers a lambda or an open file, which takes a fork."""
+    try:
+        return (yield)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if sys.platform == "win32" and re.search(_NEEDS_FORK, str(error)):
+            pytest.skip(f"needs fork: {error}")
+        raise
 
 
 @pytest.hookimpl(tryfirst=True)

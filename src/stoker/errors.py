@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 # What `storage.remote.urls` puts before a URL: its catalog, and the mark and number of its query.
@@ -36,6 +37,21 @@ class DataError(Exception):
             where.append(f"row {self.row}" if self.line is None else f"line {self.line}")
         where += [] if self.field is None else [f"field {self.field!r}"]
         return printable(f"{', '.join(where)}: {self.args[0]}" if where else str(self.args[0]))
+
+
+class Outage(DataError):
+    """A store has not answered in time. That says nothing of the data, nor of whether it exists."""
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """Suppress the `DataError` of what is missing or forbidden, which an `Outage` is not."""
+    try:
+        yield
+    except Outage:
+        raise
+    except DataError:
+        pass
 
 
 class BadItem(Exception):

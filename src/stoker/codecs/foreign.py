@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stoker.errors import DataError
+from stoker.errors import DataError, Outage
 from stoker.storage.files import File
 
 HEAD = 512  # bytes by which a file is recognised
@@ -77,6 +77,8 @@ def naming_foreign_files() -> Iterator[None]:
     """Replace a `DataError` about a file of a known, foreign kind with one that names the kind."""
     try:
         yield
+    except Outage:
+        raise
     except DataError as error:
         try:
             message = error.tagged_path and what_it_is(File(error.tagged_path).head(HEAD))

@@ -10,9 +10,10 @@ import numpy as np
 from stoker.arrays import Ints
 from stoker.batch import generators, keys
 from stoker.datasets.fetcher import Failure, Fetcher
-from stoker.errors import DataError
+from stoker.errors import DataError, Outage
 from stoker.order.jobs import IndexJob, Job, RowJob
 from stoker.runtime.notices import Notices, log
+from stoker.storage.remote.urls import is_web
 
 _MIN_TRIES = 60  # after so many replacements for a batch, it gives up if over 90% were bad too
 
@@ -33,6 +34,8 @@ class BadRowReplacer:
     def fetch_again(self, fetcher: Fetcher, job: Job, failure: Failure) -> Any:
         """Return a failed job's batch with its bad rows replaced, or the failure if it has none."""
         if job.key is None or not isinstance(failure.error, fetcher.traits.replaceable_error):
+            return failure
+        if _is_outage(failure.error):
             return failure
         rows = job.rows if isinstance(job, RowJob) else np.atleast_1d(job.index)
         # The batches after this one must get the draws that they would have without a bad row.
@@ -77,8 +80,17 @@ def _find_error(fetcher: Fetcher, job: Job, slot: int, row: int) -> Exception | 
     try:
         fetcher.check_row(job, slot, row)
     except fetcher.traits.replaceable_error as error:
+        if _is_outage(error):
+            raise
         return error
     return None
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """The rows of a bucket that is away are not bad. A web host may be one of many dead links."""
+    while error is not None and not isinstance(error, Outage):
+        error = error.__cause__
+    return error is not None and not is_web(error.path or "")
 
 
 def _with_rows(job: Job, rows: Ints) -> Job:

@@ -174,11 +174,11 @@ class LengthGrouping:
 
     def _sorted_rows(self, layout: EpochLayout) -> Array:
         """Return the rows of an epoch, longest first. One rank of a machine sorts them for all."""
-        name = f"{keys.key_of(str(layout.key), int(layout.cuts[-1])):016x}"
+        name = f"{layout.cuts[-1]} rows, shuffled by {layout.key}"
         if (rows := self._sorted.get(name)) is None:
             self._sorted = {}
             # Earlier epochs' would fill the cache folder. The last rank to move on deletes them.
-            key = self._digest and self._digest[:16] + name
+            key = self._digest and shared_arrays.key_of(self._digest, name)
             self._on_disk = [x for x in self._on_disk if x != key and not shared_arrays.discard(x)]
             [rows] = shared_arrays.get(key, "Rows sorted by length", partial(self._sort, layout))
             self._sorted, self._on_disk = {name: rows}, self._on_disk + ([key] if key else [])

@@ -11,7 +11,7 @@ import shutil
 import threading
 import time
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,28 +125,43 @@ class _Census:
         self.total = sum(self.sizes.values())
         free = shutil.disk_usage(root()).free
         self.disk_limit = self.total - sum(entry.holes for entry in listed) + free
-        self._oldest_first = deque(self.sizes)
-        self._uses = 0
-        self._most_changes = Marker.removed + (len(listed) // 2) * (len(listed) > _FEW_ENTRIES)
+        self._unchecked = deque(self.sizes)  # oldest first
+        self._unused = OrderedDict[Path, int]()  # older still, with their sizes
+        self._unused_bytes = 0
+        self._changes_left = len(listed) // 2 if len(listed) > _FEW_ENTRIES else 0
+        self._markers_removed = Marker.removed
         self._expires = time.monotonic() + max(10 * (time.monotonic() - began), 2)
 
     def serves_again(self) -> bool:
-        self._uses += 1
-        return (
-            self._uses + Marker.removed <= self._most_changes and time.monotonic() < self._expires
-        )
+        """Count a change. So does each entry that this process has let go of."""
+        self._changes_left -= 1
+        released = Marker.removed - self._markers_removed
+        return released <= self._changes_left and time.monotonic() < self._expires
 
     def note(self, folder: Path, size: int) -> None:
         if folder not in self.sizes:
-            self._oldest_first.append(folder)
+            self._unchecked.append(folder)
         self.total += max(size - self.sizes.get(folder, 0), 0)
         self.sizes[folder] = max(size, self.sizes.get(folder, 0))
 
+    def could_evict_down_to(self, limit: int) -> bool:
+        """Find the least recently used entries that nobody uses. Return whether they suffice."""
+        while self.total - self._unused_bytes > limit and self._unchecked:
+            if not is_in_use(folder := self._unchecked.popleft()):
+                self._unused[folder] = self.sizes.get(folder, 0)
+                self._unused_bytes += self._unused[folder]
+        return self.total - self._unused_bytes <= limit
+
     def evict_down_to(self, limit: int) -> bool:
-        """Evict the least recently used entries that nobody uses. Return whether that sufficed."""
-        while self.total > limit and self._oldest_first:
-            evict(self._oldest_first.popleft())
-        return self.total <= limit
+        """Evict such entries, and return whether that has sufficed."""
+        while self.total > limit:
+            self.could_evict_down_to(limit)
+            if not self._unused:
+                return False
+            folder, size = self._unused.popitem(last=False)
+            self._unused_bytes -= size
+            evict(folder)
+        return True
 
 
 _censuses: dict[Path, _Census] = {}  # by cache folder
@@ -164,8 +179,8 @@ def reserve(folder: Path, size: int) -> bool:
     """Make room for an entry that is not needed, under the cap and on the disk, if there is any."""
     with _counting.get():
         census = _census()
-        limit = min(cap(), census.disk_limit)
-        if fits := size <= limit and census.evict_down_to(limit - size):
+        others = min(cap(), census.disk_limit) - size
+        if fits := census.could_evict_down_to(others) and census.evict_down_to(others):
             census.note(folder, size)
         return fits
 

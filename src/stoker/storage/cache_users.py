@@ -95,11 +95,17 @@ def is_in_use(folder: Path) -> bool:
 
 def forget_the_dead(root: Path) -> None:
     """Remove the files of processes that were killed."""
+    dead = set()
     for path in root.glob("?" * 32 + ".alive"):
         with suppress(OSError):
             # A new file is not locked at once.
             if time.time() - path.stat().st_mtime > _HEARTBEAT and not _is_alive(path):
+                dead.add(path.stem)
                 path.unlink()
+    for marker in root.glob("*.stoker/*.user") if dead else ():
+        if marker.name.rpartition("-")[0] in dead:
+            with suppress(OSError):
+                marker.unlink()
 
 
 def _is_alive(path: Path) -> bool:

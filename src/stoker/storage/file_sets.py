@@ -62,7 +62,11 @@ class Files:
         return "with system calls" if self.maps() is None else "through a memory map"
 
     def maps(self) -> Maps | None:
-        """Return None if `read` must be used. A read of the maps belongs inside `reading_maps`."""
+        """Return None if `read` must be used.
+
+        A mirror's map reads as zeros until `fill_maps` has said that it holds the bytes. The read
+        itself belongs inside `reading_maps`.
+        """
         if self._is_remote is None:
             return self._maps.get(self._map_all) if settings.may_map() else None
         objects = self._remote()

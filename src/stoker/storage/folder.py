@@ -2,9 +2,8 @@
 
 import os
 import time
-from contextlib import suppress
 
-from stoker.errors import DataError
+from stoker.errors import DataError, unless_unreadable
 from stoker.runtime import machine
 from stoker.runtime.once import Once
 from stoker.storage.files import File
@@ -39,7 +38,7 @@ class Folder:
         """Return the files by which the others are decoded. A copy may keep their times."""
         found = {}
         for name in STORE_MARKERS:
-            with suppress(DataError):
+            with unless_unreadable():
                 found[name] = (file := File(joined(self.path, name))).head(file.size)
         return found
 

@@ -27,9 +27,11 @@ def key_for(lengths: Array, *recipe: object) -> str | None:
     """Return the key of what follows from some lengths alone, or None if they are too few."""
     if not is_worth_sharing(len(lengths)):
         return None
-    digest = hashlib.sha256(ascii((lengths.dtype.str, recipe)).encode())
-    digest.update(lengths.data)
-    return digest.hexdigest()[:32]
+    return key_of(hashlib.sha256(lengths.data).hexdigest(), lengths.dtype.str, *recipe)
+
+
+def key_of(*recipe: object) -> str:
+    return hashlib.blake2b(ascii(recipe).encode(), digest_size=16).hexdigest()
 
 
 def get(key: str | None, about: str, make: Callable[[], list[Array]]) -> list[Array]:
@@ -52,7 +54,8 @@ def get(key: str | None, about: str, make: Callable[[], list[Array]]) -> list[Ar
             ]
             for view in views:
                 view.flags.writeable = False
-                weakref.finalize(view, id, entry)  # which keeps the entry from being evicted
+                # A finalizer holds its arguments, so the entry is in use while the view lives.
+                weakref.finalize(view, lambda _: None, entry)
             return views
     return list(map(held, make()))
 

@@ -115,7 +115,7 @@ def test_a_disk_that_fills_in_mid_epoch_gives_way_to_the_store(
         same(
             np.concatenate([batch["data"] for batch in stoker.DataLoader(table, 5)]).astype("i4"), x
         )
-    assert "No space left" in caplog.text or name in ("a.parquet", "a.jsonl")
+    assert "No space left" in caplog.text or name != "a.npy"  # the others may be whole by then
 
 
 def test_mirrors_are_not_made_for_more_than_the_disk_holds(server, small_disk):
@@ -242,3 +242,12 @@ def test_a_long_list_of_urls_takes_a_listing_and_shares_a_mirror(server):
     assert table["data"][:][:, 0].tolist() == list(range(299, -1, -1))
     assert "HEAD" not in {request.kind for request in server.requests}
     assert len(list(stoker.runtime.settings.cache_dir().glob("*.stoker"))) == 1
+
+
+def test_nothing_is_evicted_for_a_mirror_that_would_not_fit_anyway(server):
+    stoker.configure(disk="15MB")
+    held = rows(server)
+    stoker.open({"x": np.arange(1000)}).cache(disk="costly")[0]
+    gc.collect()
+    assert len(rows(server, name="b.npy")) == len(held)
+    assert sorted(entry.about[:9] for entry in cache_folder.entries()) == ["The cache", "The mirro"]

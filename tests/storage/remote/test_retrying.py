@@ -6,11 +6,13 @@ from collections import Counter
 from datetime import timedelta
 from email.utils import formatdate
 
+import pandas as pd
 import pytest
 
 import stoker
 from tests.storage.remote.helpers import X, opened
 from tests.support import same
+from tests.vision_files import photo
 
 
 @pytest.mark.parametrize("disk", ["1GB", "0"])
@@ -108,3 +110,40 @@ def test_a_wrong_region_is_followed(server, status, name):
     server.fault = elsewhere
     same(opened(server, name, region="us-west-2")["data"][::9], X[::9])
     assert sum(elsewhere(request) is not None for request in server.requests) == 2
+
+
+def test_all_queries_of_an_outage_share_its_clock(server):
+    table = opened(server, retry_config={"retry_timeout": timedelta(seconds=2)})
+    server.fault = lambda _: 502
+    for row, tries in ((1000, r"([2-9]|\d\d)"), (2000, "1")):
+        with pytest.raises(stoker.DataError, match=rf"\({tries} tries"):
+            table[row]
+
+
+@pytest.mark.parametrize("name", ["a.npy", "*.png"])
+def test_the_rows_of_a_bucket_that_is_away_are_not_replaced(server, caplog, name):
+    stoker.configure(disk=0)
+    for number in range(40):
+        photo(4, 4, number).save(server.folder / f"{number}.png")
+    table = opened(server, name, retry_config={"max_retries": 0})
+    server.fault = lambda _: 502
+    with pytest.raises(stoker.DataError, match="does not answer"):
+        list(stoker.DataLoader(table, 8, True, on_error="replace"))
+    assert "Replacing" not in caplog.text
+
+
+def test_an_outage_is_not_taken_for_a_folder_that_is_not_there(server):
+    (server.folder / "lake/_delta_log").mkdir(parents=True)
+    (server.folder / "lake/_delta_log/0.json").write_text("{}")
+    pd.DataFrame({"x": [1]}).to_parquet(server.folder / "lake/dead.parquet")
+    server.fault = lambda request: 502 if "_delta_log" in request.path else None
+    with pytest.raises(stoker.DataError, match="does not answer"):
+        opened(server, "lake/*.parquet", retry_config={"max_retries": 0})
+
+
+@pytest.mark.slow
+def test_a_broken_link_on_a_working_host_is_not_waited_for(server):
+    opened(server), stoker.open(f"{server.web}/a.npy")
+    server.fault = lambda _: 500
+    with pytest.raises(stoker.DataError, match="9 tries.*500"):
+        stoker.open(f"{server.web}/b.npy")

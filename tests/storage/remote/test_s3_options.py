@@ -12,6 +12,7 @@ from tests.storage.remote.helpers import X, opened
 from tests.support import same
 
 USUAL = [
+    {"client_kwargs": None, "config_kwargs": None, "s3_additional_kwargs": None, "token": None},
     {"use_ssl": False, "default_block_size": 2**20, "default_cache_type": "none"},
     {"skip_instance_cache": True, "use_listings_cache": False, "default_fill_cache": False},
     {"version_aware": False, "cache_regions": True, "anon": False, "requester_pays": False},

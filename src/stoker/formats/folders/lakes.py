@@ -7,11 +7,10 @@ never change a file: an update writes a new one, and only a log says that the ol
 import functools
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.errors import DataError
+from stoker.errors import DataError, unless_unreadable
 from stoker.runtime.notices import notice
 from stoker.storage.listing import Listing, has_folder, joined, list_folder, parent_of
 
@@ -67,7 +66,7 @@ def _delta_table(folder: str) -> str | None:
     if has_folder(folder, "_delta_log"):
         return folder
     metadata: dict[str, bool] = {}
-    with suppress(DataError):  # it is not ours to read
+    with unless_unreadable():  # it is not ours to read
         if has_folder(folder, "metadata"):
             metadata = list_folder(joined(folder, "metadata"))
     iceberg = any(name.endswith(".metadata.json") for name in metadata)

@@ -9,7 +9,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from stoker.errors import DataError, listing
+from stoker.errors import DataError, listing, unless_unreadable
 from stoker.storage.files import File
 from stoker.storage.listing import Listing, joined, list_folder
 
@@ -38,7 +38,7 @@ def _is_arrow_in(path: str, folder: str) -> bool:
 
 def _saved_files(folder: str) -> dict[str, None] | None:
     """Return the paths that a folder's `state.json` lists, in order, or None if it has none."""
-    with suppress(DataError, ValueError, LookupError, TypeError):
+    with unless_unreadable(), suppress(ValueError, LookupError, TypeError):
         with File(joined(folder, "state.json")).open() as stream:
             names = [each["filename"] for each in json.load(stream)["_data_files"]]
         return dict.fromkeys(joined(folder, os.path.basename(name)) for name in names)

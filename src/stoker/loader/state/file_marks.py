@@ -6,13 +6,12 @@ The work is bounded, since the first saved state waits for it, and files may be 
 import os
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from stoker.errors import DataError
+from stoker.errors import unless_unreadable
 from stoker.runtime.threads import current_pool
 from stoker.storage import small_files
 from stoker.storage.files import File
@@ -73,7 +72,7 @@ def _spread(paths: Sequence[str], most: int) -> Sequence[str]:
 
 def _mark_contents(path: str, most: int) -> str:
     """Return a file's size and a checksum: beyond `most` bytes, of its start, middle and end."""
-    with suppress(DataError):
+    with unless_unreadable():
         file, piece, value = File(path), min(most // 3, _PIECE), 0
         if file.crc is not None:  # the middle of a zip's member may be far to decompress
             return f"{file.size} {file.crc}"

@@ -3,7 +3,6 @@
 import os
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from stoker.arrays import sections_of
-from stoker.errors import DataError
+from stoker.errors import unless_unreadable
 from stoker.loader.config import LoaderConfig
 from stoker.loader.state.file_marks import mark_files
 from stoker.order.sampler import OrderSampler
@@ -167,7 +166,7 @@ def _step_fingerprints(step: Step) -> Iterable[Any]:
 
 def _file_fingerprint(path: str) -> str:
     """Returns a file's size and a checksum of its middle, or "" if it cannot be read."""
-    with suppress(DataError):
+    with unless_unreadable():
         file = File(path)
         if file.crc is not None:
             return f"{file.size} {file.crc}"

@@ -3,10 +3,9 @@
 import posixpath
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from stoker.errors import DataError
+from stoker.errors import unless_unreadable
 from stoker.storage.remote import catalog, urls
 from stoker.storage.remote.bucket import Bucket, stat_unknown
 
@@ -40,10 +39,10 @@ def look_up(paths: Iterable[str]) -> None:
         by_bucket.setdefault(bucket, []).append(key)
     for bucket, keys in by_bucket.items():
         if bucket.can_list:
-            try:
+            with unless_unreadable():
                 bucket.list(key.rpartition("/")[0] for key in keys)
-            except DataError:
-                bucket.can_list = False
+                continue
+            bucket.can_list = False
     stat_unknown(objects)
 
 
@@ -65,7 +64,7 @@ def past_existing_names(folder: str, pattern: str) -> tuple[str, str]:
 
 def exists(url: str) -> bool:
     """Ask whether a name with braces in it is an object or a folder as it stands."""
-    with suppress(DataError):  # the names that it expands to will meet the same refusal
+    with unless_unreadable():  # the names that it expands to will meet the same refusal
         if not urls.is_web(url) and not split_pattern(url)[1]:
             return is_object(url) or is_folder(url)
     return False
@@ -88,7 +87,7 @@ def is_folder(url: str) -> bool:
     parent, _, name = key.rpartition("/")
     if key and parent in bucket.folders:
         return bucket.folders[parent].get(name, False) is None
-    with suppress(DataError):  # it may not be ours to list
+    with unless_unreadable():  # it may not be ours to list
         return bool(entries(url))
     return False
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.errors import DataError
+from stoker.errors import DataError, unless_unreadable
 from stoker.storage.remote import urls
 from stoker.storage.remote.messages import EXTENT, ListFolder, ObjectInfo, Stat, StoreFailure
 from stoker.storage.remote.object_group import ObjectGroup
@@ -83,7 +83,7 @@ class Bucket:
     def _is_folder_marker(self, key: str, info: ObjectInfo) -> bool:
         """Some tools leave an empty object under a folder's own name."""
         if not info.size:
-            with suppress(DataError):  # it may not be ours to list
+            with unless_unreadable():  # it may not be ours to list
                 self.list([key])
                 return bool(self.folders[key])
         return False

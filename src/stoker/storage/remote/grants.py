@@ -27,6 +27,7 @@ class Grant:
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}")
         given = {n: dict(v) if isinstance(v, Mapping) else v for n, v in (options or {}).items()}
+        given = {n: v for n, v in given.items() if v is not None or not n.endswith("_kwargs")}
         config = given.get("config_kwargs", {})
         if not isinstance(config.get("signature_version") or "", str):
             config["signature_version"] = "unsigned"  # botocore's UNSIGNED cannot be pickled

@@ -110,6 +110,10 @@ class TryAgain(Exception):
         self.seconds = seconds
 
 
+class BrokenPage(Exception):
+    """A web server is up, but has failed over one address, as some do for good."""
+
+
 class StoreFailure(Exception):
     """A query has failed for good. The `detail` holds no secret."""
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.errors import DataError
+from stoker.errors import DataError, Outage
 from stoker.runtime import threads
 from stoker.runtime.once import Once
 from stoker.storage.remote import fsspec_client, grants, pipe, urls
@@ -51,7 +51,11 @@ class RefusedAccess(DataError):
     """A store has answered that these keys may not do this."""
 
 
-_ERRORS: dict[Cause, type[DataError]] = {"missing": MissingObject, "refused": RefusedAccess}
+_ERRORS: dict[Cause, type[DataError]] = {
+    "missing": MissingObject,
+    "refused": RefusedAccess,
+    "away": Outage,
+}
 
 
 def error_for(failure: StoreFailure, url: str) -> DataError:

@@ -25,6 +25,7 @@ from stoker.storage.remote import urls
 from stoker.storage.remote.messages import (
     EXTENT,
     MOST_WHOLE,
+    BrokenPage,
     Cause,
     Connection,
     GetRange,
@@ -133,7 +134,7 @@ class WebClient:
                 if response.status in (429, 503):
                     raise TryAgain(status, seconds_to_wait(response.headers))
                 if response.status == 408 or response.status >= 500:
-                    raise OSError(status)
+                    raise BrokenPage(status) if response.status == 500 else OSError(status)
                 if response.status not in (200, 206, 416):
                     raise StoreFailure(_CAUSES.get(response.status, "other"), status)
                 yield response

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.arrays import Array, DType
 from stoker.codecs.filters import ChunkFilter
-from stoker.errors import DataError, NoFastPath
+from stoker.errors import NoFastPath, unless_unreadable
 from stoker.formats.arrays.zarr.validation import check_document, damaged
 from stoker.storage.files import File
 
@@ -147,9 +147,10 @@ def _fill(value: Any, dtype: DType) -> Array:
 
 
 def _document(folder: str, name: str) -> dict[str, Any] | None:
-    try:
+    file = None
+    with unless_unreadable():
         file = File(os.path.join(folder, name))
-    except DataError:
+    if file is None:
         return None
     try:
         document = json.loads(file.head(file.size))

@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from stoker.batch.values import Batch, Ragged, Values
 from stoker.errors import DataError
 from stoker.formats.columns.frames.categories import Categories
 from stoker.formats.columns.frames.column_reader import ColumnReader
+from stoker.runtime.once import Once
 from stoker.sources.chunked_values import BadOffsets
 from stoker.sources.segments import Segments
 from stoker.sources.source import Source
@@ -33,7 +35,8 @@ class Frame(Source):
 
     `reopen` makes the source again, which is how it is pickled: that copies no mapped data. `files`
     are those that the columns lie in, and `recipe` is whatever else decides their values. With an
-    `order`, row `i` is row `order[i]` of the columns. While it is closed it has no `columns`.
+    `order`, row `i` is row `order[i]` of the columns. Closing it drops its `columns` for good,
+    and a reopened frame has them from then on.
     """
 
     columns: dict[str, ColumnReader]
@@ -46,6 +49,7 @@ class Frame(Source):
 
     def __post_init__(self) -> None:
         self.fields = {name: column.field for name, column in self.columns.items()}
+        self._reopened: Once[Frame] = Once()
         self._category_names = {name: self.fields[name].names for name in self._renumbered()}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,12 +57,11 @@ class Frame(Source):
 
     def close(self) -> None:
         if self.files:
-            self.columns = {}
+            self.columns, self._reopened = {}, Once()
 
     def _open_columns(self) -> dict[str, ColumnReader]:
-        if not (columns := self.columns):
-            columns = self.columns = _reopened(self.reopen, self._category_names).columns
-        return columns
+        reopen = partial(_reopened, self.reopen, self._category_names)
+        return self.columns or self._reopened.get(reopen).columns
 
     def read(self, rows: Ints, wanted: Wanted) -> Batch:
         # Reading a map of a file that has been cut short would kill the process.
