@@ -46,7 +46,7 @@ for name in (
 ):
     os.environ.pop(name, None)
 
-_NEEDS_FORK = r"pickle.*(<locals>|<lambda>)|h5py objects cannot be pickled"
+_NEEDS_FORK = r"pickle.*(<locals>|<lambda>|cell.Cell)|h5py objects cannot be pickled"
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_common)

@@ -84,3 +84,14 @@ def test_opening_a_large_entry_reads_only_what_is_asked_for(monkeypatch):
     monkeypatch.setattr(zlib, "crc32", lambda data, *a: tested.append(len(data)) or crc32(data, *a))
     assert source.cache(disk="large")[3_000_000]["x"] == 3_000_000
     assert 0 < sum(tested) < 10**6
+
+
+def test_drafts_that_nobody_is_writing_are_removed():
+    live = cache_folder.new_draft(f"{1:032x}.stoker.partial")
+    (abandoned := live.with_name(f"{2:032x}.stoker.partial")).mkdir()
+    for draft in (live, abandoned):
+        (draft / "0.bin").write_bytes(b"half")
+        os.utime(draft, (1e9, 1e9))
+    cached("first")
+    assert live.exists() and not abandoned.exists()
+    cache_folder.delete(live)

@@ -20,7 +20,7 @@ from tests.vision_files import encoded, put, textured
 def lines(tmp_path):
     for file in range(3):
         rows = [{"n": 5 * file + n, "ids": [n + 1] * (n + 1), "text": f"é{n}"} for n in range(5)]
-        (tmp_path / f"{file}.jsonl").write_text(json_lines(rows))
+        (tmp_path / f"{file}.jsonl").write_text(json_lines(rows), "utf-8")
     return tmp_path / "*.jsonl"
 
 
@@ -151,6 +151,6 @@ def test_rows_in_the_log_of_a_database_count(tmp_path):
 
 def test_a_copy_refuses_files_that_have_changed(lines):
     saved = pickle.dumps(stoker.stream(lines).cache())
-    (path := lines.with_name("0.jsonl")).write_text(path.read_text().replace("4", "44"))
+    (path := lines.with_name("0.jsonl")).write_bytes(path.read_bytes().replace(b"4", b"44"))
     with pytest.raises(stoker.DataError, match="changed since"):
         pickle.loads(saved)[0]

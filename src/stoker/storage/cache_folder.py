@@ -27,6 +27,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}\.stoker((\.[0-9a-f]{32})?\.partial)?")
 _CONTENT = re.compile(r"\d+\.bin|entry\.json|.+\.user")
 _DEFAULT_SHARE = 0.25  # of the disk
 _FEW_ENTRIES = 16  # which are simply counted every time
+_NEW_DRAFT_SECONDS = 60  # in which one may not be marked as in use yet
 
 _drafts: dict[Path, Marker] = {}
 
@@ -120,7 +121,8 @@ class _Census:
     def __init__(self) -> None:
         began = time.monotonic()
         forget_the_dead(root())
-        listed = sorted(entries(), key=lambda entry: entry.last_used)
+        kept = (entry for entry in entries() if not _is_abandoned(entry) or not evict(entry.path))
+        listed = sorted(kept, key=lambda entry: entry.last_used)
         self.sizes = {entry.path: entry.size for entry in listed}
         self.total = sum(self.sizes.values())
         free = shutil.disk_usage(root()).free
@@ -162,6 +164,11 @@ class _Census:
             self._unused_bytes -= size
             evict(folder)
         return True
+
+
+def _is_abandoned(entry: ListedEntry) -> bool:
+    """A killed job leaves its drafts, and on Windows a temporary file outlasts its map."""
+    return entry.path.suffix == ".partial" and time.time() - entry.last_used > _NEW_DRAFT_SECONDS
 
 
 _censuses: dict[Path, _Census] = {}  # by cache folder

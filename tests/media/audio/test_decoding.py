@@ -338,6 +338,7 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, module, extra):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.posix
 def test_a_fork_waits_until_no_sound_is_being_opened(tmp_path, monkeypatch):
     path = write_sound(tmp_path / "a.ogg", 500)
     is_inside, has_forked = threading.Event(), threading.Event()

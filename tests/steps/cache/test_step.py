@@ -1,6 +1,7 @@
 """Caches in memory and on disk."""
 
 import os
+import sys
 import threading
 
 import numpy as np
@@ -31,7 +32,8 @@ def varied(row):
 def cached_sum(path, source, disk=True):
     namespace = {"np": np, "__name__": "user"}
     exec(source, namespace)
-    return int(stoker.open(path).map(namespace["f"]).cache(disk=disk)["data"][:].sum())
+    with stoker.open(path).map(namespace["f"]).cache(disk=disk) as table:
+        return int(table["data"][:].sum())
 
 
 BUILD = """
@@ -52,7 +54,11 @@ def test_a_cache_gives_the_same_rows(disk, memory):
     cached = table.cache(disk=disk)
     for row in (299, 0, 4):
         same(cached[row], table[row])
-    assert cached["_index"][7] == 7 and bool(cache_folder.entries()) == disk
+    # Windows cannot unlink a temporary file while it is mapped.
+    left = [
+        x for x in cache_folder.entries() if sys.platform != "win32" or x.path.suffix != ".partial"
+    ]
+    assert cached["_index"][7] == 7 and bool(left) == disk
 
 
 @pytest.mark.parametrize("options", WORKERS)

@@ -19,7 +19,7 @@ from tests.support import same
 def test_lookup_and_pad_equal_plain_python(tmp_path_factory, rows, length):
     rows.append(["a"])
     (path := tmp_path_factory.mktemp("words") / "a.jsonl").write_text(
-        json_lines({"w": row} for row in rows)
+        json_lines({"w": row} for row in rows), "utf-8"
     )
     vocab, width = {"a": 5, "": 6, "é": 7, "ab": 8, "a\0": 9}, length or max(map(len, rows))
     expected = torch.tensor(

@@ -177,7 +177,7 @@ def test_a_folder_that_changes_downloads_only_what_is_new(server):
 def test_the_cache_folder_is_not_listed_for_each_object(server, monkeypatch, kept):
     listed, entries = [], cache_folder.entries
     monkeypatch.setattr(cache_folder, "entries", lambda: listed.extend(found := entries()) or found)
-    monkeypatch.setattr(cache_folder, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(cache_folder, "time", SimpleNamespace(monotonic=int, time=int))
     stoker.configure(disk=40 * 2100)
     for number in range(80):
         (server.folder / str(number)).mkdir()
