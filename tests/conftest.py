@@ -46,7 +46,8 @@ for name in (
 ):
     os.environ.pop(name, None)
 
-_NEEDS_FORK = r"pickle.*(<locals>|<lambda>|cell.Cell)|h5py objects cannot be pickled"
+collect_ignore = ["damage"] if sys.platform == "win32" else []  # it forks, under resource limits
+_NEEDS_FORK = r"pickle.*(<locals>|<lambda>|cell.Cell)|h5py objects cannot|_thread.lock' object"
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_common)

@@ -5,8 +5,12 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 
 def torchrun(*arguments):
+    if sys.platform == "win32":
+        pytest.skip("torchrun needs libuv, which PyTorch for Windows is built without")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

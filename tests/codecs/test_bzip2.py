@@ -82,6 +82,7 @@ def test_a_block_that_fails_its_checksum_gives_nothing(tmp_path, offset):
 
 
 @pytest.mark.parametrize("failure", [OSError("gone"), KeyboardInterrupt(), SystemExit(3)])
+@pytest.mark.posix
 def test_what_a_read_raises_reaches_the_caller(failure):
     class Failing(io.BytesIO):
         def read(self, size):

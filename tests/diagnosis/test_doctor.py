@@ -203,7 +203,7 @@ class Endless(data.IterableDataset):
     ("dataset", "status"),
     [
         (Rows(3, lambda index: 1 / 0), "raises"),
-        (Rows(3, os._exit), "raises"),
+        pytest.param(Rows(3, os._exit), "raises", marks=pytest.mark.posix),
         ([], "empty"),
         (Endless(), "endless"),
         (Rows(3, lambda index: threading.Event().wait()), "hangs"),

@@ -75,6 +75,7 @@ def test_a_file_for_a_row_is_read_as_it_now_is(tmp_path):
 
 
 @linux
+@pytest.mark.posix
 def test_a_full_disk(tmp_path):
     code = """
         import resource, numpy as np, stoker
@@ -125,6 +126,7 @@ def test_nothing_is_writable(tmp_path):
 
 @linux
 @pytest.mark.slow
+@pytest.mark.posix
 def test_256_descriptors_thousands_of_files_and_every_batch_kept(tmp_path):
     code = """
         import resource, numpy as np, torch, stoker
@@ -191,6 +193,7 @@ def test_a_cgroup_limits_memory_and_cpus(tmp_path, monkeypatch, request, members
 
 @linux
 @pytest.mark.slow
+@pytest.mark.posix
 def test_ctrl_c_ends_a_long_run_of_decoding(tmp_path):
     """Left alone, it would decode for minutes."""
     write_h5(

@@ -175,7 +175,7 @@ def test_no_difference_without_workers(draws):
     compare(draws.draw, {})
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix
 @settings(max_examples=settings().max_examples // 2)
 @given(
     st.data(), st.integers(1, 2), st.integers(1, 3), st.booleans(), st.sampled_from([None, mark])

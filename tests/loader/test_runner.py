@@ -118,7 +118,7 @@ def test_two_iterators_at_once(table):
     assert ids(first) != ids(second)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix
 def test_a_fork_in_mid_epoch(table):
     iterator = iter(stoker.DataLoader(table, 16, True))
     begun = [next(iterator)]

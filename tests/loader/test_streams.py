@@ -14,7 +14,7 @@ from tests.support import ids
 
 def noisy_reader(path):
     for _ in range(300):  # more than a block
-        yield {"i": np.random.randint(1 << 40) + random.random() + torch.rand(()).item()}
+        yield {"i": np.random.randint(1 << 30) + random.random() + torch.rand(()).item()}
 
 
 def shuffling_reader(path):

@@ -66,6 +66,7 @@ def test_tensors(wrapper, write):
 
 
 @pytest.mark.parametrize("wrapper", ["bare", "ConcatDataset"])
+@pytest.mark.posix  # spawned workers share the tensors, and race with the writes
 def test_workers_see_tensors_as_they_were_at_the_start(wrapper):
     write = WRITES["in place"]
     check(lambda: WRAPPERS[wrapper](tensors()), lambda x, _: write(innermost(x)), workers=1)
