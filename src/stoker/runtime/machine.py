@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -46,7 +47,9 @@ def free_memory() -> int:
 def total_memory() -> int:
     """Return the most bytes that this process could allocate, if nothing else were running."""
     limits = [psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())]
-    total = min(limits) + psutil.swap_memory().total
+    total = min(limits)
+    with suppress(RuntimeError):  # on Windows, if its performance counters are off
+        total += psutil.swap_memory().total
     if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
         total = min(total, cap - psutil.Process().memory_info().vms)  # as set by `ulimit -v`
     return int(total)

@@ -167,5 +167,5 @@ def test_an_array_without_a_shape_is_not_taken_for_a_group(tmp_path):
     root = zarr.open_group(tmp_path, zarr_format=2)
     root["x"] = root["y"] = np.arange(3)
     (tmp_path / "y/.zarray").write_text('{"zarr_format": 2}')
-    with pytest.raises(stoker.DataError, match="y/.zarray.*its shape is None"):
+    with pytest.raises(stoker.DataError, match="y..zarray.*its shape is None"):
         stoker.open(tmp_path)

@@ -1,5 +1,6 @@
 """From Arrow's arrays to fields and values, with no value rounded, cut or invented."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -82,7 +83,8 @@ def reporting_damage(path: str) -> Iterator[None]:
     """Turn Arrow's failures to read a file into `DataError`s."""
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    # Other libraries' extension types parse their own metadata, which is JSON.
+    except (pa.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
         remedy = "If it is truncated or damaged, copy it again."
         if isinstance(error, pa.ArrowNotImplementedError):
             remedy += " Else read it with the library that wrote it, and open the frame."

@@ -350,3 +350,13 @@ def test_more_arrow_files_than_descriptors_or_maps(tmp_path, monkeypatch, most_m
     table = stoker.open(tmp_path)
     assert table["x"][:].tolist() == list(range(20))
     assert not [each for each in psutil.Process().open_files() if each.path.endswith("9.arrow")]
+
+
+def test_damaged_metadata_of_an_extension_type(tmp_path):
+    features = datasets.Features({"x": datasets.Array2D((1, 2), "int8")})
+    table = datasets.Dataset.from_dict({"x": [[[1, 2]]]}, features).data.table
+    data = write_stream(path := tmp_path / "a.arrow", table).read_bytes()
+    assert b'[[1, 2], "int8"]' in data
+    path.write_bytes(data.replace(b'[[1, 2], "int8"]', b'?[1, 2], "int8"]'))
+    with pytest.raises(stoker.DataError, match="a.arrow.*damaged"):
+        stoker.open(path)
