@@ -5,6 +5,7 @@ import pytest
 import stoker
 
 
+@pytest.mark.posix  # Windows allows no control codes in names
 def test_control_codes_from_files_are_escaped(tmp_path, caplog):
     (path := tmp_path / "a\x1b[1m.csv").write_text("title\x1b[2J\n\na\x1b[2J,b\x9b\n1,2%\n3,4%\n")
     table = stoker.open(path)
