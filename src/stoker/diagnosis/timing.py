@@ -119,7 +119,7 @@ def _usage() -> _Usage:
     usage = _Usage()
     this = psutil.Process()
     for process in (this, *this.children(recursive=True)):  # a fork server has the workers
-        with suppress(AttributeError, psutil.Error):
+        with suppress(AttributeError, OSError, psutil.Error):
             # The four are user and system time, of the process and of its children that have ended.
             usage.cpu_seconds += sum(process.cpu_times()[:4]) + _seconds_queued(process.pid)
             if psutil.LINUX:
