@@ -109,7 +109,7 @@ def sounds(count, folder):
 # What makes a job's data and gives its loader, and the smaller size.
 JOBS = {
     "shards beyond the cap": (partial(in_bucket, "{}.npy", shard(1100), "*.npy", "2GB"), 5000),
-    "shards, each mirrored": (partial(in_bucket, "{}/a.npy", shard(8), "*/a.npy", "9GB"), 5000),
+    "mirrored shards": (partial(in_bucket, "{}/a.npy", shard(8), "*/a.npy", "9GB"), 5000),
     "tar shards": (partial(in_bucket, "{}.tar", tar_shard(), "*.tar", "9GB"), 5000),
     "pack": (partial(corpus, packed), 10**7),
     "pack with split": (partial(corpus, partial(packed, split=True)), 10**7),

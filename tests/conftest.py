@@ -17,8 +17,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from stoker.codecs import filters
-from stoker.runtime import libraries
-from stoker.runtime.notices import notice
+from stoker.runtime import libraries, notices
 from stoker.storage.archives import member_set
 from tests import support
 from tests.servers import Server
@@ -96,7 +95,7 @@ def no_trace_of_earlier_tests():
     gc.collect()
     gc.freeze()  # so that the next collection has only one test's objects to look at
     support.earlier_threads = set(threading.enumerate())
-    notice.cache_clear()
+    notices._times_asked.cache_clear()
     random.seed(0), np.random.seed(0), torch.default_generator.manual_seed(0)
 
 

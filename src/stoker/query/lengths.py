@@ -63,7 +63,8 @@ def read_lengths(
     for found in lengths.values() if skips_bad_rows else ():
         bad, good = np.flatnonzero(found < 0), found[found >= 0]
         found[bad] = good[bad % len(good)] if len(good) else 0
-    return lengths
+    # `read` refers to itself, and so would hold the arrays until the collector runs.
+    return {name: lengths.pop(name) for name in list(lengths)}
 
 
 def lengths_of(values: Values) -> Ints:

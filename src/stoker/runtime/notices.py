@@ -1,7 +1,9 @@
 """Tells the user what is worth knowing but is no error, through the logger "stoker"."""
 
 import functools
+import itertools
 import logging
+from collections.abc import Iterator
 
 from stoker.errors import printable
 
@@ -18,9 +20,14 @@ log.addFilter(_escape)
 
 
 @functools.lru_cache(4096)
+def _times_asked(message: str) -> Iterator[int]:
+    return itertools.count()
+
+
 def notice(message: str) -> None:
-    """Logs a message once, however often the file that it is about is read."""
-    log.warning("%s", message)
+    """Logs a message once, however often and on however many threads its cause is met."""
+    if not next(_times_asked(message)):
+        log.warning("%s", message)
 
 
 class Notices:
