@@ -100,7 +100,7 @@ def sounds(count, folder):
             file.writeframes(bytes(2 * (800 + number % 800)))
 
     def load():
-        table = stoker.open(folder).pad("audio")
+        table = stoker.open(folder, mono=True).pad("audio")
         return stoker.DataLoader(table, 32, shuffle=True, seed=0, by_length="audio")
 
     yield load
